@@ -1,0 +1,1 @@
+"""Any input into shards, with one schema for all."""
