@@ -1,0 +1,166 @@
+"""Check a chunk's values, and drop or refuse its incomplete rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from parerm._data.chunks import Chunk
+from parerm._data.columns import Labels, Locate, as_numbers
+from parerm._data.source import Roles
+from parerm._memory import count_bytes
+from parerm._text import quoted
+from parerm._typing import Array
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Complete rows, with levels still numbered in this batch's own way.
+
+    Attributes
+    ----------
+    numbers : the features that are no factors, as a matrix
+    vectors : the values of "y", "sample_weight" and "offset", where they were given
+    kept : which of the chunk's rows these are, as a mask, if any were dropped
+    """
+
+    numbers: Any
+    factors: Mapping[str, Labels]
+    vectors: Mapping[str, Any]
+    kept: Array | None = None
+    missing_by_column: Mapping[str, int] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return int(self.numbers.shape[0])
+
+    def __sizeof__(self) -> int:
+        return count_bytes(self)
+
+
+def clean(chunk: Chunk, roles: Roles) -> Batch:
+    table, locate = _as_table(chunk.features, roles), chunk.locate
+    number_names = [name for name in roles.features if name not in roles.factors]
+    numbers = _number_matrix(table, number_names, locate)
+    factors = {name: Labels.of(table[name]) for name in roles.features if name in roles.factors}
+    given = {**chunk.vectors, **{role: table[name] for role, name in roles.named.items()}}
+    vectors = {role: _vector(values, role, roles, locate) for role, values in given.items()}
+
+    # Each suspect: its key among the counts, what a message calls it, and its values.
+    suspects = [(roles.named.get(r, r), roles.describe(r), v) for r, v in vectors.items()]
+    features: list[tuple[str, Any]] = list(factors.items())
+    if roles.check_features or roles.drop_missing:
+        features += _columns_not_finite(numbers, number_names)
+    suspects += [(name, f"column {quoted(name)}", values) for name, values in features]
+    missing = {}
+    for key, description, values in suspects:
+        gaps = _gaps(values, description, roles, locate)
+        if gaps is not None:
+            missing[key] = gaps
+    _refuse_negative_weights(vectors.get("sample_weight"), roles, locate)
+    if not missing:
+        return Batch(numbers, factors, vectors)
+    kept = ~np.logical_or.reduce(list(missing.values()))
+    return Batch(
+        numbers[kept],
+        {name: labels.take(kept) for name, labels in factors.items()},
+        {role: v.take(kept) if isinstance(v, Labels) else v[kept] for role, v in vectors.items()},
+        kept,
+        {key: int(gaps.sum()) for key, gaps in missing.items()},
+    )
+
+
+def _as_table(features: Any, roles: Roles) -> Any:
+    """A frame whose labels are text, or an array if it holds nothing but number features."""
+    if isinstance(features, pd.DataFrame):
+        if all(isinstance(label, str) for label in features.columns):
+            return features
+        return features.set_axis([str(label) for label in features.columns], axis=1)
+    if roles.factors:
+        return pd.DataFrame(features, columns=list(roles.features), copy=False)
+    return features
+
+
+def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
+    if not isinstance(table, pd.DataFrame):
+        return _array_of_numbers(table)
+    selected = table[list(names)]
+    dtypes = set(selected.dtypes)
+    if len(dtypes) == 1 and dtypes <= {np.dtype(np.float64), np.dtype(np.float32)}:
+        return selected.to_numpy()  # often a view
+    columns = [as_numbers(selected[name], f"column {quoted(name)}", locate) for name in names]
+    dtype = np.result_type(np.float32, *{column.dtype for column in columns})
+    if not any(column.dtype == np.float32 for column in columns):
+        dtype = np.dtype(np.float64)
+    matrix = np.empty((len(table), len(names)), dtype=dtype, order="F")
+    for j, column in enumerate(columns):
+        matrix[:, j] = column
+    return matrix
+
+
+def _array_of_numbers(array: Any) -> Any:
+    if np.ma.isMaskedArray(array):
+        return np.asarray(array.astype(np.float64).filled(np.nan))
+    if array.dtype.kind in "fiub":
+        return np.asarray(array)
+    try:
+        return np.where(pd.isna(array), np.nan, array.astype(object)).astype(np.float64)
+    except ValueError as error:
+        raise ValueError(
+            f"X must hold numbers ({error}). Pass a data frame, or name the text columns in "
+            "categorical=."
+        ) from None
+
+
+def _vector(values: Any, role: str, roles: Roles, locate: Locate) -> Array | Labels:
+    if role == "y" and roles.target_is_labels:
+        is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiubc"
+        if not is_plain:
+            return Labels.of(values)
+        return as_numbers(values, roles.describe(role), locate)
+    return as_numbers(values, roles.describe(role), locate).astype(np.float64, copy=False)
+
+
+def _columns_not_finite(numbers: Any, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
+    if numbers.dtype.kind != "f":
+        return
+    with np.errstate(over="ignore", invalid="ignore"):
+        suspects = np.flatnonzero(~np.isfinite(numbers.sum(axis=0)))
+    for j in suspects:
+        yield names[j], numbers[:, j]
+
+
+def _gaps(values: Array | Labels, description: str, roles: Roles, locate: Locate) -> Array | None:
+    """The rows where a value is missing, if there are any and they may be dropped."""
+    if isinstance(values, Labels):
+        gaps = values.codes < 0
+    elif values.dtype.kind != "f" or np.isfinite(values).all():
+        return None
+    else:
+        gaps, infinite = np.isnan(values), np.isinf(values)
+        if infinite.any():
+            row = int(infinite.argmax())
+            raise ValueError(
+                f"{locate(row)}, {description}: found infinity ({values[row]}), where a finite "
+                "number is needed. Correct the value or leave the row out."
+            )
+    if not gaps.any():
+        return None
+    if not roles.drop_missing:
+        raise ValueError(
+            f"{locate(int(gaps.argmax()))}, {description}: the value is missing (NaN). "
+            'Fill it in, or pass missing="drop" (--missing drop) to leave out incomplete rows.'
+        )
+    return np.asarray(gaps)
+
+
+def _refuse_negative_weights(weights: Any, roles: Roles, locate: Locate) -> None:
+    if weights is not None and (weights < 0).any():
+        row = int((weights < 0).argmax())
+        raise ValueError(
+            f"{locate(row)}, {roles.describe('sample_weight')}: found the negative weight "
+            f"{weights[row]:g}. Weights must be 0 or more."
+        )

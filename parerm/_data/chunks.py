@@ -1,0 +1,132 @@
+"""Pair the rows of X with those of the other arguments, by position."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from parerm._data.columns import Locate
+from parerm._data.inputs import Located, Stream
+from parerm._data.source import Source
+from parerm._data.tasks import Runner, Task
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of every argument, as the user gave them."""
+
+    features: Any
+    vectors: Mapping[str, Any]
+    locate: Locate
+
+
+def pair(source: Source, runner: Runner) -> tuple[list[Any], list[int] | None]:
+    """References to a chunk for each piece of X, and their lengths if those are known."""
+    features, vectors = source.streams()
+    if vectors:
+        features, *measured = _with_lengths([features, *vectors.values()], runner)
+        vectors = dict(zip(vectors, measured, strict=True))
+    own_rows = [_recut(role, stream, features, runner) for role, stream in vectors.items()]
+    chunks = []
+    for position, piece in enumerate(features.pieces):
+        task = Task(_join, tuple(vectors), position if features.is_lazy else None)
+        inputs = [piece, *(rows[position] for rows in own_rows)]
+        chunks.append(runner.defer(task, *inputs))
+    return chunks, features.lengths
+
+
+def overlaps(lengths: Sequence[int], wanted: Sequence[int]) -> Iterator[list[tuple[int, slice]]]:
+    """For each wanted run of rows, the pieces that hold it and the rows to take from each."""
+    starts = np.array([0, *accumulate(lengths)])
+    for stop, length in zip(accumulate(wanted), wanted, strict=True):
+        start = stop - length
+        first = min(int(np.searchsorted(starts, start, side="right")) - 1, len(lengths) - 1)
+        last = max(int(np.searchsorted(starts, stop)), first + 1)
+        yield [
+            (k, slice(max(start - int(starts[k]), 0), stop - int(starts[k])))
+            for k in range(first, last)
+            if lengths[k] or k == first
+        ]
+
+
+def _with_lengths(streams: list[Stream], runner: Runner) -> list[Stream]:
+    if all(stream.lengths is not None for stream in streams):
+        return streams
+    # Computed in one graph, so that what the inputs share is computed once, in one row order.
+    held = runner.keep([piece for s in streams if s.is_lazy for piece in s.pieces])
+    counts = runner.compute([runner.defer(Task(_length), piece) for piece in held])
+    measured, start = [], 0
+    for stream in streams:
+        stop = start + len(stream.pieces) * stream.is_lazy
+        measured.append(Stream(held[start:stop], counts[start:stop], True) if stop > start else stream)
+        start = stop
+    return measured
+
+
+def _length(piece: Any) -> int:
+    return int((piece.rows if isinstance(piece, Located) else piece).shape[0])
+
+
+def _recut(role: str, vector: Stream, features: Stream, runner: Runner) -> list[Any]:
+    """The vector, cut where X is cut."""
+    assert vector.lengths is not None
+    assert features.lengths is not None
+    if sum(vector.lengths) != sum(features.lengths):
+        raise ValueError(
+            f"X and {role} have inconsistent numbers of samples: X has "
+            f"{sum(features.lengths):,} rows, and {role} has {sum(vector.lengths):,}."
+        )
+    runs = overlaps(vector.lengths, features.lengths)
+    if not vector.is_lazy:
+        whole = vector.pieces[0]
+        if features.is_lazy and isinstance(whole, pd.Series):
+            whole = whole.reset_index(drop=True)
+        return runner.place([_cut(whole, [rows for _, rows in run]) for run in runs])
+    return [
+        runner.defer(Task(_cut, [rows for _, rows in run]), *(vector.pieces[k] for k, _ in run))
+        for run in runs
+    ]
+
+
+def _cut(*arguments: Any) -> Any:
+    *pieces, slices = arguments
+    if isinstance(pieces[0], pd.Series):
+        return pd.concat([piece.iloc[rows] for piece, rows in zip(pieces, slices, strict=True)])
+    parts = [piece[rows] for piece, rows in zip(pieces, slices, strict=True)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _join(*arguments: Any) -> Chunk:
+    piece, *values, roles, position = arguments
+    vectors = dict(zip(roles, values, strict=True))
+    if isinstance(piece, Located):
+        return Chunk(piece.rows, vectors, piece.locate)
+    for role, vector in vectors.items():
+        if vector.shape[0] != piece.shape[0]:
+            raise ValueError(
+                f"Partition {position} has {piece.shape[0]:,} rows of X but {len(vector):,} of "
+                f"{role}: the chunk sizes that the Dask arrays declare are wrong."
+            )
+        if position is not None and _is_reordered(piece, vector):
+            raise ValueError(
+                f"X and {role} hold the rows of partition {position} in different orders. Put "
+                f"{role} in the same Dask dataframe as X, and pass the name of its column."
+            )
+    return Chunk(piece, vectors, Task(_locate, position))
+
+
+def _is_reordered(piece: Any, vector: Any) -> bool:
+    if not (isinstance(piece, pd.DataFrame) and isinstance(vector, pd.Series)):
+        return False
+    if isinstance(vector.index, pd.RangeIndex) or piece.index.equals(vector.index):
+        return False
+    return piece.index.sort_values().equals(vector.index.sort_values())
+
+
+def _locate(row: int, position: int | None) -> str:
+    return f"Row {row:,}" if position is None else f"Partition {position:,}, row {row:,}"

@@ -1,0 +1,129 @@
+"""One coding of columns, levels and classes for every shard."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from parerm._data.batch import Batch
+from parerm._data.columns import Labels, code_type, level_name
+from parerm._design import Codes, Dense, Design, Part
+from parerm._shard.rows import Shard
+from parerm._text import listed, quoted
+from parerm._typing import Array
+
+INTERCEPT = "intercept"
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A column's levels, by name. The baseline, if there is one, has no term."""
+
+    levels: tuple[str, ...]
+    baseline: str | None
+
+    @property
+    def coded(self) -> list[str]:
+        return [level for level in self.levels if level != self.baseline]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the terms are. Term 0 is the intercept, whether or not it is fitted.
+
+    Attributes
+    ----------
+    has_names : whether the features were named by the user, and are found by name later
+    classes : the target's labels, in the order of their codes, if it has labels
+    """
+
+    features: tuple[str, ...]
+    factors: Mapping[str, Factor] = field(default_factory=dict)
+    has_names: bool = False
+    classes: tuple[Any, ...] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The cached lists are long for wide data, and quick to rebuild.
+        return {name: self.__dict__[name] for name in self.__dataclass_fields__}
+
+    @cached_property
+    def terms(self) -> list[str]:
+        terms = [INTERCEPT]
+        for name in self.features:
+            factor = self.factors.get(name)
+            terms += [name] if factor is None else [f"{name}[{level}]" for level in factor.coded]
+        return terms
+
+    @cached_property
+    def _starts(self) -> Array:
+        """The first term of each feature, and then the number of terms."""
+        widths = [len(self.factors[n].coded) if n in self.factors else 1 for n in self.features]
+        return np.cumsum([1, *widths])
+
+    @property
+    def n_terms(self) -> int:
+        return int(self._starts[-1])
+
+    def terms_of(self, feature: str) -> Array:
+        position = self.features.index(feature)
+        return np.arange(self._starts[position], self._starts[position + 1])
+
+    def design(self, batch: Batch, *, allow_unseen: bool = False) -> Design:
+        parts: list[Part] = []
+        if batch.numbers.shape[1]:
+            is_number = np.array([name not in self.factors for name in self.features])
+            parts.append(Dense(batch.numbers, self._starts[:-1][is_number]))
+        for name, factor in self.factors.items():
+            codes = _recode(batch.factors[name], name, factor, allow_unseen)
+            if factor.coded:
+                parts.append(Codes(codes, self.terms_of(name)))
+        return Design(len(batch), self.n_terms, tuple(parts))
+
+    def shard(self, batch: Batch, allow_unseen: bool = False) -> Shard:
+        return Shard(
+            self.design(batch, allow_unseen=allow_unseen),
+            self._target(batch.vectors["y"]),
+            batch.vectors.get("sample_weight"),
+            batch.vectors.get("offset"),
+        )
+
+    def _target(self, target: Array | Labels) -> Array:
+        """The target as numbers: for labels, their positions among the classes."""
+        if self.classes is None:
+            assert not isinstance(target, Labels)
+            return target.astype(np.float64, copy=False)
+        if not isinstance(target, Labels):
+            if len(self.classes) == 2 and all(isinstance(c, int | float) for c in self.classes):
+                second = target == self.classes[1]
+                if (second | (target == self.classes[0])).all():
+                    return np.asarray(second, dtype=np.float64)
+            target = Labels.of(target)
+        position = {label: k for k, label in enumerate(self.classes)}
+        unseen = [label for label in target.present() if label not in position]
+        if unseen:
+            raise ValueError(
+                f"y has the labels {listed(unseen)}, but the model's classes are "
+                f"{listed(self.classes)}."
+            )
+        lookup = np.array([position.get(label, 0) for label in target.values], dtype=np.float64)
+        return lookup.take(target.codes)
+
+
+def _recode(labels: Labels, name: str, factor: Factor, allow_unseen: bool) -> Array:
+    code_of = {level: code for code, level in enumerate(factor.coded, start=1)}
+    if factor.baseline is not None:
+        code_of[factor.baseline] = 0
+    names = [level_name(value) for value in labels.values]
+    if not allow_unseen and any(level not in code_of for level in names):
+        unseen = [level for level in map(level_name, labels.present()) if level not in code_of]
+        if unseen:
+            raise ValueError(
+                f"Column {quoted(name)} has levels that the fit did not see: {listed(unseen)}. "
+                'Pass handle_unknown="baseline" (--handle-unknown baseline) to give them no effect.'
+            )
+    lookup = np.array([code_of.get(level, 0) for level in names], code_type(len(factor.levels)))
+    return lookup.take(labels.codes)

@@ -1,0 +1,139 @@
+"""The arguments of a call, sorted into roles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.exceptions import DataConversionWarning
+
+from parerm._data.inputs import Input, Stream, array_stream, as_array, frame_stream, is_dask
+from parerm._text import quoted, unknown_column
+from parerm._warnings import warn
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Which columns play which part, and how rows are checked.
+
+    Attributes
+    ----------
+    features : the names of X's columns that enter the model, in order
+    factors : those of them that hold levels
+    named : the column for each of "y", "sample_weight" and "offset" that was given by name
+    check_features : whether to look for values that are not finite. A fit need not, since
+        they show in the first sums.
+    """
+
+    features: tuple[str, ...]
+    factors: frozenset[str] = frozenset()
+    named: Mapping[str, str] = field(default_factory=dict)
+    target_is_labels: bool = False
+    drop_missing: bool = False
+    check_features: bool = True
+
+    def describe(self, role: str) -> str:
+        """What a message calls an argument."""
+        return f"column {quoted(self.named[role])}" if role in self.named else role
+
+
+@dataclass(frozen=True)
+class Source:
+    """X, and the arguments that were given beside it with one value a row."""
+
+    table: Input
+    roles: Roles
+    vectors: Mapping[str, Any]
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.table.is_lazy
+
+    def streams(self) -> tuple[Stream, dict[str, Stream]]:
+        is_paired = any(_is_lazy(vector) for vector in self.vectors.values())
+        names = dict.fromkeys([*self.roles.features, *self.roles.named.values()])
+        vectors = {
+            role: frame_stream(vector, is_paired=True)
+            if is_dask(vector, "dataframe", "Series")
+            else array_stream(vector, is_paired=True)
+            for role, vector in self.vectors.items()
+        }
+        return self.table.stream(list(names), is_paired=is_paired), vectors
+
+
+def split_arguments(
+    table: Input, arguments: Mapping[str, Any]
+) -> tuple[dict[str, str], dict[str, Any]]:
+    """The arguments that name a column, and those that hold their own values."""
+    named, vectors = {}, {}
+    for role, given in arguments.items():
+        if given is None:
+            continue
+        if not isinstance(given, str):
+            vector = _as_vector(given, role)
+            vectors[role] = vector.compute() if _is_lazy(vector) and not table.is_lazy else vector
+        elif not table.is_table:
+            raise TypeError(f"{role}={given!r} names a column, but X is an array, not a table.")
+        elif given not in table.columns:
+            raise unknown_column(given, table.columns, role)
+        else:
+            named[role] = given
+    return named, vectors
+
+
+def choose_features(
+    table: Input, named: Mapping[str, str], categorical: Sequence[Any], chosen: Sequence[str] | None
+) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The features (by default, every column with no other role) and the factors among them."""
+    taken = set(named.values())
+    features = tuple(chosen if chosen is not None else (c for c in table.columns if c not in taken))
+    factors = {_column_name(table, features, column) for column in categorical}
+    if not table.is_table:
+        return features, frozenset(factors)
+    for name in features:
+        kind = table.kind(name)
+        if kind == "text":
+            factors.add(name)
+        elif kind in ("date", "other") and name not in factors:
+            holds = "dates or times" if kind == "date" else "neither real numbers nor text"
+            raise ValueError(
+                f"Column {quoted(name)} holds {holds}. Leave it out (--exclude), turn it into "
+                "numbers, or name it in categorical= (--categorical) to make it a factor."
+            )
+    return features, frozenset(factors)
+
+
+def _column_name(table: Input, features: Sequence[str], column: Any) -> str:
+    if isinstance(column, bool | np.bool_):
+        raise TypeError("categorical takes the names or positions of columns, not a mask.")
+    name = str(column)
+    is_position = isinstance(column, int | np.integer) and name not in table.columns
+    if is_position and 0 <= column < len(table.columns):
+        name = table.columns[column]
+    if name not in features:
+        raise unknown_column(column, features, "a categorical feature")
+    return name
+
+
+def _is_lazy(vector: Any) -> bool:
+    return is_dask(vector, "array", "Array") or is_dask(vector, "dataframe", "Series")
+
+
+def _as_vector(given: Any, role: str) -> Any:
+    if isinstance(given, pd.Categorical | pd.api.extensions.ExtensionArray):
+        return pd.Series(given)
+    is_frame = isinstance(given, pd.DataFrame) or is_dask(given, "dataframe", "DataFrame")
+    vector = given if is_frame or _is_lazy(given) or isinstance(given, pd.Series) else as_array(given)
+    if vector.ndim == 2 and vector.shape[1] == 1:
+        message = f"A column-vector {role} was passed when a 1d array was expected."
+        warn(message, DataConversionWarning)
+        return vector[vector.columns[0]] if is_frame else vector[:, 0]
+    if vector.ndim != 1:
+        raise ValueError(
+            f"{role} must be a 1d array with one value for each row, or the name of a column, "
+            f"but it has {vector.ndim} dimensions."
+        )
+    return vector

@@ -1,0 +1,99 @@
+"""Cut the rows into K shards."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from parerm._data.chunks import overlaps
+from parerm._data.tasks import Runner, Task
+from parerm._shard.rows import Shard
+
+# Evaluating a row's loss costs about as much as this many columns.
+_LOSS_CELLS = 8
+_MOST_SHARD_CELLS = 32_000_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to split. ``for_averaging`` keeps the default K where plain averaging is sound."""
+
+    n_shards: int | None
+    shuffle: bool
+    seed: int
+    for_averaging: bool
+
+
+def count_shards(rows: Shard, layout: Layout) -> int:
+    """K for rows in memory. The default depends on their shape alone."""
+    if layout.n_shards is not None:
+        return min(layout.n_shards, len(rows))
+    cells = len(rows) * (rows.design.row_cost + _LOSS_CELLS)
+    # A power of two shares out evenly; the root balances a task's cost against its overhead.
+    wanted = max(math.sqrt(cells / 1e6), cells / _MOST_SHARD_CELLS, 1.0)
+    if layout.for_averaging:
+        sound = max(0.5 * math.sqrt(len(rows)) / rows.design.n_terms, 1.0)
+        wanted = min(max(wanted, 2.0), sound)
+    return min(int(2 ** round(math.log2(wanted))), len(rows))
+
+
+def split_in_memory(rows: Shard, layout: Layout) -> list[Shard]:
+    n_shards = count_shards(rows, layout)
+    if layout.shuffle and n_shards > 1:
+        shards = _deal(rows, n_shards, 0, (layout.seed, 0))
+    else:
+        runs = overlaps([len(rows)], _even_sizes(len(rows), n_shards))
+        shards = [rows.take(run[0][1]) for run in runs]
+    return [_assemble(shard) for shard in shards]
+
+
+def split_lazily(
+    pieces: Sequence[Any], lengths: Sequence[int], layout: Layout, runner: Runner
+) -> list[Any]:
+    """References to the shards, from references to pieces with these numbers of rows."""
+    pieces = [piece for piece, length in zip(pieces, lengths, strict=True) if length]
+    lengths = [length for length in lengths if length]
+    n_shards = min(layout.n_shards or len(pieces), sum(lengths))
+    if layout.shuffle:
+        starts = [0, *accumulate(lengths)]
+        hands = [
+            runner.defer(Task(_deal, n_shards, starts[k], (layout.seed, k)), piece)
+            for k, piece in enumerate(pieces)
+        ]
+        groups = [
+            [runner.defer(Task(operator.getitem, k), hand) for hand in hands]
+            for k in range(n_shards)
+        ]
+    elif layout.n_shards is None:
+        groups = [[piece] for piece in pieces]
+    else:
+        groups = [
+            [runner.defer(Task(Shard.take, rows), pieces[k]) for k, rows in run]
+            for run in overlaps(lengths, _even_sizes(sum(lengths), n_shards))
+        ]
+    return [runner.defer(Task(_assemble), *group) for group in groups]
+
+
+def _even_sizes(n_rows: int, n_shards: int) -> list[int]:
+    size, n_larger = divmod(n_rows, n_shards)
+    return [size + (k < n_larger) for k in range(n_shards)]
+
+
+def _deal(rows: Shard, n_shards: int, start: int, seed: tuple[int, int]) -> list[Shard]:
+    """Deal at random, going on from where the ``start`` rows before these left off."""
+    order = np.random.default_rng(seed).permutation(len(rows))
+    return [rows.take(np.sort(order[(k - start) % n_shards :: n_shards])) for k in range(n_shards)]
+
+
+def _assemble(*pieces: Shard) -> Shard:
+    shard = Shard.stack(pieces)
+    # A row without weight has no say, and its loss might overflow.
+    if shard.weights is not None and not shard.weights.all():
+        return shard.take(np.flatnonzero(shard.weights))
+    return shard

@@ -1,0 +1,118 @@
+"""The design matrix, assembled from its parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from parerm._design.parts import Codes, Dense, Part, Sparse, cross_gram
+from parerm._typing import Array, Rows
+
+# A block is read twice in a sweep; at this size the second read comes from the cache.
+_BLOCK_CELLS = 400_000
+
+
+@dataclass(frozen=True)
+class Design:
+    """Rows of the model's terms. Term 0 is the constant 1, which is not stored.
+
+    The parts come in the order dense, sparse, codes, and at most one is dense.
+    """
+
+    n_rows: int
+    n_terms: int
+    parts: tuple[Part, ...]
+
+    @property
+    def dense(self) -> Dense | None:
+        return self.parts[0] if self.parts and isinstance(self.parts[0], Dense) else None
+
+    @property
+    def row_cost(self) -> float:
+        """The work of one row in a product, in dense cells."""
+        return sum(part.row_cost for part in self.parts)
+
+    @property
+    def block_rows(self) -> int:
+        width = len(self.dense.terms) if self.dense else 0
+        # A block's share of a gradient costs n_terms, which its rows must outweigh.
+        return max(min(max(_BLOCK_CELLS // (width + 1), 1024), 32768), self.n_terms // (width + 1))
+
+    def scratch(self) -> Array:
+        """Room for one block of the dense part, to be reused: workers are slow to allocate."""
+        width = len(self.dense.terms) if self.dense else 0
+        return np.empty(min(self.block_rows, self.n_rows) * width)
+
+    def take(self, rows: Rows) -> Design:
+        n_rows = len(range(self.n_rows)[rows]) if isinstance(rows, slice) else len(rows)
+        return Design(n_rows, self.n_terms, tuple(part.take(rows) for part in self.parts))
+
+    @staticmethod
+    def stack(designs: Sequence[Design]) -> Design:
+        columns = zip(*(design.parts for design in designs), strict=True)
+        parts = tuple(same[0].stack(same) for same in columns)
+        return Design(sum(design.n_rows for design in designs), designs[0].n_terms, parts)
+
+    def ready(self, centre: Array | None, scratch: Array) -> Design:
+        parts = tuple(part.ready(centre, scratch) for part in self.parts)
+        return Design(self.n_rows, self.n_terms, parts)
+
+    def matvec(self, coef: Array) -> Array:
+        """``X coef``, for ``coef`` of shape (n_terms,) or (n_terms, k)."""
+        if not self.parts:
+            return np.full((self.n_rows, *coef.shape[1:]), coef[0])
+        first, *others = self.parts
+        product = first.matvec(coef[first.terms])
+        for part in others:
+            product += part.matvec(coef[part.terms])
+        product += coef[0]
+        return product
+
+    def rmatvec(self, residual: Array) -> Array:
+        """``X' residual``, for ``residual`` of shape (n_rows,) or (n_rows, k)."""
+        product = np.zeros((self.n_terms, *residual.shape[1:]))
+        product[0] = residual.sum(axis=0)
+        for part in self.parts:
+            product[part.terms] = part.rmatvec(residual)
+        return product
+
+    def add_gram(self, weights: Array, out: Array, scratch: Array) -> None:
+        """Add ``X' diag(weights) X`` to ``out``. The weights may be negative."""
+        margin = self.rmatvec(weights)
+        out[0] += margin
+        out[1:, 0] += margin[1:]
+        for position, part in enumerate(self.parts):
+            if isinstance(part, Codes):
+                out[part.terms, part.terms] += margin[part.terms]
+            elif isinstance(part, Sparse):
+                out[_cells(part, part)] += cross_gram(part, part, weights)
+            else:
+                out[_cells(part, part)] += part.gram(weights, scratch)
+            for earlier in self.parts[:position]:
+                cross = cross_gram(earlier, part, weights)
+                out[_cells(earlier, part)] += cross
+                out[_cells(part, earlier)] += cross.T
+
+    def gram_diagonal(self, weights: Array, scratch: Array) -> Array:
+        """The diagonal of ``X' diag(weights) X``."""
+        return self.squared(scratch).rmatvec(weights)
+
+    def squared(self, scratch: Array) -> Design:
+        """The design with every entry squared."""
+        parts: list[Part] = []
+        for part in self.parts:
+            if isinstance(part, Dense):
+                parts.append(Dense(np.square(part.values, out=part.like(scratch)), part.terms))
+            else:
+                parts.append(part.squared() if isinstance(part, Sparse) else part)
+        return Design(self.n_rows, self.n_terms, tuple(parts))
+
+
+def _cells(rows: Part, columns: Part) -> tuple[Rows, Rows]:
+    """Where two parts meet in a Gram matrix: as slices if possible, which is far faster."""
+    down, across = rows.terms, columns.terms
+    if all(terms[-1] - terms[0] == len(terms) - 1 for terms in (down, across)):
+        return slice(down[0], down[-1] + 1), slice(across[0], across[-1] + 1)
+    return down[:, None], across

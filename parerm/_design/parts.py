@@ -1,0 +1,173 @@
+"""The three ways in which columns are stored.
+
+Each part knows which of the model's terms its columns are. Products take one vector or a
+matrix of several. They use ``np.dot``, which releases the GIL where ``@`` may not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from parerm._typing import Array, Rows
+
+
+@dataclass(frozen=True)
+class Dense:
+    values: Array
+    terms: Array
+
+    @property
+    def row_cost(self) -> float:
+        return len(self.terms)
+
+    def take(self, rows: Rows) -> Dense:
+        return Dense(self.values[rows], self.terms)
+
+    def stack(self, parts: Sequence[Any]) -> Dense:
+        return Dense(np.concatenate([part.values for part in parts]), self.terms)
+
+    def matvec(self, coef: Array) -> Array:
+        return np.asarray(np.dot(self.values, coef))
+
+    def rmatvec(self, residual: Array) -> Array:
+        return np.asarray(np.dot(self.values.T, residual))
+
+    def gram(self, weights: Array, scratch: Array) -> Array:
+        # Scaling by the root lets BLAS form one triangle only.
+        root = np.sqrt(np.abs(weights))[:, None]
+        scaled = np.multiply(self.values, root, out=self.like(scratch))
+        negative = weights < 0
+        gram: Array = np.dot(scaled.T, scaled)
+        if not negative.any():
+            return gram
+        if not (weights > 0).any():
+            return -gram
+        below = scaled[negative]
+        return np.subtract(gram, 2.0 * np.dot(below.T, below))
+
+    def like(self, scratch: Array) -> Array:
+        """A view of the scratch vector with this part's shape and memory order."""
+        by_column = abs(self.values.strides[0]) < abs(self.values.strides[1])
+        return scratch[: self.values.size].reshape(
+            self.values.shape, order="F" if by_column else "C"
+        )
+
+    def ready(self, centre: Array | None, scratch: Array) -> Dense:
+        """These columns less their centre, in a form that BLAS takes without a copy."""
+        flags = self.values.flags
+        if centre is None and self.values.dtype == np.float64 and flags.forc and flags.aligned:
+            return self
+        values = self.like(scratch)
+        if centre is None:
+            np.copyto(values, self.values)
+        else:
+            np.subtract(self.values, centre[self.terms], out=values)
+        return Dense(values, self.terms)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """A factor: code k stands for its k-th term, counting from 1, and code 0 for no term."""
+
+    values: Array
+    terms: Array
+
+    row_cost = 2.0
+
+    def take(self, rows: Rows) -> Codes:
+        return Codes(self.values[rows], self.terms)
+
+    def stack(self, parts: Sequence[Any]) -> Codes:
+        return Codes(np.concatenate([part.values for part in parts]), self.terms)
+
+    def matvec(self, coef: Array) -> Array:
+        return np.concatenate([np.zeros((1, *coef.shape[1:])), coef]).take(self.values, axis=0)
+
+    def rmatvec(self, residual: Array) -> Array:
+        if residual.ndim == 1:
+            return np.bincount(self.values, residual, len(self.terms) + 1)[1:]
+        return np.asarray(self.indicators(np.ones(len(residual))) @ residual)[1:]
+
+    def indicators(self, weights: Array) -> Any:
+        """The weighted dummies, transposed and sparse, with a first row for code 0."""
+        shape = (len(self.terms) + 1, len(weights))
+        return sparse.csc_array((weights, self.values, np.arange(len(weights) + 1)), shape=shape)
+
+    def ready(self, centre: Array | None, scratch: Array) -> Codes:
+        return Codes(self.values.astype(np.intp, copy=False), self.terms)
+
+
+@dataclass(frozen=True)
+class Sparse:
+    values: Any  # a CSR array
+    terms: Array
+
+    @property
+    def row_cost(self) -> float:
+        return float(2.0 * self.values.nnz / max(self.values.shape[0], 1))
+
+    def take(self, rows: Rows) -> Sparse:
+        if isinstance(rows, slice):
+            return Sparse(row_range(self.values, rows), self.terms)
+        return Sparse(self.values[rows], self.terms)
+
+    def stack(self, parts: Sequence[Any]) -> Sparse:
+        return Sparse(sparse.vstack([part.values for part in parts], format="csr"), self.terms)
+
+    def matvec(self, coef: Array) -> Array:
+        return np.asarray(self.values @ coef)
+
+    def rmatvec(self, residual: Array) -> Array:
+        return np.asarray(self.values.T @ residual)
+
+    def scaled(self, weights: Array) -> Any:
+        matrix = self.values
+        data = matrix.data * np.repeat(weights, np.diff(matrix.indptr))
+        return sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+    def squared(self) -> Sparse:
+        matrix = self.values
+        data = np.square(matrix.data, dtype=np.float64)
+        squares = sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
+        return Sparse(squares, self.terms)
+
+    def ready(self, centre: Array | None, scratch: Array) -> Sparse:
+        return self
+
+
+Part: TypeAlias = Dense | Codes | Sparse
+
+
+def row_range(matrix: Any, rows: slice) -> Any:
+    """Consecutive rows of a CSR array, without the search and copy of SciPy's slicing."""
+    start, stop, _ = rows.indices(matrix.shape[0])
+    if stop - start == matrix.shape[0]:
+        return matrix
+    first, last = matrix.indptr[start], matrix.indptr[stop]
+    piece = sparse.csr_array((stop - start, matrix.shape[1]), dtype=matrix.dtype)
+    # Set afterwards, since the constructor copies a small view of a large array.
+    piece.data, piece.indices = matrix.data[first:last], matrix.indices[first:last]
+    piece.indptr = matrix.indptr[start : stop + 1] - first
+    return piece
+
+
+def cross_gram(left: Part, right: Part, weights: Array) -> Array:
+    """``left' diag(weights) right``, where the parts come in the order dense, sparse, codes."""
+    if isinstance(right, Codes):
+        if isinstance(left, Codes):
+            width = len(right.terms) + 1
+            cells = (len(left.terms) + 1) * width
+            table = np.bincount(left.values * width + right.values, weights, cells)
+            return table.reshape(-1, width)[1:, 1:]
+        return _as_array(right.indicators(weights) @ left.values)[1:].T
+    assert isinstance(right, Sparse)
+    return _as_array(right.scaled(weights).T @ left.values).T
+
+
+def _as_array(matrix: Any) -> Array:
+    return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix)

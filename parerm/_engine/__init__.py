@@ -1,0 +1,1 @@
+"""Run a function on every shard, combine in a fixed order, and count the cost."""

@@ -1,0 +1,66 @@
+"""What a fit has cost so far, and the progress bar that shows it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console
+
+
+class Meter:
+    """Counts rounds, reads and bytes as they happen."""
+
+    def __init__(self, bar: progress.Progress | None = None) -> None:
+        self.rounds = 0
+        self.data_reads = 0
+        self.bytes_sent = 0
+        self._started = time.perf_counter()
+        self._bar = bar
+        if bar is not None:
+            self._task = bar.add_task("Starting", total=None, status="")
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    @property
+    def is_shown(self) -> bool:
+        return self._bar is not None
+
+    def start_round(self, label: str, n_tasks: int) -> None:
+        self.rounds += 1
+        if self._bar is not None:
+            description = f"Round {self.rounds}: {label}"
+            self._bar.update(self._task, description=description, total=n_tasks, completed=0)
+
+    def task_done(self) -> None:
+        if self._bar is not None:
+            self._bar.advance(self._task)
+
+    def reached(self, distance: float) -> None:
+        """Note how far the latest point is from the pooled fit."""
+        if self._bar is not None:
+            self._bar.update(self._task, status=f"distance {distance:.2g}")
+
+
+@contextmanager
+def metered(show: bool) -> Iterator[Meter]:
+    if not show:
+        yield Meter()
+        return
+    columns = (
+        progress.TextColumn("{task.description:<26}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[status]}"),
+    )
+    console = Console(stderr=True)
+    # Where the bar cannot redraw itself, its last state is left as one line.
+    redraws = console.is_terminal or console.is_jupyter
+    with progress.Progress(
+        *columns, console=console, transient=redraws, redirect_stdout=False
+    ) as bar:
+        yield Meter(bar)

@@ -1,0 +1,156 @@
+"""Bread, meat and the distance, from the sums.
+
+With H the Hessian and M the covariance of the mean gradient, the estimate's covariance is
+H^-1 M H^-1, and a point with gradient g lies sqrt(g' M^-1 g) standard errors from the
+minimiser. All of it is computed in whitened coordinates, where H is the identity.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+from scipy.linalg import lapack
+
+from parerm._design import Basis
+from parerm._shard.curvature import Meat
+from parerm._typing import Array
+
+# Rounding in a Gram matrix reaches a variance multiplied by up to the square of this.
+_MOST_INFLATION = 1e5
+# M is singular along a level with one row, or a separated term; this much of H stands in.
+_MEAT_RIDGE = 1e-8
+
+
+@dataclass(frozen=True)
+class Bread:
+    """The inverse root T of a Gram matrix that was formed in a basis: T' gram T = I.
+
+    Attributes
+    ----------
+    root : T, upper triangular
+    blurred : the columns that rounding has blurred, which ``sharper_basis`` replaces
+    """
+
+    basis: Basis
+    root: Array
+    blurred: Array
+
+    @classmethod
+    def of(cls, gram: Array, basis: Basis) -> Bread:
+        """Factorise a matrix on the basis's free coefficients, with a positive diagonal."""
+        scale = 1.0 / np.sqrt(gram.diagonal())
+        unit = gram * scale * scale[:, None]
+        for jitter in (0.0, *np.logspace(-13, 3, 9)):
+            root = _inverse_root(unit, jitter)
+            if root is not None:
+                blurred = np.einsum("ij,ij->j", root, root) > _MOST_INFLATION
+                if jitter or not blurred.any():
+                    return cls(basis, root * scale[:, None], blurred)
+        raise ValueError("The loss's second derivative is negative or not finite on these rows.")
+
+    @cached_property
+    def whitener(self) -> Array:
+        """The change in the coefficients for a unit change in each whitened coordinate."""
+        return self.basis.expand(self.root)
+
+    def to_coefficients(self, whitened: Array) -> Array:
+        return np.asarray(np.dot(self.whitener, whitened))
+
+    def to_whitened(self, gradient: Array) -> Array:
+        return np.asarray(np.dot(gradient, self.whitener))
+
+    def whiten(self, gradient: Array) -> Array:
+        """A gradient that was formed in the basis, in whitened coordinates."""
+        return np.asarray(gradient[self.basis.free] @ self.root)
+
+    def sharper_basis(self) -> Basis:
+        columns = np.flatnonzero(self.blurred)
+        if not len(columns):
+            return self.basis
+        return self.basis.replacing(columns, self.root[:, columns] / self.root[columns, columns])
+
+
+def _inverse_root(unit: Array, jitter: float) -> Array | None:
+    if not len(unit):
+        return unit
+    upper, failed = lapack.dpotrf(unit + jitter * np.eye(len(unit)) if jitter else unit)
+    if failed or not np.isfinite(upper.diagonal()).all():
+        return None
+    return np.asarray(lapack.dtrtri(upper, overwrite_c=1)[0])
+
+
+def centred_meat(meat: Meat, gradient: Array) -> Array:
+    """M: the gradients' scatter about their mean, which under a penalty is not zero."""
+    cross = np.outer(meat.first - 0.5 * meat.weight * gradient, gradient)
+    return np.asarray(meat.outer - cross - cross.T)
+
+
+@dataclass(frozen=True)
+class Sandwich:
+    """The bread, and the whitened meat: a matrix, or a number that stands in for it."""
+
+    bread: Bread
+    meat: Array | float
+
+    @classmethod
+    def of(cls, bread: Bread, meat: Array) -> Sandwich:
+        return cls(bread, bread.root.T @ bread.basis.restrict(meat) @ bread.root)
+
+    @property
+    def has_meat(self) -> bool:
+        return isinstance(self.meat, np.ndarray)
+
+    @cached_property
+    def dispersion(self) -> float:
+        """The mean variance of a whitened coordinate."""
+        if not isinstance(self.meat, np.ndarray):
+            return self.meat
+        return float(self.meat.trace()) / max(len(self.meat), 1)
+
+    def _shifted_root(self, shift: float) -> Array | None:
+        assert isinstance(self.meat, np.ndarray)
+        if not self.dispersion > 0:
+            return None
+        shifted = self.meat / self.dispersion + shift * np.eye(len(self.meat))
+        lower, failed = lapack.dpotrf(shifted, lower=1, overwrite_a=1)
+        return None if failed else np.asarray(lower)
+
+    @cached_property
+    def _ridged_root(self) -> Array | None:
+        return self._shifted_root(_MEAT_RIDGE) if self.has_meat else None
+
+    def distance(self, whitened: Array) -> float:
+        """The length, in standard errors, of a whitened gradient or step."""
+        if not whitened.any():
+            return 0.0
+        if not self.dispersion > 0:
+            return np.inf
+        if self._ridged_root is not None:
+            whitened = linalg.solve_triangular(
+                self._ridged_root, whitened, lower=True, check_finite=False
+            )
+        return float(np.sqrt(np.dot(whitened, whitened) / self.dispersion))
+
+    def gradient_distance(self, gradient: Array) -> float:
+        """How far from the minimiser a point with this gradient lies."""
+        return self.distance(self.bread.to_whitened(gradient))
+
+    def step_length(self, step: Array) -> float:
+        """The length of a change in the coefficients, in standard errors."""
+        free = self.bread.basis.free
+        return self.distance(linalg.solve_triangular(self.bread.whitener[free], step[free]))
+
+    def is_firm(self) -> bool:
+        """Whether M is so far from singular that its ridge hardly shortens any distance."""
+        return self.has_meat and self._shifted_root(-10.0 * _MEAT_RIDGE) is not None
+
+    def covariance_root(self) -> Array:
+        """L with L L' = H^-1 M H^-1. A root keeps contrasts accurate where the square cannot."""
+        assert isinstance(self.meat, np.ndarray)
+        if not len(self.meat):
+            return self.bread.whitener
+        lower, order, rank, _ = lapack.dpstrf(self.meat, lower=1)
+        return np.asarray(self.bread.whitener[:, order - 1] @ np.tril(lower)[:, :rank])

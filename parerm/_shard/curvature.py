@@ -1,0 +1,175 @@
+"""The sums that involve Gram matrices: the Hessian and the meat of the sandwich."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from parerm._design import Basis, Design
+from parerm._shard.model import Model
+from parerm._shard.rows import Shard
+from parerm._shard.sums import Sums, by_row
+from parerm._typing import Array
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which sums to form.
+
+    Attributes
+    ----------
+    flat_below : a row is flat when both derivatives of its loss are smaller than this
+    plain_gram : put the Gram matrix of the rows that are not flat in place of the Hessian
+    """
+
+    basis: Basis
+    hessian: bool = True
+    meat: bool = True
+    flat_below: float = 0.0
+    plain_gram: bool = False
+
+
+@dataclass(frozen=True)
+class Meat(Sums):
+    """Sums of the rows' gradients s under the weights u of ``Shard.meat_shares``."""
+
+    outer: Array  # sum of u s s'
+    first: Array  # sum of u s
+    weight: float  # sum of u
+
+
+@dataclass(frozen=True)
+class CurvatureSums(Sums):
+    """Weighted means over the rows, with vectors and matrices in the request's basis.
+
+    Attributes
+    ----------
+    size, slope_square, curvature : the means of |loss|, loss'**2 and loss''
+    plain_diagonal : the Hessian's diagonal before any column was replaced
+    """
+
+    value: float
+    size: float
+    slope_square: float
+    curvature: float
+    n_flat: int
+    gradient: Array
+    hessian: Array | None
+    plain_diagonal: Array | None
+    meat: Meat | None
+
+
+def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -> CurvatureSums:
+    loss, basis, coef = model.loss, request.basis, model.shaped(theta)
+    scratch = shard.design.scratch()
+    hessian = _Gram(basis, model.n_outputs, scratch) if request.hessian else None
+    outer = _Gram(basis, model.n_outputs, scratch) if request.meat else None
+    gradient, first = np.zeros((2, len(theta)))
+    means, meat_weight, n_flat = np.zeros(4), 0.0, 0
+    with np.errstate(over="ignore", invalid="ignore"):
+        for block in shard.blocks(model.centre if model.centre.any() else None):
+            design, shares = block.design, block.shares(model.total_weight)
+            eta = block.predictor(coef)
+            values, slopes = loss._value_and_gradient(block.target, eta)
+            bends = loss.hessian(block.target, eta)
+            own_bends = bends if bends.ndim == 1 else np.einsum("ijj->ij", bends)
+            for k, term in enumerate((values, np.abs(values), np.square(slopes), own_bends)):
+                means[k] += np.dot(shares, term).mean()
+            flat = np.zeros(slopes.shape, dtype=bool)
+            if request.flat_below:
+                flat = np.maximum(np.abs(slopes), own_bends) < request.flat_below
+                flat = by_row(loss._can_flatten(block.target), flat)
+                n_flat += np.count_nonzero(flat)
+            replaced = _replaced_columns(design, basis, model.n_outputs)
+            gradient += _project(design, replaced, basis, by_row(shares, slopes))
+            if hessian is not None:
+                bends = _unit_bends(~flat) if request.plain_gram else bends
+                hessian.add(design, replaced, by_row(shares, bends))
+            if outer is not None:
+                meat_shares = block.meat_shares(model.total_weight)
+                weighted = by_row(meat_shares, slopes)
+                outer.add(design, replaced, _row_products(weighted, slopes))
+                first += _project(design, replaced, basis, weighted)
+                meat_weight += meat_shares.sum()
+    value, size, slope_square, curvature = means.tolist()
+    plain_diagonal = None if hessian is None else hessian.plain_diagonal()
+    return CurvatureSums(
+        value,
+        size,
+        slope_square,
+        curvature,
+        n_flat,
+        gradient,
+        None if hessian is None else hessian.matrix(),
+        plain_diagonal,
+        None if outer is None else Meat(outer.matrix(), first, meat_weight),
+    )
+
+
+def _row_products(left: Array, right: Array) -> Array:
+    return np.multiply(left, right) if left.ndim == 1 else left[:, :, None] * right[:, None, :]
+
+
+def _unit_bends(live: Array) -> Array:
+    """A curvature of 1 on the live rows; with several outputs, on their live differences."""
+    ones = live.astype(np.float64)
+    if ones.ndim == 1:
+        return ones
+    bends = -_row_products(ones, ones) / np.maximum(ones.sum(axis=1), 1.0)[:, None, None]
+    np.einsum("ijj->ij", bends)[...] += ones
+    return bends
+
+
+def _replaced_columns(design: Design, basis: Basis, n_outputs: int) -> Array | None:
+    """The replaced columns on these rows, of shape (n_rows, n_outputs, n_replaced)."""
+    if not len(basis.replaced):
+        return None
+    columns = design.matvec(basis.directions.reshape(design.n_terms, -1))
+    return columns.reshape(design.n_rows, n_outputs, -1)
+
+
+def _project(design: Design, replaced: Array | None, basis: Basis, residual: Array) -> Array:
+    product = design.rmatvec(residual).ravel()
+    if replaced is not None:
+        product[basis.replaced] = np.dot(residual.ravel(), replaced.reshape(residual.size, -1))
+    return product
+
+
+class _Gram:
+    """A Gram matrix in a basis, added up block by block."""
+
+    def __init__(self, basis: Basis, n_outputs: int, scratch: Array) -> None:
+        self._basis, self._n_outputs, self._scratch = basis, n_outputs, scratch
+        size, n_replaced = basis.directions.shape
+        self._plain = np.zeros((size, size))
+        self._cross = np.zeros((size, n_replaced))
+        self._corner = np.zeros((n_replaced, n_replaced))
+
+    def add(self, design: Design, replaced: Array | None, weights: Array) -> None:
+        """Add rows whose weights have shape (n_rows,) or (n_rows, n_outputs, n_outputs)."""
+        q = self._n_outputs
+        weights = weights.reshape(-1, q, q)
+        for a in range(q):
+            for b in range(a, q):
+                pair = np.ascontiguousarray(weights[:, a, b])
+                design.add_gram(pair, self._plain[a::q, b::q], self._scratch)
+        if replaced is not None:
+            n_replaced = replaced.shape[2]
+            weighted = weights * replaced if q == 1 else weights @ replaced
+            cross = design.rmatvec(weighted.reshape(design.n_rows, -1))
+            self._cross += cross.reshape(-1, n_replaced)
+            tall = (-1, n_replaced)
+            self._corner += np.dot(replaced.reshape(tall).T, weighted.reshape(tall))
+
+    def plain_diagonal(self) -> Array:
+        return self._plain.diagonal().copy()
+
+    def matrix(self) -> Array:
+        """The finished matrix. Nothing may be added afterwards."""
+        q = self._n_outputs
+        for a in range(q):
+            for b in range(a):
+                self._plain[a::q, b::q] = self._plain[b::q, a::q]
+        self._basis.fill(self._plain, self._cross, self._corner)
+        return self._plain

@@ -1,0 +1,55 @@
+"""What a shard must be told to evaluate the loss."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from parerm._typing import Array
+from parerm.losses import Loss
+
+
+@dataclass(frozen=True)
+class Model:
+    """The loss, and the centred coordinates in which the solvers work.
+
+    ``theta`` is flat, with the outputs of one term side by side. It gives the linear predictor
+    ``theta[0] + (x - centre) . theta[1:] + offset``.
+
+    Attributes
+    ----------
+    total_weight : what sums are divided by, so that they add up to means
+    centre_rows : whether some centre dwarfs its column's spread. It is then subtracted from the
+        rows in every sweep, and otherwise only in those that form a Gram matrix.
+    """
+
+    loss: Loss
+    total_weight: float
+    centre: Array
+    centre_rows: bool
+    n_outputs: int = 1
+
+    def shaped(self, theta: Array) -> Array:
+        return theta if self.n_outputs == 1 else theta.reshape(-1, self.n_outputs)
+
+    def uncentred(self, theta: Array) -> Array:
+        """The same predictor on the user's columns. ``theta`` may be a matrix of directions."""
+        coef = theta.reshape(len(self.centre), -1).copy()
+        coef[0] -= np.dot(self.centre, coef)
+        return coef.reshape(theta.shape)
+
+    @property
+    def sweep_centre(self) -> Array | None:
+        """What a sweep without a Gram matrix subtracts from the rows."""
+        return self.centre if self.centre_rows else None
+
+    def sweep_coef(self, theta: Array) -> Array:
+        """The coefficients of the rows that such a sweep sees."""
+        return self.shaped(theta if self.centre_rows else self.uncentred(theta))
+
+    def from_sweep(self, gradient: Array) -> Array:
+        """A gradient from such a sweep, flat and in centred coordinates."""
+        if not self.centre_rows:
+            gradient = gradient - np.multiply.outer(self.centre, gradient[0])
+        return gradient.ravel()

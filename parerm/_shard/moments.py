@@ -1,0 +1,133 @@
+"""Means and variances of the terms and the target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from parerm._shard.rows import Shard
+from parerm._typing import Array
+
+_PROBE_ROWS = 33
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A weighted mean and variance, of each of several columns."""
+
+    mean: Array
+    variance: Array
+
+    def blend(self, other: Spread, share: float) -> Spread:
+        """The spread of both together, where ``share`` of the weight is the other's."""
+        gap = other.mean - self.mean
+        within = (1.0 - share) * self.variance + share * other.variance
+        return Spread(self.mean + share * gap, within + share * (1.0 - share) * gap**2)
+
+    def rms(self, about: Array | float = 0.0) -> Array:
+        return np.asarray(np.sqrt(self.variance + np.square(self.mean - about)))
+
+
+@dataclass(frozen=True)
+class Moments:
+    """What the solvers need to know of the rows before they start.
+
+    Attributes
+    ----------
+    n_rows : the rows stored
+    n_effective : the number of equally weighted rows that would give as precise a mean
+    typical : a value of each dense column that outliers do not move, 0 for other terms
+    row_cost : the work of a row in a product, in dense cells
+    is_dense, is_single : which terms are stored dense, and which in single precision
+    """
+
+    n_rows: int
+    weight: float
+    n_effective: float
+    terms: Spread
+    target: Spread
+    offset: Spread
+    typical: Array
+    row_cost: float
+    is_dense: Array
+    is_single: Array
+
+    def __add__(self, other: Moments) -> Moments:
+        if not other.n_rows or not self.n_rows:
+            return other if other.n_rows else self
+        weight, n_rows = self.weight + other.weight, self.n_rows + other.n_rows
+        share = other.weight / weight
+        with np.errstate(over="ignore", invalid="ignore"):
+            return Moments(
+                n_rows,
+                weight,
+                1.0 / ((1.0 - share) ** 2 / self.n_effective + share**2 / other.n_effective),
+                self.terms.blend(other.terms, share),
+                self.target.blend(other.target, share),
+                self.offset.blend(other.offset, share),
+                self.typical if share <= 0.5 else other.typical,
+                (self.row_cost * self.n_rows + other.row_cost * other.n_rows) / n_rows,
+                self.is_dense,
+                self.is_single | other.is_single,
+            )
+
+
+def measure(shard: Shard) -> Moments:
+    """One sweep over the shard. A value that is not finite shows in its term's variance."""
+    design, weight = shard.design, shard.weight
+    is_dense, is_single = np.zeros((2, design.n_terms), dtype=bool)
+    for part in design.parts:
+        is_dense[part.terms] = part is design.dense
+        is_single[part.terms] = part.values.dtype == np.float32
+    with np.errstate(over="ignore", invalid="ignore"):
+        typical, dwarfs = _probe(shard)
+        shift = typical if dwarfs else None
+        first, second = np.zeros((2, design.n_terms))
+        scratch = design.scratch()
+        for block in shard.blocks(shift):
+            shares = block.shares(weight)
+            first += block.design.rmatvec(shares)
+            second += block.design.gram_diagonal(shares, scratch)
+        variance = np.maximum(second - first**2, 0.0)
+        terms = Spread(first if shift is None else first + shift, variance)
+        shares = None if shard.weights is None else shard.shares(weight)
+        target, offset = _spread(shard.target, shares), _spread(shard.offset, shares)
+    n_effective = weight
+    if shares is not None and len(shard):
+        n_effective = 1.0 / float(shard.meat_shares(weight).sum())
+    return Moments(
+        len(shard),
+        weight,
+        n_effective,
+        terms,
+        target,
+        offset,
+        typical,
+        design.row_cost,
+        is_dense,
+        is_single,
+    )
+
+
+def _probe(shard: Shard) -> tuple[Array, bool]:
+    """The medians of a few rows, and whether any dwarfs its column's range."""
+    typical = np.zeros(shard.design.n_terms)
+    dense = shard.design.dense
+    if dense is None or not len(shard):
+        return typical, False
+    rows = np.sort(dense.values[:: max(len(shard) // _PROBE_ROWS, 1)].astype(np.float64), axis=0)
+    middle = rows[len(rows) // 2]
+    typical[dense.terms] = middle
+    return typical, bool((np.abs(middle) > 1e3 * (rows[-1] - rows[0])).any())
+
+
+def _spread(values: Array | None, shares: Array | None) -> Spread:
+    if values is None or not len(values):
+        return Spread(np.zeros(()), np.zeros(()))
+    # Measured from one of the values, so that a constant has a variance of exactly 0.
+    gaps = values - values[0]
+    mean = gaps.mean() if shares is None else np.dot(shares, gaps)
+    gaps -= mean
+    variance = np.dot(gaps, gaps) / len(gaps) if shares is None else np.dot(shares * gaps, gaps)
+    return Spread(np.asarray(values[0] + mean), np.asarray(variance))

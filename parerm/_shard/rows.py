@@ -1,0 +1,78 @@
+"""Design, target, weights and offset of the same rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from parerm._design import Design
+from parerm._memory import count_bytes
+from parerm._typing import Array, Rows
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Rows ready for the solvers.
+
+    ``repeats`` is the number of identical rows that each row stands for, as in a reweighted
+    sample; its weight is their total.
+    """
+
+    design: Design
+    target: Array
+    weights: Array | None = None
+    offset: Array | None = None
+    repeats: Array | None = None
+
+    def __len__(self) -> int:
+        return self.design.n_rows
+
+    def __sizeof__(self) -> int:
+        # Without this, Dask takes a shard for 56 bytes and never spills it.
+        return count_bytes(self)
+
+    @property
+    def weight(self) -> float:
+        return float(len(self) if self.weights is None else self.weights.sum())
+
+    def _vectors(self) -> list[Any]:
+        return [getattr(self, field.name) for field in fields(self)[1:]]
+
+    def take(self, rows: Rows) -> Shard:
+        vectors: list[Any] = [None if v is None else v[rows] for v in self._vectors()]
+        return Shard(self.design.take(rows), *vectors)
+
+    @staticmethod
+    def stack(shards: Sequence[Shard]) -> Shard:
+        if len(shards) == 1:
+            return shards[0]
+        columns = zip(*(shard._vectors() for shard in shards), strict=True)
+        vectors: list[Any] = [None if same[0] is None else np.concatenate(same) for same in columns]
+        return Shard(Design.stack([shard.design for shard in shards]), *vectors)
+
+    def blocks(self, centre: Array | None = None) -> Iterator[Shard]:
+        """Cache-sized runs of rows, centred. Each is valid only until the next is taken."""
+        size, scratch = self.design.block_rows, self.design.scratch()
+        for start in range(0, len(self), size):
+            block = self if len(self) <= size else self.take(slice(start, start + size))
+            yield Shard(block.design.ready(centre, scratch), *block._vectors())
+
+    def predictor(self, coef: Array) -> Array:
+        eta = self.design.matvec(coef)
+        if self.offset is not None:
+            eta += self.offset
+        return eta
+
+    def shares(self, total_weight: float) -> Array:
+        """Each row's part of the total weight."""
+        if self.weights is None:
+            return np.full(len(self), 1.0 / total_weight)
+        return self.weights / total_weight
+
+    def meat_shares(self, total_weight: float) -> Array:
+        """Each row's weight in the variance of a weighted mean."""
+        squares: Array = np.square(self.shares(total_weight))
+        return squares if self.repeats is None else squares / self.repeats

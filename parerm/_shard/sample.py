@@ -1,0 +1,89 @@
+"""A reweighted random sample of a shard's rows, for the pilot fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parerm._design import Codes, Dense, Design, Part
+from parerm._shard.moments import Moments
+from parerm._shard.rows import Shard
+from parerm._typing import Array
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How to sample: in equal parts by weight, by the target's rarity and by the row's norm.
+
+    Taking every n-th row would miss rare labels, levels and columns.
+
+    Attributes
+    ----------
+    size : the expected number of rows from all shards
+    dense_norms : whether the dense columns count in the norm, which costs a sweep
+    """
+
+    size: float
+    moments: Moments
+    dense_norms: bool
+    seed: tuple[int, ...]
+
+
+def draw_rows(shard: Shard, position: int, draw: Draw) -> Shard:
+    moments = draw.moments
+    scores = [np.ones(len(shard))]
+    if moments.target.variance > 0:
+        scores.append(np.square(shard.target - moments.target.mean) / moments.target.variance)
+    parts = [p for p in shard.design.parts if draw.dense_norms or not isinstance(p, Dense)]
+    if parts:
+        scores.append(_row_norms(shard, parts, moments))
+    chance = sum(scores[1:], start=scores[0])
+    chance *= draw.size / len(scores) / moments.weight
+    if shard.weights is not None:
+        chance *= shard.weights
+    rows = np.flatnonzero(np.random.default_rng([*draw.seed, position]).random(len(shard)) < chance)
+    sample, boost = shard.take(rows), 1.0 / np.minimum(chance[rows], 1.0)
+    return replace(
+        sample,
+        weights=boost if sample.weights is None else boost * sample.weights,
+        repeats=boost if sample.repeats is None else boost * sample.repeats,
+    )
+
+
+def _row_norms(shard: Shard, parts: list[Part], moments: Moments) -> Array:
+    """Each row's squared standardised norm, scaled to a mean of 1 over all rows."""
+    centre = np.where(moments.is_dense, moments.terms.mean, 0.0)
+    square = np.square(moments.terms.rms(centre))
+    inverse = np.divide(1.0, square, out=np.zeros_like(square), where=square > 0)
+    inverse[0] = 0.0
+    total = sum(np.count_nonzero(inverse[part.terms]) for part in parts)
+    for part in parts:
+        # A rare baseline matters as much as any other rare level.
+        baseline = 1.0 - moments.terms.mean[part.terms].sum() if isinstance(part, Codes) else 0.0
+        if baseline > 1e-12:
+            inverse[0] += 1.0 / baseline
+            inverse[part.terms] -= 1.0 / baseline
+            total += 1
+    chosen = Shard(Design(len(shard), shard.design.n_terms, tuple(parts)), shard.target)
+    scratch = chosen.design.scratch()
+    norms = [block.design.squared(scratch).matvec(inverse) for block in chosen.blocks(centre)]
+    return np.maximum(np.concatenate([np.empty(0), *norms]), 0.0) / max(total, 1)
+
+
+def represents(sample: Shard, moments: Moments) -> bool:
+    """Whether many rows of the sample carry each dense column's variance, and all of it."""
+    if sample.design.dense is None:
+        return True
+    dense = Shard(replace(sample.design, parts=(sample.design.dense,)), sample.target, sample.weights)
+    second, fourth = np.zeros((2, sample.design.n_terms))
+    scratch = dense.design.scratch()
+    with np.errstate(over="ignore", invalid="ignore"):
+        for block in dense.blocks(moments.terms.mean):
+            shares, squares = block.shares(moments.weight), block.design.squared(scratch)
+            second += squares.rmatvec(shares)
+            fourth += squares.gram_diagonal(shares**2, scratch)
+        varies = moments.is_dense & (moments.terms.variance > 0)
+        ratio = second[varies] / moments.terms.variance[varies]
+        n_carrying = second[varies] ** 2 / fourth[varies]
+    return bool(((ratio > 0.75) & (ratio < 1.33) & (n_carrying > 0.02 * len(sample))).all())

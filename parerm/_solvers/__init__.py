@@ -1,0 +1,1 @@
+"""The methods: plain functions from a problem to a solution."""

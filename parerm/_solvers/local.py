@@ -1,0 +1,84 @@
+"""The minimiser of one shard's own objective."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from parerm._shard.rows import Shard
+from parerm._solvers.newton import descend
+from parerm._solvers.pilot import draw_sample, fit_pilot
+from parerm._solvers.point import visit
+from parerm._solvers.problem import Goal, Objective, Problem, Solution
+from parerm._solvers.quasi_newton import approach
+from parerm._solvers.rank import find_rank
+from parerm._solvers.refine import follow_pilot
+from parerm._typing import Array
+
+_MOST_LBFGS_STEPS = 60
+_MOST_STEPS = 160
+
+
+@dataclass(frozen=True)
+class Flaw:
+    """Why a shard has no unique minimiser. Returned as data, to be worded on the driver.
+
+    Attributes
+    ----------
+    only_target : the one value of the target, if that is the cause
+    aliased, separated : the coefficients that the shard cannot determine, as masks
+    """
+
+    n_rows: int
+    only_target: float | None = None
+    aliased: Array | None = None
+    separated: Array | None = None
+
+
+@dataclass(frozen=True)
+class LocalFit:
+    weight: float
+    theta: Array
+    remainder: Array
+    converged: bool
+
+
+def fit_shard(shard: Shard, objective: Objective, tol: float) -> LocalFit | Flaw | None:
+    """Minimise to about ``tol`` of the pooled fit's standard errors. None for an empty shard."""
+    if not len(shard):
+        return None
+    if lacks_intercept(objective, shard.target):
+        return Flaw(len(shard), only_target=float(shard.target[0]))
+    problem = Problem.local(objective, shard)
+    own_tol = tol * np.sqrt(min(problem.n_effective / objective.moments.n_effective, 1.0))
+    solution = _solve(problem, Goal(own_tol, _MOST_STEPS, exact=False))
+    if not isinstance(solution, Solution):
+        return Flaw(len(shard), aliased=solution)
+    if solution.separated.any():
+        return Flaw(len(shard), separated=solution.separated)
+    return LocalFit(shard.weight, solution.theta, solution.remainder, solution.converged)
+
+
+def lacks_intercept(objective: Objective, target: Array) -> bool:
+    """Whether these targets send the intercept to infinity, whatever the penalty."""
+    if not objective.free[0] or target.min() < target.max():
+        return False
+    with np.errstate(divide="ignore"):
+        return not np.isfinite(objective.model.loss._link(target[:1])).all()
+
+
+def _solve(problem: Problem, goal: Goal) -> Solution | Array:
+    """The solution, or the aliased coefficients if there are any."""
+    is_quadratic = problem.objective.model.loss._is_quadratic
+    sample = None if is_quadratic else draw_sample(problem)
+    pilot = None if sample is None else fit_pilot(sample)
+    if pilot is not None and pilot.sandwich is not None:
+        return follow_pilot(problem, pilot, goal)
+    rank = find_rank(problem, problem.objective.start)
+    if rank.aliased.any():
+        return rank.aliased
+    theta, n_iter = approach(problem, rank, goal.tol, _MOST_LBFGS_STEPS)
+    # Exact sums confirm the point, and take over where L-BFGS-B fell short.
+    point = visit(problem, theta, rank.basis, meat=not is_quadratic)
+    return descend(problem, point, goal, max(n_iter, 1))

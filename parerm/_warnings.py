@@ -1,0 +1,26 @@
+"""The warnings that a fit can raise."""
+
+import inspect
+import os
+import warnings
+
+
+class AveragingWarning(UserWarning):
+    """The average of the shards' fits lies over 0.5 standard errors from the pooled fit."""
+
+
+class CollinearityWarning(UserWarning):
+    """Some terms are linear combinations of earlier ones, and were dropped."""
+
+
+class SeparationWarning(UserWarning):
+    """Some terms predict their rows perfectly, and have no finite estimate."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Raise a warning that points at the user's own line of code."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
