@@ -1,0 +1,100 @@
+"""One file: its bytes, decompressed, and whether it is still the file that was listed."""
+
+from __future__ import annotations
+
+import lzma
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import pyarrow as pa
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
+from parerm._text import printable
+
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+_DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+def version_of(info: Mapping[str, Any]) -> str:
+    """Whatever the file system offers that changes when the contents do."""
+    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key) is not None), "")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, or one member of a zip file."""
+
+    filesystem: AbstractFileSystem = field(repr=False)
+    path: str
+    name: str  # the shortest path that tells it from the table's other files
+    size: int
+    version: str
+    compression: str | None = None
+    member: str | None = None
+
+    def error(self, problem: str) -> ValueError:
+        return ValueError(f"{self.name}: {problem}")
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The decompressed bytes. Whatever goes wrong in reading them names the file."""
+        try:
+            with ExitStack() as stack:
+                yield self._decompressed(stack.enter_context(self.open_raw()), stack)
+        except MemoryError:
+            raise
+        except _DAMAGE as error:
+            reason = printable(" ".join(str(error).split())[:200].rstrip("."))
+            raise self.error(
+                f"cannot be read ({reason}). If it is damaged or cut short, restore it or leave "
+                "it out."
+            ) from error
+
+    def open_raw(self) -> Any:
+        if isinstance(self.filesystem, LocalFileSystem):
+            return pa.OSFile(self.path)  # pyarrow then reads without the GIL
+        return self.filesystem.open(self.path, "rb", cache_type="none")
+
+    def _decompressed(self, raw: Any, stack: ExitStack) -> Any:
+        if self.compression is None:
+            return raw
+        if self.compression == "xz":
+            return stack.enter_context(lzma.open(raw))
+        if self.compression == "zip":
+            archive = stack.enter_context(zipfile.ZipFile(raw))
+            try:
+                return stack.enter_context(archive.open(str(self.member)))
+            except RuntimeError as error:  # a password, or a method that Python lacks
+                raise self.error(f"{printable(error)}. Unpack the zip file first.") from error
+        return stack.enter_context(
+            pa.input_stream(raw, compression=self.compression, buffer_size=1 << 20)
+        )
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Refuse the outcome of a read, good or bad, if the file has changed under it."""
+        try:
+            yield
+        except Exception:
+            self._check_version()
+            raise
+        self._check_version()
+
+    def _check_version(self) -> None:
+        self.filesystem.invalidate_cache(self.path)
+        try:
+            info = self.filesystem.info(self.path)
+        except FileNotFoundError:
+            raise self.error(
+                f"{printable(self.path)} is gone, or this machine cannot see it. On a cluster, "
+                "every worker needs the files at the same path."
+            ) from None
+        if (info["size"], version_of(info)) != (self.size, self.version):
+            raise self.error(
+                "the file has changed since it was first read. Run again once nothing writes to it."
+            ) from None
