@@ -1,3 +1,46 @@
-"""Convex models on sharded data."""
+"""Convex models on sharded data: the pooled fit, with sandwich standard errors, on Dask."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning
+
+if TYPE_CHECKING:
+    from parerm import losses
+    from parerm._estimators.logistic import LogisticRegression
+    from parerm._estimators.regressors import GLM, LinearRegression, Ridge
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "GLM",
+    "AveragingWarning",
+    "CollinearityWarning",
+    "LinearRegression",
+    "LogisticRegression",
+    "Ridge",
+    "SeparationWarning",
+    "losses",
+]
+
+# Imported on first use, so that `parerm --help` loads neither Dask nor scikit-learn.
+_SUBMODULES = ("losses",)
+_HOMES = {
+    "GLM": "_estimators.regressors",
+    "LinearRegression": "_estimators.regressors",
+    "LogisticRegression": "_estimators.logistic",
+    "Ridge": "_estimators.regressors",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return import_module(f"parerm.{name}")
+        if name in _HOMES:
+            return getattr(import_module(f"parerm.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'parerm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

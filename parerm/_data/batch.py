@@ -103,7 +103,7 @@ def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
 
 def _array_of_numbers(array: Any) -> Any:
     if np.ma.isMaskedArray(array):
-        return np.asarray(array.astype(np.float64).filled(np.nan))
+        return np.ma.filled(array.astype(np.float64), np.nan)
     if array.dtype.kind in "fiub":
         return np.asarray(array)
     try:
@@ -129,7 +129,7 @@ def _columns_not_finite(numbers: Any, names: Sequence[str]) -> Iterator[tuple[st
         return
     with np.errstate(over="ignore", invalid="ignore"):
         suspects = np.flatnonzero(~np.isfinite(numbers.sum(axis=0)))
-    for j in suspects:
+    for j in suspects.tolist():
         yield names[j], numbers[:, j]
 
 

@@ -63,7 +63,9 @@ def _with_lengths(streams: list[Stream], runner: Runner) -> list[Stream]:
     measured, start = [], 0
     for stream in streams:
         stop = start + len(stream.pieces) * stream.is_lazy
-        measured.append(Stream(held[start:stop], counts[start:stop], True) if stop > start else stream)
+        measured.append(
+            Stream(held[start:stop], counts[start:stop], True) if stop > start else stream
+        )
         start = stop
     return measured
 

@@ -66,7 +66,9 @@ def _refuse_words(column: pd.Series[Any], name: str, locate: Locate) -> None:
     if not strays:
         return
     row = next((row for row in strays if not is_numeral(values[row])), strays[0])
-    found = f"the text {quoted(values[row])}" if isinstance(values[row], str) else quoted(values[row])
+    found = (
+        f"the text {quoted(values[row])}" if isinstance(values[row], str) else quoted(values[row])
+    )
     raise ValueError(
         f"{locate(int(row))}, {name}: expected a number, found {found}. "
         "Convert the column to numbers, with NaN for a missing value."

@@ -77,8 +77,11 @@ class Schema:
         if batch.numbers.shape[1]:
             is_number = np.array([name not in self.factors for name in self.features])
             parts.append(Dense(batch.numbers, self._starts[:-1][is_number]))
-        for name, factor in self.factors.items():
-            codes = _recode(batch.factors[name], name, factor, allow_unseen)
+        # Paired by position: new rows may have been matched to the features that way.
+        for (name, factor), labels in zip(
+            self.factors.items(), batch.factors.values(), strict=True
+        ):
+            codes = _recode(labels, name, factor, allow_unseen)
             if factor.coded:
                 parts.append(Codes(codes, self.terms_of(name)))
         return Design(len(batch), self.n_terms, tuple(parts))

@@ -86,24 +86,37 @@ def split_arguments(
 
 def choose_features(
     table: Input, named: Mapping[str, str], categorical: Sequence[Any], chosen: Sequence[str] | None
-) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The features (by default, every column with no other role) and the factors among them."""
+) -> tuple[tuple[str, ...], frozenset[str], frozenset[str]]:
+    """The features, the factors among them, and those of the factors that were asked for.
+
+    By default, every column that has no other role is a feature.
+    """
     taken = set(named.values())
     features = tuple(chosen if chosen is not None else (c for c in table.columns if c not in taken))
-    factors = {_column_name(table, features, column) for column in categorical}
+    asked = frozenset(_column_name(table, features, column) for column in categorical)
     if not table.is_table:
-        return features, frozenset(factors)
-    for name in features:
-        kind = table.kind(name)
-        if kind == "text":
-            factors.add(name)
-        elif kind in ("date", "other") and name not in factors:
+        return features, asked, asked
+    kinds = {name: table.kind(name) for name in features if name not in asked}
+    if chosen is None:
+        refuse_unsuitable(table.unsuitable(list(kinds)))
+    for name, kind in kinds.items():
+        if kind in ("date", "other"):
             holds = "dates or times" if kind == "date" else "neither real numbers nor text"
             raise ValueError(
                 f"Column {quoted(name)} holds {holds}. Leave it out (--exclude), turn it into "
                 "numbers, or name it in categorical= (--categorical) to make it a factor."
             )
-    return features, frozenset(factors)
+    return features, asked | {name for name, kind in kinds.items() if kind == "text"}, asked
+
+
+def refuse_unsuitable(reasons: Mapping[str, str]) -> None:
+    if reasons:
+        found = "; ".join(f"{quoted(name)} ({why})" for name, why in list(reasons.items())[:10])
+        raise ValueError(
+            f"These columns would be features by default, and should probably not be: {found}. "
+            "Leave them out with --exclude, or list the columns to use with --features (columns= "
+            "of parerm.read)."
+        )
 
 
 def _column_name(table: Input, features: Sequence[str], column: Any) -> str:
@@ -126,7 +139,9 @@ def _as_vector(given: Any, role: str) -> Any:
     if isinstance(given, pd.Categorical | pd.api.extensions.ExtensionArray):
         return pd.Series(given)
     is_frame = isinstance(given, pd.DataFrame) or is_dask(given, "dataframe", "DataFrame")
-    vector = given if is_frame or _is_lazy(given) or isinstance(given, pd.Series) else as_array(given)
+    vector = (
+        given if is_frame or _is_lazy(given) or isinstance(given, pd.Series) else as_array(given)
+    )
     if vector.ndim == 2 and vector.shape[1] == 1:
         message = f"A column-vector {role} was passed when a 1d array was expected."
         warn(message, DataConversionWarning)

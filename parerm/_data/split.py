@@ -92,8 +92,4 @@ def _deal(rows: Shard, n_shards: int, start: int, seed: tuple[int, int]) -> list
 
 
 def _assemble(*pieces: Shard) -> Shard:
-    shard = Shard.stack(pieces)
-    # A row without weight has no say, and its loss might overflow.
-    if shard.weights is not None and not shard.weights.all():
-        return shard.take(np.flatnonzero(shard.weights))
-    return shard
+    return Shard.stack(pieces).with_weight()

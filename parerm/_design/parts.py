@@ -46,7 +46,7 @@ class Dense:
         if not negative.any():
             return gram
         if not (weights > 0).any():
-            return -gram
+            return np.negative(gram)
         below = scaled[negative]
         return np.subtract(gram, 2.0 * np.dot(below.T, below))
 
@@ -170,4 +170,4 @@ def cross_gram(left: Part, right: Part, weights: Array) -> Array:
 
 
 def _as_array(matrix: Any) -> Array:
-    return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix)
+    return np.asarray(matrix if isinstance(matrix, np.ndarray) else matrix.toarray())

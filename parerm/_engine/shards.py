@@ -22,8 +22,22 @@ _FAN_IN = 8
 class Engine:
     """The shards of one fit, wherever they are."""
 
-    def __init__(self, shards: Sequence[Any], runner: Runner, meter: Meter) -> None:
-        self._shards, self._runner, self.meter = list(shards), runner, meter
+    def __init__(
+        self,
+        shards: Sequence[Any],
+        runner: Runner,
+        meter: Meter,
+        view: Callable[[Shard], Shard] | None = None,
+    ) -> None:
+        self._shards, self._runner, self.meter, self._view = list(shards), runner, meter, view
+
+    def through(self, view: Callable[[Shard], Shard]) -> Engine:
+        """The same shards, each seen through a cheap function."""
+        return Engine(self._shards, self._runner, self.meter, view)
+
+    def _task(self, function: Callable[..., Any], *arguments: Any) -> Task:
+        task = Task(function, *arguments)
+        return task if self._view is None else Task(_viewing, task, self._view)
 
     @classmethod
     def local(cls, shard: Shard) -> Engine:
@@ -36,7 +50,7 @@ class Engine:
 
     def total(self, label: str, function: Callable[..., T], *arguments: Any) -> T:
         """The sum of ``function(shard, *arguments)`` over the shards."""
-        task = Task(function, *arguments)
+        task = self._task(function, *arguments)
         level = leaves = [self._runner.defer(task, shard) for shard in self._shards]
         while len(level) > _FAN_IN:
             groups = (level[k : k + _FAN_IN] for k in range(0, len(level), _FAN_IN))
@@ -53,10 +67,10 @@ class Engine:
         *arguments: Any,
         each: Sequence[Any] | None = None,
     ) -> list[T]:
-        """``function(shard, *arguments)`` for each shard, or with its own item of ``each`` first."""
+        """``function(shard, *arguments)`` for each shard, its own item of ``each`` first."""
         own = [()] * self.n_shards if each is None else [(item,) for item in each]
         leaves = [
-            self._runner.defer(Task(function, *first, *arguments), shard)
+            self._runner.defer(self._task(function, *first, *arguments), shard)
             for shard, first in zip(self._shards, own, strict=True)
         ]
         self.meter.start_round(label, self.n_shards)
@@ -64,6 +78,10 @@ class Engine:
         self.meter.bytes_sent += self.n_shards * count_bytes(arguments)
         self.meter.bytes_sent += count_bytes((own, results))
         return results
+
+
+def _viewing(shard: Shard, task: Task, view: Callable[[Shard], Shard]) -> Any:
+    return task(view(shard))
 
 
 def _add(*terms: Any) -> Any:

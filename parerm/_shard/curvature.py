@@ -80,7 +80,7 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
             if request.flat_below:
                 flat = np.maximum(np.abs(slopes), own_bends) < request.flat_below
                 flat = by_row(loss._can_flatten(block.target), flat)
-                n_flat += np.count_nonzero(flat)
+                n_flat += int(np.count_nonzero(flat))
             replaced = _replaced_columns(design, basis, model.n_outputs)
             gradient += _project(design, replaced, basis, by_row(shares, slopes))
             if hessian is not None:
@@ -118,7 +118,7 @@ def _unit_bends(live: Array) -> Array:
         return ones
     bends = -_row_products(ones, ones) / np.maximum(ones.sum(axis=1), 1.0)[:, None, None]
     np.einsum("ijj->ij", bends)[...] += ones
-    return bends
+    return np.asarray(bends)
 
 
 def _replaced_columns(design: Design, basis: Basis, n_outputs: int) -> Array | None:

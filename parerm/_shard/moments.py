@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -53,6 +53,14 @@ class Moments:
     is_dense: Array
     is_single: Array
 
+    def of_intercept(self) -> Moments:
+        """The moments of the same rows without their columns."""
+        no = np.zeros(1, dtype=bool)
+        constant = Spread(np.ones(1), np.zeros(1))
+        return replace(
+            self, terms=constant, typical=np.zeros(1), row_cost=0.0, is_dense=no, is_single=no
+        )
+
     def __add__(self, other: Moments) -> Moments:
         if not other.n_rows or not self.n_rows:
             return other if other.n_rows else self
@@ -86,11 +94,14 @@ def measure(shard: Shard) -> Moments:
         first, second = np.zeros((2, design.n_terms))
         scratch = design.scratch()
         for block in shard.blocks(shift):
-            shares = block.shares(weight)
-            first += block.design.rmatvec(shares)
-            second += block.design.gram_diagonal(shares, scratch)
+            block_shares = block.shares(weight)
+            first += block.design.rmatvec(block_shares)
+            second += block.design.gram_diagonal(block_shares, scratch)
         variance = np.maximum(second - first**2, 0.0)
-        terms = Spread(first if shift is None else first + shift, variance)
+        if shift is not None:
+            first += shift
+        first[0], variance[0] = 1.0, 0.0
+        terms = Spread(first, variance)
         shares = None if shard.weights is None else shard.shares(weight)
         target, offset = _spread(shard.target, shares), _spread(shard.offset, shares)
     n_effective = weight

@@ -45,6 +45,12 @@ class Shard:
         vectors: list[Any] = [None if v is None else v[rows] for v in self._vectors()]
         return Shard(self.design.take(rows), *vectors)
 
+    def with_weight(self) -> Shard:
+        """Without the rows of weight 0: they have no say, and their loss might overflow."""
+        if self.weights is None or self.weights.all():
+            return self
+        return self.take(np.flatnonzero(self.weights))
+
     @staticmethod
     def stack(shards: Sequence[Shard]) -> Shard:
         if len(shards) == 1:

@@ -57,7 +57,7 @@ def _row_norms(shard: Shard, parts: list[Part], moments: Moments) -> Array:
     square = np.square(moments.terms.rms(centre))
     inverse = np.divide(1.0, square, out=np.zeros_like(square), where=square > 0)
     inverse[0] = 0.0
-    total = sum(np.count_nonzero(inverse[part.terms]) for part in parts)
+    total = sum(int(np.count_nonzero(inverse[part.terms])) for part in parts)
     for part in parts:
         # A rare baseline matters as much as any other rare level.
         baseline = 1.0 - moments.terms.mean[part.terms].sum() if isinstance(part, Codes) else 0.0
@@ -68,14 +68,16 @@ def _row_norms(shard: Shard, parts: list[Part], moments: Moments) -> Array:
     chosen = Shard(Design(len(shard), shard.design.n_terms, tuple(parts)), shard.target)
     scratch = chosen.design.scratch()
     norms = [block.design.squared(scratch).matvec(inverse) for block in chosen.blocks(centre)]
-    return np.maximum(np.concatenate([np.empty(0), *norms]), 0.0) / max(total, 1)
+    return np.maximum(np.concatenate([np.empty(0), *norms]) / max(total, 1), 0.0)
 
 
 def represents(sample: Shard, moments: Moments) -> bool:
     """Whether many rows of the sample carry each dense column's variance, and all of it."""
     if sample.design.dense is None:
         return True
-    dense = Shard(replace(sample.design, parts=(sample.design.dense,)), sample.target, sample.weights)
+    dense = Shard(
+        replace(sample.design, parts=(sample.design.dense,)), sample.target, sample.weights
+    )
     second, fourth = np.zeros((2, sample.design.n_terms))
     scratch = dense.design.scratch()
     with np.errstate(over="ignore", invalid="ignore"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -33,7 +34,7 @@ class Iterate:
     distance: float
 
 
-class _Stop(Exception):  # noqa: N818
+class _Stop(Exception):
     """Leaves SciPy's loop, whose own tests know nothing of standard errors."""
 
 
@@ -112,11 +113,12 @@ class _Search:
                 raise _Stop
             return change, gradient
 
-        options = {"ftol": 0.0, "gtol": 0.0, "maxcor": 20, "maxiter": 10**6, "maxfun": 10**6}
-        try:
+        with suppress(_Stop):
             optimize.minimize(
-                scaled, np.zeros_like(slope), jac=True, method="L-BFGS-B", options=options
+                scaled,
+                np.zeros(len(slope)),
+                jac=True,
+                method="L-BFGS-B",
+                options={"ftol": 0.0, "gtol": 0.0, "maxcor": 20},
             )
-        except _Stop:
-            return best
         return best

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
 from parerm._solvers.newton import descend
 from parerm._solvers.pilot import draw_sample, fit_pilot
@@ -28,12 +29,14 @@ class Flaw:
     ----------
     only_target : the one value of the target, if that is the cause
     aliased, separated : the coefficients that the shard cannot determine, as masks
+    term_means : where terms are aliased, their means, which show the levels that are absent
     """
 
     n_rows: int
     only_target: float | None = None
     aliased: Array | None = None
     separated: Array | None = None
+    term_means: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def fit_shard(shard: Shard, objective: Objective, tol: float) -> LocalFit | Flaw
     own_tol = tol * np.sqrt(min(problem.n_effective / objective.moments.n_effective, 1.0))
     solution = _solve(problem, Goal(own_tol, _MOST_STEPS, exact=False))
     if not isinstance(solution, Solution):
-        return Flaw(len(shard), aliased=solution)
+        return Flaw(len(shard), aliased=solution, term_means=measure(shard).terms.mean)
     if solution.separated.any():
         return Flaw(len(shard), separated=solution.separated)
     return LocalFit(shard.weight, solution.theta, solution.remainder, solution.converged)

@@ -43,7 +43,7 @@ def descend(
     ``is_finite`` says that a finite minimiser is known to exist.
     """
     objective = problem.objective
-    may_separate = not is_finite and _could_separate(problem)
+    may_separate = objective.may_separate and not is_finite
     separated = np.zeros(len(point.theta), dtype=bool)
     walk = _Walk(point, n_iter)
     while True:
@@ -59,27 +59,20 @@ def descend(
         if is_last or (walk.n_iter and _has_arrived(walk, goal)):
             point = sharpened(problem, point, meat=needs_meat)
             walk = replace(walk, point=point)
-            is_finite = not may_separate or point.rules_out_separation()
-            if is_last or (is_finite and _has_arrived(walk, goal)):
-                converged = is_finite and (point.distance <= goal.tol or point.at_rounding)
+            is_sound = not may_separate or point.rules_out_separation()
+            if is_last or (is_sound and _has_arrived(walk, goal)):
+                converged = is_sound and (point.distance <= goal.tol or point.at_rounding)
                 return replace(point.solution(walk.n_iter, converged), separated=separated)
         # Convergence is quadratic, so from this near the next point may well be the last.
         is_near = point.distance**4 <= problem.n_effective or objective.model.loss._is_quadratic
         walk = _advance(problem, walk, meat=needs_meat and is_near)
 
 
-def _could_separate(problem: Problem) -> bool:
-    objective = problem.objective
-    unpenalised_slopes = (objective.free & objective.penalty.spared)[objective.model.n_outputs :]
-    return objective.model.loss._can_separate and bool(unpenalised_slopes.any())
-
-
 def _has_arrived(walk: _Walk, goal: Goal) -> bool:
     point = walk.point
-    if goal.polish:
-        has_stalled = point.distance > 0.5 * walk.previous
-        return has_stalled and (point.at_rounding or point.distance <= goal.tol) or not point.distance
-    return point.at_rounding or point.distance <= goal.tol
+    is_within = point.at_rounding or point.distance <= goal.tol
+    is_falling = 0 < point.distance <= 0.5 * walk.previous
+    return is_within and not (goal.polish and is_falling)
 
 
 def _is_exhausted(problem: Problem, point: Point) -> bool:

@@ -49,6 +49,14 @@ class Objective:
         model = Model(loss, moments.weight, centre, centre_rows)
         return cls(model, Penalty.sparing_intercept(alpha, len(centre), 1), free, moments, seed)
 
+    @property
+    def has_unpenalised_slopes(self) -> bool:
+        return bool((self.free & self.penalty.spared)[self.model.n_outputs :].any())
+
+    @property
+    def may_separate(self) -> bool:
+        return self.model.loss._can_separate and self.has_unpenalised_slopes
+
     @cached_property
     def _null_predictor(self) -> Array:
         return np.atleast_1d(self.model.loss._link(self.moments.target.mean))

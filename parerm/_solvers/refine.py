@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from parerm._design import Basis
 from parerm._solvers.newton import descend
 from parerm._solvers.pilot import Pilot, draw_sample, fit_pilot
 from parerm._solvers.point import examine, visit
@@ -28,6 +29,11 @@ def refine(problem: Problem, goal: Goal) -> Solution:
     pilot = None if sample is None else fit_pilot(sample)
     if pilot is not None and pilot.sandwich is not None:
         return follow_pilot(problem, pilot, goal)
+    if not (objective.has_unpenalised_slopes or objective.model.loss._is_quadratic):
+        start = objective.start if pilot is None else pilot.theta
+        return descend(
+            problem, visit(problem, start, Basis.identity(objective.free), meat=False), goal
+        )
     rank = find_rank(problem, objective.start)
     problem = problem.with_free(rank.basis.free)
     if objective.model.loss._is_quadratic:

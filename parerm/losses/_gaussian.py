@@ -18,7 +18,7 @@ class Gaussian(Loss):
     _can_separate = False
 
     def value(self, y: Array, eta: Array) -> Array:
-        return 0.5 * np.square(eta - y)
+        return np.multiply(0.5, np.square(eta - y))
 
     def gradient(self, y: Array, eta: Array) -> Array:
         return np.subtract(eta, y)

@@ -1,0 +1,15 @@
+"""Arguments in, text out. Heavy imports wait until a command runs."""
+
+import click
+
+from parerm import __version__
+from parerm._cli.fit import fit
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="parerm")
+def main() -> None:
+    """Fit convex models on sharded data, with standard errors that can be trusted."""
+
+
+main.add_command(fit)

@@ -1,0 +1,88 @@
+"""From the flags of ``fit`` to an estimator and the arguments to fit it on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from parerm._cli.session import note
+from parerm._data.files import FileTable, read
+from parerm._data.source import refuse_unsuitable
+from parerm._estimators.fitting import Call, open_source
+from parerm._estimators.regressors import GLM
+from parerm._text import listed, quoted, unknown_column
+
+_COLUMN_FLAGS = {"y": "target", "sample_weight": "weights", "offset": "offset"}
+_MOST_NAMED = 40
+
+
+def build_estimator(flags: Mapping[str, Any]) -> GLM:
+    estimator = GLM()
+    given = {name: flags.get(name) for name in estimator.get_params()}
+    parameters = {name: value for name, value in given.items() if value is not None}
+    if str(parameters.get("cov_type")).lower() == "none":
+        parameters["cov_type"] = None
+    estimator.set_params(**parameters)
+    estimator._settings()  # so that a bad value is refused before any file is opened
+    return estimator
+
+
+def build_call(estimator: GLM, files: Sequence[str], flags: Mapping[str, Any]) -> Call:
+    """Open the files, give each column its role, and say what it is."""
+    table = read(list(files))
+    for line in table.notes:
+        note(line)
+    if flags["target"] is None:
+        raise ValueError(f"Name the column to predict with --target: {listed(table.columns)}.")
+    arguments = {role: flags[flag] for role, flag in _COLUMN_FLAGS.items()}
+    named = {f"--{flag}": flags[flag] for flag in _COLUMN_FLAGS.values() if flags[flag] is not None}
+    for flag, column in named.items():
+        if column not in table.columns:
+            raise unknown_column(column, table.columns, flag)
+    takes_labels = estimator._settings().loss._takes_labels
+    if flags["positive"] is not None and not takes_labels:
+        raise ValueError("--positive names a class, so it needs --family binomial.")
+    if table.kinds[flags["target"]] == "text" and not takes_labels:
+        raise ValueError(
+            f"The target {quoted(flags['target'])} holds text. For labels, pass --family binomial."
+        )
+    call = Call(table, arguments, _features(table, named, flags), flags["positive"])
+    _describe_roles(estimator, call, named)
+    return call
+
+
+def _features(
+    table: FileTable, named: Mapping[str, str], flags: Mapping[str, Any]
+) -> tuple[str, ...]:
+    features, exclude = flags["features"], flags["exclude"]
+    if features is not None and exclude is not None:
+        raise ValueError("Give --features or --exclude, not both.")
+    columns = set(table.columns)
+    for flag, names in (("--features", features), ("--exclude", exclude)):
+        for name in names or ():
+            if name not in columns:
+                raise unknown_column(name, table.columns, flag)
+    if features is not None:
+        if flags["target"] in features:
+            raise ValueError(f"The target {quoted(flags['target'])} cannot be a feature too.")
+        return tuple(dict.fromkeys(features))
+    taken = {*named.values(), *(exclude or ())}
+    defaults = tuple(name for name in table.columns if name not in taken)
+    unexamined = [name for name in defaults if name not in (flags["categorical"] or ())]
+    refuse_unsuitable(table.unsuitable(unexamined))
+    return defaults
+
+
+def _describe_roles(estimator: GLM, call: Call, named: Mapping[str, str]) -> None:
+    source, _ = open_source(estimator._settings(), call)
+    features, factors = source.roles.features, source.roles.factors
+    used = {*features, *named.values()}
+    roles = {flag.removeprefix("--").capitalize(): [column] for flag, column in named.items()}
+    roles["Numbers"] = [name for name in features if name not in factors]
+    roles["Factors"] = [name for name in features if name in factors]
+    roles["Not used"] = [name for name in source.table.columns if name not in used]
+    for role, columns in roles.items():
+        if columns:
+            rest = len(columns) - _MOST_NAMED
+            more = f" and {rest:,} more" if rest > 0 else ""
+            note(f"{role + ':':<9} {', '.join(columns[:_MOST_NAMED])}{more}")

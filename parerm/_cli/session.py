@@ -1,0 +1,74 @@
+"""What surrounds every command: errors, warnings and the cluster."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import click
+
+from parerm._text import printable
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
+
+
+def note(message: str) -> None:
+    click.echo(printable(message), err=True)
+
+
+def wants_progress(flag: bool | None) -> bool:
+    return sys.stderr.isatty() if flag is None else flag
+
+
+@contextmanager
+def session(workers: int | None = None, scheduler: str | None = None) -> Iterator[None]:
+    """Run a command on the chosen workers, with plain lines in place of tracebacks."""
+    if workers and scheduler:
+        raise click.UsageError("Give --workers or --scheduler, not both.")
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        note(f"Warning: {message}")
+
+    with warnings.catch_warnings(), ExitStack() as stack:
+        warnings.showwarning = show
+        try:
+            if workers or scheduler:
+                stack.enter_context(_client(workers, scheduler))
+            yield
+        except BrokenPipeError:
+            raise
+        except (ValueError, TypeError, OSError, ImportError) as error:
+            raise BadInput(printable(" ".join(str(error).splitlines()))) from None
+        except MemoryError as error:
+            raise BadInput(f"Out of memory. {error}") from None
+
+
+@contextmanager
+def _client(workers: int | None, scheduler: str | None) -> Iterator[None]:
+    from distributed import Client, LocalCluster
+
+    with ExitStack() as stack:
+        address: Any = scheduler
+        if workers:
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                silence_logs=logging.CRITICAL,
+            )
+            address = stack.enter_context(cluster)
+        try:
+            stack.enter_context(Client(address, timeout=10))
+        except OSError:
+            raise OSError(
+                f"No Dask scheduler answered at {scheduler}. Check the address, and that "
+                "`dask scheduler` runs there."
+            ) from None
+        yield

@@ -1,0 +1,140 @@
+"""What all estimators share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from parerm._estimators.fitting import Call, fit_model
+from parerm._estimators.settings import Settings, Strength, choice
+from parerm._inference.fitted import Fitted
+from parerm._inference.prediction import Predictor
+from parerm._inference.scores import Scores, score
+from parerm._inference.summary import Summary, summarise
+from parerm._inference.table import coefficient_table, covariance_table
+from parerm._typing import Array
+from parerm.losses import Loss
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
+    """The shared parameters are fields, so that each estimator's signature lists them all."""
+
+    method: str = "refine"
+    n_shards: int | None = None
+    shuffle: bool | Literal["auto"] = "auto"
+    tol: float = 0.01
+    max_iter: int = 100
+    cov_type: str | None = "auto"
+    fit_intercept: bool = True
+    random_state: Any = 0
+    progress: bool = False
+    missing: str = "raise"
+    categorical: Sequence[str | int] | None = None
+    reference: Mapping[str, Any] | None = None
+    drop_first: bool | Literal["auto"] = "auto"
+    handle_unknown: str = "error"
+
+    @abstractmethod
+    def _objective(self) -> tuple[Loss, Strength]:
+        """The loss and the penalty that this estimator's own parameters stand for."""
+
+    def _settings(self) -> Settings:
+        return Settings.checked(*self._objective(), self.get_params(deep=False))
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None) -> Self:
+        """Fit the model, on the current ``distributed.Client`` or else on Dask's threads.
+
+        Parameters
+        ----------
+        X : array or table of shape (n_rows, n_features)
+            NumPy, pandas or Dask.
+        y, sample_weight, offset : array of shape (n_rows,), or str
+            The target, the sampling weights, and a fixed addition to the linear predictor.
+            Values are paired with X's rows by position. With a table, each may be the name of
+            a column, which is then no feature.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit(Call(X, {"y": y, "sample_weight": sample_weight, "offset": offset}))
+
+    def _fit(self, call: Call) -> Self:
+        return self._adopt(*fit_model(self._settings(), call))
+
+    def _adopt(self, fitted: Fitted, n_iter: int) -> Self:
+        schema, coef = fitted.schema, fitted.estimates.coef
+        for stale in ("classes_", "feature_names_in_"):
+            if hasattr(self, stale):
+                delattr(self, stale)
+        self._fitted = fitted
+        self.coef_: Array = coef[1:]
+        self.intercept_: Any = float(coef[0])
+        self.n_iter_: Any = n_iter
+        self.report_ = fitted.report
+        self.n_features_in_ = len(schema.features)
+        if schema.has_names:
+            self.feature_names_in_ = np.array(schema.features, dtype=object)
+        if schema.classes is not None:
+            is_uniform = len({isinstance(label, str) for label in schema.classes}) == 1
+            self.classes_ = np.array(schema.classes, dtype=None if is_uniform else object)
+        return self
+
+    @property
+    def _model(self) -> Fitted:
+        check_is_fitted(self)
+        return self._fitted
+
+    @property
+    def covariance_(self) -> pd.DataFrame:
+        """The covariance of the estimate, labelled as ``coef_table`` is."""
+        if self._model.cov_type is None:
+            raise AttributeError("There is no covariance_, because the fit had cov_type=None.")
+        return covariance_table(self._model)
+
+    def coef_table(self, level: float = 0.95, exponentiate: bool = False) -> pd.DataFrame:
+        """The estimates with their standard errors, tests and intervals.
+
+        Parameters
+        ----------
+        level : float
+            The coverage of the intervals.
+        exponentiate : bool
+            Give ``exp`` of the estimates and the intervals' ends, as for odds ratios.
+            ``std_error`` and ``z`` stay on the scale of the linear predictor.
+
+        Returns
+        -------
+        DataFrame of shape (n_terms, 6)
+            ``estimate``, ``std_error``, ``z``, ``p_value``, ``ci_lower`` and ``ci_upper``,
+            with NaN where there is no number.
+        """
+        exponentiate = choice("exponentiate", exponentiate, (True, False))
+        return coefficient_table(self._model, level, exponentiate)
+
+    def summary(self, level: float = 0.95, exponentiate: bool = False) -> Summary:
+        """The table with the report and any caveats: text when printed, HTML in a notebook."""
+        return summarise(self._model, level, choice("exponentiate", exponentiate, (True, False)))
+
+    @property
+    def _predictor(self) -> Predictor:
+        model = self._model
+        drop_missing = choice("missing", self.missing, ("raise", "drop")) == "drop"
+        unknown = choice("handle_unknown", self.handle_unknown, ("error", "baseline"))
+        return Predictor(model, type(self).__name__, drop_missing, unknown == "baseline")
+
+    def _scores(self, X: Any, y: Any, sample_weight: Any, offset: Any) -> Scores:
+        return score(self._predictor, X, y, sample_weight, offset)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.missing == "drop"
+        return tags

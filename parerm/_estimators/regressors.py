@@ -1,0 +1,115 @@
+"""Estimators that predict a mean."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from sklearn.base import RegressorMixin
+
+from parerm._estimators.base import ShardedEstimator
+from parerm._estimators.docs import with_shared_docs
+from parerm._estimators.families import choose_loss
+from parerm._estimators.settings import Strength, number
+from parerm.losses import Gaussian, Loss
+
+
+class _Regressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
+    def predict(self, X: Any, *, offset: Any = None) -> Any:
+        """The predicted mean of each row, of shape (n_rows,): a Dask array if X is lazy.
+
+        A table's columns are found by name. An offset column that the fit was given by name is
+        used again; any other offset must be passed.
+        """
+        return self._predictor.apply(X, offset, self._model.loss.mean)
+
+    def score(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
+    ) -> float:
+        """The coefficient of determination, R squared."""
+        return self._scores(X, y, sample_weight, offset).r_squared
+
+
+@with_shared_docs
+@dataclass(eq=False, repr=False)
+class LinearRegression(_Regressor):
+    """Least squares. Collinear columns are dropped as R's ``lm`` drops them.
+
+    Parameters
+    ----------
+    {shared}
+
+    Examples
+    --------
+    >>> from parerm import LinearRegression
+    >>> model = LinearRegression().fit([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.5, 4.5, 7.0])
+    >>> model.coef_.round(2)
+    array([1.9])
+    """
+
+    def _objective(self) -> tuple[Loss, Strength]:
+        return Gaussian(), Strength(0.0, on_sum=False)
+
+
+@with_shared_docs
+@dataclass(eq=False, repr=False)
+class Ridge(_Regressor):
+    """Least squares with an L2 penalty: scikit-learn's objective, for one target.
+
+    Parameters
+    ----------
+    alpha : float, default=1.0
+        Multiplies ``|coef|**2``, beside the sum of the weighted squared errors.
+    {shared}
+
+    Examples
+    --------
+    >>> from parerm import Ridge
+    >>> Ridge(alpha=5.0).fit([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.5, 4.5, 7.0]).coef_.round(2)
+    array([0.95])
+    """
+
+    alpha: float = 1.0
+
+    def _objective(self) -> tuple[Loss, Strength]:
+        return Gaussian(), Strength(number("alpha", self.alpha), on_sum=True)
+
+
+@with_shared_docs
+@dataclass(eq=False, repr=False)
+class GLM(_Regressor):
+    """A generalised linear model, unpenalised by default.
+
+    Parameters
+    ----------
+    family : {"gaussian", "binomial"} or parerm.losses.Loss, default="gaussian"
+        A binomial target has two labels of any type; the later in sorted order is positive.
+    link : str, optional
+        The family's usual link by default.
+    alpha : float, default=0.0
+        Multiplies ``|coef|**2 / 2``, beside the weighted mean of the loss.
+    {shared}
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from parerm import GLM
+    >>> trial = pd.DataFrame({"arm": list("aaaabbbb"), "cured": [0, 0, 0, 1, 0, 1, 1, 1]})
+    >>> model = GLM("binomial").fit(trial, "cured")
+    >>> model.coef_table(exponentiate=True)["estimate"].round(2).to_dict()
+    {'intercept': 0.33, 'arm[b]': 9.0}
+    """
+
+    family: str | Loss = "gaussian"
+    _: KW_ONLY
+    link: str | None = None
+    alpha: float = 0.0
+
+    def _objective(self) -> tuple[Loss, Strength]:
+        return choose_loss(self.family, self.link), Strength(number("alpha", self.alpha), False)
+
+    def score(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
+    ) -> float:
+        """The share of deviance explained, against an intercept and the offset on these rows."""
+        return self._scores(X, y, sample_weight, offset).deviance_explained

@@ -1,0 +1,123 @@
+"""An estimator's parameters, checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from parerm.losses import Loss
+
+METHODS = ("refine", "average")
+
+
+@dataclass(frozen=True)
+class Strength:
+    """A penalty's strength, on the scale of the mean loss or of the summed loss."""
+
+    value: float
+    on_sum: bool
+
+    def alpha(self, total_weight: float) -> float:
+        return self.value / total_weight if self.on_sum else self.value
+
+
+@dataclass(frozen=True)
+class Settings:
+    loss: Loss
+    strength: Strength
+    method: str
+    n_shards: int | None
+    shuffle: Any
+    tol: float
+    max_iter: int
+    cov_type: str | None
+    fit_intercept: bool
+    seed: int
+    progress: bool
+    drop_missing: bool
+    allow_unseen: bool
+    categorical: tuple[Any, ...]
+    reference: Mapping[Any, Any]
+    drop_first: Any
+
+    @classmethod
+    def checked(cls, loss: Loss, strength: Strength, given: Mapping[str, Any]) -> Settings:
+        def option(name: str, *choices: Any) -> Any:
+            return choice(name, given[name], choices)
+
+        n_shards = given["n_shards"]
+        return cls(
+            loss,
+            strength,
+            method=option("method", *METHODS),
+            n_shards=None if n_shards is None else whole_number("n_shards", n_shards, 1),
+            shuffle=option("shuffle", "auto", True, False),
+            tol=number("tol", given["tol"], above=0.0),
+            max_iter=whole_number("max_iter", given["max_iter"], 1),
+            cov_type=option("cov_type", "auto", "HC0", None),
+            fit_intercept=option("fit_intercept", True, False),
+            seed=seed_from(given["random_state"]),
+            progress=option("progress", True, False),
+            drop_missing=option("missing", "raise", "drop") == "drop",
+            allow_unseen=option("handle_unknown", "error", "baseline") == "baseline",
+            categorical=_columns(given["categorical"]),
+            reference=_reference(given["reference"]),
+            drop_first=option("drop_first", "auto", True, False),
+        )
+
+
+def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    same_type = [option for option in choices if isinstance(value, type(option))]
+    if value in same_type:
+        return value
+    error = ValueError if same_type or isinstance(value, str) else TypeError
+    raise error(f"{name} must be one of {', '.join(map(repr, choices))}, but it is {value!r}.")
+
+
+def number(name: str, value: Any, *, above: float | None = None, infinite: bool = False) -> float:
+    """A real number: over ``above`` if that is given, and otherwise 0 or more."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, but it is {value!r}.")
+    real = float(value)
+    if not (real >= 0 if above is None else real > above) or (math.isinf(real) and not infinite):
+        bound = "0 or more" if above is None else f"above {above:g}"
+        raise ValueError(f"{name} must be {'' if infinite else 'finite and '}{bound}, not {value}.")
+    return real
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, but it is {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, but it is {value}.")
+    return int(value)
+
+
+def seed_from(random_state: Any) -> int:
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(2**31))
+    return whole_number("random_state", random_state, 0)
+
+
+def _columns(categorical: Any) -> tuple[Any, ...]:
+    if categorical is None:
+        return ()
+    if isinstance(categorical, str):
+        return (categorical,)
+    if not isinstance(categorical, Iterable):
+        raise TypeError(f"categorical must be a list of columns, but it is {categorical!r}.")
+    return tuple(categorical)
+
+
+def _reference(reference: Any) -> Mapping[Any, Any]:
+    if reference is not None and not isinstance(reference, Mapping):
+        raise TypeError(f'reference must be a dict like {{"column": "level"}}, not {reference!r}.')
+    return dict(reference or {})

@@ -1,0 +1,149 @@
+"""Say what is wrong with a fit, and what to do about it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from parerm._data.columns import level_name
+from parerm._data.schema import Schema
+from parerm._inference.fitted import Fitted
+from parerm._inference.report import Report
+from parerm._solvers.local import Flaw
+from parerm._text import counted, listed, quoted
+from parerm._typing import Array
+
+# Up to this distance from the pooled fit, intervals were seen to cover.
+SAFE_DISTANCE = 0.5
+
+_USE_REFINE = 'use method="refine" (--method refine), which reaches the pooled fit'
+
+
+def collinearity(fitted: Fitted) -> str | None:
+    terms = fitted.terms_in(fitted.estimates.aliased)
+    if not terms:
+        return None
+    return (
+        f"Dropped {counted(len(terms), 'collinear term')}: {listed(terms)}. Each is constant or a "
+        "linear combination of earlier terms, and has a coefficient of 0 and no estimate in the "
+        "table. Leave such columns out, or add a penalty."
+    )
+
+
+def separation(fitted: Fitted) -> str | None:
+    estimates = fitted.estimates
+    terms = fitted.terms_in(estimates.separated)
+    if not terms:
+        return None
+    baselines = _separated_baselines(fitted)
+    if estimates.undetermined[fitted.shown].all() and not baselines:
+        message = (
+            f"Complete separation: the terms {listed(terms)} predict the target perfectly, so "
+            "none has a finite estimate or a standard error."
+        )
+    else:
+        message = (
+            f"Separation: some rows are predicted perfectly, so {counted(len(terms), 'term')} "
+            f"cannot be estimated: {listed(terms)}. Their values are arbitrary and have no "
+            "standard errors; any other terms are sound."
+        )
+    for name, baseline in baselines:
+        message += (
+            f" The baseline {quoted(baseline)} of column {quoted(name)} is separated, which takes "
+            "every other level with it: choose another baseline with reference= (--reference)."
+        )
+    return message + " Add a penalty, or merge or leave out rare levels."
+
+
+def _separated_baselines(fitted: Fitted) -> list[tuple[str, str]]:
+    """Factors whose terms all run away together with the intercept."""
+    estimates, schema = fitted.estimates, fitted.schema
+    is_complete = estimates.undetermined.all() and len(schema.features) > 1
+    if not estimates.separated[0] or is_complete:
+        return []
+    return [
+        (name, factor.baseline)
+        for name, factor in schema.factors.items()
+        if factor.baseline is not None
+        and factor.coded
+        and estimates.undetermined[schema.terms_of(name)].all()
+    ]
+
+
+def non_convergence(report: Report, n_iter: int, tol: float, max_iter: int) -> str:
+    if report.method == "average":
+        return f"Some shard's fit did not reach tol={tol:g}. Loosen tol, or {_USE_REFINE}."
+    remedy = (
+        "Raise max_iter (--max-iter)."
+        if n_iter >= max_iter
+        else "No step lowered the objective any further: look for extreme values, or add a penalty."
+    )
+    return (
+        f"The fit did not converge: after {counted(n_iter, 'update')} it is {report.distance:.3g} "
+        f"standard errors from the pooled fit, and tol is {tol:g}. {remedy}"
+    )
+
+
+def far_average(report: Report, n_terms: int, rows_are_ordered: bool) -> str:
+    lead = (
+        f"The average of {report.n_shards:,} shards is {report.distance:.3g} standard errors from "
+        "the pooled fit, so its intervals may not cover."
+    )
+    if rows_are_ordered:
+        return (
+            f"{lead} The shards differ more than chance explains: the rows seem to be sorted or "
+            f"grouped. Pass shuffle=True (--shuffle), or {_USE_REFINE}."
+        )
+    advised = int(0.7 * math.sqrt(report.n_rows) / n_terms)
+    most = f" (about {advised:,} or fewer)" if 1 < advised < report.n_shards else ""
+    return (
+        f"{lead} The shards are too small: with {report.n_rows // report.n_shards:,} rows each "
+        f"for {counted(n_terms, 'term')}, their fits are biased, and averaging does not remove "
+        f"that. Use fewer shards{most}, or {_USE_REFINE}."
+    )
+
+
+def flawed_shards(
+    flaws: Mapping[int, Flaw], n_shards: int, schema: Schema, is_shuffled: bool
+) -> str:
+    position, flaw = next(iter(flaws.items()))
+    remedies = ["pass shuffle=True (--shuffle)"] if n_shards > 1 and not is_shuffled else []
+    if n_shards > 1:
+        remedies.append("use fewer shards")
+    if flaw.only_target is not None:
+        label = (
+            flaw.only_target if schema.classes is None else schema.classes[int(flaw.only_target)]
+        )
+        cause = f"it has one label only, {quoted(level_name(label))}"
+    else:
+        remedies.append("add a penalty")
+        cause = _unidentified(flaw, schema)
+    others = f" {len(flaws):,} shards have none." if len(flaws) > 1 else ""
+    return (
+        f"Cannot average: shard {position} of {n_shards:,} (counting from 0; "
+        f"{counted(flaw.n_rows, 'row')}) has no unique minimiser, because {cause}.{others} "
+        f"Remedy: {', or '.join([*remedies, _USE_REFINE])}."
+    )
+
+
+def _unidentified(flaw: Flaw, schema: Schema) -> str:
+    def names(mask: Array) -> str:
+        return listed(schema.terms[j] for j in np.flatnonzero(mask))
+
+    if flaw.separated is not None:
+        return f"its rows are separated along {names(flaw.separated)}"
+    assert flaw.aliased is not None
+    if flaw.n_rows < schema.n_terms:
+        return f"it has fewer rows than the model's {schema.n_terms:,} terms"
+    if flaw.term_means is not None:
+        for name, factor in schema.factors.items():
+            shares = flaw.term_means[schema.terms_of(name)]
+            absent = [level for level, share in zip(factor.coded, shares, strict=True) if not share]
+            if factor.baseline is not None and shares.sum() > 1.0 - 1e-12:
+                absent.insert(0, factor.baseline)
+            if absent:
+                terms = listed(f"{name}[{level}]" for level in absent)
+                return f"a level of column {quoted(name)} is absent from it: {terms}"
+    return f"on its rows these terms are constant or collinear: {names(flaw.aliased)}"

@@ -1,0 +1,70 @@
+"""A fitted model, in the user's coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from parerm._data.schema import Schema
+from parerm._inference.report import Report
+from parerm._solvers.problem import Objective, Solution
+from parerm._typing import Array
+from parerm.losses import Loss
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Flat arrays over all coefficients, the intercept first even if it was not fitted.
+
+    Attributes
+    ----------
+    covariance_root : L with covariance L L', or None if no covariance was asked for
+    aliased, separated : masks
+    """
+
+    coef: Array
+    covariance_root: Array | None
+    aliased: Array
+    separated: Array
+
+    @classmethod
+    def of(cls, solution: Solution, objective: Objective, with_covariance: bool) -> Estimates:
+        uncentred = objective.model.uncentred
+        root = uncentred(solution.sandwich.covariance_root()) if with_covariance else None
+        return cls(uncentred(solution.theta), root, solution.aliased, solution.separated)
+
+    @property
+    def undetermined(self) -> Array:
+        return np.asarray(self.aliased | self.separated)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """All that prediction and inference need.
+
+    Attributes
+    ----------
+    alpha : the penalty on the scale of the mean loss
+    cov_type : the covariance that was formed, or None
+    named : the column of each of "y", "sample_weight" and "offset" that was given by name
+    """
+
+    schema: Schema
+    loss: Loss
+    estimates: Estimates
+    report: Report
+    alpha: float
+    fit_intercept: bool
+    cov_type: str | None
+    named: Mapping[str, str]
+    has_offset: bool
+
+    @property
+    def shown(self) -> slice:
+        """The coefficients that the table lists."""
+        return slice(0 if self.fit_intercept else 1, None)
+
+    def terms_in(self, mask: Array) -> list[str]:
+        return [self.schema.terms[j] for j in np.flatnonzero(mask)]

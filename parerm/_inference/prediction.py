@@ -1,0 +1,114 @@
+"""The linear predictor on new rows, lazy where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from parerm._data.batch import Batch, clean
+from parerm._data.chunks import Chunk, pair
+from parerm._data.inputs import Input, open_input
+from parerm._data.lazy import concatenate_lazily
+from parerm._data.source import Roles, Source, split_arguments
+from parerm._data.tasks import Task
+from parerm._engine.loading import reader_for
+from parerm._engine.meter import Meter
+from parerm._engine.threads import single_blas_thread
+from parerm._inference.fitted import Fitted
+from parerm._shard.rows import Shard
+from parerm._text import listed, quoted
+from parerm._typing import Array
+from parerm._warnings import warn
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A fitted model, with what to do about rows that it cannot code."""
+
+    fitted: Fitted
+    owner: str
+    drop_missing: bool
+    allow_unseen: bool
+
+    def open(self, X: Any, arguments: Mapping[str, Any]) -> Source:
+        """New rows, with their columns matched to the model's features."""
+        fitted, schema = self.fitted, self.fitted.schema
+        table = open_input(X)
+        arguments = {**arguments, "offset": self._offset(table, arguments.get("offset"))}
+        named, vectors = split_arguments(table, arguments)
+        columns = self._match_columns(table, set(named.values()))
+        renamed = dict(zip(schema.features, columns, strict=True))
+        factors = frozenset(renamed[name] for name in schema.factors)
+        has_labels = "y" in arguments and fitted.schema.classes is not None
+        return Source(table, Roles(columns, factors, named, has_labels, self.drop_missing), vectors)
+
+    def _offset(self, table: Input, offset: Any) -> Any:
+        if offset is not None or not self.fitted.has_offset:
+            return offset
+        column = self.fitted.named.get("offset")
+        if column is not None and table.is_table and column in table.columns:
+            return column
+        where = "" if column is None else f", and X has no column {quoted(column)}"
+        raise ValueError(
+            f"The model was fitted with an offset{where}. Pass offset= (zeros, to leave it out)."
+        )
+
+    def _match_columns(self, table: Input, taken: set[str]) -> tuple[str, ...]:
+        schema = self.fitted.schema
+        if schema.has_names and table.has_names:
+            present = set(table.columns)
+            absent = [name for name in schema.features if name not in present]
+            if absent:
+                raise ValueError(f"X lacks columns that the model was fitted on: {listed(absent)}.")
+            return schema.features
+        columns = tuple(name for name in table.columns if name not in taken)
+        if len(columns) != len(schema.features):
+            raise ValueError(
+                f"X has {len(columns)} features, but {self.owner} is expecting "
+                f"{len(schema.features)} features as input."
+            )
+        if table.is_table and set(columns) == set(schema.features):
+            return schema.features
+        if schema.has_names:
+            warn(
+                f"X does not have valid feature names, but {self.owner} was fitted with feature "
+                "names. Its columns are matched by position."
+            )
+        return columns
+
+    def linear(self, batch: Batch) -> Array:
+        """``X coef`` on a batch's rows, without the offset."""
+        design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
+        rows = Shard(design, np.empty(len(batch)))
+        parts = [block.predictor(self.fitted.estimates.coef) for block in rows.blocks()]
+        return np.concatenate(parts) if parts else np.empty(0)
+
+    def apply(self, X: Any, offset: Any, finish: Callable[[Array], Array]) -> Any:
+        """``finish(eta)`` for every row of X, with NaN for ``eta`` where a row is incomplete."""
+        source = self.open(X, {"offset": offset})
+        runner = reader_for(source, Meter())
+        chunks, lengths = pair(source, runner)
+        task = Task(_predict, source.roles, self, finish)
+        with single_blas_thread():
+            pieces = [runner.defer(task, chunk) for chunk in chunks]
+        if not source.is_lazy:
+            return pieces[0]
+        # An incomplete row may change the type of the result, as it does for labels.
+        example = finish(np.full(1, np.nan if self.drop_missing else 0.0))
+        return concatenate_lazily(pieces, lengths, example)
+
+
+def _predict(
+    chunk: Chunk, roles: Roles, predictor: Predictor, finish: Callable[[Array], Array]
+) -> Array:
+    batch = clean(chunk, roles)
+    eta = predictor.linear(batch)
+    if "offset" in batch.vectors:
+        eta += batch.vectors["offset"]
+    if batch.kept is not None:
+        complete, eta = eta, np.full((len(batch.kept), *eta.shape[1:]), np.nan)
+        eta[batch.kept] = complete
+    return finish(eta)

@@ -1,0 +1,113 @@
+"""How well a fitted model predicts some rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from parerm._data.batch import clean
+from parerm._data.chunks import Chunk, pair
+from parerm._data.source import Roles
+from parerm._data.tasks import Task
+from parerm._design import Dense, Design
+from parerm._engine.loading import reader_for
+from parerm._engine.meter import Meter
+from parerm._engine.shards import Engine
+from parerm._engine.threads import single_blas_thread
+from parerm._inference.prediction import Predictor
+from parerm._shard.moments import measure
+from parerm._shard.rows import Shard
+from parerm._shard.sums import Sums
+from parerm._solvers.null import null_loss
+from parerm._typing import Array
+from parerm.losses import Loss
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Weighted means over the rows.
+
+    Attributes
+    ----------
+    null_loss : the loss of the best constant on these rows, beside their offset
+    lowest_loss : the loss of a model that fits every row exactly
+    """
+
+    n_rows: int
+    loss: float
+    null_loss: float
+    lowest_loss: float
+    accuracy: float
+    target_variance: float
+
+    @property
+    def deviance_explained(self) -> float:
+        return _explained(self.loss - self.lowest_loss, self.null_loss - self.lowest_loss)
+
+    @property
+    def r_squared(self) -> float:
+        return _explained(2.0 * self.loss, self.target_variance)
+
+
+def _explained(left: float, total: float) -> float:
+    # With nothing to explain, scikit-learn's convention: 1 for a perfect fit, or else 0.
+    return 1.0 - left / total if total > 0 else float(left <= 0)
+
+
+@dataclass(frozen=True)
+class _Totals(Sums):
+    loss: float
+    lowest_loss: float
+    correct: float
+
+
+def scored_rows(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> Engine:
+    """Shards whose only column is the model's linear predictor, from one read of X."""
+    y = predictor.fitted.named.get("y") if y is None else y
+    if y is None:
+        raise ValueError("Scoring requires y to be passed, but the target y is None.")
+    source = predictor.open(X, {"y": y, "sample_weight": sample_weight, "offset": offset})
+    meter = Meter()
+    runner = reader_for(source, meter)
+    task = Task(_scored_shard, source.roles, predictor)
+    shards = runner.keep([runner.defer(task, chunk) for chunk in pair(source, runner)[0]])
+    return Engine(shards, runner, meter)
+
+
+def score(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> Scores:
+    loss = predictor.fitted.loss
+    with single_blas_thread():
+        engine = scored_rows(predictor, X, y, sample_weight, offset)
+        moments = engine.total("scoring", measure)
+        if not moments.n_rows:
+            raise ValueError("There are no complete rows with a weight above 0 to score.")
+        totals = engine.total("scoring", _totals, loss, moments.weight)
+        null = null_loss(engine, loss, moments)
+    return Scores(
+        moments.n_rows,
+        totals.loss,
+        totals.lowest_loss if null is None else null,
+        totals.lowest_loss,
+        totals.correct,
+        float(moments.target.variance),
+    )
+
+
+def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> Shard:
+    batch = clean(chunk, roles)
+    column = Dense(predictor.linear(batch)[:, None], np.array([1]))
+    rows = predictor.fitted.schema.shard(batch, predictor.allow_unseen)
+    return replace(rows, design=Design(len(batch), 2, (column,))).with_weight()
+
+
+def scored_predictor(shard: Shard) -> Array:
+    return shard.predictor(np.array([0.0, 1.0]))
+
+
+def _totals(shard: Shard, loss: Loss, total_weight: float) -> _Totals:
+    eta, y = scored_predictor(shard), shard.target
+    weights = np.ones(len(shard)) if shard.weights is None else shard.weights
+    columns = (loss.value(y, eta), loss._lowest_value(y), (eta > 0) == y)
+    return _Totals(*(float(np.dot(weights, column)) / total_weight for column in columns))

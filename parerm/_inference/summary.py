@@ -1,0 +1,132 @@
+"""The table, the report and the caveats of a fit, for reading."""
+
+from __future__ import annotations
+
+import html
+import io
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from parerm._data.columns import level_name
+from parerm._inference import diagnoses
+from parerm._inference.fitted import Fitted
+from parerm._inference.table import coefficient_table
+from parerm._text import counted, printable, quoted
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Summary:
+    """Prints as text, and shows as HTML in a notebook."""
+
+    title: str
+    facts: tuple[tuple[str, str], ...]
+    table: pd.DataFrame
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        width = max(len(name) for name, _ in self.facts) + 1
+        facts = [f"{name + ':':<{width}} {printable(value)}" for name, value in self.facts]
+        sections = [printable(self.title), "\n".join(facts), as_text(self.table)]
+        return "\n\n".join([*sections, "\n".join(map(printable, self.notes))]).rstrip()
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        facts = "".join(
+            f"<tr><th>{name}</th><td style='text-align:left'>{html.escape(value)}</td></tr>"
+            for name, value in self.facts
+        )
+        table = self.table.map(format_number).to_html(escape=True)
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        # The classes stop notebooks from reading a name between dollar signs as mathematics.
+        return (
+            "<div class='tex2jax_ignore mathjax_ignore'>"
+            f"<p><b>{html.escape(self.title)}</b></p><table>{facts}</table>{table}{notes}</div>"
+        )
+
+
+def format_number(value: object) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, int | np.integer):
+        return f"{value:,}"
+    if isinstance(value, float | np.floating):
+        return "" if np.isnan(value) else f"{value:#.5g}".rstrip(".")
+    return "" if value is None else printable(value)
+
+
+def as_text(frame: pd.DataFrame) -> str:
+    """A frame as aligned text. Names stay text, and no cell is ever cut short."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for name in frame.index.names:
+        table.add_column(Text(printable(name)), no_wrap=True)
+    for name in frame.columns:
+        table.add_column(Text(printable(name)), justify="right", no_wrap=True)
+    for row in frame.reset_index().itertuples(index=False):
+        table.add_row(*(Text(format_number(cell)) for cell in row))
+    output = io.StringIO()
+    Console(file=output, width=100_000, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in output.getvalue().replace("─", "-").splitlines())
+
+
+def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
+    table = coefficient_table(fitted, level, exponentiate)
+    if fitted.cov_type is None:
+        table = table[["estimate"]]
+    target = f" of {quoted(fitted.named['y'])}" if "y" in fitted.named else ""
+    title = f"{type(fitted.loss).__name__} model{target}"
+    return Summary(title, _facts(fitted, level), table, _notes(fitted, exponentiate))
+
+
+def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
+    report, schema = fitted.report, fitted.schema
+    rows = f"{report.n_rows:,}"
+    if report.n_dropped:
+        counts = ", ".join(f"{name}: {n:,}" for name, n in report.missing_by_column.items())
+        rows += f" used, {report.n_dropped:,} dropped for missing values ({counts})"
+    facts = [("Rows", rows)]
+    if schema.classes is not None:
+        negative, positive = (quoted(level_name(label)) for label in schema.classes)
+        facts.append(("Positive class", f"{positive} (against {negative})"))
+    baselines = [f"{n} = {f.baseline}" for n, f in schema.factors.items() if f.baseline is not None]
+    if baselines:
+        facts.append(("Baselines", ", ".join(baselines)))
+    if fitted.alpha:
+        facts.append(("Penalty", f"L2, alpha = {fitted.alpha:.6g} on the mean loss"))
+    about = "about " if report.distance_is_estimate else ""
+    cost = (
+        f"{counted(report.rounds, 'round')}, {counted(report.data_reads, 'read')} of the data, "
+        f"{report.bytes_sent:,} bytes sent, {report.seconds:.2f} s"
+    )
+    facts += [
+        ("Method", f"{report.method}, on {counted(report.n_shards, 'shard')}"),
+        ("Converged", "yes" if report.converged else "NO"),
+        ("Distance", f"{about}{report.distance:.2g} standard errors from the pooled fit"),
+        ("Cost", cost),
+    ]
+    if fitted.cov_type is not None:
+        facts.append(("Errors", f"{fitted.cov_type} sandwich, {100 * level:g}% intervals"))
+    return tuple(facts)
+
+
+def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
+    report = fitted.report
+    notes = [diagnoses.collinearity(fitted), diagnoses.separation(fitted)]
+    if report.distance > diagnoses.SAFE_DISTANCE:
+        notes.append("This estimate is far from the pooled fit, and its intervals may not cover.")
+    if fitted.cov_type is None:
+        notes.append("There are no standard errors, because cov_type is None.")
+    elif fitted.alpha:
+        notes.append(
+            "The fit is penalised: the intervals cover the minimiser of the penalised population "
+            "objective, not the unpenalised coefficients."
+        )
+    if exponentiate:
+        notes.append("Estimates and intervals are exponentiated; std_error and z are not.")
+    return tuple(note for note in notes if note)
