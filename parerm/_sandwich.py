@@ -90,14 +90,22 @@ def centred_meat(meat: Meat, gradient: Array) -> Array:
 
 @dataclass(frozen=True)
 class Sandwich:
-    """The bread, and the whitened meat: a matrix, or a number that stands in for it."""
+    """The bread, and the whitened meat: a matrix, or a multiple of the identity in its place.
+
+    Attributes
+    ----------
+    data_shares : how much of each coordinate's curvature is the data's, and not the penalty's.
+        Its variance shrinks with that share, and so must the ridge.
+    """
 
     bread: Bread
     meat: Array | float
+    data_shares: Array | float = 1.0
 
     @classmethod
-    def of(cls, bread: Bread, meat: Array) -> Sandwich:
-        return cls(bread, bread.root.T @ bread.basis.restrict(meat) @ bread.root)
+    def of(cls, bread: Bread, meat: Array, data_shares: Array) -> Sandwich:
+        whitened = bread.root.T @ bread.basis.restrict(meat) @ bread.root
+        return cls(bread, whitened, np.maximum(data_shares, 1e-100))
 
     @property
     def has_meat(self) -> bool:
@@ -105,16 +113,16 @@ class Sandwich:
 
     @cached_property
     def dispersion(self) -> float:
-        """The mean variance of a whitened coordinate."""
+        """The mean variance of a whitened coordinate that the penalty leaves alone."""
         if not isinstance(self.meat, np.ndarray):
             return self.meat
-        return float(self.meat.trace()) / max(len(self.meat), 1)
+        return float(self.meat.trace() / np.sum(self.data_shares)) if len(self.meat) else 0.0
 
     def _shifted_root(self, shift: float) -> Array | None:
         assert isinstance(self.meat, np.ndarray)
         if not self.dispersion > 0:
             return None
-        shifted = self.meat / self.dispersion + shift * np.eye(len(self.meat))
+        shifted = self.meat / self.dispersion + shift * self.data_shares * np.eye(len(self.meat))
         lower, failed = lapack.dpotrf(shifted, lower=1, overwrite_a=1)
         return None if failed else np.asarray(lower)
 
@@ -152,5 +160,8 @@ class Sandwich:
         assert isinstance(self.meat, np.ndarray)
         if not len(self.meat):
             return self.bread.whitener
-        lower, order, rank, _ = lapack.dpstrf(self.meat, lower=1)
-        return np.asarray(self.bread.whitener[:, order - 1] @ np.tril(lower)[:, :rank])
+        # On a unit diagonal, no variance is lost for being small beside the others.
+        scale = np.sqrt(np.maximum(self.meat.diagonal(), 0.0))
+        inverse = np.divide(1.0, scale, out=np.zeros_like(scale), where=scale > 0)
+        lower, order, rank, _ = lapack.dpstrf(self.meat * inverse * inverse[:, None], lower=1)
+        return np.asarray((self.bread.whitener * scale)[:, order - 1] @ np.tril(lower)[:, :rank])

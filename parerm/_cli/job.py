@@ -20,7 +20,7 @@ def build_estimator(flags: Mapping[str, Any]) -> GLM:
     estimator = GLM()
     given = {name: flags.get(name) for name in estimator.get_params()}
     parameters = {name: value for name, value in given.items() if value is not None}
-    if str(parameters.get("cov_type")).lower() == "none":
+    if parameters.get("cov_type", "").lower() == "none":
         parameters["cov_type"] = None
     estimator.set_params(**parameters)
     estimator._settings()  # so that a bad value is refused before any file is opened

@@ -13,6 +13,7 @@ import numpy as np
 
 from parerm._data.chunks import overlaps
 from parerm._data.tasks import Runner, Task
+from parerm._random import stream
 from parerm._shard.rows import Shard
 
 # Evaluating a row's loss costs about as much as this many columns.
@@ -46,7 +47,7 @@ def count_shards(rows: Shard, layout: Layout) -> int:
 def split_in_memory(rows: Shard, layout: Layout) -> list[Shard]:
     n_shards = count_shards(rows, layout)
     if layout.shuffle and n_shards > 1:
-        shards = _deal(rows, n_shards, 0, (layout.seed, 0))
+        shards = _deal(rows, n_shards, 0, layout.seed, 0)
     else:
         runs = overlaps([len(rows)], _even_sizes(len(rows), n_shards))
         shards = [rows.take(run[0][1]) for run in runs]
@@ -63,7 +64,7 @@ def split_lazily(
     if layout.shuffle:
         starts = [0, *accumulate(lengths)]
         hands = [
-            runner.defer(Task(_deal, n_shards, starts[k], (layout.seed, k)), piece)
+            runner.defer(Task(_deal, n_shards, starts[k], layout.seed, k), piece)
             for k, piece in enumerate(pieces)
         ]
         groups = [
@@ -85,9 +86,9 @@ def _even_sizes(n_rows: int, n_shards: int) -> list[int]:
     return [size + (k < n_larger) for k in range(n_shards)]
 
 
-def _deal(rows: Shard, n_shards: int, start: int, seed: tuple[int, int]) -> list[Shard]:
+def _deal(rows: Shard, n_shards: int, start: int, seed: int, position: int) -> list[Shard]:
     """Deal at random, going on from where the ``start`` rows before these left off."""
-    order = np.random.default_rng(seed).permutation(len(rows))
+    order = stream(seed, "shuffle", position).permutation(len(rows))
     return [rows.take(np.sort(order[(k - start) % n_shards :: n_shards])) for k in range(n_shards)]
 
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
+from parerm._typing import Array
+
 
 class Meter:
     """Counts rounds, reads and bytes as they happen."""
@@ -40,8 +42,8 @@ class Meter:
         if self._bar is not None:
             self._bar.advance(self._task)
 
-    def reached(self, distance: float) -> None:
-        """Note how far the latest point is from the pooled fit."""
+    def reached(self, theta: Array, distance: float) -> None:
+        """Note the latest point, and how far the solver takes it to be from the pooled fit."""
         if self._bar is not None:
             self._bar.update(self._task, status=f"distance {distance:.2g}")
 

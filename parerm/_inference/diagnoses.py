@@ -37,8 +37,7 @@ def separation(fitted: Fitted) -> str | None:
     terms = fitted.terms_in(estimates.separated)
     if not terms:
         return None
-    baselines = _separated_baselines(fitted)
-    if estimates.undetermined[fitted.shown].all() and not baselines:
+    if estimates.is_complete:
         message = (
             f"Complete separation: the terms {listed(terms)} predict the target perfectly, so "
             "none has a finite estimate or a standard error."
@@ -49,7 +48,7 @@ def separation(fitted: Fitted) -> str | None:
             f"cannot be estimated: {listed(terms)}. Their values are arbitrary and have no "
             "standard errors; any other terms are sound."
         )
-    for name, baseline in baselines:
+    for name, baseline in _separated_baselines(fitted):
         message += (
             f" The baseline {quoted(baseline)} of column {quoted(name)} is separated, which takes "
             "every other level with it: choose another baseline with reference= (--reference)."
@@ -60,8 +59,7 @@ def separation(fitted: Fitted) -> str | None:
 def _separated_baselines(fitted: Fitted) -> list[tuple[str, str]]:
     """Factors whose terms all run away together with the intercept."""
     estimates, schema = fitted.estimates, fitted.schema
-    is_complete = estimates.undetermined.all() and len(schema.features) > 1
-    if not estimates.separated[0] or is_complete:
+    if not estimates.separated[0] or estimates.is_complete:
         return []
     return [
         (name, factor.baseline)

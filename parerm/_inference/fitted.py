@@ -22,18 +22,26 @@ class Estimates:
     ----------
     covariance_root : L with covariance L L', or None if no covariance was asked for
     aliased, separated : masks
+    is_complete : whether the separation predicts every row perfectly
     """
 
     coef: Array
     covariance_root: Array | None
     aliased: Array
     separated: Array
+    is_complete: bool
 
     @classmethod
     def of(cls, solution: Solution, objective: Objective, with_covariance: bool) -> Estimates:
         uncentred = objective.model.uncentred
         root = uncentred(solution.sandwich.covariance_root()) if with_covariance else None
-        return cls(uncentred(solution.theta), root, solution.aliased, solution.separated)
+        return cls(
+            uncentred(solution.theta),
+            root,
+            solution.aliased,
+            solution.separated,
+            solution.is_complete,
+        )
 
     @property
     def undetermined(self) -> Array:

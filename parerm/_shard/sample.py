@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parerm._design import Codes, Dense, Design, Part
+from parerm._random import stream
 from parerm._shard.moments import Moments
 from parerm._shard.rows import Shard
 from parerm._typing import Array
@@ -27,7 +28,7 @@ class Draw:
     size: float
     moments: Moments
     dense_norms: bool
-    seed: tuple[int, ...]
+    seed: int
 
 
 def draw_rows(shard: Shard, position: int, draw: Draw) -> Shard:
@@ -42,7 +43,7 @@ def draw_rows(shard: Shard, position: int, draw: Draw) -> Shard:
     chance *= draw.size / len(scores) / moments.weight
     if shard.weights is not None:
         chance *= shard.weights
-    rows = np.flatnonzero(np.random.default_rng([*draw.seed, position]).random(len(shard)) < chance)
+    rows = np.flatnonzero(stream(draw.seed, "pilot", position).random(len(shard)) < chance)
     sample, boost = shard.take(rows), 1.0 / np.minimum(chance[rows], 1.0)
     return replace(
         sample,
@@ -79,10 +80,10 @@ def represents(sample: Shard, moments: Moments) -> bool:
         replace(sample.design, parts=(sample.design.dense,)), sample.target, sample.weights
     )
     second, fourth = np.zeros((2, sample.design.n_terms))
-    scratch = dense.design.scratch()
+    scratch, weight = dense.design.scratch(), sample.weight
     with np.errstate(over="ignore", invalid="ignore"):
         for block in dense.blocks(moments.terms.mean):
-            shares, squares = block.shares(moments.weight), block.design.squared(scratch)
+            shares, squares = block.shares(weight), block.design.squared(scratch)
             second += squares.rmatvec(shares)
             fourth += squares.gram_diagonal(shares**2, scratch)
         varies = moments.is_dense & (moments.terms.variance > 0)

@@ -53,6 +53,7 @@ def _average(problem: Problem, goal: Goal) -> Solution:
         if worst <= goal.tol or not is_solved:
             break
         tol *= 0.1 * goal.tol / worst
+    problem.engine.meter.reached(solution.theta, solution.distance)
     return replace(solution, converged=is_solved and worst <= goal.tol)
 
 

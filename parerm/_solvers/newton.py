@@ -48,7 +48,7 @@ def descend(
     walk = _Walk(point, n_iter)
     while True:
         point = walk.point
-        problem.engine.meter.reached(point.distance)
+        problem.engine.meter.reached(point.theta, point.distance)
         needs_meat = goal.exact or may_separate
         is_last = walk.is_stuck or walk.n_iter >= goal.max_iter
         if may_separate and _is_exhausted(problem, point):
@@ -62,10 +62,15 @@ def descend(
             is_sound = not may_separate or point.rules_out_separation()
             if is_last or (is_sound and _has_arrived(walk, goal)):
                 converged = is_sound and (point.distance <= goal.tol or point.at_rounding)
-                return replace(point.solution(walk.n_iter, converged), separated=separated)
+                return _conclude(problem, point.solution(walk.n_iter, converged), separated, point)
         # Convergence is quadratic, so from this near the next point may well be the last.
         is_near = point.distance**4 <= problem.n_effective or objective.model.loss._is_quadratic
         walk = _advance(problem, walk, meat=needs_meat and is_near)
+
+
+def _conclude(problem: Problem, solution: Solution, separated: Array, point: Point) -> Solution:
+    all_flat = point.sums.n_flat == problem.n_rows * problem.objective.model.n_outputs
+    return replace(solution, separated=separated, is_complete=all_flat and bool(separated.any()))
 
 
 def _has_arrived(walk: _Walk, goal: Goal) -> bool:
@@ -90,10 +95,7 @@ def _set_aside_separated(problem: Problem, point: Point) -> tuple[Point, Array]:
     if not rank.aliased.any():
         return point, none
     separated = moved_by(problem.objective, rank.null_directions)
-    basis = rank.basis
-    if separated[point.basis.free].all():
-        basis = Basis.identity(none)
-    return visit(problem, point.theta, basis, meat=True), separated
+    return visit(problem, point.theta, rank.basis, meat=True), separated
 
 
 def _advance(problem: Problem, walk: _Walk, *, meat: bool) -> _Walk:

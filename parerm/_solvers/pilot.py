@@ -48,7 +48,7 @@ def draw_sample(problem: Problem) -> Problem | None:
     size *= objective.moments.weight / objective.model.total_weight
     positions = range(problem.engine.n_shards)
     for dense_norms in (False, True):
-        draw = Draw(size, objective.moments, dense_norms, (objective.seed, 1))
+        draw = Draw(size, objective.moments, dense_norms, objective.seed)
         sample = Shard.stack(problem.engine.gather("sampling", draw_rows, draw, each=positions))
         if not len(sample):
             return None

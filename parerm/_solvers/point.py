@@ -88,7 +88,8 @@ def examine(problem: Problem, theta: Array, basis: Basis, sums: CurvatureSums) -
     objective, penalty = problem.objective, problem.objective.penalty
     bread = Bread.of(_hessian(problem, basis, sums), basis)
     if sums.meat is not None:
-        sandwich = Sandwich.of(bread, centred_meat(sums.meat, sums.gradient))
+        meat = centred_meat(sums.meat, sums.gradient)
+        sandwich = Sandwich.of(bread, meat, _data_shares(problem, sums)[basis.free])
     else:
         dispersion = sums.slope_square / sums.curvature if sums.curvature > 0 else 1.0
         sandwich = Sandwich(bread, dispersion / problem.n_effective)
@@ -117,6 +118,13 @@ def examine(problem: Problem, theta: Array, basis: Basis, sums: CurvatureSums) -
         distance,
         bool(at_rounding),
     )
+
+
+def _data_shares(problem: Problem, sums: CurvatureSums) -> Array:
+    assert sums.plain_diagonal is not None
+    ridge = problem.objective.penalty.ridge
+    total = sums.plain_diagonal + ridge
+    return np.divide(sums.plain_diagonal, total, out=np.ones_like(total), where=ridge > 0)
 
 
 def _hessian(problem: Problem, basis: Basis, sums: CurvatureSums) -> Array:

@@ -154,6 +154,7 @@ class Solution:
     remainder : the Newton step that is left
     aliased : the coefficients dropped as combinations of earlier ones, as a mask
     separated : the coefficients, in the user's coordinates, with no finite estimate
+    is_complete : whether that separation predicts every row perfectly
     """
 
     theta: Array
@@ -165,3 +166,4 @@ class Solution:
     remainder: Array
     aliased: Array
     separated: Array
+    is_complete: bool = False

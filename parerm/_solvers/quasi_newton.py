@@ -17,7 +17,7 @@ def run_lbfgs(
 
     def distance(theta: Array, gradient: Array) -> float:
         estimate = sandwich.gradient_distance(gradient)
-        problem.engine.meter.reached(estimate)
+        problem.engine.meter.reached(theta, estimate)
         return estimate
 
     return minimise(problem.value_and_gradient, start, sandwich.bread, distance, tol, max_iter)

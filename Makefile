@@ -1,0 +1,36 @@
+# Each target sets up what it needs in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint benchmark clean
+
+demo: build/flights.parquet
+	$(BIN)/parerm fit $< --target late --family binomial --features distance,hour,month,carrier,origin \
+		--categorical month --shards 4
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n 2
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.has-benchmark
+	$(BIN)/python -m benchmarks.speed
+
+clean:
+	rm -rf $(VENV) build
+
+build/flights.parquet: examples/flights.py $(VENV)/.has-demo
+	mkdir -p build
+	$(BIN)/python $< $@
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "parerm needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
