@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import pyarrow as pa
 
 from parerm._data.files.source import Source
+from parerm._text import quoted
 
 Kind = Literal["number", "boolean", "text", "date", "other"]
+
+EXACT_INTEGERS = 2**53  # float64 tells integers apart up to here
+LEVELS = pa.dictionary(pa.int32(), pa.string())
 
 
 @dataclass(frozen=True)
@@ -18,9 +22,9 @@ class Column:
     """One file's view of a column."""
 
     kind: Kind | None  # None: no value was seen
-    unsuitable: str | None = None  # why it makes a poor feature
     problem: str | None = None  # why it cannot be read; raised only if it is used
     levels: tuple[str, ...] | None = None
+    is_guess: bool = True  # rather than a stored type that holds values
 
 
 class Segment(Protocol):
@@ -51,7 +55,18 @@ class Layout(Protocol):
     @property
     def n_bytes(self) -> int: ...
 
+    @property
+    def description(self) -> str:
+        """The format and whatever was detected about it."""
+
+    @property
+    def remarks(self) -> Mapping[str, str]:
+        """By column, what was ambiguous."""
+
     def segments(self) -> list[Segment]: ...
+
+    def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
+        """Of these columns, those whose values make them poor features, and why."""
 
 
 def option(name: str, value: str = "") -> str:
@@ -60,5 +75,19 @@ def option(name: str, value: str = "") -> str:
     return f"{flag} {value} ({name}={value} in Python)" if value else f"{flag} ({name}= in Python)"
 
 
+def inexact_integers(name: str) -> str:
+    return (
+        f"column {quoted(name)} has integers above 2**53 beside missing values or fractions, so "
+        "different ones would be rounded to the same number. If they are identifiers, pass "
+        f"{option('text', quoted(name))}."
+    )
+
+
 def rows_only(n_rows: int) -> pa.Table:
     return pa.table({"": pa.nulls(n_rows)}).select([])
+
+
+def as_levels(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_dictionary(column.type):
+        return column.cast(LEVELS)
+    return column.cast(pa.string()).dictionary_encode()

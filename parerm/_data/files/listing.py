@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 import re
 import zipfile
@@ -56,11 +55,18 @@ def list_files(
             f"The paths name {listed(twice)} more than once, which would count its rows twice. "
             "Give each file once."
         )
-    shared = os.path.commonprefix([path for _, path, _ in found]).rfind("/") + 1
+    names = _short_names([path for _, path, _ in found])
     return [
-        Source(filesystem, path, printable(path[shared:]), info["size"], version_of(info))
-        for filesystem, path, info in found
+        Source(filesystem, path, name, info["size"], version_of(info))
+        for (filesystem, path, info), name in zip(found, names, strict=True)
     ], passed_over
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    """The paths without the folders that they all share."""
+    paths = ["/" + path.lstrip("/") for path in paths]
+    shared = len(posixpath.commonpath([posixpath.dirname(path) for path in paths]))
+    return [printable(path[shared:].lstrip("/")) for path in paths]
 
 
 def _expand(filesystem: Any, path: str, given: str, passed_over: list[str]) -> dict[str, Any]:
@@ -77,7 +83,7 @@ def _expand(filesystem: Any, path: str, given: str, passed_over: list[str]) -> d
         }
     else:
         raise ValueError(f"There is no file or folder {quoted(given)}. Check the path.")
-    files = {}
+    files: dict[str, Any] = {}
     for name, info in matches.items():
         if info["type"] == "directory" or (info.get("islink") and filesystem.isdir(name)):
             inside = _walk(filesystem, name)
@@ -96,7 +102,7 @@ def _expand(filesystem: Any, path: str, given: str, passed_over: list[str]) -> d
 
 
 def _walk(filesystem: Any, folder: str) -> dict[str, Any]:
-    files = {}
+    files: dict[str, Any] = {}
     for name, info in filesystem.find(folder, detail=True).items():
         if _is_hidden(name[len(folder) :]) or name.endswith("/"):
             continue

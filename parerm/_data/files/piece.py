@@ -4,17 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
+from scipy import sparse
 
-from parerm._data.files.layout import Kind, Segment, option
-from parerm._text import quoted
+from parerm._data.expression import Expression
+from parerm._data.files.layout import (
+    EXACT_INTEGERS,
+    LEVELS,
+    Kind,
+    Segment,
+    as_levels,
+    inexact_integers,
+)
 
-EXACT_INTEGERS = 2**53
+
+class _Fills(Protocol):
+    @property
+    def fill(self) -> float: ...
+
+
+_Rows = TypeVar("_Rows", bound=_Fills)
 
 
 @dataclass(frozen=True)
@@ -24,7 +39,7 @@ class Piece:
     segments: tuple[Segment, ...]
     columns: tuple[str, ...]
     kinds: Mapping[str, Kind] = field(repr=False)  # of the columns and of those that `where` uses
-    where: Any = None
+    where: Expression | None = None
 
     def load(self) -> pd.DataFrame:
         """The rows that `where` keeps, indexed by their position in the piece."""
@@ -34,7 +49,17 @@ class Piece:
             name: self._joined(name, [table[name] for table in tables]) for name in self.kinds
         }
         frame = pd.DataFrame(values, index=index, copy=False)
-        return frame[list(self.columns)]
+        if self.where is None:
+            return frame
+        kept = frame.loc[self.where.holds(frame, self.locate), list(self.columns)]
+        for name in self.columns:
+            if isinstance(levels := kept[name].array, pd.Categorical):
+                kept.isetitem(self.columns.index(name), _without_unused_levels(levels))
+        return kept
+
+    def load_sparse(self) -> tuple[sparse.csr_array, NDArray[np.float64]]:
+        """The features and the labels. Only for LIBSVM files."""
+        raise TypeError("Only LIBSVM files are sparse: use load().")
 
     def locate(self, position: int) -> str:
         """The file and row of a position, such as 'flights-07.csv, row 18,204'."""
@@ -49,14 +74,13 @@ class Piece:
         kind = self.kinds[name]
         if kind == "number":
             return self._numbers(name, parts)
-        if len({part.type for part in parts}) > 1:
-            parts = [part.cast(pa.dictionary(pa.int32(), pa.string())) for part in parts]
+        parts = _of_one_type(parts, kind)
         column = pa.chunked_array([c for part in parts for c in part.chunks], parts[0].type)
         if kind == "boolean" and column.null_count:
             return column.to_pandas(types_mapper={pa.bool_(): pd.BooleanDtype()}.get).array
         if pa.types.is_dictionary(column.type):
             return _without_unused_levels(column.to_pandas().array)
-        return column.to_pandas().array
+        return column.to_pandas(date_as_object=False).array
 
     def _numbers(self, name: str, parts: list[pa.ChunkedArray]) -> Any:
         arrays = [part.to_numpy() for part in parts]
@@ -64,12 +88,21 @@ class Piece:
         if values.dtype.kind == "f":
             for segment, part in zip(self.segments, parts, strict=True):
                 if part.type == pa.int64() and _exceeds_floats(part):
-                    raise segment.source.error(
-                        f"column {quoted(name)} has integers above 2**53 beside missing values or "
-                        "fractions, and different ones would be rounded to the same number. If "
-                        f"they are identifiers, pass {option('text', quoted(name))}."
-                    )
+                    raise segment.source.error(inexact_integers(name))
         return values
+
+
+def _of_one_type(parts: list[pa.ChunkedArray], kind: Kind) -> list[pa.ChunkedArray]:
+    """Files may differ in the unit of their times, or hold no value and so have no type."""
+    types = {part.type for part in parts} - {pa.null()}
+    if len(types) == 1:
+        common = types.pop()
+    elif kind == "date" and all(pa.types.is_timestamp(t) or pa.types.is_date(t) for t in types):
+        zones = {getattr(type_, "tz", None) for type_ in types}
+        common = pa.timestamp("us", zones.pop() if len(zones) == 1 else "UTC" if zones else None)
+    else:
+        return [part if part.type == LEVELS else as_levels(part) for part in parts]
+    return [part if part.type == common else part.cast(common, safe=False) for part in parts]
 
 
 def _exceeds_floats(integers: pa.ChunkedArray) -> bool:
@@ -88,9 +121,9 @@ def _read(segment: Segment, kinds: Mapping[str, Kind]) -> pa.Table:
         return segment.read(kinds)
 
 
-def grouped(segments: Iterable[Segment]) -> list[tuple[Segment, ...]]:
+def grouped(segments: Iterable[_Rows]) -> list[tuple[_Rows, ...]]:
     """Runs of consecutive segments that fill at most one piece each."""
-    groups: list[list[Segment]] = []
+    groups: list[list[_Rows]] = []
     room = 0.0
     for segment in segments:
         if not groups or segment.fill > room:
