@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,7 @@ _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\
 _MISSING_NUMBER = ("None", "missing", "n.a.", "#NV", ".", "..", "?", "-", "--", "\u2013", "\u2014")
 TRUE = ("true", "t", "wahr", "vrai", "verdadero")
 FALSE = ("false", "f", "falsch", "faux", "falso")
+PADDING = " \t\r\n\0\u00a0\u2009\u200b\u202f\u3000\ufeff"
 _MOST_NUMERALS_IN_TEXT = 100
 
 
@@ -68,7 +70,12 @@ def is_in(cells: pa.Array, spellings: list[str] | tuple[str, ...]) -> NDArray[np
 
 
 def stripped(cells: pa.Array) -> pa.Array:
-    return pc.utf8_trim_whitespace(cells)
+    return pc.utf8_trim(cells, PADDING)
+
+
+def normalized(text: str) -> str:
+    """One spelling for text that looks the same: macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip(PADDING)
 
 
 def _without(cells: pa.Array, gaps: NDArray[np.bool_]) -> pa.Array:
@@ -177,6 +184,9 @@ def to_booleans(name: str, levels: pa.Array, codes: pa.Array, missing: Missing) 
 
 def to_levels(levels: pa.Array, codes: pa.Array, missing: Missing) -> pa.DictionaryArray:
     levels = stripped(levels)
+    if (is_ascii := pc.string_is_ascii(levels)).false_count:
+        others = [normalized(level) for level in levels.filter(pc.invert(is_ascii)).to_pylist()]
+        levels = pc.replace_with_mask(levels, pc.invert(is_ascii), pa.array(others))
     merged = _without(levels, missing.among_text(levels)).dictionary_encode()
     return pa.DictionaryArray.from_arrays(merged.indices.take(codes), merged.dictionary)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,7 @@ _WINDOW_BYTES = 32 << 10
 _N_WINDOWS = 4
 _FILES_SAMPLED = 8
 _USUAL_COMPRESSION = 4
+_CONTROL = re.compile(rb"[\x02-\x08\x0e-\x19]")
 _DELIMITER_NAMES = {b",": "comma", b";": "semicolon", b"\t": "tab", b"|": "pipe", b" ": "space"}
 
 
@@ -115,7 +117,7 @@ def _head(source: Source, options: Options) -> tuple[Encoding, bytes, bool]:
     with source.open() as file:
         for chunk in encoding.chunks(source, file, _HEAD_BYTES):
             head += chunk
-            if b"\0" in head[:512]:
+            if len(_CONTROL.findall(head[:512])) > 2 or head[:512].count(0) > 200:
                 raise source.error(
                     "it is not Parquet, delimited text or LIBSVM. If it is text, name its "
                     f"encoding with {option('encoding')}."
@@ -154,7 +156,7 @@ def _inspect(source: Source, options: Options) -> DelimitedFile:
         skip_footer=options.skip_footer,
         is_padded=syntax.is_padded(sample),
         irregular=frozenset(),
-        forced_text=frozenset(options.text),
+        guessed_text=frozenset(),
     )
     samples = [sample] if is_all else [sample, *_windows(source, dialect, len(head))]
     found = guess(names, _sampled_cells(samples, dialect), dialect.numerals, dialect.missing)
@@ -166,7 +168,10 @@ def _inspect(source: Source, options: Options) -> DelimitedFile:
             columns.setdefault(given, Column(found.kinds[name], problem))
         elif given or found.kinds[name]:  # a column with no name and no values is a stray delimiter
             columns[name] = Column(found.kinds[name])
-    dialect = replace(dialect, numerals=found.numerals, irregular=found.irregular)
+    text = frozenset(n for n in names if found.kinds[n] == "text").difference(options.text)
+    dialect = replace(
+        dialect, numerals=found.numerals, irregular=found.irregular, guessed_text=text
+    )
     description = _describe(header, dialect, encoding.describe(head), found.gaps)
     return DelimitedFile(
         source,

@@ -41,7 +41,7 @@ class Dialect:
     skip_footer: int | None
     is_padded: bool
     irregular: frozenset[str]
-    forced_text: frozenset[str]
+    guessed_text: frozenset[str]
 
     def parse(self, data: bytes, types: Mapping[int, pa.DataType]) -> pa.Table:
         """The columns at these positions, as pyarrow reads them."""
@@ -204,7 +204,7 @@ class DelimitedRows:
         if kind == "boolean":
             return cells.to_booleans(name, levels, raw.indices, dialect.missing)
         column = cells.to_levels(levels, raw.indices, dialect.missing)
-        if kind == "text" and name not in dialect.forced_text:
+        if name in dialect.guessed_text:
             cells.refuse_numbers_as_levels(name, column)
         return column
 

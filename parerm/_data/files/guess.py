@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from parerm._data.files.cells import FALSE, TRUE, Missing, ambiguity, is_in
 from parerm._data.files.layout import Kind
 from parerm._data.files.numerals import INTEGER, NUMERAL, WITH_UNIT, Numerals, matching
+from parerm._text import quoted
 
 _TIME = r"[0-9]{1,2}:[0-9]{2}(?::[0-9]{2}(?:[.,][0-9]+)?)? ?(?i:[ap]m|z|utc|[-+][0-9:]{2,5})?"
 _MONTH = r"(?i:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
@@ -28,7 +29,9 @@ _DAY = "|".join(
 _DATE = f"(?:{_DAY})(?:(?:T|,? ){_TIME})?|{_TIME}"
 _COMPACT_DATE = "(?:19|20)[0-9]{2}(?:0[1-9]|1[0-2])(?:[0-2][0-9]|3[01])"
 _IDENTIFIER_NAME = re.compile(r"(?i:(?:^|[\W_])(?:id|uuid|rowid|rownames)$|^id[\W_])|[a-z]I[dD]$")
+_DATE_NAME = re.compile(r"(?i:(?:^|[\W_])date(?:$|[\W_]))|[a-z]Date$")
 _FEWEST_TO_JUDGE = 10
+_MOST_MEASURED_LEVELS = 30
 
 HOLDS_DATES = "it holds dates or times"
 
@@ -122,11 +125,19 @@ def why_unsuitable(name: str, values: pa.Array, kind: Kind) -> str | None:
         lengths = np.asarray(pc.utf8_length(values))
         if (lengths == 8).all() and matching(values, _COMPACT_DATE).all():
             return "its numbers look like dates, such as 20240131"
+        if _DATE_NAME.search(name) and matching(values, "[2-5][0-9]{4}").all():
+            return "its name and its numbers suggest a spreadsheet's dates"
         if lengths.min() > 4 and matching(values, "0[0-9]+").any():
             return "its numbers have leading zeros, as codes do"
         return None
     if kind == "date" or matching(values, _DATE).all():
         return HOLDS_DATES
-    if len(values) >= _FEWEST_TO_JUDGE and pc.count_distinct(values).as_py() >= 0.9 * len(values):
+    levels = values.unique()
+    if (
+        len(levels) > _MOST_MEASURED_LEVELS
+        and matching(levels, rf"(?:{NUMERAL}) [^0-9]{{1,8}}").all()
+    ):
+        return f"it holds numbers with a unit, such as {quoted(levels[0].as_py())}"
+    if len(values) >= _FEWEST_TO_JUDGE and len(levels) >= 0.9 * len(values):
         return "nearly every row has its own value, as with an identifier"
     return None

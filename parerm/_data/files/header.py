@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from parerm._data.files.cells import Missing
+from parerm._data.files.cells import Missing, normalized
 from parerm._data.files.encoding import Encoding
 from parerm._data.files.layout import option
 from parerm._data.files.numerals import NUMERAL
@@ -56,7 +56,7 @@ class _Reading:
             _Row(
                 at,
                 at + len(row),
-                [encoding.decode(c, "replace").strip() for c in syntax.cells(row)],
+                [normalized(encoding.decode(c, "replace")) for c in syntax.cells(row)],
             )
             for at, row in itertools.islice(syntax.rows(data), _ROWS_EXAMINED)
         ]

@@ -89,7 +89,7 @@ def _expand(filesystem: Any, path: str, given: str, passed_over: list[str]) -> d
             inside = _walk(filesystem, name)
             files |= {n: inside[n] for n in _data_among(list(inside), passed_over)}
         else:
-            files[name] = filesystem.info(name) if info.get("islink") else info
+            files[name] = _of_target(filesystem, name, info)
     if not files:
         raise ValueError(f"{quoted(given)} holds or matches no data files. Check the path.")
     for name, info in files.items():
@@ -106,13 +106,16 @@ def _walk(filesystem: Any, folder: str) -> dict[str, Any]:
     for name, info in filesystem.find(folder, detail=True).items():
         if _is_hidden(name[len(folder) :]) or name.endswith("/"):
             continue
-        if not info.get("islink"):
-            files[name] = info
-        elif filesystem.isdir(name):
+        if info.get("islink") and filesystem.isdir(name):
             files |= _walk(filesystem, name)
         else:
-            files[name] = filesystem.info(name)
+            files[name] = _of_target(filesystem, name, info)
     return files
+
+
+def _of_target(filesystem: Any, name: str, info: Any) -> Any:
+    """A listing describes a link itself, and over HTTP gives no sizes."""
+    return filesystem.info(name) if info.get("islink") or info["size"] is None else info
 
 
 def _is_hidden(path: str) -> bool:

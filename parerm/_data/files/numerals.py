@@ -37,7 +37,7 @@ INTEGER = "[-+]?[0-9]+"
 # Not read, as 5% may mean 5 or 0.05 and currencies may be mixed; but not levels of a factor either.
 WITH_UNIT = (
     f"{_SIGN}[$€£¥₹][ \u00a0]?(?:{NUMERAL})|(?:{NUMERAL})[ \u00a0]?[%$€£¥₹]"
-    rf"|\([$€£¥₹]?(?:{NUMERAL})\)"
+    rf"|\([$€£¥₹]?(?:{NUMERAL})\)|(?:{NUMERAL})-"
 )
 
 

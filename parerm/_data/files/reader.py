@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 from parerm._data.expression import Expression
 from parerm._data.files import libsvm
 from parerm._data.files.delimited import inspect_delimited
-from parerm._data.files.layout import Layout, option
+from parerm._data.files.layout import Layout
 from parerm._data.files.listing import list_files, suffix_of, unpack
 from parerm._data.files.options import Options, checked_options, strings
 from parerm._data.files.parquet import inspect_parquet
@@ -20,7 +20,7 @@ from parerm._data.files.partitions import with_partitions
 from parerm._data.files.schema import merged_schema
 from parerm._data.files.source import Source
 from parerm._data.files.table import FileTable, SparseTable
-from parerm._text import counted, listed, quoted, unknown_column
+from parerm._text import counted, listed, quoted
 
 _Path = str | os.PathLike[str]
 _Result = TypeVar("_Result")
@@ -146,9 +146,6 @@ def read(
         return _sparse_table(files, chosen, condition, options, notes)
     layouts = with_partitions(_layouts(files, options))
     schema = merged_schema(layouts, options.text)
-    for name in options.text:
-        if name not in schema.kinds:
-            raise unknown_column(name, schema.kinds, option("text"))
     notes = _detected(layouts, set(chosen or schema.kinds) - set(options.text)) + notes
     n_bytes = sum(layout.n_bytes for layout in layouts)
     return FileTable(tuple(notes), n_bytes, len(layouts), chosen, condition, tuple(layouts), schema)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from parerm._data.files.layout import Column, Kind, Layout, option
-from parerm._text import quoted
+from parerm._text import quoted, unknown_column
 
 # Numbers come first, so that words in a few files are an error and never make a factor.
 _PRECEDENCE: tuple[Kind, ...] = ("number", "boolean", "text", "date", "other")
@@ -17,6 +17,7 @@ class Schema:
     kinds: dict[str, Kind] = field(default_factory=dict)
     levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)  # raised only if the column is used
+    forced_text: frozenset[str] = frozenset()
 
 
 def merged_schema(files: Sequence[Layout], forced_text: Collection[str]) -> Schema:
@@ -25,7 +26,7 @@ def merged_schema(files: Sequence[Layout], forced_text: Collection[str]) -> Sche
     for file in files:
         if not distinct or file.columns != distinct[-1].columns:
             distinct.append(file)
-    schema = Schema()
+    schema = Schema(forced_text=frozenset(forced_text))
     for name in dict.fromkeys(name for file in distinct for name in file.columns):
         views = [(file.source.name, file.columns.get(name)) for file in distinct]
         present = [(file, column) for file, column in views if column is not None]
@@ -38,6 +39,9 @@ def merged_schema(files: Sequence[Layout], forced_text: Collection[str]) -> Sche
         orders = {column.levels for _, column in present if column.levels or not column.is_guess}
         if len(orders) == 1 and (order := orders.pop()):
             schema.levels[name] = order
+    for name in forced_text:
+        if name not in schema.kinds:
+            raise unknown_column(name, schema.kinds, option("text"))
     return schema
 
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import IO, Any
 
 import pyarrow as pa
@@ -16,13 +17,15 @@ from fsspec.implementations.local import LocalFileSystem
 
 from parerm._text import printable
 
-_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
 _DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 def version_of(info: Mapping[str, Any]) -> str:
     """Whatever the file system offers that changes when the contents do."""
-    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key) is not None), "")
+    version = next((info[key] for key in _VERSION_KEYS if info.get(key) is not None), "")
+    # Some file systems give a time as a number in listings, and as a datetime for one file.
+    return str(version.timestamp() if isinstance(version, datetime) else version)
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Syntax:
         """D stands for the delimiter, Q for the quote and P for padding."""
         parts = {
             b"D": rb"\x%02x" % self.delimiter[0],
-            b"Q": rb"\x%02x" % (self.quote or b"\0")[0],
+            b"Q": rb"\x%02x" % (self.quote or b"\x01")[0],  # for none, a byte that text lacks
             b"P": b"" if self.delimiter == b" " else b" *",
         }
         return re.sub(rb"[DQP]", lambda letter: parts[letter[0]], template)
@@ -49,7 +49,7 @@ class Syntax:
     @cached_property
     def _blank(self) -> re.Pattern[bytes]:
         # A lone "" is how a missing value is written in a file of one column.
-        return re.compile(self._pattern(rb"(?:[ \t\x1a]|D(?:QQ)?|QQ(?=D))*+") + _END)
+        return re.compile(self._pattern(rb"(?:D(?:QQ)?|QQ(?=D)|[ \t\x1a])*+") + _END)
 
     def rows(self, data: bytes) -> Iterator[tuple[int, bytes]]:
         """The offset and the bytes of each row that is not blank."""
@@ -108,17 +108,20 @@ class Syntax:
         """The start of a row in bytes that begin anywhere, perhaps inside a quoted cell.
 
         An odd run of quotes after an ordinary character cannot open a cell, so what follows it is
-        outside quotes. Without one in reach, the bytes are taken to begin outside quotes, and
-        `unclosed_quote` catches the rows before if that was wrong.
+        outside quotes; before an ordinary character, it cannot close one. With neither in reach,
+        the end of the reach is taken to be outside quotes. If that is wrong, the rows before the
+        border end in an open quote, which `unclosed_quote` catches.
         """
         position = 0
         if self.quote and data.find(self.quote, 0, MAX_QUOTED_BYTES) >= 0:
-            closing = re.compile(self._pattern(rb"[^DQ\r\n ]Q(?:QQ)*+(?=[^Q])"))
-            opening = re.compile(self._pattern(rb"[D\r\n](?=PQ(?:QQ)*+[^DQ\r\n ])"))
+            closing = re.compile(self._pattern(rb"[^DQ\r\n ]PQ(?:QQ)*+(?!Q)"))
+            opening = re.compile(self._pattern(rb"[D\r\n](?=PQ(?:QQ)*+P[^DQ\r\n ])"))
             if found := closing.search(data, 0, MAX_QUOTED_BYTES):
                 position = found.end()
             elif found := opening.search(data, 0, MAX_QUOTED_BYTES):
                 return self._row_end(data, found.end())
+            elif data.count(self.quote, 0, MAX_QUOTED_BYTES) % 2:
+                position = data.rfind(self.quote, 0, MAX_QUOTED_BYTES) + 1
         if (cell_end := re.compile(self._pattern(rb"[D\r\n]")).search(data, position)) is None:
             return None
         return self._row_end(data, cell_end.start())

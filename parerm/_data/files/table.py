@@ -16,7 +16,7 @@ from parerm._data.files.guess import HOLDS_DATES
 from parerm._data.files.layout import Kind, Layout
 from parerm._data.files.libsvm import LABEL, SparsePiece, SparseRows, width_needed
 from parerm._data.files.piece import Piece, grouped
-from parerm._data.files.schema import Schema
+from parerm._data.files.schema import Schema, merged_schema
 from parerm._text import counted, listed, quoted, unknown_column
 
 UNNAMED_INDEX = "it has no name, as with a saved row index"
@@ -112,6 +112,13 @@ class FileTable:
         kinds = {name: self._schema.kinds[name] for name in needed}
         segments = (segment for file in self._files for segment in file.segments())
         return [Piece(group, names, kinds, self._where) for group in grouped(segments)]
+
+    def with_text(self, columns: Sequence[str]) -> FileTable:
+        """With these columns read as text too, as a model that was fitted on text needs them."""
+        if self.is_sparse:
+            raise TypeError("LIBSVM files hold no text.")
+        text = {*self._schema.forced_text, *columns}
+        return replace(self, _stored_schema=merged_schema(self._files, text))
 
     def with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
         """LIBSVM files with a model's number of features and, if given, its index base."""
