@@ -73,7 +73,8 @@ def guess(names: Sequence[str], cells: pa.Array, numerals: Numerals, missing: Mi
             unsuitable[name] = reason
 
     is_number = np.array([kind == "number" for kind in kinds.values()], dtype=bool)[:, None]
-    numerals = numerals.learned(select(is_number & present & ~integer))
+    shows_mark = by_column(np.logical_or(*numerals.evidence(cells))).any(axis=1, keepdims=True)
+    numerals = numerals.learned(select(is_number & shows_mark & present & ~integer))
     doubtful = by_column(numerals.ambiguous(cells)) & is_number
     plain = by_column(matching(cells, f"[-+0-9eE{numerals.decimal or '.'}]*")) & ~doubtful
     in_text = by_column(missing.among_text(cells))

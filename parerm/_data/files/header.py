@@ -124,10 +124,14 @@ class _Reading:
             and any(names[j] not in _GAPS for j in self.numeric)
         )
 
-    def merit(self) -> tuple[bool, bool, bool, bool, float, float]:
+    def _has_no_word(self, row: _Row) -> bool:
+        return all(row.cells[j] in _GAPS or _is_numeral(row.cells[j]) for j in self.numeric)
+
+    def merit(self) -> tuple[float, ...]:
+        """How much the rows look like a table, to compare delimiters: the greater the better."""
         at = self.header()
         if at is None or self.width < 2:
-            return (False, False, False, False, 0, 0)
+            return (False,)
         body = self.rows[at + 1 :]
         fits = [len(row.cells) == self.width for row in body]
         cells = [cell for row in body[:20] for cell in row.cells[:_COLUMNS_EXAMINED]]
@@ -137,6 +141,7 @@ class _Reading:
             not self.is_data(self.names(self.rows[at]) or []),
             all(fits[:1]),
             sum(fits) >= 0.9 * len(fits) - 1,
+            all(fits[:1]) and all(map(self._has_no_word, body[:1])),
             -at - 0.5 * (len(self.rows[at].cells) != self.width),
             sum(clean) / max(len(clean), 1),
         )

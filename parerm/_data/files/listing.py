@@ -126,11 +126,25 @@ def _is_hidden(path: str) -> bool:
 def _data_among(names: list[str], passed_over: list[str]) -> list[str]:
     data = [name for name in names if not re.search(r"(?i)(^|/)(readme|licen[cs]e)[^/]*$", name)]
     for suffixes in _DATA_SUFFIXES:
-        if known := [name for name in data if suffix_of(name) in suffixes]:
+        if known := [name for name in data if suffix_of(name) in suffixes or _is_archive(name)]:
             data = known
             break
+    stems: dict[str, str] = {}
+    for name in sorted(data):
+        stem = _PACKED.sub("", name)
+        stem = posixpath.splitext(stem)[0] if suffix_of(name) in _DATA_SUFFIXES[0] else stem
+        if stems.setdefault(stem, name) != name:
+            raise ValueError(
+                f"{quoted(stems[stem])} and {quoted(name)} seem to be the same table in two forms, "
+                "which would count its rows twice. Name the files to read, or use a glob."
+            )
     passed_over += sorted(posixpath.basename(name) for name in set(names) - set(data))
     return data
+
+
+def _is_archive(name: str) -> bool:
+    """Such as sales.zip, whose name does not say what it holds."""
+    return bool(_PACKED.search(name)) and not suffix_of(name)
 
 
 def _natural_order(path: str) -> tuple[list[int | str], str]:

@@ -14,6 +14,8 @@ _SPACES = " '\u00a0\u2009\u202f\u2019"
 _MINUS = "\u2212"
 _SIGN = f"[-+{_MINUS}]?"
 _OTHER_MARK = {".": ",", ",": "."}
+_AMBIGUOUS = _SIGN + "[1-9][0-9]{{0,2}}[{}][0-9]{{3}}"
+_MOST_RIVALS_PER_CELL = 4
 
 
 def matching(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
@@ -58,14 +60,16 @@ class Numerals:
         if self.decimal is not None:
             return self
         point, comma = (int(shows.sum()) for shows in self.evidence(cells))
-        decimal = "," if comma > point else "." if point else None
-        return Numerals(decimal, self.thousands, self.trusts_point)
+        decimal = "," if comma > point else "."
+        # One mistyped 1,75 must not turn a column of 1.752 and 1.803 into thousands.
+        rivals = matching(cells, _AMBIGUOUS.format(_OTHER_MARK[decimal])).sum()
+        is_shown = max(point, comma) > rivals / _MOST_RIVALS_PER_CELL
+        return Numerals(decimal if is_shown else None, self.thousands, self.trusts_point)
 
     def ambiguous(self, cells: pa.Array) -> NDArray[np.bool_]:
         if self.decimal is not None:
             return np.zeros(len(cells), dtype=bool)
-        marks = "," if self.trusts_point else ",."
-        return matching(cells, f"{_SIGN}[1-9][0-9]{{0,2}}[{marks}][0-9]{{3}}")
+        return matching(cells, _AMBIGUOUS.format("," if self.trusts_point else ",."))
 
     def valid(self, cells: pa.Array) -> NDArray[np.bool_]:
         return matching(cells, _pattern(self.decimal or ".", self.thousands))

@@ -114,6 +114,7 @@ class ParquetFile:
     groups: tuple[tuple[int, int], ...]  # the rows and the decoded bytes of each row group
     strings: frozenset[str]
     integers: frozenset[str]
+    number_categories: frozenset[str]
     description: str = "Parquet"
 
     @property
@@ -153,6 +154,10 @@ class ParquetFile:
             yield range(first, len(self.groups))
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
+        lost = "pandas saved it as a category, but Parquet holds it as plain numbers"
+        return self._by_sample(names) | {n: lost for n in names if n in self.number_categories}
+
+    def _by_sample(self, names: Sequence[str]) -> dict[str, str]:
         judged = [name for name in names if name in self.strings or name in self.integers]
         judged = [name for name in judged if self.columns[name].levels is None]
         if not judged:
@@ -195,7 +200,12 @@ def inspect_parquet(source: Source) -> ParquetFile:
     fields = [field for field in schema if repeats[field.name] == 1]
     strings = frozenset(field.name for field in fields if _kind(field.type) == "text")
     integers = frozenset(field.name for field in fields if pa.types.is_integer(field.type))
-    return ParquetFile(source, columns, tuple(sizes), strings, integers)
+    described = (schema.pandas_metadata or {}).get("columns", [])
+    categories = (
+        frozenset(c.get("field_name") for c in described if c.get("pandas_type") == "categorical")
+        - strings
+    )
+    return ParquetFile(source, columns, tuple(sizes), strings, integers, categories)
 
 
 def _kind(type_: pa.DataType) -> Kind | None:

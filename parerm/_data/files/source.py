@@ -57,11 +57,17 @@ class Source:
                 f"cannot be read ({reason}). If it is damaged or cut short, restore it or leave "
                 "it out."
             ) from error
+        except ValueError as error:
+            if "range requests" not in str(error):
+                raise
+            raise self.error("its server cannot send part of a file. Download it first.") from error
 
     def open_raw(self) -> Any:
         if isinstance(self.filesystem, LocalFileSystem):
             return pa.OSFile(self.path)  # pyarrow then reads without the GIL
-        return self.filesystem.open(self.path, "rb", cache_type="none")
+        # Decompressors ask for a little at a time; every other read is of a known range.
+        cache = "none" if self.compression is None else "readahead"
+        return self.filesystem.open(self.path, "rb", cache_type=cache, block_size=8 << 20)
 
     def _decompressed(self, raw: Any, stack: ExitStack) -> Any:
         if self.compression is None:

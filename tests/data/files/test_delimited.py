@@ -90,6 +90,8 @@ def test_values(write, load, content, options, expected):
         ("a;b\n5;1\n1,234;2\n", 'row 3, column "a": "1,234" may be 1234 or a fraction'),
         ("a;b\n1.234;2\n", '"1.234" may be 1234 or a fraction'),
         ("a;b\n1,5;1\n2,5;1\n3.5;1\n", 'row 4, column "a": expected a number, found "3.5", but'),
+        ("a,b\n" + "1.752,1\n" * 9 + '"1,75",1\n', 'row 11, column "a": expected a number'),
+        ("a;b\n" + "1,752;1\n" * 9 + "1.75;1\n", '"1,752" may be 1752 or a fraction'),
         ("a,b\n5%,1\n7%,2\n", 'found "5%". Save the column as plain numbers'),
         ("a,b\ntrue,1\nfalse,1\nmaybe,1\n", 'row 4, column "a": expected true or false'),
         (

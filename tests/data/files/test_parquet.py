@@ -107,6 +107,11 @@ def test_an_index_and_identifiers_are_no_features(tmp_path):
     assert list(table.unsuitable(table.columns)) == ["user_id", "name", "__index_level_0__"]
 
 
+def test_a_category_of_numbers_does_not_pass_for_a_number(tmp_path):
+    pd.DataFrame({"month": pd.Categorical([1, 2]), "x": [1, 2]}).to_parquet(tmp_path / "a.parquet")
+    assert list(read(tmp_path).unsuitable(["month", "x"])) == ["month"]
+
+
 def test_damage_names_the_file_and_spares_the_other_columns(tmp_path, load):
     path = tmp_path / "a.parquet"
     pq.write_table(pa.table({"bad": np.arange(99.0), "good": np.arange(99.0)}), path)

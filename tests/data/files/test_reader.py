@@ -41,6 +41,16 @@ def test_zip_and_xz(write, load, tmp_path):
     assert load([tmp_path / "a.zip", packed]) == {"x": [1, 2.5, 3]}
 
 
+def test_a_folder_s_archives_are_read_but_never_beside_their_contents(write, load, tmp_path):
+    write("x\n1\n", "a.csv")
+    with zipfile.ZipFile(tmp_path / "b.zip", "w") as archive:
+        archive.writestr("b.csv", "x\n2\n")
+    assert load(tmp_path) == {"x": [1, 2]}
+    write("x\n2\n", "b.csv")
+    with pytest.raises(ValueError, match="the same table in two forms"):
+        read(tmp_path)
+
+
 def test_an_fsspec_url(load, tmp_path):
     url = f"memory://{tmp_path.name}"
     with fsspec.open(f"{url}/1.csv", "w") as file:
