@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import IO, Any
 
 import pyarrow as pa
@@ -16,13 +17,15 @@ from fsspec.implementations.local import LocalFileSystem
 
 from parerm._text import printable
 
-_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
 _DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 def version_of(info: Mapping[str, Any]) -> str:
     """Whatever the file system offers that changes when the contents do."""
-    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key) is not None), "")
+    version = next((info[key] for key in _VERSION_KEYS if info.get(key) is not None), "")
+    # Some file systems give a time as a number in listings, and as a datetime for one file.
+    return str(version.timestamp() if isinstance(version, datetime) else version)
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,17 @@ class Source:
                 f"cannot be read ({reason}). If it is damaged or cut short, restore it or leave "
                 "it out."
             ) from error
+        except ValueError as error:
+            if "range requests" not in str(error):
+                raise
+            raise self.error("its server cannot send part of a file. Download it first.") from error
 
     def open_raw(self) -> Any:
         if isinstance(self.filesystem, LocalFileSystem):
             return pa.OSFile(self.path)  # pyarrow then reads without the GIL
-        return self.filesystem.open(self.path, "rb", cache_type="none")
+        # Decompressors ask for a little at a time; every other read is of a known range.
+        cache = "none" if self.compression is None else "readahead"
+        return self.filesystem.open(self.path, "rb", cache_type=cache, block_size=8 << 20)
 
     def _decompressed(self, raw: Any, stack: ExitStack) -> Any:
         if self.compression is None:
