@@ -1,0 +1,77 @@
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import Client
+from numpy.testing import assert_array_equal
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from parerm import GLM
+from parerm._engine.threads import single_blas_thread
+from tests.support import make_rows
+
+
+@pytest.mark.parametrize("method", ["refine", "average"])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_the_bits_do_not_depend_on_the_workers(method, lazy, cluster):
+    X, y = make_rows(120_000, 8)
+    X = da.from_array(X, chunks=(20_000, 8)) if lazy else X
+
+    def fit():
+        model = GLM("binomial", method=method, n_shards=11).fit(X, y)
+        return model.coef_table().to_numpy(), model.report_.rounds, model.report_.bytes_sent
+
+    with dask.config.set(num_workers=1):
+        expected = fit()
+    with dask.config.set(num_workers=3):
+        results = [fit()]
+    with Client(cluster):
+        results.append(fit())
+    for table, *cost in results:
+        assert_array_equal(table, expected[0])
+        assert tuple(cost) == expected[1:]
+
+
+def test_the_work_runs_on_the_cluster(client):
+    def n_executed():
+        return sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+    before = n_executed()
+    report = GLM("binomial", n_shards=3).fit(*make_rows()).report_
+    assert n_executed() - before >= 3 * report.rounds
+
+
+def test_lazy_input_is_computed_once():
+    X, y = make_rows()
+    loads = []
+
+    def load(block):
+        loads.append(len(block))
+        return block
+
+    lazy = da.from_array(np.c_[X, y], chunks=(500, 5)).map_blocks(load, meta=X[:0])
+    report = GLM("binomial", n_shards=3).fit(lazy[:, :4], lazy[:, 4]).report_
+    assert loads == [500] * 4
+    assert report.data_reads == 1
+
+
+def blas_threads():
+    return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+
+def test_overlapping_thread_limits_are_lifted():
+    with threadpool_limits(2):
+        first, second = single_blas_thread(), single_blas_thread()
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        assert blas_threads() == {1}
+        second.__exit__(None, None, None)
+        assert blas_threads() == {2}
+
+
+def test_progress_goes_to_standard_error(capsys, anywhere):
+    report = GLM("binomial", n_shards=3, progress=True).fit(*make_rows()).report_
+    printed = capsys.readouterr()
+    assert not printed.out
+    assert f"Round {report.rounds}" in printed.err

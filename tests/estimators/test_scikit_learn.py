@@ -1,0 +1,66 @@
+import inspect
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import linear_model
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import parerm
+from parerm import GLM, LinearRegression, LogisticRegression, Ridge
+from tests.support import coefficients, make_rows
+
+
+# Some of the checks' data sets are collinear.
+@pytest.mark.filterwarnings("ignore::parerm.CollinearityWarning")
+@parametrize_with_checks([LogisticRegression(), Ridge(), LinearRegression(), GLM()])
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("weighted", [True, False])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("LogisticRegression", {"C": 0.1}), ("Ridge", {"alpha": 30.0}), ("LinearRegression", {})],
+)
+def test_equals_its_namesake(name, options, weighted, fit_intercept):
+    is_logistic = name == "LogisticRegression"
+    X, y = make_rows(family="binomial" if is_logistic else "gaussian")
+    X[:, 1] *= 0.01
+    weights = np.random.default_rng(0).lognormal(size=len(y)) if weighted else None
+    options = {**options, "fit_intercept": fit_intercept}
+    tight = {"solver": "newton-cholesky", "tol": 1e-13} if is_logistic else {}
+    theirs = getattr(linear_model, name)(**options, **tight).fit(X, y, weights)
+    ours = getattr(parerm, name)(**options, n_shards=5).fit(X, y, weights)
+    assert_allclose(coefficients(ours), coefficients(theirs), rtol=1e-7)
+    assert np.shape(ours.coef_) == np.shape(theirs.coef_)
+    for method in ("predict", "predict_proba", "predict_log_proba", "decision_function"):
+        if hasattr(theirs, method):
+            assert_allclose(getattr(ours, method)(X), getattr(theirs, method)(X), atol=1e-7)
+
+
+def test_in_a_pipeline_and_a_grid_search():
+    X, y = make_rows(300)
+    grid = {"logisticregression__C": [0.001, 0.1, 10.0]}
+    ours, theirs = (
+        GridSearchCV(make_pipeline(StandardScaler(), model), grid, scoring="neg_log_loss").fit(X, y)
+        for model in (LogisticRegression(), linear_model.LogisticRegression(tol=1e-10))
+    )
+    assert_allclose(ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"])
+
+
+def test_set_params_takes_effect():
+    X, y = make_rows()
+    changed = GLM().fit(X, y).set_params(family="binomial", alpha=0.3, n_shards=3).fit(X, y)
+    assert_array_equal(changed.coef_, GLM("binomial", alpha=0.3, n_shards=3).fit(X, y).coef_)
+    assert not hasattr(changed.set_params(family="gaussian").fit(X, y), "classes_")
+
+
+@pytest.mark.parametrize("estimator", [GLM, LinearRegression, LogisticRegression, Ridge])
+def test_every_parameter_is_documented(estimator):
+    for name in inspect.signature(estimator).parameters:
+        assert f"{name} : " in estimator.__doc__
