@@ -136,13 +136,18 @@ class _Reading:
         fits = [len(row.cells) == self.width for row in body]
         cells = [cell for row in body[:20] for cell in row.cells[:_COLUMNS_EXAMINED]]
         clean = [not re.search(r"[\t;|,]", cell) or bool(_is_numeral(cell)) for cell in cells]
+        is_exact = len(self.rows[at].cells) == self.width
+        texts = ["".join(row.cells) for row in body[:20]]
+        # Only tabs tell: a column of tags may well have a semicolon or a pipe on every row.
+        hides_tabs = bool(texts) and all("\t" in text for text in texts)
         return (
             True,
             not self.is_data(self.names(self.rows[at]) or []),
             all(fits[:1]),
             sum(fits) >= 0.9 * len(fits) - 1,
+            not hides_tabs,
             all(fits[:1]) and all(map(self._has_no_word, body[:1])),
-            -at - 0.5 * (len(self.rows[at].cells) != self.width),
+            -at - 0.5 * (not is_exact),
             sum(clean) / max(len(clean), 1),
         )
 

@@ -48,6 +48,7 @@ def test_a_file_as_people_save_it_gives_the_clean_values(write, load, content):
         ("home town\nNew York\nLos Angeles\n", {}, {"home town": ["New York", "Los Angeles"]}),
         ("a, m;b, kg\n1,5;2,5\n3,5;4,5\n", {}, {"a, m": [1.5, 3.5], "b, kg": [2.5, 4.5]}),
         ("n,tags\n1,a;b;c\n2,d;e;f\n", {}, {"n": [1, 2], "tags": ["a;b;c", "d;e;f"]}),
+        ("a,b\nu,v|w\nx,y|z\n", {}, {"a": ["u", "x"], "b": ["v|w", "y|z"]}),
         ("a,b\n\nu,v\nw,x\n", {}, {"a": ["u", "w"], "b": ["v", "x"]}),
         ("a,2019,2020\nu,5,7\n", {}, {"a": ["u"], "2019": [5], "2020": [7]}),
         ('a,b\n"12,34,567",1.5\n', {}, {"a": [1234567], "b": [1.5]}),
