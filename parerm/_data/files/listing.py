@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 import re
 import zipfile
@@ -56,11 +55,18 @@ def list_files(
             f"The paths name {listed(twice)} more than once, which would count its rows twice. "
             "Give each file once."
         )
-    shared = os.path.commonprefix([path for _, path, _ in found]).rfind("/") + 1
+    names = _short_names([path for _, path, _ in found])
     return [
-        Source(filesystem, path, printable(path[shared:]), info["size"], version_of(info))
-        for filesystem, path, info in found
+        Source(filesystem, path, name, info["size"], version_of(info))
+        for (filesystem, path, info), name in zip(found, names, strict=True)
     ], passed_over
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    """The paths without the folders that they all share."""
+    paths = ["/" + path.lstrip("/") for path in paths]
+    shared = len(posixpath.commonpath([posixpath.dirname(path) for path in paths]))
+    return [printable(path[shared:].lstrip("/")) for path in paths]
 
 
 def _expand(filesystem: Any, path: str, given: str, passed_over: list[str]) -> dict[str, Any]:
@@ -77,13 +83,13 @@ def _expand(filesystem: Any, path: str, given: str, passed_over: list[str]) -> d
         }
     else:
         raise ValueError(f"There is no file or folder {quoted(given)}. Check the path.")
-    files = {}
+    files: dict[str, Any] = {}
     for name, info in matches.items():
         if info["type"] == "directory" or (info.get("islink") and filesystem.isdir(name)):
             inside = _walk(filesystem, name)
             files |= {n: inside[n] for n in _data_among(list(inside), passed_over)}
         else:
-            files[name] = filesystem.info(name) if info.get("islink") else info
+            files[name] = _of_target(filesystem, name, info)
     if not files:
         raise ValueError(f"{quoted(given)} holds or matches no data files. Check the path.")
     for name, info in files.items():
@@ -96,17 +102,20 @@ def _expand(filesystem: Any, path: str, given: str, passed_over: list[str]) -> d
 
 
 def _walk(filesystem: Any, folder: str) -> dict[str, Any]:
-    files = {}
+    files: dict[str, Any] = {}
     for name, info in filesystem.find(folder, detail=True).items():
         if _is_hidden(name[len(folder) :]) or name.endswith("/"):
             continue
-        if not info.get("islink"):
-            files[name] = info
-        elif filesystem.isdir(name):
+        if info.get("islink") and filesystem.isdir(name):
             files |= _walk(filesystem, name)
         else:
-            files[name] = filesystem.info(name)
+            files[name] = _of_target(filesystem, name, info)
     return files
+
+
+def _of_target(filesystem: Any, name: str, info: Any) -> Any:
+    """A listing describes a link itself, and over HTTP gives no sizes."""
+    return filesystem.info(name) if info.get("islink") or info["size"] is None else info
 
 
 def _is_hidden(path: str) -> bool:
@@ -117,11 +126,25 @@ def _is_hidden(path: str) -> bool:
 def _data_among(names: list[str], passed_over: list[str]) -> list[str]:
     data = [name for name in names if not re.search(r"(?i)(^|/)(readme|licen[cs]e)[^/]*$", name)]
     for suffixes in _DATA_SUFFIXES:
-        if known := [name for name in data if suffix_of(name) in suffixes]:
+        if known := [name for name in data if suffix_of(name) in suffixes or _is_archive(name)]:
             data = known
             break
+    stems: dict[str, str] = {}
+    for name in sorted(data):
+        stem = _PACKED.sub("", name)
+        stem = posixpath.splitext(stem)[0] if suffix_of(name) in _DATA_SUFFIXES[0] else stem
+        if stems.setdefault(stem, name) != name:
+            raise ValueError(
+                f"{quoted(stems[stem])} and {quoted(name)} seem to be the same table in two forms, "
+                "which would count its rows twice. Name the files to read, or use a glob."
+            )
     passed_over += sorted(posixpath.basename(name) for name in set(names) - set(data))
     return data
+
+
+def _is_archive(name: str) -> bool:
+    """Such as sales.zip, whose name does not say what it holds."""
+    return bool(_PACKED.search(name)) and not suffix_of(name)
 
 
 def _natural_order(path: str) -> tuple[list[int | str], str]:
