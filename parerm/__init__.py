@@ -7,8 +7,10 @@ from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWa
 
 if TYPE_CHECKING:
     from parerm import losses
+    from parerm._data.files import read
     from parerm._estimators.logistic import LogisticRegression
     from parerm._estimators.regressors import GLM, LinearRegression, Ridge
+    from parerm._storage import load
 
 __version__ = "0.1.0"
 
@@ -20,7 +22,9 @@ __all__ = [
     "LogisticRegression",
     "Ridge",
     "SeparationWarning",
+    "load",
     "losses",
+    "read",
 ]
 
 # Imported on first use, so that `parerm --help` loads neither Dask nor scikit-learn.
@@ -30,6 +34,8 @@ _HOMES = {
     "LinearRegression": "_estimators.regressors",
     "LogisticRegression": "_estimators.logistic",
     "Ridge": "_estimators.regressors",
+    "load": "_storage",
+    "read": "_data.files",
 }
 
 if not TYPE_CHECKING:

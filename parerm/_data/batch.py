@@ -11,6 +11,7 @@ import pandas as pd
 
 from parerm._data.chunks import Chunk
 from parerm._data.columns import Labels, Locate, as_numbers
+from parerm._data.formula.tally import Tally
 from parerm._data.source import Roles
 from parerm._memory import count_bytes
 from parerm._text import quoted
@@ -26,6 +27,7 @@ class Batch:
     numbers : the features that are no factors, as a matrix
     vectors : the values of "y", "sample_weight" and "offset", where they were given
     kept : which of the chunk's rows these are, as a mask, if any were dropped
+    tallies : of the columns that a formula centres, scales or bounds
     """
 
     numbers: Any
@@ -33,6 +35,7 @@ class Batch:
     vectors: Mapping[str, Any]
     kept: Array | None = None
     missing_by_column: Mapping[str, int] = field(default_factory=dict)
+    tallies: Mapping[str, Tally] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return int(self.numbers.shape[0])
@@ -42,6 +45,8 @@ class Batch:
 
 
 def clean(chunk: Chunk, roles: Roles) -> Batch:
+    if roles.formula is not None:
+        return roles.formula.clean(chunk, roles)
     table, locate = _as_table(chunk.features, roles), chunk.locate
     number_names = [name for name in roles.features if name not in roles.factors]
     numbers = _number_matrix(table, number_names, locate)
@@ -92,13 +97,19 @@ def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
     if len(dtypes) == 1 and dtypes <= {np.dtype(np.float64), np.dtype(np.float32)}:
         return selected.to_numpy()  # often a view
     columns = [as_numbers(selected[name], f"column {quoted(name)}", locate) for name in names]
-    dtype = np.result_type(np.float32, *{column.dtype for column in columns})
-    if not any(column.dtype == np.float32 for column in columns):
-        dtype = np.dtype(np.float64)
+    is_single = any(c.dtype == np.float32 for c in columns) and all(map(_fits_single, columns))
+    dtype = np.float32 if is_single else np.float64
     matrix = np.empty((len(table), len(names)), dtype=dtype, order="F")
     for j, column in enumerate(columns):
         matrix[:, j] = column
     return matrix
+
+
+def _fits_single(column: Array) -> bool:
+    """Whether float32 loses nothing: a count beside float32 columns must not double their size."""
+    if column.dtype.itemsize <= 2 or column.dtype == np.float32 or not len(column):
+        return True
+    return column.dtype.kind in "iu" and -(2**16) < int(column.min()) <= int(column.max()) < 2**16
 
 
 def _array_of_numbers(array: Any) -> Any:

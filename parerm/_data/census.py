@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import pandas as pd
 
 from parerm._data.batch import Batch
 from parerm._data.columns import Labels
+from parerm._data.formula.tally import Tally
 from parerm._typing import Array
 
 # Past this many, a target is no set of classes, and its other values are of no interest.
@@ -25,6 +26,7 @@ class Census:
     missing_by_column: Mapping[str, int]
     levels: Mapping[str, list[Any]]
     classes: list[Any]
+    tallies: Mapping[str, Tally] = field(default_factory=dict)
 
     @classmethod
     def merge(cls, parts: Sequence[Census]) -> Census:
@@ -37,6 +39,7 @@ class Census:
             dict(missing),
             {name: _union([part.levels[name] for part in parts]) for name in parts[0].levels},
             _union([part.classes for part in parts]),
+            {name: sum((p.tallies[name] for p in parts), Tally()) for name in parts[0].tallies},
         )
 
 
@@ -51,6 +54,7 @@ def take_census(batch: Batch, target_is_labels: bool) -> Census:
         batch.missing_by_column,
         {name: labels.present() for name, labels in batch.factors.items()},
         classes[: MOST_CLASSES + 1],
+        batch.tallies,
     )
 
 

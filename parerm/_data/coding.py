@@ -38,6 +38,8 @@ class Coding:
 
 
 def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
+    if source.roles.formula is not None:
+        return source.roles.formula.decide_schema(source, census, coding)
     _check_rows(census)
     roles = source.roles
     reference = {str(column): level_name(level) for column, level in coding.reference.items()}
@@ -57,7 +59,7 @@ def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
         classes = _classes(census.classes, roles.describe("y"), coding.positive)
     schema = Schema(roles.features, factors, source.table.has_names, classes)
     if source.table.is_table:
-        _refuse_repeated_terms(schema.terms[not coding.fit_intercept :])
+        refuse_repeated_terms(schema.terms[not coding.fit_intercept :])
     return schema
 
 
@@ -195,7 +197,7 @@ def _position_of(positive: str, classes: Sequence[Any], description: str) -> int
     )
 
 
-def _refuse_repeated_terms(terms: Sequence[str]) -> None:
+def refuse_repeated_terms(terms: Sequence[str]) -> None:
     repeated = [term for term, count in Counter(terms).items() if count > 1]
     if repeated:
         hint = " or pass fit_intercept=False" if INTERCEPT in repeated else ""

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from scipy import sparse
 
+from parerm._data import arrow
 from parerm._data.columns import Kind, Locate, kind_of
 from parerm._data.files import FileTable, Piece
 from parerm._data.tasks import Task, defer
@@ -95,9 +97,7 @@ class _Frame(Input):
         self.columns = tuple(str(label) for label in frame.columns)
         self._labels = dict(zip(self.columns, frame.columns, strict=True))
         self.has_names = all(isinstance(label, str) for label in frame.columns)
-        repeated = [name for name, count in Counter(self.columns).items() if count > 1]
-        if repeated:
-            raise ValueError(f"X has several columns named {listed(repeated)}. Rename them.")
+        _refuse_repeated(self.columns)
         self._dtypes = dict(zip(self.columns, frame.dtypes, strict=True))
 
     def kind(self, name: str) -> Kind:
@@ -106,6 +106,9 @@ class _Frame(Input):
         return kind_of(self._frame[self._labels[name]])
 
     def level_order(self, name: str) -> Sequence[Any] | None:
+        is_ordered = getattr(getattr(self._dtypes[name], "pyarrow_dtype", None), "ordered", False)
+        if is_ordered and not self.is_lazy:
+            return arrow.declared_order(pa.array(self._frame[self._labels[name]]))
         if not isinstance(self._dtypes[name], pd.CategoricalDtype):
             return None
         if self.is_lazy and not self._frame[self._labels[name]].cat.known:
@@ -116,6 +119,49 @@ class _Frame(Input):
         if not self.is_lazy:
             return Stream.in_memory(self._frame)
         return frame_stream(self._frame[[self._labels[n] for n in names]], is_paired=is_paired)
+
+
+class _Arrow(Input):
+    """An Arrow or Polars table. Only the columns in use are converted, or collected."""
+
+    def __init__(self, table: Any) -> None:
+        if arrow.is_polars(table, "DataFrame", "LazyFrame"):
+            self._table, self._schema = table, table.clear().lazy().collect().to_arrow().schema
+        else:
+            self._table = pa.table(table)
+            self._schema = self._table.schema
+        self.columns = tuple(self._schema.names)
+        _refuse_repeated(self.columns)
+
+    def kind(self, name: str) -> Kind:
+        return arrow.arrow_kind(self._schema.field(name).type)
+
+    def level_order(self, name: str) -> Sequence[Any] | None:
+        if not isinstance(self._table, pa.Table):
+            dtype = self._table.collect_schema()[name]
+            return dtype.categories.to_list() if arrow.is_polars(dtype, "Enum") else None
+        type_ = self._schema.field(name).type
+        from_pandas = b"pandas" in (self._schema.metadata or {})
+        is_declared = pa.types.is_dictionary(type_) and (type_.ordered or from_pandas)
+        return arrow.declared_order(self._table[name]) if is_declared else None
+
+    def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
+        index = (self._schema.pandas_metadata or {}).get("index_columns", [])
+        return {name: "it was the index of a pandas frame" for name in names if name in index}
+
+    def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
+        positions = {name: position for position, name in enumerate(self.columns)}
+        # By position, since Polars takes a name like ^a$ for a pattern. One column keeps the rows.
+        chosen = [positions[name] for name in names] or list(positions.values())[:1]
+        if not isinstance(self._table, pa.Table):
+            chosen = sys.modules["polars"].nth(chosen)
+        return Stream.in_memory(arrow.as_frame(self._table.select(chosen)))
+
+
+def _refuse_repeated(columns: Sequence[str]) -> None:
+    repeated = [name for name, count in Counter(columns).items() if count > 1]
+    if repeated:
+        raise ValueError(f"X has several columns named {listed(repeated)}. Rename them.")
 
 
 class _Files(Input):
@@ -152,6 +198,8 @@ def open_input(X: Any) -> Input:
         return _Files(X)
     if isinstance(X, pd.DataFrame) or is_dask(X, "dataframe", "DataFrame"):
         return _Frame(X)
+    if arrow.is_arrow_table(X):
+        return _Arrow(X)
     if sparse.issparse(X):
         raise TypeError("X is sparse, which is not supported. Pass X.toarray().")
     if isinstance(X, str | dict) or X is None or is_dask(X, "dataframe", "Series"):

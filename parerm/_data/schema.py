@@ -68,6 +68,11 @@ class Schema:
     def n_terms(self) -> int:
         return int(self._starts[-1])
 
+    @property
+    def main_factors(self) -> Mapping[str, Factor]:
+        """The factors that have a term of their own for each coded level."""
+        return self.factors
+
     def terms_of(self, feature: str) -> Array:
         position = self.features.index(feature)
         return np.arange(self._starts[position], self._starts[position + 1])
@@ -81,7 +86,7 @@ class Schema:
         for (name, factor), labels in zip(
             self.factors.items(), batch.factors.values(), strict=True
         ):
-            codes = _recode(labels, name, factor, allow_unseen)
+            codes = recode(labels, name, factor, allow_unseen)
             if factor.coded:
                 parts.append(Codes(codes, self.terms_of(name)))
         return Design(len(batch), self.n_terms, tuple(parts))
@@ -116,7 +121,7 @@ class Schema:
         return lookup.take(target.codes)
 
 
-def _recode(labels: Labels, name: str, factor: Factor, allow_unseen: bool) -> Array:
+def recode(labels: Labels, name: str, factor: Factor, allow_unseen: bool) -> Array:
     code_of = {level: code for code, level in enumerate(factor.coded, start=1)}
     if factor.baseline is not None:
         code_of[factor.baseline] = 0

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from sklearn.exceptions import DataConversionWarning
 
+from parerm._data import arrow
 from parerm._data.inputs import Input, Stream, array_stream, as_array, frame_stream, is_dask
 from parerm._text import quoted, unknown_column
 from parerm._warnings import warn
+
+if TYPE_CHECKING:
+    from parerm._data.formula.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Roles:
     named : the column for each of "y", "sample_weight" and "offset" that was given by name
     check_features : whether to look for values that are not finite. A fit need not, since
         they show in the first sums.
+    formula : makes the batch's columns from the features, if there is one
     """
 
     features: tuple[str, ...]
@@ -34,9 +39,18 @@ class Roles:
     target_is_labels: bool = False
     drop_missing: bool = False
     check_features: bool = True
+    formula: Plan | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """All that must be read."""
+        used = self.features if self.formula is None else self.formula.columns
+        return list(dict.fromkeys([*used, *self.named.values()]))
 
     def describe(self, role: str) -> str:
         """What a message calls an argument."""
+        if role == "y" and self.formula is not None and self.formula.response is not None:
+            return f"the target {quoted(self.formula.response.name)}"
         return f"column {quoted(self.named[role])}" if role in self.named else role
 
 
@@ -54,14 +68,13 @@ class Source:
 
     def streams(self) -> tuple[Stream, dict[str, Stream]]:
         is_paired = any(_is_lazy(vector) for vector in self.vectors.values())
-        names = dict.fromkeys([*self.roles.features, *self.roles.named.values()])
         vectors = {
             role: frame_stream(vector, is_paired=True)
             if is_dask(vector, "dataframe", "Series")
             else array_stream(vector, is_paired=True)
             for role, vector in self.vectors.items()
         }
-        return self.table.stream(list(names), is_paired=is_paired), vectors
+        return self.table.stream(self.roles.columns, is_paired=is_paired), vectors
 
 
 def split_arguments(
@@ -136,6 +149,10 @@ def _is_lazy(vector: Any) -> bool:
 
 
 def _as_vector(given: Any, role: str) -> Any:
+    if arrow.is_arrow_column(given):
+        return arrow.as_series(given)
+    if arrow.is_arrow_table(given):
+        given = arrow.as_frame(given)
     if isinstance(given, pd.Categorical | pd.api.extensions.ExtensionArray):
         return pd.Series(given)
     is_frame = isinstance(given, pd.DataFrame) or is_dask(given, "dataframe", "DataFrame")

@@ -37,6 +37,7 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     random_state: Any = 0
     progress: bool = False
     missing: str = "raise"
+    formula: str | None = None
     categorical: Sequence[str | int] | None = None
     reference: Mapping[str, Any] | None = None
     drop_first: bool | Literal["auto"] = "auto"
@@ -55,11 +56,11 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         Parameters
         ----------
         X : array or table of shape (n_rows, n_features)
-            NumPy, pandas or Dask.
+            NumPy, pandas, Polars, Arrow, Dask or ``parerm.read``.
         y, sample_weight, offset : array of shape (n_rows,), or str
             The target, the sampling weights, and a fixed addition to the linear predictor.
             Values are paired with X's rows by position. With a table, each may be the name of
-            a column, which is then no feature.
+            a column, which is then no feature. Leave y out if ``formula`` has a target.
 
         Returns
         -------

@@ -28,6 +28,8 @@ _SHARED = """method : {"refine", "average"}, default="refine"
         Show a progress bar on standard error.
     missing : {"raise", "drop"}, default="raise"
         "drop" leaves incomplete rows out of a fit, and predicts a missing value for them.
+    formula : str, optional
+        The target and the terms, as in ``"I(delay > 15) ~ C(month) + carrier * log(distance)"``.
     categorical : list of str or int, optional
         Columns to treat as factors, besides those of text and categories.
     reference : dict, optional

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from parerm._data.coding import Coding
+from parerm._data.formula.binding import bind, target_argument
 from parerm._data.inputs import open_input
 from parerm._data.source import Roles, Source, choose_features, split_arguments
 from parerm._data.split import Layout
@@ -80,16 +81,19 @@ def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
 
 
 def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
-    if call.arguments["y"] is None:
-        raise ValueError(
-            "This estimator requires y to be passed, but the target y is None. Pass its values, "
-            "or the name of its column."
-        )
+    y = target_argument(settings.formula, call.arguments["y"])
     table = open_input(call.X)
-    named, vectors = split_arguments(table, call.arguments)
-    features, factors, asked = choose_features(table, named, settings.categorical, call.features)
+    named, vectors = split_arguments(table, {**call.arguments, "y": y})
+    plan = None
+    if settings.formula is None:
+        chosen = call.features
+        features, factors, asked = choose_features(table, named, settings.categorical, chosen)
+    else:
+        plan, asked = bind(settings.formula, table, named, settings.categorical)
+        features, factors = plan.features, frozenset()
     is_labels = settings.loss._takes_labels
     roles = Roles(features, factors, named, is_labels, settings.drop_missing, check_features=False)
+    roles = replace(roles, formula=plan)
     coding = Coding(
         asked,
         settings.reference,

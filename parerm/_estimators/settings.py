@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from parerm._data.formula.algebra import Formula
 from parerm.losses import Loss
 
 METHODS = ("refine", "average")
@@ -44,6 +45,7 @@ class Settings:
     categorical: tuple[Any, ...]
     reference: Mapping[Any, Any]
     drop_first: Any
+    formula: Formula | None
 
     @classmethod
     def checked(cls, loss: Loss, strength: Strength, given: Mapping[str, Any]) -> Settings:
@@ -51,6 +53,8 @@ class Settings:
             return choice(name, given[name], choices)
 
         n_shards = given["n_shards"]
+        formula = None if given["formula"] is None else Formula.parse(given["formula"])
+        has_intercept = formula is None or formula.has_intercept
         return cls(
             loss,
             strength,
@@ -60,7 +64,7 @@ class Settings:
             tol=number("tol", given["tol"], above=0.0),
             max_iter=whole_number("max_iter", given["max_iter"], 1),
             cov_type=option("cov_type", "auto", "HC0", None),
-            fit_intercept=option("fit_intercept", True, False),
+            fit_intercept=option("fit_intercept", True, False) and has_intercept,
             seed=seed_from(given["random_state"]),
             progress=option("progress", True, False),
             drop_missing=option("missing", "raise", "drop") == "drop",
@@ -68,6 +72,7 @@ class Settings:
             categorical=_columns(given["categorical"]),
             reference=_reference(given["reference"]),
             drop_first=option("drop_first", "auto", True, False),
+            formula=formula,
         )
 
 

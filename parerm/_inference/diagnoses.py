@@ -63,7 +63,7 @@ def _separated_baselines(fitted: Fitted) -> list[tuple[str, str]]:
         return []
     return [
         (name, factor.baseline)
-        for name, factor in schema.factors.items()
+        for name, factor in schema.main_factors.items()
         if factor.baseline is not None
         and factor.coded
         and estimates.undetermined[schema.terms_of(name)].all()
@@ -136,7 +136,7 @@ def _unidentified(flaw: Flaw, schema: Schema) -> str:
     if flaw.n_rows < schema.n_terms:
         return f"it has fewer rows than the model's {schema.n_terms:,} terms"
     if flaw.term_means is not None:
-        for name, factor in schema.factors.items():
+        for name, factor in schema.main_factors.items():
             shares = flaw.term_means[schema.terms_of(name)]
             absent = [level for level, share in zip(factor.coded, shares, strict=True) if not share]
             if factor.baseline is not None and shares.sum() > 1.0 - 1e-12:

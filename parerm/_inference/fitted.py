@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parerm._data.formula.plan import Plan
+from parerm._data.formula.schema import FormulaSchema
 from parerm._data.schema import Schema
 from parerm._inference.report import Report
 from parerm._solvers.problem import Objective, Solution
@@ -68,6 +70,16 @@ class Fitted:
     cov_type: str | None
     named: Mapping[str, str]
     has_offset: bool
+
+    @property
+    def formula(self) -> Plan | None:
+        return self.schema.plan if isinstance(self.schema, FormulaSchema) else None
+
+    @property
+    def target(self) -> str | None:
+        """The target's column or expression, unless the fit was given its values."""
+        response = None if self.formula is None else self.formula.response
+        return self.named.get("y") if response is None else response.name
 
     @property
     def shown(self) -> slice:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from parerm._data.batch import Batch, clean
 from parerm._data.chunks import Chunk, pair
+from parerm._data.files import FileTable
+from parerm._data.formula.plan import Plan
 from parerm._data.inputs import Input, open_input
 from parerm._data.lazy import concatenate_lazily
 from parerm._data.source import Roles, Source, split_arguments
@@ -18,6 +20,7 @@ from parerm._engine.loading import reader_for
 from parerm._engine.meter import Meter
 from parerm._engine.threads import single_blas_thread
 from parerm._inference.fitted import Fitted
+from parerm._inference.rereading import read_as_fitted
 from parerm._shard.rows import Shard
 from parerm._text import listed, quoted
 from parerm._typing import Array
@@ -36,13 +39,19 @@ class Predictor:
     def open(self, X: Any, arguments: Mapping[str, Any]) -> Source:
         """New rows, with their columns matched to the model's features."""
         fitted, schema = self.fitted, self.fitted.schema
+        if isinstance(X, FileTable):
+            X = read_as_fitted(X, fitted, arguments.get("y"))
         table = open_input(X)
         arguments = {**arguments, "offset": self._offset(table, arguments.get("offset"))}
         named, vectors = split_arguments(table, arguments)
+        has_labels = "y" in arguments and fitted.schema.classes is not None
+        if fitted.formula is not None:
+            plan = _plan_for(table, fitted.formula, wants_target=arguments.get("y", "") is None)
+            roles = Roles(plan.features, frozenset(), named, has_labels, self.drop_missing)
+            return Source(table, replace(roles, formula=plan), vectors)
         columns = self._match_columns(table, set(named.values()))
         renamed = dict(zip(schema.features, columns, strict=True))
         factors = frozenset(renamed[name] for name in schema.factors)
-        has_labels = "y" in arguments and fitted.schema.classes is not None
         return Source(table, Roles(columns, factors, named, has_labels, self.drop_missing), vectors)
 
     def _offset(self, table: Input, offset: Any) -> Any:
@@ -59,10 +68,7 @@ class Predictor:
     def _match_columns(self, table: Input, taken: set[str]) -> tuple[str, ...]:
         schema = self.fitted.schema
         if schema.has_names and table.has_names:
-            present = set(table.columns)
-            absent = [name for name in schema.features if name not in present]
-            if absent:
-                raise ValueError(f"X lacks columns that the model was fitted on: {listed(absent)}.")
+            _require(schema.features, table)
             return schema.features
         columns = tuple(name for name in table.columns if name not in taken)
         if len(columns) != len(schema.features):
@@ -91,7 +97,7 @@ class Predictor:
         source = self.open(X, {"offset": offset})
         runner = reader_for(source, Meter())
         chunks, lengths = pair(source, runner)
-        task = Task(_predict, source.roles, self, finish)
+        task = Task(predict_chunk, source.roles, self, finish)
         with single_blas_thread():
             pieces = [runner.defer(task, chunk) for chunk in chunks]
         if not source.is_lazy:
@@ -101,7 +107,21 @@ class Predictor:
         return concatenate_lazily(pieces, lengths, example)
 
 
-def _predict(
+def _require(columns: Sequence[str], table: Input) -> None:
+    present = set(table.columns)
+    if absent := [name for name in columns if name not in present]:
+        raise ValueError(f"X lacks columns that the model was fitted on: {listed(absent)}.")
+
+
+def _plan_for(table: Input, plan: Plan, wants_target: bool) -> Plan:
+    if not table.is_table:
+        raise TypeError("The model has a formula, so X must be a table, not an array.")
+    plan = plan if wants_target else replace(plan, response=None)
+    _require(plan.columns, table)
+    return plan
+
+
+def predict_chunk(
     chunk: Chunk, roles: Roles, predictor: Predictor, finish: Callable[[Array], Array]
 ) -> Array:
     batch = clean(chunk, roles)

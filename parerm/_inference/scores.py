@@ -66,7 +66,7 @@ class _Totals(Sums):
 def scored_rows(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> Engine:
     """Shards whose only column is the model's linear predictor, from one read of X."""
     y = predictor.fitted.named.get("y") if y is None else y
-    if y is None:
+    if y is None and predictor.fitted.target is None:
         raise ValueError("Scoring requires y to be passed, but the target y is None.")
     source = predictor.open(X, {"y": y, "sample_weight": sample_weight, "offset": offset})
     meter = Meter()

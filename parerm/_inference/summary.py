@@ -79,7 +79,7 @@ def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
     table = coefficient_table(fitted, level, exponentiate)
     if fitted.cov_type is None:
         table = table[["estimate"]]
-    target = f" of {quoted(fitted.named['y'])}" if "y" in fitted.named else ""
+    target = "" if fitted.target is None else f" of {quoted(fitted.target)}"
     title = f"{type(fitted.loss).__name__} model{target}"
     return Summary(title, _facts(fitted, level), table, _notes(fitted, exponentiate))
 
@@ -91,6 +91,8 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
         counts = ", ".join(f"{name}: {n:,}" for name, n in report.missing_by_column.items())
         rows += f" used, {report.n_dropped:,} dropped for missing values ({counts})"
     facts = [("Rows", rows)]
+    if fitted.formula is not None:
+        facts.insert(0, ("Formula", " ".join(fitted.formula.text.split())))
     if schema.classes is not None:
         negative, positive = (quoted(level_name(label)) for label in schema.classes)
         facts.append(("Positive class", f"{positive} (against {negative})"))
