@@ -121,7 +121,7 @@ def _vector(values: Any, role: str, roles: Roles, locate: Locate) -> Array | Lab
         if not is_plain:
             return Labels.of(values)
         return as_numbers(values, roles.describe(role), locate)
-    return as_numbers(values, roles.describe(role), locate).astype(np.float64, copy=False)
+    return np.ascontiguousarray(as_numbers(values, roles.describe(role), locate), dtype=np.float64)
 
 
 def _columns_not_finite(numbers: Any, names: Sequence[str]) -> Iterator[tuple[str, Array]]:

@@ -98,7 +98,7 @@ class Schema:
         """The target as numbers: for labels, their positions among the classes."""
         if self.classes is None:
             assert not isinstance(target, Labels)
-            return target.astype(np.float64, copy=False)
+            return np.ascontiguousarray(target, dtype=np.float64)
         if not isinstance(target, Labels):
             if len(self.classes) == 2 and all(isinstance(c, int | float) for c in self.classes):
                 second = target == self.classes[1]

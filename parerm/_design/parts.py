@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -20,6 +20,15 @@ from parerm._typing import Array, Rows
 class Dense:
     values: Array
     terms: Array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle would turn a column-major slice row-major, which changes the rounding of sums.
+        values = np.asfortranarray(self.values) if self._is_by_column else self.values
+        return _arrived, (values, self.terms)
+
+    @property
+    def _is_by_column(self) -> bool:
+        return abs(self.values.strides[0]) < abs(self.values.strides[1])
 
     @property
     def row_cost(self) -> float:
@@ -52,10 +61,8 @@ class Dense:
 
     def like(self, scratch: Array) -> Array:
         """A view of the scratch vector with this part's shape and memory order."""
-        by_column = abs(self.values.strides[0]) < abs(self.values.strides[1])
-        return scratch[: self.values.size].reshape(
-            self.values.shape, order="F" if by_column else "C"
-        )
+        order: Literal["C", "F"] = "F" if self._is_by_column else "C"
+        return scratch[: self.values.size].reshape(self.values.shape, order=order)
 
     def ready(self, centre: Array | None, scratch: Array) -> Dense:
         """These columns less their centre, in a form that BLAS takes without a copy."""
@@ -68,6 +75,11 @@ class Dense:
         else:
             np.subtract(self.values, centre[self.terms], out=values)
         return Dense(values, self.terms)
+
+
+def _arrived(values: Array, terms: Array) -> Dense:
+    # Arrays reach workers unaligned, which makes every sweep over twice as slow.
+    return Dense(values if values.flags.aligned else values.copy(order="K"), terms)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.rank import find_rank, moved_by
 from parerm._typing import Array
 
-_LONGER = np.array([1.0, 1.5, 2.0, 3.0, 5.0, 9.0, 17.0, 33.0])
+# Stretching a step helps the terms that run away and upsets the rest, so it must be worth it.
+_LONGER = np.array([1.0, 3.0, 5.0, 9.0, 17.0, 33.0])
 _SHORTER = 4.0 ** -np.arange(12, -1, -1) / 2
 _MOST_BACKTRACKS = 8
 
@@ -25,7 +26,7 @@ class _Walk:
     Attributes
     ----------
     fell_short : whether F still fell steeply at the end of the last step
-    previous : the distance before that step
+    previous : the decrement before that step
     """
 
     point: Point
@@ -76,7 +77,7 @@ def _conclude(problem: Problem, solution: Solution, separated: Array, point: Poi
 def _has_arrived(walk: _Walk, goal: Goal) -> bool:
     point = walk.point
     is_within = point.at_rounding or point.distance <= goal.tol
-    is_falling = 0 < point.distance <= 0.5 * walk.previous
+    is_falling = 0 < point.decrement <= 0.25 * walk.previous
     return is_within and not (goal.polish and is_falling)
 
 
@@ -113,8 +114,8 @@ def _advance(problem: Problem, walk: _Walk, *, meat: bool) -> _Walk:
         sums = sweep(problem, theta, basis, meat=meat, last=point)
         if sums.value + penalty.value(theta) <= point.value + point.slack:
             reached = examine(problem, theta, basis, sums)
-            fell_short = length > 1.0 or _slope_along(reached, point.step) < -0.3 * point.decrement
-            return _Walk(reached, walk.n_iter + 1, fell_short, point.distance)
+            fell_short = length == 1 and _slope_along(reached, point.step) < -0.3 * point.decrement
+            return _Walk(reached, walk.n_iter + 1, fell_short, point.decrement)
     return replace(walk, is_stuck=True)
 
 

@@ -81,7 +81,7 @@ def test_partitions_that_number_their_levels_differently():
         part.astype({"colour": pd.CategoricalDtype(order)})
         for part, order in zip((table[:700], table[700:]), orders, strict=True)
     ]
-    lazy = dd.from_delayed([dask.delayed(part) for part in parts], meta=parts[0][:0])
+    lazy = dd.from_delayed([dask.delayed(part) for part in parts], parts[0][:0], verify_meta=False)
     lazy = lazy.assign(colour=lazy.colour.cat.as_unknown())
     assert pooled(dummies(table), table.y).distance(GLM("binomial").fit(lazy, "y")) < 1e-8
 

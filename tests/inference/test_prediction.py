@@ -98,8 +98,12 @@ def test_scores_equal_independent_ones(table, lazy):
     classifier = LogisticRegression().fit(table, "y")
     assert classifier.score(rows) == metrics.accuracy_score(table.y, classifier.predict(table))
 
-    design, family = sm.add_constant(dummies(table)[:, 1:]), sm.families.Binomial()
-    expected = sm.GLM(table.y.to_numpy(), design, family, offset=table["size"].to_numpy()).fit()
-    model = GLM("binomial").fit(rows, "y", offset="size")
-    assert_allclose(coefficients(model), expected.params, rtol=1e-7)
-    assert model.score(rows) == pytest.approx(1 - expected.deviance / expected.null_deviance)
+    design, family = sm.add_constant(dummies(table)), sm.families.Binomial()
+    offset = table["count"].to_numpy() / 4
+    full, null = (
+        sm.GLM(table.y.to_numpy(), columns, family, offset=offset).fit()
+        for columns in (design, design[:, :1])
+    )
+    model = GLM("binomial").fit(rows, "y", offset=offset)
+    assert_allclose(coefficients(model), full.params, rtol=1e-7)
+    assert model.score(rows, offset=offset) == pytest.approx(1 - full.deviance / null.deviance)
