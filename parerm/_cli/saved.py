@@ -1,0 +1,112 @@
+"""``parerm summary``, ``score`` and ``predict``: the commands on a saved model."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from parerm._cli import options
+from parerm._cli.reading import open_files, read_options, refuse_overwriting
+from parerm._cli.session import note, session
+from parerm._text import counted, quoted
+
+if TYPE_CHECKING:
+    from parerm._inference.prediction import Predictor
+
+_model_and_files = options.group(
+    click.argument("model", metavar="MODEL.json"),
+    click.argument("files", metavar="FILE...", nargs=-1, required=True),
+)
+_row_options = options.group(
+    click.option("--offset", metavar="COLUMN", help="The offset [the fit's column]."),
+    click.option(
+        "--missing",
+        type=click.Choice(["drop", "raise"]),
+        default="drop",
+        help="Whether an incomplete row goes without a prediction, or is an error [drop].",
+    ),
+    click.option(
+        "--handle-unknown",
+        type=click.Choice(["error", "baseline"]),
+        help="What to do about an unseen level [as the model says].",
+    ),
+)
+
+
+@click.command()
+@click.argument("model", metavar="MODEL.json")
+@options.table_options
+def summary(model: str, output_format: str, level: float, exponentiate: bool) -> None:
+    """Print a saved model's coefficients and report."""
+    from parerm._cli.output import print_model
+    from parerm._storage import load
+
+    with session():
+        print_model(load(model), output_format, level, exponentiate)
+
+
+@click.command()
+@_model_and_files
+@click.option("--target", metavar="COLUMN", help="The observed values [the fit's target].")
+@click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column, if there].")
+@_row_options
+@options.format_option
+@options.cluster_options
+@read_options
+def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
+    """Say how well a saved model predicts the rows of some files.
+
+    \b
+    Example:
+      parerm score model.json flights.parquet --where "month > 9"
+    """
+    from parerm._cli.scoring import print_score
+
+    with session(flags["workers"], flags["scheduler"]):
+        print_score(_predictor(model, flags), open_files(files, flags), flags)
+
+
+@click.command()
+@_model_and_files
+@options.names("--keep", "Columns to copy to the output, such as keys.")
+@click.option("--output", metavar="FILE", help="A .csv or .parquet file [CSV on standard output].")
+@_row_options
+@read_options
+def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
+    """Write the predicted mean, or the probabilities, for every row in order.
+
+    \b
+    Example:
+      parerm predict model.json flights.parquet --keep flight,day --output predictions.parquet
+    """
+    from parerm._cli.sinks import open_sink
+    from parerm._inference.streaming import predicted_tables
+
+    with session(), ExitStack() as stack:
+        predictor, table = _predictor(model, flags), open_files(files, flags)
+        refuse_overwriting(flags["output"], [model, *table._paths])
+        sink = stack.enter_context(open_sink(flags["output"]))
+        n_rows = n_incomplete = 0
+        keep = tuple(dict.fromkeys(flags["keep"] or ()))
+        for rows in predicted_tables(predictor, table, flags["offset"], keep, sink.is_typed):
+            sink.write(rows)
+            n_rows += rows.num_rows
+            n_incomplete += rows.columns[-1].null_count
+    classes = predictor.fitted.schema.classes or ()
+    if len(classes) == 2:
+        note(f"The probability is that of the class {quoted(classes[1])}.")
+    empty = f", {n_incomplete:,} of them empty for a missing value" if n_incomplete else ""
+    note(f"Wrote {counted(n_rows, 'row')}{empty}.")
+
+
+def _predictor(path: str, flags: dict[str, Any]) -> Predictor:
+    from parerm._storage import load
+
+    model = load(path)
+    model.set_params(**{k: flags[k] for k in ("missing", "handle_unknown") if flags[k] is not None})
+    if not model.report_.converged:
+        note("Warning: this model's fit did not converge.")
+    predictor: Predictor = model._predictor
+    return predictor

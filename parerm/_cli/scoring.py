@@ -1,0 +1,56 @@
+"""The figures of ``parerm score``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import click
+import pandas as pd
+
+from parerm._cli.output import print_csv, print_json
+from parerm._cli.session import note
+from parerm._data.files import FileTable
+from parerm._inference.assessment import assess
+from parerm._inference.prediction import Predictor
+from parerm._inference.summary import format_number
+from parerm._text import quoted
+
+_WORDS = {
+    "n_rows": "Rows",
+    "n_dropped": "Dropped as incomplete",
+    "mean_loss": "Mean loss",
+    "null_loss": "Null model's mean loss",
+    "deviance_explained": "Deviance explained",
+    "predicted_mean": "Predicted mean",
+    "observed_mean": "Observed mean",
+    "accuracy": "Accuracy",
+    "auc": "AUC",
+}
+
+
+def print_score(predictor: Predictor, table: FileTable, flags: Mapping[str, Any]) -> None:
+    fitted = predictor.fitted
+    if flags["target"] is None and fitted.target is None:
+        raise ValueError("The model's target was given as values. Name its column with --target.")
+    weights = flags["weights"]
+    if weights is None and (column := fitted.named.get("sample_weight")) is not None:
+        weights = column if column in table.columns else None
+        used = "Weighted by" if weights else "Not weighted, as the files have no column"
+        note(f"{used} {quoted(column)}.")
+    figures = assess(predictor, table, flags["target"], weights, flags["offset"])
+    if flags["output_format"] == "json":
+        print_json(figures)
+        return
+    flat: dict[str, tuple[str, Any]] = {}
+    for key, figure in figures.items():
+        if isinstance(figure, dict):
+            flat |= {f"{key}[{c}]": (f"{_WORDS[key]} of {quoted(c)}", v) for c, v in figure.items()}
+        else:
+            flat[key] = _WORDS[key], figure
+    if flags["output_format"] == "csv":
+        print_csv(pd.DataFrame([{key: figure for key, (_, figure) in flat.items()}]))
+        return
+    width = max(len(words) for words, _ in flat.values()) + 1
+    for words, figure in flat.values():
+        click.echo(f"{words + ':':<{width}} {format_number(figure) or 'undefined on these rows'}")

@@ -1,0 +1,84 @@
+"""Predictions for files of any size, with only a few pieces in memory."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import pyarrow as pa
+
+from parerm._data.chunks import chunk_of
+from parerm._data.columns import level_name
+from parerm._data.files import FileTable, Piece
+from parerm._data.files.kept import kept_columns
+from parerm._data.inputs import FileInput, read_piece
+from parerm._engine.threads import single_blas_thread
+from parerm._inference.prediction import Predictor, predict_chunk
+from parerm._text import listed, quoted, unknown_column
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# More would only wait for the one thread that writes.
+_MOST_THREADS = 4
+
+
+def predicted_tables(
+    predictor: Predictor, files: FileTable, offset: str | None, keep: Sequence[str], is_typed: bool
+) -> Iterator[pa.Table]:
+    """The kept columns and the predictions, in row order. There is always a first table.
+
+    Cells of delimited text are kept as they were written, or with ``is_typed`` as numbers where
+    that loses nothing.
+    """
+    source = predictor.open(files, {"offset": offset})
+    assert isinstance(source.table, FileInput)
+    table, names = source.table.files, _output_names(predictor)
+    for name in keep:
+        if name not in table.columns:
+            raise unknown_column(name, table.columns, "--keep")
+        if table.kinds[name] == "other":
+            raise ValueError(f"Cannot keep {quoted(name)}: it holds no numbers, text or dates.")
+    if clashes := [name for name in keep if name in names]:
+        raise ValueError(f"Cannot keep {listed(clashes)}: the predictions go by that name.")
+    table.pieces(keep)  # refuses a column that some file lacks
+    kinds = {name: table.kinds[name] for name in keep}
+
+    def predict(piece: Piece) -> pa.Table:
+        rows = read_piece(piece)
+        means = predict_chunk(chunk_of(rows), source.roles, predictor, predictor.fitted.loss.mean)
+        means = means[:, None] if means.ndim == 1 else means[:, -len(names) :]
+        columns = [pa.array(column, from_pandas=True) for column in means.T]
+        kept = kept_columns(piece, rows.rows, kinds, is_typed)
+        return pa.table({**kept, **dict(zip(names, columns, strict=True))})
+
+    pieces = table.pieces(source.roles.columns)
+    if not pieces:
+        types = {**dict.fromkeys(keep, pa.string()), **dict.fromkeys(names, pa.float64())}
+        yield pa.schema(types).empty_table()
+    with single_blas_thread():
+        yield from _in_order(predict, (part for piece in pieces for part in piece.divided()))
+
+
+def _output_names(predictor: Predictor) -> list[str]:
+    classes = predictor.fitted.schema.classes
+    if classes is None:
+        return ["prediction"]
+    if len(classes) == 2:
+        return ["probability"]
+    return [f"probability[{level_name(label)}]" for label in classes]
+
+
+def _in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """As ``Executor.map``, which would run ahead of the consumer without limit."""
+    n_threads = min(pa.cpu_count(), _MOST_THREADS)
+    running: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(n_threads) as pool:
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > n_threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

@@ -1,0 +1,56 @@
+"""Labels and parameters as JSON. What JSON lacks is an object whose one key names the type."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from parerm._storage.node import Node
+
+# Each type's tag, the way to text, and the way back. A subclass comes before its base.
+_TAGGED: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
+    "float": (float, str, float),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "decimal": (decimal.Decimal, str, decimal.Decimal),
+    "datetime": (datetime.datetime, lambda time: time.isoformat(), pd.Timestamp),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+}
+
+
+def write_value(value: Any, what: str) -> Any:
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    for tag, (type_, as_text, _) in _TAGGED.items():
+        if isinstance(value, type_):
+            return {tag: as_text(value)}
+    if isinstance(value, Mapping):
+        return {"pairs": [write_value(pair, what) for pair in value.items()]}
+    if isinstance(value, Collection) and not isinstance(value, str):
+        return [write_value(item, what) for item in value]
+    raise TypeError(
+        f"Cannot save {what}: a model file holds no {type(value).__name__}. Use numbers, text, "
+        "truth values or dates."
+    )
+
+
+def read_value(node: Node) -> Any:
+    if isinstance(node.value, list):
+        return [read_value(item) for item in node.items()]
+    if not isinstance(node.value, dict):
+        return node.value
+    node.require(len(node.value) == 1, "an object with one key")
+    ((tag, content),) = node.entries().items()
+    node.require(tag in ("pairs", *_TAGGED), f"tagged as pairs or {', '.join(_TAGGED)}")
+    try:
+        return dict(read_value(content)) if tag == "pairs" else _TAGGED[tag][2](content.text())
+    except (ValueError, TypeError, ArithmeticError):
+        raise content.error(f"a valid {tag} value") from None
