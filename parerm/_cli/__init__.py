@@ -4,6 +4,7 @@ import click
 
 from parerm import __version__
 from parerm._cli.fit import fit
+from parerm._cli.saved import predict, score, summary
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -13,3 +14,6 @@ def main() -> None:
 
 
 main.add_command(fit)
+main.add_command(predict)
+main.add_command(score)
+main.add_command(summary)

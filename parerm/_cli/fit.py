@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import click
 
+from parerm._atomic import replacing
 from parerm._cli import options
-from parerm._cli.session import session, wants_progress
+from parerm._cli.reading import read_options, refuse_overwriting
+from parerm._cli.session import note, session, wants_progress
 
 
 @click.command()
@@ -20,8 +23,10 @@ from parerm._cli.session import session, wants_progress
 )
 @options.run_options
 @options.table_options
+@click.option("--output", metavar="MODEL.json", help="Save the model.")
+@read_options
 def fit(files: tuple[str, ...], **flags: Any) -> None:
-    """Fit a generalised linear model to Parquet or CSV files.
+    """Fit a generalised linear model to Parquet, CSV or LIBSVM files.
 
     Exits with 1 if the fit did not converge, and with 2 on bad input.
 
@@ -31,10 +36,19 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
     """
     from parerm._cli.job import build_call, build_estimator
     from parerm._cli.output import print_model
+    from parerm._storage import write
 
     with session(flags["workers"], flags["scheduler"]):
         model = build_estimator({**flags, "progress": wants_progress(flags["progress"])})
-        model._fit(build_call(model, files, flags))
+        call, output = build_call(model, files, flags), flags["output"]
+        refuse_overwriting(output, call.X)
+        # Opened first, so that a path that cannot be written does not cost a whole fit.
+        with nullcontext() if output is None else replacing(output) as file:
+            model._fit(call)
+            if file is not None:
+                write(model, file)
+        if output is not None:
+            note(f"Saved the model to {output}.")
         print_model(model, flags["output_format"], flags["level"], flags["exponentiate"])
     if not model.report_.converged:
         raise click.exceptions.Exit(1)

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from parerm._cli.reading import open_files
 from parerm._cli.session import note
-from parerm._data.files import FileTable, read
+from parerm._data.files import FileTable
+from parerm._data.files.libsvm import LABEL
+from parerm._data.formula.binding import target_argument
 from parerm._data.source import refuse_unsuitable
 from parerm._estimators.fitting import Call, open_source
 from parerm._estimators.regressors import GLM
@@ -29,24 +32,30 @@ def build_estimator(flags: Mapping[str, Any]) -> GLM:
 
 def build_call(estimator: GLM, files: Sequence[str], flags: Mapping[str, Any]) -> Call:
     """Open the files, give each column its role, and say what it is."""
-    table = read(list(files))
-    for line in table.notes:
-        note(line)
-    if flags["target"] is None:
-        raise ValueError(f"Name the column to predict with --target: {listed(table.columns)}.")
+    table, settings = open_files(files, flags), estimator._settings()
+    formula = settings.formula
+    if formula is not None and (flags["features"] or flags["exclude"]):
+        raise ValueError("--formula lists the terms, so leave out --features and --exclude.")
+    if formula is not None and formula.response is not None:
+        target = target_argument(formula, flags["target"])
+    elif (target := flags["target"]) is None:
+        if not table.is_sparse:
+            raise ValueError(f"Name the column to predict with --target: {listed(table.columns)}.")
+        flags = {**flags, "target": (target := LABEL)}
     arguments = {role: flags[flag] for role, flag in _COLUMN_FLAGS.items()}
     named = {f"--{flag}": flags[flag] for flag in _COLUMN_FLAGS.values() if flags[flag] is not None}
     for flag, column in named.items():
         if column not in table.columns:
             raise unknown_column(column, table.columns, flag)
-    takes_labels = estimator._settings().loss._takes_labels
+    takes_labels = settings.loss._takes_labels
     if flags["positive"] is not None and not takes_labels:
         raise ValueError("--positive names a class, so it needs --family binomial.")
-    if table.kinds[flags["target"]] == "text" and not takes_labels:
+    if table.kinds.get(target) == "text" and not takes_labels:
         raise ValueError(
-            f"The target {quoted(flags['target'])} holds text. For labels, pass --family binomial."
+            f"The target {quoted(target)} holds text. For labels, pass --family binomial."
         )
-    call = Call(table, arguments, _features(table, named, flags), flags["positive"])
+    features = _features(table, named, flags) if formula is None else None
+    call = Call(table, arguments, features, flags["positive"])
     _describe_roles(estimator, call, named)
     return call
 
@@ -75,9 +84,15 @@ def _features(
 
 def _describe_roles(estimator: GLM, call: Call, named: Mapping[str, str]) -> None:
     source, _ = open_source(estimator._settings(), call)
-    features, factors = source.roles.features, source.roles.factors
-    used = {*features, *named.values()}
+    features, factors, plan = source.roles.features, source.roles.factors, source.roles.formula
+    used = set(source.roles.columns)
     roles = {flag.removeprefix("--").capitalize(): [column] for flag, column in named.items()}
+    if plan is not None:
+        target = source.roles.named["y"] if plan.response is None else plan.response.name
+        roles = {"Target": [target], **roles}
+        features = tuple(dict.fromkeys(name for term in plan.terms for name in term))
+        factors = frozenset(plan.inputs("factor"))
+        roles["Offset"] = [*roles.get("Offset", ()), *plan.inputs("offset")]
     roles["Numbers"] = [name for name in features if name not in factors]
     roles["Factors"] = [name for name in features if name in factors]
     roles["Not used"] = [name for name in source.table.columns if name not in used]

@@ -49,6 +49,9 @@ column_options = group(
 
 # Each of these is passed to GLM under its own name, unless it is left at None.
 model_options = group(
+    click.option(
+        "--formula", metavar="F", help='In place of --target and --features: "y ~ a * b".'
+    ),
     click.option("--family", metavar="NAME", help="gaussian (the default) or binomial."),
     click.option("--link", metavar="NAME", help="The link [the family's usual one]."),
     click.option("--alpha", type=float, help="The penalty, beside the mean loss [0]."),
@@ -90,7 +93,7 @@ model_options = group(
     click.option("--max-iter", type=int, help="The limit on global updates [100]."),
 )
 
-run_options = group(
+cluster_options = group(
     click.option(
         "--workers",
         type=click.IntRange(min=1),
@@ -98,6 +101,10 @@ run_options = group(
         help="Start N worker processes on this machine [threads].",
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+)
+
+run_options = group(
+    cluster_options,
     click.option(
         "--progress/--no-progress", default=None, help="Show a progress bar [on a terminal]."
     ),

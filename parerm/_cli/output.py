@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +13,8 @@ import pandas as pd
 
 from parerm._estimators.base import ShardedEstimator
 from parerm._text import printable
+
+_NEGATIVE = re.compile(r"-[0-9.,]+([eE][-+]?[0-9]+)?")
 
 
 def print_json(document: Any) -> None:
@@ -31,7 +34,7 @@ def inert(cell: Any) -> Any:
     """Text that neither a spreadsheet nor a terminal will act on."""
     if not isinstance(cell, str):
         return cell
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@"))
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not _NEGATIVE.fullmatch(cell)
     return "'" * is_formula + printable(cell)
 
 

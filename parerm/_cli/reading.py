@@ -24,7 +24,7 @@ def _as_object(_: click.Context, __: click.Parameter, text: str | None) -> Any:
     except ValueError:
         value = text
     if not isinstance(value, dict | None):
-        raise click.BadParameter('expected a JSON object, such as \'{"anon": true}\'.')
+        raise click.BadParameter("expected a JSON object, such as '{\"anon\": true}'.")
     return value
 
 
@@ -75,7 +75,8 @@ def open_files(files: Sequence[str], flags: Mapping[str, Any]) -> FileTable:
     return table
 
 
-def refuse_overwriting(output: str | None, inputs: Sequence[str]) -> None:
+def refuse_overwriting(output: str | None, table: Any, *others: str) -> None:
+    inputs = [*table._paths, *others]
     if output is None or not os.path.isfile(output):
         return
     if any(os.path.isfile(path) and os.path.samefile(path, output) for path in inputs):

@@ -86,7 +86,7 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
 
     with session(), ExitStack() as stack:
         predictor, table = _predictor(model, flags), open_files(files, flags)
-        refuse_overwriting(flags["output"], [model, *table._paths])
+        refuse_overwriting(flags["output"], table, model)
         sink = stack.enter_context(open_sink(flags["output"]))
         n_rows = n_incomplete = 0
         keep = tuple(dict.fromkeys(flags["keep"] or ()))

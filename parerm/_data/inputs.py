@@ -164,27 +164,27 @@ def _refuse_repeated(columns: Sequence[str]) -> None:
         raise ValueError(f"X has several columns named {listed(repeated)}. Rename them.")
 
 
-class _Files(Input):
+class FileInput(Input):
     is_lazy = True
 
     def __init__(self, table: FileTable) -> None:
-        self._table, self.columns = table, table.columns
+        self.files, self.columns = table, table.columns
 
     def kind(self, name: str) -> Kind:
-        return self._table.kinds[name]
+        return self.files.kinds[name]
 
     def level_order(self, name: str) -> Sequence[Any] | None:
-        return self._table.levels.get(name)
+        return self.files.levels.get(name)
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
-        return self._table.unsuitable(names)
+        return self.files.unsuitable(names)
 
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
-        pieces = [defer(Task(_read_piece, piece)) for piece in self._table.pieces(names)]
+        pieces = [defer(Task(read_piece, piece)) for piece in self.files.pieces(names)]
         return Stream(pieces, None, is_lazy=True)
 
 
-def _read_piece(piece: Piece) -> Located:
+def read_piece(piece: Piece) -> Located:
     frame = piece.load()
     return Located(frame, Task(_locate_in_file, piece, frame.index))
 
@@ -195,7 +195,7 @@ def _locate_in_file(row: int, piece: Piece, positions: Any) -> str:
 
 def open_input(X: Any) -> Input:
     if isinstance(X, FileTable):
-        return _Files(X)
+        return FileInput(X)
     if isinstance(X, pd.DataFrame) or is_dask(X, "dataframe", "DataFrame"):
         return _Frame(X)
     if arrow.is_arrow_table(X):

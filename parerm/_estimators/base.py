@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from parerm._inference.prediction import Predictor
 from parerm._inference.scores import Scores, score
 from parerm._inference.summary import Summary, summarise
 from parerm._inference.table import coefficient_table, covariance_table
+from parerm._storage import save
 from parerm._typing import Array
 from parerm.losses import Loss
 
@@ -124,6 +126,13 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     def summary(self, level: float = 0.95, exponentiate: bool = False) -> Summary:
         """The table with the report and any caveats: text when printed, HTML in a notebook."""
         return summarise(self._model, level, choice("exponentiate", exponentiate, (True, False)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as JSON, for ``parerm.load``. It holds no code and no training rows.
+
+        An existing file is replaced only once the new one is whole.
+        """
+        save(self, path)
 
     @property
     def _predictor(self) -> Predictor:

@@ -48,9 +48,7 @@ class _Ranks:
         return _Ranks.of(*map(np.concatenate, pairs))
 
 
-def assess(
-    predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any
-) -> dict[str, Any]:
+def assess(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> dict[str, Any]:
     """Weighted figures by name. With several classes, a mean is a dict by class."""
     loss, classes = predictor.fitted.loss, predictor.fitted.schema.classes or ()
     with single_blas_thread():
@@ -67,7 +65,9 @@ def assess(
         for key, total in (("predicted_mean", sums.predicted), ("observed_mean", sums.observed)):
             mean = (total / sums.weight).tolist()
             by_class = isinstance(mean, list)
-            figures[key] = dict(zip(map(level_name, classes), mean, strict=True)) if by_class else mean
+            figures[key] = (
+                dict(zip(map(level_name, classes), mean, strict=True)) if by_class else mean
+            )
         if len(classes) == 2:
             is_large = scores.n_rows > MOST_RANKED_ROWS
             figures["auc"] = _auc(engine, float(sums.eta / sums.weight) if is_large else None)

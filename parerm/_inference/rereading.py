@@ -39,6 +39,9 @@ def _are_text(levels: Iterable[str]) -> bool:
     """Whether some level is not the name that a number or a truth value would have."""
     return not all(
         level in ("False", "True")
-        or (is_numeral(level) and level == level_name(int(level) if level.isdecimal() else float(level)))
+        or (
+            is_numeral(level)
+            and level == level_name(int(level) if level.isdecimal() else float(level))
+        )
         for level in levels
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from parerm._shard.sums import Sums
 from parerm._solvers.null import null_loss
 from parerm._typing import Array
 from parerm.losses import Loss
+
+_NO_ROWS = "There are no complete rows with a weight above 0 to score."
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,10 @@ class _Totals(Sums):
     correct: float
 
 
-def scored_rows(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> Engine:
-    """Shards whose only column is the model's linear predictor, from one read of X."""
+def scored_rows(
+    predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any
+) -> tuple[Engine, int]:
+    """Shards whose only column is the model's linear predictor, and the rows dropped."""
     y = predictor.fitted.named.get("y") if y is None else y
     if y is None and predictor.fitted.target is None:
         raise ValueError("Scoring requires y to be passed, but the target y is None.")
@@ -72,19 +77,25 @@ def scored_rows(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset
     meter = Meter()
     runner = reader_for(source, meter)
     task = Task(_scored_shard, source.roles, predictor)
-    shards = runner.keep([runner.defer(task, chunk) for chunk in pair(source, runner)[0]])
-    return Engine(shards, runner, meter)
+    scored = runner.keep([runner.defer(task, chunk) for chunk in pair(source, runner)[0]])
+    if not scored:
+        raise ValueError(_NO_ROWS)
+    shards, dropped = ([runner.defer(Task(getitem, k), both) for both in scored] for k in (0, 1))
+    return Engine(shards, runner, meter), sum(runner.compute(dropped))
 
 
 def score(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> Scores:
-    loss = predictor.fitted.loss
     with single_blas_thread():
-        engine = scored_rows(predictor, X, y, sample_weight, offset)
-        moments = engine.total("scoring", measure)
-        if not moments.n_rows:
-            raise ValueError("There are no complete rows with a weight above 0 to score.")
-        totals = engine.total("scoring", _totals, loss, moments.weight)
-        null = null_loss(engine, loss, moments)
+        engine, _ = scored_rows(predictor, X, y, sample_weight, offset)
+        return scores_of(engine, predictor.fitted.loss)
+
+
+def scores_of(engine: Engine, loss: Loss) -> Scores:
+    moments = engine.total("scoring", measure)
+    if not moments.n_rows:
+        raise ValueError(_NO_ROWS)
+    totals = engine.total("scoring", _totals, loss, moments.weight)
+    null = null_loss(engine, loss, moments)
     return Scores(
         moments.n_rows,
         totals.loss,
@@ -95,11 +106,12 @@ def score(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any)
     )
 
 
-def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> Shard:
+def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> tuple[Shard, int]:
     batch = clean(chunk, roles)
     column = Dense(predictor.linear(batch)[:, None], np.array([1]))
     rows = predictor.fitted.schema.shard(batch, predictor.allow_unseen)
-    return replace(rows, design=Design(len(batch), 2, (column,))).with_weight()
+    n_dropped = 0 if batch.kept is None else len(batch.kept) - len(batch)
+    return replace(rows, design=Design(len(batch), 2, (column,))).with_weight(), n_dropped
 
 
 def scored_predictor(shard: Shard) -> Array:

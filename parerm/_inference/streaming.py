@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from parerm._data.chunks import chunk_of
+from parerm._data.chunks import Chunk
 from parerm._data.columns import level_name
 from parerm._data.files import FileTable, Piece
 from parerm._data.files.kept import kept_columns
@@ -48,7 +48,8 @@ def predicted_tables(
 
     def predict(piece: Piece) -> pa.Table:
         rows = read_piece(piece)
-        means = predict_chunk(chunk_of(rows), source.roles, predictor, predictor.fitted.loss.mean)
+        chunk = Chunk(rows.rows, {}, rows.locate)
+        means = predict_chunk(chunk, source.roles, predictor, predictor.fitted.loss.mean)
         means = means[:, None] if means.ndim == 1 else means[:, -len(names) :]
         columns = [pa.array(column, from_pandas=True) for column in means.T]
         kept = kept_columns(piece, rows.rows, kinds, is_typed)

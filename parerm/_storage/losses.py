@@ -14,7 +14,7 @@ from parerm._text import printable, quoted
 from parerm.losses import Loss
 
 
-def _built_in() -> dict[str, type[Loss]]:
+def _built_in() -> dict[str, Any]:
     found = {name: getattr(losses, name) for name in losses.__all__}
     return {name: c for name, c in found.items() if inspect.isclass(c) and is_dataclass(c)}
 

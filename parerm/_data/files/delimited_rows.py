@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 import pyarrow.csv
@@ -85,6 +85,16 @@ class DelimitedRows:
     start: int
     stop: int
     fill: float
+    held: Block | None = field(default=None, repr=False)  # the rows, if they are at hand
+
+    is_text = True
+
+    def divided(self) -> Iterator[DelimitedRows]:
+        if blocks.can_split(self.source, self.dialect.encoding):
+            yield self
+            return
+        with self.source.unchanged():
+            yield from (replace(self, held=block) for block in self._blocks())
 
     def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
         tables = [self._read_block(block, kinds) for block in self._blocks()]
@@ -112,6 +122,9 @@ class DelimitedRows:
             raise self.source.error(inexact_integers(name)) from None
 
     def _blocks(self) -> Iterator[Block]:
+        if self.held is not None:
+            yield self.held
+            return
         source, dialect = self.source, self.dialect
         found: Iterator[Block]
         if blocks.can_split(source, dialect.encoding):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -24,7 +25,7 @@ def kept_columns(
     if not kinds:
         return {}
     if isinstance(piece, SparsePiece):
-        frame = piece.with_columns(tuple(kinds)).load()
+        frame = replace(piece, columns=tuple(kinds), has_all_features=False).load()
         return {name: pa.chunked_array([frame[name].to_numpy()]) for name in kinds}
     tables = [_read(segment, kinds, is_typed) for segment in piece.segments]
     kept = {name: _joined([table[name] for table in tables]) for name in kinds}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -36,6 +36,13 @@ class Segment(Protocol):
     @property
     def fill(self) -> float:
         """The share of a piece that the rows take up."""
+
+    @property
+    def is_text(self) -> bool:
+        """Whether cells are stored as text, whatever their kind."""
+
+    def divided(self) -> Iterator[Segment]:
+        """The same rows in runs of bounded size, to be taken in order on this machine."""
 
     def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
         """These columns as these kinds. With no columns, the table still has its rows."""

@@ -47,6 +47,11 @@ class ParquetRows:
     fill: float
     strings: frozenset[str]
 
+    is_text = False
+
+    def divided(self) -> Iterator[Segment]:
+        yield self
+
     def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
         if not kinds:
             return rows_only(self.stop - self.start)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import unquote
 
@@ -35,6 +35,13 @@ class _PartitionRows:
     @property
     def fill(self) -> float:
         return self.rows.fill
+
+    @property
+    def is_text(self) -> bool:
+        return self.rows.is_text
+
+    def divided(self) -> Iterator[Segment]:
+        return (_PartitionRows(rows, self.values) for rows in self.rows.divided())
 
     def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
         table = self.rows.read({n: kind for n, kind in kinds.items() if n not in self.values})

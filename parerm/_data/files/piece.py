@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -56,6 +56,12 @@ class Piece:
             if isinstance(levels := kept[name].array, pd.Categorical):
                 kept.isetitem(self.columns.index(name), _without_unused_levels(levels))
         return kept
+
+    def divided(self) -> Iterator[Piece]:
+        """The same rows in pieces of bounded size, even from a file that cannot be split."""
+        if len(self.segments) != 1:
+            return iter([self])
+        return (replace(self, segments=(part,)) for part in self.segments[0].divided())
 
     def load_sparse(self) -> tuple[sparse.csr_array, NDArray[np.float64]]:
         """The features and the labels. Only for LIBSVM files."""

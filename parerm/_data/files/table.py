@@ -80,6 +80,10 @@ class FileTable:
         return {name: order for name, order in self._schema.levels.items() if name in self.kinds}
 
     @property
+    def _paths(self) -> list[str]:
+        return [file.source.path for file in self._files]
+
+    @property
     def is_sparse(self) -> bool:
         return False
 
@@ -154,6 +158,10 @@ class SparseTable(FileTable):
     @cached_property
     def _schema(self) -> Schema:
         return Schema(dict.fromkeys([LABEL, *(f"x{j}" for j in range(self._width))], "number"))
+
+    @property
+    def _paths(self) -> list[str]:
+        return [rows.source.path for rows in self._rows]
 
     @property
     def is_sparse(self) -> bool:

@@ -129,7 +129,8 @@ class Formula:
 def _skeleton(text: str, tokens: Sequence[Token]) -> tuple[tuple[Variable, ...], str]:
     """The variables, and the right-hand side with a stand-in for each."""
     variables: dict[tuple[str, ...], tuple[str, Variable]] = {}
-    pieces, position = [], 0
+    pieces: list[str] = []
+    position = 0
     while position < len(tokens):
         token, end = tokens[position], call_end(tokens, position)
         if token[0] == "{":

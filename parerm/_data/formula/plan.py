@@ -100,7 +100,7 @@ class Plan:
             for name, value in (target | offsets | inputs).items()
         }
         derived = Chunk(pd.DataFrame(values, index=table.index, copy=False), {}, locate)
-        named = {"y": name for name in target}
+        named = {} if self.response is None else {"y": self.response.name}
         strict = replace(
             self.batch_roles(roles), named=named, drop_missing=False, check_features=True
         )

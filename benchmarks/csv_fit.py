@@ -1,0 +1,79 @@
+"""Time a whole logistic fit of a CSV file, standard errors included, against pyarrow's parse.
+
+python -m benchmarks.csv_fit [--megabytes 2000] [--file PATH] [--repeats 3]
+
+Both sides use every core and read from the page cache. The fit may take twice as long at most.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+from scipy import special
+
+from parerm import GLM, read
+
+TARGET_RATIO = 2.0
+N_NUMBERS, N_LEVELS, BLOCK_ROWS = 18, 20, 100_000
+
+
+def write(path: Path, megabytes: int) -> None:
+    """Correlated numbers of mixed scale, a text factor and a target. No row is repeated."""
+    rng, positions = np.random.default_rng(0), np.arange(N_NUMBERS)
+    mixing = np.linalg.cholesky(0.7 ** np.abs(positions[:, None] - positions)).T
+    slopes, effects = rng.normal(0, 0.3, N_NUMBERS), rng.normal(0, 0.5, N_LEVELS)
+    scales, means = np.logspace(-1, 1, N_NUMBERS), rng.normal(0, 2, N_NUMBERS)
+    levels = pa.array([f"level {k}" for k in range(N_LEVELS)])
+    options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
+    names = [*(f"x{j}" for j in positions), "level", "y"]
+    with path.open("wb") as file:
+        file.write(f"{','.join(names)}\n".encode())
+        while file.tell() < megabytes * 10**6:
+            standard = rng.standard_normal((BLOCK_ROWS, N_NUMBERS)) @ mixing
+            codes = rng.integers(N_LEVELS, size=BLOCK_ROWS)
+            y = rng.random(BLOCK_ROWS) < special.expit(standard @ slopes + effects[codes])
+            numbers = (standard * scales + means).round(6)
+            block = pa.table([*numbers.T, levels.take(codes), y.astype(np.int8)], names=names)
+            pyarrow.csv.write_csv(block, file, options)
+
+
+def compare(path: Path, repeats: int) -> float:
+    parses, fits = [], []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        n_rows = pyarrow.csv.read_csv(path).num_rows
+        parses.append(time.perf_counter() - start)
+        start = time.perf_counter()
+        report = GLM("binomial").fit(read(path), "y").report_
+        fits.append(time.perf_counter() - start)
+        assert report.converged
+        assert report.n_rows == n_rows
+    print(f"{path.stat().st_size / 1e9:.2f} GB, {n_rows:,} rows, {pa.cpu_count()} cores")
+    for name, seconds in (("pyarrow's parse", parses), ("parerm's fit", fits)):
+        print(f"{name:16} {min(seconds):.2f} s  (all: {', '.join(f'{s:.2f}' for s in seconds)})")
+    print(f"ratio {min(fits) / min(parses):.2f}; distance {report.distance:.2g}")
+    return min(fits) / min(parses)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=2000)
+    parser.add_argument("--file", type=Path, help="keep the data here, and use it if it exists")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = arguments.file or Path(folder, "rows.csv")
+        if not path.exists():
+            write(path, arguments.megabytes)
+        sys.exit(compare(path, arguments.repeats) > TARGET_RATIO)
+
+
+if __name__ == "__main__":
+    main()
