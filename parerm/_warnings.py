@@ -3,6 +3,11 @@
 import inspect
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_is_silent = ContextVar("is_silent", default=False)
 
 
 class AveragingWarning(UserWarning):
@@ -17,8 +22,20 @@ class SeparationWarning(UserWarning):
     """Some terms predict their rows perfectly, and have no finite estimate."""
 
 
+@contextmanager
+def silence() -> Iterator[None]:
+    """Drop this thread's warnings. ``warnings.catch_warnings`` would drop every thread's."""
+    token = _is_silent.set(True)
+    try:
+        yield
+    finally:
+        _is_silent.reset(token)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Raise a warning that points at the user's own line of code."""
+    if _is_silent.get():
+        return
     package = os.path.dirname(__file__) + os.sep
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package):

@@ -47,6 +47,8 @@ column_options = group(
     click.option("--offset", metavar="COLUMN", help="A fixed addition to the linear predictor."),
 )
 
+_CACHE = {"auto": "auto", "always": True, "never": False}
+
 # Each of these is passed to GLM under its own name, unless it is left at None.
 model_options = group(
     click.option("--family", metavar="NAME", help="gaussian (the default) or binomial."),
@@ -85,6 +87,12 @@ model_options = group(
     ),
     click.option("--cov-type", metavar="TYPE", help="auto (the default), HC0 or none."),
     click.option("--shuffle/--no-shuffle", default=None, help="Deal rows to shards at random."),
+    click.option(
+        "--cache",
+        type=click.Choice(list(_CACHE)),
+        callback=lambda _context, _option, word: _CACHE.get(word),
+        help="Hold the rows in memory, or read them in every round [auto: if they fit].",
+    ),
     click.option("--seed", "--random-state", "random_state", type=int, help="The seed [0]."),
     click.option("--tol", type=float, help="The distance to reach, in standard errors [0.01]."),
     click.option("--max-iter", type=int, help="The limit on global updates [100]."),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -25,13 +25,31 @@ class Chunk:
     locate: Locate
 
 
-def pair(source: Source, runner: Runner) -> tuple[list[Any], list[int] | None]:
-    """References to a chunk for each piece of X, and their lengths if those are known."""
+class UnevenPiecesError(ValueError):
+    """A piece of X and the piece of a vector beside it differ in length."""
+
+
+Hold = Callable[[Sequence[Any]], list[Any]]
+
+
+def pair(
+    source: Source, runner: Runner, hold: Hold = list, *, trust: bool = False
+) -> tuple[list[Any], list[int] | None]:
+    """References to a chunk for each piece of X, and their lengths if those are known.
+
+    Pieces of unknown length are read to measure them, after ``hold`` has had the chance to keep
+    them. ``trust`` spares that read where every argument has as many pieces as X: should one
+    not match after all, its chunk raises ``UnevenPiecesError``.
+    """
     features, vectors = source.streams()
-    if vectors:
-        features, *measured = _with_lengths([features, *vectors.values()], runner)
-        vectors = dict(zip(vectors, measured, strict=True))
-    own_rows = [_recut(role, stream, features, runner) for role, stream in vectors.items()]
+    streams = [features, *vectors.values()]
+    is_unknown = any(stream.lengths is None for stream in streams)
+    is_alike = all(s.is_lazy and len(s.pieces) == len(features.pieces) for s in streams)
+    if not vectors or (trust and is_unknown and is_alike):
+        own_rows = [stream.pieces for stream in vectors.values()]
+    else:
+        features, *measured = _with_lengths(streams, runner, hold) if is_unknown else streams
+        own_rows = [_recut(*own, features, runner) for own in zip(vectors, measured, strict=True)]
     chunks = []
     for position, piece in enumerate(features.pieces):
         task = Task(_join, tuple(vectors), position if features.is_lazy else None)
@@ -54,11 +72,9 @@ def overlaps(lengths: Sequence[int], wanted: Sequence[int]) -> Iterator[list[tup
         ]
 
 
-def _with_lengths(streams: list[Stream], runner: Runner) -> list[Stream]:
-    if all(stream.lengths is not None for stream in streams):
-        return streams
+def _with_lengths(streams: list[Stream], runner: Runner, hold: Hold) -> list[Stream]:
     # Computed in one graph, so that what the inputs share is computed once, in one row order.
-    held = runner.keep([piece for s in streams if s.is_lazy for piece in s.pieces])
+    held = hold([piece for s in streams if s.is_lazy for piece in s.pieces])
     counts = runner.compute([runner.defer(Task(_length), piece) for piece in held])
     measured, start = [], 0
     for stream in streams:
@@ -110,7 +126,7 @@ def _join(*arguments: Any) -> Chunk:
         return Chunk(piece.rows, vectors, piece.locate)
     for role, vector in vectors.items():
         if vector.shape[0] != piece.shape[0]:
-            raise ValueError(
+            raise UnevenPiecesError(
                 f"Partition {position} has {piece.shape[0]:,} rows of X but {len(vector):,} of "
                 f"{role}: the chunk sizes that the Dask arrays declare are wrong."
             )

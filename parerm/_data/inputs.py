@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from dask.sizeof import sizeof
 from scipy import sparse
 
 from parerm._data.columns import Kind, Locate, kind_of
 from parerm._data.files import FileTable, Piece
-from parerm._data.tasks import Task, defer
+from parerm._data.tasks import Deferred, Task
 from parerm._text import listed
 
 
@@ -40,12 +41,16 @@ class Located:
     locate: Locate
     label: Any = field(default=None)  # the target, where the format keeps it beside the rows
 
+    def __sizeof__(self) -> int:
+        return int(sizeof(self.rows))
+
 
 class Input(ABC):
     columns: tuple[str, ...]
     is_table = True
     is_lazy = False
     has_names = True
+    notices_changes = False  # whether a read fails by itself once the data has changed
 
     def kind(self, name: str) -> Kind:
         return "number"
@@ -57,6 +62,10 @@ class Input(ABC):
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
         """Columns that should not become features unless asked for, with the reason."""
         return {}
+
+    def estimate_bytes(self, names: Sequence[str]) -> float | None:
+        """The size of these columns in memory, if that can be told without reading them."""
+        return None
 
     @abstractmethod
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
@@ -84,6 +93,9 @@ class _Array(Input):
             raise TypeError(f"X must hold numbers, not {array.dtype}. Convert it first.")
         self._array, self.is_lazy = array, is_dask(array, "array", "Array")
         self.columns = tuple([f"x{j}" for j in range(array.shape[1])])
+
+    def estimate_bytes(self, names: Sequence[str]) -> float | None:
+        return None if np.isnan(self._array.shape[0]) else float(self._array.nbytes)
 
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
         return array_stream(self._array, is_paired=is_paired)
@@ -119,7 +131,7 @@ class _Frame(Input):
 
 
 class _Files(Input):
-    is_lazy = True
+    is_lazy = notices_changes = True
 
     def __init__(self, table: FileTable) -> None:
         self._table, self.columns = table, table.columns
@@ -133,8 +145,11 @@ class _Files(Input):
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
         return self._table.unsuitable(names)
 
+    def estimate_bytes(self, names: Sequence[str]) -> float | None:
+        return self._table.n_bytes * len(names) / len(self.columns)
+
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
-        pieces = [defer(Task(_read_piece, piece)) for piece in self._table.pieces(names)]
+        pieces = [Deferred(Task(_read_piece, piece)) for piece in self._table.pieces(names)]
         return Stream(pieces, None, is_lazy=True)
 
 

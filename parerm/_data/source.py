@@ -52,16 +52,20 @@ class Source:
     def is_lazy(self) -> bool:
         return self.table.is_lazy
 
+    @property
+    def column_names(self) -> list[str]:
+        """The columns of X that are read."""
+        return list(dict.fromkeys([*self.roles.features, *self.roles.named.values()]))
+
     def streams(self) -> tuple[Stream, dict[str, Stream]]:
         is_paired = any(_is_lazy(vector) for vector in self.vectors.values())
-        names = dict.fromkeys([*self.roles.features, *self.roles.named.values()])
         vectors = {
             role: frame_stream(vector, is_paired=True)
             if is_dask(vector, "dataframe", "Series")
             else array_stream(vector, is_paired=True)
             for role, vector in self.vectors.items()
         }
-        return self.table.stream(list(names), is_paired=is_paired), vectors
+        return self.table.stream(self.column_names, is_paired=is_paired), vectors
 
 
 def split_arguments(

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -29,6 +29,12 @@ class Layout:
     shuffle: bool
     seed: int
     for_averaging: bool
+    cache: bool | Literal["auto"] = "auto"
+
+    @property
+    def recuts(self) -> bool:
+        """Whether the shards of lazy input are other than its pieces."""
+        return self.shuffle or self.n_shards is not None
 
 
 def count_shards(rows: Shard, layout: Layout) -> int:

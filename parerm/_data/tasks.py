@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
-
-import dask
 
 
 class Task:
@@ -16,27 +13,57 @@ class Task:
     """
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._function, self._arguments = function, arguments
+        self.function, self.arguments = function, arguments
 
     def __call__(self, *inputs: Any) -> Any:
-        return self._function(*inputs, *self._arguments)
+        return self.function(*inputs, *self.arguments)
 
     @property
     def name(self) -> str:
         """What Dask's dashboard calls it."""
-        if self._arguments and isinstance(self._arguments[0], Task):
-            return self._arguments[0].name
-        return getattr(self._function, "__name__", "task").strip("_")
+        if self.arguments and isinstance(self.arguments[0], Task):
+            return self.arguments[0].name
+        return getattr(self.function, "__name__", "task").strip("_").replace("_", "-")
 
 
-def defer(task: Task, *inputs: Any) -> Any:
-    """The task as a ``dask.delayed`` value, under a key of its own."""
-    key = f"parerm-{task.name}-{uuid.uuid4().hex}"
-    return dask.delayed(task, name=key, traverse=False)(*inputs, dask_key_name=key)
+class Deferred:
+    """The result of a task on other references, computed anew whenever it is asked for."""
+
+    __slots__ = ("inputs", "task")
+
+    def __init__(self, task: Task, *inputs: Any) -> None:
+        self.task, self.inputs = task, inputs
+
+
+class Held:
+    """A value in memory: ``handle`` is the value itself, or a future if it lies on a worker."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+
+def ancestry(references: Sequence[Any]) -> Iterator[Any]:
+    """These references and all that they are computed from, each once."""
+    seen: set[int] = set()
+    stack = list(reversed(references))
+    while stack:
+        reference = stack.pop()
+        if id(reference) not in seen:
+            seen.add(id(reference))
+            yield reference
+            if isinstance(reference, Deferred):
+                stack += reversed(reference.inputs)
+
+
+class NoRoomError(Exception):
+    """The values that were to be kept would take too much memory."""
 
 
 class Runner(Protocol):
-    """Runs tasks. A reference stands for a value that may lie on a worker, or not exist yet."""
+    """Runs tasks. A reference stands for a value that may lie on a worker, or not exist yet.
+
+    On Dask it is a ``Deferred``, a ``Held``, or a delayed partition of the user's collection.
+    """
 
     def defer(self, task: Task, *inputs: Any) -> Any:
         """A reference to the result of the task on the referenced inputs."""
@@ -44,8 +71,17 @@ class Runner(Protocol):
     def place(self, items: Sequence[Any]) -> list[Any]:
         """References to values that are in this process's memory."""
 
-    def keep(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
-        """References to the same values, computed once and held."""
+    def keep(
+        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_room: bool = False
+    ) -> list[Any]:
+        """References to the same values, computed once and held.
+
+        With ``if_room``, raises ``NoRoomError`` as soon as the first of them show that all
+        would not fit.
+        """
 
     def compute(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
         """The values. Each watched reference moves the progress bar when it is done."""
+
+    def has_room(self, n_bytes: float) -> bool:
+        """Whether this much may be kept, leaving enough memory to work in."""

@@ -1,20 +1,28 @@
-"""From a source to shards that are ready for rounds."""
+"""From a source to shards that are ready for rounds: cached if they fit, or else re-read."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
 
 from parerm._data.batch import clean
-from parerm._data.census import Census, take_census
-from parerm._data.chunks import pair
+from parerm._data.census import Census, Tally, tally
+from parerm._data.chunks import UnevenPiecesError, pair
 from parerm._data.coding import Coding, decide_schema
 from parerm._data.schema import Schema
 from parerm._data.source import Source
 from parerm._data.split import Layout, split_in_memory, split_lazily
-from parerm._data.tasks import Runner, Task
+from parerm._data.tasks import NoRoomError, Runner, Task
 from parerm._engine.meter import Meter
-from parerm._engine.runners import DaskRunner, InlineRunner, choose_runner
-from parerm._engine.shards import Engine
+from parerm._engine.rereading import Rereader
+from parerm._engine.runners import InlineRunner, choose_runner
+from parerm._engine.scan import scan
+from parerm._engine.shards import Engine, add_up, partial_sums, sum_of
+from parerm._warnings import silence
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,35 +34,145 @@ class Dataset:
 
 def reader_for(source: Source, meter: Meter) -> Runner:
     """Lazy input is read by Dask; input in memory is read where it is."""
-    return DaskRunner(meter) if source.is_lazy else InlineRunner(meter)
+    return choose_runner(meter) if source.is_lazy else InlineRunner(meter)
 
 
-def load(source: Source, coding: Coding, layout: Layout, meter: Meter) -> Dataset:
-    runner = reader_for(source, meter)
-    chunks, _ = pair(source, runner)
-    if source.is_lazy:
-        meter.start_round("reading", len(chunks))
-    meter.data_reads += 1
-    batches = [runner.defer(Task(clean, source.roles), chunk) for chunk in chunks]
-    batches = runner.keep(batches, watched=batches)
-    del chunks
-    count = Task(take_census, source.roles.target_is_labels)
-    counts = runner.compute([runner.defer(count, batch) for batch in batches])
-    census = Census.merge(counts)
-    schema = decide_schema(source, census, coding)
-    pieces = [runner.defer(Task(schema.shard), batch) for batch in batches]
-    if source.is_lazy:
-        shards = runner.keep(split_lazily(pieces, [c.n_rows for c in counts], layout, runner))
-    else:
-        shards = split_in_memory(pieces[0], layout)
-        runner = choose_runner(meter, single_task=len(shards) == 1)
-        shards = runner.place(shards)
-    return Dataset(Engine(shards, runner, meter), schema, census)
+def load(
+    source: Source,
+    coding: Coding,
+    layout: Layout,
+    meter: Meter,
+    first_round: Callable[[Engine, Schema], T],
+) -> tuple[Dataset, T]:
+    """The shards, and the result of a first round over them.
+
+    Uncached, the census shares that round's read, and the round is repeated in the rare case
+    that the census changes the schema.
+    """
+    loader = _Loader(source, coding, layout, meter, reader_for(source, meter), first_round)
+    if not source.is_lazy:
+        return loader.in_memory()
+    # A shuffle needs all rows at once, so reading them again would save no memory.
+    if layout.cache is True or (layout.cache == "auto" and layout.shuffle):
+        return loader.cached(if_room=False)
+    size = source.table.estimate_bytes(source.column_names)
+    if layout.cache == "auto" and (size is None or loader.runner.has_room(size)):
+        with suppress(NoRoomError):
+            return loader.cached(if_room=True)
+    with suppress(UnevenPiecesError):
+        return loader.uncached(trust_pieces=True)
+    return loader.uncached(trust_pieces=False)
+
+
+@dataclass(frozen=True)
+class _Loader(Generic[T]):
+    source: Source
+    coding: Coding
+    layout: Layout
+    meter: Meter
+    runner: Runner
+    first_round: Callable[[Engine, Schema], T]
+
+    def in_memory(self) -> tuple[Dataset, T]:
+        (batch,) = self._batches(pair(self.source, self.runner)[0])
+        census = tally(batch, self.source.roles.target_is_labels).census
+        schema = decide_schema(self.source, census, self.coding)
+        shards = split_in_memory(schema.shard(batch), self.layout)
+        is_cached = self.layout.cache is not False
+        runner = choose_runner(self.meter, single_task=len(shards) == 1 and is_cached)
+        placed = runner.place(shards)
+        if is_cached:
+            self.meter.data_reads += 1
+        else:
+            runner = Rereader(runner, self.meter, placed, compare=False)
+        return self._start(Engine(placed, runner, self.meter, is_cached=is_cached), schema, census)
+
+    def cached(self, *, if_room: bool) -> tuple[Dataset, T]:
+        runner = self.runner
+        chunks, _ = pair(self.source, runner, lambda pieces: runner.keep(pieces, if_room=if_room))
+        self.meter.start_round("reading", len(chunks))
+        batches = self._batches(chunks)
+        del chunks
+        batches = runner.keep(batches, watched=batches, if_room=if_room)
+        self.meter.data_reads += 1
+        found: Tally = sum_of(*runner.compute(partial_sums(self._tallies(batches), runner)))
+        schema = decide_schema(self.source, found.census, self.coding)
+        shards = runner.keep(self._shards(batches, schema, found.lengths))
+        del batches
+        return self._start(Engine(shards, runner, self.meter), schema, found.census)
+
+    def uncached(self, *, trust_pieces: bool) -> tuple[Dataset, T]:
+        chunks, lengths = pair(self.source, self.runner, self._count_read, trust=trust_pieces)
+        batches = self._batches(chunks)
+        guess = self._guess(len(chunks), lengths)
+        if guess is None:
+            self.meter.start_round("counting", len(batches))
+            found: Tally = add_up(self._count_read(self._tallies(batches)), self.runner)
+            schema = decide_schema(self.source, found.census, self.coding)
+        else:
+            engine, rereader = self._rereading(batches, *guess)
+            rereader.riders = partial_sums(self._tallies(batches), self.runner)
+            result = self.first_round(engine, guess[0])
+            found = sum_of(*rereader.rider_values)
+            schema = decide_schema(self.source, found.census, self.coding)
+            has_gaps = not all(found.lengths)
+            if schema == guess[0] and (guess[1] == found.lengths or not self.layout.recuts):
+                if has_gaps and not self.layout.recuts:
+                    engine = self._rereading(batches, schema, found.lengths)[0]
+                return Dataset(engine, schema, found.census), result
+        return self._start(self._rereading(batches, schema, found.lengths)[0], schema, found.census)
+
+    def _guess(
+        self, n_pieces: int, lengths: Sequence[int] | None
+    ) -> tuple[Schema, tuple[int, ...]] | None:
+        """The schema and the pieces' lengths, as far as a scan of a few columns tells them."""
+        needs_lengths = self.layout.recuts and lengths is None
+        try:
+            found = scan(self.source, self.runner, self.meter, needs_lengths=needs_lengths)
+            if found is None or (needs_lengths and len(found.lengths) != n_pieces):
+                return None
+            with silence():
+                schema = decide_schema(self.source, found.census, self.coding)
+        except ValueError:
+            # The fault may lie in rows that will be dropped. If not, a full read finds it again.
+            return None
+        if not self.layout.recuts:
+            return schema, (1,) * n_pieces
+        lengths = found.lengths if len(found.lengths) == n_pieces else lengths
+        return (schema, tuple(lengths)) if lengths and any(lengths) else None
+
+    def _rereading(
+        self, batches: list[Any], schema: Schema, lengths: Sequence[int]
+    ) -> tuple[Engine, Rereader]:
+        shards = self._shards(batches, schema, lengths)
+        runner = Rereader(self.runner, self.meter, shards, not self.source.table.notices_changes)
+        return Engine(shards, runner, self.meter, is_cached=False), runner
+
+    def _count_read(self, references: Sequence[Any]) -> list[Any]:
+        self.meter.data_reads += 1
+        return list(references)
+
+    def _batches(self, chunks: list[Any]) -> list[Any]:
+        task = Task(clean, self.source.roles)
+        return [self.runner.defer(task, chunk) for chunk in chunks]
+
+    def _tallies(self, batches: list[Any]) -> list[Any]:
+        task = Task(tally, self.source.roles.target_is_labels)
+        return [self.runner.defer(task, batch) for batch in batches]
+
+    def _shards(self, batches: list[Any], schema: Schema, lengths: Sequence[int]) -> list[Any]:
+        task = Task(schema.shard)
+        pieces = [self.runner.defer(task, batch) for batch in batches]
+        return split_lazily(pieces, lengths, self.layout, self.runner)
+
+    def _start(self, engine: Engine, schema: Schema, census: Census) -> tuple[Dataset, T]:
+        return Dataset(engine, schema, census), self.first_round(engine, schema)
 
 
 def check_features(source: Source) -> None:
     """Read the source again, and raise the error for a value that is not finite, if any is."""
-    runner = reader_for(source, Meter())
-    check = Task(clean, replace(source.roles, check_features=True))
-    chunks, _ = pair(source, runner)
-    runner.compute([runner.defer(Task(len), runner.defer(check, chunk)) for chunk in chunks])
+    with Meter() as meter:
+        runner = reader_for(source, meter)
+        check = Task(clean, replace(source.roles, check_features=True))
+        chunks, _ = pair(source, runner)
+        runner.compute([runner.defer(Task(len), runner.defer(check, chunk)) for chunk in chunks])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from rich import progress
 from rich.console import Console
@@ -13,16 +13,28 @@ from parerm._typing import Array
 
 
 class Meter:
-    """Counts rounds, reads and bytes as they happen."""
+    """Counts rounds, reads and bytes as they happen.
+
+    Attributes
+    ----------
+    at_close : what to undo when the work ends, well or badly, such as data on the workers
+    """
 
     def __init__(self, bar: progress.Progress | None = None) -> None:
         self.rounds = 0
         self.data_reads = 0
         self.bytes_sent = 0
         self._started = time.perf_counter()
+        self.at_close = ExitStack()
         self._bar = bar
         if bar is not None:
             self._task = bar.add_task("Starting", total=None, status="")
+
+    def __enter__(self) -> Meter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.at_close.close()
 
     @property
     def seconds(self) -> float:
@@ -51,7 +63,8 @@ class Meter:
 @contextmanager
 def metered(show: bool) -> Iterator[Meter]:
     if not show:
-        yield Meter()
+        with Meter() as meter:
+            yield meter
         return
     columns = (
         progress.TextColumn("{task.description:<26}"),
@@ -62,7 +75,6 @@ def metered(show: bool) -> Iterator[Meter]:
     console = Console(stderr=True)
     # Where the bar cannot redraw itself, its last state is left as one line.
     redraws = console.is_terminal or console.is_jupyter
-    with progress.Progress(
-        *columns, console=console, transient=redraws, redirect_stdout=False
-    ) as bar:
-        yield Meter(bar)
+    bar = progress.Progress(*columns, console=console, transient=redraws, redirect_stdout=False)
+    with bar, Meter(bar) as meter:
+        yield meter

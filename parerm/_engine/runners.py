@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import dask
+from dask import threaded
+from dask.sizeof import sizeof
 
-from parerm._data.tasks import Runner, Task, defer
+from parerm._data.graph import build_graph
+from parerm._data.tasks import Deferred, Held, NoRoomError, Runner, Task
 from parerm._engine.meter import Meter
-from parerm._engine.threads import single_blas_thread
+from parerm._engine.room import machine_has_room, projected
+from parerm._engine.threads import run_limited
 
 
 class InlineRunner:
@@ -26,7 +28,9 @@ class InlineRunner:
     def place(self, items: Sequence[Any]) -> list[Any]:
         return list(items)
 
-    def keep(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
+    def keep(
+        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_room: bool = False
+    ) -> list[Any]:
         return list(references)
 
     def compute(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
@@ -34,55 +38,50 @@ class InlineRunner:
             self._meter.task_done()
         return list(references)
 
+    def has_room(self, n_bytes: float) -> bool:
+        return machine_has_room(n_bytes)
 
-class DaskRunner:
-    """The current ``distributed.Client`` if there is one, and otherwise Dask's threads."""
+
+class ThreadRunner:
+    """Dask's threads in this process."""
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self.client = current_client()
 
     def defer(self, task: Task, *inputs: Any) -> Any:
-        return defer(Task(_run_limited, task), *inputs)
+        return Deferred(Task(run_limited, task), *inputs)
 
     def place(self, items: Sequence[Any]) -> list[Any]:
-        if self.client is None:
-            return [
-                dask.delayed(item, name=f"parerm-rows-{uuid.uuid4().hex}", traverse=False)
-                for item in items
-            ]
-        return list(self.client.scatter(list(items), hash=False))
+        return [Held(item) for item in items]
 
-    def keep(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
-        self._follow(watched)
-        return list(dask.persist(*references, **self._options(watched)))
+    def keep(
+        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_room: bool = False
+    ) -> list[Any]:
+        return self.place(self._run(references, watched, if_room))
 
     def compute(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
-        self._follow(watched)
-        return list(dask.compute(*references, **self._options(watched)))
+        return self._run(references, watched, if_room=False)
 
-    def _follow(self, watched: Sequence[Any]) -> None:
-        if self.client is not None and self._meter.is_shown and watched:
-            for future in self.client.compute(list(watched), optimize_graph=False):
-                future.add_done_callback(lambda _: self._meter.task_done())
+    def has_room(self, n_bytes: float) -> bool:
+        return machine_has_room(n_bytes)
 
-    def _options(self, watched: Sequence[Any]) -> dict[str, Any]:
-        options: dict[str, Any] = {"optimize_graph": False, "scheduler": self.client or "threads"}
-        if self.client is None and self._meter.is_shown:
-            keys = {getattr(reference, "key", None) for reference in watched}
+    def _run(self, references: Sequence[Any], watched: Sequence[Any], if_room: bool) -> list[Any]:
+        count = len(references)
+        graph, keys = build_graph([*references, *(watched if self._meter.is_shown else ())])
+        shown, weighed = set(keys[count:]), set(keys[:count] if if_room else ())
+        sizes: list[int] = []
 
-            def after_task(key: Any, *_: Any) -> None:
-                if key in keys:
-                    self._meter.task_done()
+        def after_task(key: Any, result: Any, *_: Any) -> None:
+            if key in shown:
+                self._meter.task_done()
+            if key in weighed:
+                sizes.append(sizeof(result))
+                if not self.has_room(projected(sizes, count)):
+                    raise NoRoomError
 
-            options["callbacks"] = [(None, None, None, after_task, None)]
-        return options
-
-
-def _run_limited(*arguments: Any) -> Any:
-    task: Callable[..., Any] = arguments[-1]
-    with single_blas_thread():
-        return task(*arguments[:-1])
+        # Without callbacks of ours, any that the user has registered with Dask are called.
+        callbacks = [(None, None, None, after_task, None)] if shown or weighed else None
+        return list(threaded.get(graph, keys[:count], callbacks=callbacks))
 
 
 def current_client() -> Any:
@@ -96,7 +95,11 @@ def current_client() -> Any:
         return None
 
 
-def choose_runner(meter: Meter, *, single_task: bool) -> Runner:
-    """Dask, unless a round is one task that would run in this process anyway."""
-    runner = DaskRunner(meter)
-    return InlineRunner(meter) if single_task and runner.client is None else runner
+def choose_runner(meter: Meter, *, single_task: bool = False) -> Runner:
+    """The current client, or else Dask's threads, unless a round is one task and needs none."""
+    client = current_client()
+    if client is None:
+        return InlineRunner(meter) if single_task else ThreadRunner(meter)
+    from parerm._engine.cluster import ClusterRunner
+
+    return ClusterRunner(client, meter)

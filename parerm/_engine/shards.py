@@ -20,20 +20,20 @@ _FAN_IN = 8
 
 
 class Engine:
-    """The shards of one fit, wherever they are."""
+    """The shards of one fit, wherever they are. Unless they are cached, each round is a read."""
 
     def __init__(
-        self,
-        shards: Sequence[Any],
-        runner: Runner,
-        meter: Meter,
-        view: Callable[[Shard], Shard] | None = None,
+        self, shards: Sequence[Any], runner: Runner, meter: Meter, *, is_cached: bool = True
     ) -> None:
-        self._shards, self._runner, self.meter, self._view = list(shards), runner, meter, view
+        self._shards, self._runner, self.meter = list(shards), runner, meter
+        self.is_cached = is_cached
+        self._view: Callable[[Shard], Shard] | None = None
 
     def through(self, view: Callable[[Shard], Shard]) -> Engine:
         """The same shards, each seen through a cheap function."""
-        return Engine(self._shards, self._runner, self.meter, view)
+        engine = Engine(self._shards, self._runner, self.meter, is_cached=self.is_cached)
+        engine._view = view
+        return engine
 
     def _task(self, function: Callable[..., Any], *arguments: Any) -> Task:
         task = Task(function, *arguments)
@@ -48,16 +48,16 @@ class Engine:
     def n_shards(self) -> int:
         return len(self._shards)
 
-    def total(self, label: str, function: Callable[..., T], *arguments: Any) -> T:
-        """The sum of ``function(shard, *arguments)`` over the shards."""
-        task = self._task(function, *arguments)
-        level = leaves = [self._runner.defer(task, shard) for shard in self._shards]
-        while len(level) > _FAN_IN:
-            groups = (level[k : k + _FAN_IN] for k in range(0, len(level), _FAN_IN))
-            level = [self._runner.defer(Task(_add), *group) for group in groups]
-        self.meter.start_round(label, self.n_shards)
-        total: T = _add(*self._runner.compute(level, leaves))
-        self.meter.bytes_sent += self.n_shards * count_bytes((arguments, total))
+    def total(
+        self,
+        label: str,
+        function: Callable[..., T],
+        *arguments: Any,
+        each: Sequence[Any] | None = None,
+    ) -> T:
+        """The sum over the shards of what ``gather`` would list."""
+        total: T = add_up(self._start(label, function, arguments, each), self._runner)
+        self.meter.bytes_sent += self.n_shards * count_bytes(total)
         return total
 
     def gather(
@@ -68,21 +68,45 @@ class Engine:
         each: Sequence[Any] | None = None,
     ) -> list[T]:
         """``function(shard, *arguments)`` for each shard, its own item of ``each`` first."""
-        own = [()] * self.n_shards if each is None else [(item,) for item in each]
-        leaves = [
-            self._runner.defer(self._task(function, *first, *arguments), shard)
-            for shard, first in zip(self._shards, own, strict=True)
-        ]
-        self.meter.start_round(label, self.n_shards)
+        leaves = self._start(label, function, arguments, each)
         results: list[T] = self._runner.compute(leaves, leaves)
-        self.meter.bytes_sent += self.n_shards * count_bytes(arguments)
-        self.meter.bytes_sent += count_bytes((own, results))
+        self.meter.bytes_sent += count_bytes(results)
         return results
+
+    def _start(
+        self,
+        label: str,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        each: Sequence[Any] | None,
+    ) -> list[Any]:
+        self.meter.start_round(label, self.n_shards)
+        self.meter.bytes_sent += self.n_shards * count_bytes(arguments)
+        if each is None:
+            tasks = [self._task(function, *arguments)] * self.n_shards
+        else:
+            tasks = [self._task(function, item, *arguments) for item in each]
+            self.meter.bytes_sent += count_bytes(list(each))
+        return [self._runner.defer(*pair) for pair in zip(tasks, self._shards, strict=True)]
+
+
+def partial_sums(terms: Sequence[Any], runner: Runner) -> list[Any]:
+    """References to the few sums at the top of the tree, which the driver is to add."""
+    level = list(terms)
+    while len(level) > _FAN_IN:
+        groups = (level[k : k + _FAN_IN] for k in range(0, len(level), _FAN_IN))
+        level = [runner.defer(Task(sum_of), *group) for group in groups]
+    return level
+
+
+def add_up(terms: Sequence[Any], runner: Runner) -> Any:
+    """The sum of the referenced values."""
+    return sum_of(*runner.compute(partial_sums(terms, runner), terms))
+
+
+def sum_of(*terms: Any) -> Any:
+    return reduce(operator.add, terms)
 
 
 def _viewing(shard: Shard, task: Task, view: Callable[[Shard], Shard]) -> Any:
     return task(view(shard))
-
-
-def _add(*terms: Any) -> Any:
-    return reduce(operator.add, terms)

@@ -41,3 +41,9 @@ def single_blas_thread() -> Iterator[None]:
             _n_holders -= 1
             if not _n_holders:
                 _limits.close()
+
+
+def run_limited(*arguments: Any) -> Any:
+    """Call the last argument on the others."""
+    with single_blas_thread():
+        return arguments[-1](*arguments[:-1])

@@ -36,6 +36,7 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     fit_intercept: bool = True
     random_state: Any = 0
     progress: bool = False
+    cache: bool | Literal["auto"] = "auto"
     missing: str = "raise"
     categorical: Sequence[str | int] | None = None
     reference: Mapping[str, Any] | None = None

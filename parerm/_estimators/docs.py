@@ -26,6 +26,9 @@ _SHARED = """method : {"refine", "average"}, default="refine"
         Seeds the shuffle and the pilot sample.
     progress : bool, default=False
         Show a progress bar on standard error.
+    cache : bool or "auto", default="auto"
+        Hold the shards in memory, or read them again in every round and take a route with few
+        rounds. "auto" holds them if they fit in 40% of the workers' or this machine's memory.
     missing : {"raise", "drop"}, default="raise"
         "drop" leaves incomplete rows out of a fit, and predicts a missing value for them.
     categorical : list of str or int, optional

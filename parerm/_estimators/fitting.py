@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from parerm._data.coding import Coding
 from parerm._data.inputs import open_input
+from parerm._data.schema import Schema
 from parerm._data.source import Roles, Source, choose_features, split_arguments
 from parerm._data.split import Layout
 from parerm._engine.loading import Dataset, check_features, load
 from parerm._engine.meter import Meter, metered
+from parerm._engine.shards import Engine
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
@@ -21,6 +24,7 @@ from parerm._inference.fitted import Estimates, Fitted
 from parerm._inference.report import Report
 from parerm._shard.moments import Moments, measure
 from parerm._solvers.average import NoLocalMinimiserError, average, shards_differ
+from parerm._solvers.few_reads import Plan, Survey, refine_from_survey, take_survey
 from parerm._solvers.problem import Goal, Objective, Problem, Solution
 from parerm._solvers.refine import refine
 from parerm._text import listed
@@ -55,6 +59,7 @@ class Prepared:
     problem: Problem
     alpha: float
     is_shuffled: bool
+    survey: Survey
 
 
 def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
@@ -107,14 +112,27 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     shuffle = settings.shuffle
     if shuffle == "auto":
         shuffle = is_average and not source.is_lazy
-    dataset = load(
-        source, coding, Layout(settings.n_shards, shuffle, settings.seed, is_average), meter
-    )
-    moments = dataset.engine.total("measuring", measure)
+    layout = Layout(settings.n_shards, shuffle, settings.seed, is_average, settings.cache)
+    dataset, survey = load(source, coding, layout, meter, partial(_first_round, settings))
+    moments = survey.moments
     _check_moments(moments, source, dataset, settings)
     alpha = settings.strength.alpha(moments.weight)
     objective = Objective.of(settings.loss, moments, alpha, settings.fit_intercept, settings.seed)
-    return Prepared(source, dataset, Problem.pooled(objective, dataset.engine), alpha, shuffle)
+    problem = Problem.pooled(objective, dataset.engine)
+    return Prepared(source, dataset, problem, alpha, shuffle, survey)
+
+
+def _first_round(settings: Settings, engine: Engine, schema: Schema) -> Survey:
+    """The moments, and where reads are dear, a start for ``refine`` from the same read."""
+    # Least squares needs no start: its second read solves it.
+    needs_start = settings.method == "refine" and not settings.loss._is_quadratic
+    if engine.is_cached or not needs_start or schema.n_terms > MOST_DENSE_TERMS:
+        return Survey(engine.total("measuring", measure))
+    strength = settings.strength
+    plan = Plan(
+        settings.loss, strength.value, strength.on_sum, settings.fit_intercept, settings.seed
+    )
+    return take_survey(engine, plan)
 
 
 def _check_moments(moments: Moments, source: Source, dataset: Dataset, settings: Settings) -> None:
@@ -146,6 +164,8 @@ def _check_moments(moments: Moments, source: Source, dataset: Dataset, settings:
 
 def solve(settings: Settings, prepared: Prepared) -> Solution:
     goal = Goal(settings.tol, settings.max_iter, exact=settings.cov_type is not None)
+    if settings.method == "refine" and prepared.survey.samples:
+        return refine_from_survey(prepared.problem, prepared.survey, goal)
     if settings.method == "refine":
         return refine(prepared.problem, goal)
     try:

@@ -39,6 +39,7 @@ class Settings:
     fit_intercept: bool
     seed: int
     progress: bool
+    cache: Any
     drop_missing: bool
     allow_unseen: bool
     categorical: tuple[Any, ...]
@@ -63,6 +64,7 @@ class Settings:
             fit_intercept=option("fit_intercept", True, False),
             seed=seed_from(given["random_state"]),
             progress=option("progress", True, False),
+            cache=option("cache", "auto", True, False),
             drop_missing=option("missing", "raise", "drop") == "drop",
             allow_unseen=option("handle_unknown", "error", "baseline") == "baseline",
             categorical=_columns(given["categorical"]),

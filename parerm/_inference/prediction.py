@@ -10,8 +10,8 @@ import numpy as np
 
 from parerm._data.batch import Batch, clean
 from parerm._data.chunks import Chunk, pair
+from parerm._data.graph import concatenate_lazily
 from parerm._data.inputs import Input, open_input
-from parerm._data.lazy import concatenate_lazily
 from parerm._data.source import Roles, Source, split_arguments
 from parerm._data.tasks import Task
 from parerm._engine.loading import reader_for

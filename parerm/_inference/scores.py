@@ -63,13 +63,14 @@ class _Totals(Sums):
     correct: float
 
 
-def scored_rows(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> Engine:
+def scored_rows(
+    predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any, meter: Meter
+) -> Engine:
     """Shards whose only column is the model's linear predictor, from one read of X."""
     y = predictor.fitted.named.get("y") if y is None else y
     if y is None:
         raise ValueError("Scoring requires y to be passed, but the target y is None.")
     source = predictor.open(X, {"y": y, "sample_weight": sample_weight, "offset": offset})
-    meter = Meter()
     runner = reader_for(source, meter)
     task = Task(_scored_shard, source.roles, predictor)
     shards = runner.keep([runner.defer(task, chunk) for chunk in pair(source, runner)[0]])
@@ -78,8 +79,8 @@ def scored_rows(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset
 
 def score(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> Scores:
     loss = predictor.fitted.loss
-    with single_blas_thread():
-        engine = scored_rows(predictor, X, y, sample_weight, offset)
+    with single_blas_thread(), Meter() as meter:
+        engine = scored_rows(predictor, X, y, sample_weight, offset, meter)
         moments = engine.total("scoring", measure)
         if not moments.n_rows:
             raise ValueError("There are no complete rows with a weight above 0 to score.")

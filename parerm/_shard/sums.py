@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from parerm._memory import count_bytes
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._typing import Array
@@ -20,6 +21,9 @@ class Sums:
         pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
         totals: list[Any] = [None if mine is None else mine + theirs for mine, theirs in pairs]
         return type(self)(*totals)
+
+    def __sizeof__(self) -> int:
+        return count_bytes(self)
 
 
 @dataclass(frozen=True)

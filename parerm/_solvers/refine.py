@@ -23,14 +23,21 @@ ESTIMATE_MARGIN = 0.7
 
 def refine(problem: Problem, goal: Goal) -> Solution:
     objective = problem.objective
-    goal = replace(goal, polish=problem.is_small, exact=goal.exact or problem.is_small)
+    is_free = problem.is_small and problem.engine.is_cached
+    goal = replace(goal, polish=is_free, exact=goal.exact or is_free)
     # One Gram matrix solves least squares, so it needs no pilot.
     sample = None if objective.model.loss._is_quadratic else draw_sample(problem)
     pilot = None if sample is None else fit_pilot(sample)
     if pilot is not None and pilot.sandwich is not None:
         return follow_pilot(problem, pilot, goal)
+    return descend_warily(problem, None if pilot is None else pilot.theta, goal)
+
+
+def descend_warily(problem: Problem, guess: Array | None, goal: Goal) -> Solution:
+    """Newton's method where nothing has ruled out aliased or separated terms."""
+    objective = problem.objective
     if not (objective.has_unpenalised_slopes or objective.model.loss._is_quadratic):
-        start = objective.start if pilot is None else pilot.theta
+        start = objective.start if guess is None else guess
         return descend(
             problem, visit(problem, start, Basis.identity(objective.free), meat=False), goal
         )
@@ -39,7 +46,7 @@ def refine(problem: Problem, goal: Goal) -> Solution:
     if objective.model.loss._is_quadratic:
         point = examine(problem, objective.start, rank.basis, rank.sums)
     else:
-        start = objective.start if pilot is None else _without_aliased(pilot.theta, rank)
+        start = objective.start if guess is None else _without_aliased(guess, rank)
         point = visit(problem, start, rank.basis, meat=False)
     return replace(descend(problem, point, goal), aliased=rank.aliased)
 

@@ -1,0 +1,272 @@
+"""Tasks on a ``distributed`` cluster, through the loss of its workers."""
+
+from __future__ import annotations
+
+import logging
+import pkgutil
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import distributed
+
+import parerm
+from parerm._data.graph import build_graph
+from parerm._data.tasks import Deferred, Held, NoRoomError, Task, ancestry
+from parerm._engine.meter import Meter
+from parerm._engine.room import projected, workers_have_room
+from parerm._engine.sealing import VERSION_NAME, Sealer, mismatch
+from parerm._engine.threads import run_limited
+
+T = TypeVar("T")
+
+_MOST_ATTEMPTS = 6
+_POLL_SECONDS = 0.1
+_PATIENCE_SECONDS = 10.0
+_MOST_AWAITED = 64
+
+
+class _Placed(Held):
+    """A value that was sent to a worker. Dask cannot recompute it, so the driver sends it again."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(None)
+        self.value = value
+
+
+class _Kept(Held):
+    """A result on a worker. Dask recomputes it if it is lost, unless its inputs were placed."""
+
+    def __init__(self, origin: Any) -> None:
+        super().__init__(None)
+        self.origin = origin
+
+
+class ClusterRunner:
+    """Whatever it leaves on the workers is released when the meter is closed."""
+
+    def __init__(self, client: Any, meter: Meter) -> None:
+        self._client, self._meter = client, meter
+        self._address = getattr(client.scheduler, "address", "its address")
+        self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._limits: list[int | None] = []
+        # Not by a bound method, which would make a cycle with the meter.
+        meter.at_close.callback(_release, self._futures)
+
+    def defer(self, task: Task, *inputs: Any) -> Any:
+        return Deferred(Task(run_limited, task), *inputs)
+
+    def place(self, items: Sequence[Any]) -> list[Any]:
+        placed = [_Placed(item) for item in items]
+        self._persevere(lambda: self._restore(placed))
+        return placed
+
+    def keep(
+        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_room: bool = False
+    ) -> list[Any]:
+        futures = self._persevere(lambda: self._run(references, watched, if_room))
+        kept = [_Kept(origin) for origin in _from_scratch(references)]
+        for item, future in zip(kept, futures, strict=True):
+            item.handle = future
+        return kept
+
+    def compute(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
+        return self._persevere(lambda: list(self._client.gather(self._run(references, watched))))
+
+    def has_room(self, n_bytes: float) -> bool:
+        self._persevere(lambda: None)
+        return workers_have_room(n_bytes, self._limits)
+
+    def _persevere(self, attempt: Callable[[], T]) -> T:
+        """Try again for as long as the only trouble is data that died with a worker."""
+        with _giving_way():
+            for _ in range(_MOST_ATTEMPTS):
+                try:
+                    self._check_scheduler()
+                    while not self._limits:
+                        self._meet_workers()
+                    return attempt()
+                except CancelledError:
+                    self._check_scheduler()
+                    time.sleep(_POLL_SECONDS)  # the news of what else was lost is on its way
+                except NoRoomError:
+                    raise
+                except Exception as error:
+                    self._explain(error)
+                    raise
+        raise OSError(
+            f"The cluster lost or cancelled the same work {_MOST_ATTEMPTS} times. Data that was "
+            "given to client.scatter dies with its worker: pass the array or the files themselves. "
+            "If workers keep dying, see their logs."
+        )
+
+    def _meet_workers(self) -> None:
+        """Wait for a first worker, and check all that there are."""
+        while not (workers := self._client.scheduler_info(n_workers=-1).get("workers")):
+            # An adaptive cluster starts workers only for tasks that wait.
+            self._wait(self._own([self._client.submit(int, key=f"parerm-wake-{uuid.uuid4().hex}")]))
+        self._check_workers()
+        self._limits = [worker["memory_limit"] for worker in workers.values()]
+
+    def _check_workers(self) -> None:
+        found = self._client.run(pkgutil.resolve_name, VERSION_NAME, on_error="return")
+        # A worker that has just died answers with an OSError, and is no reason to stop.
+        wrong = {
+            f"the worker {address}": version
+            for address, version in found.items()
+            if version != parerm.__version__ and not isinstance(version, OSError)
+        }
+        if wrong:
+            raise mismatch(wrong, parerm.__version__) from None
+
+    def _check_scheduler(self) -> None:
+        if self._client.status != "running":
+            raise ConnectionError(
+                f"The connection to the Dask scheduler at {self._address} was lost, and the work "
+                "in progress with it. Connect a new Client to a running scheduler, and fit again."
+            ) from None
+
+    def _explain(self, error: Exception) -> None:
+        """Raise an error that names the cause, if it lies in the cluster."""
+        self._check_scheduler()
+        if isinstance(error, ImportError | AttributeError):
+            self._check_workers()
+        if isinstance(error, distributed.KilledWorker):
+            raise OSError(
+                f"{error.allowed_failures + 1} workers in a row died on the same shard, the last "
+                f"at {error.last_worker.address}. They probably ran out of memory: give each "
+                "thread more, use more shards, or pass cache=False (--cache never)."
+            ) from error
+
+    def _run(
+        self, references: Sequence[Any], watched: Sequence[Any] = (), if_room: bool = False
+    ) -> list[Any]:
+        """Finished futures for the references."""
+        self._restore(references)
+        count = len(references)
+        futures = self._submit([*references, *(watched if self._meter.is_shown else ())])
+        futures, shown = futures[:count], futures[count:]
+        try:
+            self._wait(futures, shown, if_room)
+        except BaseException:
+            _release([*futures, *shown])
+            raise
+        return futures
+
+    def _submit(self, references: Sequence[Any]) -> list[Any]:
+        graph, keys = build_graph(references, Sealer())
+        distinct = list(dict.fromkeys(keys))
+        futures = self._own(self._client.get(graph, distinct, sync=False))
+        by_key = dict(zip(distinct, futures, strict=True))
+        return [by_key[key] for key in keys]
+
+    def _own(self, futures: Sequence[Any]) -> list[Any]:
+        self._futures.update(futures)
+        return list(futures)
+
+    def _restore(self, references: Sequence[Any]) -> None:
+        """Bring back what these references need, and the workers no longer have."""
+        held = [item for item in ancestry(references) if isinstance(item, Held)]
+        kept = [item for item in held if isinstance(item, _Kept) and _is_gone(item.handle)]
+        placed = [item for item in held if isinstance(item, _Placed) and _is_gone(item.handle)]
+        if placed:
+            for item, future in zip(placed, self._scatter([p.value for p in placed]), strict=True):
+                item.handle = future
+        if kept:
+            for result, future in zip(kept, self._run([k.origin for k in kept]), strict=True):
+                result.handle = future
+
+    def _scatter(self, values: list[Any]) -> list[Any]:
+        try:
+            return self._own(self._client.scatter(values, hash=False, timeout=1))
+        except (OSError, KeyError) as error:
+            # The worker that was to take them has died, or the last one has left.
+            self._limits = []
+            raise CancelledError from error
+
+    def _wait(self, futures: list[Any], shown: Sequence[Any] = (), if_room: bool = False) -> None:
+        """Until all are finished. Dask's own wait notices neither one error nor a lost client."""
+        pending, sizes = futures, list[int]()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while pending:
+            with suppress(TimeoutError):
+                distributed.wait(pending[:_MOST_AWAITED], timeout=_POLL_SECONDS)
+            self._check_scheduler()
+            done, pending = _sorted_out(pending)
+            for future in done:
+                if future.status == "cancelled":
+                    raise CancelledError
+                if future.status == "error":
+                    future.result()
+            shown = self._show(shown, futures)
+            if if_room and done:
+                sizes += self._client.nbytes([f.key for f in done], summary=False).values()
+                if not workers_have_room(projected(sizes, len(futures)), self._limits):
+                    raise NoRoomError
+            if time.monotonic() > deadline:
+                deadline = time.monotonic() + 3 * _PATIENCE_SECONDS
+                if not self._client.nthreads():
+                    logging.getLogger("parerm").warning(
+                        "Waiting for a worker: the scheduler at %s has none.", self._address
+                    )
+
+    def _show(self, shown: Sequence[Any], needed: Sequence[Any]) -> list[Any]:
+        """Move the progress bar, and let go of results that were held only for its sake."""
+        done, pending = _sorted_out(shown)
+        for _ in done:
+            self._meter.task_done()
+        if done:
+            _release(set(done).difference(needed))
+        return pending
+
+
+def _sorted_out(futures: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Those that have ended, well or badly, and those that have not."""
+    ended, pending = [], []
+    for future in futures:
+        is_over = future.status in ("finished", "error", "cancelled")
+        (ended if is_over else pending).append(future)
+    return ended, pending
+
+
+def _is_gone(future: Any) -> bool:
+    return future is None or future.status in ("cancelled", "error")
+
+
+def _release(futures: Any) -> None:
+    for future in list(futures):
+        future.release()
+
+
+def _from_scratch(references: Sequence[Any]) -> list[Any]:
+    """The same recipes without the results kept on the way, so that those can be freed."""
+    rewritten: dict[int, Any] = {}
+    return [_rewrite(reference, rewritten) for reference in references]
+
+
+def _rewrite(reference: Any, rewritten: dict[int, Any]) -> Any:
+    if isinstance(reference, _Kept):
+        return reference.origin
+    if isinstance(reference, Deferred) and id(reference) not in rewritten:
+        inputs = [_rewrite(item, rewritten) for item in reference.inputs]
+        rewritten[id(reference)] = Deferred(reference.task, *inputs)
+    return rewritten.get(id(reference), reference)
+
+
+@contextmanager
+def _giving_way() -> Iterator[None]:
+    """A fit that is itself a task, as under GridSearchCV, lends its thread to its own tasks."""
+    try:
+        distributed.get_worker()
+        distributed.secede()
+    except (ValueError, KeyError, AttributeError):  # it is no task, or has left the pool already
+        yield
+        return
+    try:
+        yield
+    finally:
+        distributed.rejoin()
