@@ -51,6 +51,7 @@ def session(workers: int | None = None, scheduler: str | None = None) -> Iterato
 
 @contextmanager
 def _client(workers: int | None, scheduler: str | None) -> Iterator[None]:
+    import dask
     from distributed import Client, LocalCluster
 
     with ExitStack() as stack:
@@ -64,11 +65,13 @@ def _client(workers: int | None, scheduler: str | None) -> Iterator[None]:
                 silence_logs=logging.CRITICAL,
             )
             address = stack.enter_context(cluster)
+        # Dask's default is long to wait for a mistyped address; a user's own setting stands.
+        timeout = dask.config.get("distributed.comm.timeouts.connect")
         try:
-            stack.enter_context(Client(address, timeout=10))
-        except OSError:
+            stack.enter_context(Client(address, timeout=5 if timeout == "30s" else timeout))
+        except (OSError, RuntimeError) as error:
             raise OSError(
-                f"No Dask scheduler answered at {scheduler}. Check the address, and that "
-                "`dask scheduler` runs there."
+                f"No Dask scheduler answered at {scheduler} ({error.__cause__ or error}). Check "
+                "the address, that `dask scheduler` runs there, and any TLS settings."
             ) from None
         yield

@@ -39,23 +39,22 @@ def build_graph(
         if id(step) not in inlined
     }
 
-    def call(step: Deferred) -> Any:
-        return task_spec.Task(keys.get(id(step)), *bind(step.task), *map(argument, step.inputs))
-
-    def argument(item: Any) -> Any:
-        if isinstance(item, Held):
-            return item.handle
-        if id(item) in inlined:
-            return call(item)
-        return task_spec.TaskRef(keys[id(item)] if isinstance(item, Deferred) else item.key)
-
-    try:
-        layer = {keys[id(step)]: call(step) for step in steps if id(step) in keys}
-    finally:
-        # They refer to each other, and would hold the rows until the next garbage collection.
-        del call, argument
+    layer = {keys[id(step)]: _call(step, keys, bind) for step in steps if id(step) in keys}
     partitions = [item for item in everything if not isinstance(item, Deferred | Held)]
     return _joined(layer, partitions, token), [keys[id(output)] for output in outputs]
+
+
+def _call(step: Deferred, keys: Mapping[int, Any], bind: Bind) -> Any:
+    arguments = (_argument(item, keys, bind) for item in step.inputs)
+    return task_spec.Task(keys.get(id(step)), *bind(step.task), *arguments)
+
+
+def _argument(item: Any, keys: Mapping[int, Any], bind: Bind) -> Any:
+    if isinstance(item, Held):
+        return item.handle
+    if not isinstance(item, Deferred):
+        return task_spec.TaskRef(item.key)
+    return task_spec.TaskRef(keys[id(item)]) if id(item) in keys else _call(item, keys, bind)
 
 
 def _hold(value: Any) -> Any:

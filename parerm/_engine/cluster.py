@@ -51,7 +51,12 @@ class ClusterRunner:
 
     def __init__(self, client: Any, meter: Meter) -> None:
         self._client, self._meter = client, meter
-        self._address = getattr(client.scheduler, "address", "its address")
+        if client.scheduler is None:
+            raise ConnectionError(
+                "The current Dask Client is closed, or has lost its scheduler. Connect a new one, "
+                "or leave its `with` block to run on this machine's threads."
+            )
+        self._address = client.scheduler.address
         self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
         self._limits: list[int | None] = []
         # Not by a bound method, which would make a cycle with the meter.
@@ -226,7 +231,7 @@ class ClusterRunner:
 
 def _sorted_out(futures: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """Those that have ended, well or badly, and those that have not."""
-    ended, pending = [], []
+    ended, pending = list[Any](), list[Any]()
     for future in futures:
         is_over = future.status in ("finished", "error", "cancelled")
         (ended if is_over else pending).append(future)

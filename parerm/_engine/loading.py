@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, Generic, TypeVar
 
 from parerm._data.batch import clean
@@ -108,19 +109,21 @@ class _Loader(Generic[T]):
         if guess is None:
             self.meter.start_round("counting", len(batches))
             found: Tally = add_up(self._count_read(self._tallies(batches)), self.runner)
-            schema = decide_schema(self.source, found.census, self.coding)
-        else:
-            engine, rereader = self._rereading(batches, *guess)
-            rereader.riders = partial_sums(self._tallies(batches), self.runner)
-            result = self.first_round(engine, guess[0])
-            found = sum_of(*rereader.rider_values)
-            schema = decide_schema(self.source, found.census, self.coding)
-            has_gaps = not all(found.lengths)
-            if schema == guess[0] and (guess[1] == found.lengths or not self.layout.recuts):
-                if has_gaps and not self.layout.recuts:
-                    engine = self._rereading(batches, schema, found.lengths)[0]
-                return Dataset(engine, schema, found.census), result
-        return self._start(self._rereading(batches, schema, found.lengths)[0], schema, found.census)
+            return self._reread(
+                batches, decide_schema(self.source, found.census, self.coding), found
+            )
+        shards = self._shards(batches, *guess)
+        rereader = self._rereader(shards)
+        rereader.riders = partial_sums(self._tallies(batches), self.runner)
+        result = self.first_round(Engine(shards, rereader, self.meter, is_cached=False), guess[0])
+        found = sum_of(*rereader.rider_values)
+        schema = decide_schema(self.source, found.census, self.coding)
+        if schema != guess[0] or (self.layout.recuts and found.lengths != guess[1]):
+            return self._reread(batches, schema, found)
+        if not self.layout.recuts:
+            shards = list(compress(shards, found.lengths))
+        engine = Engine(shards, rereader, self.meter, is_cached=False)
+        return Dataset(engine, schema, found.census), result
 
     def _guess(
         self, n_pieces: int, lengths: Sequence[int] | None
@@ -141,12 +144,13 @@ class _Loader(Generic[T]):
         lengths = found.lengths if len(found.lengths) == n_pieces else lengths
         return (schema, tuple(lengths)) if lengths and any(lengths) else None
 
-    def _rereading(
-        self, batches: list[Any], schema: Schema, lengths: Sequence[int]
-    ) -> tuple[Engine, Rereader]:
-        shards = self._shards(batches, schema, lengths)
-        runner = Rereader(self.runner, self.meter, shards, not self.source.table.notices_changes)
-        return Engine(shards, runner, self.meter, is_cached=False), runner
+    def _reread(self, batches: list[Any], schema: Schema, found: Tally) -> tuple[Dataset, T]:
+        shards = self._shards(batches, schema, found.lengths)
+        engine = Engine(shards, self._rereader(shards), self.meter, is_cached=False)
+        return self._start(engine, schema, found.census)
+
+    def _rereader(self, shards: list[Any]) -> Rereader:
+        return Rereader(self.runner, self.meter, shards, not self.source.table.notices_changes)
 
     def _count_read(self, references: Sequence[Any]) -> list[Any]:
         self.meter.data_reads += 1

@@ -185,6 +185,7 @@ def _corrected(sample: Problem, pilot: Pilot, correction: Quadratic | None) -> A
     theta, previous = pilot.theta, np.inf
     for _ in range(_MOST_STEPS):
         sums = sample.curvature(theta, Request(Basis.identity(free), meat=False))
+        assert sums.hessian is not None
         gradient = sums.gradient + penalty.gradient(theta)
         gradient += (correction.slope + correction.hessian @ theta) / weight
         hessian = sums.hessian + correction.hessian / weight + np.diag(penalty.ridge)

@@ -1,0 +1,77 @@
+import weakref
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+from distributed import Client
+
+from parerm import GLM
+from parerm._data.files import parquet, read
+from parerm._engine.meter import Meter
+from parerm._engine.runners import choose_runner
+from parerm._engine.shards import Engine
+from tests.support import make_rows, pooled
+
+
+def engine_over(items):
+    meter = Meter()
+    runner = choose_runner(meter)
+    return Engine(runner.place(items), runner, meter)
+
+
+class Term:
+    """Records the order of the additions, and how many terms exist at once."""
+
+    alive = weakref.WeakSet()
+    most_alive = 0
+
+    def __init__(self, tree):
+        self.tree = tree
+        Term.alive.add(self)
+        Term.most_alive = max(Term.most_alive, len(Term.alive))
+
+    def __add__(self, other):
+        return Term((self.tree, other.tree))
+
+
+def test_few_of_two_thousand_results_exist_at_once():
+    with dask.config.set(num_workers=2):
+        engine_over(range(2_000)).total("terms", Term)
+    assert 8 <= Term.most_alive <= 100
+
+
+def test_the_order_of_additions_depends_on_the_number_of_shards_alone(cluster):
+    class Order(str):
+        def __add__(self, other):
+            return Order(f"({self} {other})")
+
+    with dask.config.set(num_workers=1):
+        expected = engine_over(range(100)).total("terms", Order)
+    assert expected.replace("(", "").replace(")", "").split() == [str(k) for k in range(100)]
+    with dask.config.set(num_workers=5):
+        assert engine_over(range(100)).total("terms", Order) == expected
+    with Client(cluster):
+        assert engine_over(range(100)).total("terms", Order) == expected
+
+
+def test_the_driver_is_sent_only_the_top_of_the_tree(client, monkeypatch):
+    X, y = make_rows(7_000, 3)
+    counts, gather = [], client.gather
+    monkeypatch.setattr(client, "gather", lambda fs: counts.append(len(fs)) or gather(fs))
+    model = GLM("gaussian").fit(da.from_array(X, chunks=(100, 3)), y)
+    assert model.report_.n_shards == 70
+    assert max(counts) <= 8
+
+
+def test_tiny_files_are_grouped(tmp_path, monkeypatch):
+    X, y = make_rows(6_000, 3)
+    table = pd.DataFrame(X).add_prefix("x").assign(y=y)
+    for k, rows in enumerate(np.split(np.arange(len(y)), 120)):
+        table.iloc[rows].to_parquet(tmp_path / f"{k}.parquet", index=False)
+    assert GLM("binomial").fit(read(tmp_path), "y").report_.n_shards == 1
+    files = read(tmp_path)
+    monkeypatch.setattr(parquet, "PIECE_BYTES", files.n_bytes / 2.9)
+    model = GLM("binomial").fit(files, "y")
+    assert model.report_.n_shards == 3
+    assert pooled(X, y).distance(model) <= 0.01
