@@ -85,7 +85,7 @@ def _features(
 def _describe_roles(estimator: GLM, call: Call, named: Mapping[str, str]) -> None:
     source, _ = open_source(estimator._settings(), call)
     features, factors, plan = source.roles.features, source.roles.factors, source.roles.formula
-    used = set(source.roles.columns)
+    used = set(source.column_names)
     roles = {flag.removeprefix("--").capitalize(): [column] for flag, column in named.items()}
     if plan is not None:
         target = source.roles.named["y"] if plan.response is None else plan.response.name

@@ -11,7 +11,7 @@ import pandas as pd
 
 from parerm._data.chunks import Chunk
 from parerm._data.columns import Labels, Locate, as_numbers
-from parerm._data.formula.tally import Tally
+from parerm._data.formula.extent import Extent
 from parerm._data.source import Roles
 from parerm._memory import count_bytes
 from parerm._text import quoted
@@ -27,7 +27,7 @@ class Batch:
     numbers : the features that are no factors, as a matrix
     vectors : the values of "y", "sample_weight" and "offset", where they were given
     kept : which of the chunk's rows these are, as a mask, if any were dropped
-    tallies : of the columns that a formula centres, scales or bounds
+    extents : of the columns that a formula centres, scales or bounds
     """
 
     numbers: Any
@@ -35,7 +35,7 @@ class Batch:
     vectors: Mapping[str, Any]
     kept: Array | None = None
     missing_by_column: Mapping[str, int] = field(default_factory=dict)
-    tallies: Mapping[str, Tally] = field(default_factory=dict)
+    extents: Mapping[str, Extent] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return int(self.numbers.shape[0])

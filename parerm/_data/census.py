@@ -12,7 +12,7 @@ import pandas as pd
 
 from parerm._data.batch import Batch
 from parerm._data.columns import Labels
-from parerm._data.formula.tally import Tally
+from parerm._data.formula.extent import Extent
 from parerm._typing import Array
 
 # Past this many, a target is no set of classes, and its other values are of no interest.
@@ -26,7 +26,7 @@ class Census:
     missing_by_column: Mapping[str, int]
     levels: Mapping[str, list[Any]]
     classes: list[Any]
-    tallies: Mapping[str, Tally] = field(default_factory=dict)
+    extents: Mapping[str, Extent] = field(default_factory=dict)
 
     @classmethod
     def merge(cls, parts: Sequence[Census]) -> Census:
@@ -39,8 +39,23 @@ class Census:
             dict(missing),
             {name: _union([part.levels[name] for part in parts]) for name in parts[0].levels},
             _union([part.classes for part in parts]),
-            {name: sum((p.tallies[name] for p in parts), Tally()) for name in parts[0].tallies},
+            {name: sum((p.extents[name] for p in parts), Extent()) for name in parts[0].extents},
         )
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The census of consecutive batches, and the number of rows in each."""
+
+    census: Census
+    lengths: tuple[int, ...]
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(Census.merge([self.census, other.census]), self.lengths + other.lengths)
+
+
+def tally(batch: Batch, target_is_labels: bool) -> Tally:
+    return Tally(take_census(batch, target_is_labels), (len(batch),))
 
 
 def take_census(batch: Batch, target_is_labels: bool) -> Census:
@@ -54,7 +69,7 @@ def take_census(batch: Batch, target_is_labels: bool) -> Census:
         batch.missing_by_column,
         {name: labels.present() for name, labels in batch.factors.items()},
         classes[: MOST_CLASSES + 1],
-        batch.tallies,
+        batch.extents,
     )
 
 

@@ -41,12 +41,6 @@ class Roles:
     check_features: bool = True
     formula: Plan | None = None
 
-    @property
-    def columns(self) -> list[str]:
-        """All that must be read."""
-        used = self.features if self.formula is None else self.formula.columns
-        return list(dict.fromkeys([*used, *self.named.values()]))
-
     def describe(self, role: str) -> str:
         """What a message calls an argument."""
         if role == "y" and self.formula is not None and self.formula.response is not None:
@@ -66,6 +60,13 @@ class Source:
     def is_lazy(self) -> bool:
         return self.table.is_lazy
 
+    @property
+    def column_names(self) -> list[str]:
+        """The columns of X that are read."""
+        roles = self.roles
+        used = roles.features if roles.formula is None else roles.formula.columns
+        return list(dict.fromkeys([*used, *roles.named.values()]))
+
     def streams(self) -> tuple[Stream, dict[str, Stream]]:
         is_paired = any(_is_lazy(vector) for vector in self.vectors.values())
         vectors = {
@@ -74,7 +75,7 @@ class Source:
             else array_stream(vector, is_paired=True)
             for role, vector in self.vectors.items()
         }
-        return self.table.stream(self.roles.columns, is_paired=is_paired), vectors
+        return self.table.stream(self.column_names, is_paired=is_paired), vectors
 
 
 def split_arguments(

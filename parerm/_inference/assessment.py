@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from parerm._data.columns import level_name
+from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
 from parerm._engine.threads import single_blas_thread
 from parerm._inference.prediction import Predictor
@@ -51,8 +52,8 @@ class _Ranks:
 def assess(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> dict[str, Any]:
     """Weighted figures by name. With several classes, a mean is a dict by class."""
     loss, classes = predictor.fitted.loss, predictor.fitted.schema.classes or ()
-    with single_blas_thread():
-        engine, n_dropped = scored_rows(predictor, X, y, sample_weight, offset)
+    with single_blas_thread(), Meter() as meter:
+        engine, n_dropped = scored_rows(predictor, X, y, sample_weight, offset, meter)
         scores = scores_of(engine, loss)
         sums = engine.total("scoring", _means, loss)
         figures: dict[str, Any] = {

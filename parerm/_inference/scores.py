@@ -67,14 +67,13 @@ class _Totals(Sums):
 
 
 def scored_rows(
-    predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any
+    predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any, meter: Meter
 ) -> tuple[Engine, int]:
     """Shards whose only column is the model's linear predictor, and the rows dropped."""
     y = predictor.fitted.named.get("y") if y is None else y
     if y is None and predictor.fitted.target is None:
         raise ValueError("Scoring requires y to be passed, but the target y is None.")
     source = predictor.open(X, {"y": y, "sample_weight": sample_weight, "offset": offset})
-    meter = Meter()
     runner = reader_for(source, meter)
     task = Task(_scored_shard, source.roles, predictor)
     scored = runner.keep([runner.defer(task, chunk) for chunk in pair(source, runner)[0]])
@@ -85,8 +84,8 @@ def scored_rows(
 
 
 def score(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> Scores:
-    with single_blas_thread():
-        engine, _ = scored_rows(predictor, X, y, sample_weight, offset)
+    with single_blas_thread(), Meter() as meter:
+        engine, _ = scored_rows(predictor, X, y, sample_weight, offset, meter)
         return scores_of(engine, predictor.fitted.loss)
 
 

@@ -55,7 +55,7 @@ def predicted_tables(
         kept = kept_columns(piece, rows.rows, kinds, is_typed)
         return pa.table({**kept, **dict(zip(names, columns, strict=True))})
 
-    pieces = table.pieces(source.roles.columns)
+    pieces = table.pieces(source.column_names)
     if not pieces:
         types = {**dict.fromkeys(keep, pa.string()), **dict.fromkeys(names, pa.float64())}
         yield pa.schema(types).empty_table()

@@ -13,7 +13,7 @@ from parerm._data.columns import level_name
 from parerm._data.formula.algebra import full_rank_blocks
 from parerm._data.formula.plan import Plan
 from parerm._data.formula.schema import MOST_COLUMNS, FormulaSchema
-from parerm._data.formula.tally import Tally
+from parerm._data.formula.extent import Extent
 from parerm._data.formula.tokens import refusal
 from parerm._data.formula.variables import Variable
 from parerm._data.inputs import Input, Stream
@@ -67,7 +67,7 @@ def decide_formula_schema(
         plan=plan,
         blocks=tuple(map(tuple, blocks)),
         constants={
-            name: _constants(variable, census.tallies)
+            name: _constants(variable, census.extents)
             for name, variable in plan.variables.items()
             if variable.measured
         },
@@ -97,18 +97,18 @@ def _baselines(plan: Plan, reference: Mapping[Any, Any]) -> dict[str, str]:
     return chosen
 
 
-def _constants(variable: Variable, tallies: Mapping[str, Tally]) -> tuple[float, ...]:
+def _constants(variable: Variable, extents: Mapping[str, Extent]) -> tuple[float, ...]:
     """A spline's bounds, or else the shift and the divisor of each scaling."""
     if variable.basis is not None and variable.basis.needs_range:
-        tally = tallies[variable.value.name]
-        return variable.basis.bounds(tally.lowest, tally.highest)
+        extent = extents[variable.value.name]
+        return variable.basis.bounds(extent.lowest, extent.highest)
     constants: list[float] = []
     for scaling in variable.scalings:
-        tally = tallies[scaling.argument.name]
-        shift, divisor = tally.mean if scaling.centres else 0.0, 1.0
+        extent = extents[scaling.argument.name]
+        shift, divisor = extent.mean if scaling.centres else 0.0, 1.0
         if scaling.scales:
-            squares = tally.squares + tally.count * (tally.mean - shift) * (tally.mean - shift)
-            count = tally.count - scaling.ddof
+            squares = extent.squares + extent.count * (extent.mean - shift) * (extent.mean - shift)
+            count = extent.count - scaling.ddof
             divisor = math.sqrt(squares / count) if count > 0 else 0.0
         if not (math.isfinite(shift) and 0 < divisor < math.inf):
             name = quoted(scaling.argument.name)

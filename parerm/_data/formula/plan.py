@@ -12,7 +12,7 @@ import pandas as pd
 from parerm._data.batch import Batch, clean
 from parerm._data.chunks import Chunk
 from parerm._data.columns import Kind, Locate, as_numbers, kind_of
-from parerm._data.formula.tally import Tally
+from parerm._data.formula.extent import Extent
 from parerm._data.formula.variables import Value, Variable
 from parerm._data.source import Roles
 from parerm._data.tasks import Task
@@ -111,13 +111,13 @@ class Plan:
             vectors["offset"] = parts.sum(axis=1, dtype=np.float64) + vectors.get("offset", 0.0)
         repeats = vectors.get("sample_weight") if self.weights_repeat_rows else None
         measured = {name for variable in self.variables.values() for name in variable.measured}
-        tallies = {
-            name: Tally.of(batch.numbers[:, j], repeats)
+        extents = {
+            name: Extent.of(batch.numbers[:, j], repeats)
             for j, name in enumerate(strict.features)
             if name in measured
         }
         return replace(
-            rows, numbers=batch.numbers, factors=batch.factors, vectors=vectors, tallies=tallies
+            rows, numbers=batch.numbers, factors=batch.factors, vectors=vectors, extents=extents
         )
 
     def decide_schema(self, source: Source, census: Census, coding: Coding) -> Schema:

@@ -10,7 +10,7 @@ from parerm._typing import Array
 
 
 @dataclass(frozen=True)
-class Tally:
+class Extent:
     """Of one column. ``squares`` is the sum of the squared distances from the mean."""
 
     count: float = 0.0
@@ -20,7 +20,7 @@ class Tally:
     highest: float = -np.inf
 
     @classmethod
-    def of(cls, values: Array, repeats: Array | None) -> Tally:
+    def of(cls, values: Array, repeats: Array | None) -> Extent:
         if repeats is not None:
             values, repeats = values[repeats > 0], repeats[repeats > 0]
         if not len(values):
@@ -34,11 +34,11 @@ class Tally:
         mean = float(values[0]) + float(shift)
         return cls(count, mean, count * float(variance), float(values.min()), float(values.max()))
 
-    def __add__(self, other: Tally) -> Tally:
+    def __add__(self, other: Extent) -> Extent:
         if not (self.count and other.count):
             return self if self.count else other
         count, gap = self.count + other.count, other.mean - self.mean
-        return Tally(
+        return Extent(
             count,
             self.mean + gap * (other.count / count),
             self.squares + other.squares + gap * gap * (self.count * other.count / count),
