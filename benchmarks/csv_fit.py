@@ -2,15 +2,19 @@
 
 python -m benchmarks.csv_fit [--megabytes 2000] [--file PATH] [--repeats 3]
 
-Both sides use every core and read from the page cache. The fit may take twice as long at most.
+Both sides use every core and read from the page cache. Where fresh memory is dear, most of
+read_csv's time goes to page faults, so pyarrow is also timed on blocks that are thrown away. The
+fit may take twice as long as the faster of the two.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -44,22 +48,54 @@ def write(path: Path, megabytes: int) -> None:
             pyarrow.csv.write_csv(block, file, options)
 
 
+def parse_whole(path: Path) -> int:
+    return pyarrow.csv.read_csv(path).num_rows
+
+
+def parse_and_discard(path: Path) -> int:
+    borders = []
+    with path.open("rb") as file:
+        while file.readline():
+            borders.append(file.tell())
+            file.seek(32 << 20, 1)
+    borders.append(path.stat().st_size)
+    options = pyarrow.csv.ReadOptions(use_threads=False, autogenerate_column_names=True)
+
+    def parse(span: tuple[int, int]) -> int:
+        with pa.OSFile(str(path)) as file:
+            block = file.get_stream(span[0], span[1] - span[0])
+            return pyarrow.csv.read_csv(block, options).num_rows if span[1] > span[0] else 0
+
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        return sum(pool.map(parse, itertools.pairwise(borders)))
+
+
+def fit(path: Path) -> int:
+    report = GLM("binomial").fit(read(path), "y").report_
+    assert report.converged
+    return report.n_rows
+
+
 def compare(path: Path, repeats: int) -> float:
-    parses, fits = [], []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        n_rows = pyarrow.csv.read_csv(path).num_rows
-        parses.append(time.perf_counter() - start)
-        start = time.perf_counter()
-        report = GLM("binomial").fit(read(path), "y").report_
-        fits.append(time.perf_counter() - start)
-        assert report.converged
-        assert report.n_rows == n_rows
+    contenders = {
+        "pyarrow, blocks discarded": parse_and_discard,
+        "parerm, whole fit": fit,
+        "pyarrow, read_csv": parse_whole,
+    }
+    best, counts = {}, set()
+    for name, run in contenders.items():
+        seconds = []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            counts.add(run(path))
+            seconds.append(time.perf_counter() - start)
+        best[run] = min(seconds)
+        print(f"{name:26} {min(seconds):.2f} s  (all: {', '.join(f'{s:.2f}' for s in seconds)})")
+    (n_rows,) = counts
+    ratio = best.pop(fit) / min(best.values())
     print(f"{path.stat().st_size / 1e9:.2f} GB, {n_rows:,} rows, {pa.cpu_count()} cores")
-    for name, seconds in (("pyarrow's parse", parses), ("parerm's fit", fits)):
-        print(f"{name:16} {min(seconds):.2f} s  (all: {', '.join(f'{s:.2f}' for s in seconds)})")
-    print(f"ratio {min(fits) / min(parses):.2f}; distance {report.distance:.2g}")
-    return min(fits) / min(parses)
+    print(f"The fit takes {ratio:.2f} times as long as the faster parse.")
+    return ratio
 
 
 def main() -> None:

@@ -28,8 +28,16 @@ def scan(source: Source, runner: Runner, meter: Meter, *, needs_lengths: bool) -
     has_labels = roles.target_is_labels and "y" in roles.named
     named = {"y": roles.named["y"]} if "y" in roles.named else {}
     found = Tally(Census(1, 0, {}, {}, []), ())
+    plan = None if roles.formula is None else roles.formula.for_census()
+    if plan is not None:
+        factors, has_labels = (
+            plan.columns,
+            has_labels or bool(plan.response and roles.target_is_labels),
+        )
     if factors or has_labels or (needs_lengths and named):
-        narrow = replace(roles, features=factors, named=named, target_is_labels=has_labels)
+        narrow = replace(
+            roles, features=factors, named=named, target_is_labels=has_labels, formula=plan
+        )
         chunks, _ = pair(replace(source, roles=narrow, vectors={}), runner)
         found = _count(chunks, narrow, runner, meter)
     if roles.target_is_labels and not has_labels:

@@ -11,9 +11,9 @@ from parerm._data.census import Census
 from parerm._data.coding import Coding, decide_schema, refuse_repeated_terms
 from parerm._data.columns import level_name
 from parerm._data.formula.algebra import full_rank_blocks
+from parerm._data.formula.extent import Extent
 from parerm._data.formula.plan import Plan
 from parerm._data.formula.schema import MOST_COLUMNS, FormulaSchema
-from parerm._data.formula.extent import Extent
 from parerm._data.formula.tokens import refusal
 from parerm._data.formula.variables import Variable
 from parerm._data.inputs import Input, Stream

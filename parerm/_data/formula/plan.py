@@ -67,6 +67,11 @@ class Plan:
         target = () if self.response is None else self.response.columns
         return tuple(dict.fromkeys([*self.features, *target]))
 
+    def for_census(self) -> Plan:
+        """Only the target, and the variables whose coding depends on all rows."""
+        counted = {k: v for k, v in self.variables.items() if v.kind == "factor" or v.measured}
+        return replace(self, variables=counted, terms=())
+
     def batch_roles(self, roles: Roles) -> Roles:
         """The roles of a batch's columns: the numbers, and then the factors."""
         factors = self.inputs("factor")

@@ -83,6 +83,16 @@ def test_files_sorted_by_the_factor_give_the_pooled_table(rows, tmp_path, anywhe
         assert_allclose(model.predict(table).compute(), model.predict(ordered), rtol=1e-12)
 
 
+@pytest.mark.parametrize("gaps", [False, True])
+def test_rows_that_are_read_again_for_every_round(rows, gaps):
+    frame = rows.assign(z=rows.z.mask(gaps & (rows.x > 8.5))).sort_values("g", ignore_index=True)
+    formula = "I(delay > 15) ~ g * scale(x) + z"
+    expected = GLM("binomial", formula=formula, missing="drop").fit(frame)
+    model = GLM("binomial", formula=formula, missing="drop", cache=False, tol=1e-8)
+    model.fit(dd.from_pandas(frame, npartitions=3))
+    pd.testing.assert_frame_equal(model.coef_table(), expected.coef_table(), rtol=1e-6)
+
+
 def test_a_missing_value_in_a_comparison_is_dropped_and_not_false(rows):
     gappy = rows.assign(delay=rows.delay.mask(rows.index % 20 == 0))
     formula = "I(delay > 15) ~ g + center(x)"
@@ -130,6 +140,15 @@ def test_natural_splines(rows):
         assert_allclose(model.predict(new), expected.predict(new), rtol=1e-9)
     model = GLM(formula="delay ~ 0 + cr(x, knots=[3, 6])").fit(rows)
     assert_allclose(model.coef_, expected.params, rtol=1e-9)
+
+
+def test_splines_have_the_coefficients_of_r():
+    k = np.arange(1, 41)
+    frame = pd.DataFrame({"x": k**0.7, "y": np.sin(k**0.7 / 2) + np.cos(k)})
+    # From lm(y ~ ns(x, knots=c(4, 9))) in R.
+    expected = [0.426022976770631, -2.78986892063543, 0.116681725489796, -0.648545070317493]
+    model = GLM(formula="y ~ ns(x, knots=c(4, 9))").fit(frame)
+    assert_allclose([model.intercept_, *model.coef_], expected, rtol=1e-11)
 
 
 def test_a_b_spline_is_extended_only_on_request(rows):
