@@ -7,13 +7,15 @@ from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWa
 
 if TYPE_CHECKING:
     from parerm import losses
+    from parerm._estimators.glm import GLM, GLMCV
     from parerm._estimators.logistic import LogisticRegression
-    from parerm._estimators.regressors import GLM, LinearRegression, Ridge
+    from parerm._estimators.regressors import LinearRegression, Ridge
 
 __version__ = "0.1.0"
 
 __all__ = [
     "GLM",
+    "GLMCV",
     "AveragingWarning",
     "CollinearityWarning",
     "LinearRegression",
@@ -26,7 +28,8 @@ __all__ = [
 # Imported on first use, so that `parerm --help` loads neither Dask nor scikit-learn.
 _SUBMODULES = ("losses",)
 _HOMES = {
-    "GLM": "_estimators.regressors",
+    "GLM": "_estimators.glm",
+    "GLMCV": "_estimators.glm",
     "LinearRegression": "_estimators.regressors",
     "LogisticRegression": "_estimators.logistic",
     "Ridge": "_estimators.regressors",

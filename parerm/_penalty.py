@@ -11,23 +11,44 @@ from parerm._typing import Array
 
 @dataclass(frozen=True)
 class Penalty:
-    """``sum(ridge * theta**2) / 2``, with a strength for each coefficient."""
+    """``sum(ridge * theta**2 / 2 + lasso * |theta|)``, with strengths for each coefficient."""
 
     ridge: Array
+    lasso: Array | None = None
 
     @classmethod
-    def sparing_intercept(cls, alpha: float, n_terms: int, n_outputs: int) -> Penalty:
-        ridge = np.full(n_terms * n_outputs, alpha)
-        ridge[:n_outputs] = 0.0
-        return cls(ridge)
+    def sparing_intercept(
+        cls, alpha: float, l1_ratio: float, n_terms: int, n_outputs: int
+    ) -> Penalty:
+        strength = np.full(n_terms * n_outputs, alpha)
+        strength[:n_outputs] = 0.0
+        return cls((1.0 - l1_ratio) * strength, l1_ratio * strength if alpha * l1_ratio else None)
 
     @property
     def spared(self) -> Array:
         """The coefficients that only the data can pin down."""
-        return np.asarray(self.ridge == 0)
+        return np.asarray((self.ridge if self.lasso is None else self.ridge + self.lasso) == 0)
+
+    @property
+    def smooth(self) -> Penalty:
+        return Penalty(self.ridge)
 
     def value(self, theta: Array) -> float:
-        return 0.5 * float(np.dot(self.ridge * theta, theta))
+        value = 0.5 * float(np.dot(self.ridge * theta, theta))
+        return value if self.lasso is None else value + float(np.dot(self.lasso, np.abs(theta)))
 
     def gradient(self, theta: Array) -> Array:
+        """The gradient of the smooth part."""
         return np.multiply(self.ridge, theta)
+
+    def subgradient(self, theta: Array, smooth_gradient: Array) -> Array:
+        """The smallest subgradient of F, from the gradient of all its smooth parts."""
+        if self.lasso is None:
+            return smooth_gradient
+        at_zero = soft_threshold(smooth_gradient, self.lasso)
+        return np.where(theta == 0, at_zero, smooth_gradient + self.lasso * np.sign(theta))
+
+
+def soft_threshold(values: Array, amounts: Array) -> Array:
+    """The prox of the L1 norm."""
+    return np.asarray(np.subtract(values, np.clip(values, -amounts, amounts)))

@@ -62,6 +62,20 @@ class Bread:
     def to_whitened(self, gradient: Array) -> Array:
         return np.asarray(np.dot(gradient, self.whitener))
 
+    def from_coefficients(self, step: Array) -> Array:
+        free = self.basis.free
+        return np.asarray(linalg.solve_triangular(self.whitener[free], step[free]))
+
+    def around(self, meat: Array) -> Array:
+        """L with L L' = H^-1 M H^-1, from the whitened M. A root keeps contrasts accurate."""
+        if not len(meat):
+            return self.whitener
+        # On a unit diagonal, no variance is lost for being small beside the others.
+        scale = np.sqrt(np.maximum(meat.diagonal(), 0.0))
+        inverse = np.divide(1.0, scale, out=np.zeros_like(scale), where=scale > 0)
+        lower, order, rank, _ = lapack.dpstrf(meat * inverse * inverse[:, None], lower=1)
+        return np.asarray((self.whitener * scale)[:, order - 1] @ np.tril(lower)[:, :rank])
+
     def whiten(self, gradient: Array) -> Array:
         """A gradient that was formed in the basis, in whitened coordinates."""
         return np.asarray(gradient[self.basis.free] @ self.root)
@@ -148,20 +162,8 @@ class Sandwich:
 
     def step_length(self, step: Array) -> float:
         """The length of a change in the coefficients, in standard errors."""
-        free = self.bread.basis.free
-        return self.distance(linalg.solve_triangular(self.bread.whitener[free], step[free]))
+        return self.distance(self.bread.from_coefficients(step))
 
     def is_firm(self) -> bool:
         """Whether M is so far from singular that its ridge hardly shortens any distance."""
         return self.has_meat and self._shifted_root(-10.0 * _MEAT_RIDGE) is not None
-
-    def covariance_root(self) -> Array:
-        """L with L L' = H^-1 M H^-1. A root keeps contrasts accurate where the square cannot."""
-        assert isinstance(self.meat, np.ndarray)
-        if not len(self.meat):
-            return self.bread.whitener
-        # On a unit diagonal, no variance is lost for being small beside the others.
-        scale = np.sqrt(np.maximum(self.meat.diagonal(), 0.0))
-        inverse = np.divide(1.0, scale, out=np.zeros_like(scale), where=scale > 0)
-        lower, order, rank, _ = lapack.dpstrf(self.meat * inverse * inverse[:, None], lower=1)
-        return np.asarray((self.bread.whitener * scale)[:, order - 1] @ np.tril(lower)[:, :rank])

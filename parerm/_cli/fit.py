@@ -14,7 +14,8 @@ from parerm._cli.session import session, wants_progress
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @options.column_options
 @options.model_options
-@click.option("--method", metavar="NAME", help="refine (the default) or average.")
+@options.cv_options
+@click.option("--method", metavar="NAME", help="refine (the default), average or admm.")
 @click.option(
     "--shards", "--n-shards", "n_shards", type=int, metavar="K", help="[from the files' sizes]"
 )

@@ -8,26 +8,42 @@ from typing import Any
 from parerm._cli.session import note
 from parerm._data.files import FileTable, read
 from parerm._data.source import refuse_unsuitable
+from parerm._estimators.families import choose_loss
 from parerm._estimators.fitting import Call, open_source
-from parerm._estimators.regressors import GLM
+from parerm._estimators.glm import GLM, GLMCV, FamilyModel
 from parerm._text import listed, quoted, unknown_column
+from parerm.losses import Huber, NegativeBinomial, Tweedie
 
-_COLUMN_FLAGS = {"y": "target", "sample_weight": "weights", "offset": "offset"}
+_COLUMN_FLAGS = {
+    "y": "target",
+    "sample_weight": "weights",
+    "offset": "offset",
+    "exposure": "exposure",
+    "clusters": "clusters",
+}
+_LOSS_FLAGS: dict[str, Any] = {"power": Tweedie, "dispersion": NegativeBinomial, "delta": Huber}
 _MOST_NAMED = 40
 
 
-def build_estimator(flags: Mapping[str, Any]) -> GLM:
-    estimator = GLM()
+def build_estimator(flags: Mapping[str, Any]) -> FamilyModel:
+    estimator = GLMCV() if flags.get("alpha") == "cv" else GLM()
+    if not isinstance(estimator, GLMCV) and (flags.get("cv"), flags.get("alphas")) != (None, None):
+        raise ValueError("--cv and --alphas go with --alpha cv.")
     given = {name: flags.get(name) for name in estimator.get_params()}
     parameters = {name: value for name, value in given.items() if value is not None}
     if parameters.get("cov_type", "").lower() == "none":
         parameters["cov_type"] = None
     estimator.set_params(**parameters)
+    for flag, kind in _LOSS_FLAGS.items():
+        if flags.get(flag) is not None:
+            if not isinstance(choose_loss(estimator.family, estimator.link), kind):
+                raise ValueError(f"--{flag} is a parameter of the {kind.__name__} family only.")
+            estimator.set_params(family=kind(flags[flag]), link=None)
     estimator._settings()  # so that a bad value is refused before any file is opened
     return estimator
 
 
-def build_call(estimator: GLM, files: Sequence[str], flags: Mapping[str, Any]) -> Call:
+def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str, Any]) -> Call:
     """Open the files, give each column its role, and say what it is."""
     table = read(list(files))
     for line in table.notes:
@@ -39,12 +55,14 @@ def build_call(estimator: GLM, files: Sequence[str], flags: Mapping[str, Any]) -
     for flag, column in named.items():
         if column not in table.columns:
             raise unknown_column(column, table.columns, flag)
-    takes_labels = estimator._settings().loss._takes_labels
-    if flags["positive"] is not None and not takes_labels:
+    loss = estimator._settings().loss
+    takes_labels = loss._takes_labels
+    if flags["positive"] is not None and (loss._has_output_per_class or not takes_labels):
         raise ValueError("--positive names a class, so it needs --family binomial.")
     if table.kinds[flags["target"]] == "text" and not takes_labels:
         raise ValueError(
-            f"The target {quoted(flags['target'])} holds text. For labels, pass --family binomial."
+            f"The target {quoted(flags['target'])} holds text. For labels, pass --family binomial "
+            "or multinomial."
         )
     call = Call(table, arguments, _features(table, named, flags), flags["positive"])
     _describe_roles(estimator, call, named)
@@ -73,7 +91,7 @@ def _features(
     return defaults
 
 
-def _describe_roles(estimator: GLM, call: Call, named: Mapping[str, str]) -> None:
+def _describe_roles(estimator: FamilyModel, call: Call, named: Mapping[str, str]) -> None:
     source, _ = open_source(estimator._settings(), call)
     features, factors = source.roles.features, source.roles.factors
     used = {*features, *named.values()}

@@ -30,6 +30,16 @@ def names(flag: str, help: str) -> Callable[[F], F]:
     return click.option(flag, metavar="A,B", multiple=True, callback=split, help=help)
 
 
+def number_or(word: str) -> Callable[[str], float | str]:
+    def convert(text: str) -> float | str:
+        try:
+            return text if text == word else float(text)
+        except ValueError:
+            raise click.BadParameter(f"expected a number or {word}, found {text!r}.") from None
+
+    return convert
+
+
 def _pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
     pairs = [value.partition("=") for value in values]
     for column, equals, _level in pairs:
@@ -45,15 +55,42 @@ column_options = group(
     names("--exclude", "Columns not to use."),
     click.option("--weights", metavar="COLUMN", help="The rows' weights."),
     click.option("--offset", metavar="COLUMN", help="A fixed addition to the linear predictor."),
+    click.option("--exposure", metavar="COLUMN", help="An offset of this column's logarithm."),
+    click.option("--clusters", metavar="COLUMN", help="Groups of rows that are not independent."),
 )
 
 _CACHE = {"auto": "auto", "always": True, "never": False}
 
 # Each of these is passed to GLM under its own name, unless it is left at None.
 model_options = group(
-    click.option("--family", metavar="NAME", help="gaussian (the default) or binomial."),
+    click.option(
+        "--family",
+        metavar="NAME",
+        help="gaussian (the default), binomial, multinomial, poisson, negative_binomial, gamma, "
+        "tweedie or huber.",
+    ),
+    click.option("--power", type=float, help="Of the tweedie family, from 1 to 2 [1.5]."),
+    click.option("--dispersion", type=float, help="Of the negative_binomial family [1]."),
+    click.option("--delta", type=float, help="Of the huber family, in the target's units [1.345]."),
     click.option("--link", metavar="NAME", help="The link [the family's usual one]."),
-    click.option("--alpha", type=float, help="The penalty, beside the mean loss [0]."),
+    click.option(
+        "--alpha",
+        type=number_or("cv"),
+        metavar="A",
+        help="The penalty, beside the mean loss, or cv to choose it by cross-validation [0].",
+    ),
+    click.option("--l1-ratio", type=float, help="The share of the penalty that is L1 [0]."),
+    click.option(
+        "--weight-type",
+        type=click.Choice(["sampling", "frequency"]),
+        help="What the weights mean [sampling].",
+    ),
+    click.option(
+        "--admm-rho",
+        type=number_or("auto"),
+        metavar="RHO",
+        help="A number gives textbook ADMM [auto].",
+    ),
     click.option(
         "--intercept/--no-intercept",
         "--fit-intercept/--no-fit-intercept",
@@ -85,7 +122,9 @@ model_options = group(
         type=click.Choice(["error", "baseline"]),
         help="What predictions do about an unseen level [error].",
     ),
-    click.option("--cov-type", metavar="TYPE", help="auto (the default), HC0 or none."),
+    click.option(
+        "--cov-type", metavar="TYPE", help="auto, HC0 to HC3, cluster, model or none [auto]."
+    ),
     click.option("--shuffle/--no-shuffle", default=None, help="Deal rows to shards at random."),
     click.option(
         "--cache",
@@ -96,6 +135,25 @@ model_options = group(
     click.option("--seed", "--random-state", "random_state", type=int, help="The seed [0]."),
     click.option("--tol", type=float, help="The distance to reach, in standard errors [0.01]."),
     click.option("--max-iter", type=int, help="The limit on global updates [100]."),
+)
+
+
+def _alphas(_: click.Context, __: click.Parameter, text: str | None) -> int | list[float] | None:
+    if text is None:
+        return None
+    try:
+        return int(text) if text.isdigit() else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(
+            f"expected a count or a list of numbers, found {text!r}."
+        ) from None
+
+
+cv_options = group(
+    click.option("--cv", type=int, metavar="FOLDS", help="With --alpha cv: the folds [5]."),
+    click.option(
+        "--alphas", callback=_alphas, metavar="N|A,B", help="With --alpha cv: what to try [50]."
+    ),
 )
 
 run_options = group(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from parerm._data.chunks import Chunk
 from parerm._data.columns import Labels, Locate, as_numbers
@@ -24,7 +25,7 @@ class Batch:
     Attributes
     ----------
     numbers : the features that are no factors, as a matrix
-    vectors : the values of "y", "sample_weight" and "offset", where they were given
+    vectors : the values of "y", "sample_weight", "offset" and "clusters", where they were given
     kept : which of the chunk's rows these are, as a mask, if any were dropped
     """
 
@@ -60,7 +61,9 @@ def clean(chunk: Chunk, roles: Roles) -> Batch:
         gaps = _gaps(values, description, roles, locate)
         if gaps is not None:
             missing[key] = gaps
-    _refuse_negative_weights(vectors.get("sample_weight"), roles, locate)
+    _refuse_out_of_range(vectors, roles, locate)
+    if "exposure" in vectors:
+        vectors["offset"] = np.log(cast(Array, vectors.pop("exposure")))
     if not missing:
         return Batch(numbers, factors, vectors)
     kept = ~np.logical_or.reduce(list(missing.values()))
@@ -79,6 +82,8 @@ def _as_table(features: Any, roles: Roles) -> Any:
         if all(isinstance(label, str) for label in features.columns):
             return features
         return features.set_axis([str(label) for label in features.columns], axis=1)
+    if roles.factors and hasattr(features, "tocsr"):
+        raise ValueError("categorical cannot name columns of a sparse matrix. Pass a data frame.")
     if roles.factors:
         return pd.DataFrame(features, columns=list(roles.features), copy=False)
     return features
@@ -86,9 +91,11 @@ def _as_table(features: Any, roles: Roles) -> Any:
 
 def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
     if not isinstance(table, pd.DataFrame):
-        return _array_of_numbers(table)
+        return _compressed(table) if hasattr(table, "tocsr") else _array_of_numbers(table)
     selected = table[list(names)]
     dtypes = set(selected.dtypes)
+    if dtypes and all(isinstance(d, pd.SparseDtype) and d.fill_value == 0 for d in dtypes):
+        return _compressed(cast(Any, selected).sparse.to_coo())
     if len(dtypes) == 1 and dtypes <= {np.dtype(np.float64), np.dtype(np.float32)}:
         return selected.to_numpy()  # often a view
     columns = [as_numbers(selected[name], f"column {quoted(name)}", locate) for name in names]
@@ -98,6 +105,17 @@ def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
     matrix = np.empty((len(table), len(names)), dtype=dtype, order="F")
     for j, column in enumerate(columns):
         matrix[:, j] = column
+    return matrix
+
+
+def _compressed(matrix: Any) -> Any:
+    """A CSR array of floats with no repeated entries, sharing the matrix's memory if it can."""
+    matrix = sparse.csr_array(matrix.tocsr())
+    if matrix.dtype not in (np.float32, np.float64):
+        matrix = matrix.astype(np.float64)
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
     return matrix
 
 
@@ -116,9 +134,9 @@ def _array_of_numbers(array: Any) -> Any:
 
 
 def _vector(values: Any, role: str, roles: Roles, locate: Locate) -> Array | Labels:
-    if role == "y" and roles.target_is_labels:
+    if role == "clusters" or (role == "y" and roles.target_is_labels):
         is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiubc"
-        if not is_plain:
+        if not is_plain and values.dtype.kind != "f":
             return Labels.of(values)
         return as_numbers(values, roles.describe(role), locate)
     return np.ascontiguousarray(as_numbers(values, roles.describe(role), locate), dtype=np.float64)
@@ -126,6 +144,10 @@ def _vector(values: Any, role: str, roles: Roles, locate: Locate) -> Array | Lab
 
 def _columns_not_finite(numbers: Any, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
     if numbers.dtype.kind != "f":
+        return
+    if isinstance(numbers, sparse.csr_array):
+        for j in np.unique(numbers.indices[~np.isfinite(numbers.data)]).tolist():
+            yield names[j], numbers[:, [j]].toarray().ravel()
         return
     with np.errstate(over="ignore", invalid="ignore"):
         suspects = np.flatnonzero(~np.isfinite(numbers.sum(axis=0)))
@@ -157,10 +179,21 @@ def _gaps(values: Array | Labels, description: str, roles: Roles, locate: Locate
     return np.asarray(gaps)
 
 
-def _refuse_negative_weights(weights: Any, roles: Roles, locate: Locate) -> None:
-    if weights is not None and (weights < 0).any():
-        row = int((weights < 0).argmax())
-        raise ValueError(
-            f"{locate(row)}, {roles.describe('sample_weight')}: found the negative weight "
-            f"{weights[row]:g}. Weights must be 0 or more."
-        )
+def _refuse_out_of_range(vectors: Mapping[str, Any], roles: Roles, locate: Locate) -> None:
+    def refuse(role: str, is_valid: Array, message: str) -> None:
+        wrong = ~is_valid & ~np.isnan(vectors[role])
+        if wrong.any():
+            row = int(wrong.argmax())
+            found = message.format(f"{vectors[role][row]:g}")
+            raise ValueError(f"{locate(row)}, {roles.describe(role)}: {found}")
+
+    if "sample_weight" in vectors:
+        message = "found the negative weight {}. Weights must be 0 or more."
+        refuse("sample_weight", vectors["sample_weight"] >= 0, message)
+    if "exposure" in vectors:
+        message = "found {}, but an exposure must be above 0. Leave such rows out."
+        refuse("exposure", vectors["exposure"] > 0, message)
+    loss = roles.loss
+    if loss is not None and "y" in vectors and not roles.target_is_labels:
+        message = f"found {{}}, but a {type(loss).__name__} target must be {loss._valid_targets}."
+        refuse("y", np.asarray(loss.is_valid(vectors["y"]), dtype=bool), message)

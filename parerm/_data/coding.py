@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from parerm._data.census import MOST_CLASSES, Census
-from parerm._data.columns import is_numeral, level_name, sort_levels
+from parerm._data.census import Census
+from parerm._data.classes import Accepts, decide_classes
+from parerm._data.columns import is_numeral, level_name, lookalikes, sort_levels
 from parerm._data.schema import INTERCEPT, Factor, Schema
 from parerm._data.source import Source
 from parerm._text import counted, listed, quoted, unknown_column
@@ -35,6 +36,7 @@ class Coding:
     is_penalised: bool = False
     fit_intercept: bool = True
     positive: str | None = None
+    accepts: Accepts = "two labels"
 
 
 def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
@@ -54,7 +56,9 @@ def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
         factors[name] = Factor(levels, _baseline(name, levels, reference, coding, is_first))
     classes = None
     if roles.target_is_labels:
-        classes = _classes(census.classes, roles.describe("y"), coding.positive)
+        classes = decide_classes(
+            census.classes, roles.describe("y"), coding.accepts, coding.positive
+        )
     schema = Schema(roles.features, factors, source.table.has_names, classes)
     if source.table.is_table:
         _refuse_repeated_terms(schema.terms[not coding.fit_intercept :])
@@ -117,20 +121,13 @@ def _ordered_levels(
     present = dict.fromkeys(map(level_name, sort_levels(values)))
     declared = [level for level in map(level_name, order or ()) if level in present]
     levels = tuple(dict.fromkeys([*declared, *present]))
-    twins = _lookalikes(levels)
+    twins = lookalikes(levels)
     if twins:
         warn(
             f"Column {quoted(name)} has levels that differ only in case or spaces: "
             f"{listed(twins)}. Each is fitted as a level of its own."
         )
     return levels
-
-
-def _lookalikes(names: Sequence[str]) -> list[str]:
-    groups = defaultdict(list)
-    for name in names:
-        groups["".join(name.split()).casefold()].append(name)
-    return [name for group in groups.values() if len(group) > 1 for name in group]
 
 
 def _baseline(
@@ -152,47 +149,6 @@ def _baseline(
             "term in this model. Pass drop_first=True (--drop-first) to drop the baseline."
         )
     return chosen if drop else None
-
-
-def _classes(values: Sequence[Any], description: str, positive: str | None) -> tuple[Any, ...]:
-    classes = sort_levels(values)
-    names = [level_name(label) for label in classes]
-    if len(classes) == 1:
-        raise ValueError(
-            f"{description} has one class only, {listed(names)}, and at least two are needed."
-        )
-    if len(classes) > 2:
-        is_continuous = any(isinstance(c, float) and not c.is_integer() for c in classes)
-        lead = "Unknown label type: continuous. " if is_continuous else ""
-        count = f"over {MOST_CLASSES:,}" if len(classes) > MOST_CLASSES else len(classes)
-        twins = _lookalikes(names)
-        hint = f" Of these, {listed(twins)} differ only in case or spaces." if twins else ""
-        raise ValueError(
-            f"{lead}Only binary classification is supported. It needs two classes, but "
-            f"{description} has {count}: {listed(names)}.{hint}"
-        )
-    if _lookalikes(names):
-        warn(f"The classes {listed(names)} of {description} differ only in case or spaces.")
-    if positive is not None:
-        classes.append(classes.pop(_position_of(positive, classes, description)))
-    return tuple(classes)
-
-
-def _position_of(positive: str, classes: Sequence[Any], description: str) -> int:
-    for position, label in enumerate(classes):
-        if isinstance(label, bool):
-            words = ("true", "t", "yes", "y", "1") if label else ("false", "f", "no", "n", "0")
-            matches = positive.lower() in words
-        elif isinstance(label, int | float):
-            matches = is_numeral(positive) and float(positive) == label
-        else:
-            matches = positive == str(label)
-        if matches:
-            return position
-    raise ValueError(
-        f"The positive class {quoted(positive)} is not among the labels of {description}: "
-        f"{listed(map(level_name, classes))}."
-    )
 
 
 def _refuse_repeated_terms(terms: Sequence[str]) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -126,3 +127,11 @@ def sort_levels(values: Iterable[Any]) -> list[Any]:
         return sorted(values)
     except TypeError:
         return sorted(values, key=level_name)
+
+
+def lookalikes(names: Sequence[str]) -> list[str]:
+    """The names that differ from another only in case or spaces."""
+    groups = defaultdict(list)
+    for name in names:
+        groups["".join(name.split()).casefold()].append(name)
+    return [name for group in groups.values() if len(group) > 1 for name in group]

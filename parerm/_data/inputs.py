@@ -168,7 +168,7 @@ def open_input(X: Any) -> Input:
     if isinstance(X, pd.DataFrame) or is_dask(X, "dataframe", "DataFrame"):
         return _Frame(X)
     if sparse.issparse(X):
-        raise TypeError("X is sparse, which is not supported. Pass X.toarray().")
+        return _Array(X)
     if isinstance(X, str | dict) or X is None or is_dask(X, "dataframe", "Series"):
         raise TypeError(f"X must be an array or a data frame, not {type(X).__name__}.")
     return _Array(X if is_dask(X, "array", "Array") else as_array(X))

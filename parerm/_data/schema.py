@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from parerm._data.batch import Batch
+from parerm._data.clusters import cluster_keys
 from parerm._data.columns import Labels, code_type, level_name
-from parerm._design import Codes, Dense, Design, Part
+from parerm._design import Codes, Dense, Design, Part, Sparse
 from parerm._shard.rows import Shard
 from parerm._text import listed, quoted
 from parerm._typing import Array
@@ -72,11 +73,16 @@ class Schema:
         position = self.features.index(feature)
         return np.arange(self._starts[position], self._starts[position + 1])
 
+    def members(self, name: str) -> list[str]:
+        """The terms that together make up the factor of this name, if there is one."""
+        return [self.terms[j] for j in self.terms_of(name)] if name in self.factors else []
+
     def design(self, batch: Batch, *, allow_unseen: bool = False) -> Design:
         parts: list[Part] = []
         if batch.numbers.shape[1]:
             is_number = np.array([name not in self.factors for name in self.features])
-            parts.append(Dense(batch.numbers, self._starts[:-1][is_number]))
+            kind = Dense if isinstance(batch.numbers, np.ndarray) else Sparse
+            parts.append(kind(batch.numbers, self._starts[:-1][is_number]))
         # Paired by position: new rows may have been matched to the features that way.
         for (name, factor), labels in zip(
             self.factors.items(), batch.factors.values(), strict=True
@@ -92,12 +98,16 @@ class Schema:
             self._target(batch.vectors["y"]),
             batch.vectors.get("sample_weight"),
             batch.vectors.get("offset"),
+            clusters=cluster_keys(batch.vectors["clusters"])
+            if "clusters" in batch.vectors
+            else None,
         )
 
     def _target(self, target: Array | Labels) -> Array:
         """The target as numbers: for labels, their positions among the classes."""
         if self.classes is None:
-            assert not isinstance(target, Labels)
+            if isinstance(target, Labels):
+                return np.array(target.values, dtype=np.float64).take(target.codes)
             return np.ascontiguousarray(target, dtype=np.float64)
         if not isinstance(target, Labels):
             if len(self.classes) == 2 and all(isinstance(c, int | float) for c in self.classes):

@@ -13,6 +13,7 @@ from sklearn.exceptions import DataConversionWarning
 from parerm._data.inputs import Input, Stream, array_stream, as_array, frame_stream, is_dask
 from parerm._text import quoted, unknown_column
 from parerm._warnings import warn
+from parerm.losses import Loss
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,10 @@ class Roles:
     ----------
     features : the names of X's columns that enter the model, in order
     factors : those of them that hold levels
-    named : the column for each of "y", "sample_weight" and "offset" that was given by name
+    named : the column for each argument, such as "y" or "offset", that was given by name
     check_features : whether to look for values that are not finite. A fit need not, since
         they show in the first sums.
+    loss : says which targets are valid
     """
 
     features: tuple[str, ...]
@@ -34,6 +36,7 @@ class Roles:
     target_is_labels: bool = False
     drop_missing: bool = False
     check_features: bool = True
+    loss: Loss | None = None
 
     def describe(self, role: str) -> str:
         """What a message calls an argument."""
@@ -56,6 +59,9 @@ class Source:
     def column_names(self) -> list[str]:
         """The columns of X that are read."""
         return list(dict.fromkeys([*self.roles.features, *self.roles.named.values()]))
+
+    def has(self, role: str) -> bool:
+        return role in self.roles.named or role in self.vectors
 
     def streams(self) -> tuple[Stream, dict[str, Stream]]:
         is_paired = any(_is_lazy(vector) for vector in self.vectors.values())

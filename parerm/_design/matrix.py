@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from parerm._design.parts import Codes, Dense, Part, Sparse, cross_gram
 from parerm._typing import Array, Rows
@@ -77,6 +79,21 @@ class Design:
         for part in self.parts:
             product[part.terms] = part.rmatvec(residual)
         return product
+
+    def premultiplied(self, left: Any) -> Any:
+        """``left X``, where both it and the result are CSR arrays."""
+        products = [sparse.csr_array(left.sum(axis=1).reshape(-1, 1))]
+        for part in self.parts:
+            if isinstance(part, Codes):
+                products.append(
+                    sparse.csr_array(left @ part.indicators(np.ones(self.n_rows)).T)[:, 1:]
+                )
+            else:
+                products.append(sparse.csr_array(left @ part.values))
+        joined = sparse.hstack(products, format="csr")
+        terms = np.concatenate([[0], *(part.terms for part in self.parts)])
+        shape = (left.shape[0], self.n_terms)
+        return sparse.csr_array((joined.data, terms[joined.indices], joined.indptr), shape=shape)
 
     def add_gram(self, weights: Array, out: Array, scratch: Array) -> None:
         """Add ``X' diag(weights) X`` to ``out``. The weights may be negative."""

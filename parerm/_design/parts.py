@@ -57,7 +57,7 @@ class Dense:
         if not (weights > 0).any():
             return np.negative(gram)
         below = scaled[negative]
-        return np.subtract(gram, 2.0 * np.dot(below.T, below))
+        return np.asarray(np.subtract(gram, 2.0 * np.dot(below.T, below)))
 
     def like(self, scratch: Array) -> Array:
         """A view of the scratch vector with this part's shape and memory order."""
@@ -135,18 +135,18 @@ class Sparse:
         return np.asarray(self.values @ coef)
 
     def rmatvec(self, residual: Array) -> Array:
-        return np.asarray(self.values.T @ residual)
+        rows = self.values
+        return np.asarray(_view(sparse.csc_array, rows.shape[::-1], rows) @ residual)
 
     def scaled(self, weights: Array) -> Any:
-        matrix = self.values
-        data = matrix.data * np.repeat(weights, np.diff(matrix.indptr))
-        return sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
+        rows = self.values
+        data = rows.data * np.repeat(weights, np.diff(rows.indptr))
+        return _view(sparse.csr_array, rows.shape, rows, data=data)
 
     def squared(self) -> Sparse:
-        matrix = self.values
-        data = np.square(matrix.data, dtype=np.float64)
-        squares = sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
-        return Sparse(squares, self.terms)
+        rows = self.values
+        data = np.square(rows.data, dtype=np.float64)
+        return Sparse(_view(sparse.csr_array, rows.shape, rows, data=data), self.terms)
 
     def ready(self, centre: Array | None, scratch: Array) -> Sparse:
         return self
@@ -161,11 +161,23 @@ def row_range(matrix: Any, rows: slice) -> Any:
     if stop - start == matrix.shape[0]:
         return matrix
     first, last = matrix.indptr[start], matrix.indptr[stop]
-    piece = sparse.csr_array((stop - start, matrix.shape[1]), dtype=matrix.dtype)
+    return _view(
+        sparse.csr_array,
+        (stop - start, matrix.shape[1]),
+        matrix,
+        data=matrix.data[first:last],
+        indices=matrix.indices[first:last],
+        indptr=matrix.indptr[start : stop + 1] - first,
+    )
+
+
+def _view(kind: Any, shape: tuple[int, int], matrix: Any, **arrays: Array) -> Any:
+    """A compressed array on the matrix's own arrays, or on others in their place."""
+    view = kind(shape)
     # Set afterwards, since the constructor copies a small view of a large array.
-    piece.data, piece.indices = matrix.data[first:last], matrix.indices[first:last]
-    piece.indptr = matrix.indptr[start : stop + 1] - first
-    return piece
+    for name in ("data", "indices", "indptr"):
+        setattr(view, name, arrays.get(name, getattr(matrix, name)))
+    return view
 
 
 def cross_gram(left: Part, right: Part, weights: Array) -> Array:

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # The tree's shape depends on K alone, and so do the bits of a total.
 _FAN_IN = 8
+_MOST_BUCKETS = 32
 
 
 class Engine:
@@ -27,17 +28,17 @@ class Engine:
     ) -> None:
         self._shards, self._runner, self.meter = list(shards), runner, meter
         self.is_cached = is_cached
-        self._view: Callable[[Shard], Shard] | None = None
+        self._views: tuple[Callable[[Shard], Shard], ...] = ()
 
     def through(self, view: Callable[[Shard], Shard]) -> Engine:
         """The same shards, each seen through a cheap function."""
         engine = Engine(self._shards, self._runner, self.meter, is_cached=self.is_cached)
-        engine._view = view
+        engine._views = (*self._views, view)
         return engine
 
     def _task(self, function: Callable[..., Any], *arguments: Any) -> Task:
         task = Task(function, *arguments)
-        return task if self._view is None else Task(_viewing, task, self._view)
+        return Task(_viewing, task, self._views) if self._views else task
 
     @classmethod
     def local(cls, shard: Shard) -> Engine:
@@ -72,6 +73,28 @@ class Engine:
         results: list[T] = self._runner.compute(leaves, leaves)
         self.meter.bytes_sent += count_bytes(results)
         return results
+
+    def exchange(
+        self,
+        label: str,
+        deal: Callable[..., Sequence[Any]],
+        deal_arguments: tuple[Any, ...],
+        combine: Callable[..., T],
+        combine_arguments: tuple[Any, ...],
+    ) -> T:
+        """An all-to-all that never passes through the driver.
+
+        ``deal(shard, n_buckets, ...)`` gives a part for each bucket. The result is the sum over
+        the buckets of ``combine(parts, ...)``.
+        """
+        n_buckets, defer = min(self.n_shards, _MOST_BUCKETS), self._runner.defer
+        hands = self._start(label, deal, (n_buckets, *deal_arguments), None)
+        task = Task(_combining, Task(combine, *combine_arguments))
+        picks = (Task(operator.getitem, k) for k in range(n_buckets))
+        buckets = [defer(task, *(defer(pick, hand) for hand in hands)) for pick in picks]
+        total: T = sum_of(*self._runner.compute(partial_sums(buckets, self._runner), hands))
+        self.meter.bytes_sent += n_buckets * count_bytes((combine_arguments, total))
+        return total
 
     def _start(
         self,
@@ -108,5 +131,12 @@ def sum_of(*terms: Any) -> Any:
     return reduce(operator.add, terms)
 
 
-def _viewing(shard: Shard, task: Task, view: Callable[[Shard], Shard]) -> Any:
-    return task(view(shard))
+def _viewing(shard: Shard, task: Task, views: Sequence[Callable[[Shard], Shard]]) -> Any:
+    for view in views:
+        shard = view(shard)
+    return task(shard)
+
+
+def _combining(*arguments: Any) -> Any:
+    *parts, task = arguments
+    return task(parts)

@@ -14,11 +14,14 @@ from sklearn.utils.validation import check_is_fitted
 
 from parerm._estimators.fitting import Call, fit_model
 from parerm._estimators.settings import Settings, Strength, choice
+from parerm._inference.diagnoses import no_covariance
 from parerm._inference.fitted import Fitted
+from parerm._inference.intervals import mean_interval
 from parerm._inference.prediction import Predictor
 from parerm._inference.scores import Scores, score
 from parerm._inference.summary import Summary, summarise
 from parerm._inference.table import coefficient_table, covariance_table
+from parerm._inference.wald import WaldTest, wald_test
 from parerm._typing import Array
 from parerm.losses import Loss
 
@@ -30,6 +33,7 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     method: str = "refine"
     n_shards: int | None = None
     shuffle: bool | Literal["auto"] = "auto"
+    admm_rho: float | Literal["auto"] = "auto"
     tol: float = 0.01
     max_iter: int = 100
     cov_type: str | None = "auto"
@@ -37,6 +41,7 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     random_state: Any = 0
     progress: bool = False
     cache: bool | Literal["auto"] = "auto"
+    weight_type: str = "sampling"
     missing: str = "raise"
     categorical: Sequence[str | int] | None = None
     reference: Mapping[str, Any] | None = None
@@ -50,15 +55,24 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     def _settings(self) -> Settings:
         return Settings.checked(*self._objective(), self.get_params(deep=False))
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        clusters: Any = None,
+    ) -> Self:
         """Fit the model, on the current ``distributed.Client`` or else on Dask's threads.
 
         Parameters
         ----------
         X : array or table of shape (n_rows, n_features)
-            NumPy, pandas or Dask.
-        y, sample_weight, offset : array of shape (n_rows,), or str
-            The target, the sampling weights, and a fixed addition to the linear predictor.
+            NumPy, SciPy sparse, pandas or Dask.
+        y, sample_weight, offset, clusters : array of shape (n_rows,), or str
+            The target, the rows' weights, a fixed addition to the linear predictor, and labels
+            for groups of rows that are not independent.
             Values are paired with X's rows by position. With a table, each may be the name of
             a column, which is then no feature.
 
@@ -66,19 +80,19 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         -------
         self
         """
-        return self._fit(Call(X, {"y": y, "sample_weight": sample_weight, "offset": offset}))
+        return self._fit(Call.of(X, y, sample_weight, offset, clusters))
 
     def _fit(self, call: Call) -> Self:
         return self._adopt(*fit_model(self._settings(), call))
 
     def _adopt(self, fitted: Fitted, n_iter: int) -> Self:
-        schema, coef = fitted.schema, fitted.estimates.coef
+        schema, coef = fitted.schema, fitted.centred
         for stale in ("classes_", "feature_names_in_"):
             if hasattr(self, stale):
                 delattr(self, stale)
         self._fitted = fitted
-        self.coef_: Array = coef[1:]
-        self.intercept_: Any = float(coef[0])
+        self.coef_: Array = coef[1:].T
+        self.intercept_: Any = coef[0] if coef.ndim == 2 else float(coef[0])
         self.n_iter_: Any = n_iter
         self.report_ = fitted.report
         self.n_features_in_ = len(schema.features)
@@ -98,7 +112,7 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     def covariance_(self) -> pd.DataFrame:
         """The covariance of the estimate, labelled as ``coef_table`` is."""
         if self._model.cov_type is None:
-            raise AttributeError("There is no covariance_, because the fit had cov_type=None.")
+            raise AttributeError(f"There is no covariance_. {no_covariance(self._model)}")
         return covariance_table(self._model)
 
     def coef_table(self, level: float = 0.95, exponentiate: bool = False) -> pd.DataFrame:
@@ -125,6 +139,54 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         """The table with the report and any caveats: text when printed, HTML in a notebook."""
         return summarise(self._model, level, choice("exponentiate", exponentiate, (True, False)))
 
+    def wald_test(self, terms: Any = None, *, contrast: Any = None, value: Any = 0) -> WaldTest:
+        """Test that some coefficients, or contrasts of them, jointly equal ``value``.
+
+        Parameters
+        ----------
+        terms : str or list of str, optional
+            Rows of ``coef_table``, or factors, which stand for all their levels. By default,
+            every term but the intercept. In a multinomial model a name stands for that term in
+            every class, and ``(class, term)`` for one.
+        contrast : dict, list of dict, DataFrame or array of shape (n_contrasts, n_terms), optional
+            In place of ``terms``: weights on the rows of ``coef_table``.
+        value : float or array of shape (n_contrasts,)
+
+        Returns
+        -------
+        WaldTest
+            With ``statistic``, ``df``, ``p_value``, ``estimate`` and ``std_error``.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from parerm import GLM
+        >>> plots = pd.DataFrame({"soil": list("abc") * 4, "crop": [1, 5, 6, 2, 6, 5] * 2})
+        >>> model = GLM().fit(plots, "crop")
+        >>> model.wald_test("soil").df
+        2
+        >>> round(model.wald_test(contrast={"soil[b]": 1, "soil[c]": -1}).p_value, 3)
+        1.0
+        """
+        return wald_test(self._with_covariance("wald_test"), terms, contrast, value)
+
+    def mean_interval(self, X: Any, level: float = 0.95, *, offset: Any = None) -> Any:
+        """The predicted mean of each row, with its confidence interval.
+
+        Returns
+        -------
+        DataFrame of shape (n_rows, 3), lazy if X is
+            ``mean``, ``ci_lower`` and ``ci_upper``. The interval is for the mean, not for a new
+            target, and is NaN where the mean depends on a separated term.
+        """
+        self._with_covariance("mean_interval")
+        return mean_interval(self._predictor, X, offset, level)
+
+    def _with_covariance(self, purpose: str) -> Fitted:
+        if self._model.cov_type is None:
+            raise ValueError(f"{purpose} needs the covariance. {no_covariance(self._model)}")
+        return self._model
+
     @property
     def _predictor(self) -> Predictor:
         model = self._model
@@ -138,4 +200,5 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = self.missing == "drop"
+        tags.input_tags.sparse = True
         return tags

@@ -6,20 +6,23 @@ from typing import TypeVar
 
 T = TypeVar("T", bound=type)
 
-_SHARED = """method : {"refine", "average"}, default="refine"
+_SHARED = """method : {"refine", "average", "admm"}, default="refine"
         "refine" reaches the pooled fit to within ``tol``. "average" gives the weighted mean of
-        the shards' own minimisers, and nothing else.
+        the shards' own minimisers, and nothing else. "admm" is consensus ADMM, to ``tol``.
     n_shards : int, optional
         The number of shards, at most one for each row. By default, one for each partition of
         lazy input, or a number that depends on the shape of input in memory.
     shuffle : bool or "auto", default="auto"
         Deal rows to shards at random; "auto" does so only to average rows in memory.
+    admm_rho : float or "auto", default="auto"
+        A number gives textbook ADMM, with this weight on the squared gap to the consensus.
     tol : float, default=0.01
         The distance from the pooled fit to reach, in standard errors.
     max_iter : int, default=100
         The limit on global updates.
-    cov_type : {"auto", "HC0"} or None, default="auto"
-        The covariance. None saves its cost.
+    cov_type : {"auto", "HC0", "HC1", "HC2", "HC3", "cluster", "model"} or None, default="auto"
+        The covariance; None saves its cost. "auto" is "cluster" if the fit is given clusters,
+        None under L1 or above 4,096 terms, and otherwise "HC0".
     fit_intercept : bool, default=True
         The intercept is never penalised.
     random_state : int, generator or None, default=0
@@ -29,6 +32,8 @@ _SHARED = """method : {"refine", "average"}, default="refine"
     cache : bool or "auto", default="auto"
         Hold the shards in memory, or read them again in every round and take a route with few
         rounds. "auto" holds them if they fit in 40% of the workers' or this machine's memory.
+    weight_type : {"sampling", "frequency"}, default="sampling"
+        A frequency weight counts its row that many times. The two differ in their errors only.
     missing : {"raise", "drop"}, default="raise"
         "drop" leaves incomplete rows out of a fit, and predicts a missing value for them.
     categorical : list of str or int, optional

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 
-import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from parerm._data.coding import Coding
@@ -14,23 +13,26 @@ from parerm._data.inputs import open_input
 from parerm._data.schema import Schema
 from parerm._data.source import Roles, Source, choose_features, split_arguments
 from parerm._data.split import Layout
-from parerm._engine.loading import Dataset, check_features, load
+from parerm._engine.loading import Dataset, load
 from parerm._engine.meter import Meter, metered
 from parerm._engine.shards import Engine
 from parerm._engine.threads import single_blas_thread
+from parerm._estimators import refusals
 from parerm._estimators.settings import Settings
+from parerm._estimators.weighting import choose_weighting
 from parerm._inference import diagnoses
+from parerm._inference.covariance import estimate_covariance
 from parerm._inference.fitted import Estimates, Fitted
 from parerm._inference.report import Report
-from parerm._shard.moments import Moments, measure
+from parerm._inference.statistics import fit_statistics
+from parerm._shard.moments import measure
+from parerm._shard.weighting import Weighting
+from parerm._solvers.admm import admm
 from parerm._solvers.average import NoLocalMinimiserError, average, shards_differ
 from parerm._solvers.few_reads import Plan, Survey, refine_from_survey, take_survey
-from parerm._solvers.problem import Goal, Objective, Problem, Solution
+from parerm._solvers.problem import MOST_DENSE_TERMS, Goal, Objective, Problem, Solution
 from parerm._solvers.refine import refine
-from parerm._text import listed
 from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning, warn
-
-MOST_DENSE_TERMS = 4096
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Call:
 
     Attributes
     ----------
-    arguments : "y", "sample_weight" and "offset", each a vector, a column's name or None
+    arguments : by role, such as "y" or "offset", a vector, a column's name or None
     features : the columns to use, if not all that have no other role
     positive : the name of the positive class, if not the last in sorted order
     """
@@ -48,6 +50,10 @@ class Call:
     arguments: Mapping[str, object]
     features: tuple[str, ...] | None = None
     positive: str | None = None
+
+    @classmethod
+    def of(cls, X: object, y: object, weights: object, offset: object, clusters: object) -> Call:
+        return cls(X, {"y": y, "sample_weight": weights, "offset": offset, "clusters": clusters})
 
 
 @dataclass(frozen=True)
@@ -65,11 +71,16 @@ class Prepared:
 def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
     """The fitted model, and the number of global updates."""
     with single_blas_thread(), metered(settings.progress) as meter:
-        prepared = prepare(settings, call, meter)
-        solution = solve(settings, prepared)
-        is_far = settings.method == "average" and solution.distance > diagnoses.SAFE_DISTANCE
-        is_ordered = is_far and shards_differ(prepared.problem, solution.theta, solution.sandwich)
-        fitted = conclude(settings, prepared, solution)
+        return fit_prepared(settings, prepare(settings, call, meter))
+
+
+def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
+    solution = solve(settings, prepared)
+    is_far = settings.method == "average" and solution.distance > diagnoses.SAFE_DISTANCE
+    is_ordered = is_far and not prepared.is_shuffled and shards_differ(prepared.problem, solution)
+    fitted = conclude(settings, prepared, solution)
+    if message := diagnoses.unjudged(fitted):
+        warn(message)
     if message := diagnoses.collinearity(fitted):
         warn(message, CollinearityWarning)
     if message := diagnoses.separation(fitted):
@@ -79,7 +90,6 @@ def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
         warn(diagnoses.non_convergence(fitted.report, solution.n_iter, *limits), ConvergenceWarning)
     if is_far:
         n_terms = int(prepared.problem.objective.free.sum())
-        is_ordered = is_ordered and not prepared.is_shuffled
         warn(diagnoses.far_average(fitted.report, n_terms, is_ordered), AveragingWarning)
     return fitted, solution.n_iter
 
@@ -90,11 +100,12 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
             "This estimator requires y to be passed, but the target y is None. Pass its values, "
             "or the name of its column."
         )
+    refusals.check_call(settings, call.arguments)
     table = open_input(call.X)
     named, vectors = split_arguments(table, call.arguments)
     features, factors, asked = choose_features(table, named, settings.categorical, call.features)
     is_labels = settings.loss._takes_labels
-    roles = Roles(features, factors, named, is_labels, settings.drop_missing, check_features=False)
+    roles = Roles(features, factors, named, is_labels, settings.drop_missing, False, settings.loss)
     coding = Coding(
         asked,
         settings.reference,
@@ -102,6 +113,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         settings.strength.value > 0,
         settings.fit_intercept,
         call.positive,
+        "labels" if settings.many_classes or settings.loss._has_output_per_class else "two labels",
     )
     return Source(table, roles, vectors), coding
 
@@ -113,57 +125,54 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     if shuffle == "auto":
         shuffle = is_average and not source.is_lazy
     layout = Layout(settings.n_shards, shuffle, settings.seed, is_average, settings.cache)
-    dataset, survey = load(source, coding, layout, meter, partial(_first_round, settings))
-    moments = survey.moments
-    _check_moments(moments, source, dataset, settings)
-    alpha = settings.strength.alpha(moments.weight)
-    objective = Objective.of(settings.loss, moments, alpha, settings.fit_intercept, settings.seed)
-    problem = Problem.pooled(objective, dataset.engine)
-    return Prepared(source, dataset, problem, alpha, shuffle, survey)
+    first_round = partial(_first_round, settings, source)
+    dataset, (weighting, survey) = load(source, coding, layout, meter, first_round)
+    schema, moments = dataset.schema, survey.moments
+    refusals.check_moments(moments, source, schema)
+    alpha, loss = settings.strength.alpha(moments.weight), settings.loss_for(schema.classes)
+    objective = Objective.of(
+        loss, moments, alpha, settings.fit_intercept, settings.seed, settings.strength.l1_ratio
+    )
+    refusals.check_start(objective, source)
+    engine = dataset.engine if weighting is None else dataset.engine.through(weighting)
+    return Prepared(source, dataset, Problem.pooled(objective, engine), alpha, shuffle, survey)
 
 
-def _first_round(settings: Settings, engine: Engine, schema: Schema) -> Survey:
+def _first_round(
+    settings: Settings, source: Source, engine: Engine, schema: Schema
+) -> tuple[Weighting | None, Survey]:
     """The moments, and where reads are dear, a start for ``refine`` from the same read."""
+    loss = settings.loss_for(schema.classes)
+    n_outputs = len(schema.classes or ()) if loss._has_output_per_class else 1
+    refusals.check_loss(settings, loss, source.has("offset") or source.has("exposure"))
+    refusals.check_size(settings, schema, n_outputs, source.has("clusters"))
+    weighting = choose_weighting(settings, engine, schema)
+    engine = engine if weighting is None else engine.through(weighting)
     # Least squares needs no start: its second read solves it.
-    needs_start = settings.method == "refine" and not settings.loss._is_quadratic
-    if engine.is_cached or not needs_start or schema.n_terms > MOST_DENSE_TERMS:
-        return Survey(engine.total("measuring", measure))
+    needs_start = settings.method == "refine" and not (
+        loss._is_quadratic or settings.has_lasso or settings.varies_alpha
+    )
+    if engine.is_cached or not needs_start or schema.n_terms * n_outputs > MOST_DENSE_TERMS:
+        return weighting, Survey(engine.total("measuring", measure, loss, n_outputs))
     strength = settings.strength
     plan = Plan(
-        settings.loss, strength.value, strength.on_sum, settings.fit_intercept, settings.seed
+        loss, strength.value, strength.on_sum, settings.fit_intercept, settings.seed, n_outputs
     )
-    return take_survey(engine, plan)
+    return weighting, take_survey(engine, plan)
 
 
-def _check_moments(moments: Moments, source: Source, dataset: Dataset, settings: Settings) -> None:
-    schema, target = dataset.schema, source.roles.describe("y")
-    if not moments.n_rows:
-        raise ValueError("All sample weights are zero: at least one must be above zero.")
-    if not np.isfinite(moments.weight):
-        raise ValueError("The sum of the sample weights overflows. Rescale them.")
-    with np.errstate(over="ignore", invalid="ignore"):
-        sizes = moments.terms.rms()
-        outside = ~(sizes < 1e140) | ((sizes < 1e-140) & (moments.terms.mean != 0))
-    if outside.any():
-        check_features(source)
-        raise ValueError(
-            f"The values of {listed(schema.terms[j] for j in np.flatnonzero(outside))} are too "
-            "large or too small to be squared in floating point. Rescale them."
-        )
-    if not moments.target.variance < 1e280:
-        raise ValueError(f"The values of {target} are too large to be squared. Rescale them.")
-    if schema.classes is not None and not moments.target.variance > 0:
-        raise ValueError(f"{target} has one class only among the rows with a weight above 0.")
-    if schema.n_terms == 1 and not settings.fit_intercept:
-        raise ValueError("The model has no terms: there are no features, and no intercept.")
-    if schema.n_terms > MOST_DENSE_TERMS:
-        raise ValueError(
-            f"The model has {schema.n_terms:,} terms, and the limit is {MOST_DENSE_TERMS:,}."
-        )
+def _cov_type(settings: Settings, prepared: Prepared) -> str | None:
+    if settings.cov_type != "auto":
+        return settings.cov_type
+    if settings.has_lasso or prepared.problem.objective.is_wide:
+        return None
+    return "cluster" if prepared.source.has("clusters") else "HC0"
 
 
 def solve(settings: Settings, prepared: Prepared) -> Solution:
-    goal = Goal(settings.tol, settings.max_iter, exact=settings.cov_type is not None)
+    goal = Goal(settings.tol, settings.max_iter, exact=_cov_type(settings, prepared) is not None)
+    if settings.method == "admm":
+        return admm(prepared.problem, goal, settings.admm_rho)
     if settings.method == "refine" and prepared.survey.samples:
         return refine_from_survey(prepared.problem, prepared.survey, goal)
     if settings.method == "refine":
@@ -179,15 +188,21 @@ def solve(settings: Settings, prepared: Prepared) -> Solution:
 
 
 def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitted:
-    dataset, objective, source = prepared.dataset, prepared.problem.objective, prepared.source
-    cov_type = None if settings.cov_type is None else "HC0"
-    estimates = Estimates.of(solution, objective, with_covariance=cov_type is not None)
-    meter = dataset.engine.meter
+    dataset, problem, source = prepared.dataset, prepared.problem, prepared.source
+    objective, meter = problem.objective, problem.engine.meter
+    cov_type, statistics = _cov_type(settings, prepared), fit_statistics(problem, solution)
+    covariance = None
+    if cov_type is not None:
+        covariance = estimate_covariance(
+            problem, solution, cov_type, statistics.dispersion, source.has("clusters")
+        )
+    residuals = None if solution.residuals is None else solution.residuals.T.tolist()
     report = Report(
         method=settings.method,
         n_rows=objective.moments.n_rows,
         n_dropped=dataset.census.n_dropped,
         missing_by_column=dict(dataset.census.missing_by_column),
+        n_clusters=covariance.n_clusters if covariance else None,
         n_shards=dataset.engine.n_shards,
         rounds=meter.rounds,
         data_reads=meter.data_reads,
@@ -196,15 +211,22 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         distance_is_estimate=solution.distance_is_estimate,
         converged=bool(solution.converged),
         seconds=meter.seconds,
+        **asdict(statistics),
+        generalization_gap=covariance.gap if covariance else None,
+        tic=float(solution.loss) + covariance.gap if covariance else None,
+        primal_residuals=tuple(residuals[0]) if residuals else None,
+        dual_residuals=tuple(residuals[1]) if residuals else None,
     )
     return Fitted(
         dataset.schema,
-        settings.loss,
-        estimates,
+        objective.model.loss,
+        Estimates.of(solution, objective, covariance.root if covariance else None),
         report,
         prepared.alpha,
         settings.fit_intercept,
         cov_type,
         dict(source.roles.named),
-        has_offset="offset" in source.roles.named or "offset" in source.vectors,
+        has_offset=source.has("offset") or source.has("exposure"),
+        l1_ratio=settings.strength.l1_ratio,
+        is_frequency=settings.is_frequency,
     )

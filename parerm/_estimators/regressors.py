@@ -1,23 +1,23 @@
-"""Estimators that predict a mean."""
+"""Estimators that predict a mean, and those of least squares."""
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from sklearn.base import RegressorMixin
 
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.docs import with_shared_docs
-from parerm._estimators.families import choose_loss
 from parerm._estimators.settings import Strength, number
 from parerm.losses import Gaussian, Loss
 
 
-class _Regressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
+class Regressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
     def predict(self, X: Any, *, offset: Any = None) -> Any:
         """The predicted mean of each row, of shape (n_rows,): a Dask array if X is lazy.
 
+        A multinomial model gives each class's probability, of shape (n_rows, n_classes).
         A table's columns are found by name. An offset column that the fit was given by name is
         used again; any other offset must be passed.
         """
@@ -32,7 +32,7 @@ class _Regressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
 
 @with_shared_docs
 @dataclass(eq=False, repr=False)
-class LinearRegression(_Regressor):
+class LinearRegression(Regressor):
     """Least squares. Collinear columns are dropped as R's ``lm`` drops them.
 
     Parameters
@@ -53,7 +53,7 @@ class LinearRegression(_Regressor):
 
 @with_shared_docs
 @dataclass(eq=False, repr=False)
-class Ridge(_Regressor):
+class Ridge(Regressor):
     """Least squares with an L2 penalty: scikit-learn's objective, for one target.
 
     Parameters
@@ -73,43 +73,3 @@ class Ridge(_Regressor):
 
     def _objective(self) -> tuple[Loss, Strength]:
         return Gaussian(), Strength(number("alpha", self.alpha), on_sum=True)
-
-
-@with_shared_docs
-@dataclass(eq=False, repr=False)
-class GLM(_Regressor):
-    """A generalised linear model, unpenalised by default.
-
-    Parameters
-    ----------
-    family : {"gaussian", "binomial"} or parerm.losses.Loss, default="gaussian"
-        A binomial target has two labels of any type; the later in sorted order is positive.
-    link : str, optional
-        The family's usual link by default.
-    alpha : float, default=0.0
-        Multiplies ``|coef|**2 / 2``, beside the weighted mean of the loss.
-    {shared}
-
-    Examples
-    --------
-    >>> import pandas as pd
-    >>> from parerm import GLM
-    >>> trial = pd.DataFrame({"arm": list("aaaabbbb"), "cured": [0, 0, 0, 1, 0, 1, 1, 1]})
-    >>> model = GLM("binomial").fit(trial, "cured")
-    >>> model.coef_table(exponentiate=True)["estimate"].round(2).to_dict()
-    {'intercept': 0.33, 'arm[b]': 9.0}
-    """
-
-    family: str | Loss = "gaussian"
-    _: KW_ONLY
-    link: str | None = None
-    alpha: float = 0.0
-
-    def _objective(self) -> tuple[Loss, Strength]:
-        return choose_loss(self.family, self.link), Strength(number("alpha", self.alpha), False)
-
-    def score(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
-    ) -> float:
-        """The share of deviance explained, against an intercept and the offset on these rows."""
-        return self._scores(X, y, sample_weight, offset).deviance_explained

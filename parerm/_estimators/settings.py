@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from parerm._warnings import warn
 from parerm.losses import Loss
 
-METHODS = ("refine", "average")
+METHODS = ("refine", "average", "admm")
+COV_TYPES = ("auto", "HC0", "HC1", "HC2", "HC3", "cluster", "model", None)
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Strength:
 
     value: float
     on_sum: bool
+    l1_ratio: float = 0.0
 
     def alpha(self, total_weight: float) -> float:
         return self.value / total_weight if self.on_sum else self.value
@@ -45,6 +48,18 @@ class Settings:
     categorical: tuple[Any, ...]
     reference: Mapping[Any, Any]
     drop_first: Any
+    admm_rho: float | None
+    is_frequency: bool
+    class_weight: Any = None
+    many_classes: Loss | None = None  # the loss to use if the target has over two
+    varies_alpha: bool = False  # then the strength's value only says that there is a penalty
+
+    @property
+    def has_lasso(self) -> bool:
+        return self.strength.value * self.strength.l1_ratio > 0
+
+    def loss_for(self, classes: Sequence[Any] | None) -> Loss:
+        return (self.many_classes or self.loss) if len(classes or ()) > 2 else self.loss
 
     @classmethod
     def checked(cls, loss: Loss, strength: Strength, given: Mapping[str, Any]) -> Settings:
@@ -58,9 +73,11 @@ class Settings:
             method=option("method", *METHODS),
             n_shards=None if n_shards is None else whole_number("n_shards", n_shards, 1),
             shuffle=option("shuffle", "auto", True, False),
+            admm_rho=_admm_rho(given["admm_rho"], given["method"]),
+            is_frequency=option("weight_type", "sampling", "frequency") == "frequency",
             tol=number("tol", given["tol"], above=0.0),
             max_iter=whole_number("max_iter", given["max_iter"], 1),
-            cov_type=option("cov_type", "auto", "HC0", None),
+            cov_type=option("cov_type", *COV_TYPES),
             fit_intercept=option("fit_intercept", True, False),
             seed=seed_from(given["random_state"]),
             progress=option("progress", True, False),
@@ -107,6 +124,24 @@ def seed_from(random_state: Any) -> int:
     if random_state is None or isinstance(random_state, np.random.Generator):
         return int(np.random.default_rng(random_state).integers(2**31))
     return whole_number("random_state", random_state, 0)
+
+
+def penalty_strength(value: float, on_sum: bool, l1_ratio: Any) -> Strength:
+    ratio = number("l1_ratio", l1_ratio)
+    if ratio > 1:
+        raise ValueError(f"l1_ratio must lie between 0 and 1, but it is {l1_ratio}.")
+    if ratio and not value:
+        warn("l1_ratio has no effect, because there is no penalty. Set its strength too.")
+    return Strength(value, on_sum, ratio)
+
+
+def _admm_rho(rho: Any, method: str) -> float | None:
+    if isinstance(rho, str):
+        choice("admm_rho, if it is no number,", rho, ("auto",))
+        return None
+    if method != "admm":
+        raise ValueError(f'admm_rho needs method="admm", but the method is "{method}".')
+    return number("admm_rho", rho, above=0.0)
 
 
 def _columns(categorical: Any) -> tuple[Any, ...]:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-import numpy as np
-
 from parerm._data.columns import level_name
 from parerm._data.schema import Schema
-from parerm._inference.fitted import Fitted
+from parerm._inference.fitted import Fitted, term_names, terms_in
 from parerm._inference.report import Report
 from parerm._solvers.local import Flaw
+from parerm._solvers.problem import MOST_DENSE_TERMS
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
 
@@ -21,8 +20,38 @@ SAFE_DISTANCE = 0.5
 _USE_REFINE = 'use method="refine" (--method refine), which reaches the pooled fit'
 
 
+NO_LASSO_ERRORS = (
+    "An L1 penalty has no standard errors or p-values: it chooses the terms from the same rows, "
+    "and its estimates are not normal around 0."
+)
+
+
+def too_wide(size: int) -> str:
+    return (
+        f"A covariance is formed for at most {MOST_DENSE_TERMS:,} terms, and that of these "
+        f"{size:,} would take {size**2 * 8 / 1e9:,.1f} GB for each copy."
+    )
+
+
+def no_covariance(fitted: Fitted) -> str:
+    if fitted.alpha and fitted.l1_ratio:
+        return NO_LASSO_ERRORS
+    if len(fitted.estimates.coef) > MOST_DENSE_TERMS:
+        return too_wide(len(fitted.estimates.coef))
+    return "There are no standard errors, because the fit had cov_type=None."
+
+
+def unjudged(fitted: Fitted) -> str | None:
+    if fitted.alpha or len(fitted.estimates.coef) <= MOST_DENSE_TERMS:
+        return None
+    return (
+        f"With over {MOST_DENSE_TERMS:,} terms, collinearity and separation are not diagnosed, and "
+        "without a penalty some coefficients may be arbitrary. Add a penalty."
+    )
+
+
 def collinearity(fitted: Fitted) -> str | None:
-    terms = fitted.terms_in(fitted.estimates.aliased)
+    terms = term_names(fitted.schema, fitted.estimates.aliased)
     if not terms:
         return None
     return (
@@ -34,7 +63,7 @@ def collinearity(fitted: Fitted) -> str | None:
 
 def separation(fitted: Fitted) -> str | None:
     estimates = fitted.estimates
-    terms = fitted.terms_in(estimates.separated)
+    terms = term_names(fitted.schema, estimates.separated)
     if not terms:
         return None
     if estimates.is_complete:
@@ -59,14 +88,15 @@ def separation(fitted: Fitted) -> str | None:
 def _separated_baselines(fitted: Fitted) -> list[tuple[str, str]]:
     """Factors whose terms all run away together with the intercept."""
     estimates, schema = fitted.estimates, fitted.schema
-    if not estimates.separated[0] or estimates.is_complete:
+    undetermined = terms_in(schema, estimates.undetermined)
+    if not terms_in(schema, estimates.separated)[0] or estimates.is_complete:
         return []
     return [
         (name, factor.baseline)
         for name, factor in schema.factors.items()
         if factor.baseline is not None
         and factor.coded
-        and estimates.undetermined[schema.terms_of(name)].all()
+        and undetermined[schema.terms_of(name)].all()
     ]
 
 
@@ -115,6 +145,10 @@ def flawed_shards(
             flaw.only_target if schema.classes is None else schema.classes[int(flaw.only_target)]
         )
         cause = f"it has one label only, {quoted(level_name(label))}"
+    elif flaw.absent_class is not None and schema.classes is not None:
+        cause = (
+            f"it has no row of the class {quoted(level_name(schema.classes[flaw.absent_class]))}"
+        )
     else:
         remedies.append("add a penalty")
         cause = _unidentified(flaw, schema)
@@ -128,7 +162,7 @@ def flawed_shards(
 
 def _unidentified(flaw: Flaw, schema: Schema) -> str:
     def names(mask: Array) -> str:
-        return listed(schema.terms[j] for j in np.flatnonzero(mask))
+        return listed(term_names(schema, mask))
 
     if flaw.separated is not None:
         return f"its rows are separated along {names(flaw.separated)}"

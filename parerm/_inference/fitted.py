@@ -18,6 +18,8 @@ from parerm.losses import Loss
 class Estimates:
     """Flat arrays over all coefficients, the intercept first even if it was not fitted.
 
+    With several outputs, those of one term lie side by side.
+
     Attributes
     ----------
     covariance_root : L with covariance L L', or None if no covariance was asked for
@@ -32,9 +34,9 @@ class Estimates:
     is_complete: bool
 
     @classmethod
-    def of(cls, solution: Solution, objective: Objective, with_covariance: bool) -> Estimates:
+    def of(cls, solution: Solution, objective: Objective, centred_root: Array | None) -> Estimates:
         uncentred = objective.model.uncentred
-        root = uncentred(solution.sandwich.covariance_root()) if with_covariance else None
+        root = None if centred_root is None else uncentred(centred_root)
         return cls(
             uncentred(solution.theta),
             root,
@@ -49,6 +51,25 @@ class Estimates:
 
 
 @dataclass(frozen=True)
+class Selection:
+    """The cross-validation that chose alpha.
+
+    Attributes
+    ----------
+    losses : the mean held-out loss, of shape (n_alphas, n_folds)
+    fold_shares : each fold's share of the weight
+    """
+
+    alphas: Array
+    losses: Array
+    fold_shares: Array
+
+    @property
+    def mean_loss(self) -> Array:
+        return np.asarray(self.losses @ self.fold_shares)
+
+
+@dataclass(frozen=True)
 class Fitted:
     """All that prediction and inference need.
 
@@ -56,7 +77,7 @@ class Fitted:
     ----------
     alpha : the penalty on the scale of the mean loss
     cov_type : the covariance that was formed, or None
-    named : the column of each of "y", "sample_weight" and "offset" that was given by name
+    named : the column of each argument, such as "y" or "offset", that was given by name
     """
 
     schema: Schema
@@ -68,11 +89,34 @@ class Fitted:
     cov_type: str | None
     named: Mapping[str, str]
     has_offset: bool
+    l1_ratio: float = 0.0
+    is_frequency: bool = False
+    selection: Selection | None = None
 
     @property
-    def shown(self) -> slice:
-        """The coefficients that the table lists."""
-        return slice(0 if self.fit_intercept else 1, None)
+    def n_outputs(self) -> int:
+        return len(self.estimates.coef) // self.schema.n_terms
 
-    def terms_in(self, mask: Array) -> list[str]:
-        return [self.schema.terms[j] for j in np.flatnonzero(mask)]
+    @property
+    def coef(self) -> Array:
+        """The coefficients, of shape (n_terms,) or (n_terms, n_outputs)."""
+        flat = self.estimates.coef
+        return flat if self.n_outputs == 1 else flat.reshape(-1, self.n_outputs)
+
+    @property
+    def centred(self) -> Array:
+        """``coef``, summing to 0 across classes wherever no penalty has chosen the constant."""
+        coef = self.coef
+        if coef.ndim == 1:
+            return coef
+        is_arbitrary = np.arange(len(coef))[:, None] < (1 if self.alpha else len(coef))
+        return np.asarray(coef - is_arbitrary * coef.mean(axis=1, keepdims=True))
+
+
+def terms_in(schema: Schema, mask: Array) -> Array:
+    """A mask of coefficients as a mask of terms."""
+    return np.asarray(mask.reshape(schema.n_terms, -1).any(axis=1))
+
+
+def term_names(schema: Schema, mask: Array) -> list[str]:
+    return [schema.terms[j] for j in np.flatnonzero(terms_in(schema, mask))]

@@ -37,20 +37,27 @@ class Predictor:
         """New rows, with their columns matched to the model's features."""
         fitted, schema = self.fitted, self.fitted.schema
         table = open_input(X)
-        arguments = {**arguments, "offset": self._offset(table, arguments.get("offset"))}
+        arguments = {**arguments, **self._offset(table, arguments.get("offset"))}
         named, vectors = split_arguments(table, arguments)
         columns = self._match_columns(table, set(named.values()))
         renamed = dict(zip(schema.features, columns, strict=True))
         factors = frozenset(renamed[name] for name in schema.factors)
         has_labels = "y" in arguments and fitted.schema.classes is not None
-        return Source(table, Roles(columns, factors, named, has_labels, self.drop_missing), vectors)
+        return Source(
+            table,
+            Roles(columns, factors, named, has_labels, self.drop_missing, loss=fitted.loss),
+            vectors,
+        )
 
-    def _offset(self, table: Input, offset: Any) -> Any:
+    def _offset(self, table: Input, offset: Any) -> dict[str, Any]:
+        if offset is not None and self.fitted.n_outputs > 1:
+            raise ValueError("A multinomial model takes no offset.")
         if offset is not None or not self.fitted.has_offset:
-            return offset
-        column = self.fitted.named.get("offset")
+            return {"offset": offset}
+        role = "exposure" if "exposure" in self.fitted.named else "offset"
+        column = self.fitted.named.get(role)
         if column is not None and table.is_table and column in table.columns:
-            return column
+            return {role: column}
         where = "" if column is None else f", and X has no column {quoted(column)}"
         raise ValueError(
             f"The model was fitted with an offset{where}. Pass offset= (zeros, to leave it out)."
@@ -83,8 +90,17 @@ class Predictor:
         """``X coef`` on a batch's rows, without the offset."""
         design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
         rows = Shard(design, np.empty(len(batch)))
-        parts = [block.predictor(self.fitted.estimates.coef) for block in rows.blocks()]
-        return np.concatenate(parts) if parts else np.empty(0)
+        coef = self.fitted.coef
+        parts = [block.predictor(coef) for block in rows.blocks()]
+        return np.concatenate(parts) if parts else np.empty((0, *coef.shape[1:]))
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.fitted.coef.shape[1:]
+
+    def predict(self, batch: Batch) -> Array:
+        eta = self.linear(batch)
+        return eta + batch.vectors["offset"] if "offset" in batch.vectors else eta
 
     def apply(self, X: Any, offset: Any, finish: Callable[[Array], Array]) -> Any:
         """``finish(eta)`` for every row of X, with NaN for ``eta`` where a row is incomplete."""
@@ -97,7 +113,7 @@ class Predictor:
         if not source.is_lazy:
             return pieces[0]
         # An incomplete row may change the type of the result, as it does for labels.
-        example = finish(np.full(1, np.nan if self.drop_missing else 0.0))
+        example = finish(np.full((1, *self.row_shape), np.nan if self.drop_missing else 0.0))
         return concatenate_lazily(pieces, lengths, example)
 
 
@@ -105,10 +121,13 @@ def _predict(
     chunk: Chunk, roles: Roles, predictor: Predictor, finish: Callable[[Array], Array]
 ) -> Array:
     batch = clean(chunk, roles)
-    eta = predictor.linear(batch)
-    if "offset" in batch.vectors:
-        eta += batch.vectors["offset"]
+    eta = predictor.predict(batch)
     if batch.kept is not None:
         complete, eta = eta, np.full((len(batch.kept), *eta.shape[1:]), np.nan)
         eta[batch.kept] = complete
     return finish(eta)
+
+
+def likeliest(eta: Array) -> Array:
+    """The position of each row's likeliest class."""
+    return np.asarray(eta > 0 if eta.ndim == 1 else eta.argmax(axis=1), dtype=np.intp)

@@ -18,6 +18,7 @@ class Report:
         The rows dropped for a missing value.
     missing_by_column : dict of str to int
         The missing values in each column that has any.
+    n_clusters : int or None
     n_shards : int
     rounds : int
         The exchanges between the driver and the shards.
@@ -31,12 +32,22 @@ class Report:
         Whether those standard errors were approximated, from a sample or otherwise.
     converged : bool
     seconds : float
+    log_likelihood, deviance, null_deviance, dispersion, aic : float or None
+        As R gives them, constants included, or None where the model has no such number.
+    generalization_gap : float or None
+        The mean loss to expect on new rows, less that on the training rows. It needs the
+        covariance.
+    tic : float or None
+        Takeuchi's criterion: the mean training loss plus that gap.
+    primal_residuals, dual_residuals : tuple of float, or None
+        ADMM's, for each iteration.
     """
 
     method: str
     n_rows: int
     n_dropped: int
     missing_by_column: dict[str, int]
+    n_clusters: int | None
     n_shards: int
     rounds: int
     data_reads: int
@@ -45,3 +56,12 @@ class Report:
     distance_is_estimate: bool
     converged: bool
     seconds: float
+    log_likelihood: float | None
+    deviance: float
+    null_deviance: float
+    dispersion: float | None
+    aic: float | None
+    generalization_gap: float | None
+    tic: float | None
+    primal_residuals: tuple[float, ...] | None
+    dual_residuals: tuple[float, ...] | None

@@ -16,11 +16,12 @@ from parerm._engine.loading import reader_for
 from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
 from parerm._engine.threads import single_blas_thread
-from parerm._inference.prediction import Predictor
+from parerm._inference.prediction import Predictor, likeliest
 from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
 from parerm._solvers.null import null_loss
+from parerm._solvers.problem import Objective
 from parerm._typing import Array
 from parerm.losses import Loss
 
@@ -81,34 +82,36 @@ def score(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any)
     loss = predictor.fitted.loss
     with single_blas_thread(), Meter() as meter:
         engine = scored_rows(predictor, X, y, sample_weight, offset, meter)
-        moments = engine.total("scoring", measure)
+        moments = engine.total("scoring", measure, None, predictor.fitted.n_outputs)
         if not moments.n_rows:
             raise ValueError("There are no complete rows with a weight above 0 to score.")
         totals = engine.total("scoring", _totals, loss, moments.weight)
-        null = null_loss(engine, loss, moments)
+        null = null_loss(engine, Objective.of(loss, moments.of_intercept(), 0.0, True, 0))
     return Scores(
         moments.n_rows,
         totals.loss,
         totals.lowest_loss if null is None else null,
         totals.lowest_loss,
         totals.correct,
-        float(moments.target.variance),
+        float(moments.target.variance.sum()),
     )
 
 
 def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> Shard:
     batch = clean(chunk, roles)
-    column = Dense(predictor.linear(batch)[:, None], np.array([1]))
+    q = predictor.fitted.n_outputs
+    column = Dense(predictor.linear(batch).reshape(len(batch), q), np.arange(1, q + 1))
     rows = predictor.fitted.schema.shard(batch, predictor.allow_unseen)
-    return replace(rows, design=Design(len(batch), 2, (column,))).with_weight()
+    return replace(rows, design=Design(len(batch), q + 1, (column,))).with_weight()
 
 
 def scored_predictor(shard: Shard) -> Array:
-    return shard.predictor(np.array([0.0, 1.0]))
+    picks = np.eye(shard.design.n_terms)[:, 1:]
+    return shard.predictor(picks[:, 0] if picks.shape[1] == 1 else picks)
 
 
 def _totals(shard: Shard, loss: Loss, total_weight: float) -> _Totals:
     eta, y = scored_predictor(shard), shard.target
     weights = np.ones(len(shard)) if shard.weights is None else shard.weights
-    columns = (loss.value(y, eta), loss._lowest_value(y), (eta > 0) == y)
+    columns = (loss.value(y, eta), loss._lowest_value(y), likeliest(eta) == y)
     return _Totals(*(float(np.dot(weights, column)) / total_weight for column in columns))

@@ -19,6 +19,9 @@ from parerm._inference.fitted import Fitted
 from parerm._inference.table import coefficient_table
 from parerm._text import counted, printable, quoted
 
+_FEW_CLUSTERS = 40
+_FEW_ROWS_PER_TERM = 25
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Summary:
@@ -80,7 +83,8 @@ def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
     if fitted.cov_type is None:
         table = table[["estimate"]]
     target = f" of {quoted(fitted.named['y'])}" if "y" in fitted.named else ""
-    title = f"{type(fitted.loss).__name__} model{target}"
+    name = repr(fitted.loss).removesuffix("()") if fitted.loss._is_built_in else None
+    title = f"{name or type(fitted.loss).__name__} model{target}"
     return Summary(title, _facts(fitted, level), table, _notes(fitted, exponentiate))
 
 
@@ -91,14 +95,35 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
         counts = ", ".join(f"{name}: {n:,}" for name, n in report.missing_by_column.items())
         rows += f" used, {report.n_dropped:,} dropped for missing values ({counts})"
     facts = [("Rows", rows)]
-    if schema.classes is not None:
+    if fitted.n_outputs > 1 and schema.classes is not None:
+        facts.append(("Classes", f"each against {quoted(level_name(schema.classes[0]))}"))
+    elif schema.classes is not None:
         negative, positive = (quoted(level_name(label)) for label in schema.classes)
         facts.append(("Positive class", f"{positive} (against {negative})"))
     baselines = [f"{n} = {f.baseline}" for n, f in schema.factors.items() if f.baseline is not None]
     if baselines:
         facts.append(("Baselines", ", ".join(baselines)))
     if fitted.alpha:
-        facts.append(("Penalty", f"L2, alpha = {fitted.alpha:.6g} on the mean loss"))
+        kind = {0.0: "L2", 1.0: "L1"}.get(
+            fitted.l1_ratio, f"elastic net, l1_ratio = {fitted.l1_ratio:g}"
+        )
+        facts.append(("Penalty", f"{kind}, alpha = {fitted.alpha:.6g} on the mean loss"))
+    if fitted.selection is not None:
+        n_alphas, n_folds = fitted.selection.losses.shape
+        alphas = fitted.selection.alphas
+        edge = {alphas[0]: "; it is the largest", alphas[-1]: "; it is the smallest"}
+        chosen = f"the best of {n_alphas} on {n_folds} folds{edge.get(fitted.alpha, '')}"
+        facts.append(("Alpha", chosen))
+    if "sample_weight" in fitted.named or fitted.is_frequency:
+        facts.append(("Weights", "frequency" if fitted.is_frequency else "sampling"))
+    facts.append(("Deviance", f"{report.deviance:,.8g} (null {report.null_deviance:,.8g})"))
+    figures = [
+        ("log-likelihood", report.log_likelihood),
+        ("AIC", report.aic),
+        ("dispersion", report.dispersion if fitted.loss._has_dispersion else None),
+    ]
+    if known := [f"{name} {value:,.8g}" for name, value in figures if value is not None]:
+        facts.append(("Fit", ", ".join(known)))
     about = "about " if report.distance_is_estimate else ""
     cost = (
         f"{counted(report.rounds, 'round')}, {counted(report.data_reads, 'read')} of the data, "
@@ -111,22 +136,49 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
         ("Cost", cost),
     ]
     if fitted.cov_type is not None:
-        facts.append(("Errors", f"{fitted.cov_type} sandwich, {100 * level:g}% intervals"))
+        names = {
+            "model": "model-based",
+            "cluster": f"clustered ({report.n_clusters or 0:,} clusters)",
+        }
+        errors = names.get(fitted.cov_type, f"{fitted.cov_type} sandwich")
+        facts.append(("Errors", f"{errors}, {100 * level:g}% intervals"))
     return tuple(facts)
 
 
 def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
     report = fitted.report
-    notes = [diagnoses.collinearity(fitted), diagnoses.separation(fitted)]
+    notes = [
+        diagnoses.collinearity(fitted),
+        diagnoses.separation(fitted),
+        diagnoses.unjudged(fitted),
+    ]
     if report.distance > diagnoses.SAFE_DISTANCE:
         notes.append("This estimate is far from the pooled fit, and its intervals may not cover.")
     if fitted.cov_type is None:
-        notes.append("There are no standard errors, because cov_type is None.")
+        notes.append(diagnoses.no_covariance(fitted))
     elif fitted.alpha:
         notes.append(
             "The fit is penalised: the intervals cover the minimiser of the penalised population "
             "objective, not the unpenalised coefficients."
         )
+    notes.append(_advice_on_errors(fitted))
     if exponentiate:
         notes.append("Estimates and intervals are exponentiated; std_error and z are not.")
     return tuple(note for note in notes if note)
+
+
+def _advice_on_errors(fitted: Fitted) -> str | None:
+    report = fitted.report
+    if report.n_clusters is not None and fitted.cov_type != "cluster":
+        return "These errors take the rows to be independent, and make no use of the clusters."
+    if report.n_clusters is not None and report.n_clusters < _FEW_CLUSTERS:
+        return f"With only {report.n_clusters} clusters, the intervals are likely too narrow."
+    has_few_rows = report.n_rows < _FEW_ROWS_PER_TERM * fitted.schema.n_terms
+    if (
+        fitted.cov_type == "HC0"
+        and has_few_rows
+        and fitted.n_outputs == 1
+        and not fitted.is_frequency
+    ):
+        return 'With so few rows a term, HC0 intervals are too narrow: use cov_type="HC3".'
+    return None

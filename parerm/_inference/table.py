@@ -2,13 +2,48 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
 from parerm._inference.fitted import Fitted
+from parerm._typing import Array
+
+
+@dataclass(frozen=True)
+class Listed:
+    """The coefficients as the table lists them. Multinomial: differences from the first class."""
+
+    labels: pd.Index[Any]
+    coef: Array
+    root: Array | None
+    aliased: Array
+    undetermined: Array
+
+    @classmethod
+    def of(cls, fitted: Fitted) -> Listed:
+        estimates, q, first = fitted.estimates, fitted.n_outputs, int(not fitted.fit_intercept)
+        terms = fitted.schema.terms[first:]
+
+        def arrange(values: Array) -> Array:
+            if q == 1:
+                return values[first:]
+            by_class = values.reshape(len(values) // q, q, *values.shape[1:])[first:].swapaxes(0, 1)
+            later = by_class[1:] if values.dtype == bool else by_class[1:] - by_class[0]
+            return later.reshape((q - 1) * len(terms), *values.shape[1:])
+
+        labels: pd.Index[Any] = pd.Index(terms, name="term")
+        if q > 1:
+            assert fitted.schema.classes is not None
+            later_classes = list(fitted.schema.classes[1:])
+            labels = pd.MultiIndex.from_product([later_classes, terms], names=["class", "term"])
+        root = None if estimates.covariance_root is None else arrange(estimates.covariance_root)
+        masks = arrange(estimates.aliased), arrange(estimates.undetermined)
+        return cls(labels, arrange(estimates.coef), root, *masks)
 
 
 def critical_value(level: float) -> float:
@@ -20,12 +55,11 @@ def critical_value(level: float) -> float:
 
 
 def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:
-    estimates, critical = fitted.estimates, critical_value(level)
-    estimate = np.where(estimates.aliased, np.nan, estimates.coef)
+    listed, critical = Listed.of(fitted), critical_value(level)
+    estimate = np.where(listed.aliased, np.nan, listed.coef)
     std_error = np.full(len(estimate), np.nan)
-    if estimates.covariance_root is not None:
-        std_error = np.linalg.norm(estimates.covariance_root, axis=1)
-        std_error[estimates.undetermined] = np.nan
+    if listed.root is not None:
+        std_error = np.where(listed.undetermined, np.nan, np.linalg.norm(listed.root, axis=1))
     lower, upper = estimate - critical * std_error, estimate + critical * std_error
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         z = estimate / std_error
@@ -39,16 +73,12 @@ def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.Da
         "ci_lower": lower,
         "ci_upper": upper,
     }
-    return pd.DataFrame(columns, index=_labels(fitted)).iloc[fitted.shown]
+    return pd.DataFrame(columns, index=listed.labels)
 
 
 def covariance_table(fitted: Fitted) -> pd.DataFrame:
-    estimates, labels = fitted.estimates, _labels(fitted)
-    assert estimates.covariance_root is not None
-    covariance = estimates.covariance_root @ estimates.covariance_root.T
-    covariance[estimates.undetermined] = covariance[:, estimates.undetermined] = np.nan
-    return pd.DataFrame(covariance, index=labels, columns=labels).iloc[fitted.shown, fitted.shown]
-
-
-def _labels(fitted: Fitted) -> pd.Index[str]:
-    return pd.Index(fitted.schema.terms, name="term")
+    listed = Listed.of(fitted)
+    assert listed.root is not None
+    covariance = listed.root @ listed.root.T
+    covariance[listed.undetermined] = covariance[:, listed.undetermined] = np.nan
+    return pd.DataFrame(covariance, index=listed.labels, columns=listed.labels)

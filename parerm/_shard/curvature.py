@@ -9,7 +9,7 @@ import numpy as np
 from parerm._design import Basis, Design
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
-from parerm._shard.sums import Sums, by_row
+from parerm._shard.sums import Sums, by_row, own_bends
 from parerm._typing import Array
 
 
@@ -46,6 +46,7 @@ class CurvatureSums(Sums):
     Attributes
     ----------
     size, slope_square, curvature : the means of |loss|, loss'**2 and loss''
+    pearson : the mean squared Pearson residual, with the meat and where the loss has one, or NaN
     plain_diagonal : the Hessian's diagonal before any column was replaced
     """
 
@@ -53,6 +54,7 @@ class CurvatureSums(Sums):
     size: float
     slope_square: float
     curvature: float
+    pearson: float
     n_flat: int
     gradient: Array
     hessian: Array | None
@@ -66,19 +68,21 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
     hessian = _Gram(basis, model.n_outputs, scratch) if request.hessian else None
     outer = _Gram(basis, model.n_outputs, scratch) if request.meat else None
     gradient, first = np.zeros((2, len(theta)))
-    means, meat_weight, n_flat = np.zeros(4), 0.0, 0
+    means, meat_weight, pearson, n_flat = np.zeros(4), 0.0, 0.0, 0
     with np.errstate(over="ignore", invalid="ignore"):
         for block in shard.blocks(model.centre if model.centre.any() else None):
             design, shares = block.design, block.shares(model.total_weight)
             eta = block.predictor(coef)
             values, slopes = loss._value_and_gradient(block.target, eta)
             bends = loss.hessian(block.target, eta)
-            own_bends = bends if bends.ndim == 1 else np.einsum("ijj->ij", bends)
-            for k, term in enumerate((values, np.abs(values), np.square(slopes), own_bends)):
+            own = own_bends(bends)
+            for k, term in enumerate((values, np.abs(values), np.square(slopes), own)):
                 means[k] += np.dot(shares, term).mean()
+            residuals = loss._pearson(block.target, eta) if request.meat else None
+            pearson += np.nan if residuals is None else np.dot(shares, residuals)
             flat = np.zeros(slopes.shape, dtype=bool)
             if request.flat_below:
-                flat = np.maximum(np.abs(slopes), own_bends) < request.flat_below
+                flat = np.maximum(np.abs(slopes), own) < request.flat_below
                 flat = by_row(loss._can_flatten(block.target), flat)
                 n_flat += int(np.count_nonzero(flat))
             replaced = _replaced_columns(design, basis, model.n_outputs)
@@ -99,6 +103,7 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
         size,
         slope_square,
         curvature,
+        pearson,
         n_flat,
         gradient,
         None if hessian is None else hessian.matrix(),

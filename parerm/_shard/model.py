@@ -35,7 +35,7 @@ class Model:
 
     def uncentred(self, theta: Array) -> Array:
         """The same predictor on the user's columns. ``theta`` may be a matrix of directions."""
-        coef = theta.reshape(len(self.centre), -1).copy()
+        coef = theta.reshape(len(self.centre), theta.size // len(self.centre)).copy()
         coef[0] -= np.dot(self.centre, coef)
         return coef.reshape(theta.shape)
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parerm._shard.rows import Shard
+from parerm._shard.targets import TargetSums, target_sums
 from parerm._typing import Array
+from parerm.losses import Loss
 
 _PROBE_ROWS = 33
 
@@ -37,6 +39,7 @@ class Moments:
     ----------
     n_rows : the rows stored
     n_effective : the number of equally weighted rows that would give as precise a mean
+    target : with an output for each class, that of the classes' dummies
     typical : a value of each dense column that outliers do not move, 0 for other terms
     row_cost : the work of a row in a product, in dense cells
     is_dense, is_single : which terms are stored dense, and which in single precision
@@ -52,6 +55,7 @@ class Moments:
     row_cost: float
     is_dense: Array
     is_single: Array
+    targets: TargetSums
 
     def of_intercept(self) -> Moments:
         """The moments of the same rows without their columns."""
@@ -78,10 +82,11 @@ class Moments:
                 (self.row_cost * self.n_rows + other.row_cost * other.n_rows) / n_rows,
                 self.is_dense,
                 self.is_single | other.is_single,
+                self.targets + other.targets,
             )
 
 
-def measure(shard: Shard) -> Moments:
+def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Moments:
     """One sweep over the shard. A value that is not finite shows in its term's variance."""
     design, weight = shard.design, shard.weight
     is_dense, is_single = np.zeros((2, design.n_terms), dtype=bool)
@@ -104,6 +109,9 @@ def measure(shard: Shard) -> Moments:
         terms = Spread(first, variance)
         shares = None if shard.weights is None else shard.shares(weight)
         target, offset = _spread(shard.target, shares), _spread(shard.offset, shares)
+        if n_outputs > 1 and len(shard):
+            by_class = np.bincount(shard.target.astype(np.intp), shard.weights, n_outputs) / weight
+            target = Spread(by_class, by_class * (1.0 - by_class))
     n_effective = weight
     if shares is not None and len(shard):
         n_effective = 1.0 / float(shard.meat_shares(weight).sum())
@@ -118,6 +126,7 @@ def measure(shard: Shard) -> Moments:
         design.row_cost,
         is_dense,
         is_single,
+        target_sums(shard, loss) if loss is not None else TargetSums(),
     )
 
 

@@ -1,4 +1,4 @@
-"""Design, target, weights and offset of the same rows."""
+"""Design, target, weights, offset and clusters of the same rows."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from parerm._typing import Array, Rows
 class Shard:
     """Rows ready for the solvers.
 
-    ``repeats`` is the number of identical rows that each row stands for, as in a reweighted
-    sample; its weight is their total.
+    ``repeats`` is the number of identical rows that each row stands for, under frequency
+    weights or in a reweighted sample; its weight is their total.
     """
 
     design: Design
@@ -26,6 +26,7 @@ class Shard:
     weights: Array | None = None
     offset: Array | None = None
     repeats: Array | None = None
+    clusters: Array | None = None
 
     def __len__(self) -> int:
         return self.design.n_rows
@@ -66,6 +67,14 @@ class Shard:
             block = self if len(self) <= size else self.take(slice(start, start + size))
             yield Shard(block.design.ready(centre, scratch), *block._vectors())
 
+    def runs(self, size: int, centre: Array | None = None) -> Iterator[tuple[int, Shard]]:
+        """The blocks cut to at most ``size`` rows, each with the position of its first row."""
+        position = 0
+        for block in self.blocks(centre):
+            for start in range(0, len(block), size):
+                yield position + start, block.take(slice(start, start + size))
+            position += len(block)
+
     def predictor(self, coef: Array) -> Array:
         eta = self.design.matvec(coef)
         if self.offset is not None:
@@ -80,5 +89,5 @@ class Shard:
 
     def meat_shares(self, total_weight: float) -> Array:
         """Each row's weight in the variance of a weighted mean."""
-        squares: Array = np.square(self.shares(total_weight))
-        return squares if self.repeats is None else squares / self.repeats
+        shares = self.shares(total_weight)
+        return np.multiply(shares, shares if self.repeats is None else shares / self.repeats)

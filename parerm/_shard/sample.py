@@ -34,7 +34,10 @@ class Draw:
 def draw_rows(shard: Shard, position: int, draw: Draw) -> Shard:
     moments = draw.moments
     scores = [np.ones(len(shard))]
-    if moments.target.variance > 0:
+    if moments.target.mean.ndim:
+        class_shares = moments.target.mean.take(shard.target.astype(np.intp))
+        scores.append(1.0 / (len(moments.target.mean) * class_shares))
+    elif moments.target.variance > 0:
         scores.append(np.square(shard.target - moments.target.mean) / moments.target.variance)
     parts = [p for p in shard.design.parts if draw.dense_norms or not isinstance(p, Dense)]
     if parts:
@@ -69,7 +72,7 @@ def _row_norms(shard: Shard, parts: list[Part], moments: Moments) -> Array:
     chosen = Shard(Design(len(shard), shard.design.n_terms, tuple(parts)), shard.target)
     scratch = chosen.design.scratch()
     norms = [block.design.squared(scratch).matvec(inverse) for block in chosen.blocks(centre)]
-    return np.maximum(np.concatenate([np.empty(0), *norms]) / max(total, 1), 0.0)
+    return np.asarray(np.maximum(np.concatenate([np.empty(0), *norms]) / max(total, 1), 0.0))
 
 
 def represents(sample: Shard, moments: Moments) -> bool:

@@ -41,6 +41,16 @@ class LineSums(Sums):
     slopes: Array
 
 
+@dataclass(frozen=True)
+class DiagonalSums(Sums):
+    """The first row and the diagonal of the Hessian and of the meat, as (n_terms, n_outputs)."""
+
+    hessian_margin: Array
+    hessian_square: Array
+    meat_margin: Array
+    meat_square: Array
+
+
 def by_row(weights: Array, values: Array) -> Array:
     """``values`` with each row scaled by its weight."""
     return np.multiply(values, weights.reshape(-1, *[1] * (values.ndim - 1)))
@@ -78,3 +88,21 @@ def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Ar
                 values[k] += np.dot(shares, value)
                 slopes[k] += np.vdot(weighted_change, slope)
     return LineSums(values, slopes)
+
+
+def diagonal_sums(shard: Shard, model: Model, theta: Array) -> DiagonalSums:
+    coef, scratch = model.shaped(theta), shard.design.scratch()
+    sums = np.zeros((4, *coef.shape))
+    for block in shard.blocks(model.centre):
+        eta, squares = block.predictor(coef), block.design.squared(scratch)
+        bends = own_bends(model.loss.hessian(block.target, eta))
+        bends = by_row(block.shares(model.total_weight), bends)
+        pulls = np.square(model.loss.gradient(block.target, eta))
+        pulls = by_row(block.meat_shares(model.total_weight), pulls)
+        sums += [rows.rmatvec(by) for by in (bends, pulls) for rows in (block.design, squares)]
+    return DiagonalSums(*sums.reshape(4, len(coef), -1))
+
+
+def own_bends(bends: Array) -> Array:
+    """Each output's second derivative in itself."""
+    return bends if bends.ndim == 1 else np.einsum("ijj->ij", bends)

@@ -8,7 +8,6 @@ import numpy as np
 from scipy import special
 
 from parerm._design import Basis
-from parerm._sandwich import Sandwich
 from parerm._shard.sums import gradient_sums
 from parerm._solvers.local import Flaw, LocalFit, fit_shard
 from parerm._solvers.pilot import draw_sample
@@ -48,6 +47,7 @@ def _average(problem: Problem, goal: Goal) -> Solution:
         shares = np.array([fit.weight for fit in fits]) / sum(fit.weight for fit in fits)
         solution = _locate(problem, shares @ np.array([fit.theta for fit in fits]), goal)
         # A shard can only guess at the pooled standard errors, so check it against them.
+        assert solution.sandwich is not None
         worst = max(solution.sandwich.step_length(fit.remainder) for fit in fits)
         is_solved = all(fit.converged for fit in fits)
         if worst <= goal.tol or not is_solved:
@@ -72,14 +72,18 @@ def _locate(problem: Problem, theta: Array, goal: Goal) -> Solution:
     if sample is not None:
         guess = sharpened(sample, visit(sample, theta, basis, meat=True), meat=True)
         if guess.is_sharp and guess.sandwich.is_firm():
-            _, gradient = problem.value_and_gradient(theta)
+            loss, gradient = problem.loss_and_gradient(theta)
+            gradient += problem.objective.penalty.gradient(theta)
             distance = guess.sandwich.gradient_distance(gradient)
-            return replace(guess.solution(1, True), distance=distance, distance_is_estimate=True)
+            estimate = Solution.without_sandwich(theta, loss, 1, True, distance, True)
+            return replace(estimate, sandwich=guess.sandwich)
     return sharpened(problem, visit(problem, theta, basis, meat=True), meat=True).solution(1, True)
 
 
-def shards_differ(problem: Problem, theta: Array, sandwich: Sandwich) -> bool:
-    """Whether the shards' gradients at ``theta`` differ by more than a random split explains."""
+def shards_differ(problem: Problem, solution: Solution) -> bool:
+    """Whether the shards' gradients at the average differ by more than a random split explains."""
+    theta, sandwich = solution.theta, solution.sandwich
+    assert sandwich is not None
     parts = problem.engine.gather("comparing shards", gradient_sums, problem.objective.model, theta)
     parts = [part for part in parts if part.weight]
     pooled = np.sum([part.gradient for part in parts], axis=0)

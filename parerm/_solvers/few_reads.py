@@ -49,6 +49,7 @@ class Plan:
     is_on_sum: bool
     fit_intercept: bool
     seed: int
+    n_outputs: int
 
     def objective(self, moments: Moments, n_shards: int) -> Objective:
         """One shard's objective. Its guess at the total weight only moves its local fit."""
@@ -110,7 +111,7 @@ def take_survey(engine: Engine, plan: Plan) -> Survey:
 
 
 def survey_shard(shard: Shard, position: int, n_shards: int, plan: Plan) -> Survey:
-    moments = measure(shard)
+    moments = measure(shard, plan.loss, plan.n_outputs)
     # Values that are too large to fit are refused as soon as the driver sees their moments.
     with np.errstate(all="ignore"):
         sizes = np.append(moments.terms.rms(), [moments.target.rms().max(), moments.weight])

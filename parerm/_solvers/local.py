@@ -28,12 +28,14 @@ class Flaw:
     Attributes
     ----------
     only_target : the one value of the target, if that is the cause
+    absent_class : a class that no row has, if that is
     aliased, separated : the coefficients that the shard cannot determine, as masks
     term_means : where terms are aliased, their means, which show the levels that are absent
     """
 
     n_rows: int
     only_target: float | None = None
+    absent_class: int | None = None
     aliased: Array | None = None
     separated: Array | None = None
     term_means: Array | None = None
@@ -52,7 +54,10 @@ def fit_shard(shard: Shard, objective: Objective, tol: float) -> LocalFit | Flaw
     if not len(shard):
         return None
     if lacks_intercept(objective, shard.target):
-        return Flaw(len(shard), only_target=float(shard.target[0]))
+        if shard.target.min() == shard.target.max():
+            return Flaw(len(shard), only_target=float(shard.target[0]))
+        absent = np.setdiff1d(np.arange(objective.model.n_outputs), shard.target)
+        return Flaw(len(shard), absent_class=int(absent[0]))
     problem = Problem.local(objective, shard)
     own_tol = tol * np.sqrt(min(problem.n_effective / objective.moments.n_effective, 1.0))
     solution = _solve(problem, Goal(own_tol, _MOST_STEPS, exact=False))
@@ -65,7 +70,12 @@ def fit_shard(shard: Shard, objective: Objective, tol: float) -> LocalFit | Flaw
 
 def lacks_intercept(objective: Objective, target: Array) -> bool:
     """Whether these targets send the intercept to infinity, whatever the penalty."""
-    if not objective.free[0] or target.min() < target.max():
+    q = objective.model.n_outputs
+    if not objective.free[:q].any():
+        return False
+    if q > 1:
+        return not np.bincount(target.astype(np.intp), minlength=q).all()
+    if target.min() < target.max():
         return False
     with np.errstate(divide="ignore"):
         return not np.isfinite(objective.model.loss._link(target[:1])).all()

@@ -48,7 +48,8 @@ def descend(
     walk = _Walk(point, n_iter)
     while True:
         point = walk.point
-        problem.engine.meter.reached(point.theta, point.distance)
+        if not goal.is_quiet:
+            problem.engine.meter.reached(point.theta, point.distance)
         needs_meat = goal.exact or may_separate
         is_last = walk.is_stuck or walk.n_iter >= goal.max_iter
         if may_separate and _is_exhausted(problem, point):

@@ -56,6 +56,7 @@ class Point:
         none = np.zeros(len(self.theta), dtype=bool)
         return Solution(
             self.theta,
+            self.sums.value,
             n_iter,
             converged,
             self.distance,
@@ -64,6 +65,7 @@ class Point:
             np.zeros_like(self.step) if self.at_rounding else self.step,
             aliased=none,
             separated=none,
+            pearson=self.sums.pearson,
         )
 
 
@@ -124,7 +126,9 @@ def _data_shares(problem: Problem, sums: CurvatureSums) -> Array:
     assert sums.plain_diagonal is not None
     ridge = problem.objective.penalty.ridge
     total = sums.plain_diagonal + ridge
-    return np.divide(sums.plain_diagonal, total, out=np.ones_like(total), where=ridge > 0)
+    return np.asarray(
+        np.divide(sums.plain_diagonal, total, out=np.ones_like(total), where=ridge > 0)
+    )
 
 
 def _hessian(problem: Problem, basis: Basis, sums: CurvatureSums) -> Array:

@@ -18,6 +18,9 @@ from parerm._shard.sums import gradient_sums
 from parerm._typing import Array
 from parerm.losses import Loss
 
+# Above this many coefficients, no matrix with a row and a column for each is formed.
+MOST_DENSE_TERMS = 4096
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -37,17 +40,32 @@ class Objective:
 
     @classmethod
     def of(
-        cls, loss: Loss, moments: Moments, alpha: float, fit_intercept: bool, seed: int
+        cls,
+        loss: Loss,
+        moments: Moments,
+        alpha: float,
+        fit_intercept: bool,
+        seed: int,
+        l1_ratio: float = 0.0,
     ) -> Objective:
         mean, spread = moments.terms.mean, np.sqrt(moments.terms.variance)
         centre = np.clip(moments.typical, mean - spread, mean + spread)
         centre = np.where(moments.is_dense & fit_intercept, centre, 0.0)
         # Centring after the product loses as many digits as this ratio has.
         centre_rows = bool((np.abs(centre) > 1e3 * spread).any())
-        free = np.ones(len(centre), dtype=bool)
+        q = moments.target.mean.size
+        free = np.ones((len(centre), q), dtype=bool)
         free[0] = fit_intercept
-        model = Model(loss, moments.weight, centre, centre_rows)
-        return cls(model, Penalty.sparing_intercept(alpha, len(centre), 1), free, moments, seed)
+        if q > 1:
+            # Only differences between classes matter, so pin what no penalty pins.
+            free[: 1 if alpha else None, 0] = False
+        model = Model(loss, moments.weight, centre, centre_rows, q)
+        penalty = Penalty.sparing_intercept(alpha, l1_ratio, len(centre), q)
+        return cls(model, penalty, free.ravel(), moments, seed)
+
+    @property
+    def is_wide(self) -> bool:
+        return len(self.free) > MOST_DENSE_TERMS
 
     @property
     def has_unpenalised_slopes(self) -> bool:
@@ -58,21 +76,30 @@ class Objective:
         return self.model.loss._can_separate and self.has_unpenalised_slopes
 
     @cached_property
-    def _null_predictor(self) -> Array:
-        return np.atleast_1d(self.model.loss._link(self.moments.target.mean))
+    def null(self) -> Array:
+        """The predictor, for each output, that fits the target's mean."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.atleast_1d(self.model.loss._link(self.moments.target.mean))
 
     @property
     def start(self) -> Array:
-        """The model with an intercept alone."""
+        """The model with an intercept alone, or near it if there is an offset."""
         theta = np.zeros(len(self.free))
-        theta[: self.model.n_outputs] = self._null_predictor - self.moments.offset.mean
+        theta[: self.model.n_outputs] = self.null - self.moments.offset.mean
         return np.where(self.free, theta, 0.0)
+
+    @property
+    def has_finite_start(self) -> bool:
+        return bool(np.isfinite(self.start[: self.model.n_outputs]).all())
 
     @cached_property
     def typical_curvature(self) -> float:
         """The loss's second derivative at the start, as a scale."""
-        target = np.atleast_1d(self.moments.target.mean)
-        bend = float(np.max(self.model.loss.hessian(target, self._null_predictor)))
+        mean = self.moments.target.mean
+        if mean.ndim:
+            return 1.0 / len(mean)
+        with np.errstate(all="ignore"):
+            bend = float(self.model.loss.hessian(mean[None], self.null)[0])
         return bend if 0 < bend < np.inf else 1.0
 
     @cached_property
@@ -120,10 +147,13 @@ class Problem:
         size = len(self.objective.free)
         return self.n_rows * cost * (1.0 + cost / 50.0) <= 1e6 and size <= 200
 
-    def value_and_gradient(self, theta: Array) -> tuple[float, Array]:
+    def loss_and_gradient(self, theta: Array) -> tuple[float, Array]:
         sums = self.engine.total("gradient", gradient_sums, self.objective.model, theta)
-        penalty = self.objective.penalty
-        return sums.value + penalty.value(theta), sums.gradient + penalty.gradient(theta)
+        return sums.value, sums.gradient
+
+    def value_and_gradient(self, theta: Array) -> tuple[float, Array]:
+        (loss, gradient), penalty = self.loss_and_gradient(theta), self.objective.penalty
+        return loss + penalty.value(theta), gradient + penalty.gradient(theta)
 
     def curvature(self, theta: Array, request: Request) -> CurvatureSums:
         return self.engine.total("curvature", curvature_sums, self.objective.model, theta, request)
@@ -137,12 +167,14 @@ class Goal:
     ----------
     exact : whether the sandwich at the final point must come from all rows
     polish : whether to go on past ``tol`` while the distance keeps falling
+    is_quiet : whether this is a side calculation, whose points are not the fit's progress
     """
 
     tol: float
     max_iter: int
     exact: bool
     polish: bool = False
+    is_quiet: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,6 +183,8 @@ class Solution:
 
     Attributes
     ----------
+    loss, pearson : the means of the loss and, if it was formed, of the squared Pearson residual
+    residuals : ADMM's primal and dual residuals, with a row for each iteration
     remainder : the Newton step that is left
     aliased : the coefficients dropped as combinations of earlier ones, as a mask
     separated : the coefficients, in the user's coordinates, with no finite estimate
@@ -158,12 +192,37 @@ class Solution:
     """
 
     theta: Array
+    loss: float
     n_iter: int
     converged: bool
     distance: float
     distance_is_estimate: bool
-    sandwich: Sandwich
+    sandwich: Sandwich | None
     remainder: Array
     aliased: Array
     separated: Array
     is_complete: bool = False
+    pearson: float = np.nan
+    residuals: Array | None = None
+
+    @classmethod
+    def without_sandwich(
+        cls,
+        theta: Array,
+        loss: float,
+        n_iter: int,
+        converged: bool,
+        distance: float,
+        distance_is_estimate: bool,
+    ) -> Solution:
+        none = np.zeros(len(theta), dtype=bool)
+        outcome = (n_iter, converged, distance, distance_is_estimate)
+        return cls(theta, loss, *outcome, None, np.zeros_like(theta), none, none)
+
+    def n_fitted(self, objective: Objective) -> int:
+        """The coefficients that the data had to determine: R's rank."""
+        fitted = objective.free & ~self.aliased
+        if objective.penalty.lasso is not None:
+            fitted &= self.theta != 0
+        q = objective.model.n_outputs
+        return int(fitted.reshape(-1, q).sum(axis=1).clip(max=max(q - 1, 1)).sum())

@@ -11,20 +11,24 @@ from parerm._solvers.newton import descend
 from parerm._solvers.pilot import Pilot, draw_sample, fit_pilot
 from parerm._solvers.point import examine, visit
 from parerm._solvers.problem import Goal, Problem, Solution
-from parerm._solvers.quasi_newton import run_lbfgs
+from parerm._solvers.proximal import ESTIMATE_MARGIN, proximal, uses_diagonals
+from parerm._solvers.quasi_newton import approach, run_lbfgs
 from parerm._solvers.rank import Rank, find_rank
 from parerm._typing import Array
 
 # A good pilot needs under ten; past this many, exact Hessians are the cheaper way.
 _MOST_LBFGS_STEPS = 25
-# A pilot's estimate of the distance may be short by this factor.
-ESTIMATE_MARGIN = 0.7
 
 
 def refine(problem: Problem, goal: Goal) -> Solution:
     objective = problem.objective
     is_free = problem.is_small and problem.engine.is_cached
     goal = replace(goal, polish=is_free, exact=goal.exact or is_free)
+    if objective.penalty.lasso is not None or objective.is_wide:
+        return proximal(problem, goal)
+    is_thin = 20 * objective.moments.row_cost < len(objective.free)
+    if uses_diagonals(problem) and is_thin and not objective.has_unpenalised_slopes:
+        return _from_diagonals(problem, goal)
     # One Gram matrix solves least squares, so it needs no pilot.
     sample = None if objective.model.loss._is_quadratic else draw_sample(problem)
     pilot = None if sample is None else fit_pilot(sample)
@@ -33,22 +37,35 @@ def refine(problem: Problem, goal: Goal) -> Solution:
     return descend_warily(problem, None if pilot is None else pilot.theta, goal)
 
 
+def _from_diagonals(problem: Problem, goal: Goal) -> Solution:
+    """Where sweeps are far cheaper than factorising a matrix, factorise only at the end."""
+    near = proximal(problem, replace(goal, max_iter=max(3 * goal.max_iter // 4, 1)))
+    if near.converged and not goal.exact:
+        return near
+    point = visit(problem, near.theta, Basis.identity(problem.objective.free), meat=True)
+    return descend(problem, point, goal, near.n_iter)
+
+
 def descend_warily(problem: Problem, guess: Array | None, goal: Goal) -> Solution:
     """Newton's method where nothing has ruled out aliased or separated terms."""
     objective = problem.objective
-    if not (objective.has_unpenalised_slopes or objective.model.loss._is_quadratic):
+    loss = objective.model.loss
+    # Far from its minimiser, a loss like Huber's has no curvature for Newton's method to use.
+    needs_approach = guess is None and not loss._is_likelihood
+    if not (objective.has_unpenalised_slopes or loss._is_quadratic or needs_approach):
         start = objective.start if guess is None else guess
-        return descend(
-            problem, visit(problem, start, Basis.identity(objective.free), meat=False), goal
-        )
+        point = visit(problem, start, Basis.identity(objective.free), meat=False)
+        return descend(problem, point, goal)
     rank = find_rank(problem, objective.start)
-    problem = problem.with_free(rank.basis.free)
-    if objective.model.loss._is_quadratic:
+    problem, n_iter = problem.with_free(rank.basis.free), 0
+    if loss._is_quadratic:
         point = examine(problem, objective.start, rank.basis, rank.sums)
     else:
         start = objective.start if guess is None else _without_aliased(guess, rank)
+        if needs_approach:
+            start, n_iter = approach(problem, rank, 1.0, goal.max_iter // 2)
         point = visit(problem, start, rank.basis, meat=False)
-    return replace(descend(problem, point, goal), aliased=rank.aliased)
+    return replace(descend(problem, point, goal, n_iter), aliased=rank.aliased)
 
 
 def follow_pilot(problem: Problem, pilot: Pilot, goal: Goal) -> Solution:
@@ -60,17 +77,13 @@ def follow_pilot(problem: Problem, pilot: Pilot, goal: Goal) -> Solution:
     if goal.exact or reached.distance > tol:
         point = visit(problem, reached.theta, bread.basis, meat=True)
         return descend(problem, point, goal, max(n_iter, 1), is_finite=True)
-    none = np.zeros(len(pilot.theta), dtype=bool)
-    return Solution(
-        reached.theta,
-        max(n_iter, 1),
-        converged=True,
-        distance=reached.distance,
-        distance_is_estimate=True,
+    loss = reached.value - problem.objective.penalty.value(reached.theta)
+    return replace(
+        Solution.without_sandwich(
+            reached.theta, loss, max(n_iter, 1), True, reached.distance, True
+        ),
         sandwich=pilot.sandwich,
         remainder=-bread.to_coefficients(bread.to_whitened(reached.gradient)),
-        aliased=none,
-        separated=none,
     )
 
 

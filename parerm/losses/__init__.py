@@ -1,7 +1,21 @@
 """The loss of one row, as a function of its target and its linear predictor."""
 
 from parerm.losses._base import Loss
-from parerm.losses._binomial import Binomial
-from parerm.losses._gaussian import Gaussian
+from parerm.losses._binomial import Binomial, Probit
+from parerm.losses._counts import NegativeBinomial, Poisson
+from parerm.losses._multinomial import Multinomial
+from parerm.losses._positive import Gamma, Tweedie
+from parerm.losses._real import Gaussian, Huber
 
-__all__ = ["Binomial", "Gaussian", "Loss"]
+__all__ = [
+    "Binomial",
+    "Gamma",
+    "Gaussian",
+    "Huber",
+    "Loss",
+    "Multinomial",
+    "NegativeBinomial",
+    "Poisson",
+    "Probit",
+    "Tweedie",
+]

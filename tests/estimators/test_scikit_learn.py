@@ -10,13 +10,15 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import parerm
-from parerm import GLM, LinearRegression, LogisticRegression, Ridge
+from parerm import GLM, GLMCV, LinearRegression, LogisticRegression, Ridge
 from tests.support import coefficients, make_rows
 
 
 # Some of the checks' data sets are collinear.
 @pytest.mark.filterwarnings("ignore::parerm.CollinearityWarning")
-@parametrize_with_checks([LogisticRegression(), Ridge(), LinearRegression(), GLM()])
+@parametrize_with_checks(
+    [LogisticRegression(), Ridge(), LinearRegression(), GLM(), GLMCV(alphas=4, cv=2)]
+)
 def test_estimator_checks(estimator, check):
     check(estimator)
 
@@ -60,7 +62,7 @@ def test_set_params_takes_effect():
     assert not hasattr(changed.set_params(family="gaussian").fit(X, y), "classes_")
 
 
-@pytest.mark.parametrize("estimator", [GLM, LinearRegression, LogisticRegression, Ridge])
+@pytest.mark.parametrize("estimator", [GLM, GLMCV, LinearRegression, LogisticRegression, Ridge])
 def test_every_parameter_is_documented(estimator):
     for name in inspect.signature(estimator).parameters:
         assert f"{name} : " in estimator.__doc__

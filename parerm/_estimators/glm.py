@@ -1,0 +1,169 @@
+"""Generalised linear models, with a given penalty or a cross-validated one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from parerm._estimators.docs import with_shared_docs
+from parerm._estimators.families import choose_loss
+from parerm._estimators.fitting import Call
+from parerm._estimators.paths import checked_alphas, coefficient_path, fit_cross_validated
+from parerm._estimators.regressors import Regressor
+from parerm._estimators.settings import Settings, Strength, number, penalty_strength, whole_number
+from parerm._inference.fitted import Fitted
+from parerm.losses import Loss
+
+
+@dataclass(eq=False, repr=False)
+class FamilyModel(Regressor):
+    family: str | Loss = "gaussian"
+    _: KW_ONLY
+    link: str | None = None
+    l1_ratio: float = 0.0
+
+    def _path_settings(self) -> Settings:
+        strength = penalty_strength(1.0, False, self.l1_ratio)
+        loss = choose_loss(self.family, self.link)
+        settings = Settings.checked(loss, strength, self.get_params(deep=False))
+        return replace(settings, varies_alpha=True)
+
+    def score(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
+    ) -> float:
+        """The share of deviance explained, against an intercept and the offset on these rows."""
+        return self._scores(X, y, sample_weight, offset).deviance_explained
+
+
+@with_shared_docs
+@dataclass(kw_only=True, eq=False, repr=False)
+class GLM(FamilyModel):
+    """A generalised linear model, unpenalised by default.
+
+    Parameters
+    ----------
+    family : str or parerm.losses.Loss, default="gaussian"
+        "gaussian", "binomial", "multinomial", "poisson", "negative_binomial", "gamma", "tweedie"
+        or "huber"; or a loss with its parameters, such as ``Tweedie(power=1.2)``. A binomial
+        target has two labels, of which the later in sorted order is positive, or holds
+        proportions, with the numbers of trials as weights.
+    link : str, optional
+        The family's usual link by default. The binomial family also has "probit".
+    alpha : float, default=0.0
+        The strength of the penalty, beside the weighted mean of the loss.
+    l1_ratio : float, default=0.0
+        The penalty is ``l1_ratio * sum(|coef|) + (1 - l1_ratio) * sum(coef**2) / 2``.
+    {shared}
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from parerm import GLM
+    >>> trial = pd.DataFrame({"arm": list("aaaabbbb"), "cured": [0, 0, 0, 1, 0, 1, 1, 1]})
+    >>> model = GLM("binomial").fit(trial, "cured")
+    >>> model.coef_table(exponentiate=True)["estimate"].round(2).to_dict()
+    {'intercept': 0.33, 'arm[b]': 9.0}
+    """
+
+    alpha: float = 0.0
+
+    def _objective(self) -> tuple[Loss, Strength]:
+        strength = penalty_strength(number("alpha", self.alpha), False, self.l1_ratio)
+        return choose_loss(self.family, self.link), strength
+
+    def path(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        alphas: int | Sequence[float] = 50,
+    ) -> pd.DataFrame:
+        """The coefficients for a sequence of penalties, in place of this estimator's ``alpha``.
+
+        The estimator itself is left as it is.
+
+        Parameters
+        ----------
+        X, y, sample_weight, offset
+            As in ``fit``.
+        alphas : int or list of float, default=50
+            The strengths, or how many to spread evenly on a log scale, starting where the
+            slopes vanish.
+
+        Returns
+        -------
+        DataFrame of shape (n_alphas, n_terms)
+            A row for each alpha, the largest first.
+
+        Examples
+        --------
+        >>> from parerm import GLM
+        >>> X, y = [[-1, 1], [1, -1], [-1, -1], [1, 1]], [-1.0, 1.0, -3.0, 3.0]
+        >>> GLM(l1_ratio=1.0).path(X, y, alphas=[1.5, 0.5])[["x0", "x1"]].round(3).values.tolist()
+        [[0.5, 0.0], [1.5, 0.5]]
+        """
+        call = Call.of(X, y, sample_weight, offset, None)
+        return coefficient_path(self._path_settings(), call, checked_alphas(alphas))
+
+
+@with_shared_docs
+@dataclass(kw_only=True, eq=False, repr=False)
+class GLMCV(FamilyModel):
+    """A generalised linear model whose ``alpha`` is chosen by cross-validation.
+
+    Each sweep over the rows serves all folds and alphas. The model is then fitted to all rows,
+    by ``method``, at ``alpha_``: the alpha with the lowest mean held-out loss. ``cv_results_``
+    has that loss for each alpha.
+
+    Parameters
+    ----------
+    family : str or parerm.losses.Loss, default="gaussian"
+    link : str, optional
+    l1_ratio : float, default=0.0
+        As in ``GLM``.
+    alphas : int or list of float, default=50
+        As in ``GLM.path``.
+    cv : int, default=5
+        The number of folds. Rows are dealt to them at random; clusters are dealt whole.
+    {shared}
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from parerm import GLMCV
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(300, 5))
+    >>> model = GLMCV(l1_ratio=1.0, alphas=[5.0, 0.2]).fit(X, X[:, 0] + rng.normal(size=300))
+    >>> model.alpha_, np.flatnonzero(model.coef_).tolist()
+    (0.2, [0])
+    """
+
+    alphas: int | Sequence[float] = 50
+    cv: int = 5
+
+    def _objective(self) -> tuple[Loss, Strength]:
+        settings = self._path_settings()
+        return settings.loss, settings.strength
+
+    def _settings(self) -> Settings:
+        return self._path_settings()
+
+    def _fit(self, call: Call) -> Self:
+        alphas, n_folds = checked_alphas(self.alphas), whole_number("cv", self.cv, 2)
+        return self._adopt(*fit_cross_validated(self._settings(), call, alphas, n_folds))
+
+    def _adopt(self, fitted: Fitted, n_iter: int) -> Self:
+        selection = fitted.selection
+        assert selection is not None
+        n_folds = len(selection.fold_shares)
+        scatter = np.square(selection.losses - selection.mean_loss[:, None]) @ selection.fold_shares
+        columns = {"mean_loss": selection.mean_loss, "std_error": np.sqrt(scatter / (n_folds - 1))}
+        self.alpha_, self.alphas_ = fitted.alpha, selection.alphas
+        self.cv_results_ = pd.DataFrame(columns, index=pd.Index(selection.alphas, name="alpha"))
+        return super()._adopt(fitted, n_iter)

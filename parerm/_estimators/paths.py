@@ -1,0 +1,82 @@
+"""The steps of a regularisation path, and of choosing alpha by cross-validation."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.exceptions import ConvergenceWarning
+
+from parerm._engine.meter import metered
+from parerm._engine.threads import single_blas_thread
+from parerm._estimators.fitting import Call, Prepared, fit_prepared, prepare
+from parerm._estimators.settings import Settings, number, whole_number
+from parerm._inference.fitted import Fitted, Selection
+from parerm._shard.folds import Folds
+from parerm._solvers.path import Path, alpha_grid, solve_path, with_alpha
+from parerm._solvers.problem import Goal
+from parerm._typing import Array
+from parerm._warnings import warn
+
+
+def checked_alphas(alphas: Any) -> int | Array:
+    """A number of alphas to choose, or the alphas themselves, falling."""
+    if isinstance(alphas, Integral):
+        return whole_number("alphas", alphas, 2)
+    if isinstance(alphas, str) or np.ndim(alphas) != 1 or not len(alphas):
+        raise TypeError(f"alphas must be a count, or a list of strengths, but it is {alphas!r}.")
+    return np.unique([number("Each of alphas", alpha, above=0.0) for alpha in alphas])[::-1]
+
+
+def coefficient_path(settings: Settings, call: Call, alphas: int | Array) -> pd.DataFrame:
+    if settings.method != "refine":
+        raise ValueError(f'A path is solved by method="refine" only, not "{settings.method}".')
+    with single_blas_thread(), metered(settings.progress) as meter:
+        prepared = prepare(settings, call, meter)
+        grid, path = _solve(settings, prepared, alphas, None)
+    schema, model = prepared.dataset.schema, prepared.problem.objective.model
+    coef = model.uncentred(path.thetas[:, 0].T).reshape(schema.n_terms, model.n_outputs, -1)
+    labels: pd.Index[Any] = pd.Index(schema.terms, name="term")
+    if model.n_outputs > 1:
+        coef[0] -= coef[0].mean(axis=0)
+        labels = pd.MultiIndex.from_product([schema.classes or (), labels], names=["class", "term"])
+    rows = coef.transpose(2, 1, 0).reshape(len(grid), -1)
+    table = pd.DataFrame(rows, index=pd.Index(grid, name="alpha"), columns=labels)
+    is_shown = np.tile(np.arange(schema.n_terms) >= (not settings.fit_intercept), model.n_outputs)
+    return table.loc[:, is_shown]
+
+
+def fit_cross_validated(
+    settings: Settings, call: Call, alphas: int | Array, n_folds: int
+) -> tuple[Fitted, int]:
+    with single_blas_thread(), metered(settings.progress) as meter:
+        prepared = prepare(settings, call, meter)
+        grid, path = _solve(settings, prepared, alphas, Folds(n_folds, settings.seed))
+        selection = Selection(grid, path.held_out, path.fold_shares)
+        alpha = float(grid[np.nanargmin(selection.mean_loss)])
+        objective = with_alpha(prepared.problem.objective, alpha, settings.strength.l1_ratio)
+        chosen = replace(
+            prepared, problem=replace(prepared.problem, objective=objective), alpha=alpha
+        )
+        fitted, n_iter = fit_prepared(settings, chosen)
+    return replace(fitted, selection=selection), n_iter
+
+
+def _solve(
+    settings: Settings, prepared: Prepared, alphas: int | Array, folds: Folds | None
+) -> tuple[Array, Path]:
+    problem, l1_ratio = prepared.problem, settings.strength.l1_ratio
+    grid = alpha_grid(problem, l1_ratio, alphas) if isinstance(alphas, int) else alphas
+    path = solve_path(problem, grid, l1_ratio, folds, Goal(settings.tol, settings.max_iter, False))
+    if not path.converged.all():
+        missed = grid[~path.converged]
+        warn(
+            f"The fits at {len(missed)} of {len(grid)} alphas, from {missed.max():.3g} to "
+            f"{missed.min():.3g}, did not reach tol={settings.tol:g}. Raise max_iter (--max-iter), "
+            "or give larger alphas.",
+            ConvergenceWarning,
+        )
+    return grid, path

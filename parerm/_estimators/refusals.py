@@ -1,0 +1,108 @@
+"""Combinations and data that cannot be fitted, refused by name as early as they are known."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from parerm._data.columns import level_name
+from parerm._data.schema import Schema
+from parerm._data.source import Source
+from parerm._engine.loading import check_features
+from parerm._estimators.settings import Settings
+from parerm._inference import diagnoses
+from parerm._shard.moments import Moments
+from parerm._solvers.problem import MOST_DENSE_TERMS, Objective
+from parerm._text import listed
+from parerm.losses import Loss
+
+
+def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
+    """Before any row is read."""
+    given = {role for role, value in arguments.items() if value is not None}
+    if settings.has_lasso and settings.method == "average":
+        raise ValueError(
+            'method="average" cannot take an L1 penalty: an average of sparse fits is not sparse. '
+            'Use method="refine" or "admm".'
+        )
+    if settings.has_lasso and settings.cov_type not in ("auto", None):
+        raise ValueError(f'cov_type="{settings.cov_type}" is refused. {diagnoses.NO_LASSO_ERRORS}')
+    if settings.cov_type == "cluster" and "clusters" not in given:
+        raise ValueError('cov_type="cluster" needs clusters= (--clusters).')
+    has_covariance = settings.cov_type is not None and not settings.has_lasso
+    if "clusters" in given and not (has_covariance or settings.varies_alpha):
+        raise ValueError(
+            "clusters affect only the covariance, and there is none with cov_type=None or an L1 "
+            "penalty. Leave them out."
+        )
+    if settings.is_frequency and "sample_weight" not in given:
+        raise ValueError('weight_type="frequency" needs sample_weight= (--weights).')
+    if {"offset", "exposure"} <= given:
+        raise ValueError("Give --offset or --exposure, not both.")
+    check_loss(settings, settings.loss, bool(given & {"offset", "exposure"}))
+
+
+def check_loss(settings: Settings, loss: Loss, has_offset: bool) -> None:
+    if settings.cov_type == "model" and not loss._is_likelihood:
+        raise ValueError(
+            f'cov_type="model" needs a likelihood, and the {type(loss).__name__} loss is none. '
+            'Use "HC0".'
+        )
+    if loss._has_output_per_class and settings.cov_type in ("HC2", "HC3"):
+        raise ValueError(
+            f'cov_type="{settings.cov_type}" needs one leverage a row, which a multinomial model '
+            'does not have. Use "HC1".'
+        )
+    if loss._has_output_per_class and has_offset:
+        raise ValueError("A multinomial model takes no offset: it would cancel between classes.")
+
+
+def check_size(settings: Settings, schema: Schema, n_outputs: int, has_clusters: bool) -> None:
+    """Once the terms are known."""
+    size = schema.n_terms * n_outputs
+    if schema.n_terms == 1 and not settings.fit_intercept:
+        raise ValueError("The model has no terms: there are no features, and no intercept.")
+    if size <= MOST_DENSE_TERMS:
+        return
+    if settings.cov_type not in ("auto", None) or (has_clusters and not settings.varies_alpha):
+        raise ValueError(f"{diagnoses.too_wide(size)} Pass cov_type=None, or use fewer terms.")
+    if settings.method == "average":
+        raise ValueError(
+            f'method="average" takes at most {MOST_DENSE_TERMS:,} terms, and the model has '
+            f'{size:,}: no shard could pin them down. Use method="refine".'
+        )
+
+
+def check_moments(moments: Moments, source: Source, schema: Schema) -> None:
+    target = source.roles.describe("y")
+    if not moments.n_rows:
+        raise ValueError("All sample weights are zero: at least one must be above zero.")
+    if not np.isfinite(moments.weight):
+        raise ValueError("The sum of the sample weights overflows. Rescale them.")
+    with np.errstate(over="ignore", invalid="ignore"):
+        sizes = moments.terms.rms()
+        outside = ~(sizes < 1e140) | ((sizes < 1e-140) & (moments.terms.mean != 0))
+    if outside.any():
+        check_features(source)
+        raise ValueError(
+            f"The values of {listed(schema.terms[j] for j in np.flatnonzero(outside))} are too "
+            "large or too small to be squared in floating point. Rescale them."
+        )
+    if not (moments.target.variance < 1e280).all():
+        raise ValueError(f"The values of {target} are too large to be squared. Rescale them.")
+    if schema.classes is None:
+        return
+    if not moments.target.variance.any():
+        raise ValueError(f"{target} has one class only among the rows with a weight above 0.")
+    if moments.target.mean.ndim and not moments.target.mean.all():
+        absent = [level_name(schema.classes[k]) for k in np.flatnonzero(moments.target.mean == 0)]
+        raise ValueError(f"No row of the classes {listed(absent)} has a weight above 0. Drop them.")
+
+
+def check_start(objective: Objective, source: Source) -> None:
+    if not objective.has_finite_start:
+        raise ValueError(
+            f"Every value of {source.roles.describe('y')} is {objective.moments.target.mean:g}, so "
+            "the intercept has no finite estimate."
+        )

@@ -1,0 +1,45 @@
+"""Log-likelihood, deviance, dispersion and AIC, as R gives them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from parerm._solvers.null import null_loss
+from parerm._solvers.problem import Problem, Solution
+from parerm.losses._base import FitTotals
+
+
+@dataclass(frozen=True)
+class Statistics:
+    log_likelihood: float | None
+    deviance: float
+    null_deviance: float
+    dispersion: float | None
+    aic: float | None
+
+
+def fit_statistics(problem: Problem, solution: Solution) -> Statistics:
+    objective = problem.objective
+    loss, weight, sums = objective.model.loss, objective.moments.weight, objective.moments.targets
+    totals = FitTotals(
+        sums.n_observations, weight, weight * solution.loss, sums.lowest, sums.constant
+    )
+    null = null_loss(problem.engine, objective)
+    null_totals = replace(totals, loss=totals.lowest if null is None else weight * null)
+    log_likelihood, n_fitted = loss._log_likelihood(totals), solution.n_fitted(objective)
+    has_likelihood = not math.isnan(log_likelihood)
+
+    dispersion = 1.0 if loss._is_likelihood and not loss._has_dispersion else None
+    pearson = totals.deviance if loss._is_quadratic else weight * solution.pearson
+    if loss._has_dispersion and totals.n_observations > n_fitted and not math.isnan(pearson):
+        dispersion = pearson / (totals.n_observations - n_fitted)
+    # A penalised fit spends fewer degrees of freedom than it has terms; TIC allows for that.
+    has_aic = has_likelihood and objective.penalty.spared.all()
+    return Statistics(
+        log_likelihood if has_likelihood else None,
+        totals.deviance,
+        null_totals.deviance,
+        dispersion,
+        2.0 * (n_fitted + loss._has_dispersion - log_likelihood) if has_aic else None,
+    )

@@ -1,0 +1,136 @@
+"""Tests of linear hypotheses, from the full covariance."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from parerm._data.schema import INTERCEPT
+from parerm._inference.fitted import Fitted
+from parerm._inference.table import Listed
+from parerm._text import counted, listed, quoted
+from parerm._typing import Array
+
+
+@dataclass(frozen=True)
+class WaldTest:
+    """The result of ``wald_test``.
+
+    Attributes
+    ----------
+    statistic : float
+        Chi-square on ``df`` degrees of freedom, if the hypothesis holds.
+    df : int
+    p_value : float
+    estimate, std_error : ndarray of shape (n_contrasts,)
+        Of each term or contrast that was tested.
+    """
+
+    statistic: float
+    df: int
+    p_value: float
+    estimate: Array
+    std_error: Array
+
+
+def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest:
+    table = Listed.of(fitted)
+    assert table.root is not None
+    if terms is not None and contrast is not None:
+        raise ValueError("Give terms or contrast, not both.")
+    matrix = _selection(fitted, table, terms) if contrast is None else _contrasts(table, contrast)
+    if not (len(matrix) and np.isfinite(matrix).all() and matrix.any(axis=1).all()):
+        raise ValueError("There is nothing to test: each contrast needs finite weights, not all 0.")
+    unusable = table.undetermined & matrix.any(axis=0)
+    if unusable.any():
+        raise ValueError(
+            f"The terms {listed(table.labels[unusable])} are aliased or separated, and have no "
+            "standard errors to test with. Leave them out of the test."
+        )
+    value = np.asarray(value, dtype=np.float64)
+    if value.shape not in ((), (len(matrix),)) or not np.isfinite(value).all():
+        raise ValueError(f"value must be one number, or {counted(len(matrix), 'number')}.")
+    estimate, root = matrix @ table.coef, matrix @ table.root
+    std_error = np.linalg.norm(root, axis=1)
+    statistic, df = _statistic(estimate - value, root, std_error)
+    return WaldTest(statistic, df, float(special.chdtrc(df, statistic)), estimate, std_error)
+
+
+def _statistic(gap: Array, root: Array, std_error: Array) -> tuple[float, int]:
+    """Contrasts that repeat others add no degrees of freedom, as long as they agree with them."""
+    if std_error.all():
+        scores = gap / std_error
+        left, singular, _ = np.linalg.svd(root / std_error[:, None], full_matrices=False)
+        kept = singular > 1e-6 * singular[0]
+        inside = scores @ left[:, kept]
+        if np.linalg.norm(scores - left[:, kept] @ inside) <= 1e-4 * (1 + np.linalg.norm(scores)):
+            return float(np.sum(np.square(inside / singular[kept]))), int(kept.sum())
+    raise ValueError(
+        "The covariance of what is to be tested is singular: the contrasts contradict each other, "
+        "or there are too few rows or clusters for this many. Test fewer at once."
+    )
+
+
+def _selection(fitted: Fitted, table: Listed, terms: Any) -> Array:
+    names = table.labels.get_level_values("term")
+    if terms is None:
+        rows = np.flatnonzero((names != INTERCEPT) & ~table.aliased).tolist()
+    else:
+        is_one = isinstance(terms, str) or (isinstance(terms, tuple) and terms in table.labels)
+        rows = [
+            row for term in ([terms] if is_one else terms) for row in _rows(fitted, table, term)
+        ]
+    matrix = np.zeros((len(rows), len(names)))
+    matrix[np.arange(len(rows)), rows] = 1.0
+    return matrix
+
+
+def _rows(fitted: Fitted, table: Listed, term: Any) -> list[int]:
+    """The table's rows for a label, for a term in every class, or for all levels of a factor."""
+    names = table.labels.get_level_values("term")
+    if isinstance(term, tuple):
+        return [_position(table, term)]
+    if term in names:
+        return list(np.flatnonzero(names == term))
+    members = fitted.schema.members(term)
+    if not members:
+        raise _unknown_term(table, term)
+    return list(np.flatnonzero(names.isin(members) & ~table.aliased))
+
+
+def _contrasts(table: Listed, contrast: Any) -> Array:
+    if isinstance(contrast, pd.DataFrame):
+        contrast = [row for _, row in contrast.iterrows()]
+    elif isinstance(contrast, Mapping | pd.Series):
+        contrast = [contrast]
+    elif isinstance(contrast, str):
+        raise TypeError('contrast must be weights, such as {"a": 1, "b": -1}, and not text.')
+    if isinstance(contrast, Sequence) and all(isinstance(r, Mapping | pd.Series) for r in contrast):
+        matrix = np.zeros((len(contrast), len(table.labels)))
+        for row, weights in zip(matrix, contrast, strict=True):
+            for term, weight in weights.items():
+                row[_position(table, term)] = weight
+        return matrix
+    matrix = np.atleast_2d(np.asarray(contrast, dtype=np.float64))
+    if matrix.ndim != 2 or matrix.shape[1] != len(table.labels):
+        raise ValueError(
+            f"contrast must have a weight for each of the table's {len(table.labels):,} rows, but "
+            f"its shape is {np.shape(contrast)}. A dict of terms and weights may leave some out."
+        )
+    return matrix
+
+
+def _position(table: Listed, label: Any) -> int:
+    labels = table.labels.tolist()
+    if label not in labels:
+        raise _unknown_term(table, label)
+    return labels.index(label)
+
+
+def _unknown_term(table: Listed, term: Any) -> ValueError:
+    return ValueError(f"There is no term {quoted(term)}. The terms are {listed(table.labels)}.")

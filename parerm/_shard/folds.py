@@ -1,0 +1,73 @@
+"""The loss and gradient of many fits at once, each of which may leave out one fold."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from parerm._random import stream
+from parerm._shard.model import Model
+from parerm._shard.rows import Shard
+from parerm._shard.sums import Sums, by_row
+from parerm._typing import Array
+
+NO_FOLD = -1
+_CELLS_AT_ONCE = 131_072
+
+
+@dataclass(frozen=True)
+class Folds:
+    count: int
+    seed: int
+
+    def of(self, shard: Shard, position: int) -> Array:
+        """Each row's fold. A cluster stays in one, whichever shards its rows are in."""
+        if shard.clusters is None:
+            order = stream(self.seed, "folds", position).permutation(len(shard))
+            return (order + position) % self.count
+        salted = shard.clusters + np.uint64(zlib.crc32(str(self.seed).encode()))
+        salted ^= salted >> np.uint64(29)
+        mixed = salted * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
+        return np.asarray(mixed.astype(np.intp) % self.count)
+
+
+@dataclass(frozen=True)
+class FoldSums(Sums):
+    """For each fit, sums over its own rows and over those left out, divided by the total weight."""
+
+    weight: Array
+    value: Array
+    gradient: Array
+    held_out_value: Array
+
+
+def fold_sums(
+    shard: Shard, position: int, model: Model, thetas: Array, left_out: Array, folds: Folds | None
+) -> FoldSums:
+    n_fits, n_terms, q = len(thetas), shard.design.n_terms, model.n_outputs
+    coef = np.stack([model.sweep_coef(theta) for theta in thetas], axis=1).reshape(n_terms, -1)
+    weight, value, held_out = np.zeros((3, n_fits))
+    gradient = np.zeros_like(coef)
+    fold = None if folds is None else folds.of(shard, position)
+    step = max(_CELLS_AT_ONCE // (n_fits * q), int(n_terms / (shard.design.row_cost + 1.0)), 64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for start, rows in shard.runs(step, model.sweep_centre):
+            eta = rows.design.matvec(coef)
+            if rows.offset is not None:
+                eta += rows.offset[:, None]
+            values, slopes = model.loss._value_and_gradient(
+                np.repeat(rows.target, n_fits), eta.ravel() if q == 1 else eta.reshape(-1, q)
+            )
+            values, shares = values.reshape(len(rows), n_fits), rows.shares(model.total_weight)
+            own = np.broadcast_to(shares[:, None], values.shape)
+            if fold is not None:
+                is_own = fold[start : start + len(rows), None] != left_out
+                held_out += np.dot(shares, np.where(is_own, 0.0, values))
+                own, values = own * is_own, np.where(is_own, values, 0.0)
+            weight += own.sum(axis=0)
+            value += np.dot(shares, values)
+            gradient += rows.design.rmatvec(by_row(own.ravel(), slopes).reshape(len(rows), -1))
+        by_fit = gradient.reshape(n_terms, n_fits, q).swapaxes(0, 1)
+        return FoldSums(weight, value, np.array([model.from_sweep(g) for g in by_fit]), held_out)
