@@ -11,6 +11,7 @@ import pandas as pd
 from parerm._cli.output import print_csv, print_json
 from parerm._cli.session import note
 from parerm._data.files import FileTable
+from parerm._data.files.libsvm import LABEL
 from parerm._inference.assessment import assess
 from parerm._inference.prediction import Predictor
 from parerm._inference.summary import format_number
@@ -31,14 +32,17 @@ _WORDS = {
 
 def print_score(predictor: Predictor, table: FileTable, flags: Mapping[str, Any]) -> None:
     fitted = predictor.fitted
-    if flags["target"] is None and fitted.target is None:
+    target = flags["target"]
+    if target is None and fitted.target is None and table.is_sparse:
+        target = LABEL
+    if target is None and fitted.target is None:
         raise ValueError("The model's target was given as values. Name its column with --target.")
     weights = flags["weights"]
     if weights is None and (column := fitted.named.get("sample_weight")) is not None:
         weights = column if column in table.columns else None
         used = "Weighted by" if weights else "Not weighted, as the files have no column"
         note(f"{used} {quoted(column)}.")
-    figures = assess(predictor, table, flags["target"], weights, flags["offset"])
+    figures = assess(predictor, table, target, weights, flags["offset"])
     if flags["output_format"] == "json":
         print_json(figures)
         return

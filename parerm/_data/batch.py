@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from parerm._data.chunks import Chunk
 from parerm._data.columns import Labels, Locate, as_numbers
 from parerm._data.formula.extent import Extent
 from parerm._data.source import Roles
+from parerm._data.sparse_columns import SparseColumns
 from parerm._memory import count_bytes
 from parerm._text import quoted
 from parerm._typing import Array
@@ -25,7 +27,7 @@ class Batch:
     Attributes
     ----------
     numbers : the features that are no factors, as a matrix
-    vectors : the values of "y", "sample_weight" and "offset", where they were given
+    vectors : the values of "y", "sample_weight", "offset" and "clusters", where they were given
     kept : which of the chunk's rows these are, as a mask, if any were dropped
     extents : of the columns that a formula centres, scales or bounds
     """
@@ -65,7 +67,9 @@ def clean(chunk: Chunk, roles: Roles) -> Batch:
         gaps = _gaps(values, description, roles, locate)
         if gaps is not None:
             missing[key] = gaps
-    _refuse_negative_weights(vectors.get("sample_weight"), roles, locate)
+    _refuse_out_of_range(vectors, roles, locate)
+    if "exposure" in vectors:
+        vectors["offset"] = np.log(cast(Array, vectors.pop("exposure")))
     if not missing:
         return Batch(numbers, factors, vectors)
     kept = ~np.logical_or.reduce(list(missing.values()))
@@ -80,20 +84,28 @@ def clean(chunk: Chunk, roles: Roles) -> Batch:
 
 def _as_table(features: Any, roles: Roles) -> Any:
     """A frame whose labels are text, or an array if it holds nothing but number features."""
+    if isinstance(features, SparseColumns):
+        return features
     if isinstance(features, pd.DataFrame):
         if all(isinstance(label, str) for label in features.columns):
             return features
         return features.set_axis([str(label) for label in features.columns], axis=1)
+    if roles.factors and hasattr(features, "tocsr"):
+        raise ValueError("categorical cannot name columns of a sparse matrix. Pass a data frame.")
     if roles.factors:
         return pd.DataFrame(features, columns=list(roles.features), copy=False)
     return features
 
 
 def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
+    if isinstance(table, SparseColumns):
+        return _compressed(table.select(names))
     if not isinstance(table, pd.DataFrame):
-        return _array_of_numbers(table)
+        return _compressed(table) if hasattr(table, "tocsr") else _array_of_numbers(table)
     selected = table[list(names)]
     dtypes = set(selected.dtypes)
+    if dtypes and all(isinstance(d, pd.SparseDtype) and d.fill_value == 0 for d in dtypes):
+        return _compressed(cast(Any, selected).sparse.to_coo())
     if len(dtypes) == 1 and dtypes <= {np.dtype(np.float64), np.dtype(np.float32)}:
         return selected.to_numpy()  # often a view
     columns = [as_numbers(selected[name], f"column {quoted(name)}", locate) for name in names]
@@ -112,6 +124,17 @@ def _fits_single(column: Array) -> bool:
     return column.dtype.kind in "iu" and -(2**16) < int(column.min()) <= int(column.max()) < 2**16
 
 
+def _compressed(matrix: Any) -> Any:
+    """A CSR array of floats with no repeated entries, sharing the matrix's memory if it can."""
+    matrix = sparse.csr_array(matrix.tocsr())
+    if matrix.dtype not in (np.float32, np.float64):
+        matrix = matrix.astype(np.float64)
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
+
+
 def _array_of_numbers(array: Any) -> Any:
     if np.ma.isMaskedArray(array):
         return np.ma.filled(array.astype(np.float64), np.nan)
@@ -127,9 +150,9 @@ def _array_of_numbers(array: Any) -> Any:
 
 
 def _vector(values: Any, role: str, roles: Roles, locate: Locate) -> Array | Labels:
-    if role == "y" and roles.target_is_labels:
+    if role == "clusters" or (role == "y" and roles.target_is_labels):
         is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiubc"
-        if not is_plain:
+        if not is_plain and values.dtype.kind != "f":
             return Labels.of(values)
         return as_numbers(values, roles.describe(role), locate)
     return np.ascontiguousarray(as_numbers(values, roles.describe(role), locate), dtype=np.float64)
@@ -137,6 +160,10 @@ def _vector(values: Any, role: str, roles: Roles, locate: Locate) -> Array | Lab
 
 def _columns_not_finite(numbers: Any, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
     if numbers.dtype.kind != "f":
+        return
+    if isinstance(numbers, sparse.csr_array):
+        for j in np.unique(numbers.indices[~np.isfinite(numbers.data)]).tolist():
+            yield names[j], numbers[:, [j]].toarray().ravel()
         return
     with np.errstate(over="ignore", invalid="ignore"):
         suspects = np.flatnonzero(~np.isfinite(numbers.sum(axis=0)))
@@ -168,10 +195,21 @@ def _gaps(values: Array | Labels, description: str, roles: Roles, locate: Locate
     return np.asarray(gaps)
 
 
-def _refuse_negative_weights(weights: Any, roles: Roles, locate: Locate) -> None:
-    if weights is not None and (weights < 0).any():
-        row = int((weights < 0).argmax())
-        raise ValueError(
-            f"{locate(row)}, {roles.describe('sample_weight')}: found the negative weight "
-            f"{weights[row]:g}. Weights must be 0 or more."
-        )
+def _refuse_out_of_range(vectors: Mapping[str, Any], roles: Roles, locate: Locate) -> None:
+    def refuse(role: str, is_valid: Array, message: str) -> None:
+        wrong = ~is_valid & ~np.isnan(vectors[role])
+        if wrong.any():
+            row = int(wrong.argmax())
+            found = message.format(f"{vectors[role][row]:g}")
+            raise ValueError(f"{locate(row)}, {roles.describe(role)}: {found}")
+
+    if "sample_weight" in vectors:
+        message = "found the negative weight {}. Weights must be 0 or more."
+        refuse("sample_weight", vectors["sample_weight"] >= 0, message)
+    if "exposure" in vectors:
+        message = "found {}, but an exposure must be above 0. Leave such rows out."
+        refuse("exposure", vectors["exposure"] > 0, message)
+    loss = roles.loss
+    if loss is not None and "y" in vectors and not roles.target_is_labels:
+        message = f"found {{}}, but a {type(loss).__name__} target must be {loss._valid_targets}."
+        refuse("y", np.asarray(loss.is_valid(vectors["y"]), dtype=bool), message)

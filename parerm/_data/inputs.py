@@ -6,7 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,9 @@ from scipy import sparse
 from parerm._data import arrow
 from parerm._data.columns import Kind, Locate, kind_of
 from parerm._data.files import FileTable, Piece
+from parerm._data.files.libsvm import LABEL, SparsePiece
+from parerm._data.files.table import SparseTable
+from parerm._data.sparse_columns import Numbering, SparseColumns
 from parerm._data.tasks import Deferred, Task
 from parerm._text import listed
 
@@ -41,7 +44,6 @@ class Located:
 
     rows: Any
     locate: Locate
-    label: Any = field(default=None)  # the target, where the format keeps it beside the rows
 
     def __sizeof__(self) -> int:
         return int(sizeof(self.rows))
@@ -53,6 +55,8 @@ class Input(ABC):
     is_lazy = False
     has_names = True
     notices_changes = False  # whether a read fails by itself once the data has changed
+    own_target: str | None = None  # the column that the format sets aside for it
+    numbering: Numbering | None = None
 
     def kind(self, name: str) -> Kind:
         return "number"
@@ -181,6 +185,9 @@ class FileInput(Input):
 
     def __init__(self, table: FileTable) -> None:
         self.files, self.columns = table, table.columns
+        if isinstance(table, SparseTable):
+            self.has_names, self.numbering = False, Numbering(table._width, table.zero_based)
+            self.own_target = LABEL if LABEL in table.kinds else None
 
     def kind(self, name: str) -> Kind:
         return self.files.kinds[name]
@@ -200,6 +207,8 @@ class FileInput(Input):
 
 
 def read_piece(piece: Piece) -> Located:
+    if isinstance(piece, SparsePiece):
+        return Located(SparseColumns.load(piece), piece.locate)
     frame = piece.load()
     return Located(frame, Task(_locate_in_file, piece, frame.index))
 
@@ -216,7 +225,7 @@ def open_input(X: Any) -> Input:
     if arrow.is_arrow_table(X):
         return _Arrow(X)
     if sparse.issparse(X):
-        raise TypeError("X is sparse, which is not supported. Pass X.toarray().")
+        return _Array(X)
     if isinstance(X, str | dict) or X is None or is_dask(X, "dataframe", "Series"):
         raise TypeError(f"X must be an array or a data frame, not {type(X).__name__}.")
     return _Array(X if is_dask(X, "array", "Array") else as_array(X))

@@ -14,6 +14,7 @@ from parerm._data import arrow
 from parerm._data.inputs import Input, Stream, array_stream, as_array, frame_stream, is_dask
 from parerm._text import quoted, unknown_column
 from parerm._warnings import warn
+from parerm.losses import Loss
 
 if TYPE_CHECKING:
     from parerm._data.formula.plan import Plan
@@ -27,9 +28,10 @@ class Roles:
     ----------
     features : the names of X's columns that enter the model, in order
     factors : those of them that hold levels
-    named : the column for each of "y", "sample_weight" and "offset" that was given by name
+    named : the column for each argument, such as "y" or "offset", that was given by name
     check_features : whether to look for values that are not finite. A fit need not, since
         they show in the first sums.
+    loss : says which targets are valid
     formula : makes the batch's columns from the features, if there is one
     """
 
@@ -39,6 +41,7 @@ class Roles:
     target_is_labels: bool = False
     drop_missing: bool = False
     check_features: bool = True
+    loss: Loss | None = None
     formula: Plan | None = None
 
     def describe(self, role: str) -> str:
@@ -66,6 +69,9 @@ class Source:
         roles = self.roles
         used = roles.features if roles.formula is None else roles.formula.columns
         return list(dict.fromkeys([*used, *roles.named.values()]))
+
+    def has(self, role: str) -> bool:
+        return role in self.roles.named or role in self.vectors
 
     def streams(self) -> tuple[Stream, dict[str, Stream]]:
         is_paired = any(_is_lazy(vector) for vector in self.vectors.values())

@@ -54,7 +54,7 @@ def assess(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any
     loss, classes = predictor.fitted.loss, predictor.fitted.schema.classes or ()
     with single_blas_thread(), Meter() as meter:
         engine, n_dropped = scored_rows(predictor, X, y, sample_weight, offset, meter)
-        scores = scores_of(engine, loss)
+        scores = scores_of(engine, predictor.fitted)
         sums = engine.total("scoring", _means, loss)
         figures: dict[str, Any] = {
             "n_rows": scores.n_rows,
@@ -69,6 +69,8 @@ def assess(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any
             figures[key] = (
                 dict(zip(map(level_name, classes), mean, strict=True)) if by_class else mean
             )
+        if predictor.fitted.n_outputs > 1:
+            figures["accuracy"] = scores.accuracy
         if len(classes) == 2:
             is_large = scores.n_rows > MOST_RANKED_ROWS
             figures["auc"] = _auc(engine, float(sums.eta / sums.weight) if is_large else None)
@@ -80,7 +82,13 @@ def _means(shard: Shard, loss: Loss) -> _Means:
     predicted, observed = loss.mean(eta), shard.target
     if predicted.ndim == 2:
         observed = observed[:, None] == np.arange(predicted.shape[1])
-    return _Means(shard.weight, *(np.asarray(weights @ v) for v in (eta, predicted, observed)))
+    columns = (_one_score(eta), predicted, observed)
+    return _Means(shard.weight, *(np.asarray(weights @ v) for v in columns))
+
+
+def _one_score(eta: Array) -> Array:
+    """A multinomial model of two classes has two outputs, whose difference is the log odds."""
+    return eta if eta.ndim == 1 else np.asarray(eta[:, -1] - eta[:, 0])
 
 
 def _auc(engine: Engine, rounded_about: float | None) -> float:
@@ -94,7 +102,7 @@ def _auc(engine: Engine, rounded_about: float | None) -> float:
 
 
 def _ranks(shard: Shard, rounded_about: float | None) -> _Ranks:
-    scores, weights = scored_predictor(shard), shard.shares(1.0)
+    scores, weights = _one_score(scored_predictor(shard)), shard.shares(1.0)
     if rounded_about is not None:
         fraction, exponent = np.frexp(scores - rounded_about)
         scores = np.ldexp(np.rint(fraction * 2**_ROUNDED_BITS), exponent)

@@ -40,26 +40,30 @@ class Predictor:
         """New rows, with their columns matched to the model's features."""
         fitted, schema = self.fitted, self.fitted.schema
         if isinstance(X, FileTable):
-            X = read_as_fitted(X, fitted, arguments.get("y"))
+            X = read_as_fitted(X, fitted, arguments.get("y"), self.allow_unseen)
         table = open_input(X)
-        arguments = {**arguments, "offset": self._offset(table, arguments.get("offset"))}
+        arguments = {**arguments, **self._offset(table, arguments.get("offset"))}
         named, vectors = split_arguments(table, arguments)
         has_labels = "y" in arguments and fitted.schema.classes is not None
         if fitted.formula is not None:
             plan = _plan_for(table, fitted.formula, wants_target=arguments.get("y", "") is None)
             roles = Roles(plan.features, frozenset(), named, has_labels, self.drop_missing)
-            return Source(table, replace(roles, formula=plan), vectors)
+            return Source(table, replace(roles, loss=fitted.loss, formula=plan), vectors)
         columns = self._match_columns(table, set(named.values()))
         renamed = dict(zip(schema.features, columns, strict=True))
         factors = frozenset(renamed[name] for name in schema.factors)
-        return Source(table, Roles(columns, factors, named, has_labels, self.drop_missing), vectors)
+        roles = Roles(columns, factors, named, has_labels, self.drop_missing, loss=fitted.loss)
+        return Source(table, roles, vectors)
 
-    def _offset(self, table: Input, offset: Any) -> Any:
+    def _offset(self, table: Input, offset: Any) -> dict[str, Any]:
+        if offset is not None and self.fitted.n_outputs > 1:
+            raise ValueError("A multinomial model takes no offset.")
         if offset is not None or not self.fitted.has_offset:
-            return offset
-        column = self.fitted.named.get("offset")
+            return {"offset": offset}
+        role = "exposure" if "exposure" in self.fitted.named else "offset"
+        column = self.fitted.named.get(role)
         if column is not None and table.is_table and column in table.columns:
-            return column
+            return {role: column}
         where = "" if column is None else f", and X has no column {quoted(column)}"
         raise ValueError(
             f"The model was fitted with an offset{where}. Pass offset= (zeros, to leave it out)."
@@ -67,7 +71,8 @@ class Predictor:
 
     def _match_columns(self, table: Input, taken: set[str]) -> tuple[str, ...]:
         schema = self.fitted.schema
-        if schema.has_names and table.has_names:
+        were_named = schema.has_names or self.fitted.numbering is not None
+        if (were_named and table.has_names) or table.numbering is not None:
             _require(schema.features, table)
             return schema.features
         columns = tuple(name for name in table.columns if name not in taken)
@@ -89,8 +94,17 @@ class Predictor:
         """``X coef`` on a batch's rows, without the offset."""
         design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
         rows = Shard(design, np.empty(len(batch)))
-        parts = [block.predictor(self.fitted.estimates.coef) for block in rows.blocks()]
-        return np.concatenate(parts) if parts else np.empty(0)
+        coef = self.fitted.coef
+        parts = [block.predictor(coef) for block in rows.blocks()]
+        return np.concatenate(parts) if parts else np.empty((0, *coef.shape[1:]))
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.fitted.coef.shape[1:]
+
+    def predict(self, batch: Batch) -> Array:
+        eta = self.linear(batch)
+        return eta + batch.vectors["offset"] if "offset" in batch.vectors else eta
 
     def apply(self, X: Any, offset: Any, finish: Callable[[Array], Array]) -> Any:
         """``finish(eta)`` for every row of X, with NaN for ``eta`` where a row is incomplete."""
@@ -103,7 +117,7 @@ class Predictor:
         if not source.is_lazy:
             return pieces[0]
         # An incomplete row may change the type of the result, as it does for labels.
-        example = finish(np.full(1, np.nan if self.drop_missing else 0.0))
+        example = finish(np.full((1, *self.row_shape), np.nan if self.drop_missing else 0.0))
         return concatenate_lazily(pieces, lengths, example)
 
 
@@ -125,10 +139,13 @@ def predict_chunk(
     chunk: Chunk, roles: Roles, predictor: Predictor, finish: Callable[[Array], Array]
 ) -> Array:
     batch = clean(chunk, roles)
-    eta = predictor.linear(batch)
-    if "offset" in batch.vectors:
-        eta += batch.vectors["offset"]
+    eta = predictor.predict(batch)
     if batch.kept is not None:
         complete, eta = eta, np.full((len(batch.kept), *eta.shape[1:]), np.nan)
         eta[batch.kept] = complete
     return finish(eta)
+
+
+def likeliest(eta: Array) -> Array:
+    """The position of each row's likeliest class."""
+    return np.asarray(eta > 0 if eta.ndim == 1 else eta.argmax(axis=1), dtype=np.intp)

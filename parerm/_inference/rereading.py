@@ -10,12 +10,18 @@ from collections.abc import Iterable
 
 from parerm._data.columns import is_numeral, level_name
 from parerm._data.files import FileTable
+from parerm._data.files.libsvm import width_needed
+from parerm._data.files.table import SparseTable
+from parerm._data.sparse_columns import Numbering
 from parerm._inference.fitted import Fitted
+from parerm._text import counted
 
 
-def read_as_fitted(table: FileTable, fitted: Fitted, target: object) -> FileTable:
-    if table.is_sparse:
-        return table
+def read_as_fitted(
+    table: FileTable, fitted: Fitted, target: object, allow_unseen: bool
+) -> FileTable:
+    if isinstance(table, SparseTable):
+        return _numbered_alike(table, fitted, allow_unseen)
     schema, plan = fitted.schema, fitted.formula
     if plan is None:
         text = [name for name, factor in schema.factors.items() if _are_text(factor.levels)]
@@ -33,6 +39,22 @@ def read_as_fitted(table: FileTable, fitted: Fitted, target: object) -> FileTabl
         text.append(target)
     changed = [name for name in text if table.kinds.get(name) in ("number", "boolean")]
     return table.with_text(changed) if changed else table
+
+
+def _numbered_alike(table: SparseTable, fitted: Fitted, allow_unseen: bool) -> FileTable:
+    """A file that happens not to use the first or the last index must not shift its columns."""
+    if fitted.numbering is None and fitted.schema.has_names:
+        return table
+    numbering = fitted.numbering or Numbering(len(fitted.schema.features), table.zero_based)
+    zero_based = table.zero_based if table._is_base_given else numbering.zero_based
+    needed = width_needed(table._rows, zero_based, None)
+    if needed > numbering.n_features and not allow_unseen:
+        raise ValueError(
+            f"The files use the index {needed - zero_based:,}, but the model was fitted on "
+            f'{counted(numbering.n_features, "feature")}. Pass handle_unknown="baseline" '
+            "(--handle-unknown baseline) to give the others no effect."
+        )
+    return table.with_width(max(needed, numbering.n_features), zero_based)
 
 
 def _are_text(levels: Iterable[str]) -> bool:

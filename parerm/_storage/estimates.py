@@ -8,7 +8,7 @@ from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
-from parerm._inference.fitted import Estimates
+from parerm._inference.fitted import Estimates, Selection
 from parerm._inference.report import Report
 from parerm._storage.node import Node, write_real
 from parerm._typing import Array
@@ -71,10 +71,34 @@ def _read_matrix(node: Node, n_rows: int) -> Array:
     return matrix.astype(np.float64)
 
 
+def write_selection(selection: Selection) -> dict[str, Any]:
+    return {
+        "alphas": selection.alphas.tolist(),
+        "fold_shares": selection.fold_shares.tolist(),
+        "losses": _write_matrix(selection.losses),
+    }
+
+
+def read_selection(node: Node) -> Selection:
+    parts = node.fields("alphas", "fold_shares", "losses")
+    alphas, shares = (
+        np.array([item.finite() for item in parts[key].items()])
+        for key in ("alphas", "fold_shares")
+    )
+    losses = _read_matrix(parts["losses"], len(alphas))
+    parts["fold_shares"].require(len(shares) == losses.shape[1] > 1, "a share for each fold")
+    return Selection(alphas=alphas, losses=losses, fold_shares=shares)
+
+
 def write_report(report: Report) -> dict[str, Any]:
-    values = {field.name: getattr(report, field.name) for field in fields(report)}
-    plain = {name: v.item() if isinstance(v, np.generic) else v for name, v in values.items()}
-    return {name: write_real(v) if isinstance(v, float) else v for name, v in plain.items()}
+    return {field.name: _plain(getattr(report, field.name)) for field in fields(report)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return write_real(value) if isinstance(value, float) else value
 
 
 def read_report(node: Node) -> Report:
@@ -86,6 +110,8 @@ def read_report(node: Node) -> Report:
 def _typed(node: Node, hint: Any) -> Any:
     if type(None) in get_args(hint):
         return None if node.is_null else _typed(node, get_args(hint)[0])
+    if hint == tuple[float, ...]:
+        return tuple(item.real() for item in node.items())
     if hint == dict[str, int]:
         return {key: part.count() for key, part in node.entries().items()}
     return {str: node.text, int: node.count, float: node.real, bool: node.flag}[hint]()

@@ -11,6 +11,7 @@ import parerm
 from parerm._inference.fitted import Fitted
 from parerm._storage.node import Node
 from parerm._storage.values import read_value, write_value
+from parerm._warnings import silence
 from parerm.losses import Loss
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ def read_estimator(node: Node, fitted: Fitted) -> ShardedEstimator:
         estimator = _unfitted(kind, parts["parameters"], fitted.loss)
     except (TypeError, ValueError) as error:
         raise parts["parameters"].error(f"valid for {kind.__name__} ({error})") from None
+    is_selected = "cv" in estimator.get_params(deep=False)
+    parts["class"].require(is_selected == (fitted.selection is not None), "the one that was fitted")
     return estimator._adopt(fitted, parts["n_iter"].count())
 
 
@@ -57,5 +60,6 @@ def _unfitted(kind: Any, node: Node, loss: Loss) -> ShardedEstimator:
     entries = node.entries()
     parameters = {k: loss if v.value == _THE_LOSS else read_value(v) for k, v in entries.items()}
     estimator: ShardedEstimator = kind(**parameters)
-    estimator._settings()
+    with silence():
+        estimator._settings()
     return estimator

@@ -214,6 +214,25 @@ def test_score_has_scikit_learns_figures(model, small_pieces, monkeypatch):
     assert "undefined" in run("score model.json rows.csv --where 'y == 1'").stdout
 
 
+def test_more_than_two_classes():
+    run("fit rows.csv --target colour --family multinomial --output new.json")
+    found, classes = as_frame(run("predict new.json rows.csv")), ["blue", "green", "red"]
+    assert found.columns.tolist() == [f"probability[{name}]" for name in classes]
+    assert_allclose(found, parerm.load("new.json").predict(TABLE), rtol=1e-12)
+    score = json.loads(run("score new.json rows.csv --format json").stdout)
+    assert score["mean_loss"] == pytest.approx(metrics.log_loss(TABLE.colour, found))
+    assert score["observed_mean"] == pytest.approx(dict(TABLE.colour.value_counts(normalize=True)))
+    assert 'Predicted mean of "red"' in run("score new.json rows.csv").stdout
+
+
+def test_a_rate_model_predicts_the_observed_total():
+    TABLE.assign(years=1 + TABLE.index % 5).to_csv("rows.csv", index=False)
+    for rate in ("size' --exposure years", "size + offset(log(years))'"):
+        run(f"fit rows.csv --family poisson --output new.json --formula 'count ~ {rate}")
+        total = as_frame(run("predict new.json rows.csv")).prediction.sum()
+        assert total == pytest.approx(TABLE["count"].sum())
+
+
 def test_score_uses_the_fits_weights_and_offset(cluster):
     run("fit rows.csv --target size --weights count --offset y --output new.json")
     result = run(f"score new.json rows.csv --format csv --scheduler {cluster.scheduler_address}")

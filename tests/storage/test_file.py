@@ -13,8 +13,8 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 import parerm
-from parerm import GLM, LinearRegression, LogisticRegression, Ridge
-from parerm.losses import Loss
+from parerm import GLM, GLMCV, LinearRegression, LogisticRegression, Ridge
+from parerm.losses import Loss, Tweedie
 from tests.support import dummies, make_table
 
 TABLE = make_table(300)
@@ -49,7 +49,17 @@ def assert_same(first, second):
         (LogisticRegression(fit_intercept=False), TABLE, {"y": "flag", "sample_weight": "count"}),
         (GLM(categorical=["count"], reference={"count": 3}), TABLE, {"y": "y", "offset": "size"}),
         (GLM(parerm.losses.Binomial(), method="average", n_shards=1), TABLE, {"y": "y"}),
-        (GLM("binomial", formula=FORMULA), TABLE, {}),
+        (
+            GLM("binomial", formula=FORMULA, weight_type="frequency"),
+            TABLE,
+            {"sample_weight": "count"},
+        ),
+        (GLM(Tweedie(power=1.2), method="admm", n_shards=2), TABLE, {"y": "count"}),
+        (GLM("poisson"), TABLE, {"y": "count", "clusters": "colour"}),
+        (GLM("binomial", link="probit"), TABLE.assign(y=TABLE.y / 2), {"y": "y"}),
+        (GLM("multinomial", formula="colour ~ flag * size"), TABLE, {}),
+        (LogisticRegression(class_weight={"red": 2.0}), TABLE, {"y": "colour"}),
+        (GLMCV(l1_ratio=0.5, alphas=[0.1, 0.01], cv=3), TABLE, {"y": "y"}),
     ],
 )
 def test_a_loaded_model_is_the_same_to_the_last_bit(model, X, arguments, path):

@@ -154,6 +154,7 @@ class SparseTable(FileTable):
     _rows: tuple[SparseRows, ...] = ()
     _width: int = 0
     _zero_based: bool = False
+    _is_base_given: bool = False
 
     @cached_property
     def _schema(self) -> Schema:

@@ -16,9 +16,10 @@ from parerm._data.source import refuse_unsuitable
 from parerm._text import quoted, unknown_column
 
 
-def target_argument(formula: Formula | None, y: Any) -> Any:
+def target_argument(formula: Formula | None, y: Any, default: str | None = None) -> Any:
     """The ``y`` of a fit: as given, or the column on the formula's left, or None if it has more."""
     if formula is None or formula.response is None:
+        y = default if y is None else y
         if y is None:
             raise ValueError(
                 "This estimator requires y to be passed, but the target y is None. Pass its "
@@ -39,6 +40,8 @@ def bind(
     """The plan, and those of its factors that were asked for."""
     if not table.is_table:
         raise TypeError("A formula names columns, so X must be a table, not an array.")
+    if table.numbering is not None and "." in formula.skeleton:
+        raise refusal(formula.text, "the dot would make LIBSVM files dense. Leave the formula out.")
     response = formula.response if formula.response and formula.response.expression else None
     targets = [] if response is None else [response]
     written = columns_of([*targets, *(value for v in formula.variables for value in v.inputs)])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,7 +46,7 @@ class Plan:
     variables: Mapping[str, Variable]
     terms: tuple[tuple[str, ...], ...]
     kinds: Mapping[str, Kind]
-    weights_repeat_rows: bool = False
+    weights_repeat_rows: bool = field(default=False, compare=False)
 
     def inputs(self, *kinds: str) -> dict[str, Value]:
         """What the variables of these kinds need of a row. A factor goes by its own name."""
@@ -84,7 +84,7 @@ class Plan:
 
     def clean(self, chunk: Chunk, roles: Roles) -> Batch:
         """Drop the incomplete rows, and only then evaluate the variables."""
-        table = chunk.features.set_axis([str(label) for label in chunk.features.columns], axis=1)
+        table = _plain_columns(chunk.features, [*self.columns, *roles.named.values()])
         gappy = tuple(name for name in self.columns if _has_gaps(table[name]))
         not_numbers = frozenset(name for name in gappy if table[name].dtype.kind != "f")
         rows = clean(
@@ -154,6 +154,16 @@ def example_of(kinds: Mapping[str, Kind]) -> pd.DataFrame:
     """A frame with no rows, whose columns are of these kinds."""
     dtypes = {name: _EMPTY_DTYPES.get(kind, "category") for name, kind in kinds.items()}
     return pd.DataFrame({name: pd.Series(dtype=dtype) for name, dtype in dtypes.items()})
+
+
+def _plain_columns(table: Any, names: Sequence[str]) -> pd.DataFrame:
+    """These columns, with text for labels, and none of them sparse."""
+    if not isinstance(table, pd.DataFrame):
+        return pd.DataFrame({name: table[name] for name in names}, index=range(table.shape[0]))
+    table = table.set_axis([str(label) for label in table.columns], axis=1)
+    chosen: pd.DataFrame = table[list(dict.fromkeys(names))]
+    sparse = [name for name, dtype in chosen.dtypes.items() if isinstance(dtype, pd.SparseDtype)]
+    return chosen.assign(**{str(name): np.asarray(chosen[name]) for name in sparse})
 
 
 def _has_gaps(column: pd.Series[Any]) -> bool:

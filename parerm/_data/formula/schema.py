@@ -90,6 +90,15 @@ class FormulaSchema(Schema):
     def terms_of(self, feature: str) -> Array:
         return np.array(self.groups[feature], dtype=np.intp)
 
+    def members(self, name: str) -> list[str]:
+        """The terms that a term of the formula makes, under its name or as it was written."""
+        for term, terms in zip(self.plan.terms, self.groups.values(), strict=True):
+            written = [self.plan.variables[part].text or part for part in term]
+            for spelling in (term, written):
+                if sorted(":".join(spelling).split(":")) == sorted(str(name).split(":")):
+                    return self.terms[terms.start : terms.stop]
+        return []
+
     @property
     def main_factors(self) -> Mapping[str, Factor]:
         return {

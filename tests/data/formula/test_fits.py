@@ -214,6 +214,32 @@ def test_an_unseen_level(rows):
         model.predict(rows.assign(x="five"))
 
 
+def test_frequency_weights_equal_repeated_rows(rows):
+    model = GLM(formula="delay ~ g * scale(x) + ns(z, knots=[3])")
+    counts = (rows.month // 2).to_numpy()
+    expected = model.fit(rows.loc[rows.index.repeat(counts)]).coef_table()
+    model.set_params(weight_type="frequency").fit(rows, sample_weight=counts)
+    pd.testing.assert_frame_equal(model.coef_table(), expected, rtol=1e-7)
+
+
+def test_joint_tests_and_intervals(rows):
+    formula = "delay ~ C(month) + g * x"
+    model, expected = GLM(formula=formula).fit(rows), smf.ols(formula, rows).fit(cov_type="HC0")
+    tests = expected.wald_test_terms(scalar=True).table.statistic
+    for ours, theirs in (("month", "C(month)"), ("C(month)", "C(month)"), ("x:g", "g:x")):
+        assert model.wald_test(ours).statistic == pytest.approx(tests[theirs], rel=1e-8)
+    bounds = model.mean_interval(rows[:5])[["ci_lower", "ci_upper"]]
+    assert_allclose(bounds, expected.get_prediction(rows[:5]).conf_int())
+
+
+def test_more_than_two_classes(rows):
+    model = GLM("multinomial", formula="g ~ h * center(x)").fit(rows)
+    expected = smf.mnlogit("code ~ h * center(x)", rows.assign(code=rows.g.map("abc".index)))
+    assert_allclose(model.predict(rows), expected.fit(disp=False).predict(), rtol=1e-7)
+    with pytest.raises(ValueError, match="takes no offset"):
+        LogisticRegression(formula="g ~ x + offset(z)").fit(rows)
+
+
 def test_a_search_over_formulas(rows):
     formulas = {"formula": ["y ~ h", "y ~ g * x + z"]}
     search = GridSearchCV(GLM("binomial"), formulas, cv=2, error_score="raise").fit(rows)
