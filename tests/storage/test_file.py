@@ -97,7 +97,7 @@ def test_every_statistic_stays_with_its_name(path):
     "labels",
     [
         [-1, 1],
-        [0.5, 2.0],
+        [1.0, 2.0],
         ["1", "é\n\ud800"],
         [b"a", b"\xff"],
         [datetime.date(2020, 1, 1), datetime.date(2021, 1, 1)],
