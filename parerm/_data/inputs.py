@@ -57,6 +57,7 @@ class Input(ABC):
     notices_changes = False  # whether a read fails by itself once the data has changed
     own_target: str | None = None  # the column that the format sets aside for it
     numbering: Numbering | None = None
+    na_values: tuple[str, ...] = ()
 
     def kind(self, name: str) -> Kind:
         return "number"
@@ -185,6 +186,7 @@ class FileInput(Input):
 
     def __init__(self, table: FileTable) -> None:
         self.files, self.columns = table, table.columns
+        self.na_values = table._na_values or ()
         if isinstance(table, SparseTable):
             self.has_names, self.numbering = False, Numbering(table._width, table.zero_based)
             self.own_target = LABEL if LABEL in table.kinds else None

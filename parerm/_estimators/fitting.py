@@ -239,4 +239,5 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         l1_ratio=settings.strength.l1_ratio,
         is_frequency=settings.is_frequency,
         numbering=source.table.numbering,
+        na_values=source.table.na_values,
     )

@@ -82,6 +82,7 @@ class Fitted:
     cov_type : the covariance that was formed, or None
     named : the column of each argument, such as "y" or "offset", that was given by name
     numbering : that of the LIBSVM files, if the fit read any
+    na_values : the user's own spellings of a missing value in the files that the fit read
     """
 
     schema: Schema
@@ -97,6 +98,7 @@ class Fitted:
     is_frequency: bool = False
     selection: Selection | None = None
     numbering: Numbering | None = None
+    na_values: tuple[str, ...] = ()
 
     @property
     def formula(self) -> Plan | None:

@@ -10,11 +10,13 @@ from collections.abc import Iterable
 
 from parerm._data.columns import is_numeral, level_name
 from parerm._data.files import FileTable
+from parerm._data.files.layout import option
 from parerm._data.files.libsvm import width_needed
 from parerm._data.files.table import SparseTable
 from parerm._data.sparse_columns import Numbering
 from parerm._inference.fitted import Fitted
-from parerm._text import counted
+from parerm._text import counted, listed
+from parerm._warnings import warn
 
 
 def read_as_fitted(
@@ -22,6 +24,11 @@ def read_as_fitted(
 ) -> FileTable:
     if isinstance(table, SparseTable):
         return _numbered_alike(table, fitted, allow_unseen)
+    if table._na_values is not None and (forgotten := set(fitted.na_values) - {*table._na_values}):
+        warn(
+            f"The fit took {listed(sorted(forgotten))} for a missing value, and these files are "
+            f"read without that. If they use it too, pass {option('na_values')} again."
+        )
     schema, plan = fitted.schema, fitted.formula
     if plan is None:
         text = [name for name, factor in schema.factors.items() if _are_text(factor.levels)]

@@ -19,7 +19,7 @@ from parerm.losses import Loss
 SECTIONS = ("loss", "fit", "report", "coding", "estimates", "cross_validation")
 _FIT_KEYS = (
     *("alpha", "l1_ratio", "intercept", "cov_type"),
-    *("columns", "has_offset", "frequency_weights", "libsvm"),
+    *("columns", "has_offset", "frequency_weights", "libsvm", "na_values"),
 )
 _ROLES = ("y", "sample_weight", "offset", "exposure", "clusters")
 
@@ -37,6 +37,7 @@ def write_fitted(fitted: Fitted) -> dict[str, Any]:
             "has_offset": fitted.has_offset,
             "frequency_weights": fitted.is_frequency,
             "libsvm": None if fitted.numbering is None else asdict(fitted.numbering),
+            "na_values": list(fitted.na_values),
         },
         "report": estimates.write_report(fitted.report),
         "coding": write_schema(fitted.schema),
@@ -71,6 +72,7 @@ def read_fitted(sections: dict[str, Node], family: Loss | None) -> Fitted:
         is_frequency=fit["frequency_weights"].flag(),
         selection=None if selection.is_null else estimates.read_selection(selection),
         numbering=None if fit["libsvm"].is_null else _read_numbering(fit["libsvm"]),
+        na_values=tuple(item.text() for item in fit["na_values"].items()),
     )
 
 

@@ -169,6 +169,14 @@ def test_codes_that_look_like_numbers_in_a_new_file(terms):
     assert_allclose(as_frame(run("predict model.json new.csv")).prediction, expected, rtol=1e-12)
 
 
+@pytest.mark.filterwarnings("default")
+def test_a_code_for_missing_values_is_not_forgotten():
+    TABLE.assign(size=TABLE["size"].mask(TABLE.index == 2, -999)).to_csv("rows.csv", index=False)
+    run("fit rows.csv --target y --na-values -999 --output new.json")
+    assert 'Warning: The fit took "-999" for a missing' in run("score new.json rows.csv").stderr
+    assert "Warning" not in run("predict new.json rows.csv --na-values -999").stderr
+
+
 def test_names_and_keys_stay_text():
     name, cells = "=cmd()\x1b[31m", ["=1+1", "@a", "-5", "-2+3", 'a,"b"', "x;=1", "\x1b[2J", "é"]
     TABLE[:8].assign(**{name: cells}).to_parquet("new.parquet")

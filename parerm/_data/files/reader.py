@@ -148,7 +148,10 @@ def read(
     schema = merged_schema(layouts, options.text)
     notes = _detected(layouts, set(chosen or schema.kinds) - set(options.text)) + notes
     n_bytes = sum(layout.n_bytes for layout in layouts)
-    return FileTable(tuple(notes), n_bytes, len(layouts), chosen, condition, tuple(layouts), schema)
+    missing = options.na_values if any(file.format == "csv" for file in files) else None
+    return FileTable(
+        tuple(notes), n_bytes, len(layouts), chosen, condition, tuple(layouts), schema, missing
+    )
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class FileTable:
     _where: Expression | None
     _files: tuple[Layout, ...] = ()
     _stored_schema: Schema | None = None
+    _na_values: tuple[str, ...] | None = None  # the user's own; None if no file is delimited text
 
     def __post_init__(self) -> None:
         self._check(self._chosen or (), self._schema.kinds, "columns")
