@@ -8,7 +8,8 @@ Without an address, it starts two worker processes on this machine.
 from __future__ import annotations
 
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import dask.array as da
 import numpy as np
@@ -36,14 +37,20 @@ def fit_models(n_rows: int = 200_000, n_shards: int = 8) -> None:
         print(model.coef_table().round(4), end="\n\n")
 
 
-def main(address: str | None = None) -> None:
+@contextmanager
+def connected(address: str | None) -> Iterator[Client]:
+    """A client of the scheduler at this address, or of two new workers on this machine."""
     with ExitStack() as stack:
         cluster = address or stack.enter_context(
             LocalCluster(
                 n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
             )
         )
-        stack.enter_context(Client(cluster))
+        yield stack.enter_context(Client(cluster))
+
+
+def main(address: str | None = None) -> None:
+    with connected(address):
         fit_models()
 
 

@@ -1,5 +1,6 @@
 """Generated data, and an independent fit to compare with."""
 
+import tracemalloc
 from dataclasses import dataclass
 
 import numpy as np
@@ -99,3 +100,12 @@ def pooled(X, y, family="binomial", weights=None, offset=0.0, alpha=0.0):
     scores = Q * slope[:, None]
     influence = (w[:, None] * (scores - w @ scores)) @ np.linalg.inv(hessian) @ back.T
     return Pooled(back @ z, influence.T @ influence)
+
+
+def peak_bytes(fit):
+    tracemalloc.start()
+    try:
+        fit()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

@@ -98,6 +98,7 @@ class Schema:
             self._target(batch.vectors["y"]),
             batch.vectors.get("sample_weight"),
             batch.vectors.get("offset"),
+            folds=batch.vectors.get("folds"),
             clusters=cluster_keys(batch.vectors["clusters"])
             if "clusters" in batch.vectors
             else None,

@@ -12,9 +12,14 @@ import pandas as pd
 from parerm._estimators.docs import with_shared_docs
 from parerm._estimators.families import choose_loss
 from parerm._estimators.fitting import Call
-from parerm._estimators.paths import checked_alphas, coefficient_path, fit_cross_validated
+from parerm._estimators.paths import (
+    checked_alphas,
+    coefficient_path,
+    fit_cross_validated,
+    with_folds,
+)
 from parerm._estimators.regressors import Regressor
-from parerm._estimators.settings import Settings, Strength, number, penalty_strength, whole_number
+from parerm._estimators.settings import Settings, Strength, number, penalty_strength
 from parerm._inference.fitted import Fitted
 from parerm.losses import Loss
 
@@ -129,8 +134,9 @@ class GLMCV(FamilyModel):
         As in ``GLM``.
     alphas : int or list of float, default=50
         As in ``GLM.path``.
-    cv : int, default=5
-        The number of folds. Rows are dealt to them at random; clusters are dealt whole.
+    cv : int, splitter or list of (train, test) positions, default=5
+        The number of folds. Rows are dealt to them at random; clusters are dealt whole. Given
+        splits must hold out each row once, as ``KFold`` does.
     {shared}
 
     Examples
@@ -145,7 +151,7 @@ class GLMCV(FamilyModel):
     """
 
     alphas: int | Sequence[float] = 50
-    cv: int = 5
+    cv: Any = 5
 
     def _objective(self) -> tuple[Loss, Strength]:
         settings = self._path_settings()
@@ -155,7 +161,7 @@ class GLMCV(FamilyModel):
         return self._path_settings()
 
     def _fit(self, call: Call) -> Self:
-        alphas, n_folds = checked_alphas(self.alphas), whole_number("cv", self.cv, 2)
+        alphas, (call, n_folds) = checked_alphas(self.alphas), with_folds(call, self.cv)
         return self._adopt(*fit_cross_validated(self._settings(), call, alphas, n_folds))
 
     def _adopt(self, fitted: Fitted, n_iter: int) -> Self:

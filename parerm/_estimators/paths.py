@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 
+from parerm._data.inputs import open_input
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.fitting import Call, Prepared, fit_prepared, prepare
@@ -29,6 +31,28 @@ def checked_alphas(alphas: Any) -> int | Array:
     if isinstance(alphas, str) or np.ndim(alphas) != 1 or not len(alphas):
         raise TypeError(f"alphas must be a count, or a list of strengths, but it is {alphas!r}.")
     return np.unique([number("Each of alphas", alpha, above=0.0) for alpha in alphas])[::-1]
+
+
+def with_folds(call: Call, cv: Any) -> tuple[Call, int]:
+    """The call, with each row's fold if ``cv`` gives the splits, and the number of folds."""
+    if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
+        return call, whole_number("cv", cv, 2)
+    if hasattr(cv, "split"):
+        if open_input(call.X).is_lazy:
+            raise TypeError("With lazy input, cv must be a number of folds, not a splitter.")
+        y, table = call.arguments["y"], cast(Any, call.X)
+        cv = cv.split(table, table[y] if isinstance(y, str) else y)
+    splits = [(np.asarray(train), np.asarray(test)) for train, test in cv]
+    held_out = np.concatenate([test for _, test in splits] or [[]])
+    everything = np.arange(len(held_out))
+    parts = [held_out, *(np.concatenate(split) for split in splits)]
+    if len(splits) < 2 or not all(np.array_equal(np.sort(part), everything) for part in parts):
+        raise ValueError(
+            "cv must hold out every row exactly once, and train on all the others, as KFold does."
+        )
+    folds = np.empty(len(held_out))
+    folds[held_out] = np.repeat(np.arange(len(splits)), [len(test) for _, test in splits])
+    return replace(call, arguments={**call.arguments, "folds": folds}), len(splits)
 
 
 def coefficient_path(settings: Settings, call: Call, alphas: int | Array) -> pd.DataFrame:

@@ -105,11 +105,13 @@ class Fitted:
 
     @property
     def centred(self) -> Array:
-        """``coef``, summing to 0 across classes wherever no penalty has chosen the constant."""
+        """``coef``, summing to 0 across classes unless an L1 penalty has chosen the constant."""
         coef = self.coef
         if coef.ndim == 1:
             return coef
-        is_arbitrary = np.arange(len(coef))[:, None] < (1 if self.alpha else len(coef))
+        is_arbitrary = np.arange(len(coef))[:, None] < (
+            1 if self.alpha * self.l1_ratio else len(coef)
+        )
         return np.asarray(coef - is_arbitrary * coef.mean(axis=1, keepdims=True))
 
 

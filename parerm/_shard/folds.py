@@ -24,6 +24,8 @@ class Folds:
 
     def of(self, shard: Shard, position: int) -> Array:
         """Each row's fold. A cluster stays in one, whichever shards its rows are in."""
+        if shard.folds is not None:
+            return shard.folds
         if shard.clusters is None:
             order = stream(self.seed, "folds", position).permutation(len(shard))
             return (order + position) % self.count

@@ -27,6 +27,7 @@ class Shard:
     offset: Array | None = None
     repeats: Array | None = None
     clusters: Array | None = None
+    folds: Array | None = None
 
     def __len__(self) -> int:
         return self.design.n_rows

@@ -46,12 +46,12 @@ def alpha_grid(problem: Problem, l1_ratio: float, count: int) -> Array:
     objective, q = problem.objective, problem.objective.model.n_outputs
     variances = objective.moments.terms.variance[1:]
     if not variances.any():
-        raise ValueError("No feature varies, so there is no penalty to choose.")
+        raise ValueError(
+            f"No feature varies (n_samples={problem.n_rows}), so there is no alpha to choose."
+        )
     if not l1_ratio:
         bends = objective.typical_curvature * variances[variances > 0]
-        return np.geomspace(
-            100.0 * bends.max(), 0.01 * np.median(bends) / problem.n_effective, count
-        )
+        return np.geomspace(100.0 * bends.max(), 1e-6 * np.median(bends), count)
     theta = objective.start
     theta[:q] = null_fit(problem.engine, objective)[0]
     # A hair more, so that rounding lets no coefficient in at the first alpha.

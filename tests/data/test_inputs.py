@@ -1,5 +1,3 @@
-import tracemalloc
-
 import dask
 import dask.array as da
 import dask.dataframe as dd
@@ -9,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from parerm import GLM, LinearRegression, LogisticRegression
-from tests.support import coefficients, dummies, make_rows, make_table, pooled
+from tests.support import coefficients, dummies, make_rows, make_table, peak_bytes, pooled
 
 
 def test_every_container_gives_the_same_named_coefficients(anywhere):
@@ -136,15 +134,6 @@ def test_rows_of_weight_zero_have_no_say():
     model = GLM("binomial", n_shards=4).fit(X, y, np.arange(2000) >= 600)
     assert model.report_.n_rows == 1400
     assert_allclose(model.covariance_, pooled(X[600:], y[600:]).covariance, rtol=1e-9)
-
-
-def peak_bytes(fit):
-    tracemalloc.start()
-    try:
-        fit()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "average", "shuffle": False}])

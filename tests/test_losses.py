@@ -1,0 +1,149 @@
+"""One contract for every loss."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize
+
+from examples.squared_hinge import SquaredHinge
+from parerm import GLM, losses
+from tests.support import coefficients
+
+RNG = np.random.default_rng(0)
+SHARES = np.r_[RNG.integers(0, 2, 30), RNG.random(10)]
+COUNTS = RNG.poisson(1.5, 40).astype(float)
+AMOUNTS = RNG.gamma(2.0, size=40)
+CASES = [
+    (losses.Gaussian(), AMOUNTS - 2),
+    (losses.Huber(0.7), AMOUNTS - 2),
+    (losses.Binomial(), SHARES),
+    (losses.Probit(), SHARES),
+    (losses.Poisson(), COUNTS),
+    (losses.NegativeBinomial(0.4), COUNTS),
+    (losses.Gamma(), AMOUNTS),
+    (losses.Tweedie(1.0), COUNTS),
+    (losses.Tweedie(1.3), COUNTS * AMOUNTS),
+    (losses.Tweedie(2.0), AMOUNTS),
+    (losses.Multinomial(), np.arange(40.0) % 3),
+    (SquaredHinge(), 2.0 * (COUNTS > 1) - 1),
+]
+every_loss = pytest.mark.parametrize(("loss", "y"), CASES, ids=lambda x: type(x).__name__)
+
+
+def predictors(loss, scale=2.0):
+    shape = (40, 3) if isinstance(loss, losses.Multinomial) else 40
+    return scale * np.random.default_rng(1).uniform(-1, 1, shape)
+
+
+def test_every_public_loss_is_covered():
+    assert {type(loss).__name__ for loss, _ in CASES} >= set(losses.__all__) - {"Loss"}
+
+
+@every_loss
+def test_derivatives_are_those_of_the_value(loss, y):
+    eta = predictors(loss)
+    gradient = loss.gradient(y, eta).reshape(40, -1)
+    hessian = loss.hessian(y, eta).reshape(40, gradient.shape[1], -1)
+    for k, nudge in enumerate(1e-6 * np.eye(gradient.shape[1])):
+        slope = (loss.value(y, eta + nudge) - loss.value(y, eta - nudge)) / 2e-6
+        bend = (loss.gradient(y, eta + nudge) - loss.gradient(y, eta - nudge)) / 2e-6
+        assert_allclose(gradient[:, k], slope, atol=1e-7)
+        assert_allclose(hessian[:, k], bend.reshape(40, -1), atol=1e-7)
+
+
+@every_loss
+def test_is_convex_and_finite_far_out_and_leaves_its_arguments_alone(loss, y):
+    is_exponential = isinstance(loss, losses.Poisson | losses.Gamma | losses.Tweedie)
+    eta = predictors(loss, 300.0 if is_exponential else 800.0)
+    eta.flags.writeable = y.flags.writeable = False
+    assert loss.is_valid(y).all()
+    assert np.isfinite(loss.value(y, eta)).all()
+    assert np.isfinite(loss.gradient(y, eta)).all()
+    hessian = loss.hessian(y, eta)
+    assert (hessian if hessian.ndim == 1 else np.linalg.eigvalsh(hessian) + 1e-15).min() >= 0
+
+
+@every_loss
+def test_the_lowest_value_is_the_infimum(loss, y):
+    if isinstance(loss, losses.Multinomial):
+        lowest = loss.value(y, 50.0 * np.eye(3)[y.astype(int)])
+    else:
+        grid = np.r_[-100, np.linspace(-8, 8, 160_001), 100]
+        lowest = [loss.value(np.full(len(grid), target), grid).min() for target in y]
+    assert_allclose(loss._lowest_value(y), lowest, atol=1e-7)
+
+
+@every_loss
+def test_survives_the_trip_to_a_worker(loss, y):
+    eta = predictors(loss)
+    assert_array_equal(pickle.loads(pickle.dumps(loss)).value(y, eta), loss.value(y, eta))
+
+
+@pytest.mark.filterwarnings("ignore::parerm.AveragingWarning")
+@pytest.mark.parametrize("method", ["refine", "admm", "average"])
+@every_loss
+def test_every_method_minimises_it(loss, y, method):
+    X, q = np.random.default_rng(2).normal(1, 1, (40, 2)), predictors(loss).size // 40
+
+    def objective(theta):
+        theta = theta.reshape(3, q)
+        eta = theta[0] + X @ theta[1:]
+        return loss.value(y, eta if q > 1 else eta[:, 0]).mean() + 0.05 * np.sum(theta[1:] ** 2)
+
+    best = optimize.minimize(objective, np.zeros(3 * q), jac="3-point", tol=1e-12)
+    # Every shard holds the same rows, so that their average is the pooled fit too.
+    model = GLM(loss, alpha=0.1, method=method, n_shards=3, shuffle=False, tol=1e-7)
+    model.fit(np.tile(X, (3, 1)), np.tile(y, 3))
+    assert_allclose(np.atleast_2d(model.coef_).T, best.x.reshape(3, q)[1:], atol=1e-6)
+    assert model.report_.converged
+
+
+@pytest.mark.parametrize(
+    ("loss", "target", "message"),
+    [
+        ("poisson", -1.0, "Row 3, y: found -1.*0 or more"),
+        ("gamma", 0.0, "Row 3, y: found 0.*above 0"),
+        (losses.Tweedie(2), 0.0, "Row 3, y: found 0"),
+        ("binomial", 1.5, "proportions from 0 to 1.*1.5"),
+        (SquaredHinge(), 0.0, "Row 3, y: found 0.*is_valid"),
+    ],
+)
+def test_an_invalid_target_is_refused(loss, target, message):
+    with pytest.raises(ValueError, match=message):
+        GLM(loss).fit(np.arange(4.0)[:, None], [1.0, 1.0, 1.0, target])
+
+
+def test_counts_that_are_all_zero_are_refused():
+    with pytest.raises(ValueError, match="Every value of y is 0"):
+        GLM("poisson", alpha=1.0).fit(np.arange(4.0)[:, None], np.zeros(4))
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [(losses.Tweedie, 2.5), (losses.Huber, 0), (losses.NegativeBinomial, -1)]
+)
+def test_a_bad_parameter_is_refused(kind, value):
+    with pytest.raises(ValueError, match=kind.__name__):
+        kind(value)
+
+
+@pytest.mark.parametrize("method", ["gradient", "hessian"])
+def test_a_wrong_derivative_of_a_users_loss_is_refused(method):
+    wrong = {method: lambda self, y, eta: 2 * getattr(SquaredHinge, method)(self, y, eta)}
+    with pytest.raises(ValueError, match=f"Wrong.{method} is not the derivative"):
+        GLM(type("Wrong", (SquaredHinge,), wrong)()).fit(AMOUNTS[:, None], CASES[-1][1])
+
+
+def test_what_a_subclass_overrides_is_used():
+    class Shifted(losses.Gaussian):
+        def value(self, y, eta):
+            return super().value(y + 5, eta)
+
+        def gradient(self, y, eta):
+            return super().gradient(y + 5, eta)
+
+    fits = [
+        coefficients(GLM(loss).fit(COUNTS[:, None], AMOUNTS)) for loss in ("gaussian", Shifted())
+    ]
+    assert_allclose(fits[1] - fits[0], [5, 0], atol=1e-9)
