@@ -193,7 +193,9 @@ def test_multinomial_equals_scikit_learn_with_a_class_in_one_shard(n_rows, C):
     theirs = linear_model.LogisticRegression(**options, solver="newton-cholesky", tol=1e-13)
     ours = LogisticRegression(**options, n_shards=4, tol=1e-7).fit(X, y)
     assert_allclose(coefficients(ours), coefficients(theirs.fit(X, y)), atol=1e-6)
-    assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=1e-6)
+    # At the minimum the scores sum to 0, which scikit-learn misses by 6e-6 under a weak penalty.
+    scores = theirs.decision_function(X)
+    assert_allclose(ours.decision_function(X), scores - scores.mean(axis=1)[:, None], atol=1e-6)
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-7)
     assert ours.score(X, y) == theirs.score(X, y)
     assert_allclose(ours.coef_table().estimate["rare"][1:], ours.coef_[2] - ours.coef_[0])

@@ -55,7 +55,8 @@ def test_a_number_for_rho_gives_the_textbook_iteration():
     # The local solves here are exact, and those of the method stop at 2% of their gradient.
     assert_allclose(coefficients(model), consensus, rtol=0.002)
     assert model.report_.dual_residuals[-1] == pytest.approx(dual_residual, rel=0.02)
-    assert pooled(X, y, "gaussian").distance(model.set_params(max_iter=2000).fit(X, y)) <= 0.01
+    X = (X - X.mean(axis=0)) / X.std(axis=0)
+    assert pooled(X, y, "gaussian").distance(model.set_params(max_iter=100).fit(X, y)) <= 0.01
 
 
 def test_rho_is_not_ignored_by_another_method():
