@@ -7,9 +7,11 @@ from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWa
 
 if TYPE_CHECKING:
     from parerm import losses
+    from parerm._data.files import read
     from parerm._estimators.glm import GLM, GLMCV
     from parerm._estimators.logistic import LogisticRegression
     from parerm._estimators.regressors import LinearRegression, Ridge
+    from parerm._storage import load
 
 __version__ = "0.1.0"
 
@@ -22,7 +24,9 @@ __all__ = [
     "LogisticRegression",
     "Ridge",
     "SeparationWarning",
+    "load",
     "losses",
+    "read",
 ]
 
 # Imported on first use, so that `parerm --help` loads neither Dask nor scikit-learn.
@@ -33,6 +37,8 @@ _HOMES = {
     "LinearRegression": "_estimators.regressors",
     "LogisticRegression": "_estimators.logistic",
     "Ridge": "_estimators.regressors",
+    "load": "_storage",
+    "read": "_data.files",
 }
 
 if not TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from parerm._inference.scores import Scores, score
 from parerm._inference.summary import Summary, summarise
 from parerm._inference.table import coefficient_table, covariance_table
 from parerm._inference.wald import WaldTest, wald_test
+from parerm._storage import save
 from parerm._typing import Array
 from parerm.losses import Loss
 
@@ -43,6 +45,7 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     cache: bool | Literal["auto"] = "auto"
     weight_type: str = "sampling"
     missing: str = "raise"
+    formula: str | None = None
     categorical: Sequence[str | int] | None = None
     reference: Mapping[str, Any] | None = None
     drop_first: bool | Literal["auto"] = "auto"
@@ -69,12 +72,12 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         Parameters
         ----------
         X : array or table of shape (n_rows, n_features)
-            NumPy, SciPy sparse, pandas or Dask.
+            NumPy, SciPy sparse, pandas, Polars, Arrow, Dask or ``parerm.read``.
         y, sample_weight, offset, clusters : array of shape (n_rows,), or str
             The target, the rows' weights, a fixed addition to the linear predictor, and labels
             for groups of rows that are not independent.
             Values are paired with X's rows by position. With a table, each may be the name of
-            a column, which is then no feature.
+            a column, which is then no feature. Leave y out if ``formula`` has a target.
 
         Returns
         -------
@@ -138,6 +141,13 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     def summary(self, level: float = 0.95, exponentiate: bool = False) -> Summary:
         """The table with the report and any caveats: text when printed, HTML in a notebook."""
         return summarise(self._model, level, choice("exponentiate", exponentiate, (True, False)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as JSON, for ``parerm.load``. It holds no code and no training rows.
+
+        An existing file is replaced only once the new one is whole.
+        """
+        save(self, path)
 
     def wald_test(self, terms: Any = None, *, contrast: Any = None, value: Any = 0) -> WaldTest:
         """Test that some coefficients, or contrasts of them, jointly equal ``value``.

@@ -36,6 +36,8 @@ _SHARED = """method : {"refine", "average", "admm"}, default="refine"
         A frequency weight counts its row that many times. The two differ in their errors only.
     missing : {"raise", "drop"}, default="raise"
         "drop" leaves incomplete rows out of a fit, and predicts a missing value for them.
+    formula : str, optional
+        The target and the terms, as in ``"I(delay > 15) ~ C(month) + carrier * log(distance)"``.
     categorical : list of str or int, optional
         Columns to treat as factors, besides those of text and categories.
     reference : dict, optional

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from parerm._data.formula.algebra import Formula
 from parerm._warnings import warn
 from parerm.losses import Loss
 
@@ -48,6 +49,7 @@ class Settings:
     categorical: tuple[Any, ...]
     reference: Mapping[Any, Any]
     drop_first: Any
+    formula: Formula | None
     admm_rho: float | None
     is_frequency: bool
     class_weight: Any = None
@@ -67,6 +69,8 @@ class Settings:
             return choice(name, given[name], choices)
 
         n_shards = given["n_shards"]
+        formula = None if given["formula"] is None else Formula.parse(given["formula"])
+        has_intercept = formula is None or formula.has_intercept
         return cls(
             loss,
             strength,
@@ -78,7 +82,7 @@ class Settings:
             tol=number("tol", given["tol"], above=0.0),
             max_iter=whole_number("max_iter", given["max_iter"], 1),
             cov_type=option("cov_type", *COV_TYPES),
-            fit_intercept=option("fit_intercept", True, False),
+            fit_intercept=option("fit_intercept", True, False) and has_intercept,
             seed=seed_from(given["random_state"]),
             progress=option("progress", True, False),
             cache=option("cache", "auto", True, False),
@@ -87,6 +91,7 @@ class Settings:
             categorical=_columns(given["categorical"]),
             reference=_reference(given["reference"]),
             drop_first=option("drop_first", "auto", True, False),
+            formula=formula,
         )
 
 

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parerm._data.formula.plan import Plan
+from parerm._data.formula.schema import FormulaSchema
 from parerm._data.schema import Schema
+from parerm._data.sparse_columns import Numbering
 from parerm._inference.report import Report
 from parerm._solvers.problem import Objective, Solution
 from parerm._typing import Array
@@ -78,6 +81,7 @@ class Fitted:
     alpha : the penalty on the scale of the mean loss
     cov_type : the covariance that was formed, or None
     named : the column of each argument, such as "y" or "offset", that was given by name
+    numbering : that of the LIBSVM files, if the fit read any
     """
 
     schema: Schema
@@ -92,6 +96,17 @@ class Fitted:
     l1_ratio: float = 0.0
     is_frequency: bool = False
     selection: Selection | None = None
+    numbering: Numbering | None = None
+
+    @property
+    def formula(self) -> Plan | None:
+        return self.schema.plan if isinstance(self.schema, FormulaSchema) else None
+
+    @property
+    def target(self) -> str | None:
+        """The target's column or expression, unless the fit was given its values."""
+        response = None if self.formula is None else self.formula.response
+        return self.named.get("y") if response is None else response.name
 
     @property
     def n_outputs(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from parerm._engine.loading import reader_for
 from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
 from parerm._engine.threads import single_blas_thread
+from parerm._inference.fitted import Fitted
 from parerm._inference.prediction import Predictor, likeliest
 from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
@@ -24,6 +26,8 @@ from parerm._solvers.null import null_loss
 from parerm._solvers.problem import Objective
 from parerm._typing import Array
 from parerm.losses import Loss
+
+_NO_ROWS = "There are no complete rows with a weight above 0 to score."
 
 
 @dataclass(frozen=True)
@@ -66,27 +70,33 @@ class _Totals(Sums):
 
 def scored_rows(
     predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any, meter: Meter
-) -> Engine:
-    """Shards whose only column is the model's linear predictor, from one read of X."""
+) -> tuple[Engine, int]:
+    """Shards whose only column is the model's linear predictor, and the rows dropped."""
     y = predictor.fitted.named.get("y") if y is None else y
-    if y is None:
+    if y is None and predictor.fitted.target is None:
         raise ValueError("Scoring requires y to be passed, but the target y is None.")
     source = predictor.open(X, {"y": y, "sample_weight": sample_weight, "offset": offset})
     runner = reader_for(source, meter)
     task = Task(_scored_shard, source.roles, predictor)
-    shards = runner.keep([runner.defer(task, chunk) for chunk in pair(source, runner)[0]])
-    return Engine(shards, runner, meter)
+    scored = runner.keep([runner.defer(task, chunk) for chunk in pair(source, runner)[0]])
+    if not scored:
+        raise ValueError(_NO_ROWS)
+    shards, dropped = ([runner.defer(Task(getitem, k), both) for both in scored] for k in (0, 1))
+    return Engine(shards, runner, meter), sum(runner.compute(dropped))
 
 
 def score(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> Scores:
-    loss = predictor.fitted.loss
     with single_blas_thread(), Meter() as meter:
-        engine = scored_rows(predictor, X, y, sample_weight, offset, meter)
-        moments = engine.total("scoring", measure, None, predictor.fitted.n_outputs)
-        if not moments.n_rows:
-            raise ValueError("There are no complete rows with a weight above 0 to score.")
-        totals = engine.total("scoring", _totals, loss, moments.weight)
-        null = null_loss(engine, Objective.of(loss, moments.of_intercept(), 0.0, True, 0))
+        engine, _ = scored_rows(predictor, X, y, sample_weight, offset, meter)
+        return scores_of(engine, predictor.fitted)
+
+
+def scores_of(engine: Engine, fitted: Fitted) -> Scores:
+    moments = engine.total("scoring", measure, None, fitted.n_outputs)
+    if not moments.n_rows:
+        raise ValueError(_NO_ROWS)
+    totals = engine.total("scoring", _totals, fitted.loss, moments.weight)
+    null = null_loss(engine, Objective.of(fitted.loss, moments.of_intercept(), 0.0, True, 0))
     return Scores(
         moments.n_rows,
         totals.loss,
@@ -97,12 +107,13 @@ def score(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any)
     )
 
 
-def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> Shard:
+def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> tuple[Shard, int]:
     batch = clean(chunk, roles)
     q = predictor.fitted.n_outputs
     column = Dense(predictor.linear(batch).reshape(len(batch), q), np.arange(1, q + 1))
     rows = predictor.fitted.schema.shard(batch, predictor.allow_unseen)
-    return replace(rows, design=Design(len(batch), q + 1, (column,))).with_weight()
+    n_dropped = 0 if batch.kept is None else len(batch.kept) - len(batch)
+    return replace(rows, design=Design(len(batch), q + 1, (column,))).with_weight(), n_dropped
 
 
 def scored_predictor(shard: Shard) -> Array:

@@ -276,4 +276,5 @@ def _sparse_table(
         _rows=tuple(rows),
         _width=width,
         _zero_based=zero_based,
+        _is_base_given=options.zero_based is not None,
     )
