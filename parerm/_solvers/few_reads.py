@@ -37,6 +37,8 @@ from parerm.losses import Loss
 _SAMPLE_ROWS_PER_TERM = 200
 _FEWEST_SAMPLE_ROWS = 20_000
 _MOST_SAMPLE_CELLS = 16e6
+# On fewer, a local fit is slow and mostly separated.
+_FEWEST_ROWS_PER_TERM = 8
 _MOST_STEPS = 12
 
 
@@ -139,7 +141,8 @@ def _weighted(rows: Shard) -> Shard:
 
 def _correction(objective: Objective, shard: Shard, sample: Shard) -> Quadratic | None:
     """None for a shard that cannot be fitted. Its sample then speaks for it alone."""
-    if lacks_intercept(objective, shard.target):
+    is_tiny = len(shard) < _FEWEST_ROWS_PER_TERM * len(objective.free)
+    if is_tiny or lacks_intercept(objective, shard.target):
         return None
     problem = Problem.local(objective, shard)
     try:

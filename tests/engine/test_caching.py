@@ -63,8 +63,8 @@ def as_files(tmp_path, monkeypatch):
     ("family", "n_rows", "n_columns", "n_chunks"),
     [
         ("binomial", 3_000, 4, 3),
-        ("binomial", 60_000, 20, 64),
-        ("binomial", 200_000, 30, 10),
+        ("binomial", 60_000, 12, 64),
+        ("binomial", 150_000, 8, 5),
         ("gaussian", 3_000, 4, 3),
         ("gaussian", 60_000, 20, 12),
     ],

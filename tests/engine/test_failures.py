@@ -56,7 +56,8 @@ def local_cluster(n_workers, **settings):
 @pytest.fixture(scope="module")
 def expendable():
     """A cluster whose nannies start a new worker for each one that dies."""
-    with local_cluster(2) as cluster:
+    # Dask would otherwise close a nanny whose worker is down 15 s after an earlier death.
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}), local_cluster(2) as cluster:
         yield cluster
 
 

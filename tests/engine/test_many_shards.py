@@ -1,4 +1,5 @@
 import weakref
+from typing import ClassVar
 
 import dask
 import dask.array as da
@@ -21,18 +22,17 @@ def engine_over(items):
 
 
 class Term:
-    """Records the order of the additions, and how many terms exist at once."""
+    """Records how many terms exist at once."""
 
-    alive = weakref.WeakSet()
+    alive: ClassVar = weakref.WeakSet()
     most_alive = 0
 
-    def __init__(self, tree):
-        self.tree = tree
+    def __init__(self, _=None):
         Term.alive.add(self)
         Term.most_alive = max(Term.most_alive, len(Term.alive))
 
     def __add__(self, other):
-        return Term((self.tree, other.tree))
+        return Term()
 
 
 def test_few_of_two_thousand_results_exist_at_once():
