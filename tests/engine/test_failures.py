@@ -57,7 +57,10 @@ def local_cluster(n_workers, **settings):
 def expendable():
     """A cluster whose nannies start a new worker for each one that dies."""
     # Dask would otherwise close a nanny whose worker is down 15 s after an earlier death.
-    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}), local_cluster(2) as cluster:
+    with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        local_cluster(2) as cluster,
+    ):
         yield cluster
 
 
