@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning
 
 if TYPE_CHECKING:
-    from parerm import losses
+    from parerm import bounds, losses
     from parerm._estimators.logistic import LogisticRegression
     from parerm._estimators.regressors import GLM, LinearRegression, Ridge
+    from parerm._studies.comparison import compare
+    from parerm._studies.coverage import coverage
 
 __version__ = "0.1.0"
 
@@ -20,16 +22,21 @@ __all__ = [
     "LogisticRegression",
     "Ridge",
     "SeparationWarning",
+    "bounds",
+    "compare",
+    "coverage",
     "losses",
 ]
 
 # Imported on first use, so that `parerm --help` loads neither Dask nor scikit-learn.
-_SUBMODULES = ("losses",)
+_SUBMODULES = ("bounds", "losses")
 _HOMES = {
     "GLM": "_estimators.regressors",
     "LinearRegression": "_estimators.regressors",
     "LogisticRegression": "_estimators.logistic",
     "Ridge": "_estimators.regressors",
+    "compare": "_studies.comparison",
+    "coverage": "_studies.coverage",
 }
 
 if not TYPE_CHECKING:
