@@ -34,8 +34,10 @@ class Meter:
 
     def start_round(self, label: str, n_tasks: int) -> None:
         self.rounds += 1
+        self.show(f"Round {self.rounds}: {label}", n_tasks)
+
+    def show(self, description: str, n_tasks: int) -> None:
         if self._bar is not None:
-            description = f"Round {self.rounds}: {label}"
             self._bar.update(self._task, description=description, total=n_tasks, completed=0)
 
     def task_done(self) -> None:
@@ -50,8 +52,14 @@ class Meter:
 
 @contextmanager
 def metered(show: bool) -> Iterator[Meter]:
+    with progress_bar(show) as bar:
+        yield Meter(bar)
+
+
+@contextmanager
+def progress_bar(show: bool) -> Iterator[progress.Progress | None]:
     if not show:
-        yield Meter()
+        yield None
         return
     columns = (
         progress.TextColumn("{task.description:<26}"),
@@ -65,4 +73,4 @@ def metered(show: bool) -> Iterator[Meter]:
     with progress.Progress(
         *columns, console=console, transient=redraws, redirect_stdout=False
     ) as bar:
-        yield Meter(bar)
+        yield bar

@@ -35,6 +35,10 @@ class Engine:
         """The same shards, each seen through a cheap function."""
         return Engine(self._shards, self._runner, self.meter, view)
 
+    def regrouped(self, regroup: Callable[[list[Any], Runner], list[Any]]) -> Engine:
+        """Other shards in the same place, made from references to these."""
+        return Engine(regroup(self._shards, self._runner), self._runner, self.meter, self._view)
+
     def _task(self, function: Callable[..., Any], *arguments: Any) -> Task:
         task = Task(function, *arguments)
         return task if self._view is None else Task(_viewing, task, self._view)

@@ -110,6 +110,11 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     dataset = load(
         source, coding, Layout(settings.n_shards, shuffle, settings.seed, is_average), meter
     )
+    return pose(settings, source, dataset, shuffle)
+
+
+def pose(settings: Settings, source: Source, dataset: Dataset, shuffle: bool) -> Prepared:
+    """Measure shards that are loaded, and set the objective on them."""
     moments = dataset.engine.total("measuring", measure)
     _check_moments(moments, source, dataset, settings)
     alpha = settings.strength.alpha(moments.weight)

@@ -1,0 +1,1 @@
+"""Studies that run the real solvers many times: ``compare`` and ``coverage``."""

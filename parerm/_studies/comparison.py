@@ -1,0 +1,232 @@
+"""``parerm.compare``: what each method costs, and how near it gets."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from parerm._engine.meter import Meter, metered
+from parerm._engine.threads import single_blas_thread
+from parerm._estimators.base import ShardedEstimator
+from parerm._estimators.fitting import Call, conclude, prepare, solve
+from parerm._estimators.settings import METHODS, Settings, number
+from parerm._studies import figures
+from parerm._studies.holdout import Holdout
+from parerm._studies.plan import Plan, fit_call
+from parerm._studies.result import Result, shown, spelled
+from parerm._studies.yardstick import Yardstick
+from parerm._text import counted
+from parerm._typing import Array
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+USUAL_SHARDS = (4, 16)
+_RUN = {"method": "str", "n_shards": "int64"}
+_COLUMNS = {
+    **_RUN,
+    "seconds": "float64",
+    "rounds": "int64",
+    "data_reads": "int64",
+    "bytes_sent": "int64",
+    "n_iter": "int64",
+    "objective_gap": "float64",
+    "distance": "float64",
+    "held_out_loss": "float64",
+    "converged": "bool",
+    "failure": "str",
+}
+_PATH_COLUMNS = [*_RUN, "rounds", "seconds", "bytes_sent", "objective_gap", "distance"]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison(Result):
+    """The result of ``parerm.compare``.
+
+    Attributes
+    ----------
+    table : DataFrame
+        A row for each ``method`` and ``n_shards``. ``seconds``, ``rounds``, ``data_reads``,
+        ``bytes_sent``, ``n_iter`` and ``converged`` are the fit's own. ``objective_gap`` is the
+        objective less the pooled fit's, and ``distance`` is in the pooled fit's standard errors.
+        ``held_out_loss`` is a weighted mean, without the penalty. ``failure`` says why a row
+        lacks some of these, and is otherwise empty.
+    paths : DataFrame
+        A row for each point that a method passed, with its gap, its distance and the cost so
+        far. The last row of each run is the finished fit.
+    n_rows, n_terms : int
+    tol, holdout : float
+    """
+
+    table: pd.DataFrame
+    paths: pd.DataFrame
+    n_rows: int
+    n_terms: int
+    tol: float
+    holdout: float
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """Draw the distance against rounds and against time, and save it to ``path`` if given."""
+        return figures.render(path, figures.draw_comparison, self.paths, self.tol)
+
+    def _sections(self) -> Iterator[str | pd.DataFrame]:
+        yield (
+            f"{counted(self.n_rows, 'row')} and {counted(self.n_terms, 'term')}. The distance is "
+            f"from the pooled fit, in its standard errors; tol is {self.tol:g}."
+        )
+        cells: dict[str, Any] = {
+            "seconds": lambda run: f"{run.seconds:.3f}",
+            "rounds": lambda run: f"{run.rounds:,}",
+            "reads": lambda run: f"{run.data_reads:,}",
+            "bytes sent": lambda run: f"{run.bytes_sent:,}",
+            "objective gap": lambda run: shown(run.objective_gap, ".1e"),
+            "distance": lambda run: shown(run.distance, ".3g"),
+            "held-out loss": lambda run: shown(run.held_out_loss, "#.7g"),
+            "converged": lambda run: "yes" if run.converged else "NO",
+        }
+        if not self.holdout:
+            del cells["held-out loss"]
+        yield spelled(self.table, cells)
+        if self.holdout:
+            yield (
+                f"The held-out loss is that of a second fit, on the {100 * self.holdout:g}% of "
+                "the rows that it left out."
+            )
+        yield from self._failures()
+
+    def _failures(self) -> list[str]:
+        failed = self.table[self.table["failure"] != ""]
+        return [f"{run.method}, K = {run.n_shards}: {run.failure}" for run in failed.itertuples()]
+
+
+def compare(
+    estimator: ShardedEstimator,
+    X: Any,
+    y: Any = None,
+    *,
+    methods: str | Sequence[str] = METHODS,
+    n_shards: int | Sequence[int] | None = None,
+    holdout: float = 0.2,
+    random_state: Any = None,
+    progress: bool | None = None,
+    **fit_params: Any,
+) -> Comparison:
+    """Fit with each method and number of shards, and measure each against the pooled fit.
+
+    Every run is a whole fit on all rows, from loading to standard errors. Its path is measured
+    afterwards, at no cost to it. A method that has no answer on some split gets a row that
+    says why.
+
+    Parameters
+    ----------
+    estimator : a parerm estimator
+        Gives the model and every other setting. It is not changed.
+    X, y
+        As for ``estimator.fit``.
+    methods : str or sequence of str, default=all
+    n_shards : int or sequence of int, optional
+        By default the estimator's, or 4 and 16 if it has none.
+    holdout : float, default=0.2
+        The share of the rows, the same for every run, that a second fit leaves out and is scored
+        on. 0 skips those fits.
+    random_state, progress : optional
+        In place of the estimator's.
+    **fit_params
+        Further arguments of ``estimator.fit``, such as ``sample_weight``.
+
+    Returns
+    -------
+    Comparison
+        With ``table``, ``paths`` and ``plot()``.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from parerm import GLM, compare
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.standard_normal((2000, 3))
+    >>> y = X.sum(axis=1) + rng.logistic(size=2000) > 0
+    >>> study = compare(GLM("binomial"), X, y, methods=["average", "refine"], n_shards=16)
+    >>> (study.table["distance"] < 0.01).tolist()
+    [False, True]
+    """
+    overrides = {"random_state": random_state, "progress": progress}
+    plan = Plan.checked(estimator, methods, n_shards, USUAL_SHARDS, **overrides)
+    return run_comparison(plan, fit_call(estimator, X, y, fit_params), holdout)
+
+
+def run_comparison(plan: Plan, call: Call, holdout: float) -> Comparison:
+    if number("holdout", holdout) >= 1:
+        raise ValueError(f"holdout must be a share below 1, as 0.2 is, but it is {holdout}.")
+    with single_blas_thread(), metered(plan.base.progress) as bar:
+        bar.show("The pooled fit", 1)
+        # Going first, this fit also warms every cache, so that no method pays for being first.
+        pooled = replace(plan.pooled, cov_type="auto")
+        yardstick = Yardstick.fit(pooled, prepare(pooled, call, Meter()))
+        plan.refuse_empty_shards(yardstick.fitted.report.n_rows)
+        aside = Holdout.drawn(yardstick.prepared, holdout, pooled.seed) if holdout else None
+        bar.show("Comparing", len(plan.runs))
+        rows, paths = [], []
+        for settings in plan.runs:
+            row, path = _run(settings, call, yardstick, aside)
+            rows.append(row)
+            paths += path
+            bar.task_done()
+    yardstick.warn_of_flaws()
+    return Comparison(
+        pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS),
+        pd.DataFrame(paths, columns=_PATH_COLUMNS),
+        yardstick.fitted.report.n_rows,
+        int(yardstick.prepared.problem.objective.free.sum()),
+        plan.base.tol,
+        float(holdout),
+    )
+
+
+class _Recorder(Meter):
+    """Keeps each point that a solver reaches, with the cost so far."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.points: list[tuple[Array, dict[str, Any]]] = []
+
+    def cost(self) -> dict[str, Any]:
+        names = ("seconds", "rounds", "data_reads", "bytes_sent")
+        return {name: getattr(self, name) for name in names}
+
+    def reached(self, theta: Array, distance: float) -> None:
+        self.points.append((theta.copy(), self.cost()))
+
+
+def _run(
+    settings: Settings, call: Call, yardstick: Yardstick, aside: Holdout | None
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """One row of the table, and the path that led to it."""
+    run = {"method": settings.method, "n_shards": settings.n_shards}
+    meter = _Recorder()
+    prepared = prepare(settings, call, meter)
+    try:
+        solution = solve(settings, prepared)
+    except ValueError as error:
+        # The pooled fit has accepted the input, so this is the method's own failure.
+        return {**run, **meter.cost(), "n_iter": 0, "converged": False, "failure": str(error)}, []
+    conclude(settings, prepared, solution)
+    meter.reached(solution.theta, solution.distance)
+
+    model, shuffle = prepared.problem.objective.model, prepared.is_shuffled
+    del prepared  # its shards may be a whole copy of the data
+    path, lowest = [], yardstick.lowest_value()
+    for theta, cost in meter.points:
+        value, distance = yardstick.measure(theta, model)
+        path.append({**run, **cost, "objective_gap": max(value - lowest, 0), "distance": distance})
+    row = {**path[-1], "n_iter": solution.n_iter, "converged": solution.converged, "failure": ""}
+    if aside is not None:
+        try:
+            row["held_out_loss"] = aside.loss(settings, shuffle)
+        except ValueError as error:
+            row["failure"] = f"No held-out loss, because the fit without those rows failed. {error}"
+    return row, path

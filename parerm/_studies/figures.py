@@ -1,0 +1,157 @@
+"""The studies' figures. matplotlib is imported only when one is asked for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from parerm._typing import Array
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+COVERAGES = {
+    "mean": "Mean over the coefficients",
+    "worst": "Worst coefficient",
+    "along_truth": "Along the true slopes",
+    "joint": "Joint ellipsoid",
+}
+# Okabe and Ito's colours, which the colour-blind can tell apart.
+_COLOURS = {"average": "#D55E00", "refine": "#0072B2", "admm": "#009E73"}
+_METHOD_MARKERS = {"average": "o", "refine": "s", "admm": "^"}
+_SHARD_MARKERS = "os^Dvp<>"
+_DASHES = ("-", "--", ":", "-.")
+_MOST_QUANTILES = 150
+_PANELS_A_ROW = 4
+
+
+def check_target(path: str | os.PathLike[str] | None) -> None:
+    """Raise now whatever would keep a figure from being drawn, or saved there."""
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError:
+        raise ImportError(
+            "Figures need matplotlib, which is not installed. Run: pip install 'parerm[plot]'"
+        ) from None
+    if path is None:
+        return
+    target, formats = Path(path), FigureCanvasBase.get_supported_filetypes()
+    if target.suffix.lower().lstrip(".") not in formats:
+        raise ValueError(f"Cannot tell the format of {target}. End it in .png, .svg or .pdf.")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {target}: there is no folder {target.parent}.")
+    if target.is_dir() or not os.access(target if target.exists() else target.parent, os.W_OK):
+        raise PermissionError(f"Cannot write {target}. Choose another place.")
+
+
+def render(path: str | os.PathLike[str] | None, draw: Callable[..., None], *data: Any) -> Figure:
+    check_target(path)
+    if path is None:
+        from matplotlib import pyplot
+
+        # Only a figure that pyplot knows of appears in a notebook, or on show().
+        figure = pyplot.figure(layout="constrained")
+    else:
+        from matplotlib.figure import Figure
+
+        figure = Figure(layout="constrained")
+    draw(figure, *data)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25, linewidth=0.5)
+    if path is not None:
+        figure.savefig(path, dpi=110)
+    return figure
+
+
+def draw_comparison(figure: Figure, paths: pd.DataFrame, tol: float) -> None:
+    figure.set_size_inches(10.5, 4.2)
+    by_rounds, by_time = figure.subplots(1, 2, sharey=True)
+    # A fit that is exact to rounding would otherwise squeeze the rest into a corner.
+    floor, counts = tol / 1000, sorted(set(paths["n_shards"]))
+    for axes, cost in ((by_rounds, "rounds"), (by_time, "seconds")):
+        for _, run in paths.groupby(["method", "n_shards"], sort=False):
+            method, count = run["method"].iloc[0], run["n_shards"].iloc[0]
+            place = counts.index(count)
+            axes.plot(
+                run[cost],
+                run["distance"].clip(lower=floor),
+                label=f"{method}, K = {count:,}",
+                color=_COLOURS[method],
+                linestyle=_DASHES[place % len(_DASHES)],
+                linewidth=1.4,
+                marker=_SHARD_MARKERS[place % len(_SHARD_MARKERS)],
+                markevery=[-1],
+            )
+        axes.axhline(tol, color="0.3", linewidth=0.8, label=f"tol = {tol:g}")
+        axes.set_yscale("log")
+        axes.set_xlim(left=0)
+    by_rounds.locator_params(axis="x", integer=True)
+    by_rounds.set(xlabel="Rounds", ylabel="Distance from the pooled fit, in standard errors")
+    by_time.set_xlabel("Seconds")
+    is_cut = (paths["distance"] < floor).any()
+    cut = f" Distances below {floor:g} are drawn at {floor:g}." if is_cut else ""
+    figure.suptitle(f"A marker is a finished fit, with its standard errors.{cut}", size="medium")
+    figure.legend(handles=by_time.get_lines(), loc="outside right center", frameon=False)
+
+
+def draw_coverage(
+    figure: Figure,
+    table: pd.DataFrame,
+    standardised: Mapping[tuple[str, int], Array],
+    level: float,
+    title: str,
+) -> None:
+    counts = sorted(set(table["n_shards"]))
+    n_rows = 1 + -(-len(counts) // _PANELS_A_ROW)
+    figure.set_size_inches(11.5, 0.6 + 2.9 * n_rows)
+    figure.suptitle(title)
+    grid = figure.subplots(n_rows, _PANELS_A_ROW).ravel()
+    above, below = grid[:_PANELS_A_ROW], grid[_PANELS_A_ROW:]
+    for axes, (kind, heading) in zip(above, COVERAGES.items(), strict=True):
+        axes.sharey(above[0])
+        _draw_against_k(axes, table, f"coverage_{kind}", level)
+        axes.set_title(heading, size="medium")
+        axes.set_xticks(counts, [f"{count:,}" for count in counts])
+    above[0].set_ylabel("Coverage, % (band: 2 Monte Carlo errors)", size="small")
+    for axes, count in zip(below, counts, strict=False):
+        _draw_quantiles(axes, {m: z for (m, k), z in standardised.items() if k == count})
+        axes.set_title(f"Q-Q plot, K = {count:,}", size="medium")
+    for axes in below[::_PANELS_A_ROW]:
+        axes.set_ylabel("Standardised errors", size="small")
+    for axes in below[len(counts) :]:
+        axes.remove()
+    figure.legend(handles=above[0].get_lines(), loc="outside lower center", ncols=4, frameon=False)
+
+
+def _draw_against_k(axes: Axes, table: pd.DataFrame, column: str, level: float) -> None:
+    for _, runs in table.groupby("method", sort=False):
+        method, counts = runs["method"].iloc[0], runs["n_shards"]
+        share, reach = 100 * runs[column], 200 * runs[f"{column}_error"]
+        band = ((share - reach).clip(lower=0), (share + reach).clip(upper=100))
+        colour, marker = _COLOURS[method], _METHOD_MARKERS[method]
+        axes.plot(counts, share, color=colour, marker=marker, markersize=4, label=method)
+        axes.fill_between(counts, *band, color=colour, alpha=0.2, linewidth=0)
+        # A band needs two points, so a lone one would have none.
+        axes.vlines(counts, *band, color=colour, alpha=0.4, linewidth=1)
+    axes.axhline(100 * level, color="0.3", linewidth=0.8, linestyle="--", label="theory")
+    axes.set_xscale("log")
+    axes.minorticks_off()
+    axes.set_xlabel("Shards, K")
+
+
+def _draw_quantiles(axes: Axes, errors: Mapping[str, Array]) -> None:
+    for method, values in errors.items():
+        normal = special.ndtri((np.arange(len(values)) + 0.5) / max(len(values), 1))
+        # Thinned evenly along the axis, which keeps all of the tails.
+        _, kept = np.unique(np.round(normal * _MOST_QUANTILES / 8), return_index=True)
+        axes.plot(normal[kept], np.sort(values)[kept], ".", color=_COLOURS[method], markersize=3)
+    axes.axline((0, 0), slope=1, color="0.3", linewidth=0.8, linestyle="--")
+    axes.set_xlabel("Standard normal quantiles")

@@ -1,0 +1,126 @@
+"""One replicate of a coverage study: draw the rows, and fit them in every way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parerm._data.split import Layout, split_in_memory
+from parerm._engine.meter import Meter
+from parerm._engine.runners import InlineRunner
+from parerm._engine.shards import Engine
+from parerm._estimators.fitting import conclude, pose, solve
+from parerm._estimators.settings import Settings, Strength
+from parerm._inference.fitted import Fitted
+from parerm._inference.table import coefficient_table, covariance_table
+from parerm._random import stream
+from parerm._shard.rows import Shard
+from parerm._studies.plan import Plan
+from parerm._studies.populations import Population, Truth
+from parerm._text import listed
+from parerm._typing import Array
+
+# A direction with less variance than this, on the scale of correlations, has none.
+_LEAST_VARIANCE = 1e-13
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one fit says of the truth. The vectors have an entry for each of its terms.
+
+    Attributes
+    ----------
+    covered : whether each interval holds the truth
+    standardised : the error, decorrelated and scaled by the fit's own covariance
+    along : the error along the true slopes, in its own standard error
+    """
+
+    estimate: Array
+    std_error: Array
+    covered: Array
+    standardised: Array
+    along: float
+
+
+@dataclass(frozen=True)
+class Replicate:
+    """An outcome, or the reason why there is none, for the pooled fit and for each run."""
+
+    pooled: Outcome | str
+    runs: tuple[Outcome | str, ...]
+
+
+def inverse_root(covariance: Array) -> Array:
+    """W with W covariance W' = I. It treats all terms alike, whatever their order and units."""
+    scale = np.sqrt(covariance.diagonal())
+    scale = np.where(scale > 0, scale, 1.0)
+    variances, axes = np.linalg.eigh(covariance / scale / scale[:, None])
+    return np.asarray((axes / np.sqrt(np.maximum(variances, _LEAST_VARIANCE))) @ axes.T / scale)
+
+
+def along_truth(truth: Truth) -> Array:
+    """The contrast that best shows a stretch of the true slopes, scaled to a variance of 1.
+
+    It is their direction in the metric of their covariance, so no column's units matter.
+    NaN if there are no slopes, or all are 0.
+    """
+    slopes, covariance = truth.is_slope, truth.covariance.to_numpy()
+    whitener = inverse_root(covariance[np.ix_(slopes, slopes)])
+    standardised = whitener @ truth.coef.to_numpy()[slopes]
+    if not standardised.any():
+        return np.full(len(slopes), np.nan)
+    contrast = np.zeros(len(slopes))
+    contrast[slopes] = standardised @ whitener / np.linalg.norm(standardised)
+    return contrast
+
+
+def run_replicate(
+    population: Population, position: int, plan: Plan, level: float, contrast: Array
+) -> Replicate:
+    """Its random numbers depend on the seed and its position alone."""
+    rng = stream(plan.base.seed, "replicate", position)
+    seed, strength = int(rng.integers(2**31)), Strength(population.alpha, on_sum=False)
+    rows = population.rows.draw(rng, population.n_rows)
+
+    def outcome(settings: Settings) -> Outcome | str:
+        try:
+            fitted = _fit(replace(settings, seed=seed, strength=strength), rows, population)
+        except ValueError as error:
+            return str(error)
+        return _judge(fitted, population.truth, level, contrast)
+
+    pooled = replace(plan.pooled, n_shards=1, tol=1e-4)
+    return Replicate(outcome(pooled), tuple(outcome(settings) for settings in plan.runs))
+
+
+def _fit(settings: Settings, rows: Shard, population: Population) -> Fitted:
+    """The steps of a fit on rows in memory, in this task and without its warnings."""
+    is_average = settings.method == "average"
+    shuffle = is_average if settings.shuffle == "auto" else settings.shuffle
+    shards = split_in_memory(rows, Layout(settings.n_shards, shuffle, settings.seed, is_average))
+    dataset = replace(population.dataset, engine=Engine(shards, InlineRunner(), Meter()))
+    prepared = pose(settings, population.source, dataset, shuffle)
+    return conclude(settings, prepared, solve(settings, prepared))
+
+
+def _judge(fitted: Fitted, truth: Truth, level: float, contrast: Array) -> Outcome | str:
+    if not fitted.report.converged:
+        return "The fit did not converge. Raise max_iter (--max-iter), or loosen tol (--tol)."
+    table = coefficient_table(fitted, level, exponentiate=False).iloc[truth.positions]
+    estimate, std_error, lower, upper = (
+        table[name].to_numpy() for name in ("estimate", "std_error", "ci_lower", "ci_upper")
+    )
+    if np.isnan(std_error).any():
+        return (
+            f"Some terms are separated, absent or collinear in the rows drawn, and have no "
+            f"interval: {listed(table.index[np.isnan(std_error)])}. Draw more rows, merge rare "
+            "levels, or add a penalty."
+        )
+    covariance = covariance_table(fitted).to_numpy()[np.ix_(truth.positions, truth.positions)]
+    coef = truth.coef.to_numpy()
+    error = estimate - coef
+    with np.errstate(divide="ignore", invalid="ignore"):
+        along = float(contrast @ error / np.sqrt(np.abs(contrast @ covariance @ contrast)))
+    covered = (lower <= coef) & (coef <= upper)
+    return Outcome(estimate, std_error, covered, inverse_root(covariance) @ error, along)
