@@ -4,6 +4,7 @@ import click
 
 from parerm import __version__
 from parerm._cli.fit import fit
+from parerm._cli.studies import compare, coverage
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -13,3 +14,5 @@ def main() -> None:
 
 
 main.add_command(fit)
+main.add_command(compare)
+main.add_command(coverage)

@@ -19,7 +19,7 @@ def group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
-def names(flag: str, help: str) -> Callable[[F], F]:
+def names(flag: str, help: str, *aliases: str) -> Callable[[F], F]:
     """A flag that takes comma-separated names, and may be repeated."""
 
     def split(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> Any:
@@ -27,7 +27,7 @@ def names(flag: str, help: str) -> Callable[[F], F]:
             return None
         return tuple(name.strip() for value in values for name in value.split(",") if name.strip())
 
-    return click.option(flag, metavar="A,B", multiple=True, callback=split, help=help)
+    return click.option(flag, *aliases, metavar="A,B", multiple=True, callback=split, help=help)
 
 
 def _pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
@@ -111,14 +111,16 @@ format_option = click.option(
     help="How to print the result [table].",
 )
 
+level_option = click.option(
+    "--level",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    metavar="L",
+    default=0.95,
+    help="The coverage of the intervals [0.95].",
+)
+
 table_options = group(
     format_option,
-    click.option(
-        "--level",
-        type=click.FloatRange(0, 1, min_open=True, max_open=True),
-        metavar="L",
-        default=0.95,
-        help="The coverage of the intervals [0.95].",
-    ),
+    level_option,
     click.option("--exponentiate", is_flag=True, help="Show exp of the estimates, as odds ratios."),
 )

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from parerm._design import Basis
 from parerm._shard.sums import line_sums
 from parerm._solvers.point import Point, examine, flat_level, sharpened, sweep, visit
 from parerm._solvers.problem import Goal, Problem, Solution

@@ -26,13 +26,14 @@ _GOLDEN = (5**0.5 - 1) / 2
 class BuiltIn(ABC):
     """Attributes
     ----------
-    family : the family that describes it, which the command takes by default
+    family, alpha : the model that the command fits to it by default
     norm : that of the slopes
     """
 
     n_features: int
 
     family: ClassVar[str] = "gaussian"
+    alpha: ClassVar[float] = 0.0
     norm: ClassVar[float] = 2.0
     cluster_size: ClassVar[int] = 1
 
@@ -77,6 +78,7 @@ class Logistic(BuiltIn):
 class Linear(BuiltIn):
     """Standard normal noise. Each kind of row has its columns and its noise on one scale."""
 
+    alpha = 0.1
     scales: ClassVar[Array] = np.array([1.0])
     shares: ClassVar[Array] = np.array([1.0])
 
@@ -100,6 +102,7 @@ class Linear(BuiltIn):
 class Heteroscedastic(Linear):
     """The noisiest rows have the most leverage, which model-based errors do not allow for."""
 
+    alpha = 0.0
     scales = np.array([1.0, 3.0])
     shares = np.array([0.9, 0.1])
 

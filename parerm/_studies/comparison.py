@@ -13,7 +13,7 @@ from parerm._engine.meter import Meter, metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call, conclude, prepare, solve
-from parerm._estimators.settings import METHODS, Settings, number
+from parerm._estimators.settings import Settings, number
 from parerm._studies import figures
 from parerm._studies.holdout import Holdout
 from parerm._studies.plan import Plan, fit_call
@@ -96,11 +96,14 @@ class Comparison(Result):
                 f"The held-out loss is that of a second fit, on the {100 * self.holdout:g}% of "
                 "the rows that it left out."
             )
-        yield from self._failures()
 
-    def _failures(self) -> list[str]:
-        failed = self.table[self.table["failure"] != ""]
-        return [f"{run.method}, K = {run.n_shards}: {run.failure}" for run in failed.itertuples()]
+    def _remarks(self) -> Iterator[str]:
+        for run in self.table[self.table["failure"] != ""].to_dict("records"):
+            yield f"{run['method']}, K = {run['n_shards']}: {run['failure']}"
+
+    def _details(self) -> dict[str, Any]:
+        facts = {name: getattr(self, name) for name in ("n_rows", "n_terms", "tol", "holdout")}
+        return {**facts, "paths": self.paths.to_dict("records")}
 
 
 def compare(
@@ -108,7 +111,7 @@ def compare(
     X: Any,
     y: Any = None,
     *,
-    methods: str | Sequence[str] = METHODS,
+    methods: str | Sequence[str] | None = None,
     n_shards: int | Sequence[int] | None = None,
     holdout: float = 0.2,
     random_state: Any = None,
@@ -127,7 +130,8 @@ def compare(
         Gives the model and every other setting. It is not changed.
     X, y
         As for ``estimator.fit``.
-    methods : str or sequence of str, default=all
+    methods : str or sequence of str, optional
+        By default, all that can fit the model.
     n_shards : int or sequence of int, optional
         By default the estimator's, or 4 and 16 if it has none.
     holdout : float, default=0.2

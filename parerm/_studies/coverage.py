@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from parerm._data.tasks import Task
@@ -16,6 +15,7 @@ from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
 from parerm._estimators.settings import whole_number
+from parerm._inference.diagnoses import SAFE_DISTANCE
 from parerm._inference.table import critical_value
 from parerm._studies.coverage_result import Coverage, least_coverage
 from parerm._studies.plan import Plan, fit_call
@@ -169,7 +169,9 @@ def _conclude(
     table = pd.DataFrame(rows, columns=[*_RUN, *STATISTICS, "n_failed"])
     lowest = table[["coverage_mean", "coverage_along_truth", "coverage_joint"]].min(axis=1)
     lowest *= 1.0 - table["n_failed"] / len(replicates)
-    table["held"] = np.asarray(lowest >= least_coverage(level, len(replicates)))
+    # Few replicates cannot show that coverage fell, but they can show the shift that makes it.
+    is_near = table["shift"] <= SAFE_DISTANCE
+    table["held"] = (lowest >= least_coverage(level, len(replicates))) & is_near
     return Coverage(
         table,
         pd.concat(terms, names=_RUN).sort_index(level=_RUN, sort_remaining=False),

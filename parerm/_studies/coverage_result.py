@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from parerm._inference.diagnoses import SAFE_DISTANCE
 from parerm._studies import figures
 from parerm._studies.result import Result, shown, spelled
 from parerm._text import counted
@@ -42,6 +43,8 @@ class Coverage(Result):
         - ``coverage_joint``: of the ellipsoid for all coefficients.
         - ``bias``, ``bias_along_truth``: the mean error's length, and its part along that
           vector, in standard errors.
+        - ``shift``: the length of the mean difference from the same rows' pooled fit. It is the
+          bias that the method adds, and far fewer replicates measure it.
         - ``mse_ratio``: the mean squared error over that of the same rows' pooled fit, with
           each coefficient in its own standard errors.
         - ``variance_ratio``, ``covariance_p_value``: the estimates' covariance against
@@ -49,7 +52,8 @@ class Coverage(Result):
         - ``normality_p_value``: a test that the standardised errors are standard normal.
         - ``n_failed``: the replicates without an answer or without some interval.
         - ``held``: whether the mean, along-truth and joint coverage are all at most three Monte
-          Carlo errors below ``level``, with each failure counted as a miss.
+          Carlo errors below ``level``, with each failure counted as a miss, and ``shift`` is at
+          most 0.5.
     terms : DataFrame
         For each method, K and term: the truth, coverage, bias and spread.
     estimates : DataFrame
@@ -112,21 +116,28 @@ class Coverage(Result):
             },
         )
         yield (
-            "Bias in standard errors, mean squared error over the pooled fit's, variance over "
-            "Sigma / m, and the p-values of the tests of that covariance and of normality:"
+            "Bias, and mean shift from the pooled fit, in standard errors; mean squared error "
+            "over the pooled fit's; variance over Sigma / m; and the p-values of the tests of "
+            "that covariance and of normality:"
         )
         yield spelled(
             self.table,
             {
                 "bias": lambda run: shown(run.bias, ".2f"),
                 "along truth": _with_error("bias_along_truth", ".2f"),
+                "shift": lambda run: shown(run.shift, ".2f"),
                 "MSE ratio": _with_error("mse_ratio", ".2f"),
                 "variance ratio": _with_error("variance_ratio", ".2f"),
-                "covariance p": lambda run: _p_value(run.covariance_p_value),
-                "normality p": lambda run: _p_value(run.normality_p_value),
+                "cov. p": lambda run: _p_value(run.covariance_p_value),
+                "normal p": lambda run: _p_value(run.normality_p_value),
             },
         )
-        yield from self._remarks()
+
+    def _details(self) -> dict[str, Any]:
+        names = ("largest_k", "population", "n_rows", "n_replicates", "cov_type", "alpha", "level")
+        terms, failures = self.terms.reset_index(), self.failures
+        tables = {"terms": terms.to_dict("records"), "failures": failures.to_dict("records")}
+        return {**{name: getattr(self, name) for name in names}, **tables}
 
     def _remarks(self) -> Iterator[str]:
         for _, failed in self.failures.groupby(["method", "n_shards"], sort=False):
@@ -139,7 +150,8 @@ class Coverage(Result):
         least = max(least_coverage(self.level, self.n_replicates), 0.0)
         yield (
             f"Held: the mean, along-truth and joint coverage all reach {100 * least:.1f}% (three "
-            f"Monte Carlo errors below {100 * self.level:g}%), with each failure counted as a miss."
+            f"Monte Carlo errors below {100 * self.level:g}%), with each failure counted as a "
+            f"miss, and the shift is at most {SAFE_DISTANCE:g}."
         )
         is_average = self.table["method"] == "average"
         if not is_average.any():

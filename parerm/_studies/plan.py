@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from sklearn.base import clone
 
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
-from parerm._estimators.settings import Settings, whole_number
+from parerm._estimators.settings import METHODS, Settings, whole_number
 from parerm._text import counted
 
 # So tight that the pooled fit's own error shows in no figure of a study.
@@ -39,7 +40,7 @@ class Plan:
         usual_shards: Sequence[int],
         **overrides: Any,
     ) -> Plan:
-        """``overrides`` replace the estimator's parameters, where they are not None."""
+        """``methods=None`` means all. ``overrides`` that are not None replace parameters."""
         if not isinstance(estimator, ShardedEstimator):
             raise TypeError(
                 'estimator must be one of parerm\'s, such as GLM("binomial"), but it is '
@@ -53,9 +54,11 @@ class Plan:
         counts = sorted({whole_number("n_shards", k, 1) for k in _several("n_shards", n_shards)})
         # One seed for all runs, even where the estimator would draw a new one for each.
         own.set_params(random_state=own_settings.seed)
-        by_method = [
-            own.set_params(method=method)._settings() for method in _several("methods", methods)
-        ]
+        by_method = []
+        for method in METHODS if methods is None else _several("methods", methods):
+            # A method that cannot fit this model is an error only if it was asked for.
+            with suppress(ValueError) if methods is None else nullcontext():
+                by_method.append(own.set_params(method=method)._settings())
         distinct = {settings.method: settings for settings in by_method}.values()
         runs = tuple(replace(settings, n_shards=k) for settings in distinct for k in counts)
         return cls(replace(own_settings, method="refine"), runs)

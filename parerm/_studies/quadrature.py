@@ -60,7 +60,7 @@ def minimiser_and_sandwich(
     bread = np.linalg.inv((design.T * (nodes.chance * bend)) @ design + np.diag(ridge))
     across = scatter @ nodes.scale**2 / ((nodes.chance * bend) @ nodes.scale**2 + alpha) ** 2
 
-    axes = linalg.block_diag([[1.0]], direction[:, None])[fitted, fitted]
+    axes = linalg.block_diag(np.ones((1, 1)), direction[:, None])[fitted, fitted]
     sigma = axes @ bread @ meat @ bread @ axes.T + across * (np.eye(len(axes)) - axes @ axes.T)
     return axes @ plane, sigma
 

@@ -23,6 +23,8 @@ from parerm._typing import Array
 
 # A direction with less variance than this, on the scale of correlations, has none.
 _LEAST_VARIANCE = 1e-13
+# Any fit this near is the pooled fit, for all that a study can tell.
+_POOLED_TOL = 1e-4
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Outcome:
     covered: Array
     standardised: Array
     along: float
+    distance: float
 
 
 @dataclass(frozen=True)
@@ -90,8 +93,9 @@ def run_replicate(
             return str(error)
         return _judge(fitted, population.truth, level, contrast)
 
-    pooled = replace(plan.pooled, n_shards=1, tol=1e-4)
-    return Replicate(outcome(pooled), tuple(outcome(settings) for settings in plan.runs))
+    runs = tuple(outcome(settings) for settings in plan.runs)
+    pooled = next((r for r in runs if isinstance(r, Outcome) and r.distance <= _POOLED_TOL), None)
+    return Replicate(pooled or outcome(replace(plan.pooled, n_shards=1, tol=_POOLED_TOL)), runs)
 
 
 def _fit(settings: Settings, rows: Shard, population: Population) -> Fitted:
@@ -123,4 +127,5 @@ def _judge(fitted: Fitted, truth: Truth, level: float, contrast: Array) -> Outco
     with np.errstate(divide="ignore", invalid="ignore"):
         along = float(contrast @ error / np.sqrt(np.abs(contrast @ covariance @ contrast)))
     covered = (lower <= coef) & (coef <= upper)
-    return Outcome(estimate, std_error, covered, inverse_root(covariance) @ error, along)
+    standardised = inverse_root(covariance) @ error
+    return Outcome(estimate, std_error, covered, standardised, along, fitted.report.distance)

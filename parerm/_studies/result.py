@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 import html
+import os
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from parerm._inference.summary import as_text
 from parerm._text import printable
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _WIDTH = 100
 
 
 class Result(ABC):
     """Prints as text, and shows as HTML in a notebook."""
+
+    table: pd.DataFrame
+
+    @abstractmethod
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """Draw the study's figure, and save it to ``path`` if given."""
+
+    @abstractmethod
+    def _details(self) -> dict[str, Any]:
+        """What the JSON has beside the table."""
+
+    @abstractmethod
+    def _remarks(self) -> Iterable[str]:
+        """The closing paragraphs, which no reader of the table should miss."""
 
     @abstractmethod
     def _sections(self) -> Iterable[str | pd.DataFrame]:
@@ -27,7 +46,7 @@ class Result(ABC):
             textwrap.fill(printable(section), _WIDTH, break_on_hyphens=False)
             if isinstance(section, str)
             else as_text(section)
-            for section in self._sections()
+            for section in (*self._sections(), *self._remarks())
         )
 
     __repr__ = __str__
@@ -35,7 +54,7 @@ class Result(ABC):
     def _repr_html_(self) -> str:
         body = "".join(
             f"<p>{html.escape(section)}</p>" if isinstance(section, str) else section.to_html()
-            for section in self._sections()
+            for section in (*self._sections(), *self._remarks())
         )
         return f"<div class='tex2jax_ignore mathjax_ignore'>{body}</div>"
 

@@ -25,6 +25,7 @@ _WITH_ERRORS = (
 STATISTICS = (
     *(f"{name}{suffix}" for name in _WITH_ERRORS for suffix in ("", "_error")),
     "bias",
+    "shift",
     "covariance_p_value",
     "normality_p_value",
 )
@@ -70,7 +71,8 @@ class Tally:
             return dict.fromkeys(STATISTICS, np.nan)
         coef, covariance = truth.coef.to_numpy(), truth.covariance.to_numpy()
         errors = self.estimate - coef
-        whitened = errors @ inverse_root(covariance).T
+        whitener = inverse_root(covariance).T
+        whitened, shifts = errors @ whitener, (self.estimate - self.pooled) @ whitener
         radius = special.chdtri(len(coef), 1.0 - level)
         along = np.abs(self.along) <= special.ndtri((1.0 + level) / 2)
         scale = np.sqrt(covariance.diagonal())
@@ -87,6 +89,7 @@ class Tally:
         values = (
             *(value for pair in pairs for value in pair),
             _bias(whitened),
+            _bias(shifts[~np.isnan(shifts[:, 0])]),
             _identity_test(whitened),
             stats.ks_1samp(self.standardised.ravel(), special.ndtr).pvalue,
         )

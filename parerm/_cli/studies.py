@@ -1,0 +1,151 @@
+"""``parerm compare`` and ``parerm coverage``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from parerm._cli import options
+from parerm._cli.session import note, session, wants_progress
+
+if TYPE_CHECKING:
+    from parerm._estimators.regressors import GLM
+    from parerm._studies.plan import Plan
+    from parerm._studies.result import Result
+
+
+def _counts(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[int] | None:
+    try:
+        return [int(count) for value in values for count in value.split(",")] or None
+    except ValueError:
+        raise click.BadParameter(
+            f"expected whole numbers such as 4,16, found {','.join(values)!r}."
+        ) from None
+
+
+def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F]:
+    return options.group(
+        options.column_options,
+        options.model_options,
+        options.names("--methods", f"The methods to run [{methods}].", "--method"),
+        click.option(
+            "--shards",
+            "--n-shards",
+            metavar="K,K",
+            multiple=True,
+            callback=_counts,
+            help=f"The numbers of shards [{shards}].",
+        ),
+        options.run_options,
+        options.format_option,
+        click.option("--plot", metavar="FILE", help="Draw the figure, as .png, .svg or .pdf."),
+    )
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@_study_options("refine,average,admm", "4,16")
+@click.option(
+    "--holdout",
+    type=float,
+    default=0.2,
+    metavar="SHARE",
+    help="The share of rows that a second fit is scored on; 0 for none [0.2].",
+)
+def compare(files: tuple[str, ...], **flags: Any) -> None:
+    """Compare the methods' cost and accuracy on your files.
+
+    \b
+    Example:
+      parerm compare flights.parquet --target late --family binomial --features distance,hour
+    """
+    from parerm._cli.job import build_call
+    from parerm._studies import comparison
+
+    with session(flags["workers"], flags["scheduler"]):
+        estimator, plan = _plan(flags, flags["methods"], comparison.USUAL_SHARDS)
+        call = build_call(estimator, files, flags)
+        _deliver(comparison.run_comparison(plan, call, flags["holdout"]), flags)
+
+
+@click.command()
+@click.argument("files", metavar="[FILE...]", nargs=-1)
+@click.option(
+    "--population",
+    metavar="NAME",
+    help="In place of files: logistic, ridge or heteroscedastic [the family's, or logistic].",
+)
+@click.option("--n-features", type=int, metavar="D", help="That population's columns [19].")
+@click.option(
+    "--rows", "--n-rows", type=int, metavar="M", help="A replicate's rows [the files', or 20,000]."
+)
+@click.option("--replicates", "--n-replicates", type=int, default=400, metavar="R", help="[400]")
+@options.level_option
+@_study_options("average,refine", "1,4,16,64")
+def coverage(files: tuple[str, ...], **flags: Any) -> None:
+    """Check by simulation that the intervals cover.
+
+    Replicates are drawn with replacement from the files' rows, whose pooled fit is the truth, or
+    else from a built-in population. They run faster with --workers than on threads.
+
+    \b
+    Example:
+      parerm coverage --rows 5000 --shards 1,4,16 --replicates 100 --plot coverage.png
+    """
+    from parerm._cli.job import build_call
+    from parerm._studies.coverage import USUAL_METHODS, USUAL_SHARDS, Experiment, run_coverage
+
+    sizes = (flags["rows"], flags["n_features"], flags["replicates"])
+    experiment = Experiment(flags["population"], *sizes, flags["level"])
+    with session(flags["workers"], flags["scheduler"]):
+        experiment.check(has_table=bool(files))
+        if not files:
+            flags = _for_built_in(flags)
+        estimator, plan = _plan(flags, flags["methods"] or USUAL_METHODS, USUAL_SHARDS)
+        call = build_call(estimator, files, flags) if files else None
+        _deliver(run_coverage(plan, call, experiment), flags)
+
+
+def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags with the population's own model, where they name no other."""
+    from parerm._estimators.settings import choice
+    from parerm._studies.builtin import BUILT_IN
+
+    for parameter in options.column_options(click.Command("columns")).params:
+        if flags[parameter.name or ""] not in (None, False, ()):
+            raise ValueError(f"{parameter.opts[0]} goes with a file, but none was given.")
+    if flags["population"] is None and flags["family"] is not None:
+        return flags
+    kind = BUILT_IN[choice("population", flags["population"] or "logistic", list(BUILT_IN))]
+    alpha = kind.alpha if flags["alpha"] is None else flags["alpha"]
+    return {**flags, "family": flags["family"] or kind.family, "alpha": alpha}
+
+
+def _plan(flags: Mapping[str, Any], methods: Any, usual_shards: Sequence[int]) -> tuple[GLM, Plan]:
+    from parerm._cli.job import build_estimator
+    from parerm._studies.figures import check_target
+    from parerm._studies.plan import Plan
+
+    if flags["plot"] is not None:
+        check_target(flags["plot"])
+    estimator = build_estimator({**flags, "progress": wants_progress(flags["progress"])})
+    return estimator, Plan.checked(estimator, methods, flags["shards"], usual_shards)
+
+
+def _deliver(result: Result, flags: Mapping[str, Any]) -> None:
+    from parerm._cli.output import print_csv, print_json
+
+    if flags["output_format"] == "table":
+        click.echo(result)
+    else:
+        if flags["output_format"] == "csv":
+            print_csv(result.table)
+        else:
+            print_json({"results": result.table.to_dict("records"), **result._details()})
+        for remark in result._remarks():
+            note(remark)
+    if flags["plot"] is not None:
+        result.plot(flags["plot"])
+        note(f"Wrote the figure to {flags['plot']}.")
