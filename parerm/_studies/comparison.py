@@ -166,11 +166,11 @@ def compare(
 def run_comparison(plan: Plan, call: Call, holdout: float) -> Comparison:
     if number("holdout", holdout) >= 1:
         raise ValueError(f"holdout must be a share below 1, as 0.2 is, but it is {holdout}.")
-    with single_blas_thread(), metered(plan.base.progress) as bar:
+    with single_blas_thread(), metered(plan.base.progress) as bar, Meter() as unseen:
         bar.show("The pooled fit", 1)
         # Going first, this fit also warms every cache, so that no method pays for being first.
         pooled = replace(plan.pooled, cov_type="auto")
-        yardstick = Yardstick.fit(pooled, prepare(pooled, call, Meter()))
+        yardstick = Yardstick.fit(pooled, prepare(pooled, call, unseen))
         plan.refuse_empty_shards(yardstick.fitted.report.n_rows)
         aside = Holdout.drawn(yardstick.prepared, holdout, pooled.seed) if holdout else None
         bar.show("Comparing", len(plan.runs))
@@ -196,14 +196,16 @@ class _Recorder(Meter):
 
     def __init__(self) -> None:
         super().__init__()
-        self.points: list[tuple[Array, dict[str, Any]]] = []
+        self.points: list[Array] = []
+        self.costs: list[dict[str, Any]] = []
 
     def cost(self) -> dict[str, Any]:
         names = ("seconds", "rounds", "data_reads", "bytes_sent")
         return {name: getattr(self, name) for name in names}
 
     def reached(self, theta: Array, distance: float) -> None:
-        self.points.append((theta.copy(), self.cost()))
+        self.points.append(theta.copy())
+        self.costs.append(self.cost())
 
 
 def _run(
@@ -211,22 +213,25 @@ def _run(
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """One row of the table, and the path that led to it."""
     run = {"method": settings.method, "n_shards": settings.n_shards}
-    meter = _Recorder()
-    prepared = prepare(settings, call, meter)
-    try:
-        solution = solve(settings, prepared)
-    except ValueError as error:
-        # The pooled fit has accepted the input, so this is the method's own failure.
-        return {**run, **meter.cost(), "n_iter": 0, "converged": False, "failure": str(error)}, []
-    conclude(settings, prepared, solution)
-    meter.reached(solution.theta, solution.distance)
-
+    with _Recorder() as meter:
+        prepared = prepare(settings, call, meter)
+        try:
+            solution = solve(settings, prepared)
+        except ValueError as error:
+            # The pooled fit has accepted the input, so this is the method's own failure.
+            failed = {"n_iter": 0, "converged": False, "failure": str(error)}
+            return {**run, **meter.cost(), **failed}, []
+        conclude(settings, prepared, solution)
+        meter.reached(solution.theta, solution.distance)
     model, shuffle = prepared.problem.objective.model, prepared.is_shuffled
     del prepared  # its shards may be a whole copy of the data
-    path, lowest = [], yardstick.lowest_value()
-    for theta, cost in meter.points:
-        value, distance = yardstick.measure(theta, model)
-        path.append({**run, **cost, "objective_gap": max(value - lowest, 0), "distance": distance})
+
+    path = [
+        {**run, **cost, "objective_gap": gap, "distance": distance}
+        for cost, (gap, distance) in zip(
+            meter.costs, yardstick.measure(meter.points, model), strict=True
+        )
+    ]
     row = {**path[-1], "n_iter": solution.n_iter, "converged": solution.converged, "failure": ""}
     if aside is not None:
         try:

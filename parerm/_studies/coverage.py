@@ -10,7 +10,7 @@ import pandas as pd
 
 from parerm._data.tasks import Task
 from parerm._engine.meter import Meter, metered
-from parerm._engine.runners import DaskRunner
+from parerm._engine.runners import choose_runner
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
@@ -130,7 +130,8 @@ def run_coverage(plan: Plan, call: Call | None, experiment: Experiment) -> Cover
             shape = (experiment.n_rows, experiment.n_features)
             population = built_in(plan.pooled, experiment.population, *shape)
         else:
-            population = from_table(plan.pooled, call, experiment.n_rows)
+            with Meter() as meter:
+                population = from_table(plan.pooled, call, experiment.n_rows, meter)
         plan.refuse_empty_shards(population.n_rows)
         contrast = along_truth(population.truth)
         replicates = _spread(population, plan, experiment, contrast, bar)
@@ -140,7 +141,7 @@ def run_coverage(plan: Plan, call: Call | None, experiment: Experiment) -> Cover
 def _spread(
     population: Population, plan: Plan, experiment: Experiment, contrast: Array, bar: Meter
 ) -> list[Replicate]:
-    runner = DaskRunner(bar)
+    runner = choose_runner(bar)
     (placed,) = runner.place([population])
     tasks = [
         runner.defer(Task(run_replicate, position, plan, experiment.level, contrast), placed)

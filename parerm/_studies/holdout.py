@@ -44,9 +44,7 @@ class Holdout:
         """The mean loss on the held-out rows, of a fit on the others at the same alpha."""
         layout = Layout(settings.n_shards, shuffle, settings.seed, settings.method == "average")
         engine = self.training.regrouped(
-            lambda pieces, runner: runner.keep(
-                split_lazily(pieces, self.training_lengths, layout, runner)
-            )
+            lambda pieces, runner: split_lazily(pieces, self.training_lengths, layout, runner)
         )
         settings = replace(settings, strength=Strength(self.whole.alpha, on_sum=False))
         dataset = replace(self.whole.dataset, engine=engine)
@@ -60,7 +58,7 @@ def _sides(
     shards: list[Any], runner: Runner, *, share: float, seed: int, is_held_out: bool
 ) -> list[Any]:
     tasks = (Task(_side, k, share, seed, is_held_out) for k in range(len(shards)))
-    return runner.keep([runner.defer(*pair) for pair in zip(tasks, shards, strict=True)])
+    return [runner.defer(*pair) for pair in zip(tasks, shards, strict=True)]
 
 
 def _side(shard: Shard, position: int, share: float, seed: int, is_held_out: bool) -> Shard:

@@ -94,7 +94,8 @@ def built_in(
     _refuse_mismatch(settings, name, rows)
     settings = _at_weight(settings, n_rows)
     X, y = rows.sample(stream(0, "schema"), _ROWS_FOR_THE_SCHEMA)
-    prepared = prepare(settings, Call(X, {"y": y}), Meter())
+    with Meter() as meter:
+        prepared = prepare(settings, Call(X, {"y": y}), meter)
     model = (settings.loss, prepared.alpha, settings.fit_intercept)
     coef, sigma = minimiser_and_sandwich(rows.nodes(), rows.direction, *model, rows.cluster_size)
     terms = pd.Index(prepared.dataset.schema.terms[-len(coef) :], name="term")
@@ -143,9 +144,9 @@ class TableRows:
         return self.table.take(np.sort(rng.integers(len(self.table), size=n_rows)))
 
 
-def from_table(settings: Settings, call: Call, n_rows: int | None) -> Population:
+def from_table(settings: Settings, call: Call, n_rows: int | None, meter: Meter) -> Population:
     """The table as a population, whose minimiser is exactly its pooled fit."""
-    loaded = prepare(settings, call, Meter())
+    loaded = prepare(settings, call, meter)
     table = Shard.stack(loaded.dataset.engine.gather("collecting", Shard.with_weight))
     n_rows = n_rows or len(table)
     share = n_rows / len(table)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,8 @@ from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
 from parerm._inference.fitted import Fitted
 from parerm._shard.model import Model
+from parerm._shard.rows import Shard
+from parerm._shard.sums import Sums, gradient_sums
 from parerm._solvers.point import EPS, sweep
 from parerm._solvers.problem import Solution
 from parerm._typing import Array
@@ -50,14 +53,34 @@ class Yardstick:
         predictor = np.dot(np.abs(theta), problem.objective.term_sizes)
         return bool(np.sqrt(sums.slope_square) <= 1e3 * EPS * predictor * sums.curvature)
 
-    def measure(self, theta: Array, model: Model) -> tuple[float, float]:
-        """F at a point in the coordinates of another fit, and its distance, from all rows."""
-        problem = self.prepared.problem
-        shifted = replace(model, centre=model.centre - problem.objective.model.centre)
-        value, gradient = problem.value_and_gradient(shifted.uncentred(theta))
-        if not (np.isfinite(value) and np.isfinite(gradient).all()):
-            return np.inf, np.inf
-        return value, self.solution.sandwich.gradient_distance(gradient)
+    def measure(self, points: Sequence[Array], model: Model) -> list[tuple[float, float]]:
+        """The objective gap and the distance of points in another fit's coordinates.
 
-    def lowest_value(self) -> float:
-        return self.prepared.problem.value_and_gradient(self.solution.theta)[0]
+        One sweep serves them all, since each may be a read of the data.
+        """
+        problem = self.prepared.problem
+        own, penalty = problem.objective.model, problem.objective.penalty
+        shift = replace(model, centre=model.centre - own.centre)
+        thetas = [self.solution.theta, *map(shift.uncentred, points)]
+        sums = problem.engine.total("measuring", _sums_at, own, thetas)
+        lowest, *values = sums.values + [penalty.value(theta) for theta in thetas]
+        return [
+            (max(value - lowest, 0.0), self._distance(theta, gradient + penalty.gradient(theta)))
+            for theta, value, gradient in zip(thetas[1:], values, sums.gradients[1:], strict=True)
+        ]
+
+    def _distance(self, theta: Array, gradient: Array) -> float:
+        if not np.isfinite(gradient).all():
+            return np.inf
+        return self.solution.sandwich.gradient_distance(gradient)
+
+
+@dataclass(frozen=True)
+class _PathSums(Sums):
+    values: Array
+    gradients: Array
+
+
+def _sums_at(shard: Shard, model: Model, thetas: Sequence[Array]) -> _PathSums:
+    sums = [gradient_sums(shard, model, theta) for theta in thetas]
+    return _PathSums(np.array([s.value for s in sums]), np.array([s.gradient for s in sums]))
