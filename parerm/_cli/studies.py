@@ -75,7 +75,8 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
 @click.option(
     "--population",
     metavar="NAME",
-    help="In place of files: logistic, ridge or heteroscedastic [the family's, or logistic].",
+    help="In place of files: logistic, ridge, heteroscedastic, overdispersed or clustered [the "
+    "family's, or logistic].",
 )
 @click.option("--n-features", type=int, metavar="D", help="That population's columns [19].")
 @click.option(

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from parerm._design import Dense, Design
 from parerm._shard.rows import Shard
-from parerm._studies.quadrature import Nodes, normal_grid
+from parerm._studies.quadrature import Nodes, normal_grid, shifted_grids
 from parerm._typing import Array
 
 _INTERCEPT = -0.5
 _FINE, _COARSE = 401, 121
-_GOLDEN = (5**0.5 - 1) / 2
+_MOST_COUNT = 1000
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,8 @@ class Linear(BuiltIn):
     def nodes(self) -> Nodes:
         normal, chance = normal_grid(_FINE)
         scale, index = np.repeat(self.scales, _FINE), np.outer(self.scales, normal).ravel()
-        # Shifted anew for each node, so that a kink does not meet every grid at the same place.
-        shifts = np.arange(len(index)) * _GOLDEN % 1.0 * (normal[1] - normal[0])
-        noise = normal + shifts[:, None]
-        density = np.exp(-0.5 * noise**2)
+        noise, given = shifted_grids(len(index), _FINE)
         target = self.predictor(index)[:, None] + scale[:, None] * noise
-        given = density / density.sum(axis=1, keepdims=True)
         return Nodes(np.outer(self.shares, chance).ravel(), index, scale, target, given)
 
     def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
@@ -107,8 +103,49 @@ class Heteroscedastic(Linear):
     shares = np.array([0.9, 0.1])
 
 
+class Overdispersed(BuiltIn):
+    """Negative binomial counts: a Poisson model has their mean right, and their variance wrong."""
+
+    family = "poisson"
+    norm = 0.5
+
+    def nodes(self) -> Nodes:
+        (index, chance), counts = normal_grid(_FINE), np.arange(_MOST_COUNT, dtype=np.float64)
+        given = stats.nbinom.pmf(counts, *self._law(self.predictor(index)[:, None]))
+        return Nodes(chance, index, np.ones(_FINE), counts, given)
+
+    def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
+        X, eta = self._columns(rng, n_rows)
+        return X, rng.negative_binomial(*self._law(eta)).astype(np.float64)
+
+    def _law(self, eta: Array) -> tuple[float, Array]:
+        """The size and chance that give the variance ``mean + 2 mean**2``."""
+        return 0.5, 1.0 / (1.0 + 2.0 * np.exp(eta))
+
+
+class Clustered(BuiltIn):
+    """The rows of a cluster share their columns, and half of the variance of their noise."""
+
+    cluster_size = 5
+
+    def nodes(self) -> Nodes:
+        normal, chance = normal_grid(_COARSE)
+        index, shared = np.repeat(normal, _COARSE), np.tile(normal, _COARSE)
+        own, given = shifted_grids(len(index), _COARSE)
+        target = self.predictor(index)[:, None] + (shared[:, None] + own) / np.sqrt(2.0)
+        return Nodes(np.outer(chance, chance).ravel(), index, np.ones(len(index)), target, given)
+
+    def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
+        cluster = np.arange(n_rows) // self.cluster_size
+        X, eta = self._columns(rng, cluster[-1] + 1)
+        noise = rng.standard_normal(len(eta))[cluster] + rng.standard_normal(n_rows)
+        return X[cluster], eta[cluster] + noise / np.sqrt(2.0)
+
+
 BUILT_IN: dict[str, type[BuiltIn]] = {
     "logistic": Logistic,
     "ridge": Linear,
     "heteroscedastic": Heteroscedastic,
+    "overdispersed": Overdispersed,
+    "clustered": Clustered,
 }

@@ -61,8 +61,9 @@ def coverage(
         A table to draw from with replacement, as for ``estimator.fit``. Its pooled fit is the
         truth. It must fit in the memory of one process. The rows drawn keep its order, which
         matters to averaging with ``shuffle=False``.
-    population : {"logistic", "ridge", "heteroscedastic"}, optional
-        A built-in population in place of a table. By default, the one for the estimator's loss.
+    population : str, optional
+        In place of a table: "logistic", "ridge", "heteroscedastic", "overdispersed" (counts) or
+        "clustered". By default, the first of these that goes with the estimator's loss.
     n_rows : int, optional
         The rows of a replicate: by default as many as the table has, or else 20,000.
     n_features : int, optional

@@ -11,12 +11,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
 
 from parerm._typing import Array
 from parerm.losses import Loss
 
 _MOST_STEPS = 200
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,15 @@ class Nodes:
 def normal_grid(n_nodes: int) -> tuple[Array, Array]:
     """Even nodes, which suit a loss with kinks better than Gauss-Hermite's, and their chances."""
     nodes = np.linspace(-8.0, 8.0, n_nodes)
-    density = np.exp(-0.5 * nodes**2)
-    return nodes, density / density.sum()
+    return nodes, special.softmax(-0.5 * nodes**2)
+
+
+def shifted_grids(n_grids: int, n_nodes: int) -> tuple[Array, Array]:
+    """Rows of such grids, each shifted in its own way, so that their errors at a kink cancel."""
+    nodes, _ = normal_grid(n_nodes)
+    shifts = np.arange(n_grids) * _GOLDEN_RATIO % 1.0 - 0.5
+    grids = nodes + (nodes[1] - nodes[0]) * shifts[:, None]
+    return grids, special.softmax(-0.5 * grids**2, axis=1)
 
 
 def minimiser_and_sandwich(

@@ -20,6 +20,7 @@ from parerm._studies.plan import Plan
 from parerm._studies.populations import Population, Truth
 from parerm._text import listed
 from parerm._typing import Array
+from parerm._warnings import silence
 
 # A direction with less variance than this, on the scale of correlations, has none.
 _LEAST_VARIANCE = 1e-13
@@ -88,7 +89,8 @@ def run_replicate(
 
     def outcome(settings: Settings) -> Outcome | str:
         try:
-            fitted = _fit(replace(settings, seed=seed, strength=strength), rows, population)
+            with silence():
+                fitted = _fit(replace(settings, seed=seed, strength=strength), rows, population)
         except ValueError as error:
             return str(error)
         return _judge(fitted, population.truth, level, contrast)
