@@ -11,7 +11,7 @@ from parerm._cli import options
 from parerm._cli.session import note, session, wants_progress
 
 if TYPE_CHECKING:
-    from parerm._estimators.regressors import GLM
+    from parerm._estimators.glm import FamilyModel
     from parerm._studies.plan import Plan
     from parerm._studies.result import Result
 
@@ -62,10 +62,11 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
       parerm compare flights.parquet --target late --family binomial --features distance,hour
     """
     from parerm._cli.job import build_call
+    from parerm._estimators.settings import METHODS
     from parerm._studies import comparison
 
     with session(flags["workers"], flags["scheduler"]):
-        estimator, plan = _plan(flags, flags["methods"], comparison.USUAL_SHARDS)
+        estimator, plan = _plan(flags, flags["methods"] or METHODS, comparison.USUAL_SHARDS)
         call = build_call(estimator, files, flags)
         _deliver(comparison.run_comparison(plan, call, flags["holdout"]), flags)
 
@@ -124,14 +125,18 @@ def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:
     return {**flags, "family": flags["family"] or kind.family, "alpha": alpha}
 
 
-def _plan(flags: Mapping[str, Any], methods: Any, usual_shards: Sequence[int]) -> tuple[GLM, Plan]:
+def _plan(
+    flags: Mapping[str, Any], methods: Any, usual_shards: Sequence[int]
+) -> tuple[FamilyModel, Plan]:
     from parerm._cli.job import build_estimator
     from parerm._studies.figures import check_target
     from parerm._studies.plan import Plan
 
     if flags["plot"] is not None:
         check_target(flags["plot"])
-    estimator = build_estimator({**flags, "progress": wants_progress(flags["progress"])})
+    # As ADMM it accepts --admm-rho. The plan gives each run its own method.
+    own = {"method": "admm", "progress": wants_progress(flags["progress"])}
+    estimator = build_estimator({**flags, **own})
     return estimator, Plan.checked(estimator, methods, flags["shards"], usual_shards)
 
 

@@ -55,7 +55,12 @@ class BuiltIn(ABC):
     def draw(self, rng: np.random.Generator, n_rows: int) -> Shard:
         X, y = self.sample(rng, n_rows)
         columns = Dense(X, np.arange(1, self.n_features + 1))
-        return Shard(Design(len(y), self.n_features + 1, (columns,)), y)
+        design = Design(n_rows, self.n_features + 1, (columns,))
+        return Shard(design, y, clusters=self.clusters(n_rows))
+
+    def clusters(self, n_rows: int) -> Array | None:
+        size = self.cluster_size
+        return None if size == 1 else np.arange(n_rows, dtype=np.uint64) // size
 
     def _columns(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
         X = rng.standard_normal((n_rows, self.n_features))

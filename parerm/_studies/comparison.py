@@ -13,7 +13,8 @@ from parerm._engine.meter import Meter, metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call, conclude, prepare, solve
-from parerm._estimators.settings import Settings, number
+from parerm._estimators.refusals import check_call
+from parerm._estimators.settings import METHODS, Settings, number
 from parerm._studies import figures
 from parerm._studies.holdout import Holdout
 from parerm._studies.plan import Plan, fit_call
@@ -21,6 +22,7 @@ from parerm._studies.result import Result, shown, spelled
 from parerm._studies.yardstick import Yardstick
 from parerm._text import counted
 from parerm._typing import Array
+from parerm._warnings import silence
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -111,7 +113,7 @@ def compare(
     X: Any,
     y: Any = None,
     *,
-    methods: str | Sequence[str] | None = None,
+    methods: str | Sequence[str] = METHODS,
     n_shards: int | Sequence[int] | None = None,
     holdout: float = 0.2,
     random_state: Any = None,
@@ -121,7 +123,7 @@ def compare(
     """Fit with each method and number of shards, and measure each against the pooled fit.
 
     Every run is a whole fit on all rows, from loading to standard errors. Its path is measured
-    afterwards, at no cost to it. A method that has no answer on some split gets a row that
+    afterwards, at no cost to it. A method that has no answer for this model or split gets a row that
     says why.
 
     Parameters
@@ -130,8 +132,7 @@ def compare(
         Gives the model and every other setting. It is not changed.
     X, y
         As for ``estimator.fit``.
-    methods : str or sequence of str, optional
-        By default, all that can fit the model.
+    methods : str or sequence of str, default=("refine", "average", "admm")
     n_shards : int or sequence of int, optional
         By default the estimator's, or 4 and 16 if it has none.
     holdout : float, default=0.2
@@ -166,17 +167,20 @@ def compare(
 def run_comparison(plan: Plan, call: Call, holdout: float) -> Comparison:
     if number("holdout", holdout) >= 1:
         raise ValueError(f"holdout must be a share below 1, as 0.2 is, but it is {holdout}.")
+    check_call(plan.base, call.arguments)
     with single_blas_thread(), metered(plan.base.progress) as bar, Meter() as unseen:
         bar.show("The pooled fit", 1)
         # Going first, this fit also warms every cache, so that no method pays for being first.
-        pooled = replace(plan.pooled, cov_type="auto")
+        pooled = replace(plan.pooled, cov_type=plan.base.cov_type or "auto")
         yardstick = Yardstick.fit(pooled, prepare(pooled, call, unseen))
         plan.refuse_empty_shards(yardstick.fitted.report.n_rows)
-        aside = Holdout.drawn(yardstick.prepared, holdout, pooled.seed) if holdout else None
+        aside = Holdout.drawn(yardstick.prepared, holdout, pooled) if holdout else None
         bar.show("Comparing", len(plan.runs))
         rows, paths = [], []
         for settings in plan.runs:
-            row, path = _run(settings, call, yardstick, aside)
+            # Whatever there is to warn of in the input, the pooled fit has said once.
+            with silence():
+                row, path = _run(settings, call, yardstick, aside)
             rows.append(row)
             paths += path
             bar.task_done()
@@ -214,8 +218,8 @@ def _run(
     """One row of the table, and the path that led to it."""
     run = {"method": settings.method, "n_shards": settings.n_shards}
     with _Recorder() as meter:
-        prepared = prepare(settings, call, meter)
         try:
+            prepared = prepare(settings, call, meter)
             solution = solve(settings, prepared)
         except ValueError as error:
             # The pooled fit has accepted the input, so this is the method's own failure.

@@ -59,7 +59,7 @@ def coverage(
         Ridge's ``alpha``, is taken at the strength that it has on ``n_rows`` rows.
     X, y : optional
         A table to draw from with replacement, as for ``estimator.fit``. Its pooled fit is the
-        truth. It must fit in the memory of one process. The rows drawn keep its order, which
+        truth. With ``clusters``, whole clusters are drawn. It must fit in the memory of one process. The rows drawn keep its order, which
         matters to averaging with ``shuffle=False``.
     population : str, optional
         In place of a table: "logistic", "ridge", "heteroscedastic", "overdispersed" (counts) or
@@ -123,8 +123,6 @@ class Experiment:
 
 def run_coverage(plan: Plan, call: Call | None, experiment: Experiment) -> Coverage:
     experiment.check(has_table=call is not None)
-    if plan.base.cov_type is None:
-        raise ValueError("With cov_type=None there are no intervals to check. Choose another.")
     with single_blas_thread(), metered(plan.base.progress) as bar:
         bar.show("The population", 1)
         if call is None:

@@ -7,15 +7,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from parerm._data.split import Layout, split_lazily
 from parerm._data.tasks import Runner, Task
 from parerm._engine.shards import Engine
 from parerm._estimators.fitting import Prepared, pose, solve
-from parerm._estimators.settings import Settings, Strength
+from parerm._estimators.settings import Settings
 from parerm._random import stream
 from parerm._shard.rows import Shard
 from parerm._shard.sums import gradient_sums
+from parerm._studies.plan import at_alpha
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,11 @@ class Holdout:
     held_out: Engine
 
     @classmethod
-    def drawn(cls, whole: Prepared, share: float, seed: int) -> Holdout:
-        engine = whole.dataset.engine
-        training, held_out = (
-            engine.regrouped(partial(_sides, share=share, seed=seed, is_held_out=side))
-            for side in (False, True)
-        )
+    def drawn(cls, whole: Prepared, share: float, settings: Settings) -> Holdout:
+        draw = _Draw(share, settings.seed, settings.is_frequency)
+        training = whole.dataset.engine.regrouped(partial(draw.sides, is_held_out=False))
+        # Seen as the objective sees them, with any class weights.
+        held_out = whole.problem.engine.regrouped(partial(draw.sides, is_held_out=True))
         lengths = training.gather("counting", len)
         if not sum(lengths) or not held_out.total("counting", len):
             raise ValueError(
@@ -46,7 +47,7 @@ class Holdout:
         engine = self.training.regrouped(
             lambda pieces, runner: split_lazily(pieces, self.training_lengths, layout, runner)
         )
-        settings = replace(settings, strength=Strength(self.whole.alpha, on_sum=False))
+        settings = at_alpha(settings, self.whole.alpha)
         dataset = replace(self.whole.dataset, engine=engine)
         prepared = pose(settings, self.whole.source, dataset, shuffle)
         theta, model = solve(settings, prepared).theta, prepared.problem.objective.model
@@ -54,13 +55,27 @@ class Holdout:
         return float(sums.value / sums.weight)
 
 
-def _sides(
-    shards: list[Any], runner: Runner, *, share: float, seed: int, is_held_out: bool
-) -> list[Any]:
-    tasks = (Task(_side, k, share, seed, is_held_out) for k in range(len(shards)))
-    return [runner.defer(*pair) for pair in zip(tasks, shards, strict=True)]
+@dataclass(frozen=True)
+class _Draw:
+    share: float
+    seed: int
+    is_frequency: bool
 
+    def sides(self, shards: list[Any], runner: Runner, *, is_held_out: bool) -> list[Any]:
+        tasks = (Task(self._side, k, is_held_out) for k in range(len(shards)))
+        return [runner.defer(*pair) for pair in zip(tasks, shards, strict=True)]
 
-def _side(shard: Shard, position: int, share: float, seed: int, is_held_out: bool) -> Shard:
-    chosen = stream(seed, "holdout", position).random(len(shard)) < share
-    return shard.take(np.flatnonzero(chosen == is_held_out))
+    def _side(self, shard: Shard, position: int, is_held_out: bool) -> Shard:
+        rng = stream(self.seed, "holdout", position)
+        if shard.clusters is not None:
+            # Whole clusters, by a hash, so that every shard decides alike.
+            salt = stream(self.seed, "holdout salt").integers(2**64, dtype=np.uint64)
+            chosen = pd.util.hash_array(shard.clusters ^ salt) < self.share * 2.0**64
+        else:
+            chosen = rng.random(len(shard)) < self.share
+        if shard.clusters is not None or shard.weights is None or not self.is_frequency:
+            return shard.take(np.flatnonzero(chosen == is_held_out))
+        # A row stands for several, and each of those is drawn by itself.
+        whole, rest = np.divmod(shard.weights, 1.0)
+        out = rng.binomial(whole.astype(np.int64), self.share) + rest * chosen
+        return replace(shard, weights=out if is_held_out else shard.weights - out).with_weight()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from sklearn.base import clone
 
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
-from parerm._estimators.settings import METHODS, Settings, whole_number
+from parerm._estimators.settings import Settings, seed_from, whole_number
 from parerm._text import counted
 
 # So tight that the pooled fit's own error shows in no figure of a study.
@@ -40,28 +39,33 @@ class Plan:
         usual_shards: Sequence[int],
         **overrides: Any,
     ) -> Plan:
-        """``methods=None`` means all. ``overrides`` that are not None replace parameters."""
+        """``overrides`` replace the estimator's parameters, where they are not None."""
         if not isinstance(estimator, ShardedEstimator):
             raise TypeError(
                 'estimator must be one of parerm\'s, such as GLM("binomial"), but it is '
                 f"{estimator!r}."
             )
         given = {name: value for name, value in overrides.items() if value is not None}
-        own = clone(estimator).set_params(**given)
-        own_settings = own._settings()
-        if n_shards is None:
-            n_shards = own_settings.n_shards or usual_shards
-        counts = sorted({whole_number("n_shards", k, 1) for k in _several("n_shards", n_shards)})
+        own, rho = clone(estimator).set_params(**given), estimator.admm_rho
+
+        def settings_for(method: Any) -> Settings:
+            own.set_params(method=method, admm_rho=rho if method == "admm" else "auto")
+            return replace(own._settings(), seed=seed)
+
         # One seed for all runs, even where the estimator would draw a new one for each.
-        own.set_params(random_state=own_settings.seed)
-        by_method = []
-        for method in METHODS if methods is None else _several("methods", methods):
-            # A method that cannot fit this model is an error only if it was asked for.
-            with suppress(ValueError) if methods is None else nullcontext():
-                by_method.append(own.set_params(method=method)._settings())
-        distinct = {settings.method: settings for settings in by_method}.values()
-        runs = tuple(replace(settings, n_shards=k) for settings in distinct for k in counts)
-        return cls(replace(own_settings, method="refine"), runs)
+        seed = seed_from(own.random_state)
+        base = settings_for("refine")
+        if base.varies_alpha:
+            raise ValueError(
+                "A study needs one fixed penalty. Choose it by cross-validation first, and pass "
+                "it as GLM's alpha (--alpha)."
+            )
+        by_method = {s.method: s for s in map(settings_for, _several("methods", methods))}
+        if rho != "auto" and "admm" not in by_method:
+            raise ValueError('admm_rho (--admm-rho) needs "admm" among the methods.')
+        n_shards = (base.n_shards or usual_shards) if n_shards is None else n_shards
+        counts = sorted({whole_number("n_shards", k, 1) for k in _several("n_shards", n_shards)})
+        return cls(base, tuple(replace(s, n_shards=k) for s in by_method.values() for k in counts))
 
     @property
     def pooled(self) -> Settings:
@@ -78,6 +82,11 @@ class Plan:
                 f"{most:,} shards are more than the {counted(n_rows, 'row')}. Lower n_shards "
                 "(--shards)."
             )
+
+
+def at_alpha(settings: Settings, alpha: float) -> Settings:
+    """The settings with the penalty fixed on the scale of the mean loss, whatever the rows."""
+    return replace(settings, strength=replace(settings.strength, value=alpha, on_sum=False))
 
 
 def _several(name: str, given: Any) -> list[Any]:

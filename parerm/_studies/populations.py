@@ -17,17 +17,20 @@ from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
 from parerm._estimators.families import choose_loss
 from parerm._estimators.fitting import Call, Prepared, pose, prepare
-from parerm._estimators.settings import Settings, Strength, choice
+from parerm._estimators.settings import Settings, choice
 from parerm._inference import diagnoses
 from parerm._inference.table import coefficient_table, covariance_table
 from parerm._memory import count_bytes
 from parerm._random import stream
 from parerm._shard.rows import Shard
 from parerm._studies.builtin import BUILT_IN, BuiltIn
+from parerm._studies.plan import at_alpha
 from parerm._studies.quadrature import minimiser_and_sandwich
+from parerm._studies.resampling import TableRows
 from parerm._studies.yardstick import Yardstick
 from parerm._text import counted, listed
 from parerm._typing import Array
+from parerm.losses import Binomial
 
 _USUAL_ROWS = 20_000
 _USUAL_FEATURES = 19
@@ -71,19 +74,45 @@ class Population:
     dataset: Dataset
     alpha: float
     truth: Truth
-    cov_type: str = "HC0"
+    cov_type: str
 
     def __sizeof__(self) -> int:
         return count_bytes(self.rows)
 
     @classmethod
     def of(
-        cls, description: str, rows: Rows, n_rows: int, prepared: Prepared, truth: Truth
+        cls,
+        description: str,
+        rows: Rows,
+        n_rows: int,
+        prepared: Prepared,
+        truth: Truth,
+        settings: Settings,
     ) -> Population:
         # Without the user's input, which must not travel with every task.
-        source = replace(prepared.source, table=open_input(np.empty((0, 1))), vectors={})
+        vectors = dict.fromkeys(prepared.source.vectors)
+        source = replace(prepared.source, table=open_input(np.empty((0, 1))), vectors=vectors)
         dataset = replace(prepared.dataset, engine=Engine([], InlineRunner(), Meter()))
-        return cls(description, rows, n_rows, source, dataset, prepared.alpha, truth)
+        return cls(
+            description,
+            rows,
+            n_rows,
+            source,
+            dataset,
+            prepared.alpha,
+            truth,
+            str(settings.cov_type),
+        )
+
+
+def _with_intervals(settings: Settings, has_clusters: bool) -> Settings:
+    """The settings with their covariance named, so that a model without one is refused."""
+    if settings.cov_type is None or settings.has_lasso:
+        cause = "an L1 penalty" if settings.has_lasso else "cov_type=None"
+        raise ValueError(f"With {cause} there are no intervals to check.")
+    if settings.cov_type != "auto":
+        return settings
+    return replace(settings, cov_type="cluster" if has_clusters else "HC0")
 
 
 def built_in(
@@ -91,21 +120,22 @@ def built_in(
 ) -> Population:
     name = _suited_to(settings) if name is None else choice("population", name, list(BUILT_IN))
     rows, n_rows = BUILT_IN[name](n_features or _USUAL_FEATURES), n_rows or _USUAL_ROWS
-    _refuse_mismatch(settings, name, rows)
-    settings = _at_weight(settings, n_rows)
+    settings = _with_intervals(settings, has_clusters=rows.cluster_size > 1)
+    settings = at_alpha(settings, settings.strength.alpha(n_rows))
     X, y = rows.sample(stream(0, "schema"), _ROWS_FOR_THE_SCHEMA)
+    _refuse_mismatch(settings, name, rows, y)
     with Meter() as meter:
-        prepared = prepare(settings, Call(X, {"y": y}), meter)
+        prepared = prepare(settings, Call.of(X, y, None, None, rows.clusters(len(y))), meter)
     model = (settings.loss, prepared.alpha, settings.fit_intercept)
     coef, sigma = minimiser_and_sandwich(rows.nodes(), rows.direction, *model, rows.cluster_size)
     terms = pd.Index(prepared.dataset.schema.terms[-len(coef) :], name="term")
     covariance = pd.DataFrame(sigma / n_rows, terms, terms)
     truth = Truth(pd.Series(coef, terms), covariance, list(range(len(coef))))
-    return Population.of(f"the {name} population", rows, n_rows, prepared, truth)
+    return Population.of(f"the {name} population", rows, n_rows, prepared, truth, settings)
 
 
 def _suited_to(settings: Settings) -> str:
-    if settings.loss._takes_labels:
+    if isinstance(settings.loss, Binomial):
         return "logistic"
     for name, kind in BUILT_IN.items():
         if choose_loss(kind.family, None) == settings.loss:
@@ -116,50 +146,55 @@ def _suited_to(settings: Settings) -> str:
     )
 
 
-def _refuse_mismatch(settings: Settings, name: str, rows: BuiltIn) -> None:
-    if settings.loss._takes_labels and rows.family != "binomial":
+def _refuse_mismatch(settings: Settings, name: str, rows: BuiltIn, target: Array) -> None:
+    loss = settings.loss
+    lacks_labels = loss._takes_labels and rows.family != "binomial"
+    if lacks_labels or loss._has_output_per_class or not loss.is_valid(target).all():
         raise ValueError(
-            f'The target of the {name} population is no label. Use the "{rows.family}" family, '
-            'or the "logistic" population.'
+            f"A {type(loss).__name__} loss cannot take the target of the {name} population. Use "
+            f'the "{rows.family}" family, or pass a table.'
         )
-    if settings.categorical or settings.reference:
+    if settings.categorical or settings.reference or settings.class_weight is not None:
         raise ValueError(
-            "A built-in population has number columns only, so categorical and reference do not "
-            "apply. Leave them out, or pass a table."
+            "A built-in population has unweighted rows and number columns only, so categorical, "
+            "reference and class_weight do not apply. Leave them out, or pass a table."
         )
-
-
-def _at_weight(settings: Settings, total_weight: float) -> Settings:
-    """The settings with the penalty fixed at what it comes to on rows of this weight."""
-    return replace(settings, strength=Strength(settings.strength.alpha(total_weight), on_sum=False))
-
-
-@dataclass(frozen=True)
-class TableRows:
-    """Rows drawn with replacement, and left in the table's order."""
-
-    table: Shard
-
-    def draw(self, rng: np.random.Generator, n_rows: int) -> Shard:
-        return self.table.take(np.sort(rng.integers(len(self.table), size=n_rows)))
 
 
 def from_table(settings: Settings, call: Call, n_rows: int | None, meter: Meter) -> Population:
     """The table as a population, whose minimiser is exactly its pooled fit."""
+    settings = _with_intervals(settings, call.arguments.get("clusters") is not None)
     loaded = prepare(settings, call, meter)
     table = Shard.stack(loaded.dataset.engine.gather("collecting", Shard.with_weight))
-    n_rows = n_rows or len(table)
-    share = n_rows / len(table)
-    settings = replace(_at_weight(settings, share * table.weight), cov_type="HC0")
-    yardstick = Yardstick.fit(settings, pose(settings, loaded.source, loaded.dataset, False))
-    if message := diagnoses.separation(yardstick.fitted):
+    rows = TableRows.of(table, settings.is_frequency)
+    n_rows = n_rows or round(rows.n_rows)
+    share = rows.share(n_rows)
+
+    alpha = settings.strength.alpha(share * loaded.problem.objective.moments.weight)
+    exact = _with_intervals(
+        replace(at_alpha(settings, alpha), cov_type="auto"), rows.sizes is not None
+    )
+    dataset = replace(loaded.dataset, engine=Engine.local(table))
+    yardstick = Yardstick.fit(exact, pose(exact, loaded.source, dataset, shuffle=False))
+    truth = _pooled_truth(yardstick, share)
+    description = f"a table of {counted(round(rows.n_rows), 'row')}"
+    if rows.sizes is not None:
+        description += f" in {len(rows.sizes):,} clusters, drawn whole"
+    return Population.of(description, rows, n_rows, yardstick.prepared, truth, settings)
+
+
+def _pooled_truth(yardstick: Yardstick, share: float) -> Truth:
+    fitted, objective = yardstick.fitted, yardstick.prepared.problem.objective
+    if message := diagnoses.separation(fitted):
         raise ValueError(f"The table has no finite minimiser for intervals to cover. {message}")
     yardstick.warn_of_flaws()
-    pooled = coefficient_table(yardstick.fitted, 0.95, exponentiate=False)
-    positions = np.flatnonzero(pooled["estimate"].notna()).tolist()
-    covariance = covariance_table(yardstick.fitted).iloc[positions, positions] / share
+    coef = coefficient_table(fitted, 0.95, exponentiate=False)["estimate"]
+    positions = np.flatnonzero(coef.notna()).tolist()
     if not positions or yardstick.is_perfect():
         raise ValueError("The model fits the table perfectly, so there are no intervals to check.")
-    truth = Truth(pooled["estimate"].iloc[positions], covariance, positions)
-    description = f"a table of {counted(len(table), 'row')}"
-    return Population.of(description, TableRows(table), n_rows, yardstick.prepared, truth)
+    covariance = covariance_table(fitted).iloc[positions, positions] / share
+    if n_clusters := fitted.report.n_clusters:
+        # The table is the whole population, so the correction for a small sample is undone.
+        n = objective.moments.targets.n_observations
+        covariance *= (1 - 1 / n_clusters) * (n - yardstick.solution.n_fitted(objective)) / (n - 1)
+    return Truth(coef.iloc[positions], covariance, positions)

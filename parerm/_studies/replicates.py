@@ -11,12 +11,12 @@ from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
 from parerm._estimators.fitting import conclude, pose, solve
-from parerm._estimators.settings import Settings, Strength
+from parerm._estimators.settings import Settings
 from parerm._inference.fitted import Fitted
 from parerm._inference.table import coefficient_table, covariance_table
 from parerm._random import stream
 from parerm._shard.rows import Shard
-from parerm._studies.plan import Plan
+from parerm._studies.plan import Plan, at_alpha
 from parerm._studies.populations import Population, Truth
 from parerm._text import listed
 from parerm._typing import Array
@@ -84,13 +84,13 @@ def run_replicate(
 ) -> Replicate:
     """Its random numbers depend on the seed and its position alone."""
     rng = stream(plan.base.seed, "replicate", position)
-    seed, strength = int(rng.integers(2**31)), Strength(population.alpha, on_sum=False)
+    seed = int(rng.integers(2**31))
     rows = population.rows.draw(rng, population.n_rows)
 
     def outcome(settings: Settings) -> Outcome | str:
         try:
             with silence():
-                fitted = _fit(replace(settings, seed=seed, strength=strength), rows, population)
+                fitted = _fit(replace(settings, seed=seed), rows, population)
         except ValueError as error:
             return str(error)
         return _judge(fitted, population.truth, level, contrast)
@@ -105,6 +105,9 @@ def _fit(settings: Settings, rows: Shard, population: Population) -> Fitted:
     is_average = settings.method == "average"
     shuffle = is_average if settings.shuffle == "auto" else settings.shuffle
     shards = split_in_memory(rows, Layout(settings.n_shards, shuffle, settings.seed, is_average))
+    if len(shards) != settings.n_shards:
+        raise ValueError(f"Only {len(rows):,} rows were drawn, fewer than the shards.")
+    settings = at_alpha(settings, population.alpha)
     dataset = replace(population.dataset, engine=Engine(shards, InlineRunner(), Meter()))
     prepared = pose(settings, population.source, dataset, shuffle)
     return conclude(settings, prepared, solve(settings, prepared))

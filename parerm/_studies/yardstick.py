@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from parerm._design import Basis
 from parerm._estimators.fitting import Prepared, conclude, solve
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
@@ -16,6 +18,8 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums, gradient_sums
 from parerm._solvers.point import EPS, sweep
 from parerm._solvers.problem import Solution
+from parerm._solvers.proximal import curvature_at
+from parerm._solvers.secant import Curvature
 from parerm._typing import Array
 from parerm._warnings import CollinearityWarning, SeparationWarning, warn
 
@@ -49,7 +53,7 @@ class Yardstick:
     def is_perfect(self) -> bool:
         """Whether the residuals are rounding error, so that no standard error means anything."""
         problem, theta = self.prepared.problem, self.solution.theta
-        sums = sweep(problem, theta, self.solution.sandwich.bread.basis, meat=False)
+        sums = sweep(problem, theta, Basis.identity(problem.objective.free), meat=False)
         predictor = np.dot(np.abs(theta), problem.objective.term_sizes)
         return bool(np.sqrt(sums.slope_square) <= 1e3 * EPS * predictor * sums.curvature)
 
@@ -72,7 +76,16 @@ class Yardstick:
     def _distance(self, theta: Array, gradient: Array) -> float:
         if not np.isfinite(gradient).all():
             return np.inf
-        return self.solution.sandwich.gradient_distance(gradient)
+        if self.solution.sandwich is not None:
+            return self.solution.sandwich.gradient_distance(gradient)
+        objective = self.prepared.problem.objective
+        pull = np.where(objective.free, objective.penalty.subgradient(theta, gradient), 0.0)
+        return self._curvature.distance(theta, pull)
+
+    @cached_property
+    def _curvature(self) -> Curvature:
+        """What stands in for the sandwich under an L1 penalty, and on wide data."""
+        return curvature_at(self.prepared.problem, self.solution.theta)
 
 
 @dataclass(frozen=True)
