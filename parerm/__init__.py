@@ -7,8 +7,9 @@ from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWa
 
 if TYPE_CHECKING:
     from parerm import bounds, losses
+    from parerm._estimators.glm import GLM, GLMCV
     from parerm._estimators.logistic import LogisticRegression
-    from parerm._estimators.regressors import GLM, LinearRegression, Ridge
+    from parerm._estimators.regressors import LinearRegression, Ridge
     from parerm._studies.comparison import compare
     from parerm._studies.coverage import coverage
 
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GLM",
+    "GLMCV",
     "AveragingWarning",
     "CollinearityWarning",
     "LinearRegression",
@@ -31,7 +33,8 @@ __all__ = [
 # Imported on first use, so that `parerm --help` loads neither Dask nor scikit-learn.
 _SUBMODULES = ("bounds", "losses")
 _HOMES = {
-    "GLM": "_estimators.regressors",
+    "GLM": "_estimators.glm",
+    "GLMCV": "_estimators.glm",
     "LinearRegression": "_estimators.regressors",
     "LogisticRegression": "_estimators.logistic",
     "Ridge": "_estimators.regressors",

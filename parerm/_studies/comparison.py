@@ -123,8 +123,8 @@ def compare(
     """Fit with each method and number of shards, and measure each against the pooled fit.
 
     Every run is a whole fit on all rows, from loading to standard errors. Its path is measured
-    afterwards, at no cost to it. A method that has no answer for this model or split gets a row that
-    says why.
+    afterwards, at no cost to it. A method that has no answer for this model or split gets a row
+    that says why.
 
     Parameters
     ----------

@@ -3,8 +3,10 @@ import time
 
 import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse, stats
 from sklearn import linear_model
 
 import parerm
@@ -115,6 +117,59 @@ def test_a_method_that_runs_out_of_updates(rows):
     assert not study.table.converged[0]
     assert study.table.distance[0] > 0.01
     assert str(study).endswith("NO")
+
+
+def test_a_number_for_rho_goes_to_admm_alone(rows):
+    settings = {"admm_rho": 1.0, "max_iter": 20}
+    shape = {"n_shards": 2, "holdout": 0}
+    table = compare(GLM("binomial", **settings), *rows, methods=["refine", "admm"], **shape).table
+    assert table.converged.tolist() == [True, False]
+    with pytest.raises(ValueError, match="among the methods"):
+        compare(GLM("binomial", **settings), *rows, methods="refine")
+
+
+def test_the_lasso_which_averaging_cannot_fit(rows):
+    table = compare(GLM("binomial", alpha=0.02, l1_ratio=1.0), *rows, n_shards=2).table
+    assert "L1" in table.failure[1]
+    assert table.distance[[0, 2]].max() <= 0.01
+    assert table.held_out_loss[0] == pytest.approx(table.held_out_loss[2], rel=1e-4)
+
+
+def test_wide_sparse_rows():
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((2000, 5000), density=0.002, rng=rng, format="csr")
+    y = X @ rng.standard_normal(5000) + rng.logistic(size=2000) > 0
+    study = compare(GLM("binomial", alpha=0.01), X, y, n_shards=2)
+    assert "at most 4,096 terms" in study.table.failure[1]
+    assert study.table.distance[[0, 2]].max() <= 0.01 < 1 < study.paths.distance[0]
+
+
+def test_three_classes(rows):
+    X = rows[0]
+    y = np.digitize(X[:, 3] / 10 + np.random.default_rng(1).logistic(size=len(X)), [-1, 1])
+    table = compare(GLM("multinomial"), X, y, n_shards=4).table
+    for run in table.itertuples():
+        report = GLM("multinomial", method=run.method, n_shards=4).fit(X, y).report_
+        assert run.distance == pytest.approx(report.distance, rel=0.02, abs=1e-6)
+
+
+def test_clusters_are_held_out_whole():
+    """Each cluster has a term of its own, which predicts it only if some of its rows were seen."""
+    cluster = np.arange(2000) % 100
+    y = np.random.default_rng(0).choice([-1.0, 1.0], 100)[cluster]
+    table, model = pd.DataFrame({"level": cluster.astype(str), "y": y}), GLM(alpha=1e-3)
+    by_row, whole = (
+        compare(model, table, "y", methods="refine", n_shards=3, clusters=given).table
+        for given in (None, cluster)
+    )
+    assert by_row.held_out_loss[0] < 0.05 < 0.4 < whole.held_out_loss[0]
+
+
+def test_the_rows_behind_a_frequency_weight_are_held_out_one_by_one():
+    X, y, counts = [[0.0], [0.0], [1.0], [1.0]], [0, 1, 0, 1], np.array([3, 1, 1, 3]) * 10**5
+    model = GLM("binomial", weight_type="frequency")
+    study = compare(model, X, y, methods="refine", n_shards=1, sample_weight=counts)
+    assert study.table.held_out_loss[0] == pytest.approx(stats.entropy([1, 3]), abs=0.005)
 
 
 def test_a_column_whose_mean_dwarfs_its_spread(rows):

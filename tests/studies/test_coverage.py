@@ -90,6 +90,28 @@ def test_the_sandwich_holds_where_model_errors_fail(population, family, sound, n
     assert not naive.held
 
 
+def test_a_table_of_households_needs_its_clusters():
+    rng = np.random.default_rng(0)
+    household = rng.permutation(np.repeat(np.arange(300), rng.integers(2, 15, 300)))
+    x, luck = rng.standard_normal((2, 300))[:, household]
+    table = pd.DataFrame({"x": x, "y": x + luck + rng.random(len(x)), "household": household})
+    shape = {"clusters": "household", "n_replicates": 100, "methods": "refine", "n_shards": 3}
+    clustered, plain = (coverage(GLM(cov_type=c), table, "y", **shape) for c in ("auto", "HC0"))
+    assert is_nominal(clustered.table.iloc[0])
+    assert plain.table.coverage_mean[0] < 0.65
+    assert "in 300 clusters" in plain.population
+
+
+def test_three_classes_with_class_weights():
+    X, _ = make_rows(1500, 2)
+    y = np.digitize(X[:, 1] / 10 + np.random.default_rng(1).logistic(size=1500), [-1, 1])
+    model = parerm.LogisticRegression(class_weight={0: 2.0})
+    study = coverage(model, X, y, n_replicates=60, **POOLED)
+    assert_allclose(study.truth, model.fit(X, y).coef_table().estimate, rtol=1e-6)
+    assert study.terms.index.names == ["method", "n_shards", "class", "term"]
+    assert is_nominal(study.table.iloc[0])
+
+
 def test_a_penalised_fit_covers_the_penalised_minimiser():
     study = coverage(Ridge(alpha=500), n_rows=1000, n_features=4, n_replicates=150, **POOLED)
     assert study.alpha == 0.5
@@ -179,6 +201,9 @@ X = np.arange(20.0)[:, None]
         (GLM(), {"X": X, "y": X[:, 0], "population": "ridge"}, ValueError, "not both"),
         (GLM(), {"X": X, "y": 0.1 * X[:, 0]}, ValueError, "fits the table perfectly"),
         (GLM("binomial"), {"X": X, "y": X[:, 0] > 9}, ValueError, "no finite minimiser"),
+        (parerm.GLMCV(), {}, ValueError, "one fixed penalty"),
+        (GLM(cov_type="cluster"), {}, ValueError, "needs clusters"),
+        (GLM(weight_type="frequency"), {}, ValueError, "needs sample_weight"),
         (GLM(), {"X": X}, ValueError, "y is None"),
         (GLM(), {"sample_weight": "w"}, ValueError, "X is None"),
         (GLM(), {"n_rows": 10}, ValueError, "more than the 10 rows"),

@@ -70,3 +70,33 @@ def test_rows_are_drawn_whole_and_with_replacement():
     assert len(set(rows.target)) == pytest.approx(500 * (1 - np.exp(-1)), abs=25)
     assert_allclose(rows.weights, rows.target**2)
     assert_allclose(rows.offset, rows.design.dense.values[:, 0] * rows.target)
+
+
+def test_clusters_are_drawn_whole_and_each_draw_is_a_new_one():
+    X, _ = make_rows(600, 1)
+    clusters = np.random.default_rng(0).integers(40, size=600)
+    call = Call(X, {"y": np.arange(600.0), "clusters": [f"c{k}" for k in clusters]})
+    population = from_table(GLM()._settings(), call, 300, Meter())
+    rows = population.rows.draw(np.random.default_rng(0), 300)
+    drawn = [rows.target[rows.clusters == label].astype(int) for label in set(rows.clusters)]
+    assert len(drawn) == 20 > len({clusters[members[0]] for members in drawn})
+    for members in drawn:
+        assert members.tolist() == np.flatnonzero(clusters == clusters[members[0]]).tolist()
+
+    design = np.column_stack([np.ones(600), X])
+    inverse = np.linalg.pinv(design)
+    influence = inverse.T * (np.arange(600) - design @ population.truth.coef.to_numpy())[:, None]
+    sums = np.eye(40)[clusters].T @ influence
+    assert_allclose(population.truth.covariance, 2 * sums.T @ sums, rtol=1e-7)
+
+
+def test_frequency_weights_are_the_population_of_the_repeated_rows():
+    X, y = make_rows(200, 2)
+    counts = np.random.default_rng(0).integers(0, 30, 200)
+    settings = GLM("binomial", weight_type="frequency")._settings()
+    population = from_table(settings, Call(X, {"y": y, "sample_weight": counts}), None, Meter())
+    expected = pooled(X.repeat(counts, axis=0), y.repeat(counts))
+    assert_allclose(population.truth.covariance, expected.covariance, rtol=1e-7)
+    rows = population.rows.draw(np.random.default_rng(0), 10**7)
+    assert (population.n_rows, rows.weight) == (counts.sum(), 10**7)
+    assert_allclose(rows.weights / 10**7, counts[counts > 0] / counts.sum(), rtol=0.08)
