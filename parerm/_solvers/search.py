@@ -43,6 +43,7 @@ def search(
     tol: float,
     max_iter: int,
     known: Evaluation | None = None,
+    reached: Callable[[Array, float], None] = lambda theta, distance: None,
 ) -> Search:
     """Yield points and receive their evaluations, until the distance is at most ``tol``."""
     penalty, secant = objective.penalty, curvature.secant(objective.penalty)
@@ -51,6 +52,7 @@ def search(
         gradient = evaluation[1] + penalty.gradient(theta)
         pull = np.where(objective.free, penalty.subgradient(theta, gradient), 0.0)
         value, distance = evaluation[0] + penalty.value(theta), curvature.distance(theta, pull)
+        reached(theta, distance)
         return Found(theta, evaluation, value, gradient, pull, distance, n_iter, at_rounding)
 
     here = arrive(start, known or (yield start), 0, False)

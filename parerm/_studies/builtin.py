@@ -117,7 +117,7 @@ class Overdispersed(BuiltIn):
     def nodes(self) -> Nodes:
         (index, chance), counts = normal_grid(_FINE), np.arange(_MOST_COUNT, dtype=np.float64)
         given = stats.nbinom.pmf(counts, *self._law(self.predictor(index)[:, None]))
-        return Nodes(chance, index, np.ones(_FINE), counts, given)
+        return Nodes(chance, index, np.ones(_FINE), counts, np.asarray(given))
 
     def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
         X, eta = self._columns(rng, n_rows)

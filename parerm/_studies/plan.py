@@ -46,7 +46,8 @@ class Plan:
                 f"{estimator!r}."
             )
         given = {name: value for name, value in overrides.items() if value is not None}
-        own, rho = clone(estimator).set_params(**given), estimator.admm_rho
+        own: ShardedEstimator = clone(estimator).set_params(**given)
+        rho = own.admm_rho
 
         def settings_for(method: Any) -> Settings:
             own.set_params(method=method, admm_rho=rho if method == "admm" else "auto")

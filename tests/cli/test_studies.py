@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import parerm
 from parerm import GLM
 from parerm._cli import main
+from parerm._data.files import read
 from tests.support import make_table
 
 MODEL = "--target y --family binomial"
@@ -31,7 +32,7 @@ def run(line, status=0):
 def test_compare_as_json_is_the_function(path):
     document = json.loads(run(f"compare {path} {MODEL} --shards 2,3 --format json").stdout)
     found = pd.DataFrame(document["results"])
-    expected = parerm.compare(GLM("binomial"), parerm.read(path), "y", n_shards=[2, 3])
+    expected = parerm.compare(GLM("binomial"), read(path), "y", n_shards=[2, 3])
     same = ["method", "n_shards", "rounds", "bytes_sent", "distance", "held_out_loss"]
     assert found[same].to_numpy().tolist() == expected.table[same].to_numpy().tolist()
     assert (found.seconds > 0).all()

@@ -157,7 +157,7 @@ def test_clusters_are_held_out_whole():
     """Each cluster has a term of its own, which predicts it only if some of its rows were seen."""
     cluster = np.arange(2000) % 100
     y = np.random.default_rng(0).choice([-1.0, 1.0], 100)[cluster]
-    table, model = pd.DataFrame({"level": cluster.astype(str), "y": y}), GLM(alpha=1e-3)
+    table, model = pd.DataFrame({"level": [f"c{k}" for k in cluster], "y": y}), GLM(alpha=1e-3)
     by_row, whole = (
         compare(model, table, "y", methods="refine", n_shards=3, clusters=given).table
         for given in (None, cluster)

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
+from scipy import stats
 
 import parerm
 from parerm import GLM, Ridge, coverage
@@ -30,8 +31,8 @@ def study():
     return coverage(GLM("binomial"), n_rows=2000, n_features=4, n_shards=[1, 20], n_replicates=40)
 
 
-def is_nominal(run, name="coverage_mean"):
-    return abs(run[name] - 0.95) < 3 * run[f"{name}_error"]
+def is_nominal(run):
+    return abs(run.coverage_mean - 0.95) < 3 * run.coverage_mean_error
 
 
 def test_averaging_fails_along_the_truth_where_refine_holds(study):
@@ -53,7 +54,7 @@ def test_a_replicate_is_a_plain_fit_of_the_rows_drawn():
     roles = {"sample_weight": "w", "offset": "o"}
     shape = {"n_shards": 2, "n_replicates": 8, "level": 0.6, "random_state": 3}
     study = coverage(GLM("binomial", tol=1e-6), table, "y", n_rows=900, **shape, **roles)
-    truth = pooled(dummies(table), table.y, weights=table.w, offset=table.o).coef
+    truth = pooled(dummies(table), table.y, weights=table.w, offset=table.o.to_numpy()).coef
     assert_allclose(study.truth, truth, rtol=1e-7)
     for method in ("average", "refine"):
         covered = []
@@ -83,7 +84,9 @@ def test_the_sandwich_holds_where_model_errors_fail(population, family, sound, n
     robust = coverage(GLM(family), n_replicates=300, **shape)
     run = robust.table.iloc[0]
     assert robust.cov_type == sound
-    assert all(is_nominal(run, f"coverage_{kind}") for kind in ("mean", "along_truth", "joint"))
+    assert is_nominal(run)
+    for share in (run.coverage_along_truth, run.coverage_joint):
+        assert stats.binomtest(round(300 * share), 300, 0.95).pvalue > 0.003
     assert abs(run.variance_ratio - 1) < 3 * run.variance_ratio_error
     naive = coverage(GLM(family, cov_type="model"), n_replicates=50, **shape).table.iloc[0]
     assert naive.coverage_mean < 0.87
