@@ -36,6 +36,14 @@ class Engine:
         engine._views = (*self._views, view)
         return engine
 
+    def regrouped(self, regroup: Callable[[list[Any], Runner], list[Any]]) -> Engine:
+        """Other shards, made from references to these, and cached if these are."""
+        shards = regroup(self._shards, self._runner)
+        shards = self._runner.keep(shards) if self.is_cached else shards
+        engine = Engine(shards, self._runner, self.meter, is_cached=self.is_cached)
+        engine._views = self._views
+        return engine
+
     def _task(self, function: Callable[..., Any], *arguments: Any) -> Task:
         task = Task(function, *arguments)
         return Task(_viewing, task, self._views) if self._views else task

@@ -1,0 +1,110 @@
+"""The fits that a study is asked to run, checked before any work."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sklearn.base import clone
+
+from parerm._estimators.base import ShardedEstimator
+from parerm._estimators.fitting import Call
+from parerm._estimators.settings import Settings, seed_from, whole_number
+from parerm._text import counted
+
+# So tight that the pooled fit's own error shows in no figure of a study.
+_POOLED_TOL = 1e-7
+_POOLED_MAX_ITER = 1000
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Attributes
+    ----------
+    base : the estimator's settings, with the method that suits every model
+    runs : those for each method and K, by method and then by K
+    """
+
+    base: Settings
+    runs: tuple[Settings, ...]
+
+    @classmethod
+    def checked(
+        cls,
+        estimator: Any,
+        methods: Any,
+        n_shards: Any,
+        usual_shards: Sequence[int],
+        **overrides: Any,
+    ) -> Plan:
+        """``overrides`` replace the estimator's parameters, where they are not None."""
+        if not isinstance(estimator, ShardedEstimator):
+            raise TypeError(
+                'estimator must be one of parerm\'s, such as GLM("binomial"), but it is '
+                f"{estimator!r}."
+            )
+        given = {name: value for name, value in overrides.items() if value is not None}
+        own: ShardedEstimator = clone(estimator).set_params(**given)
+        rho = own.admm_rho
+
+        def settings_for(method: Any) -> Settings:
+            own.set_params(method=method, admm_rho=rho if method == "admm" else "auto")
+            return replace(own._settings(), seed=seed)
+
+        # One seed for all runs, even where the estimator would draw a new one for each.
+        seed = seed_from(own.random_state)
+        base = settings_for("refine")
+        if base.varies_alpha:
+            raise ValueError(
+                "A study needs one fixed penalty. Choose it by cross-validation first, and pass "
+                "it as GLM's alpha (--alpha)."
+            )
+        by_method = {s.method: s for s in map(settings_for, _several("methods", methods))}
+        if rho != "auto" and "admm" not in by_method:
+            raise ValueError('admm_rho (--admm-rho) needs "admm" among the methods.')
+        n_shards = (base.n_shards or usual_shards) if n_shards is None else n_shards
+        counts = sorted({whole_number("n_shards", k, 1) for k in _several("n_shards", n_shards)})
+        return cls(base, tuple(replace(s, n_shards=k) for s in by_method.values() for k in counts))
+
+    @property
+    def pooled(self) -> Settings:
+        """The settings of the fit that the others are measured against."""
+        return replace(
+            self.base, n_shards=None, shuffle=False, tol=_POOLED_TOL, max_iter=_POOLED_MAX_ITER
+        )
+
+    def refuse_empty_shards(self, n_rows: int) -> None:
+        # A fit would take fewer shards instead, and the table would be wrong about its K.
+        most = max(settings.n_shards or 1 for settings in self.runs)
+        if most > n_rows:
+            raise ValueError(
+                f"{most:,} shards are more than the {counted(n_rows, 'row')}. Lower n_shards "
+                "(--shards)."
+            )
+
+
+def at_alpha(settings: Settings, alpha: float) -> Settings:
+    """The settings with the penalty fixed on the scale of the mean loss, whatever the rows."""
+    return replace(settings, strength=replace(settings.strength, value=alpha, on_sum=False))
+
+
+def _several(name: str, given: Any) -> list[Any]:
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not items:
+        raise ValueError(f"{name} is empty. Give at least one.")
+    return items
+
+
+def fit_call(estimator: ShardedEstimator, X: Any, y: Any, fit_params: Mapping[str, Any]) -> Call:
+    """The call that ``estimator.fit(X, y, **fit_params)`` would be."""
+    roles = [name for name in inspect.signature(estimator.fit).parameters if name != "X"]
+    for name in fit_params:
+        if name not in roles:
+            where = "Set it on the estimator." if name in estimator.get_params() else ""
+            raise TypeError(
+                f"{name} is an argument neither of the study nor of fit, which takes "
+                f"{', '.join(roles)}. {where}".rstrip()
+            )
+    return Call(X, {**dict.fromkeys(roles), **fit_params, "y": y})
