@@ -5,6 +5,7 @@ import click
 from parerm import __version__
 from parerm._cli.fit import fit
 from parerm._cli.saved import predict, score, summary
+from parerm._cli.studies import compare, coverage
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -17,3 +18,5 @@ main.add_command(fit)
 main.add_command(predict)
 main.add_command(score)
 main.add_command(summary)
+main.add_command(compare)
+main.add_command(coverage)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Self
 
 from rich import progress
 from rich.console import Console
@@ -30,7 +31,7 @@ class Meter:
         if bar is not None:
             self._task = bar.add_task("Starting", total=None, status="")
 
-    def __enter__(self) -> Meter:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -46,8 +47,10 @@ class Meter:
 
     def start_round(self, label: str, n_tasks: int) -> None:
         self.rounds += 1
+        self.show(f"Round {self.rounds}: {label}", n_tasks)
+
+    def show(self, description: str, n_tasks: int) -> None:
         if self._bar is not None:
-            description = f"Round {self.rounds}: {label}"
             self._bar.update(self._task, description=description, total=n_tasks, completed=0)
 
     def task_done(self) -> None:

@@ -132,7 +132,19 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
         shuffle = is_average and not source.is_lazy
     layout = Layout(settings.n_shards, shuffle, settings.seed, is_average, settings.cache)
     first_round = partial(_first_round, settings, source)
-    dataset, (weighting, survey) = load(source, coding, layout, meter, first_round)
+    dataset, first = load(source, coding, layout, meter, first_round)
+    return pose(settings, source, dataset, shuffle, first)
+
+
+def pose(
+    settings: Settings,
+    source: Source,
+    dataset: Dataset,
+    shuffle: bool,
+    first: tuple[Weighting | None, Survey] | None = None,
+) -> Prepared:
+    """Set the objective on shards that are loaded, after a first round if they have had none."""
+    weighting, survey = first or _first_round(settings, source, dataset.engine, dataset.schema)
     schema, moments = dataset.schema, survey.moments
     refusals.check_moments(moments, source, schema)
     alpha, loss = settings.strength.alpha(moments.weight), settings.loss_for(schema.classes)

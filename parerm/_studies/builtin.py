@@ -1,0 +1,156 @@
+"""Populations whose minimiser is known.
+
+All have uncorrelated columns of mean 0, an intercept of -0.5 and equal slopes.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from scipy import special, stats
+
+from parerm._design import Dense, Design
+from parerm._shard.rows import Shard
+from parerm._studies.quadrature import Nodes, normal_grid, shifted_grids
+from parerm._typing import Array
+
+_INTERCEPT = -0.5
+_FINE, _COARSE = 401, 121
+_MOST_COUNT = 1000
+
+
+@dataclass(frozen=True)
+class BuiltIn(ABC):
+    """Attributes
+    ----------
+    family, alpha : the model that the command fits to it by default
+    norm : that of the slopes
+    """
+
+    n_features: int
+
+    family: ClassVar[str] = "gaussian"
+    alpha: ClassVar[float] = 0.0
+    norm: ClassVar[float] = 2.0
+    cluster_size: ClassVar[int] = 1
+
+    @property
+    def direction(self) -> Array:
+        return np.full(self.n_features, self.n_features**-0.5)
+
+    def predictor(self, index: Array) -> Array:
+        return np.asarray(_INTERCEPT + self.norm * index)
+
+    @abstractmethod
+    def nodes(self) -> Nodes:
+        """The population as a grid."""
+
+    @abstractmethod
+    def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
+        """X and y."""
+
+    def draw(self, rng: np.random.Generator, n_rows: int) -> Shard:
+        X, y = self.sample(rng, n_rows)
+        columns = Dense(X, np.arange(1, self.n_features + 1))
+        design = Design(n_rows, self.n_features + 1, (columns,))
+        return Shard(design, y, clusters=self.clusters(n_rows))
+
+    def clusters(self, n_rows: int) -> Array | None:
+        size = self.cluster_size
+        return None if size == 1 else np.arange(n_rows, dtype=np.uint64) // size
+
+    def _columns(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
+        X = rng.standard_normal((n_rows, self.n_features))
+        return X, self.predictor(X @ self.direction)
+
+
+class Logistic(BuiltIn):
+    family = "binomial"
+
+    def nodes(self) -> Nodes:
+        index, chance = normal_grid(_FINE)
+        labels = special.expit(np.outer(self.predictor(index), [-1.0, 1.0]))
+        return Nodes(chance, index, np.ones(_FINE), np.array([0.0, 1.0]), labels)
+
+    def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
+        X, eta = self._columns(rng, n_rows)
+        return X, (rng.random(n_rows) < special.expit(eta)).astype(np.float64)
+
+
+class Linear(BuiltIn):
+    """Standard normal noise. Each kind of row has its columns and its noise on one scale."""
+
+    alpha = 0.1
+    scales: ClassVar[Array] = np.array([1.0])
+    shares: ClassVar[Array] = np.array([1.0])
+
+    def nodes(self) -> Nodes:
+        normal, chance = normal_grid(_FINE)
+        scale, index = np.repeat(self.scales, _FINE), np.outer(self.scales, normal).ravel()
+        noise, given = shifted_grids(len(index), _FINE)
+        target = self.predictor(index)[:, None] + scale[:, None] * noise
+        return Nodes(np.outer(self.shares, chance).ravel(), index, scale, target, given)
+
+    def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
+        scale = rng.choice(self.scales, n_rows, p=self.shares)
+        X = scale[:, None] * rng.standard_normal((n_rows, self.n_features))
+        return X, self.predictor(X @ self.direction) + scale * rng.standard_normal(n_rows)
+
+
+class Heteroscedastic(Linear):
+    """The noisiest rows have the most leverage, which model-based errors do not allow for."""
+
+    alpha = 0.0
+    scales = np.array([1.0, 3.0])
+    shares = np.array([0.9, 0.1])
+
+
+class Overdispersed(BuiltIn):
+    """Negative binomial counts: a Poisson model has their mean right, and their variance wrong."""
+
+    family = "poisson"
+    norm = 0.5
+
+    def nodes(self) -> Nodes:
+        (index, chance), counts = normal_grid(_FINE), np.arange(_MOST_COUNT, dtype=np.float64)
+        given = stats.nbinom.pmf(counts, *self._law(self.predictor(index)[:, None]))
+        return Nodes(chance, index, np.ones(_FINE), counts, np.asarray(given))
+
+    def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
+        X, eta = self._columns(rng, n_rows)
+        return X, rng.negative_binomial(*self._law(eta)).astype(np.float64)
+
+    def _law(self, eta: Array) -> tuple[float, Array]:
+        """The size and chance that give the variance ``mean + 2 mean**2``."""
+        return 0.5, 1.0 / (1.0 + 2.0 * np.exp(eta))
+
+
+class Clustered(BuiltIn):
+    """The rows of a cluster share their columns, and half of the variance of their noise."""
+
+    cluster_size = 5
+
+    def nodes(self) -> Nodes:
+        normal, chance = normal_grid(_COARSE)
+        index, shared = np.repeat(normal, _COARSE), np.tile(normal, _COARSE)
+        own, given = shifted_grids(len(index), _COARSE)
+        target = self.predictor(index)[:, None] + (shared[:, None] + own) / np.sqrt(2.0)
+        return Nodes(np.outer(chance, chance).ravel(), index, np.ones(len(index)), target, given)
+
+    def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
+        cluster = np.arange(n_rows) // self.cluster_size
+        X, eta = self._columns(rng, cluster[-1] + 1)
+        noise = rng.standard_normal(len(eta))[cluster] + rng.standard_normal(n_rows)
+        return X[cluster], eta[cluster] + noise / np.sqrt(2.0)
+
+
+BUILT_IN: dict[str, type[BuiltIn]] = {
+    "logistic": Logistic,
+    "ridge": Linear,
+    "heteroscedastic": Heteroscedastic,
+    "overdispersed": Overdispersed,
+    "clustered": Clustered,
+}
