@@ -28,7 +28,8 @@ def _as_object(_: click.Context, __: click.Parameter, text: str | None) -> Any:
     return value
 
 
-read_options = group(
+# parerm coverage has another use for --n-features.
+read_options_but_width = group(
     click.option("--where", metavar="CONDITION", help='The rows to use, as in "month <= 6".'),
     click.option(
         "--input-format",
@@ -54,13 +55,16 @@ read_options = group(
         "--default-na/--no-default-na", default=None, help="Take NA and its like as missing [yes]."
     ),
     names("--text", "Columns to read as text, whatever they look like."),
-    click.option("--n-features", type=int, metavar="N", help="The width of LIBSVM files."),
     click.option(
         "--zero-based/--no-zero-based", default=None, help="LIBSVM indices count from 0 [detected]."
     ),
     click.option(
         "--storage-options", metavar="JSON", callback=_as_object, help="Passed to fsspec."
     ),
+)
+read_options = group(
+    read_options_but_width,
+    click.option("--n-features", type=int, metavar="N", help="The width of LIBSVM files."),
 )
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from parerm._cli import options
+from parerm._cli.reading import read_options, read_options_but_width
 from parerm._cli.session import note, session, wants_progress
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
     metavar="SHARE",
     help="The share of rows that a second fit is scored on; 0 for none [0.2].",
 )
+@read_options
 def compare(files: tuple[str, ...], **flags: Any) -> None:
     """Compare the methods' cost and accuracy on your files.
 
@@ -86,6 +88,7 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
 @click.option("--replicates", "--n-replicates", type=int, default=400, metavar="R", help="[400]")
 @options.level_option
 @_study_options("average,refine", "1,4,16,64")
+@read_options_but_width
 def coverage(files: tuple[str, ...], **flags: Any) -> None:
     """Check by simulation that the intervals cover.
 
@@ -115,7 +118,8 @@ def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:
     from parerm._estimators.settings import choice
     from parerm._studies.builtin import BUILT_IN
 
-    for parameter in options.column_options(click.Command("columns")).params:
+    for_files = read_options_but_width(options.column_options(click.Command("files")))
+    for parameter in for_files.params:
         if flags[parameter.name or ""] not in (None, False, ()):
             raise ValueError(f"{parameter.opts[0]} goes with a file, but none was given.")
     if flags["population"] is None and flags["family"] is not None:

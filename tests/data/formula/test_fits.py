@@ -259,3 +259,10 @@ def test_interactions_of_a_large_factor_are_never_dense():
     own = smf.ols("y ~ 0 + C(h) + x", frame[frame.shop == 7]).fit().params
     terms = ["shop[7]:h[0]", "shop[7]:h[1]", "shop[7]:x"]
     assert_allclose(model.coef_table().estimate[terms], own, rtol=1e-8)
+
+
+def test_the_studies_take_a_formula(rows):
+    model = GLM("binomial", formula="I(delay > 15) ~ g * center(x)")
+    assert len(parerm.compare(model, rows, methods=["refine"], n_shards=[2]).table) >= 1
+    study = parerm.coverage(model, rows, methods=["refine"], n_shards=[1], n_replicates=10)
+    print(study.table.T)
