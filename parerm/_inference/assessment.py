@@ -41,8 +41,13 @@ class _Ranks:
 
     @classmethod
     def of(cls, scores: Array, negative: Array, positive: Array) -> _Ranks:
-        distinct, position = np.unique(scores, return_inverse=True)
-        return cls(distinct, np.bincount(position, negative), np.bincount(position, positive))
+        # The stable sort merges runs that are sorted already in linear time.
+        order = np.argsort(scores, kind="stable")
+        scores = scores[order]
+        starts = np.flatnonzero(np.diff(scores, prepend=-np.inf))
+        return cls(
+            scores[starts], *(np.add.reduceat(w[order], starts) for w in (negative, positive))
+        )
 
     def __add__(self, other: _Ranks) -> _Ranks:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)

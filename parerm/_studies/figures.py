@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from parerm._atomic import replacing
 from parerm._typing import Array
 
 if TYPE_CHECKING:
@@ -67,7 +68,8 @@ def render(path: str | os.PathLike[str] | None, draw: Callable[..., None], *data
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25, linewidth=0.5)
     if path is not None:
-        figure.savefig(path, dpi=110)
+        with replacing(path) as file:
+            figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=110)
     return figure
 
 

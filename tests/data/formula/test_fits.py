@@ -262,7 +262,7 @@ def test_interactions_of_a_large_factor_are_never_dense():
 
 
 def test_the_studies_take_a_formula(rows):
-    model = GLM("binomial", formula="I(delay > 15) ~ g * center(x)")
-    assert len(parerm.compare(model, rows, methods=["refine"], n_shards=[2]).table) >= 1
-    study = parerm.coverage(model, rows, methods=["refine"], n_shards=[1], n_replicates=10)
-    print(study.table.T)
+    model = GLM("binomial", formula="I(delay > 15) ~ g + x + z")
+    runs = {"methods": ["refine"], "n_shards": [2], "n_replicates": 5}
+    plain = parerm.coverage(GLM("binomial"), rows[["g", "x", "z"]], rows.delay > 15, **runs)
+    pd.testing.assert_frame_equal(parerm.coverage(model, rows, **runs).table, plain.table)
