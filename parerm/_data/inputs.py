@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -228,7 +229,12 @@ def open_input(X: Any) -> Input:
         return _Arrow(X)
     if sparse.issparse(X):
         return _Array(X)
-    if isinstance(X, str | dict) or X is None or is_dask(X, "dataframe", "Series"):
+    if isinstance(X, str | os.PathLike) or hasattr(type(X), "scanner"):  # as a pyarrow Dataset has
+        raise TypeError(
+            f"X must be an array or a data frame, not {type(X).__name__}. For files, pass "
+            "parerm.read(path)."
+        )
+    if isinstance(X, dict) or X is None or is_dask(X, "dataframe", "Series"):
         raise TypeError(f"X must be an array or a data frame, not {type(X).__name__}.")
     return _Array(X if is_dask(X, "array", "Array") else as_array(X))
 

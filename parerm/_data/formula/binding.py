@@ -62,13 +62,11 @@ def bind(
         _kind(response, kinds)
     resolved = _named_apart({v: replace(v, kind=_variable_kind(v, kinds, forced)) for v in used})
     _check_terms(formula, terms, named.get("y"))
-    plan = Plan(
-        formula.text,
-        response,
-        {variable.name: variable for variable in resolved.values()},
-        tuple(tuple(resolved[v].name for v in term) for term in terms if term[0].kind != "offset"),
-        kinds,
-    )
+    by_name = (tuple(dict.fromkeys(resolved[v].name for v in term)) for term in terms)
+    distinct = {frozenset(term): term for term in by_name}.values()
+    variables = {variable.name: variable for variable in resolved.values()}
+    listed = [term for term in distinct if variables[term[0]].kind != "offset"]
+    plan = Plan(formula.text, response, variables, tuple(sorted(listed, key=len)), kinds)
     asked = (
         after.name
         for before, after in resolved.items()
@@ -127,14 +125,14 @@ def _named_apart(resolved: dict[Variable, Variable]) -> dict[Variable, Variable]
             if numbers.setdefault(value.name, value) != value:
                 raise refusal(value.name, "it is both a column and an expression. Rename it.")
     apart: dict[Variable, Variable] = {}
-    names = set()
+    by_name: dict[str, Variable] = {}
     for written, variable in resolved.items():
         if variable.kind == "factor" and variable.name in numbers:
             variable = replace(variable, name=f"C({variable.name})")
-        if variable.name in names:
+        # C(g) and g are one variable, if g is a factor anyway.
+        first = apart[written] = by_name.setdefault(variable.name, variable)
+        if variable.value != first.value or variable.baseline not in (None, first.baseline):
             raise refusal(variable.name, "it is written in two ways. Write it alike in all terms.")
-        names.add(variable.name)
-        apart[written] = variable
     return apart
 
 

@@ -31,6 +31,11 @@ _SCALINGS = {
 }
 _OUTERMOST = (*_FACTORS, "offset", *bases.ARGUMENTS)
 _ALLOWED = ", ".join(sorted({*FUNCTIONS, *_SCALINGS, *_OUTERMOST} - {"isna", "notna"}))
+_HINTS = {
+    "Q": "Put the column's name in `backticks`.",
+    "cbind": "Give the share of successes as the target, and the trials as the weights.",
+    "relevel": "Choose a baseline with C(x, Treatment('a')).",
+}
 _NEED_ALL_ROWS = frozenset(
     "cc cs cumsum cut diff lag max mean median min qcut quantile rank sd shift std sum te var".split()  # noqa: E501, SIM905
 )
@@ -154,6 +159,8 @@ def _check_function(text: str, function: str, place: str) -> None:
             f"{function} needs all rows, so {place} it cannot be made exact across shards. "
             "Write out its constants, as in I((x - 5) / 2)."
         )
+    elif function in _HINTS:
+        problem = f"{function} is not allowed. {_HINTS[function]}"
     elif function in _OUTERMOST:
         problem = f"{function} makes terms, so it cannot stand {place}."
     elif short.rpartition(".")[2] in _NEED_ALL_ROWS:

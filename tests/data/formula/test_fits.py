@@ -196,6 +196,8 @@ def test_the_other_parameters_apply_to_a_formula(rows):
     model = GLM(formula="~ g + month + C(h)", categorical=["month"], reference={"h": "v"})
     terms = model.fit(ordered, "z").coef_table().index.tolist()
     assert terms == ["intercept", "g[b]", "g[a]", "month[2]", "month[10]", "h[u]"]
+    terms = GLM(formula="z ~ C(h, Treatment('v')) + h * x").fit(rows).coef_table().index.tolist()
+    assert terms == ["intercept", "h[u]", "x", "h[u]:x"]
     model = GLM(formula="z ~ h + g", fit_intercept=False).fit(rows)
     assert model.coef_table().index.tolist() == ["h[u]", "h[v]", "g[b]", "g[c]"]
     with pytest.warns(CollinearityWarning, match=r"C\(month\)\[10\]"):
