@@ -18,7 +18,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 
 benchmark: $(VENV)/.has-benchmark
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.speed --write
 
 clean:
 	rm -rf $(VENV) build

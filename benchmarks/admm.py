@@ -24,7 +24,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks import harness, workloads
 from benchmarks.harness import ACCURACY, Array, coefficients
-from benchmarks.speed import exact_fit
+from benchmarks.judges import exact_fit
 from parerm import GLM
 
 Distance = Callable[[Array], float]

@@ -31,8 +31,8 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.sql import SparkSession
 
 from benchmarks import clusters, harness, workloads
-from benchmarks.harness import Array, Fit, Judge, Timing
-from benchmarks.speed import exact_fit, fitted
+from benchmarks.harness import Array, Fit, Judge, Timing, fitted
+from benchmarks.judges import exact_fit
 from parerm import GLM
 
 

@@ -38,7 +38,25 @@ class Timing:
 
 
 def coefficients(model: Any) -> Array:
-    return np.concatenate([np.ravel(model.intercept_), np.ravel(model.coef_)])
+    """The intercept, then the slopes. With several classes, differences from the first."""
+    rows = np.column_stack([np.ravel(model.intercept_), np.atleast_2d(model.coef_)])
+    return rows[0] if len(rows) == 1 else (rows[1:] - rows[0]).ravel()
+
+
+def fitted(model: Any, X: Any, y: Any) -> Array:
+    return coefficients(model.fit(X, y))
+
+
+def apart(work: Callable[[], Any]) -> Any:
+    """The result of work done in a fork. Threads that it starts would hang any later fork."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=lambda: theirs.send(work()))
+    child.start()
+    theirs.close()
+    result = ours.recv()
+    child.join()
+    return result
 
 
 def in_standard_errors(reference: Array, errors: Array) -> Judge:
@@ -48,9 +66,9 @@ def in_standard_errors(reference: Array, errors: Array) -> Judge:
 def fastest(name: str, settings: dict[str, Fit], judge: Judge, limit: float) -> Timing:
     """The first setting that is accurate, of settings that go from loose to tight.
 
-    If none is, the last one that finished within ``limit`` seconds.
+    If none is, the last one that finished within ``limit`` seconds, if any did.
     """
-    timing = Timing(name, f"over {limit:g} s", np.inf, np.inf)
+    timing = Timing(name, f"over {limit:.3g} s", np.inf, np.inf)
     for setting, fit in settings.items():
         result = _run_apart(fit, judge, limit)
         if result is None:
@@ -79,16 +97,16 @@ def _run_apart(fit: Fit, judge: Judge, limit: float) -> tuple[float, float] | No
 
 
 def _report_runs(fit: Fit, judge: Judge, pipe: Connection) -> None:
-    """Up to five runs of an accurate fit: the first may pay for imports and cold caches."""
+    """Up to seven runs of an accurate fit: the first may pay for imports and cold caches."""
     warnings.simplefilter("ignore")
     spent = 0.0
-    for _ in range(5):
+    for _ in range(7):
         started = time.perf_counter()
         found = fit()
         seconds, error = time.perf_counter() - started, judge(found)
         pipe.send((seconds, error))
         spent += seconds
-        if not error <= ACCURACY or spent > 6.0:
+        if not error <= ACCURACY or spent > 5.0:
             break
     pipe.send(None)
 
@@ -107,7 +125,7 @@ def print_table(ours: Sequence[Timing], peers: Sequence[Timing]) -> None:
     print("\n| Library | Setting | Seconds | Error | Speed against the fastest peer |")
     print("| --- | --- | --- | --- | --- |")
     for row in [*ours, *peers]:
-        speed = f"{best / row.seconds:.1f}x" if row.is_accurate else "misses the accuracy"
+        speed = f"{best / row.seconds:.1f}x" if row.is_accurate else "not accurate in time"
         figures = f"{row.seconds:.3g} | {row.error:.2g}" if np.isfinite(row.seconds) else " | "
         print(f"| {row.name} | {row.setting} | {figures} | {speed} |", flush=True)
 

@@ -1,119 +1,78 @@
-"""Logistic regression on 1,000,000 x 100, beside scikit-learn, glum and dask-ml.
+"""Time parerm beside scikit-learn, glum, skglm and dask-ml, at equal accuracy.
 
-Usage: python -m benchmarks.speed [--rows M] [--limit SECONDS]
+Usage: python -m benchmarks.speed [--only WORD ...] [--write]
 
-The error is that of the worst coefficient, in standard errors from the pooled fit, and must be
-at most 0.01. For plain averaging it is measured from the mean of the shards' exact minimisers.
+``--write`` puts the rows that were run into docs/speed.md, and redraws its chart.
 """
 
 from __future__ import annotations
 
 import argparse
+import time
 from functools import partial
 from typing import Any
 
-import dask.array as da
 import numpy as np
-from dask_ml import linear_model as dask_ml
-from glum import GeneralizedLinearRegressor
-from scipy import special
-from sklearn import linear_model
+import pandas as pd
 
-from benchmarks import harness, workloads
-from benchmarks.harness import Array, coefficients
-from parerm import GLM
+from benchmarks import harness, publish
+from benchmarks.cases import CASES, Case
+from benchmarks.publish import Row
 
 
-def exact_fit(X: Array, y: Array) -> tuple[Array, Array]:
-    """The minimiser and its HC0 errors, by Newton's method in plain NumPy."""
-    design = np.column_stack([np.ones(len(y)), X])
-    coef = np.zeros(design.shape[1])
-    for _ in range(8):
-        mean = special.expit(design @ coef)
-        scaled = design * np.sqrt(mean * (1 - mean))[:, None]
-        bread = np.linalg.inv(scaled.T @ scaled)
-        step = bread @ ((mean - y) @ design)
-        coef -= step
-    scaled = design * (mean - y)[:, None]
-    errors = np.sqrt(np.diag(bread @ (scaled.T @ scaled) @ bread))
-    assert np.abs(step / errors).max() < 1e-6, "the reference fit did not converge"
-    return coef, errors
+def one_read(X: Any) -> tuple[float, int]:
+    """The seconds that one product with X takes, which no fit can beat, and X's bytes."""
+    if isinstance(X, pd.DataFrame):
+        X = np.column_stack([getattr(column.array, "codes", column) for _, column in X.items()])
+    vector, seconds = np.ones(X.shape[1], dtype=X.dtype), []
+    for _ in range(5):
+        started = time.perf_counter()
+        _ = X @ vector
+        seconds.append(time.perf_counter() - started)
+    return min(seconds), X.nbytes if isinstance(X, np.ndarray) else X.data.nbytes + X.indices.nbytes
 
 
-def fitted(model: Any, X: Any, y: Any) -> Array:
-    return coefficients(model.fit(X, y))
-
-
-def glum_with_covariance(tol: float, X: Array, y: Array) -> Array:
-    model = GeneralizedLinearRegressor(family="binomial", alpha=0, gradient_tol=tol, robust=True)
-    return coefficients(model.fit(X, y, store_covariance_matrix=True))
-
-
-def peers(X: Array, y: Array) -> dict[str, dict[str, harness.Fit]]:
-    """Each peer's settings, from loose to tight."""
-    tols = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
-    lazy = da.from_array(X, (len(X) // 2, -1), name=False), da.from_array(y, len(X) // 2)
-
-    def ladder(make: Any, data: tuple[Any, Any], steps: tuple[float, ...]) -> dict[str, Any]:
-        return {f"tol={tol:g}": partial(fitted, make(tol), *data) for tol in steps}
-
-    def scikit_learn(solver: str, tol: float) -> Any:
-        return linear_model.LogisticRegression(C=np.inf, solver=solver, tol=tol, max_iter=10_000)
-
-    def glum(tol: float) -> Any:
-        return GeneralizedLinearRegressor(family="binomial", alpha=0, gradient_tol=tol)
-
-    def dask(solver: str, tol: float) -> Any:
-        return dask_ml.LogisticRegression(solver=solver, C=1e12, tol=tol, max_iter=1000)
-
-    return {
-        "scikit-learn newton-cholesky": ladder(
-            partial(scikit_learn, "newton-cholesky"), (X, y), tols
-        ),
-        "scikit-learn newton-cg": ladder(partial(scikit_learn, "newton-cg"), (X, y), tols[2:]),
-        "scikit-learn lbfgs": ladder(partial(scikit_learn, "lbfgs"), (X, y), tols[2:]),
-        "glum": ladder(glum, (X, y), tols[1:]),
-        "dask-ml newton": ladder(partial(dask, "newton"), lazy, tols[:4]),
-        "dask-ml lbfgs": ladder(partial(dask, "lbfgs"), lazy, tols[2:]),
-    }
+def run(name: str, case: Case) -> list[Row]:
+    ours = [
+        harness.fastest("parerm", {setting: fit}, judge, case.limit)
+        for setting, (fit, judge) in case.ours.items()
+    ]
+    peers, limit = [], case.limit
+    for peer, settings in case.peers.items():
+        peers.append(harness.fastest(peer, settings, case.ours[""][1], limit))
+        if peers[-1].is_accurate:
+            # A peer that needs longer than this cannot be the fastest. The rest is for imports.
+            limit = min(limit, peers[-1].seconds + 1.0)
+    print(f"\n{name}")
+    harness.print_table(ours, peers)
+    best = min((p for p in peers if p.is_accurate), key=lambda p: p.seconds, default=None)
+    floor, n_bytes = one_read(case.X)
+    return [
+        Row(
+            f"{name}, {timing.setting}" if timing.setting else name,
+            timing,
+            best,
+            timing.seconds / floor,
+            harness.apart(partial(harness.peak_bytes, fit)) / n_bytes,
+            case.limit,
+        )
+        for timing, (fit, _) in zip(ours, case.ours.values(), strict=True)
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--limit", type=float, default=15.0, help="seconds allowed for one fit")
+    parser.add_argument("--only", nargs="+", metavar="WORD", help="workloads whose name has one")
+    parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
-    X, y = workloads.logistic(arguments.rows, 100)
-    print(harness.describe_machine("scikit-learn", "glum", "dask-ml"))
-
-    reference, errors = exact_fit(X, y)
-    halves = [exact_fit(X[rows], y[rows])[0] for rows in np.array_split(np.arange(len(y)), 2)]
-    judge = harness.in_standard_errors(reference, errors)
-    judge_average = harness.in_standard_errors(np.mean(halves, axis=0), errors)
-    fastest = partial(harness.fastest, limit=arguments.limit)
-
-    average = GLM("binomial", cov_type=None, method="average", n_shards=2, shuffle=False)
-    fits = {
-        "default": partial(fitted, GLM("binomial", cov_type=None), X, y),
-        "average, two shards": partial(fitted, average, X, y),
-        "with the sandwich": partial(fitted, GLM("binomial"), X, y),
-    }
-    plain, averaged, robust = (
-        fastest("parerm", {setting: fit}, own_judge)
-        for (setting, fit), own_judge in zip(
-            fits.items(), (judge, judge_average, judge), strict=True
-        )
-    )
-    others = [fastest(name, settings, judge) for name, settings in peers(X, y).items()]
-    harness.print_table([plain, averaged], others)
-
-    ladder = {
-        f"tol={tol:g}": partial(glum_with_covariance, tol, X, y) for tol in (1e-3, 1e-4, 1e-6)
-    }
-    harness.print_table([robust], [fastest("glum, robust covariance", ladder, judge)])
-    print()
-    for setting, fit in fits.items():
-        print(f"Extra peak memory, {setting}: {harness.peak_bytes(fit) / X.nbytes:.1%} of X")
+    print(harness.describe_machine("scikit-learn", "glum", "skglm", "dask-ml"))
+    rows = []
+    for name, build in CASES.items():
+        if not arguments.only or any(word in name for word in arguments.only):
+            rows += run(name, build())
+            if arguments.write:
+                publish.write(rows)
+    print("", *publish.HEADER, *map(str, rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
-from scipy import special
+from scipy import sparse, special
+
+from examples.flights import load_flights
 
 Array = NDArray[np.float64]
 
@@ -34,3 +37,77 @@ def logistic(n_rows: int, n_columns: int, seed: int = 0) -> tuple[Array, Array]:
     X, eta = correlated_columns(n_rows, n_columns, seed)
     chance = np.random.default_rng([seed, 1]).random(n_rows)
     return X, (chance < special.expit(eta - 0.5)).astype(np.float64)
+
+
+def ridge(n_rows: int, n_columns: int, seed: int = 0) -> tuple[Array, Array]:
+    X, eta = correlated_columns(n_rows, n_columns, seed)
+    return X, eta + np.random.default_rng([seed, 1]).standard_normal(n_rows)
+
+
+def poisson(n_rows: int, n_columns: int, seed: int = 0) -> tuple[Array, Array]:
+    X, eta = correlated_columns(n_rows, n_columns, seed)
+    return X, np.random.default_rng([seed, 1]).poisson(np.exp(eta / 2)).astype(np.float64)
+
+
+def multinomial(n_rows: int, n_columns: int, n_classes: int, seed: int = 0) -> tuple[Array, Array]:
+    X, _ = correlated_columns(n_rows, n_columns, seed)
+    rng = np.random.default_rng([seed, 1])
+    slopes = (
+        rng.standard_normal((n_columns, n_classes)) / np.sqrt(n_columns) / X.std(axis=0)[:, None]
+    )
+    scores = X @ slopes - X.mean(axis=0) @ slopes + rng.gumbel(size=(n_rows, n_classes))
+    return X, scores.argmax(axis=1).astype(np.float64)
+
+
+def few_effects(n_rows: int, n_columns: int, seed: int = 0) -> tuple[Array, Array]:
+    """Standardised correlated columns, a tenth of which affect a binary target."""
+    X, _ = correlated_columns(n_rows, n_columns, seed)
+    X -= X.mean(axis=0)
+    X /= X.std(axis=0)
+    rng = np.random.default_rng([seed, 1])
+    slopes = np.where(np.arange(n_columns) % 10 == 0, rng.normal(0, 0.35, n_columns), 0.0)
+    return X, (rng.random(n_rows) < special.expit(X @ slopes - 0.5)).astype(np.float64)
+
+
+def sparse_logistic(
+    n_rows: int, n_columns: int, per_row: int = 30, seed: int = 0
+) -> tuple[sparse.csr_array, Array]:
+    """Counts of ``per_row`` draws a row, from columns whose frequencies fall as 1 / rank."""
+    rng = np.random.default_rng(seed)
+    chances = 1.0 / np.arange(1, n_columns + 1)
+    columns = rng.choice(n_columns, n_rows * per_row, p=chances / chances.sum()).astype(np.int32)
+    starts = np.arange(n_rows + 1, dtype=np.int32) * per_row
+    X = sparse.csr_array((np.ones(len(columns)), columns, starts), (n_rows, n_columns))
+    X.sum_duplicates()
+    eta = X @ rng.normal(0, 0.3, n_columns)
+    return X, (rng.random(n_rows) < special.expit(eta - eta.mean())).astype(np.float64)
+
+
+def flights() -> tuple[pd.DataFrame, Array]:
+    """Three numbers and five factors of the flights that arrived, and whether they were late."""
+    table = load_flights().dropna(subset="late")
+    factors = ["carrier", "origin", "dest", "month", "hour"]
+    types = dict.fromkeys(["distance", "day", "minute"], "float64") | dict.fromkeys(
+        factors, "category"
+    )
+    return table[list(types)].astype(types), table["late"].to_numpy(np.float64)
+
+
+VARIANTS = ("unit-scale", "sorted", "rare-event", "heavy-tailed", "float32", "column-major")
+
+
+def logistic_variant(variant: str, n_rows: int, n_columns: int) -> tuple[Array, Array]:
+    X, eta = correlated_columns(n_rows, n_columns)
+    rng = np.random.default_rng(1)
+    if variant == "heavy-tailed":
+        # Each row becomes multivariate t, on three degrees of freedom.
+        stretch, means = np.sqrt(1.0 / rng.chisquare(3, n_rows)), X.mean(axis=0)
+        X, eta = (X - means) * stretch[:, None] + means, eta * stretch
+    shift = -6.0 if variant == "rare-event" else -0.5
+    y = (rng.random(n_rows) < special.expit(eta + shift)).astype(np.float64)
+    if variant == "unit-scale":
+        X = (X - X.mean(axis=0)) / X.std(axis=0)
+    if variant == "sorted":
+        X, y = X[np.argsort(y, kind="stable")], np.sort(y)
+    dtype = np.float32 if variant == "float32" else np.float64
+    return np.asarray(X, dtype, order="F" if variant == "column-major" else "C"), y

@@ -14,6 +14,8 @@ from parerm._typing import Array, Rows
 
 # A block is read twice in a sweep; at this size the second read comes from the cache.
 _BLOCK_CELLS = 400_000
+# The C library maps a longer vector afresh each time, which makes a loss three times slower.
+_MOST_BLOCK_ROWS = 16_000
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,17 @@ class Design:
     def block_rows(self) -> int:
         width = len(self.dense.terms) if self.dense else 0
         # A block's share of a gradient costs n_terms, which its rows must outweigh.
-        return max(min(max(_BLOCK_CELLS // (width + 1), 1024), 32768), self.n_terms // (width + 1))
+        return max(
+            min(max(_BLOCK_CELLS // (width + 1), 1024), _MOST_BLOCK_ROWS),
+            self.n_terms // (width + 1),
+        )
+
+    @property
+    def copied_block_rows(self) -> int:
+        """Fewer, for a sweep that writes copies of each block, so that those stay cached too."""
+        width = len(self.dense.terms) if self.dense else 0
+        least = max(1024, 4 * self.n_terms)
+        return min(max(_BLOCK_CELLS // (4 * width + 1), least), self.block_rows)
 
     def scratch(self) -> Array:
         """Room for one block of the dense part, to be reused: workers are slow to allocate."""

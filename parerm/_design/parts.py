@@ -34,6 +34,11 @@ class Dense:
     def row_cost(self) -> float:
         return len(self.terms)
 
+    @property
+    def _product(self) -> Any:
+        # Only matmul hands BLAS a slice of a column-major array without copying it.
+        return np.dot if self.values.flags.forc else np.matmul
+
     def take(self, rows: Rows) -> Dense:
         return Dense(self.values[rows], self.terms)
 
@@ -41,12 +46,14 @@ class Dense:
         return Dense(np.concatenate([part.values for part in parts]), self.terms)
 
     def matvec(self, coef: Array) -> Array:
-        return np.asarray(np.dot(self.values, coef))
+        return np.asarray(self._product(self.values, coef))
 
     def rmatvec(self, residual: Array) -> Array:
-        return np.asarray(np.dot(self.values.T, residual))
+        return np.asarray(self._product(self.values.T, residual))
 
     def gram(self, weights: Array, scratch: Array) -> Array:
+        if weights.min() == weights.max():
+            return np.asarray(weights[0] * self._product(self.values.T, self.values))
         # Scaling by the root lets BLAS form one triangle only.
         root = np.sqrt(np.abs(weights))[:, None]
         scaled = np.multiply(self.values, root, out=self.like(scratch))
@@ -66,8 +73,8 @@ class Dense:
 
     def ready(self, centre: Array | None, scratch: Array) -> Dense:
         """These columns less their centre, in a form that BLAS takes without a copy."""
-        flags = self.values.flags
-        if centre is None and self.values.dtype == np.float64 and flags.forc and flags.aligned:
+        has_unit_step = self.values.dtype == np.float64 and 8 in self.values.strides
+        if centre is None and has_unit_step and self.values.flags.aligned:
             return self
         values = self.like(scratch)
         if centre is None:

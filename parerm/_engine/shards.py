@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from parerm._data.tasks import Runner, Task
 from parerm._engine.meter import Meter
-from parerm._engine.runners import InlineRunner
+from parerm._engine.runners import InlineRunner, ThreadRunner
 from parerm._memory import count_bytes
 from parerm._shard.rows import Shard
 
@@ -18,6 +18,7 @@ T = TypeVar("T")
 # The tree's shape depends on K alone, and so do the bits of a total.
 _FAN_IN = 8
 _MOST_BUCKETS = 32
+_LOCAL_PIECES = 2
 
 
 class Engine:
@@ -52,6 +53,14 @@ class Engine:
     def local(cls, shard: Shard) -> Engine:
         """An engine over rows at hand, whose work is no round of the fit."""
         return cls([shard], InlineRunner(), Meter())
+
+    @classmethod
+    def threaded(cls, rows: Shard) -> Engine:
+        """As ``local``, but spread over this process's threads."""
+        meter, size = Meter(), -(-len(rows) // _LOCAL_PIECES)
+        runner = ThreadRunner(meter)
+        pieces = [rows.take(slice(start, start + size)) for start in range(0, len(rows), size)]
+        return cls(runner.place(pieces), runner, meter)
 
     @property
     def n_shards(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -63,14 +63,19 @@ class CurvatureSums(Sums):
 
 
 def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -> CurvatureSums:
-    loss, basis, coef = model.loss, request.basis, model.shaped(theta)
+    loss, basis = model.loss, request.basis
+    forms_products = request.hessian or request.meat or len(basis.replaced) > 0
+    model = replace(
+        model, centre_rows=model.centre_rows or (forms_products and bool(model.centre.any()))
+    )
+    coef = model.sweep_coef(theta)
     scratch = shard.design.scratch()
     hessian = _Gram(basis, model.n_outputs, scratch) if request.hessian else None
     outer = _Gram(basis, model.n_outputs, scratch) if request.meat else None
     gradient, first = np.zeros((2, len(theta)))
     means, meat_weight, pearson, n_flat = np.zeros(4), 0.0, 0.0, 0
     with np.errstate(over="ignore", invalid="ignore"):
-        for block in shard.blocks(model.centre if model.centre.any() else None):
+        for block in shard.blocks(model.sweep_centre, to_copy=forms_products):
             design, shares = block.design, block.shares(model.total_weight)
             eta = block.predictor(coef)
             values, slopes = loss._value_and_gradient(block.target, eta)
@@ -105,7 +110,7 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
         curvature,
         pearson,
         n_flat,
-        gradient,
+        model.from_sweep(model.shaped(gradient)),
         None if hessian is None else hessian.matrix(),
         plain_diagonal,
         None if outer is None else Meat(outer.matrix(), first, meat_weight),

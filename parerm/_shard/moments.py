@@ -98,7 +98,7 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
         shift = typical if dwarfs else None
         first, second = np.zeros((2, design.n_terms))
         scratch = design.scratch()
-        for block in shard.blocks(shift):
+        for block in shard.blocks(shift, to_copy=True):
             block_shares = block.shares(weight)
             first += block.design.rmatvec(block_shares)
             second += block.design.gram_diagonal(block_shares, scratch)

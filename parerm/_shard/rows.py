@@ -61,9 +61,10 @@ class Shard:
         vectors: list[Any] = [None if same[0] is None else np.concatenate(same) for same in columns]
         return Shard(Design.stack([shard.design for shard in shards]), *vectors)
 
-    def blocks(self, centre: Array | None = None) -> Iterator[Shard]:
+    def blocks(self, centre: Array | None = None, *, to_copy: bool = False) -> Iterator[Shard]:
         """Cache-sized runs of rows, centred. Each is valid only until the next is taken."""
-        size, scratch = self.design.block_rows, self.design.scratch()
+        size = self.design.copied_block_rows if to_copy else self.design.block_rows
+        scratch = self.design.scratch()
         for start in range(0, len(self), size):
             block = self if len(self) <= size else self.take(slice(start, start + size))
             yield Shard(block.design.ready(centre, scratch), *block._vectors())

@@ -85,7 +85,7 @@ def represents(sample: Shard, moments: Moments) -> bool:
     second, fourth = np.zeros((2, sample.design.n_terms))
     scratch, weight = dense.design.scratch(), sample.weight
     with np.errstate(over="ignore", invalid="ignore"):
-        for block in dense.blocks(moments.terms.mean):
+        for block in dense.blocks(moments.terms.mean, to_copy=True):
             shares, squares = block.shares(weight), block.design.squared(scratch)
             second += squares.rmatvec(shares)
             fourth += squares.gram_diagonal(shares**2, scratch)

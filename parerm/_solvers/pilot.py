@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parerm._design import Basis
+from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
 from parerm._sandwich import Sandwich
 from parerm._shard.rows import Shard
@@ -21,6 +22,7 @@ from parerm._typing import Array
 _ROWS_PER_TERM = 200
 _FEWEST_ROWS_PER_TERM = 20
 _FEWEST_ROWS = 10_000
+_CHEAP_CELLS = 2e6
 # In the standard errors of all rows: near enough to rule out separation.
 _GOAL = Goal(tol=0.4, max_iter=50, exact=True)
 
@@ -41,7 +43,9 @@ def draw_sample(problem: Problem) -> Problem | None:
     """The problem on a reweighted sample, or None where a sample would save too little."""
     objective = problem.objective
     n_terms = len(objective.model.centre)
-    size = min(max(_ROWS_PER_TERM * n_terms, _FEWEST_ROWS), problem.n_rows / 5)
+    # With many rows to a term, a larger sample costs less than the sweeps that it saves.
+    affordable = min(problem.n_rows / 64, _CHEAP_CELLS / (objective.moments.row_cost + 1.0))
+    size = min(max(_ROWS_PER_TERM * n_terms, _FEWEST_ROWS, affordable), problem.n_rows / 5)
     if problem.is_small or size < max(_FEWEST_ROWS_PER_TERM * n_terms, 0.2 * _FEWEST_ROWS):
         return None
     # On one shard the chances are still those of all rows, so they must be raised.
@@ -54,7 +58,10 @@ def draw_sample(problem: Problem) -> Problem | None:
             return None
         if dense_norms or represents(sample, objective.moments):
             break
-    return Problem.local(objective, sample)
+    sampled = Problem.local(objective, sample)
+    # One shard's pilot runs in a task, beside those of the others.
+    has_threads = problem.engine.n_shards > 1 and not sampled.is_small
+    return replace(sampled, engine=Engine.threaded(sample)) if has_threads else sampled
 
 
 def fit_pilot(sample: Problem) -> Pilot:

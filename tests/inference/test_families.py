@@ -199,7 +199,7 @@ def test_multinomial_equals_scikit_learn_with_a_class_in_one_shard(n_rows, C):
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-7)
     assert ours.score(X, y) == theirs.score(X, y)
     assert_allclose(ours.coef_table().estimate["rare"][1:], ours.coef_[2] - ours.coef_[0])
-    with pytest.raises(ValueError, match='shard 0 of 4|no row of the class "rare"'):
+    with pytest.raises(ValueError, match='no row of the class "rare"'):
         ours.set_params(method="average", shuffle=False).fit(X, y)
 
 
