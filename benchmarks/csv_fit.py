@@ -1,10 +1,10 @@
 """Time a whole logistic fit of a CSV file, standard errors included, against pyarrow's parse.
 
-python -m benchmarks.csv_fit [--megabytes 2000] [--file PATH] [--repeats 3]
+python -m benchmarks.csv_fit [--megabytes 2000] [--file PATH] [--repeats 3] [--whole]
 
-Both sides use every core and read from the page cache. Where fresh memory is dear, most of
-read_csv's time goes to page faults, so pyarrow is also timed on blocks that are thrown away. The
-fit may take twice as long as the faster of the two.
+Both sides use every core and read from the page cache. pyarrow parses blocks and throws them away:
+where fresh memory is dear, one read_csv of the whole file would mostly time page faults. The fit
+may take twice as long.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import itertools
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -76,25 +77,25 @@ def fit(path: Path) -> int:
     return report.n_rows
 
 
-def compare(path: Path, repeats: int) -> float:
-    contenders = {
-        "pyarrow, blocks discarded": parse_and_discard,
-        "parerm, whole fit": fit,
-        "pyarrow, read_csv": parse_whole,
+def compare(path: Path, repeats: int, with_whole: bool) -> float:
+    names = {
+        parse_and_discard: "pyarrow, blocks discarded",
+        fit: "parerm, whole fit",
+        parse_whole: "pyarrow, read_csv",
     }
-    best, counts = {}, set()
-    for name, run in contenders.items():
-        seconds = []
-        for _ in range(repeats):
-            start = time.perf_counter()
-            counts.add(run(path))
-            seconds.append(time.perf_counter() - start)
-        best[run] = min(seconds)
-        print(f"{name:26} {min(seconds):.2f} s  (all: {', '.join(f'{s:.2f}' for s in seconds)})")
+    # In turns, so that a busy spell of the machine slows both sides.
+    runs = [parse_and_discard, fit] * repeats + [parse_whole] * repeats * with_whole
+    seconds, counts = defaultdict(list), set()
+    for run in runs:
+        start = time.perf_counter()
+        counts.add(run(path))
+        seconds[run].append(time.perf_counter() - start)
+    for run, times in seconds.items():
+        print(f"{names[run]:26} {min(times):.2f} s  (all: {', '.join(f'{t:.2f}' for t in times)})")
     (n_rows,) = counts
-    ratio = best.pop(fit) / min(best.values())
+    ratio = min(seconds.pop(fit)) / min(map(min, seconds.values()))
     print(f"{path.stat().st_size / 1e9:.2f} GB, {n_rows:,} rows, {pa.cpu_count()} cores")
-    print(f"The fit takes {ratio:.2f} times as long as the faster parse.")
+    print(f"The fit takes {ratio:.2f} times as long as the fastest parse.")
     return ratio
 
 
@@ -103,12 +104,13 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=2000)
     parser.add_argument("--file", type=Path, help="keep the data here, and use it if it exists")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--whole", action="store_true", help="also time one read_csv of it all")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = arguments.file or Path(folder, "rows.csv")
         if not path.exists():
             write(path, arguments.megabytes)
-        sys.exit(compare(path, arguments.repeats) > TARGET_RATIO)
+        sys.exit(compare(path, arguments.repeats, arguments.whole) > TARGET_RATIO)
 
 
 if __name__ == "__main__":
