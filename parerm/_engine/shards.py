@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -30,19 +31,19 @@ class Engine:
         self._shards, self._runner, self.meter = list(shards), runner, meter
         self.is_cached = is_cached
         self._views: tuple[Callable[[Shard], Shard], ...] = ()
+        self._constants: tuple[Any, ...] = ()
 
     def through(self, view: Callable[[Shard], Shard]) -> Engine:
         """The same shards, each seen through a cheap function."""
-        engine = Engine(self._shards, self._runner, self.meter, is_cached=self.is_cached)
+        engine = copy.copy(self)
         engine._views = (*self._views, view)
         return engine
 
-    def regrouped(self, regroup: Callable[[list[Any], Runner], list[Any]]) -> Engine:
-        """Other shards, made from references to these, and cached if these are."""
-        shards = regroup(self._shards, self._runner)
-        shards = self._runner.keep(shards) if self.is_cached else shards
-        engine = Engine(shards, self._runner, self.meter, is_cached=self.is_cached)
-        engine._views = self._views
+    def beside(self, constant: Any) -> Engine:
+        """The same shards, with a value that is sent once and passed after each shard."""
+        engine = copy.copy(self)
+        engine._constants = (*self._constants, *self._runner.place([constant]))
+        self.meter.bytes_sent += self.n_shards * count_bytes(constant)
         return engine
 
     def _task(self, function: Callable[..., Any], *arguments: Any) -> Task:
@@ -127,7 +128,10 @@ class Engine:
         else:
             tasks = [self._task(function, item, *arguments) for item in each]
             self.meter.bytes_sent += count_bytes(list(each))
-        return [self._runner.defer(*pair) for pair in zip(tasks, self._shards, strict=True)]
+        return [
+            self._runner.defer(*pair, *self._constants)
+            for pair in zip(tasks, self._shards, strict=True)
+        ]
 
 
 def partial_sums(terms: Sequence[Any], runner: Runner) -> list[Any]:
@@ -148,10 +152,11 @@ def sum_of(*terms: Any) -> Any:
     return reduce(operator.add, terms)
 
 
-def _viewing(shard: Shard, task: Task, views: Sequence[Callable[[Shard], Shard]]) -> Any:
+def _viewing(shard: Shard, *arguments: Any) -> Any:
+    *constants, task, views = arguments
     for view in views:
         shard = view(shard)
-    return task(shard)
+    return task(shard, *constants)
 
 
 def _combining(*arguments: Any) -> Any:

@@ -49,7 +49,7 @@ class Reply:
     at_consensus: GradientSums
 
 
-def solve_locally(shard: Shard, own: tuple[Array, Array], frame: Frame, theta: Array) -> Reply:
+def solve_locally(shard: Shard, frame: Frame, own: tuple[Array, Array], theta: Array) -> Reply:
     """Minimise the shard's objective plus the pull towards an anchor, from a warm start."""
     start, anchor = own
     at_consensus = gradient_sums(shard, frame.model, theta)
@@ -92,7 +92,7 @@ class Consensus:
         *,
         warm_duals: bool,
     ) -> None:
-        self._problem, self._frame, self._shrink = problem, frame, shrink
+        self._engine, self._shrink = problem.engine.beside(frame), shrink
         self._relaxation, self.theta = relaxation, frame.origin
         self._consensus = frame.metric.to_whitened(np.zeros(len(self.theta)))
         self._positions = np.zeros((problem.engine.n_shards, len(self._consensus)))
@@ -109,9 +109,7 @@ class Consensus:
     def solve_shards(self) -> GradientSums:
         """One round: the local solves, and with them the sums at the present consensus."""
         own = list(zip(self._positions, self._consensus - self._duals, strict=True))
-        self._replies = self._problem.engine.gather(
-            "local solves", solve_locally, self._frame, self.theta, each=own
-        )
+        self._replies = self._engine.gather("local solves", solve_locally, self.theta, each=own)
         sums = [reply.at_consensus for reply in self._replies]
         return sum(sums[1:], start=sums[0])
 

@@ -77,3 +77,12 @@ def test_collinearity_and_separation_are_diagnosed():
     assert_allclose(
         model.coef_table().std_error[:4], pooled(X[~dummy], y[~dummy]).errors, rtol=1e-3
     )
+
+
+def test_the_metric_is_sent_once_and_not_in_every_round():
+    X, y = make_rows(30_000, 30)
+    loose, tight = (GLM("binomial", method="admm", n_shards=4, tol=t).fit(X, y) for t in (1, 0.01))
+    per_iteration = (tight.report_.bytes_sent - loose.report_.bytes_sent) / (
+        tight.n_iter_ - loose.n_iter_
+    )
+    assert 0 < per_iteration < 4 * 8 * 31 * 10
