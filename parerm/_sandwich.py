@@ -110,16 +110,18 @@ class Sandwich:
     ----------
     data_shares : how much of each coordinate's curvature is the data's, and not the penalty's.
         Its variance shrinks with that share, and so must the ridge.
+    expected : the variance of a whitened coordinate if all rows were alike
     """
 
     bread: Bread
     meat: Array | float
     data_shares: Array | float = 1.0
+    expected: float = np.inf
 
     @classmethod
-    def of(cls, bread: Bread, meat: Array, data_shares: Array) -> Sandwich:
+    def of(cls, bread: Bread, meat: Array, data_shares: Array, expected: float) -> Sandwich:
         whitened = bread.root.T @ bread.basis.restrict(meat) @ bread.root
-        return cls(bread, whitened, np.maximum(data_shares, 1e-100))
+        return cls(bread, whitened, np.maximum(data_shares, 1e-100), expected)
 
     @property
     def has_meat(self) -> bool:
@@ -130,7 +132,9 @@ class Sandwich:
         """The mean variance of a whitened coordinate that the penalty leaves alone."""
         if not isinstance(self.meat, np.ndarray):
             return self.meat
-        return float(self.meat.trace() / np.sum(self.data_shares)) if len(self.meat) else 0.0
+        mean = float(self.meat.trace() / np.sum(self.data_shares)) if len(self.meat) else 0.0
+        # One direction without curvature has a huge variance, which must not set the ridge.
+        return min(mean, 100.0 * self.expected)
 
     def _shifted_root(self, shift: float) -> Array | None:
         assert isinstance(self.meat, np.ndarray)
@@ -165,5 +169,8 @@ class Sandwich:
         return self.distance(self.bread.from_coefficients(step))
 
     def is_firm(self) -> bool:
-        """Whether M is so far from singular that its ridge hardly shortens any distance."""
-        return self.has_meat and self._shifted_root(-10.0 * _MEAT_RIDGE) is not None
+        """Whether neither M nor H is near singular, so that no ridge or floor is at work."""
+        if not isinstance(self.meat, np.ndarray):
+            return False
+        has_curvature = self.meat.diagonal().max(initial=0.0) <= 1e7 * self.expected
+        return bool(has_curvature) and self._shifted_root(-10.0 * _MEAT_RIDGE) is not None

@@ -156,7 +156,11 @@ class Sparse:
         return Sparse(_view(sparse.csr_array, rows.shape, rows, data=data), self.terms)
 
     def ready(self, centre: Array | None, scratch: Array) -> Sparse:
-        return self
+        """Only columns that are all but full have a centre, so this stays as sparse as it is."""
+        if centre is None or not centre[self.terms].any():
+            return self
+        ones = sparse.csr_array(np.ones((self.values.shape[0], 1)))
+        return Sparse(self.values - ones @ sparse.csr_array(centre[self.terms][None]), self.terms)
 
 
 Part: TypeAlias = Dense | Codes | Sparse

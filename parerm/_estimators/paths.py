@@ -17,7 +17,7 @@ from parerm._engine.threads import single_blas_thread
 from parerm._estimators.fitting import Call, Prepared, fit_prepared, prepare
 from parerm._estimators.settings import Settings, number, whole_number
 from parerm._inference.fitted import Fitted, Selection
-from parerm._shard.folds import Folds
+from parerm._shard.folds import FewClusters, Folds
 from parerm._solvers.path import Path, alpha_grid, solve_path, with_alpha
 from parerm._solvers.problem import Goal
 from parerm._typing import Array
@@ -40,8 +40,10 @@ def with_folds(call: Call, cv: Any) -> tuple[Call, int]:
     if hasattr(cv, "split"):
         if open_input(call.X).is_lazy:
             raise TypeError("With lazy input, cv must be a number of folds, not a splitter.")
-        y, table = call.arguments["y"], cast(Any, call.X)
-        cv = cv.split(table, table[y] if isinstance(y, str) else y)
+        table = cast(Any, call.X)
+        given = (call.arguments["y"], call.arguments["clusters"])
+        y, groups = (table[column] if isinstance(column, str) else column for column in given)
+        cv = cv.split(table, y) if groups is None else cv.split(table, y, groups)
     splits = [(np.asarray(train), np.asarray(test)) for train, test in cv]
     held_out = np.concatenate([test for _, test in splits] or [[]])
     everything = np.arange(len(held_out))
@@ -78,7 +80,12 @@ def fit_cross_validated(
 ) -> tuple[Fitted, int]:
     with single_blas_thread(), metered(settings.progress) as meter:
         prepared = prepare(settings, call, meter)
-        grid, path = _solve(settings, prepared, alphas, Folds(n_folds, settings.seed))
+        folds = Folds(n_folds, settings.seed)
+        if prepared.source.has("clusters"):
+            folds = replace(
+                folds, clusters=prepared.problem.engine.total("folds", FewClusters.of).all
+            )
+        grid, path = _solve(settings, prepared, alphas, folds)
         selection = Selection(grid, path.held_out, path.fold_shares)
         alpha = float(grid[np.nanargmin(selection.mean_loss)])
         objective = with_alpha(prepared.problem.objective, alpha, settings.strength.l1_ratio)

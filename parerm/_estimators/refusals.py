@@ -16,6 +16,7 @@ from parerm._shard.moments import Moments
 from parerm._solvers.problem import MOST_DENSE_TERMS, Objective
 from parerm._text import listed
 from parerm.losses import Loss
+from parerm.losses._base import LogLinkLoss
 
 
 def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
@@ -40,6 +41,12 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
         raise ValueError('weight_type="frequency" needs sample_weight= (--weights).')
     if {"offset", "exposure"} <= given:
         raise ValueError("Give --offset or --exposure, not both.")
+    if (
+        "exposure" in given
+        and settings.loss._is_built_in
+        and not isinstance(settings.loss, LogLinkLoss)
+    ):
+        raise ValueError("--exposure needs a family with the log link, such as poisson.")
     check_loss(settings, settings.loss, bool(given & {"offset", "exposure"}))
 
 

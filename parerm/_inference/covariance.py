@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from parerm._shard.meats import Whitening, cluster_meat, cluster_scores, leverage_meat
-from parerm._solvers.problem import Problem, Solution
+from parerm._solvers.problem import Objective, Problem, Solution
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import warn
@@ -45,12 +45,14 @@ def estimate_covariance(
             f'cov_type="{cov_type}" needs more rows than terms, and there are {n:,.0f} rows for '
             f"{counted(solution.n_fitted(objective), 'term')}."
         )
+    _warn_of_few_curved_rows(problem, solution)
     meat = plain = sandwich.meat
     n_clusters = None
     if has_clusters:
         plain, n_clusters = _clustered(problem, _whitening(problem, solution))
     if cov_type == "cluster":
         assert n_clusters is not None
+        _warn_of_absorbed_clusters(objective, whitener, plain, meat)
         meat = plain * (n_clusters / (n_clusters - 1) * (n - 1) / freedom)
     elif cov_type == "HC1":
         meat = meat * (n / freedom)
@@ -61,6 +63,30 @@ def estimate_covariance(
         information = np.eye(len(meat)) - (whitener.T * objective.penalty.ridge) @ whitener
         meat = information * (dispersion / objective.model.total_weight)
     return Covariance(sandwich.bread.around(meat), float(plain.trace()), n_clusters)
+
+
+def _warn_of_few_curved_rows(problem: Problem, solution: Solution) -> None:
+    n_curved, objective = problem.n_rows - solution.n_flat, problem.objective
+    is_few = n_curved < min(10 * solution.n_fitted(objective), problem.n_rows / 2)
+    if is_few and not objective.model.loss._is_likelihood:
+        warn(
+            f"The loss has curvature on only {n_curved:,} of {problem.n_rows:,} rows, so the "
+            "standard errors cannot be trusted. Huber's delta is in the target's units: set it to "
+            "about 1.3 times the spread of the residuals."
+        )
+
+
+def _warn_of_absorbed_clusters(
+    objective: Objective, whitener: Array, clustered: Array, unclustered: Array
+) -> None:
+    directions = objective.model.uncentred(whitener)
+    with_, without = (np.sum(directions @ m * directions, axis=1) for m in (clustered, unclustered))
+    if n_absorbed := int((with_ < 1e-6 * without).sum()):
+        warn(
+            f"The clustered errors of {counted(n_absorbed, 'term')} are next to 0, and mean "
+            "nothing: the model fits those clusters' means exactly, as it does when a factor has "
+            "a level for each cluster."
+        )
 
 
 def _whitening(problem: Problem, solution: Solution) -> Whitening:

@@ -66,6 +66,12 @@ def separation(fitted: Fitted) -> str | None:
     terms = term_names(fitted.schema, estimates.separated)
     if not terms:
         return None
+    if not fitted.loss._is_likelihood:
+        return (
+            f"The loss has no curvature on the rows that determine {counted(len(terms), 'term')}: "
+            f"{listed(terms)}. Their values are not unique and have no standard errors; any other "
+            "terms are sound. Add a penalty, or merge or leave out rare levels."
+        )
     if estimates.is_complete:
         message = (
             f"Complete separation: the terms {listed(terms)} predict the target perfectly, so "

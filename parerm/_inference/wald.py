@@ -81,7 +81,7 @@ def _selection(fitted: Fitted, table: Listed, terms: Any) -> Array:
     if terms is None:
         rows = np.flatnonzero((names != INTERCEPT) & ~table.aliased).tolist()
     else:
-        is_one = isinstance(terms, str) or (isinstance(terms, tuple) and terms in table.labels)
+        is_one = np.isscalar(terms) or (isinstance(terms, tuple) and terms in table.labels)
         rows = [
             row for term in ([terms] if is_one else terms) for row in _rows(fitted, table, term)
         ]

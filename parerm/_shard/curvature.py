@@ -11,6 +11,7 @@ from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums, by_row, own_bends
 from parerm._typing import Array
+from parerm.losses import Loss
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,16 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
             pearson += np.nan if residuals is None else np.dot(shares, residuals)
             flat = np.zeros(slopes.shape, dtype=bool)
             if request.flat_below:
-                flat = np.maximum(np.abs(slopes), own) < request.flat_below
-                flat = by_row(loss._can_flatten(block.target), flat)
+                flat = _flat_rows(loss, block.target, eta, np.maximum(np.abs(slopes), own), request)
                 n_flat += int(np.count_nonzero(flat))
             replaced = _replaced_columns(design, basis, model.n_outputs)
             gradient += _project(design, replaced, basis, by_row(shares, slopes))
             if hessian is not None:
-                bends = _unit_bends(~flat) if request.plain_gram else bends
+                if request.plain_gram:
+                    bends = _unit_bends(~flat)
+                elif not loss._is_likelihood and bends.ndim == 1:
+                    # A trace of the Gram matrix keeps steps finite where no row has curvature.
+                    bends = np.maximum(bends, 1e-5 * request.flat_below)
                 hessian.add(design, replaced, by_row(shares, bends))
             if outer is not None:
                 meat_shares = block.meat_shares(model.total_weight)
@@ -115,6 +119,14 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
         plain_diagonal,
         None if outer is None else Meat(outer.matrix(), first, meat_weight),
     )
+
+
+def _flat_rows(loss: Loss, y: Array, eta: Array, derivatives: Array, request: Request) -> Array:
+    if loss._is_likelihood or eta.ndim > 1:
+        return by_row(loss._can_flatten(y), derivatives < request.flat_below)
+    # Such a loss may run straight without being level, and a fit may stop just where that begins.
+    sides = (loss.hessian(y, eta * (1.0 + nudge)) for nudge in (-1e-10, 1e-10))
+    return np.asarray(np.minimum(*sides) < request.flat_below)
 
 
 def _row_products(left: Array, right: Array) -> Array:

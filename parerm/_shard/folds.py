@@ -14,13 +14,17 @@ from parerm._shard.sums import Sums, by_row
 from parerm._typing import Array
 
 NO_FOLD = -1
+_FEW_CLUSTERS = 1000
 _CELLS_AT_ONCE = 131_072
 
 
 @dataclass(frozen=True)
 class Folds:
+    """``clusters`` lists them all, sorted, if they are so few that chance would deal them badly."""
+
     count: int
     seed: int
+    clusters: Array | None = None
 
     def of(self, shard: Shard, position: int) -> Array:
         """Each row's fold. A cluster stays in one, whichever shards its rows are in."""
@@ -29,10 +33,32 @@ class Folds:
         if shard.clusters is None:
             order = stream(self.seed, "folds", position).permutation(len(shard))
             return (order + position) % self.count
+        if self.clusters is not None:
+            order = stream(self.seed, "folds").permutation(len(self.clusters))
+            return order[np.searchsorted(self.clusters, shard.clusters)] % self.count
         salted = shard.clusters + np.uint64(zlib.crc32(str(self.seed).encode()))
         salted ^= salted >> np.uint64(29)
         mixed = salted * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
         return np.asarray(mixed.astype(np.intp) % self.count)
+
+
+@dataclass(frozen=True)
+class FewClusters:
+    """The distinct clusters, cut off just above the number that counts as few."""
+
+    keys: Array
+
+    @classmethod
+    def of(cls, shard: Shard) -> FewClusters:
+        assert shard.clusters is not None
+        return cls(np.unique(shard.clusters)[: _FEW_CLUSTERS + 1])
+
+    def __add__(self, other: FewClusters) -> FewClusters:
+        return FewClusters(np.union1d(self.keys, other.keys)[: _FEW_CLUSTERS + 1])
+
+    @property
+    def all(self) -> Array | None:
+        return self.keys if len(self.keys) <= _FEW_CLUSTERS else None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from parerm._design import Codes, Sparse
 from parerm._shard.rows import Shard
 from parerm._shard.targets import TargetSums, target_sums
 from parerm._typing import Array
@@ -40,7 +41,7 @@ class Moments:
     n_rows : the rows stored
     n_effective : the number of equally weighted rows that would give as precise a mean
     target : with an output for each class, that of the classes' dummies
-    typical : a value of each dense column that outliers do not move, 0 for other terms
+    typical : a value of each dense or full column that outliers do not move, 0 for other terms
     row_cost : the work of a row in a product, in dense cells
     is_dense, is_single : which terms are stored dense, and which in single precision
     """
@@ -132,14 +133,18 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
 
 def _probe(shard: Shard) -> tuple[Array, bool]:
     """The medians of a few rows, and whether any dwarfs its column's range."""
-    typical = np.zeros(shard.design.n_terms)
-    dense = shard.design.dense
-    if dense is None or not len(shard):
-        return typical, False
-    rows = np.sort(dense.values[:: max(len(shard) // _PROBE_ROWS, 1)].astype(np.float64), axis=0)
-    middle = rows[len(rows) // 2]
-    typical[dense.terms] = middle
-    return typical, bool((np.abs(middle) > 1e3 * (rows[-1] - rows[0])).any())
+    typical, ranges = np.zeros((2, shard.design.n_terms))
+    probe = shard.design.take(np.arange(0, len(shard), max(len(shard) // _PROBE_ROWS, 1)))
+    for part in probe.parts if len(shard) else ():
+        if isinstance(part, Codes):
+            continue
+        values, terms = part.values, part.terms
+        if isinstance(part, Sparse):
+            full = np.flatnonzero(np.bincount(values.indices) == probe.n_rows)
+            values, terms = values[:, full].toarray(), terms[full]
+        rows = np.sort(values.astype(np.float64), axis=0)
+        typical[terms], ranges[terms] = rows[len(rows) // 2], rows[-1] - rows[0]
+    return typical, bool((np.abs(typical) > 1e3 * ranges).any())
 
 
 def _spread(values: Array | None, shares: Array | None) -> Spread:

@@ -15,7 +15,8 @@ from parerm._solvers.pilot import draw_sample, fit_pilot
 from parerm._solvers.point import Point, sharpened, visit
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.proximal import ESTIMATE_MARGIN, curvature_at, fit_sample, uses_diagonals
-from parerm._solvers.rank import find_rank
+from parerm._solvers.quasi_newton import gram_bread
+from parerm._solvers.rank import Rank, find_rank
 from parerm._solvers.secant import Curvature
 from parerm._typing import Array
 
@@ -31,6 +32,7 @@ class _Guide:
     Attributes
     ----------
     is_sampled : whether they come from a pilot that proves the minimiser finite
+    rank : the Gram matrix, if it is to stand in for a Hessian that may vanish, as Huber's does
     """
 
     problem: Problem
@@ -38,9 +40,12 @@ class _Guide:
     source: Sandwich | Curvature
     is_sampled: bool = False
     point: Point | None = None
+    rank: Rank | None = None
 
     @property
     def metric(self) -> Bread | Curvature:
+        if self.rank is not None and self.point is not None:
+            return gram_bread(self.problem, self.rank, _mean_bend(self.point))
         return self.source.bread if isinstance(self.source, Sandwich) else self.source
 
     def distance(self, theta: Array, sums: GradientSums) -> float:
@@ -55,7 +60,13 @@ class _Guide:
         """The guide from all rows at ``theta``."""
         if not isinstance(self.source, Sandwich):
             return _Guide(self.problem, theta, curvature_at(self.problem, theta))
-        return _exact_guide(self.problem, theta, self.source.bread.basis)
+        return replace(_exact_guide(self.problem, theta, self.source.bread.basis), rank=self.rank)
+
+
+def _mean_bend(point: Point) -> float:
+    """The mean curvature, or that of a parabola with the loss's value and slope if it is more."""
+    sums = point.sums
+    return max(sums.curvature, sums.slope_square / (2.0 * sums.size) if sums.size else 0.0) or 1.0
 
 
 def admm(problem: Problem, goal: Goal, rho: float | None) -> Solution:
@@ -77,9 +88,11 @@ def admm(problem: Problem, goal: Goal, rho: float | None) -> Solution:
             if distance > tol or goal.exact or not guide.is_sampled:
                 guide = guide.moved_to(theta)
             solution = _solution(guide, theta, sums, goal, is_finite)
-            # Under separation the distance stays above 1 until the rows go flat.
-            if not is_finite and not solution.converged and solution.distance > 0.5 * checked:
-                solution, is_finite = _diagnosed(guide, solution, goal), True
+            if not (is_finite or solution.converged) and (
+                is_last or _looks_separated(solution, checked, goal)
+            ):
+                is_finite = True
+                solution = _diagnosed(guide, goal) or _solution(guide, theta, sums, goal, is_finite)
             if solution.converged or is_last:
                 history = np.array(residuals) if rho is None else _plain(residuals, rho)
                 return replace(solution, n_iter=n_iter, aliased=aliased, residuals=history)
@@ -109,11 +122,13 @@ def _first_guide(problem: Problem) -> tuple[_Guide, Array]:
     pilot = None if sample is None else fit_pilot(sample)
     if pilot is not None and pilot.sandwich is not None:
         return _Guide(problem, pilot.theta, pilot.sandwich, is_sampled=True), none
-    if not objective.has_unpenalised_slopes:
+    is_curved = objective.model.loss._is_likelihood
+    if is_curved and not objective.has_unpenalised_slopes:
         return _exact_guide(problem, objective.start, Basis.identity(objective.free)), none
     rank = find_rank(problem, objective.start)
     problem = problem.with_free(rank.basis.free)
-    return _exact_guide(problem, objective.start, rank.basis), rank.aliased
+    guide = _exact_guide(problem, objective.start, rank.basis)
+    return guide if is_curved else replace(guide, rank=rank), rank.aliased
 
 
 def _exact_guide(problem: Problem, theta: Array, basis: Basis) -> _Guide:
@@ -134,8 +149,14 @@ def _solution(
     return Solution.without_sandwich(theta, sums.value, 0, converged, distance, is_estimate)
 
 
-def _diagnosed(guide: _Guide, solution: Solution, goal: Goal) -> Solution:
-    """Newton's verdict on a stalled fit. Its point is kept only where ADMM's cannot converge."""
+def _looks_separated(solution: Solution, checked: float, goal: Goal) -> bool:
+    """Under separation, the distance stays above 1 until the rows go flat."""
+    has_flat_rows = solution.n_flat > 0 and checked < np.inf
+    return has_flat_rows or not goal.tol < solution.distance <= 0.5 * checked
+
+
+def _diagnosed(guide: _Guide, goal: Goal) -> Solution | None:
+    """Newton's fit if it finds separation, where ADMM's cannot converge."""
     assert guide.point is not None
     newton = descend(guide.problem, guide.point, replace(goal, max_iter=100, is_quiet=True))
-    return newton if newton.separated.any() else solution
+    return newton if newton.separated.any() else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -104,13 +105,13 @@ def _follow(
     guide: Problem, objectives: list[Objective], theta: Array
 ) -> list[tuple[Array, Curvature]]:
     """The path on the guide's rows, each alpha starting from the one before."""
-    starts, known = [], None
+    starts, found = [], None
     for position, objective in enumerate(objectives):
         if position % _ALPHAS_PER_CURVATURE == 0:
             curvature = curvature_at(guide, theta)
-        steps = search(objective, curvature, theta, sample_tol(guide), _STEPS_PER_CURVATURE, known)
+        steps = search(objective, curvature, theta, sample_tol(guide), _STEPS_PER_CURVATURE, found)
         [found] = drive([steps], lambda _, points: [guide.loss_and_gradient(points[0])])
-        theta, known = found.theta, found.evaluation
+        theta = found.theta
         starts.append((theta, curvature))
     return starts
 
@@ -150,7 +151,7 @@ def _solve_together(
     n_fits, tol = len(sweeper.left_out) // len(objectives), ESTIMATE_MARGIN * goal.tol
     thetas = [theta for theta, _ in starts for _ in range(n_fits)]
     curvatures = [curvature for _, curvature in starts]
-    known: list[Evaluation | None] = [None] * len(thetas)
+    known: Sequence[Found | None] = [None] * len(thetas)
     # A fit that is done gets a limit of no steps, and asks for no evaluation.
     is_open, n_iter = np.ones(len(thetas), dtype=bool), 0
     while is_open.any() and n_iter < goal.max_iter:
@@ -163,7 +164,7 @@ def _solve_together(
             for k, (theta, steps) in enumerate(zip(thetas, limit * is_open, strict=True))
         ]
         found: list[Found] = drive(searches, sweeper)
-        thetas, known = [f.theta for f in found], [f.evaluation for f in found]
+        thetas, known = [f.theta for f in found], found
         is_open &= [f.distance > tol and not f.at_rounding for f in found]
         n_iter += limit
     shape = (len(objectives), n_fits)

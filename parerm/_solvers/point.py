@@ -66,6 +66,7 @@ class Point:
             aliased=none,
             separated=none,
             pearson=self.sums.pearson,
+            n_flat=self.sums.n_flat,
         )
 
 
@@ -89,12 +90,12 @@ def examine(problem: Problem, theta: Array, basis: Basis, sums: CurvatureSums) -
     """The point, from its sums in the basis."""
     objective, penalty = problem.objective, problem.objective.penalty
     bread = Bread.of(_hessian(problem, basis, sums), basis)
+    dispersion = sums.slope_square / sums.curvature if sums.curvature > 0 else 1.0
+    expected = dispersion / problem.n_effective
+    sandwich = Sandwich(bread, expected)
     if sums.meat is not None:
         meat = centred_meat(sums.meat, sums.gradient)
-        sandwich = Sandwich.of(bread, meat, _data_shares(problem, sums)[basis.free])
-    else:
-        dispersion = sums.slope_square / sums.curvature if sums.curvature > 0 else 1.0
-        sandwich = Sandwich(bread, dispersion / problem.n_effective)
+        sandwich = Sandwich.of(bread, meat, _data_shares(problem, sums)[basis.free], expected)
     gradient = sums.gradient + basis.project(penalty.gradient(theta))
     whitened = bread.whiten(gradient)
     decrement = float(np.dot(whitened, whitened))

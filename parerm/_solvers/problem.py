@@ -50,7 +50,9 @@ class Objective:
     ) -> Objective:
         mean, spread = moments.terms.mean, np.sqrt(moments.terms.variance)
         centre = np.clip(moments.typical, mean - spread, mean + spread)
-        centre = np.where(moments.is_dense & fit_intercept, centre, 0.0)
+        # Only a sparse column that is all but full can have a mean so far above its spread.
+        is_full = (np.abs(mean) > 10.0 * spread) & (moments.typical != 0)
+        centre = np.where((moments.is_dense | is_full) & fit_intercept, centre, 0.0)
         # Centring after the product loses as many digits as this ratio has.
         centre_rows = bool((np.abs(centre) > 1e3 * spread).any())
         q = moments.target.mean.size
@@ -184,6 +186,7 @@ class Solution:
     Attributes
     ----------
     loss, pearson : the means of the loss and, if it was formed, of the squared Pearson residual
+    n_flat : the rows whose loss is flat there, if they were counted
     residuals : ADMM's primal and dual residuals, with a row for each iteration
     remainder : the Newton step that is left
     aliased : the coefficients dropped as combinations of earlier ones, as a mask
@@ -203,6 +206,7 @@ class Solution:
     separated: Array
     is_complete: bool = False
     pearson: float = np.nan
+    n_flat: int = 0
     residuals: Array | None = None
 
     @classmethod

@@ -69,15 +69,15 @@ def search_in_stages(
     def evaluate(_: list[int], points: list[Array]) -> list[Evaluation]:
         return [problem.loss_and_gradient(points[0])]
 
-    n_iter, known, reached = 0, None, problem.engine.meter.reached
+    n_iter, found, reached = 0, None, problem.engine.meter.reached
     # The curvature changes most at first, and each fresh start forgets what was learnt.
     stage = 4
     while True:
         curvature = curvature_at(guide, theta)
         limit = min(stage if guide is problem else 4 * stage, max_iter - n_iter)
-        steps = search(problem.objective, curvature, theta, tol, limit, known, reached)
+        steps = search(problem.objective, curvature, theta, tol, limit, found, reached)
         [found] = drive([steps], evaluate)
-        theta, known, n_iter = found.theta, found.evaluation, n_iter + found.n_iter
+        theta, n_iter = found.theta, n_iter + found.n_iter
         if not found.n_iter or (found.distance <= tol and not confirm):
             return replace(found, n_iter=n_iter)
         stage = 4 * stage if uses_diagonals(problem) else 6

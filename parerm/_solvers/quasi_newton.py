@@ -23,17 +23,22 @@ def run_lbfgs(
     return minimise(problem.value_and_gradient, start, sandwich.bread, distance, tol, max_iter)
 
 
+def gram_bread(problem: Problem, rank: Rank, bend: float) -> Bread:
+    """The bread that F would have if every row's loss had this curvature."""
+    assert rank.sums.hessian is not None
+    ridge = problem.objective.penalty.ridge
+    return Bread.of(rank.basis.add_diagonal(bend * rank.sums.hessian, ridge), rank.basis)
+
+
 def approach(problem: Problem, rank: Rank, tol: float, max_iter: int) -> tuple[Array, int]:
     """Run from the null model, with the Gram matrix standing in for the Hessian."""
     objective, sums = problem.objective, rank.sums
-    assert sums.hessian is not None
     if objective.model.loss._is_quadratic:
         sandwich = examine(problem, objective.start, rank.basis, sums).sandwich
     else:
         bend = objective.typical_curvature
-        hessian = rank.basis.add_diagonal(bend * sums.hessian, objective.penalty.ridge)
         dispersion = sums.slope_square / bend / problem.n_effective
-        sandwich = Sandwich(Bread.of(hessian, rank.basis), dispersion)
+        sandwich = Sandwich(gram_bread(problem, rank, bend), dispersion)
     # The null model's residuals overstate the standard errors, hence the margin.
     reached, n_iter = run_lbfgs(problem, objective.start, sandwich, 0.25 * tol, max_iter)
     return reached.theta, n_iter

@@ -21,7 +21,13 @@ _MOST_BACKTRACKS = 30
 
 @dataclass(frozen=True)
 class Found:
-    """Where a search stands. ``pull`` is the smallest subgradient of F."""
+    """Where a search stands.
+
+    Attributes
+    ----------
+    pull : the smallest subgradient of F
+    shortfall : what the curvature's own distance was multiplied by
+    """
 
     theta: Array
     evaluation: Evaluation
@@ -29,6 +35,7 @@ class Found:
     gradient: Array
     pull: Array
     distance: float
+    shortfall: float
     n_iter: int
     at_rounding: bool = False
 
@@ -42,20 +49,28 @@ def search(
     start: Array,
     tol: float,
     max_iter: int,
-    known: Evaluation | None = None,
+    before: Found | None = None,
     reached: Callable[[Array, float], None] = lambda theta, distance: None,
 ) -> Search:
-    """Yield points and receive their evaluations, until the distance is at most ``tol``."""
+    """Yield points and receive their evaluations, until the distance is at most ``tol``.
+
+    ``before`` is an earlier search that ended at ``start``.
+    """
     penalty, secant = objective.penalty, curvature.secant(objective.penalty)
+
+    shortfall = 1.0 if before is None else before.shortfall
 
     def arrive(theta: Array, evaluation: Evaluation, n_iter: int, at_rounding: bool) -> Found:
         gradient = evaluation[1] + penalty.gradient(theta)
         pull = np.where(objective.free, penalty.subgradient(theta, gradient), 0.0)
-        value, distance = evaluation[0] + penalty.value(theta), curvature.distance(theta, pull)
+        value = evaluation[0] + penalty.value(theta)
+        distance = shortfall * curvature.distance(theta, pull)
         reached(theta, distance)
-        return Found(theta, evaluation, value, gradient, pull, distance, n_iter, at_rounding)
+        return Found(
+            theta, evaluation, value, gradient, pull, distance, shortfall, n_iter, at_rounding
+        )
 
-    here = arrive(start, known or (yield start), 0, False)
+    here = arrive(start, before.evaluation if before else (yield start), 0, False)
     while here.distance > tol and here.n_iter < max_iter:
         path, length = secant.path(here.theta, here.gradient, here.pull), 1.0
         for _ in range(_MOST_BACKTRACKS):
@@ -76,9 +91,8 @@ def search(
             length *= min(max(vertex, 0.1), 0.5)
         else:
             break
-        there = arrive(theta, evaluation, here.n_iter + 1, False)
-        secant.learn(step, there.gradient - here.gradient)
-        here = there
+        shortfall = secant.learn(step, evaluation[1] - here.evaluation[1] + penalty.gradient(step))
+        here = arrive(theta, evaluation, here.n_iter + 1, False)
     return here
 
 

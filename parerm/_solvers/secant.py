@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,8 +28,11 @@ class Secant(Protocol):
     def path(self, theta: Array, gradient: Array, pull: Array) -> Callable[[float], Array]:
         """The trial point for each step length, from the smooth gradient and the subgradient."""
 
-    def learn(self, step: Array, change: Array) -> None:
-        """Take in how the smooth gradient changed over a step."""
+    def learn(self, step: Array, change: Array) -> float:
+        """Take in how the smooth gradient changed over a step.
+
+        Returns the factor by which the curvature's distances fall short along such steps.
+        """
 
 
 class Curvature(Protocol):
@@ -77,13 +81,14 @@ class _Bfgs:
         goal = minimise_quadratic(self._hessian, gradient, theta, self._lasso, self._free)
         return lambda length: goal if length == 1 else theta + length * (goal - theta)
 
-    def learn(self, step: Array, change: Array) -> None:
+    def learn(self, step: Array, change: Array) -> float:
         expected = self._hessian @ step
         believed, seen = np.dot(step, expected), np.dot(step, change)
         if seen > 1e-4 * believed > 0:
             self._hessian += np.outer(change, change / seen) - np.outer(
                 expected, expected / believed
             )
+        return 1.0
 
 
 @dataclass(frozen=True)
@@ -179,12 +184,15 @@ class _LimitedMemory:
             vector += (amount - np.dot(change, vector) / bend) * step
         return vector
 
-    def learn(self, step: Array, change: Array) -> None:
+    def learn(self, step: Array, change: Array) -> float:
         metric = self._metric
         centred = step.reshape(metric.tilt.shape).copy()
         centred[0] += np.einsum("jk,jk->k", metric.tilt, centred)
         scale = np.where(metric.scale > 0, metric.scale, np.inf)
         self._pairs.append((centred.ravel() / scale, metric.to_whitened(change)))
+        # Correlated columns make F flatter than its diagonal, and the minimiser further off.
+        recent = ((np.dot(s, s), np.dot(s, y)) for s, y in list(self._pairs)[-3:])
+        return math.sqrt(max([1.0, *(length / bend for length, bend in recent if bend > 0)]))
 
 
 def _floor(objective: Objective) -> Array:

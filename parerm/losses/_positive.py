@@ -64,30 +64,42 @@ class Tweedie(LogLinkLoss):
         check_parameter(self, "power", 1.0, 2.0)
 
     def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
-        rising, falling = 2.0 - self.power, 1.0 - self.power
-        value = _integral_of_exp(rising, eta) - y * _integral_of_exp(falling, eta)
-        return value, np.exp(rising * eta) - y * np.exp(falling * eta)
+        (rising, falling), (up, down) = self._rates, self._powers(y, eta)
+        value = _integral(rising, eta, up) - y * _integral(falling, np.where(y > 0, eta, 0), down)
+        return value, up - y * down
 
     def hessian(self, y: Array, eta: Array) -> Array:
-        rising, falling = 2.0 - self.power, 1.0 - self.power
-        return np.asarray(rising * np.exp(rising * eta) - falling * y * np.exp(falling * eta))
+        (rising, falling), (up, down) = self._rates, self._powers(y, eta)
+        return np.asarray(rising * up - falling * y * down)
+
+    @property
+    def _rates(self) -> tuple[float, float]:
+        return 2.0 - self.power, 1.0 - self.power
+
+    def _powers(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        # The second is multiplied by y, and must not overflow where that is 0.
+        rising, falling = self._rates
+        return np.exp(rising * eta), np.exp(falling * np.where(y > 0, eta, 0.0))
 
     def is_valid(self, y: Array) -> Array:
         return y > 0 if self.power == 2 else y >= 0
 
     def _lowest_value(self, y: Array) -> Array:
-        at_zero = -1.0 / (2.0 - self.power) if self.power < 2 else np.nan
+        at_zero = _integral(self._rates[0], np.array(-np.inf), np.array(0.0))
         return np.where(y > 0, self._both(y, np.log(np.where(y > 0, y, 1.0)))[0], at_zero)
 
     def _pearson(self, y: Array, eta: Array) -> Array | None:
-        scaled = np.exp((1.0 - self.power / 2) * eta) - y * np.exp(-self.power / 2 * eta)
-        return np.asarray(np.square(scaled))
+        up, down = self._powers(y, eta)
+        ratio = y * down / np.where(y > 0, up, 1.0)
+        return np.asarray(up * np.square(1.0 - ratio))
 
     def _log_likelihood(self, totals: FitTotals) -> float:
         # The density has no closed form, and R gives none either.
         return math.nan
 
 
-def _integral_of_exp(rate: float, eta: Array) -> Array:
-    """The integral of ``exp(rate * t)`` from 0 to ``eta``, which is smooth through a rate of 0."""
+def _integral(rate: float, eta: Array, power: Array) -> Array:
+    """An antiderivative of ``power = exp(rate * eta)`` with no large constant to cancel."""
+    if abs(rate) > 0.02:
+        return power / rate
     return np.asarray(special.expm1(rate * eta) / rate) if rate else eta

@@ -51,8 +51,6 @@ class Huber(FusedLoss):
 
     delta: float = 1.345
 
-    _can_separate = False
-
     def __post_init__(self) -> None:
         check_parameter(self, "delta", 0.0)
 

@@ -163,3 +163,9 @@ def test_the_generalisation_gap_and_tic_predict_the_held_out_loss(case):
         records.append((loss(coef, *test) - loss(coef, *train) - luck, report.generalization_gap))
     observed, predicted = pd.DataFrame(records).mean()
     assert predicted == pytest.approx(observed, rel=0.1)
+
+
+def test_clusters_that_the_model_absorbs_are_not_silent():
+    table = make_table()[["colour", "size"]]
+    with pytest.warns(UserWarning, match="errors of 3 terms are next to 0"):
+        GLM().fit(table, "size", clusters=table.colour)

@@ -6,6 +6,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from sklearn import linear_model
 
+from examples.squared_hinge import SquaredHinge
 from parerm import GLM, CollinearityWarning, LogisticRegression, SeparationWarning, losses
 from tests.support import coefficients, make_rows, make_table
 
@@ -172,7 +173,7 @@ def test_a_perfect_poisson_fit_has_deviance_0():
     assert (report.deviance, report.converged) == (0, True)
 
 
-@pytest.mark.parametrize("delta", [0.02, 1.345, 1e6])
+@pytest.mark.parametrize("delta", [0.05, 1.345, 1e6])
 def test_huber_zeroes_its_clipped_residuals(delta):
     X, y = make_rows(3000, 4, "gaussian")
     y[::20] += 500
@@ -234,3 +235,55 @@ def test_a_level_with_one_count_or_tiny_rates_is_no_separation():
     tiny = GLM("poisson").fit(table.drop(columns="count"), table["count"] * 1e-14)
     assert_allclose(tiny.coef_, plain.coef_, atol=1e-10)
     assert plain.predict(table[:1]) == pytest.approx(4)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": False}, {"method": "admm"}])
+@pytest.mark.parametrize("n_rows", [2000, 100_000])
+def test_a_huber_term_without_curvature_is_named_and_spoils_no_other(n_rows, options):
+    X, y = make_rows(n_rows, 10, "gaussian")
+    y[:2], pair = [-100.0, 100.0], np.arange(n_rows) < 2
+    with pytest.warns(SeparationWarning, match='no curvature.*1 term: "x10"'):
+        model = GLM("huber", n_shards=2, **options).fit(np.c_[X, pair], y)
+    assert model.coef_table().std_error.isna().tolist() == [False] * 11 + [True]
+    scores = sm.add_constant(X) * np.clip(y - model.predict(np.c_[X, pair]), -1.345, 1.345)[:, None]
+    total = scores.sum(axis=0)
+    assert total @ np.linalg.solve(scores.T @ scores, total) <= 0.01**2
+
+
+@pytest.mark.parametrize("n_shards", [1, 4])
+def test_admm_fits_a_huber_term_that_starts_without_curvature(n_shards):
+    X, y = make_rows(2000, 2, "gaussian")
+    X, y[0] = np.c_[X, np.arange(2000) == 0], 10.0
+    found = GLM("huber", method="admm", n_shards=n_shards).fit(X, y)
+    assert found.predict(X[:1]) == pytest.approx(10.0, abs=1e-3)
+    assert_allclose(coefficients(found), coefficients(GLM("huber").fit(X, y)), atol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::parerm.SeparationWarning")
+def test_a_huber_delta_in_the_wrong_units_is_not_silent():
+    X, y = make_rows(2000, 3, "gaussian")
+    with pytest.warns(UserWarning, match="curvature on only.*delta"):
+        GLM("huber").fit(X, 5e4 * y)
+
+
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_users_hinge_is_diagnosed_even_on_its_kink(seed, cache):
+    X, y = make_rows(2000, 10, seed=seed)
+    y[:5], dummy = 1.0, np.arange(2000) < 5
+    with pytest.warns(SeparationWarning, match='1 term: "x10"'):
+        GLM(SquaredHinge(), cache=cache).fit(np.c_[X, dummy], 2 * y - 1)
+
+
+@pytest.mark.parametrize("power", [1.01, 1.99])
+def test_tweedie_separation_near_the_ends_of_its_range(power):
+    X, y = make_rows(500, 2)
+    y, dummy = np.where(np.arange(500) < 5, 0.0, 1.0 + y), np.arange(500) < 5
+    with pytest.warns(SeparationWarning, match='"x2"'):
+        GLM(losses.Tweedie(power)).fit(np.c_[X, dummy], y)
+
+
+def test_the_deviance_at_power_2_is_free_of_the_targets_units():
+    X, y = make_rows(300, 2)
+    deviances = [GLM(losses.Tweedie(2)).fit(X, (1 + y) * s).report_.deviance for s in (1, 1e15)]
+    assert deviances[1] == pytest.approx(deviances[0], rel=1e-10)

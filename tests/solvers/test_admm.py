@@ -86,3 +86,16 @@ def test_the_metric_is_sent_once_and_not_in_every_round():
         tight.n_iter_ - loose.n_iter_
     )
     assert 0 < per_iteration < 4 * 8 * 31 * 10
+
+
+@pytest.mark.parametrize("n_rows", [1500, 20_000])
+def test_complete_separation_stops_it_promptly(n_rows):
+    X, _ = make_rows(n_rows, 10)
+    with pytest.warns(SeparationWarning, match="Complete"):
+        model = GLM("binomial", method="admm", n_shards=2).fit(X, X[:, 0] > X[:, 0].mean())
+    assert model.n_iter_ <= 30
+
+
+def test_a_perfect_fit_converges():
+    model = GLM("poisson", method="admm").fit(make_rows(300)[0], np.full(300, 2.0))
+    assert_allclose(coefficients(model), [np.log(2), 0, 0, 0, 0], atol=1e-12)

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import KFold, ShuffleSplit
+from sklearn.model_selection import GroupKFold, KFold, ShuffleSplit
 
 from parerm import GLM, GLMCV
 from tests.solvers.test_sparse import make_sparse
@@ -86,3 +86,14 @@ def test_a_path_that_does_not_converge_warns():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         GLMCV(**options).fit(*make_rows())
+
+
+@pytest.mark.parametrize("cv", [5, GroupKFold(5)])
+def test_five_clusters_fill_five_folds(cv):
+    X, y = make_rows(300, 2, "gaussian")
+    model = GLMCV(cv=cv, alphas=[1e9], cov_type=None, n_shards=3).fit(
+        X, y, clusters=np.arange(300) % 5
+    )
+    by_cluster = y.reshape(60, 5)
+    others = (y.sum() - by_cluster.sum(axis=0)) / 240
+    assert_allclose(model.cv_results_.mean_loss, np.mean((by_cluster - others) ** 2) / 2, rtol=1e-6)

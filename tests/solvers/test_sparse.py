@@ -100,3 +100,30 @@ def test_a_wide_fit_without_a_penalty_says_what_was_not_judged():
     with pytest.warns(UserWarning, match="not diagnosed"):
         model = GLM(categorical=["level"], tol=1e-4).fit(table, "y")
     assert_allclose(model.predict(table[:5000]), table.groupby("level").y.mean(), atol=1e-4)
+
+
+def test_a_wide_distance_allows_for_correlated_columns():
+    rng = np.random.default_rng(0)
+    first = sparse.random_array((20_000, 2500), density=8 / 2500, rng=rng, format="csr")
+    second = first.copy()
+    second.data += 0.03 * rng.normal(size=second.nnz)
+    X = sparse.hstack([first, second], format="csr")
+    y = X @ rng.normal(size=5000) + rng.normal(size=20_000)
+    exact = linear_model.Ridge(1e-4, solver="sparse_cg", tol=1e-13).fit(X, y)
+    # The noise has variance 1, so this is the distance in standard errors.
+    assert np.linalg.norm(Ridge(1e-4, max_iter=400).fit(X, y).predict(X) - exact.predict(X)) < 0.01
+
+
+@pytest.mark.parametrize("mean", [2000.0, 1e9])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"alpha": 0.01, "l1_ratio": 1.0}, {"alpha": 0.01, "l1_ratio": 1.0, "method": "admm"}],
+)
+def test_a_full_column_with_a_large_mean_gives_the_dense_answer(options, mean):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(500, 3)) * (rng.random((500, 3)) < [1.0, 0.2, 0.2])
+    y, model = X @ [0.5, -0.3, 0.2] + rng.normal(size=500), GLM(n_shards=4, tol=1e-4, **options)
+    expected = model.fit(X, y).coef_
+    assert_allclose(
+        model.fit(sparse.csr_array(X + np.array([mean, 0, 0])), y).coef_, expected, atol=1e-4
+    )
