@@ -44,7 +44,7 @@ def with_folds(call: Call, cv: Any) -> tuple[Call, int]:
         given = (call.arguments["y"], call.arguments["clusters"])
         y, groups = (table[column] if isinstance(column, str) else column for column in given)
         cv = cv.split(table, y) if groups is None else cv.split(table, y, groups)
-    splits = [(np.asarray(train), np.asarray(test)) for train, test in cv]
+    splits: list[Any] = [(np.asarray(train), np.asarray(test)) for train, test in cv]
     held_out = np.concatenate([test for _, test in splits] or [[]])
     everything = np.arange(len(held_out))
     parts = [held_out, *(np.concatenate(split) for split in splits)]

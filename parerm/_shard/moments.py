@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -138,7 +139,8 @@ def _probe(shard: Shard) -> tuple[Array, bool]:
     for part in probe.parts if len(shard) else ():
         if isinstance(part, Codes):
             continue
-        values, terms = part.values, part.terms
+        values: Any = part.values
+        terms = part.terms
         if isinstance(part, Sparse):
             full = np.flatnonzero(np.bincount(values.indices) == probe.n_rows)
             values, terms = values[:, full].toarray(), terms[full]
