@@ -7,9 +7,11 @@ from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWa
 
 if TYPE_CHECKING:
     from parerm import bounds, losses
+    from parerm._data.files import read
     from parerm._estimators.glm import GLM, GLMCV
     from parerm._estimators.logistic import LogisticRegression
     from parerm._estimators.regressors import LinearRegression, Ridge
+    from parerm._storage import load
     from parerm._studies.comparison import compare
     from parerm._studies.coverage import coverage
 
@@ -27,7 +29,9 @@ __all__ = [
     "bounds",
     "compare",
     "coverage",
+    "load",
     "losses",
+    "read",
 ]
 
 # Imported on first use, so that `parerm --help` loads neither Dask nor scikit-learn.
@@ -38,6 +42,8 @@ _HOMES = {
     "LinearRegression": "_estimators.regressors",
     "LogisticRegression": "_estimators.logistic",
     "Ridge": "_estimators.regressors",
+    "load": "_storage",
+    "read": "_data.files",
     "compare": "_studies.comparison",
     "coverage": "_studies.coverage",
 }

@@ -4,6 +4,7 @@ import click
 
 from parerm import __version__
 from parerm._cli.fit import fit
+from parerm._cli.saved import predict, score, summary
 from parerm._cli.studies import compare, coverage
 
 
@@ -14,5 +15,8 @@ def main() -> None:
 
 
 main.add_command(fit)
+main.add_command(predict)
+main.add_command(score)
+main.add_command(summary)
 main.add_command(compare)
 main.add_command(coverage)

@@ -64,6 +64,9 @@ _CACHE = {"auto": "auto", "always": True, "never": False}
 # Each of these is passed to GLM under its own name, unless it is left at None.
 model_options = group(
     click.option(
+        "--formula", metavar="F", help='In place of --target and --features: "y ~ a * b".'
+    ),
+    click.option(
         "--family",
         metavar="NAME",
         help="gaussian (the default), binomial, multinomial, poisson, negative_binomial, gamma, "
@@ -156,7 +159,7 @@ cv_options = group(
     ),
 )
 
-run_options = group(
+cluster_options = group(
     click.option(
         "--workers",
         type=click.IntRange(min=1),
@@ -164,6 +167,10 @@ run_options = group(
         help="Start N worker processes on this machine [threads].",
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+)
+
+run_options = group(
+    cluster_options,
     click.option(
         "--progress/--no-progress", default=None, help="Show a progress bar [on a terminal]."
     ),

@@ -40,6 +40,8 @@ class Coding:
 
 
 def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
+    if source.roles.formula is not None:
+        return source.roles.formula.decide_schema(source, census, coding)
     _check_rows(census)
     roles = source.roles
     reference = {str(column): level_name(level) for column, level in coding.reference.items()}
@@ -61,7 +63,7 @@ def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
         )
     schema = Schema(roles.features, factors, source.table.has_names, classes)
     if source.table.is_table:
-        _refuse_repeated_terms(schema.terms[not coding.fit_intercept :])
+        refuse_repeated_terms(schema.terms[not coding.fit_intercept :])
     return schema
 
 
@@ -151,7 +153,7 @@ def _baseline(
     return chosen if drop else None
 
 
-def _refuse_repeated_terms(terms: Sequence[str]) -> None:
+def refuse_repeated_terms(terms: Sequence[str]) -> None:
     repeated = [term for term, count in Counter(terms).items() if count > 1]
     if repeated:
         hint = " or pass fit_intercept=False" if INTERCEPT in repeated else ""

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from sklearn.exceptions import DataConversionWarning
 
+from parerm._data import arrow
 from parerm._data.inputs import Input, Stream, array_stream, as_array, frame_stream, is_dask
 from parerm._text import quoted, unknown_column
 from parerm._warnings import warn
 from parerm.losses import Loss
+
+if TYPE_CHECKING:
+    from parerm._data.formula.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Roles:
     check_features : whether to look for values that are not finite. A fit need not, since
         they show in the first sums.
     loss : says which targets are valid
+    formula : makes the batch's columns from the features, if there is one
     """
 
     features: tuple[str, ...]
@@ -37,9 +42,12 @@ class Roles:
     drop_missing: bool = False
     check_features: bool = True
     loss: Loss | None = None
+    formula: Plan | None = None
 
     def describe(self, role: str) -> str:
         """What a message calls an argument."""
+        if role == "y" and self.formula is not None and self.formula.response is not None:
+            return f"the target {quoted(self.formula.response.name)}"
         return f"column {quoted(self.named[role])}" if role in self.named else role
 
 
@@ -58,7 +66,9 @@ class Source:
     @property
     def column_names(self) -> list[str]:
         """The columns of X that are read."""
-        return list(dict.fromkeys([*self.roles.features, *self.roles.named.values()]))
+        roles = self.roles
+        used = roles.features if roles.formula is None else roles.formula.columns
+        return list(dict.fromkeys([*used, *roles.named.values()]))
 
     def has(self, role: str) -> bool:
         return role in self.roles.named or role in self.vectors
@@ -146,6 +156,10 @@ def _is_lazy(vector: Any) -> bool:
 
 
 def _as_vector(given: Any, role: str) -> Any:
+    if arrow.is_arrow_column(given):
+        return arrow.as_series(given)
+    if arrow.is_arrow_table(given):
+        given = arrow.as_frame(given)
     if isinstance(given, pd.Categorical | pd.api.extensions.ExtensionArray):
         return pd.Series(given)
     is_frame = isinstance(given, pd.DataFrame) or is_dask(given, "dataframe", "DataFrame")

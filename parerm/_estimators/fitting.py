@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from sklearn.exceptions import ConvergenceWarning
 
 from parerm._data.coding import Coding
+from parerm._data.formula.binding import bind, target_argument
 from parerm._data.inputs import open_input
 from parerm._data.schema import Schema
 from parerm._data.source import Roles, Source, choose_features, split_arguments
@@ -95,17 +96,22 @@ def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
 
 
 def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
-    if call.arguments["y"] is None:
-        raise ValueError(
-            "This estimator requires y to be passed, but the target y is None. Pass its values, "
-            "or the name of its column."
-        )
     refusals.check_call(settings, call.arguments)
     table = open_input(call.X)
-    named, vectors = split_arguments(table, call.arguments)
-    features, factors, asked = choose_features(table, named, settings.categorical, call.features)
+    y = target_argument(settings.formula, call.arguments["y"], table.own_target)
+    named, vectors = split_arguments(table, {**call.arguments, "y": y})
+    plan = None
+    if settings.formula is None:
+        chosen = call.features
+        features, factors, asked = choose_features(table, named, settings.categorical, chosen)
+    else:
+        plan, asked = bind(settings.formula, table, named, settings.categorical)
+        plan = replace(plan, weights_repeat_rows=settings.is_frequency)
+        features, factors = plan.features, frozenset()
     is_labels = settings.loss._takes_labels
-    roles = Roles(features, factors, named, is_labels, settings.drop_missing, False, settings.loss)
+    roles = Roles(
+        features, factors, named, is_labels, settings.drop_missing, False, settings.loss, plan
+    )
     coding = Coding(
         asked,
         settings.reference,
@@ -156,7 +162,10 @@ def _first_round(
     """The moments, and where reads are dear, a start for ``refine`` from the same read."""
     loss = settings.loss_for(schema.classes)
     n_outputs = len(schema.classes or ()) if loss._has_output_per_class else 1
-    refusals.check_loss(settings, loss, source.has("offset") or source.has("exposure"))
+    in_formula = source.roles.formula is not None and bool(source.roles.formula.inputs("offset"))
+    refusals.check_loss(
+        settings, loss, source.has("offset") or source.has("exposure") or in_formula
+    )
     refusals.check_size(settings, schema, n_outputs, source.has("clusters"))
     weighting = choose_weighting(settings, engine, schema)
     engine = engine if weighting is None else engine.through(weighting)
@@ -241,4 +250,5 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         has_offset=source.has("offset") or source.has("exposure"),
         l1_ratio=settings.strength.l1_ratio,
         is_frequency=settings.is_frequency,
+        numbering=source.table.numbering,
     )

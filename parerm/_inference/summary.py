@@ -82,7 +82,7 @@ def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
     table = coefficient_table(fitted, level, exponentiate)
     if fitted.cov_type is None:
         table = table[["estimate"]]
-    target = f" of {quoted(fitted.named['y'])}" if "y" in fitted.named else ""
+    target = "" if fitted.target is None else f" of {quoted(fitted.target)}"
     name = repr(fitted.loss).removesuffix("()") if fitted.loss._is_built_in else None
     title = f"{name or type(fitted.loss).__name__} model{target}"
     return Summary(title, _facts(fitted, level), table, _notes(fitted, exponentiate))
@@ -95,6 +95,8 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
         counts = ", ".join(f"{name}: {n:,}" for name, n in report.missing_by_column.items())
         rows += f" used, {report.n_dropped:,} dropped for missing values ({counts})"
     facts = [("Rows", rows)]
+    if fitted.formula is not None:
+        facts.insert(0, ("Formula", " ".join(fitted.formula.text.split())))
     if fitted.n_outputs > 1 and schema.classes is not None:
         facts.append(("Classes", f"each against {quoted(level_name(schema.classes[0]))}"))
     elif schema.classes is not None:

@@ -1,0 +1,69 @@
+"""Read new files as the model's own were read.
+
+A file's kinds come from its cells. So the codes 01 and 02, which were text beside A3 when the
+model was fitted, would be the numbers 1 and 2 in a file that has no A3.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from parerm._data.columns import is_numeral, level_name
+from parerm._data.files import FileTable
+from parerm._data.files.libsvm import width_needed
+from parerm._data.files.table import SparseTable
+from parerm._data.sparse_columns import Numbering
+from parerm._inference.fitted import Fitted
+from parerm._text import counted
+
+
+def read_as_fitted(
+    table: FileTable, fitted: Fitted, target: object, allow_unseen: bool
+) -> FileTable:
+    if isinstance(table, SparseTable):
+        return _numbered_alike(table, fitted, allow_unseen)
+    schema, plan = fitted.schema, fitted.formula
+    if plan is None:
+        text = [name for name, factor in schema.factors.items() if _are_text(factor.levels)]
+    else:
+        alone = {v.name: name for name, v in plan.inputs("factor").items() if not v.expression}
+        compared = {
+            column
+            for value in [*plan.inputs("number", "boolean", "factor").values(), plan.response]
+            if value is not None and value.expression is not None
+            for column in value.columns
+        }
+        text = [name for name in compared if plan.kinds[name] == "text"]
+        text += [column for column, name in alone.items() if _are_text(schema.factors[name].levels)]
+    if isinstance(target, str) and any(isinstance(label, str) for label in schema.classes or ()):
+        text.append(target)
+    changed = [name for name in text if table.kinds.get(name) in ("number", "boolean")]
+    return table.with_text(changed) if changed else table
+
+
+def _numbered_alike(table: SparseTable, fitted: Fitted, allow_unseen: bool) -> FileTable:
+    """A file that happens not to use the first or the last index must not shift its columns."""
+    if fitted.numbering is None and fitted.schema.has_names:
+        return table
+    numbering = fitted.numbering or Numbering(len(fitted.schema.features), table.zero_based)
+    zero_based = table.zero_based if table._is_base_given else numbering.zero_based
+    needed = width_needed(table._rows, zero_based, None)
+    if needed > numbering.n_features and not allow_unseen:
+        raise ValueError(
+            f"The files use the index {needed - zero_based:,}, but the model was fitted on "
+            f'{counted(numbering.n_features, "feature")}. Pass handle_unknown="baseline" '
+            "(--handle-unknown baseline) to give the others no effect."
+        )
+    return table.with_width(max(needed, numbering.n_features), zero_based)
+
+
+def _are_text(levels: Iterable[str]) -> bool:
+    """Whether some level is not the name that a number or a truth value would have."""
+    return not all(
+        level in ("False", "True")
+        or (
+            is_numeral(level)
+            and level == level_name(int(level) if level.isdecimal() else float(level))
+        )
+        for level in levels
+    )
