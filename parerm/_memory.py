@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import fields, is_dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+
+_NUMBERS = (int, float, np.generic)
 
 
 def count_bytes(item: Any) -> int:
     """The bytes in the arrays, numbers and text of an object, at any depth."""
     if isinstance(item, np.ndarray):
         return item.nbytes
-    if isinstance(item, int | float | np.generic):
+    if isinstance(item, _NUMBERS):
         return 8
     if isinstance(item, str):
         return len(item)
@@ -21,8 +24,13 @@ def count_bytes(item: Any) -> int:
         return sum(map(count_bytes, item))
     if isinstance(item, dict):
         return count_bytes(list(item.values()))
-    if is_dataclass(item):
-        return sum(count_bytes(getattr(item, field.name)) for field in fields(item))
+    if names := _field_names(item.__class__):
+        return sum([count_bytes(getattr(item, name)) for name in names])
     if isinstance(item, sparse.csr_array):
         return count_bytes((item.data, item.indices, item.indptr))
     return 0
+
+
+@lru_cache(maxsize=256)
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind)) if is_dataclass(kind) else ()

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from parerm._studies.plan import Plan
     from parerm._studies.result import Result
 
+_REPLICATES_FOR_PROCESSES = 100
+
 
 def _counts(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[int] | None:
     try:
@@ -90,7 +92,8 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
     """Check by simulation that the intervals cover.
 
     Replicates are drawn with replacement from the files' rows, whose pooled fit is the truth, or
-    else from a built-in population. They run faster with --workers than on threads.
+    else from a built-in population. They run faster with --workers than on threads, so 100 or more
+    from a built-in population get a worker for each core.
 
     \b
     Example:
@@ -101,13 +104,21 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
 
     sizes = (flags["rows"], flags["n_features"], flags["replicates"])
     experiment = Experiment(flags["population"], *sizes, flags["level"])
-    with session(flags["workers"], flags["scheduler"]):
+    with session(flags["workers"] or _usual_workers(files, flags), flags["scheduler"]):
         experiment.check(has_table=bool(files))
         if not files:
             flags = _for_built_in(flags)
         estimator, plan = _plan(flags, flags["methods"] or USUAL_METHODS, USUAL_SHARDS)
         call = build_call(estimator, files, flags) if files else None
         _deliver(run_coverage(plan, call, experiment), flags)
+
+
+def _usual_workers(files: Sequence[str], flags: Mapping[str, Any]) -> int | None:
+    """Small fits hold Python's lock, so processes beat threads. Each would copy a table, though."""
+    from dask.system import CPU_COUNT
+
+    is_worth_it = not files and flags["replicates"] >= _REPLICATES_FOR_PROCESSES and CPU_COUNT > 1
+    return CPU_COUNT if is_worth_it and not flags["scheduler"] else None
 
 
 def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:

@@ -69,6 +69,8 @@ class Basis:
 
     def fill(self, gram: Array, cross: Array, corner: Array) -> None:
         """Write the products of the replaced columns with the plain ones and with each other."""
+        if not len(self.replaced):
+            return
         gram[:, self.replaced] = cross
         gram[self.replaced] = cross.T
         gram[np.ix_(self.replaced, self.replaced)] = corner

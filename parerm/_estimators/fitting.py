@@ -191,7 +191,8 @@ def _cov_type(settings: Settings, prepared: Prepared) -> str | None:
 
 
 def solve(settings: Settings, prepared: Prepared) -> Solution:
-    goal = Goal(settings.tol, settings.max_iter, exact=_cov_type(settings, prepared) is not None)
+    is_exact = _cov_type(settings, prepared) is not None
+    goal = Goal(settings.tol, settings.max_iter, is_exact, may_polish=settings.may_polish)
     if settings.method == "admm":
         return admm(prepared.problem, goal, settings.admm_rho)
     if settings.method == "refine" and prepared.survey.samples:

@@ -55,6 +55,7 @@ class Settings:
     class_weight: Any = None
     many_classes: Loss | None = None  # the loss to use if the target has over two
     varies_alpha: bool = False  # then the strength's value only says that there is a penalty
+    may_polish: bool = True  # whether refine may go on past tol on a small problem
 
     @property
     def has_lasso(self) -> bool:

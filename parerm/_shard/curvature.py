@@ -77,7 +77,7 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
             bends = loss.hessian(block.target, eta)
             own = own_bends(bends)
             for k, term in enumerate((values, np.abs(values), np.square(slopes), own)):
-                means[k] += np.dot(shares, term).mean()
+                means[k] += np.dot(shares, term if term.ndim == 1 else term.mean(axis=1))
             residuals = loss._pearson(block.target, eta) if request.meat else None
             pearson += np.nan if residuals is None else np.dot(shares, residuals)
             flat = np.zeros(slopes.shape, dtype=bool)

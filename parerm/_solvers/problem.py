@@ -167,6 +167,7 @@ class Goal:
     ----------
     exact : whether the sandwich at the final point must come from all rows
     polish : whether to go on past ``tol`` while the distance keeps falling
+    may_polish : whether ``refine`` may choose to, where a sweep costs next to nothing
     is_quiet : whether this is a side calculation, whose points are not the fit's progress
     """
 
@@ -174,6 +175,7 @@ class Goal:
     max_iter: int
     exact: bool
     polish: bool = False
+    may_polish: bool = True
     is_quiet: bool = False
 
 

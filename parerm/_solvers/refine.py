@@ -23,7 +23,7 @@ _MOST_LBFGS_STEPS = 25
 def refine(problem: Problem, goal: Goal) -> Solution:
     objective = problem.objective
     is_free = problem.is_small and problem.engine.is_cached
-    goal = replace(goal, polish=is_free, exact=goal.exact or is_free)
+    goal = replace(goal, polish=is_free and goal.may_polish, exact=goal.exact or is_free)
     if objective.penalty.lasso is not None or objective.is_wide:
         return proximal(problem, goal)
     is_thin = 20 * objective.moments.row_cost < len(objective.free)

@@ -25,7 +25,7 @@ from parerm._warnings import silence
 # A direction with less variance than this, on the scale of correlations, has none.
 _LEAST_VARIANCE = 1e-13
 # Any fit this near is the pooled fit, for all that a study can tell.
-_POOLED_TOL = 1e-4
+_POOLED_TOL = 0.01
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,8 @@ def run_replicate(
         return _judge(fitted, population.truth, level, contrast)
 
     runs = tuple(outcome(settings) for settings in plan.runs)
-    pooled = next((r for r in runs if isinstance(r, Outcome) and r.distance <= _POOLED_TOL), None)
+    near = [run for run in runs if isinstance(run, Outcome) and run.distance <= _POOLED_TOL]
+    pooled = min(near, key=lambda run: run.distance, default=None)
     return Replicate(pooled or outcome(replace(plan.pooled, n_shards=1, tol=_POOLED_TOL)), runs)
 
 
@@ -107,7 +108,8 @@ def _fit(settings: Settings, rows: Shard, population: Population) -> Fitted:
     shards = split_in_memory(rows, Layout(settings.n_shards, shuffle, settings.seed, is_average))
     if len(shards) != settings.n_shards:
         raise ValueError(f"Only {len(rows):,} rows were drawn, fewer than the shards.")
-    settings = at_alpha(settings, population.alpha)
+    # Steps past tol are free in one small fit, but not in thousands.
+    settings = replace(at_alpha(settings, population.alpha), may_polish=False)
     dataset = replace(population.dataset, engine=Engine(shards, InlineRunner(), Meter()))
     prepared = pose(settings, population.source, dataset, shuffle)
     return conclude(settings, prepared, solve(settings, prepared))

@@ -5,6 +5,7 @@ import sys
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from distributed import LocalCluster
 from numpy.testing import assert_allclose
 
 import parerm
@@ -76,6 +77,15 @@ def test_a_population_brings_its_model(flags, population, alpha):
     document = json.loads(run(f"coverage {TINY} {flags} --format json").stdout)
     assert (document["population"], document["alpha"]) == (f"the {population} population", alpha)
     assert {"coverage_mean", "coverage_worst", "mse_ratio"} <= document["results"][0].keys()
+
+
+def test_a_long_study_starts_its_own_workers(monkeypatch):
+    started, enter = [], LocalCluster.__enter__
+    monkeypatch.setattr(LocalCluster, "__enter__", lambda own: started.append(own) or enter(own))
+    monkeypatch.setattr("dask.system.CPU_COUNT", 2)
+    flags = "--rows 100 --n-features 1 --shards 1 --method refine --family gaussian"
+    assert "in 100 replicates" in run(f"coverage {flags} --replicates 100").stdout
+    assert len(started) == 1
 
 
 def test_coverage_of_a_file_on_a_cluster_as_csv(path, cluster):

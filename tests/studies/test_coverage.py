@@ -63,7 +63,7 @@ def test_a_replicate_is_a_plain_fit_of_the_rows_drawn():
             seed, rows = int(rng.integers(2**31)), np.sort(rng.integers(600, size=900))
             model = GLM("binomial", method=method, n_shards=2, tol=1e-6, random_state=seed)
             intervals = model.fit(table.iloc[rows], "y", **roles).coef_table(0.6)
-            assert_allclose(study.estimates.loc[method, 2, replicate], coefficients(model), 1e-9)
+            assert_allclose(study.estimates.loc[method, 2, replicate], coefficients(model), 0, 1e-7)
             covered.append((intervals.ci_lower < truth) & (truth < intervals.ci_upper))
         assert_allclose(study.terms.loc[method, 2].coverage, np.mean(covered, axis=0))
         run = study.table.set_index("method").loc[method]
