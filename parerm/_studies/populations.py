@@ -154,10 +154,10 @@ def _refuse_mismatch(settings: Settings, name: str, rows: BuiltIn, target: Array
             f"A {type(loss).__name__} loss cannot take the target of the {name} population. Use "
             f'the "{rows.family}" family, or pass a table.'
         )
-    if settings.categorical or settings.reference or settings.class_weight is not None:
+    if settings.formula or settings.categorical or settings.reference or settings.class_weight:
         raise ValueError(
-            "A built-in population has unweighted rows and number columns only, so categorical, "
-            "reference and class_weight do not apply. Leave them out, or pass a table."
+            "A built-in population has unweighted rows and number columns only, so formula, "
+            "categorical, reference and class_weight do not apply. Leave them out, or pass a table."
         )
 
 

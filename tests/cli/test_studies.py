@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose
 import parerm
 from parerm import GLM
 from parerm._cli import main
-from parerm._data.files import read
 from tests.support import make_table
 
 MODEL = "--target y --family binomial"
@@ -33,7 +32,7 @@ def run(line, status=0):
 def test_compare_as_json_is_the_function(path):
     document = json.loads(run(f"compare {path} {MODEL} --shards 2,3 --format json").stdout)
     found = pd.DataFrame(document["results"])
-    expected = parerm.compare(GLM("binomial"), read(path), "y", n_shards=[2, 3])
+    expected = parerm.compare(GLM("binomial"), parerm.read(path), "y", n_shards=[2, 3])
     same = ["method", "n_shards", "rounds", "bytes_sent", "distance", "held_out_loss"]
     assert found[same].to_numpy().tolist() == expected.table[same].to_numpy().tolist()
     assert (found.seconds > 0).all()
@@ -79,6 +78,19 @@ def test_a_population_brings_its_model(flags, population, alpha):
     assert {"coverage_mean", "coverage_worst", "mse_ratio"} <= document["results"][0].keys()
 
 
+def test_both_studies_take_a_formula_and_a_filter(path, cluster):
+    formula, rows = "y~colour*center(size)+offset(count/10)", make_table(800).query("size > 2")
+    model = GLM("binomial", formula=formula, n_shards=2).fit(rows)
+    flags = f"{path} --formula {formula} --family binomial --where size>2 --shards 2 --format json"
+    flags += f" --scheduler {cluster.scheduler_address}"
+    compared = json.loads(run(f"compare {flags} --methods refine,admm").stdout)
+    assert (compared["n_rows"], compared["n_terms"]) == (len(rows), 6)
+    assert all(result["distance"] <= 0.01 for result in compared["results"])
+    terms = pd.DataFrame(json.loads(run(f"coverage {flags} --replicates 4").stdout)["terms"])
+    assert_allclose(terms.truth[:6], model.coef_table().estimate, rtol=1e-6)
+    assert terms.coverage.mean() > 0.8
+
+
 def test_a_long_study_starts_its_own_workers(monkeypatch):
     started, enter = [], LocalCluster.__enter__
     monkeypatch.setattr(LocalCluster, "__enter__", lambda own: started.append(own) or enter(own))
@@ -107,6 +119,9 @@ def test_coverage_of_a_file_on_a_cluster_as_csv(path, cluster):
         ("compare {path} --target y --methods sgd", "method must be one of"),
         ("compare {path} --target y --holdout 2", "share below 1"),
         ("coverage --target y", "--target goes with a file"),
+        ("coverage --formula y~x0", "formula"),
+        ("coverage --where x0>1", "--where goes with a file"),
+        ("compare {path} --target y --alpha cv", "one fixed penalty"),
         ("coverage --exclude a", "--exclude goes with a file"),
         ("coverage {path} --target y --population ridge", "not both"),
         ("coverage --population nope", "population must be one of"),

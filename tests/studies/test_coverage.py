@@ -204,6 +204,7 @@ X = np.arange(20.0)[:, None]
         (GLM(), {"X": X, "y": X[:, 0], "population": "ridge"}, ValueError, "not both"),
         (GLM(), {"X": X, "y": 0.1 * X[:, 0]}, ValueError, "fits the table perfectly"),
         (GLM("binomial"), {"X": X, "y": X[:, 0] > 9}, ValueError, "no finite minimiser"),
+        (GLM(formula="~ x0"), {}, ValueError, "formula"),
         (parerm.GLMCV(), {}, ValueError, "one fixed penalty"),
         (GLM(cov_type="cluster"), {}, ValueError, "needs clusters"),
         (GLM(weight_type="frequency"), {}, ValueError, "needs sample_weight"),
