@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from parerm._cli import options
+from parerm._cli.reading import read_options
 from parerm._cli.session import note, session, wants_progress
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
         options.run_options,
         options.format_option,
         click.option("--plot", metavar="FILE", help="Draw the figure, as .png, .svg or .pdf."),
+        read_options,
     )
 
 
@@ -79,9 +81,8 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
     "--population",
     metavar="NAME",
     help="In place of files: logistic, ridge, heteroscedastic, overdispersed or clustered [the "
-    "family's, or logistic].",
+    "family's, or logistic]. --n-features sets its columns [19].",
 )
-@click.option("--n-features", type=int, metavar="D", help="That population's columns [19].")
 @click.option(
     "--rows", "--n-rows", type=int, metavar="M", help="A replicate's rows [the files', or 20,000]."
 )
@@ -102,7 +103,7 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
     from parerm._cli.job import build_call
     from parerm._studies.coverage import USUAL_METHODS, USUAL_SHARDS, Experiment, run_coverage
 
-    sizes = (flags["rows"], flags["n_features"], flags["replicates"])
+    sizes = (flags["rows"], None if files else flags["n_features"], flags["replicates"])
     experiment = Experiment(flags["population"], *sizes, flags["level"])
     with session(flags["workers"] or _usual_workers(files, flags), flags["scheduler"]):
         experiment.check(has_table=bool(files))
@@ -126,8 +127,8 @@ def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:
     from parerm._estimators.settings import choice
     from parerm._studies.builtin import BUILT_IN
 
-    for parameter in options.column_options(click.Command("columns")).params:
-        if flags[parameter.name or ""] not in (None, False, ()):
+    for parameter in read_options(options.column_options(click.Command("for-files"))).params:
+        if parameter.name != "n_features" and flags[parameter.name or ""] not in (None, ()):
             raise ValueError(f"{parameter.opts[0]} goes with a file, but none was given.")
     if flags["population"] is None and flags["family"] is not None:
         return flags

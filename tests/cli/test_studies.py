@@ -95,8 +95,8 @@ def test_a_long_study_starts_its_own_workers(monkeypatch):
     started, enter = [], LocalCluster.__enter__
     monkeypatch.setattr(LocalCluster, "__enter__", lambda own: started.append(own) or enter(own))
     monkeypatch.setattr("dask.system.CPU_COUNT", 2)
-    flags = "--rows 100 --n-features 1 --shards 1 --method refine --family gaussian"
-    assert "in 100 replicates" in run(f"coverage {flags} --replicates 100").stdout
+    monkeypatch.setattr("parerm._cli.studies._REPLICATES_FOR_PROCESSES", 5)
+    assert "in 5 replicates" in run(f"coverage {TINY}").stdout
     assert len(started) == 1
 
 

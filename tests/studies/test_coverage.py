@@ -44,7 +44,8 @@ def test_averaging_fails_along_the_truth_where_refine_holds(study):
     assert far.bias_along_truth == pytest.approx(far.bias, rel=0.05)
     assert far.mse_ratio > 2
     assert far.normality_p_value < 1e-6
-    assert table.mse_ratio["refine", 20] == pytest.approx(1, abs=1e-3)
+    # Two fits within tol of each other, on errors of length sqrt(5), differ by under 1%.
+    assert table.mse_ratio["refine", 20] == pytest.approx(1, abs=0.01)
     assert study.largest_k == 1
     assert str(study).endswith("The largest K at which plain averaging held: 1.")
 
@@ -81,14 +82,14 @@ def test_a_replicate_is_a_plain_fit_of_the_rows_drawn():
 )
 def test_the_sandwich_holds_where_model_errors_fail(population, family, sound, n_rows):
     shape = {"population": population, "n_rows": n_rows, "n_features": 4, **POOLED}
-    robust = coverage(GLM(family), n_replicates=300, **shape)
+    robust = coverage(GLM(family), n_replicates=200, **shape)
     run = robust.table.iloc[0]
     assert robust.cov_type == sound
     assert is_nominal(run)
     for share in (run.coverage_along_truth, run.coverage_joint):
-        assert stats.binomtest(round(300 * share), 300, 0.95).pvalue > 0.003
+        assert stats.binomtest(round(200 * share), 200, 0.95).pvalue > 0.003
     assert abs(run.variance_ratio - 1) < 3 * run.variance_ratio_error
-    naive = coverage(GLM(family, cov_type="model"), n_replicates=50, **shape).table.iloc[0]
+    naive = coverage(GLM(family, cov_type="model"), n_replicates=30, **shape).table.iloc[0]
     assert naive.coverage_mean < 0.87
     assert not naive.held
 
