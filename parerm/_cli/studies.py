@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from parerm._cli import options
-from parerm._cli.reading import read_options, read_options_but_width
+from parerm._cli.reading import read_options
 from parerm._cli.session import note, session, wants_progress
 
 if TYPE_CHECKING:
     from parerm._estimators.glm import FamilyModel
     from parerm._studies.plan import Plan
     from parerm._studies.result import Result
+
+_REPLICATES_FOR_PROCESSES = 100
 
 
 def _counts(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[int] | None:
@@ -42,6 +44,7 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
         options.run_options,
         options.format_option,
         click.option("--plot", metavar="FILE", help="Draw the figure, as .png, .svg or .pdf."),
+        read_options,
     )
 
 
@@ -55,7 +58,6 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
     metavar="SHARE",
     help="The share of rows that a second fit is scored on; 0 for none [0.2].",
 )
-@read_options
 def compare(files: tuple[str, ...], **flags: Any) -> None:
     """Compare the methods' cost and accuracy on your files.
 
@@ -79,21 +81,20 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
     "--population",
     metavar="NAME",
     help="In place of files: logistic, ridge, heteroscedastic, overdispersed or clustered [the "
-    "family's, or logistic].",
+    "family's, or logistic]. --n-features sets its columns [19].",
 )
-@click.option("--n-features", type=int, metavar="D", help="That population's columns [19].")
 @click.option(
     "--rows", "--n-rows", type=int, metavar="M", help="A replicate's rows [the files', or 20,000]."
 )
 @click.option("--replicates", "--n-replicates", type=int, default=400, metavar="R", help="[400]")
 @options.level_option
 @_study_options("average,refine", "1,4,16,64")
-@read_options_but_width
 def coverage(files: tuple[str, ...], **flags: Any) -> None:
     """Check by simulation that the intervals cover.
 
     Replicates are drawn with replacement from the files' rows, whose pooled fit is the truth, or
-    else from a built-in population. They run faster with --workers than on threads.
+    else from a built-in population. They run faster with --workers than on threads, so 100 or more
+    from a built-in population get a worker for each core.
 
     \b
     Example:
@@ -102,9 +103,9 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
     from parerm._cli.job import build_call
     from parerm._studies.coverage import USUAL_METHODS, USUAL_SHARDS, Experiment, run_coverage
 
-    sizes = (flags["rows"], flags["n_features"], flags["replicates"])
+    sizes = (flags["rows"], None if files else flags["n_features"], flags["replicates"])
     experiment = Experiment(flags["population"], *sizes, flags["level"])
-    with session(flags["workers"], flags["scheduler"]):
+    with session(flags["workers"] or _usual_workers(files, flags), flags["scheduler"]):
         experiment.check(has_table=bool(files))
         if not files:
             flags = _for_built_in(flags)
@@ -113,14 +114,21 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
         _deliver(run_coverage(plan, call, experiment), flags)
 
 
+def _usual_workers(files: Sequence[str], flags: Mapping[str, Any]) -> int | None:
+    """Small fits hold Python's lock, so processes beat threads. Each would copy a table, though."""
+    from dask.system import CPU_COUNT
+
+    is_worth_it = not files and flags["replicates"] >= _REPLICATES_FOR_PROCESSES and CPU_COUNT > 1
+    return CPU_COUNT if is_worth_it and not flags["scheduler"] else None
+
+
 def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags with the population's own model, where they name no other."""
     from parerm._estimators.settings import choice
     from parerm._studies.builtin import BUILT_IN
 
-    for_files = read_options_but_width(options.column_options(click.Command("files")))
-    for parameter in for_files.params:
-        if flags[parameter.name or ""] not in (None, False, ()):
+    for parameter in read_options(options.column_options(click.Command("for-files"))).params:
+        if parameter.name != "n_features" and flags[parameter.name or ""] not in (None, ()):
             raise ValueError(f"{parameter.opts[0]} goes with a file, but none was given.")
     if flags["population"] is None and flags["family"] is not None:
         return flags
