@@ -81,9 +81,8 @@ class Rereader:
 def stamp(shard: Shard) -> int:
     """A checksum of the rows in any order, since Dask's shuffles and joins keep none."""
     rows = np.ones(len(shard), dtype=np.uint64)
-    vectors = [
-        vector for vector in (shard.target, shard.weights, shard.offset) if vector is not None
-    ]
+    given = (shard.target, shard.weights, shard.offset, shard.clusters)
+    vectors = [vector for vector in given if vector is not None]
     for part in shard.design.parts:
         is_sparse = isinstance(part, Sparse)
         vectors.append(

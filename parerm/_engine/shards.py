@@ -4,20 +4,36 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from parerm._data.tasks import Runner, Task
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner
 from parerm._memory import count_bytes
 from parerm._shard.rows import Shard
+from parerm._shard.sums import Sums
 
 T = TypeVar("T")
 
 # The tree's shape depends on K alone, and so do the bits of a total.
 _FAN_IN = 8
 _MOST_BUCKETS = 32
+
+
+class Passenger(Protocol):
+    """Sums of its own, formed in the rounds of others so that they cost no read."""
+
+    def next_task(self) -> Task | None: ...
+
+    def receive(self, total: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Both(Sums):
+    own: Any
+    passengers: Any
 
 
 class Engine:
@@ -28,6 +44,7 @@ class Engine:
     ) -> None:
         self._shards, self._runner, self.meter = list(shards), runner, meter
         self.is_cached = is_cached
+        self.passenger: Passenger | None = None
         self._views: tuple[Callable[[Shard], Shard], ...] = ()
 
     def through(self, view: Callable[[Shard], Shard]) -> Engine:
@@ -36,8 +53,8 @@ class Engine:
         engine._views = (*self._views, view)
         return engine
 
-    def _task(self, function: Callable[..., Any], *arguments: Any) -> Task:
-        task = Task(function, *arguments)
+    def _task(self, task: Task, extra: Task | None) -> Task:
+        task = task if extra is None else Task(_both, task, extra)
         return Task(_viewing, task, self._views) if self._views else task
 
     @classmethod
@@ -57,9 +74,13 @@ class Engine:
         each: Sequence[Any] | None = None,
     ) -> T:
         """The sum over the shards of what ``gather`` would list."""
-        total: T = add_up(self._start(label, function, arguments, each), self._runner)
+        extra = None if self.passenger is None else self.passenger.next_task()
+        total = add_up(self._start(label, function, arguments, each, extra), self._runner)
         self.meter.bytes_sent += self.n_shards * count_bytes(total)
-        return total
+        if self.passenger is not None and extra is not None:
+            self.passenger.receive(total.passengers)
+            total = total.own
+        return cast(T, total)
 
     def gather(
         self,
@@ -102,13 +123,14 @@ class Engine:
         function: Callable[..., Any],
         arguments: tuple[Any, ...],
         each: Sequence[Any] | None,
+        extra: Task | None = None,
     ) -> list[Any]:
         self.meter.start_round(label, self.n_shards)
         self.meter.bytes_sent += self.n_shards * count_bytes(arguments)
         if each is None:
-            tasks = [self._task(function, *arguments)] * self.n_shards
+            tasks = [self._task(Task(function, *arguments), extra)] * self.n_shards
         else:
-            tasks = [self._task(function, item, *arguments) for item in each]
+            tasks = [self._task(Task(function, item, *arguments), extra) for item in each]
             self.meter.bytes_sent += count_bytes(list(each))
         return [self._runner.defer(*pair) for pair in zip(tasks, self._shards, strict=True)]
 
@@ -129,6 +151,10 @@ def add_up(terms: Sequence[Any], runner: Runner) -> Any:
 
 def sum_of(*terms: Any) -> Any:
     return reduce(operator.add, terms)
+
+
+def _both(shard: Shard, task: Task, extra: Task) -> _Both:
+    return _Both(task(shard), extra(shard))
 
 
 def _viewing(shard: Shard, task: Task, views: Sequence[Callable[[Shard], Shard]]) -> Any:

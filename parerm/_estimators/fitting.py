@@ -30,6 +30,7 @@ from parerm._shard.weighting import Weighting
 from parerm._solvers.admm import admm
 from parerm._solvers.average import NoLocalMinimiserError, average, shards_differ
 from parerm._solvers.few_reads import Plan, Survey, refine_from_survey, take_survey
+from parerm._solvers.null import carry_null_fit
 from parerm._solvers.problem import MOST_DENSE_TERMS, Goal, Objective, Problem, Solution
 from parerm._solvers.refine import refine
 from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning, warn
@@ -135,6 +136,7 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     )
     refusals.check_start(objective, source)
     engine = dataset.engine if weighting is None else dataset.engine.through(weighting)
+    carry_null_fit(engine, objective, survey.samples)
     return Prepared(source, dataset, Problem.pooled(objective, engine), alpha, shuffle, survey)
 
 

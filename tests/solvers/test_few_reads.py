@@ -1,0 +1,72 @@
+"""Every kind of model, uncached, against the same model cached and tightly converged."""
+
+import dask.array as da
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse, special
+from sklearn.base import clone
+
+from parerm import GLM, GLMCV, LogisticRegression, losses
+
+N_ROWS = 48_000
+RNG = np.random.default_rng(0)
+X = RNG.normal(1, [1, 0.1, 10], (N_ROWS, 3))
+OFFSET = RNG.normal(0, 0.5, N_ROWS)
+ETA = (X - 1) @ [0.5, 3, -0.02] + OFFSET
+BINARY = RNG.random(N_ROWS) < special.expit(ETA)
+COUNTS = RNG.poisson(np.exp(ETA))
+CLASSES = np.argmax(np.outer(ETA, [0, 1, -1]) + RNG.gumbel(size=(N_ROWS, 3)), axis=1)
+WHOLE = RNG.integers(0, 4, N_ROWS)
+SHIFTED = {"offset": OFFSET}
+
+# The model, its target, its other arguments, and the most reads that it may take.
+CASES = {
+    "logit": (GLM("binomial"), BINARY, SHIFTED, 3),
+    "probit": (GLM("binomial", link="probit"), BINARY, SHIFTED, 3),
+    "proportions": (GLM("binomial"), RNG.binomial(5, special.expit(ETA)) / 5, {}, 3),
+    "no intercept": (GLM("binomial", fit_intercept=False), BINARY, SHIFTED, 3),
+    "no covariance": (GLM("binomial", cov_type=None), BINARY, {}, 3),
+    "least squares": (GLM(), ETA + RNG.normal(size=N_ROWS), SHIFTED, 3),
+    "huber": (GLM("huber"), ETA + RNG.standard_t(3, N_ROWS), {}, 3),
+    "poisson": (GLM("poisson"), COUNTS, SHIFTED, 3),
+    "negative binomial": (GLM("negative_binomial"), COUNTS, SHIFTED, 3),
+    "gamma": (GLM("gamma"), RNG.gamma(2, np.exp(ETA) / 2), SHIFTED, 3),
+    "tweedie": (GLM(losses.Tweedie(power=1.5)), COUNTS, SHIFTED, 3),
+    "multinomial": (GLM("multinomial"), CLASSES, {}, 3),
+    "penalised multinomial": (LogisticRegression(C=0.01), CLASSES, {}, 3),
+    "frequencies": (GLM("poisson", weight_type="frequency"), COUNTS, {"sample_weight": WHOLE}, 3),
+    "balanced": (LogisticRegression(class_weight="balanced"), BINARY, {}, 4),
+    "clusters": (GLM("binomial"), BINARY, {"clusters": np.arange(N_ROWS) % 500}, 4),
+    "HC3": (GLM("binomial", cov_type="HC3"), BINARY, {}, 4),
+    "average": (GLM("binomial", method="average"), BINARY, {}, 3),
+    "admm": (GLM("binomial", method="admm"), BINARY, SHIFTED, np.inf),
+    "lasso": (GLM("binomial", alpha=0.02, l1_ratio=1.0), BINARY, SHIFTED, np.inf),
+    "cross-validated": (GLMCV("binomial", alphas=[1.0, 1e-4], cv=2), BINARY, {}, np.inf),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_model_is_the_cached_one(case):
+    model, y, arguments, most_reads = CASES[case]
+    lazy = da.from_array(X, chunks=(12_000, 3))
+    ours = clone(model).set_params(cache=False).fit(lazy, y, **arguments)
+    cached = clone(model).set_params(cache=True, tol=1e-4).fit(lazy, y, **arguments)
+    assert 1 < ours.report_.data_reads <= most_reads
+    table, expected = ours.coef_table(), cached.coef_table()
+    if expected.std_error.notna().all():
+        assert ((table.estimate - expected.estimate).abs() <= 0.01 * expected.std_error).all()
+        assert_allclose(table.std_error, expected.std_error, rtol=1e-3)
+    assert_allclose(table.estimate, expected.estimate, rtol=1e-2, atol=1e-4)
+    assert ours.report_.null_deviance == pytest.approx(cached.report_.null_deviance, rel=1e-10)
+
+
+@pytest.mark.parametrize("n_columns", [30, 5_000])
+def test_sparse_rows_narrow_and_wide(n_columns):
+    rows = sparse.random_array((30_000, n_columns), density=3 / n_columns, format="csr", rng=0)
+    y = RNG.random(30_000) < special.expit(rows @ RNG.normal(size=n_columns))
+    model = LogisticRegression(n_shards=3)
+    expected = clone(model).set_params(tol=1e-4).fit(rows, y)
+    model.set_params(cache=False).fit(rows, y)
+    assert_allclose(model.coef_, expected.coef_, atol=5e-3)
+    assert model.report_.data_reads <= 3 or n_columns == 5_000
