@@ -6,10 +6,14 @@ from typing import TYPE_CHECKING
 from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning
 
 if TYPE_CHECKING:
-    from parerm import losses
+    from parerm import bounds, losses
+    from parerm._data.files import read
     from parerm._estimators.glm import GLM, GLMCV
     from parerm._estimators.logistic import LogisticRegression
     from parerm._estimators.regressors import LinearRegression, Ridge
+    from parerm._storage import load
+    from parerm._studies.comparison import compare
+    from parerm._studies.coverage import coverage
 
 __version__ = "0.1.0"
 
@@ -22,17 +26,26 @@ __all__ = [
     "LogisticRegression",
     "Ridge",
     "SeparationWarning",
+    "bounds",
+    "compare",
+    "coverage",
+    "load",
     "losses",
+    "read",
 ]
 
 # Imported on first use, so that `parerm --help` loads neither Dask nor scikit-learn.
-_SUBMODULES = ("losses",)
+_SUBMODULES = ("bounds", "losses")
 _HOMES = {
     "GLM": "_estimators.glm",
     "GLMCV": "_estimators.glm",
     "LinearRegression": "_estimators.regressors",
     "LogisticRegression": "_estimators.logistic",
     "Ridge": "_estimators.regressors",
+    "load": "_storage",
+    "read": "_data.files",
+    "compare": "_studies.comparison",
+    "coverage": "_studies.coverage",
 }
 
 if not TYPE_CHECKING:

@@ -19,7 +19,7 @@ def group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
-def names(flag: str, help: str) -> Callable[[F], F]:
+def names(flag: str, help: str, *aliases: str) -> Callable[[F], F]:
     """A flag that takes comma-separated names, and may be repeated."""
 
     def split(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> Any:
@@ -27,7 +27,7 @@ def names(flag: str, help: str) -> Callable[[F], F]:
             return None
         return tuple(name.strip() for value in values for name in value.split(",") if name.strip())
 
-    return click.option(flag, metavar="A,B", multiple=True, callback=split, help=help)
+    return click.option(flag, *aliases, metavar="A,B", multiple=True, callback=split, help=help)
 
 
 def number_or(word: str) -> Callable[[str], float | str]:
@@ -63,6 +63,9 @@ _CACHE = {"auto": "auto", "always": True, "never": False}
 
 # Each of these is passed to GLM under its own name, unless it is left at None.
 model_options = group(
+    click.option(
+        "--formula", metavar="F", help='In place of --target and --features: "y ~ a * b".'
+    ),
     click.option(
         "--family",
         metavar="NAME",
@@ -156,7 +159,7 @@ cv_options = group(
     ),
 )
 
-run_options = group(
+cluster_options = group(
     click.option(
         "--workers",
         type=click.IntRange(min=1),
@@ -164,6 +167,10 @@ run_options = group(
         help="Start N worker processes on this machine [threads].",
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+)
+
+run_options = group(
+    cluster_options,
     click.option(
         "--progress/--no-progress", default=None, help="Show a progress bar [on a terminal]."
     ),
@@ -177,14 +184,16 @@ format_option = click.option(
     help="How to print the result [table].",
 )
 
+level_option = click.option(
+    "--level",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    metavar="L",
+    default=0.95,
+    help="The coverage of the intervals [0.95].",
+)
+
 table_options = group(
     format_option,
-    click.option(
-        "--level",
-        type=click.FloatRange(0, 1, min_open=True, max_open=True),
-        metavar="L",
-        default=0.95,
-        help="The coverage of the intervals [0.95].",
-    ),
+    level_option,
     click.option("--exponentiate", is_flag=True, help="Show exp of the estimates, as odds ratios."),
 )

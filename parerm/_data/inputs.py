@@ -6,16 +6,21 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from dask.sizeof import sizeof
 from scipy import sparse
 
+from parerm._data import arrow
 from parerm._data.columns import Kind, Locate, kind_of
 from parerm._data.files import FileTable, Piece
+from parerm._data.files.libsvm import LABEL, SparsePiece
+from parerm._data.files.table import SparseTable
+from parerm._data.sparse_columns import Numbering, SparseColumns
 from parerm._data.tasks import Deferred, Task
 from parerm._text import listed
 
@@ -39,7 +44,6 @@ class Located:
 
     rows: Any
     locate: Locate
-    label: Any = field(default=None)  # the target, where the format keeps it beside the rows
 
     def __sizeof__(self) -> int:
         return int(sizeof(self.rows))
@@ -51,6 +55,8 @@ class Input(ABC):
     is_lazy = False
     has_names = True
     notices_changes = False  # whether a read fails by itself once the data has changed
+    own_target: str | None = None  # the column that the format sets aside for it
+    numbering: Numbering | None = None
 
     def kind(self, name: str) -> Kind:
         return "number"
@@ -107,9 +113,7 @@ class _Frame(Input):
         self.columns = tuple(str(label) for label in frame.columns)
         self._labels = dict(zip(self.columns, frame.columns, strict=True))
         self.has_names = all(isinstance(label, str) for label in frame.columns)
-        repeated = [name for name, count in Counter(self.columns).items() if count > 1]
-        if repeated:
-            raise ValueError(f"X has several columns named {listed(repeated)}. Rename them.")
+        _refuse_repeated(self.columns)
         self._dtypes = dict(zip(self.columns, frame.dtypes, strict=True))
 
     def kind(self, name: str) -> Kind:
@@ -118,6 +122,9 @@ class _Frame(Input):
         return kind_of(self._frame[self._labels[name]])
 
     def level_order(self, name: str) -> Sequence[Any] | None:
+        is_ordered = getattr(getattr(self._dtypes[name], "pyarrow_dtype", None), "ordered", False)
+        if is_ordered and not self.is_lazy:
+            return arrow.declared_order(pa.array(self._frame[self._labels[name]]))
         if not isinstance(self._dtypes[name], pd.CategoricalDtype):
             return None
         if self.is_lazy and not self._frame[self._labels[name]].cat.known:
@@ -130,30 +137,78 @@ class _Frame(Input):
         return frame_stream(self._frame[[self._labels[n] for n in names]], is_paired=is_paired)
 
 
-class _Files(Input):
+class _Arrow(Input):
+    """An Arrow or Polars table. Only the columns in use are converted, or collected."""
+
+    def __init__(self, table: Any) -> None:
+        if arrow.is_polars(table, "DataFrame", "LazyFrame"):
+            self._table, self._schema = table, table.clear().lazy().collect().to_arrow().schema
+        else:
+            self._table = pa.table(table)
+            self._schema = self._table.schema
+        self.columns = tuple(self._schema.names)
+        _refuse_repeated(self.columns)
+
+    def kind(self, name: str) -> Kind:
+        return arrow.arrow_kind(self._schema.field(name).type)
+
+    def level_order(self, name: str) -> Sequence[Any] | None:
+        if not isinstance(self._table, pa.Table):
+            dtype = self._table.collect_schema()[name]
+            return dtype.categories.to_list() if arrow.is_polars(dtype, "Enum") else None
+        type_ = self._schema.field(name).type
+        from_pandas = b"pandas" in (self._schema.metadata or {})
+        is_declared = pa.types.is_dictionary(type_) and (type_.ordered or from_pandas)
+        return arrow.declared_order(self._table[name]) if is_declared else None
+
+    def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
+        index = (self._schema.pandas_metadata or {}).get("index_columns", [])
+        return {name: "it was the index of a pandas frame" for name in names if name in index}
+
+    def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
+        positions = {name: position for position, name in enumerate(self.columns)}
+        # By position, since Polars takes a name like ^a$ for a pattern. One column keeps the rows.
+        chosen = [positions[name] for name in names] or list(positions.values())[:1]
+        if not isinstance(self._table, pa.Table):
+            chosen = sys.modules["polars"].nth(chosen)
+        return Stream.in_memory(arrow.as_frame(self._table.select(chosen)))
+
+
+def _refuse_repeated(columns: Sequence[str]) -> None:
+    repeated = [name for name, count in Counter(columns).items() if count > 1]
+    if repeated:
+        raise ValueError(f"X has several columns named {listed(repeated)}. Rename them.")
+
+
+class FileInput(Input):
     is_lazy = notices_changes = True
 
     def __init__(self, table: FileTable) -> None:
-        self._table, self.columns = table, table.columns
+        self.files, self.columns = table, table.columns
+        if isinstance(table, SparseTable):
+            self.has_names, self.numbering = False, Numbering(table._width, table.zero_based)
+            self.own_target = LABEL if LABEL in table.kinds else None
 
     def kind(self, name: str) -> Kind:
-        return self._table.kinds[name]
+        return self.files.kinds[name]
 
     def level_order(self, name: str) -> Sequence[Any] | None:
-        return self._table.levels.get(name)
+        return self.files.levels.get(name)
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
-        return self._table.unsuitable(names)
+        return self.files.unsuitable(names)
 
     def estimate_bytes(self, names: Sequence[str]) -> float | None:
-        return self._table.n_bytes * len(names) / len(self.columns)
+        return self.files.n_bytes * len(names) / len(self.columns)
 
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
-        pieces = [Deferred(Task(_read_piece, piece)) for piece in self._table.pieces(names)]
+        pieces = [Deferred(Task(read_piece, piece)) for piece in self.files.pieces(names)]
         return Stream(pieces, None, is_lazy=True)
 
 
-def _read_piece(piece: Piece) -> Located:
+def read_piece(piece: Piece) -> Located:
+    if isinstance(piece, SparsePiece):
+        return Located(SparseColumns.load(piece), piece.locate)
     frame = piece.load()
     return Located(frame, Task(_locate_in_file, piece, frame.index))
 
@@ -164,9 +219,11 @@ def _locate_in_file(row: int, piece: Piece, positions: Any) -> str:
 
 def open_input(X: Any) -> Input:
     if isinstance(X, FileTable):
-        return _Files(X)
+        return FileInput(X)
     if isinstance(X, pd.DataFrame) or is_dask(X, "dataframe", "DataFrame"):
         return _Frame(X)
+    if arrow.is_arrow_table(X):
+        return _Arrow(X)
     if sparse.issparse(X):
         return _Array(X)
     if isinstance(X, str | dict) or X is None or is_dask(X, "dataframe", "Series"):

@@ -1,0 +1,81 @@
+"""Rows that are set aside once, so that every method and K is scored on the same ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from parerm._data.split import Layout, split_lazily
+from parerm._data.tasks import Runner, Task
+from parerm._engine.shards import Engine
+from parerm._estimators.fitting import Prepared, pose, solve
+from parerm._estimators.settings import Settings
+from parerm._random import stream
+from parerm._shard.rows import Shard
+from parerm._shard.sums import gradient_sums
+from parerm._studies.plan import at_alpha
+
+
+@dataclass(frozen=True)
+class Holdout:
+    whole: Prepared
+    training: Engine
+    training_lengths: list[int]
+    held_out: Engine
+
+    @classmethod
+    def drawn(cls, whole: Prepared, share: float, settings: Settings) -> Holdout:
+        draw = _Draw(share, settings.seed, settings.is_frequency)
+        training = whole.dataset.engine.regrouped(partial(draw.sides, is_held_out=False))
+        # Seen as the objective sees them, with any class weights.
+        held_out = whole.problem.engine.regrouped(partial(draw.sides, is_held_out=True))
+        lengths = training.gather("counting", len)
+        if not sum(lengths) or not held_out.total("counting", len):
+            raise ValueError(
+                f"There are too few rows to hold out a share of {share:g} and fit on the rest. "
+                "Pass holdout=0 (--holdout 0)."
+            )
+        return cls(whole, training, lengths, held_out)
+
+    def loss(self, settings: Settings, shuffle: bool) -> float:
+        """The mean loss on the held-out rows, of a fit on the others at the same alpha."""
+        layout = Layout(settings.n_shards, shuffle, settings.seed, settings.method == "average")
+        engine = self.training.regrouped(
+            lambda pieces, runner: split_lazily(pieces, self.training_lengths, layout, runner)
+        )
+        settings = at_alpha(settings, self.whole.alpha)
+        dataset = replace(self.whole.dataset, engine=engine)
+        prepared = pose(settings, self.whole.source, dataset, shuffle)
+        theta, model = solve(settings, prepared).theta, prepared.problem.objective.model
+        sums = self.held_out.total("scoring", gradient_sums, model, theta)
+        return float(sums.value / sums.weight)
+
+
+@dataclass(frozen=True)
+class _Draw:
+    share: float
+    seed: int
+    is_frequency: bool
+
+    def sides(self, shards: list[Any], runner: Runner, *, is_held_out: bool) -> list[Any]:
+        tasks = (Task(self._side, k, is_held_out) for k in range(len(shards)))
+        return [runner.defer(*pair) for pair in zip(tasks, shards, strict=True)]
+
+    def _side(self, shard: Shard, position: int, is_held_out: bool) -> Shard:
+        rng = stream(self.seed, "holdout", position)
+        if shard.clusters is not None:
+            # Whole clusters, by a hash, so that every shard decides alike.
+            salt = stream(self.seed, "holdout salt").integers(2**64, dtype=np.uint64)
+            chosen = pd.util.hash_array(shard.clusters ^ salt) < self.share * 2.0**64
+        else:
+            chosen = rng.random(len(shard)) < self.share
+        if shard.clusters is not None or shard.weights is None or not self.is_frequency:
+            return shard.take(np.flatnonzero(chosen == is_held_out))
+        # A row stands for several, and each of those is drawn by itself.
+        whole, rest = np.divmod(shard.weights, 1.0)
+        out = rng.binomial(whole.astype(np.int64), self.share) + rest * chosen
+        return replace(shard, weights=out if is_held_out else shard.weights - out).with_weight()
