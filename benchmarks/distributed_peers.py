@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+import sys
 import tempfile
 import time
 import warnings
@@ -47,23 +48,24 @@ def fastest(name: str, settings: dict[str, Fit], judge: Judge, limit: float) -> 
         raise _OutOfTime
 
     def run(setting: str) -> Timing:
-        signal.setitimer(signal.ITIMER_REAL, limit)
         started = time.perf_counter()
-        found = settings[setting]()
-        seconds = time.perf_counter() - started
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        return Timing(name, setting, seconds, judge(found))
+        signal.setitimer(signal.ITIMER_REAL, limit)
+        try:
+            found = settings[setting]()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except _OutOfTime:
+            return Timing(name, f"{setting}, over {limit:g} s", np.inf, np.inf)
+        return Timing(name, setting, time.perf_counter() - started, judge(found))
 
     signal.signal(signal.SIGALRM, stop)
     for setting in settings:
-        try:
-            timing = run(setting)
-        except _OutOfTime:
-            return Timing(name, f"{setting}, over {limit:g} s", np.inf, np.inf)
+        timing = run(setting)
+        print(timing, file=sys.stderr)
         if timing.is_accurate:
             # The first run may have paid for imports and compilation.
-            with_repeat = [timing, run(setting)] if timing.seconds < 0.8 * limit else [timing]
-            return min(with_repeat, key=lambda timing: timing.seconds)
+            return min(timing, run(setting), key=lambda timing: timing.seconds)
+        if timing.seconds > limit:
+            break
     return timing
 
 
@@ -84,7 +86,7 @@ def time_on_dask(X: Array, y: Array, judge: Judge, limit: float) -> list[Timing]
             fit = partial(fitted, GLM("binomial", cov_type=cov_type), *lazy)
             timings.append(fastest("parerm", {setting: fit}, judge, limit))
         # ADMM comes last, because its long tasks go on after it is stopped.
-        ladders = {"newton": (1e-1, 1e-2, 1e-3, 1e-4), "lbfgs": (1e-4, 1e-8), "admm": (1e-4,)}
+        ladders = {"newton": (1e-2, 1e-3, 1e-4), "lbfgs": (1e-4, 1e-8), "admm": (1e-4,)}
         for solver, tols in ladders.items():
             model = partial(dask_ml.LogisticRegression, solver=solver, C=1e12, max_iter=1000)
             settings = {f"tol={tol:g}": partial(fitted, model(tol=tol), *lazy) for tol in tols}
@@ -131,7 +133,7 @@ def main() -> None:
     print(harness.describe_machine("distributed", "dask-ml", "pyspark"))
     timings = time_on_dask(X, y, judge, arguments.limit)
     with spark_frame(X, y) as frame:
-        settings = {f"tol={tol:g}": partial(fit_spark, frame, tol) for tol in (1e-6, 1e-8, 1e-10)}
+        settings = {f"tol={tol:g}": partial(fit_spark, frame, tol) for tol in (1e-5, 1e-6, 1e-8)}
         timings.append(fastest("Spark MLlib", settings, judge, 2 * arguments.limit))
     harness.print_table(timings[:2], timings[2:])
 

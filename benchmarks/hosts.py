@@ -25,8 +25,7 @@ from pathlib import Path
 from distributed import Client
 
 from benchmarks import clusters, harness
-from parerm import GLM, AveragingWarning
-from parerm._data.files import read
+from parerm import GLM, AveragingWarning, read
 from parerm._estimators.settings import METHODS
 
 # Addresses reserved for documentation, which exist only inside the namespaces.

@@ -15,8 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import clusters, harness
-from parerm import GLM
-from parerm._data.files import read
+from parerm import GLM, read
 
 
 def run(paths: list[Path]) -> str:
