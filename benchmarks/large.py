@@ -22,9 +22,10 @@ def run(paths: list[Path]) -> str:
     with clusters.two_workers("1.5GB") as client:
         # So that the workers' imports are not timed.
         GLM("binomial", cache=False).fit(read(paths[:1]), "y")
-        started = time.perf_counter()
+        started, idle = time.perf_counter(), sum(client.run(time.process_time).values())
         model = GLM("binomial").fit(read(paths), "y")
         fitted = time.perf_counter()
+        cpu = sum(client.run(time.process_time).values()) - idle
         after_fit = max(client.run(clusters.peak_megabytes).values())
         model.predict(read(paths)).mean().compute()
         predicted = time.perf_counter()
@@ -34,7 +35,7 @@ def run(paths: list[Path]) -> str:
     worst = np.max(np.abs(table.estimate - clusters.TRUTH) / table.std_error)
     return (
         f"| {report.n_rows:,} | {report.n_shards} | {report.data_reads} | {fitted - started:.1f} "
-        f"| {after_fit:.0f} | {predicted - fitted:.1f} | {after_predict:.0f} "
+        f"| {cpu:.1f} | {after_fit:.0f} | {predicted - fitted:.1f} | {after_predict:.0f} "
         f"| {clusters.peak_megabytes():.0f} | {report.distance:.1g} | {worst:.1f} |"
     )
 
@@ -47,10 +48,10 @@ def main() -> None:
     paths = clusters.write_files(arguments.folder, max(arguments.millions))
     print(harness.describe_machine("distributed", "pyarrow"))
     print(
-        "\n| Rows | Shards | Reads | Fit, s | Worker, MB | Predict, s | Worker, MB | Driver, MB "
-        "| Distance | Worst error against the truth, in standard errors |"
+        "\n| Rows | Shards | Reads | Fit, s | Workers' CPU, s | Worker, MB | Predict, s "
+        "| Worker, MB | Driver, MB | Distance | Worst z against the truth |"
     )
-    print("| --- " * 10 + "|")
+    print("| --- " * 11 + "|")
     for millions in sorted(arguments.millions):
         print(run(paths[:millions]), flush=True)
 
