@@ -28,8 +28,7 @@ def _as_object(_: click.Context, __: click.Parameter, text: str | None) -> Any:
     return value
 
 
-# parerm coverage has another use for --n-features.
-read_options_but_width = group(
+read_options = group(
     click.option("--where", metavar="CONDITION", help='The rows to use, as in "month <= 6".'),
     click.option(
         "--input-format",
@@ -61,9 +60,6 @@ read_options_but_width = group(
     click.option(
         "--storage-options", metavar="JSON", callback=_as_object, help="Passed to fsspec."
     ),
-)
-read_options = group(
-    read_options_but_width,
     click.option("--n-features", type=int, metavar="N", help="The width of LIBSVM files."),
 )
 
