@@ -15,6 +15,7 @@ test: $(VENV)/.has-test
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 benchmark: $(VENV)/.has-benchmark

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 
-from parerm._estimators.settings import number, whole_number
+from parerm._checks import number, whole_number
 
 __all__ = [
     "any_minimizer_capacity",

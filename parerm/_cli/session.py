@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import click
 
+from parerm._engine.connection import connected
 from parerm._text import printable
 
 
@@ -39,7 +39,7 @@ def session(workers: int | None = None, scheduler: str | None = None) -> Iterato
         warnings.showwarning = show
         try:
             if workers or scheduler:
-                stack.enter_context(_client(workers, scheduler))
+                stack.enter_context(connected(workers, scheduler))
             yield
         except BrokenPipeError:
             raise
@@ -47,31 +47,3 @@ def session(workers: int | None = None, scheduler: str | None = None) -> Iterato
             raise BadInput(printable(" ".join(str(error).splitlines()))) from None
         except MemoryError as error:
             raise BadInput(f"Out of memory. {error}") from None
-
-
-@contextmanager
-def _client(workers: int | None, scheduler: str | None) -> Iterator[None]:
-    import dask
-    from distributed import Client, LocalCluster
-
-    with ExitStack() as stack:
-        address: Any = scheduler
-        if workers:
-            cluster = LocalCluster(
-                n_workers=workers,
-                threads_per_worker=1,
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                silence_logs=logging.CRITICAL,
-            )
-            address = stack.enter_context(cluster)
-        # Dask's default is long to wait for a mistyped address; a user's own setting stands.
-        timeout = dask.config.get("distributed.comm.timeouts.connect")
-        try:
-            stack.enter_context(Client(address, timeout=5 if timeout == "30s" else timeout))
-        except (OSError, RuntimeError) as error:
-            raise OSError(
-                f"No Dask scheduler answered at {scheduler} ({error.__cause__ or error}). Check "
-                "the address, that `dask scheduler` runs there, and any TLS settings."
-            ) from None
-        yield

@@ -112,7 +112,7 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
 
 def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags with the population's own model, where they name no other."""
-    from parerm._estimators.settings import choice
+    from parerm._checks import choice
     from parerm._studies.builtin import BUILT_IN
 
     for parameter in options.column_options(click.Command("columns")).params:

@@ -88,3 +88,9 @@ def concatenate_lazily(pieces: Sequence[Any], lengths: Sequence[int] | None, exa
     sizes = (np.nan,) * len(pieces) if lengths is None else tuple(lengths)
     chunks = (sizes, *((size,) for size in rest))
     return da.Array({**dict(graph.items()), **aliases}, name, chunks, meta=example[:0])
+
+
+def as_lazy_frame(array: Any, columns: Sequence[str]) -> Any:
+    import dask.dataframe as dd
+
+    return dd.from_dask_array(array, columns=list(columns))

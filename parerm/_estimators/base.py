@@ -13,8 +13,9 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from parerm._checks import choice
 from parerm._estimators.fitting import Call, fit_model
-from parerm._estimators.settings import Settings, Strength, choice
+from parerm._estimators.settings import Settings, Strength
 from parerm._inference.diagnoses import no_covariance
 from parerm._inference.fitted import Fitted
 from parerm._inference.intervals import mean_interval

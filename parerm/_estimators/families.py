@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from parerm import losses
-from parerm._estimators.settings import choice
+from parerm._checks import choice
 
 # The first link of each family is its default.
 FAMILIES: dict[str, dict[str, Callable[..., losses.Loss]]] = {

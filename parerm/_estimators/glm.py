@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from parerm._checks import number
 from parerm._estimators.docs import with_shared_docs
 from parerm._estimators.families import choose_loss
 from parerm._estimators.fitting import Call
@@ -19,7 +20,7 @@ from parerm._estimators.paths import (
     with_folds,
 )
 from parerm._estimators.regressors import Regressor
-from parerm._estimators.settings import Settings, Strength, number, penalty_strength
+from parerm._estimators.settings import Settings, Strength, penalty_strength
 from parerm._inference.fitted import Fitted
 from parerm.losses import Loss
 

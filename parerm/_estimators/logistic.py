@@ -10,10 +10,11 @@ import numpy as np
 from scipy import special
 from sklearn.base import ClassifierMixin
 
+from parerm._checks import choice, number
 from parerm._data.tasks import Task
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.docs import with_shared_docs
-from parerm._estimators.settings import Settings, Strength, choice, number, penalty_strength
+from parerm._estimators.settings import Settings, Strength, penalty_strength
 from parerm._inference.fitted import Fitted
 from parerm._inference.prediction import likeliest
 from parerm._typing import Array

@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 
+from parerm._checks import number, whole_number
 from parerm._data.inputs import open_input
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.fitting import Call, Prepared, fit_prepared, prepare
-from parerm._estimators.settings import Settings, number, whole_number
+from parerm._estimators.settings import Settings
 from parerm._inference.fitted import Fitted, Selection
 from parerm._shard.folds import Folds
 from parerm._solvers.path import Path, alpha_grid, solve_path, with_alpha

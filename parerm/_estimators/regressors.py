@@ -7,9 +7,10 @@ from typing import Any
 
 from sklearn.base import RegressorMixin
 
+from parerm._checks import number
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.docs import with_shared_docs
-from parerm._estimators.settings import Strength, number
+from parerm._estimators.settings import Strength
 from parerm.losses import Gaussian, Loss
 
 

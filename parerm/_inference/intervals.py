@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from parerm._data.batch import Batch
+from parerm._data.graph import as_lazy_frame
 from parerm._data.tasks import Task
 from parerm._inference.prediction import Predictor
 from parerm._inference.table import critical_value
@@ -50,9 +51,7 @@ def mean_interval(predictor: Predictor, X: Any, offset: Any, level: float) -> An
     if isinstance(columns, np.ndarray):
         index = X.index if isinstance(X, pd.DataFrame) else None
         return pd.DataFrame(columns, index=index, columns=_COLUMNS)
-    import dask.dataframe as dd
-
-    return dd.from_dask_array(columns, columns=_COLUMNS)
+    return as_lazy_frame(columns, _COLUMNS)
 
 
 def _interval(rows: Array, loss: Loss, critical: float) -> Array:

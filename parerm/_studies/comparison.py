@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from parerm._checks import number
 from parerm._engine.meter import Meter, metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call, conclude, prepare, solve
 from parerm._estimators.refusals import check_call
-from parerm._estimators.settings import METHODS, Settings, number
+from parerm._estimators.settings import METHODS, Settings
 from parerm._studies import figures
 from parerm._studies.holdout import Holdout
 from parerm._studies.plan import Plan, fit_call

@@ -9,9 +9,10 @@ from typing import Any
 
 from sklearn.base import clone
 
+from parerm._checks import whole_number
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
-from parerm._estimators.settings import Settings, seed_from, whole_number
+from parerm._estimators.settings import Settings, seed_from
 from parerm._text import counted
 
 # So tight that the pooled fit's own error shows in no figure of a study.

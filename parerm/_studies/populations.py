@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 import pandas as pd
 
+from parerm._checks import choice
 from parerm._data.inputs import open_input
 from parerm._data.schema import INTERCEPT
 from parerm._data.source import Source
@@ -17,7 +18,7 @@ from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
 from parerm._estimators.families import choose_loss
 from parerm._estimators.fitting import Call, Prepared, pose, prepare
-from parerm._estimators.settings import Settings, choice
+from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
 from parerm._inference.table import coefficient_table, covariance_table
 from parerm._memory import count_bytes

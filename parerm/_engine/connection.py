@@ -1,0 +1,37 @@
+"""A cluster for the command line. Dask is imported only once one is asked for."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+
+@contextmanager
+def connected(workers: int | None, scheduler: str | None) -> Iterator[None]:
+    """Make a client current: of this many new processes, or else of that scheduler."""
+    import dask
+    from distributed import Client, LocalCluster
+
+    with ExitStack() as stack:
+        address: Any = scheduler
+        if workers:
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                silence_logs=logging.CRITICAL,
+            )
+            address = stack.enter_context(cluster)
+        # Dask's default is long to wait for a mistyped address; a user's own setting stands.
+        timeout = dask.config.get("distributed.comm.timeouts.connect")
+        try:
+            stack.enter_context(Client(address, timeout=5 if timeout == "30s" else timeout))
+        except (OSError, RuntimeError) as error:
+            raise OSError(
+                f"No Dask scheduler answered at {scheduler} ({error.__cause__ or error}). Check "
+                "the address, that `dask scheduler` runs there, and any TLS settings."
+            ) from None
+        yield
