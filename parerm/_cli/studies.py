@@ -12,7 +12,7 @@ from parerm._cli.session import note, session, wants_progress
 
 if TYPE_CHECKING:
     from parerm._estimators.glm import FamilyModel
-    from parerm._studies.plan import Plan
+    from parerm._studies.plan import StudyPlan
     from parerm._studies.result import Result
 
 
@@ -127,17 +127,17 @@ def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _plan(
     flags: Mapping[str, Any], methods: Any, usual_shards: Sequence[int]
-) -> tuple[FamilyModel, Plan]:
+) -> tuple[FamilyModel, StudyPlan]:
     from parerm._cli.job import build_estimator
     from parerm._studies.figures import check_target
-    from parerm._studies.plan import Plan
+    from parerm._studies.plan import StudyPlan
 
     if flags["plot"] is not None:
         check_target(flags["plot"])
     # As ADMM it accepts --admm-rho. The plan gives each run its own method.
     own = {"method": "admm", "progress": wants_progress(flags["progress"])}
     estimator = build_estimator({**flags, **own})
-    return estimator, Plan.checked(estimator, methods, flags["shards"], usual_shards)
+    return estimator, StudyPlan.checked(estimator, methods, flags["shards"], usual_shards)
 
 
 def _deliver(result: Result, flags: Mapping[str, Any]) -> None:

@@ -44,18 +44,18 @@ class Census:
 
 
 @dataclass(frozen=True)
-class Tally:
+class BatchCensus:
     """The census of consecutive batches, and the number of rows in each."""
 
     census: Census
     lengths: tuple[int, ...]
 
-    def __add__(self, other: Tally) -> Tally:
-        return Tally(Census.merge([self.census, other.census]), self.lengths + other.lengths)
+    def __add__(self, other: BatchCensus) -> BatchCensus:
+        return BatchCensus(Census.merge([self.census, other.census]), self.lengths + other.lengths)
 
 
-def tally(batch: Batch, target_is_labels: bool) -> Tally:
-    return Tally(take_census(batch, target_is_labels), (len(batch),))
+def count_batch(batch: Batch, target_is_labels: bool) -> BatchCensus:
+    return BatchCensus(take_census(batch, target_is_labels), (len(batch),))
 
 
 def take_census(batch: Batch, target_is_labels: bool) -> Census:

@@ -17,7 +17,7 @@ from parerm._warnings import warn
 from parerm.losses import Loss
 
 if TYPE_CHECKING:
-    from parerm._data.formula.plan import Plan
+    from parerm._data.formula.plan import FormulaPlan
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Roles:
     drop_missing: bool = False
     check_features: bool = True
     loss: Loss | None = None
-    formula: Plan | None = None
+    formula: FormulaPlan | None = None
 
     def describe(self, role: str) -> str:
         """What a message calls an argument."""

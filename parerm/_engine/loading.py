@@ -9,7 +9,7 @@ from itertools import compress
 from typing import Any, Generic, TypeVar
 
 from parerm._data.batch import clean
-from parerm._data.census import Census, Tally, tally
+from parerm._data.census import BatchCensus, Census, count_batch
 from parerm._data.chunks import UnevenPiecesError, pair
 from parerm._data.coding import Coding, decide_schema
 from parerm._data.schema import Schema
@@ -76,7 +76,7 @@ class _Loader(Generic[T]):
 
     def in_memory(self) -> tuple[Dataset, T]:
         (batch,) = self._batches(pair(self.source, self.runner)[0])
-        census = tally(batch, self.source.roles.target_is_labels).census
+        census = count_batch(batch, self.source.roles.target_is_labels).census
         schema = decide_schema(self.source, census, self.coding)
         shards = split_in_memory(schema.shard(batch), self.layout)
         is_cached = self.layout.cache is not False
@@ -96,7 +96,7 @@ class _Loader(Generic[T]):
         del chunks
         batches = runner.keep(batches, watched=batches, if_room=if_room)
         self.meter.data_reads += 1
-        found: Tally = sum_of(*runner.compute(partial_sums(self._tallies(batches), runner)))
+        found: BatchCensus = sum_of(*runner.compute(partial_sums(self._censuses(batches), runner)))
         schema = decide_schema(self.source, found.census, self.coding)
         shards = runner.keep(self._shards(batches, schema, found.lengths))
         del batches
@@ -108,13 +108,13 @@ class _Loader(Generic[T]):
         guess = self._guess(len(chunks), lengths)
         if guess is None:
             self.meter.start_round("counting", len(batches))
-            found: Tally = add_up(self._count_read(self._tallies(batches)), self.runner)
+            found: BatchCensus = add_up(self._count_read(self._censuses(batches)), self.runner)
             return self._reread(
                 batches, decide_schema(self.source, found.census, self.coding), found
             )
         shards = self._shards(batches, *guess)
         rereader = self._rereader(shards)
-        rereader.riders = partial_sums(self._tallies(batches), self.runner)
+        rereader.riders = partial_sums(self._censuses(batches), self.runner)
         result = self.first_round(Engine(shards, rereader, self.meter, is_cached=False), guess[0])
         found = sum_of(*rereader.rider_values)
         schema = decide_schema(self.source, found.census, self.coding)
@@ -144,7 +144,7 @@ class _Loader(Generic[T]):
         lengths = found.lengths if len(found.lengths) == n_pieces else lengths
         return (schema, tuple(lengths)) if lengths and any(lengths) else None
 
-    def _reread(self, batches: list[Any], schema: Schema, found: Tally) -> tuple[Dataset, T]:
+    def _reread(self, batches: list[Any], schema: Schema, found: BatchCensus) -> tuple[Dataset, T]:
         shards = self._shards(batches, schema, found.lengths)
         engine = Engine(shards, self._rereader(shards), self.meter, is_cached=False)
         return self._start(engine, schema, found.census)
@@ -160,8 +160,8 @@ class _Loader(Generic[T]):
         task = Task(clean, self.source.roles)
         return [self.runner.defer(task, chunk) for chunk in chunks]
 
-    def _tallies(self, batches: list[Any]) -> list[Any]:
-        task = Task(tally, self.source.roles.target_is_labels)
+    def _censuses(self, batches: list[Any]) -> list[Any]:
+        task = Task(count_batch, self.source.roles.target_is_labels)
         return [self.runner.defer(task, batch) for batch in batches]
 
     def _shards(self, batches: list[Any], schema: Schema, lengths: Sequence[int]) -> list[Any]:

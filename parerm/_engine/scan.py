@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parerm._data.batch import clean
-from parerm._data.census import Census, Tally, tally
+from parerm._data.census import BatchCensus, Census, count_batch
 from parerm._data.chunks import Chunk, pair
 from parerm._data.source import Roles, Source
 from parerm._data.tasks import Runner, Task
@@ -19,15 +19,17 @@ from parerm._engine.meter import Meter
 from parerm._engine.shards import add_up
 
 
-def scan(source: Source, runner: Runner, meter: Meter, *, needs_lengths: bool) -> Tally | None:
-    """The tally of those columns, or None where nothing short of a full read gives one."""
+def scan(
+    source: Source, runner: Runner, meter: Meter, *, needs_lengths: bool
+) -> BatchCensus | None:
+    """The census of those columns, or None where nothing short of a full read gives one."""
     roles, table = source.roles, source.table
     if roles.factors and not table.is_table:
         return None
     factors = tuple(name for name in roles.features if name in roles.factors)
     has_labels = roles.target_is_labels and "y" in roles.named
     named = {"y": roles.named["y"]} if "y" in roles.named else {}
-    found = Tally(Census(1, 0, {}, {}, []), ())
+    found = BatchCensus(Census(1, 0, {}, {}, []), ())
     plan = None if roles.formula is None else roles.formula.for_census()
     if plan is not None:
         factors, has_labels = (
@@ -47,16 +49,16 @@ def scan(source: Source, runner: Runner, meter: Meter, *, needs_lengths: bool) -
             chunks = [runner.defer(Task(_as_chunk), piece) for piece in labels.pieces]
             counted = _count(chunks, own, runner, meter)
         else:
-            counted = _tally_chunk(_as_chunk(labels.pieces[0]), own)
+            counted = _count_chunk(_as_chunk(labels.pieces[0]), own)
         found = replace(found, census=replace(found.census, classes=counted.census.classes))
         found = replace(found, lengths=found.lengths or counted.lengths)
     return found
 
 
-def _count(chunks: list[Any], roles: Roles, runner: Runner, meter: Meter) -> Tally:
+def _count(chunks: list[Any], roles: Roles, runner: Runner, meter: Meter) -> BatchCensus:
     meter.start_round("scanning", len(chunks))
-    leaves = [runner.defer(Task(_tally_chunk, roles), chunk) for chunk in chunks]
-    total: Tally = add_up(leaves, runner)
+    leaves = [runner.defer(Task(_count_chunk, roles), chunk) for chunk in chunks]
+    total: BatchCensus = add_up(leaves, runner)
     return total
 
 
@@ -64,5 +66,5 @@ def _as_chunk(labels: Any) -> Chunk:
     return Chunk(np.empty((len(labels), 0)), {"y": labels}, str)
 
 
-def _tally_chunk(chunk: Chunk, roles: Roles) -> Tally:
-    return tally(clean(chunk, roles), roles.target_is_labels)
+def _count_chunk(chunk: Chunk, roles: Roles) -> BatchCensus:
+    return count_batch(clean(chunk, roles), roles.target_is_labels)

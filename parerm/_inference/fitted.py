@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parerm._data.formula.plan import Plan
+from parerm._data.formula.plan import FormulaPlan
 from parerm._data.formula.schema import FormulaSchema
 from parerm._data.schema import Schema
 from parerm._data.sparse_columns import Numbering
@@ -99,7 +99,7 @@ class Fitted:
     numbering: Numbering | None = None
 
     @property
-    def formula(self) -> Plan | None:
+    def formula(self) -> FormulaPlan | None:
         return self.schema.plan if isinstance(self.schema, FormulaSchema) else None
 
     @property

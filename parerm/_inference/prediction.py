@@ -11,7 +11,7 @@ import numpy as np
 from parerm._data.batch import Batch, clean
 from parerm._data.chunks import Chunk, pair
 from parerm._data.files import FileTable
-from parerm._data.formula.plan import Plan
+from parerm._data.formula.plan import FormulaPlan
 from parerm._data.graph import concatenate_lazily
 from parerm._data.inputs import Input, open_input
 from parerm._data.source import Roles, Source, split_arguments
@@ -20,7 +20,7 @@ from parerm._engine.loading import reader_for
 from parerm._engine.meter import Meter
 from parerm._engine.threads import single_blas_thread
 from parerm._inference.fitted import Fitted
-from parerm._inference.rereading import read_as_fitted
+from parerm._inference.new_files import read_as_fitted
 from parerm._shard.rows import Shard
 from parerm._text import listed, quoted
 from parerm._typing import Array
@@ -127,7 +127,7 @@ def _require(columns: Sequence[str], table: Input) -> None:
         raise ValueError(f"X lacks columns that the model was fitted on: {listed(absent)}.")
 
 
-def _plan_for(table: Input, plan: Plan, wants_target: bool) -> Plan:
+def _plan_for(table: Input, plan: FormulaPlan, wants_target: bool) -> FormulaPlan:
     if not table.is_table:
         raise TypeError("The model has a formula, so X must be a table, not an array.")
     plan = plan if wants_target else replace(plan, response=None)

@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 from parerm._data.columns import Kind
 from parerm._data.formula.algebra import MOST_ORDER, Block
-from parerm._data.formula.plan import Plan
+from parerm._data.formula.plan import FormulaPlan
 from parerm._data.formula.schema import MOST_COLUMNS, FormulaSchema
 from parerm._data.formula.tokens import tokenize
 from parerm._data.formula.variables import Variable, VariableKind, parse_value, parse_variable
@@ -111,7 +111,7 @@ def _read_formula(node: Node, plain: Schema) -> FormulaSchema:
         except ValueError as error:
             raise parts["response"].error(f"a valid expression ({error})") from None
     names = tuple(term["variables"].names() for term in terms)
-    plan = Plan(parts["text"].text(), response, variables, names, kinds)
+    plan = FormulaPlan(parts["text"].text(), response, variables, names, kinds)
     parts["columns"].require(set(plan.columns) <= set(kinds), "a kind for each column used")
     node.require(plan.features == plain.features, "a formula of the listed features")
     node.require(set(plan.inputs("factor")) == set(plain.factors), "of the listed factors")

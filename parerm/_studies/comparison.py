@@ -18,7 +18,7 @@ from parerm._estimators.refusals import check_call
 from parerm._estimators.settings import METHODS, Settings
 from parerm._studies import figures
 from parerm._studies.holdout import Holdout
-from parerm._studies.plan import Plan, fit_call
+from parerm._studies.plan import StudyPlan, fit_call
 from parerm._studies.result import Result, shown, spelled
 from parerm._studies.yardstick import Yardstick
 from parerm._text import counted
@@ -161,11 +161,11 @@ def compare(
     [False, True]
     """
     overrides = {"random_state": random_state, "progress": progress}
-    plan = Plan.checked(estimator, methods, n_shards, USUAL_SHARDS, **overrides)
+    plan = StudyPlan.checked(estimator, methods, n_shards, USUAL_SHARDS, **overrides)
     return run_comparison(plan, fit_call(estimator, X, y, fit_params), holdout)
 
 
-def run_comparison(plan: Plan, call: Call, holdout: float) -> Comparison:
+def run_comparison(plan: StudyPlan, call: Call, holdout: float) -> Comparison:
     if number("holdout", holdout) >= 1:
         raise ValueError(f"holdout must be a share below 1, as 0.2 is, but it is {holdout}.")
     check_call(plan.base, call.arguments)

@@ -18,7 +18,7 @@ from parerm._estimators.fitting import Call
 from parerm._inference.diagnoses import SAFE_DISTANCE
 from parerm._inference.table import critical_value
 from parerm._studies.coverage_result import Coverage, least_coverage
-from parerm._studies.plan import Plan, fit_call
+from parerm._studies.plan import StudyPlan, fit_call
 from parerm._studies.populations import Population, built_in, from_table
 from parerm._studies.replicates import Replicate, along_truth, run_replicate
 from parerm._studies.tally import STATISTICS, Tally
@@ -92,7 +92,7 @@ def coverage(
     1
     """
     overrides = {"random_state": random_state, "progress": progress}
-    plan = Plan.checked(estimator, methods, n_shards, USUAL_SHARDS, **overrides)
+    plan = StudyPlan.checked(estimator, methods, n_shards, USUAL_SHARDS, **overrides)
     call = fit_call(estimator, X, y, fit_params)
     given = [name for name, value in call.arguments.items() if value is not None]
     if X is None and given:
@@ -122,7 +122,7 @@ class Experiment:
             )
 
 
-def run_coverage(plan: Plan, call: Call | None, experiment: Experiment) -> Coverage:
+def run_coverage(plan: StudyPlan, call: Call | None, experiment: Experiment) -> Coverage:
     experiment.check(has_table=call is not None)
     with single_blas_thread(), metered(plan.base.progress) as bar:
         bar.show("The population", 1)
@@ -139,7 +139,7 @@ def run_coverage(plan: Plan, call: Call | None, experiment: Experiment) -> Cover
 
 
 def _spread(
-    population: Population, plan: Plan, experiment: Experiment, contrast: Array, bar: Meter
+    population: Population, plan: StudyPlan, experiment: Experiment, contrast: Array, bar: Meter
 ) -> list[Replicate]:
     runner = choose_runner(bar)
     (placed,) = runner.place([population])
@@ -152,7 +152,11 @@ def _spread(
 
 
 def _conclude(
-    replicates: list[Replicate], population: Population, plan: Plan, level: float, contrast: Array
+    replicates: list[Replicate],
+    population: Population,
+    plan: StudyPlan,
+    level: float,
+    contrast: Array,
 ) -> Coverage:
     truth, pooled = population.truth, [replicate.pooled for replicate in replicates]
     rows, failures, terms, estimates, standardised = [], [], {}, {}, {}

@@ -21,7 +21,7 @@ _POOLED_MAX_ITER = 1000
 
 
 @dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     """Attributes
     ----------
     base : the estimator's settings, with the method that suits every model
@@ -39,7 +39,7 @@ class Plan:
         n_shards: Any,
         usual_shards: Sequence[int],
         **overrides: Any,
-    ) -> Plan:
+    ) -> StudyPlan:
         """``overrides`` replace the estimator's parameters, where they are not None."""
         if not isinstance(estimator, ShardedEstimator):
             raise TypeError(

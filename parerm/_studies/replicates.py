@@ -16,7 +16,7 @@ from parerm._inference.fitted import Fitted
 from parerm._inference.table import coefficient_table, covariance_table
 from parerm._random import stream
 from parerm._shard.rows import Shard
-from parerm._studies.plan import Plan, at_alpha
+from parerm._studies.plan import StudyPlan, at_alpha
 from parerm._studies.populations import Population, Truth
 from parerm._text import listed
 from parerm._typing import Array
@@ -80,7 +80,7 @@ def along_truth(truth: Truth) -> Array:
 
 
 def run_replicate(
-    population: Population, position: int, plan: Plan, level: float, contrast: Array
+    population: Population, position: int, plan: StudyPlan, level: float, contrast: Array
 ) -> Replicate:
     """Its random numbers depend on the seed and its position alone."""
     rng = stream(plan.base.seed, "replicate", position)

@@ -9,7 +9,7 @@ from typing import IO
 
 from parerm._data.files.encoding import Encoding
 from parerm._data.files.layout import option
-from parerm._data.files.source import Source
+from parerm._data.files.source import FileSource
 from parerm._data.files.syntax import MAX_QUOTED_BYTES, MAX_ROW_BYTES, Syntax, count_byte, line_end
 
 NO_QUOTES = option("quote", '"none"')
@@ -24,18 +24,18 @@ class Block:
     is_last: bool
 
 
-def can_split(source: Source, encoding: Encoding) -> bool:
+def can_split(source: FileSource, encoding: Encoding) -> bool:
     return source.compression is None and encoding.is_bytewise
 
 
-def row_too_long(source: Source) -> ValueError:
+def row_too_long(source: FileSource) -> ValueError:
     return source.error(
         f"a row is longer than the limit of {MAX_ROW_BYTES >> 20} MB. Check that it is delimited "
         f"text. If a quote is never closed, mend it or pass {NO_QUOTES}."
     )
 
 
-def _row_start(source: Source, file: IO[bytes], syntax: Syntax, offset: int) -> int:
+def _row_start(source: FileSource, file: IO[bytes], syntax: Syntax, offset: int) -> int:
     """The border near an offset. The pieces on both sides work it out alike."""
     for reach in (MAX_QUOTED_BYTES + (1 << 16), _REACH):
         file.seek(offset)
@@ -46,7 +46,9 @@ def _row_start(source: Source, file: IO[bytes], syntax: Syntax, offset: int) -> 
     raise row_too_long(source)
 
 
-def block_between(source: Source, syntax: Syntax, data_start: int, start: int, stop: int) -> Block:
+def block_between(
+    source: FileSource, syntax: Syntax, data_start: int, start: int, stop: int
+) -> Block:
     with source.open() as file:
         if start > data_start:
             start = _row_start(source, file, syntax, start)
@@ -57,7 +59,7 @@ def block_between(source: Source, syntax: Syntax, data_start: int, start: int, s
 
 
 def stream_blocks(
-    source: Source, encoding: Encoding, syntax: Syntax, data_start: int
+    source: FileSource, encoding: Encoding, syntax: Syntax, data_start: int
 ) -> Iterator[Block]:
     offset, held = data_start, b""
     to_skip = data_start
@@ -99,7 +101,7 @@ def total_row(data: bytes) -> int | None:
     return None
 
 
-def line_number(source: Source, encoding: Encoding, offset: int) -> int:
+def line_number(source: FileSource, encoding: Encoding, offset: int) -> int:
     """The line, counted from 1 as in an editor, on which this offset lies."""
     line_feeds = returns = 0
     with source.open() as file:

@@ -23,7 +23,7 @@ from parerm._data.files.header import Header, find_header
 from parerm._data.files.layout import Column, Segment, option
 from parerm._data.files.numerals import Numerals
 from parerm._data.files.options import Options
-from parerm._data.files.source import Source
+from parerm._data.files.source import FileSource
 from parerm._data.files.syntax import MAX_ROW_BYTES, line_end
 from parerm._text import counted, listed, quoted
 
@@ -39,7 +39,7 @@ _DELIMITER_NAMES = {b",": "comma", b";": "semicolon", b"\t": "tab", b"|": "pipe"
 
 @dataclass(frozen=True)
 class DelimitedFile:
-    source: Source
+    source: FileSource
     dialect: Dialect
     columns: Mapping[str, Column]
     n_bytes: int
@@ -66,7 +66,7 @@ class DelimitedFile:
 
 
 def inspect_delimited(
-    sources: Sequence[Source], starts: Sequence[bytes], options: Options
+    sources: Sequence[FileSource], starts: Sequence[bytes], options: Options
 ) -> list[DelimitedFile]:
     """Sample some of the files, and every file that does not begin as a sampled one does."""
     sampled = set(np.linspace(0, len(sources) - 1, _FILES_SAMPLED).round().astype(int).tolist())
@@ -100,14 +100,14 @@ def _with_shared_decimal(files: list[DelimitedFile]) -> list[DelimitedFile]:
     return files
 
 
-def decoded_size(source: Source) -> int:
+def decoded_size(source: FileSource) -> int:
     if source.compression == "zip":
         with source.open_raw() as raw, zipfile.ZipFile(raw) as archive:
             return archive.getinfo(str(source.member)).file_size
     return source.size * (_USUAL_COMPRESSION if source.compression else 1)
 
 
-def _head(source: Source, options: Options) -> tuple[Encoding, bytes, bool]:
+def _head(source: FileSource, options: Options) -> tuple[Encoding, bytes, bool]:
     """The encoding, the first whole lines, and whether they are all there is."""
     with source.open() as file:
         encoding = (
@@ -131,7 +131,7 @@ def _head(source: Source, options: Options) -> tuple[Encoding, bytes, bool]:
     return encoding, head, True
 
 
-def _inspect(source: Source, options: Options) -> DelimitedFile:
+def _inspect(source: FileSource, options: Options) -> DelimitedFile:
     encoding, head, is_all = _head(source, options)
     if (
         head.lstrip(b"\xef\xbb\xbf \r\n")
@@ -194,7 +194,7 @@ def _distinct_names(given: Sequence[str]) -> list[str]:
     return list(names)
 
 
-def _windows(source: Source, dialect: Dialect, start: int) -> list[bytes]:
+def _windows(source: FileSource, dialect: Dialect, start: int) -> list[bytes]:
     """Rows from further on, since files are often sorted and columns may begin empty."""
     if not blocks.can_split(source, dialect.encoding):
         return []

@@ -19,7 +19,7 @@ from parerm._data.files.blocks import Block
 from parerm._data.files.encoding import Encoding
 from parerm._data.files.layout import Kind, inexact_integers, option, rows_only
 from parerm._data.files.numerals import Numerals
-from parerm._data.files.source import Source
+from parerm._data.files.source import FileSource
 from parerm._data.files.syntax import Syntax
 from parerm._text import counted, quoted
 
@@ -80,7 +80,7 @@ class Dialect:
 class DelimitedRows:
     """The rows that start between two offsets, give or take the rest of a row."""
 
-    source: Source
+    source: FileSource
     dialect: Dialect
     start: int
     stop: int

@@ -15,7 +15,7 @@ from typing import IO
 import pyarrow as pa
 
 from parerm._data.files.layout import option
-from parerm._data.files.source import Source
+from parerm._data.files.source import FileSource
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -46,7 +46,7 @@ class Encoding:
     def is_bytewise(self) -> bool:
         return self.name is None or self.name.startswith(_BYTEWISE)
 
-    def chunks(self, source: Source, file: IO[bytes], size: int) -> Iterator[bytes]:
+    def chunks(self, source: FileSource, file: IO[bytes], size: int) -> Iterator[bytes]:
         """The file as bytes in which delimiters, quotes and line ends are ASCII."""
         if self.is_bytewise:
             yield from iter(lambda: file.read(size), b"")

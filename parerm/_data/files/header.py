@@ -13,7 +13,7 @@ from parerm._data.files.encoding import Encoding
 from parerm._data.files.layout import option
 from parerm._data.files.numerals import NUMERAL
 from parerm._data.files.options import Options
-from parerm._data.files.source import Source
+from parerm._data.files.source import FileSource
 from parerm._data.files.syntax import Syntax
 from parerm._text import counted, listed
 
@@ -152,7 +152,7 @@ class _Reading:
         )
 
 
-def find_header(source: Source, start: bytes, encoding: Encoding, options: Options) -> Header:
+def find_header(source: FileSource, start: bytes, encoding: Encoding, options: Options) -> Header:
     """`start` is the beginning of the file, in whole lines."""
     offset = len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0
     delimiter = None if options.delimiter is None else options.delimiter.encode()

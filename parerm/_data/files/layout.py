@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 
 import pyarrow as pa
 
-from parerm._data.files.source import Source
+from parerm._data.files.source import FileSource
 from parerm._text import quoted
 
 Kind = Literal["number", "boolean", "text", "date", "other"]
@@ -31,7 +31,7 @@ class Segment(Protocol):
     """Consecutive rows of one file."""
 
     @property
-    def source(self) -> Source: ...
+    def source(self) -> FileSource: ...
 
     @property
     def fill(self) -> float:
@@ -50,11 +50,11 @@ class Segment(Protocol):
     def locate(self, position: int) -> str: ...
 
 
-class Layout(Protocol):
+class FileLayout(Protocol):
     """A file's columns, and how it divides into segments."""
 
     @property
-    def source(self) -> Source: ...
+    def source(self) -> FileSource: ...
 
     @property
     def columns(self) -> Mapping[str, Column]: ...

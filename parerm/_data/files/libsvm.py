@@ -16,7 +16,7 @@ from sklearn.datasets import load_svmlight_file
 
 from parerm._data.files.layout import option
 from parerm._data.files.piece import Piece
-from parerm._data.files.source import Source
+from parerm._data.files.source import FileSource
 from parerm._text import quoted
 
 PIECE_BYTES = 16 << 20
@@ -43,7 +43,7 @@ def _rows(data: bytes) -> Iterator[tuple[int, bytes]]:
             yield number, text
 
 
-def _blocks(source: Source) -> Iterator[bytes]:
+def _blocks(source: FileSource) -> Iterator[bytes]:
     held = b""
     with source.open() as file:
         while chunk := file.read(PIECE_BYTES):
@@ -59,7 +59,7 @@ def _blocks(source: Source) -> Iterator[bytes]:
 class SparseRows:
     """The lines between two offsets of the decompressed file."""
 
-    source: Source
+    source: FileSource
     start: int
     stop: int
     first_line: int
@@ -136,7 +136,7 @@ def _parse(
     return sparse.csr_array((matrix.data, indices, starts), shape=(len(labels), width)), labels
 
 
-def scan(source: Source) -> list[SparseRows]:
+def scan(source: FileSource) -> list[SparseRows]:
     """The file's segments and index range. Indices rise, so only each line's ends are parsed."""
     segments = []
     offset = first_line = 0

@@ -12,7 +12,7 @@ from typing import Any
 
 import fsspec
 
-from parerm._data.files.source import Source, version_of
+from parerm._data.files.source import FileSource, version_of
 from parerm._text import listed, printable, quoted
 
 _COMPRESSIONS = {
@@ -38,7 +38,7 @@ def suffix_of(path: str) -> str:
 
 def list_files(
     paths: Sequence[str], storage_options: Mapping[str, Any] | None
-) -> tuple[list[Source], list[str]]:
+) -> tuple[list[FileSource], list[str]]:
     """The files in the order given, and the names of those in folders that are not data."""
     found: list[tuple[Any, str, Mapping[str, Any]]] = []
     passed_over: list[str] = []
@@ -57,7 +57,7 @@ def list_files(
         )
     names = _short_names([path for _, path, _ in found])
     return [
-        Source(filesystem, path, name, info["size"], version_of(info))
+        FileSource(filesystem, path, name, info["size"], version_of(info))
         for (filesystem, path, info), name in zip(found, names, strict=True)
     ], passed_over
 
@@ -153,7 +153,7 @@ def _natural_order(path: str) -> tuple[list[int | str], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
 
 
-def unpack(source: Source) -> tuple[list[Source], list[str]]:
+def unpack(source: FileSource) -> tuple[list[FileSource], list[str]]:
     """The file with its compression known, or a zip file's data and its other members' names."""
     with source.open() as file:
         start = file.read(8)

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from parerm._data.files.guess import why_unsuitable
 from parerm._data.files.layout import Column, Kind, Segment, as_levels, option, rows_only
-from parerm._data.files.source import Source
+from parerm._data.files.source import FileSource
 from parerm._text import quoted
 
 PIECE_BYTES = 64 << 20
@@ -28,7 +28,7 @@ _SAMPLE_ROWS = 5_000
 
 
 @contextlib.contextmanager
-def _opened(source: Source, **settings: Any) -> Iterator[pq.ParquetFile]:
+def _opened(source: FileSource, **settings: Any) -> Iterator[pq.ParquetFile]:
     with source.open() as file:
         seekable = io.BytesIO(file.read()) if source.compression else file
         yield pq.ParquetFile(seekable, page_checksum_verification=True, **settings)
@@ -38,7 +38,7 @@ def _opened(source: Source, **settings: Any) -> Iterator[pq.ParquetFile]:
 class ParquetRows:
     """Rows `start` to `stop` of some consecutive row groups."""
 
-    source: Source
+    source: FileSource
     groups: range
     first_row: int  # of those groups, in the file
     start: int
@@ -114,7 +114,7 @@ class ParquetRows:
 
 @dataclass(frozen=True)
 class ParquetFile:
-    source: Source
+    source: FileSource
     columns: Mapping[str, Column]
     groups: tuple[tuple[int, int], ...]  # the rows and the decoded bytes of each row group
     strings: frozenset[str]
@@ -183,7 +183,7 @@ class ParquetFile:
         return {name: reason for name, reason in reasons.items() if reason}
 
 
-def inspect_parquet(source: Source) -> ParquetFile:
+def inspect_parquet(source: FileSource) -> ParquetFile:
     with _opened(source, buffer_size=1 << 16, pre_buffer=False) as file:
         schema, metadata = file.schema_arrow, file.metadata
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]

@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from parerm._data.files.layout import Column, Kind, Layout, Segment, as_levels, rows_only
-from parerm._data.files.source import Source
+from parerm._data.files.layout import Column, FileLayout, Kind, Segment, as_levels, rows_only
+from parerm._data.files.source import FileSource
 from parerm._text import quoted
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -29,7 +29,7 @@ class _PartitionRows:
     values: Mapping[str, str | None]
 
     @property
-    def source(self) -> Source:
+    def source(self) -> FileSource:
         return self.rows.source
 
     @property
@@ -66,12 +66,12 @@ def _repeated(value: str | None, kind: Kind, n_rows: int) -> pa.ChunkedArray:
 
 @dataclass(frozen=True)
 class _Partition:
-    file: Layout
+    file: FileLayout
     values: Mapping[str, str | None]
     columns: Mapping[str, Column]
 
     @property
-    def source(self) -> Source:
+    def source(self) -> FileSource:
         return self.file.source
 
     @property
@@ -93,7 +93,7 @@ class _Partition:
         return self.file.unsuitable([name for name in names if name not in self.values])
 
 
-def with_partitions(files: Sequence[Layout]) -> list[Layout]:
+def with_partitions(files: Sequence[FileLayout]) -> list[FileLayout]:
     """The files with a column for each key=value folder directly above them."""
     values = [_folder_values(file) for file in files]
     columns = {}
@@ -109,7 +109,7 @@ def with_partitions(files: Sequence[Layout]) -> list[Layout]:
     ]
 
 
-def _folder_values(file: Layout) -> dict[str, str | None]:
+def _folder_values(file: FileLayout) -> dict[str, str | None]:
     upwards = reversed(file.source.path.split("/")[:-1])
     folders = list(itertools.takewhile(lambda folder: folder.find("=") > 0, upwards))
     pairs = (map(unquote, folder.split("=", 1)) for folder in reversed(folders))

@@ -12,13 +12,13 @@ from typing import Any, Literal, TypeVar
 from parerm._data.expression import Expression
 from parerm._data.files import libsvm
 from parerm._data.files.delimited import inspect_delimited
-from parerm._data.files.layout import Layout
+from parerm._data.files.layout import FileLayout
 from parerm._data.files.listing import list_files, suffix_of, unpack
 from parerm._data.files.options import Options, checked_options, strings
 from parerm._data.files.parquet import inspect_parquet
 from parerm._data.files.partitions import with_partitions
 from parerm._data.files.schema import merged_schema
-from parerm._data.files.source import Source
+from parerm._data.files.source import FileSource
 from parerm._data.files.table import FileTable, SparseTable
 from parerm._text import counted, listed, quoted
 
@@ -153,7 +153,7 @@ def read(
 
 @dataclass(frozen=True)
 class _File:
-    source: Source
+    source: FileSource
     format: str
     start: bytes
 
@@ -170,7 +170,9 @@ def _as_paths(paths: Any) -> list[str]:
     return [os.fspath(item) for item in items]
 
 
-def _for_each(function: Callable[[Source], _Result], sources: Sequence[Source]) -> list[_Result]:
+def _for_each(
+    function: Callable[[FileSource], _Result], sources: Sequence[FileSource]
+) -> list[_Result]:
     with ThreadPoolExecutor(_N_THREADS) as pool:
         return list(pool.map(function, sources))
 
@@ -189,7 +191,7 @@ def _find_files(
     return [file for file in files if file.start], passed_over + empty
 
 
-def _identified(source: Source, format: str | None) -> _File:
+def _identified(source: FileSource, format: str | None) -> _File:
     with source.open() as file:
         start = file.read(_START_BYTES)
     if start.startswith(b"PAR1") and b"\0" in start:
@@ -205,23 +207,23 @@ def _identified(source: Source, format: str | None) -> _File:
     return _File(source, format or ("libsvm" if libsvm.looks_like_libsvm(start) else "csv"), start)
 
 
-def _layouts(files: list[_File], options: Options) -> list[Layout]:
+def _layouts(files: list[_File], options: Options) -> list[FileLayout]:
     texts = [file for file in files if file.format == "csv"]
-    delimited: Iterator[Layout] = iter(
+    delimited: Iterator[FileLayout] = iter(
         inspect_delimited([f.source for f in texts], [f.start for f in texts], options)
     )
     stored = _for_each(inspect_parquet, [f.source for f in files if f.format == "parquet"])
     for i, file in enumerate(stored):
         if i and file.columns == (last := stored[i - 1]).columns:  # one copy keeps the table small
             stored[i] = replace(file, columns=last.columns, strings=last.strings)
-    parquet: Iterator[Layout] = iter(stored)
-    layouts: list[Layout] = [next(delimited if f.format == "csv" else parquet) for f in files]
+    parquet: Iterator[FileLayout] = iter(stored)
+    layouts: list[FileLayout] = [next(delimited if f.format == "csv" else parquet) for f in files]
     if not any(layout.columns for layout in layouts):
         raise files[0].source.error("the file is empty.")
     return [layout for layout in layouts if layout.columns]
 
 
-def _detected(layouts: Sequence[Layout], columns: set[str]) -> list[str]:
+def _detected(layouts: Sequence[FileLayout], columns: set[str]) -> list[str]:
     counts = Counter(layout.description for layout in layouts)
     firsts = {layout.description: layout.source.name for layout in reversed(layouts)}
     notes = [

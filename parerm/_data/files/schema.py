@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from parerm._data.files.layout import Column, Kind, Layout, option
+from parerm._data.files.layout import Column, FileLayout, Kind, option
 from parerm._text import quoted, unknown_column
 
 # Numbers come first, so that words in a few files are an error and never make a factor.
@@ -13,20 +13,20 @@ _PRECEDENCE: tuple[Kind, ...] = ("number", "boolean", "text", "date", "other")
 
 
 @dataclass(frozen=True)
-class Schema:
+class TableSchema:
     kinds: dict[str, Kind] = field(default_factory=dict)
     levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)  # raised only if the column is used
     forced_text: frozenset[str] = frozenset()
 
 
-def merged_schema(files: Sequence[Layout], forced_text: Collection[str]) -> Schema:
+def merged_schema(files: Sequence[FileLayout], forced_text: Collection[str]) -> TableSchema:
     """Columns are matched by name, and come in the order in which they are first met."""
-    distinct: list[Layout] = []
+    distinct: list[FileLayout] = []
     for file in files:
         if not distinct or file.columns != distinct[-1].columns:
             distinct.append(file)
-    schema = Schema(forced_text=frozenset(forced_text))
+    schema = TableSchema(forced_text=frozenset(forced_text))
     for name in dict.fromkeys(name for file in distinct for name in file.columns):
         views = [(file.source.name, file.columns.get(name)) for file in distinct]
         present = [(file, column) for file, column in views if column is not None]

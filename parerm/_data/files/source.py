@@ -29,7 +29,7 @@ def version_of(info: Mapping[str, Any]) -> str:
 
 
 @dataclass(frozen=True)
-class Source:
+class FileSource:
     """A file, or one member of a zip file."""
 
     filesystem: AbstractFileSystem = field(repr=False)

@@ -13,10 +13,10 @@ import pandas as pd
 
 from parerm._data.expression import Expression
 from parerm._data.files.guess import HOLDS_DATES
-from parerm._data.files.layout import Kind, Layout
+from parerm._data.files.layout import FileLayout, Kind
 from parerm._data.files.libsvm import LABEL, SparsePiece, SparseRows, width_needed
 from parerm._data.files.piece import Piece, grouped
-from parerm._data.files.schema import Schema, merged_schema
+from parerm._data.files.schema import TableSchema, merged_schema
 from parerm._text import counted, listed, quoted, unknown_column
 
 UNNAMED_INDEX = "it has no name, as with a saved row index"
@@ -50,8 +50,8 @@ class FileTable:
     _n_files: int
     _chosen: tuple[str, ...] | None
     _where: Expression | None
-    _files: tuple[Layout, ...] = ()
-    _stored_schema: Schema | None = None
+    _files: tuple[FileLayout, ...] = ()
+    _stored_schema: TableSchema | None = None
 
     def __post_init__(self) -> None:
         self._check(self._chosen or (), self._schema.kinds, "columns")
@@ -63,8 +63,8 @@ class FileTable:
             self._where.holds(pd.DataFrame({n: pd.Series(dtype=t) for n, t in dtypes.items()}))
 
     @property
-    def _schema(self) -> Schema:
-        return self._stored_schema or Schema()
+    def _schema(self) -> TableSchema:
+        return self._stored_schema or TableSchema()
 
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:
@@ -157,8 +157,8 @@ class SparseTable(FileTable):
     _is_base_given: bool = False
 
     @cached_property
-    def _schema(self) -> Schema:
-        return Schema(dict.fromkeys([LABEL, *(f"x{j}" for j in range(self._width))], "number"))
+    def _schema(self) -> TableSchema:
+        return TableSchema(dict.fromkeys([LABEL, *(f"x{j}" for j in range(self._width))], "number"))
 
     @property
     def _paths(self) -> list[str]:

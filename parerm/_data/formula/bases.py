@@ -24,7 +24,7 @@ _MOST_KNOTS = 200
 
 
 @dataclass(frozen=True)
-class Basis:
+class BasisCall:
     """A call of one of ``ARGUMENTS``. A bound of None is that of all rows."""
 
     text: str
@@ -37,7 +37,7 @@ class Basis:
     extrapolation: str = "raise"
 
     @classmethod
-    def checked(cls, text: str, function: str, given: Mapping[str, Any]) -> Basis:
+    def checked(cls, text: str, function: str, given: Mapping[str, Any]) -> BasisCall:
         degree = given.get("degree", 1 if function == "poly" else 3)
         if type(degree) is not int or not 1 <= degree <= _MOST_DEGREE:
             raise refusal(text, f"degree must be a whole number from 1 to {_MOST_DEGREE}.")

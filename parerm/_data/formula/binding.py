@@ -8,7 +8,7 @@ from typing import Any
 
 from parerm._data.columns import Kind, kind_of
 from parerm._data.formula.algebra import Formula
-from parerm._data.formula.plan import Plan, columns_of, example_of
+from parerm._data.formula.plan import FormulaPlan, columns_of, example_of
 from parerm._data.formula.tokens import refusal
 from parerm._data.formula.variables import Value, Variable, VariableKind
 from parerm._data.inputs import Input
@@ -36,7 +36,7 @@ def target_argument(formula: Formula | None, y: Any, default: str | None = None)
 
 def bind(
     formula: Formula, table: Input, named: Mapping[str, str], categorical: Sequence[Any]
-) -> tuple[Plan, frozenset[str]]:
+) -> tuple[FormulaPlan, frozenset[str]]:
     """The plan, and those of its factors that were asked for."""
     if not table.is_table:
         raise TypeError("A formula names columns, so X must be a table, not an array.")
@@ -62,7 +62,7 @@ def bind(
         _kind(response, kinds)
     resolved = _named_apart({v: replace(v, kind=_variable_kind(v, kinds, forced)) for v in used})
     _check_terms(formula, terms, named.get("y"))
-    plan = Plan(
+    plan = FormulaPlan(
         formula.text,
         response,
         {variable.name: variable for variable in resolved.values()},

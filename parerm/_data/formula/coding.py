@@ -12,7 +12,7 @@ from parerm._data.coding import Coding, decide_schema, refuse_repeated_terms
 from parerm._data.columns import level_name
 from parerm._data.formula.algebra import full_rank_blocks
 from parerm._data.formula.extent import Extent
-from parerm._data.formula.plan import Plan
+from parerm._data.formula.plan import FormulaPlan
 from parerm._data.formula.schema import MOST_COLUMNS, FormulaSchema
 from parerm._data.formula.tokens import refusal
 from parerm._data.formula.variables import Variable
@@ -28,7 +28,7 @@ class _Variables(Input):
     # Its own terms are not the model's, so nothing is to be said about their names.
     is_table = False
 
-    def __init__(self, plan: Plan, table: Input) -> None:
+    def __init__(self, plan: FormulaPlan, table: Input) -> None:
         self._factors, self._table, self.has_names = plan.inputs("factor"), table, table.has_names
 
     def level_order(self, name: str) -> Sequence[Any] | None:
@@ -40,7 +40,7 @@ class _Variables(Input):
 
 
 def decide_formula_schema(
-    plan: Plan, source: Source, census: Census, coding: Coding
+    plan: FormulaPlan, source: Source, census: Census, coding: Coding
 ) -> FormulaSchema:
     reference = _baselines(plan, coding.reference)
     inner = Source(_Variables(plan, source.table), plan.batch_roles(source.roles), source.vectors)
@@ -82,7 +82,7 @@ def decide_formula_schema(
     return schema
 
 
-def _baselines(plan: Plan, reference: Mapping[Any, Any]) -> dict[str, str]:
+def _baselines(plan: FormulaPlan, reference: Mapping[Any, Any]) -> dict[str, str]:
     factors = [variable for variable in plan.variables.values() if variable.kind == "factor"]
     names = {key: v.name for v in factors for key in (v.value.name, v.text, v.name)}
     chosen = {v.name: v.baseline for v in factors if v.baseline is not None}

@@ -29,7 +29,7 @@ _EMPTY_DTYPES = {"number": "float64", "boolean": "boolean"}
 
 
 @dataclass(frozen=True)
-class Plan:
+class FormulaPlan:
     """Pure and picklable.
 
     Attributes
@@ -67,7 +67,7 @@ class Plan:
         target = () if self.response is None else self.response.columns
         return tuple(dict.fromkeys([*self.features, *target]))
 
-    def for_census(self) -> Plan:
+    def for_census(self) -> FormulaPlan:
         """Only the target, and the variables whose coding depends on all rows."""
         counted = {k: v for k, v in self.variables.items() if v.kind == "factor" or v.measured}
         return replace(self, variables=counted, terms=())

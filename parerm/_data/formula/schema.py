@@ -15,7 +15,7 @@ from scipy import sparse
 from parerm._data.batch import Batch
 from parerm._data.columns import code_type
 from parerm._data.formula.algebra import Block
-from parerm._data.formula.plan import Plan
+from parerm._data.formula.plan import FormulaPlan
 from parerm._data.formula.tokens import refusal
 from parerm._data.formula.variables import Variable
 from parerm._data.schema import INTERCEPT, Factor, Schema, recode
@@ -37,7 +37,7 @@ class FormulaSchema(Schema):
     constants : for a spline, its bounds; otherwise the shift and divisor of each scaling
     """
 
-    plan: Plan
+    plan: FormulaPlan
     blocks: tuple[tuple[Block, ...], ...]
     constants: Mapping[str, tuple[float, ...]]
 

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from parerm._data.columns import level_name
 from parerm._data.expression import FUNCTIONS, Expression
 from parerm._data.formula import bases
-from parerm._data.formula.bases import Basis
+from parerm._data.formula.bases import BasisCall
 from parerm._data.formula.tokens import (
     Token,
     arguments,
@@ -74,7 +74,7 @@ class Variable:
     value: Value
     kind: VariableKind | None = None
     scalings: tuple[Scaling, ...] = ()
-    basis: Basis | None = None
+    basis: BasisCall | None = None
     baseline: str | None = None
 
     @classmethod
@@ -119,7 +119,7 @@ def parse_variable(text: str) -> Variable:
     if function in bases.ARGUMENTS:
         given = arguments(tokens, bases.ARGUMENTS[function])
         value, scalings = _with_scalings(given.pop("x"))
-        basis = Basis.checked(text, function, {k: constant(v) for k, v in given.items()})
+        basis = BasisCall.checked(text, function, {k: constant(v) for k, v in given.items()})
         if scalings and basis.needs_range:
             raise refusal(text, "a spline of center or scale needs lower_bound= and upper_bound=.")
         return Variable(text, text, value, "number", scalings, basis)
