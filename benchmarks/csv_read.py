@@ -41,7 +41,7 @@ def with_parerm(path: Path) -> int:
     table = read(path)
     with ThreadPoolExecutor(N_THREADS) as pool:
         return sum(
-            map(len, list(pool.map(lambda piece: piece.load(), table.pieces(table.columns))))
+            map(len, list(pool.map(lambda piece: piece.load(), table._pieces(table.columns))))
         )
 
 

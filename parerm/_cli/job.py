@@ -96,7 +96,7 @@ def _features(
     taken = {*named.values(), *(exclude or ())}
     defaults = tuple(name for name in table.columns if name not in taken)
     unexamined = [name for name in defaults if name not in (flags["categorical"] or ())]
-    refuse_unsuitable(table.unsuitable(unexamined))
+    refuse_unsuitable(table._unsuitable(unexamined))
     return defaults
 
 

@@ -196,13 +196,13 @@ class FileInput(Input):
         return self.files.levels.get(name)
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
-        return self.files.unsuitable(names)
+        return self.files._unsuitable(names)
 
     def estimate_bytes(self, names: Sequence[str]) -> float | None:
         return self.files.n_bytes * len(names) / len(self.columns)
 
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
-        pieces = [Deferred(Task(read_piece, piece)) for piece in self.files.pieces(names)]
+        pieces = [Deferred(Task(read_piece, piece)) for piece in self.files._pieces(names)]
         return Stream(pieces, None, is_lazy=True)
 
 

@@ -38,7 +38,7 @@ def read_as_fitted(
     if isinstance(target, str) and any(isinstance(label, str) for label in schema.classes or ()):
         text.append(target)
     changed = [name for name in text if table.kinds.get(name) in ("number", "boolean")]
-    return table.with_text(changed) if changed else table
+    return table._with_text(changed) if changed else table
 
 
 def _numbered_alike(table: SparseTable, fitted: Fitted, allow_unseen: bool) -> FileTable:
@@ -54,7 +54,7 @@ def _numbered_alike(table: SparseTable, fitted: Fitted, allow_unseen: bool) -> F
             f'{counted(numbering.n_features, "feature")}. Pass handle_unknown="baseline" '
             "(--handle-unknown baseline) to give the others no effect."
         )
-    return table.with_width(max(needed, numbering.n_features), zero_based)
+    return table._with_width(max(needed, numbering.n_features), zero_based)
 
 
 def _are_text(levels: Iterable[str]) -> bool:

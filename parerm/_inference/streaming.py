@@ -43,7 +43,7 @@ def predicted_tables(
             raise ValueError(f"Cannot keep {quoted(name)}: it holds no numbers, text or dates.")
     if clashes := [name for name in keep if name in names]:
         raise ValueError(f"Cannot keep {listed(clashes)}: the predictions go by that name.")
-    table.pieces(keep)  # refuses a column that some file lacks
+    table._pieces(keep)  # refuses a column that some file lacks
     kinds = {name: table.kinds[name] for name in keep}
 
     def predict(piece: Piece) -> pa.Table:
@@ -55,7 +55,7 @@ def predicted_tables(
         kept = kept_columns(piece, rows.rows, kinds, is_typed)
         return pa.table({**kept, **dict(zip(names, columns, strict=True))})
 
-    pieces = table.pieces(source.column_names)
+    pieces = table._pieces(source.column_names)
     if not pieces:
         types = {**dict.fromkeys(keep, pa.string()), **dict.fromkeys(names, pa.float64())}
         yield pa.schema(types).empty_table()

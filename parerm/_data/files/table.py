@@ -91,7 +91,7 @@ class FileTable:
     def zero_based(self) -> bool | None:
         return None
 
-    def unsuitable(self, columns: Sequence[str]) -> dict[str, str]:
+    def _unsuitable(self, columns: Sequence[str]) -> dict[str, str]:
         """Of these columns, those that look like dates, identifiers or an index, and why."""
         found = {}
         largest = max(self._files, key=lambda file: file.n_bytes, default=None)
@@ -108,7 +108,7 @@ class FileTable:
                 found[name] = "it holds neither numbers nor text"
         return {name: found[name] for name in columns if name in found}
 
-    def pieces(self, columns: Sequence[str]) -> list[Piece]:
+    def _pieces(self, columns: Sequence[str]) -> list[Piece]:
         """Recipes for these columns, in row order. Their borders depend only on the files."""
         names = tuple(dict.fromkeys(columns))
         self._check(names, self.kinds, "a column to read")
@@ -117,14 +117,14 @@ class FileTable:
         segments = (segment for file in self._files for segment in file.segments())
         return [Piece(group, names, kinds, self._where) for group in grouped(segments)]
 
-    def with_text(self, columns: Sequence[str]) -> FileTable:
+    def _with_text(self, columns: Sequence[str]) -> FileTable:
         """With these columns read as text too, as a model that was fitted on text needs them."""
         if self.is_sparse:
             raise TypeError("LIBSVM files hold no text.")
         text = {*self._schema.forced_text, *columns}
         return replace(self, _stored_schema=merged_schema(self._files, text))
 
-    def with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
+    def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
         """LIBSVM files with a model's number of features and, if given, its index base."""
         raise TypeError("Only LIBSVM files can be given another width.")
 
@@ -172,7 +172,7 @@ class SparseTable(FileTable):
     def zero_based(self) -> bool:
         return self._zero_based
 
-    def pieces(self, columns: Sequence[str]) -> list[Piece]:
+    def _pieces(self, columns: Sequence[str]) -> list[Piece]:
         names = tuple(dict.fromkeys(columns))
         self._check(names, self.kinds, "a column to read")
         has_all = [name for name in names if name != LABEL] == list(self._schema.kinds)[1:]
@@ -183,7 +183,7 @@ class SparseTable(FileTable):
             for rows in grouped(self._rows)
         ]
 
-    def with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
+    def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
         zero_based = self._zero_based if zero_based is None else zero_based
         width = width_needed(self._rows, zero_based, n_features)
         return replace(self, _width=width, _zero_based=zero_based)

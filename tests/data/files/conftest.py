@@ -24,7 +24,7 @@ def load():
     def load(paths, use=None, **options):
         table = read(paths, **options)
         use = table.columns if use is None else use
-        frames = [piece.load() for piece in table.pieces(use)]
+        frames = [piece.load() for piece in table._pieces(use)]
         return {
             name: [None if pd.isna(value) else value for frame in frames for value in frame[name]]
             for name in use

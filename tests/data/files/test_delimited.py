@@ -135,7 +135,7 @@ def test_columns_that_are_not_used_cause_no_error(write, load):
 def test_a_late_fraction_or_blank(write, delimiter, late, expected):
     rows = [f"10{delimiter}20"] * FILLER
     rows[50_000] = f"{late}{delimiter}20"
-    (piece,) = read(write(f"x{delimiter}y\n" + "\n".join(rows))).pieces(["x", "y"])
+    (piece,) = read(write(f"x{delimiter}y\n" + "\n".join(rows)))._pieces(["x", "y"])
     frame = piece.load()
     assert frame.dtypes.tolist() == [np.float64, np.int64]
     np.testing.assert_equal(frame.x[49_999:50_002].to_numpy(), [10, expected or np.nan, 10])
@@ -178,14 +178,14 @@ def test_files_are_matched_by_name_whatever_their_dialect(write, load, tmp_path)
     write("a;b\n", "part-20.csv")
     expected = [0.5, 1.25, *(i + 0.5 for i in range(2, 19)), 1.234]
     assert load(tmp_path) == {"a": expected, "b": ["u", "v", *"u" * 17, "w"]}
-    (piece,) = read(tmp_path).pieces(["a"])
+    (piece,) = read(tmp_path)._pieces(["a"])
     assert piece.locate(12) == "part-12.csv, row 2"
 
 
 @pytest.mark.parametrize("header", [",x,y", '"","x","y"', "x,y", "Unnamed: 0,x,y"])
 def test_an_unnamed_index_is_no_feature(write, load, header):
     path = write(f"{header}\n0,5,6\n1,7,8\n")
-    assert list(read(path).unsuitable(read(path).columns)) == ["Unnamed: 0"]
+    assert list(read(path)._unsuitable(read(path).columns)) == ["Unnamed: 0"]
     assert load(path, ["x", "y"]) == {"x": [5, 7], "y": [6, 8]}
 
 
@@ -204,7 +204,7 @@ def test_dates_and_identifiers_are_no_features(write):
     forms = poor | good
     rows = [",".join(forms.values()).format(i=i) for i in range(1, 21)]
     table = read(write("\n".join([",".join(forms), *rows])))
-    assert list(table.unsuitable(table.columns)) == list(poor)
+    assert list(table._unsuitable(table.columns)) == list(poor)
 
 
 def test_limits(write, load):
@@ -218,9 +218,9 @@ def test_limits(write, load):
 def test_a_large_file_is_split_and_rows_are_located(write, monkeypatch):
     monkeypatch.setattr(delimited, "PIECE_BYTES", 4000)
     table = read(write("line,text\n" + "".join(f'{2 * i + 2},"a\nb"\n' for i in range(1000))))
-    pieces = table.pieces(["line"])
+    pieces = table._pieces(["line"])
     assert len(pieces) == 3
-    assert [p.segments for p in pieces] == [p.segments for p in table.pieces(["text"])]
+    assert [p.segments for p in pieces] == [p.segments for p in table._pieces(["text"])]
     for piece in pieces:
         lines = piece.load()["line"]
         for position in (0, len(lines) - 1):

@@ -31,8 +31,8 @@ def test_types(tmp_path):
         "date",
         "other",
     ]
-    assert list(table.unsuitable(table.columns)) == ["day", "list"]
-    frame = table.pieces(table.columns)[0].load()
+    assert list(table._unsuitable(table.columns)) == ["day", "list"]
+    frame = table._pieces(table.columns)[0].load()
     dtypes = ["float32", "int64", "float64", "float64", "bool", "boolean", "category"]
     assert list(map(str, frame.dtypes[:7])) == dtypes
     assert frame.money.tolist() == [0.1, 19.99]
@@ -79,7 +79,7 @@ def test_levels_keep_an_order_that_all_files_agree_on(tmp_path):
     write("1.parquet", "mid", ["low", "mid", "high"])
     write("2.parquet", "high", ["low", "mid", "high"])
     assert read(tmp_path).levels == {"size": ("low", "mid", "high")}
-    loaded = read(tmp_path).pieces(["size"])[0].load()["size"]
+    loaded = read(tmp_path)._pieces(["size"])[0].load()["size"]
     assert loaded.tolist() == loaded.cat.categories.tolist() == ["mid", "high"]
     write("3.parquet", "low", ["high", "low"])
     assert read(tmp_path).levels == {}
@@ -94,7 +94,7 @@ def test_row_groups_are_split_or_joined(tmp_path, load, monkeypatch, group_rows,
     monkeypatch.setattr(parquet, "LARGEST_PART_BYTES", size * 0.27)
     monkeypatch.setattr(parquet, "_BATCH_BYTES", 1111)
     assert load(tmp_path) == columns
-    pieces = read(tmp_path).pieces(["row"])
+    pieces = read(tmp_path)._pieces(["row"])
     assert len(pieces) == n_pieces
     for piece in pieces:
         assert piece.locate(3) == f"a.parquet, row {piece.load().row[3]}"
@@ -104,12 +104,12 @@ def test_an_index_and_identifiers_are_no_features(tmp_path):
     columns = {"user_id": range(20), "name": [f"n{i}" for i in range(20)], "x": range(20), "t": "a"}
     pd.DataFrame(columns, index=[i * i for i in range(20)]).to_parquet(tmp_path / "a.parquet")
     table = read(tmp_path)
-    assert list(table.unsuitable(table.columns)) == ["user_id", "name", "__index_level_0__"]
+    assert list(table._unsuitable(table.columns)) == ["user_id", "name", "__index_level_0__"]
 
 
 def test_a_category_of_numbers_does_not_pass_for_a_number(tmp_path):
     pd.DataFrame({"month": pd.Categorical([1, 2]), "x": [1, 2]}).to_parquet(tmp_path / "a.parquet")
-    assert list(read(tmp_path).unsuitable(["month", "x"])) == ["month"]
+    assert list(read(tmp_path)._unsuitable(["month", "x"])) == ["month"]
 
 
 def test_damage_names_the_file_and_spares_the_other_columns(tmp_path, load):

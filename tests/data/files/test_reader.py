@@ -63,21 +63,21 @@ def test_where_keeps_true_rows_under_their_positions(write):
     path = write("x,t,day\n1,a,2024-01-31\n,b,2024-02-01\n3,c,2024-02-02\n4,a,\n")
     table = read(path, ["t"], where="not x < 2 and day >= '2024-02-01'")
     assert table.columns == ("t",)
-    (piece,) = table.pieces(["t"])
+    (piece,) = table._pieces(["t"])
     expected = pd.DataFrame({"t": pd.Categorical(["c"])}, index=[2])
     pd.testing.assert_frame_equal(piece.load(), expected)
     assert piece.locate(2) == "data.csv, row 4"
-    assert len(read(path).pieces([])[0].load()) == 4
+    assert len(read(path)._pieces([])[0].load()) == 4
 
 
 def test_with_text(write):
-    table = read(write("a,b\n01,2\n"), text="b").with_text(["a"])
-    assert table.pieces(["a", "b"])[0].load().iloc[0].tolist() == ["01", "2"]
+    table = read(write("a,b\n01,2\n"), text="b")._with_text(["a"])
+    assert table._pieces(["a", "b"])[0].load().iloc[0].tolist() == ["01", "2"]
 
 
 def test_a_file_that_changes_or_goes_is_noticed(write):
     path = write("x\n1\n")
-    (piece,) = read(path).pieces(["x"])
+    (piece,) = read(path)._pieces(["x"])
     for content in ("x\n2\n", "x\nword\n"):
         write(content)
         os.utime(path, (0, 0))
@@ -92,7 +92,7 @@ def test_pieces_load_on_a_worker(write):
     table = pickle.loads(pickle.dumps(read(write("x;t\n1,5;a\n2;b\n"), where="t == 'a'")))
     local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
     with Client(processes=False, n_workers=1, set_as_default=False, **local) as client:
-        frame = client.submit(table.pieces(["x"])[0].load, pure=False).result()
+        frame = client.submit(table._pieces(["x"])[0].load, pure=False).result()
     assert frame.x.tolist() == [1.5]
 
 
