@@ -13,8 +13,8 @@ from parerm._cli.session import note
 from parerm._data.files import FileTable
 from parerm._data.files.libsvm import LABEL
 from parerm._inference.assessment import assess
+from parerm._inference.formatting import format_number
 from parerm._inference.prediction import Predictor
-from parerm._inference.summary import format_number
 from parerm._text import quoted
 
 _WORDS = {

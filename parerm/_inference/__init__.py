@@ -1,1 +1,1 @@
-"""The table of coefficients, the report, and the words for what went wrong."""
+"""What a fitted model says: its table, tests and diagnoses, and its predictions and scores."""

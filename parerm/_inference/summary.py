@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import html
-import io
 from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from parerm._data.columns import level_name
 from parerm._inference import diagnoses
 from parerm._inference.fitted import Fitted
+from parerm._inference.formatting import as_text, format_number
 from parerm._inference.table import coefficient_table
 from parerm._text import counted, printable, quoted
 
@@ -52,30 +47,6 @@ class Summary:
             "<div class='tex2jax_ignore mathjax_ignore'>"
             f"<p><b>{html.escape(self.title)}</b></p><table>{facts}</table>{table}{notes}</div>"
         )
-
-
-def format_number(value: object) -> str:
-    if isinstance(value, bool | np.bool_):
-        return "yes" if value else "no"
-    if isinstance(value, int | np.integer):
-        return f"{value:,}"
-    if isinstance(value, float | np.floating):
-        return "" if np.isnan(value) else f"{value:#.5g}".rstrip(".")
-    return "" if value is None else printable(value)
-
-
-def as_text(frame: pd.DataFrame) -> str:
-    """A frame as aligned text. Names stay text, and no cell is ever cut short."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for name in frame.index.names:
-        table.add_column(Text(printable(name)), no_wrap=True)
-    for name in frame.columns:
-        table.add_column(Text(printable(name)), justify="right", no_wrap=True)
-    for row in frame.reset_index().itertuples(index=False):
-        table.add_row(*(Text(format_number(cell)) for cell in row))
-    output = io.StringIO()
-    Console(file=output, width=100_000, color_system=None, force_jupyter=False).print(table)
-    return "\n".join(line.rstrip() for line in output.getvalue().replace("─", "-").splitlines())
 
 
 def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:

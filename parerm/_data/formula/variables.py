@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from parerm._data.columns import level_name
-from parerm._data.expression import FUNCTIONS, Expression
+from parerm._data.expression import Expression
+from parerm._data.expression.syntax import FUNCTIONS
 from parerm._data.formula import bases
 from parerm._data.formula.bases import BasisCall
 from parerm._data.formula.tokens import (
