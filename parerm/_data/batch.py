@@ -42,6 +42,10 @@ class Batch:
     def __len__(self) -> int:
         return int(self.numbers.shape[0])
 
+    @property
+    def n_dropped(self) -> int:
+        return 0 if self.kept is None else len(self.kept) - len(self)
+
     def __sizeof__(self) -> int:
         return count_bytes(self)
 

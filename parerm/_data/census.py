@@ -65,7 +65,7 @@ def take_census(batch: Batch, target_is_labels: bool) -> Census:
         classes = target.present() if isinstance(target, Labels) else _distinct(target)
     return Census(
         len(batch),
-        0 if batch.kept is None else len(batch.kept) - len(batch),
+        batch.n_dropped,
         batch.missing_by_column,
         {name: labels.present() for name, labels in batch.factors.items()},
         classes[: MOST_CLASSES + 1],

@@ -146,11 +146,15 @@ def _baseline(
         # As in R, the first factor stands in for a missing intercept.
         drop = not coding.is_penalised and (coding.fit_intercept or not is_first)
     if not drop and name in reference:
-        warn(
-            f"reference has no effect on column {quoted(name)}, because every level keeps its "
-            "term in this model. Pass drop_first=True (--drop-first) to drop the baseline."
-        )
+        warn_of_idle_reference(name)
     return chosen if drop else None
+
+
+def warn_of_idle_reference(name: str) -> None:
+    warn(
+        f"reference has no effect on column {quoted(name)}, because every level keeps its "
+        "term in this model. Pass drop_first=True (--drop-first) to drop the baseline."
+    )
 
 
 def refuse_repeated_terms(terms: Sequence[str]) -> None:

@@ -112,8 +112,8 @@ def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> tuple[Sha
     q = predictor.fitted.n_outputs
     column = Dense(predictor.linear(batch).reshape(len(batch), q), np.arange(1, q + 1))
     rows = predictor.fitted.schema.shard(batch, predictor.allow_unseen)
-    n_dropped = 0 if batch.kept is None else len(batch.kept) - len(batch)
-    return replace(rows, design=Design(len(batch), q + 1, (column,))).with_weight(), n_dropped
+    design = Design(len(batch), q + 1, (column,))
+    return replace(rows, design=design).with_weight(), batch.n_dropped
 
 
 def scored_predictor(shard: Shard) -> Array:

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 import pyarrow.csv
 
+from parerm._data.columns import Kind
 from parerm._data.files import blocks, cells
 from parerm._data.files.blocks import Block
 from parerm._data.files.encoding import Encoding
-from parerm._data.files.layout import Kind, inexact_integers, option, rows_only
+from parerm._data.files.layout import inexact_integers, option, rows_only
 from parerm._data.files.numerals import Numerals
 from parerm._data.files.source import FileSource
 from parerm._data.files.syntax import Syntax

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from parerm._data.columns import Kind
 from parerm._data.files.cells import FALSE, TRUE, Missing, ambiguity, is_in
-from parerm._data.files.layout import Kind
 from parerm._data.files.numerals import INTEGER, NUMERAL, WITH_UNIT, Numerals, matching
 from parerm._text import quoted
 

@@ -10,7 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from parerm._data.files.layout import Kind, Segment
+from parerm._data.columns import Kind
+from parerm._data.files.layout import Segment
 from parerm._data.files.libsvm import SparsePiece
 from parerm._data.files.piece import Piece
 

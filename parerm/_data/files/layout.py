@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 import pyarrow as pa
 
+from parerm._data.columns import Kind
 from parerm._data.files.source import FileSource
 from parerm._text import quoted
-
-Kind = Literal["number", "boolean", "text", "date", "other"]
 
 EXACT_INTEGERS = 2**53  # float64 tells integers apart up to here
 LEVELS = pa.dictionary(pa.int32(), pa.string())

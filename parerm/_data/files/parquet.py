@@ -14,8 +14,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from parerm._data.columns import Kind
 from parerm._data.files.guess import why_unsuitable
-from parerm._data.files.layout import Column, Kind, Segment, as_levels, option, rows_only
+from parerm._data.files.layout import Column, Segment, as_levels, option, rows_only
 from parerm._data.files.source import FileSource
 from parerm._text import quoted
 

@@ -10,7 +10,8 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from parerm._data.files.layout import Column, FileLayout, Kind, Segment, as_levels, rows_only
+from parerm._data.columns import Kind
+from parerm._data.files.layout import Column, FileLayout, Segment, as_levels, rows_only
 from parerm._data.files.source import FileSource
 from parerm._text import quoted
 

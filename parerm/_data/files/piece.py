@@ -13,15 +13,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from scipy import sparse
 
+from parerm._data.columns import Kind
 from parerm._data.expression import Expression
-from parerm._data.files.layout import (
-    EXACT_INTEGERS,
-    LEVELS,
-    Kind,
-    Segment,
-    as_levels,
-    inexact_integers,
-)
+from parerm._data.files.layout import EXACT_INTEGERS, LEVELS, Segment, as_levels, inexact_integers
 
 
 class _Fills(Protocol):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from parerm._data.files.layout import Column, FileLayout, Kind, option
+from parerm._data.columns import Kind
+from parerm._data.files.layout import Column, FileLayout, option
 from parerm._text import quoted, unknown_column
 
 # Numbers come first, so that words in a few files are an error and never make a factor.

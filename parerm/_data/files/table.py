@@ -11,9 +11,10 @@ from typing import Any
 
 import pandas as pd
 
+from parerm._data.columns import Kind
 from parerm._data.expression import Expression
 from parerm._data.files.guess import HOLDS_DATES
-from parerm._data.files.layout import FileLayout, Kind
+from parerm._data.files.layout import FileLayout
 from parerm._data.files.libsvm import LABEL, SparsePiece, SparseRows, width_needed
 from parerm._data.files.piece import Piece, grouped
 from parerm._data.files.schema import TableSchema, merged_schema

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from parerm._data.census import Census
-from parerm._data.coding import Coding, decide_schema, refuse_repeated_terms
+from parerm._data.coding import Coding, decide_schema, refuse_repeated_terms, warn_of_idle_reference
 from parerm._data.columns import level_name
 from parerm._data.formula.algebra import full_rank_blocks
 from parerm._data.formula.extent import Extent
@@ -19,7 +19,6 @@ from parerm._data.formula.variables import Variable
 from parerm._data.inputs import Input, Stream
 from parerm._data.source import Source
 from parerm._text import listed, quoted
-from parerm._warnings import warn
 
 
 class _Variables(Input):
@@ -53,10 +52,7 @@ def decide_formula_schema(
     blocks = full_rank_blocks(plan.terms, spans, coding.fit_intercept or coding.drop_first is True)
     reduced = {name for term in blocks for block in term for name, less in block if less}
     for name in reference.keys() - reduced:
-        warn(
-            f"reference has no effect on column {quoted(name)}, because every level keeps its "
-            "term in this model. Pass drop_first=True (--drop-first) to drop the baseline."
-        )
+        warn_of_idle_reference(name)
     factors = {
         name: factor if name in reduced else replace(factor, baseline=None)
         for name, factor in plain.factors.items()
