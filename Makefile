@@ -3,14 +3,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test test-lowest lint benchmark clean
 
 demo: build/flights.parquet
 	$(BIN)/parerm fit $< --target late --family binomial --features distance,hour,month,carrier,origin \
 		--categorical month --shards 4
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 $(TESTS)
+
+# The same tests, in a new environment with the lowest versions that pyproject.toml allows.
+test-lowest: $(VENV)/.has-lowest
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) build/lowest
+	$(BIN)/uv pip compile --quiet --python build/lowest --resolution lowest-direct --no-deps \
+		--extra plot --extra s3 pyproject.toml > build/lowest/versions.txt
+	$(BIN)/uv pip install --quiet --python build/lowest --constraints build/lowest/versions.txt \
+		--editable '.[test]'
+	build/lowest/bin/python -m pytest -n 2 $(TESTS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -31,6 +40,10 @@ build/flights.parquet: examples/flights.py $(VENV)/.has-demo
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "parerm needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-lowest: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'

@@ -44,7 +44,7 @@ def with_folds(call: Call, cv: Any) -> tuple[Call, int]:
         y, table = call.arguments["y"], cast(Any, call.X)
         cv = cv.split(table, table[y] if isinstance(y, str) else y)
     splits = [(np.asarray(train), np.asarray(test)) for train, test in cv]
-    held_out = np.concatenate([test for _, test in splits] or [[]])
+    held_out = np.concatenate([test for _, test in splits] or [np.empty(0)])
     everything = np.arange(len(held_out))
     parts = [held_out, *(np.concatenate(split) for split in splits)]
     if len(splits) < 2 or not all(np.array_equal(np.sort(part), everything) for part in parts):

@@ -44,7 +44,6 @@ class Settings:
     progress: bool
     cache: Any
     drop_missing: bool
-    allow_unseen: bool
     categorical: tuple[Any, ...]
     reference: Mapping[Any, Any]
     drop_first: Any
@@ -67,6 +66,7 @@ class Settings:
         def option(name: str, *choices: Any) -> Any:
             return choice(name, given[name], choices)
 
+        option("handle_unknown", "error", "baseline")  # only predictions use it
         n_shards = given["n_shards"]
         formula = None if given["formula"] is None else Formula.parse(given["formula"])
         has_intercept = formula is None or formula.has_intercept
@@ -86,7 +86,6 @@ class Settings:
             progress=option("progress", True, False),
             cache=option("cache", "auto", True, False),
             drop_missing=option("missing", "raise", "drop") == "drop",
-            allow_unseen=option("handle_unknown", "error", "baseline") == "baseline",
             categorical=_columns(given["categorical"]),
             reference=_reference(given["reference"]),
             drop_first=option("drop_first", "auto", True, False),

@@ -27,7 +27,20 @@ def test_check_coverage(capsys, tmp_path):
 
 
 def test_finer_theory(capsys):
-    finer_theory.main("--rows 1000 --pairs 40 --capacity-rows 500 --terms 5 --fits 60".split())
+    finer_theory.main(
+        [
+            "--rows",
+            "1000",
+            "--pairs",
+            "40",
+            "--capacity-rows",
+            "500",
+            "--terms",
+            "5",
+            "--fits",
+            "60",
+        ]
+    )
     shift, gap, bound = map(float, re.findall(r": ([\d.]+)", capsys.readouterr().out))
     assert shift == pytest.approx(1, abs=0.07)
     assert 0.25 * bound < gap < 0.6 * bound

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import operator
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from parerm._data.expression.evaluation import Evaluation, as_operand
 from parerm._data.expression.syntax import Refusal, parse
-from parerm._text import printable, quoted, unknown_column
+from parerm._text import quoted, unknown_column
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,6 @@
 
 from parerm._data.files.piece import Piece
 from parerm._data.files.reader import read
-from parerm._data.files.table import UNNAMED_INDEX, FileTable
+from parerm._data.files.table import FileTable
 
-__all__ = ["UNNAMED_INDEX", "FileTable", "Piece", "read"]
+__all__ = ["FileTable", "Piece", "read"]

@@ -20,7 +20,7 @@ from parerm._data.files.piece import Piece, grouped
 from parerm._data.files.schema import TableSchema, merged_schema
 from parerm._text import counted, listed, quoted, unknown_column
 
-UNNAMED_INDEX = "it has no name, as with a saved row index"
+_UNNAMED_INDEX = "it has no name, as with a saved row index"
 _UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|\.\.\.1")
 _EMPTY_DTYPES = {"number": "float64", "boolean": "boolean", "text": "category", "date": "category"}
 
@@ -102,7 +102,7 @@ class FileTable:
             if name not in self.kinds:
                 raise unknown_column(name, self.columns, "a feature")
             if _UNNAMED.fullmatch(name):
-                found[name] = UNNAMED_INDEX
+                found[name] = _UNNAMED_INDEX
             elif self.kinds[name] == "date":
                 found[name] = HOLDS_DATES
             elif self.kinds[name] == "other":
