@@ -24,11 +24,11 @@ test-lowest: $(VENV)/.has-lowest
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 benchmark: $(VENV)/.has-benchmark
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.speed --write
 
 clean:
 	rm -rf $(VENV) build
