@@ -1,0 +1,82 @@
+"""docs/api.md is the list of what is promised, so it must name all that is public."""
+
+import inspect
+import re
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import BaseEstimator
+
+import parerm
+from parerm import bounds, losses
+from parerm._data.files.table import FileTable, SparseTable
+from parerm._inference.report import Report
+from parerm._inference.summary import Summary
+from parerm._inference.wald import WaldTest
+from parerm._studies.comparison import Comparison
+from parerm._studies.coverage_result import Coverage
+
+PAGE = (Path(__file__).parent.parent / "docs" / "api.md").read_text(encoding="utf-8")
+PUBLIC = {name: getattr(home, name) for home in (parerm, losses, bounds) for name in home.__all__}
+ESTIMATORS = [c for c in PUBLIC.values() if inspect.isclass(c) and issubclass(c, BaseEstimator)]
+SHARED = inspect.signature(parerm.LinearRegression).parameters
+
+
+def code_in(text):
+    return set(re.findall(r"`([^`]+)`", text.replace('"', "'")))
+
+
+def bare(parameter):
+    return parameter.replace(annotation=parameter.empty)
+
+
+def as_call(name, function, without=("self",)):
+    parameters = inspect.signature(function).parameters.values()
+    return f"{name}{inspect.Signature([bare(p) for p in parameters if p.name not in without])}"
+
+
+def members(kind):
+    """Its attributes by name and its methods as calls, apart from scikit-learn's."""
+    names = {*dir(kind), *(field.name for field in (fields(kind) if is_dataclass(kind) else ()))}
+    return {
+        as_call(name, member) if inspect.isfunction(member := getattr(kind, name, None)) else name
+        for name in names - set(dir(BaseEstimator))
+        if not re.fullmatch(r"_.*|set_\w+_request", name)
+    }
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if PUBLIC[name] not in ESTIMATORS])
+def test_a_public_name_is_there_with_its_signature(name):
+    item = PUBLIC[name]
+    if inspect.ismodule(item):
+        name = item.__name__
+    elif inspect.isfunction(item) or is_dataclass(item):
+        name = as_call(name, item)
+    assert name in code_in(PAGE)
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_an_estimator_is_there_with_its_parameters_methods_and_attributes(kind):
+    own = as_call(kind.__name__, kind, without=SHARED).removesuffix(")")
+    own += ", ...)" if "*" in own else "*, ...)" if own.endswith("(") else ", *, ...)"
+    table = pd.DataFrame({"x": np.sin(np.arange(30)), "y": np.arange(30) % 2})
+    model = kind().fit(table, "y")
+    attributes = {name for name in vars(model) if not name.startswith("_")}
+    expected = {own, *(str(bare(p)) for p in SHARED.values()), *members(kind), *attributes}
+    assert expected - set(model.get_params()) <= code_in(PAGE)
+
+
+@pytest.mark.parametrize("kind", [Report, Summary, WaldTest, FileTable, Comparison, Coverage])
+def test_a_result_has_the_attributes_in_its_row_and_no_others(kind):
+    (row,) = re.findall(rf"^\| `{kind.__name__}` \|(.*)", PAGE, re.MULTILINE)
+    assert members(kind) == code_in(row)
+
+
+def test_subclasses_add_only_their_parameters():
+    assert members(losses.Loss) <= code_in(PAGE)
+    assert members(SparseTable) == members(FileTable)
+    for kind in (getattr(losses, name) for name in losses.__all__):
+        assert members(kind) == members(losses.Loss) | set(inspect.signature(kind).parameters)
