@@ -90,13 +90,18 @@ def _suits_pandas(dictionary: Any) -> bool:
     return len(dictionary.unique()) == len(dictionary)
 
 
+def as_table(item: Any) -> pa.Table:
+    # pa.table would export a table and import it again, which on string views crashes pyarrow 21.
+    return item if isinstance(item, pa.Table) else pa.table(item)
+
+
 def as_frame(table: Any) -> pd.DataFrame:
     if is_polars(table, "LazyFrame"):
         table = table.collect()
     if is_polars(table, "DataFrame"):
         named, n_rows = zip(table.columns, table.get_columns(), strict=True), table.height
     else:
-        table = pa.table(table)
+        table = as_table(table)
         named, n_rows = zip(table.column_names, table.columns, strict=True), table.num_rows
     columns = {name: as_series(column) for name, column in named}
     return pd.DataFrame(columns, index=pd.RangeIndex(n_rows), copy=False)

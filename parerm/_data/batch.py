@@ -106,13 +106,13 @@ def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
         return _compressed(table.select(names))
     if not isinstance(table, pd.DataFrame):
         return _compressed(table) if hasattr(table, "tocsr") else _array_of_numbers(table)
-    selected = table[list(names)]
-    dtypes = set(selected.dtypes)
+    # Selected only where that is the result, since before pandas 3 a selection is a copy.
+    dtypes = set(table.dtypes[list(names)])
     if dtypes and all(isinstance(d, pd.SparseDtype) and d.fill_value == 0 for d in dtypes):
-        return _compressed(cast(Any, selected).sparse.to_coo())
+        return _compressed(cast(Any, table[list(names)]).sparse.to_coo())
     if len(dtypes) == 1 and dtypes <= {np.dtype(np.float64), np.dtype(np.float32)}:
-        return selected.to_numpy()  # often a view
-    columns = [as_numbers(selected[name], f"column {quoted(name)}", locate) for name in names]
+        return table[list(names)].to_numpy()  # often a view
+    columns = [as_numbers(table[name], f"column {quoted(name)}", locate) for name in names]
     is_single = any(c.dtype == np.float32 for c in columns) and all(map(_fits_single, columns))
     dtype = np.float32 if is_single else np.float64
     matrix = np.empty((len(table), len(names)), dtype=dtype, order="F")

@@ -144,7 +144,7 @@ class _Arrow(Input):
         if arrow.is_polars(table, "DataFrame", "LazyFrame"):
             self._table, self._schema = table, table.clear().lazy().collect().to_arrow().schema
         else:
-            self._table = pa.table(table)
+            self._table = arrow.as_table(table)
             self._schema = self._table.schema
         self.columns = tuple(self._schema.names)
         _refuse_repeated(self.columns)

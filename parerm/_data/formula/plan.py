@@ -91,7 +91,7 @@ class FormulaPlan:
             replace(chunk, features=table),
             replace(roles, features=gappy, factors=not_numbers, check_features=True, formula=None),
         )
-        table, locate = table[list(self.columns)].reset_index(drop=True), chunk.locate
+        table, locate = _plain_columns(table, self.columns), chunk.locate
         if rows.kept is not None:
             table = table[rows.kept].reset_index(drop=True)
             locate = Task(_locate_kept, rows.kept, chunk.locate)
@@ -157,13 +157,17 @@ def example_of(kinds: Mapping[str, Kind]) -> pd.DataFrame:
 
 
 def _plain_columns(table: Any, names: Sequence[str]) -> pd.DataFrame:
-    """These columns, with text for labels, and none of them sparse."""
+    """These columns, with text for labels, rows numbered from 0, and none of them sparse."""
     if not isinstance(table, pd.DataFrame):
         return pd.DataFrame({name: table[name] for name in names}, index=range(table.shape[0]))
-    table = table.set_axis([str(label) for label in table.columns], axis=1)
-    chosen: pd.DataFrame = table[list(dict.fromkeys(names))]
-    sparse = [name for name, dtype in chosen.dtypes.items() if isinstance(dtype, pd.SparseDtype)]
-    return chosen.assign(**{str(name): np.asarray(chosen[name]) for name in sparse})
+    # Column by column, since before pandas 3 each selection or relabelling copies them all.
+    table = table.copy(deep=False)
+    table.index, table.columns = pd.RangeIndex(len(table)), [str(label) for label in table.columns]
+    columns = {
+        name: np.asarray(column) if isinstance(column.dtype, pd.SparseDtype) else column
+        for name, column in ((name, table[name]) for name in names)
+    }
+    return pd.DataFrame(columns, index=table.index, copy=False)
 
 
 def _has_gaps(column: pd.Series[Any]) -> bool:
