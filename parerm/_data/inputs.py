@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -57,6 +58,7 @@ class Input(ABC):
     notices_changes = False  # whether a read fails by itself once the data has changed
     own_target: str | None = None  # the column that the format sets aside for it
     numbering: Numbering | None = None
+    na_values: tuple[str, ...] = ()
 
     def kind(self, name: str) -> Kind:
         return "number"
@@ -185,6 +187,7 @@ class FileInput(Input):
 
     def __init__(self, table: FileTable) -> None:
         self.files, self.columns = table, table.columns
+        self.na_values = table._na_values or ()
         if isinstance(table, SparseTable):
             self.has_names, self.numbering = False, Numbering(table._width, table.zero_based)
             self.own_target = LABEL if LABEL in table.kinds else None
@@ -226,7 +229,12 @@ def open_input(X: Any) -> Input:
         return _Arrow(X)
     if sparse.issparse(X):
         return _Array(X)
-    if isinstance(X, str | dict) or X is None or is_dask(X, "dataframe", "Series"):
+    if isinstance(X, str | os.PathLike) or hasattr(type(X), "scanner"):  # as a pyarrow Dataset has
+        raise TypeError(
+            f"X must be an array or a data frame, not {type(X).__name__}. For files, pass "
+            "parerm.read(path)."
+        )
+    if isinstance(X, dict) or X is None or is_dask(X, "dataframe", "Series"):
         raise TypeError(f"X must be an array or a data frame, not {type(X).__name__}.")
     return _Array(X if is_dask(X, "array", "Array") else as_array(X))
 
