@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parerm._data.formula.plan import Plan
+from parerm._data.formula.plan import FormulaPlan
 from parerm._data.formula.schema import FormulaSchema
 from parerm._data.schema import Schema
 from parerm._data.sparse_columns import Numbering
@@ -101,7 +101,7 @@ class Fitted:
     na_values: tuple[str, ...] = ()
 
     @property
-    def formula(self) -> Plan | None:
+    def formula(self) -> FormulaPlan | None:
         return self.schema.plan if isinstance(self.schema, FormulaSchema) else None
 
     @property

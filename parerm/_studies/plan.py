@@ -9,9 +9,10 @@ from typing import Any
 
 from sklearn.base import clone
 
+from parerm._checks import whole_number
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
-from parerm._estimators.settings import Settings, seed_from, whole_number
+from parerm._estimators.settings import Settings, seed_from
 from parerm._text import counted
 
 # So tight that the pooled fit's own error shows in no figure of a study.
@@ -20,7 +21,7 @@ _POOLED_MAX_ITER = 1000
 
 
 @dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     """Attributes
     ----------
     base : the estimator's settings, with the method that suits every model
@@ -38,7 +39,7 @@ class Plan:
         n_shards: Any,
         usual_shards: Sequence[int],
         **overrides: Any,
-    ) -> Plan:
+    ) -> StudyPlan:
         """``overrides`` replace the estimator's parameters, where they are not None."""
         if not isinstance(estimator, ShardedEstimator):
             raise TypeError(

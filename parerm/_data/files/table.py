@@ -11,15 +11,16 @@ from typing import Any
 
 import pandas as pd
 
+from parerm._data.columns import Kind
 from parerm._data.expression import Expression
 from parerm._data.files.guess import HOLDS_DATES
-from parerm._data.files.layout import Kind, Layout
+from parerm._data.files.layout import FileLayout
 from parerm._data.files.libsvm import LABEL, SparsePiece, SparseRows, width_needed
 from parerm._data.files.piece import Piece, grouped
-from parerm._data.files.schema import Schema, merged_schema
+from parerm._data.files.schema import TableSchema, merged_schema
 from parerm._text import counted, listed, quoted, unknown_column
 
-UNNAMED_INDEX = "it has no name, as with a saved row index"
+_UNNAMED_INDEX = "it has no name, as with a saved row index"
 _UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|\.\.\.1")
 _EMPTY_DTYPES = {"number": "float64", "boolean": "boolean", "text": "category", "date": "category"}
 
@@ -50,8 +51,8 @@ class FileTable:
     _n_files: int
     _chosen: tuple[str, ...] | None
     _where: Expression | None
-    _files: tuple[Layout, ...] = ()
-    _stored_schema: Schema | None = None
+    _files: tuple[FileLayout, ...] = ()
+    _stored_schema: TableSchema | None = None
     _na_values: tuple[str, ...] | None = None  # the user's own; None if no file is delimited text
 
     def __post_init__(self) -> None:
@@ -64,8 +65,8 @@ class FileTable:
             self._where.holds(pd.DataFrame({n: pd.Series(dtype=t) for n, t in dtypes.items()}))
 
     @property
-    def _schema(self) -> Schema:
-        return self._stored_schema or Schema()
+    def _schema(self) -> TableSchema:
+        return self._stored_schema or TableSchema()
 
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:
@@ -92,7 +93,7 @@ class FileTable:
     def zero_based(self) -> bool | None:
         return None
 
-    def unsuitable(self, columns: Sequence[str]) -> dict[str, str]:
+    def _unsuitable(self, columns: Sequence[str]) -> dict[str, str]:
         """Of these columns, those that look like dates, identifiers or an index, and why."""
         found = {}
         largest = max(self._files, key=lambda file: file.n_bytes, default=None)
@@ -102,14 +103,14 @@ class FileTable:
             if name not in self.kinds:
                 raise unknown_column(name, self.columns, "a feature")
             if _UNNAMED.fullmatch(name):
-                found[name] = UNNAMED_INDEX
+                found[name] = _UNNAMED_INDEX
             elif self.kinds[name] == "date":
                 found[name] = HOLDS_DATES
             elif self.kinds[name] == "other":
                 found[name] = "it holds neither numbers nor text"
         return {name: found[name] for name in columns if name in found}
 
-    def pieces(self, columns: Sequence[str]) -> list[Piece]:
+    def _pieces(self, columns: Sequence[str]) -> list[Piece]:
         """Recipes for these columns, in row order. Their borders depend only on the files."""
         names = tuple(dict.fromkeys(columns))
         self._check(names, self.kinds, "a column to read")
@@ -118,14 +119,14 @@ class FileTable:
         segments = (segment for file in self._files for segment in file.segments())
         return [Piece(group, names, kinds, self._where) for group in grouped(segments)]
 
-    def with_text(self, columns: Sequence[str]) -> FileTable:
+    def _with_text(self, columns: Sequence[str]) -> FileTable:
         """With these columns read as text too, as a model that was fitted on text needs them."""
         if self.is_sparse:
             raise TypeError("LIBSVM files hold no text.")
         text = {*self._schema.forced_text, *columns}
         return replace(self, _stored_schema=merged_schema(self._files, text))
 
-    def with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
+    def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
         """LIBSVM files with a model's number of features and, if given, its index base."""
         raise TypeError("Only LIBSVM files can be given another width.")
 
@@ -158,8 +159,8 @@ class SparseTable(FileTable):
     _is_base_given: bool = False
 
     @cached_property
-    def _schema(self) -> Schema:
-        return Schema(dict.fromkeys([LABEL, *(f"x{j}" for j in range(self._width))], "number"))
+    def _schema(self) -> TableSchema:
+        return TableSchema(dict.fromkeys([LABEL, *(f"x{j}" for j in range(self._width))], "number"))
 
     @property
     def _paths(self) -> list[str]:
@@ -173,7 +174,7 @@ class SparseTable(FileTable):
     def zero_based(self) -> bool:
         return self._zero_based
 
-    def pieces(self, columns: Sequence[str]) -> list[Piece]:
+    def _pieces(self, columns: Sequence[str]) -> list[Piece]:
         names = tuple(dict.fromkeys(columns))
         self._check(names, self.kinds, "a column to read")
         has_all = [name for name in names if name != LABEL] == list(self._schema.kinds)[1:]
@@ -184,7 +185,7 @@ class SparseTable(FileTable):
             for rows in grouped(self._rows)
         ]
 
-    def with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
+    def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
         zero_based = self._zero_based if zero_based is None else zero_based
         width = width_needed(self._rows, zero_based, n_features)
         return replace(self, _width=width, _zero_based=zero_based)

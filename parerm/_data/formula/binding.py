@@ -8,7 +8,7 @@ from typing import Any
 
 from parerm._data.columns import Kind, kind_of
 from parerm._data.formula.algebra import Formula
-from parerm._data.formula.plan import Plan, columns_of, example_of
+from parerm._data.formula.plan import FormulaPlan, columns_of, example_of
 from parerm._data.formula.tokens import refusal
 from parerm._data.formula.variables import Value, Variable, VariableKind
 from parerm._data.inputs import Input
@@ -36,7 +36,7 @@ def target_argument(formula: Formula | None, y: Any, default: str | None = None)
 
 def bind(
     formula: Formula, table: Input, named: Mapping[str, str], categorical: Sequence[Any]
-) -> tuple[Plan, frozenset[str]]:
+) -> tuple[FormulaPlan, frozenset[str]]:
     """The plan, and those of its factors that were asked for."""
     if not table.is_table:
         raise TypeError("A formula names columns, so X must be a table, not an array.")
@@ -66,7 +66,7 @@ def bind(
     distinct = {frozenset(term): term for term in by_name}.values()
     variables = {variable.name: variable for variable in resolved.values()}
     listed = [term for term in distinct if variables[term[0]].kind != "offset"]
-    plan = Plan(formula.text, response, variables, tuple(sorted(listed, key=len)), kinds)
+    plan = FormulaPlan(formula.text, response, variables, tuple(sorted(listed, key=len)), kinds)
     asked = (
         after.name
         for before, after in resolved.items()
