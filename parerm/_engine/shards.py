@@ -63,6 +63,12 @@ class Engine:
         self.meter.bytes_sent += self.n_shards * count_bytes(constant)
         return engine
 
+    def regrouped(self, regroup: Callable[[list[Any], Runner], list[Any]]) -> Engine:
+        """Other shards, made from references to these, and cached if these are."""
+        engine, shards = copy.copy(self), regroup(self._shards, self._runner)
+        engine._shards = self._runner.keep(shards) if self.is_cached else shards
+        return engine
+
     def _task(self, task: Task, extra: Task | None) -> Task:
         task = task if extra is None else Task(_both, task, extra)
         return Task(_viewing, task, self._views) if self._views else task
