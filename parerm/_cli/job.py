@@ -94,7 +94,7 @@ def _features(
             raise ValueError(f"The target {quoted(flags['target'])} cannot be a feature too.")
         return tuple(dict.fromkeys(features))
     taken = {*named.values(), *(exclude or ())}
-    defaults = tuple(name for name in table.columns if name not in taken)
+    defaults = tuple(name for name in table._candidates if name not in taken)
     unexamined = [name for name in defaults if name not in (flags["categorical"] or ())]
     refuse_unsuitable(table._unsuitable(unexamined))
     return defaults

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,6 +22,7 @@ _model_and_files = options.group(
 )
 _row_options = options.group(
     click.option("--offset", metavar="COLUMN", help="The offset [the fit's column]."),
+    click.option("--exposure", metavar="COLUMN", help="The exposure [the fit's column]."),
     click.option(
         "--missing",
         type=click.Choice(["drop", "raise"]),
@@ -109,4 +111,11 @@ def _predictor(path: str, flags: dict[str, Any]) -> Predictor:
     if not model.report_.converged:
         note("Warning: this model's fit did not converge.")
     predictor: Predictor = model._predictor
-    return predictor
+    fitted = predictor.fitted
+    right, wrong = ("exposure", "offset") if "exposure" in fitted.named else ("offset", "exposure")
+    if flags[wrong] is not None:
+        raise ValueError(f"The model was fitted without --{wrong}. Did you mean --{right}?")
+    if flags["exposure"] is None:
+        return predictor
+    named = {**fitted.named, "exposure": flags["exposure"]}
+    return replace(predictor, fitted=replace(fitted, named=named))

@@ -14,6 +14,7 @@ from parerm._data.columns import Locate
 from parerm._data.inputs import Located, Stream
 from parerm._data.source import Source
 from parerm._data.tasks import Runner, Task
+from parerm._warnings import warn
 
 
 @dataclass(frozen=True)
@@ -130,10 +131,16 @@ def _join(*arguments: Any) -> Chunk:
                 f"Partition {position} has {piece.shape[0]:,} rows of X but {len(vector):,} of "
                 f"{role}: the chunk sizes that the Dask arrays declare are wrong."
             )
-        if position is not None and _is_reordered(piece, vector):
+        is_labelled = not isinstance(getattr(vector, "index", None), pd.RangeIndex)
+        if position is not None and is_labelled and _is_reordered(piece, vector):
             raise ValueError(
                 f"X and {role} hold the rows of partition {position} in different orders. Put "
                 f"{role} in the same Dask dataframe as X, and pass the name of its column."
+            )
+        if position is None and _is_reordered(piece, vector):
+            warn(
+                f"X and {role} have the same index labels in different orders, and are paired by "
+                f"position. To pair them by label, pass {role}.loc[X.index]."
             )
     return Chunk(piece, vectors, Task(_locate, position))
 
@@ -141,9 +148,9 @@ def _join(*arguments: Any) -> Chunk:
 def _is_reordered(piece: Any, vector: Any) -> bool:
     if not (isinstance(piece, pd.DataFrame) and isinstance(vector, pd.Series)):
         return False
-    if isinstance(vector.index, pd.RangeIndex) or piece.index.equals(vector.index):
+    if piece.index.equals(vector.index):
         return False
-    return piece.index.sort_values().equals(vector.index.sort_values())
+    return bool(piece.index.isin(vector.index).all() and vector.index.isin(piece.index).all())
 
 
 def _locate(row: int, position: int | None) -> str:

@@ -75,6 +75,15 @@ class Input(ABC):
         """The size of these columns in memory, if that can be told without reading them."""
         return None
 
+    @property
+    def candidates(self) -> Sequence[str]:
+        """The columns from which features are picked by default."""
+        return self.columns
+
+    def merged_spellings(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """By column, labels that were written differently but are read as one."""
+        return {}
+
     @abstractmethod
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
         """The rows of these columns. ``is_paired`` says that other lazy inputs share them."""
@@ -199,7 +208,14 @@ class FileInput(Input):
         return self.files.levels.get(name)
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
-        return self.files._unsuitable(names)
+        return {} if self.files._chosen is not None else self.files._unsuitable(names)
+
+    @property
+    def candidates(self) -> Sequence[str]:
+        return self.files._candidates
+
+    def merged_spellings(self, names: Sequence[str]) -> dict[str, list[str]]:
+        return self.files._merged_spellings(names)
 
     def estimate_bytes(self, names: Sequence[str]) -> float | None:
         return self.files.n_bytes * len(names) / len(self.columns)

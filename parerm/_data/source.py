@@ -12,7 +12,7 @@ from sklearn.exceptions import DataConversionWarning
 
 from parerm._data import arrow
 from parerm._data.inputs import Input, Stream, array_stream, as_array, frame_stream, is_dask
-from parerm._text import quoted, unknown_column
+from parerm._text import listed, quoted, unknown_column
 from parerm._warnings import warn
 from parerm.losses import Loss
 
@@ -112,7 +112,9 @@ def choose_features(
     By default, every column that has no other role is a feature.
     """
     taken = set(named.values())
-    features = tuple(chosen if chosen is not None else (c for c in table.columns if c not in taken))
+    features = tuple(
+        chosen if chosen is not None else (c for c in table.candidates if c not in taken)
+    )
     asked = frozenset(_column_name(table, features, column) for column in categorical)
     if not table.is_table:
         return features, asked, asked
@@ -127,6 +129,18 @@ def choose_features(
                 "numbers, or name it in categorical= (--categorical) to make it a factor."
             )
     return features, asked | {name for name, kind in kinds.items() if kind == "text"}, asked
+
+
+def warn_of_merged_labels(source: Source) -> None:
+    """Factors and clusters whose codes were read as numbers may have lost their differences."""
+    roles = source.roles
+    factors = roles.factors if roles.formula is None else roles.formula.inputs("factor")
+    names = [*sorted(factors), *(c for role, c in roles.named.items() if role == "clusters")]
+    for name, spellings in source.table.merged_spellings(list(dict.fromkeys(names))).items():
+        warn(
+            f"Column {quoted(name)} was read as numbers, which makes some of {listed(spellings)} "
+            "the same label. To keep them apart, name it in --text (text= of parerm.read)."
+        )
 
 
 def refuse_unsuitable(reasons: Mapping[str, str]) -> None:

@@ -12,7 +12,13 @@ from parerm._data.coding import Coding
 from parerm._data.formula.binding import bind, target_argument
 from parerm._data.inputs import open_input
 from parerm._data.schema import Schema
-from parerm._data.source import Roles, Source, choose_features, split_arguments
+from parerm._data.source import (
+    Roles,
+    Source,
+    choose_features,
+    split_arguments,
+    warn_of_merged_labels,
+)
 from parerm._data.split import Layout
 from parerm._engine.loading import Dataset, load
 from parerm._engine.meter import Meter, metered
@@ -127,6 +133,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
 
 def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     source, coding = open_source(settings, call)
+    warn_of_merged_labels(source)
     is_average = settings.method == "average"
     shuffle = settings.shuffle
     if shuffle == "auto":

@@ -65,6 +65,11 @@ class Predictor:
         if column is not None and table.is_table and column in table.columns:
             return {role: column}
         where = "" if column is None else f", and X has no column {quoted(column)}"
+        if role == "exposure":
+            raise ValueError(
+                f"The model was fitted with an exposure{where}. Name its column with --exposure, "
+                "or in Python pass its logarithm as offset=."
+            )
         raise ValueError(
             f"The model was fitted with an offset{where}. Pass offset= (zeros, to leave it out)."
         )
@@ -76,6 +81,8 @@ class Predictor:
             _require(schema.features, table)
             return schema.features
         columns = tuple(name for name in table.columns if name not in taken)
+        if table.is_table and set(columns) >= set(schema.features) and table.has_names:
+            return schema.features
         if len(columns) != len(schema.features):
             raise ValueError(
                 f"X has {len(columns)} features, but {self.owner} is expecting "
@@ -83,6 +90,11 @@ class Predictor:
             )
         if table.is_table and set(columns) == set(schema.features):
             return schema.features
+        if table.has_names:
+            warn(
+                f"X has feature names, but {self.owner} was fitted without feature names. Its "
+                f"columns {listed(columns)} are matched by position."
+            )
         if schema.has_names:
             warn(
                 f"X does not have valid feature names, but {self.owner} was fitted with feature "

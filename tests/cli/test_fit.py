@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
 
+import parerm
 from parerm import GLM
 from parerm._cli import main
 from tests.support import dummies, make_table, pooled
@@ -146,3 +147,37 @@ def test_help_needs_neither_dask_nor_scikit_learn():
     assert "--target" in run.stdout
     assert "click" in imported
     assert not imported & {"dask", "sklearn", "numpy", "pandas"}
+
+
+def test_a_saved_row_index_is_left_out(table, path, tmp_path):
+    table.to_csv(tmp_path / "indexed.csv")
+    expected = estimates(fit(path, BINOMIAL))
+    assert_allclose(estimates(fit(tmp_path / "indexed.csv", BINOMIAL)), expected, rtol=1e-8)
+    for model in (GLM("binomial"), GLM("binomial", formula="~ .")):
+        found = model.fit(parerm.read(tmp_path / "indexed.csv"), "y").coef_table()
+        assert_allclose(found.estimate, expected.estimate, rtol=1e-8)
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("flag", ["--categorical k", "--clusters k"])
+def test_codes_that_read_as_one_number_are_not_merged_silently(table, tmp_path, flag):
+    table.assign(k=["1.1", "1.10", "2", "2.0", "3"] * 300).to_csv(tmp_path / "k.csv", index=False)
+    assert 'some of "1.1", "1.10" the same' in fit(tmp_path / "k.csv", f"{BINOMIAL} {flag}").stderr
+    assert "the same label" not in fit(tmp_path / "k.csv", f"{BINOMIAL} {flag} --text k").stderr
+
+
+def test_a_rate_model_takes_its_exposure_under_another_name(table, path, tmp_path):
+    table.assign(years=1.0 + table.index % 4).to_parquet(path)
+    model, renamed = str(tmp_path / "model.json"), str(tmp_path / "renamed.parquet")
+    fit(
+        path, f"--target count --family poisson --features colour --exposure years --output {model}"
+    )
+    pd.read_parquet(path).rename(columns={"years": "time"}).to_parquet(renamed)
+
+    def predict(*flags):
+        return CliRunner().invoke(main, ["predict", model, renamed, *flags])
+
+    predicted = pd.read_csv(io.StringIO(predict("--exposure", "time").stdout)).prediction
+    assert predicted.sum() == pytest.approx(table["count"].sum())
+    assert "--exposure" in predict().stderr
+    assert "Did you mean --exposure" in predict("--offset", "time").stderr

@@ -151,3 +151,9 @@ def test_a_factor_of_2000_levels_is_never_made_dense():
     model = LinearRegression(categorical=["level"], fit_intercept=False, n_shards=1)
     assert peak_bytes(lambda: model.fit(table, "y")) < 0.25 * 100_000 * 2000 * 8
     assert_allclose(model.coef_, table.groupby("level").y.mean(), atol=1e-12)
+
+
+def test_a_series_in_another_order_is_not_paired_silently():
+    table = make_table()
+    with pytest.warns(UserWarning, match="different orders.*by position"):
+        GLM().fit(table[["size"]].sort_values("size"), table.y)

@@ -2,6 +2,7 @@ import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
@@ -107,3 +108,11 @@ def test_scores_equal_independent_ones(table, lazy):
     model = GLM("binomial").fit(rows, "y", offset=offset)
     assert_allclose(coefficients(model), full.params, rtol=1e-7)
     assert model.score(rows, offset=offset) == pytest.approx(1 - full.deviance / null.deviance)
+
+
+def test_a_frame_after_an_array_is_matched_by_name_or_with_a_warning():
+    X, y = make_rows(50, 2)
+    model, frame = Ridge().fit(X, y), pd.DataFrame({"id": 7, "x1": X[:, 1], "x0": X[:, 0]})
+    assert_allclose(model.predict(frame), model.predict(X))
+    with pytest.warns(UserWarning, match='"id", "x0" are matched by position'):
+        model.predict(frame[["id", "x0"]])

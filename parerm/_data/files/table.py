@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
-from parerm._data.columns import Kind
+from parerm._data.columns import Kind, is_numeral
 from parerm._data.expression import Expression
 from parerm._data.files.guess import HOLDS_DATES
 from parerm._data.files.layout import FileLayout
@@ -93,6 +94,28 @@ class FileTable:
     def zero_based(self) -> bool | None:
         return None
 
+    @cached_property
+    def _candidates(self) -> tuple[str, ...]:
+        """The columns that may be features by default: a saved row index is none."""
+        if self._chosen is not None or self.is_sparse:
+            return self.columns
+        return tuple(name for name in self.columns if not _UNNAMED.fullmatch(name))
+
+    def _merged_spellings(self, columns: Sequence[str]) -> dict[str, list[str]]:
+        """By column, the codes in its first rows that read as one number, as 1.1 and 1.10 do."""
+        names = [name for name in columns if self.kinds.get(name) == "number"]
+        if not names or self._na_values is None:
+            return {}
+        pieces = replace(self, _where=None)._with_text(names)._pieces(names)
+        found = {}
+        for name, column in next(iter(pieces[0].divided())).load().items() if pieces else ():
+            by_number = defaultdict(set)
+            for text in filter(is_numeral, column.dropna().unique()):
+                by_number[Decimal(text)].add(text.removesuffix(".0"))
+            if twins := sorted(t for same in by_number.values() if len(same) > 1 for t in same):
+                found[str(name)] = twins
+        return found
+
     def _unsuitable(self, columns: Sequence[str]) -> dict[str, str]:
         """Of these columns, those that look like dates, identifiers or an index, and why."""
         found = {}
@@ -139,7 +162,11 @@ class FileTable:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what is cached, which for wide files is most of the size."""
-        return {k: v for k, v in vars(self).items() if k not in ("kinds", "columns", "_schema")}
+        return {
+            k: v
+            for k, v in vars(self).items()
+            if k not in ("kinds", "columns", "_candidates", "_schema")
+        }
 
     def __repr__(self) -> str:
         size = f"{self.n_bytes / 1e6:,.1f} MB" if self.n_bytes > 1e5 else f"{self.n_bytes:,} bytes"

@@ -51,7 +51,7 @@ def bind(
             raise unknown_column(name, table.columns, "part of the formula")
     offsets = [v.value for v in formula.variables if v.kind == "offset"]
     taken = {*named.values(), *columns_of([*targets, *offsets])}
-    terms = formula.terms([name for name in table.columns if name not in taken])
+    terms = formula.terms([name for name in table.candidates if name not in taken])
     used = list(dict.fromkeys(variable for term in terms for variable in term))
     forced = _asked_columns(categorical, used)
     by_dot = [v.name for v in used if v.text is None and v.name not in {*written, *forced}]
