@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from parerm._data.columns import level_name
-from parerm._data.expression import FUNCTIONS, Expression
+from parerm._data.expression import Expression
+from parerm._data.expression.syntax import FUNCTIONS
 from parerm._data.formula import bases
-from parerm._data.formula.bases import Basis
+from parerm._data.formula.bases import BasisCall
 from parerm._data.formula.tokens import (
     Token,
     arguments,
@@ -31,6 +32,11 @@ _SCALINGS = {
 }
 _OUTERMOST = (*_FACTORS, "offset", *bases.ARGUMENTS)
 _ALLOWED = ", ".join(sorted({*FUNCTIONS, *_SCALINGS, *_OUTERMOST} - {"isna", "notna"}))
+_HINTS = {
+    "Q": "Put the column's name in `backticks`.",
+    "cbind": "Give the share of successes as the target, and the trials as the weights.",
+    "relevel": "Choose a baseline with C(x, Treatment('a')).",
+}
 _NEED_ALL_ROWS = frozenset(
     "cc cs cumsum cut diff lag max mean median min qcut quantile rank sd shift std sum te var".split()  # noqa: E501, SIM905
 )
@@ -74,7 +80,7 @@ class Variable:
     value: Value
     kind: VariableKind | None = None
     scalings: tuple[Scaling, ...] = ()
-    basis: Basis | None = None
+    basis: BasisCall | None = None
     baseline: str | None = None
 
     @classmethod
@@ -119,7 +125,7 @@ def parse_variable(text: str) -> Variable:
     if function in bases.ARGUMENTS:
         given = arguments(tokens, bases.ARGUMENTS[function])
         value, scalings = _with_scalings(given.pop("x"))
-        basis = Basis.checked(text, function, {k: constant(v) for k, v in given.items()})
+        basis = BasisCall.checked(text, function, {k: constant(v) for k, v in given.items()})
         if scalings and basis.needs_range:
             raise refusal(text, "a spline of center or scale needs lower_bound= and upper_bound=.")
         return Variable(text, text, value, "number", scalings, basis)
@@ -154,6 +160,8 @@ def _check_function(text: str, function: str, place: str) -> None:
             f"{function} needs all rows, so {place} it cannot be made exact across shards. "
             "Write out its constants, as in I((x - 5) / 2)."
         )
+    elif function in _HINTS:
+        problem = f"{function} is not allowed. {_HINTS[function]}"
     elif function in _OUTERMOST:
         problem = f"{function} makes terms, so it cannot stand {place}."
     elif short.rpartition(".")[2] in _NEED_ALL_ROWS:

@@ -196,6 +196,8 @@ def test_the_other_parameters_apply_to_a_formula(rows):
     model = GLM(formula="~ g + month + C(h)", categorical=["month"], reference={"h": "v"})
     terms = model.fit(ordered, "z").coef_table().index.tolist()
     assert terms == ["intercept", "g[b]", "g[a]", "month[2]", "month[10]", "h[u]"]
+    terms = GLM(formula="z ~ C(h, Treatment('v')) + h * x").fit(rows).coef_table().index.tolist()
+    assert terms == ["intercept", "h[u]", "x", "h[u]:x"]
     model = GLM(formula="z ~ h + g", fit_intercept=False).fit(rows)
     assert model.coef_table().index.tolist() == ["h[u]", "h[v]", "g[b]", "g[c]"]
     with pytest.warns(CollinearityWarning, match=r"C\(month\)\[10\]"):
@@ -259,3 +261,10 @@ def test_interactions_of_a_large_factor_are_never_dense():
     own = smf.ols("y ~ 0 + C(h) + x", frame[frame.shop == 7]).fit().params
     terms = ["shop[7]:h[0]", "shop[7]:h[1]", "shop[7]:x"]
     assert_allclose(model.coef_table().estimate[terms], own, rtol=1e-8)
+
+
+def test_the_studies_take_a_formula(rows):
+    model = GLM("binomial", formula="I(delay > 15) ~ g + x + z")
+    runs = {"methods": ["refine"], "n_shards": [2], "n_replicates": 5}
+    plain = parerm.coverage(GLM("binomial"), rows[["g", "x", "z"]], rows.delay > 15, **runs)
+    pd.testing.assert_frame_equal(parerm.coverage(model, rows, **runs).table, plain.table)

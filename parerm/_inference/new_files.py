@@ -10,11 +10,13 @@ from collections.abc import Iterable
 
 from parerm._data.columns import is_numeral, level_name
 from parerm._data.files import FileTable
+from parerm._data.files.layout import option
 from parerm._data.files.libsvm import width_needed
 from parerm._data.files.table import SparseTable
 from parerm._data.sparse_columns import Numbering
 from parerm._inference.fitted import Fitted
-from parerm._text import counted
+from parerm._text import counted, listed
+from parerm._warnings import warn
 
 
 def read_as_fitted(
@@ -22,6 +24,11 @@ def read_as_fitted(
 ) -> FileTable:
     if isinstance(table, SparseTable):
         return _numbered_alike(table, fitted, allow_unseen)
+    if table._na_values is not None and (forgotten := set(fitted.na_values) - {*table._na_values}):
+        warn(
+            f"The fit took {listed(sorted(forgotten))} for a missing value, and these files are "
+            f"read without that. If they use it too, pass {option('na_values')} again."
+        )
     schema, plan = fitted.schema, fitted.formula
     if plan is None:
         text = [name for name, factor in schema.factors.items() if _are_text(factor.levels)]
@@ -38,7 +45,7 @@ def read_as_fitted(
     if isinstance(target, str) and any(isinstance(label, str) for label in schema.classes or ()):
         text.append(target)
     changed = [name for name in text if table.kinds.get(name) in ("number", "boolean")]
-    return table.with_text(changed) if changed else table
+    return table._with_text(changed) if changed else table
 
 
 def _numbered_alike(table: SparseTable, fitted: Fitted, allow_unseen: bool) -> FileTable:
@@ -54,7 +61,7 @@ def _numbered_alike(table: SparseTable, fitted: Fitted, allow_unseen: bool) -> F
             f'{counted(numbering.n_features, "feature")}. Pass handle_unknown="baseline" '
             "(--handle-unknown baseline) to give the others no effect."
         )
-    return table.with_width(max(needed, numbering.n_features), zero_based)
+    return table._with_width(max(needed, numbering.n_features), zero_based)
 
 
 def _are_text(levels: Iterable[str]) -> bool:
