@@ -28,6 +28,10 @@ _MOST_ATTEMPTS = 6
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 10.0
 _MOST_AWAITED = 64
+_MEMORY_ADVICE = (
+    "The usual cause is too little memory: give each thread more, use more shards, or pass "
+    "cache=False (--cache never)."
+)
 
 
 class _Placed(Held):
@@ -104,9 +108,9 @@ class ClusterRunner:
                     self._explain(error)
                     raise
         raise OSError(
-            f"The cluster lost or cancelled the same work {_MOST_ATTEMPTS} times. Data that was "
-            "given to client.scatter dies with its worker: pass the array or the files themselves. "
-            "If workers keep dying, see their logs."
+            f"The cluster lost or cancelled the same work {_MOST_ATTEMPTS} times. If workers "
+            f"keep dying, see their logs. {_MEMORY_ADVICE} Data that was given to client.scatter "
+            "dies with its worker: pass the array or the files themselves."
         )
 
     def _meet_workers(self) -> None:
@@ -143,8 +147,7 @@ class ClusterRunner:
         if isinstance(error, distributed.KilledWorker):
             raise OSError(
                 f"{error.allowed_failures + 1} workers in a row died on the same shard, the last "
-                f"at {error.last_worker.address}. They probably ran out of memory: give each "
-                "thread more, use more shards, or pass cache=False (--cache never)."
+                f"at {error.last_worker.address}. {_MEMORY_ADVICE}"
             ) from error
 
     def _run(

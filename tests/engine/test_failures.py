@@ -140,7 +140,7 @@ def test_a_shard_that_kills_its_workers_is_an_error(expendable, monkeypatch):
     monkeypatch.setattr(expendable.scheduler, "allowed_failures", 0)
     lazy = da.from_array(X).map_blocks(lambda _: os.kill(os.getpid(), signal.SIGKILL), meta=X[:0])
     with Client(expendable), pytest.raises(OSError, match="died on the same shard"):
-        fit(lazy, Y)
+        fit(lazy, da.from_array(Y))
 
 
 def test_scattered_input_that_is_lost_is_an_error(expendable, at_round):
