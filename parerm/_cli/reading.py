@@ -54,13 +54,13 @@ read_options = group(
         "--default-na/--no-default-na", default=None, help="Take NA and its like as missing [yes]."
     ),
     names("--text", "Columns to read as text, whatever they look like."),
-    click.option("--n-features", type=int, metavar="N", help="The width of LIBSVM files."),
     click.option(
         "--zero-based/--no-zero-based", default=None, help="LIBSVM indices count from 0 [detected]."
     ),
     click.option(
         "--storage-options", metavar="JSON", callback=_as_object, help="Passed to fsspec."
     ),
+    click.option("--n-features", type=int, metavar="N", help="The width of LIBSVM files."),
 )
 
 

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from parerm._cli import options
+from parerm._cli.reading import read_options
 from parerm._cli.session import note, session, wants_progress
 
 if TYPE_CHECKING:
     from parerm._estimators.glm import FamilyModel
-    from parerm._studies.plan import Plan
+    from parerm._studies.plan import StudyPlan
     from parerm._studies.result import Result
+
+_REPLICATES_FOR_PROCESSES = 100
 
 
 def _counts(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[int] | None:
@@ -41,6 +44,7 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
         options.run_options,
         options.format_option,
         click.option("--plot", metavar="FILE", help="Draw the figure, as .png, .svg or .pdf."),
+        read_options,
     )
 
 
@@ -77,9 +81,8 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
     "--population",
     metavar="NAME",
     help="In place of files: logistic, ridge, heteroscedastic, overdispersed or clustered [the "
-    "family's, or logistic].",
+    "family's, or logistic]. --n-features sets its columns [19].",
 )
-@click.option("--n-features", type=int, metavar="D", help="That population's columns [19].")
 @click.option(
     "--rows", "--n-rows", type=int, metavar="M", help="A replicate's rows [the files', or 20,000]."
 )
@@ -90,7 +93,8 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
     """Check by simulation that the intervals cover.
 
     Replicates are drawn with replacement from the files' rows, whose pooled fit is the truth, or
-    else from a built-in population. They run faster with --workers than on threads.
+    else from a built-in population. They run faster with --workers than on threads, so 100 or more
+    from a built-in population get a worker for each core.
 
     \b
     Example:
@@ -99,9 +103,9 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
     from parerm._cli.job import build_call
     from parerm._studies.coverage import USUAL_METHODS, USUAL_SHARDS, Experiment, run_coverage
 
-    sizes = (flags["rows"], flags["n_features"], flags["replicates"])
+    sizes = (flags["rows"], None if files else flags["n_features"], flags["replicates"])
     experiment = Experiment(flags["population"], *sizes, flags["level"])
-    with session(flags["workers"], flags["scheduler"]):
+    with session(flags["workers"] or _usual_workers(files, flags), flags["scheduler"]):
         experiment.check(has_table=bool(files))
         if not files:
             flags = _for_built_in(flags)
@@ -110,13 +114,21 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
         _deliver(run_coverage(plan, call, experiment), flags)
 
 
+def _usual_workers(files: Sequence[str], flags: Mapping[str, Any]) -> int | None:
+    """Small fits hold Python's lock, so processes beat threads. Each would copy a table, though."""
+    from dask.system import CPU_COUNT
+
+    is_worth_it = not files and flags["replicates"] >= _REPLICATES_FOR_PROCESSES and CPU_COUNT > 1
+    return CPU_COUNT if is_worth_it and not flags["scheduler"] else None
+
+
 def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags with the population's own model, where they name no other."""
-    from parerm._estimators.settings import choice
+    from parerm._checks import choice
     from parerm._studies.builtin import BUILT_IN
 
-    for parameter in options.column_options(click.Command("columns")).params:
-        if flags[parameter.name or ""] not in (None, False, ()):
+    for parameter in read_options(options.column_options(click.Command("for-files"))).params:
+        if parameter.name != "n_features" and flags[parameter.name or ""] not in (None, ()):
             raise ValueError(f"{parameter.opts[0]} goes with a file, but none was given.")
     if flags["population"] is None and flags["family"] is not None:
         return flags
@@ -127,17 +139,17 @@ def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _plan(
     flags: Mapping[str, Any], methods: Any, usual_shards: Sequence[int]
-) -> tuple[FamilyModel, Plan]:
+) -> tuple[FamilyModel, StudyPlan]:
     from parerm._cli.job import build_estimator
     from parerm._studies.figures import check_target
-    from parerm._studies.plan import Plan
+    from parerm._studies.plan import StudyPlan
 
     if flags["plot"] is not None:
         check_target(flags["plot"])
     # As ADMM it accepts --admm-rho. The plan gives each run its own method.
     own = {"method": "admm", "progress": wants_progress(flags["progress"])}
     estimator = build_estimator({**flags, **own})
-    return estimator, Plan.checked(estimator, methods, flags["shards"], usual_shards)
+    return estimator, StudyPlan.checked(estimator, methods, flags["shards"], usual_shards)
 
 
 def _deliver(result: Result, flags: Mapping[str, Any]) -> None:

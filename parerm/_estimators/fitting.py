@@ -193,7 +193,8 @@ def _cov_type(settings: Settings, prepared: Prepared) -> str | None:
 
 
 def solve(settings: Settings, prepared: Prepared) -> Solution:
-    goal = Goal(settings.tol, settings.max_iter, exact=_cov_type(settings, prepared) is not None)
+    is_exact = _cov_type(settings, prepared) is not None
+    goal = Goal(settings.tol, settings.max_iter, is_exact, may_polish=settings.may_polish)
     if settings.method == "admm":
         return admm(prepared.problem, goal, settings.admm_rho)
     if settings.method == "refine" and prepared.survey.samples:
@@ -253,4 +254,5 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         l1_ratio=settings.strength.l1_ratio,
         is_frequency=settings.is_frequency,
         numbering=source.table.numbering,
+        na_values=source.table.na_values,
     )

@@ -169,6 +169,7 @@ class Goal:
     ----------
     exact : whether the sandwich at the final point must come from all rows
     polish : whether to go on past ``tol`` while the distance keeps falling
+    may_polish : whether ``refine`` may choose to, where a sweep costs next to nothing
     is_quiet : whether this is a side calculation, whose points are not the fit's progress
     """
 
@@ -176,6 +177,7 @@ class Goal:
     max_iter: int
     exact: bool
     polish: bool = False
+    may_polish: bool = True
     is_quiet: bool = False
 
 

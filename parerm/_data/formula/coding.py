@@ -8,18 +8,17 @@ from dataclasses import fields, replace
 from typing import Any
 
 from parerm._data.census import Census
-from parerm._data.coding import Coding, decide_schema, refuse_repeated_terms
+from parerm._data.coding import Coding, decide_schema, refuse_repeated_terms, warn_of_idle_reference
 from parerm._data.columns import level_name
 from parerm._data.formula.algebra import full_rank_blocks
 from parerm._data.formula.extent import Extent
-from parerm._data.formula.plan import Plan
+from parerm._data.formula.plan import FormulaPlan
 from parerm._data.formula.schema import MOST_COLUMNS, FormulaSchema
 from parerm._data.formula.tokens import refusal
 from parerm._data.formula.variables import Variable
 from parerm._data.inputs import Input, Stream
 from parerm._data.source import Source
 from parerm._text import listed, quoted
-from parerm._warnings import warn
 
 
 class _Variables(Input):
@@ -28,7 +27,7 @@ class _Variables(Input):
     # Its own terms are not the model's, so nothing is to be said about their names.
     is_table = False
 
-    def __init__(self, plan: Plan, table: Input) -> None:
+    def __init__(self, plan: FormulaPlan, table: Input) -> None:
         self._factors, self._table, self.has_names = plan.inputs("factor"), table, table.has_names
 
     def level_order(self, name: str) -> Sequence[Any] | None:
@@ -40,7 +39,7 @@ class _Variables(Input):
 
 
 def decide_formula_schema(
-    plan: Plan, source: Source, census: Census, coding: Coding
+    plan: FormulaPlan, source: Source, census: Census, coding: Coding
 ) -> FormulaSchema:
     reference = _baselines(plan, coding.reference)
     inner = Source(_Variables(plan, source.table), plan.batch_roles(source.roles), source.vectors)
@@ -53,10 +52,7 @@ def decide_formula_schema(
     blocks = full_rank_blocks(plan.terms, spans, coding.fit_intercept or coding.drop_first is True)
     reduced = {name for term in blocks for block in term for name, less in block if less}
     for name in reference.keys() - reduced:
-        warn(
-            f"reference has no effect on column {quoted(name)}, because every level keeps its "
-            "term in this model. Pass drop_first=True (--drop-first) to drop the baseline."
-        )
+        warn_of_idle_reference(name)
     factors = {
         name: factor if name in reduced else replace(factor, baseline=None)
         for name, factor in plain.factors.items()
@@ -82,7 +78,7 @@ def decide_formula_schema(
     return schema
 
 
-def _baselines(plan: Plan, reference: Mapping[Any, Any]) -> dict[str, str]:
+def _baselines(plan: FormulaPlan, reference: Mapping[Any, Any]) -> dict[str, str]:
     factors = [variable for variable in plan.variables.values() if variable.kind == "factor"]
     names = {key: v.name for v in factors for key in (v.value.name, v.text, v.name)}
     chosen = {v.name: v.baseline for v in factors if v.baseline is not None}
