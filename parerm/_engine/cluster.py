@@ -212,7 +212,8 @@ class ClusterRunner:
                     future.result()
             shown = self._show(shown, futures)
             if if_room and done:
-                sizes += self._client.nbytes([f.key for f in done], summary=False).values()
+                with suppress(KeyError):  # one was lost just now, as the next step will find
+                    sizes += self._client.nbytes([f.key for f in done], summary=False).values()
                 if not workers_have_room(projected(sizes, len(futures)), self._limits):
                     raise NoRoomError
             if time.monotonic() > deadline:
