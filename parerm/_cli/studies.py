@@ -10,6 +10,7 @@ import click
 from parerm._cli import options
 from parerm._cli.reading import read_options
 from parerm._cli.session import note, session, wants_progress
+from parerm._engine.connection import count_cores
 
 if TYPE_CHECKING:
     from parerm._estimators.glm import FamilyModel
@@ -116,10 +117,9 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
 
 def _usual_workers(files: Sequence[str], flags: Mapping[str, Any]) -> int | None:
     """Small fits hold Python's lock, so processes beat threads. Each would copy a table, though."""
-    from dask.system import CPU_COUNT
-
-    is_worth_it = not files and flags["replicates"] >= _REPLICATES_FOR_PROCESSES and CPU_COUNT > 1
-    return CPU_COUNT if is_worth_it and not flags["scheduler"] else None
+    n_cores = count_cores()
+    is_worth_it = not files and flags["replicates"] >= _REPLICATES_FOR_PROCESSES and n_cores > 1
+    return n_cores if is_worth_it and not flags["scheduler"] else None
 
 
 def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:

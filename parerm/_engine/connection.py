@@ -8,6 +8,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
+def count_cores() -> int:
+    """Those that this process may use, within any container's limit."""
+    from dask.system import CPU_COUNT
+
+    return int(CPU_COUNT)
+
+
 @contextmanager
 def connected(workers: int | None, scheduler: str | None) -> Iterator[None]:
     """Make a client current: of this many new processes, or else of that scheduler."""
