@@ -142,7 +142,8 @@ class ClusterRunner:
     def _explain(self, error: Exception) -> None:
         """Raise an error that names the cause, if it lies in the cluster."""
         self._check_scheduler()
-        if isinstance(error, ImportError | AttributeError):
+        # What a worker cannot unpickle comes back as a plain Exception.
+        if isinstance(error, ImportError | AttributeError) or type(error) is Exception:
             self._check_workers()
         if isinstance(error, distributed.KilledWorker):
             raise OSError(

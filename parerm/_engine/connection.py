@@ -15,6 +15,10 @@ def connected(workers: int | None, scheduler: str | None) -> Iterator[None]:
     from distributed import Client, LocalCluster
 
     with ExitStack() as stack:
+        # The client logs a traceback for a lost scheduler, which the fit's own error names.
+        logger = logging.getLogger("distributed.client")
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
         address: Any = scheduler
         if workers:
             cluster = LocalCluster(
@@ -27,8 +31,9 @@ def connected(workers: int | None, scheduler: str | None) -> Iterator[None]:
             address = stack.enter_context(cluster)
         # Dask's default is long to wait for a mistyped address; a user's own setting stands.
         timeout = dask.config.get("distributed.comm.timeouts.connect")
+        timeout = 5 if scheduler and timeout == "30s" else timeout
         try:
-            stack.enter_context(Client(address, timeout=5 if timeout == "30s" else timeout))
+            stack.enter_context(Client(address, timeout=timeout))
         except (OSError, RuntimeError) as error:
             raise OSError(
                 f"No Dask scheduler answered at {scheduler} ({error.__cause__ or error}). Check "
