@@ -70,6 +70,10 @@ class Source:
         used = roles.features if roles.formula is None else roles.formula.columns
         return list(dict.fromkeys([*used, *roles.named.values()]))
 
+    @property
+    def has_offset(self) -> bool:
+        return self.has("offset") or self.has("exposure")
+
     def has(self, role: str) -> bool:
         return role in self.roles.named or role in self.vectors
 

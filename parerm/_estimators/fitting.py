@@ -36,7 +36,7 @@ from parerm._shard.moments import measure
 from parerm._shard.weighting import Weighting
 from parerm._solvers.admm import admm
 from parerm._solvers.average import NoLocalMinimiserError, average, shards_differ
-from parerm._solvers.few_reads import Plan, Survey, refine_from_survey, take_survey
+from parerm._solvers.few_reads import Survey, SurveyPlan, refine_from_survey, take_survey
 from parerm._solvers.null import carry_null_fit
 from parerm._solvers.problem import MOST_DENSE_TERMS, Goal, Objective, Problem, Solution
 from parerm._solvers.refine import refine
@@ -172,9 +172,7 @@ def _first_round(
     loss = settings.loss_for(schema.classes)
     n_outputs = len(schema.classes or ()) if loss._has_output_per_class else 1
     in_formula = source.roles.formula is not None and bool(source.roles.formula.inputs("offset"))
-    refusals.check_loss(
-        settings, loss, source.has("offset") or source.has("exposure") or in_formula
-    )
+    refusals.check_loss(settings, loss, source.has_offset or in_formula)
     refusals.check_size(settings, schema, n_outputs, source.has("clusters"))
     weighting = choose_weighting(settings, engine, schema)
     engine = engine if weighting is None else engine.through(weighting)
@@ -185,7 +183,7 @@ def _first_round(
     if engine.is_cached or not needs_start or schema.n_terms * n_outputs > MOST_DENSE_TERMS:
         return weighting, Survey(engine.total("measuring", measure, loss, n_outputs))
     strength = settings.strength
-    plan = Plan(
+    plan = SurveyPlan(
         loss, strength.value, strength.on_sum, settings.fit_intercept, settings.seed, n_outputs
     )
     return weighting, take_survey(engine, plan)
@@ -257,7 +255,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         settings.fit_intercept,
         cov_type,
         dict(source.roles.named),
-        has_offset=source.has("offset") or source.has("exposure"),
+        has_offset=source.has_offset,
         l1_ratio=settings.strength.l1_ratio,
         is_frequency=settings.is_frequency,
         numbering=source.table.numbering,

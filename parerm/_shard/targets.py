@@ -10,6 +10,7 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
 from parerm._typing import Array
 from parerm.losses import Loss, Poisson
+from parerm.losses._derivatives import check_derivatives
 
 _CHECKED_ROWS = 64
 
@@ -52,31 +53,3 @@ def target_sums(shard: Shard, loss: Loss) -> TargetSums:
         target_offset = total(y * shard.offset, weights)
     lowest, constant = total(loss._lowest_value(y), weights), loss._constants(y, prior)
     return TargetSums(n_observations, lowest, total(constant, repeats), exposure, target_offset)
-
-
-def check_derivatives(loss: Loss, y: Array) -> None:
-    """Refuse a user's loss whose derivatives are not those of its value, or that is not convex."""
-    name, step = type(loss).__name__, 1e-5
-    wiggle = 2.0 * np.sin(1.0 + np.arange(len(y)))
-    # Both near 0, as a link would put it, and near the target, as a residual would.
-    y, eta = np.tile(y, 2), np.concatenate([wiggle, np.clip(y, -30.0, 30.0) + wiggle])
-    if loss._has_output_per_class:
-        return
-    for method, source in (("gradient", "value"), ("hessian", "gradient")):
-        given = getattr(loss, method)(y, eta)
-        above, below = (getattr(loss, source)(y, eta + shift) for shift in (step, -step))
-        for what, result in ((method, given), (source, above)):
-            if np.shape(result) != y.shape:
-                raise ValueError(f"{name}.{what} must return an array with one entry a row.")
-        slope = (above - below) / (2.0 * step)
-        allowed = 1e-3 * np.abs(slope) + 1e-9 * (np.abs(above) + np.abs(below)) + 1e-12
-        wrong = np.flatnonzero(np.abs(given - slope) > allowed)
-        # One row may sit on a kink.
-        if len(wrong) > 1:
-            row = wrong[0]
-            raise ValueError(
-                f"{name}.{method} is not the derivative of {name}.{source} in eta: at y={y[row]:g} "
-                f"and eta={eta[row]:g} it gives {given[row]:g}, and the slope is {slope[row]:g}."
-            )
-    if (given < -1e-12).any():
-        raise ValueError(f"{name} is not convex: its hessian is negative for some eta.")

@@ -43,7 +43,7 @@ _MOST_STEPS = 12
 
 
 @dataclass(frozen=True)
-class Plan:
+class SurveyPlan:
     """The objective, as far as it is known before any row is read."""
 
     loss: Loss
@@ -107,12 +107,12 @@ class Survey:
         return count_bytes(self)
 
 
-def take_survey(engine: Engine, plan: Plan) -> Survey:
+def take_survey(engine: Engine, plan: SurveyPlan) -> Survey:
     count = engine.n_shards
     return engine.total("local fits", survey_shard, count, plan, each=range(count))
 
 
-def survey_shard(shard: Shard, position: int, n_shards: int, plan: Plan) -> Survey:
+def survey_shard(shard: Shard, position: int, n_shards: int, plan: SurveyPlan) -> Survey:
     moments = measure(shard, plan.loss, plan.n_outputs)
     # Values that are too large to fit are refused as soon as the driver sees their moments.
     with np.errstate(all="ignore"):
@@ -183,8 +183,7 @@ def _corrected(sample: Problem, pilot: Pilot, correction: Quadratic | None) -> A
     weight, free = objective.model.total_weight, objective.free
     correction = correction.centred_at(objective.model.centre)
     # A vanishing ridge, for terms that are aliased or separated.
-    sizes = np.where(objective.term_sizes > 0, objective.term_sizes, 1.0)
-    extra = objective.typical_curvature * sizes**2 / objective.moments.n_rows
+    extra = objective.typical_diagonal / objective.moments.n_rows
     penalty = Penalty(objective.penalty.ridge + (0.0 if pilot.sandwich else 0.01) * extra)
     theta, previous = pilot.theta, np.inf
     for _ in range(_MOST_STEPS):

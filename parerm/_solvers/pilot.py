@@ -74,8 +74,7 @@ def fit_pilot(sample: Problem) -> Pilot:
         if solution.converged and not solution.separated.any():
             return Pilot(solution.theta, solution.sandwich)
     # A vanishing ridge on the standardised columns keeps the start finite.
-    sizes = np.where(objective.term_sizes > 0, objective.term_sizes, 1.0)
-    extra = objective.typical_curvature * sizes**2 / sample.n_rows
+    extra = objective.typical_diagonal / sample.n_rows
     extra[: objective.model.n_outputs] = 0.0
     ridged = sample.with_penalty(Penalty(objective.penalty.ridge + extra))
     point = visit(ridged, start, Basis.identity(objective.free), meat=False)

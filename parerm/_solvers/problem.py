@@ -104,6 +104,11 @@ class Objective:
             bend = float(self.model.loss.hessian(mean[None], self.null)[0])
         return bend if 0 < bend < np.inf else 1.0
 
+    @property
+    def typical_diagonal(self) -> Array:
+        """The scale of each coefficient's curvature, above 0 even for an empty column."""
+        return self.typical_curvature * np.where(self.term_sizes > 0, self.term_sizes, 1.0) ** 2
+
     @cached_property
     def term_sizes(self) -> Array:
         """The root mean square of each coefficient's centred column."""

@@ -197,8 +197,7 @@ class _LimitedMemory:
 
 def _floor(objective: Objective) -> Array:
     """A little curvature for every coefficient, so that an empty column divides by no zero."""
-    sizes = np.where(objective.term_sizes > 0, objective.term_sizes, 1.0)
-    return np.asarray(1e-12 * objective.typical_curvature * sizes**2)
+    return np.asarray(1e-12 * objective.typical_diagonal)
 
 
 def _regular(variances: Array, bends: Array) -> Array:
