@@ -3,6 +3,8 @@ import logging
 import pytest
 from distributed import Client, LocalCluster
 
+from parerm._engine.runners import current_client
+
 
 @pytest.fixture(scope="session")
 def cluster():
@@ -27,3 +29,9 @@ def client(cluster):
 def anywhere(request):
     """Run the test on Dask's threads, and again on the cluster."""
     return request.getfixturevalue("client") if request.param == "cluster" else None
+
+
+@pytest.fixture(autouse=True)
+def no_client_is_left_behind():
+    yield
+    assert current_client() is None

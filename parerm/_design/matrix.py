@@ -12,7 +12,8 @@ from scipy import sparse
 from parerm._design.parts import Codes, Dense, Part, Sparse, cross_gram
 from parerm._typing import Array, Rows
 
-# A block is read twice in a sweep; at this size the second read comes from the cache.
+# A block is read twice in a sweep; at this size the second read comes from the cache. Smaller
+# blocks lose more to threads handing over the GIL than they gain.
 _BLOCK_CELLS = 400_000
 # The C library maps a longer vector afresh each time, which makes a loss three times slower.
 _MOST_BLOCK_ROWS = 16_000
@@ -52,7 +53,7 @@ class Design:
         """Fewer, for a sweep that writes copies of each block, so that those stay cached too."""
         width = len(self.dense.terms) if self.dense else 0
         least = max(1024, 4 * self.n_terms)
-        return min(max(_BLOCK_CELLS // (4 * width + 1), least), self.block_rows)
+        return min(max(_BLOCK_CELLS // (2 * width + 1), least), self.block_rows)
 
     def scratch(self) -> Array:
         """Room for one block of the dense part, to be reused: workers are slow to allocate."""

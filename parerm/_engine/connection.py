@@ -40,10 +40,13 @@ def connected(workers: int | None, scheduler: str | None) -> Iterator[None]:
         timeout = dask.config.get("distributed.comm.timeouts.connect")
         timeout = 5 if scheduler and timeout == "30s" else timeout
         try:
-            stack.enter_context(Client(address, timeout=timeout))
+            # Not as the default: one that fails to connect would stay so, and spoil later fits.
+            client = Client(address, timeout=timeout, set_as_default=False)
         except (OSError, RuntimeError) as error:
             raise OSError(
                 f"No Dask scheduler answered at {scheduler} ({error.__cause__ or error}). Check "
                 "the address, that `dask scheduler` runs there, and any TLS settings."
             ) from None
+        stack.callback(client.close)
+        stack.enter_context(client.as_current())
         yield

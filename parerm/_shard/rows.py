@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ class Shard:
         return float(len(self) if self.weights is None else self.weights.sum())
 
     def _vectors(self) -> list[Any]:
-        return [getattr(self, field.name) for field in fields(self)[1:]]
+        return [self.target, self.weights, self.offset, self.repeats, self.clusters, self.folds]
 
     def take(self, rows: Rows) -> Shard:
         vectors: list[Any] = [None if v is None else v[rows] for v in self._vectors()]
