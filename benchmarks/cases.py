@@ -26,7 +26,9 @@ TOLS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10)
 
 @dataclass(frozen=True)
 class Case:
-    """Attributes
+    """One workload.
+
+    Attributes
     ----------
     ours : parerm's fits by name, the default's being empty, each with the judge of its accuracy
     peers : each peer's settings, from loose to tight; the likeliest to win comes first

@@ -17,7 +17,9 @@ _LEVERAGE_POWERS = {"HC2": 0.5, "HC3": 1.0}
 
 @dataclass(frozen=True)
 class Covariance:
-    """Attributes
+    """The covariance, and what comes from the same meat.
+
+    Attributes
     ----------
     root : L, in centred coordinates, with covariance L L'
     gap : the trace of H^-1 M, which estimates test loss less training loss

@@ -17,7 +17,9 @@ _CHECKED_ROWS = 64
 
 @dataclass(frozen=True)
 class TargetSums(Sums):
-    """Attributes
+    """Weighted sums that need no coefficients.
+
+    Attributes
     ----------
     lowest, constant : as in ``FitTotals``
     exposure, target_offset : the weighted sums of ``exp(offset)`` and ``y * offset``, which give

@@ -28,7 +28,9 @@ _STEPS_PER_CURVATURE = 25
 
 @dataclass(frozen=True)
 class Path:
-    """Attributes
+    """The solutions along a path.
+
+    Attributes
     ----------
     thetas : of shape (n_alphas, n_fits, n_coefficients): one fit, or one for each fold
     held_out : the mean loss on each fit's own fold, of shape (n_alphas, n_fits)

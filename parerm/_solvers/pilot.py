@@ -29,7 +29,9 @@ _GOAL = Goal(tol=0.4, max_iter=50, exact=True)
 
 @dataclass(frozen=True)
 class Pilot:
-    """Attributes
+    """The sample's fit.
+
+    Attributes
     ----------
     sandwich : the sample's estimate of the sandwich of all rows. None unless the sample has
         one finite minimiser, which proves that all rows have one too.

@@ -24,7 +24,9 @@ _MOST_COUNT = 1000
 
 @dataclass(frozen=True)
 class BuiltIn(ABC):
-    """Attributes
+    """A built-in population.
+
+    Attributes
     ----------
     family, alpha : the model that the command fits to it by default
     norm : that of the slopes

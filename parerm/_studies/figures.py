@@ -39,7 +39,7 @@ def check_target(path: str | os.PathLike[str] | None) -> None:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
         raise ImportError(
-            "Figures need matplotlib, which is not installed. Run: pip install 'parerm[plot]'"
+            "Figures need matplotlib, which is not installed. Run: pip install matplotlib"
         ) from None
     if path is None:
         return

@@ -22,7 +22,9 @@ _POOLED_MAX_ITER = 1000
 
 @dataclass(frozen=True)
 class StudyPlan:
-    """Attributes
+    """What a study is to fit.
+
+    Attributes
     ----------
     base : the estimator's settings, with the method that suits every model
     runs : those for each method and K, by method and then by K

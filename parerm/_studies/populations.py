@@ -44,7 +44,9 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class Truth:
-    """Attributes
+    """What the intervals should cover.
+
+    Attributes
     ----------
     coef : the population's minimiser, for the terms that it determines
     covariance : Sigma / m, the covariance that the theory gives the estimate
@@ -62,7 +64,9 @@ class Truth:
 
 @dataclass(frozen=True)
 class Population:
-    """Attributes
+    """Where replicates are drawn from.
+
+    Attributes
     ----------
     source, dataset : all that a fit knows of its input, apart from the rows
     alpha : the estimator's penalty on ``n_rows`` rows, on the scale of the mean loss

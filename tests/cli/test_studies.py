@@ -140,4 +140,4 @@ def test_bad_input(path, line, message):
 @pytest.mark.parametrize("command", ["compare", "coverage"])
 def test_missing_matplotlib_is_reported_before_any_work(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
-    assert "pip install 'parerm[plot]'" in run(f"{command} absent.csv --plot f.png", 2).stderr
+    assert "pip install matplotlib" in run(f"{command} absent.csv --plot f.png", 2).stderr
