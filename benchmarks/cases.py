@@ -126,7 +126,7 @@ def wide() -> Case:
         return linear_model.LogisticRegression(solver=solver, tol=tol, max_iter=10_000)
 
     peers = {
-        f"scikit-learn {s}": ladder(partial(make, s), X, y, 1e-6) for s in ("newton-cg", "lbfgs")
+        f"scikit-learn {s}": ladder(partial(make, s), X, y, 1e-4) for s in ("newton-cg", "lbfgs")
     }
     return Case(X, {"": (partial(fitted, model, X, y), judge)}, peers, limit=90.0)
 
