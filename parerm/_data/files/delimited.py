@@ -27,7 +27,8 @@ from parerm._data.files.source import FileSource
 from parerm._data.files.syntax import MAX_ROW_BYTES, line_end
 from parerm._text import counted, listed, quoted
 
-PIECE_BYTES = 32 << 20
+# From 32 MB up, the C library maps fresh pages for every read, which is slow.
+PIECE_BYTES = 16 << 20
 _HEAD_BYTES = 256 << 10
 _WINDOW_BYTES = 32 << 10
 _N_WINDOWS = 4
