@@ -1,13 +1,14 @@
+import subprocess
+import sys
+
 import dask
 import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client
 from numpy.testing import assert_array_equal
-from threadpoolctl import threadpool_info, threadpool_limits
 
 from parerm import GLM
-from parerm._engine.threads import single_blas_thread
 from tests.support import make_rows
 
 
@@ -55,19 +56,25 @@ def test_lazy_input_is_computed_once():
     assert report.data_reads == 1
 
 
-def blas_threads():
-    return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+OVERLAPPING = """
+import scipy.linalg
+from threadpoolctl import threadpool_info, threadpool_limits
+from parerm._engine.threads import single_blas_thread
+
+threadpool_limits(2)
+first, second = single_blas_thread(), single_blas_thread()
+first.__enter__()
+second.__enter__()
+for holder in (first, second):
+    holder.__exit__(None, None, None)
+    print({pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"})
+"""
 
 
 def test_overlapping_thread_limits_are_lifted():
-    with threadpool_limits(2):
-        first, second = single_blas_thread(), single_blas_thread()
-        first.__enter__()
-        second.__enter__()
-        first.__exit__(None, None, None)
-        assert blas_threads() == {1}
-        second.__exit__(None, None, None)
-        assert blas_threads() == {2}
+    # In a process of its own: here, a task of some fit that failed may still hold the limit.
+    printed = subprocess.check_output([sys.executable, "-c", OVERLAPPING], text=True)
+    assert printed.split() == ["{1}", "{2}"]
 
 
 def test_progress_goes_to_standard_error(capsys, anywhere):

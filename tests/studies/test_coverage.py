@@ -244,7 +244,7 @@ def test_a_figure_without_a_path_is_shown_by_pyplot(study):
 
 def test_a_figure_without_matplotlib(study, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
-    with pytest.raises(ImportError, match=r"parerm\[plot\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         study.plot()
 
 
