@@ -155,7 +155,7 @@ def lasso_path() -> Case:
         return GLM("binomial", l1_ratio=1.0, tol=tol).path(X, y, alphas=alphas).to_numpy()
 
     def by_glum(tol: float) -> Array:
-        options = {"alpha": alphas, "alpha_search": True, "gradient_tol": tol}
+        options = {"alpha": alphas.tolist(), "alpha_search": True, "gradient_tol": tol}
         model = Glum(family="binomial", l1_ratio=1.0, **options).fit(X, y)
         return np.column_stack([model.intercept_path_, model.coef_path_])
 
