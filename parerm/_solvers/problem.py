@@ -107,7 +107,8 @@ class Objective:
     @property
     def typical_diagonal(self) -> Array:
         """The scale of each coefficient's curvature, above 0 even for an empty column."""
-        return self.typical_curvature * np.where(self.term_sizes > 0, self.term_sizes, 1.0) ** 2
+        sizes = np.where(self.term_sizes > 0, self.term_sizes, 1.0)
+        return np.asarray(self.typical_curvature * sizes**2)
 
     @cached_property
     def term_sizes(self) -> Array:
