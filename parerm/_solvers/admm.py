@@ -11,7 +11,7 @@ from parerm._sandwich import Bread, Sandwich
 from parerm._shard.sums import GradientSums
 from parerm._solvers.frames import begin
 from parerm._solvers.newton import descend
-from parerm._solvers.pilot import draw_sample, fit_pilot
+from parerm._solvers.pilot import draw_sample, take_pilot
 from parerm._solvers.point import Point, sharpened, visit
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.proximal import ESTIMATE_MARGIN, curvature_at, fit_sample, uses_diagonals
@@ -118,8 +118,7 @@ def _first_guide(problem: Problem) -> tuple[_Guide, Array]:
         theta = objective.start if sample is None else fit_sample(sample, objective.start)
         curvature = curvature_at(sample or problem, theta)
         return _Guide(problem, theta, curvature, is_sampled=sample is not None), none
-    sample = draw_sample(problem)
-    pilot = None if sample is None else fit_pilot(sample)
+    pilot = take_pilot(problem)
     if pilot is not None and pilot.sandwich is not None:
         return _Guide(problem, pilot.theta, pilot.sandwich, is_sampled=True), none
     is_curved = objective.model.loss._is_likelihood

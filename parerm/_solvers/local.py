@@ -9,7 +9,7 @@ import numpy as np
 from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
 from parerm._solvers.newton import descend
-from parerm._solvers.pilot import draw_sample, fit_pilot
+from parerm._solvers.pilot import take_pilot
 from parerm._solvers.point import visit
 from parerm._solvers.problem import Goal, Objective, Problem, Solution
 from parerm._solvers.quasi_newton import approach
@@ -84,8 +84,7 @@ def lacks_intercept(objective: Objective, target: Array) -> bool:
 def _solve(problem: Problem, goal: Goal) -> Solution | Array:
     """The solution, or the aliased coefficients if there are any."""
     is_quadratic = problem.objective.model.loss._is_quadratic
-    sample = None if is_quadratic else draw_sample(problem)
-    pilot = None if sample is None else fit_pilot(sample)
+    pilot = None if is_quadratic else take_pilot(problem)
     if pilot is not None and pilot.sandwich is not None:
         return follow_pilot(problem, pilot, goal)
     rank = find_rank(problem, problem.objective.start)

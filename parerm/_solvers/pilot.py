@@ -66,6 +66,12 @@ def draw_sample(problem: Problem) -> Problem | None:
     return replace(sampled, engine=Engine.threaded(sample)) if has_threads else sampled
 
 
+def take_pilot(problem: Problem) -> Pilot | None:
+    """The fit of a fresh sample, or None where a sample would save too little."""
+    sample = draw_sample(problem)
+    return None if sample is None else fit_pilot(sample)
+
+
 def fit_pilot(sample: Problem) -> Pilot:
     objective, start = sample.objective, sample.objective.start
     rank = find_rank(sample, start)

@@ -8,7 +8,7 @@ import numpy as np
 
 from parerm._design import Basis
 from parerm._solvers.newton import descend
-from parerm._solvers.pilot import Pilot, draw_sample, fit_pilot
+from parerm._solvers.pilot import Pilot, take_pilot
 from parerm._solvers.point import examine, visit
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.proximal import ESTIMATE_MARGIN, proximal, uses_diagonals
@@ -30,8 +30,7 @@ def refine(problem: Problem, goal: Goal) -> Solution:
     if uses_diagonals(problem) and is_thin and not objective.has_unpenalised_slopes:
         return _from_diagonals(problem, goal)
     # One Gram matrix solves least squares, so it needs no pilot.
-    sample = None if objective.model.loss._is_quadratic else draw_sample(problem)
-    pilot = None if sample is None else fit_pilot(sample)
+    pilot = None if objective.model.loss._is_quadratic else take_pilot(problem)
     if pilot is not None and pilot.sandwich is not None:
         return follow_pilot(problem, pilot, goal)
     return descend_warily(problem, None if pilot is None else pilot.theta, goal)
