@@ -45,7 +45,7 @@ def test_gram_takes_weights_of_either_sign(design_and_matrix, shift):
     gram = np.zeros((11, 11))
     design.add_gram(weights, gram, design.scratch())
     assert_allclose(gram, (matrix.T * weights) @ matrix, atol=1e-11)
-    assert_allclose(design.gram_diagonal(weights, design.scratch()), np.diag(gram), atol=1e-11)
+    assert_allclose(design.moments(weights, design.scratch())[1], np.diag(gram), atol=1e-11)
 
 
 def test_sums_add_across_shards_and_an_empty_shard_is_zero(design_and_matrix):

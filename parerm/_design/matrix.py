@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from parerm._design.compiled import Compiled
 from parerm._design.parts import Codes, Dense, Part, Sparse, cross_gram
 from parerm._typing import Array, Rows
 
@@ -55,6 +56,11 @@ class Design:
         least = max(1024, 4 * self.n_terms)
         return min(max(_BLOCK_CELLS // (2 * width + 1), least), self.block_rows)
 
+    @property
+    def streamed_block_rows(self) -> int:
+        """More, for a compiled sweep that reads each cell once and writes no copy."""
+        return self.block_rows * (8 if len(self.parts) == 1 else 1)
+
     def scratch(self) -> Array:
         """Room for one block of the dense part, to be reused: workers are slow to allocate."""
         width = len(self.dense.terms) if self.dense else 0
@@ -73,6 +79,15 @@ class Design:
     def ready(self, centre: Array | None, scratch: Array) -> Design:
         parts = tuple(part.ready(centre, scratch) for part in self.parts)
         return Design(self.n_rows, self.n_terms, parts)
+
+    def compiled(self, centre: Array | None) -> Design:
+        """As ``ready``, for a design with a dense part, which is then centred as it is read."""
+        assert self.dense is not None
+        others = self.without_dense().ready(centre, np.empty(0)).parts
+        return Design(self.n_rows, self.n_terms, (Compiled.of(self.dense, centre), *others))
+
+    def without_dense(self) -> Design:
+        return Design(self.n_rows, self.n_terms, self.parts[self.dense is not None :])
 
     def matvec(self, coef: Array) -> Array:
         """``X coef``, for ``coef`` of shape (n_terms,) or (n_terms, k)."""
@@ -113,31 +128,34 @@ class Design:
         margin = self.rmatvec(weights)
         out[0] += margin
         out[1:, 0] += margin[1:]
-        for position, part in enumerate(self.parts):
+        stored: list[Part] = []
+        for part in self.parts:
             if isinstance(part, Codes):
                 out[part.terms, part.terms] += margin[part.terms]
             elif isinstance(part, Sparse):
                 out[_cells(part, part)] += cross_gram(part, part, weights)
             else:
                 out[_cells(part, part)] += part.gram(weights, scratch)
-            for earlier in self.parts[:position]:
+            if isinstance(part, Dense) and len(self.parts) > 1:
+                part = part.plain(scratch)
+            for earlier in stored:
                 cross = cross_gram(earlier, part, weights)
                 out[_cells(earlier, part)] += cross
                 out[_cells(part, earlier)] += cross.T
+            stored.append(part)
 
-    def gram_diagonal(self, weights: Array, scratch: Array) -> Array:
-        """The diagonal of ``X' diag(weights) X``."""
-        return self.squared(scratch).rmatvec(weights)
+    def moments(self, weights: Array, scratch: Array) -> Array:
+        """``X' weights``, and below it the same with every entry of X squared."""
+        sums = np.zeros((2, self.n_terms))
+        sums[:, 0] = weights.sum()
+        for part in self.parts:
+            sums[:, part.terms] = part.moments(weights, scratch)
+        return sums
 
     def squared(self, scratch: Array) -> Design:
         """The design with every entry squared."""
-        parts: list[Part] = []
-        for part in self.parts:
-            if isinstance(part, Dense):
-                parts.append(Dense(np.square(part.values, out=part.like(scratch)), part.terms))
-            else:
-                parts.append(part.squared() if isinstance(part, Sparse) else part)
-        return Design(self.n_rows, self.n_terms, tuple(parts))
+        parts = tuple(part.squared(scratch) for part in self.parts)
+        return Design(self.n_rows, self.n_terms, parts)
 
 
 def _cells(rows: Part, columns: Part) -> tuple[Rows, Rows]:

@@ -66,6 +66,17 @@ class Dense:
         below = scaled[negative]
         return np.asarray(np.subtract(gram, 2.0 * np.dot(below.T, below)))
 
+    def moments(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
+        """The weighted sums of each column, and of its squares."""
+        return self.rmatvec(weights), self.squared(scratch).rmatvec(weights)
+
+    def squared(self, scratch: Array) -> Dense:
+        return Dense(np.square(self.plain(scratch).values, out=self.like(scratch)), self.terms)
+
+    def plain(self, scratch: Array) -> Dense:
+        """The same columns, with every cell stored in ``values``."""
+        return self
+
     def like(self, scratch: Array) -> Array:
         """A view of the scratch vector with this part's shape and memory order."""
         order: Literal["C", "F"] = "F" if self._is_by_column else "C"
@@ -112,6 +123,13 @@ class Codes:
             return np.bincount(self.values, residual, len(self.terms) + 1)[1:]
         return np.asarray(self.indicators(np.ones(len(residual))) @ residual)[1:]
 
+    def moments(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
+        sums = self.rmatvec(weights)
+        return sums, sums
+
+    def squared(self, scratch: Array) -> Codes:
+        return self
+
     def indicators(self, weights: Array) -> Any:
         """The weighted dummies, transposed and sparse, with a first row for code 0."""
         shape = (len(self.terms) + 1, len(weights))
@@ -150,7 +168,10 @@ class Sparse:
         data = rows.data * np.repeat(weights, np.diff(rows.indptr))
         return _view(sparse.csr_array, rows.shape, rows, data=data)
 
-    def squared(self) -> Sparse:
+    def moments(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
+        return self.rmatvec(weights), self.squared(scratch).rmatvec(weights)
+
+    def squared(self, scratch: Array) -> Sparse:
         rows = self.values
         data = np.square(rows.data, dtype=np.float64)
         return Sparse(_view(sparse.csr_array, rows.shape, rows, data=data), self.terms)

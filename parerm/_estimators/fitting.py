@@ -181,7 +181,8 @@ def _first_round(
         loss._is_quadratic or settings.has_lasso or settings.varies_alpha
     )
     if engine.is_cached or not needs_start or schema.n_terms * n_outputs > MOST_DENSE_TERMS:
-        return weighting, Survey(engine.total("measuring", measure, loss, n_outputs))
+        moments = engine.total("measuring", measure, loss, n_outputs, engine.n_shards)
+        return weighting, Survey(moments)
     strength = settings.strength
     plan = SurveyPlan(
         loss, strength.value, strength.on_sum, settings.fit_intercept, settings.seed, n_outputs

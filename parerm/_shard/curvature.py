@@ -75,8 +75,11 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
     outer = _Gram(basis, model.n_outputs, scratch) if request.meat else None
     gradient, first = np.zeros((2, len(theta)))
     means, meat_weight, pearson, n_flat = np.zeros(4), 0.0, 0.0, 0
+    blocks = shard.blocks(model.sweep_centre, to_copy=forms_products)
+    if model.is_compiled and not len(basis.replaced):
+        blocks = shard.compiled_blocks(model.sweep_centre)
     with np.errstate(over="ignore", invalid="ignore"):
-        for block in shard.blocks(model.sweep_centre, to_copy=forms_products):
+        for block in blocks:
             design, shares = block.design, block.shares(model.total_weight)
             eta = block.predictor(coef)
             values, slopes = loss._value_and_gradient(block.target, eta)

@@ -22,6 +22,7 @@ class Model:
     total_weight : what sums are divided by, so that they add up to means
     centre_rows : whether some centre dwarfs its column's spread. It is then subtracted from the
         rows in every sweep, and otherwise only in those that form a Gram matrix.
+    is_compiled : whether sweeps over the dense columns use the compiled loops
     """
 
     loss: Loss
@@ -29,6 +30,7 @@ class Model:
     centre: Array
     centre_rows: bool
     n_outputs: int = 1
+    is_compiled: bool = False
 
     def shaped(self, theta: Array) -> Array:
         return theta if self.n_outputs == 1 else theta.reshape(-1, self.n_outputs)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parerm._design import Codes, Sparse
+from parerm._design import Codes, Sparse, is_worth_compiling
 from parerm._shard.rows import Shard
 from parerm._shard.targets import TargetSums, target_sums
 from parerm._typing import Array
@@ -88,8 +88,8 @@ class Moments:
             )
 
 
-def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Moments:
-    """One sweep over the shard. A value that is not finite shows in its term's variance."""
+def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1, n_shards: int = 1) -> Moments:
+    """One sweep over one of ``n_shards``. A value that is not finite shows in its term's variance."""
     design, weight = shard.design, shard.weight
     is_dense, is_single = np.zeros((2, design.n_terms), dtype=bool)
     for part in design.parts:
@@ -98,12 +98,13 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
     with np.errstate(over="ignore", invalid="ignore"):
         typical, dwarfs = _probe(shard)
         shift = typical if dwarfs else None
-        first, second = np.zeros((2, design.n_terms))
-        scratch = design.scratch()
-        for block in shard.blocks(shift, to_copy=True):
-            block_shares = block.shares(weight)
-            first += block.design.rmatvec(block_shares)
-            second += block.design.gram_diagonal(block_shares, scratch)
+        blocks = shard.blocks(shift, to_copy=True)
+        if n_outputs == 1 and is_worth_compiling(n_shards * len(shard) * int(is_dense.sum())):
+            blocks = shard.compiled_blocks(shift, streamed=True)
+        sums, scratch = np.zeros((2, design.n_terms)), design.scratch()
+        for block in blocks:
+            sums += block.design.moments(block.shares(weight), scratch)
+        first, second = sums
         variance = np.maximum(second - first**2, 0.0)
         if shift is not None:
             first += shift

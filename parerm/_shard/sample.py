@@ -88,7 +88,7 @@ def represents(sample: Shard, moments: Moments) -> bool:
         for block in dense.blocks(moments.terms.mean, to_copy=True):
             shares, squares = block.shares(weight), block.design.squared(scratch)
             second += squares.rmatvec(shares)
-            fourth += squares.gram_diagonal(shares**2, scratch)
+            fourth += squares.squared(scratch).rmatvec(shares**2)
         varies = moments.is_dense & (moments.terms.variance > 0)
         ratio = second[varies] / moments.terms.variance[varies]
         n_carrying = second[varies] ** 2 / fourth[varies]

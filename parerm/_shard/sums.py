@@ -7,10 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from parerm._design import Compiled
 from parerm._memory import count_bytes
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._typing import Array
+from parerm.losses import Loss
 
 
 @dataclass(frozen=True)
@@ -57,22 +59,41 @@ def by_row(weights: Array, values: Array) -> Array:
 
 
 def gradient_sums(shard: Shard, model: Model, theta: Array) -> GradientSums:
-    coef = model.sweep_coef(theta)
-    weight, value, gradient = 0.0, 0.0, np.zeros_like(coef)
+    coef, loss = model.sweep_coef(theta), model.loss
+    is_fused = model.is_compiled and bool(loss._compiled_as) and shard.design.dense is not None
+    blocks = shard.blocks(model.sweep_centre)
+    if model.is_compiled:
+        blocks = shard.compiled_blocks(model.sweep_centre, streamed=is_fused)
+    value, gradient = 0.0, np.zeros_like(coef)
     # A trial step may overflow the loss; the line search then rejects it.
     with np.errstate(over="ignore", invalid="ignore"):
-        for block in shard.blocks(model.sweep_centre):
-            values, slopes = model.loss._value_and_gradient(block.target, block.predictor(coef))
-            if block.weights is None:
-                weight += len(block)
-                value += values.sum()
-            else:
-                weight += block.weights.sum()
-                value += np.dot(block.weights, values)
-                slopes = by_row(block.weights, slopes)
-            gradient += block.design.rmatvec(slopes)
+        for block in blocks:
+            own_value, own_gradient = (_fused if is_fused else _in_steps)(block, loss, coef)
+            value += own_value
+            gradient += own_gradient
         total = model.total_weight
-        return GradientSums(weight / total, value / total, model.from_sweep(gradient) / total)
+        return GradientSums(shard.weight / total, value / total, model.from_sweep(gradient) / total)
+
+
+def _in_steps(block: Shard, loss: Loss, coef: Array) -> tuple[float, Array]:
+    values, slopes = loss._value_and_gradient(block.target, block.predictor(coef))
+    if block.weights is None:
+        return values.sum(), block.design.rmatvec(slopes)
+    return np.dot(block.weights, values), block.design.rmatvec(by_row(block.weights, slopes))
+
+
+def _fused(block: Shard, loss: Loss, coef: Array) -> tuple[float, Array]:
+    dense, others = block.design.dense, block.design.without_dense()
+    assert isinstance(dense, Compiled)
+    eta_then_slopes = others.matvec(coef)
+    if block.offset is not None:
+        eta_then_slopes += block.offset
+    value, dense_gradient = dense.loss_and_gradient(
+        coef[dense.terms], loss._compiled_as, block.target, block.weights, eta_then_slopes
+    )
+    gradient = others.rmatvec(eta_then_slopes)
+    gradient[dense.terms] = dense_gradient
+    return value, gradient
 
 
 def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Array) -> LineSums:

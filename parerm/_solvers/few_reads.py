@@ -113,7 +113,7 @@ def take_survey(engine: Engine, plan: SurveyPlan) -> Survey:
 
 
 def survey_shard(shard: Shard, position: int, n_shards: int, plan: SurveyPlan) -> Survey:
-    moments = measure(shard, plan.loss, plan.n_outputs)
+    moments = measure(shard, plan.loss, plan.n_outputs, n_shards)
     # Values that are too large to fit are refused as soon as the driver sees their moments.
     with np.errstate(all="ignore"):
         sizes = np.append(moments.terms.rms(), [moments.target.rms().max(), moments.weight])

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from parerm._design import is_worth_compiling
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
 from parerm._sandwich import Sandwich
@@ -61,7 +62,8 @@ class Objective:
         if q > 1:
             # Only differences between classes matter, so pin what no penalty pins.
             free[: 1 if alpha else None, 0] = False
-        model = Model(loss, moments.weight, centre, centre_rows, q)
+        is_compiled = q == 1 and is_worth_compiling(moments.n_rows * int(moments.is_dense.sum()))
+        model = Model(loss, moments.weight, centre, centre_rows, q, is_compiled)
         penalty = Penalty.sparing_intercept(alpha, l1_ratio, len(centre), q)
         return cls(model, penalty, free.ravel(), moments, seed)
 

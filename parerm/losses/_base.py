@@ -71,6 +71,7 @@ class Loss(ABC):
     _can_separate = True
     _takes_labels = False
     _has_output_per_class = False
+    _compiled_as = ""  # its name among the compiled loops, if it has one
     _valid_targets = "a value that the loss's is_valid accepts"
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -133,6 +134,7 @@ _SHORTCUTS = (
     "_is_likelihood",
     "_is_affine_in_target",
     "_has_dispersion",
+    "_compiled_as",
     "_value_and_gradient",
     "_lowest_value",
     "_pearson",

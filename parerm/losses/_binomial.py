@@ -35,6 +35,8 @@ class _Proportion(FusedLoss):
 class Binomial(_Proportion):
     """The logistic loss, ``log(1 + exp(eta)) - y * eta``, for ``y`` in [0, 1]."""
 
+    _compiled_as = "binomial"
+
     def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
         # Working from the less likely class avoids overflow, and keeps the relative accuracy
         # of tiny residuals, on which the diagnosis of separation depends.

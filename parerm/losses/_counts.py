@@ -16,6 +16,8 @@ from parerm.losses._base import LogLinkLoss, check_parameter
 class Poisson(LogLinkLoss):
     """``exp(eta) - y * eta``, for counts or rates of 0 or more."""
 
+    _compiled_as = "poisson"
+
     def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
         mean = np.exp(eta)
         return mean - y * eta, mean - y

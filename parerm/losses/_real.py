@@ -17,6 +17,7 @@ class Gaussian(FusedLoss):
 
     _is_quadratic = _is_likelihood = _has_dispersion = True
     _can_separate = False
+    _compiled_as = "gaussian"
 
     def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
         error = eta - y

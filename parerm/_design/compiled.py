@@ -1,0 +1,102 @@
+"""Dense columns whose products are compiled loops, for fits large enough to repay loading them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from parerm._design.parts import Dense
+from parerm._typing import Array, Rows
+
+_FEWEST_CELLS = 10_000_000
+# Wider, a tile of rows leaves the cache, and BLAS forms a Gram matrix faster.
+_MOST_GRAM_COLUMNS = 256
+_NO_WEIGHTS = np.empty(0)
+
+
+def is_worth_compiling(n_dense_cells: float) -> bool:
+    return n_dense_cells >= _FEWEST_CELLS
+
+
+def _kernels() -> ModuleType:
+    from parerm import _kernels
+
+    return _kernels
+
+
+@dataclass(frozen=True)
+class Compiled(Dense):
+    """``values - centre``, which is not stored, for products with one vector at a time."""
+
+    centre: Array
+
+    @classmethod
+    def of(cls, part: Dense, centre: Array | None) -> Compiled:
+        own = np.zeros(len(part.terms)) if centre is None else centre[part.terms]
+        return cls(part.values, part.terms, own)
+
+    @cached_property
+    def _matrix(self) -> tuple[Array, int, bool, Array]:
+        """The first arguments of every loop."""
+        values, (n_rows, width) = self.values, self.values.shape
+        # A single row or column has whatever strides its history gave it.
+        by_column = width == 1 or (n_rows > 1 and self._is_by_column)
+        inner, outer = values.strides if by_column else values.strides[::-1]
+        is_native = values.dtype in (np.float64, np.float32) and values.flags.aligned
+        if not (is_native and inner == values.itemsize and outer > 0):
+            values = np.array(values, np.float64, order="F" if by_column else "C")
+            outer = values.itemsize * (n_rows if by_column else width)
+        step = outer // values.itemsize
+        span = (width - 1) * step + n_rows if by_column else (n_rows - 1) * step + width
+        cells = as_strided(values, (span,), (values.itemsize,), writeable=False)
+        return cells, step, by_column, _vector(self.centre)
+
+    def take(self, rows: Rows) -> Compiled:
+        return Compiled(self.values[rows], self.terms, self.centre)
+
+    def plain(self, scratch: Array) -> Dense:
+        return Dense(np.subtract(self.values, self.centre, out=self.like(scratch)), self.terms)
+
+    def matvec(self, coef: Array) -> Array:
+        product = np.zeros(len(self.values))
+        _kernels().add_products(*self._matrix, _vector(coef), product)
+        return product
+
+    def rmatvec(self, residual: Array) -> Array:
+        product = np.zeros(len(self.terms))
+        _kernels().add_transposed_products(*self._matrix, _vector(residual), product)
+        return product
+
+    def gram(self, weights: Array, scratch: Array) -> Array:
+        if len(self.terms) > _MOST_GRAM_COLUMNS:
+            return self.plain(scratch).gram(weights, scratch)
+        return np.asarray(_kernels().gram(*self._matrix, _vector(weights)))
+
+    def moments(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
+        first, second = np.zeros((2, len(self.terms)))
+        _kernels().add_moments(*self._matrix, _vector(weights), first, second)
+        return first, second
+
+    def loss_and_gradient(
+        self, coef: Array, loss_name: str, y: Array, weights: Array | None, eta: Array
+    ) -> tuple[float, Array]:
+        """The summed loss and its gradient in these columns, from one read of them.
+
+        ``eta`` comes with the rest of the predictor, and leaves with the weighted derivatives.
+        """
+        kernels, gradient = _kernels(), np.zeros(len(self.terms))
+        rows = _vector(y), _vector(_NO_WEIGHTS if weights is None else weights), eta
+        code = kernels.LOSS_CODES[loss_name]
+        return kernels.add_gradient(*self._matrix, _vector(coef), code, *rows, gradient), gradient
+
+
+def _vector(values: Any) -> Array:
+    """In one form, since Numba compiles a loop again for each form that it meets."""
+    view = np.require(values, np.float64, "CA").view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,323 @@
+"""Numba loops over dense columns, which centre each cell as they read it and copy nothing.
+
+Importing this module takes half a second, so only large fits do. All loops share one file
+because Numba's cache notices a change only in the file of the function that is called.
+
+A matrix arrives as ``cells``, a flat view of its memory, and ``step``, the distance between its
+rows or, if ``by_column``, between its columns. The loops read four rows or columns at once, which
+keeps four streams of memory in flight. Indices are unsigned so that no check for negative ones
+stops a loop from being vectorised.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+
+from parerm._typing import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+LOSS_CODES = {"gaussian": 0, "binomial": 1, "poisson": 2}
+
+_EXP_SERIES = np.array([1.0 / math.factorial(k) for k in range(13, -1, -1)])
+_ATANH_SERIES = np.array([2.0 / (2 * k + 1) for k in range(17, -1, -1)])
+# The first has so few bits that its multiples are exact.
+_LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
+_GRAM_ROWS = 264
+_index: Any = np.uint64
+
+
+def _jit(function: F, **options: Any) -> F:
+    options |= {"nogil": True, "error_model": "numpy"}
+    try:
+        return cast(F, numba.njit(function, cache=True, **options))
+    except RuntimeError:  # no folder for the cache is writable
+        return cast(F, numba.njit(function, **options))
+
+
+def _in_order(function: F) -> F:
+    return _jit(function, fastmath={"contract"}, forceinline=True)
+
+
+def _pasted(function: F) -> F:
+    """Copied into its caller before compiling, so that constant arguments unroll its loops."""
+    return _jit(function, inline="always")
+
+
+def _summing(function: F) -> F:
+    """Its sums may be reordered. Infinity and NaN keep their meaning."""
+    return _jit(function, fastmath={"contract", "reassoc", "nsz"})
+
+
+@_in_order
+def _less(cell: Any, centre: float) -> Any:
+    """Apart from the sums, so that the centre is never moved past one of them."""
+    return np.float64(cell) - centre
+
+
+@_pasted
+def _series(coefficients: Array, x: float) -> Any:
+    """A polynomial with an even number of coefficients, the highest first."""
+    odd, even, square = 0.0, 0.0, x * x
+    for k in range(len(coefficients) // 2):
+        odd = odd * square + coefficients[2 * k]
+        even = even * square + coefficients[2 * k + 1]
+    return odd * x + even
+
+
+@_in_order
+def _exp(x: float) -> Any:
+    """The C library's takes one number at a time, and five times as long."""
+    halvings = np.floor(x * (1.0 / math.log(2.0)) + 0.5)
+    rest = x - halvings * _LN2_HIGH - halvings * _LN2_LOW
+    exponent = np.float64(halvings + (2.0**52 + 1023)).view(np.int64)
+    power = _series(_EXP_SERIES, rest) * np.int64(exponent << 52).view(np.float64)
+    return 0.0 if x < -708.0 else np.inf if x > 709.0 else power
+
+
+@_in_order
+def _log1p(x: float) -> Any:
+    """For x from 0 to 1."""
+    ratio = x / (2.0 + x)
+    return ratio * _series(_ATANH_SERIES, ratio * ratio)
+
+
+@_in_order
+def evaluate_loss(code: int, y: Array, eta: Array, values: Array) -> None:
+    """Write each row's loss to ``values``, and its derivative over ``eta``."""
+    if code == 0:
+        for i in range(len(y)):
+            eta[i] -= y[i]
+            values[i] = 0.5 * eta[i] * eta[i]
+    elif code == 1:
+        for i in range(len(y)):
+            odds, is_likely = _exp(-abs(eta[i])), eta[i] >= 0
+            miss, chance = (1.0 if is_likely else 0.0) - y[i], odds / (1.0 + odds)
+            values[i] = _log1p(odds) + miss * eta[i]
+            eta[i] = miss - (chance if is_likely else -chance)
+    else:
+        for i in range(len(y)):
+            mean = _exp(eta[i])
+            values[i] = mean - y[i] * eta[i]
+            eta[i] = mean - y[i]
+
+
+@_in_order
+def _four(first: int, gap: int) -> tuple[Any, Any, Any, Any]:
+    return _index(first), _index(first + gap), _index(first + 2 * gap), _index(first + 3 * gap)
+
+
+@_summing
+def add_products(
+    cells: Array, step: int, by_column: bool, centre: Array, coef: Array, out: Array
+) -> None:
+    """``out += (X - centre) coef``."""
+    n_rows, width = len(out), len(centre)
+    if by_column:
+        for j in range(0, width - 3, 4):
+            a, b, c, d = _four(j * step, step)
+            ma, mb, mc, md = centre[j], centre[j + 1], centre[j + 2], centre[j + 3]
+            va, vb, vc, vd = coef[j], coef[j + 1], coef[j + 2], coef[j + 3]
+            for i in range(_index(n_rows)):
+                left = _less(cells[a + i], ma) * va + _less(cells[b + i], mb) * vb
+                out[i] += left + _less(cells[c + i], mc) * vc + _less(cells[d + i], md) * vd
+        for j in range(width - width % 4, width):
+            for i in range(_index(n_rows)):
+                out[i] += _less(cells[_index(j * step) + i], centre[j]) * coef[j]
+        return
+    quarter = n_rows // 4
+    for i in range(quarter):
+        a, b, c, d = _four(i * step, quarter * step)
+        sa = sb = sc = sd = 0.0
+        for j in range(_index(width)):
+            sa += _less(cells[a + j], centre[j]) * coef[j]
+            sb += _less(cells[b + j], centre[j]) * coef[j]
+            sc += _less(cells[c + j], centre[j]) * coef[j]
+            sd += _less(cells[d + j], centre[j]) * coef[j]
+        a, b, c, d = _four(i, quarter)
+        out[a], out[b], out[c], out[d] = out[a] + sa, out[b] + sb, out[c] + sc, out[d] + sd
+    for i in range(4 * quarter, n_rows):
+        for j in range(width):
+            out[i] += _less(cells[i * step + j], centre[j]) * coef[j]
+
+
+@_summing
+def add_transposed_products(
+    cells: Array, step: int, by_column: bool, centre: Array, by: Array, out: Array
+) -> None:
+    """``out += (X - centre)' by``."""
+    n_rows, width = len(by), len(centre)
+    if by_column:
+        for j in range(0, width - 3, 4):
+            a, b, c, d = _four(j * step, step)
+            sa = sb = sc = sd = 0.0
+            for i in range(_index(n_rows)):
+                sa += _less(cells[a + i], centre[j]) * by[i]
+                sb += _less(cells[b + i], centre[j + 1]) * by[i]
+                sc += _less(cells[c + i], centre[j + 2]) * by[i]
+                sd += _less(cells[d + i], centre[j + 3]) * by[i]
+            a, b, c, d = _four(j, 1)
+            out[a], out[b], out[c], out[d] = out[a] + sa, out[b] + sb, out[c] + sc, out[d] + sd
+        for j in range(width - width % 4, width):
+            sa = 0.0
+            for i in range(_index(n_rows)):
+                sa += _less(cells[_index(j * step) + i], centre[j]) * by[i]
+            out[j] += sa
+        return
+    quarter = n_rows // 4
+    for i in range(quarter):
+        a, b, c, d = _four(i, quarter)
+        va, vb, vc, vd = by[a], by[b], by[c], by[d]
+        a, b, c, d = _four(i * step, quarter * step)
+        for j in range(_index(width)):
+            m = centre[j]
+            left = _less(cells[a + j], m) * va + _less(cells[b + j], m) * vb
+            out[j] += left + _less(cells[c + j], m) * vc + _less(cells[d + j], m) * vd
+    for i in range(4 * quarter, n_rows):
+        for j in range(width):
+            out[j] += _less(cells[i * step + j], centre[j]) * by[i]
+
+
+@_summing
+def add_gradient(
+    cells: Array,
+    step: int,
+    by_column: bool,
+    centre: Array,
+    coef: Array,
+    code: int,
+    y: Array,
+    weights: Array,
+    eta: Array,
+    out: Array,
+) -> float:
+    """The summed loss, with its gradient added to ``out``, from one read of the cells.
+
+    ``eta`` comes with the rest of the predictor, and leaves with the weighted derivatives.
+    ``weights`` is empty if all are 1.
+    """
+    # So few rows that the second product finds them in the cache.
+    width = len(centre)
+    size = max(min(200_000 // width, 2048), 256) if by_column else max(min(40_000 // width, 512), 8)
+    values, total = np.empty(size), 0.0
+    for start in range(0, len(y), size):
+        tile, slopes = cells[start if by_column else start * step :], eta[start : start + size]
+        add_products(tile, step, by_column, centre, coef, slopes)
+        evaluate_loss(code, y[start : start + size], slopes, values)
+        own = weights[start : start + size]
+        for i in range(len(own)):
+            values[i] *= own[i]
+            slopes[i] *= own[i]
+        part = 0.0
+        for i in range(len(slopes)):
+            part += values[i]
+        total += part
+        add_transposed_products(tile, step, by_column, centre, slopes, out)
+    return total
+
+
+@_summing
+def add_moments(
+    cells: Array, step: int, by_column: bool, centre: Array, by: Array, first: Array, second: Array
+) -> None:
+    """``first += (X - centre)' by``, and ``second`` likewise with the squares."""
+    n_rows, width = len(by), len(centre)
+    if by_column:
+        quarter = n_rows // 4
+        for j in range(width):
+            a, b, c, d = _four(j * step, quarter)
+            _, ib, ic, id_ = _four(0, quarter)
+            m, total, squares = centre[j], 0.0, 0.0
+            for i in range(_index(quarter)):
+                xa, xb = _less(cells[a + i], m), _less(cells[b + i], m)
+                xc, xd = _less(cells[c + i], m), _less(cells[d + i], m)
+                wa, wb, wc, wd = xa * by[i], xb * by[ib + i], xc * by[ic + i], xd * by[id_ + i]
+                total += wa + wb + wc + wd
+                squares += wa * xa + wb * xb + wc * xc + wd * xd
+            first[j] += total
+            second[j] += squares
+    else:
+        quarter = n_rows // 4
+        for i in range(quarter):
+            a, b, c, d = _four(i, quarter)
+            va, vb, vc, vd = by[a], by[b], by[c], by[d]
+            a, b, c, d = _four(i * step, quarter * step)
+            for j in range(_index(width)):
+                m = centre[j]
+                xa, xb = _less(cells[a + j], m), _less(cells[b + j], m)
+                xc, xd = _less(cells[c + j], m), _less(cells[d + j], m)
+                wa, wb, wc, wd = xa * va, xb * vb, xc * vc, xd * vd
+                first[j] += wa + wb + wc + wd
+                second[j] += wa * xa + wb * xb + wc * xc + wd * xd
+    for i in range(4 * quarter, n_rows):
+        for j in range(width):
+            xa = _less(cells[j * step + i if by_column else i * step + j], centre[j])
+            first[j] += xa * by[i]
+            second[j] += xa * by[i] * xa
+
+
+@_summing
+def _load_tile(
+    cells: Array, step: int, by_column: bool, centre: Array, n_rows: int, tile: Array
+) -> None:
+    """``tile[:width, :n_rows] = (X - centre)'``."""
+    width = len(centre)
+    if by_column:
+        for j in range(width):
+            for i in range(_index(n_rows)):
+                tile[j, i] = _less(cells[_index(j * step) + i], centre[j])
+        return
+    for i in range(0, n_rows - 3, 4):
+        a, b, c, d = _four(i * step, step)
+        ia, ib, ic, id_ = _four(i, 1)
+        for j in range(_index(width)):
+            m = centre[j]
+            tile[j, ia], tile[j, ib] = _less(cells[a + j], m), _less(cells[b + j], m)
+            tile[j, ic], tile[j, id_] = _less(cells[c + j], m), _less(cells[d + j], m)
+    for i in range(n_rows - n_rows % 4, n_rows):
+        for j in range(width):
+            tile[j, i] = _less(cells[i * step + j], centre[j])
+
+
+@_summing
+def _add_tile_gram(tile: Array, by: Array, weighted: Array, out: Array) -> None:
+    """The lower triangle, three columns by three, whose nine sums stay in registers."""
+    for j in range(0, len(tile), 3):
+        for k in range(3):
+            for i in range(len(by)):
+                weighted[k, i] = tile[j + k, i] * by[i]
+        for k in range(0, j + 3, 3):
+            aa = ab = ac = ba = bb = bc = ca = cb = cc = tile.dtype.type(0)
+            for i in range(len(by)):
+                a, b, c = tile[k, i], tile[k + 1, i], tile[k + 2, i]
+                wa, wb, wc = weighted[0, i], weighted[1, i], weighted[2, i]
+                aa, ab, ac = aa + wa * a, ab + wa * b, ac + wa * c
+                ba, bb, bc = ba + wb * a, bb + wb * b, bc + wb * c
+                ca, cb, cc = ca + wc * a, cb + wc * b, cc + wc * c
+            for row, (sa, sb, sc) in enumerate(((aa, ab, ac), (ba, bb, bc), (ca, cb, cc))):
+                out[j + row, k] += sa
+                out[j + row, k + 1] += sb
+                out[j + row, k + 2] += sc
+
+
+@_summing
+def gram(cells: Array, step: int, by_column: bool, centre: Array, by: Array) -> Array:
+    """``(X - centre)' diag(by) (X - centre)``. Up to a few hundred columns, BLAS is slower."""
+    width = len(centre)
+    padded = width + -width % 3
+    tile, weighted = np.zeros((padded, _GRAM_ROWS)), np.empty((3, _GRAM_ROWS))
+    out = np.zeros((padded, padded))
+    for start in range(0, len(by), _GRAM_ROWS):
+        own = by[start : start + _GRAM_ROWS]
+        rest = cells[start if by_column else start * step :]
+        _load_tile(rest, step, by_column, centre, len(own), tile)
+        _add_tile_gram(tile, own, weighted, out)
+    for j in range(width):
+        for k in range(j):
+            out[k, j] = out[j, k]
+    return out[:width, :width]
