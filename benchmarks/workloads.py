@@ -11,6 +11,8 @@ from examples.flights import load_flights
 
 Array = NDArray[np.float64]
 
+VARIANTS = ("unit-scale", "sorted", "rare-event", "heavy-tailed", "float32", "column-major")
+
 
 def correlated_columns(n_rows: int, n_columns: int, seed: int = 0) -> tuple[Array, Array]:
     """Columns with correlation 0.7^|i-j|, scales from 0.1 to 10 and non-zero means.
@@ -33,40 +35,72 @@ def correlated_columns(n_rows: int, n_columns: int, seed: int = 0) -> tuple[Arra
     return X, eta
 
 
-def logistic(n_rows: int, n_columns: int, seed: int = 0) -> tuple[Array, Array]:
-    X, eta = correlated_columns(n_rows, n_columns, seed)
-    chance = np.random.default_rng([seed, 1]).random(n_rows)
-    return X, (chance < special.expit(eta - 0.5)).astype(np.float64)
+def logistic(n_rows: int, n_columns: int, variant: str = "") -> tuple[Array, Array]:
+    X, eta = _columns(n_rows, n_columns, variant)
+    return _stored(X, _events(eta, variant), variant)
 
 
-def ridge(n_rows: int, n_columns: int, seed: int = 0) -> tuple[Array, Array]:
-    X, eta = correlated_columns(n_rows, n_columns, seed)
-    return X, eta + np.random.default_rng([seed, 1]).standard_normal(n_rows)
+def ridge(n_rows: int, n_columns: int, variant: str = "") -> tuple[Array, Array]:
+    X, eta = _columns(n_rows, n_columns, variant)
+    y = _events(eta, variant) if variant == "rare-event" else eta + _noise().standard_normal(n_rows)
+    return _stored(X, y, variant)
 
 
-def poisson(n_rows: int, n_columns: int, seed: int = 0) -> tuple[Array, Array]:
-    X, eta = correlated_columns(n_rows, n_columns, seed)
-    return X, np.random.default_rng([seed, 1]).poisson(np.exp(eta / 2)).astype(np.float64)
+def poisson(n_rows: int, n_columns: int, variant: str = "") -> tuple[Array, Array]:
+    X, eta = _columns(n_rows, n_columns, variant)
+    if variant == "heavy-tailed":
+        eta /= 8  # so that the largest mean can be drawn from
+    mean = np.exp(eta / 2 - (5.0 if variant == "rare-event" else 0.0))
+    return _stored(X, _noise().poisson(mean).astype(np.float64), variant)
 
 
-def multinomial(n_rows: int, n_columns: int, n_classes: int, seed: int = 0) -> tuple[Array, Array]:
-    X, _ = correlated_columns(n_rows, n_columns, seed)
-    rng = np.random.default_rng([seed, 1])
-    slopes = (
-        rng.standard_normal((n_columns, n_classes)) / np.sqrt(n_columns) / X.std(axis=0)[:, None]
-    )
+def multinomial(
+    n_rows: int, n_columns: int, n_classes: int, variant: str = ""
+) -> tuple[Array, Array]:
+    (X, _), rng = _columns(n_rows, n_columns, variant), _noise()
+    slopes = rng.standard_normal((n_columns, n_classes)) / np.sqrt(n_columns)
+    slopes /= X.std(axis=0)[:, None]
     scores = X @ slopes - X.mean(axis=0) @ slopes + rng.gumbel(size=(n_rows, n_classes))
-    return X, scores.argmax(axis=1).astype(np.float64)
+    if variant == "rare-event":
+        scores[:, -1] -= 4.0
+    return _stored(X, scores.argmax(axis=1).astype(np.float64), variant)
 
 
-def few_effects(n_rows: int, n_columns: int, seed: int = 0) -> tuple[Array, Array]:
+def few_effects(n_rows: int, n_columns: int, variant: str = "") -> tuple[Array, Array]:
     """Standardised correlated columns, a tenth of which affect a binary target."""
-    X, _ = correlated_columns(n_rows, n_columns, seed)
+    X, _ = _columns(n_rows, n_columns, variant)
     X -= X.mean(axis=0)
     X /= X.std(axis=0)
-    rng = np.random.default_rng([seed, 1])
+    rng = _noise()
     slopes = np.where(np.arange(n_columns) % 10 == 0, rng.normal(0, 0.35, n_columns), 0.0)
-    return X, (rng.random(n_rows) < special.expit(X @ slopes - 0.5)).astype(np.float64)
+    return _stored(X, _events(X @ slopes, variant, rng), variant)
+
+
+def _noise() -> np.random.Generator:
+    return np.random.default_rng([0, 1])
+
+
+def _columns(n_rows: int, n_columns: int, variant: str) -> tuple[Array, Array]:
+    X, eta = correlated_columns(n_rows, n_columns)
+    if variant == "heavy-tailed":
+        # Each row becomes multivariate t, on three degrees of freedom.
+        stretch, means = np.random.default_rng(1).chisquare(3, n_rows) ** -0.5, X.mean(axis=0)
+        X, eta = (X - means) * stretch[:, None] + means, eta * stretch
+    return X, eta
+
+
+def _events(eta: Array, variant: str, rng: np.random.Generator | None = None) -> Array:
+    chance = special.expit(eta - (6.0 if variant == "rare-event" else 0.5))
+    return ((rng or _noise()).random(len(eta)) < chance).astype(np.float64)
+
+
+def _stored(X: Array, y: Array, variant: str) -> tuple[Array, Array]:
+    if variant == "unit-scale":
+        X = (X - X.mean(axis=0)) / X.std(axis=0)
+    if variant == "sorted":
+        X, y = X[np.argsort(y, kind="stable")], np.sort(y)
+    dtype = np.float32 if variant == "float32" else np.float64
+    return np.asarray(X, dtype, order="F" if variant == "column-major" else "C"), y
 
 
 def sparse_logistic(
@@ -91,23 +125,3 @@ def flights() -> tuple[pd.DataFrame, Array]:
         factors, "category"
     )
     return table[list(types)].astype(types), table["late"].to_numpy(np.float64)
-
-
-VARIANTS = ("unit-scale", "sorted", "rare-event", "heavy-tailed", "float32", "column-major")
-
-
-def logistic_variant(variant: str, n_rows: int, n_columns: int) -> tuple[Array, Array]:
-    X, eta = correlated_columns(n_rows, n_columns)
-    rng = np.random.default_rng(1)
-    if variant == "heavy-tailed":
-        # Each row becomes multivariate t, on three degrees of freedom.
-        stretch, means = np.sqrt(1.0 / rng.chisquare(3, n_rows)), X.mean(axis=0)
-        X, eta = (X - means) * stretch[:, None] + means, eta * stretch
-    shift = -6.0 if variant == "rare-event" else -0.5
-    y = (rng.random(n_rows) < special.expit(eta + shift)).astype(np.float64)
-    if variant == "unit-scale":
-        X = (X - X.mean(axis=0)) / X.std(axis=0)
-    if variant == "sorted":
-        X, y = X[np.argsort(y, kind="stable")], np.sort(y)
-    dtype = np.float32 if variant == "float32" else np.float64
-    return np.asarray(X, dtype, order="F" if variant == "column-major" else "C"), y

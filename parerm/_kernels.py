@@ -12,13 +12,21 @@ stops a loop from being vectorised.
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import binding, ir
+from numba.extending import intrinsic
 
 from parerm._typing import Array
+
+if os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
+    raise RuntimeError(
+        "NUMBA_DISABLE_JIT is set on a worker: set it for the driver too, or unset it."
+    )
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,7 +36,9 @@ _EXP_SERIES = np.array([1.0 / math.factorial(k) for k in range(13, -1, -1)])
 _ATANH_SERIES = np.array([2.0 / (2 * k + 1) for k in range(17, -1, -1)])
 # The first has so few bits that its multiples are exact.
 _LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
-_GRAM_ROWS = 264
+_GRAM_ROWS = 64
+# Twelve registers of sums, in AVX-512 or in AVX2. The bits do not depend on the patch's shape.
+_PATCH_ROWS, _PATCH_COLUMNS = 6, 16 if binding.get_host_cpu_features().get("avx512f") else 8
 _index: Any = np.uint64
 
 
@@ -262,61 +272,127 @@ def add_moments(
 
 
 @_summing
-def _load_tile(
-    cells: Array, step: int, by_column: bool, centre: Array, n_rows: int, tile: Array
+def add_square_products(
+    cells: Array, step: int, by_column: bool, centre: Array, coef: Array, out: Array
 ) -> None:
-    """``tile[:width, :n_rows] = (X - centre)'``."""
-    width = len(centre)
+    """``out += (X - centre)**2 coef``."""
+    n_rows, width = len(out), len(centre)
+    quarter = n_rows // 4
     if by_column:
         for j in range(width):
-            for i in range(_index(n_rows)):
-                tile[j, i] = _less(cells[_index(j * step) + i], centre[j])
-        return
-    for i in range(0, n_rows - 3, 4):
-        a, b, c, d = _four(i * step, step)
-        ia, ib, ic, id_ = _four(i, 1)
-        for j in range(_index(width)):
-            m = centre[j]
-            tile[j, ia], tile[j, ib] = _less(cells[a + j], m), _less(cells[b + j], m)
-            tile[j, ic], tile[j, id_] = _less(cells[c + j], m), _less(cells[d + j], m)
-    for i in range(n_rows - n_rows % 4, n_rows):
+            a, b, c, d = _four(j * step, quarter)
+            _, ib, ic, id_ = _four(0, quarter)
+            m, v = centre[j], coef[j]
+            for i in range(_index(quarter)):
+                out[i] += _less(cells[a + i], m) ** 2 * v
+                out[ib + i] += _less(cells[b + i], m) ** 2 * v
+                out[ic + i] += _less(cells[c + i], m) ** 2 * v
+                out[id_ + i] += _less(cells[d + i], m) ** 2 * v
+    else:
+        for i in range(quarter):
+            a, b, c, d = _four(i * step, quarter * step)
+            sa = sb = sc = sd = 0.0
+            for j in range(_index(width)):
+                sa += _less(cells[a + j], centre[j]) ** 2 * coef[j]
+                sb += _less(cells[b + j], centre[j]) ** 2 * coef[j]
+                sc += _less(cells[c + j], centre[j]) ** 2 * coef[j]
+                sd += _less(cells[d + j], centre[j]) ** 2 * coef[j]
+            a, b, c, d = _four(i, quarter)
+            out[a], out[b], out[c], out[d] = out[a] + sa, out[b] + sb, out[c] + sc, out[d] + sd
+    for i in range(4 * quarter, n_rows):
         for j in range(width):
-            tile[j, i] = _less(cells[i * step + j], centre[j])
+            cell = cells[j * step + i if by_column else i * step + j]
+            out[i] += _less(cell, centre[j]) ** 2 * coef[j]
 
 
-@_summing
-def _add_tile_gram(tile: Array, by: Array, weighted: Array, out: Array) -> None:
-    """The lower triangle, three columns by three, whose nine sums stay in registers."""
-    for j in range(0, len(tile), 3):
-        for k in range(3):
-            for i in range(len(by)):
-                weighted[k, i] = tile[j + k, i] * by[i]
-        for k in range(0, j + 3, 3):
-            aa = ab = ac = ba = bb = bc = ca = cb = cc = tile.dtype.type(0)
-            for i in range(len(by)):
-                a, b, c = tile[k, i], tile[k + 1, i], tile[k + 2, i]
-                wa, wb, wc = weighted[0, i], weighted[1, i], weighted[2, i]
-                aa, ab, ac = aa + wa * a, ab + wa * b, ac + wa * c
-                ba, bb, bc = ba + wb * a, bb + wb * b, bc + wb * c
-                ca, cb, cc = ca + wc * a, cb + wc * b, cc + wc * c
-            for row, (sa, sb, sc) in enumerate(((aa, ab, ac), (ba, bb, bc), (ca, cb, cc))):
-                out[j + row, k] += sa
-                out[j + row, k + 1] += sb
-                out[j + row, k + 2] += sc
+def _emit_patch(context: Any, code: Any, signature: Any, arguments: Any) -> None:
+    """Machine code for ``out[r, c] += sum(left[i, r] * right[i, c] for i in range(n_rows))``.
+
+    The arguments are the addresses of three matrices whose rows are ``stride`` cells apart. The
+    sums of one patch stay in vector registers, which no loop that Numba compiles would achieve.
+    """
+    left, right, out, stride, n_rows = arguments
+    whole, real = stride.type, ir.DoubleType()
+    vector, lanes = (
+        ir.VectorType(real, _PATCH_COLUMNS),
+        ir.VectorType(ir.IntType(32), _PATCH_COLUMNS),
+    )
+
+    def pointer(kind: Any, matrix: Any, row: Any, column: int = 0) -> Any:
+        cell = code.add(code.mul(row, stride), whole(column))
+        return code.inttoptr(code.add(matrix, code.mul(cell, whole(8))), kind.as_pointer())
+
+    before, loop, after = code.block, code.append_basic_block(), code.append_basic_block()
+    code.branch(loop)
+    code.position_at_end(loop)
+    row, totals = code.phi(whole), [code.phi(vector) for _ in range(_PATCH_ROWS)]
+    across, updated = code.load(pointer(vector, right, row), align=8), []
+    for r, total in enumerate(totals):
+        factor = code.insert_element(vector(None), code.load(pointer(real, left, row, r)), whole(0))
+        factors = code.shuffle_vector(factor, factor, lanes(None))
+        product = code.fmul(factors, across, flags=["contract"])
+        updated.append(code.fadd(total, product, flags=["contract"]))
+        total.add_incoming(vector(None), before)
+        total.add_incoming(updated[r], loop)
+    following = code.add(row, whole(1))
+    row.add_incoming(whole(0), before)
+    row.add_incoming(following, loop)
+    code.cbranch(code.icmp_signed("<", following, n_rows), loop, after)
+    code.position_at_end(after)
+    for r, total in enumerate(updated):
+        target = pointer(vector, out, whole(r))
+        code.store(code.fadd(code.load(target, align=8), total), target, align=8)
 
 
-@_summing
+def _type_patch(context: Any, left: Any, right: Any, out: Any, stride: Any, n_rows: Any) -> Any:
+    return numba.void(*[numba.int64] * 5), _emit_patch
+
+
+_add_patch: Any = intrinsic(_type_patch)
+
+
+@_in_order
+def _aligned_zeros(n_rows: int, stride: int) -> Array:
+    """A matrix that starts on a cache line."""
+    room = np.zeros(n_rows * stride + 8)
+    skip = -np.int64(room.ctypes.data // 8) % 8
+    return room[skip : skip + n_rows * stride].reshape(n_rows, stride)
+
+
+@_in_order
+def _load_tile(
+    cells: Array, step: int, by_column: bool, centre: Array, by: Array, tile: Array, weighted: Array
+) -> None:
+    """``tile = [X - centre, 1]``, and ``weighted`` the same with each row times ``by``."""
+    n_rows, width = _index(len(by)), _index(len(centre))
+    if by_column:
+        for j in range(width):
+            for i in range(n_rows):
+                tile[i, j] = _less(cells[j * _index(step) + i], centre[j])
+    for i in range(n_rows):
+        if not by_column:
+            for j in range(width):
+                tile[i, j] = _less(cells[i * _index(step) + j], centre[j])
+        tile[i, width], weight = 1.0, by[i]
+        for j in range(_index(tile.shape[1])):
+            weighted[i, j] = tile[i, j] * weight
+
+
+@_in_order
 def gram(cells: Array, step: int, by_column: bool, centre: Array, by: Array) -> Array:
-    """``(X - centre)' diag(by) (X - centre)``. Up to a few hundred columns, BLAS is slower."""
-    width = len(centre)
-    padded = width + -width % 3
-    tile, weighted = np.zeros((padded, _GRAM_ROWS)), np.empty((3, _GRAM_ROWS))
-    out = np.zeros((padded, padded))
+    """``Z' diag(by) Z``, where Z is ``X - centre`` with a last column of ones."""
+    width = len(centre) + 1
+    # With room for patches that overhang, in an odd number of cache lines, which do not collide.
+    stride = width + -width % 16 + 8
+    tile, weighted = _aligned_zeros(_GRAM_ROWS, stride), _aligned_zeros(_GRAM_ROWS, stride)
+    out = _aligned_zeros(stride, stride)
     for start in range(0, len(by), _GRAM_ROWS):
-        own = by[start : start + _GRAM_ROWS]
-        rest = cells[start if by_column else start * step :]
-        _load_tile(rest, step, by_column, centre, len(own), tile)
-        _add_tile_gram(tile, own, weighted, out)
+        own, rest = by[start : start + _GRAM_ROWS], cells[start if by_column else start * step :]
+        _load_tile(rest, step, by_column, centre, own, tile, weighted)
+        for k in range(0, width, _PATCH_COLUMNS):
+            for j in range(k, width, _PATCH_ROWS):
+                left, right = weighted[0, j:].ctypes.data, tile[0, k:].ctypes.data
+                _add_patch(left, right, out[j, k:].ctypes.data, stride, len(own))
     for j in range(width):
         for k in range(j):
             out[k, j] = out[j, k]

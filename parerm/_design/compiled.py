@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
@@ -20,7 +21,7 @@ _NO_WEIGHTS = np.empty(0)
 
 
 def is_worth_compiling(n_dense_cells: float) -> bool:
-    return n_dense_cells >= _FEWEST_CELLS
+    return n_dense_cells >= _FEWEST_CELLS and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
 
 
 def _kernels() -> ModuleType:
@@ -47,8 +48,9 @@ class Compiled(Dense):
         # A single row or column has whatever strides its history gave it.
         by_column = width == 1 or (n_rows > 1 and self._is_by_column)
         inner, outer = values.strides if by_column else values.strides[::-1]
-        is_native = values.dtype in (np.float64, np.float32) and values.flags.aligned
-        if not (is_native and inner == values.itemsize and outer > 0):
+        # Arrays reach workers unaligned, which the loops' loads, unlike BLAS's, do not mind.
+        is_regular = inner == values.itemsize and outer > 0 and outer % inner == 0
+        if not (is_regular and values.dtype in (np.float64, np.float32)):
             values = np.array(values, np.float64, order="F" if by_column else "C")
             outer = values.itemsize * (n_rows if by_column else width)
         step = outer // values.itemsize
@@ -64,7 +66,8 @@ class Compiled(Dense):
 
     def matvec(self, coef: Array) -> Array:
         product = np.zeros(len(self.values))
-        _kernels().add_products(*self._matrix, _vector(coef), product)
+        if coef.any():
+            _kernels().add_products(*self._matrix, _vector(coef), product)
         return product
 
     def rmatvec(self, residual: Array) -> Array:
@@ -72,10 +75,16 @@ class Compiled(Dense):
         _kernels().add_transposed_products(*self._matrix, _vector(residual), product)
         return product
 
-    def gram(self, weights: Array, scratch: Array) -> Array:
+    def square_matvec(self, coef: Array, scratch: Array) -> Array:
+        product = np.zeros(len(self.values))
+        _kernels().add_square_products(*self._matrix, _vector(coef), product)
+        return product
+
+    def margin_and_gram(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
         if len(self.terms) > _MOST_GRAM_COLUMNS:
-            return self.plain(scratch).gram(weights, scratch)
-        return np.asarray(_kernels().gram(*self._matrix, _vector(weights)))
+            return self.plain(scratch).margin_and_gram(weights, scratch)
+        bordered = _kernels().gram(*self._matrix, _vector(weights))
+        return bordered[-1, :-1], bordered[:-1, :-1]
 
     def moments(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
         first, second = np.zeros((2, len(self.terms)))

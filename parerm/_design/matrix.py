@@ -125,7 +125,10 @@ class Design:
 
     def add_gram(self, weights: Array, out: Array, scratch: Array) -> None:
         """Add ``X' diag(weights) X`` to ``out``. The weights may be negative."""
-        margin = self.rmatvec(weights)
+        margin = self.without_dense().rmatvec(weights)
+        if self.dense is not None:
+            margin[self.dense.terms], gram = self.dense.margin_and_gram(weights, scratch)
+            out[_cells(self.dense, self.dense)] += gram
         out[0] += margin
         out[1:, 0] += margin[1:]
         stored: list[Part] = []
@@ -134,9 +137,7 @@ class Design:
                 out[part.terms, part.terms] += margin[part.terms]
             elif isinstance(part, Sparse):
                 out[_cells(part, part)] += cross_gram(part, part, weights)
-            else:
-                out[_cells(part, part)] += part.gram(weights, scratch)
-            if isinstance(part, Dense) and len(self.parts) > 1:
+            elif len(self.parts) > 1:
                 part = part.plain(scratch)
             for earlier in stored:
                 cross = cross_gram(earlier, part, weights)
@@ -151,6 +152,13 @@ class Design:
         for part in self.parts:
             sums[:, part.terms] = part.moments(weights, scratch)
         return sums
+
+    def square_matvec(self, coef: Array, scratch: Array) -> Array:
+        """``X coef``, with every entry of X squared."""
+        product = self.without_dense().squared(scratch).matvec(coef)
+        if self.dense is not None:
+            product += self.dense.square_matvec(coef[self.dense.terms], scratch)
+        return product
 
     def squared(self, scratch: Array) -> Design:
         """The design with every entry squared."""

@@ -51,7 +51,14 @@ class Dense:
     def rmatvec(self, residual: Array) -> Array:
         return np.asarray(self._product(self.values.T, residual))
 
-    def gram(self, weights: Array, scratch: Array) -> Array:
+    def square_matvec(self, coef: Array, scratch: Array) -> Array:
+        return self.squared(scratch).matvec(coef)
+
+    def margin_and_gram(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
+        """``X' weights`` and ``X' diag(weights) X``."""
+        return self.rmatvec(weights), self._gram(weights, scratch)
+
+    def _gram(self, weights: Array, scratch: Array) -> Array:
         if weights.min() == weights.max():
             return np.asarray(weights[0] * self._product(self.values.T, self.values))
         # Scaling by the root lets BLAS form one triangle only.

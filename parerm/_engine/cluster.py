@@ -63,6 +63,8 @@ class ClusterRunner:
         self._address = client.scheduler.address
         self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
         self._limits: list[int | None] = []
+        # Dask batches messages, so releasing these before the next round would delay it by 10 ms.
+        self._spent: list[Any] = []
         # Not by a bound method, which would make a cycle with the meter.
         meter.at_close.callback(_release, self._futures)
 
@@ -84,7 +86,11 @@ class ClusterRunner:
         return kept
 
     def compute(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
-        return self._persevere(lambda: list(self._client.gather(self._run(references, watched))))
+        def attempt() -> list[Any]:
+            self._spent = self._run(references, watched)
+            return list(self._client.gather(self._spent))
+
+        return self._persevere(attempt)
 
     def has_room(self, n_bytes: float) -> bool:
         self._persevere(lambda: None)
@@ -158,7 +164,7 @@ class ClusterRunner:
         self._restore(references)
         count = len(references)
         futures = self._submit([*references, *(watched if self._meter.is_shown else ())])
-        futures, shown = futures[:count], futures[count:]
+        futures, shown, self._spent = futures[:count], futures[count:], []
         try:
             self._wait(futures, shown, if_room)
         except BaseException:

@@ -12,6 +12,9 @@ from parerm._shard.moments import Moments
 from parerm._shard.rows import Shard
 from parerm._typing import Array
 
+# Vectors of this length stay in the cache.
+_RUN_ROWS = 65_536
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -29,25 +32,21 @@ class Draw:
     moments: Moments
     dense_norms: bool
     seed: int
+    is_compiled: bool = False
 
 
 def draw_rows(shard: Shard, position: int, draw: Draw) -> Shard:
-    moments = draw.moments
-    scores = [np.ones(len(shard))]
-    if moments.target.mean.ndim:
-        class_shares = moments.target.mean.take(shard.target.astype(np.intp))
-        scores.append(1.0 / (len(moments.target.mean) * class_shares))
-    elif moments.target.variance > 0:
-        scores.append(np.square(shard.target - moments.target.mean) / moments.target.variance)
     parts = [p for p in shard.design.parts if draw.dense_norms or not isinstance(p, Dense)]
-    if parts:
-        scores.append(_row_norms(shard, parts, moments))
-    chance = sum(scores[1:], start=scores[0])
-    chance *= draw.size / len(scores) / moments.weight
-    if shard.weights is not None:
-        chance *= shard.weights
-    rows = np.flatnonzero(stream(draw.seed, "pilot", position).random(len(shard)) < chance)
-    sample, boost = shard.take(rows), 1.0 / np.minimum(chance[rows], 1.0)
+    norms = _row_norms(shard, parts, draw.moments, draw.is_compiled) if parts else None
+    random = stream(draw.seed, "pilot", position)
+    picks, chances = [np.empty(0, dtype=np.intp)], [np.empty(0)]
+    for start in range(0, len(shard), _RUN_ROWS):
+        chance = _chances(shard, slice(start, start + _RUN_ROWS), norms, draw)
+        picked = np.flatnonzero(random.random(len(chance)) < chance)
+        picks.append(start + picked)
+        chances.append(chance[picked])
+    sample = shard.take(np.concatenate(picks))
+    boost = 1.0 / np.minimum(np.concatenate(chances), 1.0)
     return replace(
         sample,
         weights=boost if sample.weights is None else boost * sample.weights,
@@ -55,7 +54,25 @@ def draw_rows(shard: Shard, position: int, draw: Draw) -> Shard:
     )
 
 
-def _row_norms(shard: Shard, parts: list[Part], moments: Moments) -> Array:
+def _chances(shard: Shard, rows: slice, norms: Array | None, draw: Draw) -> Array:
+    y, target = shard.target[rows], draw.moments.target
+    scores = []
+    if target.mean.ndim:
+        scores.append(1.0 / (len(target.mean) * target.mean.take(y.astype(np.intp))))
+    elif target.variance > 0:
+        scores.append(np.square(y - target.mean) / target.variance)
+    if norms is not None:
+        scores.append(norms[rows])
+    chance = np.ones(len(y))
+    for score in scores:
+        chance += score
+    chance *= draw.size / (len(scores) + 1) / draw.moments.weight
+    if shard.weights is not None:
+        chance *= shard.weights[rows]
+    return chance
+
+
+def _row_norms(shard: Shard, parts: list[Part], moments: Moments, is_compiled: bool) -> Array:
     """Each row's squared standardised norm, scaled to a mean of 1 over all rows."""
     centre = np.where(moments.is_dense, moments.terms.mean, 0.0)
     square = np.square(moments.terms.rms(centre))
@@ -71,7 +88,8 @@ def _row_norms(shard: Shard, parts: list[Part], moments: Moments) -> Array:
             total += 1
     chosen = Shard(Design(len(shard), shard.design.n_terms, tuple(parts)), shard.target)
     scratch = chosen.design.scratch()
-    norms = [block.design.squared(scratch).matvec(inverse) for block in chosen.blocks(centre)]
+    blocks = chosen.compiled_blocks(centre, streamed=True) if is_compiled else chosen.blocks(centre)
+    norms = [block.design.square_matvec(inverse, scratch) for block in blocks]
     return np.asarray(np.maximum(np.concatenate([np.empty(0), *norms]) / max(total, 1), 0.0))
 
 

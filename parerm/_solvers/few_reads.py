@@ -123,7 +123,8 @@ def survey_shard(shard: Shard, position: int, n_shards: int, plan: SurveyPlan) -
         size = _sample_size(len(objective.free), moments.row_cost) / n_shards
         sample = shard
         if size < len(shard):
-            sample = draw_rows(shard, position, Draw(size, moments, True, objective.seed))
+            draw = Draw(size, moments, True, objective.seed, objective.model.is_compiled)
+            sample = draw_rows(shard, position, draw)
         correction = None if sample is shard else _correction(objective, shard, sample)
     return Survey(moments, (_weighted(sample),), correction)
 

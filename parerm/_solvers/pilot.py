@@ -54,7 +54,9 @@ def draw_sample(problem: Problem) -> Problem | None:
     size *= objective.moments.weight / objective.model.total_weight
     positions = range(problem.engine.n_shards)
     for dense_norms in (False, True):
-        draw = Draw(size, objective.moments, dense_norms, objective.seed)
+        draw = Draw(
+            size, objective.moments, dense_norms, objective.seed, objective.model.is_compiled
+        )
         sample = Shard.stack(problem.engine.gather("sampling", draw_rows, draw, each=positions))
         if not len(sample):
             return None

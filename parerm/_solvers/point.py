@@ -81,6 +81,10 @@ def sweep(
 ) -> CurvatureSums:
     """The sums at ``theta``. A quadratic loss reuses the last point's Hessian."""
     if last is not None and last.basis is basis and problem.objective.model.loss._is_quadratic:
+        if not (meat or len(basis.replaced)):
+            value, gradient = problem.loss_and_gradient(theta)
+            squares = {"value": value, "size": value, "slope_square": 2.0 * value}
+            return replace(last.sums, **squares, gradient=gradient, pearson=np.nan, meat=None)
         sums = problem.curvature(theta, Request(basis, hessian=False, meat=meat))
         return replace(sums, hessian=last.sums.hessian, plain_diagonal=last.sums.plain_diagonal)
     return problem.curvature(theta, Request(basis, True, meat, flat_level(problem)))
