@@ -69,8 +69,14 @@ def _logistic(X: Array, y: Array) -> Case:
     return Case(X, _default(GLM("binomial", cov_type=None), X, y), peers)
 
 
-def headline() -> Case:
-    X, y = workloads.logistic(1_000_000, 100)
+def tall(variant: str = "") -> Case:
+    return _logistic(*workloads.logistic(10_000_000, 10, variant))
+
+
+def headline(variant: str = "") -> Case:
+    X, y = workloads.logistic(1_000_000, 100, variant)
+    if variant:
+        return _logistic(X, y)
     reference, errors = judges.exact_fit(X, y)
     halves = [judges.exact_fit(X[rows], y[rows])[0] for rows in (np.s_[:500_000], np.s_[500_000:])]
     average = GLM("binomial", cov_type=None, method="average", n_shards=2, shuffle=False)
@@ -91,8 +97,8 @@ def headline() -> Case:
     return Case(X, ours, peers | glum(X, y, "binomial"))
 
 
-def with_sandwich() -> Case:
-    X, y = workloads.logistic(1_000_000, 100)
+def with_sandwich(variant: str = "") -> Case:
+    X, y = workloads.logistic(1_000_000, 100, variant)
 
     def robust(tol: float) -> Array:
         model = Glum(family="binomial", alpha=0, gradient_tol=tol, robust=True)
@@ -102,8 +108,8 @@ def with_sandwich() -> Case:
     return Case(X, _default(GLM("binomial"), X, y), {"glum": settings})
 
 
-def ridge() -> Case:
-    X, y = workloads.ridge(1_000_000, 100)
+def ridge(variant: str = "") -> Case:
+    X, y = workloads.ridge(1_000_000, 100, variant)
     peers = {"scikit-learn": {"cholesky": partial(fitted, linear_model.Ridge(), X, y)}}
     return Case(X, _default(Ridge(cov_type=None), X, y), peers | glum(X, y, "normal", 1 / len(y)))
 
@@ -131,8 +137,8 @@ def wide() -> Case:
     return Case(X, {"": (partial(fitted, model, X, y), judge)}, peers, limit=90.0)
 
 
-def poisson() -> Case:
-    X, y = workloads.poisson(1_000_000, 100)
+def poisson(variant: str = "") -> Case:
+    X, y = workloads.poisson(1_000_000, 100, variant)
 
     def make(tol: float) -> Any:
         return linear_model.PoissonRegressor(alpha=0, solver="newton-cholesky", tol=tol)
@@ -141,14 +147,14 @@ def poisson() -> Case:
     return Case(X, _default(GLM("poisson", cov_type=None), X, y), peers)
 
 
-def multinomial() -> Case:
-    X, y = workloads.multinomial(500_000, 50, 5)
+def multinomial(variant: str = "") -> Case:
+    X, y = workloads.multinomial(500_000, 50, 5, variant)
     peers = scikit_learn(X, y, 1.0, "newton-cholesky", "newton-cg", "lbfgs")
     return Case(X, _default(LogisticRegression(cov_type=None), X, y), peers)
 
 
-def lasso_path() -> Case:
-    X, y = workloads.few_effects(500_000, 200)
+def lasso_path(variant: str = "") -> Case:
+    X, y = workloads.few_effects(500_000, 200, variant)
     alphas = np.abs((y - y.mean()) @ X).max() / len(y) * np.geomspace(0.99, 1e-3, 50)
 
     def ours(tol: float = 0.01) -> Array:
@@ -178,20 +184,18 @@ def tiny() -> Case:
     return Case(X, _default(LogisticRegression(cov_type=None), X, y), peers)
 
 
-def _variant(name: str) -> Case:
-    return _logistic(*workloads.logistic_variant(name, 1_000_000, 100))
-
-
-CASES: dict[str, Callable[[], Case]] = {
+# Each of these also takes the name of a variant.
+DENSE: dict[str, Callable[..., Case]] = {
     "logistic, 1,000,000 x 100": headline,
     "logistic with the sandwich": with_sandwich,
-    **{f"logistic, {name}": partial(_variant, name) for name in workloads.VARIANTS},
-    "logistic, 10,000,000 x 10": lambda: _logistic(*workloads.logistic(10_000_000, 10)),
+    "logistic, 10,000,000 x 10": tall,
     "ridge, 1,000,000 x 100": ridge,
-    "flights, 152 terms": flights,
-    "sparse logistic, 500,000 x 100,000": wide,
     "Poisson, 1,000,000 x 100": poisson,
     "multinomial, 500,000 x 50, 5 classes": multinomial,
     "lasso path, 500,000 x 200, 50 alphas": lasso_path,
+}
+CASES: dict[str, Callable[..., Case]] = DENSE | {
+    "flights, 152 terms": flights,
+    "sparse logistic, 500,000 x 100,000": wide,
     "logistic, 1,000 x 10": tiny,
 }

@@ -36,6 +36,8 @@ from benchmarks.harness import Array, Fit, Judge, Timing, fitted
 from benchmarks.judges import exact_fit
 from parerm import GLM
 
+_N_RUNS = 5
+
 
 class _OutOfTime(BaseException):
     """No library's own handler catches this."""
@@ -63,7 +65,8 @@ def fastest(name: str, settings: dict[str, Fit], judge: Judge, limit: float) -> 
         print(timing, file=sys.stderr)
         if timing.is_accurate:
             # The first run may have paid for imports and compilation.
-            return min(timing, run(setting), key=lambda timing: timing.seconds)
+            again = [run(setting) for _ in range(_N_RUNS - 1)]
+            return min(timing, *again, key=lambda timing: timing.seconds)
         if timing.seconds > limit:
             break
     return timing
@@ -125,7 +128,7 @@ def fit_spark(frame: Any, tol: float) -> Array:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--limit", type=float, default=18.0, help="seconds allowed for one fit")
+    parser.add_argument("--limit", type=float, default=30.0, help="seconds allowed for one fit")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     X, y = workloads.logistic(arguments.rows, 100)

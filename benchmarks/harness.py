@@ -112,7 +112,8 @@ def _report_runs(fit: Fit, judge: Judge, pipe: Connection) -> None:
 
 
 def peak_bytes(fit: Fit) -> int:
-    """The most memory that NumPy and Python held at once for a fit."""
+    """The most memory that NumPy and Python held at once for a fit, apart from its imports."""
+    fit()
     tracemalloc.start()
     fit()
     peak = tracemalloc.get_traced_memory()[1]

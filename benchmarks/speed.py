@@ -1,8 +1,8 @@
 """Time parerm beside scikit-learn, glum, skglm and dask-ml, at equal accuracy.
 
-Usage: python -m benchmarks.speed [--only WORD ...] [--write]
+Usage: python -m benchmarks.speed [--only WORD ...] [--no-variants] [--write]
 
-``--write`` puts the rows that were run into docs/speed.md, and redraws its chart.
+``--write`` puts the figures that were measured into docs/speed.md, and redraws its chart.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchmarks import harness, publish
-from benchmarks.cases import CASES, Case
+from benchmarks import harness, publish, workloads
+from benchmarks.cases import CASES, DENSE, Case
 from benchmarks.publish import Row
 
 
@@ -33,6 +33,8 @@ def one_read(X: Any) -> tuple[float, int]:
 
 
 def run(name: str, case: Case) -> list[Row]:
+    # Apart from the timings, since it fills Numba's cache.
+    memory = [harness.apart(partial(harness.peak_bytes, fit)) for fit, _ in case.ours.values()]
     ours = [
         harness.fastest("parerm", {setting: fit}, judge, case.limit)
         for setting, (fit, judge) in case.ours.items()
@@ -53,26 +55,32 @@ def run(name: str, case: Case) -> list[Row]:
             timing,
             best,
             timing.seconds / floor,
-            harness.apart(partial(harness.peak_bytes, fit)) / n_bytes,
+            peak / n_bytes,
             case.limit,
         )
-        for timing, (fit, _) in zip(ours, case.ours.values(), strict=True)
+        for timing, peak in zip(ours, memory, strict=True)
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="WORD", help="workloads whose name has one")
+    parser.add_argument("--no-variants", action="store_true", help="which take most of the time")
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
-    print(harness.describe_machine("scikit-learn", "glum", "skglm", "dask-ml"))
+    print(harness.describe_machine("numba", "scikit-learn", "glum", "skglm", "dask-ml"))
+    names = [n for n in CASES if not arguments.only or any(word in n for word in arguments.only)]
     rows = []
-    for name, build in CASES.items():
-        if not arguments.only or any(word in name for word in arguments.only):
-            rows += run(name, build())
-            if arguments.write:
-                publish.write(rows)
+    for name in names:
+        rows += run(name, CASES[name]())
+        if arguments.write:
+            publish.write(rows)
     print("", *publish.HEADER, *map(str, rows), sep="\n")
+    for name in [] if arguments.no_variants else [n for n in names if n in DENSE]:
+        variants = [run(f"{name}, {v}", DENSE[name](v))[0] for v in workloads.VARIANTS]
+        print("", *publish.VARIANTS_HEADER, publish.variants_line(name, variants), sep="\n")
+        if arguments.write:
+            publish.write_variants(name, variants)
 
 
 if __name__ == "__main__":

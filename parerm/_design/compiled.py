@@ -106,6 +106,6 @@ class Compiled(Dense):
 
 def _vector(values: Any) -> Array:
     """In one form, since Numba compiles a loop again for each form that it meets."""
-    view = np.require(values, np.float64, "CA").view()
+    view = np.require(values, np.float64, ("C", "A")).view()
     view.flags.writeable = False
     return view

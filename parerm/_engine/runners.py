@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,8 +67,9 @@ class ThreadRunner:
         return machine_has_room(n_bytes)
 
     def _run(self, references: Sequence[Any], watched: Sequence[Any], if_room: bool) -> list[Any]:
-        count = len(references)
-        graph, keys = build_graph([*references, *(watched if self._meter.is_shown else ())])
+        count, gate = len(references), _Gate()
+        wanted = [*references, *(watched if self._meter.is_shown else ())]
+        graph, keys = build_graph(wanted, lambda task: (gate.run, task))
         shown, weighed = set(keys[count:]), set(keys[:count] if if_room else ())
         sizes: list[int] = []
 
@@ -81,7 +83,37 @@ class ThreadRunner:
 
         # Without callbacks of ours, any that the user has registered with Dask are called.
         callbacks = [(None, None, None, after_task, None)] if shown or weighed else None
-        return list(threaded.get(graph, keys[:count], callbacks=callbacks))
+        try:
+            return list(threaded.get(graph, keys[:count], callbacks=callbacks))
+        except Exception:
+            gate.close()
+            raise
+
+
+class _Gate:
+    """Dask leaves tasks running when one fails, and they would hold memory and the BLAS limit."""
+
+    def __init__(self) -> None:
+        self._change = threading.Condition()
+        self._n_running, self._is_open = 0, True
+
+    def run(self, task: Task, *inputs: Any) -> Any:
+        with self._change:
+            if not self._is_open:
+                return None
+            self._n_running += 1
+        try:
+            return task(*inputs)
+        finally:
+            with self._change:
+                self._n_running -= 1
+                self._change.notify_all()
+
+    def close(self) -> None:
+        """Start no more tasks, and wait for those that run."""
+        with self._change:
+            self._is_open = False
+            self._change.wait_for(lambda: not self._n_running)
 
 
 def current_client() -> Any:

@@ -91,7 +91,7 @@ class Moments:
 def measure(
     shard: Shard, loss: Loss | None = None, n_outputs: int = 1, n_shards: int = 1
 ) -> Moments:
-    """One sweep over one of ``n_shards``. A value that is not finite shows in its term's variance."""
+    """One sweep over one of ``n_shards``. A value that is not finite shows in the variances."""
     design, weight = shard.design, shard.weight
     is_dense, is_single = np.zeros((2, design.n_terms), dtype=bool)
     for part in design.parts:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -61,8 +61,8 @@ def fit_shard(shard: Shard, objective: Objective, tol: float) -> LocalFit | Flaw
     problem = Problem.local(objective, shard)
     own_tol = tol * np.sqrt(min(problem.n_effective / objective.moments.n_effective, 1.0))
     solution = _solve(problem, Goal(own_tol, _MOST_STEPS, exact=False))
-    if not isinstance(solution, Solution):
-        return Flaw(len(shard), aliased=solution, term_means=measure(shard).terms.mean)
+    if isinstance(solution, Flaw):
+        return replace(solution, term_means=measure(shard).terms.mean)
     if solution.separated.any():
         return Flaw(len(shard), separated=solution.separated)
     return LocalFit(shard.weight, solution.theta, solution.remainder, solution.converged)
@@ -81,15 +81,14 @@ def lacks_intercept(objective: Objective, target: Array) -> bool:
         return not np.isfinite(objective.model.loss._link(target[:1])).all()
 
 
-def _solve(problem: Problem, goal: Goal) -> Solution | Array:
-    """The solution, or the aliased coefficients if there are any."""
+def _solve(problem: Problem, goal: Goal) -> Solution | Flaw:
     is_quadratic = problem.objective.model.loss._is_quadratic
     pilot = None if is_quadratic else take_pilot(problem)
     if pilot is not None and pilot.sandwich is not None:
         return follow_pilot(problem, pilot, goal)
     rank = find_rank(problem, problem.objective.start)
     if rank.aliased.any():
-        return rank.aliased
+        return Flaw(problem.n_rows, aliased=rank.aliased)
     theta, n_iter = approach(problem, rank, goal.tol, _MOST_LBFGS_STEPS)
     # Exact sums confirm the point, and take over where L-BFGS-B fell short.
     point = visit(problem, theta, rank.basis, meat=not is_quadratic)

@@ -83,8 +83,8 @@ def sweep(
     if last is not None and last.basis is basis and problem.objective.model.loss._is_quadratic:
         if not (meat or len(basis.replaced)):
             value, gradient = problem.loss_and_gradient(theta)
-            squares = {"value": value, "size": value, "slope_square": 2.0 * value}
-            return replace(last.sums, **squares, gradient=gradient, pearson=np.nan, meat=None)
+            sums = replace(last.sums, value=value, size=value, slope_square=2.0 * value)
+            return replace(sums, gradient=gradient, pearson=np.nan, meat=None)
         sums = problem.curvature(theta, Request(basis, hessian=False, meat=meat))
         return replace(sums, hessian=last.sums.hessian, plain_diagonal=last.sums.plain_diagonal)
     return problem.curvature(theta, Request(basis, True, meat, flat_level(problem)))

@@ -1,5 +1,8 @@
 import subprocess
 import sys
+import threading
+import time
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -72,9 +75,36 @@ for holder in (first, second):
 
 
 def test_overlapping_thread_limits_are_lifted():
-    # In a process of its own: here, a task of some fit that failed may still hold the limit.
+    # In a process of its own, so that the limit of 2 does not outlast the test.
     printed = subprocess.check_output([sys.executable, "-c", OVERLAPPING], text=True)
     assert printed.split() == ["{1}", "{2}"]
+
+
+def test_no_task_outlives_a_failed_fit():
+    X, y = make_rows()
+    has_started, ended = threading.Event(), []
+
+    def load(block, block_id=None):
+        if block_id[0]:
+            assert has_started.wait(30)
+            block = block * np.nan
+        return block
+
+    def slow_clean(chunk, roles):
+        if not np.isfinite(chunk.features).all():
+            raise ValueError("bad rows")
+        has_started.set()
+        time.sleep(0.5)
+        ended.append(True)
+
+    lazy = da.from_array(X, chunks=(1000, 4)).map_blocks(load, meta=X[:0])
+    with (
+        dask.config.set(num_workers=2),
+        mock.patch("parerm._engine.loading.clean", slow_clean),
+        pytest.raises(ValueError, match="bad rows"),
+    ):
+        GLM("binomial").fit(lazy, y)
+    assert ended
 
 
 def test_progress_goes_to_standard_error(capsys, anywhere):

@@ -1,0 +1,44 @@
+"""What the compiled loops cost before they gain: to compile once, and to load in each process.
+
+Usage: python -m benchmarks.first_call
+"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+from benchmarks import harness, workloads
+from parerm import GLM
+
+
+def first_and_later(environment: dict[str, str]) -> tuple[float, float]:
+    os.environ.update(environment)
+    X, y = workloads.logistic(1_000_000, 100)
+    seconds = []
+    for _ in range(5):
+        started = time.perf_counter()
+        GLM("binomial", cov_type=None).fit(X, y)
+        seconds.append(time.perf_counter() - started)
+    return seconds[0], min(seconds[1:])
+
+
+def main() -> None:
+    print(harness.describe_machine("numba"))
+    print("\n| A new process | First fit, s | Later fits, s |\n| --- | ---: | ---: |")
+    with tempfile.TemporaryDirectory() as cache:
+        for name, environment in (
+            ("compiling the loops", {"NUMBA_CACHE_DIR": cache}),
+            ("loading them from Numba's cache", {"NUMBA_CACHE_DIR": cache}),
+            ("without them, under `NUMBA_DISABLE_JIT=1`", {"NUMBA_DISABLE_JIT": "1"}),
+        ):
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                first, later = pool.submit(first_and_later, environment).result()
+            print(f"| {name} | {first:.2f} | {later:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
