@@ -11,8 +11,10 @@ stops a loop from being vectorised.
 
 from __future__ import annotations
 
+import logging
 import math
 import os
+import platform
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -24,8 +26,9 @@ from numba.extending import intrinsic
 from parerm._typing import Array
 
 if os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
-    raise RuntimeError(
-        "NUMBA_DISABLE_JIT is set on a worker: set it for the driver too, or unset it."
+    raise ImportError(
+        f"NUMBA_DISABLE_JIT is set for a worker on {platform.node()}, but not for the program that "
+        "runs the fit. Set it for both, or for neither."
     )
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,14 +43,34 @@ _GRAM_ROWS = 64
 # Twelve registers of sums, in AVX-512 or in AVX2. The bits do not depend on the patch's shape.
 _PATCH_ROWS, _PATCH_COLUMNS = 6, 16 if binding.get_host_cpu_features().get("avx512f") else 8
 _index: Any = np.uint64
+_UNCACHED: dict[str, Any] = {}
 
 
 def _jit(function: F, **options: Any) -> F:
     options |= {"nogil": True, "error_model": "numpy"}
+    _UNCACHED[function.__name__] = numba.njit(function, **options)
     try:
         return cast(F, numba.njit(function, cache=True, **options))
     except RuntimeError:  # no folder for the cache is writable
-        return cast(F, numba.njit(function, **options))
+        return cast(F, _UNCACHED[function.__name__])
+
+
+def run(name: str, *arguments: Any) -> Any:
+    """Call a loop. A damaged cache, or a full disk, costs a compilation and not the fit."""
+    loop = globals()[name]
+    try:
+        return loop(*arguments)
+    except Exception as error:
+        if loop is _UNCACHED[name]:
+            raise
+        logging.getLogger("parerm").warning(
+            "Compiling without Numba's cache in %s, which failed (%r). Make room there, or "
+            "delete its files.",
+            loop.stats.cache_path,
+            error,
+        )
+        globals().update(_UNCACHED)
+        return _UNCACHED[name](*arguments)
 
 
 def _in_order(function: F) -> F:

@@ -160,19 +160,13 @@ def cells_read(monkeypatch):
     """The cells that each compiled loop has read."""
     from parerm import _kernels
 
-    log = []
+    log, run = [], _kernels.run
 
-    class Counting:
-        LOSS_CODES = _kernels.LOSS_CODES
+    def counted(name, cells, *arguments):
+        log.append((name, len(cells)))
+        return run(name, cells, *arguments)
 
-        def __getattr__(self, name):
-            def counted(cells, *arguments):
-                log.append((name, len(cells)))
-                return getattr(_kernels, name)(cells, *arguments)
-
-            return counted
-
-    monkeypatch.setattr(compiled, "_kernels", Counting)
+    monkeypatch.setattr(_kernels, "run", counted)
     return lambda *names: sum(size for name, size in log if not names or name in names)
 
 
@@ -216,3 +210,19 @@ assert "parerm._kernels" not in sys.modules
 """
     environment = os.environ | {"NUMBA_DISABLE_JIT": disabled}
     assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
+
+
+def test_a_damaged_cache_is_named_and_bypassed(tmp_path):
+    script = """
+import numpy as np
+from parerm._design import Compiled
+print(Compiled(np.ones((9, 2)), np.arange(2), np.zeros(2)).rmatvec(np.ones(9)))
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    for is_damaged in (False, True):
+        for path in tmp_path.rglob("*.nbc"):
+            path.write_bytes(b"")
+        command = [sys.executable, "-c", script]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.stdout == "[9. 9.]\n"
+        assert (str(tmp_path) in done.stderr) == is_damaged

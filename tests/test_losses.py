@@ -135,15 +135,15 @@ def test_a_wrong_derivative_of_a_users_loss_is_refused(method):
         GLM(type("Wrong", (SquaredHinge,), wrong)()).fit(AMOUNTS[:, None], CASES[-1][1])
 
 
-def test_what_a_subclass_overrides_is_used():
-    class Shifted(losses.Gaussian):
+@pytest.mark.parametrize("by_mixin", [False, True])
+def test_what_a_subclass_overrides_is_used(by_mixin):
+    class Shift(object if by_mixin else losses.Gaussian):
         def value(self, y, eta):
             return super().value(y + 5, eta)
 
         def gradient(self, y, eta):
             return super().gradient(y + 5, eta)
 
-    fits = [
-        coefficients(GLM(loss).fit(COUNTS[:, None], AMOUNTS)) for loss in ("gaussian", Shifted())
-    ]
+    shifted = type("Shifted", (Shift, losses.Gaussian), {})() if by_mixin else Shift()
+    fits = [coefficients(GLM(loss).fit(COUNTS[:, None], AMOUNTS)) for loss in ("gaussian", shifted)]
     assert_allclose(fits[1] - fits[0], [5, 0], atol=1e-9)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
@@ -48,7 +49,7 @@ class Compiled(Dense):
         # A single row or column has whatever strides its history gave it.
         by_column = width == 1 or (n_rows > 1 and self._is_by_column)
         inner, outer = values.strides if by_column else values.strides[::-1]
-        # Arrays reach workers unaligned, which the loops' loads, unlike BLAS's, do not mind.
+        # A Dask array's chunks may be unaligned, which the loops, unlike BLAS, do not mind.
         is_regular = inner == values.itemsize and outer > 0 and outer % inner == 0
         if not (is_regular and values.dtype in (np.float64, np.float32)):
             values = np.array(values, np.float64, order="F" if by_column else "C")
@@ -58,8 +59,20 @@ class Compiled(Dense):
         cells = as_strided(values, (span,), (values.itemsize,), writeable=False)
         return cells, step, by_column, _vector(self.centre)
 
+    def _run(self, loop: str, *arguments: Any) -> Any:
+        return _kernels().run(loop, *self._matrix, *arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self.values, self.terms, self.centre)
+
     def take(self, rows: Rows) -> Compiled:
         return Compiled(self.values[rows], self.terms, self.centre)
+
+    def stack(self, parts: Sequence[Any]) -> Dense:
+        return Dense(np.concatenate([part.values - part.centre for part in parts]), self.terms)
+
+    def ready(self, centre: Array | None, scratch: Array) -> Dense:
+        return self.plain(scratch).ready(centre, scratch)
 
     def plain(self, scratch: Array) -> Dense:
         return Dense(np.subtract(self.values, self.centre, out=self.like(scratch)), self.terms)
@@ -67,28 +80,28 @@ class Compiled(Dense):
     def matvec(self, coef: Array) -> Array:
         product = np.zeros(len(self.values))
         if coef.any():
-            _kernels().add_products(*self._matrix, _vector(coef), product)
+            self._run("add_products", _vector(coef), product)
         return product
 
     def rmatvec(self, residual: Array) -> Array:
         product = np.zeros(len(self.terms))
-        _kernels().add_transposed_products(*self._matrix, _vector(residual), product)
+        self._run("add_transposed_products", _vector(residual), product)
         return product
 
     def square_matvec(self, coef: Array, scratch: Array) -> Array:
         product = np.zeros(len(self.values))
-        _kernels().add_square_products(*self._matrix, _vector(coef), product)
+        self._run("add_square_products", _vector(coef), product)
         return product
 
     def margin_and_gram(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
         if len(self.terms) > _MOST_GRAM_COLUMNS:
             return self.plain(scratch).margin_and_gram(weights, scratch)
-        bordered = _kernels().gram(*self._matrix, _vector(weights))
+        bordered = self._run("gram", _vector(weights))
         return bordered[-1, :-1], bordered[:-1, :-1]
 
     def moments(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
         first, second = np.zeros((2, len(self.terms)))
-        _kernels().add_moments(*self._matrix, _vector(weights), first, second)
+        self._run("add_moments", _vector(weights), first, second)
         return first, second
 
     def loss_and_gradient(
@@ -98,10 +111,10 @@ class Compiled(Dense):
 
         ``eta`` comes with the rest of the predictor, and leaves with the weighted derivatives.
         """
-        kernels, gradient = _kernels(), np.zeros(len(self.terms))
+        gradient = np.zeros(len(self.terms))
         rows = _vector(y), _vector(_NO_WEIGHTS if weights is None else weights), eta
-        code = kernels.LOSS_CODES[loss_name]
-        return kernels.add_gradient(*self._matrix, _vector(coef), code, *rows, gradient), gradient
+        code = _kernels().LOSS_CODES[loss_name]
+        return self._run("add_gradient", _vector(coef), code, *rows, gradient), gradient
 
 
 def _vector(values: Any) -> Array:

@@ -19,6 +19,7 @@ from parerm._data.graph import build_graph
 from parerm._data.tasks import Deferred, Held, NoRoomError, Task, ancestry
 from parerm._engine.meter import Meter
 from parerm._engine.room import projected, workers_have_room
+from parerm._engine.scattering import scatter
 from parerm._engine.sealing import VERSION_NAME, Sealer, mismatch
 from parerm._engine.threads import run_limited
 
@@ -122,10 +123,13 @@ class ClusterRunner:
     def _meet_workers(self) -> None:
         """Wait for a first worker, and check all that there are."""
         while not (workers := self._client.scheduler_info(n_workers=-1).get("workers")):
-            # An adaptive cluster starts workers only for tasks that wait.
-            self._wait(self._own([self._client.submit(int, key=f"parerm-wake-{uuid.uuid4().hex}")]))
+            self._await_worker()
         self._check_workers()
         self._limits = [worker["memory_limit"] for worker in workers.values()]
+
+    def _await_worker(self) -> None:
+        # By a task, since an adaptive cluster starts workers only for tasks that wait.
+        self._wait(self._own([self._client.submit(int, key=f"parerm-wake-{uuid.uuid4().hex}")]))
 
     def _check_workers(self) -> None:
         found = self._client.run(pkgutil.resolve_name, VERSION_NAME, on_error="return")
@@ -197,10 +201,12 @@ class ClusterRunner:
 
     def _scatter(self, values: list[Any]) -> list[Any]:
         try:
-            return self._own(self._client.scatter(values, hash=False, timeout=1))
+            return self._own(scatter(self._client, values))
         except (OSError, KeyError) as error:
-            # The worker that was to take them has died, or the last one has left.
+            # The worker that was to take them has died, or all have left or paused.
             self._limits = []
+            if isinstance(error, TimeoutError):
+                self._await_worker()
             raise CancelledError from error
 
     def _wait(self, futures: list[Any], shown: Sequence[Any] = (), if_room: bool = False) -> None:

@@ -148,6 +148,7 @@ class _LimitedMemory:
         self._metric = metric
         self._has_kink = None if penalty.lasso is None else penalty.lasso > 0
         self._pairs: deque[tuple[Array, Array]] = deque(maxlen=_MEMORY)
+        self._flatness: deque[float] = deque(maxlen=_MEMORY)
 
     def path(self, theta: Array, gradient: Array, pull: Array) -> Callable[[float], Array]:
         metric, has_kink = self._metric, self._has_kink
@@ -189,10 +190,12 @@ class _LimitedMemory:
         centred = step.reshape(metric.tilt.shape).copy()
         centred[0] += np.einsum("jk,jk->k", metric.tilt, centred)
         scale = np.where(metric.scale > 0, metric.scale, np.inf)
-        self._pairs.append((centred.ravel() / scale, metric.to_whitened(change)))
+        step, change = centred.ravel() / scale, metric.to_whitened(change)
+        self._pairs.append((step, change))
         # Correlated columns make F flatter than its diagonal, and the minimiser further off.
-        recent = ((np.dot(s, s), np.dot(s, y)) for s, y in list(self._pairs)[-3:])
-        return math.sqrt(max([1.0, *(length / bend for length, bend in recent if bend > 0)]))
+        bend = np.dot(step, change)
+        self._flatness.append(np.dot(step, step) / bend if bend > 0 else 1.0)
+        return math.sqrt(max(1.0, *self._flatness))
 
 
 def _floor(objective: Objective) -> Array:

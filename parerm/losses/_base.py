@@ -76,8 +76,10 @@ class Loss(ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls._is_built_in = cls.__module__.startswith("parerm.losses.")
-        if not cls._is_built_in and vars(cls).keys() & {"value", "gradient", "hessian"}:
+        cls._is_built_in = _is_ours(cls)
+        # A mixin overrides as much as the class's own body does.
+        theirs = (vars(base) for base in cls.__mro__ if not _is_ours(base))
+        if any(names.keys() & {"value", "gradient", "hessian"} for names in theirs):
             # The shortcuts of a built-in parent would bypass what the user has overridden.
             for name in _SHORTCUTS:
                 setattr(cls, name, vars(Loss)[name])
@@ -127,6 +129,10 @@ class Loss(ABC):
 
     def _log_likelihood(self, totals: FitTotals) -> float:
         return totals.constant - totals.loss if self._is_likelihood else math.nan
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("parerm.losses.")
 
 
 _SHORTCUTS = (

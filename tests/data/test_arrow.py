@@ -116,6 +116,7 @@ def test_float32_columns_get_no_float64_copy(form):
     forms = {**FORMS, "nullable": lambda f: f.astype({"c0": "Float32", "c1": "float32[pyarrow]"})}
     table = forms[form](frame) if form in forms else frame
     model = GLM(formula="~ ." if form == "formula" else None)
+    model.fit(table, "y")  # so that loading the compiled loops is not counted
     tracemalloc.start()
     model.fit(table, "y")
     peak = tracemalloc.get_traced_memory()[1]

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import cloudpickle
@@ -274,6 +275,58 @@ def test_a_corrupt_file_is_named_and_nothing_remains(files, client, cache):
         fit(read(files), "y", cache=cache)
     wait_until(lambda: is_empty(client))
     assert caught.traceback  # which still holds the fit's frames
+
+
+@pytest.mark.parametrize("ending", ["interrupted", "killed"])
+def test_rows_that_were_being_sent_do_not_remain(expendable, monkeypatch, ending):
+    with Client(expendable) as client:
+        client.wait_for_workers(2)
+        (_, pid), (other, _) = client.run(os.getpid).items()
+        scatter, once = client.scatter, threading.Lock()
+
+        def disturb():
+            wait_until(
+                lambda: client.run(lambda dask_worker: len(dask_worker.data), workers=[other])[
+                    other
+                ]
+            )
+            if ending == "interrupted":
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(0.5)
+            os.kill(pid, signal.SIGCONT if ending == "interrupted" else signal.SIGKILL)
+
+        def stall_and_scatter(*arguments, **options):
+            if once.acquire(blocking=False):
+                os.kill(pid, signal.SIGSTOP)
+                threading.Thread(target=disturb).start()
+            return scatter(*arguments, **options)
+
+        monkeypatch.setattr(client, "scatter", stall_and_scatter)
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            with pytest.raises(KeyboardInterrupt) if ending == "interrupted" else nullcontext():
+                fit(X, Y, n_shards=40)
+        finally:
+            signal.signal(signal.SIGINT, previous)
+        client.wait_for_workers(2)
+        wait_until(lambda: is_empty(client))
+
+
+def test_rows_in_memory_wait_for_paused_workers(client, monkeypatch):
+    def pause_above(share, dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = share
+
+    monkeypatch.setattr("parerm._engine.cluster._MOST_ATTEMPTS", 2)
+    client.run(pause_above, 1e-9)
+    wait_until(
+        lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.running))
+    )
+    resume = threading.Timer(4, client.run, (pause_above, 0.8))
+    resume.start()
+    try:
+        assert fit(X, Y, n_shards=4)["std_error"].gt(0).all()
+    finally:
+        resume.join()
 
 
 def test_ctrl_c_cancels_the_tasks(client, tmp_path):

@@ -102,16 +102,17 @@ def test_a_wide_fit_without_a_penalty_says_what_was_not_judged():
     assert_allclose(model.predict(table[:5000]), table.groupby("level").y.mean(), atol=1e-4)
 
 
-def test_a_wide_distance_allows_for_correlated_columns():
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize(("seed", "difference"), [(0, 0.03), (4, 0.01)])
+def test_a_wide_distance_allows_for_correlated_columns(seed, difference):
+    rng = np.random.default_rng(seed)
     first = sparse.random_array((20_000, 2500), density=8 / 2500, rng=rng, format="csr")
     second = first.copy()
-    second.data += 0.03 * rng.normal(size=second.nnz)
+    second.data += difference * rng.normal(size=second.nnz)
     X = sparse.hstack([first, second], format="csr")
     y = X @ rng.normal(size=5000) + rng.normal(size=20_000)
     exact = linear_model.Ridge(1e-4, solver="sparse_cg", tol=1e-13).fit(X, y)
     # The noise has variance 1, so this is the distance in standard errors.
-    assert np.linalg.norm(Ridge(1e-4, max_iter=400).fit(X, y).predict(X) - exact.predict(X)) < 0.01
+    assert np.linalg.norm(Ridge(1e-4, max_iter=800).fit(X, y).predict(X) - exact.predict(X)) < 0.01
 
 
 @pytest.mark.parametrize("mean", [2000.0, 1e9])
