@@ -39,7 +39,7 @@ _EXP_SERIES = np.array([1.0 / math.factorial(k) for k in range(13, -1, -1)])
 _ATANH_SERIES = np.array([2.0 / (2 * k + 1) for k in range(17, -1, -1)])
 # The first has so few bits that its multiples are exact.
 _LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
-_GRAM_ROWS = 64
+_GRAM_ROWS = 128
 # Twelve registers of sums, in AVX-512 or in AVX2. The bits do not depend on the patch's shape.
 _PATCH_ROWS, _PATCH_COLUMNS = 6, 16 if binding.get_host_cpu_features().get("avx512f") else 8
 _index: Any = np.uint64
@@ -384,39 +384,61 @@ def _aligned_zeros(n_rows: int, stride: int) -> Array:
 
 @_in_order
 def _load_tile(
-    cells: Array, step: int, by_column: bool, centre: Array, by: Array, tile: Array, weighted: Array
+    cells: Array, step: int, by_column: bool, centre: Array, n_rows: int, tile: Array
 ) -> None:
-    """``tile = [X - centre, 1]``, and ``weighted`` the same with each row times ``by``."""
-    n_rows, width = _index(len(by)), _index(len(centre))
+    """``tile = X - centre``, in its first columns."""
     if by_column:
-        for j in range(width):
-            for i in range(n_rows):
+        for j in range(_index(len(centre))):
+            for i in range(_index(n_rows)):
                 tile[i, j] = _less(cells[j * _index(step) + i], centre[j])
-    for i in range(n_rows):
-        if not by_column:
-            for j in range(width):
+    else:
+        for i in range(_index(n_rows)):
+            for j in range(_index(len(centre))):
                 tile[i, j] = _less(cells[i * _index(step) + j], centre[j])
-        tile[i, width], weight = 1.0, by[i]
-        for j in range(_index(tile.shape[1])):
-            weighted[i, j] = tile[i, j] * weight
 
 
 @_in_order
-def gram(cells: Array, step: int, by_column: bool, centre: Array, by: Array) -> Array:
-    """``Z' diag(by) Z``, where Z is ``X - centre`` with a last column of ones."""
-    width = len(centre) + 1
+def _add_tile_gram(tile: Array, by: Array, width: int, weighted: Array, out: Array) -> None:
+    """The lower triangle."""
+    for i in range(len(by)):
+        weight = by[i]
+        for j in range(tile.shape[1] - 8):
+            weighted[i, j] = tile[i, j] * weight
+    for k in range(0, width, _PATCH_COLUMNS):
+        for j in range(k, width, _PATCH_ROWS):
+            left, right = weighted[0, j:].ctypes.data, tile[0, k:].ctypes.data
+            _add_patch(left, right, out[j, k:].ctypes.data, tile.shape[1], len(by))
+
+
+@_in_order
+def grams(
+    cells: Array, step: int, by_column: bool, centre: Array, weights: Array, residuals: Array
+) -> tuple[Array, Array]:
+    """``Z' diag(w) Z`` for each row w of ``weights``, and ``residuals Z``, from one read.
+
+    Z is ``X - centre``, with a last column of ones.
+    """
+    (count, n_rows), width = weights.shape, len(centre) + 1
     # With room for patches that overhang, in an odd number of cache lines, which do not collide.
     stride = width + -width % 16 + 8
     tile, weighted = _aligned_zeros(_GRAM_ROWS, stride), _aligned_zeros(_GRAM_ROWS, stride)
-    out = _aligned_zeros(stride, stride)
-    for start in range(0, len(by), _GRAM_ROWS):
-        own, rest = by[start : start + _GRAM_ROWS], cells[start if by_column else start * step :]
-        _load_tile(rest, step, by_column, centre, own, tile, weighted)
-        for k in range(0, width, _PATCH_COLUMNS):
-            for j in range(k, width, _PATCH_ROWS):
-                left, right = weighted[0, j:].ctypes.data, tile[0, k:].ctypes.data
-                _add_patch(left, right, out[j, k:].ctypes.data, stride, len(own))
-    for j in range(width):
-        for k in range(j):
-            out[k, j] = out[j, k]
-    return out[:width, :width]
+    out = _aligned_zeros(count * stride, stride).reshape(count, stride, stride)
+    products = _aligned_zeros(len(residuals), stride)
+    tile[:, width - 1] = 1.0
+    for start in range(0, n_rows, _GRAM_ROWS):
+        size = min(_GRAM_ROWS, n_rows - start)
+        _load_tile(
+            cells[start if by_column else start * step :], step, by_column, centre, size, tile
+        )
+        for k in range(count):
+            _add_tile_gram(tile, weights[k, start : start + size], width, weighted, out[k])
+        for k in range(len(residuals)):
+            for i in range(size):
+                residual = residuals[k, start + i]
+                for j in range(stride - 8):
+                    products[k, j] += tile[i, j] * residual
+    for k in range(count):
+        for i in range(width):
+            for j in range(i):
+                out[k, j, i] = out[k, i, j]
+    return out[:, :width, :width], products[:, :width]

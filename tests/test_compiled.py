@@ -74,6 +74,10 @@ def test_products_equal_numpys(layout, shape):
             strict=True,
         ),
     ]
+    bordered = np.c_[plain, np.ones(shape[0])]
+    matrices, products = part.grams([by, y], [y, by])
+    pairs.append((matrices, [bordered.T * weights @ bordered for weights in (by, y)]))
+    pairs.append((products, [y, by] @ bordered))
     for found, expected in pairs:
         assert_allclose(found, expected, rtol=0, atol=1e-12 * np.abs(expected).max())
 
@@ -174,16 +178,16 @@ def cells_read(monkeypatch):
     ("family", "cov_type", "reads", "grams"),
     [
         ("binomial", None, 7, 0.2),
-        ("binomial", "auto", 12, 2.2),
+        ("binomial", "auto", 9, 1.2),
         ("poisson", None, 7, 0.2),
-        ("gaussian", None, 4, 1),
+        ("gaussian", None, 3, 1),
     ],
 )
 def test_reads_of_a_large_fit(large, cells_read, family, cov_type, reads, grams):
     X, y = large
     GLM(family, cov_type=cov_type).fit(X, y)
     assert 3 <= cells_read() / X.size <= reads
-    assert cells_read("gram") / X.size <= grams
+    assert cells_read("grams") / X.size <= grams
 
 
 @pytest.mark.parametrize("layout", ["by row", "by column", "single", "unaligned"])

@@ -17,7 +17,7 @@ from parerm._typing import Array, Rows
 
 _FEWEST_CELLS = 10_000_000
 # Wider, a tile of rows leaves the cache, and BLAS forms a Gram matrix faster.
-_MOST_GRAM_COLUMNS = 256
+MOST_GRAM_COLUMNS = 256
 _NO_WEIGHTS = np.empty(0)
 
 
@@ -94,10 +94,16 @@ class Compiled(Dense):
         return product
 
     def margin_and_gram(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
-        if len(self.terms) > _MOST_GRAM_COLUMNS:
+        if len(self.terms) > MOST_GRAM_COLUMNS:
             return self.plain(scratch).margin_and_gram(weights, scratch)
-        bordered = self._run("gram", _vector(weights))
+        (bordered,), _ = self.grams([weights], [])
         return bordered[-1, :-1], bordered[:-1, :-1]
+
+    def grams(self, weights: Sequence[Array], residuals: Sequence[Array]) -> tuple[Array, Array]:
+        """Gram matrices and transposed products from one read, with a last column of ones."""
+        stacked = (np.reshape(rows, (-1, len(self.values))) for rows in (weights, residuals))
+        matrices, products = self._run("grams", *map(_vector, stacked))
+        return matrices, products
 
     def moments(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
         first, second = np.zeros((2, len(self.terms)))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from parerm._design.compiled import Compiled
+from parerm._design.compiled import MOST_GRAM_COLUMNS, Compiled
 from parerm._design.parts import Codes, Dense, Part, Sparse, cross_gram
 from parerm._typing import Array, Rows
 
@@ -60,6 +60,15 @@ class Design:
     def streamed_block_rows(self) -> int:
         """More, for a compiled sweep that reads each cell once and writes no copy."""
         return self.block_rows * (8 if len(self.parts) == 1 else 1)
+
+    @property
+    def can_fuse_grams(self) -> bool:
+        """Whether ``fused_grams`` applies, once this design is compiled."""
+        return len(self.parts) == 1 and self.dense is not None and self.n_terms <= MOST_GRAM_COLUMNS
+
+    @property
+    def fused_block_rows(self) -> int:
+        return _MOST_BLOCK_ROWS if self.can_fuse_grams else self.block_rows
 
     def scratch(self) -> Array:
         """Room for one block of the dense part, to be reused: workers are slow to allocate."""
@@ -144,6 +153,15 @@ class Design:
                 out[_cells(earlier, part)] += cross
                 out[_cells(part, earlier)] += cross.T
             stored.append(part)
+
+    def fused_grams(
+        self, weights: Sequence[Array], residuals: Sequence[Array]
+    ) -> tuple[Array, Array]:
+        """``X' diag(w) X`` for each of the weights and ``X' r`` for each residual, in one read."""
+        assert isinstance(self.dense, Compiled)
+        matrices, products = self.dense.grams(weights, residuals)
+        order = np.argsort(np.append(self.dense.terms, 0))
+        return matrices[:, order[:, None], order], products[:, order]
 
     def moments(self, weights: Array, scratch: Array) -> Array:
         """``X' weights``, and below it the same with every entry of X squared."""

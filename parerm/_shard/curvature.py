@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from parerm._design import Basis, Design
+from parerm._design import Basis, Compiled, Design
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums, by_row, own_bends
@@ -73,11 +73,11 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
     scratch = shard.design.scratch()
     hessian = _Gram(basis, model.n_outputs, scratch) if request.hessian else None
     outer = _Gram(basis, model.n_outputs, scratch) if request.meat else None
-    gradient, first = np.zeros((2, len(theta)))
+    gradient, first = products = np.zeros((2, len(theta)))
     means, meat_weight, pearson, n_flat = np.zeros(4), 0.0, 0.0, 0
     blocks = shard.blocks(model.sweep_centre, to_copy=forms_products)
     if model.is_compiled and not len(basis.replaced):
-        blocks = shard.compiled_blocks(model.sweep_centre)
+        blocks = shard.compiled_blocks(model.sweep_centre, shard.design.fused_block_rows)
     with np.errstate(over="ignore", invalid="ignore"):
         for block in blocks:
             design, shares = block.design, block.shares(model.total_weight)
@@ -93,21 +93,20 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
             if request.flat_below:
                 flat = _flat_rows(loss, block.target, eta, np.maximum(np.abs(slopes), own), request)
                 n_flat += int(np.count_nonzero(flat))
-            replaced = _replaced_columns(design, basis, model.n_outputs)
-            gradient += _project(design, replaced, basis, by_row(shares, slopes))
+            grams, pulls = [], [by_row(shares, slopes)]
             if hessian is not None:
                 if request.plain_gram:
                     bends = _unit_bends(~flat)
                 elif not loss._is_likelihood and bends.ndim == 1:
                     # A trace of the Gram matrix keeps steps finite where no row has curvature.
                     bends = np.maximum(bends, 1e-5 * request.flat_below)
-                hessian.add(design, replaced, by_row(shares, bends))
+                grams.append((hessian, by_row(shares, bends)))
             if outer is not None:
                 meat_shares = block.meat_shares(model.total_weight)
-                weighted = by_row(meat_shares, slopes)
-                outer.add(design, replaced, _row_products(weighted, slopes))
-                first += _project(design, replaced, basis, weighted)
+                pulls.append(by_row(meat_shares, slopes))
+                grams.append((outer, _row_products(pulls[1], slopes)))
                 meat_weight += meat_shares.sum()
+            products[: len(pulls)] += _add_products(design, basis, model.n_outputs, grams, pulls)
     value, size, slope_square, curvature = means.tolist()
     plain_diagonal = None if hessian is None else hessian.plain_diagonal()
     return CurvatureSums(
@@ -122,6 +121,21 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
         plain_diagonal,
         None if outer is None else Meat(outer.matrix(), first, meat_weight),
     )
+
+
+def _add_products(
+    design: Design, basis: Basis, q: int, grams: list[tuple[_Gram, Array]], residuals: list[Array]
+) -> Array:
+    """Add these rows to each Gram matrix, with its weights, and project each residual."""
+    if grams and isinstance(design.dense, Compiled) and design.can_fuse_grams:
+        matrices, products = design.fused_grams([weights for _, weights in grams], residuals)
+        for (gram, _), matrix in zip(grams, matrices, strict=True):
+            gram.add_plain(matrix)
+        return products
+    replaced = _replaced_columns(design, basis, q)
+    for gram, weights in grams:
+        gram.add(design, replaced, weights)
+    return np.array([_project(design, replaced, basis, residual) for residual in residuals])
 
 
 def _flat_rows(loss: Loss, y: Array, eta: Array, derivatives: Array, request: Request) -> Array:
@@ -186,6 +200,10 @@ class _Gram:
             self._cross += cross.reshape(-1, n_replaced)
             tall = (-1, n_replaced)
             self._corner += np.dot(replaced.reshape(tall).T, weighted.reshape(tall))
+
+    def add_plain(self, matrix: Array) -> None:
+        """Add some rows' Gram matrix, where the basis replaces no column."""
+        self._plain += matrix
 
     def plain_diagonal(self) -> Array:
         return self._plain.diagonal().copy()

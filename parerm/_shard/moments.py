@@ -102,7 +102,7 @@ def measure(
         shift = typical if dwarfs else None
         blocks = shard.blocks(shift, to_copy=True)
         if n_outputs == 1 and is_worth_compiling(n_shards * len(shard) * int(is_dense.sum())):
-            blocks = shard.compiled_blocks(shift, streamed=True)
+            blocks = shard.compiled_blocks(shift, design.streamed_block_rows)
         sums, scratch = np.zeros((2, design.n_terms)), design.scratch()
         for block in blocks:
             sums += block.design.moments(block.shares(weight), scratch)

@@ -69,12 +69,11 @@ class Shard:
             block = self if len(self) <= size else self.take(slice(start, start + size))
             yield Shard(block.design.ready(centre, scratch), *block._vectors())
 
-    def compiled_blocks(self, centre: Array | None, *, streamed: bool = False) -> Iterator[Shard]:
+    def compiled_blocks(self, centre: Array | None, size: int) -> Iterator[Shard]:
         """As ``blocks``, for products with one vector at a time, with no copy of the dense part."""
         if self.design.dense is None:
             yield from self.blocks(centre)
             return
-        size = self.design.streamed_block_rows if streamed else self.design.block_rows
         for start in range(0, len(self), size):
             block = self.take(slice(start, start + size))
             yield Shard(block.design.compiled(centre), *block._vectors())

@@ -88,7 +88,9 @@ def _row_norms(shard: Shard, parts: list[Part], moments: Moments, is_compiled: b
             total += 1
     chosen = Shard(Design(len(shard), shard.design.n_terms, tuple(parts)), shard.target)
     scratch = chosen.design.scratch()
-    blocks = chosen.compiled_blocks(centre, streamed=True) if is_compiled else chosen.blocks(centre)
+    blocks = chosen.blocks(centre)
+    if is_compiled:
+        blocks = chosen.compiled_blocks(centre, chosen.design.streamed_block_rows)
     norms = [block.design.square_matvec(inverse, scratch) for block in blocks]
     return np.asarray(np.maximum(np.concatenate([np.empty(0), *norms]) / max(total, 1), 0.0))
 

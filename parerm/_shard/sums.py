@@ -63,7 +63,8 @@ def gradient_sums(shard: Shard, model: Model, theta: Array) -> GradientSums:
     is_fused = model.is_compiled and bool(loss._compiled_as) and shard.design.dense is not None
     blocks = shard.blocks(model.sweep_centre)
     if model.is_compiled:
-        blocks = shard.compiled_blocks(model.sweep_centre, streamed=is_fused)
+        size = shard.design.streamed_block_rows if is_fused else shard.design.block_rows
+        blocks = shard.compiled_blocks(model.sweep_centre, size)
     value, gradient = 0.0, np.zeros_like(coef)
     # A trial step may overflow the loss; the line search then rejects it.
     with np.errstate(over="ignore", invalid="ignore"):
