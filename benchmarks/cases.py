@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -100,15 +100,14 @@ def headline(variant: str = "") -> Case:
 def with_sandwich(variant: str = "") -> Case:
     X, y = workloads.logistic(1_000_000, 100, variant)
 
-    # glum's covariance fails on float32, so the conversion is done for it, free of charge.
-    doubles = X.astype(np.float64, copy=False)
-
     def robust(tol: float) -> Array:
         model = Glum(family="binomial", alpha=0, gradient_tol=tol, robust=True)
-        return coefficients(model.fit(doubles, y, store_covariance_matrix=True))
+        return coefficients(model.fit(X, y, store_covariance_matrix=True))
 
     settings = {f"tol={tol:g}": partial(robust, tol) for tol in TOLS}
-    return Case(X, _default(GLM("binomial"), X, y), {"glum": settings})
+    # glum's covariance raises an error on float32.
+    peers = {} if X.dtype == np.float32 else {"glum": settings}
+    return Case(X, _default(GLM("binomial"), X, y), peers)
 
 
 def ridge(variant: str = "") -> Case:
@@ -202,3 +201,12 @@ CASES: dict[str, Callable[..., Case]] = DENSE | {
     "sparse logistic, 500,000 x 100,000": wide,
     "logistic, 1,000 x 10": tiny,
 }
+
+
+def varied(workload: str, variant: str) -> Case:
+    case = DENSE[workload](variant)
+    if variant != "float32":
+        return case
+    # In single precision a peer may never be accurate, so it also gets a copy, free of charge.
+    widened = DENSE[workload]("float32, widened").peers
+    return replace(case, peers={f"{p}, in float64": s for p, s in widened.items()} | case.peers)

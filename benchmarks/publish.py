@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,28 +45,33 @@ class Row:
         return f"| {' | '.join(cells)} | {self.reads:,.0f} | {self.memory:.0%} |"
 
 
-def variants_line(workload: str, variants: Sequence[Row]) -> str:
-    return f"| {workload} | {' | '.join(row.speed for row in variants)} |"
-
-
 def write(rows: Sequence[Row]) -> None:
-    lines = _update(HEADER, [str(row) for row in rows])
-    _draw({name: line.split("|")[5].strip() for name, line in lines.items()})
+    """Replace these workloads' lines of the table, and keep the others."""
+    with _table(HEADER) as lines:
+        lines.update({row.workload: _cells(str(row)) for row in rows})
+    _draw({name: cells[4] for name, cells in lines.items()})
 
 
-def write_variants(workload: str, variants: Sequence[Row]) -> None:
-    _update(VARIANTS_HEADER, [variants_line(workload, variants)])
+def write_variant(workload: str, variant: str, row: Row) -> None:
+    with _table(VARIANTS_HEADER) as lines:
+        cells = lines.setdefault(workload, [workload, *["not run"] * len(VARIANTS)])
+        cells[1 + VARIANTS.index(variant)] = row.speed
 
 
-def _update(header: Sequence[str], lines: Sequence[str]) -> dict[str, str]:
-    """Replace these workloads' lines of a table, and keep the others."""
+@contextmanager
+def _table(header: Sequence[str]) -> Iterator[dict[str, list[str]]]:
+    """The cells of each workload's line, to be changed."""
     page = DOCS / "speed.md"
     before, found, rest = page.read_text().partition("\n".join(header))
     table, _, after = rest.partition("\n\n")
-    everything = [*table.strip().splitlines(), *lines]
-    by_workload = {line.split("|")[1].strip(): line for line in everything}
-    page.write_text("\n".join([before + found, *by_workload.values(), "", after]))
-    return by_workload
+    lines = {cells[0]: cells for cells in map(_cells, table.strip().splitlines())}
+    yield lines
+    written = (f"| {' | '.join(cells)} |" for cells in lines.values())
+    page.write_text("\n".join([before + found, *written, "", after]))
+
+
+def _cells(line: str) -> list[str]:
+    return [cell.strip() for cell in line.split("|")[1:-1]]
 
 
 def _draw(speeds: dict[str, str]) -> None:

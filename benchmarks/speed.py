@@ -1,6 +1,6 @@
 """Time parerm beside scikit-learn, glum, skglm and dask-ml, at equal accuracy.
 
-Usage: python -m benchmarks.speed [--only WORD ...] [--no-variants] [--write]
+Usage: python -m benchmarks.speed [--only WORD ...] [--variants [NAME ...]] [--variants-only] [--write]
 
 ``--write`` puts the figures that were measured into docs/speed.md, and redraws its chart.
 """
@@ -10,14 +10,16 @@ from __future__ import annotations
 import argparse
 import time
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from benchmarks import harness, publish, workloads
-from benchmarks.cases import CASES, DENSE, Case
+from benchmarks import harness, publish
+from benchmarks.cases import CASES, DENSE, Case, varied
 from benchmarks.publish import Row
+from benchmarks.workloads import VARIANTS
 
 
 def one_read(X: Any) -> tuple[float, int]:
@@ -65,22 +67,22 @@ def run(name: str, case: Case) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="WORD", help="workloads whose name has one")
-    parser.add_argument("--no-variants", action="store_true", help="which take most of the time")
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--variants-only", action="store_true")
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
     print(harness.describe_machine("numba", "scikit-learn", "glum", "skglm", "dask-ml"))
     names = [n for n in CASES if not arguments.only or any(word in n for word in arguments.only)]
     rows = []
-    for name in names:
+    for name in [] if arguments.variants_only else names:
         rows += run(name, CASES[name]())
         if arguments.write:
             publish.write(rows)
     print("", *publish.HEADER, *map(str, rows), sep="\n")
-    for name in [] if arguments.no_variants else [n for n in names if n in DENSE]:
-        variants = [run(f"{name}, {v}", DENSE[name](v))[0] for v in workloads.VARIANTS]
-        print("", *publish.VARIANTS_HEADER, publish.variants_line(name, variants), sep="\n")
+    for name, variant in product([n for n in names if n in DENSE], arguments.variants):
+        (row,) = run(f"{name}, {variant}", varied(name, variant))
         if arguments.write:
-            publish.write_variants(name, variants)
+            publish.write_variant(name, variant, row)
 
 
 if __name__ == "__main__":

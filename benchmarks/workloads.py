@@ -99,6 +99,8 @@ def _stored(X: Array, y: Array, variant: str) -> tuple[Array, Array]:
         X = (X - X.mean(axis=0)) / X.std(axis=0)
     if variant == "sorted":
         X, y = X[np.argsort(y, kind="stable")], np.sort(y)
+    if variant == "float32, widened":
+        X = X.astype(np.float32)
     dtype = np.float32 if variant == "float32" else np.float64
     return np.asarray(X, dtype, order="F" if variant == "column-major" else "C"), y
 
