@@ -1,6 +1,7 @@
 """Time parerm beside scikit-learn, glum, skglm and dask-ml, at equal accuracy.
 
-Usage: python -m benchmarks.speed [--only WORD ...] [--variants [NAME ...]] [--variants-only] [--write]
+Usage: python -m benchmarks.speed [--only WORD ...] [--variants [NAME ...]]
+       [--variants-only] [--write]
 
 ``--write`` puts the figures that were measured into docs/speed.md, and redraws its chart.
 """
