@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from parerm._data.files import read
+from parerm._files import read
 
 N_THREADS = 2
 FORMS = {

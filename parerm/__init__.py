@@ -7,10 +7,10 @@ from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWa
 
 if TYPE_CHECKING:
     from parerm import bounds, losses
-    from parerm._data.files import read
     from parerm._estimators.glm import GLM, GLMCV
     from parerm._estimators.logistic import LogisticRegression
     from parerm._estimators.regressors import LinearRegression, Ridge
+    from parerm._files import read
     from parerm._storage import load
     from parerm._studies.comparison import compare
     from parerm._studies.coverage import coverage
@@ -43,7 +43,7 @@ _HOMES = {
     "LogisticRegression": "_estimators.logistic",
     "Ridge": "_estimators.regressors",
     "load": "_storage",
-    "read": "_data.files",
+    "read": "_files",
     "compare": "_studies.comparison",
     "coverage": "_studies.coverage",
 }

@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator
 
 import parerm
 from parerm import bounds, losses
-from parerm._data.files.table import FileTable, SparseTable
+from parerm._files.table import FileTable, SparseTable
 from parerm._inference.report import Report
 from parerm._inference.summary import Summary
 from parerm._inference.wald import WaldTest

@@ -7,15 +7,16 @@ from typing import Any
 
 from parerm._cli.reading import open_files
 from parerm._cli.session import note
-from parerm._data.files import FileTable
-from parerm._data.files.libsvm import LABEL
-from parerm._data.formula.binding import target_argument
+from parerm._data.formula_binding import target_argument
 from parerm._data.source import refuse_unsuitable
 from parerm._estimators.families import choose_loss
 from parerm._estimators.fitting import Call, open_source
 from parerm._estimators.glm import GLM, GLMCV, FamilyModel
+from parerm._files import FileTable
+from parerm._files.libsvm import LABEL
 from parerm._text import listed, quoted, unknown_column
 from parerm.losses import Huber, NegativeBinomial, Tweedie
+from parerm.losses._family import family_of
 
 _COLUMN_FLAGS = {
     "y": "target",
@@ -64,8 +65,8 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
         if column not in table.columns:
             raise unknown_column(column, table.columns, flag)
     loss = settings.loss
-    takes_labels = loss._takes_labels
-    if flags["positive"] is not None and (loss._has_output_per_class or not takes_labels):
+    takes_labels = family_of(loss).takes_labels
+    if flags["positive"] is not None and (family_of(loss).has_output_per_class or not takes_labels):
         raise ValueError("--positive names a class, so it needs --family binomial.")
     if table.kinds.get(target) == "text" and not takes_labels:
         raise ValueError(

@@ -15,7 +15,7 @@ from parerm._cli.session import note
 from parerm._text import printable
 
 if TYPE_CHECKING:
-    from parerm._data.files import FileTable
+    from parerm._files import FileTable
 
 
 def _as_object(_: click.Context, __: click.Parameter, text: str | None) -> Any:
@@ -66,7 +66,7 @@ read_options = group(
 
 def open_files(files: Sequence[str], flags: Mapping[str, Any]) -> FileTable:
     """Open the files, and say what was detected."""
-    from parerm._data.files import read
+    from parerm._files import read
 
     given = {name: flags.get(name) for name in inspect.signature(read).parameters}
     table = read(list(files), **{k: v for k, v in given.items() if v is not None and v != ()})

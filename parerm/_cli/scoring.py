@@ -10,8 +10,8 @@ import pandas as pd
 
 from parerm._cli.output import print_csv, print_json
 from parerm._cli.session import note
-from parerm._data.files import FileTable
-from parerm._data.files.libsvm import LABEL
+from parerm._files import FileTable
+from parerm._files.libsvm import LABEL
 from parerm._inference.assessment import assess
 from parerm._inference.formatting import format_number
 from parerm._inference.prediction import Predictor

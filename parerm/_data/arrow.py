@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from parerm._data.columns import Kind
+from parerm._columns import Kind
 
 _NULLABLE = {
     pa.bool_(): pd.BooleanDtype(),

@@ -10,14 +10,15 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from parerm._columns import Labels, Locate, as_numbers
 from parerm._data.chunks import Chunk
-from parerm._data.columns import Labels, Locate, as_numbers
-from parerm._data.formula.extent import Extent
+from parerm._data.extent import Extent
 from parerm._data.source import Roles
 from parerm._data.sparse_columns import SparseColumns
 from parerm._memory import count_bytes
 from parerm._text import quoted
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 
 @dataclass(frozen=True)
@@ -215,5 +216,5 @@ def _refuse_out_of_range(vectors: Mapping[str, Any], roles: Roles, locate: Locat
         refuse("exposure", vectors["exposure"] > 0, message)
     loss = roles.loss
     if loss is not None and "y" in vectors and not roles.target_is_labels:
-        message = f"found {{}}, but a {type(loss).__name__} target must be {loss._valid_targets}."
+        message = f"found {{}}, but a {type(loss).__name__} target must be {family_of(loss).valid_targets}."
         refuse("y", np.asarray(loss.is_valid(vectors["y"]), dtype=bool), message)

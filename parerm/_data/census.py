@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from parerm._columns import Labels
 from parerm._data.batch import Batch
-from parerm._data.columns import Labels
-from parerm._data.formula.extent import Extent
+from parerm._data.extent import Extent
 from parerm._typing import Array
 
 # Past this many, a target is no set of classes, and its other values are of no interest.

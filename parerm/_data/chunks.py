@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from parerm._data.columns import Locate
+from parerm._columns import Locate
 from parerm._data.inputs import Located, Stream
 from parerm._data.source import Source
-from parerm._data.tasks import Runner, Task
+from parerm._engine.tasks import Runner, Task
 from parerm._warnings import warn
 
 

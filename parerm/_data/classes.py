@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
+from parerm._columns import is_numeral, level_name, lookalikes, sort_levels
 from parerm._data.census import MOST_CLASSES
-from parerm._data.columns import is_numeral, level_name, lookalikes, sort_levels
 from parerm._text import listed, quoted
 from parerm._warnings import warn
 

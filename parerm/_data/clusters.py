@@ -7,7 +7,7 @@ import numbers
 import numpy as np
 import pandas as pd
 
-from parerm._data.columns import Labels
+from parerm._columns import Labels
 from parerm._typing import Array
 
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from parerm._columns import is_numeral, level_name, lookalikes, sort_levels
 from parerm._data.census import Census
 from parerm._data.classes import Accepts, decide_classes
-from parerm._data.columns import is_numeral, level_name, lookalikes, sort_levels
 from parerm._data.schema import INTERCEPT, Factor, Schema
 from parerm._data.source import Source
 from parerm._text import counted, listed, quoted, unknown_column

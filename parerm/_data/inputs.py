@@ -16,13 +16,13 @@ import pyarrow as pa
 from dask.sizeof import sizeof
 from scipy import sparse
 
+from parerm._columns import Kind, Locate, kind_of
 from parerm._data import arrow
-from parerm._data.columns import Kind, Locate, kind_of
-from parerm._data.files import FileTable, Piece
-from parerm._data.files.libsvm import LABEL, SparsePiece
-from parerm._data.files.table import SparseTable
 from parerm._data.sparse_columns import Numbering, SparseColumns
-from parerm._data.tasks import Deferred, Task
+from parerm._engine.tasks import Deferred, Task
+from parerm._files import FileTable, Piece
+from parerm._files.libsvm import LABEL, SparsePiece
+from parerm._files.table import SparseTable
 from parerm._text import listed
 
 

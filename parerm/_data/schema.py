@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from parerm._columns import Labels, code_type, level_name
 from parerm._data.batch import Batch
 from parerm._data.clusters import cluster_keys
-from parerm._data.columns import Labels, code_type, level_name
 from parerm._design import Codes, Dense, Design, Part, Sparse
 from parerm._shard.rows import Shard
 from parerm._text import listed, quoted

@@ -17,7 +17,7 @@ from parerm._warnings import warn
 from parerm.losses import Loss
 
 if TYPE_CHECKING:
-    from parerm._data.formula.plan import FormulaPlan
+    from parerm._data.formula_plan import FormulaPlan
 
 
 @dataclass(frozen=True)

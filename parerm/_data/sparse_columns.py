@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from parerm._data.files.libsvm import LABEL, SparsePiece
+from parerm._files.libsvm import LABEL, SparsePiece
 from parerm._memory import count_bytes
 from parerm._typing import Array
 

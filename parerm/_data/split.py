@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from parerm._data.chunks import overlaps
-from parerm._data.tasks import Runner, Task
+from parerm._engine.tasks import Runner, Task
 from parerm._random import stream
 from parerm._shard.rows import Shard
 

@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 import distributed
 
 import parerm
-from parerm._data.graph import build_graph
-from parerm._data.tasks import Deferred, Held, NoRoomError, Task, ancestry
+from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
 from parerm._engine.room import projected, workers_have_room
 from parerm._engine.scattering import scatter
 from parerm._engine.sealing import VERSION_NAME, Sealer, mismatch
+from parerm._engine.tasks import Deferred, Held, NoRoomError, Task, ancestry
 from parerm._engine.threads import run_limited
 
 T = TypeVar("T")

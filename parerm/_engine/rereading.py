@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from parerm._data.tasks import Runner, Task, ancestry
 from parerm._design import Sparse
 from parerm._engine.meter import Meter
+from parerm._engine.tasks import Runner, Task, ancestry
 from parerm._shard.rows import Shard
 from parerm._typing import Array
 

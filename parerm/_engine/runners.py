@@ -10,10 +10,10 @@ from typing import Any
 from dask import threaded
 from dask.sizeof import sizeof
 
-from parerm._data.graph import build_graph
-from parerm._data.tasks import Deferred, Held, NoRoomError, Runner, Task
+from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
 from parerm._engine.room import machine_has_room, projected
+from parerm._engine.tasks import Deferred, Held, NoRoomError, Runner, Task
 from parerm._engine.threads import run_limited
 
 

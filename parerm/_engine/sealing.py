@@ -16,7 +16,7 @@ import cloudpickle
 from dask import task_spec
 
 import parerm
-from parerm._data.tasks import Task
+from parerm._engine.tasks import Task
 from parerm._text import printable
 
 VERSION_NAME = "parerm:__version__"

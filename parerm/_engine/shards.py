@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Protocol, TypeVar, cast
 
-from parerm._data.tasks import Runner, Task
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, ThreadRunner
+from parerm._engine.tasks import Runner, Task
 from parerm._memory import count_bytes
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums

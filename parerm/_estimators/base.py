@@ -16,13 +16,13 @@ from sklearn.utils.validation import check_is_fitted
 from parerm._checks import choice
 from parerm._estimators.fitting import Call, fit_model
 from parerm._estimators.settings import Settings, Strength
+from parerm._inference.coefficients import coefficient_table, covariance_table
 from parerm._inference.diagnoses import no_covariance
 from parerm._inference.fitted import Fitted
 from parerm._inference.intervals import mean_interval
 from parerm._inference.prediction import Predictor
 from parerm._inference.scores import Scores, score
 from parerm._inference.summary import Summary, summarise
-from parerm._inference.table import coefficient_table, covariance_table
 from parerm._inference.wald import WaldTest, wald_test
 from parerm._storage import save
 from parerm._typing import Array

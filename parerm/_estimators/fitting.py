@@ -9,8 +9,9 @@ from functools import partial
 from sklearn.exceptions import ConvergenceWarning
 
 from parerm._data.coding import Coding
-from parerm._data.formula.binding import bind, target_argument
+from parerm._data.formula_binding import bind, target_argument
 from parerm._data.inputs import open_input
+from parerm._data.loading import Dataset, load
 from parerm._data.schema import Schema
 from parerm._data.source import (
     Roles,
@@ -20,13 +21,12 @@ from parerm._data.source import (
     warn_of_merged_labels,
 )
 from parerm._data.split import Layout
-from parerm._engine.loading import Dataset, load
 from parerm._engine.meter import Meter, metered
 from parerm._engine.shards import Engine
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators import refusals
+from parerm._estimators.class_weights import choose_weighting
 from parerm._estimators.settings import Settings
-from parerm._estimators.weighting import choose_weighting
 from parerm._inference import diagnoses
 from parerm._inference.covariance import estimate_covariance
 from parerm._inference.fitted import Estimates, Fitted
@@ -41,6 +41,7 @@ from parerm._solvers.null import carry_null_fit
 from parerm._solvers.problem import MOST_DENSE_TERMS, Goal, Objective, Problem, Solution
 from parerm._solvers.refine import refine
 from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning, warn
+from parerm.losses._family import family_of
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         plan, asked = bind(settings.formula, table, named, settings.categorical)
         plan = replace(plan, weights_repeat_rows=settings.is_frequency)
         features, factors = plan.features, frozenset()
-    is_labels = settings.loss._takes_labels
+    is_labels = family_of(settings.loss).takes_labels
     roles = Roles(
         features, factors, named, is_labels, settings.drop_missing, False, settings.loss, plan
     )
@@ -126,7 +127,9 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         settings.strength.value > 0,
         settings.fit_intercept,
         call.positive,
-        "labels" if settings.many_classes or settings.loss._has_output_per_class else "two labels",
+        "labels"
+        if settings.many_classes or family_of(settings.loss).has_output_per_class
+        else "two labels",
     )
     return Source(table, roles, vectors), coding
 
@@ -170,7 +173,7 @@ def _first_round(
 ) -> tuple[Weighting | None, Survey]:
     """The moments, and where reads are dear, a start for ``refine`` from the same read."""
     loss = settings.loss_for(schema.classes)
-    n_outputs = len(schema.classes or ()) if loss._has_output_per_class else 1
+    n_outputs = len(schema.classes or ()) if family_of(loss).has_output_per_class else 1
     in_formula = source.roles.formula is not None and bool(source.roles.formula.inputs("offset"))
     refusals.check_loss(settings, loss, source.has_offset or in_formula)
     refusals.check_size(settings, schema, n_outputs, source.has("clusters"))
@@ -178,7 +181,7 @@ def _first_round(
     engine = engine if weighting is None else engine.through(weighting)
     # Least squares needs no start: its second read solves it.
     needs_start = settings.method == "refine" and not (
-        loss._is_quadratic or settings.has_lasso or settings.varies_alpha
+        family_of(loss).is_quadratic or settings.has_lasso or settings.varies_alpha
     )
     if engine.is_cached or not needs_start or schema.n_terms * n_outputs > MOST_DENSE_TERMS:
         moments = engine.total("measuring", measure, loss, n_outputs, engine.n_shards)

@@ -11,7 +11,7 @@ from scipy import special
 from sklearn.base import ClassifierMixin
 
 from parerm._checks import choice, number
-from parerm._data.tasks import Task
+from parerm._engine.tasks import Task
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.docs import with_shared_docs
 from parerm._estimators.settings import Settings, Strength, penalty_strength

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from parerm._data.columns import level_name
+from parerm._columns import level_name
+from parerm._data.loading import check_features
 from parerm._data.schema import Schema
 from parerm._data.source import Source
-from parerm._engine.loading import check_features
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
 from parerm._shard.moments import Moments
@@ -17,6 +17,7 @@ from parerm._solvers.problem import MOST_DENSE_TERMS, Objective
 from parerm._text import listed
 from parerm.losses import Loss
 from parerm.losses._base import LogLinkLoss
+from parerm.losses._family import family_of
 
 
 def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
@@ -43,7 +44,7 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
         raise ValueError("Give --offset or --exposure, not both.")
     if (
         "exposure" in given
-        and settings.loss._is_built_in
+        and family_of(settings.loss).is_built_in
         and not isinstance(settings.loss, LogLinkLoss)
     ):
         raise ValueError("--exposure needs a family with the log link, such as poisson.")
@@ -51,17 +52,17 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
 
 
 def check_loss(settings: Settings, loss: Loss, has_offset: bool) -> None:
-    if settings.cov_type == "model" and not loss._is_likelihood:
+    if settings.cov_type == "model" and not family_of(loss).is_likelihood:
         raise ValueError(
             f'cov_type="model" needs a likelihood, and the {type(loss).__name__} loss is none. '
             'Use "HC0".'
         )
-    if loss._has_output_per_class and settings.cov_type in ("HC2", "HC3"):
+    if family_of(loss).has_output_per_class and settings.cov_type in ("HC2", "HC3"):
         raise ValueError(
             f'cov_type="{settings.cov_type}" needs one leverage a row, which a multinomial model '
             'does not have. Use "HC1".'
         )
-    if loss._has_output_per_class and has_offset:
+    if family_of(loss).has_output_per_class and has_offset:
         raise ValueError("A multinomial model takes no offset: it would cancel between classes.")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from parerm._checks import choice, number, whole_number
-from parerm._data.formula.algebra import Formula
+from parerm._formula.algebra import Formula
 from parerm._warnings import warn
 from parerm.losses import Loss
 

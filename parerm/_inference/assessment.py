@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parerm._data.columns import level_name
+from parerm._columns import level_name
 from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
 from parerm._engine.threads import single_blas_thread

@@ -11,6 +11,7 @@ from parerm._solvers.problem import Objective, Problem, Solution
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import warn
+from parerm.losses._family import family_of
 
 _LEVERAGE_POWERS = {"HC2": 0.5, "HC3": 1.0}
 
@@ -70,7 +71,7 @@ def estimate_covariance(
 def _warn_of_few_curved_rows(problem: Problem, solution: Solution) -> None:
     n_curved, objective = problem.n_rows - solution.n_flat, problem.objective
     is_few = n_curved < min(10 * solution.n_fitted(objective), problem.n_rows / 2)
-    if is_few and not objective.model.loss._is_likelihood:
+    if is_few and not family_of(objective.model.loss).is_likelihood:
         warn(
             f"The loss has curvature on only {n_curved:,} of {problem.n_rows:,} rows, so the "
             "standard errors cannot be trusted. Huber's delta is in the target's units: set it to "

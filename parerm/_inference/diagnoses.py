@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from parerm._data.columns import level_name
+from parerm._columns import level_name
 from parerm._data.schema import Schema
 from parerm._inference.fitted import Fitted, term_names, terms_in
 from parerm._inference.report import Report
@@ -13,6 +13,7 @@ from parerm._solvers.local import Flaw
 from parerm._solvers.problem import MOST_DENSE_TERMS
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 # Up to this distance from the pooled fit, intervals were seen to cover.
 SAFE_DISTANCE = 0.5
@@ -66,7 +67,7 @@ def separation(fitted: Fitted) -> str | None:
     terms = term_names(fitted.schema, estimates.separated)
     if not terms:
         return None
-    if not fitted.loss._is_likelihood:
+    if not family_of(fitted.loss).is_likelihood:
         return (
             f"The loss has no curvature on the rows that determine {counted(len(terms), 'term')}: "
             f"{listed(terms)}. Their values are not unique and have no standard errors; any other "

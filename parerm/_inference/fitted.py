@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parerm._data.formula.plan import FormulaPlan
-from parerm._data.formula.schema import FormulaSchema
+from parerm._data.formula_plan import FormulaPlan
+from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
 from parerm._data.sparse_columns import Numbering
 from parerm._inference.report import Report

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from parerm._data.batch import Batch
-from parerm._data.graph import as_lazy_frame
-from parerm._data.tasks import Task
+from parerm._engine.graph import as_lazy_frame
+from parerm._engine.tasks import Task
+from parerm._inference.coefficients import critical_value
 from parerm._inference.prediction import Predictor
-from parerm._inference.table import critical_value
 from parerm._shard.rows import Shard
 from parerm._typing import Array
 from parerm.losses import Loss

@@ -10,15 +10,15 @@ import numpy as np
 
 from parerm._data.batch import Batch, clean
 from parerm._data.chunks import Chunk, pair
-from parerm._data.files import FileTable
-from parerm._data.formula.plan import FormulaPlan
-from parerm._data.graph import concatenate_lazily
+from parerm._data.formula_plan import FormulaPlan
 from parerm._data.inputs import Input, open_input
+from parerm._data.loading import reader_for
 from parerm._data.source import Roles, Source, split_arguments
-from parerm._data.tasks import Task
-from parerm._engine.loading import reader_for
+from parerm._engine.graph import concatenate_lazily
 from parerm._engine.meter import Meter
+from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
+from parerm._files import FileTable
 from parerm._inference.fitted import Fitted
 from parerm._inference.new_files import read_as_fitted
 from parerm._shard.rows import Shard

@@ -10,12 +10,12 @@ import numpy as np
 
 from parerm._data.batch import clean
 from parerm._data.chunks import Chunk, pair
+from parerm._data.loading import reader_for
 from parerm._data.source import Roles
-from parerm._data.tasks import Task
 from parerm._design import Dense, Design
-from parerm._engine.loading import reader_for
 from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
+from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
 from parerm._inference.fitted import Fitted
 from parerm._inference.prediction import Predictor, likeliest
@@ -26,6 +26,7 @@ from parerm._solvers.null import null_loss
 from parerm._solvers.problem import Objective
 from parerm._typing import Array
 from parerm.losses import Loss
+from parerm.losses._family import family_of
 
 _NO_ROWS = "There are no complete rows with a weight above 0 to score."
 
@@ -124,5 +125,5 @@ def scored_predictor(shard: Shard) -> Array:
 def _totals(shard: Shard, loss: Loss, total_weight: float) -> _Totals:
     eta, y = scored_predictor(shard), shard.target
     weights = np.ones(len(shard)) if shard.weights is None else shard.weights
-    columns = (loss.value(y, eta), loss._lowest_value(y), likeliest(eta) == y)
+    columns = (loss.value(y, eta), family_of(loss).lowest_value(y), likeliest(eta) == y)
     return _Totals(*(float(np.dot(weights, column)) / total_weight for column in columns))

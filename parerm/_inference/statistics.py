@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from parerm._solvers.null import null_loss
 from parerm._solvers.problem import Problem, Solution
 from parerm.losses._base import FitTotals
+from parerm.losses._family import family_of
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,18 @@ def fit_statistics(problem: Problem, solution: Solution) -> Statistics:
     )
     null = null_loss(problem.engine, objective)
     null_totals = replace(totals, loss=totals.lowest if null is None else weight * null)
-    log_likelihood, n_fitted = loss._log_likelihood(totals), solution.n_fitted(objective)
+    log_likelihood, n_fitted = family_of(loss).log_likelihood(totals), solution.n_fitted(objective)
     has_likelihood = not math.isnan(log_likelihood)
 
-    dispersion = 1.0 if loss._is_likelihood and not loss._has_dispersion else None
-    pearson = totals.deviance if loss._is_quadratic else weight * solution.pearson
-    if loss._has_dispersion and totals.n_observations > n_fitted and not math.isnan(pearson):
+    dispersion = (
+        1.0 if family_of(loss).is_likelihood and not family_of(loss).has_dispersion else None
+    )
+    pearson = totals.deviance if family_of(loss).is_quadratic else weight * solution.pearson
+    if (
+        family_of(loss).has_dispersion
+        and totals.n_observations > n_fitted
+        and not math.isnan(pearson)
+    ):
         dispersion = pearson / (totals.n_observations - n_fitted)
     # A penalised fit spends fewer degrees of freedom than it has terms; TIC allows for that.
     has_aic = has_likelihood and objective.penalty.spared.all()
@@ -41,5 +48,5 @@ def fit_statistics(problem: Problem, solution: Solution) -> Statistics:
         totals.deviance,
         null_totals.deviance,
         dispersion,
-        2.0 * (n_fitted + loss._has_dispersion - log_likelihood) if has_aic else None,
+        2.0 * (n_fitted + family_of(loss).has_dispersion - log_likelihood) if has_aic else None,
     )

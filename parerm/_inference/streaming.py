@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import pyarrow as pa
 
+from parerm._columns import level_name
 from parerm._data.chunks import Chunk
-from parerm._data.columns import level_name
-from parerm._data.files import FileTable, Piece
-from parerm._data.files.kept import kept_columns
 from parerm._data.inputs import FileInput, read_piece
 from parerm._engine.threads import single_blas_thread
+from parerm._files import FileTable, Piece
+from parerm._files.kept import kept_columns
 from parerm._inference.prediction import Predictor, predict_chunk
 from parerm._text import listed, quoted, unknown_column
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from parerm._data.columns import level_name
+from parerm._columns import level_name
 from parerm._inference import diagnoses
+from parerm._inference.coefficients import coefficient_table
 from parerm._inference.fitted import Fitted
 from parerm._inference.formatting import as_text, format_number
-from parerm._inference.table import coefficient_table
 from parerm._text import counted, printable, quoted
+from parerm.losses._family import family_of
 
 _FEW_CLUSTERS = 40
 _FEW_ROWS_PER_TERM = 25
@@ -54,7 +55,7 @@ def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
     if fitted.cov_type is None:
         table = table[["estimate"]]
     target = "" if fitted.target is None else f" of {quoted(fitted.target)}"
-    name = repr(fitted.loss).removesuffix("()") if fitted.loss._is_built_in else None
+    name = repr(fitted.loss).removesuffix("()") if family_of(fitted.loss).is_built_in else None
     title = f"{name or type(fitted.loss).__name__} model{target}"
     return Summary(title, _facts(fitted, level), table, _notes(fitted, exponentiate))
 
@@ -93,7 +94,7 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
     figures = [
         ("log-likelihood", report.log_likelihood),
         ("AIC", report.aic),
-        ("dispersion", report.dispersion if fitted.loss._has_dispersion else None),
+        ("dispersion", report.dispersion if family_of(fitted.loss).has_dispersion else None),
     ]
     if known := [f"{name} {value:,.8g}" for name, value in figures if value is not None]:
         facts.append(("Fit", ", ".join(known)))

@@ -11,8 +11,8 @@ import pandas as pd
 from scipy import special
 
 from parerm._data.schema import INTERCEPT
+from parerm._inference.coefficients import Listed
 from parerm._inference.fitted import Fitted
-from parerm._inference.table import Listed
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
 

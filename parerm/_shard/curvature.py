@@ -12,6 +12,7 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums, by_row, own_bends
 from parerm._typing import Array
 from parerm.losses import Loss
+from parerm.losses._family import family_of
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,12 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
         for block in blocks:
             design, shares = block.design, block.shares(model.total_weight)
             eta = block.predictor(coef)
-            values, slopes = loss._value_and_gradient(block.target, eta)
+            values, slopes = family_of(loss).value_and_gradient(block.target, eta)
             bends = loss.hessian(block.target, eta)
             own = own_bends(bends)
             for k, term in enumerate((values, np.abs(values), np.square(slopes), own)):
                 means[k] += np.dot(shares, term if term.ndim == 1 else term.mean(axis=1))
-            residuals = loss._pearson(block.target, eta) if request.meat else None
+            residuals = family_of(loss).pearson(block.target, eta) if request.meat else None
             pearson += np.nan if residuals is None else np.dot(shares, residuals)
             flat = np.zeros(slopes.shape, dtype=bool)
             if request.flat_below:
@@ -97,7 +98,7 @@ def curvature_sums(shard: Shard, model: Model, theta: Array, request: Request) -
             if hessian is not None:
                 if request.plain_gram:
                     bends = _unit_bends(~flat)
-                elif not loss._is_likelihood and bends.ndim == 1:
+                elif not family_of(loss).is_likelihood and bends.ndim == 1:
                     # A trace of the Gram matrix keeps steps finite where no row has curvature.
                     bends = np.maximum(bends, 1e-5 * request.flat_below)
                 grams.append((hessian, by_row(shares, bends)))
@@ -139,8 +140,8 @@ def _add_products(
 
 
 def _flat_rows(loss: Loss, y: Array, eta: Array, derivatives: Array, request: Request) -> Array:
-    if loss._is_likelihood or eta.ndim > 1:
-        return by_row(loss._can_flatten(y), derivatives < request.flat_below)
+    if family_of(loss).is_likelihood or eta.ndim > 1:
+        return by_row(family_of(loss).can_flatten(y), derivatives < request.flat_below)
     # Such a loss may run straight without being level, and a fit may stop just where that begins.
     sides = (loss.hessian(y, eta * (1.0 + nudge)) for nudge in (-1e-10, 1e-10))
     return np.asarray(np.minimum(*sides) < request.flat_below)

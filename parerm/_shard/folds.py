@@ -12,6 +12,7 @@ from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums, by_row
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 NO_FOLD = -1
 _FEW_CLUSTERS = 1000
@@ -85,7 +86,7 @@ def fold_sums(
             eta = rows.design.matvec(coef)
             if rows.offset is not None:
                 eta += rows.offset[:, None]
-            values, slopes = model.loss._value_and_gradient(
+            values, slopes = family_of(model.loss).value_and_gradient(
                 np.repeat(rows.target, n_fits), eta.ravel() if q == 1 else eta.reshape(-1, q)
             )
             values, shares = values.reshape(len(rows), n_fits), rows.shares(model.total_weight)

@@ -13,6 +13,7 @@ from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._typing import Array
 from parerm.losses import Loss
+from parerm.losses._family import family_of
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ def by_row(weights: Array, values: Array) -> Array:
 
 def gradient_sums(shard: Shard, model: Model, theta: Array) -> GradientSums:
     coef, loss = model.sweep_coef(theta), model.loss
-    is_fused = model.is_compiled and bool(loss._compiled_as) and shard.design.dense is not None
+    is_fused = (
+        model.is_compiled and bool(family_of(loss).compiled_as) and shard.design.dense is not None
+    )
     blocks = shard.blocks(model.sweep_centre)
     if model.is_compiled:
         size = shard.design.streamed_block_rows if is_fused else shard.design.block_rows
@@ -77,7 +80,7 @@ def gradient_sums(shard: Shard, model: Model, theta: Array) -> GradientSums:
 
 
 def _in_steps(block: Shard, loss: Loss, coef: Array) -> tuple[float, Array]:
-    values, slopes = loss._value_and_gradient(block.target, block.predictor(coef))
+    values, slopes = family_of(loss).value_and_gradient(block.target, block.predictor(coef))
     if block.weights is None:
         return values.sum(), block.design.rmatvec(slopes)
     return np.dot(block.weights, values), block.design.rmatvec(by_row(block.weights, slopes))
@@ -90,7 +93,7 @@ def _fused(block: Shard, loss: Loss, coef: Array) -> tuple[float, Array]:
     if block.offset is not None:
         eta_then_slopes += block.offset
     value, dense_gradient = dense.loss_and_gradient(
-        coef[dense.terms], loss._compiled_as, block.target, block.weights, eta_then_slopes
+        coef[dense.terms], family_of(loss).compiled_as, block.target, block.weights, eta_then_slopes
     )
     gradient = others.rmatvec(eta_then_slopes)
     gradient[dense.terms] = dense_gradient
@@ -106,7 +109,9 @@ def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Ar
             shares = block.shares(model.total_weight)
             weighted_change = by_row(shares, change)
             for k, length in enumerate(lengths):
-                value, slope = model.loss._value_and_gradient(block.target, eta + length * change)
+                value, slope = family_of(model.loss).value_and_gradient(
+                    block.target, eta + length * change
+                )
                 values[k] += np.dot(shares, value)
                 slopes[k] += np.vdot(weighted_change, slope)
     return LineSums(values, slopes)

@@ -11,6 +11,7 @@ from parerm._shard.sums import Sums
 from parerm._typing import Array
 from parerm.losses import Loss, Poisson
 from parerm.losses._derivatives import check_derivatives
+from parerm.losses._family import family_of
 
 _CHECKED_ROWS = 64
 
@@ -37,7 +38,7 @@ def target_sums(shard: Shard, loss: Loss) -> TargetSums:
     if not len(shard):
         return TargetSums()
     y, weights, repeats = shard.target, shard.weights, shard.repeats
-    if not loss._is_built_in:
+    if not family_of(loss).is_built_in:
         check_derivatives(loss, y[:: max(len(y) // _CHECKED_ROWS, 1)])
 
     def total(values: Array | float, by: Array | None) -> float:
@@ -46,12 +47,15 @@ def target_sums(shard: Shard, loss: Loss) -> TargetSums:
 
     n_observations = len(y) if repeats is None else float(repeats.sum())
     # Labels can be fitted exactly, and their likelihood has no constant.
-    if loss._takes_labels and (y == np.rint(y)).all():
+    if family_of(loss).takes_labels and (y == np.rint(y)).all():
         return TargetSums(n_observations, exposure=np.nan)
     prior = 1.0 if weights is None else weights if repeats is None else weights / repeats
     exposure = target_offset = np.nan
     if type(loss) is Poisson and shard.offset is not None:
         exposure = total(np.exp(shard.offset), weights)
         target_offset = total(y * shard.offset, weights)
-    lowest, constant = total(loss._lowest_value(y), weights), loss._constants(y, prior)
+    lowest, constant = (
+        total(family_of(loss).lowest_value(y), weights),
+        family_of(loss).constants(y, prior),
+    )
     return TargetSums(n_observations, lowest, total(constant, repeats), exposure, target_offset)

@@ -19,6 +19,7 @@ from parerm._solvers.quasi_newton import gram_bread
 from parerm._solvers.rank import Rank, find_rank
 from parerm._solvers.secant import Curvature
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 # The metric is taken afresh after this many iterations, and then at doubling intervals.
 _FIRST_CHECK = 4
@@ -121,7 +122,7 @@ def _first_guide(problem: Problem) -> tuple[_Guide, Array]:
     pilot = take_pilot(problem)
     if pilot is not None and pilot.sandwich is not None:
         return _Guide(problem, pilot.theta, pilot.sandwich, is_sampled=True), none
-    is_curved = objective.model.loss._is_likelihood
+    is_curved = family_of(objective.model.loss).is_likelihood
     if is_curved and not objective.has_unpenalised_slopes:
         return _exact_guide(problem, objective.start, Basis.identity(objective.free)), none
     rank = find_rank(problem, objective.start)

@@ -16,6 +16,7 @@ from parerm._solvers.quasi_newton import approach
 from parerm._solvers.rank import find_rank
 from parerm._solvers.refine import follow_pilot
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 _MOST_LBFGS_STEPS = 60
 _MOST_STEPS = 160
@@ -78,11 +79,11 @@ def lacks_intercept(objective: Objective, target: Array) -> bool:
     if target.min() < target.max():
         return False
     with np.errstate(divide="ignore"):
-        return not np.isfinite(objective.model.loss._link(target[:1])).all()
+        return not np.isfinite(family_of(objective.model.loss).link(target[:1])).all()
 
 
 def _solve(problem: Problem, goal: Goal) -> Solution | Flaw:
-    is_quadratic = problem.objective.model.loss._is_quadratic
+    is_quadratic = family_of(problem.objective.model.loss).is_quadratic
     pilot = None if is_quadratic else take_pilot(problem)
     if pilot is not None and pilot.sandwich is not None:
         return follow_pilot(problem, pilot, goal)

@@ -11,6 +11,7 @@ from parerm._solvers.point import Point, examine, flat_level, sharpened, sweep, 
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.rank import find_rank, moved_by
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 # Stretching a step helps the terms that run away and upsets the rest, so it must be worth it.
 _LONGER = np.array([1.0, 3.0, 5.0, 9.0, 17.0, 33.0])
@@ -65,7 +66,9 @@ def descend(
                 converged = is_sound and (point.distance <= goal.tol or point.at_rounding)
                 return _conclude(problem, point.solution(walk.n_iter, converged), separated, point)
         # Convergence is quadratic, so from this near the next point may well be the last.
-        is_near = point.distance**4 <= problem.n_effective or objective.model.loss._is_quadratic
+        is_near = (
+            point.distance**4 <= problem.n_effective or family_of(objective.model.loss).is_quadratic
+        )
         walk = _advance(problem, walk, meat=needs_meat and is_near)
 
 

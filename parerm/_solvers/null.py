@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from parerm._data.tasks import Task
 from parerm._design import Basis, Design
 from parerm._engine.shards import Engine
+from parerm._engine.tasks import Task
 from parerm._penalty import Penalty
 from parerm._shard.curvature import CurvatureSums, Request, curvature_sums
 from parerm._shard.model import Model
@@ -20,6 +20,7 @@ from parerm._solvers.newton import descend
 from parerm._solvers.point import visit
 from parerm._solvers.problem import Goal, Objective, Problem
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 _MOST_OWN_ROUNDS = 4
 
@@ -118,11 +119,11 @@ def _closed_form(objective: Objective) -> float | None:
         tilt = moments.targets.target_offset / moments.weight
         return float(mean[0] * (1.0 - np.log(mean[0] / exposure)) - tilt)
     eta = objective.start[: len(mean)]
-    if loss._has_output_per_class and loss._is_likelihood:
+    if family_of(loss).has_output_per_class and family_of(loss).is_likelihood:
         return float(-np.dot(mean, special.log_softmax(eta)))
-    if loss._is_quadratic:
+    if family_of(loss).is_quadratic:
         return float(loss.value(mean, eta)[0] + 0.5 * moments.target.variance)
-    return float(loss.value(mean, eta)[0]) if loss._is_affine_in_target else None
+    return float(loss.value(mean, eta)[0]) if family_of(loss).is_affine_in_target else None
 
 
 def _without_columns(shard: Shard) -> Shard:

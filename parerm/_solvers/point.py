@@ -11,6 +11,7 @@ from parerm._sandwich import Bread, Sandwich, centred_meat
 from parerm._shard.curvature import CurvatureSums, Request
 from parerm._solvers.problem import Problem, Solution
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 EPS = float(np.finfo(float).eps)
 _MOST_SHARPENINGS = 6
@@ -73,14 +74,20 @@ class Point:
 def flat_level(problem: Problem) -> float:
     """Rows whose loss has derivatives below this are predicted perfectly."""
     objective = problem.objective
-    return 1e-7 * min(objective.typical_curvature, 1.0) * objective.model.loss._can_separate
+    return (
+        1e-7 * min(objective.typical_curvature, 1.0) * family_of(objective.model.loss).can_separate
+    )
 
 
 def sweep(
     problem: Problem, theta: Array, basis: Basis, *, meat: bool, last: Point | None = None
 ) -> CurvatureSums:
     """The sums at ``theta``. A quadratic loss reuses the last point's Hessian."""
-    if last is not None and last.basis is basis and problem.objective.model.loss._is_quadratic:
+    if (
+        last is not None
+        and last.basis is basis
+        and family_of(problem.objective.model.loss).is_quadratic
+    ):
         if not (meat or len(basis.replaced)):
             value, gradient = problem.loss_and_gradient(theta)
             sums = replace(last.sums, value=value, size=value, slope_square=2.0 * value)
@@ -143,7 +150,7 @@ def _hessian(problem: Problem, basis: Basis, sums: CurvatureSums) -> Array:
     hessian = basis.add_diagonal(sums.hessian, objective.penalty.ridge)
     # Where every row has gone flat, rounding error in the gradient must not set the step.
     floor = 1e-30 * objective.typical_curvature * objective.term_sizes**2
-    if objective.model.loss._can_separate:
+    if family_of(objective.model.loss).can_separate:
         floor = floor + 1e-15 * sums.plain_diagonal
     floor = np.where(objective.penalty.spared, floor, 0.0)
     np.fill_diagonal(hessian, np.maximum(hessian.diagonal(), floor[basis.free]))

@@ -18,6 +18,7 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import gradient_sums
 from parerm._typing import Array
 from parerm.losses import Loss
+from parerm.losses._family import family_of
 
 # Above this many coefficients, no matrix with a row and a column for each is formed.
 MOST_DENSE_TERMS = 4096
@@ -77,13 +78,13 @@ class Objective:
 
     @property
     def may_separate(self) -> bool:
-        return self.model.loss._can_separate and self.has_unpenalised_slopes
+        return family_of(self.model.loss).can_separate and self.has_unpenalised_slopes
 
     @cached_property
     def null(self) -> Array:
         """The predictor, for each output, that fits the target's mean."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.atleast_1d(self.model.loss._link(self.moments.target.mean))
+            return np.atleast_1d(family_of(self.model.loss).link(self.moments.target.mean))
 
     @property
     def start(self) -> Array:

@@ -8,6 +8,7 @@ from parerm._solvers.point import examine
 from parerm._solvers.problem import Problem
 from parerm._solvers.rank import Rank
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 
 def run_lbfgs(
@@ -33,7 +34,7 @@ def gram_bread(problem: Problem, rank: Rank, bend: float) -> Bread:
 def approach(problem: Problem, rank: Rank, tol: float, max_iter: int) -> tuple[Array, int]:
     """Run from the null model, with the Gram matrix standing in for the Hessian."""
     objective, sums = problem.objective, rank.sums
-    if objective.model.loss._is_quadratic:
+    if family_of(objective.model.loss).is_quadratic:
         sandwich = examine(problem, objective.start, rank.basis, sums).sandwich
     else:
         bend = objective.typical_curvature

@@ -15,6 +15,7 @@ from parerm._solvers.proximal import ESTIMATE_MARGIN, proximal, uses_diagonals
 from parerm._solvers.quasi_newton import approach, run_lbfgs
 from parerm._solvers.rank import Rank, find_rank
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 # A good pilot needs under ten; past this many, exact Hessians are the cheaper way.
 _MOST_LBFGS_STEPS = 25
@@ -30,7 +31,7 @@ def refine(problem: Problem, goal: Goal) -> Solution:
     if uses_diagonals(problem) and is_thin and not objective.has_unpenalised_slopes:
         return _from_diagonals(problem, goal)
     # One Gram matrix solves least squares, so it needs no pilot.
-    pilot = None if objective.model.loss._is_quadratic else take_pilot(problem)
+    pilot = None if family_of(objective.model.loss).is_quadratic else take_pilot(problem)
     if pilot is not None and pilot.sandwich is not None:
         return follow_pilot(problem, pilot, goal)
     return descend_warily(problem, None if pilot is None else pilot.theta, goal)
@@ -50,14 +51,14 @@ def descend_warily(problem: Problem, guess: Array | None, goal: Goal) -> Solutio
     objective = problem.objective
     loss = objective.model.loss
     # Far from its minimiser, a loss like Huber's has no curvature for Newton's method to use.
-    needs_approach = guess is None and not loss._is_likelihood
-    if not (objective.has_unpenalised_slopes or loss._is_quadratic or needs_approach):
+    needs_approach = guess is None and not family_of(loss).is_likelihood
+    if not (objective.has_unpenalised_slopes or family_of(loss).is_quadratic or needs_approach):
         start = objective.start if guess is None else guess
         point = visit(problem, start, Basis.identity(objective.free), meat=False)
         return descend(problem, point, goal)
     rank = find_rank(problem, objective.start)
     problem, n_iter = problem.with_free(rank.basis.free), 0
-    if loss._is_quadratic:
+    if family_of(loss).is_quadratic:
         point = examine(problem, objective.start, rank.basis, rank.sums)
     else:
         start = objective.start if guess is None else _without_aliased(guess, rank)

@@ -10,13 +10,13 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any, get_args
 
-from parerm._data.columns import Kind
-from parerm._data.formula.algebra import MOST_ORDER, Block
-from parerm._data.formula.plan import FormulaPlan
-from parerm._data.formula.schema import MOST_COLUMNS, FormulaSchema
-from parerm._data.formula.tokens import tokenize
-from parerm._data.formula.variables import Variable, VariableKind, parse_value, parse_variable
+from parerm._columns import Kind
+from parerm._data.formula_plan import FormulaPlan
+from parerm._data.formula_schema import MOST_COLUMNS, FormulaSchema
 from parerm._data.schema import Factor, Schema
+from parerm._formula.algebra import MOST_ORDER, Block
+from parerm._formula.tokens import tokenize
+from parerm._formula.variables import Variable, VariableKind, parse_value, parse_variable
 from parerm._storage.node import Node
 from parerm._storage.values import read_value, write_value
 

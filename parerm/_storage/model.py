@@ -5,16 +5,17 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from parerm._data.files.libsvm import MAX_FEATURES
 from parerm._data.schema import Schema
 from parerm._data.sparse_columns import Numbering
 from parerm._estimators.settings import COV_TYPES
+from parerm._files.libsvm import MAX_FEATURES
 from parerm._inference.fitted import Fitted
 from parerm._storage import estimates
 from parerm._storage.coding import read_schema, write_schema
 from parerm._storage.losses import read_loss, write_loss
 from parerm._storage.node import Node
 from parerm.losses import Loss
+from parerm.losses._family import family_of
 
 SECTIONS = ("loss", "fit", "report", "coding", "estimates", "cross_validation")
 _FIT_KEYS = (
@@ -78,11 +79,13 @@ def read_fitted(sections: dict[str, Node], family: Loss | None) -> Fitted:
 
 def _count_outputs(node: Node, schema: Schema, loss: Loss) -> int:
     n_classes = len(schema.classes or ())
-    if loss._has_output_per_class:
+    if family_of(loss).has_output_per_class:
         node.require(n_classes, "a coding with classes")
         return n_classes
     # A binomial target may hold proportions, and then has no classes.
-    node.require(n_classes in (0, 2 * loss._takes_labels), "a coding whose classes suit the loss")
+    node.require(
+        n_classes in (0, 2 * family_of(loss).takes_labels), "a coding whose classes suit the loss"
+    )
     return 1
 
 

@@ -9,14 +9,14 @@ from typing import Any
 import pandas as pd
 
 from parerm._checks import whole_number
-from parerm._data.tasks import Task
 from parerm._engine.meter import Meter, metered
 from parerm._engine.runners import choose_runner
+from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
+from parerm._inference.coefficients import critical_value
 from parerm._inference.diagnoses import SAFE_DISTANCE
-from parerm._inference.table import critical_value
 from parerm._studies.coverage_result import Coverage, least_coverage
 from parerm._studies.plan import StudyPlan, fit_call
 from parerm._studies.populations import Population, built_in, from_table

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from parerm._data.split import Layout, split_lazily
-from parerm._data.tasks import Runner, Task
 from parerm._engine.shards import Engine
+from parerm._engine.tasks import Runner, Task
 from parerm._estimators.fitting import Prepared, pose, solve
 from parerm._estimators.settings import Settings
 from parerm._random import stream

@@ -10,9 +10,9 @@ import pandas as pd
 
 from parerm._checks import choice
 from parerm._data.inputs import open_input
+from parerm._data.loading import Dataset
 from parerm._data.schema import INTERCEPT
 from parerm._data.source import Source
-from parerm._engine.loading import Dataset
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
@@ -20,7 +20,7 @@ from parerm._estimators.families import choose_loss
 from parerm._estimators.fitting import Call, Prepared, pose, prepare
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
-from parerm._inference.table import coefficient_table, covariance_table
+from parerm._inference.coefficients import coefficient_table, covariance_table
 from parerm._memory import count_bytes
 from parerm._random import stream
 from parerm._shard.rows import Shard
@@ -32,6 +32,7 @@ from parerm._studies.yardstick import Yardstick
 from parerm._text import counted, listed
 from parerm._typing import Array
 from parerm.losses import Binomial
+from parerm.losses._family import family_of
 
 _USUAL_ROWS = 20_000
 _USUAL_FEATURES = 19
@@ -153,8 +154,8 @@ def _suited_to(settings: Settings) -> str:
 
 def _refuse_mismatch(settings: Settings, name: str, rows: BuiltIn, target: Array) -> None:
     loss = settings.loss
-    lacks_labels = loss._takes_labels and rows.family != "binomial"
-    if lacks_labels or loss._has_output_per_class or not loss.is_valid(target).all():
+    lacks_labels = family_of(loss).takes_labels and rows.family != "binomial"
+    if lacks_labels or family_of(loss).has_output_per_class or not loss.is_valid(target).all():
         raise ValueError(
             f"A {type(loss).__name__} loss cannot take the target of the {name} population. Use "
             f'the "{rows.family}" family, or pass a table.'

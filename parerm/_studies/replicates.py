@@ -12,8 +12,8 @@ from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
 from parerm._estimators.fitting import conclude, pose, solve
 from parerm._estimators.settings import Settings
+from parerm._inference.coefficients import coefficient_table, covariance_table
 from parerm._inference.fitted import Fitted
-from parerm._inference.table import coefficient_table, covariance_table
 from parerm._random import stream
 from parerm._shard.rows import Shard
 from parerm._studies.plan import StudyPlan, at_alpha

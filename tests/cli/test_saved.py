@@ -16,7 +16,7 @@ from sklearn import metrics
 
 import parerm
 from parerm._cli import main
-from parerm._data.files import Piece, blocks, delimited
+from parerm._files import Piece, blocks, delimited
 from parerm._inference import assessment, streaming
 from tests.support import dummies, make_table, pooled
 

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from parerm._data.expression import Expression
+from parerm._expression import Expression
 
 T, F, NA = True, False, None
 FRAME = pd.DataFrame(

@@ -100,7 +100,7 @@ def test_no_task_outlives_a_failed_fit():
     lazy = da.from_array(X, chunks=(1000, 4)).map_blocks(load, meta=X[:0])
     with (
         dask.config.set(num_workers=2),
-        mock.patch("parerm._engine.loading.clean", slow_clean),
+        mock.patch("parerm._data.loading.clean", slow_clean),
         pytest.raises(ValueError, match="bad rows"),
     ):
         GLM("binomial").fit(lazy, y)

@@ -28,9 +28,9 @@ from threadpoolctl import threadpool_info
 import parerm
 from parerm import GLM, LogisticRegression
 from parerm._cli import main
-from parerm._data.files import parquet, read
 from parerm._engine.meter import Meter
 from parerm._estimators.settings import METHODS
+from parerm._files import parquet, read
 from tests.support import make_rows
 
 X, Y = make_rows(12_000, 4)

@@ -8,10 +8,10 @@ import pandas as pd
 from distributed import Client
 
 from parerm import GLM
-from parerm._data.files import parquet, read
 from parerm._engine.meter import Meter
 from parerm._engine.runners import choose_runner
 from parerm._engine.shards import Engine
+from parerm._files import parquet, read
 from tests.support import make_rows, pooled
 
 

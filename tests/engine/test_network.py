@@ -16,7 +16,7 @@ from s3fs import S3FileSystem
 from parerm import GLM
 from parerm._cli import main
 from parerm._cli.session import session
-from parerm._data.files import parquet, read
+from parerm._files import parquet, read
 from tests.support import dummies, make_table, pooled
 
 TABLE = make_table(3_000)

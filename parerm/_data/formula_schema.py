@@ -1,0 +1,230 @@
+"""A formula with its levels and constants: the step from a batch to a design."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from parerm._columns import code_type
+from parerm._data.batch import Batch
+from parerm._data.formula_plan import FormulaPlan
+from parerm._data.schema import INTERCEPT, Factor, Schema, recode
+from parerm._design import Codes, Dense, Design, Part, Sparse
+from parerm._formula.algebra import Block
+from parerm._formula.tokens import refusal
+from parerm._formula.variables import Variable
+from parerm._typing import Array
+
+MOST_COLUMNS = 10_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormulaSchema(Schema):
+    """``features`` are the table's columns, and ``factors`` the formula's variables.
+
+    Within a block, the first variable's columns vary fastest, as in R.
+
+    Attributes
+    ----------
+    blocks : those of each of the plan's terms
+    constants : for a spline, its bounds; otherwise the shift and divisor of each scaling
+    """
+
+    plan: FormulaPlan
+    blocks: tuple[tuple[Block, ...], ...]
+    constants: Mapping[str, tuple[float, ...]]
+
+    def _labels(self, name: str, is_reduced: bool) -> list[str]:
+        variable = self.plan.variables[name]
+        levels: Sequence[object]
+        if variable.kind == "factor":
+            levels = self.factors[name].coded if is_reduced else self.factors[name].levels
+        elif variable.basis is not None:
+            levels = range(1 + is_reduced, variable.basis.width + 1)
+        elif variable.kind == "boolean" and not is_reduced:
+            levels = (False, True)
+        else:
+            return [name]
+        return [f"{name}[{level}]" for level in levels]
+
+    def _width(self, name: str, is_reduced: bool) -> int:
+        if name in self.factors:
+            return len(self.factors[name].levels) - is_reduced
+        return len(self._labels(name, is_reduced))
+
+    def _placed(self) -> Iterator[tuple[Block, range]]:
+        """Each block with its terms."""
+        stop = 1
+        for block in itertools.chain(*self.blocks):
+            start, stop = stop, stop + math.prod(self._width(*part) for part in block)
+            yield block, range(start, stop)
+
+    @cached_property
+    def terms(self) -> list[str]:
+        terms = [INTERCEPT]
+        for block, _ in self._placed():
+            labels = [self._labels(*part) for part in reversed(block)]
+            terms += [":".join(reversed(names)) for names in itertools.product(*labels)]
+        return terms
+
+    @cached_property
+    def n_terms(self) -> int:
+        return max((terms.stop for _, terms in self._placed()), default=1)
+
+    @cached_property
+    def groups(self) -> dict[str, range]:
+        """The terms that each term of the formula makes, such as "a:b"."""
+        placed, groups, stop = self._placed(), {}, 1
+        for term, blocks in zip(self.plan.terms, self.blocks, strict=True):
+            start, stop = stop, stop + sum(len(next(placed)[1]) for _ in blocks)
+            groups[":".join(term)] = range(start, stop)
+        return groups
+
+    def terms_of(self, feature: str) -> Array:
+        return np.array(self.groups[feature], dtype=np.intp)
+
+    def members(self, name: str) -> list[str]:
+        """The terms that a term of the formula makes, under its name or as it was written."""
+        for term, terms in zip(self.plan.terms, self.groups.values(), strict=True):
+            written = [self.plan.variables[part].text or part for part in term]
+            for spelling in (term, written):
+                if sorted(":".join(spelling).split(":")) == sorted(str(name).split(":")):
+                    return self.terms[terms.start : terms.stop]
+        return []
+
+    @property
+    def main_factors(self) -> Mapping[str, Factor]:
+        return {
+            name: factor
+            for name, factor in self.factors.items()
+            if len(self.groups.get(name, ())) == len(factor.coded) > 0
+        }
+
+    def design(self, batch: Batch, *, allow_unseen: bool = False) -> Design:
+        n_rows = len(batch)
+        inputs = dict(zip(self.plan.inputs("number", "boolean"), batch.numbers.T, strict=True))
+        numbers = {
+            name: self._columns(variable, inputs)
+            for name, variable in self.plan.variables.items()
+            if variable.kind in ("number", "boolean")
+        }
+        levels = {
+            name: recode(batch.factors[name], name, Factor(factor.levels, None), allow_unseen)
+            for name, factor in self.factors.items()
+        }
+        dense: list[tuple[int, Array]] = []
+        scattered: list[tuple[range, list[Array], list[Array]]] = []
+        coded: list[Part] = []
+        for block, terms in self._placed():
+            if not terms:
+                continue
+            cell, products = self._cell(block, levels), self._products(block, numbers)
+            if cell is None:
+                dense += [(terms[step], column) for step, column in products]
+            elif not products:
+                codes = (cell + 1).astype(code_type(len(terms)))
+                coded.append(Codes(codes, np.arange(terms.start, terms.stop)))
+            else:
+                cells = [np.where(cell < 0, -1, cell + step) for step, _ in products]
+                scattered.append((terms, cells, [column for _, column in products]))
+        parts: list[Part] = [_dense(dense, batch.numbers)] if dense else []
+        parts += [_sparse(scattered, n_rows)] if scattered else []
+        return Design(n_rows, self.n_terms, (*parts, *coded))
+
+    def _columns(self, variable: Variable, inputs: Mapping[str, Array]) -> list[Array]:
+        """The full coding of a variable that is no factor."""
+        constants = self.constants.get(variable.name, ())
+        if variable.scalings:
+            assert variable.value.expression is not None
+            operands = {value.name: inputs[value.name] for value in variable.inputs}
+            for k, scaling in enumerate(variable.scalings):
+                gaps = inputs[scaling.argument.name].astype(np.float64) - constants[2 * k]
+                operands[scaling.stand_in] = gaps / constants[2 * k + 1]
+            frame = pd.DataFrame(operands, copy=False)
+            x = variable.value.expression.evaluate(frame, lambda _: "some row").to_numpy(np.float64)
+            constants = ()
+        else:
+            x = inputs[variable.value.name]
+        columns = [1.0 - x, x] if variable.kind == "boolean" else [x]
+        if variable.basis is not None:
+            with np.errstate(over="ignore", invalid="ignore"):
+                columns = list(variable.basis.columns(x.astype(np.float64), constants).T)
+        if (variable.scalings or variable.basis) and not all(np.isfinite(c).all() for c in columns):
+            raise refusal(variable.name, "it is infinite on some row. Rescale it, or leave it out.")
+        return columns
+
+    def _strided(self, block: Block) -> Iterator[tuple[str, bool, int]]:
+        stride = 1
+        for name, is_reduced in block:
+            yield name, is_reduced, stride
+            stride *= self._width(name, is_reduced)
+
+    def _cell(self, block: Block, levels: Mapping[str, Array]) -> Array | None:
+        """Where in the block each row's levels put it, or -1. None if it has no factor."""
+        cell = None
+        for name, is_reduced, stride in self._strided(block):
+            if name in levels:
+                factor = self.factors[name]
+                steps = np.arange(-1, len(factor.levels))  # code 0 is an unseen level
+                if is_reduced:
+                    baseline = factor.levels.index(factor.baseline) + 1
+                    steps[baseline + 1 :] -= 1
+                    steps[baseline] = -1
+                # So far below 0 that no other factor brings the sum back.
+                own = np.where(steps < 0, -2 * MOST_COLUMNS, steps * stride).take(levels[name])
+                cell = own if cell is None else cell + own
+        return None if cell is None else np.maximum(cell, -1)
+
+    def _products(
+        self, block: Block, numbers: Mapping[str, list[Array]]
+    ) -> list[tuple[int, Array]]:
+        """The products of the block's numbers, each with its distance from the row's cell."""
+        products: list[tuple[int, Array]] = []
+        for name, is_reduced, stride in self._strided(block):
+            if name in numbers:
+                own = [(k * stride, x) for k, x in enumerate(numbers[name][is_reduced:])]
+                products = [
+                    (step + before, np.multiply(x, earlier, dtype=np.float64))
+                    for step, x in own
+                    for before, earlier in products
+                ] or own
+        return products
+
+
+def _dense(columns: Sequence[tuple[int, Array]], numbers: Array) -> Dense:
+    terms = np.array([term for term, _ in columns])
+    interfaces = [column.__array_interface__ for _, column in columns]
+    if interfaces == [column.__array_interface__ for column in numbers.T]:
+        return Dense(numbers, terms)  # the batch's own columns, which need no copy
+    dtype = np.result_type(*{column.dtype for _, column in columns})
+    matrix = np.empty((len(numbers), len(columns)), dtype, order="F")
+    for j, (_, column) in enumerate(columns):
+        matrix[:, j] = column
+    return Dense(matrix, terms)
+
+
+def _sparse(blocks: Sequence[tuple[range, list[Array], list[Array]]], n_rows: int) -> Sparse:
+    """One matrix for all products of factors and numbers."""
+    starts = [0, *itertools.accumulate(len(terms) for terms, _, _ in blocks)]
+    indices = np.column_stack(
+        [
+            np.where(cell < 0, -1, cell + start).astype(np.int32)
+            for (_, cells, _), start in zip(blocks, starts, strict=False)
+            for cell in cells
+        ]
+    )
+    values = np.column_stack([column for _, _, columns in blocks for column in columns])
+    stored = (indices >= 0) & (values != 0)
+    ends = np.r_[0, stored.sum(axis=1).cumsum()]
+    ends = ends.astype(np.int32 if ends[-1] < 2**31 else np.int64)
+    data = values[stored].astype(np.float64, copy=False)
+    matrix = sparse.csr_array((data, indices[stored], ends), shape=(n_rows, starts[-1]))
+    matrix.sort_indices()
+    return Sparse(matrix, np.concatenate([np.arange(t.start, t.stop) for t, _, _ in blocks]))

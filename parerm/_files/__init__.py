@@ -1,0 +1,7 @@
+"""Parquet, delimited text and LIBSVM files as one lazy table."""
+
+from parerm._files.piece import Piece
+from parerm._files.reader import read
+from parerm._files.table import FileTable
+
+__all__ = ["FileTable", "Piece", "read"]

@@ -1,0 +1,113 @@
+"""A delimited file as blocks of whole rows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+from parerm._files.encoding import Encoding
+from parerm._files.layout import option
+from parerm._files.source import FileSource
+from parerm._files.syntax import MAX_QUOTED_BYTES, MAX_ROW_BYTES, Syntax, count_byte, line_end
+
+NO_QUOTES = option("quote", '"none"')
+_STREAM_BYTES = 16 << 20
+_REACH = MAX_QUOTED_BYTES + MAX_ROW_BYTES
+
+
+@dataclass(frozen=True)
+class Block:
+    offset: int  # in the decompressed file, as `Encoding.chunks` gives it
+    data: bytes
+    is_last: bool
+
+
+def can_split(source: FileSource, encoding: Encoding) -> bool:
+    return source.compression is None and encoding.is_bytewise
+
+
+def row_too_long(source: FileSource) -> ValueError:
+    return source.error(
+        f"a row is longer than the limit of {MAX_ROW_BYTES >> 20} MB. Check that it is delimited "
+        f"text. If a quote is never closed, mend it or pass {NO_QUOTES}."
+    )
+
+
+def _row_start(source: FileSource, file: IO[bytes], syntax: Syntax, offset: int) -> int:
+    """The border near an offset. The pieces on both sides work it out alike."""
+    for reach in (MAX_QUOTED_BYTES + (1 << 16), _REACH):
+        file.seek(offset)
+        if (start := syntax.first_row_start(file.read(reach))) is not None:
+            return offset + start
+        if offset + reach >= source.size:
+            return source.size
+    raise row_too_long(source)
+
+
+def block_between(
+    source: FileSource, syntax: Syntax, data_start: int, start: int, stop: int
+) -> Block:
+    with source.open() as file:
+        if start > data_start:
+            start = _row_start(source, file, syntax, start)
+        if stop < source.size:
+            stop = _row_start(source, file, syntax, stop)
+        file.seek(start)
+        return Block(start, file.read(max(stop - start, 0)), start < stop == source.size)
+
+
+def stream_blocks(
+    source: FileSource, encoding: Encoding, syntax: Syntax, data_start: int
+) -> Iterator[Block]:
+    offset, held = data_start, b""
+    to_skip = data_start
+    with source.open() as file:
+        for chunk in encoding.chunks(source, file, _STREAM_BYTES):
+            held += chunk[to_skip:]
+            to_skip = max(to_skip - len(chunk), 0)
+            if len(held) > 2 * _REACH:
+                cut = syntax.first_row_start(held[-_REACH:])
+                if cut is None:
+                    raise row_too_long(source)
+                cut += len(held) - _REACH
+                yield Block(offset, held[:cut], is_last=False)
+                offset, held = offset + cut, held[cut:]
+    yield Block(offset, held, is_last=True)
+
+
+def last_line_start(data: bytes) -> int:
+    """Where the last line that is not blank begins."""
+    tail = data[-MAX_ROW_BYTES // 8 :]
+    end = len(data) - len(tail) + len(tail.rstrip(b"\r\n\t ,;|\x1a"))
+    return data.rfind(line_end(data), 0, end) + 1
+
+
+def without_footer(data: bytes, n_rows: int) -> bytes:
+    for _ in range(n_rows):
+        if not (data := data[: last_line_start(data)]):
+            break
+    return data
+
+
+def total_row(data: bytes) -> int | None:
+    """The offset of a last row that sums up the others, unless Total is a level like any other."""
+    start = last_line_start(data)
+    label = rb'[\t ,;|"]*(?:grand )?(?:totals?|sum|summe|gesamt):?[ "]*[\t,;|]'
+    if start and re.compile(label, re.IGNORECASE).match(data, start):
+        earlier = re.compile(rb"(?:\A|[\r\n])" + label, re.IGNORECASE)
+        return None if earlier.search(data, 0, start) else start
+    return None
+
+
+def line_number(source: FileSource, encoding: Encoding, offset: int) -> int:
+    """The line, counted from 1 as in an editor, on which this offset lies."""
+    line_feeds = returns = 0
+    with source.open() as file:
+        for chunk in encoding.chunks(source, file, 1 << 22):
+            line_feeds += count_byte(chunk[:offset], b"\n")
+            returns += count_byte(chunk[:offset], b"\r")
+            if (offset := offset - len(chunk)) <= 0:
+                break
+    return 1 + (line_feeds or returns)

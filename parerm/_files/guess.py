@@ -1,0 +1,144 @@
+"""What a sample of each column says about its kind, and about its use as a feature."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from parerm._columns import Kind
+from parerm._files.cells import FALSE, TRUE, Missing, ambiguity, is_in
+from parerm._files.numerals import INTEGER, NUMERAL, WITH_UNIT, Numerals, matching
+from parerm._text import quoted
+
+_TIME = r"[0-9]{1,2}:[0-9]{2}(?::[0-9]{2}(?:[.,][0-9]+)?)? ?(?i:[ap]m|z|utc|[-+][0-9:]{2,5})?"
+_MONTH = r"(?i:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
+_DAY = "|".join(
+    [
+        r"[12][0-9]{3}[-/.][01]?[0-9][-/.][0-3]?[0-9]",
+        r"[0-3]?[0-9][-/.][0-3]?[0-9][-/.](?:[12][0-9])?[0-9]{2}",
+        rf"[0-3]?[0-9]\.?[- ]?{_MONTH}[- ,]*[0-9]{{2,4}}",
+        rf"{_MONTH} [0-3]?[0-9],? [0-9]{{4}}",
+    ]
+)
+_DATE = f"(?:{_DAY})(?:(?:T|,? ){_TIME})?|{_TIME}"
+_COMPACT_DATE = "(?:19|20)[0-9]{2}(?:0[1-9]|1[0-2])(?:[0-2][0-9]|3[01])"
+_IDENTIFIER_NAME = re.compile(r"(?i:(?:^|[\W_])(?:id|uuid|rowid|rownames)$|^id[\W_])|[a-z]I[dD]$")
+_DATE_NAME = re.compile(r"(?i:(?:^|[\W_])date(?:$|[\W_]))|[a-z]Date$")
+_FEWEST_TO_JUDGE = 10
+_MOST_MEASURED_LEVELS = 30
+
+HOLDS_DATES = "it holds dates or times"
+
+
+@dataclass(frozen=True)
+class Guess:
+    kinds: dict[str, Kind | None]
+    numerals: Numerals
+    irregular: frozenset[str]  # columns of numbers that pyarrow cannot convert by itself
+    unsuitable: dict[str, str]
+    ambiguous: dict[str, str]
+    gaps: tuple[str, ...]  # the spellings of a missing value that were seen
+
+
+def guess(names: Sequence[str], cells: pa.Array, numerals: Numerals, missing: Missing) -> Guess:
+    """`cells` holds the stripped sample, column after column, so that each test runs once."""
+    n_rows = len(cells) // max(len(names), 1)
+
+    def by_column(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        return mask.reshape(len(names), n_rows)
+
+    def select(mask: NDArray[np.bool_]) -> pa.Array:
+        return cells.filter(pa.array(mask.ravel()))
+
+    present = by_column(~missing.among_numbers(cells))
+    numeral = by_column(matching(cells, f"{NUMERAL}|{WITH_UNIT}")) & present
+    integer = by_column(matching(cells, INTEGER))
+    kinds: dict[str, Kind | None] = {}
+    unsuitable = {}
+    for j, name in enumerate(names):
+        values = cells[j * n_rows : (j + 1) * n_rows]
+        is_whole = integer[j][present[j]].all()
+        if not is_whole and numeral[j][present[j]].all():
+            kinds[name] = "number"
+            continue
+        values = values.filter(pa.array(present[j]))
+        kind = kinds[name] = _kind(values, numeral[j][present[j]], bool(is_whole))
+        if kind and (reason := why_unsuitable(name, values, kind)):
+            unsuitable[name] = reason
+
+    is_number = np.array([kind == "number" for kind in kinds.values()], dtype=bool)[:, None]
+    shows_mark = by_column(np.logical_or(*numerals.evidence(cells))).any(axis=1, keepdims=True)
+    numerals = numerals.learned(select(is_number & shows_mark & present & ~integer))
+    doubtful = by_column(numerals.ambiguous(cells)) & is_number
+    plain = by_column(matching(cells, f"[-+0-9eE{numerals.decimal or '.'}]*")) & ~doubtful
+    in_text = by_column(missing.among_text(cells))
+    return Guess(
+        kinds,
+        numerals,
+        frozenset(
+            names[j] for j in np.flatnonzero((is_number & present & ~plain).any(axis=1)).tolist()
+        ),
+        unsuitable,
+        {
+            names[j]: ambiguity(cells[j * n_rows + int(doubtful[j].argmax())].as_py())
+            for j in np.flatnonzero(doubtful.any(axis=1)).tolist()
+        },
+        tuple(sorted(set(select(in_text | (is_number & ~present)).unique().to_pylist()) - {""})),
+    )
+
+
+def _kind(values: pa.Array, is_numeral: NDArray[np.bool_], is_whole: bool) -> Kind | None:
+    if len(values) == 0:
+        return None
+    if is_whole:
+        lengths = np.asarray(pc.utf8_length(values))
+        return "text" if lengths.min() >= 18 and lengths.max() >= 20 else "number"  # past int64
+    numbers = pc.count_distinct(values.filter(pa.array(is_numeral))).as_py()
+    words = values.filter(pa.array(~is_numeral))
+    lower = pc.utf8_lower(words)
+    true, false = is_in(lower, TRUE), is_in(lower, FALSE)
+    # Alone, T and F may be any code; true and false are booleans even beside a stray word.
+    spelled_out = np.asarray(pc.utf8_length(lower)) > 1
+    if 2 * ((true | false) & spelled_out).sum() > len(values) and (
+        pc.count_distinct(lower).as_py() <= 3
+    ):
+        return "boolean"
+    if true.any() and false.any() and true.sum() + false.sum() == len(values):
+        return "boolean"
+    if numbers >= pc.count_distinct(words).as_py() or is_numeral.mean() > 0.9:
+        return "number"
+    return "date" if matching(values, _DATE).mean() > 0.5 else "text"
+
+
+def why_unsuitable(name: str, values: pa.Array, kind: Kind) -> str | None:
+    """`values` is a sample of text or whole numbers, as strings, with none missing."""
+    if len(values) == 0 or kind == "boolean":
+        return None
+    if kind == "number":
+        if _IDENTIFIER_NAME.search(name):
+            return "its name and its whole numbers suggest an identifier"
+        lengths = np.asarray(pc.utf8_length(values))
+        if (lengths == 8).all() and matching(values, _COMPACT_DATE).all():
+            return "its numbers look like dates, such as 20240131"
+        if _DATE_NAME.search(name) and matching(values, "[2-5][0-9]{4}").all():
+            return "its name and its numbers suggest a spreadsheet's dates"
+        if lengths.min() > 4 and matching(values, "0[0-9]+").any():
+            return "its numbers have leading zeros, as codes do"
+        return None
+    if kind == "date" or matching(values, _DATE).all():
+        return HOLDS_DATES
+    levels = values.unique()
+    if (
+        len(levels) > _MOST_MEASURED_LEVELS
+        and matching(levels, rf"(?:{NUMERAL}) [^0-9]{{1,8}}").all()
+    ):
+        return f"it holds numbers with a unit, such as {quoted(levels[0].as_py())}"
+    if len(values) >= _FEWEST_TO_JUDGE and len(levels) >= 0.9 * len(values):
+        return "nearly every row has its own value, as with an identifier"
+    return None

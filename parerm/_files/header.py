@@ -1,0 +1,218 @@
+"""Find the delimiter and the header in the first bytes of a delimited file."""
+
+from __future__ import annotations
+
+import codecs
+import itertools
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from parerm._files.cells import Missing, normalized
+from parerm._files.encoding import Encoding
+from parerm._files.layout import option
+from parerm._files.numerals import NUMERAL
+from parerm._files.options import Options
+from parerm._files.source import FileSource
+from parerm._files.syntax import Syntax
+from parerm._text import counted, listed
+
+MAX_COLUMNS = 100_000
+_DELIMITERS = (b"\t", b";", b"|", b",")  # on a tie, the one that is rarer inside cells wins
+_ROWS_EXAMINED = 200
+_COLUMNS_EXAMINED = 50
+_is_numeral = re.compile(NUMERAL).fullmatch
+_GAPS = frozenset(Missing((), defaults=True).in_numbers)
+
+
+@dataclass(frozen=True)
+class Header:
+    syntax: Syntax
+    names: tuple[str, ...]  # one for each cell of a row; empty where the file gives none
+    data_start: int  # in bytes
+    n_titles: int  # rows passed over above the header
+
+
+@dataclass(frozen=True)
+class _Row:
+    start: int
+    end: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What the rows look like under one delimiter."""
+
+    syntax: Syntax
+    rows: list[_Row]
+    width: int
+    filled: list[int]  # the columns that hold something
+    numeric: list[int]
+
+    @classmethod
+    def of(cls, data: bytes, syntax: Syntax, encoding: Encoding) -> _Reading:
+        rows = [
+            _Row(
+                at,
+                at + len(row),
+                [normalized(encoding.decode(c, "replace")) for c in syntax.cells(row)],
+            )
+            for at, row in itertools.islice(syntax.rows(data), _ROWS_EXAMINED)
+        ]
+        # Titles come first and footnotes have one cell, so later and wider rows count for more.
+        votes: Counter[int] = Counter()
+        for i, row in enumerate(rows):
+            votes[len(row.cells)] += (len(rows) + i) * (4 if len(row.cells) > 1 else 1)
+        width = max(votes, key=votes.__getitem__, default=0)
+        body = [row.cells for row in rows if len(row.cells) == width]
+        body = body[len(body) // 2 :]
+        filled, numeric = [], []
+        for j in range(min(width, _COLUMNS_EXAMINED)):
+            if values := [cells[j] for cells in body if cells[j] not in _GAPS]:
+                filled.append(j)
+                if 2 * sum(map(bool, map(_is_numeral, values))) > len(values):
+                    numeric.append(j)
+        return cls(syntax, rows, width, filled, numeric)
+
+    def names(self, row: _Row) -> list[str] | None:
+        """The row as a name for each column, if it has about the right number of cells."""
+        cells = row.cells
+        if len(cells) >= self.width:
+            return None if any(cells[self.width :]) else cells[: self.width]
+        if len(cells) != self.width - 1:
+            return None
+        ends_empty = not any(r.cells[-1] for r in self.rows if len(r.cells) == self.width)
+        # Either every row ends in a delimiter, or R has written row names under no heading.
+        return [*cells, ""] if ends_empty else ["", *cells]
+
+    def is_data(self, names: list[str]) -> bool:
+        cells = [names[j] for j in self.numeric if names[j] not in _GAPS]
+        if not cells or not all(map(_is_numeral, cells)):
+            return False
+        counting = [name for name in names if name.isascii() and name.isdigit() and len(name) < 7]
+        first = int(counting[0]) if counting else -1
+        in_turn = counting == [str(first + i) for i in range(len(counting))]
+        # pandas numbers its columns from 0, and wide tables are headed by years.
+        return not (
+            in_turn and len(counting) >= max(2, len(cells)) and (first == 0 or first > 1800)
+        )
+
+    def header(self) -> int | None:
+        """The first row that can name the columns, unless it is a title with a better one below."""
+        best = None
+        for i, row in enumerate(self.rows):
+            names = self.names(row)
+            if names is None or 2 * sum(bool(names[j]) for j in self.filled) < len(self.filled):
+                continue
+            if best is not None and not self._is_better(names, self.rows[best]):
+                break
+            best = i
+            is_complete = all(names[j] for j in self.filled if j) and len(row.cells) == self.width
+            stands_apart = i + 1 < len(self.rows) and self.rows[i + 1].start > row.end
+            is_remark = names[0].startswith("#") or names[0].endswith(":")
+            if is_complete and not (stands_apart or is_remark or self.is_data(names)):
+                break
+        return best
+
+    def _is_better(self, names: list[str], title: _Row) -> bool:
+        if not self.numeric:
+            return sum(map(bool, title.cells)) == 1 < sum(map(bool, names))
+        return (
+            all(names[j] not in _GAPS and not _is_numeral(names[j]) for j in self.numeric if j)
+            and not self.is_data(names)
+            and any(names[j] not in _GAPS for j in self.numeric)
+        )
+
+    def _has_no_word(self, row: _Row) -> bool:
+        return all(row.cells[j] in _GAPS or _is_numeral(row.cells[j]) for j in self.numeric)
+
+    def merit(self) -> tuple[float, ...]:
+        """How much the rows look like a table, to compare delimiters: the greater the better."""
+        at = self.header()
+        if at is None or self.width < 2:
+            return (False,)
+        body = self.rows[at + 1 :]
+        fits = [len(row.cells) == self.width for row in body]
+        cells = [cell for row in body[:20] for cell in row.cells[:_COLUMNS_EXAMINED]]
+        clean = [not re.search(r"[\t;|,]", cell) or bool(_is_numeral(cell)) for cell in cells]
+        is_exact = len(self.rows[at].cells) == self.width
+        texts = ["".join(row.cells) for row in body[:20]]
+        # Only tabs tell: a column of tags may well have a semicolon or a pipe on every row.
+        hides_tabs = bool(texts) and all("\t" in text for text in texts)
+        return (
+            True,
+            not self.is_data(self.names(self.rows[at]) or []),
+            all(fits[:1]),
+            sum(fits) >= 0.9 * len(fits) - 1,
+            not hides_tabs,
+            all(fits[:1]) and all(map(self._has_no_word, body[:1])),
+            -at - 0.5 * (not is_exact),
+            sum(clean) / max(len(clean), 1),
+        )
+
+
+def find_header(source: FileSource, start: bytes, encoding: Encoding, options: Options) -> Header:
+    """`start` is the beginning of the file, in whole lines."""
+    offset = len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0
+    delimiter = None if options.delimiter is None else options.delimiter.encode()
+    if declared := re.compile(rb'(?i)"?sep=([\t -~])"?[,;\t]*(?:\r\n|\r|\n)').match(start, offset):
+        delimiter = delimiter or declared[1]
+        offset = offset if options.skip_rows else declared.end()
+    lines = re.compile(rb"[^\r\n]*+(?:\r\n|\r|\n)").finditer(start, offset)
+    for line in itertools.islice(lines, options.skip_rows or 0):
+        offset = line.end()
+    data = start[offset:]
+    reading = _best_reading(data, delimiter, encoding, options)
+    if reading.width > MAX_COLUMNS:
+        raise source.error(
+            f"it has {reading.width:,} columns, and the limit is {MAX_COLUMNS:,}. Save wide data "
+            "as LIBSVM."
+        )
+    if options.names:
+        if reading.rows and reading.width != len(options.names):
+            raise source.error(
+                f"its rows have {counted(reading.width, 'cell')}, but {option('names')} gives "
+                f"{counted(len(options.names), 'name')}."
+            )
+        return Header(reading.syntax, options.names, offset, 0)
+    if not reading.rows:
+        if options.skip_rows:
+            raise source.error(f"{option('skip_rows')} leaves no row for the header.")
+        return Header(reading.syntax, (), offset, 0)
+    at = (reading.header() or 0) if options.skip_rows is None else 0
+    row = reading.rows[at]
+    names = reading.names(row) or row.cells
+    if options.skip_rows is None and reading.is_data(names):
+        raise source.error(
+            f"it seems to have no header, since it starts with {listed(names)}. Name the columns "
+            f"with {option('names')}, or give the number of lines above the header, perhaps 0, "
+            f"with {option('skip_rows')}."
+        )
+    return Header(reading.syntax, tuple(names), offset + row.end, at)
+
+
+def _best_reading(
+    data: bytes, delimiter: bytes | None, encoding: Encoding, options: Options
+) -> _Reading:
+    if options.quote is not None:
+        quote = options.quote.encode()
+    else:
+        quote = b"'" if re.match(rb"'[^'\r\n]*'[,;\t|]'", data) else b'"'
+
+    def reading(delimiter: bytes) -> _Reading:
+        return _Reading.of(data, Syntax(delimiter, quote), encoding)
+
+    if delimiter is not None:
+        return reading(delimiter)
+    lines = [encoding.decode(line, "replace").strip() for line in data[:4096].splitlines()[:20]]
+    present = [d for d in _DELIMITERS if d in data]
+    has_one_name = len(lines) > 1 and "," not in lines[0] and not options.names[1:]
+    if has_one_name and present == [b","] and all(c in _GAPS or _is_numeral(c) for c in lines[1:]):
+        return reading(b";")  # one column with decimal commas
+    best = max(map(reading, present or [b","]), key=_Reading.merit)
+    if best.width > 1:
+        return best
+    spaced = reading(b" ")
+    is_table = spaced.numeric and len({len(row.cells) for row in spaced.rows[1:]}) == 1
+    return spaced if is_table and spaced.merit()[0] and not best.numeric else best

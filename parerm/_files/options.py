@@ -1,0 +1,113 @@
+"""The overrides that `read` takes, checked."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from parerm._files.layout import option
+
+_SPELLED_OUT = {"tab": "\t", "\\t": "\t", "space": " ", "none": ""}
+_APPLY_TO = {"parquet": {"text"}, "libsvm": {"n_features", "zero_based"}}
+
+
+@dataclass(frozen=True)
+class Options:
+    """None means: detect it."""
+
+    delimiter: str | None = None
+    quote: str | None = None
+    decimal: str | None = None
+    thousands: str | None = None
+    encoding: str | None = None
+    skip_rows: int | None = None
+    skip_footer: int | None = None
+    names: tuple[str, ...] = ()
+    na_values: tuple[str, ...] = ()
+    default_na: bool = True
+    text: tuple[str, ...] = ()
+    n_features: int | None = None
+    zero_based: bool | None = None
+
+    def refuse_unused(self, formats: set[str]) -> None:
+        given = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
+        for_csv = given - _APPLY_TO["libsvm"]
+        if unused := given.difference(*(_APPLY_TO.get(format, for_csv) for format in formats)):
+            raise ValueError(
+                f"{option(min(unused))} does not apply to {' or '.join(sorted(formats))} files. "
+                "Leave it out."
+            )
+
+
+def checked_options(**given: Any) -> Options:
+    for name in ("delimiter", "quote", "decimal", "thousands"):
+        given[name] = _character(name, given[name])
+    for name in ("skip_rows", "skip_footer", "n_features"):
+        given[name] = count(name, given[name])
+    for name in ("names", "na_values", "text"):
+        given[name] = strings(name, given[name])
+    for name, allowed in (("default_na", bool), ("zero_based", bool | None)):
+        if not isinstance(given[name], allowed):
+            raise TypeError(f"{option(name)} must be True or False, not {given[name]!r}.")
+    if given["decimal"] not in (None, ".", ","):
+        raise ValueError(f'{option("decimal")} must be "." or ",", not {given["decimal"]!r}.')
+    for first, second in (("decimal", "thousands"), ("delimiter", "quote")):
+        if given[first] is not None and given[first] == given[second]:
+            raise ValueError(f"{option(first)} and {option(second)} must differ.")
+    if given["decimal"] is None:
+        given["decimal"] = {",": ".", ".": ","}.get(given["thousands"])
+    given["encoding"] = _encoding(given["encoding"])
+    return Options(**given)
+
+
+def _character(name: str, value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise TypeError(f"{option(name)} must be a character, not {value!r}.")
+    character = _SPELLED_OUT.get(value.lower(), value)
+    if character == "" and name in ("quote", "thousands"):
+        return character
+    is_sign = len(character) == 1 and not character.isalnum() and character not in "\0\r\n"
+    if not is_sign or not (character.isascii() or name == "thousands"):
+        raise ValueError(f'{option(name)} must be one sign, such as ";" or "tab", not {value!r}.')
+    return character
+
+
+def count(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{option(name)} must be a whole number, not {value!r}.")
+    if int(value) < 0:
+        raise ValueError(f"{option(name)} must not be negative, but is {value}.")
+    return int(value)
+
+
+def strings(name: str, value: object) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    allowed = (str, Real) if name == "na_values" else str
+    is_many = isinstance(value, Iterable) and not isinstance(value, str | bytes | dict)
+    items = list(value) if is_many and isinstance(value, Iterable) else [value]
+    if not all(isinstance(item, allowed) for item in items):
+        raise TypeError(f"{option(name)} must be a string or a list of strings, not {value!r}.")
+    return tuple(str(item) for item in items)
+
+
+def _encoding(value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise TypeError(f"{option('encoding')} must be a name such as 'utf-8', not {value!r}.")
+    try:
+        "a".encode(value)
+    except LookupError:
+        raise ValueError(
+            f"{option('encoding')} must name a text encoding, such as utf-8, utf-16 or cp1252, "
+            f"not {value!r}."
+        ) from None
+    return codecs.lookup(value).name.removesuffix("-sig")

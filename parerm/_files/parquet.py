@@ -1,0 +1,253 @@
+"""The layout of a Parquet file, and reading some of its rows."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from parerm._columns import Kind
+from parerm._files.guess import why_unsuitable
+from parerm._files.layout import Column, Segment, as_levels, option, rows_only
+from parerm._files.source import FileSource
+from parerm._text import quoted
+
+PIECE_BYTES = 64 << 20
+# pyarrow cannot seek inside a row group, so each part of one decodes the rows before it again.
+# Splitting therefore only bounds memory, and is kept for groups that need it.
+LARGEST_PART_BYTES = 256 << 20
+_BATCH_BYTES = 8 << 20
+_SAMPLE_ROWS = 5_000
+
+
+@contextlib.contextmanager
+def _opened(source: FileSource, **settings: Any) -> Iterator[pq.ParquetFile]:
+    with source.open() as file:
+        seekable = io.BytesIO(file.read()) if source.compression else file
+        yield pq.ParquetFile(seekable, page_checksum_verification=True, **settings)
+
+
+@dataclass(frozen=True)
+class ParquetRows:
+    """Rows `start` to `stop` of some consecutive row groups."""
+
+    source: FileSource
+    groups: range
+    first_row: int  # of those groups, in the file
+    start: int
+    stop: int
+    batch_rows: int | None  # None: the groups are read whole
+    fill: float
+    strings: frozenset[str]
+
+    is_text = False
+
+    def divided(self) -> Iterator[Segment]:
+        yield self
+
+    def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
+        if not kinds:
+            return rows_only(self.stop - self.start)
+        coded = [name for name in kinds if name in self.strings]
+        buffer_size = 0 if self.batch_rows is None else 1 << 18
+        with _opened(
+            self.source, read_dictionary=coded, buffer_size=buffer_size, pre_buffer=not buffer_size
+        ) as file:
+            table = self._rows(file, list(kinds))
+            if table.num_rows != self.stop - self.start:
+                raise OSError("it holds fewer rows than its footer says")
+            return pa.table(
+                {name: self._as(name, kind, table[name]) for name, kind in kinds.items()}
+            )
+
+    def locate(self, position: int) -> str:
+        return f"{self.source.name}, row {self.first_row + self.start + position + 1:,}"
+
+    def _rows(self, file: pq.ParquetFile, names: list[str]) -> pa.Table:
+        if self.batch_rows is None:
+            return file.read_row_groups(self.groups, names, use_threads=False)
+        kept, seen = [], 0
+        for batch in file.iter_batches(self.batch_rows, self.groups, names, use_threads=False):
+            if seen + len(batch) > self.start:
+                kept.append(batch[max(self.start - seen, 0) : self.stop - seen])
+            if (seen := seen + len(batch)) >= self.stop:
+                break
+        return pa.Table.from_batches(kept)
+
+    def _as(self, name: str, kind: Kind, column: pa.ChunkedArray) -> pa.ChunkedArray:
+        if column.null_count == len(column) and (kind == "date" or column.type != pa.float32()):
+            column = pa.chunked_array([pa.nulls(len(column))])
+        type_ = column.type
+        if kind == "text":
+            if pa.types.is_floating(type_):
+                # pandas stores whole numbers as floats beside a gap: 1.0 must stay the level "1".
+                with contextlib.suppress(pa.ArrowInvalid):
+                    column = pa.chunked_array([pa.array(column.to_numpy(), from_pandas=True)])
+                    column = column.cast(pa.int64())
+            return as_levels(column)
+        if kind == "boolean":
+            return column.cast(pa.bool_())
+        if kind != "number" or type_ in (pa.float64(), pa.float32()):
+            return column
+        if pa.types.is_decimal(type_):  # Arrow's direct cast can be off in the last digit
+            column = column.cast(pa.string())
+            with contextlib.suppress(pa.ArrowInvalid):
+                return column.cast(pa.int64() if type_.scale == 0 else pa.float64())
+            return column.cast(pa.float64())
+        if type_ == pa.float16():
+            return column.cast(pa.float32())
+        try:
+            return column.cast(pa.int64())
+        except pa.ArrowInvalid:
+            raise self.source.error(
+                f"column {quoted(name)} has integers above 2**63. If they are identifiers, pass "
+                f"{option('text', quoted(name))}."
+            ) from None
+
+
+@dataclass(frozen=True)
+class ParquetFile:
+    source: FileSource
+    columns: Mapping[str, Column]
+    groups: tuple[tuple[int, int], ...]  # the rows and the decoded bytes of each row group
+    strings: frozenset[str]
+    integers: frozenset[str]
+    number_categories: frozenset[str]
+    description: str = "Parquet"
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(n_bytes for _, n_bytes in self.groups)
+
+    @property
+    def remarks(self) -> Mapping[str, str]:
+        return {}
+
+    def segments(self) -> list[Segment]:
+        segments: list[Segment] = []
+        first_row = 0
+        for run in self._runs():
+            n_rows, n_bytes = map(sum, zip(*(self.groups[i] for i in run), strict=True))
+            n_parts = min(math.ceil(n_bytes / LARGEST_PART_BYTES), n_rows)
+            batch_rows = max(n_rows * _BATCH_BYTES // n_bytes, 1) if n_parts > 1 else None
+            borders = [n_rows * part // n_parts for part in range(n_parts + 1)] if n_rows else []
+            for start, stop in itertools.pairwise(borders):
+                fill = n_bytes / n_parts / PIECE_BYTES
+                segments.append(
+                    ParquetRows(
+                        self.source, run, first_row, start, stop, batch_rows, fill, self.strings
+                    )
+                )
+            first_row += n_rows
+        return segments
+
+    def _runs(self) -> Iterator[range]:
+        first = held = 0
+        for i, (_, n_bytes) in enumerate(self.groups):
+            if i > first and held + n_bytes > PIECE_BYTES:
+                yield range(first, i)
+                first, held = i, 0
+            held += n_bytes
+        if self.groups:
+            yield range(first, len(self.groups))
+
+    def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
+        lost = "pandas saved it as a category, but Parquet holds it as plain numbers"
+        return self._by_sample(names) | {n: lost for n in names if n in self.number_categories}
+
+    def _by_sample(self, names: Sequence[str]) -> dict[str, str]:
+        judged = [name for name in names if name in self.strings or name in self.integers]
+        judged = [name for name in judged if self.columns[name].levels is None]
+        if not judged:
+            return {}
+        with (
+            self.source.unchanged(),
+            _opened(self.source, buffer_size=1 << 16, pre_buffer=False) as file,
+        ):
+            reasons = {
+                name: why_unsuitable(
+                    name,
+                    sample[name].drop_null().cast(pa.string()),
+                    "text" if name in self.strings else "number",
+                )
+                for sample in itertools.islice(file.iter_batches(_SAMPLE_ROWS, columns=judged), 1)
+                for name in judged
+            }
+        return {name: reason for name, reason in reasons.items() if reason}
+
+
+def inspect_parquet(source: FileSource) -> ParquetFile:
+    with _opened(source, buffer_size=1 << 16, pre_buffer=False) as file:
+        schema, metadata = file.schema_arrow, file.metadata
+        groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+        sizes = [(g.num_rows, max(g.total_byte_size, 8 * g.num_rows * len(schema))) for g in groups]
+        levels = _category_orders(file)
+        empty = _empty_columns(groups)
+    repeats = Counter(schema.names)
+    columns = {
+        field.name: Column(
+            _kind(field.type),
+            f"{repeats[field.name]} columns are named {quoted(field.name)}. Rename all but one."
+            if repeats[field.name] > 1
+            else None,
+            levels.get(field.name),
+            is_guess=not metadata.num_rows or field.name in empty or field.type == pa.null(),
+        )
+        for field in schema
+    }
+    fields = [field for field in schema if repeats[field.name] == 1]
+    strings = frozenset(field.name for field in fields if _kind(field.type) == "text")
+    integers = frozenset(field.name for field in fields if pa.types.is_integer(field.type))
+    described = (schema.pandas_metadata or {}).get("columns", [])
+    categories = (
+        frozenset(c.get("field_name") for c in described if c.get("pandas_type") == "categorical")
+        - strings
+    )
+    return ParquetFile(source, columns, tuple(sizes), strings, integers, categories)
+
+
+def _kind(type_: pa.DataType) -> Kind | None:
+    types = pa.types
+    if types.is_null(type_):
+        return None
+    if types.is_dictionary(type_):
+        return _kind(type_.value_type)
+    if types.is_integer(type_) or types.is_floating(type_) or types.is_decimal(type_):
+        return "number"
+    if types.is_boolean(type_):
+        return "boolean"
+    if types.is_string(type_) or types.is_large_string(type_) or types.is_string_view(type_):
+        return "text"
+    return "date" if types.is_timestamp(type_) or types.is_date(type_) else "other"
+
+
+def _empty_columns(groups: list[pq.RowGroupMetaData]) -> set[str]:
+    """Their type means little: pandas stores a text column with no values as floats."""
+    positions: Sequence[int] = range(groups[0].num_columns if groups else 0)
+    for group in groups:
+        statistics = ((j, group.column(j).statistics) for j in positions)
+        positions = [j for j, found in statistics if found and found.null_count == group.num_rows]
+    return {groups[0].column(j).path_in_schema for j in positions}
+
+
+def _category_orders(file: pq.ParquetFile) -> dict[str, tuple[str, ...]]:
+    """The levels of pandas categories and ordered dictionaries, from their first pages."""
+    schema = file.schema_arrow
+    from_pandas = b"pandas" in (schema.metadata or {})
+    orders = {}
+    for field in schema:
+        is_coded = pa.types.is_dictionary(field.type) and _kind(field.type) == "text"
+        if is_coded and (from_pandas or field.type.ordered):
+            # Damage here matters only if the column is used, and is reported then.
+            with contextlib.suppress(OSError, pa.ArrowException):
+                for batch in itertools.islice(file.iter_batches(1, columns=[field.name]), 1):
+                    orders[field.name] = tuple(batch[0].dictionary.to_pylist())
+    return orders

@@ -1,0 +1,285 @@
+"""`read`: from paths to a lazy table."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+from parerm._expression import Expression
+from parerm._files import libsvm
+from parerm._files.delimited import inspect_delimited
+from parerm._files.layout import FileLayout
+from parerm._files.listing import list_files, suffix_of, unpack
+from parerm._files.options import Options, checked_options, strings
+from parerm._files.parquet import inspect_parquet
+from parerm._files.partitions import with_partitions
+from parerm._files.schema import merged_schema
+from parerm._files.source import FileSource
+from parerm._files.table import FileTable, SparseTable
+from parerm._text import counted, listed, quoted
+
+_Path = str | os.PathLike[str]
+_Result = TypeVar("_Result")
+
+_FORMATS = ("csv", "parquet", "libsvm")
+_SUFFIX_FORMATS = {
+    **dict.fromkeys([".parquet", ".parq", ".pq"], "parquet"),
+    **dict.fromkeys([".libsvm", ".svm", ".svmlight"], "libsvm"),
+}
+_OTHER_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"ARROW1": "a Feather file",
+    b"SQLite format": "an SQLite database",
+    b"\x89HDF": "an HDF5 file",
+    b"\x93NUMPY": "a NumPy array",
+    b"version https://git-lfs": "a Git LFS pointer to the data",
+}
+_START_BYTES = 16 << 10
+_N_THREADS = 8  # for waiting on remote files
+_MOST_NOTES = 5
+_LARGE_STREAM_BYTES = 1 << 30
+
+
+def read(
+    paths: _Path | Iterable[_Path],
+    columns: str | Iterable[str] | None = None,
+    where: str | None = None,
+    *,
+    format: Literal["csv", "parquet", "libsvm"] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    delimiter: str | None = None,
+    quote: str | None = None,
+    decimal: str | None = None,
+    thousands: str | None = None,
+    encoding: str | None = None,
+    skip_rows: int | None = None,
+    skip_footer: int | None = None,
+    names: Iterable[str] | None = None,
+    na_values: str | float | Iterable[str | float] | None = None,
+    default_na: bool = True,
+    text: str | Iterable[str] | None = None,
+    n_features: int | None = None,
+    zero_based: bool | None = None,
+) -> FileTable:
+    """Open Parquet, CSV or LIBSVM files as one lazy table.
+
+    Only samples and metadata are read now (LIBSVM files are scanned for their width). Settings
+    left at None are detected, and the table's `notes` say what was found.
+
+    Parameters
+    ----------
+    paths : path or list of paths
+        Files, folders, globs or fsspec URLs. Files may be compressed or zipped.
+    columns : list of str, optional
+        The columns to offer. By default, all.
+    where : str, optional
+        Keep the rows on which this condition is true, such as ``"month <= 6 and origin == 'JFK'"``.
+    format : {"csv", "parquet", "libsvm"}, optional
+        "csv" stands for any delimited text.
+    storage_options : dict, optional
+        Passed to the fsspec file system.
+    delimiter, quote : str, optional
+        One character each. ``"tab"``, ``"space"`` and ``quote="none"`` are understood.
+    decimal, thousands : str, optional
+        The marks inside numbers. ``thousands="none"`` allows no separators.
+    encoding : str, optional
+        Any of Python's text encodings.
+    skip_rows, skip_footer : int, optional
+        The number of lines above the header, and of rows to leave out at each file's end.
+    names : list of str, optional
+        The column names of files that have no header.
+    na_values : list of str or numbers, optional
+        More spellings of a missing value.
+    default_na : bool, default True
+        Whether the usual spellings, such as NA, are missing. An empty cell always is.
+    text : list of str, optional
+        Columns to read as text, whatever they look like.
+    n_features : int, optional
+        The width of LIBSVM files. By default, the least that holds them.
+    zero_based : bool, optional
+        Whether LIBSVM indices count from 0. By default, only if some file uses that index.
+
+    Returns
+    -------
+    FileTable
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = pathlib.Path(folder, "sales.csv").write_text("shop;price\\nA;1,50\\nB;2,25\\n")
+    ...     table = read(folder, where="price > 2")
+    >>> table.kinds
+    {'shop': 'text', 'price': 'number'}
+    >>> table.notes
+    ('sales.csv: semicolon-separated UTF-8, decimal comma.',)
+    """
+    options = checked_options(
+        delimiter=delimiter,
+        quote=quote,
+        decimal=decimal,
+        thousands=thousands,
+        encoding=encoding,
+        skip_rows=skip_rows,
+        skip_footer=skip_footer,
+        names=names,
+        na_values=na_values,
+        default_na=default_na,
+        text=text,
+        n_features=n_features,
+        zero_based=zero_based,
+    )
+    if format is not None and format not in _FORMATS:
+        raise ValueError(f"format must be one of {listed(_FORMATS)}, not {format!r}.")
+    chosen = None if columns is None else tuple(dict.fromkeys(strings("columns", columns)))
+    if chosen == ():
+        raise ValueError("columns is empty. Name some columns, or leave it out for all of them.")
+    condition = None if where is None else Expression(where, "where")
+    files, passed_over = _find_files(_as_paths(paths), storage_options, format)
+    options.refuse_unused({file.format for file in files})
+    notes = [f"Left out as empty or not data: {listed(passed_over)}."] if passed_over else []
+    if any(file.format == "libsvm" for file in files):
+        return _sparse_table(files, chosen, condition, options, notes)
+    layouts = with_partitions(_layouts(files, options))
+    schema = merged_schema(layouts, options.text)
+    notes = _detected(layouts, set(chosen or schema.kinds) - set(options.text)) + notes
+    n_bytes = sum(layout.n_bytes for layout in layouts)
+    missing = options.na_values if any(file.format == "csv" for file in files) else None
+    return FileTable(
+        tuple(notes), n_bytes, len(layouts), chosen, condition, tuple(layouts), schema, missing
+    )
+
+
+@dataclass(frozen=True)
+class _File:
+    source: FileSource
+    format: str
+    start: bytes
+
+
+def _as_paths(paths: Any) -> list[str]:
+    is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    is_table_or_stream = hasattr(paths, "columns") or hasattr(paths, "read")
+    items = list(paths) if is_many and not is_table_or_stream else [paths]
+    for item in items:
+        if not isinstance(item, str | os.PathLike):
+            raise TypeError(f"read takes a path or a list of paths, not {type(item).__name__}.")
+    if not items or "" in items:
+        raise ValueError("No path was given. Name a file, a folder or a glob.")
+    return [os.fspath(item) for item in items]
+
+
+def _for_each(
+    function: Callable[[FileSource], _Result], sources: Sequence[FileSource]
+) -> list[_Result]:
+    with ThreadPoolExecutor(_N_THREADS) as pool:
+        return list(pool.map(function, sources))
+
+
+def _find_files(
+    paths: list[str], storage_options: Mapping[str, Any] | None, format: str | None
+) -> tuple[list[_File], list[str]]:
+    sources, passed_over = list_files(paths, storage_options)
+    unpacked = _for_each(unpack, sources)
+    passed_over += [name for _, others in unpacked for name in others]
+    members = [member for found, _ in unpacked for member in found]
+    files = _for_each(lambda source: _identified(source, format), members)
+    empty = [file.source.name for file in files if not file.start]
+    if len(empty) == len(files):
+        raise files[0].source.error("the file is empty.")
+    return [file for file in files if file.start], passed_over + empty
+
+
+def _identified(source: FileSource, format: str | None) -> _File:
+    with source.open() as file:
+        start = file.read(_START_BYTES)
+    if start.startswith(b"PAR1") and b"\0" in start:
+        format = format or "parquet"
+    format = format or _SUFFIX_FORMATS.get(suffix_of(source.member or source.path))
+    for magic, name in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            raise source.error(f"this is {name}. Give the table as CSV or Parquet.")
+    if format == "parquet" and not start:
+        raise source.error(
+            "the file is empty, as after a failed write. Restore it or leave it out."
+        )
+    return _File(source, format or ("libsvm" if libsvm.looks_like_libsvm(start) else "csv"), start)
+
+
+def _layouts(files: list[_File], options: Options) -> list[FileLayout]:
+    texts = [file for file in files if file.format == "csv"]
+    delimited: Iterator[FileLayout] = iter(
+        inspect_delimited([f.source for f in texts], [f.start for f in texts], options)
+    )
+    stored = _for_each(inspect_parquet, [f.source for f in files if f.format == "parquet"])
+    for i, file in enumerate(stored):
+        if i and file.columns == (last := stored[i - 1]).columns:  # one copy keeps the table small
+            stored[i] = replace(file, columns=last.columns, strings=last.strings)
+    parquet: Iterator[FileLayout] = iter(stored)
+    layouts: list[FileLayout] = [next(delimited if f.format == "csv" else parquet) for f in files]
+    if not any(layout.columns for layout in layouts):
+        raise files[0].source.error("the file is empty.")
+    return [layout for layout in layouts if layout.columns]
+
+
+def _detected(layouts: Sequence[FileLayout], columns: set[str]) -> list[str]:
+    counts = Counter(layout.description for layout in layouts)
+    firsts = {layout.description: layout.source.name for layout in reversed(layouts)}
+    notes = [
+        f"{firsts[found]}{f' and {count - 1:,} more' if count > 1 else ''}: {found}."
+        for found, count in counts.most_common(_MOST_NOTES)
+    ]
+    if (rest := len(layouts) - sum(count for _, count in counts.most_common(_MOST_NOTES))) > 0:
+        notes.append(f"{counted(rest, 'more file')} in other forms.")
+    remarks = {
+        name: f"{layout.source.name}, column {quoted(name)}: {remark}"
+        for layout in reversed(layouts)
+        for name, remark in layout.remarks.items()
+        if name in columns
+    }
+    notes += list(remarks.values())[:_MOST_NOTES]
+    notes += [
+        f"{layout.source.name} cannot be split, so one thread reads it and holds the columns in "
+        "use. Unpack it as UTF-8, or divide it, to read it in parallel."
+        for layout in layouts
+        if layout.n_bytes > _LARGE_STREAM_BYTES and len(layout.segments()) == 1
+    ][:1]
+    return notes
+
+
+def _sparse_table(
+    files: list[_File],
+    chosen: tuple[str, ...] | None,
+    condition: Expression | None,
+    options: Options,
+    notes: list[str],
+) -> SparseTable:
+    if other := next((file for file in files if file.format != "libsvm"), None):
+        raise other.source.error(
+            "it is not LIBSVM as the other files are. Read one kind at a time."
+        )
+    rows = [segment for file in files for segment in libsvm.scan(file.source)]
+    zero_based = options.zero_based
+    if zero_based is None:
+        zero_based = any(segment.lowest_is_zero for segment in rows)
+    width = libsvm.width_needed(rows, zero_based, options.n_features)
+    more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+    detected = (
+        f"{files[0].source.name}{more}: LIBSVM, {counted(width, 'feature')}, index "
+        f"{0 if zero_based else 1} is x0."
+    )
+    return SparseTable(
+        (detected, *notes),
+        sum(segment.stop - segment.start for segment in rows),
+        len(files),
+        chosen,
+        condition,
+        _rows=tuple(rows),
+        _width=width,
+        _zero_based=zero_based,
+        _is_base_given=options.zero_based is not None,
+    )

@@ -1,0 +1,218 @@
+"""The lazy tables that `read` returns."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from parerm._columns import Kind, is_numeral
+from parerm._expression import Expression
+from parerm._files.guess import HOLDS_DATES
+from parerm._files.layout import FileLayout
+from parerm._files.libsvm import LABEL, SparsePiece, SparseRows, width_needed
+from parerm._files.piece import Piece, grouped
+from parerm._files.schema import TableSchema, merged_schema
+from parerm._text import counted, listed, quoted, unknown_column
+
+_UNNAMED_INDEX = "it has no name, as with a saved row index"
+_UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|\.\.\.1")
+_EMPTY_DTYPES = {"number": "float64", "boolean": "boolean", "text": "category", "date": "category"}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FileTable:
+    """Files as one table. It holds no rows, and is made by `read`.
+
+    Attributes
+    ----------
+    columns : tuple of str
+    kinds : mapping
+        Each column's kind: "number", "boolean", "text", "date" or "other".
+    levels : mapping
+        The order of a text column's levels, where all files store the same one.
+    notes : tuple of str
+        What was detected, and anything that was ambiguous.
+    is_sparse : bool
+        Whether the files are LIBSVM.
+    zero_based : bool or None
+        Whether LIBSVM indices count from 0.
+    n_bytes : int
+        An estimate of the size once decompressed.
+    """
+
+    notes: tuple[str, ...]
+    n_bytes: int
+    _n_files: int
+    _chosen: tuple[str, ...] | None
+    _where: Expression | None
+    _files: tuple[FileLayout, ...] = ()
+    _stored_schema: TableSchema | None = None
+    _na_values: tuple[str, ...] | None = None  # the user's own; None if no file is delimited text
+
+    def __post_init__(self) -> None:
+        self._check(self._chosen or (), self._schema.kinds, "columns")
+        if self._where is not None:
+            self._check(self._where.columns, self._schema.kinds, "where")
+            kinds = {name: self._schema.kinds[name] for name in self._where.columns}
+            dtypes = {name: _EMPTY_DTYPES.get(kind, "complex128") for name, kind in kinds.items()}
+            # Trying the condition on no rows finds mistakes of type before any data is read.
+            self._where.holds(pd.DataFrame({n: pd.Series(dtype=t) for n, t in dtypes.items()}))
+
+    @property
+    def _schema(self) -> TableSchema:
+        return self._stored_schema or TableSchema()
+
+    @cached_property
+    def kinds(self) -> Mapping[str, Kind]:
+        kinds = self._schema.kinds
+        return kinds if self._chosen is None else {name: kinds[name] for name in self._chosen}
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.kinds)
+
+    @property
+    def levels(self) -> Mapping[str, tuple[str, ...]]:
+        return {name: order for name, order in self._schema.levels.items() if name in self.kinds}
+
+    @property
+    def _paths(self) -> list[str]:
+        return [file.source.path for file in self._files]
+
+    @property
+    def is_sparse(self) -> bool:
+        return False
+
+    @property
+    def zero_based(self) -> bool | None:
+        return None
+
+    @cached_property
+    def _candidates(self) -> tuple[str, ...]:
+        """The columns that may be features by default: a saved row index is none."""
+        if self._chosen is not None or self.is_sparse:
+            return self.columns
+        return tuple(name for name in self.columns if not _UNNAMED.fullmatch(name))
+
+    def _merged_spellings(self, columns: Sequence[str]) -> dict[str, list[str]]:
+        """By column, the codes in its first rows that read as one number, as 1.1 and 1.10 do."""
+        names = [name for name in columns if self.kinds.get(name) == "number"]
+        if not names or self._na_values is None:
+            return {}
+        pieces = replace(self, _where=None)._with_text(names)._pieces(names)
+        found = {}
+        for name, column in next(iter(pieces[0].divided())).load().items() if pieces else ():
+            by_number = defaultdict(set)
+            for text in filter(is_numeral, column.dropna().unique()):
+                by_number[Decimal(text)].add(text.removesuffix(".0"))
+            if twins := sorted(t for same in by_number.values() if len(same) > 1 for t in same):
+                found[str(name)] = twins
+        return found
+
+    def _unsuitable(self, columns: Sequence[str]) -> dict[str, str]:
+        """Of these columns, those that look like dates, identifiers or an index, and why."""
+        found = {}
+        largest = max(self._files, key=lambda file: file.n_bytes, default=None)
+        if largest is not None:
+            found = largest.unsuitable([name for name in columns if name in largest.columns])
+        for name in columns:
+            if name not in self.kinds:
+                raise unknown_column(name, self.columns, "a feature")
+            if _UNNAMED.fullmatch(name):
+                found[name] = _UNNAMED_INDEX
+            elif self.kinds[name] == "date":
+                found[name] = HOLDS_DATES
+            elif self.kinds[name] == "other":
+                found[name] = "it holds neither numbers nor text"
+        return {name: found[name] for name in columns if name in found}
+
+    def _pieces(self, columns: Sequence[str]) -> list[Piece]:
+        """Recipes for these columns, in row order. Their borders depend only on the files."""
+        names = tuple(dict.fromkeys(columns))
+        self._check(names, self.kinds, "a column to read")
+        needed = (*names, *(self._where.columns if self._where else ()))
+        kinds = {name: self._schema.kinds[name] for name in needed}
+        segments = (segment for file in self._files for segment in file.segments())
+        return [Piece(group, names, kinds, self._where) for group in grouped(segments)]
+
+    def _with_text(self, columns: Sequence[str]) -> FileTable:
+        """With these columns read as text too, as a model that was fitted on text needs them."""
+        if self.is_sparse:
+            raise TypeError("LIBSVM files hold no text.")
+        text = {*self._schema.forced_text, *columns}
+        return replace(self, _stored_schema=merged_schema(self._files, text))
+
+    def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
+        """LIBSVM files with a model's number of features and, if given, its index base."""
+        raise TypeError("Only LIBSVM files can be given another width.")
+
+    def _check(self, names: Sequence[str], known: Mapping[str, Kind], role: str) -> None:
+        for name in names:
+            if name not in known:
+                raise unknown_column(name, known, role)
+            if role != "columns" and name in self._schema.problems:
+                raise ValueError(self._schema.problems[name])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached, which for wide files is most of the size."""
+        return {
+            k: v
+            for k, v in vars(self).items()
+            if k not in ("kinds", "columns", "_candidates", "_schema")
+        }
+
+    def __repr__(self) -> str:
+        size = f"{self.n_bytes / 1e6:,.1f} MB" if self.n_bytes > 1e5 else f"{self.n_bytes:,} bytes"
+        lines = [f"FileTable: {counted(self._n_files, 'file')}, about {size}"]
+        for kind in Counter(self.kinds.values()):
+            lines.append(f"{kind}: {listed(n for n in self.columns if self.kinds[n] == kind)}")
+        if self._where is not None:
+            lines.append(f"where: {quoted(self._where.text)}")
+        return "\n  ".join([*lines, *self.notes])
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class SparseTable(FileTable):
+    _rows: tuple[SparseRows, ...] = ()
+    _width: int = 0
+    _zero_based: bool = False
+    _is_base_given: bool = False
+
+    @cached_property
+    def _schema(self) -> TableSchema:
+        return TableSchema(dict.fromkeys([LABEL, *(f"x{j}" for j in range(self._width))], "number"))
+
+    @property
+    def _paths(self) -> list[str]:
+        return [rows.source.path for rows in self._rows]
+
+    @property
+    def is_sparse(self) -> bool:
+        return True
+
+    @property
+    def zero_based(self) -> bool:
+        return self._zero_based
+
+    def _pieces(self, columns: Sequence[str]) -> list[Piece]:
+        names = tuple(dict.fromkeys(columns))
+        self._check(names, self.kinds, "a column to read")
+        has_all = [name for name in names if name != LABEL] == list(self._schema.kinds)[1:]
+        if has_all:
+            names = (LABEL,) if LABEL in names else ()
+        return [
+            SparsePiece((), names, {}, self._where, rows, self._zero_based, self._width, has_all)
+            for rows in grouped(self._rows)
+        ]
+
+    def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
+        zero_based = self._zero_based if zero_based is None else zero_based
+        width = width_needed(self._rows, zero_based, n_features)
+        return replace(self, _width=width, _zero_based=zero_based)

@@ -1,0 +1,193 @@
+"""The terms of a formula and their full-rank coding, from formulaic.
+
+formulaic runs whatever it takes for Python. So it is shown only operators and the stand-ins
+v0, v1, ..., and never the user's names or functions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from parerm._formula.tokens import (
+    Token,
+    call_end,
+    group_end,
+    refusal,
+    spelled,
+    split,
+    tokenize,
+)
+from parerm._formula.variables import Value, Variable, parse_value, parse_variable
+
+# Variables by name, each with whether it goes without its first (or baseline) column.
+Block: TypeAlias = tuple[tuple[str, bool], ...]
+
+MOST_WRITTEN = 2_000
+MOST_TERMS = 10_000
+MOST_ORDER = 8
+# The terms that expanding may form before repeats are struck out.
+_MOST_PRODUCTS = 200_000
+
+_OPERATORS = ("+", "-", "*", "/", ":", "^", "**", "%in%", "(", ")", ".")
+_POWERS = ("^", "**")
+_HINTS = {
+    "|": "random effects and parts after | are not supported. Add the group as C(group).",
+    "~": "it must have one ~, between the target and the terms.",
+    ",": "join terms with +.",
+}
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A checked formula, which has not met any data."""
+
+    text: str
+    response: Value | None
+    variables: tuple[Variable, ...]
+    skeleton: str
+    has_intercept: bool = True
+
+    @classmethod
+    def parse(cls, text: object) -> Formula:
+        if not isinstance(text, str):
+            raise TypeError(f'formula must be text like "y ~ a + b", not {type(text).__name__}.')
+        *left, right = split(tokenize(text), "~")
+        if len(left) > 1:
+            raise refusal(text, _HINTS["~"])
+        if not right:
+            raise refusal(text, 'it has no terms. Write them as in "y ~ a + b", or "y ~ 1".')
+        response = parse_value(left[0], "in the target") if left and left[0] else None
+        formula = cls(text, response, *_skeleton(text, right))
+        return replace(formula, has_intercept=() in formula._expand(["w0", "w1"]))
+
+    def terms(self, others: Sequence[str]) -> list[tuple[Variable, ...]]:
+        """The terms but the intercept, lowest order first. A dot stands for ``others``."""
+        known = {f"v{k}": variable for k, variable in enumerate(self.variables)}
+        written = {v.name: key for key, v in known.items() if v.text is None}
+        dot = [written.get(name, f"w{k}") for k, name in enumerate(others)]
+        known |= {key: Variable.of_column(name) for key, name in zip(dot, others, strict=True)}
+        return [tuple(known[key] for key in term) for term in self._expand(dot) if term]
+
+    def _expand(self, dot: Sequence[str]) -> list[tuple[str, ...]]:
+        from formulaic.errors import FormulaicError
+        from formulaic.parser import DefaultFormulaParser
+
+        if not dot and "." in self.skeleton:
+            raise refusal(self.text, "no columns are left for the dot to stand for.")
+        parser, context = DefaultFormulaParser(), {"__formulaic_variables_available__": dot}
+        try:
+            self._check_size(parser.get_ast(self.skeleton, context=context), len(dot))
+            found: Any = parser.get_terms(self.skeleton, context=context)
+            terms = [tuple(f.expr for f in term.factors if f.expr != "1") for term in found]
+        except (FormulaicError, TypeError, IndexError, StopIteration):
+            raise refusal(
+                self.text,
+                "it is not well formed. Put one of + - * : / between any two terms, and a name "
+                "with spaces or signs in `backticks`.",
+            ) from None
+        if len(terms) > MOST_TERMS:
+            raise refusal(self.text, f"it has {len(terms):,} terms; the limit is {MOST_TERMS:,}.")
+        if max(map(len, terms), default=0) > MOST_ORDER:
+            raise refusal(self.text, f"an interaction may join {MOST_ORDER} variables at most.")
+        return sorted({frozenset(term): term for term in terms}.values(), key=len)
+
+    def _check_size(self, root: Any, n_others: int) -> None:
+        """Refuse what would take long to expand, without expanding it."""
+        nodes = [root]
+        for node in nodes:
+            nodes += getattr(node, "args", ())
+        sizes: dict[int, int] = {}
+        for node in reversed(nodes):
+            symbol = node.operator.symbol if hasattr(node, "operator") else None
+            parts = [sizes[id(part)] for part in getattr(node, "args", ())]
+            if symbol in _POWERS:
+                exponent = str(getattr(node.args[1], "token", ""))
+                if parts[0] == 1 or not exponent.isdecimal():
+                    raise refusal(
+                        self.text,
+                        "outside a function, a power means interactions, as in (a + b + c)**2. "
+                        "Write a square as I(x**2).",
+                    )
+                size = parts[0] ** int(exponent)
+            elif symbol in ("*", ":"):
+                size = parts[0] * parts[1] + (sum(parts) if symbol == "*" else 0)
+            else:
+                size = max(n_others, 2) if symbol == "." else max(sum(parts), 1)
+            if size > _MOST_PRODUCTS:
+                raise refusal(
+                    self.text,
+                    f"expanding it would form over {_MOST_PRODUCTS:,} products; the limit is "
+                    f"{MOST_TERMS:,} terms. Write out the interactions that matter.",
+                )
+            sizes[id(node)] = size
+
+
+def _skeleton(text: str, tokens: Sequence[Token]) -> tuple[tuple[Variable, ...], str]:
+    """The variables, and the right-hand side with a stand-in for each."""
+    variables: dict[tuple[str, ...], tuple[str, Variable]] = {}
+    pieces: list[str] = []
+    position = 0
+    while position < len(tokens):
+        token, end = tokens[position], call_end(tokens, position)
+        if token[0] == "{":
+            end = group_end(tokens, position)
+            written = f"I({spelled(tokens[position + 1 : end - 1])})"
+        elif end is not None or token["name"] or token["backticked"]:
+            written = spelled(tokens[position : end or position + 1])
+        else:
+            pieces.append(_operator(text, token[0], pieces[-1] if pieces else ""))
+            position += 1
+            continue
+        spelling = tuple(part["backticked"] or part[0] for part in tokenize(written))
+        if spelling not in variables:
+            variables[spelling] = f"v{len(variables)}", parse_variable(written)
+        pieces.append(variables[spelling][0])
+        position = end or position + 1
+    if sum(piece[0] in "v." for piece in pieces) > MOST_WRITTEN:
+        raise refusal(text, f"it names over {MOST_WRITTEN:,} variables. A dot stands for all.")
+    return tuple(variable for _, variable in variables.values()), " ".join(pieces)
+
+
+def _operator(text: str, sign: str, before: str) -> str:
+    if before in _POWERS:
+        if sign not in [str(order) for order in range(1, MOST_ORDER + 1)]:
+            raise refusal(text, f"a power of terms must be from 1 to {MOST_ORDER}. Or use I(...).")
+    elif sign not in (*_OPERATORS, "0", "1"):
+        hint = (
+            f"{sign} is not allowed between terms. Put arithmetic and comparisons in I(...), and "
+            "a name with spaces or signs in `backticks`."
+        )
+        raise refusal(text, _HINTS.get(sign, hint))
+    return sign
+
+
+def full_rank_blocks(
+    terms: Sequence[Sequence[str]], spans_intercept: Mapping[str, bool], has_intercept: bool
+) -> list[list[Block]]:
+    """For each term, the blocks of columns that add its span to that of the terms before it."""
+    from formulaic import Formula as Terms
+
+    # Terms bear on each other only if the variables that are always coded in full are the same.
+    fixed = [frozenset(name for name in term if not spans_intercept[name]) for term in terms]
+    shared = {rest for rest, term in zip(fixed, terms, strict=True) if len(rest) < len(term)}
+    asked = [k for k, rest in enumerate(fixed) if rest in shared]
+    blocks: list[list[Block]] = [[tuple((name, False) for name in term)] for term in terms]
+    if not asked:
+        return blocks
+    keys = {name: f"v{k}" for k, name in enumerate({n: None for k in asked for n in terms[k]})}
+    levels = pd.Categorical(["a", "b"])
+    example = pd.DataFrame(
+        {key: levels if spans_intercept[name] else [0.0, 1.0] for name, key in keys.items()}
+    )
+    written = ["1"] * has_intercept + [":".join(keys[name] for name in terms[k]) for k in asked]
+    matrix: Any = Terms(written).get_model_matrix(example, context={}, output="numpy")
+    for k, coded in zip(asked, matrix.model_spec.structure[has_intercept:], strict=True):
+        blocks[k] = []
+        for scoped in coded.scoped_terms:
+            reduced = {part.factor.expr: part.reduced for part in scoped.factors}
+            blocks[k].append(tuple((n, reduced[keys[n]]) for n in terms[k] if keys[n] in reduced))
+    return blocks

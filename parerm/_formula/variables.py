@@ -1,0 +1,218 @@
+"""One variable of a formula: a column, an expression, or a transform of either."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from parerm._columns import level_name
+from parerm._expression import Expression
+from parerm._expression.syntax import FUNCTIONS
+from parerm._formula import bases
+from parerm._formula.bases import BasisCall
+from parerm._formula.tokens import (
+    Token,
+    arguments,
+    call_end,
+    constant,
+    function_of,
+    refusal,
+    spelled,
+    tokenize,
+)
+
+VariableKind: TypeAlias = Literal["number", "boolean", "factor", "offset"]
+
+_FACTORS = ("C", "factor", "as.factor")
+_SCALINGS = {
+    "center": ("x",),
+    "scale": ("x", "center", "scale", "ddof"),
+    "standardize": ("x", "center", "rescale", "ddof"),
+}
+_OUTERMOST = (*_FACTORS, "offset", *bases.ARGUMENTS)
+_ALLOWED = ", ".join(sorted({*FUNCTIONS, *_SCALINGS, *_OUTERMOST} - {"isna", "notna"}))
+_HINTS = {
+    "Q": "Put the column's name in `backticks`.",
+    "cbind": "Give the share of successes as the target, and the trials as the weights.",
+    "relevel": "Choose a baseline with C(x, Treatment('a')).",
+}
+_NEED_ALL_ROWS = frozenset(
+    "cc cs cumsum cut diff lag max mean median min qcut quantile rank sd shift std sum te var".split()  # noqa: E501, SIM905
+)
+
+
+@dataclass(frozen=True)
+class Value:
+    """What a row alone decides: the column of this name, or an expression with this text."""
+
+    name: str
+    expression: Expression | None = None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.name,) if self.expression is None else self.expression.columns
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A call of center or scale, for which an expression has the column ``stand_in``."""
+
+    stand_in: str
+    argument: Value
+    centres: bool
+    scales: bool
+    ddof: float
+
+
+@dataclass(frozen=True)
+class Variable:
+    """``basis(value)``, where the value may use the stand-ins of the scalings.
+
+    Attributes
+    ----------
+    text : as it was written, or None for a column
+    kind : None until the table's columns decide it
+    """
+
+    text: str | None
+    name: str
+    value: Value
+    kind: VariableKind | None = None
+    scalings: tuple[Scaling, ...] = ()
+    basis: BasisCall | None = None
+    baseline: str | None = None
+
+    @classmethod
+    def of_column(cls, name: str) -> Variable:
+        return cls(None, name, Value(name))
+
+    @property
+    def inputs(self) -> list[Value]:
+        """What a batch must hold, so that this can be finished once all rows are counted."""
+        if not self.scalings:
+            return [self.value]
+        stand_ins = {scaling.stand_in for scaling in self.scalings}
+        others = [Value(name) for name in self.value.columns if name not in stand_ins]
+        return [scaling.argument for scaling in self.scalings] + others
+
+    @property
+    def measured(self) -> list[str]:
+        """The inputs whose spread over all rows is needed."""
+        if self.basis is not None and self.basis.needs_range:
+            return [self.value.name]
+        return [scaling.argument.name for scaling in self.scalings]
+
+    @property
+    def spans_intercept(self) -> bool:
+        """Whether the columns of its full coding add up to 1."""
+        if self.basis is not None:
+            return self.basis.spans_intercept
+        return self.kind in ("factor", "boolean")
+
+
+def parse_variable(text: str) -> Variable:
+    tokens = tokenize(text)
+    function = function_of(tokens)
+    if function in _FACTORS:
+        given = arguments(tokens, ("x", "contrasts"))
+        value = parse_value(given["x"], f"inside {function}")
+        baseline = _baseline(text, given["contrasts"]) if "contrasts" in given else None
+        return Variable(text, value.name, value, "factor", baseline=baseline)
+    if function == "offset":
+        value = parse_value(arguments(tokens, ("x",))["x"], "in an offset")
+        return Variable(text, text, value, "offset")
+    if function in bases.ARGUMENTS:
+        given = arguments(tokens, bases.ARGUMENTS[function])
+        value, scalings = _with_scalings(given.pop("x"))
+        basis = BasisCall.checked(text, function, {k: constant(v) for k, v in given.items()})
+        if scalings and basis.needs_range:
+            raise refusal(text, "a spline of center or scale needs lower_bound= and upper_bound=.")
+        return Variable(text, text, value, "number", scalings, basis)
+    value, scalings = _with_scalings(tokens)
+    if value.expression is None:
+        return Variable.of_column(value.name)
+    return Variable(text, text, value, None, scalings)
+
+
+def parse_value(tokens: Sequence[Token], place: str) -> Value:
+    if len(tokens) == 1 and (name := tokens[0]["name"] or tokens[0]["backticked"]):
+        return Value(name)
+    text = spelled(tokens)
+    for position, token in enumerate(tokens):
+        if call_end(tokens, position) is not None:
+            _check_function(text, token[0], place)
+    # R's sign for a power, which has the same precedence.
+    expression = Expression(spelled(tokens, {"^": "**"}), "part of the formula")
+    if not expression.columns:
+        raise refusal(text, "it uses no column. Put a name with spaces or signs in `backticks`.")
+    return Value(text, expression)
+
+
+def _check_function(text: str, function: str, place: str) -> None:
+    short = function.removeprefix("np.")
+    if short in ("isna", "notna"):
+        problem = f"incomplete rows are dropped before any transform, so {short} is constant."
+    elif short in FUNCTIONS or function in ("and", "or", "not", "in"):
+        return
+    elif function in _SCALINGS:
+        problem = (
+            f"{function} needs all rows, so {place} it cannot be made exact across shards. "
+            "Write out its constants, as in I((x - 5) / 2)."
+        )
+    elif function in _HINTS:
+        problem = f"{function} is not allowed. {_HINTS[function]}"
+    elif function in _OUTERMOST:
+        problem = f"{function} makes terms, so it cannot stand {place}."
+    elif short.rpartition(".")[2] in _NEED_ALL_ROWS:
+        problem = (
+            f"{function} depends on other rows, and cannot be made exact across shards. Use "
+            "center, scale or a spline with given knots, or add the column to the data."
+        )
+    else:
+        problem = f"{function} is not allowed. The functions are {_ALLOWED}."
+    raise refusal(text, problem)
+
+
+def _with_scalings(tokens: Sequence[Token]) -> tuple[Value, tuple[Scaling, ...]]:
+    """The value, with a stand-in for each call of center or scale."""
+    scalings: list[Scaling] = []
+    pieces, position = [], 0
+    while position < len(tokens):
+        end = call_end(tokens, position) if tokens[position][0] in _SCALINGS else None
+        if end is None:
+            pieces.append(tokens[position][0])
+        else:
+            scalings.append(_scaling(tokens[position:end]))
+            pieces.append(f"`{scalings[-1].stand_in}`")
+        position = end or position + 1
+    if not scalings:
+        return parse_value(tokens, "inside another function"), ()
+    inner = parse_value(tokenize(f"({' '.join(pieces)})"), "inside another function")
+    return Value(spelled(tokens), inner.expression), tuple(scalings)
+
+
+def _scaling(call: Sequence[Token]) -> Scaling:
+    function, text = call[0][0], spelled(call)
+    given = arguments(call, _SCALINGS[function])
+    argument = parse_value(given.pop("x"), f"inside {function}")
+    options = {name: constant(tokens) for name, tokens in given.items()}
+    centres = options.get("center", True)
+    scales = options.get("scale", options.get("rescale", function != "center"))
+    ddof = options.get("ddof", int(function == "scale"))
+    if not (isinstance(centres, bool) and isinstance(scales, bool) and ddof in (0, 1)):
+        raise refusal(
+            text,
+            "center and scale must be True or False, and ddof 0 or 1. Write out other "
+            "constants, as in I((x - 5) / 2).",
+        )
+    return Scaling(text.replace("`", "'"), argument, centres, scales, ddof)
+
+
+def _baseline(text: str, contrasts: Sequence[Token]) -> str | None:
+    keyword = {"Treatment": "reference", "contr.treatment": "base"}.get(contrasts[0][0])
+    if keyword is None or (len(contrasts) > 1 and function_of(contrasts) is None):
+        raise refusal(text, "the only coding is against a baseline, as in C(x, Treatment('a')).")
+    if len(contrasts) <= 3:
+        return None
+    return level_name(constant(arguments(contrasts, (keyword,))[keyword]))
