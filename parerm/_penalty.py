@@ -41,6 +41,10 @@ class Penalty:
         """The gradient of the smooth part."""
         return np.multiply(self.ridge, theta)
 
+    def slope(self, theta: Array, step: Array) -> float:
+        kinks = 0.0 if self.lasso is None else self.lasso * np.sign(theta)
+        return float(np.dot(self.gradient(theta) + kinks, step))
+
     def subgradient(self, theta: Array, smooth_gradient: Array) -> Array:
         """The smallest subgradient of F, from the gradient of all its smooth parts."""
         if self.lasso is None:

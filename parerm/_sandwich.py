@@ -15,13 +15,13 @@ from scipy import linalg
 from scipy.linalg import lapack
 
 from parerm._design import Basis
-from parerm._shard.curvature import Meat
 from parerm._typing import Array
 
 # Rounding in a Gram matrix reaches a variance multiplied by up to the square of this.
 _MOST_INFLATION = 1e5
 # M is singular along a level with one row, or a separated term; this much of H stands in.
 _MEAT_RIDGE = 1e-8
+_NOT_CONVEX = "The loss's second derivative is negative or not finite on these rows."
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Bread:
                 blurred = np.einsum("ij,ij->j", root, root) > _MOST_INFLATION
                 if jitter or not blurred.any():
                     return cls(basis, root * scale[:, None], blurred)
-        raise ValueError("The loss's second derivative is negative or not finite on these rows.")
+        raise ValueError(_NOT_CONVEX)
 
     @cached_property
     def whitener(self) -> Array:
@@ -87,6 +87,16 @@ class Bread:
         return self.basis.replacing(columns, self.root[:, columns] / self.root[columns, columns])
 
 
+def factorise(matrix: Array) -> Array:
+    """Cholesky's upper triangle, after adding the least to the diagonal that rounding requires."""
+    diagonal = np.abs(matrix.diagonal())
+    for jitter in np.logspace(-14, 2, 9):
+        upper, failed = lapack.dpotrf(matrix + np.diag(jitter * diagonal + 1e-300))
+        if not failed and np.isfinite(upper.diagonal()).all():
+            return np.asarray(upper)
+    raise ValueError(_NOT_CONVEX)
+
+
 def _inverse_root(unit: Array, jitter: float) -> Array | None:
     if not len(unit):
         return unit
@@ -94,12 +104,6 @@ def _inverse_root(unit: Array, jitter: float) -> Array | None:
     if failed or not np.isfinite(upper.diagonal()).all():
         return None
     return np.asarray(lapack.dtrtri(upper, overwrite_c=1)[0])
-
-
-def centred_meat(meat: Meat, gradient: Array) -> Array:
-    """M: the gradients' scatter about their mean, which under a penalty is not zero."""
-    cross = np.outer(meat.first - 0.5 * meat.weight * gradient, gradient)
-    return np.asarray(meat.outer - cross - cross.T)
 
 
 @dataclass(frozen=True)

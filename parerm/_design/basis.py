@@ -81,9 +81,9 @@ class Basis:
     def replacing(self, columns: Array, combinations: Array) -> Basis:
         """This basis with some free columns swapped for combinations of the present ones."""
         new = np.flatnonzero(self.free)[columns]
-        kept = ~np.isin(self.replaced, new)
+        others = ~np.isin(self.replaced, new)
         return Basis(
             self.free,
-            np.concatenate([self.replaced[kept], new]),
-            np.hstack([self.directions[:, kept], self.expand(combinations)]),
+            np.concatenate([self.replaced[others], new]),
+            np.hstack([self.directions[:, others], self.expand(combinations)]),
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,14 +14,9 @@ from numpy.lib.stride_tricks import as_strided
 from parerm._design.parts import Dense
 from parerm._typing import Array, Rows
 
-_FEWEST_CELLS = 10_000_000
 # Wider, a tile of rows leaves the cache, and BLAS forms a Gram matrix faster.
 MOST_GRAM_COLUMNS = 256
 _NO_WEIGHTS = np.empty(0)
-
-
-def is_worth_compiling(n_dense_cells: float) -> bool:
-    return n_dense_cells >= _FEWEST_CELLS and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
 
 
 def _kernels() -> ModuleType:

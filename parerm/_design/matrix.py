@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from parerm._design.compiled import MOST_GRAM_COLUMNS, Compiled
-from parerm._design.parts import Codes, Dense, Part, Sparse, cross_gram
+from parerm._design.parts import Codes, Dense, Part, Sparse, as_array, cross_gram
 from parerm._typing import Array, Rows
 
 # A block is read twice in a sweep; at this size the second read comes from the cache. Smaller
@@ -71,7 +71,7 @@ class Design:
         return _MOST_BLOCK_ROWS if self.can_fuse_grams else self.block_rows
 
     def scratch(self) -> Array:
-        """Room for one block of the dense part, to be reused: workers are slow to allocate."""
+        """Memory for one block of the dense part, to be reused: workers are slow to allocate."""
         width = len(self.dense.terms) if self.dense else 0
         return np.empty(min(self.block_rows, self.n_rows) * width)
 
@@ -116,6 +116,15 @@ class Design:
         for part in self.parts:
             product[part.terms] = part.rmatvec(residual)
         return product
+
+    def columns(self, terms: Array) -> Array:
+        """Some columns as a dense matrix. Each is the constant, or a dense or sparse term."""
+        chosen = np.ones((self.n_rows, len(terms)))
+        for part in self.parts:
+            _, own, positions = np.intersect1d(part.terms, terms, True, return_indices=True)
+            if len(own):
+                chosen[:, positions] = as_array(part.values[:, own])
+        return chosen
 
     def premultiplied(self, left: Any) -> Any:
         """``left X``, where both it and the result are CSR arrays."""

@@ -227,10 +227,10 @@ def cross_gram(left: Part, right: Part, weights: Array) -> Array:
             cells = (len(left.terms) + 1) * width
             table = np.bincount(left.values * width + right.values, weights, cells)
             return table.reshape(-1, width)[1:, 1:]
-        return _as_array(right.indicators(weights) @ left.values)[1:].T
+        return as_array(right.indicators(weights) @ left.values)[1:].T
     assert isinstance(right, Sparse)
-    return _as_array(right.scaled(weights).T @ left.values).T
+    return as_array(right.scaled(weights).T @ left.values).T
 
 
-def _as_array(matrix: Any) -> Array:
+def as_array(matrix: Any) -> Array:
     return np.asarray(matrix if isinstance(matrix, np.ndarray) else matrix.toarray())

@@ -5,16 +5,14 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, ThreadRunner
 from parerm._engine.tasks import Runner, Task
 from parerm._memory import count_bytes
 from parerm._shard.rows import Shard
-from parerm._shard.sums import Sums
 
 T = TypeVar("T")
 
@@ -22,20 +20,6 @@ T = TypeVar("T")
 _FAN_IN = 8
 _MOST_BUCKETS = 32
 _LOCAL_PIECES = 2
-
-
-class Passenger(Protocol):
-    """Sums of its own, formed in the rounds of others so that they cost no read."""
-
-    def next_task(self) -> Task | None: ...
-
-    def receive(self, total: Any) -> None: ...
-
-
-@dataclass(frozen=True)
-class _Both(Sums):
-    own: Any
-    passengers: Any
 
 
 class Engine:
@@ -46,7 +30,6 @@ class Engine:
     ) -> None:
         self._shards, self._runner, self.meter = list(shards), runner, meter
         self.is_cached = is_cached
-        self.passenger: Passenger | None = None
         self._views: tuple[Callable[[Shard], Shard], ...] = ()
         self._constants: tuple[Any, ...] = ()
 
@@ -56,7 +39,7 @@ class Engine:
         engine._views = (*self._views, view)
         return engine
 
-    def beside(self, constant: Any) -> Engine:
+    def with_constant(self, constant: Any) -> Engine:
         """The same shards, with a value that is sent once and passed after each shard."""
         engine = copy.copy(self)
         engine._constants = (*self._constants, *self._runner.place([constant]))
@@ -69,8 +52,7 @@ class Engine:
         engine._shards = self._runner.keep(shards) if self.is_cached else shards
         return engine
 
-    def _task(self, task: Task, extra: Task | None) -> Task:
-        task = task if extra is None else Task(_both, task, extra)
+    def _task(self, task: Task) -> Task:
         return Task(_viewing, task, self._views) if self._views else task
 
     @classmethod
@@ -98,12 +80,8 @@ class Engine:
         each: Sequence[Any] | None = None,
     ) -> T:
         """The sum over the shards of what ``gather`` would list."""
-        extra = None if self.passenger is None else self.passenger.next_task()
-        total = add_up(self._start(label, function, arguments, each, extra), self._runner)
+        total = add_up(self._start(label, function, arguments, each), self._runner)
         self.meter.bytes_sent += self.n_shards * count_bytes(total)
-        if self.passenger is not None and extra is not None:
-            self.passenger.receive(total.passengers)
-            total = total.own
         return cast(T, total)
 
     def gather(
@@ -147,14 +125,13 @@ class Engine:
         function: Callable[..., Any],
         arguments: tuple[Any, ...],
         each: Sequence[Any] | None,
-        extra: Task | None = None,
     ) -> list[Any]:
         self.meter.start_round(label, self.n_shards)
         self.meter.bytes_sent += self.n_shards * count_bytes(arguments)
         if each is None:
-            tasks = [self._task(Task(function, *arguments), extra)] * self.n_shards
+            tasks = [self._task(Task(function, *arguments))] * self.n_shards
         else:
-            tasks = [self._task(Task(function, item, *arguments), extra) for item in each]
+            tasks = [self._task(Task(function, item, *arguments)) for item in each]
             self.meter.bytes_sent += count_bytes(list(each))
         return [
             self._runner.defer(*pair, *self._constants)
@@ -178,11 +155,6 @@ def add_up(terms: Sequence[Any], runner: Runner) -> Any:
 
 def sum_of(*terms: Any) -> Any:
     return reduce(operator.add, terms)
-
-
-def _both(shard: Shard, *arguments: Any) -> _Both:
-    *constants, task, extra = arguments
-    return _Both(task(shard, *constants), extra(shard))
 
 
 def _viewing(shard: Shard, *arguments: Any) -> Any:

@@ -36,10 +36,12 @@ from parerm._shard.moments import measure
 from parerm._shard.weighting import Weighting
 from parerm._solvers.admm import admm
 from parerm._solvers.average import NoLocalMinimiserError, average, shards_differ
-from parerm._solvers.few_reads import Survey, SurveyPlan, refine_from_survey, take_survey
-from parerm._solvers.null import carry_null_fit
-from parerm._solvers.problem import MOST_DENSE_TERMS, Goal, Objective, Problem, Solution
+from parerm._solvers.null import with_null_loss
+from parerm._solvers.objective import Objective
+from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.refine import refine
+from parerm._solvers.route import MOST_DENSE_TERMS, choose_route
+from parerm._solvers.sampler import FirstRead, measure_and_sample
 from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning, warn
 from parerm.losses._family import family_of
 
@@ -74,7 +76,6 @@ class Prepared:
     problem: Problem
     alpha: float
     is_shuffled: bool
-    survey: Survey
 
 
 def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
@@ -144,19 +145,19 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     layout = Layout(settings.n_shards, shuffle, settings.seed, is_average, settings.cache)
     first_round = partial(_first_round, settings, source)
     dataset, first = load(source, coding, layout, meter, first_round)
-    return pose(settings, source, dataset, shuffle, first)
+    return set_up(settings, source, dataset, shuffle, first)
 
 
-def pose(
+def set_up(
     settings: Settings,
     source: Source,
     dataset: Dataset,
     shuffle: bool,
-    first: tuple[Weighting | None, Survey] | None = None,
+    first: tuple[Weighting | None, FirstRead] | None = None,
 ) -> Prepared:
     """Set the objective on shards that are loaded, after a first round if they have had none."""
-    weighting, survey = first or _first_round(settings, source, dataset.engine, dataset.schema)
-    schema, moments = dataset.schema, survey.moments
+    weighting, read = first or _first_round(settings, source, dataset.engine, dataset.schema)
+    schema, moments = dataset.schema, read.moments
     refusals.check_moments(moments, source, schema)
     alpha, loss = settings.strength.alpha(moments.weight), settings.loss_for(schema.classes)
     objective = Objective.of(
@@ -164,14 +165,14 @@ def pose(
     )
     refusals.check_start(objective, source)
     engine = dataset.engine if weighting is None else dataset.engine.through(weighting)
-    carry_null_fit(engine, objective, survey.samples)
-    return Prepared(source, dataset, Problem.pooled(objective, engine), alpha, shuffle, survey)
+    problem = replace(Problem.pooled(objective, engine), sample=read.sample)
+    return Prepared(source, dataset, problem, alpha, shuffle)
 
 
 def _first_round(
     settings: Settings, source: Source, engine: Engine, schema: Schema
-) -> tuple[Weighting | None, Survey]:
-    """The moments, and where reads are dear, a start for ``refine`` from the same read."""
+) -> tuple[Weighting | None, FirstRead]:
+    """The moments, and where reads are dear, a sample from the same read."""
     loss = settings.loss_for(schema.classes)
     n_outputs = len(schema.classes or ()) if family_of(loss).has_output_per_class else 1
     in_formula = source.roles.formula is not None and bool(source.roles.formula.inputs("offset"))
@@ -179,39 +180,32 @@ def _first_round(
     refusals.check_size(settings, schema, n_outputs, source.has("clusters"))
     weighting = choose_weighting(settings, engine, schema)
     engine = engine if weighting is None else engine.through(weighting)
-    # Least squares needs no start: its second read solves it.
-    needs_start = settings.method == "refine" and not (
-        family_of(loss).is_quadratic or settings.has_lasso or settings.varies_alpha
-    )
-    if engine.is_cached or not needs_start or schema.n_terms * n_outputs > MOST_DENSE_TERMS:
-        moments = engine.total("measuring", measure, loss, n_outputs, engine.n_shards)
-        return weighting, Survey(moments)
-    strength = settings.strength
-    plan = SurveyPlan(
-        loss, strength.value, strength.on_sum, settings.fit_intercept, settings.seed, n_outputs
-    )
-    return weighting, take_survey(engine, plan)
+    count = engine.n_shards
+    # Cross-validation draws its own sample, which records the folds.
+    if engine.is_cached or settings.varies_alpha:
+        return weighting, FirstRead(engine.total("measuring", measure, loss, n_outputs, count))
+    arguments = (count, loss, n_outputs, settings.seed)
+    return weighting, engine.total("measuring", measure_and_sample, *arguments, each=range(count))
 
 
 def _cov_type(settings: Settings, prepared: Prepared) -> str | None:
     if settings.cov_type != "auto":
         return settings.cov_type
-    if settings.has_lasso or prepared.problem.objective.is_wide:
+    if settings.has_lasso or len(prepared.problem.objective.free) > MOST_DENSE_TERMS:
         return None
     return "cluster" if prepared.source.has("clusters") else "HC0"
 
 
 def solve(settings: Settings, prepared: Prepared) -> Solution:
-    is_exact = _cov_type(settings, prepared) is not None
-    goal = Goal(settings.tol, settings.max_iter, is_exact, may_polish=settings.may_polish)
-    if settings.method == "admm":
-        return admm(prepared.problem, goal, settings.admm_rho)
-    if settings.method == "refine" and prepared.survey.samples:
-        return refine_from_survey(prepared.problem, prepared.survey, goal)
-    if settings.method == "refine":
-        return refine(prepared.problem, goal)
+    needs_sandwich = _cov_type(settings, prepared) is not None
+    goal = Goal(tol=settings.tol, max_iter=settings.max_iter, needs_sandwich=needs_sandwich)
+    route = choose_route(prepared.problem, settings.method)
+    route = replace(route, polish=route.polish and settings.may_polish)
+    methods = {"refine": refine, "average": average, "admm": partial(admm, rho=settings.admm_rho)}
     try:
-        return average(prepared.problem, goal)
+        return with_null_loss(
+            prepared.problem, partial(methods[settings.method], route=route, goal=goal)
+        )
     except NoLocalMinimiserError as error:
         dataset = prepared.dataset
         message = diagnoses.flawed_shards(

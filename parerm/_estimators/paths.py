@@ -21,6 +21,7 @@ from parerm._inference.fitted import Fitted, Selection
 from parerm._shard.folds import FewClusters, Folds
 from parerm._solvers.path import Path, alpha_grid, solve_path, with_alpha
 from parerm._solvers.problem import Goal
+from parerm._solvers.route import choose_route
 from parerm._typing import Array
 from parerm._warnings import warn
 
@@ -102,7 +103,8 @@ def _solve(
 ) -> tuple[Array, Path]:
     problem, l1_ratio = prepared.problem, settings.strength.l1_ratio
     grid = alpha_grid(problem, l1_ratio, alphas) if isinstance(alphas, int) else alphas
-    path = solve_path(problem, grid, l1_ratio, folds, Goal(settings.tol, settings.max_iter, False))
+    goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
+    path = solve_path(problem, choose_route(problem, "path"), goal, grid, l1_ratio, folds)
     if not path.converged.all():
         missed = grid[~path.converged]
         warn(

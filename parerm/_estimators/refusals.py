@@ -13,7 +13,8 @@ from parerm._data.source import Source
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
 from parerm._shard.moments import Moments
-from parerm._solvers.problem import MOST_DENSE_TERMS, Objective
+from parerm._solvers.objective import Objective
+from parerm._solvers.route import MOST_DENSE_TERMS
 from parerm._text import listed
 from parerm.losses import Loss
 from parerm.losses._base import LogLinkLoss

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from parerm._shard.meats import Whitening, cluster_meat, cluster_scores, leverage_meat
-from parerm._solvers.problem import Objective, Problem, Solution
+from parerm._solvers.objective import Objective
+from parerm._solvers.problem import Problem, Solution
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import warn
@@ -95,8 +96,8 @@ def _warn_of_absorbed_clusters(
 def _whitening(problem: Problem, solution: Solution) -> Whitening:
     assert solution.sandwich is not None
     bread, theta = solution.sandwich.bread, solution.theta
-    penalty_pull = bread.to_whitened(problem.objective.penalty.gradient(theta))
-    mean_gradient = -bread.from_coefficients(solution.remainder) - penalty_pull
+    of_penalty = bread.to_whitened(problem.objective.penalty.gradient(theta))
+    mean_gradient = -bread.from_coefficients(solution.remainder) - of_penalty
     return Whitening(problem.objective.model, theta, bread.whitener, mean_gradient)
 
 

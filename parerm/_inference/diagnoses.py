@@ -10,7 +10,7 @@ from parerm._data.schema import Schema
 from parerm._inference.fitted import Fitted, term_names, terms_in
 from parerm._inference.report import Report
 from parerm._solvers.local import Flaw
-from parerm._solvers.problem import MOST_DENSE_TERMS
+from parerm._solvers.route import MOST_DENSE_TERMS
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
 from parerm.losses._family import family_of

@@ -12,7 +12,8 @@ from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
 from parerm._data.sparse_columns import Numbering
 from parerm._inference.report import Report
-from parerm._solvers.problem import Objective, Solution
+from parerm._solvers.objective import Objective
+from parerm._solvers.problem import Solution
 from parerm._typing import Array
 from parerm.losses import Loss
 

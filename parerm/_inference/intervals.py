@@ -34,7 +34,7 @@ class _WithErrors(Predictor):
         assert estimates.covariance_root is not None
         design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
         rows, errors, scratch = Shard(design, np.empty(len(batch))), [np.empty(0)], design.scratch()
-        for _, run in rows.runs(_ROWS_AT_ONCE):
+        for run in rows.runs(_ROWS_AT_ONCE):
             error = np.linalg.norm(run.design.matvec(estimates.covariance_root), axis=1)
             error[run.design.squared(scratch).matvec(1.0 * estimates.separated) > 0] = np.nan
             errors.append(error)

@@ -23,7 +23,7 @@ from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
 from parerm._solvers.null import null_loss
-from parerm._solvers.problem import Objective
+from parerm._solvers.objective import Objective
 from parerm._typing import Array
 from parerm.losses import Loss
 from parerm.losses._family import family_of

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from parerm._solvers.null import null_loss
 from parerm._solvers.problem import Problem, Solution
 from parerm.losses._base import FitTotals
 from parerm.losses._family import family_of
@@ -26,7 +25,7 @@ def fit_statistics(problem: Problem, solution: Solution) -> Statistics:
     totals = FitTotals(
         sums.n_observations, weight, weight * solution.loss, sums.lowest, sums.constant
     )
-    null = null_loss(problem.engine, objective)
+    null = solution.null_loss
     null_totals = replace(totals, loss=totals.lowest if null is None else weight * null)
     log_likelihood, n_fitted = family_of(loss).log_likelihood(totals), solution.n_fitted(objective)
     has_likelihood = not math.isnan(log_likelihood)

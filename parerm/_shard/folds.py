@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from parerm._random import stream
 from parerm._shard.model import Model
-from parerm._shard.rows import Shard
-from parerm._shard.sums import Sums, by_row
+from parerm._shard.rows import Shard, by_row
+from parerm._shard.sums import Sums
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
-NO_FOLD = -1
 _FEW_CLUSTERS = 1000
 _CELLS_AT_ONCE = 131_072
 
@@ -27,10 +26,15 @@ class Folds:
     seed: int
     clusters: Array | None = None
 
-    def of(self, shard: Shard, position: int) -> Array:
-        """Each row's fold. A cluster stays in one, whichever shards its rows are in."""
-        if shard.folds is not None:
-            return shard.folds
+    def assigned(self, shard: Shard, position: int) -> Shard:
+        """With each row's fold. A cluster stays in one, whichever shards its rows are in."""
+        return shard if shard.folds is not None else replace(shard, folds=self._of(shard, position))
+
+    def weights(self, shard: Shard, position: int) -> Array:
+        folds = np.asarray(self.assigned(shard, position).folds, np.intp)
+        return np.bincount(folds, shard.weights, self.count).astype(np.float64)
+
+    def _of(self, shard: Shard, position: int) -> Array:
         if shard.clusters is None:
             order = stream(self.seed, "folds", position).permutation(len(shard))
             return (order + position) % self.count
@@ -66,23 +70,23 @@ class FewClusters:
 class FoldSums(Sums):
     """For each fit, sums over its own rows and over those left out, divided by the total weight."""
 
-    weight: Array
     value: Array
     gradient: Array
     held_out_value: Array
 
 
-def fold_sums(
-    shard: Shard, position: int, model: Model, thetas: Array, left_out: Array, folds: Folds | None
-) -> FoldSums:
+def without_fold(shard: Shard, fold: int) -> Shard:
+    return shard.take(np.flatnonzero(shard.folds != fold))
+
+
+def fold_sums(shard: Shard, model: Model, thetas: Array, left_out: Array | None) -> FoldSums:
+    """``left_out`` has a fold for each row of ``thetas``, if the shard has folds."""
     n_fits, n_terms, q = len(thetas), shard.design.n_terms, model.n_outputs
     coef = np.stack([model.sweep_coef(theta) for theta in thetas], axis=1).reshape(n_terms, -1)
-    weight, value, held_out = np.zeros((3, n_fits))
-    gradient = np.zeros_like(coef)
-    fold = None if folds is None else folds.of(shard, position)
+    (value, held_out), gradient = np.zeros((2, n_fits)), np.zeros_like(coef)
     step = max(_CELLS_AT_ONCE // (n_fits * q), int(n_terms / (shard.design.row_cost + 1.0)), 64)
     with np.errstate(over="ignore", invalid="ignore"):
-        for start, rows in shard.runs(step, model.sweep_centre):
+        for rows in shard.runs(step, model.sweep_centre):
             eta = rows.design.matvec(coef)
             if rows.offset is not None:
                 eta += rows.offset[:, None]
@@ -90,13 +94,12 @@ def fold_sums(
                 np.repeat(rows.target, n_fits), eta.ravel() if q == 1 else eta.reshape(-1, q)
             )
             values, shares = values.reshape(len(rows), n_fits), rows.shares(model.total_weight)
-            own = np.broadcast_to(shares[:, None], values.shape)
-            if fold is not None:
-                is_own = fold[start : start + len(rows), None] != left_out
+            slopes = slopes.reshape(len(rows), n_fits, q)
+            if rows.folds is not None:
+                is_own = rows.folds[:, None] != left_out
                 held_out += np.dot(shares, np.where(is_own, 0.0, values))
-                own, values = own * is_own, np.where(is_own, values, 0.0)
-            weight += own.sum(axis=0)
+                values, slopes = np.where(is_own, values, 0), np.where(is_own[..., None], slopes, 0)
             value += np.dot(shares, values)
-            gradient += rows.design.rmatvec(by_row(own.ravel(), slopes).reshape(len(rows), -1))
+            gradient += rows.design.rmatvec(by_row(shares, slopes).reshape(len(rows), -1))
         by_fit = gradient.reshape(n_terms, n_fits, q).swapaxes(0, 1)
-        return FoldSums(weight, value, np.array([model.from_sweep(g) for g in by_fit]), held_out)
+        return FoldSums(value, np.array([model.from_sweep(g) for g in by_fit]), held_out)

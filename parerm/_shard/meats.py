@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from parerm._shard.model import Model
-from parerm._shard.rows import Shard
-from parerm._shard.sums import Sums, by_row
+from parerm._shard.rows import Shard, by_row
+from parerm._shard.sums import Sums
 from parerm._typing import Array
 
 _DENSE_CELLS = 2_000_000
@@ -38,10 +38,10 @@ def leverage_meat(shard: Shard, at: Whitening, power: float) -> MeatSums:
     model, size = at.model, at.whitener.shape[1]
     outer, n_pinned = np.zeros((size, size)), 0
     step = max(_DENSE_CELLS // max(size, 1), 1)
-    for _, rows in shard.runs(step, model.centre):
+    for rows in shard.runs(step, model.centre):
         eta, whitened = rows.predictor(at.theta), rows.design.matvec(at.whitener)
-        bends = rows.shares(model.total_weight) * model.loss.hessian(rows.target, eta)
-        leverage = bends * np.einsum("ij,ij->i", whitened, whitened)
+        curvatures = rows.shares(model.total_weight) * model.loss.hessian(rows.target, eta)
+        leverage = curvatures * np.einsum("ij,ij->i", whitened, whitened)
         left = 1.0 - (leverage if rows.repeats is None else leverage / rows.repeats)
         # Such a row is fitted exactly whatever its target, and its ratio is 0 over 0.
         pinned = left < 1e-9

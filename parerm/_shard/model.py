@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parerm._shard.backends import Backend
 from parerm._typing import Array
 from parerm.losses import Loss
 
@@ -22,7 +23,6 @@ class Model:
     total_weight : what sums are divided by, so that they add up to means
     centre_rows : whether some centre dwarfs its column's spread. It is then subtracted from the
         rows in every sweep, and otherwise only in those that form a Gram matrix.
-    is_compiled : whether sweeps over the dense columns use the compiled loops
     """
 
     loss: Loss
@@ -30,7 +30,7 @@ class Model:
     centre: Array
     centre_rows: bool
     n_outputs: int = 1
-    is_compiled: bool = False
+    backend: Backend = Backend()
 
     def shaped(self, theta: Array) -> Array:
         return theta if self.n_outputs == 1 else theta.reshape(-1, self.n_outputs)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from parerm._design import Codes, Sparse, is_worth_compiling
+from parerm._design import Codes, Sparse
+from parerm._shard.backends import choose_backend
 from parerm._shard.rows import Shard
 from parerm._shard.targets import TargetSums, target_sums
 from parerm._typing import Array
@@ -100,11 +101,9 @@ def measure(
     with np.errstate(over="ignore", invalid="ignore"):
         typical, dwarfs = _probe(shard)
         shift = typical if dwarfs else None
-        blocks = shard.blocks(shift, to_copy=True)
-        if n_outputs == 1 and is_worth_compiling(n_shards * len(shard) * int(is_dense.sum())):
-            blocks = shard.compiled_blocks(shift, design.streamed_block_rows)
+        backend = choose_backend(n_shards * len(shard) * int(is_dense.sum()), n_outputs)
         sums, scratch = np.zeros((2, design.n_terms)), design.scratch()
-        for block in blocks:
+        for block in backend.moment_blocks(shard, shift):
             sums += block.design.moments(block.shares(weight), scratch)
         first, second = sums
         variance = np.maximum(second - first**2, 0.0)

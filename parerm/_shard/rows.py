@@ -18,7 +18,8 @@ class Shard:
     """Rows ready for the solvers.
 
     ``repeats`` is the number of identical rows that each row stands for, under frequency
-    weights or in a reweighted sample; its weight is their total.
+    weights or in a reweighted sample; its weight is their total. In a sample, ``chances`` has the
+    chance with which each row was drawn.
     """
 
     design: Design
@@ -28,6 +29,7 @@ class Shard:
     repeats: Array | None = None
     clusters: Array | None = None
     folds: Array | None = None
+    chances: Array | None = None
 
     def __len__(self) -> int:
         return self.design.n_rows
@@ -41,7 +43,10 @@ class Shard:
         return float(len(self) if self.weights is None else self.weights.sum())
 
     def _vectors(self) -> list[Any]:
-        return [self.target, self.weights, self.offset, self.repeats, self.clusters, self.folds]
+        return list(vars(self).values())[1:]
+
+    def with_design(self, design: Design) -> Shard:
+        return Shard(design, *self._vectors())
 
     def take(self, rows: Rows) -> Shard:
         vectors: list[Any] = [None if v is None else v[rows] for v in self._vectors()]
@@ -67,24 +72,13 @@ class Shard:
         scratch = self.design.scratch()
         for start in range(0, len(self), size):
             block = self if len(self) <= size else self.take(slice(start, start + size))
-            yield Shard(block.design.ready(centre, scratch), *block._vectors())
+            yield block.with_design(block.design.ready(centre, scratch))
 
-    def compiled_blocks(self, centre: Array | None, size: int) -> Iterator[Shard]:
-        """As ``blocks``, for products with one vector at a time, with no copy of the dense part."""
-        if self.design.dense is None:
-            yield from self.blocks(centre)
-            return
-        for start in range(0, len(self), size):
-            block = self.take(slice(start, start + size))
-            yield Shard(block.design.compiled(centre), *block._vectors())
-
-    def runs(self, size: int, centre: Array | None = None) -> Iterator[tuple[int, Shard]]:
-        """The blocks cut to at most ``size`` rows, each with the position of its first row."""
-        position = 0
+    def runs(self, size: int, centre: Array | None = None) -> Iterator[Shard]:
+        """The blocks, cut to at most ``size`` rows."""
         for block in self.blocks(centre):
             for start in range(0, len(block), size):
-                yield position + start, block.take(slice(start, start + size))
-            position += len(block)
+                yield block.take(slice(start, start + size))
 
     def predictor(self, coef: Array) -> Array:
         eta = self.design.matvec(coef)
@@ -102,3 +96,8 @@ class Shard:
         """Each row's weight in the variance of a weighted mean."""
         shares = self.shares(total_weight)
         return np.multiply(shares, shares if self.repeats is None else shares / self.repeats)
+
+
+def by_row(weights: Array, values: Array) -> Array:
+    """``values`` with each row scaled by its weight."""
+    return np.multiply(values, weights.reshape(-1, *[1] * (values.ndim - 1)))

@@ -8,6 +8,8 @@ import numpy as np
 
 from parerm._design import Codes, Dense, Design, Part
 from parerm._random import stream
+from parerm._shard.backends import Backend
+from parerm._shard.folds import Folds
 from parerm._shard.moments import Moments
 from parerm._shard.rows import Shard
 from parerm._typing import Array
@@ -26,18 +28,22 @@ class Draw:
     ----------
     size : the expected number of rows from all shards
     dense_norms : whether the dense columns count in the norm, which costs a sweep
+    folds : those to record for the sampled rows
     """
 
     size: float
     moments: Moments
     dense_norms: bool
     seed: int
-    is_compiled: bool = False
+    backend: Backend
+    folds: Folds | None = None
 
 
 def draw_rows(shard: Shard, position: int, draw: Draw) -> Shard:
+    if draw.folds is not None:
+        shard = draw.folds.assigned(shard, position)
     parts = [p for p in shard.design.parts if draw.dense_norms or not isinstance(p, Dense)]
-    norms = _row_norms(shard, parts, draw.moments, draw.is_compiled) if parts else None
+    norms = _row_norms(shard, parts, draw.moments, draw.backend) if parts else None
     random = stream(draw.seed, "pilot", position)
     picks, chances = [np.empty(0, dtype=np.intp)], [np.empty(0)]
     for start in range(0, len(shard), _RUN_ROWS):
@@ -46,9 +52,11 @@ def draw_rows(shard: Shard, position: int, draw: Draw) -> Shard:
         picks.append(start + picked)
         chances.append(chance[picked])
     sample = shard.take(np.concatenate(picks))
-    boost = 1.0 / np.minimum(np.concatenate(chances), 1.0)
+    chance = np.minimum(np.concatenate(chances), 1.0)
+    boost = 1.0 / chance
     return replace(
         sample,
+        chances=chance,
         weights=boost if sample.weights is None else boost * sample.weights,
         repeats=boost if sample.repeats is None else boost * sample.repeats,
     )
@@ -72,7 +80,7 @@ def _chances(shard: Shard, rows: slice, norms: Array | None, draw: Draw) -> Arra
     return chance
 
 
-def _row_norms(shard: Shard, parts: list[Part], moments: Moments, is_compiled: bool) -> Array:
+def _row_norms(shard: Shard, parts: list[Part], moments: Moments, backend: Backend) -> Array:
     """Each row's squared standardised norm, scaled to a mean of 1 over all rows."""
     centre = np.where(moments.is_dense, moments.terms.mean, 0.0)
     square = np.square(moments.terms.rms(centre))
@@ -88,9 +96,7 @@ def _row_norms(shard: Shard, parts: list[Part], moments: Moments, is_compiled: b
             total += 1
     chosen = Shard(Design(len(shard), shard.design.n_terms, tuple(parts)), shard.target)
     scratch = chosen.design.scratch()
-    blocks = chosen.blocks(centre)
-    if is_compiled:
-        blocks = chosen.compiled_blocks(centre, chosen.design.streamed_block_rows)
+    blocks = backend.moment_blocks(chosen, centre)
     norms = [block.design.square_matvec(inverse, scratch) for block in blocks]
     return np.asarray(np.maximum(np.concatenate([np.empty(0), *norms]) / max(total, 1), 0.0))
 

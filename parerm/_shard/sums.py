@@ -1,4 +1,4 @@
-"""The loss and its gradient, summed over a shard."""
+"""Sums over a shard that need no Gram matrix."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from parerm._design import Compiled
 from parerm._memory import count_bytes
 from parerm._shard.model import Model
-from parerm._shard.rows import Shard
+from parerm._shard.rows import Shard, by_row
 from parerm._typing import Array
-from parerm.losses import Loss
 from parerm.losses._family import family_of
 
 
@@ -30,6 +28,44 @@ class Sums:
 
 
 @dataclass(frozen=True)
+class Several(Sums):
+    """A list of sums, which adds item by item."""
+
+    items: list[Any]
+
+    def __add__(self, other: Several) -> Several:
+        return Several([a + b for a, b in zip(self.items, other.items, strict=True)])
+
+
+@dataclass(frozen=True)
+class RowMeans(Sums):
+    """Weighted means of |loss|, loss'**2 and loss'', which give the scale of rounding and noise.
+
+    Attributes
+    ----------
+    pearson : the mean squared Pearson residual, or NaN if it was not formed
+    n_flat : the rows whose loss is flat, if they were counted
+    """
+
+    size: float = 0.0
+    slope_square: float = 0.0
+    curvature: float = 0.0
+    pearson: float = 0.0
+    n_flat: int = 0
+
+    @classmethod
+    def of(cls, shares: Array, values: Array, slopes: Array, curvatures: Array) -> RowMeans:
+        terms = (np.abs(values), np.square(slopes), curvatures)
+        size, slope_square, curvature = (float(np.dot(shares, term).mean()) for term in terms)
+        return cls(size, slope_square, curvature)
+
+    @property
+    def dispersion(self) -> float:
+        """M over H for one row, if all rows were alike."""
+        return self.slope_square / self.curvature if self.curvature > 0 else 1.0
+
+
+@dataclass(frozen=True)
 class GradientSums(Sums):
     weight: float
     value: float
@@ -37,99 +73,83 @@ class GradientSums(Sums):
 
 
 @dataclass(frozen=True)
-class LineSums(Sums):
-    """The mean loss and its slope at several lengths of one step."""
+class BlockSums(Sums):
+    """The diagonals of H and M, and for each output their entries in a block of a few terms.
 
-    values: Array
-    slopes: Array
+    Attributes
+    ----------
+    hessian_columns : of shape (n_outputs, n_terms, n_block)
+    meat_block : of shape (n_outputs, n_block, n_block)
+    hessian_diagonal, meat_diagonal : of shape (n_terms, n_outputs)
+    """
 
-
-@dataclass(frozen=True)
-class DiagonalSums(Sums):
-    """The first row and the diagonal of the Hessian and of the meat, as (n_terms, n_outputs)."""
-
-    hessian_margin: Array
-    hessian_square: Array
-    meat_margin: Array
-    meat_square: Array
-
-
-def by_row(weights: Array, values: Array) -> Array:
-    """``values`` with each row scaled by its weight."""
-    return np.multiply(values, weights.reshape(-1, *[1] * (values.ndim - 1)))
+    hessian_columns: Array
+    meat_block: Array
+    hessian_diagonal: Array
+    meat_diagonal: Array
+    means: RowMeans
 
 
 def gradient_sums(shard: Shard, model: Model, theta: Array) -> GradientSums:
-    coef, loss = model.sweep_coef(theta), model.loss
-    is_fused = (
-        model.is_compiled and bool(family_of(loss).compiled_as) and shard.design.dense is not None
-    )
-    blocks = shard.blocks(model.sweep_centre)
-    if model.is_compiled:
-        size = shard.design.streamed_block_rows if is_fused else shard.design.block_rows
-        blocks = shard.compiled_blocks(model.sweep_centre, size)
-    value, gradient = 0.0, np.zeros_like(coef)
+    total, coef = model.total_weight, model.sweep_coef(theta)
     # A trial step may overflow the loss; the line search then rejects it.
     with np.errstate(over="ignore", invalid="ignore"):
-        for block in blocks:
-            own_value, own_gradient = (_fused if is_fused else _in_steps)(block, loss, coef)
-            value += own_value
-            gradient += own_gradient
-        total = model.total_weight
+        value, gradient = model.backend.loss_and_gradient(
+            shard, model.sweep_centre, model.loss, coef
+        )
         return GradientSums(shard.weight / total, value / total, model.from_sweep(gradient) / total)
 
 
-def _in_steps(block: Shard, loss: Loss, coef: Array) -> tuple[float, Array]:
-    values, slopes = family_of(loss).value_and_gradient(block.target, block.predictor(coef))
-    if block.weights is None:
-        return values.sum(), block.design.rmatvec(slopes)
-    return np.dot(block.weights, values), block.design.rmatvec(by_row(block.weights, slopes))
-
-
-def _fused(block: Shard, loss: Loss, coef: Array) -> tuple[float, Array]:
-    dense, others = block.design.dense, block.design.without_dense()
-    assert isinstance(dense, Compiled)
-    eta_then_slopes = others.matvec(coef)
-    if block.offset is not None:
-        eta_then_slopes += block.offset
-    value, dense_gradient = dense.loss_and_gradient(
-        coef[dense.terms], family_of(loss).compiled_as, block.target, block.weights, eta_then_slopes
-    )
-    gradient = others.rmatvec(eta_then_slopes)
-    gradient[dense.terms] = dense_gradient
-    return value, gradient
-
-
-def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Array) -> LineSums:
+def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Array) -> Array:
+    """The mean loss at several lengths of one step, and below it the slope there."""
     coef, direction = model.sweep_coef(theta), model.sweep_coef(step)
-    values, slopes = np.zeros((2, len(lengths)))
+    sums, evaluate = np.zeros((2, len(lengths))), family_of(model.loss).value_and_gradient
     with np.errstate(over="ignore", invalid="ignore"):
         for block in shard.blocks(model.sweep_centre):
             eta, change = block.predictor(coef), block.design.matvec(direction)
             shares = block.shares(model.total_weight)
             weighted_change = by_row(shares, change)
             for k, length in enumerate(lengths):
-                value, slope = family_of(model.loss).value_and_gradient(
-                    block.target, eta + length * change
-                )
-                values[k] += np.dot(shares, value)
-                slopes[k] += np.vdot(weighted_change, slope)
-    return LineSums(values, slopes)
+                values, slopes = evaluate(block.target, eta + length * change)
+                sums[:, k] += np.dot(shares, values), np.vdot(weighted_change, slopes)
+    return sums
 
 
-def diagonal_sums(shard: Shard, model: Model, theta: Array) -> DiagonalSums:
-    coef, scratch = model.shaped(theta), shard.design.scratch()
-    sums = np.zeros((4, *coef.shape))
-    for block in shard.blocks(model.centre):
-        eta, squares = block.predictor(coef), block.design.squared(scratch)
-        bends = own_bends(model.loss.hessian(block.target, eta))
-        bends = by_row(block.shares(model.total_weight), bends)
-        pulls = np.square(model.loss.gradient(block.target, eta))
-        pulls = by_row(block.meat_shares(model.total_weight), pulls)
-        sums += [rows.rmatvec(by) for by in (bends, pulls) for rows in (block.design, squares)]
-    return DiagonalSums(*sums.reshape(4, len(coef), -1))
+def hessian_product(shard: Shard, model: Model, theta: Array, vector: Array) -> Array:
+    coef, direction = model.sweep_coef(theta), model.sweep_coef(vector)
+    product, is_quadratic = np.zeros_like(coef), family_of(model.loss).is_quadratic
+    for block in shard.blocks(model.sweep_centre):
+        change = block.design.matvec(direction)
+        if not is_quadratic:
+            curvatures = model.loss.hessian(block.target, block.predictor(coef))
+            is_single = change.ndim == 1
+            change = (
+                curvatures * change if is_single else np.einsum("ijk,ik->ij", curvatures, change)
+            )
+        product += block.design.rmatvec(by_row(block.shares(model.total_weight), change))
+    return model.from_sweep(product)
 
 
-def own_bends(bends: Array) -> Array:
+def block_sums(shard: Shard, model: Model, theta: Array, block_terms: Array) -> BlockSums:
+    q, n_terms, width = model.n_outputs, shard.design.n_terms, len(block_terms)
+    columns, meat_block = np.zeros((q, n_terms, width)), np.zeros((q, width, width))
+    diagonals, means, scratch = np.zeros((2, n_terms, q)), RowMeans(), shard.design.scratch()
+    for rows in shard.blocks(model.centre):
+        eta, shares = rows.predictor(model.shaped(theta)), rows.shares(model.total_weight)
+        values, slopes = family_of(model.loss).value_and_gradient(rows.target, eta)
+        curvatures = own_curvatures(model.loss.hessian(rows.target, eta))
+        means += RowMeans.of(shares, values, slopes, curvatures)
+        for_hessian = by_row(shares, curvatures).reshape(-1, q)
+        for_meat = by_row(rows.meat_shares(model.total_weight), np.square(slopes)).reshape(-1, q)
+        chosen = rows.design.columns(block_terms)
+        for k in range(q):
+            columns[k] += rows.design.rmatvec(by_row(for_hessian[:, k], chosen))
+            meat_block[k] += np.dot(chosen.T, by_row(for_meat[:, k], chosen))
+        squares = rows.design.squared(scratch)
+        diagonals += [squares.rmatvec(weights) for weights in (for_hessian, for_meat)]
+    return BlockSums(columns, meat_block, diagonals[0], diagonals[1], means)
+
+
+def own_curvatures(curvatures: Array) -> Array:
     """Each output's second derivative in itself."""
-    return bends if bends.ndim == 1 else np.einsum("ijj->ij", bends)
+    return curvatures if curvatures.ndim == 1 else np.einsum("ijj->ij", curvatures)

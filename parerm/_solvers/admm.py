@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from parerm._design import Basis
-from parerm._sandwich import Bread, Sandwich
-from parerm._shard.sums import GradientSums
-from parerm._solvers.frames import begin
-from parerm._solvers.newton import descend
-from parerm._solvers.pilot import draw_sample, take_pilot
-from parerm._solvers.point import Point, sharpened, visit
-from parerm._solvers.problem import Goal, Problem, Solution
-from parerm._solvers.proximal import ESTIMATE_MARGIN, curvature_at, fit_sample, uses_diagonals
-from parerm._solvers.quasi_newton import gram_bread
-from parerm._solvers.rank import Rank, find_rank
-from parerm._solvers.secant import Curvature
-from parerm._typing import Array
+from parerm._solvers.admm_metric import begin
+from parerm._solvers.curvature import ESTIMATE_MARGIN, Curvature
+from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.metrics import Metric
+from parerm._solvers.newton import SHORTER, best_length, descend
+from parerm._solvers.problem import Goal, Point, Problem, Solution
+from parerm._solvers.route import Route
+from parerm._solvers.start import Start, find_start
 from parerm.losses._family import family_of
 
 # The metric is taken afresh after this many iterations, and then at doubling intervals.
@@ -26,137 +21,73 @@ _FIRST_CHECK = 4
 _FIRST_CHECK_AFTER_PILOT = 24
 
 
-@dataclass(frozen=True)
-class _Guide:
-    """The Hessian and the meat near some point, for the metric and the distance.
-
-    Attributes
-    ----------
-    is_sampled : whether they come from a pilot that proves the minimiser finite
-    rank : the Gram matrix, if it is to stand in for a Hessian that may vanish, as Huber's does
-    """
-
-    problem: Problem
-    theta: Array
-    source: Sandwich | Curvature
-    is_sampled: bool = False
-    point: Point | None = None
-    rank: Rank | None = None
-
-    @property
-    def metric(self) -> Bread | Curvature:
-        if self.rank is not None and self.point is not None:
-            return gram_bread(self.problem, self.rank, _mean_bend(self.point))
-        return self.source.bread if isinstance(self.source, Sandwich) else self.source
-
-    def distance(self, theta: Array, sums: GradientSums) -> float:
-        objective = self.problem.objective
-        gradient = sums.gradient + objective.penalty.gradient(theta)
-        if isinstance(self.source, Sandwich):
-            return self.source.gradient_distance(gradient)
-        pull = objective.penalty.subgradient(theta, gradient)
-        return self.source.distance(theta, np.where(objective.free, pull, 0.0))
-
-    def moved_to(self, theta: Array) -> _Guide:
-        """The guide from all rows at ``theta``."""
-        if not isinstance(self.source, Sandwich):
-            return _Guide(self.problem, theta, curvature_at(self.problem, theta))
-        return replace(_exact_guide(self.problem, theta, self.source.bread.basis), rank=self.rank)
-
-
-def _mean_bend(point: Point) -> float:
-    """The mean curvature, or that of a parabola with the loss's value and slope if it is more."""
-    sums = point.sums
-    return max(sums.curvature, sums.slope_square / (2.0 * sums.size) if sums.size else 0.0) or 1.0
-
-
-def admm(problem: Problem, goal: Goal, rho: float | None) -> Solution:
-    guide, aliased = _first_guide(problem)
-    problem, tol = guide.problem, ESTIMATE_MARGIN * goal.tol
-    is_finite = guide.is_sampled or not problem.objective.may_separate or guide.point is None
-    state = begin(
-        problem, guide.theta if rho is None else problem.objective.start, guide.metric, rho
-    )
+def admm(problem: Problem, route: Route, goal: Goal, rho: float | None) -> Solution:
+    start = find_start(problem, route)
+    problem, here = start.problem, start.curvature(goal)
+    if start.pilot is None:
+        here = here.confirmed()
+    theta = here.point.theta if rho is None else problem.objective.start
+    state = begin(here, _metric(start, here), theta, rho)
     residuals: list[tuple[float, float]] = []
-    check_at, checked = _FIRST_CHECK_AFTER_PILOT if guide.is_sampled else _FIRST_CHECK, np.inf
+    check_at, checked = _FIRST_CHECK if start.pilot is None else _FIRST_CHECK_AFTER_PILOT, np.inf
     while True:
-        sums = state.solve_shards()
-        theta, n_iter = state.theta, len(residuals)
-        distance = guide.distance(theta, sums)
-        problem.engine.meter.reached(theta, distance)
+        point, n_iter = state.solve_shards(), len(residuals)
+        is_finite = np.isfinite(point.loss) and np.isfinite(point.gradient).all()
+        with np.errstate(over="ignore", invalid="ignore"):
+            distance = here.distance_of(point) if is_finite else np.inf
+        problem.engine.meter.reached(point.theta, distance)
         is_last = n_iter >= goal.max_iter
-        if n_iter and (distance <= tol or n_iter >= check_at or is_last):
-            if distance > tol or goal.exact or not guide.is_sampled:
-                guide = guide.moved_to(theta)
-            solution = _solution(guide, theta, sums, goal, is_finite)
-            if not (is_finite or solution.converged) and (
-                is_last or _looks_separated(solution, checked, goal)
-            ):
-                is_finite = True
-                solution = _diagnosed(guide, goal) or _solution(guide, theta, sums, goal, is_finite)
-            if solution.converged or is_last:
-                history = np.array(residuals) if rho is None else _plain(residuals, rho)
-                return replace(solution, n_iter=n_iter, aliased=aliased, residuals=history)
-            checked = solution.distance
-            if n_iter >= check_at:
-                check_at = 2 * n_iter + _FIRST_CHECK
+        is_due = n_iter >= check_at or not is_finite
+        if n_iter and (distance <= ESTIMATE_MARGIN * goal.tol or is_due or is_last):
+            if not is_finite or (rho is None and distance > goal.tol):
+                point = _no_higher(here, point)
+            here = here.refreshed(point)
+            diagnosis = None
+            if isinstance(here, ExactCurvature) and here.may_be_separated:
+                # Under separation, the distance stays above 1 until the rows go flat.
+                has_flat_rows = here.means.n_flat > 0 and checked < np.inf
+                if is_last or has_flat_rows or not goal.tol < here.distance <= 0.5 * checked:
+                    diagnosis, here = _diagnosed(here), replace(here, is_finite=True)
+            if diagnosis or here.is_within_tol or is_last:
+                break
+            checked = here.distance
+            if is_due:
+                check_at = max(check_at, 2 * n_iter + _FIRST_CHECK) if is_finite else check_at
                 if rho is None:
-                    state = begin(problem, theta, guide.metric, rho)
+                    state = begin(here, _metric(start, here), point.theta, rho)
                     state.solve_shards()
         residuals.append(state.agree())
+    # With a number for rho, the residuals are in the user's units, as the textbook has them.
+    history = np.multiply(residuals, 1.0 if rho is None else [rho**-0.5, rho**0.5])
+    stages = (f"{start.name if rho is None else 'null model'} start", "ADMM")
+    solution = diagnosis or here.solution(n_iter)
+    stages += solution.stages
+    return replace(solution, n_iter=n_iter, aliased=start.aliased, residuals=history, stages=stages)
 
 
-def _plain(residuals: list[tuple[float, float]], rho: float) -> Array:
-    """Residuals in the user's units, as the textbook has them."""
-    return np.multiply(residuals, [rho**-0.5, rho**0.5])
+def _metric(start: Start, here: Curvature) -> Metric:
+    """The Hessian's, or the Gram matrix's for a loss like Huber's, whose Hessian may vanish."""
+    objective, means = start.problem.objective, here.means
+    if start.rank is None or family_of(objective.model.loss).is_likelihood:
+        return here.metric
+    # A parabola with the loss's value and slope has this curvature.
+    parabola = means.slope_square / (2.0 * means.size) if means.size else 0.0
+    return start.rank.bread(objective, max(means.curvature, parabola) or 1.0)
 
 
-def _first_guide(problem: Problem) -> tuple[_Guide, Array]:
-    """A pilot's guide if there is a sound one, and the aliased coefficients."""
-    objective, none = problem.objective, np.zeros(len(problem.objective.free), dtype=bool)
-    if objective.penalty.lasso is not None or objective.is_wide:
-        sample = None if uses_diagonals(problem) else draw_sample(problem)
-        theta = objective.start if sample is None else fit_sample(sample, objective.start)
-        curvature = curvature_at(sample or problem, theta)
-        return _Guide(problem, theta, curvature, is_sampled=sample is not None), none
-    pilot = take_pilot(problem)
-    if pilot is not None and pilot.sandwich is not None:
-        return _Guide(problem, pilot.theta, pilot.sandwich, is_sampled=True), none
-    is_curved = family_of(objective.model.loss).is_likelihood
-    if is_curved and not objective.has_unpenalised_slopes:
-        return _exact_guide(problem, objective.start, Basis.identity(objective.free)), none
-    rank = find_rank(problem, objective.start)
-    problem = problem.with_free(rank.basis.free)
-    guide = _exact_guide(problem, objective.start, rank.basis)
-    return guide if is_curved else replace(guide, rank=rank), rank.aliased
+def _no_higher(last: Curvature, point: Point) -> Point:
+    """The consensus, or if F is higher there than at the last check, the best point between."""
+    theta, highest = last.point.theta, last.value(last.point) + last.value_noise
+    with np.errstate(over="ignore", invalid="ignore"):
+        if last.value(point) <= highest:
+            return point
+    step = np.nan_to_num(point.theta - theta, posinf=0.0, neginf=0.0)
+    length = best_length(last.problem, theta, step, SHORTER, last.value_noise, highest)
+    return last.problem.evaluate(theta + length * step)
 
 
-def _exact_guide(problem: Problem, theta: Array, basis: Basis) -> _Guide:
-    point = sharpened(problem, visit(problem, theta, basis, meat=True), meat=True)
-    return _Guide(problem, theta, point.sandwich, point=point)
-
-
-def _solution(
-    guide: _Guide, theta: Array, sums: GradientSums, goal: Goal, is_finite: bool
-) -> Solution:
-    point = guide.point
-    if point is not None:
-        is_sound = is_finite or point.rules_out_separation()
-        return point.solution(0, is_sound and (point.distance <= goal.tol or point.at_rounding))
-    distance = guide.distance(theta, sums)
-    is_estimate = guide.is_sampled or uses_diagonals(guide.problem)
-    converged = distance <= goal.tol * (ESTIMATE_MARGIN if is_estimate else 1.0)
-    return Solution.without_sandwich(theta, sums.value, 0, converged, distance, is_estimate)
-
-
-def _looks_separated(solution: Solution, checked: float, goal: Goal) -> bool:
-    """Under separation, the distance stays above 1 until the rows go flat."""
-    has_flat_rows = solution.n_flat > 0 and checked < np.inf
-    return has_flat_rows or not goal.tol < solution.distance <= 0.5 * checked
-
-
-def _diagnosed(guide: _Guide, goal: Goal) -> Solution | None:
+def _diagnosed(here: ExactCurvature) -> Solution | None:
     """Newton's fit if it finds separation, where ADMM's cannot converge."""
-    assert guide.point is not None
-    newton = descend(guide.problem, guide.point, replace(goal, max_iter=100, is_quiet=True))
+    goal = replace(here.goal, max_iter=100, is_quiet=True)
+    newton = descend(replace(here, goal=goal)).solution()
     return newton if newton.separated.any() else None

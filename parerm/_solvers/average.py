@@ -9,11 +9,13 @@ from scipy import special
 
 from parerm._design import Basis
 from parerm._shard.sums import gradient_sums
+from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.local import Flaw, LocalFit, fit_shard
-from parerm._solvers.pilot import draw_sample
-from parerm._solvers.point import sharpened, visit
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.rank import find_rank
+from parerm._solvers.route import Route
+from parerm._solvers.sampled import SampledCurvature
+from parerm._solvers.sampler import draw_sample, sample_problem
 from parerm._typing import Array
 
 _MOST_ATTEMPTS = 3
@@ -26,26 +28,26 @@ class NoLocalMinimiserError(Exception):
     flaws: dict[int, Flaw]
 
 
-def average(problem: Problem, goal: Goal) -> Solution:
+def average(problem: Problem, route: Route, goal: Goal) -> Solution:
     aliased = np.zeros(len(problem.objective.free), dtype=bool)
     try:
-        return _average(problem, goal)
+        return _average(problem, route, goal)
     except NoLocalMinimiserError as error:
         # If every shard has full rank, so have all rows. Only now must those be judged.
         if all(flaw.aliased is not None for flaw in error.flaws.values()):
             aliased = find_rank(problem, problem.objective.start).aliased
         if not aliased.any():
             raise
-    solution = _average(problem.with_free(problem.objective.free & ~aliased), goal)
+    solution = _average(problem.with_free(problem.objective.free & ~aliased), route, goal)
     return replace(solution, aliased=aliased)
 
 
-def _average(problem: Problem, goal: Goal) -> Solution:
+def _average(problem: Problem, route: Route, goal: Goal) -> Solution:
     tol = 0.7 * goal.tol
     for _ in range(_MOST_ATTEMPTS):
         fits = _fit_shards(problem, tol)
         shares = np.array([fit.weight for fit in fits]) / sum(fit.weight for fit in fits)
-        solution = _locate(problem, shares @ np.array([fit.theta for fit in fits]), goal)
+        solution = _locate(problem, route, goal, shares @ np.array([fit.theta for fit in fits]))
         # A shard can only guess at the pooled standard errors, so check it against them.
         assert solution.sandwich is not None
         worst = max(solution.sandwich.step_length(fit.remainder) for fit in fits)
@@ -54,7 +56,8 @@ def _average(problem: Problem, goal: Goal) -> Solution:
             break
         tol *= 0.1 * goal.tol / worst
     problem.engine.meter.reached(solution.theta, solution.distance)
-    return replace(solution, converged=is_solved and worst <= goal.tol)
+    stages = ("local fits by L-BFGS-B", "their mean")
+    return replace(solution, converged=is_solved and worst <= goal.tol, stages=stages)
 
 
 def _fit_shards(problem: Problem, tol: float) -> list[LocalFit]:
@@ -65,19 +68,25 @@ def _fit_shards(problem: Problem, tol: float) -> list[LocalFit]:
     return [result for result in results if isinstance(result, LocalFit)]
 
 
-def _locate(problem: Problem, theta: Array, goal: Goal) -> Solution:
+def _locate(problem: Problem, route: Route, goal: Goal, theta: Array) -> Solution:
     """The distance of ``theta``, from exact sums or from an exact gradient and a sample."""
     basis = Basis.identity(problem.objective.free)
-    sample = None if goal.exact else draw_sample(problem)
-    if sample is not None:
-        guess = sharpened(sample, visit(sample, theta, basis, meat=True), meat=True)
-        if guess.is_sharp and guess.sandwich.is_firm():
-            loss, gradient = problem.loss_and_gradient(theta)
-            gradient += problem.objective.penalty.gradient(theta)
-            distance = guess.sandwich.gradient_distance(gradient)
-            estimate = Solution.without_sandwich(theta, loss, 1, True, distance, True)
-            return replace(estimate, sandwich=guess.sandwich)
-    return sharpened(problem, visit(problem, theta, basis, meat=True), meat=True).solution(1, True)
+    rows = None if goal.needs_sandwich else draw_sample(problem, route.sample_size)
+    if rows is not None:
+        point = problem.evaluate(theta)
+        sample = sample_problem(problem.objective, rows, use_threads=True)
+        if np.isfinite(point.loss):
+            here = SampledCurvature.at(problem, goal, point, sample, basis)
+            distance = here.sandwich.gradient_distance(here.smooth_gradient(point))
+            if here.sandwich.is_firm() and here.is_consistent:
+                return replace(here.solution(1), distance=distance)
+    exact = ExactCurvature.at(problem, replace(goal, needs_sandwich=True), theta, basis, meat=True)
+    if not np.isfinite([exact.point.loss, exact.means.slope_square]).all():
+        raise ValueError(
+            "The loss of some rows overflows at the average of the shards' fits, because the other "
+            'shards have no rows like them. Look for extreme values, or use method="refine".'
+        )
+    return exact.confirmed().solution(1)
 
 
 def shards_differ(problem: Problem, solution: Solution) -> bool:

@@ -14,8 +14,9 @@ from parerm._penalty import Penalty
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sums import GradientSums, gradient_sums
-from parerm._solvers.lbfgs import Metric, minimise
-from parerm._solvers.problem import Problem
+from parerm._solvers.lbfgs import minimise
+from parerm._solvers.metrics import Metric
+from parerm._solvers.problem import Point, Problem
 from parerm._typing import Array
 
 # Each local solve starts from the last, so cutting its gradient by this much is exact enough.
@@ -24,8 +25,8 @@ _MOST_LOCAL_STEPS = 50
 
 
 @dataclass(frozen=True)
-class Frame:
-    """What a shard needs for its local problem. The ridge is each shard's own business.
+class LocalProblem:
+    """What a shard needs for its local problem. Each shard carries the ridge itself.
 
     Attributes
     ----------
@@ -49,29 +50,31 @@ class Reply:
     at_consensus: GradientSums
 
 
-def solve_locally(shard: Shard, frame: Frame, own: tuple[Array, Array], theta: Array) -> Reply:
-    """Minimise the shard's objective plus the pull towards an anchor, from a warm start."""
+def solve_locally(
+    shard: Shard, local: LocalProblem, own: tuple[Array, Array], theta: Array
+) -> Reply:
+    """Minimise the shard's objective plus half the squared gap to an anchor, from a warm start."""
     start, anchor = own
-    at_consensus = gradient_sums(shard, frame.model, theta)
+    at_consensus = gradient_sums(shard, local.model, theta)
     if not len(shard):
         return Reply(anchor, at_consensus)
-    model = replace(frame.model, total_weight=shard.weight)
+    model = replace(local.model, total_weight=shard.weight)
 
     def evaluate(position: Array) -> tuple[float, Array]:
-        point, gap = frame.theta(position), position - anchor
+        point, gap = local.theta(position), position - anchor
         sums = gradient_sums(shard, model, point)
-        value = sums.value + frame.ridge.value(point) + 0.5 * float(np.dot(gap, gap))
-        return value, frame.metric.to_whitened(sums.gradient + frame.ridge.gradient(point)) + gap
+        value = sums.value + local.ridge.value(point) + 0.5 * float(np.dot(gap, gap))
+        return value, local.metric.to_whitened(sums.gradient + local.ridge.gradient(point)) + gap
 
     first: list[float] = []
 
-    def share_left(_: Array, gradient: Array) -> float:
-        size = float(np.linalg.norm(frame.preconditioner.to_whitened(gradient)))
+    def share_left(gradient: Array) -> float:
+        size = float(np.linalg.norm(local.preconditioner.to_whitened(gradient)))
         first.append(size)
         return size / first[0] if first[0] else 0.0
 
     best, _ = minimise(
-        evaluate, start, frame.preconditioner, share_left, _LOCAL_GAIN, _MOST_LOCAL_STEPS
+        evaluate, start, local.preconditioner, share_left, _LOCAL_GAIN, _MOST_LOCAL_STEPS
     )
     return Reply(best.theta, at_consensus)
 
@@ -86,32 +89,34 @@ class Consensus:
     def __init__(
         self,
         problem: Problem,
-        frame: Frame,
+        local: LocalProblem,
         shrink: Callable[[Array], tuple[Array, Array]],
         relaxation: float,
         *,
         warm_duals: bool,
     ) -> None:
-        self._engine, self._shrink = problem.engine.beside(frame), shrink
-        self._relaxation, self.theta = relaxation, frame.origin
-        self._consensus = frame.metric.to_whitened(np.zeros(len(self.theta)))
+        self._engine, self._shrink = problem.engine.with_constant(local), shrink
+        self._relaxation, self.theta = relaxation, local.origin
+        self._consensus = local.metric.to_whitened(np.zeros(len(self.theta)))
         self._positions = np.zeros((problem.engine.n_shards, len(self._consensus)))
         self._duals = np.zeros_like(self._positions)
         self._replies: list[Reply] = []
         if warm_duals:
             # At the solution, a shard's dual cancels how its gradient differs from the others'.
-            parts = problem.engine.gather("gradient", gradient_sums, frame.model, self.theta)
+            parts = problem.engine.gather("gradient", gradient_sums, local.model, self.theta)
             pooled = sum(parts[1:], start=parts[0]).gradient
             for k, part in enumerate(parts):
                 if part.weight:
-                    self._duals[k] = frame.metric.to_whitened(pooled - part.gradient / part.weight)
+                    self._duals[k] = local.metric.to_whitened(pooled - part.gradient / part.weight)
 
-    def solve_shards(self) -> GradientSums:
-        """One round: the local solves, and with them the sums at the present consensus."""
+    def solve_shards(self) -> Point:
+        """One round: the local solves, and with them the gradient at the present consensus."""
         own = list(zip(self._positions, self._consensus - self._duals, strict=True))
         self._replies = self._engine.gather("local solves", solve_locally, self.theta, each=own)
         sums = [reply.at_consensus for reply in self._replies]
-        return sum(sums[1:], start=sums[0])
+        with np.errstate(over="ignore", invalid="ignore"):
+            total = sum(sums[1:], start=sums[0])
+        return Point(self.theta, total.value, total.gradient)
 
     def agree(self) -> tuple[float, float]:
         """Update the consensus and the duals. Returns the primal and dual residuals."""

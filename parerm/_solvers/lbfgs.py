@@ -5,25 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from scipy import optimize
 
+from parerm._solvers.metrics import Metric
 from parerm._typing import Array
 
 Evaluate = Callable[[Array], tuple[float, Array]]
 
 # Below this share of F, differences of its values are mostly rounding error.
 _VISIBLE_GAIN = 1e-10
-
-
-class Metric(Protocol):
-    """A linear map W from whitened coordinates, with W' H W near the identity."""
-
-    def to_coefficients(self, whitened: Array) -> Array: ...
-
-    def to_whitened(self, gradient: Array) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -42,21 +34,23 @@ def minimise(
     evaluate: Evaluate,
     start: Array,
     metric: Metric,
-    distance: Callable[[Array, Array], float],
+    distance: Callable[[Array], float],
     tol: float,
     max_iter: int,
 ) -> tuple[Iterate, int]:
     """The best point found, and the number of points tried after the start.
 
-    Stops when ``distance(theta, gradient)`` is at most ``tol``, or no progress is left.
+    Stops when ``distance(gradient)`` is at most ``tol``, or no progress is left.
     """
     search = _Search(evaluate, metric, distance, tol, max_iter)
-    best = search.visit(start)
-    while np.isfinite(best.value) and not search.is_over(best):
-        origin, best = best, search.run_from(best)
-        # A run ends by itself when rounding hides its gains; a fresh one measures them anew.
-        if not best.distance < 0.5 * origin.distance:
-            break
+    # A trial point may overflow, and is then rejected.
+    with np.errstate(over="ignore", invalid="ignore"):
+        best = search.visit(start)
+        while np.isfinite(best.value) and not search.is_over(best):
+            origin, best = best, search.run_from(best)
+            # A run ends by itself when rounding hides its gains; a fresh one measures them anew.
+            if not best.distance < 0.5 * origin.distance:
+                break
     return best, search.n_iter
 
 
@@ -65,7 +59,7 @@ class _Search:
         self,
         evaluate: Evaluate,
         metric: Metric,
-        distance: Callable[[Array, Array], float],
+        distance: Callable[[Array], float],
         tol: float,
         max_iter: int,
     ) -> None:
@@ -78,7 +72,7 @@ class _Search:
         value, gradient = self._evaluate(theta)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             return Iterate(theta, np.inf, gradient, np.inf)
-        return Iterate(theta, value, gradient, self._distance(theta, gradient))
+        return Iterate(theta, value, gradient, self._distance(gradient))
 
     def is_over(self, point: Iterate) -> bool:
         return point.distance <= self._tol or self.n_iter >= self._max_iter

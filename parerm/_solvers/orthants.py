@@ -27,12 +27,12 @@ def minimise_quadratic(
         return float(np.dot(move, slope + 0.5 * (hessian @ move)) + kinks)
 
     for _ in range(100 + 10 * len(theta)):
-        pull = np.where(free, penalty.subgradient(point, slope), 0.0)
+        subgradient = np.where(free, penalty.subgradient(point, slope), 0.0)
         at_kink = has_kink & (point == 0)
-        entering = at_kink & (pull != 0)
+        entering = at_kink & (subgradient != 0)
         if is_face_solved and not entering.any():
             break
-        direction = _face_direction(hessian, pull, free & ~at_kink, entering)
+        direction = _face_direction(hessian, subgradient, free & ~at_kink, entering)
         crossing = has_kink & (point * (point + direction) < 0)
         trial = np.where(crossing, 0.0, point + direction)
         if crossing.any():
@@ -47,14 +47,14 @@ def minimise_quadratic(
     return point
 
 
-def _face_direction(hessian: Array, pull: Array, moving: Array, entering: Array) -> Array:
-    """The Newton step, with those entering coefficients that it moves the way they are pulled."""
+def _face_direction(hessian: Array, subgradient: Array, moving: Array, entering: Array) -> Array:
+    """The Newton step, with those entering coefficients that it moves downhill."""
     while True:
         active = np.flatnonzero(moving | entering)
-        direction = np.zeros(len(pull))
+        direction = np.zeros(len(subgradient))
         if len(active):
-            direction[active] = -_solve(hessian[np.ix_(active, active)], pull[active])
-        contrary = entering & (direction * pull >= 0)
+            direction[active] = -_solve(hessian[np.ix_(active, active)], subgradient[active])
+        contrary = entering & (direction * subgradient >= 0)
         if not contrary.any():
             return direction
         entering = entering & ~contrary

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from parerm._penalty import Penalty
-from parerm._shard.folds import NO_FOLD, Folds, FoldSums, fold_sums
+from parerm._shard.folds import Folds, FoldSums, fold_sums, without_fold
 from parerm._shard.rows import Shard
+from parerm._shard.sums import GradientSums, Several, gradient_sums
+from parerm._solvers.newton import descend
 from parerm._solvers.null import null_fit
-from parerm._solvers.pilot import draw_sample
-from parerm._solvers.problem import Goal, Objective, Problem
-from parerm._solvers.proximal import ESTIMATE_MARGIN, curvature_at, sample_tol, uses_diagonals
-from parerm._solvers.search import Evaluation, Found, drive, search
-from parerm._solvers.secant import Curvature
+from parerm._solvers.objective import Objective
+from parerm._solvers.problem import Goal, Problem, Solution
+from parerm._solvers.route import Route, Steps
+from parerm._solvers.sampler import draw_sample, sample_problem
+from parerm._solvers.sharing import Sweep, interleave, sweep_all
+from parerm._solvers.start import Start, fit_sample
 from parerm._typing import Array
 
-# The searches that run together hold this many numbers on the driver, at most.
+# The fits that run together hold this many numbers on the driver, at most.
 _MOST_CELLS = 6e7
 # Rows that fit in this many cells are brought to the driver in place of a sample.
 _FEW_CELLS = 4e6
-_ALPHAS_PER_CURVATURE = 8
-_STEPS_PER_CURVATURE = 25
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,12 @@ def alpha_grid(problem: Problem, l1_ratio: float, count: int) -> Array:
             f"No feature varies (n_samples={problem.n_rows}), so there is no alpha to choose."
         )
     if not l1_ratio:
-        bends = objective.typical_curvature * variances[variances > 0]
-        return np.geomspace(100.0 * bends.max(), 1e-6 * np.median(bends), count)
+        curvatures = objective.typical_curvature * variances[variances > 0]
+        return np.geomspace(100.0 * curvatures.max(), 1e-6 * np.median(curvatures), count)
     theta = objective.start
-    theta[:q] = null_fit(problem.engine, objective)[0]
+    theta[:q] = null_fit(problem)[0]
     # A hair more, so that rounding lets no coefficient in at the first alpha.
-    top = (1.0 + 1e-9) * np.abs(problem.loss_and_gradient(theta)[1][q:]).max() / l1_ratio or 1.0
+    top = (1.0 + 1e-9) * np.abs(problem.evaluate(theta).gradient[q:]).max() / l1_ratio or 1.0
     return np.geomspace(top, top * (1e-4 if problem.n_rows > len(theta) else 1e-2), count)
 
 
@@ -68,116 +71,103 @@ def with_alpha(objective: Objective, alpha: float, l1_ratio: float) -> Objective
 
 
 def solve_path(
-    problem: Problem, alphas: Array, l1_ratio: float, folds: Folds | None, goal: Goal
+    problem: Problem, route: Route, goal: Goal, alphas: Array, l1_ratio: float, folds: Folds | None
 ) -> Path:
-    objectives = [with_alpha(problem.objective, alpha, l1_ratio) for alpha in alphas]
-    left_out = np.array([NO_FOLD]) if folds is None else np.arange(folds.count)
-    size, is_wide = len(problem.objective.free), uses_diagonals(problem)
-    cells = len(left_out) * size * (30 if is_wide else size)
+    shares, fold_problems = np.zeros(1), [problem]
+    if folds is not None:
+        shares = _fold_shares(problem, folds)
+        fold_problems = [_leaving_out(problem, k, share) for k, share in enumerate(shares)]
+    rows = None if route.steps == Steps.NEWTON_CG else _guide_rows(problem, route, folds)
+    guides = [None if rows is None else _guide(fit, rows) for fit in fold_problems]
+    size = len(problem.objective.free)
     # Without a sample to follow the path on, only a solved alpha gives a start for the next.
-    together = max(min(int(_MOST_CELLS // cells), 2 if is_wide else len(alphas)), 1)
-    guide = problem if is_wide else _guide(problem)
-    theta, groups = problem.objective.start, []
+    together = 1 if rows is None else max(int(_MOST_CELLS // (4 * len(shares) * size**2)), 1)
+    pilot, thetas, converged = None, [[problem.objective.start] * len(shares)], []
     for first in range(0, len(alphas), together):
-        group = objectives[first : first + together]
-        if is_wide:
-            starts = [(theta, curvature_at(guide, theta))] * len(group)
-        else:
-            starts = _follow(guide, group, theta)
-        sweeper = _Sweeper(problem, np.tile(left_out, len(group)), folds)
-        groups.append(_solve_together(sweeper, guide, group, starts, goal))
-        theta = groups[-1].thetas[-1].mean(axis=0)
-    return Path(
-        np.concatenate([group.thetas for group in groups]),
-        np.concatenate([group.held_out for group in groups]),
-        groups[0].fold_shares,
-        np.concatenate([group.converged for group in groups]),
-    )
+        starts = []
+        for alpha in alphas[first : first + together]:
+            penalty = with_alpha(problem.objective, alpha, l1_ratio).penalty
+            if rows is not None:
+                whole = _guide(problem, rows).with_penalty(penalty)
+                pilot = fit_sample(whole, problem.objective.start, pilot)
+            for fit, guide, theta in zip(fold_problems, guides, thetas[-1], strict=True):
+                start = Start("path", fit.with_penalty(penalty), route, theta)
+                if pilot is not None and guide is not None:
+                    own = replace(pilot, problem=guide.with_penalty(penalty))
+                    start = replace(start, theta=pilot.point.theta, pilot=own)
+                starts.append(start)
+        fits = [partial(_solve, start, goal) for start in starts]
+        solutions = interleave(fits, partial(_answer, problem, folds, shares))
+        for k in range(0, len(solutions), len(shares)):
+            thetas.append([solution.theta for solution in solutions[k : k + len(shares)]])
+            converged.append(all(solution.converged for solution in solutions[k : k + len(shares)]))
+    found = np.array(thetas[1:])
+    held_out = np.full(found.shape[:2], np.nan)
+    if folds is not None:
+        for first in range(0, len(alphas), step := max(int(_MOST_CELLS / 8 // found[0].size), 1)):
+            points = found[first : first + step].reshape(-1, size)
+            sums, _ = _round(problem, folds, points, np.arange(len(points)) % folds.count, [])
+            held_out[first : first + step] = sums.held_out_value.reshape(-1, folds.count) / shares
+    return Path(found, held_out, shares, np.array(converged))
 
 
-def _guide(problem: Problem) -> Problem:
-    sample = draw_sample(problem)
-    if sample is None and problem.n_rows * problem.objective.moments.row_cost <= _FEW_CELLS:
-        rows = Shard.stack(problem.engine.gather("sampling", Shard.with_weight))
-        return Problem.local(problem.objective, rows)
-    return sample or problem
+def _solve(start: Start, goal: Goal, share: Callable[[Sweep], Any]) -> Solution:
+    start = replace(start, problem=replace(start.problem, share=share))
+    # Counting the start as an update lets a fit stop there.
+    return descend(start.curvature(replace(goal, max_iter=goal.max_iter + 1)), n_iter=1).solution()
 
 
-def _follow(
-    guide: Problem, objectives: list[Objective], theta: Array
-) -> list[tuple[Array, Curvature]]:
-    """The path on the guide's rows, each alpha starting from the one before."""
-    starts, found = [], None
-    for position, objective in enumerate(objectives):
-        if position % _ALPHAS_PER_CURVATURE == 0:
-            curvature = curvature_at(guide, theta)
-        steps = search(objective, curvature, theta, sample_tol(guide), _STEPS_PER_CURVATURE, found)
-        [found] = drive([steps], lambda _, points: [guide.loss_and_gradient(points[0])])
-        theta = found.theta
-        starts.append((theta, curvature))
-    return starts
-
-
-@dataclass(frozen=True)
-class _Sweeper:
-    """Evaluates any of some fits in one round. ``left_out`` has each fit's fold."""
-
-    problem: Problem
-    left_out: Array
-    folds: Folds | None
-
-    def sums(self, fits: list[int], points: list[Array]) -> FoldSums:
-        engine, model = self.problem.engine, self.problem.objective.model
-        arguments = (model, np.array(points), self.left_out[fits], self.folds)
-        sums = engine.total("path", fold_sums, *arguments, each=range(engine.n_shards))
-        if self.folds is not None and not ((sums.weight > 0) & (sums.weight < 1 - 1e-12)).all():
-            raise ValueError(
-                f"There are too few rows or clusters to fill {self.folds.count} folds. Lower cv."
-            )
-        return sums
-
-    def __call__(self, fits: list[int], points: list[Array]) -> list[Evaluation]:
-        sums = self.sums(fits, points)
-        return list(
-            zip(sums.value / sums.weight, sums.gradient / sums.weight[:, None], strict=True)
+def _fold_shares(problem: Problem, folds: Folds) -> Array:
+    engine = problem.engine
+    weights = engine.total("folds", folds.weights, each=range(engine.n_shards))
+    if not (weights > 0).all():
+        raise ValueError(
+            f"There are too few rows or clusters to fill {folds.count} folds. Lower cv."
         )
+    return np.asarray(weights / weights.sum())
 
 
-def _solve_together(
-    sweeper: _Sweeper,
-    guide: Problem,
-    objectives: list[Objective],
-    starts: list[tuple[Array, Curvature]],
-    goal: Goal,
-) -> Path:
-    n_fits, tol = len(sweeper.left_out) // len(objectives), ESTIMATE_MARGIN * goal.tol
-    thetas = [theta for theta, _ in starts for _ in range(n_fits)]
-    curvatures = [curvature for _, curvature in starts]
-    known: Sequence[Found | None] = [None] * len(thetas)
-    # A fit that is done gets a limit of no steps, and asks for no evaluation.
-    is_open, n_iter = np.ones(len(thetas), dtype=bool), 0
-    while is_open.any() and n_iter < goal.max_iter:
-        limit = min(max(_STEPS_PER_CURVATURE, n_iter), goal.max_iter - n_iter)
-        if n_iter:
-            for k in np.unique(np.flatnonzero(is_open) // n_fits).tolist():
-                curvatures[k] = curvature_at(guide, thetas[k * n_fits])
-        searches = [
-            search(objectives[k // n_fits], curvatures[k // n_fits], theta, tol, steps, known[k])
-            for k, (theta, steps) in enumerate(zip(thetas, limit * is_open, strict=True))
-        ]
-        found: list[Found] = drive(searches, sweeper)
-        thetas, known = [f.theta for f in found], found
-        is_open &= [f.distance > tol and not f.at_rounding for f in found]
-        n_iter += limit
-    shape = (len(objectives), n_fits)
-    held_out, shares = np.full(shape, np.nan), np.zeros(n_fits)
-    if sweeper.folds is not None:
-        sums = sweeper.sums(list(range(len(thetas))), thetas)
-        shares = 1.0 - sums.weight[:n_fits]
-        held_out = sums.held_out_value.reshape(shape) / shares
-    return Path(
-        np.reshape(thetas, (*shape, -1)),
-        held_out,
-        shares,
-        np.asarray(~is_open.reshape(shape).any(axis=1)),
+def _leaving_out(problem: Problem, fold: int, share: float) -> Problem:
+    rest = problem.with_weight((1.0 - share) * problem.objective.model.total_weight)
+    n_effective = (1.0 - share) * problem.n_effective
+    return replace(rest, n_effective=n_effective, view=partial(without_fold, fold=fold))
+
+
+def _guide_rows(problem: Problem, route: Route, folds: Folds | None) -> Shard | None:
+    is_few = problem.n_rows * problem.objective.moments.row_cost <= _FEW_CELLS
+    return draw_sample(problem, route.sample_size or (np.inf if is_few else 0.0), folds)
+
+
+def _guide(problem: Problem, rows: Shard) -> Problem:
+    rows = rows if problem.view is None else problem.view(rows)
+    return sample_problem(problem.objective, rows, use_threads=True)
+
+
+def _answer(
+    problem: Problem, folds: Folds | None, shares: Array, sweeps: dict[int, Sweep]
+) -> list[Any]:
+    """Serve all the fits in one round, and their gradients with one product of matrices."""
+    points = {
+        k: sweep.arguments[1] for k, sweep in sweeps.items() if sweep.function is gradient_sums
+    }
+    others = [sweep for k, sweep in sweeps.items() if k not in points]
+    left_out = np.array(list(points), dtype=np.intp) % len(shares)
+    sums, totals = _round(problem, folds, np.array(list(points.values())), left_out, others)
+    gradients = (
+        GradientSums(1.0, sums.value[j] / rest, sums.gradient[j] / rest)
+        for j, rest in enumerate(1.0 - shares[left_out])
     )
+    return [next(gradients) if k in points else totals.pop(0) for k in sweeps]
+
+
+def _round(
+    problem: Problem, folds: Folds | None, thetas: Array, left_out: Array, others: list[Sweep]
+) -> tuple[FoldSums, list[Any]]:
+    engine, model = problem.engine, problem.objective.model
+    sweeps = [Sweep("path", fold_sums, (model, thetas, left_out))][: len(thetas)] + others
+    totals = engine.total("path", _sweep_folds, folds, sweeps, each=range(engine.n_shards)).items
+    return totals[0], totals[bool(len(thetas)) :]
+
+
+def _sweep_folds(shard: Shard, position: int, folds: Folds | None, sweeps: list[Sweep]) -> Several:
+    return sweep_all(shard if folds is None else folds.assigned(shard, position), sweeps)

@@ -2,121 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import Any, TypeVar, cast
 
-import numpy as np
-
-from parerm._design import is_worth_compiling
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
 from parerm._sandwich import Sandwich
-from parerm._shard.curvature import CurvatureSums, Request, curvature_sums
-from parerm._shard.model import Model
-from parerm._shard.moments import Moments
+from parerm._shard.expansion import Expansion
+from parerm._shard.grams import Request, expand
 from parerm._shard.rows import Shard
-from parerm._shard.sums import gradient_sums
+from parerm._shard.sums import GradientSums, gradient_sums
+from parerm._solvers.objective import Objective
+from parerm._solvers.sharing import Sweep
 from parerm._typing import Array
-from parerm.losses import Loss
-from parerm.losses._family import family_of
 
-# Above this many coefficients, no matrix with a row and a column for each is formed.
-MOST_DENSE_TERMS = 4096
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Objective:
-    """F, apart from the rows. Small enough to send to every shard.
+class Point:
+    """Coefficients, with the mean loss of all rows there and its gradient. Neither is penalised."""
 
-    Attributes
-    ----------
-    free : the coefficients that are fitted, as a mask; the others stay at 0
-    moments : those of all rows, even where F is taken over some of them
-    """
-
-    model: Model
-    penalty: Penalty
-    free: Array
-    moments: Moments
-    seed: int
-
-    @classmethod
-    def of(
-        cls,
-        loss: Loss,
-        moments: Moments,
-        alpha: float,
-        fit_intercept: bool,
-        seed: int,
-        l1_ratio: float = 0.0,
-    ) -> Objective:
-        mean, spread = moments.terms.mean, np.sqrt(moments.terms.variance)
-        centre = np.clip(moments.typical, mean - spread, mean + spread)
-        # Only a sparse column that is all but full can have a mean so far above its spread.
-        is_full = (np.abs(mean) > 10.0 * spread) & (moments.typical != 0)
-        centre = np.where((moments.is_dense | is_full) & fit_intercept, centre, 0.0)
-        # Centring after the product loses as many digits as this ratio has.
-        centre_rows = bool((np.abs(centre) > 1e3 * spread).any())
-        q = moments.target.mean.size
-        free = np.ones((len(centre), q), dtype=bool)
-        free[0] = fit_intercept
-        if q > 1:
-            # Only differences between classes matter, so pin what no penalty pins.
-            free[: 1 if alpha else None, 0] = False
-        is_compiled = q == 1 and is_worth_compiling(moments.n_rows * int(moments.is_dense.sum()))
-        model = Model(loss, moments.weight, centre, centre_rows, q, is_compiled)
-        penalty = Penalty.sparing_intercept(alpha, l1_ratio, len(centre), q)
-        return cls(model, penalty, free.ravel(), moments, seed)
-
-    @property
-    def is_wide(self) -> bool:
-        return len(self.free) > MOST_DENSE_TERMS
-
-    @property
-    def has_unpenalised_slopes(self) -> bool:
-        return bool((self.free & self.penalty.spared)[self.model.n_outputs :].any())
-
-    @property
-    def may_separate(self) -> bool:
-        return family_of(self.model.loss).can_separate and self.has_unpenalised_slopes
-
-    @cached_property
-    def null(self) -> Array:
-        """The predictor, for each output, that fits the target's mean."""
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return np.atleast_1d(family_of(self.model.loss).link(self.moments.target.mean))
-
-    @property
-    def start(self) -> Array:
-        """The model with an intercept alone, or near it if there is an offset."""
-        theta = np.zeros(len(self.free))
-        theta[: self.model.n_outputs] = self.null - self.moments.offset.mean
-        return np.where(self.free, theta, 0.0)
-
-    @property
-    def has_finite_start(self) -> bool:
-        return bool(np.isfinite(self.start[: self.model.n_outputs]).all())
-
-    @cached_property
-    def typical_curvature(self) -> float:
-        """The loss's second derivative at the start, as a scale."""
-        mean = self.moments.target.mean
-        if mean.ndim:
-            return 1.0 / len(mean)
-        with np.errstate(all="ignore"):
-            bend = float(self.model.loss.hessian(mean[None], self.null)[0])
-        return bend if 0 < bend < np.inf else 1.0
-
-    @property
-    def typical_diagonal(self) -> Array:
-        """The scale of each coefficient's curvature, above 0 even for an empty column."""
-        sizes = np.where(self.term_sizes > 0, self.term_sizes, 1.0)
-        return np.asarray(self.typical_curvature * sizes**2)
-
-    @cached_property
-    def term_sizes(self) -> Array:
-        """The root mean square of each coefficient's centred column."""
-        return np.repeat(self.moments.terms.rms(self.model.centre), self.model.n_outputs)
+    theta: Array
+    loss: float
+    gradient: Array
 
 
 @dataclass(frozen=True)
@@ -127,12 +37,18 @@ class Problem:
     ----------
     n_rows : the rows that a sweep reads
     n_effective : the number of equally weighted rows that they are worth, or stand for
+    sample : a reweighted sample of them, if one was drawn while they were measured
+    view : what to do to each shard before a sweep
+    share : where several fits share their rounds, what takes a sweep and returns its total
     """
 
     objective: Objective
     engine: Engine
     n_rows: int
     n_effective: float
+    sample: Shard | None = None
+    view: Callable[[Shard], Shard] | None = None
+    share: Callable[[Sweep], Any] | None = None
 
     @classmethod
     def pooled(cls, objective: Objective, engine: Engine) -> Problem:
@@ -142,8 +58,8 @@ class Problem:
     def local(cls, objective: Objective, shard: Shard) -> Problem:
         """The same loss and penalty, with the mean taken over these rows alone."""
         weight = shard.weight
-        own = replace(objective, model=replace(objective.model, total_weight=weight))
-        return cls(own, Engine.local(shard), len(shard), 1.0 / shard.meat_shares(weight).sum())
+        n_effective = 1.0 / shard.meat_shares(weight).sum()
+        return cls(objective, Engine.local(shard), len(shard), n_effective).with_weight(weight)
 
     def with_free(self, free: Array) -> Problem:
         return replace(self, objective=replace(self.objective, free=free))
@@ -151,46 +67,44 @@ class Problem:
     def with_penalty(self, penalty: Penalty) -> Problem:
         return replace(self, objective=replace(self.objective, penalty=penalty))
 
-    @property
-    def is_small(self) -> bool:
-        """Whether a sweep that forms Gram matrices takes only a few milliseconds."""
-        cost = self.objective.moments.row_cost + 1.0
-        size = len(self.objective.free)
-        return self.n_rows * cost * (1.0 + cost / 50.0) <= 1e6 and size <= 200
+    def with_weight(self, total_weight: float) -> Problem:
+        model = replace(self.objective.model, total_weight=total_weight)
+        return replace(self, objective=replace(self.objective, model=model))
 
-    def loss_and_gradient(self, theta: Array) -> tuple[float, Array]:
-        sums = self.engine.total("gradient", gradient_sums, self.objective.model, theta)
-        return sums.value, sums.gradient
+    def total(self, label: str, function: Callable[..., T], *arguments: Any) -> T:
+        """The sum over the shards of ``function(shard, model, *arguments)``."""
+        sweep = Sweep(label, function, (self.objective.model, *arguments), self.view)
+        return cast(T, sweep.run(self.engine) if self.share is None else self.share(sweep))
 
-    def value_and_gradient(self, theta: Array) -> tuple[float, Array]:
-        (loss, gradient), penalty = self.loss_and_gradient(theta), self.objective.penalty
-        return loss + penalty.value(theta), gradient + penalty.gradient(theta)
+    def evaluate(self, theta: Array) -> Point:
+        sums: GradientSums = self.total("gradient", gradient_sums, theta)
+        return Point(theta, sums.value, sums.gradient)
 
-    def curvature(self, theta: Array, request: Request) -> CurvatureSums:
-        return self.engine.total("curvature", curvature_sums, self.objective.model, theta, request)
+    def expand(self, theta: Array, request: Request) -> Expansion:
+        return self.total("curvature", expand, theta, request)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Goal:
     """When to stop.
 
     Attributes
     ----------
-    exact : whether the sandwich at the final point must come from all rows
+    needs_sandwich : whether the sandwich at the final point must come from all rows
     polish : whether to go on past ``tol`` while the distance keeps falling
-    may_polish : whether ``refine`` may choose to, where a sweep costs next to nothing
+    confirms : whether the last distance must be confirmed, as it need not be for a mere start
     is_quiet : whether this is a side calculation, whose points are not the fit's progress
     """
 
     tol: float
     max_iter: int
-    exact: bool
+    needs_sandwich: bool = False
     polish: bool = False
-    may_polish: bool = True
+    confirms: bool = True
     is_quiet: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Solution:
     """Where a method stopped, in centred coordinates.
 
@@ -198,11 +112,13 @@ class Solution:
     ----------
     loss, pearson : the means of the loss and, if it was formed, of the squared Pearson residual
     n_flat : the rows whose loss is flat there, if they were counted
-    residuals : ADMM's primal and dual residuals, with a row for each iteration
-    remainder : the Newton step that is left
+    remainder : the Newton step that is left, if there is a sandwich
     aliased : the coefficients dropped as combinations of earlier ones, as a mask
     separated : the coefficients, in the user's coordinates, with no finite estimate
     is_complete : whether that separation predicts every row perfectly
+    stages : the start and the kinds of step that ran, for the report
+    residuals : ADMM's primal and dual residuals, with a row for each iteration
+    null_loss : the mean loss of the model without features, if that has a minimiser
     """
 
     theta: Array
@@ -211,28 +127,16 @@ class Solution:
     converged: bool
     distance: float
     distance_is_estimate: bool
-    sandwich: Sandwich | None
     remainder: Array
     aliased: Array
     separated: Array
+    sandwich: Sandwich | None = None
     is_complete: bool = False
-    pearson: float = np.nan
+    pearson: float = float("nan")
     n_flat: int = 0
+    stages: tuple[str, ...] = ()
     residuals: Array | None = None
-
-    @classmethod
-    def without_sandwich(
-        cls,
-        theta: Array,
-        loss: float,
-        n_iter: int,
-        converged: bool,
-        distance: float,
-        distance_is_estimate: bool,
-    ) -> Solution:
-        none = np.zeros(len(theta), dtype=bool)
-        outcome = (n_iter, converged, distance, distance_is_estimate)
-        return cls(theta, loss, *outcome, None, np.zeros_like(theta), none, none)
+    null_loss: float | None = None
 
     def n_fitted(self, objective: Objective) -> int:
         """The coefficients that the data had to determine: R's rank."""

@@ -1,83 +1,112 @@
-"""``refine`` where Newton's method does not apply: under L1, or with too many terms."""
+"""Proximal quasi-Newton steps: each is the exact lasso of a quadratic model."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from parerm._solvers.pilot import draw_sample
-from parerm._solvers.problem import Goal, Problem, Solution
-from parerm._solvers.search import Evaluation, Found, drive, search
-from parerm._solvers.secant import Curvature, DiagonalCurvature, FullCurvature
+import numpy as np
+from scipy import linalg
+
+from parerm._design import Basis
+from parerm._sandwich import Bread, factorise
+from parerm._solvers.curvature import Curvature
+from parerm._solvers.orthants import minimise_quadratic
+from parerm._solvers.problem import Goal, Point, Problem
+from parerm._solvers.route import Steps
+from parerm._solvers.sampler import expand_sample
 from parerm._typing import Array
 
-# Beyond this, the matrices' algebra on the driver outweighs the sweeps that it saves.
-MOST_FULL_TERMS = 1000
-# A pilot's or a diagonal's estimate of the distance may be short by this factor.
-ESTIMATE_MARGIN = 0.7
+# The matrices are formed again after this many steps: by then a sample has shown itself poor,
+# and is given up for all rows.
+_STEPS_PER_HESSIAN = 5
+_STEPS_PER_SAMPLE = 20
 
 
-def uses_diagonals(problem: Problem) -> bool:
-    return len(problem.objective.free) > MOST_FULL_TERMS
+@dataclass(frozen=True, kw_only=True)
+class ProximalCurvature(Curvature):
+    """A Hessian that BFGS updates.
 
-
-def curvature_at(problem: Problem, theta: Array) -> Curvature:
-    kind = DiagonalCurvature if uses_diagonals(problem) else FullCurvature
-    return kind.at(problem, theta)
-
-
-def proximal(problem: Problem, goal: Goal) -> Solution:
-    sample = None if uses_diagonals(problem) else draw_sample(problem)
-    theta = (
-        problem.objective.start if sample is None else fit_sample(sample, problem.objective.start)
-    )
-    is_estimate = sample is not None or uses_diagonals(problem)
-    tol = goal.tol * (ESTIMATE_MARGIN if is_estimate else 1.0)
-    aim = min(tol, 1e-11) if goal.polish else tol
-    found = search_in_stages(problem, sample or problem, theta, aim, goal.max_iter)
-    return as_solution(found, found.distance <= tol or found.at_rounding, is_estimate)
-
-
-def as_solution(found: Found, converged: bool, is_estimate: bool) -> Solution:
-    return Solution.without_sandwich(
-        found.theta,
-        found.evaluation[0],
-        max(found.n_iter, 1),
-        converged,
-        found.distance,
-        is_estimate,
-    )
-
-
-def sample_tol(sample: Problem) -> float:
-    """A distance well within the sample's own standard errors, in those of all rows."""
-    return 0.5 * math.sqrt(max(sample.n_effective / sample.n_rows, 1.0))
-
-
-def fit_sample(sample: Problem, start: Array) -> Array:
-    return search_in_stages(sample, sample, start, sample_tol(sample), 50, confirm=False).theta
-
-
-def search_in_stages(
-    problem: Problem, guide: Problem, theta: Array, tol: float, max_iter: int, confirm: bool = True
-) -> Found:
-    """Search, taking the curvature afresh from the guide's rows every so often.
-
-    With ``confirm``, the distance that ends it is measured with the curvature at that point.
+    Attributes
+    ----------
+    guide : the rows from which the matrices are formed: a sample, or all
+    hessian : the loss's, with what the steps since have shown
+    meats : M, or its estimates from parts of a sample, with a ridge
     """
 
-    def evaluate(_: list[int], points: list[Array]) -> list[Evaluation]:
-        return [problem.loss_and_gradient(points[0])]
+    kind = Steps.PROXIMAL
 
-    n_iter, found, reached = 0, None, problem.engine.meter.reached
-    # The curvature changes most at first, and each fresh start forgets what was learnt.
-    stage = 4
-    while True:
-        curvature = curvature_at(guide, theta)
-        limit = min(stage if guide is problem else 4 * stage, max_iter - n_iter)
-        steps = search(problem.objective, curvature, theta, tol, limit, found, reached)
-        [found] = drive([steps], evaluate)
-        theta, n_iter = found.theta, n_iter + found.n_iter
-        if not found.n_iter or (found.distance <= tol and not confirm):
-            return replace(found, n_iter=n_iter)
-        stage = 4 * stage if uses_diagonals(problem) else 6
+    guide: Problem
+    hessian: Array
+    meats: list[Array]
+
+    @classmethod
+    def at(cls, problem: Problem, goal: Goal, point: Point, guide: Problem) -> ProximalCurvature:
+        objective = problem.objective
+        sums, meats = expand_sample(guide, point.theta, Basis.identity(objective.free))
+        assert sums.hessian is not None
+        # A little curvature for every coefficient, so that an empty column divides by no zero.
+        hessian = sums.hessian + np.diag(1e-30 * objective.typical_diagonal)
+        variance = max(sums.means.dispersion / problem.n_effective, 1e-200)
+        return cls(
+            problem=problem,
+            goal=goal,
+            point=point,
+            means=sums.means,
+            diagonal=hessian.diagonal(),
+            guide=guide,
+            hessian=hessian,
+            meats=[meat + 1e-8 * variance * hessian for meat in meats],
+        )
+
+    @property
+    def is_estimate(self) -> bool:
+        return len(self.meats) > 1
+
+    @cached_property
+    def metric(self) -> Bread:
+        basis = Basis.identity(self.problem.objective.free)
+        return Bread.of(basis.restrict(self.damped_hessian), basis)
+
+    @property
+    def damped_hessian(self) -> Array:
+        """Collinear columns leave the Hessian singular, and a metric must not be."""
+        ridge = self.problem.objective.penalty.ridge
+        return self.hessian + np.diag(ridge + 1e-4 * self.diagonal)
+
+    def step(self) -> Array:
+        objective, theta = self.problem.objective, self.point.theta
+        hessian = self.hessian + np.diag(objective.penalty.ridge)
+        gradient, lasso = self.smooth_gradient(self.point), objective.penalty.lasso
+        return minimise_quadratic(hessian, gradient, theta, lasso, objective.free) - theta
+
+    def distance_of(self, point: Point) -> float:
+        subgradient = self.subgradient(point)
+        # A coefficient that the penalty holds at 0 has no error to measure.
+        is_active = self.problem.objective.free & ((point.theta != 0) | (subgradient != 0))
+        active = np.flatnonzero(is_active)
+        # An old meat only guides the steps, and any one estimate of it will do for that.
+        roots = (factorise(meat[np.ix_(active, active)]) for meat in self.meats[-bool(self.age) :])
+        whitened = (linalg.solve_triangular(root, subgradient[active], "T") for root in roots)
+        return float(max(map(np.linalg.norm, whitened)))
+
+    def updated(self, point: Point) -> Curvature:
+        is_sampled = self.is_estimate and self.guide is not self.problem
+        if self.age >= (_STEPS_PER_SAMPLE if is_sampled else _STEPS_PER_HESSIAN):
+            guide = self.problem if is_sampled else self.guide
+            return ProximalCurvature.at(self.problem, self.goal, point, guide)
+        step, change = point.theta - self.point.theta, point.gradient - self.point.gradient
+        hessian, expected = self.hessian, self.hessian @ step
+        believed, seen = np.dot(step, expected), np.dot(step, change)
+        if seen > 1e-4 * believed > 0 and np.sqrt(seen) > 100 * self.gradient_noise:
+            hessian = hessian + np.outer(change, change / seen)
+            hessian -= np.outer(expected, expected / believed)
+        return replace(self, point=point, hessian=hessian, age=self.age + 1)
+
+    def refreshed(self, point: Point) -> Curvature:
+        return ProximalCurvature.at(self.problem, self.goal, point, self.guide)
+
+    def fallback(self) -> Curvature | None:
+        if not self.is_estimate or self.guide is self.problem:
+            return super().fallback()
+        return ProximalCurvature.at(self.problem, self.goal, self.point, self.problem)

@@ -8,8 +8,10 @@ import numpy as np
 
 from parerm._design import Basis
 from parerm._sandwich import Bread
-from parerm._shard.curvature import CurvatureSums, Request
-from parerm._solvers.problem import Objective, Problem
+from parerm._shard.expansion import Expansion
+from parerm._shard.grams import Request
+from parerm._solvers.objective import Objective
+from parerm._solvers.problem import Problem
 from parerm._typing import Array
 
 # R's lm drops a column when less than this share of its norm is left without the earlier ones.
@@ -30,16 +32,28 @@ class Rank:
     """
 
     basis: Basis
-    sums: CurvatureSums
+    sums: Expansion
     aliased: Array
     null_directions: Array
+
+    def without_aliased(self, theta: Array) -> Array:
+        """The same predictor, with the aliased coefficients at 0."""
+        amounts = np.linalg.solve(self.null_directions[self.aliased], theta[self.aliased])
+        return np.where(self.basis.free, theta - self.null_directions @ amounts, 0.0)
+
+    def bread(self, objective: Objective, curvature: float) -> Bread:
+        """The bread that F would have if every row's loss had this curvature."""
+        assert self.sums.hessian is not None
+        hessian = self.basis.add_diagonal(curvature * self.sums.hessian, objective.penalty.ridge)
+        return Bread.of(hessian, self.basis)
 
 
 def find_rank(problem: Problem, theta: Array, flat_below: float = 0.0) -> Rank:
     """Judge the rank on the rows that are not flat at ``theta``: by default, on all."""
     objective = problem.objective
-    request = Request(Basis.identity(objective.free), True, False, flat_below, plain_gram=True)
-    plain = problem.curvature(theta, request)
+    basis = Basis.identity(objective.free)
+    request = Request(basis=basis, hessian="gram", meat=False, flat_below=flat_below)
+    plain = problem.expand(theta, request)
     judged = objective.free & objective.penalty.spared
     bread, sums, aliased = _resolve(problem, theta, request, plain, judged)
     null_directions = bread.whitener[:, aliased[judged]]
@@ -51,8 +65,8 @@ def find_rank(problem: Problem, theta: Array, flat_below: float = 0.0) -> Rank:
 
 
 def _resolve(
-    problem: Problem, theta: Array, request: Request, sums: CurvatureSums, judged: Array
-) -> tuple[Bread, CurvatureSums, Array]:
+    problem: Problem, theta: Array, request: Request, sums: Expansion, judged: Array
+) -> tuple[Bread, Expansion, Array]:
     """Sweep until the Gram matrix shows how much of each column is its own."""
     basis = Basis.identity(judged)
     for _ in range(_MOST_SWEEPS):
@@ -66,14 +80,14 @@ def _resolve(
             aliased[judged] = bread.root.diagonal() ** -2.0 <= least
             return bread, sums, aliased
         basis = bread.sharper_basis()
-        sums = problem.curvature(theta, replace(request, basis=basis))
+        sums = problem.expand(theta, replace(request, basis=basis))
     raise ValueError(
         "The columns are too close to collinear to tell which of them matter. "
         "Add a penalty, or leave some out."
     )
 
 
-def _least_square(objective: Objective, basis: Basis, sums: CurvatureSums) -> Array:
+def _least_square(objective: Objective, basis: Basis, sums: Expansion) -> Array:
     """The mean square below which what is left of a free column counts as nothing."""
     assert sums.plain_diagonal is not None
     moments = objective.moments

@@ -12,7 +12,7 @@ import pandas as pd
 from parerm._data.split import Layout, split_lazily
 from parerm._engine.shards import Engine
 from parerm._engine.tasks import Runner, Task
-from parerm._estimators.fitting import Prepared, pose, solve
+from parerm._estimators.fitting import Prepared, set_up, solve
 from parerm._estimators.settings import Settings
 from parerm._random import stream
 from parerm._shard.rows import Shard
@@ -49,7 +49,7 @@ class Holdout:
         )
         settings = at_alpha(settings, self.whole.alpha)
         dataset = replace(self.whole.dataset, engine=engine)
-        prepared = pose(settings, self.whole.source, dataset, shuffle)
+        prepared = set_up(settings, self.whole.source, dataset, shuffle)
         theta, model = solve(settings, prepared).theta, prepared.problem.objective.model
         sums = self.held_out.total("scoring", gradient_sums, model, theta)
         return float(sums.value / sums.weight)

@@ -17,7 +17,7 @@ from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
 from parerm._estimators.families import choose_loss
-from parerm._estimators.fitting import Call, Prepared, pose, prepare
+from parerm._estimators.fitting import Call, Prepared, prepare, set_up
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
 from parerm._inference.coefficients import coefficient_table, covariance_table
@@ -181,7 +181,7 @@ def from_table(settings: Settings, call: Call, n_rows: int | None, meter: Meter)
         replace(at_alpha(settings, alpha), cov_type="auto"), rows.sizes is not None
     )
     dataset = replace(loaded.dataset, engine=Engine.local(table))
-    yardstick = Yardstick.fit(exact, pose(exact, loaded.source, dataset, shuffle=False))
+    yardstick = Yardstick.fit(exact, set_up(exact, loaded.source, dataset, shuffle=False))
     truth = _pooled_truth(yardstick, share)
     description = f"a table of {counted(round(rows.n_rows), 'row')}"
     if rows.sizes is not None:

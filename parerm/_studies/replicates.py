@@ -10,7 +10,7 @@ from parerm._data.split import Layout, split_in_memory
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
-from parerm._estimators.fitting import conclude, pose, solve
+from parerm._estimators.fitting import conclude, set_up, solve
 from parerm._estimators.settings import Settings
 from parerm._inference.coefficients import coefficient_table, covariance_table
 from parerm._inference.fitted import Fitted
@@ -111,7 +111,7 @@ def _fit(settings: Settings, rows: Shard, population: Population) -> Fitted:
     # Steps past tol are free in one small fit, but not in thousands.
     settings = replace(at_alpha(settings, population.alpha), may_polish=False)
     dataset = replace(population.dataset, engine=Engine(shards, InlineRunner(), Meter()))
-    prepared = pose(settings, population.source, dataset, shuffle)
+    prepared = set_up(settings, population.source, dataset, shuffle)
     return conclude(settings, prepared, solve(settings, prepared))
 
 

@@ -13,13 +13,14 @@ from parerm._estimators.fitting import Prepared, conclude, solve
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
 from parerm._inference.fitted import Fitted
+from parerm._shard.grams import Request
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
-from parerm._shard.sums import Sums, gradient_sums
-from parerm._solvers.point import EPS, sweep
-from parerm._solvers.problem import Solution
-from parerm._solvers.proximal import curvature_at
-from parerm._solvers.secant import Curvature
+from parerm._shard.sums import Several, gradient_sums
+from parerm._solvers.curvature import EPS, Curvature
+from parerm._solvers.problem import Goal, Point, Solution
+from parerm._solvers.route import choose_route
+from parerm._solvers.start import Start
 from parerm._typing import Array
 from parerm._warnings import CollinearityWarning, SeparationWarning, warn
 
@@ -53,7 +54,8 @@ class Yardstick:
     def is_perfect(self) -> bool:
         """Whether the residuals are rounding error, so that no standard error means anything."""
         problem, theta = self.prepared.problem, self.solution.theta
-        sums = sweep(problem, theta, Basis.identity(problem.objective.free), meat=False)
+        basis = Basis.identity(problem.objective.free)
+        sums = problem.expand(theta, Request(basis=basis, hessian=None, meat=False)).means
         predictor = np.dot(np.abs(theta), problem.objective.term_sizes)
         return bool(np.sqrt(sums.slope_square) <= 1e3 * EPS * predictor * sums.curvature)
 
@@ -66,34 +68,29 @@ class Yardstick:
         own, penalty = problem.objective.model, problem.objective.penalty
         shift = replace(model, centre=model.centre - own.centre)
         thetas = [self.solution.theta, *map(shift.uncentred, points)]
-        sums = problem.engine.total("measuring", _sums_at, own, thetas)
-        lowest, *values = sums.values + [penalty.value(theta) for theta in thetas]
+        totals = problem.total("measuring", _sums_at, thetas).items
+        best, *others = (Point(t, s.value, s.gradient) for t, s in zip(thetas, totals, strict=True))
+        lowest = best.loss + penalty.value(best.theta)
         return [
-            (max(value - lowest, 0.0), self._distance(theta, gradient + penalty.gradient(theta)))
-            for theta, value, gradient in zip(thetas[1:], values, sums.gradients[1:], strict=True)
+            (max(point.loss + penalty.value(point.theta) - lowest, 0.0), self._distance(point))
+            for point in others
         ]
 
-    def _distance(self, theta: Array, gradient: Array) -> float:
-        if not np.isfinite(gradient).all():
+    def _distance(self, point: Point) -> float:
+        if not np.isfinite(point.gradient).all():
             return np.inf
-        if self.solution.sandwich is not None:
-            return self.solution.sandwich.gradient_distance(gradient)
-        objective = self.prepared.problem.objective
-        pull = np.where(objective.free, objective.penalty.subgradient(theta, gradient), 0.0)
-        return self._curvature.distance(theta, pull)
+        if self.solution.sandwich is None:
+            return self._curvature.distance_of(point)
+        of_penalty = self.prepared.problem.objective.penalty.gradient(point.theta)
+        return self.solution.sandwich.gradient_distance(point.gradient + of_penalty)
 
     @cached_property
     def _curvature(self) -> Curvature:
         """What stands in for the sandwich under an L1 penalty, and on wide data."""
-        return curvature_at(self.prepared.problem, self.solution.theta)
+        problem = self.prepared.problem
+        start = Start("pooled", problem, choose_route(problem, "refine"), self.solution.theta)
+        return start.curvature(Goal(tol=_NEAR_ENOUGH, max_iter=0))
 
 
-@dataclass(frozen=True)
-class _PathSums(Sums):
-    values: Array
-    gradients: Array
-
-
-def _sums_at(shard: Shard, model: Model, thetas: Sequence[Array]) -> _PathSums:
-    sums = [gradient_sums(shard, model, theta) for theta in thetas]
-    return _PathSums(np.array([s.value for s in sums]), np.array([s.gradient for s in sums]))
+def _sums_at(shard: Shard, model: Model, thetas: Sequence[Array]) -> Several:
+    return Several([gradient_sums(shard, model, theta) for theta in thetas])

@@ -1,0 +1,131 @@
+"""The loss of some rows to second order at a point, without the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parerm._memory import count_bytes
+from parerm._shard.sums import RowMeans, Sums
+from parerm._typing import Array
+
+
+@dataclass(frozen=True)
+class Meat(Sums):
+    """Sums of the rows' gradients s under the weights u of ``Shard.meat_shares``."""
+
+    outer: Array  # sum of u s s'
+    first: Array  # sum of u s
+    weight: float  # sum of u
+
+    def about(self, gradient: Array) -> Array:
+        """M: the gradients' scatter about their mean, which under a penalty is not zero."""
+        cross = np.outer(self.first - 0.5 * self.weight * gradient, gradient)
+        return np.asarray(self.outer - cross - cross.T)
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """Weighted sums over rows at ``point``, divided by one total weight so that they add.
+
+    Vectors and matrices are in the basis that the sweep was given. Only those in the identity
+    basis may be re-centred, moved or aligned.
+
+    Attributes
+    ----------
+    point, centre : the coefficients, and the centre of the columns that they multiply
+    plain_diagonal : the Hessian's diagonal in the identity basis
+    """
+
+    point: Array
+    centre: Array
+    n_rows: int
+    loss: float
+    gradient: Array
+    hessian: Array | None
+    plain_diagonal: Array | None
+    meat: Meat | None
+    means: RowMeans
+
+    def __add__(self, other: Expansion) -> Expansion:
+        """The expansion of both sets of rows, at this one's centre and point."""
+        other = other.centred_at(self.centre).moved_to(self.point)
+        hessian = diagonal = None
+        if self.hessian is not None and self.plain_diagonal is not None:
+            hessian, diagonal = (
+                self.hessian + other.hessian,
+                self.plain_diagonal + other.plain_diagonal,
+            )
+        return replace(
+            self,
+            n_rows=self.n_rows + other.n_rows,
+            loss=self.loss + other.loss,
+            gradient=self.gradient + other.gradient,
+            hessian=hessian,
+            plain_diagonal=diagonal,
+            meat=self.meat + other.meat if self.meat and other.meat else None,
+            means=self.means + other.means,
+        )
+
+    def __sizeof__(self) -> int:
+        return count_bytes(self)
+
+    def moved_to(self, point: Array) -> Expansion:
+        """The same quadratic, expanded at another point. The meat is carried over unchanged."""
+        step = point - self.point
+        if not np.any(np.abs(step) > 0):
+            return self
+        assert self.hessian is not None
+        gradient = self.gradient + self.hessian @ step
+        loss = self.loss + 0.5 * float(np.dot(self.gradient + gradient, step))
+        return replace(self, point=point, loss=loss, gradient=gradient)
+
+    def centred_at(self, centre: Array) -> Expansion:
+        """The same function of the predictor, with the columns centred elsewhere."""
+        shift = self.centre - centre
+        if not shift.any():
+            return self
+        point = self.point.reshape(len(shift), -1).copy()
+        point[0] -= shift @ point
+
+        def shifted(by_term: Array) -> Array:
+            return np.asarray(by_term + np.outer(shift, by_term[0]))
+
+        return self._transformed(shifted, point.ravel(), centre)
+
+    def aligned(self, names: Sequence[str], all_names: Sequence[str]) -> Expansion:
+        """The expansion in the terms ``all_names``, where those that it lacks are columns of 0."""
+        position = {name: j for j, name in enumerate(all_names)}
+        positions = [position[name] for name in names]
+
+        def spread(by_term: Array) -> Array:
+            wider = np.zeros((len(all_names), *by_term.shape[1:]))
+            wider[positions] = by_term
+            return wider
+
+        point = spread(self.point.reshape(len(names), -1)).ravel()
+        return self._transformed(spread, point, spread(self.centre))
+
+    def _transformed(
+        self, by_term: Callable[[Array], Array], point: Array, centre: Array
+    ) -> Expansion:
+        """With a linear map of the terms applied to every derivative."""
+
+        def vector(values: Array) -> Array:
+            return by_term(values.reshape(len(self.centre), -1)).reshape(-1, *values.shape[1:])
+
+        def matrix(values: Array) -> Array:
+            return vector(vector(values).T)
+
+        hessian, meat = None if self.hessian is None else matrix(self.hessian), self.meat
+        return replace(
+            self,
+            point=point,
+            centre=centre,
+            gradient=vector(self.gradient),
+            hessian=hessian,
+            plain_diagonal=None if hessian is None else hessian.diagonal().copy(),
+            meat=meat and Meat(matrix(meat.outer), vector(meat.first), meat.weight),
+        )

@@ -1,0 +1,125 @@
+"""The function that a fit minimises, apart from the rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from parerm._penalty import Penalty
+from parerm._shard.backends import choose_backend
+from parerm._shard.model import Model
+from parerm._shard.moments import Moments
+from parerm._typing import Array
+from parerm.losses import Loss
+from parerm.losses._family import family_of
+
+
+@dataclass(frozen=True)
+class Objective:
+    """F, apart from the rows. Small enough to send to every shard.
+
+    Attributes
+    ----------
+    free : the coefficients that are fitted, as a mask; the others stay at 0
+    moments : those of all rows, even where F is taken over some of them
+    """
+
+    model: Model
+    penalty: Penalty
+    free: Array
+    moments: Moments
+    seed: int
+
+    @classmethod
+    def of(
+        cls,
+        loss: Loss,
+        moments: Moments,
+        alpha: float,
+        fit_intercept: bool,
+        seed: int,
+        l1_ratio: float = 0.0,
+    ) -> Objective:
+        mean, spread = moments.terms.mean, np.sqrt(moments.terms.variance)
+        centre = np.clip(moments.typical, mean - spread, mean + spread)
+        # Only a sparse column that is all but full can have a mean so far above its spread.
+        is_full = (np.abs(mean) > 10.0 * spread) & (moments.typical != 0)
+        centre = np.where((moments.is_dense | is_full) & fit_intercept, centre, 0.0)
+        # Centring after the product loses as many digits as this ratio has.
+        centre_rows = bool((np.abs(centre) > 1e3 * spread).any())
+        q = moments.target.mean.size
+        free = np.ones((len(centre), q), dtype=bool)
+        free[0] = fit_intercept
+        if q > 1:
+            # Only differences between classes matter, so pin what no penalty pins.
+            free[: 1 if alpha else None, 0] = False
+        backend = choose_backend(moments.n_rows * int(moments.is_dense.sum()), q)
+        model = Model(loss, moments.weight, centre, centre_rows, q, backend)
+        penalty = Penalty.sparing_intercept(alpha, l1_ratio, len(centre), q)
+        return cls(model, penalty, free.ravel(), moments, seed)
+
+    @property
+    def has_unpenalised_slopes(self) -> bool:
+        return bool((self.free & self.penalty.spared)[self.model.n_outputs :].any())
+
+    @property
+    def may_separate(self) -> bool:
+        return family_of(self.model.loss).can_separate and self.has_unpenalised_slopes
+
+    @cached_property
+    def null(self) -> Array:
+        """The predictor, for each output, that fits the target's mean."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.atleast_1d(family_of(self.model.loss).link(self.moments.target.mean))
+
+    @property
+    def start(self) -> Array:
+        """The model with an intercept alone, or near it if there is an offset."""
+        theta = np.zeros(len(self.free))
+        theta[: self.model.n_outputs] = self.null - self.moments.offset.mean
+        return np.where(self.free, theta, 0.0)
+
+    @property
+    def has_finite_start(self) -> bool:
+        return bool(np.isfinite(self.start[: self.model.n_outputs]).all())
+
+    @cached_property
+    def typical_curvature(self) -> float:
+        """The loss's second derivative at the start, as a scale."""
+        mean = self.moments.target.mean
+        if mean.ndim:
+            return 1.0 / len(mean)
+        with np.errstate(all="ignore"):
+            curvature = float(self.model.loss.hessian(mean[None], self.null)[0])
+        return curvature if 0 < curvature < np.inf else 1.0
+
+    @property
+    def flat_level(self) -> float:
+        """Rows whose loss has derivatives below this are predicted perfectly."""
+        return 1e-7 * min(self.typical_curvature, 1.0) * family_of(self.model.loss).can_separate
+
+    @cached_property
+    def typical_diagonal(self) -> Array:
+        """The scale of each coefficient's curvature, above 0 even for an empty column."""
+        sizes = np.where(self.term_sizes > 0, self.term_sizes, 1.0)
+        return np.asarray(self.typical_curvature * sizes**2)
+
+    @cached_property
+    def term_sizes(self) -> Array:
+        """The root mean square of each coefficient's centred column."""
+        return np.repeat(self.moments.terms.rms(self.model.centre), self.model.n_outputs)
+
+
+def lacks_intercept(objective: Objective, target: Array) -> bool:
+    """Whether these targets send the intercept to infinity, whatever the penalty."""
+    q = objective.model.n_outputs
+    if not objective.free[:q].any():
+        return False
+    if q > 1:
+        return not np.bincount(target.astype(np.intp), minlength=q).all()
+    if target.min() < target.max():
+        return False
+    with np.errstate(divide="ignore"):
+        return not np.isfinite(family_of(objective.model.loss).link(target[:1])).all()

@@ -1,0 +1,94 @@
+"""Which way a fit goes. Every threshold between two ways is here, with its reason."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from parerm._solvers.problem import Problem
+from parerm.losses._family import family_of
+
+# Above this many coefficients, no matrix with a row and a column for each is formed.
+MOST_DENSE_TERMS = 4096
+# Beyond this, factorising a matrix in every step costs more than the sweeps that it saves.
+_MOST_FACTORISED_TERMS = 1000
+# A sample of this many rows a term has a Hessian that gains about a digit in each step.
+_ROWS_PER_TERM = 200
+_FEWEST_SAMPLE_ROWS = 10_000
+# With fewer rows a term, a sample is often separated, and its Hessian is poor.
+_FEWEST_ROWS_PER_TERM = 20
+# A sample of this many cells is fitted in the time of a few rounds' overhead.
+_CHEAP_SAMPLE_CELLS = 2e6
+# About 130 MB, for the driver to hold.
+_MOST_SAMPLE_CELLS = 16e6
+
+
+class Steps(StrEnum):
+    """The kinds of step. One that rests on a sample turns to all rows if it stalls."""
+
+    NEWTON = "Newton"
+    CORRECTED = "sample-corrected Newton"
+    QUASI_NEWTON = "quasi-Newton"
+    PROXIMAL = "proximal quasi-Newton"
+    NEWTON_CG = "Newton-CG"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    """A way to the minimiser. ADMM and averaging take their start and their distance from it.
+
+    Attributes
+    ----------
+    sample_size : the rows of the sample whose fit is the start, or 0 to start from the null model
+    polish : whether sweeps cost so little that the fit may as well go on to rounding level
+    """
+
+    steps: Steps
+    sample_size: float = 0.0
+    polish: bool = False
+
+
+def choose_route(problem: Problem, method: str) -> Route:
+    """``method`` is an estimator's, or "path", or "local" for one shard's own fit."""
+    objective, size = problem.objective, len(problem.objective.free)
+    polish = method == "refine" and is_small(problem) and problem.engine.is_cached
+    is_proximal = objective.penalty.lasso is not None or method == "path"
+    # Where a sweep costs far less than factorising, factorise only for the sandwich at the end.
+    is_thin = 20 * objective.moments.row_cost < size and not objective.has_unpenalised_slopes
+    avoids_matrices = is_proximal or (is_thin and method == "refine" and problem.engine.is_cached)
+    if size > (_MOST_FACTORISED_TERMS if avoids_matrices else MOST_DENSE_TERMS):
+        return Route(steps=Steps.NEWTON_CG)
+    sample_size = _sample_size(problem) if problem.sample is None else len(problem.sample)
+    if is_proximal:
+        return Route(steps=Steps.PROXIMAL, sample_size=sample_size, polish=polish)
+    # One Gram matrix solves least squares.
+    is_direct = family_of(objective.model.loss).is_quadratic and method in ("refine", "local")
+    if is_direct or not sample_size:
+        return Route(steps=Steps.NEWTON, polish=polish)
+    reads_are_dear = method == "refine" and not problem.engine.is_cached
+    steps = Steps.CORRECTED if reads_are_dear else Steps.QUASI_NEWTON
+    return Route(steps=steps, sample_size=sample_size)
+
+
+def is_small(problem: Problem) -> bool:
+    """Whether a sweep that forms Gram matrices takes only a few milliseconds."""
+    cost = problem.objective.moments.row_cost + 1.0
+    return problem.n_rows * cost * (1.0 + cost / 50.0) <= 1e6 and len(problem.objective.free) <= 200
+
+
+def _sample_size(problem: Problem) -> float:
+    """For a sample that takes a round of its own. 0 where it would save too little."""
+    n_terms, cost = len(problem.objective.model.centre), problem.objective.moments.row_cost + 1.0
+    # With many rows to a term, a larger sample costs less than the sweeps that it saves.
+    affordable = min(problem.n_rows / 64, _CHEAP_SAMPLE_CELLS / cost)
+    size = min(max(_ROWS_PER_TERM * n_terms, _FEWEST_SAMPLE_ROWS, affordable), problem.n_rows / 5)
+    is_useful = size >= max(_FEWEST_ROWS_PER_TERM * n_terms, 0.2 * _FEWEST_SAMPLE_ROWS)
+    return size if is_useful and not is_small(problem) else 0.0
+
+
+def first_read_sample_size(n_rows: float, n_coefficients: int, row_cost: float) -> float:
+    """For a sample drawn in the first read of uncached rows, where a larger one saves reads."""
+    if n_coefficients > MOST_DENSE_TERMS:
+        return 0.0
+    wanted = max(_ROWS_PER_TERM * n_coefficients, 2 * _FEWEST_SAMPLE_ROWS, n_rows / 25)
+    return min(wanted, _MOST_SAMPLE_CELLS / (row_cost + 1.0))

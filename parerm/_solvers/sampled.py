@@ -1,0 +1,150 @@
+"""Steps that a sample of the rows makes cheaper, or fewer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parerm._design import Basis
+from parerm._sandwich import Bread, Sandwich
+from parerm._shard.grams import Request
+from parerm._solvers.curvature import Curvature
+from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.metrics import Secants
+from parerm._solvers.problem import Goal, Point, Problem, Solution
+from parerm._solvers.route import Steps
+from parerm._solvers.sampler import expand_sample
+from parerm._typing import Array
+
+# A good sample needs under ten; past this many, exact Hessians are the cheaper way.
+_MOST_QUASI_NEWTON_STEPS = 25
+# If a part of the sample gives this many times the distance of the whole, a few rows decide it.
+_MOST_DISAGREEMENT = 2.0
+_MOST_CORRECTIONS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampledCurvature(Curvature):
+    """L-BFGS on exact gradients, from the Hessian of a sample that has a finite minimiser.
+
+    Attributes
+    ----------
+    sandwich, parts : the whole sample's estimate of the sandwich, and those of its parts
+    """
+
+    kind = Steps.QUASI_NEWTON
+
+    sample: Problem
+    sandwich: Sandwich
+    parts: tuple[Sandwich, ...] = ()
+    secants: Secants = Secants()
+    n_steps: int = 0
+
+    @classmethod
+    def of(
+        cls, problem: Problem, goal: Goal, point: Point, pilot: ExactCurvature
+    ) -> SampledCurvature:
+        return cls(
+            problem=problem,
+            goal=goal,
+            point=point,
+            means=pilot.means,
+            diagonal=pilot.diagonal,
+            sample=pilot.problem,
+            sandwich=pilot.sandwich,
+        )
+
+    @classmethod
+    def at(
+        cls, problem: Problem, goal: Goal, point: Point, sample: Problem, basis: Basis
+    ) -> SampledCurvature:
+        sums, meats = expand_sample(sample, point.theta, basis)
+        local = ExactCurvature.of(sample, goal, sums, basis)
+        parts = tuple(map(local.sandwich_around, meats))
+        return replace(cls.of(problem, goal, point, local), parts=parts)
+
+    @property
+    def metric(self) -> Bread:
+        return self.sandwich.bread
+
+    @property
+    def at_rounding(self) -> bool:
+        """Left to exact sums to judge."""
+        return False
+
+    def step(self) -> Array:
+        return -self.secants.solve(self.smooth_gradient(self.point), self.metric)
+
+    def distance_of(self, point: Point) -> float:
+        gradient = self.smooth_gradient(point)
+        return max(each.gradient_distance(gradient) for each in (self.sandwich, *self.parts))
+
+    def updated(self, point: Point) -> Curvature:
+        if self.n_steps >= _MOST_QUASI_NEWTON_STEPS:
+            return self._exact(point)
+        change = self.smooth_gradient(point) - self.smooth_gradient(self.point)
+        secants = self.secants.plus(point.theta - self.point.theta, change)
+        return replace(self, point=point, secants=secants, age=1, n_steps=self.n_steps + 1)
+
+    def confirmed(self) -> Curvature:
+        return self if self.parts and not self.age else self.refreshed(self.point)
+
+    def refreshed(self, point: Point) -> Curvature:
+        if self.goal.needs_sandwich:
+            return self._exact(point)
+        here = SampledCurvature.at(self.problem, self.goal, point, self.sample, self.metric.basis)
+        if not here.is_consistent:
+            return self._exact(point)
+        return replace(here, secants=self.secants, n_steps=self.n_steps)
+
+    @property
+    def is_consistent(self) -> bool:
+        """Whether the distance is free of rounding, and of the luck of a few rows."""
+        by_whole = self.sandwich.gradient_distance(self.smooth_gradient(self.point))
+        is_agreed = self.is_within_tol or self.distance <= _MOST_DISAGREEMENT * by_whole
+        return is_agreed and not self.metric.blurred.any()
+
+    def fallback(self) -> Curvature:
+        return self._exact(self.point)
+
+    def _exact(self, point: Point) -> ExactCurvature:
+        arguments = (self.problem, self.goal, point.theta, self.metric.basis)
+        return ExactCurvature.at(*arguments, meat=True, is_finite=True).confirmed()
+
+    def solution(self, n_iter: int) -> Solution:
+        step = self.metric.to_coefficients(
+            self.metric.to_whitened(self.smooth_gradient(self.point))
+        )
+        return replace(super().solution(n_iter), sandwich=self.sandwich, remainder=-step)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorrectedCurvature(ExactCurvature):
+    """Steps to the minimiser of the exact quadratic plus a sample's estimate of what it leaves out.
+
+    That is the sample's loss less its own quadratic. It costs no read, and removes most of the
+    error of a Newton step.
+    """
+
+    kind = Steps.CORRECTED
+
+    sample: Problem
+
+    def step(self) -> Array:
+        theta, whitener = self.point.theta, self.metric.whitener
+        plain = Basis.identity(self.problem.objective.free)
+        local = self.sample.expand(theta, Request(basis=plain, meat=False))
+        step, last_change = -self.whitened, np.linalg.norm(self.whitened)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for _ in range(_MOST_CORRECTIONS):
+                trial = theta + whitener @ step
+                left_out = self.sample.evaluate(trial).gradient - local.moved_to(trial).gradient
+                following = -self.whitened - left_out @ whitener
+                change = np.linalg.norm(following - step)
+                if not change < last_change:
+                    break
+                step, last_change = following, change
+                if change <= 1e-4 * np.linalg.norm(step) * min(1.0, 1.0 / self.distance):
+                    return np.asarray(whitener @ step)
+        return super().step()

@@ -1,0 +1,184 @@
+"""Where a fit begins: at the fit of a sample or at the null model, without aliased terms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parerm._design import Basis
+from parerm._penalty import Penalty
+from parerm._sandwich import Sandwich
+from parerm._solvers import lbfgs
+from parerm._solvers.curvature import Curvature
+from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.newton import SHORTER, best_length, descend
+from parerm._solvers.objective import lacks_intercept
+from parerm._solvers.problem import Goal, Point, Problem
+from parerm._solvers.proximal import ProximalCurvature
+from parerm._solvers.rank import Rank, find_rank
+from parerm._solvers.route import Route, Steps
+from parerm._solvers.sampled import CorrectedCurvature, SampledCurvature
+from parerm._solvers.sampler import draw_sample, sample_problem
+from parerm._solvers.wide import WideCurvature
+from parerm._typing import Array
+from parerm.losses._family import family_of
+
+# In the standard errors of all rows: near enough to rule out separation.
+_PILOT_TOL = 0.4
+
+
+@dataclass(frozen=True)
+class Start:
+    """A first point, and what finding it has shown.
+
+    Attributes
+    ----------
+    problem : without the aliased coefficients
+    pilot : a sample at its fit. Unless there is an L1 penalty, it has one finite minimiser,
+        which proves that all rows have one too.
+    rank : the Gram matrix of all rows, if they had to be searched for aliased terms
+    """
+
+    name: str
+    problem: Problem
+    route: Route
+    theta: Array
+    pilot: Curvature | None = None
+    rank: Rank | None = None
+
+    @property
+    def aliased(self) -> Array:
+        return np.zeros(len(self.theta), dtype=bool) if self.rank is None else self.rank.aliased
+
+    def curvature(self, goal: Goal, point: Point | None = None) -> Curvature:
+        """The route's curvature at a point that has been evaluated, or else at this start."""
+        here, problem = self._curvature(goal, point), self.problem
+        if self.pilot is None or point is not None:
+            return here
+        if here.point.loss <= self.pilot.point.loss + self.pilot.means.size:
+            return here
+        # The pilot predicts some row that it never saw very badly, so go only part of the way.
+        null, lengths = problem.objective.start, np.concatenate([[0.0], SHORTER, [1.0]])
+        length = best_length(problem, null, self.theta - null, lengths, 0.0, np.inf)
+        return self._curvature(goal, problem.evaluate(null + length * (self.theta - null)))
+
+    def _curvature(self, goal: Goal, point: Point | None) -> Curvature:
+        problem, pilot, steps = self.problem, self.pilot, self.route.steps
+        theta = self.theta if point is None else point.theta
+        if steps == Steps.NEWTON_CG:
+            return WideCurvature.at(problem, goal, point or problem.evaluate(theta))
+        if steps == Steps.PROXIMAL:
+            point = point or problem.evaluate(theta)
+            if isinstance(pilot, ProximalCurvature) and theta is self.theta:
+                return replace(
+                    pilot, problem=problem, goal=goal, point=point, guide=pilot.problem, age=1
+                )
+            return ProximalCurvature.at(
+                problem, goal, point, problem if pilot is None else pilot.problem
+            )
+        if isinstance(pilot, ExactCurvature):
+            if steps == Steps.QUASI_NEWTON:
+                return SampledCurvature.of(problem, goal, point or problem.evaluate(theta), pilot)
+            arguments = (problem, goal, theta, pilot.point.basis)
+            if steps == Steps.NEWTON:
+                return ExactCurvature.at(*arguments, meat=False, is_finite=True)
+            sample = pilot.problem.with_weight(problem.objective.model.total_weight)
+            return CorrectedCurvature.at(*arguments, meat=True, is_finite=True, sample=sample)
+        objective, rank = problem.objective, self.rank
+        basis = Basis.identity(objective.free) if rank is None else rank.basis
+        is_quadratic = family_of(objective.model.loss).is_quadratic
+        if rank is None or not is_quadratic:
+            return ExactCurvature.at(problem, goal, theta, basis, meat=point is not None)
+        at_null = ExactCurvature.of(problem, goal, rank.sums, basis)
+        return at_null if point is None else at_null.updated(at_null.evaluate(theta))
+
+    def run_lbfgs(self, tol: float, max_iter: int) -> tuple[Point, int]:
+        """SciPy's L-BFGS-B from here, whitened by the pilot's Hessian or by the Gram matrix."""
+        problem, objective, penalty = (
+            self.problem,
+            self.problem.objective,
+            self.problem.objective.penalty,
+        )
+        if isinstance(self.pilot, ExactCurvature):
+            sandwich = self.pilot.sandwich
+        else:
+            assert self.rank is not None
+            curvature = objective.typical_curvature
+            # The null model's residuals overstate the standard errors, hence a quarter of them.
+            variance = self.rank.sums.means.slope_square / curvature / problem.n_effective / 4**2
+            sandwich = Sandwich(self.rank.bread(objective, curvature), variance)
+
+        def evaluate(theta: Array) -> tuple[float, Array]:
+            point = problem.evaluate(theta)
+            return point.loss + penalty.value(theta), point.gradient + penalty.gradient(theta)
+
+        end, n_iter = lbfgs.minimise(
+            evaluate, self.theta, sandwich.bread, sandwich.gradient_distance, tol, max_iter
+        )
+        loss, gradient = (
+            end.value - penalty.value(end.theta),
+            end.gradient - penalty.gradient(end.theta),
+        )
+        return Point(end.theta, loss, gradient), n_iter
+
+
+def find_start(problem: Problem, route: Route, *, needs_gram: bool = False) -> Start:
+    """``needs_gram`` asks for the Gram matrix, if there is no pilot, even under a penalty."""
+    objective = problem.objective
+    start = Start("null model", problem, route, objective.start)
+    rows = draw_sample(problem, route.sample_size)
+    if rows is not None and not lacks_intercept(objective, rows.target):
+        # One shard's pilot runs in a task, beside those of the others.
+        sample = sample_problem(objective, rows, use_threads=problem.engine.n_shards > 1)
+        if route.steps == Steps.PROXIMAL:
+            pilot = fit_sample(sample, objective.start)
+            return replace(start, name="pilot", theta=pilot.point.theta, pilot=pilot)
+        if (sound := _fit_pilot(sample)) is not None:
+            return replace(start, name="pilot", theta=sound.point.theta, pilot=sound)
+        if route.steps == Steps.CORRECTED or not needs_gram:
+            start = replace(start, name="ridged pilot", theta=_fit_ridged(sample))
+    if route.steps in (Steps.PROXIMAL, Steps.NEWTON_CG):
+        return start
+    family = family_of(objective.model.loss)
+    is_curved = family.is_likelihood and not family.is_quadratic
+    if is_curved and not (needs_gram or objective.has_unpenalised_slopes):
+        return start
+    rank = find_rank(problem, objective.start)
+    problem, theta = problem.with_free(rank.basis.free), rank.without_aliased(start.theta)
+    return replace(start, problem=problem, theta=theta, rank=rank)
+
+
+def fit_sample(sample: Problem, theta: Array, earlier: Curvature | None = None) -> Curvature:
+    """A proximal fit, to well within the sample's own errors, from an ``earlier`` one if given."""
+    tol = 0.5 * np.sqrt(max(sample.n_effective / sample.n_rows, 1.0))
+    goal = Goal(tol=tol, max_iter=50, is_quiet=True, confirms=False)
+    if earlier is None:
+        earlier = ProximalCurvature.at(sample, goal, sample.evaluate(theta), sample)
+    return descend(replace(earlier, problem=sample, guide=sample), n_iter=1).curvature
+
+
+def _fit_pilot(sample: Problem) -> ExactCurvature | None:
+    """The sample at its minimiser, if it has just one and that is finite."""
+    start = find_start(sample, Route(steps=Steps.NEWTON), needs_gram=True)
+    if start.aliased.any():
+        return None
+    point, _ = start.run_lbfgs(0.5 * _PILOT_TOL, max_iter=25)
+    goal = Goal(tol=_PILOT_TOL, max_iter=6, needs_sandwich=True, is_quiet=True)
+    pilot = descend(start.curvature(goal, point), n_iter=1).curvature
+    assert isinstance(pilot, ExactCurvature)
+    return pilot if pilot.is_within_tol and pilot.separated is None else None
+
+
+def _fit_ridged(sample: Problem) -> Array:
+    """A vanishing ridge on the standardised columns keeps the fit unique and finite."""
+    objective = sample.objective
+    extra = objective.typical_diagonal / sample.n_rows
+    extra[: objective.model.n_outputs] = 0.0
+    ridged = sample.with_penalty(Penalty(objective.penalty.ridge + extra))
+    tol = float(np.sqrt(sample.n_effective / sample.n_rows))
+    goal = Goal(tol=tol, max_iter=50, is_quiet=True, confirms=False)
+    here = ExactCurvature.at(
+        ridged, goal, objective.start, Basis.identity(objective.free), meat=False
+    )
+    return descend(here).curvature.point.theta

@@ -1,0 +1,153 @@
+"""Steps and a distance for models too wide for a matrix.
+
+The intercept and the dense columns form a block, whose Hessian is kept exactly and eliminated.
+Of the other terms only the diagonal is kept. That cannot see two columns that are nearly equal,
+so the distance assumes the worst: along some combination of the terms, only the ridge curves F.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+from parerm._design import Basis
+from parerm._sandwich import factorise
+from parerm._shard.sums import BlockSums, block_sums, hessian_product
+from parerm._solvers.conjugate import Quadratic
+from parerm._solvers.curvature import Curvature
+from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.metrics import BlockMetric, Secants
+from parerm._solvers.problem import Goal, Point, Problem
+from parerm._solvers.route import Steps
+from parerm._typing import Array
+
+_MOST_BLOCK_TERMS = 128
+_MOST_BLOCK_CELLS = 4e6
+# L-BFGS needs no Hessian products, and solves a well-conditioned problem within these steps.
+_QUASI_NEWTON_STEPS = 40
+_REFRESH_AT = (3,)
+# A combination of columns with less than this share of their curvature is collinear, as in R.
+_LEAST_CURVATURE = 1e-14
+# L1 keeps coefficients small, so that flatter combinations cannot be many errors off.
+_LEAST_CURVATURE_UNDER_L1 = 1e-10
+
+
+@dataclass(frozen=True, kw_only=True)
+class WideCurvature(Curvature):
+    kind = Steps.NEWTON_CG
+
+    block: Array
+    sums: BlockSums
+    secants: Secants = Secants()
+    n_steps: int = 0
+
+    @classmethod
+    def at(cls, problem: Problem, goal: Goal, point: Point) -> WideCurvature:
+        objective = problem.objective
+        is_full = objective.moments.is_dense | (objective.moments.typical != 0)
+        most = min(_MOST_BLOCK_TERMS, int(_MOST_BLOCK_CELLS // len(objective.free)))
+        block = np.append(0, np.flatnonzero(is_full)[:most])
+        sums = problem.total("diagonals", block_sums, point.theta, block)
+        diagonal = sums.hessian_diagonal.ravel() + 1e-30 * objective.typical_diagonal
+        state = {"means": sums.means, "diagonal": diagonal, "block": block, "sums": sums}
+        return cls(problem=problem, goal=goal, point=point, **state)
+
+    @cached_property
+    def metric(self) -> BlockMetric:
+        return self.eliminating(len(self.block), self.problem.objective.free)
+
+    def eliminating(self, width: int, moving: Array) -> BlockMetric:
+        """The metric on the moving coefficients, with the first few of the block eliminated."""
+        shape, block = self.sums.hessian_diagonal.shape, self.block[:width]
+        columns, moving = self.sums.hessian_columns[..., :width], moving.reshape(shape)
+        ridge, diagonal = (v.reshape(shape) for v in (self._ridge, self.diagonal))
+        roots = np.zeros((shape[1], width, width))
+        for k, root in enumerate(roots):
+            own = np.ix_(*[moving[block, k]] * 2)
+            hessian = columns[k, block] + np.diag(ridge[block, k])
+            root[own] = linalg.solve_triangular(factorise(hessian[own]), np.eye(len(own[0])))
+        explained = columns @ roots
+        left = diagonal - np.square(explained).sum(axis=2).T
+        scale = moving / np.sqrt(np.maximum(left, 1e-13 * diagonal) + ridge)
+        scale[block] = 0.0
+        return BlockMetric(block, roots, explained @ roots.swapaxes(1, 2), scale)
+
+    @cached_property
+    def _ridge(self) -> Array:
+        """The penalty's, and a trace that keeps a step finite along collinear columns."""
+        return np.add(self.problem.objective.penalty.ridge, _LEAST_CURVATURE * self.diagonal)
+
+    def step(self) -> Array:
+        problem, theta = self.problem, self.point.theta
+        if problem.objective.penalty.lasso is None and self.n_steps < _QUASI_NEWTON_STEPS:
+            return -self.secants.solve(self.smooth_gradient(self.point), self.metric)
+        model = Quadratic(
+            product=lambda v: (
+                problem.total("Hessian product", hessian_product, theta, v) + self._ridge * v
+            ),
+            metric=lambda moving: self.eliminating(len(self.block), moving),
+            penalty=problem.objective.penalty,
+            free=problem.objective.free,
+        )
+        enough = 0.3 * self.goal.tol / self.distance if self.distance else 1.0
+        return model.minimiser(theta, self.smooth_gradient(self.point), enough) - theta
+
+    def distance_of(self, point: Point) -> float:
+        objective, sums = self.problem.objective, self.sums
+        (n_terms, q), subgradient = sums.hessian_diagonal.shape, self.subgradient(point)
+        # With several outputs, a pinned one's gradient shows what the others share.
+        is_active = np.repeat(objective.free.reshape(n_terms, q).any(axis=1), q)
+        if objective.penalty.lasso is not None:
+            is_active &= (point.theta != 0) | (subgradient != 0)
+        # The block knows nothing of how the outputs depend on each other.
+        metric = self.eliminating(len(self.block) if q == 1 else 1, is_active)
+        subgradient, block = np.where(is_active, subgradient, 0.0), metric.block
+        variance = max(self.means.dispersion / self.problem.n_effective, 1e-200)
+        in_block, squares = metric.to_whitened(subgradient).reshape(n_terms, q)[block], 0.0
+        for k, root in enumerate(metric.roots):
+            meat = root.T @ sums.meat_block[k, : len(block), : len(block)] @ root
+            meat_root = factorise(meat + 1e-8 * variance * np.eye(len(block)))
+            squares += np.square(linalg.solve_triangular(meat_root, in_block[:, k], "T")).sum()
+        rest = np.flatnonzero(metric.scale)
+        if len(rest):
+            ridge, diagonal = objective.penalty.ridge[rest], self.diagonal[rest]
+            own = np.maximum(metric.scale.ravel()[rest] ** -2 - self._ridge[rest], 1e-13 * diagonal)
+            # The first factor bounds the error in F's own norm. Along a combination that only the
+            # ridge curves, standard errors are smaller than that norm says, hence the second.
+            flatness = np.minimum(ridge / own, 1.0) * np.minimum(ridge / own.mean(), 1.0)
+            is_smooth = objective.penalty.lasso is None
+            least = _LEAST_CURVATURE if is_smooth else _LEAST_CURVATURE_UNDER_L1
+            ratios = sums.meat_diagonal.ravel()[rest] / diagonal
+            variances = own * np.maximum(ratios * np.maximum(flatness, least), 1e-16 * variance)
+            squares += np.sum(np.square(metric.residual(subgradient).ravel()[rest]) / variances)
+        return float(np.sqrt(squares))
+
+    def updated(self, point: Point) -> Curvature:
+        n_steps = self.n_steps + 1
+        if self.problem.objective.penalty.lasso is not None or n_steps >= _QUASI_NEWTON_STEPS:
+            return replace(WideCurvature.at(self.problem, self.goal, point), n_steps=n_steps)
+        if n_steps in _REFRESH_AT:
+            return replace(WideCurvature.at(self.problem, self.goal, point), n_steps=n_steps)
+        change = self.smooth_gradient(point) - self.smooth_gradient(self.point)
+        secants = self.secants.plus(point.theta - self.point.theta, change)
+        return replace(self, point=point, secants=secants, age=self.age + 1, n_steps=n_steps)
+
+    def confirmed(self) -> Curvature:
+        return self.refreshed(self.point) if self.age or self.goal.needs_sandwich else self
+
+    def refreshed(self, point: Point) -> Curvature:
+        problem, goal = self.problem, self.goal
+        if goal.needs_sandwich:
+            basis = Basis.identity(problem.objective.free)
+            return ExactCurvature.at(problem, goal, point.theta, basis, meat=True).confirmed()
+        fresh = WideCurvature.at(problem, goal, point)
+        return replace(fresh, secants=self.secants, n_steps=self.n_steps)
+
+    def fallback(self) -> Curvature | None:
+        if self.n_steps >= _QUASI_NEWTON_STEPS:
+            return None
+        fresh = WideCurvature.at(self.problem, self.goal, self.point)
+        return replace(fresh, n_steps=_QUASI_NEWTON_STEPS)
