@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
+from parerm._lazy import np
 
 
 def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:

@@ -9,6 +9,7 @@ from scipy import optimize
 
 from examples.squared_hinge import SquaredHinge
 from parerm import GLM, losses
+from parerm.losses._family import family_of
 from tests.support import coefficients
 
 RNG = np.random.default_rng(0)
@@ -48,9 +49,9 @@ def test_derivatives_are_those_of_the_value(loss, y):
     hessian = loss.hessian(y, eta).reshape(40, gradient.shape[1], -1)
     for k, nudge in enumerate(1e-6 * np.eye(gradient.shape[1])):
         slope = (loss.value(y, eta + nudge) - loss.value(y, eta - nudge)) / 2e-6
-        bend = (loss.gradient(y, eta + nudge) - loss.gradient(y, eta - nudge)) / 2e-6
+        curvature = (loss.gradient(y, eta + nudge) - loss.gradient(y, eta - nudge)) / 2e-6
         assert_allclose(gradient[:, k], slope, atol=1e-7)
-        assert_allclose(hessian[:, k], bend.reshape(40, -1), atol=1e-7)
+        assert_allclose(hessian[:, k], curvature.reshape(40, -1), atol=1e-7)
 
 
 @every_loss
@@ -72,7 +73,7 @@ def test_the_lowest_value_is_the_infimum(loss, y):
     else:
         grid = np.r_[-100, np.linspace(-8, 8, 160_001), 100]
         lowest = [loss.value(np.full(len(grid), target), grid).min() for target in y]
-    assert_allclose(loss._lowest_value(y), lowest, atol=1e-7)
+    assert_allclose(family_of(loss).lowest_value(y), lowest, atol=1e-7)
 
 
 @every_loss

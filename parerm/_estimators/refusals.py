@@ -16,7 +16,6 @@ from parerm._shard.moments import Moments
 from parerm._solvers.problem import MOST_DENSE_TERMS, Objective
 from parerm._text import listed
 from parerm.losses import Loss
-from parerm.losses._base import LogLinkLoss
 from parerm.losses._family import family_of
 
 
@@ -42,11 +41,8 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
         raise ValueError('weight_type="frequency" needs sample_weight= (--weights).')
     if {"offset", "exposure"} <= given:
         raise ValueError("Give --offset or --exposure, not both.")
-    if (
-        "exposure" in given
-        and family_of(settings.loss).is_built_in
-        and not isinstance(settings.loss, LogLinkLoss)
-    ):
+    family = family_of(settings.loss)
+    if "exposure" in given and family.is_built_in and family.link_name != "log":
         raise ValueError("--exposure needs a family with the log link, such as poisson.")
     check_loss(settings, settings.loss, bool(given & {"offset", "exposure"}))
 

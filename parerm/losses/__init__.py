@@ -19,3 +19,16 @@ __all__ = [
     "Probit",
     "Tweedie",
 ]
+
+# What family=, link=, their flags and model files can name. A family's usual link comes first.
+_BUILT_IN = (
+    Gaussian,
+    Binomial,
+    Probit,
+    Multinomial,
+    Poisson,
+    NegativeBinomial,
+    Gamma,
+    Tweedie,
+    Huber,
+)

@@ -3,50 +3,54 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-from scipy import special
-
-from parerm._typing import Array
+from parerm._lazy import Array, np, special
 from parerm.losses._base import FusedLoss
+from parerm.losses._family import Family, with_known_dispersion
 
 
 class _Proportion(FusedLoss):
-    _takes_labels = _is_likelihood = _is_affine_in_target = True
-    _valid_targets = "from 0 to 1"
+    def _with_link(self, name: str, link: Callable[[Array], Any], compiled_as: str = "") -> Family:
+        return Family(
+            self._fused,
+            name="binomial",
+            link_name=name,
+            link=lambda mean: np.asarray(link(mean)),
+            compiled_as=compiled_as,
+            valid_targets="from 0 to 1",
+            takes_labels=True,
+            is_likelihood=True,
+            is_affine_in_target=True,
+            lowest_value=lambda y: special.entr(y) + special.entr(1.0 - y),
+            can_flatten=lambda y: (y == 0) | (y == 1),
+            constants=lambda y, trials: _log_choose(trials, trials * y),
+            log_likelihood=with_known_dispersion,
+        )
 
     def is_valid(self, y: Array) -> Array:
         return (y >= 0) & (y <= 1)
-
-    def _lowest_value(self, y: Array) -> Array:
-        return np.asarray(special.entr(y) + special.entr(1.0 - y))
-
-    def _can_flatten(self, y: Array) -> Array:
-        return np.asarray((y == 0) | (y == 1))
-
-    def _constants(self, y: Array, prior: Array | float) -> Array | float:
-        successes = prior * y
-        ways = special.gammaln(prior + 1.0) - special.gammaln(successes + 1.0)
-        return np.asarray(ways - special.gammaln(prior - successes + 1.0))
 
 
 @dataclass(frozen=True)
 class Binomial(_Proportion):
     """The logistic loss, ``log(1 + exp(eta)) - y * eta``, for ``y`` in [0, 1]."""
 
-    _compiled_as = "binomial"
+    def _declare_family(self) -> Family:
+        return self._with_link("logit", special.logit, compiled_as="binomial")
 
-    def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
+    def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         # Working from the less likely class avoids overflow, and keeps the relative accuracy
         # of tiny residuals, on which the diagnosis of separation depends.
         odds = np.exp(-np.abs(eta))
-        miss = ~np.signbit(eta) - y
+        residual = ~np.signbit(eta) - y
         value = np.log1p(odds)
-        value += miss * eta
+        value += residual * eta
         odds /= 1.0 + odds
-        miss -= np.copysign(odds, eta, out=odds)
-        return value, miss
+        residual -= np.copysign(odds, eta, out=odds)
+        return value, residual
 
     def hessian(self, y: Array, eta: Array) -> Array:
         odds = np.exp(-np.abs(eta))
@@ -55,31 +59,34 @@ class Binomial(_Proportion):
     def mean(self, eta: Array) -> Array:
         return np.asarray(special.expit(eta))
 
-    def _link(self, mean: Array) -> Array:
-        return np.asarray(special.logit(mean))
-
 
 @dataclass(frozen=True)
 class Probit(_Proportion):
     """The binomial loss whose mean is the normal distribution function of ``eta``."""
 
-    def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
+    def _declare_family(self) -> Family:
+        return self._with_link("probit", special.ndtri)
+
+    def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         value = -y * special.log_ndtr(eta) - (1.0 - y) * special.log_ndtr(-eta)
         return value, (1.0 - y) * _mills(-eta) - y * _mills(eta)
 
     def hessian(self, y: Array, eta: Array) -> Array:
-        up, down = _mills(eta), _mills(-eta)
+        ratio, mirrored = _mills(eta), _mills(-eta)
         # Each product lies in [0, 1], but loses its digits far out in the wrong tail.
-        success, failure = np.clip(up * (up + eta), 0, 1), np.clip(down * (down - eta), 0, 1)
+        success = np.clip(ratio * (ratio + eta), 0, 1)
+        failure = np.clip(mirrored * (mirrored - eta), 0, 1)
         return np.asarray(y * success + (1.0 - y) * failure)
 
     def mean(self, eta: Array) -> Array:
         return np.asarray(special.ndtr(eta))
 
-    def _link(self, mean: Array) -> Array:
-        return np.asarray(special.ndtri(mean))
-
 
 def _mills(eta: Array) -> Array:
-    """The normal density over the distribution function."""
+    """The inverse Mills ratio: the normal density over the distribution function."""
     return np.asarray(math.sqrt(2.0 / math.pi) / special.erfcx(-eta / math.sqrt(2.0)))
+
+
+def _log_choose(n: Array | float, k: Array) -> Array:
+    gammaln = special.gammaln
+    return np.asarray(gammaln(n + 1.0) - gammaln(k + 1.0) - gammaln(n - k + 1.0))

@@ -5,31 +5,30 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import numpy as np
-from scipy import special
-
-from parerm._typing import Array
+from parerm._lazy import Array, np, special
 from parerm.losses._base import LogLinkLoss, check_parameter
+from parerm.losses._family import Family, with_known_dispersion
 
 
 @dataclass(frozen=True)
 class Poisson(LogLinkLoss):
     """``exp(eta) - y * eta``, for counts or rates of 0 or more."""
 
-    _compiled_as = "poisson"
+    def _declare_family(self) -> Family:
+        return self._with_log_link(
+            name="poisson",
+            compiled_as="poisson",
+            lowest_value=lambda y: y - special.xlogy(y, y),
+            constants=lambda y, prior: -prior * _log_factorial(y),
+            log_likelihood=with_known_dispersion,
+        )
 
-    def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
+    def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         mean = np.exp(eta)
         return mean - y * eta, mean - y
 
     def hessian(self, y: Array, eta: Array) -> Array:
         return self.mean(eta)
-
-    def _lowest_value(self, y: Array) -> Array:
-        return np.asarray(y - special.xlogy(y, y))
-
-    def _constants(self, y: Array, prior: Array | float) -> Array | float:
-        return np.asarray(-prior * _log_factorial(y))
 
 
 @dataclass(frozen=True)
@@ -47,24 +46,32 @@ class NegativeBinomial(LogLinkLoss):
     def __post_init__(self) -> None:
         check_parameter(self, "dispersion", 0.0)
 
-    def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
+    def _declare_family(self) -> Family:
+        return self._with_log_link(
+            name="negative_binomial",
+            parameter_help={"dispersion": "above 0"},
+            lowest_value=self._saturated_value,
+            constants=lambda y, prior: prior * _log_coefficient(y, 1.0 / self.dispersion),
+            log_likelihood=with_known_dispersion,
+        )
+
+    def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         log_odds, size = eta + math.log(self.dispersion), 1.0 / self.dispersion
         value = -y * special.log_expit(log_odds) - size * special.log_expit(-log_odds)
         return value, size * special.expit(log_odds) - y * special.expit(-log_odds)
 
     def hessian(self, y: Array, eta: Array) -> Array:
         log_odds = eta + math.log(self.dispersion)
-        spread = special.expit(log_odds) * special.expit(-log_odds)
-        return np.asarray((y + 1.0 / self.dispersion) * spread)
+        variance = special.expit(log_odds) * special.expit(-log_odds)
+        return np.asarray((y + 1.0 / self.dispersion) * variance)
 
-    def _lowest_value(self, y: Array) -> Array:
+    def _saturated_value(self, y: Array) -> Array:
         odds = self.dispersion * y
         return np.asarray((y + 1.0 / self.dispersion) * np.log1p(odds) - special.xlogy(y, odds))
 
-    def _constants(self, y: Array, prior: Array | float) -> Array | float:
-        size = 1.0 / self.dispersion
-        ways = special.gammaln(y + size) - math.lgamma(size) - _log_factorial(y)
-        return np.asarray(prior * ways)
+
+def _log_coefficient(y: Array, size: float) -> Array:
+    return np.asarray(special.gammaln(y + size) - math.lgamma(size) - _log_factorial(y))
 
 
 def _log_factorial(y: Array) -> Array:

@@ -6,15 +6,16 @@ import numpy as np
 
 from parerm._typing import Array
 from parerm.losses._base import Loss
+from parerm.losses._family import family_of
 
 
 def check_derivatives(loss: Loss, y: Array) -> None:
     """Refuse a user's loss whose derivatives are not those of its value, or that is not convex."""
     name, step = type(loss).__name__, 1e-5
-    wiggle = 2.0 * np.sin(1.0 + np.arange(len(y)))
+    spread = 2.0 * np.sin(1.0 + np.arange(len(y)))
     # Both near 0, as a link would put it, and near the target, as a residual would.
-    y, eta = np.tile(y, 2), np.concatenate([wiggle, np.clip(y, -30.0, 30.0) + wiggle])
-    if loss._has_output_per_class:
+    y, eta = np.tile(y, 2), np.concatenate([spread, np.clip(y, -30.0, 30.0) + spread])
+    if family_of(loss).has_output_per_class:
         return
     for method, source in (("gradient", "value"), ("hessian", "gradient")):
         given = getattr(loss, method)(y, eta)

@@ -1,34 +1,105 @@
-"""What is known of a loss beyond its value and derivatives."""
+"""What the rest of the package may know of a loss, beyond its value and derivatives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, Protocol
 
-from parerm._typing import Array
-from parerm.losses._base import FitTotals, Loss
+from parerm._lazy import Array, np
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
-    is_built_in: bool
-    is_quadratic: bool
-    is_likelihood: bool
-    is_affine_in_target: bool
-    has_dispersion: bool
-    can_separate: bool
-    takes_labels: bool
-    has_output_per_class: bool
-    compiled_as: str
-    valid_targets: str
-    link: Callable[[Array], Array]
+class FitTotals:
+    """The weighted sums that a log-likelihood is computed from."""
+
+    n_observations: float  # the rows, each counted as often as a frequency weight says
+    weight: float
+    loss: float
+    lowest: float  # of Family.lowest_value
+    constant: float  # of Family.constants
+
+    @property
+    def deviance(self) -> float:
+        gap = self.loss - self.lowest
+        return 2.0 * gap if gap > 1e-15 * abs(self.lowest) else 0.0
+
+
+class Family(NamedTuple):
+    """The facts of one loss. The defaults are safe for any convex loss.
+
+    A named tuple, because one is built for every block of a sweep. It holds closures, so send
+    workers the loss and not its family.
+    """
+
     value_and_gradient: Callable[[Array, Array], tuple[Array, Array]]
-    lowest_value: Callable[[Array], Array]
-    can_flatten: Callable[[Array], Array]
-    pearson: Callable[[Array, Array], Array | None]
-    constants: Callable[[Array, Array | float], Array | float]
-    log_likelihood: Callable[[FitTotals], float]
+    name: str = ""  # as family= and --family take it
+    link_name: str = ""  # as link= and --link take it
+    parameter_help: Mapping[str, str] = {}  # for the flag of each of the loss's fields
+    valid_targets: str = "a value that the loss's is_valid accepts"  # in words, for errors
+    is_built_in: bool = True  # if not, a fit checks the derivatives
+    takes_labels: bool = False  # the target may be class labels
+    has_output_per_class: bool = False  # eta has a column for each class
+    can_separate: bool = True  # the loss may keep falling as a coefficient goes to infinity
+    is_quadratic: bool = False  # half the squared error, which one Newton step minimises
+    is_likelihood: bool = False  # a negative log-likelihood, up to a dispersion and constants
+    is_affine_in_target: bool = False  # so the mean target gives a constant model's mean loss
+    has_dispersion: bool = False  # one that is estimated from the residuals
+    compiled_as: str = ""  # its name among the compiled loops, if it has one
+    # The eta at which to start a fit whose targets have this mean.
+    link: Callable[[Array], Array] = lambda mean: np.zeros_like(mean)
+    # The infimum of each row's loss, from which the deviance is measured.
+    lowest_value: Callable[[Array], Array] = lambda y: np.zeros_like(y)
+    # The rows whose curvature may vanish as eta grows, as it does under separation.
+    can_flatten: Callable[[Array], Array] = lambda y: np.ones(len(y), dtype=bool)
+    # The squared Pearson residuals, if they and not the deviance estimate the dispersion.
+    pearson: Callable[[Array, Array], Array | None] = lambda y, eta: None
+    # The part of a row's log-likelihood, at this prior weight, that is free of eta.
+    constants: Callable[[Array, Array | float], Array | float] = lambda y, prior: 0.0
+    # The maximised log-likelihood, or NaN if there is none.
+    log_likelihood: Callable[[FitTotals], float] = lambda totals: math.nan
 
 
-def family_of(loss: Loss) -> Family:
-    return Family(**{name: getattr(loss, f"_{name}") for name in Family.__dataclass_fields__})
+class _DeclaresFamily(Protocol):
+    def value(self, y: Array, eta: Array) -> Array: ...
+    def gradient(self, y: Array, eta: Array) -> Array: ...
+    def _declare_family(self) -> Family: ...
+
+
+def family_of(loss: _DeclaresFamily) -> Family:
+    """The family that a loss declares, less what a user's subclass may have made untrue."""
+    family = loss._declare_family()
+    if _is_built_in(type(loss)):
+        return family
+    if not _overrides_objective(type(loss)):
+        return family._replace(is_built_in=False)
+    # The shortcuts of a built-in parent would bypass the override. Its link and targets stay.
+    return Family(
+        value_and_gradient=lambda y, eta: (loss.value(y, eta), loss.gradient(y, eta)),
+        is_built_in=False,
+        link=family.link,
+        valid_targets=family.valid_targets,
+        takes_labels=family.takes_labels,
+        has_output_per_class=family.has_output_per_class,
+        can_separate=family.can_separate,
+        can_flatten=family.can_flatten,
+        constants=family.constants,
+    )
+
+
+def _is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("parerm.losses.")
+
+
+@lru_cache
+def _overrides_objective(kind: type) -> bool:
+    """Whether a user's class or mixin defines the value or a derivative."""
+    theirs = (vars(base) for base in kind.__mro__ if not _is_built_in(base))
+    return any(names.keys() & {"value", "gradient", "hessian"} for names in theirs)
+
+
+def with_known_dispersion(totals: FitTotals) -> float:
+    """The log-likelihood of a family that has no dispersion to estimate."""
+    return totals.constant - totals.loss

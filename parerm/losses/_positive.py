@@ -5,22 +5,27 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import numpy as np
-from scipy import special
-
-from parerm._typing import Array
-from parerm.losses._base import FitTotals, LogLinkLoss, check_parameter
+from parerm._lazy import Array, np, special
+from parerm.losses._base import LogLinkLoss, check_parameter
+from parerm.losses._family import Family, FitTotals
 
 
 @dataclass(frozen=True)
 class Gamma(LogLinkLoss):
     """``y * exp(-eta) + eta``, for targets above 0."""
 
-    _has_dispersion = True
-    _can_separate = False
-    _valid_targets = "above 0"
+    def _declare_family(self) -> Family:
+        return self._with_log_link(
+            name="gamma",
+            valid_targets="above 0",
+            can_separate=False,
+            has_dispersion=True,
+            lowest_value=lambda y: 1.0 + np.log(y),
+            pearson=lambda y, eta: np.square(self.gradient(y, eta)),
+            log_likelihood=_gamma_log_likelihood,
+        )
 
-    def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
+    def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         ratio = self.hessian(y, eta)
         return ratio + eta, 1.0 - ratio
 
@@ -30,19 +35,14 @@ class Gamma(LogLinkLoss):
     def is_valid(self, y: Array) -> Array:
         return y > 0
 
-    def _lowest_value(self, y: Array) -> Array:
-        return np.asarray(1.0 + np.log(y))
 
-    def _pearson(self, y: Array, eta: Array) -> Array | None:
-        return np.asarray(np.square(self.gradient(y, eta)))
-
-    def _log_likelihood(self, totals: FitTotals) -> float:
-        if not totals.deviance:
-            return math.inf
-        # As in R, the shape comes from the deviance here, and not from Pearson's statistic.
-        shape = totals.weight / totals.deviance
-        normaliser = shape * math.log(shape) - math.lgamma(shape) - shape
-        return totals.weight * (normaliser + 0.5) - totals.lowest
+def _gamma_log_likelihood(totals: FitTotals) -> float:
+    if not totals.deviance:
+        return math.inf
+    # As in R, the shape comes from the deviance here, and not from Pearson's statistic.
+    shape = totals.weight / totals.deviance
+    normaliser = shape * math.log(shape) - math.lgamma(shape) - shape
+    return totals.weight * (normaliser + 0.5) - totals.lowest
 
 
 @dataclass(frozen=True)
@@ -57,45 +57,45 @@ class Tweedie(LogLinkLoss):
 
     power: float = 1.5
 
-    _has_dispersion = True
-    _valid_targets = "0 or more (above 0 at power 2)"
-
     def __post_init__(self) -> None:
         check_parameter(self, "power", 1.0, 2.0)
 
-    def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
-        (rising, falling), (up, down) = self._rates, self._powers(y, eta)
-        value = _integral(rising, eta, up) - y * _integral(falling, np.where(y > 0, eta, 0), down)
-        return value, up - y * down
+    def _declare_family(self) -> Family:
+        # No log_likelihood: the density has no closed form, and R gives none either.
+        return self._with_log_link(
+            name="tweedie",
+            parameter_help={"power": "from 1 to 2"},
+            valid_targets="0 or more (above 0 at power 2)",
+            has_dispersion=True,
+            lowest_value=self._saturated_value,
+            pearson=self._squared_residuals,
+        )
+
+    def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        p, (first, second) = self.power, self._powers(y, eta)
+        by_target = _integral(1.0 - p, np.where(y > 0, eta, 0), second)
+        return _integral(2.0 - p, eta, first) - y * by_target, first - y * second
 
     def hessian(self, y: Array, eta: Array) -> Array:
-        (rising, falling), (up, down) = self._rates, self._powers(y, eta)
-        return np.asarray(rising * up - falling * y * down)
-
-    @property
-    def _rates(self) -> tuple[float, float]:
-        return 2.0 - self.power, 1.0 - self.power
-
-    def _powers(self, y: Array, eta: Array) -> tuple[Array, Array]:
-        # The second is multiplied by y, and must not overflow where that is 0.
-        rising, falling = self._rates
-        return np.exp(rising * eta), np.exp(falling * np.where(y > 0, eta, 0.0))
+        first, second = self._powers(y, eta)
+        return np.asarray((2.0 - self.power) * first - (1.0 - self.power) * y * second)
 
     def is_valid(self, y: Array) -> Array:
         return y > 0 if self.power == 2 else y >= 0
 
-    def _lowest_value(self, y: Array) -> Array:
-        at_zero = _integral(self._rates[0], np.array(-np.inf), np.array(0.0))
-        return np.where(y > 0, self._both(y, np.log(np.where(y > 0, y, 1.0)))[0], at_zero)
+    def _powers(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        """``mean**(2 - power)``, and ``mean**(1 - power)``, kept from overflowing where y is 0."""
+        p = self.power
+        return np.exp((2.0 - p) * eta), np.exp((1.0 - p) * np.where(y > 0, eta, 0.0))
 
-    def _pearson(self, y: Array, eta: Array) -> Array | None:
-        up, down = self._powers(y, eta)
-        ratio = y * down / np.where(y > 0, up, 1.0)
-        return np.asarray(up * np.square(1.0 - ratio))
+    def _saturated_value(self, y: Array) -> Array:
+        at_zero = _integral(2.0 - self.power, np.array(-np.inf), np.array(0.0))
+        return np.where(y > 0, self._fused(y, np.log(np.where(y > 0, y, 1.0)))[0], at_zero)
 
-    def _log_likelihood(self, totals: FitTotals) -> float:
-        # The density has no closed form, and R gives none either.
-        return math.nan
+    def _squared_residuals(self, y: Array, eta: Array) -> Array:
+        first, second = self._powers(y, eta)
+        ratio = y * second / np.where(y > 0, first, 1.0)
+        return np.asarray(first * np.square(1.0 - ratio))
 
 
 def _integral(rate: float, eta: Array, power: Array) -> Array:

@@ -5,38 +5,43 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
-from parerm._typing import Array
-from parerm.losses._base import FitTotals, FusedLoss, check_parameter
+from parerm._lazy import Array, np
+from parerm.losses._base import FusedLoss, check_parameter
+from parerm.losses._family import Family, FitTotals
 
 
 @dataclass(frozen=True)
 class Gaussian(FusedLoss):
     """Half the squared error, ``(y - eta)**2 / 2``."""
 
-    _is_quadratic = _is_likelihood = _has_dispersion = True
-    _can_separate = False
-    _compiled_as = "gaussian"
+    def _declare_family(self) -> Family:
+        return Family(
+            self._fused,
+            name="gaussian",
+            link_name="identity",
+            link=lambda mean: mean,
+            can_separate=False,
+            is_quadratic=True,
+            is_likelihood=True,
+            has_dispersion=True,
+            compiled_as="gaussian",
+            constants=lambda y, prior: np.multiply(0.5, np.log(prior)),
+            log_likelihood=_normal_log_likelihood,
+        )
 
-    def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
+    def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         error = eta - y
         return 0.5 * np.square(error), error
 
     def hessian(self, y: Array, eta: Array) -> Array:
         return np.ones_like(eta)
 
-    def _link(self, mean: Array) -> Array:
-        return mean
 
-    def _constants(self, y: Array, prior: Array | float) -> Array | float:
-        return np.multiply(0.5, np.log(prior))
-
-    def _log_likelihood(self, totals: FitTotals) -> float:
-        if not totals.deviance:
-            return math.inf
-        n = totals.n_observations
-        return totals.constant - 0.5 * n * (math.log(2.0 * math.pi * totals.deviance / n) + 1.0)
+def _normal_log_likelihood(totals: FitTotals) -> float:
+    if not totals.deviance:
+        return math.inf
+    n = totals.n_observations
+    return totals.constant - 0.5 * n * (math.log(2.0 * math.pi * totals.deviance / n) + 1.0)
 
 
 @dataclass(frozen=True)
@@ -55,13 +60,19 @@ class Huber(FusedLoss):
     def __post_init__(self) -> None:
         check_parameter(self, "delta", 0.0)
 
-    def _both(self, y: Array, eta: Array) -> tuple[Array, Array]:
+    def _declare_family(self) -> Family:
+        return Family(
+            self._fused,
+            name="huber",
+            link_name="identity",
+            link=lambda mean: mean,
+            parameter_help={"delta": "in the target's units"},
+        )
+
+    def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         error = eta - y
-        slope = np.clip(error, -self.delta, self.delta)
-        return slope * (error - 0.5 * slope), slope
+        gradient = np.clip(error, -self.delta, self.delta)
+        return gradient * (error - 0.5 * gradient), gradient
 
     def hessian(self, y: Array, eta: Array) -> Array:
         return np.asarray(np.abs(eta - y) <= self.delta, dtype=np.float64)
-
-    def _link(self, mean: Array) -> Array:
-        return mean
