@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from parerm._version import __version__ as __version__
 from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning
 
 if TYPE_CHECKING:
@@ -10,12 +11,10 @@ if TYPE_CHECKING:
     from parerm._estimators.glm import GLM, GLMCV
     from parerm._estimators.logistic import LogisticRegression
     from parerm._estimators.regressors import LinearRegression, Ridge
+    from parerm._estimators.restore import load
     from parerm._files import read
-    from parerm._storage import load
     from parerm._studies.comparison import compare
     from parerm._studies.coverage import coverage
-
-__version__ = "0.1.0"
 
 __all__ = [
     "GLM",
@@ -42,7 +41,7 @@ _HOMES = {
     "LinearRegression": "_estimators.regressors",
     "LogisticRegression": "_estimators.logistic",
     "Ridge": "_estimators.regressors",
-    "load": "_storage",
+    "load": "_estimators.restore",
     "read": "_files",
     "compare": "_studies.comparison",
     "coverage": "_studies.coverage",

@@ -2,10 +2,10 @@
 
 import click
 
-from parerm import __version__
 from parerm._cli.fit import fit
 from parerm._cli.saved import predict, score, summary
 from parerm._cli.studies import compare, coverage
+from parerm._version import __version__
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -14,9 +14,5 @@ def main() -> None:
     """Fit convex models on sharded data, with standard errors that can be trusted."""
 
 
-main.add_command(fit)
-main.add_command(predict)
-main.add_command(score)
-main.add_command(summary)
-main.add_command(compare)
-main.add_command(coverage)
+for command in (fit, predict, score, summary, compare, coverage):
+    main.add_command(command)

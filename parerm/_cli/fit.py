@@ -16,13 +16,8 @@ from parerm._cli.session import note, session, wants_progress
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @options.column_options
-@options.model_options
-@options.cv_options
-@click.option("--method", metavar="NAME", help="refine (the default), average or admm.")
-@click.option(
-    "--shards", "--n-shards", "n_shards", type=int, metavar="K", help="[from the files' sizes]"
-)
-@options.run_options
+@options.model_options()
+@options.cluster_options
 @options.table_options
 @click.option("--output", metavar="MODEL.json", help="Save the model.")
 @read_options
@@ -37,7 +32,7 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
     """
     from parerm._cli.job import build_call, build_estimator
     from parerm._cli.output import print_model
-    from parerm._storage import write
+    from parerm._estimators.for_commands import fit_and_write
 
     with session(flags["workers"], flags["scheduler"]):
         model = build_estimator({**flags, "progress": wants_progress(flags["progress"])})
@@ -45,9 +40,7 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
         refuse_overwriting(output, call.X)
         # Opened first, so that a path that cannot be written does not cost a whole fit.
         with nullcontext() if output is None else replacing(output) as file:
-            model._fit(call)
-            if file is not None:
-                write(model, file)
+            fit_and_write(model, call, file)
         if output is not None:
             note(f"Saved the model to {output}.")
         print_model(model, flags["output_format"], flags["level"], flags["exponentiate"])

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from parerm._cli.options import LOSS_FLAGS
 from parerm._cli.reading import open_files
 from parerm._cli.session import note
 from parerm._data.formula_binding import target_argument
 from parerm._data.source import refuse_unsuitable
 from parerm._estimators.families import choose_loss
 from parerm._estimators.fitting import Call, open_source
+from parerm._estimators.for_commands import settings_of
 from parerm._estimators.glm import GLM, GLMCV, FamilyModel
 from parerm._files import FileTable
 from parerm._files.libsvm import LABEL
 from parerm._text import listed, quoted, unknown_column
-from parerm.losses import Huber, NegativeBinomial, Tweedie
 from parerm.losses._family import family_of
 
 _COLUMN_FLAGS = {
@@ -25,7 +27,6 @@ _COLUMN_FLAGS = {
     "exposure": "exposure",
     "clusters": "clusters",
 }
-_LOSS_FLAGS: dict[str, Any] = {"power": Tweedie, "dispersion": NegativeBinomial, "delta": Huber}
 _MOST_NAMED = 40
 
 
@@ -38,18 +39,19 @@ def build_estimator(flags: Mapping[str, Any]) -> FamilyModel:
     if parameters.get("cov_type", "").lower() == "none":
         parameters["cov_type"] = None
     estimator.set_params(**parameters)
-    for flag, kind in _LOSS_FLAGS.items():
+    for flag, kind in LOSS_FLAGS.items():
         if flags.get(flag) is not None:
-            if not isinstance(choose_loss(estimator.family, estimator.link), kind):
+            loss: Any = choose_loss(estimator.family, estimator.link)
+            if not isinstance(loss, kind):
                 raise ValueError(f"--{flag} is a parameter of the {kind.__name__} family only.")
-            estimator.set_params(family=kind(flags[flag]), link=None)
-    estimator._settings()  # so that a bad value is refused before any file is opened
+            estimator.set_params(family=replace(loss, **{flag: flags[flag]}), link=None)
+    settings_of(estimator)  # so that a bad value is refused before any file is opened
     return estimator
 
 
 def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str, Any]) -> Call:
     """Open the files, give each column its role, and say what it is."""
-    table, settings = open_files(files, flags), estimator._settings()
+    table, settings = open_files(files, flags), settings_of(estimator)
     formula = settings.formula
     if formula is not None and (flags["features"] or flags["exclude"]):
         raise ValueError("--formula lists the terms, so leave out --features and --exclude.")
@@ -64,11 +66,10 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
     for flag, column in named.items():
         if column not in table.columns:
             raise unknown_column(column, table.columns, flag)
-    loss = settings.loss
-    takes_labels = family_of(loss).takes_labels
-    if flags["positive"] is not None and (family_of(loss).has_output_per_class or not takes_labels):
+    family = family_of(settings.loss)
+    if flags["positive"] is not None and (family.has_output_per_class or not family.takes_labels):
         raise ValueError("--positive names a class, so it needs --family binomial.")
-    if table.kinds.get(target) == "text" and not takes_labels:
+    if table.kinds.get(target) == "text" and not family.takes_labels:
         raise ValueError(
             f"The target {quoted(target)} holds text. For labels, pass --family binomial "
             "or multinomial."
@@ -102,7 +103,7 @@ def _features(
 
 
 def _describe_roles(estimator: FamilyModel, call: Call, named: Mapping[str, str]) -> None:
-    source, _ = open_source(estimator._settings(), call)
+    source, _ = open_source(settings_of(estimator), call)
     features, factors, plan = source.roles.features, source.roles.factors, source.roles.formula
     used = set(source.column_names)
     roles = {flag.removeprefix("--").capitalize(): [column] for flag, column in named.items()}

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import click
+
+from parerm._estimators.declaration import Parameter, declared
+from parerm._estimators.parameters import GLMCVParameters, GLMParameters
+from parerm.losses import _BUILT_IN
+from parerm.losses._family import family_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,22 +36,55 @@ def names(flag: str, help: str, *aliases: str) -> Callable[[F], F]:
     return click.option(flag, *aliases, metavar="A,B", multiple=True, callback=split, help=help)
 
 
-def number_or(word: str) -> Callable[[str], float | str]:
-    def convert(text: str) -> float | str:
-        try:
-            return text if text == word else float(text)
-        except ValueError:
-            raise click.BadParameter(f"expected a number or {word}, found {text!r}.") from None
-
-    return convert
+def _pairs(_: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> Any:
+    for value in values:
+        if "=" not in value:
+            raise click.BadParameter(f"expected {flag.metavar}, found {value!r}.")
+    return dict(value.split("=", 1) for value in values) or None
 
 
-def _pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
-    pairs = [value.partition("=") for value in values]
-    for column, equals, _level in pairs:
-        if not equals:
-            raise click.BadParameter(f"expected COLUMN=LEVEL, found {column!r}.")
-    return {column: level for column, _equals, level in pairs} or None
+def _read(
+    read: Callable[[str], Any], _: click.Context, __: click.Parameter, text: str | None
+) -> Any:
+    try:
+        return None if text is None else read(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _flag(name: str, parameter: Parameter) -> Callable[[F], F]:
+    """The flag of a parameter. Its value is None unless it is given."""
+    read, words = parameter.values.read, parameter.flags or (name.replace("_", "-"),)
+    flags = [f"--{word}/--no-{word}" if read is bool else f"--{word}" for word in words]
+    default = parameter.flag_default or parameter.default
+    default = ("no", "yes")[default] if isinstance(default, bool) else default
+    doc = parameter.doc.replace("``", "")
+    help = parameter.help or (doc if default is None else f"{doc.removesuffix('.')} [{default}].")
+    option = partial(click.option, *flags, name, metavar=parameter.metavar, help=help)
+    if read is list:
+        return names(flags[0], help, *flags[1:], name)
+    if read is dict:
+        return option(multiple=True, callback=_pairs, help=f"{help} May be repeated.")
+    if read in (bool, int, float):
+        return option(type=read, default=parameter.flag_default)
+    if isinstance(read, dict):
+        option, read = partial(option, type=click.Choice(list(read))), read.get
+    return option(callback=partial(_read, read), default=parameter.flag_default)
+
+
+_PARAMETERS = declared(GLMParameters) | declared(GLMCVParameters)
+# The parameters of losses, such as power, each with the loss that has it.
+LOSS_FLAGS = {name: kind for kind in _BUILT_IN for name in family_of(kind()).parameter_help}
+
+
+def model_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
+    """A flag for each parameter of GLM, of GLMCV and of the built-in losses."""
+    flags: list[Any] = [_flag(name, p) for name, p in _PARAMETERS.items() if name not in without]
+    for name, kind in LOSS_FLAGS.items():
+        family, default = family_of(kind()), getattr(kind, name)
+        help = f"Of the {family.name} family, {family.parameter_help[name]} [{default:g}]."
+        flags.append(click.option(f"--{name.replace('_', '-')}", type=float, help=help))
+    return group(*flags)
 
 
 column_options = group(
@@ -59,106 +98,6 @@ column_options = group(
     click.option("--clusters", metavar="COLUMN", help="Groups of rows that are not independent."),
 )
 
-_CACHE = {"auto": "auto", "always": True, "never": False}
-
-# Each of these is passed to GLM under its own name, unless it is left at None.
-model_options = group(
-    click.option(
-        "--formula", metavar="F", help='In place of --target and --features: "y ~ a * b".'
-    ),
-    click.option(
-        "--family",
-        metavar="NAME",
-        help="gaussian (the default), binomial, multinomial, poisson, negative_binomial, gamma, "
-        "tweedie or huber.",
-    ),
-    click.option("--power", type=float, help="Of the tweedie family, from 1 to 2 [1.5]."),
-    click.option("--dispersion", type=float, help="Of the negative_binomial family [1]."),
-    click.option("--delta", type=float, help="Of the huber family, in the target's units [1.345]."),
-    click.option("--link", metavar="NAME", help="The link [the family's usual one]."),
-    click.option(
-        "--alpha",
-        type=number_or("cv"),
-        metavar="A",
-        help="The penalty, beside the mean loss, or cv to choose it by cross-validation [0].",
-    ),
-    click.option("--l1-ratio", type=float, help="The share of the penalty that is L1 [0]."),
-    click.option(
-        "--weight-type",
-        type=click.Choice(["sampling", "frequency"]),
-        help="What the weights mean [sampling].",
-    ),
-    click.option(
-        "--admm-rho",
-        type=number_or("auto"),
-        metavar="RHO",
-        help="A number gives textbook ADMM [auto].",
-    ),
-    click.option(
-        "--intercept/--no-intercept",
-        "--fit-intercept/--no-fit-intercept",
-        "fit_intercept",
-        default=None,
-        help="Fit an intercept [yes].",
-    ),
-    names("--categorical", "Number columns to treat as factors."),
-    click.option(
-        "--reference",
-        metavar="COLUMN=LEVEL",
-        multiple=True,
-        callback=_pairs,
-        help="A factor's baseline [its first level]. May be repeated.",
-    ),
-    click.option(
-        "--drop-first/--no-drop-first",
-        default=None,
-        help="Give baselines no term [only without a penalty].",
-    ),
-    click.option(
-        "--missing",
-        type=click.Choice(["drop", "raise"]),
-        default="drop",
-        help="What to do about incomplete rows [drop].",
-    ),
-    click.option(
-        "--handle-unknown",
-        type=click.Choice(["error", "baseline"]),
-        help="What predictions do about an unseen level [error].",
-    ),
-    click.option(
-        "--cov-type", metavar="TYPE", help="auto, HC0 to HC3, cluster, model or none [auto]."
-    ),
-    click.option("--shuffle/--no-shuffle", default=None, help="Deal rows to shards at random."),
-    click.option(
-        "--cache",
-        type=click.Choice(list(_CACHE)),
-        callback=lambda _context, _option, word: _CACHE.get(word),
-        help="Hold the rows in memory, or read them in every round [auto: if they fit].",
-    ),
-    click.option("--seed", "--random-state", "random_state", type=int, help="The seed [0]."),
-    click.option("--tol", type=float, help="The distance to reach, in standard errors [0.01]."),
-    click.option("--max-iter", type=int, help="The limit on global updates [100]."),
-)
-
-
-def _alphas(_: click.Context, __: click.Parameter, text: str | None) -> int | list[float] | None:
-    if text is None:
-        return None
-    try:
-        return int(text) if text.isdigit() else [float(part) for part in text.split(",")]
-    except ValueError:
-        raise click.BadParameter(
-            f"expected a count or a list of numbers, found {text!r}."
-        ) from None
-
-
-cv_options = group(
-    click.option("--cv", type=int, metavar="FOLDS", help="With --alpha cv: the folds [5]."),
-    click.option(
-        "--alphas", callback=_alphas, metavar="N|A,B", help="With --alpha cv: what to try [50]."
-    ),
-)
-
 cluster_options = group(
     click.option(
         "--workers",
@@ -167,13 +106,6 @@ cluster_options = group(
         help="Start N worker processes on this machine [threads].",
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
-)
-
-run_options = group(
-    cluster_options,
-    click.option(
-        "--progress/--no-progress", default=None, help="Show a progress bar [on a terminal]."
-    ),
 )
 
 format_option = click.option(

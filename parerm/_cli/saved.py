@@ -43,7 +43,7 @@ _row_options = options.group(
 def summary(model: str, output_format: str, level: float, exponentiate: bool) -> None:
     """Print a saved model's coefficients and report."""
     from parerm._cli.output import print_model
-    from parerm._storage import load
+    from parerm._estimators.restore import load
 
     with session():
         print_model(load(model), output_format, level, exponentiate)
@@ -67,7 +67,7 @@ def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
     from parerm._cli.scoring import print_score
 
     with session(flags["workers"], flags["scheduler"]):
-        print_score(_predictor(model, flags), open_files(files, flags), flags)
+        print_score(_load_predictor(model, flags), open_files(files, flags), flags)
 
 
 @click.command()
@@ -84,10 +84,10 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
       parerm predict model.json flights.parquet --keep flight,day --output predictions.parquet
     """
     from parerm._cli.sinks import open_sink
-    from parerm._inference.streaming import predicted_tables
+    from parerm._cli.streaming import predicted_tables
 
     with session(), ExitStack() as stack:
-        predictor, table = _predictor(model, flags), open_files(files, flags)
+        predictor, table = _load_predictor(model, flags), open_files(files, flags)
         refuse_overwriting(flags["output"], table, model)
         sink = stack.enter_context(open_sink(flags["output"]))
         n_rows = n_incomplete = 0
@@ -103,14 +103,15 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     note(f"Wrote {counted(n_rows, 'row')}{empty}.")
 
 
-def _predictor(path: str, flags: dict[str, Any]) -> Predictor:
-    from parerm._storage import load
+def _load_predictor(path: str, flags: dict[str, Any]) -> Predictor:
+    from parerm._estimators.for_commands import predictor_of
+    from parerm._estimators.restore import load
 
     model = load(path)
     model.set_params(**{k: flags[k] for k in ("missing", "handle_unknown") if flags[k] is not None})
     if not model.report_.converged:
         note("Warning: this model's fit did not converge.")
-    predictor: Predictor = model._predictor
+    predictor = predictor_of(model)
     fitted = predictor.fitted
     right, wrong = ("exposure", "offset") if "exposure" in fitted.named else ("offset", "exposure")
     if flags[wrong] is not None:

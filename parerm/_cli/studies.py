@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from parerm._checks import choice
 from parerm._cli import options
 from parerm._cli.reading import read_options
 from parerm._cli.session import note, session, wants_progress
 from parerm._engine.connection import count_cores
+from parerm._estimators.parameters import METHODS
 
 if TYPE_CHECKING:
     from parerm._estimators.glm import FamilyModel
@@ -32,7 +34,7 @@ def _counts(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> l
 def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F]:
     return options.group(
         options.column_options,
-        options.model_options,
+        options.model_options(without=("method", "n_shards", "cv", "alphas")),
         options.names("--methods", f"The methods to run [{methods}].", "--method"),
         click.option(
             "--shards",
@@ -42,7 +44,7 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
             callback=_counts,
             help=f"The numbers of shards [{shards}].",
         ),
-        options.run_options,
+        options.cluster_options,
         options.format_option,
         click.option("--plot", metavar="FILE", help="Draw the figure, as .png, .svg or .pdf."),
         read_options,
@@ -51,7 +53,7 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
 
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@_study_options("refine,average,admm", "4,16")
+@_study_options(",".join(METHODS), "4,16")
 @click.option(
     "--holdout",
     type=float,
@@ -67,7 +69,6 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
       parerm compare flights.parquet --target late --family binomial --features distance,hour
     """
     from parerm._cli.job import build_call
-    from parerm._estimators.settings import METHODS
     from parerm._studies import comparison
 
     with session(flags["workers"], flags["scheduler"]):
@@ -124,7 +125,6 @@ def _usual_workers(files: Sequence[str], flags: Mapping[str, Any]) -> int | None
 
 def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags with the population's own model, where they name no other."""
-    from parerm._checks import choice
     from parerm._studies.builtin import BUILT_IN
 
     for parameter in read_options(options.column_options(click.Command("for-files"))).params:

@@ -4,60 +4,81 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import IO, Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from parerm._atomic import replacing
 from parerm._checks import choice
+from parerm._estimators.declaration import declared
 from parerm._estimators.fitting import Call, fit_model
+from parerm._estimators.new_files import read_as_fitted
+from parerm._estimators.parameters import SharedParameters
 from parerm._estimators.settings import Settings, Strength
 from parerm._inference.coefficients import coefficient_table, covariance_table
 from parerm._inference.diagnoses import no_covariance
 from parerm._inference.fitted import Fitted
 from parerm._inference.intervals import mean_interval
 from parerm._inference.prediction import Predictor
-from parerm._inference.scores import Scores, score
 from parerm._inference.summary import Summary, summarise
 from parerm._inference.wald import WaldTest, wald_test
-from parerm._storage import save
+from parerm._storage import records
+from parerm._storage.file import write
 from parerm._typing import Array
+from parerm._warnings import silence
 from parerm.losses import Loss
 
+T = TypeVar("T", bound=type)
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
-    """The shared parameters are fields, so that each estimator's signature lists them all."""
+_ATTRIBUTES = """
+    Attributes
+    ----------
+    coef_ : ndarray
+        A coefficient for each term but the intercept, in the order of ``coef_table``.
+    intercept_ : float or ndarray
+    covariance_ : DataFrame of shape (n_terms, n_terms)
+    report_ : Report
+        The rows used, the cost, the distance from the pooled fit, and whether it converged.
+    n_iter_ : int or ndarray
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+    classes_ : ndarray
+        The labels, if the target has labels. Of two, the second is the positive one."""
 
-    method: str = "refine"
-    n_shards: int | None = None
-    shuffle: bool | Literal["auto"] = "auto"
-    admm_rho: float | Literal["auto"] = "auto"
-    tol: float = 0.01
-    max_iter: int = 100
-    cov_type: str | None = "auto"
-    fit_intercept: bool = True
-    random_state: Any = 0
-    progress: bool = False
-    cache: bool | Literal["auto"] = "auto"
-    weight_type: str = "sampling"
-    missing: str = "raise"
-    formula: str | None = None
-    categorical: Sequence[str | int] | None = None
-    reference: Mapping[str, Any] | None = None
-    drop_first: bool | Literal["auto"] = "auto"
-    handle_unknown: str = "error"
 
+def public_estimator(kind: T) -> T:
+    """Give a class its own ``__init__``, and fill in the ``{parameters}`` of its docstring."""
+    parameters, shared = declared(kind), declared(SharedParameters)
+    names = sorted(parameters, key=lambda name: name in shared)
+    text = "\n    ".join(parameters[name].documented(name) for name in names)
+    kind.__doc__ = (kind.__doc__ or "").replace("{parameters}", f"{text}\n{_ATTRIBUTES}")
+    dataclass(eq=False, repr=False)(kind)
+    return kind
+
+
+class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[misc]
     @abstractmethod
-    def _objective(self) -> tuple[Loss, Strength]:
+    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         """The loss and the penalty that this estimator's own parameters stand for."""
 
-    def _settings(self) -> Settings:
-        return Settings.checked(*self._objective(), self.get_params(deep=False))
+    def _settings(self, **overrides: Any) -> Settings:
+        checked = {
+            name: parameter.values.check(name, overrides.get(name, getattr(self, name)))
+            for name, parameter in declared(type(self)).items()
+        }
+        return Settings.of(*self._objective(checked), checked)
+
+    @classmethod
+    def _checked(cls, parameters: Mapping[str, Any]) -> Self:
+        estimator = cls(**parameters)
+        with silence():
+            estimator._settings()
+        return estimator
 
     def fit(
         self,
@@ -148,7 +169,21 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
 
         An existing file is replaced only once the new one is whole.
         """
-        save(self, path)
+        with replacing(path) as file:
+            self._write(file)
+
+    def _write(self, file: IO[bytes]) -> None:
+        # A user's subclass is saved as the estimator that it extends.
+        kind: Any = next(c for c in type(self).__mro__ if c.__module__.startswith("parerm."))
+        fitted, parameters = (
+            self._model,
+            {name: getattr(self, name) for name in sorted(declared(kind))},
+        )
+        if isinstance(self.random_state, np.random.Generator | np.random.RandomState):
+            parameters["random_state"] = None
+        # Parameters may have been set since the fit, and a file that cannot be opened is of no use.
+        kind._checked(parameters)
+        write(records.Estimator(kind.__name__, parameters, int(np.max(self.n_iter_))), fitted, file)
 
     def wald_test(self, terms: Any = None, *, contrast: Any = None, value: Any = 0) -> WaldTest:
         """Test that some coefficients, or contrasts of them, jointly equal ``value``.
@@ -200,13 +235,14 @@ class ShardedEstimator(BaseEstimator, ABC):  # type: ignore[misc]
 
     @property
     def _predictor(self) -> Predictor:
-        model = self._model
-        drop_missing = choice("missing", self.missing, ("raise", "drop")) == "drop"
-        unknown = choice("handle_unknown", self.handle_unknown, ("error", "baseline"))
-        return Predictor(model, type(self).__name__, drop_missing, unknown == "baseline")
-
-    def _scores(self, X: Any, y: Any, sample_weight: Any, offset: Any) -> Scores:
-        return score(self._predictor, X, y, sample_weight, offset)
+        return Predictor(
+            fitted=self._model,
+            owner=type(self).__name__,
+            drop_missing=choice("missing", self.missing, ("raise", "drop")) == "drop",
+            allow_unseen=choice("handle_unknown", self.handle_unknown, ("error", "baseline"))
+            != "error",
+            adapt_input=read_as_fitted,
+        )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -4,28 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from parerm import losses
 from parerm._checks import choice
+from parerm.losses import _BUILT_IN, Loss
+from parerm.losses._family import family_of
 
-# The first link of each family is its default.
-FAMILIES: dict[str, dict[str, Callable[..., losses.Loss]]] = {
-    "gaussian": {"identity": losses.Gaussian},
-    "binomial": {"logit": losses.Binomial, "probit": losses.Probit},
-    "multinomial": {"logit": losses.Multinomial},
-    "poisson": {"log": losses.Poisson},
-    "negative_binomial": {"log": losses.NegativeBinomial},
-    "gamma": {"log": losses.Gamma},
-    "tweedie": {"log": losses.Tweedie},
-    "huber": {"identity": losses.Huber},
-}
+FAMILIES: dict[str, dict[str, Callable[..., Loss]]] = {}
+for _kind in _BUILT_IN:
+    FAMILIES.setdefault(family_of(_kind()).name, {})[family_of(_kind()).link_name] = _kind
 
 
-def choose_loss(family: str | losses.Loss, link: str | None) -> losses.Loss:
-    if isinstance(family, losses.Loss):
+def choose_loss(family: str | Loss, link: str | None) -> Loss:
+    if isinstance(family, Loss):
         if link is not None:
             raise ValueError("link goes with a family's name. A Loss carries its own link.")
         return family
-    if isinstance(family, type) and issubclass(family, losses.Loss):
+    if isinstance(family, type) and issubclass(family, Loss):
         raise TypeError(f"family takes an instance of a loss: pass {family.__name__}().")
     if not isinstance(family, str):
         raise TypeError(f"family must be a name or a parerm.losses.Loss, but it is {family!r}.")

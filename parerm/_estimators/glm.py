@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from parerm._checks import number
-from parerm._estimators.docs import with_shared_docs
+from parerm._estimators.base import public_estimator
 from parerm._estimators.families import choose_loss
 from parerm._estimators.fitting import Call
+from parerm._estimators.parameters import (
+    FamilyParameters,
+    GLMCVParameters,
+    GLMParameters,
+)
 from parerm._estimators.paths import (
     checked_alphas,
     coefficient_path,
@@ -20,50 +24,31 @@ from parerm._estimators.paths import (
     with_folds,
 )
 from parerm._estimators.regressors import Regressor
-from parerm._estimators.settings import Settings, Strength, penalty_strength
+from parerm._estimators.settings import Settings, Strength
 from parerm._inference.fitted import Fitted
+from parerm._inference.scores import score
 from parerm.losses import Loss
 
 
-@dataclass(eq=False, repr=False)
-class FamilyModel(Regressor):
-    family: str | Loss = "gaussian"
-    _: KW_ONLY
-    link: str | None = None
-    l1_ratio: float = 0.0
-
-    def _path_settings(self) -> Settings:
-        strength = penalty_strength(1.0, False, self.l1_ratio)
-        loss = choose_loss(self.family, self.link)
-        settings = Settings.checked(loss, strength, self.get_params(deep=False))
-        return replace(settings, varies_alpha=True)
+class FamilyModel(FamilyParameters, Regressor):
+    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
+        strength = Strength(checked.get("alpha", 1.0), on_sum=False, l1_ratio=checked["l1_ratio"])
+        return choose_loss(self.family, self.link), strength
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
     ) -> float:
         """The share of deviance explained, against an intercept and the offset on these rows."""
-        return self._scores(X, y, sample_weight, offset).deviance_explained
+        return score(self._predictor, X, y, sample_weight, offset).deviance_explained
 
 
-@with_shared_docs
-@dataclass(kw_only=True, eq=False, repr=False)
-class GLM(FamilyModel):
+@public_estimator
+class GLM(GLMParameters, FamilyModel):
     """A generalised linear model, unpenalised by default.
 
     Parameters
     ----------
-    family : str or parerm.losses.Loss, default="gaussian"
-        "gaussian", "binomial", "multinomial", "poisson", "negative_binomial", "gamma", "tweedie"
-        or "huber"; or a loss with its parameters, such as ``Tweedie(power=1.2)``. A binomial
-        target has two labels, of which the later in sorted order is positive, or holds
-        proportions, with the numbers of trials as weights.
-    link : str, optional
-        The family's usual link by default. The binomial family also has "probit".
-    alpha : float, default=0.0
-        The strength of the penalty, beside the weighted mean of the loss.
-    l1_ratio : float, default=0.0
-        The penalty is ``l1_ratio * sum(|coef|) + (1 - l1_ratio) * sum(coef**2) / 2``.
-    {shared}
+    {parameters}
 
     Examples
     --------
@@ -74,12 +59,6 @@ class GLM(FamilyModel):
     >>> model.coef_table(exponentiate=True)["estimate"].round(2).to_dict()
     {'intercept': 0.33, 'arm[b]': 9.0}
     """
-
-    alpha: float = 0.0
-
-    def _objective(self) -> tuple[Loss, Strength]:
-        strength = penalty_strength(number("alpha", self.alpha), False, self.l1_ratio)
-        return choose_loss(self.family, self.link), strength
 
     def path(
         self,
@@ -115,12 +94,12 @@ class GLM(FamilyModel):
         [[0.5, 0.0], [1.5, 0.5]]
         """
         call = Call.of(X, y, sample_weight, offset, None)
-        return coefficient_path(self._path_settings(), call, checked_alphas(alphas))
+        settings = replace(self._settings(alpha=1.0), varies_alpha=True)
+        return coefficient_path(settings, call, checked_alphas(alphas))
 
 
-@with_shared_docs
-@dataclass(kw_only=True, eq=False, repr=False)
-class GLMCV(FamilyModel):
+@public_estimator
+class GLMCV(GLMCVParameters, FamilyModel):
     """A generalised linear model whose ``alpha`` is chosen by cross-validation.
 
     Each sweep over the rows serves all folds and alphas. The model is then fitted to all rows,
@@ -129,16 +108,7 @@ class GLMCV(FamilyModel):
 
     Parameters
     ----------
-    family : str or parerm.losses.Loss, default="gaussian"
-    link : str, optional
-    l1_ratio : float, default=0.0
-        As in ``GLM``.
-    alphas : int or list of float, default=50
-        As in ``GLM.path``.
-    cv : int, splitter or list of (train, test) positions, default=5
-        The number of folds. Rows are dealt to them at random; clusters are dealt whole. Given
-        splits must hold out each row once, as ``KFold`` does.
-    {shared}
+    {parameters}
 
     Examples
     --------
@@ -151,15 +121,8 @@ class GLMCV(FamilyModel):
     (0.2, [0])
     """
 
-    alphas: int | Sequence[float] = 50
-    cv: Any = 5
-
-    def _objective(self) -> tuple[Loss, Strength]:
-        settings = self._path_settings()
-        return settings.loss, settings.strength
-
-    def _settings(self) -> Settings:
-        return self._path_settings()
+    def _settings(self, **overrides: Any) -> Settings:
+        return replace(super()._settings(**overrides), varies_alpha=True)
 
     def _fit(self, call: Call) -> Self:
         alphas, (call, n_folds) = checked_alphas(self.alphas), with_folds(call, self.cv)

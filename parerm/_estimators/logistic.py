@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal, Self
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
 from sklearn.base import ClassifierMixin
 
-from parerm._checks import choice, number
 from parerm._engine.tasks import Task
-from parerm._estimators.base import ShardedEstimator
-from parerm._estimators.docs import with_shared_docs
-from parerm._estimators.settings import Settings, Strength, penalty_strength
+from parerm._estimators.base import ShardedEstimator, public_estimator
+from parerm._estimators.parameters import (
+    LogisticParameters,
+)
+from parerm._estimators.settings import Settings, Strength
 from parerm._inference.fitted import Fitted
 from parerm._inference.prediction import likeliest
+from parerm._inference.scores import score
 from parerm._typing import Array
 from parerm.losses import Binomial, Loss, Multinomial
 
 
-@with_shared_docs
-@dataclass(eq=False, repr=False)
-class LogisticRegression(ClassifierMixin, ShardedEstimator):  # type: ignore[misc]
+@public_estimator
+class LogisticRegression(LogisticParameters, ClassifierMixin, ShardedEstimator):  # type: ignore[misc]
     """Logistic regression, multinomial for over two classes, with scikit-learn's objective.
 
     Predictions are Dask arrays if X is lazy. A table's columns are found by name. An offset
@@ -31,13 +32,7 @@ class LogisticRegression(ClassifierMixin, ShardedEstimator):  # type: ignore[mis
 
     Parameters
     ----------
-    C : float, default=1.0
-        Multiplies the sum of the weighted losses, beside the penalty. ``np.inf`` means none.
-    l1_ratio : float, default=0.0
-        The penalty is ``l1_ratio * sum(|coef|) + (1 - l1_ratio) * sum(coef**2) / 2``.
-    class_weight : dict or "balanced", optional
-        Multiplies the weight of each class's rows. "balanced" gives all classes the same total.
-    {shared}
+    {parameters}
 
     Examples
     --------
@@ -47,22 +42,11 @@ class LogisticRegression(ClassifierMixin, ShardedEstimator):  # type: ignore[mis
     ['no', 'yes']
     """
 
-    C: float = 1.0
-    _: KW_ONLY
-    l1_ratio: float = 0.0
-    class_weight: Mapping[Any, float] | Literal["balanced"] | None = None
+    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
+        return Binomial(), Strength(1.0 / checked["C"], on_sum=True, l1_ratio=checked["l1_ratio"])
 
-    def _objective(self) -> tuple[Loss, Strength]:
-        strength = 1.0 / number("C", self.C, above=0.0, infinite=True)
-        return Binomial(), penalty_strength(strength, True, self.l1_ratio)
-
-    def _settings(self) -> Settings:
-        weights = self.class_weight
-        if isinstance(weights, Mapping):
-            weights = {label: number("A class_weight", weight) for label, weight in weights.items()}
-        else:
-            choice("class_weight, if it is no dict,", weights, ("balanced", None))
-        return replace(super()._settings(), class_weight=weights, many_classes=Multinomial())
+    def _settings(self, **overrides: Any) -> Settings:
+        return replace(super()._settings(**overrides), many_classes=Multinomial())
 
     def _adopt(self, fitted: Fitted, n_iter: int) -> Self:
         super()._adopt(fitted, n_iter)
@@ -87,14 +71,13 @@ class LogisticRegression(ClassifierMixin, ShardedEstimator):  # type: ignore[mis
 
     def predict(self, X: Any, *, offset: Any = None) -> Any:
         """The likeliest label, of shape (n_rows,). None for a row that is dropped as incomplete."""
-        predictor = self._predictor
-        return predictor.apply(X, offset, Task(_labels, self.classes_))
+        return self._predictor.apply(X, offset, Task(_labels, self.classes_))
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
     ) -> float:
         """The share of rows whose label is predicted correctly."""
-        return self._scores(X, y, sample_weight, offset).accuracy
+        return score(self._predictor, X, y, sample_weight, offset).accuracy
 
 
 def _probabilities(eta: Array) -> Array:

@@ -12,6 +12,7 @@ from parerm._data.schema import Schema
 from parerm._data.source import Source
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
+from parerm._inference.cov_types import COV_TYPES
 from parerm._shard.moments import Moments
 from parerm._solvers.problem import MOST_DENSE_TERMS, Objective
 from parerm._text import listed
@@ -27,10 +28,11 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
             'method="average" cannot take an L1 penalty: an average of sparse fits is not sparse. '
             'Use method="refine" or "admm".'
         )
-    if settings.has_lasso and settings.cov_type not in ("auto", None):
+    cov_type = COV_TYPES.get(settings.cov_type or "")
+    if cov_type and settings.has_lasso:
         raise ValueError(f'cov_type="{settings.cov_type}" is refused. {diagnoses.NO_LASSO_ERRORS}')
-    if settings.cov_type == "cluster" and "clusters" not in given:
-        raise ValueError('cov_type="cluster" needs clusters= (--clusters).')
+    if cov_type and cov_type.needs_clusters and "clusters" not in given:
+        raise ValueError(f'cov_type="{settings.cov_type}" needs clusters= (--clusters).')
     has_covariance = settings.cov_type is not None and not settings.has_lasso
     if "clusters" in given and not (has_covariance or settings.varies_alpha):
         raise ValueError(
@@ -48,17 +50,18 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
 
 
 def check_loss(settings: Settings, loss: Loss, has_offset: bool) -> None:
-    if settings.cov_type == "model" and not family_of(loss).is_likelihood:
+    family, name = family_of(loss), settings.cov_type or ""
+    if name in COV_TYPES and COV_TYPES[name].needs_likelihood and not family.is_likelihood:
         raise ValueError(
-            f'cov_type="model" needs a likelihood, and the {type(loss).__name__} loss is none. '
+            f'cov_type="{name}" needs a likelihood, and the {type(loss).__name__} loss is none. '
             'Use "HC0".'
         )
-    if family_of(loss).has_output_per_class and settings.cov_type in ("HC2", "HC3"):
+    if name in COV_TYPES and COV_TYPES[name].needs_one_output and family.has_output_per_class:
         raise ValueError(
-            f'cov_type="{settings.cov_type}" needs one leverage a row, which a multinomial model '
-            'does not have. Use "HC1".'
+            f'cov_type="{name}" needs one leverage a row, which a multinomial model does not have. '
+            'Use "HC1".'
         )
-    if family_of(loss).has_output_per_class and has_offset:
+    if family.has_output_per_class and has_offset:
         raise ValueError("A multinomial model takes no offset: it would cancel between classes.")
 
 
@@ -69,7 +72,7 @@ def check_size(settings: Settings, schema: Schema, n_outputs: int, has_clusters:
         raise ValueError("The model has no terms: there are no features, and no intercept.")
     if size <= MOST_DENSE_TERMS:
         return
-    if settings.cov_type not in ("auto", None) or (has_clusters and not settings.varies_alpha):
+    if settings.cov_type in COV_TYPES or (has_clusters and not settings.varies_alpha):
         raise ValueError(f"{diagnoses.too_wide(size)} Pass cov_type=None, or use fewer terms.")
     if settings.method == "average":
         raise ValueError(

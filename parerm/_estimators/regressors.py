@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 from sklearn.base import RegressorMixin
 
-from parerm._checks import number
-from parerm._estimators.base import ShardedEstimator
-from parerm._estimators.docs import with_shared_docs
+from parerm._estimators.base import ShardedEstimator, public_estimator
+from parerm._estimators.parameters import (
+    RidgeParameters,
+)
 from parerm._estimators.settings import Strength
+from parerm._inference.scores import score
 from parerm.losses import Gaussian, Loss
 
 
@@ -28,17 +30,16 @@ class Regressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
     ) -> float:
         """The coefficient of determination, R squared."""
-        return self._scores(X, y, sample_weight, offset).r_squared
+        return score(self._predictor, X, y, sample_weight, offset).r_squared
 
 
-@with_shared_docs
-@dataclass(eq=False, repr=False)
+@public_estimator
 class LinearRegression(Regressor):
     """Least squares. Collinear columns are dropped as R's ``lm`` drops them.
 
     Parameters
     ----------
-    {shared}
+    {parameters}
 
     Examples
     --------
@@ -48,20 +49,17 @@ class LinearRegression(Regressor):
     array([1.9])
     """
 
-    def _objective(self) -> tuple[Loss, Strength]:
+    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         return Gaussian(), Strength(0.0, on_sum=False)
 
 
-@with_shared_docs
-@dataclass(eq=False, repr=False)
-class Ridge(Regressor):
+@public_estimator
+class Ridge(RidgeParameters, Regressor):
     """Least squares with an L2 penalty: scikit-learn's objective, for one target.
 
     Parameters
     ----------
-    alpha : float, default=1.0
-        Multiplies ``|coef|**2``, beside the sum of the weighted squared errors.
-    {shared}
+    {parameters}
 
     Examples
     --------
@@ -70,7 +68,5 @@ class Ridge(Regressor):
     array([0.95])
     """
 
-    alpha: float = 1.0
-
-    def _objective(self) -> tuple[Loss, Strength]:
-        return Gaussian(), Strength(number("alpha", self.alpha), on_sum=True)
+    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
+        return Gaussian(), Strength(checked["alpha"], on_sum=True)

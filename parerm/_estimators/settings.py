@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
-
-from parerm._checks import choice, number, whole_number
+from parerm._estimators.parameters import METHODS, seed_from
 from parerm._formula.algebra import Formula
 from parerm._warnings import warn
 from parerm.losses import Loss
 
-METHODS = ("refine", "average", "admm")
-COV_TYPES = ("auto", "HC0", "HC1", "HC2", "HC3", "cluster", "model", None)
+__all__ = ["METHODS", "Settings", "Strength", "seed_from"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,8 @@ class Strength:
 
 @dataclass(frozen=True)
 class Settings:
+    """A field with the name of a parameter gets its checked value."""
+
     loss: Loss
     strength: Strength
     method: str
@@ -63,74 +62,19 @@ class Settings:
         return (self.many_classes or self.loss) if len(classes or ()) > 2 else self.loss
 
     @classmethod
-    def checked(cls, loss: Loss, strength: Strength, given: Mapping[str, Any]) -> Settings:
-        def option(name: str, *choices: Any) -> Any:
-            return choice(name, given[name], choices)
-
-        option("handle_unknown", "error", "baseline")  # only predictions use it
-        n_shards = given["n_shards"]
-        formula = None if given["formula"] is None else Formula.parse(given["formula"])
-        has_intercept = formula is None or formula.has_intercept
-        return cls(
-            loss,
-            strength,
-            method=option("method", *METHODS),
-            n_shards=None if n_shards is None else whole_number("n_shards", n_shards, 1),
-            shuffle=option("shuffle", "auto", True, False),
-            admm_rho=_admm_rho(given["admm_rho"], given["method"]),
-            is_frequency=option("weight_type", "sampling", "frequency") == "frequency",
-            tol=number("tol", given["tol"], above=0.0),
-            max_iter=whole_number("max_iter", given["max_iter"], 1),
-            cov_type=option("cov_type", *COV_TYPES),
-            fit_intercept=option("fit_intercept", True, False) and has_intercept,
-            seed=seed_from(given["random_state"]),
-            progress=option("progress", True, False),
-            cache=option("cache", "auto", True, False),
-            drop_missing=option("missing", "raise", "drop") == "drop",
-            categorical=_columns(given["categorical"]),
-            reference=_reference(given["reference"]),
-            drop_first=option("drop_first", "auto", True, False),
-            formula=formula,
-        )
-
-
-def seed_from(random_state: Any) -> int:
-    if isinstance(random_state, np.random.RandomState):
-        return int(random_state.randint(2**31))
-    if random_state is None or isinstance(random_state, np.random.Generator):
-        return int(np.random.default_rng(random_state).integers(2**31))
-    return whole_number("random_state", random_state, 0)
-
-
-def penalty_strength(value: float, on_sum: bool, l1_ratio: Any) -> Strength:
-    ratio = number("l1_ratio", l1_ratio)
-    if ratio > 1:
-        raise ValueError(f"l1_ratio must lie between 0 and 1, but it is {l1_ratio}.")
-    if ratio and not value:
-        warn("l1_ratio has no effect, because there is no penalty. Set its strength too.")
-    return Strength(value, on_sum, ratio)
-
-
-def _admm_rho(rho: Any, method: str) -> float | None:
-    if isinstance(rho, str):
-        choice("admm_rho, if it is no number,", rho, ("auto",))
-        return None
-    if method != "admm":
-        raise ValueError(f'admm_rho needs method="admm", but the method is "{method}".')
-    return number("admm_rho", rho, above=0.0)
-
-
-def _columns(categorical: Any) -> tuple[Any, ...]:
-    if categorical is None:
-        return ()
-    if isinstance(categorical, str):
-        return (categorical,)
-    if not isinstance(categorical, Iterable):
-        raise TypeError(f"categorical must be a list of columns, but it is {categorical!r}.")
-    return tuple(categorical)
-
-
-def _reference(reference: Any) -> Mapping[Any, Any]:
-    if reference is not None and not isinstance(reference, Mapping):
-        raise TypeError(f'reference must be a dict like {{"column": "level"}}, not {reference!r}.')
-    return dict(reference or {})
+    def of(cls, loss: Loss, strength: Strength, checked: Mapping[str, Any]) -> Settings:
+        method = checked["method"]
+        if checked["admm_rho"] is not None and method != "admm":
+            raise ValueError(f'admm_rho needs method="admm", but the method is "{method}".')
+        if strength.l1_ratio and not strength.value:
+            warn("l1_ratio has no effect, because there is no penalty. Set its strength too.")
+        formula = None if checked["formula"] is None else Formula.parse(checked["formula"])
+        values = {f.name: checked[f.name] for f in fields(cls) if f.name in checked} | {
+            "formula": formula,
+            "fit_intercept": checked["fit_intercept"]
+            and (formula is None or formula.has_intercept),
+            "seed": checked["random_state"],
+            "drop_missing": checked["missing"] == "drop",
+            "is_frequency": checked["weight_type"] == "frequency",
+        }
+        return cls(loss, strength, **values)

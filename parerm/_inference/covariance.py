@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parerm._inference.cov_types import COV_TYPES
 from parerm._shard.meats import Whitening, cluster_meat, cluster_scores, leverage_meat
 from parerm._solvers.problem import Objective, Problem, Solution
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import warn
 from parerm.losses._family import family_of
-
-_LEVERAGE_POWERS = {"HC2": 0.5, "HC3": 1.0}
 
 
 @dataclass(frozen=True)
@@ -42,8 +41,8 @@ def estimate_covariance(
     assert sandwich is not None
     assert isinstance(sandwich.meat, np.ndarray)
     n, whitener = objective.moments.targets.n_observations, sandwich.bread.whitener
-    freedom = n - solution.n_fitted(objective)
-    if freedom <= 0 and cov_type in ("HC1", "cluster", "model"):
+    kind, residual_df = COV_TYPES[cov_type], n - solution.n_fitted(objective)
+    if residual_df <= 0 and (kind.correction or kind.meat == "information"):
         raise ValueError(
             f'cov_type="{cov_type}" needs more rows than terms, and there are {n:,.0f} rows for '
             f"{counted(solution.n_fitted(objective), 'term')}."
@@ -53,18 +52,17 @@ def estimate_covariance(
     n_clusters = None
     if has_clusters:
         plain, n_clusters = _clustered(problem, _whitening(problem, solution))
-    if cov_type == "cluster":
-        assert n_clusters is not None
+    if kind.meat == "clusters":
         _warn_of_absorbed_clusters(objective, whitener, plain, meat)
-        meat = plain * (n_clusters / (n_clusters - 1) * (n - 1) / freedom)
-    elif cov_type == "HC1":
-        meat = meat * (n / freedom)
-    elif cov_type in _LEVERAGE_POWERS:
+        meat = plain
+    elif kind.meat == "leverages":
         meat = _leverage_adjusted(problem, _whitening(problem, solution), cov_type)
-    elif cov_type == "model":
+    elif kind.meat == "information":
         assert dispersion is not None
         information = np.eye(len(meat)) - (whitener.T * objective.penalty.ridge) @ whitener
         meat = information * (dispersion / objective.model.total_weight)
+    if kind.correction:
+        meat = meat * kind.correction(n, residual_df, n_clusters or 0)
     return Covariance(sandwich.bread.around(meat), float(plain.trace()), n_clusters)
 
 
@@ -95,13 +93,13 @@ def _warn_of_absorbed_clusters(
 def _whitening(problem: Problem, solution: Solution) -> Whitening:
     assert solution.sandwich is not None
     bread, theta = solution.sandwich.bread, solution.theta
-    penalty_pull = bread.to_whitened(problem.objective.penalty.gradient(theta))
-    mean_gradient = -bread.from_coefficients(solution.remainder) - penalty_pull
+    penalty_gradient = bread.to_whitened(problem.objective.penalty.gradient(theta))
+    mean_gradient = -bread.from_coefficients(solution.remainder) - penalty_gradient
     return Whitening(problem.objective.model, theta, bread.whitener, mean_gradient)
 
 
 def _leverage_adjusted(problem: Problem, at: Whitening, cov_type: str) -> Array:
-    sums = problem.engine.total("leverages", leverage_meat, at, _LEVERAGE_POWERS[cov_type])
+    sums = problem.engine.total("leverages", leverage_meat, at, COV_TYPES[cov_type].leverage_power)
     if sums.count:
         warn(
             f"{cov_type} is undefined for {counted(sums.count, 'row')} with a leverage of 1, such "

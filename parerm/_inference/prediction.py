@@ -18,9 +18,7 @@ from parerm._engine.graph import concatenate_lazily
 from parerm._engine.meter import Meter
 from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
-from parerm._files import FileTable
 from parerm._inference.fitted import Fitted
-from parerm._inference.new_files import read_as_fitted
 from parerm._shard.rows import Shard
 from parerm._text import listed, quoted
 from parerm._typing import Array
@@ -35,13 +33,12 @@ class Predictor:
     owner: str
     drop_missing: bool
     allow_unseen: bool
+    adapt_input: Callable[[Any, Fitted, object, bool], Any]  # of X, fitted, y and allow_unseen
 
     def open(self, X: Any, arguments: Mapping[str, Any]) -> Source:
         """New rows, with their columns matched to the model's features."""
         fitted, schema = self.fitted, self.fitted.schema
-        if isinstance(X, FileTable):
-            X = read_as_fitted(X, fitted, arguments.get("y"), self.allow_unseen)
-        table = open_input(X)
+        table = open_input(self.adapt_input(X, fitted, arguments.get("y"), self.allow_unseen))
         arguments = {**arguments, **self._offset(table, arguments.get("offset"))}
         named, vectors = split_arguments(table, arguments)
         has_labels = "y" in arguments and fitted.schema.classes is not None

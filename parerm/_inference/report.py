@@ -41,6 +41,8 @@ class Report:
         Takeuchi's criterion: the mean training loss plus that gap.
     primal_residuals, dual_residuals : tuple of float, or None
         ADMM's, for each iteration.
+    route : str
+        The start, the steps and the back end that ran, as a short text for people to read.
     """
 
     method: str
@@ -65,3 +67,4 @@ class Report:
     tic: float | None
     primal_residuals: tuple[float, ...] | None
     dual_residuals: tuple[float, ...] | None
+    route: str = ""

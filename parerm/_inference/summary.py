@@ -10,6 +10,7 @@ import pandas as pd
 from parerm._columns import level_name
 from parerm._inference import diagnoses
 from parerm._inference.coefficients import coefficient_table
+from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted
 from parerm._inference.formatting import as_text, format_number
 from parerm._text import counted, printable, quoted
@@ -105,16 +106,13 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
     )
     facts += [
         ("Method", f"{report.method}, on {counted(report.n_shards, 'shard')}"),
+        ("Route", report.route or "not recorded"),
         ("Converged", "yes" if report.converged else "NO"),
         ("Distance", f"{about}{report.distance:.2g} standard errors from the pooled fit"),
         ("Cost", cost),
     ]
     if fitted.cov_type is not None:
-        names = {
-            "model": "model-based",
-            "cluster": f"clustered ({report.n_clusters or 0:,} clusters)",
-        }
-        errors = names.get(fitted.cov_type, f"{fitted.cov_type} sandwich")
+        errors = COV_TYPES[fitted.cov_type].label.format(n_clusters=report.n_clusters or 0)
         facts.append(("Errors", f"{errors}, {100 * level:g}% intervals"))
     return tuple(facts)
 
@@ -142,17 +140,13 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
 
 
 def _advice_on_errors(fitted: Fitted) -> str | None:
-    report = fitted.report
-    if report.n_clusters is not None and fitted.cov_type != "cluster":
+    report, cov_type = fitted.report, COV_TYPES.get(fitted.cov_type or "")
+    if report.n_clusters is not None and not (cov_type and cov_type.needs_clusters):
         return "These errors take the rows to be independent, and make no use of the clusters."
     if report.n_clusters is not None and report.n_clusters < _FEW_CLUSTERS:
         return f"With only {report.n_clusters} clusters, the intervals are likely too narrow."
     has_few_rows = report.n_rows < _FEW_ROWS_PER_TERM * fitted.schema.n_terms
-    if (
-        fitted.cov_type == "HC0"
-        and has_few_rows
-        and fitted.n_outputs == 1
-        and not fitted.is_frequency
-    ):
+    suits_hc3 = fitted.n_outputs == 1 and not fitted.is_frequency
+    if fitted.cov_type == "HC0" and has_few_rows and suits_hc3:
         return 'With so few rows a term, HC0 intervals are too narrow: use cov_type="HC3".'
     return None

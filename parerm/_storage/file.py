@@ -1,41 +1,37 @@
-"""Save and load: the file, its mark and its version."""
+"""Writing and opening the file, with its format mark and its version."""
 
 from __future__ import annotations
 
 import json
 import os
-from typing import IO, TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 
-from parerm import __version__
-from parerm._atomic import local_path, replacing
-from parerm._storage.estimator import read_estimator, write_estimator
-from parerm._storage.model import SECTIONS, read_fitted, write_fitted
-from parerm._storage.node import DamageError, Node
+import msgspec
+
+from parerm._atomic import local_path
+from parerm._inference.fitted import Fitted
+from parerm._storage.records import VERSION, DamageError, Document, Estimator, checked, require
+from parerm._storage.sections import read_sections, write_sections
 from parerm._text import printable
+from parerm._version import __version__
 from parerm.losses import Loss
 
-if TYPE_CHECKING:
-    from parerm._estimators.base import ShardedEstimator
-
 FORMAT = "parerm-model"
-# Any change to what a file may hold raises this, and every earlier version stays readable.
-VERSION = 1
 
 _START_BYTES = 4096
 _FOREIGN = "this is no parerm model. Give a file from save() or parerm fit --output."
 _RESTORE = "Restore it from a copy, or fit the model again."
 
 
-def save(estimator: ShardedEstimator, path: str | os.PathLike[str]) -> None:
-    with replacing(path) as file:
-        write(estimator, file)
-
-
-def write(estimator: ShardedEstimator, file: IO[bytes]) -> None:
-    sections = write_fitted(estimator._model)
-    head = {"format": FORMAT, "version": VERSION, "written_by": f"parerm {__version__}"}
-    document = {**head, "estimator": write_estimator(estimator), **sections}
-    file.write(f"{_as_json(document, 0)}\n".encode())
+def write(estimator: Estimator, fitted: Fitted, file: IO[bytes]) -> None:
+    sections = write_sections(estimator, fitted)
+    document = Document(
+        format=FORMAT, version=VERSION, written_by=f"parerm {__version__}", **sections
+    )
+    plain = msgspec.to_builtins(document, enc_hook=lambda numpy_value: numpy_value.tolist())
+    file.write(f"{_as_json(plain, 0)}\n".encode())
 
 
 def _as_json(item: Any, depth: int) -> str:
@@ -47,43 +43,19 @@ def _as_json(item: Any, depth: int) -> str:
     return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
 
 
-def load(path: str | os.PathLike[str], family: Loss | None = None) -> Any:
-    """Open a model that ``save`` or ``parerm fit --output`` wrote. No code in it is ever run.
-
-    Parameters
-    ----------
-    path : str or path
-    family : parerm.losses.Loss, optional
-        The loss, if the model was fitted with one of your own. The file has only its name.
-
-    Returns
-    -------
-    estimator
-        Fitted, of the class that was saved, and with the same predictions to the last bit.
-
-    Examples
-    --------
-    >>> import pathlib, tempfile
-    >>> from parerm import Ridge
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "model.json")
-    ...     Ridge(alpha=5.0).fit([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.5, 4.5, 7.0]).save(path)
-    ...     load(path).coef_.round(2)
-    array([0.95])
-    """
-    if family is not None and not isinstance(family, Loss):
-        raise TypeError(f"family must be an instance of your own Loss, not {family!r}.")
+@contextmanager
+def opened(path: str | os.PathLike[str], family: Loss | None) -> Iterator[tuple[Estimator, Fitted]]:
+    """The file's contents. Errors get its name, also those of the block that uses them."""
     location = local_path(path)
     try:
         with location.open("rb") as file:
-            document = _parse(file)
-        sections = Node(document).fields("format", "version", "written_by", "estimator", *SECTIONS)
-        sections["written_by"].text()
-        return read_estimator(sections["estimator"], read_fitted(sections, family))
+            document = checked(_parse(file))
+        yield read_sections(document, family)
     except OSError as error:
         raise type(error)(f"Cannot open the model {printable(path)}: {error.strerror}.") from None
     except (DamageError, RecursionError) as error:
-        raise ValueError(f"{printable(path)}: the model is damaged: {error}. {_RESTORE}") from None
+        message = f"{path}: the model is damaged: {error}. {_RESTORE}"
+        raise ValueError(printable(message)) from None
     except ValueError as error:
         raise ValueError(f"{printable(path)}: {error}") from None
 
@@ -103,11 +75,11 @@ def _parse(file: IO[bytes]) -> dict[str, Any]:
         raise ValueError(_FOREIGN) from None
     if document.get("format") != FORMAT:
         raise ValueError(_FOREIGN)
-    version = Node(document.get("version"), "version")
-    version.require(version.count() > 0, "1 or more")
-    if version.count() > VERSION:
+    version: Any = document.get("version")
+    require(type(version) is int and version > 0, "version", "a whole number, 1 or more")
+    if version > VERSION:
         raise ValueError(
-            f"the model has format version {version.count()}, written by "
+            f"the model has format version {version}, written by "
             f"{printable(document.get('written_by', 'a later release'))[:40]}, and parerm "
             f"{__version__} reads up to version {VERSION}. Upgrade parerm."
         )

@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 import pandas as pd
 
-from parerm._storage.node import Node
+from parerm._storage.records import DamageError, require
 
 # Each type's tag, the way to text, and the way back. A subclass comes before its base.
 _TAGGED: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
@@ -42,15 +43,17 @@ def write_value(value: Any, what: str) -> Any:
     )
 
 
-def read_value(node: Node) -> Any:
-    if isinstance(node.value, list):
-        return [read_value(item) for item in node.items()]
-    if not isinstance(node.value, dict):
-        return node.value
-    node.require(len(node.value) == 1, "an object with one key")
-    ((tag, content),) = node.entries().items()
-    node.require(tag in ("pairs", *_TAGGED), f"tagged as pairs or {', '.join(_TAGGED)}")
+def read_value(value: Any, place: str) -> Any:
+    if isinstance(value, list):
+        return [read_value(item, place) for item in value]
+    if not isinstance(value, dict):
+        return value
+    tags = ("pairs", *_TAGGED)
+    require(len(value) == 1 and set(value) <= set(tags), place, f"tagged as {' or '.join(tags)}")
+    ((tag, content),) = value.items()
     try:
-        return dict(read_value(content)) if tag == "pairs" else _TAGGED[tag][2](content.text())
-    except (ValueError, TypeError, ArithmeticError):
-        raise content.error(f"a valid {tag} value") from None
+        if tag == "pairs":
+            return dict(read_value(content, place))
+        return _TAGGED[tag][2](msgspec.convert(content, str))
+    except (ValueError, TypeError, ArithmeticError, msgspec.ValidationError):
+        raise DamageError(f"{place} must be a valid {tag} value") from None

@@ -15,9 +15,9 @@ from numpy.testing import assert_allclose
 from sklearn import metrics
 
 import parerm
-from parerm._cli import main
+from parerm._cli import main, streaming
 from parerm._files import Piece, blocks, delimited
-from parerm._inference import assessment, streaming
+from parerm._inference import assessment
 from tests.support import dummies, make_table, pooled
 
 TABLE = make_table()

@@ -19,9 +19,9 @@ from parerm._text import counted, listed
 from parerm._warnings import warn
 
 
-def read_as_fitted(
-    table: FileTable, fitted: Fitted, target: object, allow_unseen: bool
-) -> FileTable:
+def read_as_fitted(table: object, fitted: Fitted, target: object, allow_unseen: bool) -> object:
+    if not isinstance(table, FileTable):
+        return table
     if isinstance(table, SparseTable):
         return _numbered_alike(table, fitted, allow_unseen)
     if table._na_values is not None and (forgotten := set(fitted.na_values) - {*table._na_values}):

@@ -1,0 +1,25 @@
+"""All that the commands need of an estimator beyond its public methods."""
+
+from __future__ import annotations
+
+from typing import IO
+
+from parerm._estimators.base import ShardedEstimator
+from parerm._estimators.fitting import Call
+from parerm._estimators.settings import Settings
+from parerm._inference.prediction import Predictor
+
+
+def settings_of(estimator: ShardedEstimator) -> Settings:
+    return estimator._settings()
+
+
+def fit_and_write(estimator: ShardedEstimator, call: Call, file: IO[bytes] | None) -> None:
+    """Fit with the roles that only flags can give, and save to a file that is already open."""
+    estimator._fit(call)
+    if file is not None:
+        estimator._write(file)
+
+
+def predictor_of(estimator: ShardedEstimator) -> Predictor:
+    return estimator._predictor

@@ -1,0 +1,254 @@
+"""Every estimator's parameters. ``parerm --help`` reads this, so it imports nothing heavy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+from parerm._checks import choice, number, whole_number
+from parerm._estimators.declaration import (
+    BOOL,
+    BOOL_OR_AUTO,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Values,
+    at_least,
+    number_or,
+    one_of,
+    optional,
+    parameter,
+)
+from parerm._estimators.families import FAMILIES
+from parerm._inference.cov_types import COV_TYPES
+from parerm._lazy import np
+from parerm.losses import Loss
+
+METHODS = ("refine", "average", "admm")
+_OTHER_LINKS = " ".join(
+    f'The {name} family also has "{link}".' for name in FAMILIES for link in [*FAMILIES[name]][1:]
+)
+_ELASTIC_NET = "The penalty is ``l1_ratio * sum(|coef|) + (1 - l1_ratio) * sum(coef**2) / 2``."
+
+
+def seed_from(random_state: Any) -> int:
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(2**31))
+    return whole_number("random_state", random_state, 0)
+
+
+def _number_or_auto(name: str, value: Any) -> float | None:
+    if isinstance(value, str):
+        choice(f"{name}, if it is no number,", value, ("auto",))
+        return None
+    return number(name, value, above=0.0)
+
+
+def _share(name: str, value: Any) -> float:
+    if number(name, value) > 1:
+        raise ValueError(f"{name} must lie between 0 and 1, but it is {value}.")
+    return float(value)
+
+
+def _columns(name: str, value: Any) -> tuple[Any, ...]:
+    if not isinstance(value, Iterable | None):
+        raise TypeError(f"{name} must be a list of columns, but it is {value!r}.")
+    return () if value is None else (value,) if isinstance(value, str) else tuple(value)
+
+
+def _levels(name: str, value: Any) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f'{name} must be a dict like {{"column": "level"}}, not {value!r}.')
+    return dict(value or {})
+
+
+def _class_weights(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {label: number(f"A {name}", weight) for label, weight in value.items()}
+    return choice(f"{name}, if it is no dict,", value, ("balanced", None))
+
+
+def _read_alphas(text: str) -> int | list[float]:
+    try:
+        return int(text) if text.isdigit() else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f"expected a count or a list of numbers, found {text!r}.") from None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class SharedParameters:
+    method: str = parameter(
+        "refine",
+        one_of(*METHODS, read=str),
+        '"refine" reaches the pooled fit to within ``tol``. "average" gives the weighted mean of '
+        'the shards\' own minimisers, and nothing else. "admm" is consensus ADMM, to ``tol``.',
+        metavar="NAME",
+    )
+    n_shards: int | None = parameter(
+        None,
+        optional(at_least(1)),
+        "The number of shards, at most one for each row. By default, one for each partition of "
+        "lazy input, or a number that depends on the shape of input in memory.",
+        flags=("shards", "n-shards"),
+        metavar="K",
+        help="The number of shards [from the files' sizes].",
+    )
+    shuffle: bool | Literal["auto"] = parameter(
+        "auto",
+        BOOL_OR_AUTO,
+        'Deal rows to shards at random; "auto" does so only to average rows in memory.',
+    )
+    admm_rho: float | Literal["auto"] = parameter(
+        "auto",
+        Values('float or "auto"', _number_or_auto, number_or("auto")),
+        "A number gives textbook ADMM, with this weight on the squared gap to the consensus.",
+        metavar="RHO",
+    )
+    tol: float = parameter(
+        0.01, POSITIVE, "The distance from the pooled fit to reach, in standard errors."
+    )
+    max_iter: int = parameter(100, at_least(1), "The limit on global updates.")
+    cov_type: str | None = parameter(
+        "auto",
+        one_of("auto", *COV_TYPES, None, read=str),
+        'The covariance; None saves its cost. "auto" is "cluster" if the fit is given clusters, '
+        'None under L1 or above 4,096 terms, and otherwise "HC0".',
+        metavar="TYPE",
+        help=f"auto, {', '.join(COV_TYPES)} or none [auto].",
+    )
+    fit_intercept: bool = parameter(
+        True, BOOL, "The intercept is never penalised.", flags=("intercept", "fit-intercept")
+    )
+    random_state: Any = parameter(
+        0,
+        Values("int, generator or None", lambda _, value: seed_from(value), int),
+        "Seeds the shuffle and the pilot sample.",
+        flags=("seed", "random-state"),
+    )
+    progress: bool = parameter(
+        False,
+        BOOL,
+        "Show a progress bar on standard error.",
+        help="Show a progress bar [on a terminal].",
+    )
+    cache: bool | Literal["auto"] = parameter(
+        "auto",
+        replace(BOOL_OR_AUTO, read={"auto": "auto", "always": True, "never": False}),
+        "Hold the shards in memory, or read them again in every round and take a route with few "
+        "rounds. \"auto\" holds them if they fit in 40% of the workers' or this machine's memory.",
+    )
+    weight_type: str = parameter(
+        "sampling",
+        one_of("sampling", "frequency"),
+        "A frequency weight counts its row that many times. The two differ in their errors only.",
+    )
+    missing: str = parameter(
+        "raise",
+        one_of("raise", "drop"),
+        '"drop" leaves incomplete rows out of a fit, and predicts a missing value for them.',
+        flag_default="drop",
+    )
+    formula: str | None = parameter(
+        None,
+        Values("str"),
+        'The target and the terms, as in ``"I(delay > 15) ~ C(month) + carrier * log(distance)"``.',
+        metavar="F",
+    )
+    categorical: Sequence[str | int] | None = parameter(
+        None,
+        Values("list of str or int", _columns, list),
+        "Columns to treat as factors, besides those of text and categories.",
+    )
+    reference: Mapping[str, Any] | None = parameter(
+        None,
+        Values("dict", _levels, dict),
+        "The baseline level of a factor, by column. By default, its first level.",
+        metavar="COLUMN=LEVEL",
+    )
+    drop_first: bool | Literal["auto"] = parameter(
+        "auto",
+        BOOL_OR_AUTO,
+        'Whether the baseline goes without a term; "auto" means only without a penalty.',
+    )
+    handle_unknown: str = parameter(
+        "error",
+        one_of("error", "baseline"),
+        '"baseline" gives a level that the fit did not see no effect in predictions.',
+    )
+
+
+@dataclass(eq=False, repr=False)
+class FamilyParameters(SharedParameters):
+    family: str | Loss = parameter(
+        "gaussian",
+        Values("str or parerm.losses.Loss"),
+        ", ".join(f'"{name}"' for name in FAMILIES)
+        + ", or a loss with its parameters, such as ``Tweedie(power=1.2)``. A binomial target has "
+        "two labels, of which the later in sorted order is positive, or holds proportions, with "
+        "the numbers of trials as weights.",
+        metavar="NAME",
+        help=f"{', '.join(FAMILIES)} [gaussian].",
+    )
+    _: KW_ONLY
+    link: str | None = parameter(
+        None, Values("str"), f"The family's usual link by default. {_OTHER_LINKS}", metavar="NAME"
+    )
+    l1_ratio: float = parameter(0.0, Values("float", _share, float), _ELASTIC_NET)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class GLMParameters(FamilyParameters):
+    alpha: float = parameter(
+        0.0,
+        Values("float", number, number_or("cv")),
+        "The strength of the penalty, beside the weighted mean of the loss.",
+        metavar="A",
+        help="The penalty, beside the mean loss, or cv to choose it by cross-validation [0].",
+    )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class GLMCVParameters(FamilyParameters):
+    alphas: int | Sequence[float] = parameter(
+        50,
+        Values("int or list of float", read=_read_alphas),
+        "As in ``GLM.path``.",
+        metavar="N|A,B",
+        help="With --alpha cv: what to try [50].",
+    )
+    cv: Any = parameter(
+        5,
+        Values("int, splitter or list of (train, test) positions", read=int),
+        "The number of folds. Rows are dealt to them at random; clusters are dealt whole. Given "
+        "splits must hold out each row once, as ``KFold`` does.",
+        metavar="FOLDS",
+        help="With --alpha cv: the folds [5].",
+    )
+
+
+@dataclass(eq=False, repr=False)
+class LogisticParameters(SharedParameters):
+    C: float = parameter(
+        1.0,
+        Values("float", partial(number, above=0.0, infinite=True)),
+        "Multiplies the sum of the weighted losses, beside the penalty. ``np.inf`` means none.",
+    )
+    _: KW_ONLY
+    l1_ratio: float = parameter(0.0, Values("float", _share), _ELASTIC_NET)
+    class_weight: Mapping[Any, float] | Literal["balanced"] | None = parameter(
+        None,
+        Values('dict or "balanced"', _class_weights),
+        'Multiplies the weight of each class\'s rows. "balanced" gives all classes the same total.',
+    )
+
+
+@dataclass(eq=False, repr=False)
+class RidgeParameters(SharedParameters):
+    alpha: float = parameter(
+        1.0,
+        NOT_NEGATIVE,
+        "Multiplies ``|coef|**2``, beside the sum of the weighted squared errors.",
+    )

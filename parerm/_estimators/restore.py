@@ -1,0 +1,56 @@
+"""An estimator from its model file."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from parerm._estimators.glm import GLM, GLMCV
+from parerm._estimators.logistic import LogisticRegression
+from parerm._estimators.regressors import LinearRegression, Ridge
+from parerm._storage.file import opened
+from parerm._storage.records import DamageError, require
+from parerm._text import listed
+from parerm.losses import Loss
+
+_CLASSES: dict[str, Any] = {
+    kind.__name__: kind for kind in (GLM, GLMCV, LinearRegression, LogisticRegression, Ridge)
+}
+
+
+def load(path: str | os.PathLike[str], family: Loss | None = None) -> Any:
+    """Open a model that ``save`` or ``parerm fit --output`` wrote. No code in it is ever run.
+
+    Parameters
+    ----------
+    path : str or path
+    family : parerm.losses.Loss, optional
+        The loss, if the model was fitted with one of your own. The file has only its name.
+
+    Returns
+    -------
+    estimator
+        Fitted, of the class that was saved, and with the same predictions to the last bit.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> from parerm import Ridge
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "model.json")
+    ...     Ridge(alpha=5.0).fit([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.5, 4.5, 7.0]).save(path)
+    ...     load(path).coef_.round(2)
+    array([0.95])
+    """
+    if family is not None and not isinstance(family, Loss):
+        raise TypeError(f"family must be an instance of your own Loss, not {family!r}.")
+    with opened(path, family) as (saved, fitted):
+        name = saved.class_name
+        require(name in _CLASSES, "estimator.class", f"one of {listed(_CLASSES)}")
+        is_selected = fitted.selection is not None
+        require((name == "GLMCV") == is_selected, "estimator.class", "the one that was fitted")
+        try:
+            estimator = _CLASSES[name]._checked(saved.parameters)
+        except (TypeError, ValueError) as error:
+            raise DamageError(f"estimator.parameters must be valid for {name} ({error})") from None
+        return estimator._adopt(fitted, saved.n_iter)

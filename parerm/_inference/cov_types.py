@@ -1,0 +1,34 @@
+"""The values of ``cov_type``. Its choices, help, refusals and summary line come from here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class CovType:
+    label: str  # in the summary; may hold {n_clusters}
+    meat: Literal["rows", "leverages", "clusters", "information"]  # see estimate_covariance
+    leverage_power: float = 0.0  # a gradient is divided by (1 - leverage) to this power
+    # The meat's factor, from the rows, the residual degrees of freedom and the clusters.
+    correction: Callable[[float, float, int], float] | None = None
+    needs_clusters: bool = False
+    needs_likelihood: bool = False
+    needs_one_output: bool = False
+
+
+COV_TYPES = {
+    "HC0": CovType("HC0 sandwich", "rows"),
+    "HC1": CovType("HC1 sandwich", "rows", correction=lambda n, df, _: n / df),
+    "HC2": CovType("HC2 sandwich", "leverages", leverage_power=0.5, needs_one_output=True),
+    "HC3": CovType("HC3 sandwich", "leverages", leverage_power=1.0, needs_one_output=True),
+    "cluster": CovType(
+        "clustered ({n_clusters:,} clusters)",
+        "clusters",
+        correction=lambda n, df, g: g / (g - 1) * (n - 1) / df,
+        needs_clusters=True,
+    ),
+    "model": CovType("model-based", "information", needs_likelihood=True),
+}

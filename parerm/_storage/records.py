@@ -1,0 +1,180 @@
+"""What a model file may hold, for msgspec to check, and the migrations from earlier versions.
+
+A field that is added to a version needs a default, which the files without it then get.
+"""
+
+import re
+import sys
+from dataclasses import MISSING, fields
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import msgspec
+from msgspec import Meta, field
+
+from parerm._columns import Kind
+from parerm._data.formula_schema import MOST_COLUMNS
+from parerm._files.libsvm import MAX_FEATURES
+from parerm._formula.algebra import MOST_ORDER
+from parerm._formula.variables import VariableKind
+from parerm._inference.report import Report
+from parerm._text import printable
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Block = Annotated[tuple[tuple[str, bool], ...], Meta(min_length=1, max_length=MOST_ORDER)]
+
+
+class DamageError(ValueError):
+    """The document breaks the format."""
+
+
+def require(condition: object, place: str, expected: str) -> None:
+    """For a rule that ties fields together, which their types cannot state."""
+    if not condition:
+        raise DamageError(f"{place} must be {expected}")
+
+
+class Record(msgspec.Struct, forbid_unknown_fields=True):
+    """To pass over an unknown key might change what the model means."""
+
+
+class Estimator(Record):
+    class_name: str = field(name="class")
+    parameters: dict[str, Any]
+    n_iter: Count
+
+
+class Loss(Record):
+    name: str
+    built_in: bool
+    parameters: dict[str, Any]
+
+
+class Libsvm(Record):
+    n_features: Annotated[int, Meta(ge=0, le=MAX_FEATURES)]
+    zero_based: bool
+
+
+class Fit(Record, kw_only=True):
+    """Each field is copied to and from the attribute of ``Fitted`` that has its name."""
+
+    alpha: Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+    l1_ratio: Annotated[float, Meta(ge=0, le=1)]
+    fit_intercept: bool = field(name="intercept")
+    cov_type: str | None
+    named: dict[Literal["y", "sample_weight", "offset", "exposure", "clusters"], str] = field(
+        name="columns"
+    )
+    has_offset: bool
+    is_frequency: bool = field(name="frequency_weights")
+    numbering: Libsvm | None = field(name="libsvm")
+    na_values: tuple[str, ...]
+
+
+def _as_stored(hint: Any) -> Any:
+    if arguments := get_args(hint):
+        origin: Any = Union if isinstance(hint, UnionType) else get_origin(hint)
+        return origin[tuple(map(_as_stored, arguments))]
+    return {int: Count, float: float | Literal["inf", "-inf", "nan"]}.get(hint, hint)
+
+
+# The report's fields are public, and the file has them under the same names.
+StoredReport: Any = msgspec.defstruct(
+    "StoredReport",
+    [
+        (f.name, _as_stored(hint), msgspec.NODEFAULT if f.default is MISSING else f.default)
+        for f, hint in zip(fields(Report), get_type_hints(Report).values(), strict=True)
+    ],
+    bases=(Record,),
+)
+
+
+class Factor(Record):
+    levels: Annotated[tuple[str, ...], Meta(min_length=1)]
+    baseline: str | None
+
+
+class Variable(Record):
+    name: str
+    text: str | None
+    column: str | None
+    kind: VariableKind
+    constants: tuple[Finite, ...]
+
+
+class Term(Record):
+    variables: tuple[str, ...]
+    blocks: tuple[Block, ...]
+
+
+class Formula(Record):
+    text: str
+    response: str | None
+    columns: dict[str, Kind]
+    variables: list[Variable]
+    terms: list[Term]
+
+
+class Coding(Record):
+    features: tuple[str, ...] | Annotated[int, Meta(ge=0, le=MOST_COLUMNS)]
+    has_names: bool
+    factors: dict[str, Factor]
+    classes: Annotated[list[Any], Meta(min_length=2)] | None
+    formula: Formula | None
+
+
+class Matrix(Record):
+    columns: Count
+    order: Literal["C", "F"]
+    float64: bytes
+
+
+class Estimates(Record):
+    coefficients: list[Finite]
+    aliased: list[Count]
+    separated: list[Count]
+    complete_separation: bool
+    covariance_root: Matrix | None
+
+
+class CrossValidation(Record):
+    alphas: list[Finite]
+    fold_shares: Annotated[list[Finite], Meta(min_length=2)]
+    losses: Matrix
+
+
+class Document(Record, kw_only=True):
+    format: str
+    version: int
+    written_by: str
+    estimator: Estimator
+    loss: Loss
+    fit: Fit
+    report: StoredReport
+    coding: Coding
+    estimates: Estimates
+    cross_validation: CrossValidation | None
+
+
+def _from_version_1(document: dict[str, Any]) -> None:
+    if isinstance(document.get("report"), dict):
+        document["report"]["route"] = "not recorded"
+
+
+# Each turns the unchecked JSON of its version into that of the next.
+_MIGRATIONS = {1: _from_version_1}
+VERSION = len(_MIGRATIONS) + 1
+
+
+def checked(document: dict[str, Any]) -> Document:
+    for version in range(document["version"], VERSION):
+        _MIGRATIONS[version](document)
+    try:
+        return msgspec.convert(document, Document)
+    except msgspec.ValidationError as error:
+        cause, _, place = printable(error).replace("`", '"').partition(" - at ")
+        place = re.sub(r'^"\$\.?|"$', "", place.replace('"key" in ', "")) or "the file"
+        key = cause.removeprefix("Object contains unknown field ")
+        require(key == cause, place, f"an object without {key}")
+        raise DamageError(f"{place}: {cause[0].lower()}{cause[1:]}") from None

@@ -1,0 +1,180 @@
+"""A fitted model to the file's records, and back."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from parerm._data.sparse_columns import Numbering
+from parerm._inference.cov_types import COV_TYPES
+from parerm._inference.fitted import Estimates, Fitted, Selection
+from parerm._inference.report import Report
+from parerm._storage import records
+from parerm._storage.records import DamageError, require
+from parerm._storage.terms import read_schema, write_schema
+from parerm._storage.values import read_value, write_value
+from parerm._text import listed, printable, quoted
+from parerm._typing import Array
+from parerm.losses import _BUILT_IN, Loss
+from parerm.losses._family import family_of
+
+# Among the parameters, this stands for the model's loss where it was given as an object.
+_THE_LOSS = {"loss": None}
+
+
+def write_sections(estimator: records.Estimator, fitted: Fitted) -> dict[str, Any]:
+    estimates, selection, root = (
+        fitted.estimates,
+        fitted.selection,
+        fitted.estimates.covariance_root,
+    )
+    parameters = {
+        name: _THE_LOSS if isinstance(value, Loss) else write_value(value, f"the parameter {name}")
+        for name, value in estimator.parameters.items()
+    }
+    return {
+        "estimator": replace(estimator, parameters=parameters),
+        "loss": _write_loss(fitted.loss),
+        "fit": records.Fit(
+            **{name: getattr(fitted, name) for name in records.Fit.__struct_fields__}
+        ),
+        "report": {name: _spelled(value) for name, value in vars(fitted.report).items()},
+        "coding": write_schema(fitted.schema),
+        "estimates": records.Estimates(
+            coefficients=estimates.coef.tolist(),
+            aliased=np.flatnonzero(estimates.aliased).tolist(),
+            separated=np.flatnonzero(estimates.separated).tolist(),
+            complete_separation=estimates.is_complete,
+            covariance_root=None if root is None else _write_matrix(root),
+        ),
+        "cross_validation": selection
+        and records.CrossValidation(
+            selection.alphas.tolist(),
+            selection.fold_shares.tolist(),
+            _write_matrix(selection.losses),
+        ),
+    }
+
+
+def _spelled(value: Any) -> Any:
+    """Infinity and NaN as text, because JSON has neither."""
+    if isinstance(value, tuple):
+        return [_spelled(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read_sections(
+    document: records.Document, family: Loss | None
+) -> tuple[records.Estimator, Fitted]:
+    fit, loss, schema = (
+        document.fit,
+        _read_loss(document.loss, family),
+        read_schema(document.coding),
+    )
+    n_classes, is_per_class = len(schema.classes or ()), family_of(loss).has_output_per_class
+    # A binomial target may hold proportions, and then has no classes.
+    suits = n_classes > 0 if is_per_class else n_classes in (0, 2 * family_of(loss).takes_labels)
+    require(suits, "coding.classes", "those that suit the loss")
+    estimates = _read_estimates(
+        document.estimates, schema.n_terms * (n_classes if is_per_class else 1)
+    )
+    cov_types = [None] if estimates.covariance_root is None else list(COV_TYPES)
+    require(fit.cov_type in cov_types, "fit.cov_type", f"one of {listed(cov_types)}")
+    require(
+        fit.has_offset or not fit.named.keys() & {"offset", "exposure"}, "fit.has_offset", "true"
+    )
+    fitted = Fitted(
+        schema=schema,
+        loss=loss,
+        estimates=estimates,
+        report=msgspec.convert(asdict(document.report), Report, strict=False),
+        selection=document.cross_validation and _read_selection(document.cross_validation),
+        **asdict(fit) | {"numbering": fit.numbering and Numbering(**asdict(fit.numbering))},
+    )
+    parameters = {
+        name: loss if value == _THE_LOSS else read_value(value, f"estimator.parameters.{name}")
+        for name, value in document.estimator.parameters.items()
+    }
+    return replace(document.estimator, parameters=parameters), fitted
+
+
+def _write_loss(loss: Loss) -> records.Loss:
+    if is_dataclass(loss):
+        given = {field.name: getattr(loss, field.name) for field in fields(loss) if field.init}
+    else:
+        given = {k: v for k, v in getattr(loss, "__dict__", {}).items() if not k.startswith("_")}
+    is_built_in, parameters = type(loss) in _BUILT_IN, {}
+    for key, value in given.items():
+        # Those of a user's loss serve only to tell whether the same one is passed in again.
+        if is_built_in or isinstance(value, str | int | float):
+            with contextlib.suppress(TypeError):
+                parameters[key] = write_value(value, key)
+    return records.Loss(type(loss).__name__, is_built_in, parameters)
+
+
+def _read_loss(record: records.Loss, family: Loss | None) -> Loss:
+    """A user's own loss is never imported, and must be passed in."""
+    parameters = {k: read_value(v, f"loss.parameters.{k}") for k, v in record.parameters.items()}
+    call = printable(f"{record.name}({', '.join(f'{k}={v!r}' for k, v in parameters.items())})")
+    if family is not None:
+        if _write_loss(family) != record:
+            raise ValueError(
+                f"the model was fitted with the loss {call}, and family= is another: {family!r}. "
+                f"{'Leave family out' if record.built_in else 'Pass the same one'}."
+            )
+        return family
+    if not record.built_in:
+        raise ValueError(
+            f"the model was fitted with a loss of your own, {quoted(record.name)}, and a model "
+            f"file holds no code. In Python: parerm.load(path, family={call})."
+        )
+    known = {kind.__name__: kind for kind in _BUILT_IN}
+    require(record.name in known, "loss.name", f"one of {listed(known)}")
+    try:
+        return known[record.name](**parameters)
+    except (TypeError, ValueError) as error:
+        raise DamageError(f"loss.parameters must be valid for the loss ({error})") from None
+
+
+def _read_estimates(record: records.Estimates, size: int) -> Estimates:
+    require(len(record.coefficients) == size, "estimates.coefficients", f"{size:,} finite numbers")
+
+    def mask(key: str) -> Array:
+        positions = getattr(record, key)
+        require(max(positions, default=0) < size, f"estimates.{key}", f"positions below {size:,}")
+        return np.isin(np.arange(size), positions)
+
+    root = record.covariance_root
+    return Estimates(
+        coef=np.array(record.coefficients),
+        covariance_root=root and _read_matrix(root, size, "estimates.covariance_root"),
+        aliased=mask("aliased"),
+        separated=mask("separated"),
+        is_complete=record.complete_separation,
+    )
+
+
+def _read_selection(record: records.CrossValidation) -> Selection:
+    losses = _read_matrix(record.losses, len(record.alphas), "cross_validation.losses")
+    shares = np.array(record.fold_shares)
+    require(len(shares) == losses.shape[1], "cross_validation.fold_shares", "one for each fold")
+    return Selection(alphas=np.array(record.alphas), losses=losses, fold_shares=shares)
+
+
+def _write_matrix(matrix: Array) -> records.Matrix:
+    # The order is kept, since it decides how sums are rounded.
+    order: Any = "F" if abs(matrix.strides[0]) < abs(matrix.strides[1]) else "C"
+    return records.Matrix(matrix.shape[1], order, matrix.astype("<f8", copy=False).tobytes(order))
+
+
+def _read_matrix(record: records.Matrix, n_rows: int, place: str) -> Array:
+    is_whole = len(record.float64) == 8 * n_rows * record.columns
+    require(is_whole, f"{place}.float64", f"{n_rows:,} x {record.columns:,} numbers in base64")
+    values = np.frombuffer(record.float64, "<f8")
+    return values.reshape((n_rows, record.columns), order=record.order).astype(np.float64)
