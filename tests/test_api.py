@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import Counter
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from sklearn.base import BaseEstimator
 
 import parerm
 from parerm import bounds, losses
+from parerm._cli import main
+from parerm._estimators.declaration import declared
+from parerm._estimators.families import FAMILIES
 from parerm._files.table import FileTable, SparseTable
 from parerm._inference.report import Report
 from parerm._inference.summary import Summary
@@ -80,3 +84,24 @@ def test_subclasses_add_only_their_parameters():
     assert members(SparseTable) == members(FileTable)
     for kind in (getattr(losses, name) for name in losses.__all__):
         assert members(kind) == members(losses.Loss) | set(inspect.signature(kind).parameters)
+
+
+def test_no_two_modules_share_a_name():
+    names = Counter(path.name for path in Path(parerm.__file__).parent.rglob("*.py"))
+    assert [name for name, count in names.items() if count > 1] == ["__init__.py"]
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_every_parameter_is_declared_and_in_the_docstring(kind):
+    assert declared(kind).keys() == kind().get_params().keys()
+    assert all(f" {name} : " in f" {kind.__doc__}".replace("\n", " ") for name in declared(kind))
+
+
+def test_every_parameter_of_a_family_model_has_a_flag():
+    flags = {flag.name for flag in main.commands["fit"].params}
+    assert flags >= {*parerm.GLM().get_params(), *parerm.GLMCV().get_params()}
+
+
+def test_every_loss_can_be_named():
+    named = {kind.__name__ for links in FAMILIES.values() for kind in links.values()}
+    assert named == set(losses.__all__) - {"Loss"}

@@ -8,12 +8,16 @@ from typing import Any, TypeVar
 
 import click
 
-from parerm._estimators.declaration import Parameter, declared
+from parerm._estimators.declaration import declared
 from parerm._estimators.parameters import GLMCVParameters, GLMParameters
 from parerm.losses import _BUILT_IN
 from parerm.losses._family import family_of
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_PARAMETERS = declared(GLMParameters) | declared(GLMCVParameters)
+# The parameters of losses, such as power, each with the loss that has it.
+LOSS_FLAGS = {name: kind for kind in _BUILT_IN for name in family_of(kind()).parameter_help}
 
 
 def group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -43,23 +47,23 @@ def _pairs(_: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> 
     return dict(value.split("=", 1) for value in values) or None
 
 
-def _read(
-    read: Callable[[str], Any], _: click.Context, __: click.Parameter, text: str | None
-) -> Any:
+def _read(read: Callable[[str], Any], _: click.Context, __: click.Parameter, text: Any) -> Any:
     try:
         return None if text is None else read(text)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 
 
-def _flag(name: str, parameter: Parameter) -> Callable[[F], F]:
-    """The flag of a parameter. Its value is None unless it is given."""
+def parameter_flag(name: str, help: str | None = None) -> Callable[[F], F]:
+    """The flag of an estimator's parameter. Its value is None where the default is to stand."""
+    parameter = _PARAMETERS[name]
     read, words = parameter.values.read, parameter.flags or (name.replace("_", "-"),)
     flags = [f"--{word}/--no-{word}" if read is bool else f"--{word}" for word in words]
     default = parameter.flag_default or parameter.default
     default = ("no", "yes")[default] if isinstance(default, bool) else default
     doc = parameter.doc.replace("``", "")
-    help = parameter.help or (doc if default is None else f"{doc.removesuffix('.')} [{default}].")
+    doc = doc if default is None else f"{doc.removesuffix('.')} [{default}]."
+    help = help or parameter.help or doc
     option = partial(click.option, *flags, name, metavar=parameter.metavar, help=help)
     if read is list:
         return names(flags[0], help, *flags[1:], name)
@@ -72,14 +76,9 @@ def _flag(name: str, parameter: Parameter) -> Callable[[F], F]:
     return option(callback=partial(_read, read), default=parameter.flag_default)
 
 
-_PARAMETERS = declared(GLMParameters) | declared(GLMCVParameters)
-# The parameters of losses, such as power, each with the loss that has it.
-LOSS_FLAGS = {name: kind for kind in _BUILT_IN for name in family_of(kind()).parameter_help}
-
-
 def model_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
     """A flag for each parameter of GLM, of GLMCV and of the built-in losses."""
-    flags: list[Any] = [_flag(name, p) for name, p in _PARAMETERS.items() if name not in without]
+    flags: list[Any] = [parameter_flag(name) for name in _PARAMETERS if name not in without]
     for name, kind in LOSS_FLAGS.items():
         family, default = family_of(kind()), getattr(kind, name)
         help = f"Of the {family.name} family, {family.parameter_help[name]} [{default:g}]."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from dataclasses import asdict
 from typing import Any
@@ -18,19 +17,12 @@ _NEGATIVE = re.compile(r"-[0-9.,]+([eE][-+]?[0-9]+)?")
 
 
 def print_json(document: Any) -> None:
-    click.echo(json.dumps(_plain(document), indent=2, allow_nan=False))
+    """With null in place of NaN and infinity, which JSON lacks."""
+    finite = json.loads(json.dumps(document), parse_constant=lambda _: None)
+    click.echo(json.dumps(finite, indent=2))
 
 
-def _plain(item: Any) -> Any:
-    """The same, with null where there is no number."""
-    if isinstance(item, dict):
-        return {key: _plain(value) for key, value in item.items()}
-    if isinstance(item, list | tuple):
-        return [_plain(value) for value in item]
-    return None if isinstance(item, float) and not math.isfinite(item) else item
-
-
-def inert(cell: Any) -> Any:
+def escape_cell(cell: Any) -> Any:
     """Text that neither a spreadsheet nor a terminal will act on."""
     if not isinstance(cell, str):
         return cell
@@ -39,7 +31,7 @@ def inert(cell: Any) -> Any:
 
 
 def print_csv(frame: pd.DataFrame) -> None:
-    click.echo(frame.map(inert).to_csv(index=False, lineterminator="\n"), nl=False)
+    click.echo(frame.map(escape_cell).to_csv(index=False, lineterminator="\n"), nl=False)
 
 
 def print_model(

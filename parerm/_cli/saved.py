@@ -23,17 +23,8 @@ _model_and_files = options.group(
 _row_options = options.group(
     click.option("--offset", metavar="COLUMN", help="The offset [the fit's column]."),
     click.option("--exposure", metavar="COLUMN", help="The exposure [the fit's column]."),
-    click.option(
-        "--missing",
-        type=click.Choice(["drop", "raise"]),
-        default="drop",
-        help="Whether an incomplete row goes without a prediction, or is an error [drop].",
-    ),
-    click.option(
-        "--handle-unknown",
-        type=click.Choice(["error", "baseline"]),
-        help="What to do about an unseen level [as the model says].",
-    ),
+    options.parameter_flag("missing", "Give an incomplete row no prediction, or raise [drop]."),
+    options.parameter_flag("handle_unknown", "What to do about an unseen level [as saved]."),
 )
 
 

@@ -15,12 +15,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from parerm._atomic import replacing
-from parerm._cli.output import inert
+from parerm._cli.output import escape_cell
 from parerm._text import printable
 
 _LINES_AT_ONCE = 65_536
-# A quick first test: whatever `inert` would change matches this.
-_MAY_BE_ACTIVE = r"^ *[-=+@]|[^ -~]"
+# A quick first test: whatever `escape_cell` would change matches this.
+_MAY_NEED_ESCAPING = r"^ *[-=+@]|[^ -~]"
 
 
 class CsvSink:
@@ -54,11 +54,11 @@ def _cells(column: pa.Array) -> pa.Array:
     text = column.cast(pa.string())
     if column.type != pa.string():
         return text
-    is_active = pc.match_substring_regex(text, _MAY_BE_ACTIVE).fill_null(False)
-    if is_active.true_count:
-        mended = pa.array([inert(cell) for cell in text.filter(is_active).to_pylist()])
-        text = pc.replace_with_mask(text, is_active, mended)
-    # Semicolons too: where they part cells, a spreadsheet would start a new one there.
+    is_suspect = pc.match_substring_regex(text, _MAY_NEED_ESCAPING).fill_null(False)
+    if is_suspect.true_count:
+        escaped = pa.array([escape_cell(cell) for cell in text.filter(is_suspect).to_pylist()])
+        text = pc.replace_with_mask(text, is_suspect, escaped)
+    # Semicolons too: where they are the delimiter, a spreadsheet would start a new one there.
     needs_quotes = pc.match_substring_regex(text, '[,;"]')
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
     return pc.if_else(needs_quotes, quoted, text)

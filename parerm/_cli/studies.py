@@ -74,7 +74,7 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
     with session(flags["workers"], flags["scheduler"]):
         estimator, plan = _plan(flags, flags["methods"] or METHODS, comparison.USUAL_SHARDS)
         call = build_call(estimator, files, flags)
-        _deliver(comparison.run_comparison(plan, call, flags["holdout"]), flags)
+        _print_result(comparison.run_comparison(plan, call, flags["holdout"]), flags)
 
 
 @click.command()
@@ -113,7 +113,7 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
             flags = _for_built_in(flags)
         estimator, plan = _plan(flags, flags["methods"] or USUAL_METHODS, USUAL_SHARDS)
         call = build_call(estimator, files, flags) if files else None
-        _deliver(run_coverage(plan, call, experiment), flags)
+        _print_result(run_coverage(plan, call, experiment), flags)
 
 
 def _usual_workers(files: Sequence[str], flags: Mapping[str, Any]) -> int | None:
@@ -152,7 +152,7 @@ def _plan(
     return estimator, StudyPlan.checked(estimator, methods, flags["shards"], usual_shards)
 
 
-def _deliver(result: Result, flags: Mapping[str, Any]) -> None:
+def _print_result(result: Result, flags: Mapping[str, Any]) -> None:
     from parerm._cli.output import print_csv, print_json
 
     if flags["output_format"] == "table":

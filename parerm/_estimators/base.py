@@ -53,9 +53,7 @@ _ATTRIBUTES = """
 
 def public_estimator(kind: T) -> T:
     """Give a class its own ``__init__``, and fill in the ``{parameters}`` of its docstring."""
-    parameters, shared = declared(kind), declared(SharedParameters)
-    names = sorted(parameters, key=lambda name: name in shared)
-    text = "\n    ".join(parameters[name].documented(name) for name in names)
+    text = "\n    ".join(parameter.documented(name) for name, parameter in declared(kind).items())
     kind.__doc__ = (kind.__doc__ or "").replace("{parameters}", f"{text}\n{_ATTRIBUTES}")
     dataclass(eq=False, repr=False)(kind)
     return kind
@@ -66,15 +64,15 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         """The loss and the penalty that this estimator's own parameters stand for."""
 
-    def _settings(self, **overrides: Any) -> Settings:
-        checked = {
-            name: parameter.values.check(name, overrides.get(name, getattr(self, name)))
-            for name, parameter in declared(type(self)).items()
-        }
-        return Settings.of(*self._objective(checked), checked)
+    def _settings(self, **fixed: Any) -> Settings:
+        checked = {name: self._check(name) for name in declared(type(self)) if name not in fixed}
+        return Settings.of(*self._objective(checked | fixed), checked | fixed)
+
+    def _check(self, name: str) -> Any:
+        return declared(type(self))[name].values.check(name, getattr(self, name))
 
     @classmethod
-    def _checked(cls, parameters: Mapping[str, Any]) -> Self:
+    def _from_parameters(cls, parameters: Mapping[str, Any]) -> Self:
         estimator = cls(**parameters)
         with silence():
             estimator._settings()
@@ -108,9 +106,9 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         return self._fit(Call.of(X, y, sample_weight, offset, clusters))
 
     def _fit(self, call: Call) -> Self:
-        return self._adopt(*fit_model(self._settings(), call))
+        return self._set_fitted(*fit_model(self._settings(), call))
 
-    def _adopt(self, fitted: Fitted, n_iter: int) -> Self:
+    def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
         schema, coef = fitted.schema, fitted.centred
         for stale in ("classes_", "feature_names_in_"):
             if hasattr(self, stale):
@@ -175,14 +173,12 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
     def _write(self, file: IO[bytes]) -> None:
         # A user's subclass is saved as the estimator that it extends.
         kind: Any = next(c for c in type(self).__mro__ if c.__module__.startswith("parerm."))
-        fitted, parameters = (
-            self._model,
-            {name: getattr(self, name) for name in sorted(declared(kind))},
-        )
+        fitted = self._model
+        parameters = {name: getattr(self, name) for name in sorted(declared(kind))}
         if isinstance(self.random_state, np.random.Generator | np.random.RandomState):
             parameters["random_state"] = None
         # Parameters may have been set since the fit, and a file that cannot be opened is of no use.
-        kind._checked(parameters)
+        kind._from_parameters(parameters)
         write(records.Estimator(kind.__name__, parameters, int(np.max(self.n_iter_))), fitted, file)
 
     def wald_test(self, terms: Any = None, *, contrast: Any = None, value: Any = 0) -> WaldTest:
@@ -238,9 +234,8 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         return Predictor(
             fitted=self._model,
             owner=type(self).__name__,
-            drop_missing=choice("missing", self.missing, ("raise", "drop")) == "drop",
-            allow_unseen=choice("handle_unknown", self.handle_unknown, ("error", "baseline"))
-            != "error",
+            drop_missing=self._check("missing") == "drop",
+            allow_unseen=self._check("handle_unknown") == "baseline",
             adapt_input=read_as_fitted,
         )
 

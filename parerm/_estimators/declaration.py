@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from parerm._checks import choice, number, whole_number
@@ -43,14 +42,17 @@ def parameter(default: Any, values: Values, doc: str, **flag: Any) -> Any:
     return field(default=default, metadata={Parameter: Parameter(default, values, doc, **flag)})
 
 
+@lru_cache
 def declared(kind: type) -> dict[str, Parameter]:
-    """A class's parameters, also those to which a user's subclass gives another default."""
-    every = (f for base in reversed(kind.__mro__) if is_dataclass(base) for f in fields(base))
-    return {f.name: f.metadata[Parameter] for f in every if Parameter in f.metadata}
+    """A class's parameters, the shared ones last. A user's subclass may have redefined some."""
+    bases = [base for base in kind.__mro__ if is_dataclass(base)]
+    every = [f for base in reversed(bases) for f in fields(base) if Parameter in f.metadata]
+    shared = {f.name for f in fields(bases[-1])}
+    return {f.name: f.metadata[Parameter] for f in sorted(every, key=lambda f: f.name in shared)}
 
 
 def _literal(value: Any) -> str:
-    return json.dumps(value) if isinstance(value, str) else repr(value)
+    return f'"{value}"' if isinstance(value, str) else repr(value)
 
 
 def one_of(*choices: str | None, read: Any = None) -> Values:

@@ -121,19 +121,21 @@ class GLMCV(GLMCVParameters, FamilyModel):
     (0.2, [0])
     """
 
-    def _settings(self, **overrides: Any) -> Settings:
-        return replace(super()._settings(**overrides), varies_alpha=True)
+    def _settings(self, **fixed: Any) -> Settings:
+        return replace(super()._settings(**fixed), varies_alpha=True)
 
     def _fit(self, call: Call) -> Self:
         alphas, (call, n_folds) = checked_alphas(self.alphas), with_folds(call, self.cv)
-        return self._adopt(*fit_cross_validated(self._settings(), call, alphas, n_folds))
+        return self._set_fitted(*fit_cross_validated(self._settings(), call, alphas, n_folds))
 
-    def _adopt(self, fitted: Fitted, n_iter: int) -> Self:
+    def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
         selection = fitted.selection
         assert selection is not None
         n_folds = len(selection.fold_shares)
-        scatter = np.square(selection.losses - selection.mean_loss[:, None]) @ selection.fold_shares
-        columns = {"mean_loss": selection.mean_loss, "std_error": np.sqrt(scatter / (n_folds - 1))}
+        variance = (
+            np.square(selection.losses - selection.mean_loss[:, None]) @ selection.fold_shares
+        )
+        columns = {"mean_loss": selection.mean_loss, "std_error": np.sqrt(variance / (n_folds - 1))}
         self.alpha_, self.alphas_ = fitted.alpha, selection.alphas
         self.cv_results_ = pd.DataFrame(columns, index=pd.Index(selection.alphas, name="alpha"))
-        return super()._adopt(fitted, n_iter)
+        return super()._set_fitted(fitted, n_iter)

@@ -45,11 +45,11 @@ class LogisticRegression(LogisticParameters, ClassifierMixin, ShardedEstimator):
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         return Binomial(), Strength(1.0 / checked["C"], on_sum=True, l1_ratio=checked["l1_ratio"])
 
-    def _settings(self, **overrides: Any) -> Settings:
-        return replace(super()._settings(**overrides), many_classes=Multinomial())
+    def _settings(self, **fixed: Any) -> Settings:
+        return replace(super()._settings(**fixed), many_classes=Multinomial())
 
-    def _adopt(self, fitted: Fitted, n_iter: int) -> Self:
-        super()._adopt(fitted, n_iter)
+    def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
+        super()._set_fitted(fitted, n_iter)
         self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
         self.n_iter_ = np.array([n_iter])
         return self

@@ -120,7 +120,11 @@ class SharedParameters:
         help=f"auto, {', '.join(COV_TYPES)} or none [auto].",
     )
     fit_intercept: bool = parameter(
-        True, BOOL, "The intercept is never penalised.", flags=("intercept", "fit-intercept")
+        True,
+        BOOL,
+        "The intercept is never penalised.",
+        flags=("intercept", "fit-intercept"),
+        help="Fit an intercept [yes].",
     )
     random_state: Any = parameter(
         0,

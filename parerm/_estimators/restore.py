@@ -50,7 +50,7 @@ def load(path: str | os.PathLike[str], family: Loss | None = None) -> Any:
         is_selected = fitted.selection is not None
         require((name == "GLMCV") == is_selected, "estimator.class", "the one that was fitted")
         try:
-            estimator = _CLASSES[name]._checked(saved.parameters)
+            estimator = _CLASSES[name]._from_parameters(saved.parameters)
         except (TypeError, ValueError) as error:
             raise DamageError(f"estimator.parameters must be valid for {name} ({error})") from None
-        return estimator._adopt(fitted, saved.n_iter)
+        return estimator._set_fitted(fitted, saved.n_iter)

@@ -68,13 +68,15 @@ class Settings:
             raise ValueError(f'admm_rho needs method="admm", but the method is "{method}".')
         if strength.l1_ratio and not strength.value:
             warn("l1_ratio has no effect, because there is no penalty. Set its strength too.")
-        formula = None if checked["formula"] is None else Formula.parse(checked["formula"])
-        values = {f.name: checked[f.name] for f in fields(cls) if f.name in checked} | {
-            "formula": formula,
-            "fit_intercept": checked["fit_intercept"]
-            and (formula is None or formula.has_intercept),
-            "seed": checked["random_state"],
-            "drop_missing": checked["missing"] == "drop",
-            "is_frequency": checked["weight_type"] == "frequency",
-        }
-        return cls(loss, strength, **values)
+        values = {f.name: checked[f.name] for f in fields(cls) if f.name in checked}
+        if values["formula"] is not None:
+            values["formula"] = formula = Formula.parse(values["formula"])
+            values["fit_intercept"] &= formula.has_intercept
+        return cls(
+            loss,
+            strength,
+            seed=checked["random_state"],
+            drop_missing=checked["missing"] == "drop",
+            is_frequency=checked["weight_type"] == "frequency",
+            **values,
+        )

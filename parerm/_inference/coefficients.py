@@ -15,7 +15,7 @@ from parerm._typing import Array
 
 
 @dataclass(frozen=True)
-class Listed:
+class TableTerms:
     """The coefficients as the table lists them. Multinomial: differences from the first class."""
 
     labels: pd.Index[Any]
@@ -25,7 +25,7 @@ class Listed:
     undetermined: Array
 
     @classmethod
-    def of(cls, fitted: Fitted) -> Listed:
+    def of(cls, fitted: Fitted) -> TableTerms:
         estimates, q, first = fitted.estimates, fitted.n_outputs, int(not fitted.fit_intercept)
         terms = fitted.schema.terms[first:]
 
@@ -55,7 +55,7 @@ def critical_value(level: float) -> float:
 
 
 def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:
-    listed, critical = Listed.of(fitted), critical_value(level)
+    listed, critical = TableTerms.of(fitted), critical_value(level)
     estimate = np.where(listed.aliased, np.nan, listed.coef)
     std_error = np.full(len(estimate), np.nan)
     if listed.root is not None:
@@ -77,7 +77,7 @@ def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.Da
 
 
 def covariance_table(fitted: Fitted) -> pd.DataFrame:
-    listed = Listed.of(fitted)
+    listed = TableTerms.of(fitted)
     assert listed.root is not None
     covariance = listed.root @ listed.root.T
     covariance[listed.undetermined] = covariance[:, listed.undetermined] = np.nan

@@ -48,13 +48,13 @@ def estimate_covariance(
             f"{counted(solution.n_fitted(objective), 'term')}."
         )
     _warn_of_few_curved_rows(problem, solution)
-    meat = plain = sandwich.meat
+    meat = uncorrected = sandwich.meat
     n_clusters = None
     if has_clusters:
-        plain, n_clusters = _clustered(problem, _whitening(problem, solution))
+        uncorrected, n_clusters = _clustered(problem, _whitening(problem, solution))
     if kind.meat == "clusters":
-        _warn_of_absorbed_clusters(objective, whitener, plain, meat)
-        meat = plain
+        _warn_of_absorbed_clusters(objective, whitener, uncorrected, meat)
+        meat = uncorrected
     elif kind.meat == "leverages":
         meat = _leverage_adjusted(problem, _whitening(problem, solution), cov_type)
     elif kind.meat == "information":
@@ -63,7 +63,7 @@ def estimate_covariance(
         meat = information * (dispersion / objective.model.total_weight)
     if kind.correction:
         meat = meat * kind.correction(n, residual_df, n_clusters or 0)
-    return Covariance(sandwich.bread.around(meat), float(plain.trace()), n_clusters)
+    return Covariance(sandwich.bread.around(meat), float(uncorrected.trace()), n_clusters)
 
 
 def _warn_of_few_curved_rows(problem: Problem, solution: Solution) -> None:

@@ -93,7 +93,7 @@ def separation(fitted: Fitted) -> str | None:
 
 
 def _separated_baselines(fitted: Fitted) -> list[tuple[str, str]]:
-    """Factors whose terms all run away together with the intercept."""
+    """Factors whose terms all diverge together with the intercept."""
     estimates, schema = fitted.estimates, fitted.schema
     undetermined = terms_in(schema, estimates.undetermined)
     if not terms_in(schema, estimates.separated)[0] or estimates.is_complete:

@@ -32,8 +32,8 @@ def fit_statistics(problem: Problem, solution: Solution) -> Statistics:
     )
     null = null_loss(problem.engine, objective)
     null_totals = replace(totals, loss=totals.lowest if null is None else weight * null)
-    log_likelihood, n_fitted = family.log_likelihood(totals), solution.n_fitted(objective)
-    has_likelihood = not math.isnan(log_likelihood)
+    log_likelihood = family.log_likelihood(totals) if family.is_likelihood else math.nan
+    has_likelihood, n_fitted = not math.isnan(log_likelihood), solution.n_fitted(objective)
 
     dispersion = 1.0 if family.is_likelihood and not family.has_dispersion else None
     pearson = totals.deviance if family.is_quadratic else weight * solution.pearson

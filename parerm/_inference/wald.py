@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import special
 
 from parerm._data.schema import INTERCEPT
-from parerm._inference.coefficients import Listed
+from parerm._inference.coefficients import TableTerms
 from parerm._inference.fitted import Fitted
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
@@ -39,7 +39,7 @@ class WaldTest:
 
 
 def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest:
-    table = Listed.of(fitted)
+    table = TableTerms.of(fitted)
     assert table.root is not None
     if terms is not None and contrast is not None:
         raise ValueError("Give terms or contrast, not both.")
@@ -76,7 +76,7 @@ def _statistic(gap: Array, root: Array, std_error: Array) -> tuple[float, int]:
     )
 
 
-def _selection(fitted: Fitted, table: Listed, terms: Any) -> Array:
+def _selection(fitted: Fitted, table: TableTerms, terms: Any) -> Array:
     names = table.labels.get_level_values("term")
     if terms is None:
         rows = np.flatnonzero((names != INTERCEPT) & ~table.aliased).tolist()
@@ -90,7 +90,7 @@ def _selection(fitted: Fitted, table: Listed, terms: Any) -> Array:
     return matrix
 
 
-def _rows(fitted: Fitted, table: Listed, term: Any) -> list[int]:
+def _rows(fitted: Fitted, table: TableTerms, term: Any) -> list[int]:
     """The table's rows for a label, for a term in every class, or for all levels of a factor."""
     names = table.labels.get_level_values("term")
     if isinstance(term, tuple):
@@ -103,7 +103,7 @@ def _rows(fitted: Fitted, table: Listed, term: Any) -> list[int]:
     return list(np.flatnonzero(names.isin(members) & ~table.aliased))
 
 
-def _contrasts(table: Listed, contrast: Any) -> Array:
+def _contrasts(table: TableTerms, contrast: Any) -> Array:
     if isinstance(contrast, pd.DataFrame):
         contrast = [row for _, row in contrast.iterrows()]
     elif isinstance(contrast, Mapping | pd.Series):
@@ -125,12 +125,12 @@ def _contrasts(table: Listed, contrast: Any) -> Array:
     return matrix
 
 
-def _position(table: Listed, label: Any) -> int:
+def _position(table: TableTerms, label: Any) -> int:
     labels = table.labels.tolist()
     if label not in labels:
         raise _unknown_term(table, label)
     return labels.index(label)
 
 
-def _unknown_term(table: Listed, term: Any) -> ValueError:
+def _unknown_term(table: TableTerms, term: Any) -> ValueError:
     return ValueError(f"There is no term {quoted(term)}. The terms are {listed(table.labels)}.")

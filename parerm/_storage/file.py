@@ -12,13 +12,11 @@ import msgspec
 
 from parerm._atomic import local_path
 from parerm._inference.fitted import Fitted
-from parerm._storage.records import VERSION, DamageError, Document, Estimator, checked, require
-from parerm._storage.sections import read_sections, write_sections
+from parerm._storage.records import FORMAT, VERSION, DamageError, Estimator, checked, require
+from parerm._storage.sections import from_document, to_document
 from parerm._text import printable
 from parerm._version import __version__
 from parerm.losses import Loss
-
-FORMAT = "parerm-model"
 
 _START_BYTES = 4096
 _FOREIGN = "this is no parerm model. Give a file from save() or parerm fit --output."
@@ -26,12 +24,13 @@ _RESTORE = "Restore it from a copy, or fit the model again."
 
 
 def write(estimator: Estimator, fitted: Fitted, file: IO[bytes]) -> None:
-    sections = write_sections(estimator, fitted)
-    document = Document(
-        format=FORMAT, version=VERSION, written_by=f"parerm {__version__}", **sections
-    )
-    plain = msgspec.to_builtins(document, enc_hook=lambda numpy_value: numpy_value.tolist())
+    plain = msgspec.to_builtins(to_document(estimator, fitted), enc_hook=_as_builtin)
     file.write(f"{_as_json(plain, 0)}\n".encode())
+
+
+def _as_builtin(value: Any) -> Any:
+    """For subclasses of the built-in types, such as NumPy's scalars."""
+    return str(value) if isinstance(value, str) else value.item()
 
 
 def _as_json(item: Any, depth: int) -> str:
@@ -50,7 +49,7 @@ def opened(path: str | os.PathLike[str], family: Loss | None) -> Iterator[tuple[
     try:
         with location.open("rb") as file:
             document = checked(_parse(file))
-        yield read_sections(document, family)
+        yield from_document(document, family)
     except OSError as error:
         raise type(error)(f"Cannot open the model {printable(path)}: {error.strerror}.") from None
     except (DamageError, RecursionError) as error:

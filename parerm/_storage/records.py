@@ -20,8 +20,11 @@ from parerm._formula.variables import VariableKind
 from parerm._inference.report import Report
 from parerm._text import printable
 
+FORMAT = "parerm-model"
+
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Role = Literal["y", "sample_weight", "offset", "exposure", "clusters"]
 Block = Annotated[tuple[tuple[str, bool], ...], Meta(min_length=1, max_length=MOST_ORDER)]
 
 
@@ -56,16 +59,14 @@ class Libsvm(Record):
     zero_based: bool
 
 
-class Fit(Record, kw_only=True):
+class Fit(Record):
     """Each field is copied to and from the attribute of ``Fitted`` that has its name."""
 
     alpha: Annotated[float, Meta(ge=0, le=sys.float_info.max)]
     l1_ratio: Annotated[float, Meta(ge=0, le=1)]
     fit_intercept: bool = field(name="intercept")
     cov_type: str | None
-    named: dict[Literal["y", "sample_weight", "offset", "exposure", "clusters"], str] = field(
-        name="columns"
-    )
+    named: dict[Role, str] = field(name="columns")
     has_offset: bool
     is_frequency: bool = field(name="frequency_weights")
     numbering: Libsvm | None = field(name="libsvm")
@@ -144,7 +145,7 @@ class CrossValidation(Record):
     losses: Matrix
 
 
-class Document(Record, kw_only=True):
+class Document(Record):
     format: str
     version: int
     written_by: str

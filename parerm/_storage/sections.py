@@ -21,6 +21,7 @@ from parerm._storage.terms import read_schema, write_schema
 from parerm._storage.values import read_value, write_value
 from parerm._text import listed, printable, quoted
 from parerm._typing import Array
+from parerm._version import __version__
 from parerm.losses import _BUILT_IN, Loss
 from parerm.losses._family import family_of
 
@@ -28,38 +29,31 @@ from parerm.losses._family import family_of
 _THE_LOSS = {"loss": None}
 
 
-def write_sections(estimator: records.Estimator, fitted: Fitted) -> dict[str, Any]:
-    estimates, selection, root = (
-        fitted.estimates,
-        fitted.selection,
-        fitted.estimates.covariance_root,
-    )
+def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Document:
+    estimates, root = fitted.estimates, fitted.estimates.covariance_root
     parameters = {
         name: _THE_LOSS if isinstance(value, Loss) else write_value(value, f"the parameter {name}")
         for name, value in estimator.parameters.items()
     }
-    return {
-        "estimator": replace(estimator, parameters=parameters),
-        "loss": _write_loss(fitted.loss),
-        "fit": records.Fit(
-            **{name: getattr(fitted, name) for name in records.Fit.__struct_fields__}
-        ),
-        "report": {name: _spelled(value) for name, value in vars(fitted.report).items()},
-        "coding": write_schema(fitted.schema),
-        "estimates": records.Estimates(
+    _read_parameters(parameters, fitted.loss)  # refuses what could not be read back
+    return records.Document(
+        format=records.FORMAT,
+        version=records.VERSION,
+        written_by=f"parerm {__version__}",
+        estimator=replace(estimator, parameters=parameters),
+        loss=_write_loss(fitted.loss),
+        fit=records.Fit(**{name: getattr(fitted, name) for name in records.Fit.__struct_fields__}),
+        report={name: _spelled(value) for name, value in vars(fitted.report).items()},
+        coding=write_schema(fitted.schema),
+        estimates=records.Estimates(
             coefficients=estimates.coef.tolist(),
             aliased=np.flatnonzero(estimates.aliased).tolist(),
             separated=np.flatnonzero(estimates.separated).tolist(),
             complete_separation=estimates.is_complete,
             covariance_root=None if root is None else _write_matrix(root),
         ),
-        "cross_validation": selection
-        and records.CrossValidation(
-            selection.alphas.tolist(),
-            selection.fold_shares.tolist(),
-            _write_matrix(selection.losses),
-        ),
-    }
+        cross_validation=None if fitted.selection is None else _write_selection(fitted.selection),
+    )
 
 
 def _spelled(value: Any) -> Any:
@@ -69,39 +63,38 @@ def _spelled(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def read_sections(
-    document: records.Document, family: Loss | None
-) -> tuple[records.Estimator, Fitted]:
-    fit, loss, schema = (
-        document.fit,
-        _read_loss(document.loss, family),
-        read_schema(document.coding),
-    )
+def from_document(document: records.Document, own: Loss | None) -> tuple[records.Estimator, Fitted]:
+    fit, loss, schema = document.fit, _read_loss(document.loss, own), read_schema(document.coding)
     n_classes, is_per_class = len(schema.classes or ()), family_of(loss).has_output_per_class
     # A binomial target may hold proportions, and then has no classes.
     suits = n_classes > 0 if is_per_class else n_classes in (0, 2 * family_of(loss).takes_labels)
     require(suits, "coding.classes", "those that suit the loss")
-    estimates = _read_estimates(
-        document.estimates, schema.n_terms * (n_classes if is_per_class else 1)
-    )
+    size = schema.n_terms * (n_classes if is_per_class else 1)
+    estimates = _read_estimates(document.estimates, size)
     cov_types = [None] if estimates.covariance_root is None else list(COV_TYPES)
     require(fit.cov_type in cov_types, "fit.cov_type", f"one of {listed(cov_types)}")
-    require(
-        fit.has_offset or not fit.named.keys() & {"offset", "exposure"}, "fit.has_offset", "true"
-    )
+    names_offset = fit.named.keys() & {"offset", "exposure"}
+    require(fit.has_offset or not names_offset, "fit.has_offset", "true")
+    copied, selection = asdict(fit), document.cross_validation
+    if fit.numbering is not None:
+        copied["numbering"] = Numbering(**asdict(fit.numbering))
     fitted = Fitted(
         schema=schema,
         loss=loss,
         estimates=estimates,
         report=msgspec.convert(asdict(document.report), Report, strict=False),
-        selection=document.cross_validation and _read_selection(document.cross_validation),
-        **asdict(fit) | {"numbering": fit.numbering and Numbering(**asdict(fit.numbering))},
+        selection=None if selection is None else _read_selection(selection),
+        **copied,
     )
-    parameters = {
-        name: loss if value == _THE_LOSS else read_value(value, f"estimator.parameters.{name}")
-        for name, value in document.estimator.parameters.items()
-    }
+    parameters = _read_parameters(document.estimator.parameters, loss)
     return replace(document.estimator, parameters=parameters), fitted
+
+
+def _read_parameters(stored: dict[str, Any], loss: Loss) -> dict[str, Any]:
+    return {
+        name: loss if value == _THE_LOSS else read_value(value, f"estimator.parameters.{name}")
+        for name, value in stored.items()
+    }
 
 
 def _write_loss(loss: Loss) -> records.Loss:
@@ -150,14 +143,19 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
         require(max(positions, default=0) < size, f"estimates.{key}", f"positions below {size:,}")
         return np.isin(np.arange(size), positions)
 
-    root = record.covariance_root
+    root, place = record.covariance_root, "estimates.covariance_root"
     return Estimates(
         coef=np.array(record.coefficients),
-        covariance_root=root and _read_matrix(root, size, "estimates.covariance_root"),
+        covariance_root=None if root is None else _read_matrix(root, size, place),
         aliased=mask("aliased"),
         separated=mask("separated"),
         is_complete=record.complete_separation,
     )
+
+
+def _write_selection(selection: Selection) -> records.CrossValidation:
+    alphas, shares = selection.alphas.tolist(), selection.fold_shares.tolist()
+    return records.CrossValidation(alphas, shares, _write_matrix(selection.losses))
 
 
 def _read_selection(record: records.CrossValidation) -> Selection:

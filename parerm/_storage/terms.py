@@ -39,9 +39,8 @@ def read_schema(record: records.Coding) -> Schema:
         _require_distinct(factor.levels, f"coding.factors.{name}.levels")
         is_level = factor.baseline in (*factor.levels, None)
         require(is_level, f"coding.factors.{name}.baseline", "one of the levels")
-    classes = (
-        None if record.classes is None else tuple(read_value(record.classes, "coding.classes"))
-    )
+    labels = read_value(record.classes, "coding.classes")
+    classes = None if labels is None else tuple(labels)
     are_labels = all(isinstance(label, Hashable) and label is not None for label in classes or ())
     require(are_labels, "coding.classes", "labels")
     _require_distinct(classes or (), "coding.classes")
@@ -114,14 +113,10 @@ def _read_formula(record: records.Formula, plain: Schema) -> FormulaSchema:
 
 
 def _read_variable(record: records.Variable, place: str) -> Variable:
-    constants = record.constants
-    require((record.text is None) != (record.column is None), place, "a text or a column")
+    text, column, constants = record.text, record.column, record.constants
+    require((text is None) != (column is None), place, "a text or a column")
     try:
-        variable = (
-            Variable.of_column(record.column or "")
-            if record.text is None
-            else parse_variable(record.text)
-        )
+        variable = Variable.of_column(column or "") if text is None else parse_variable(text)
         if variable.basis is not None and variable.basis.needs_range and len(constants) == 2:
             variable.basis.bounds(*constants)
     except ValueError as error:

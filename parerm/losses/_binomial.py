@@ -9,7 +9,7 @@ from typing import Any
 
 from parerm._lazy import Array, np, special
 from parerm.losses._base import FusedLoss
-from parerm.losses._family import Family, with_known_dispersion
+from parerm.losses._family import Family
 
 
 class _Proportion(FusedLoss):
@@ -18,7 +18,7 @@ class _Proportion(FusedLoss):
             self._fused,
             name="binomial",
             link_name=name,
-            link=lambda mean: np.asarray(link(mean)),
+            link=link,
             compiled_as=compiled_as,
             valid_targets="from 0 to 1",
             takes_labels=True,
@@ -27,7 +27,6 @@ class _Proportion(FusedLoss):
             lowest_value=lambda y: special.entr(y) + special.entr(1.0 - y),
             can_flatten=lambda y: (y == 0) | (y == 1),
             constants=lambda y, trials: _log_choose(trials, trials * y),
-            log_likelihood=with_known_dispersion,
         )
 
     def is_valid(self, y: Array) -> Array:
@@ -39,7 +38,7 @@ class Binomial(_Proportion):
     """The logistic loss, ``log(1 + exp(eta)) - y * eta``, for ``y`` in [0, 1]."""
 
     def _declare_family(self) -> Family:
-        return self._with_link("logit", special.logit, compiled_as="binomial")
+        return self._with_link("logit", lambda mean: special.logit(mean), compiled_as="binomial")
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         # Working from the less likely class avoids overflow, and keeps the relative accuracy
@@ -65,7 +64,7 @@ class Probit(_Proportion):
     """The binomial loss whose mean is the normal distribution function of ``eta``."""
 
     def _declare_family(self) -> Family:
-        return self._with_link("probit", special.ndtri)
+        return self._with_link("probit", lambda mean: special.ndtri(mean))
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         value = -y * special.log_ndtr(eta) - (1.0 - y) * special.log_ndtr(-eta)

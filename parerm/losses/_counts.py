@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from parerm._lazy import Array, np, special
 from parerm.losses._base import LogLinkLoss, check_parameter
-from parerm.losses._family import Family, with_known_dispersion
+from parerm.losses._family import Family
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,6 @@ class Poisson(LogLinkLoss):
             compiled_as="poisson",
             lowest_value=lambda y: y - special.xlogy(y, y),
             constants=lambda y, prior: -prior * _log_factorial(y),
-            log_likelihood=with_known_dispersion,
         )
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
@@ -52,7 +51,6 @@ class NegativeBinomial(LogLinkLoss):
             parameter_help={"dispersion": "above 0"},
             lowest_value=self._saturated_value,
             constants=lambda y, prior: prior * _log_coefficient(y, 1.0 / self.dispersion),
-            log_likelihood=with_known_dispersion,
         )
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -58,11 +57,13 @@ class Family(NamedTuple):
     pearson: Callable[[Array, Array], Array | None] = lambda y, eta: None
     # The part of a row's log-likelihood, at this prior weight, that is free of eta.
     constants: Callable[[Array, Array | float], Array | float] = lambda y, prior: 0.0
-    # The maximised log-likelihood, or NaN if there is none.
-    log_likelihood: Callable[[FitTotals], float] = lambda totals: math.nan
+    # The maximised log-likelihood where is_likelihood, or NaN if it has no closed form.
+    log_likelihood: Callable[[FitTotals], float] = lambda totals: totals.constant - totals.loss
 
 
 class _DeclaresFamily(Protocol):
+    """A ``Loss``, whose module imports this one."""
+
     def value(self, y: Array, eta: Array) -> Array: ...
     def gradient(self, y: Array, eta: Array) -> Array: ...
     def _declare_family(self) -> Family: ...
@@ -98,8 +99,3 @@ def _overrides_objective(kind: type) -> bool:
     """Whether a user's class or mixin defines the value or a derivative."""
     theirs = (vars(base) for base in kind.__mro__ if not _is_built_in(base))
     return any(names.keys() & {"value", "gradient", "hessian"} for names in theirs)
-
-
-def with_known_dispersion(totals: FitTotals) -> float:
-    """The log-likelihood of a family that has no dispersion to estimate."""
-    return totals.constant - totals.loss

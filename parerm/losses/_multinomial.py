@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from parerm._lazy import Array, np, special
 from parerm.losses._base import FusedLoss
-from parerm.losses._family import Family, with_known_dispersion
+from parerm.losses._family import Family
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,6 @@ class Multinomial(FusedLoss):
             takes_labels=True,
             has_output_per_class=True,
             is_likelihood=True,
-            log_likelihood=with_known_dispersion,
         )
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:

@@ -61,7 +61,6 @@ class Tweedie(LogLinkLoss):
         check_parameter(self, "power", 1.0, 2.0)
 
     def _declare_family(self) -> Family:
-        # No log_likelihood: the density has no closed form, and R gives none either.
         return self._with_log_link(
             name="tweedie",
             parameter_help={"power": "from 1 to 2"},
@@ -69,6 +68,7 @@ class Tweedie(LogLinkLoss):
             has_dispersion=True,
             lowest_value=self._saturated_value,
             pearson=self._squared_residuals,
+            log_likelihood=lambda totals: math.nan,  # R gives none either
         )
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:

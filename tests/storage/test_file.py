@@ -3,7 +3,7 @@ import datetime
 import json
 import os
 import stat
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -111,6 +111,27 @@ def test_labels_keep_their_type(labels, path):
     assert parerm.load(path).classes_.tolist() == labels
 
 
+def test_numpy_scalars_and_numbers_that_json_lacks(path):
+    table = TABLE.set_axis(list(np.array(TABLE.columns, dtype=str)), axis=1)
+    model = GLM(method=np.str_("refine"), tol=np.float64(0.1)).fit(table, np.str_("y"))
+    report = replace(model.report_, distance=np.float64("inf"), dual_residuals=(1.0, -np.inf))
+    model._fitted = replace(model._fitted, report=report)
+    model.save(path)
+    assert parerm.load(path).report_ == report
+
+
+def test_a_subclass_with_another_default_is_checked_and_saved(path):
+    @dataclass(kw_only=True, eq=False, repr=False)
+    class Shrunk(GLM):
+        alpha: float = 0.5
+        label: str = ""
+
+    with pytest.raises(ValueError, match="alpha must be"):
+        Shrunk(alpha=-1).fit(TABLE, "y")
+    Shrunk().fit(TABLE, "y").save(path)
+    assert parerm.load(path).get_params() == GLM(alpha=0.5).get_params()
+
+
 def test_the_file_does_not_grow_with_the_rows(path):
     sizes = []
     for n_rows in (100, 10_000):
@@ -170,6 +191,10 @@ def saved(tmp_path_factory):
         (lambda text: text.replace(b'"text": "scale(', b'"text": "open('), "open is not allowed"),
         (lambda text: text.replace(b'"blue", ', b"", 1), "baseline must be one of"),
         (lambda text: text.replace(b'"green", ', b"", 1), "coefficients must be 7 finite"),
+        (lambda text: text.replace(b'"n_rows": 300', b'"n_rows": -1'), "report.n_rows: .*>= 0"),
+        (lambda text: text.replace(b'"has_names": true,', b""), 'coding: .*missing.*"has_names"'),
+        (lambda text: text.replace(b'"float64": "', b'"float64": "?'), "root.float64: .*base64"),
+        (lambda text: text.replace(b'cients": [', b'cients": [NaN, '), r"coefficients\[0\]"),
     ],
 )
 def test_a_file_that_cannot_be_used(saved, path, change, message):

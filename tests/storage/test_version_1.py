@@ -1,8 +1,4 @@
-"""Files of format version 1, which every release must open.
-
-They must never be written again once that version is released. Until then,
-``python -m tests.storage.test_version_1`` does so.
-"""
+"""Files of format version 1, which every release must open. Never write them again."""
 
 import json
 from pathlib import Path
@@ -64,9 +60,13 @@ def test_the_file_means_what_it_did(name):
     assert "Converged:" in str(model.summary())
 
 
-if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for name, (model, arguments) in MODELS.items():
-        model.fit(make_rows(), **arguments).save(FOLDER / f"{name}.json")
-    everything = {name: results(model) for name, (model, _) in MODELS.items()}
-    (FOLDER / "expected.json").write_text(json.dumps(everything) + "\n")
+@pytest.mark.parametrize("name", MODELS)
+def test_the_migration_adds_the_route_and_loses_nothing(name, tmp_path):
+    model = parerm.load(FOLDER / f"{name}.json")
+    assert model.get_params() == MODELS[name][0].get_params()
+    assert dict(model.summary().facts)["Route"] == model.report_.route == "not recorded"
+    model.save(tmp_path / "new.json")
+    old, new = (json.loads(p.read_text()) for p in (FOLDER / f"{name}.json", tmp_path / "new.json"))
+    assert new["version"] == 2
+    for section in old.keys() - {"format", "version", "written_by", "estimator"}:
+        assert (old[section] or {}).items() <= (new[section] or {}).items()
