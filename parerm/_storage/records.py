@@ -173,9 +173,11 @@ def checked(document: dict[str, Any]) -> Document:
         _MIGRATIONS[version](document)
     try:
         return msgspec.convert(document, Document)
+    except UnicodeError as error:
+        raise DamageError(f"a key or a word is no valid text ({error})") from None
     except msgspec.ValidationError as error:
         cause, _, place = printable(error).replace("`", '"').partition(" - at ")
         place = re.sub(r'^"\$\.?|"$', "", place.replace('"key" in ', "")) or "the file"
         key = cause.removeprefix("Object contains unknown field ")
         require(key == cause, place, f"an object without {key}")
-        raise DamageError(f"{place}: {cause[0].lower()}{cause[1:]}") from None
+        raise DamageError(f"{place}: {cause[0].lower()}{cause[1:].replace(' enum', '')}") from None
