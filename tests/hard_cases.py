@@ -157,9 +157,11 @@ def judge(case, rows=None):
         return Reference(case.family, X[rows], y[rows], weights[rows], *penalty)
 
     pooled = reference(np.arange(len(y)))
-    if case.method != "average":
-        return Outcome(case, pooled.distance(found, pooled.minimiser(found)) / case.tol, "", route)
-    shards = np.array_split(np.arange(len(y)), case.n_shards)
-    fits = [reference(rows).minimiser(0 * found) for rows in shards]
-    mean = np.average(fits, axis=0, weights=[weights[rows].sum() for rows in shards])
-    return Outcome(case, pooled.distance(found, mean) / case.tol, "", route)
+    if case.method == "average":
+        shards = np.array_split(np.arange(len(y)), case.n_shards)
+        fits = [reference(rows).minimiser(0 * found) for rows in shards]
+        truth = np.average(fits, axis=0, weights=[weights[rows].sum() for rows in shards])
+    else:
+        truth = pooled.minimiser(found)
+    distance = pooled.distance(found, truth, table.select_dtypes("number").shape[1])
+    return Outcome(case, distance / case.tol, "", route)

@@ -124,7 +124,7 @@ class Reference:
             length = min(2 * length, most) if high == np.inf else (low + high) / 2
         return low
 
-    def distance(self, found, truth):
+    def distance(self, found, truth, n_numbers):
         """The most HC0 errors by which a coefficient, or a row's predictor, is off."""
         theta, gap = self._theta(truth), self._theta(found) - self._theta(truth)
         first, second = derivatives(self.family, self.y, self._eta(theta))
@@ -134,9 +134,12 @@ class Reference:
         # Of a wide model, the first terms, those furthest off and some others.
         worst = np.argsort(-abs(gap).reshape(n_terms, -1).max(axis=1))[:20]
         terms = np.unique(np.r_[np.arange(min(n_terms, 20)), worst, rng.integers(n_terms, size=20)])
+        if self.lasso.any() and not self.ridge.any() and n_terms > n_numbers + 1:
+            # L1 alone can leave a tie between the intercept and a factor's levels.
+            terms = np.arange(1, n_numbers + 1)
         contrasts = np.zeros((len(terms), n_terms))
         contrasts[np.arange(len(terms)), terms] = 1.0
-        contrasts[0] -= self.centre
+        contrasts[terms == 0] -= self.centre
         rows = self.Z[rng.integers(len(self.y), size=20)]
         contrasts = np.vstack([contrasts, rows.toarray() if sparse.issparse(rows) else rows])
         between = np.eye(self.q)[1:] - np.eye(self.q)[0] if self.q > 1 else np.eye(1)

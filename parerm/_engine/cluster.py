@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import distributed
 
-import parerm
+from parerm import _version
 from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
 from parerm._engine.room import projected, workers_have_room
@@ -137,10 +137,10 @@ class ClusterRunner:
         wrong = {
             f"the worker {address}": version
             for address, version in found.items()
-            if version != parerm.__version__ and not isinstance(version, OSError)
+            if version != _version.__version__ and not isinstance(version, OSError)
         }
         if wrong:
-            raise mismatch(wrong, parerm.__version__) from None
+            raise mismatch(wrong, _version.__version__) from None
 
     def _check_scheduler(self) -> None:
         if self._client.status != "running":

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 from dask import task_spec
 
-import parerm
+from parerm import _version
 from parerm._engine.tasks import Task
 from parerm._text import printable
 
@@ -31,7 +31,7 @@ class Sealer:
         self._opener = task_spec.Task(None, pkgutil.resolve_name, f"{__name__}:run_sealed")
 
     def __call__(self, task: Task) -> tuple[Any, ...]:
-        return operator.call, self._opener, parerm.__version__, self._seal(task)
+        return operator.call, self._opener, _version.__version__, self._seal(task)
 
     def _seal(self, item: Any) -> bytes | tuple[Any, ...]:
         if id(item) not in self._sealed:
@@ -45,8 +45,8 @@ class Sealer:
 
 def run_sealed(version: str, sealed: Any, *inputs: Any) -> Any:
     """Other versions call this by name, so neither its place nor its first argument may change."""
-    if version != parerm.__version__:
-        raise mismatch({"a worker": parerm.__version__}, version)
+    if version != _version.__version__:
+        raise mismatch({"a worker": _version.__version__}, version)
     return _opened(sealed)(*inputs)
 
 

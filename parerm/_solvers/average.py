@@ -74,12 +74,12 @@ def _locate(problem: Problem, route: Route, goal: Goal, theta: Array) -> Solutio
     rows = None if goal.needs_sandwich else draw_sample(problem, route.sample_size)
     if rows is not None:
         point = problem.evaluate(theta)
-        sample = sample_problem(problem.objective, rows, use_threads=True)
         if np.isfinite(point.loss):
-            here = SampledCurvature.at(problem, goal, point, sample, basis)
-            distance = here.sandwich.gradient_distance(here.smooth_gradient(point))
-            if here.sandwich.is_firm() and here.is_consistent:
-                return replace(here.solution(1), distance=distance)
+            sample = sample_problem(problem.objective, rows, use_threads=True)
+            pilot = ExactCurvature.at(sample, goal, theta, basis, meat=True)
+            here = SampledCurvature.of(problem, goal, point, pilot)
+            if pilot.sandwich.is_firm() and here.with_own_meat().is_consistent:
+                return here.solution(1)
     exact = ExactCurvature.at(problem, replace(goal, needs_sandwich=True), theta, basis, meat=True)
     if not np.isfinite([exact.point.loss, exact.means.slope_square]).all():
         raise ValueError(

@@ -15,9 +15,11 @@ from parerm._penalty import Penalty
 from parerm._solvers.metrics import Metric
 from parerm._typing import Array
 
-_MOST_PRODUCTS = 200
+import os
+P=dict(grow=.3,most=200,gain=.1,slow=.25,damp=0,base=4.)|eval("dict("+os.environ.get("P","")+")")
+_MOST_PRODUCTS = P["most"]
 # The model is only a model, so cutting its gradient by this much is usually enough.
-_GAIN = 0.1
+_GAIN = P["gain"]
 _MOST_HALVINGS = 8
 
 
@@ -29,6 +31,7 @@ class Quadratic:
     metric: Callable[[Array], Metric]
     penalty: Penalty
     free: Array
+    diagonal: Array
     n_products: int = 0
 
     def minimiser(self, theta: Array, gradient: Array, enough: float) -> Array:
@@ -40,6 +43,10 @@ class Quadratic:
         while self.n_products < _MOST_PRODUCTS:
             subgradient = np.where(self.free, self.penalty.subgradient(theta, gradient), 0.0)
             orthant = has_kink * np.where(theta == 0, -np.sign(subgradient), np.sign(theta))
+            entering = np.flatnonzero((theta == 0) & (orthant != 0))
+            most = max(int(P["grow"] * np.count_nonzero(theta)), 100)
+            urgency = np.abs(subgradient[entering]) / np.sqrt(self.diagonal[entering])
+            orthant[entering[np.argsort(-urgency)[most:]]] = 0
             metric = self.metric(self.free & (~has_kink | (orthant != 0)))
             size = float(np.linalg.norm(metric.to_whitened(subgradient)))
             if target is None:
@@ -74,7 +81,7 @@ class Quadratic:
             residual = residual - length * metric.to_whitened(product)
             gain, previous, square = length * square, square, float(np.dot(residual, residual))
             direction, best_gain = residual + square / previous * direction, max(best_gain, gain)
-            if gain <= 0.25 * best_gain and ((theta + step) * orthant < 0).any():
+            if gain <= P["slow"] * best_gain and ((theta + step) * orthant < 0).any():
                 break
         return step, change
 
@@ -83,7 +90,7 @@ class Quadratic:
     ) -> tuple[Array, Array] | None:
         """A lower point along the step, with coefficients stopped at 0, and its gradient."""
         lasso = 0.0 if self.penalty.lasso is None else self.penalty.lasso
-        for length in 4.0 ** -np.arange(_MOST_HALVINGS):
+        for length in P["base"] ** -np.arange(_MOST_HALVINGS):
             trial, product = theta + length * step, length * change
             if (crossed := trial * orthant < 0).any():
                 trial[crossed] = 0.0

@@ -30,7 +30,8 @@ class Curvature(ABC):
     Attributes
     ----------
     means, diagonal : the rows' means and the loss's Hessian's diagonal, where it was formed
-    age : the steps taken since then
+    is_stale : whether that was at another point
+    n_steps : the steps that this kind of curvature has made
     """
 
     kind: ClassVar[Steps]
@@ -40,7 +41,8 @@ class Curvature(ABC):
     point: Point
     means: RowMeans
     diagonal: Array
-    age: int = 0
+    is_stale: bool = False
+    n_steps: int = 0
 
     @abstractmethod
     def step(self) -> Array:
@@ -73,11 +75,11 @@ class Curvature(ABC):
         return self.problem.evaluate(theta)
 
     def confirmed(self) -> Curvature:
-        return self.refreshed(self.point) if self.age else self
+        return self.refreshed(self.point) if self.is_stale else self
 
     def fallback(self) -> Curvature | None:
         """A better model at the same point, for when no length of the step lowers F."""
-        return self.refreshed(self.point) if self.age else None
+        return self.refreshed(self.point) if self.is_stale else None
 
     @cached_property
     def distance(self) -> float:

@@ -189,7 +189,8 @@ class ExactCurvature(Curvature):
         here = self
         for _ in range(_MOST_SHARPENINGS):
             is_plain = here.at_rounding or here.distance <= _MARGIN_WITHOUT_MEAT * here.goal.tol
-            needs_meat = here.goal.needs_sandwich or not (here._is_quadratic and is_plain)
+            can_skip = not here.goal.confirms or (here._is_quadratic and is_plain)
+            needs_meat = here.goal.needs_sandwich or not can_skip
             if not (here.metric.blurred.any() or (needs_meat and here.is_estimate)):
                 break
             here = here._moved_to(here._expand(here.point.theta, meat=needs_meat))

@@ -37,6 +37,7 @@ class Problem:
     ----------
     n_rows : the rows that a sweep reads
     n_effective : the number of equally weighted rows that they are worth, or stand for
+    is_sample : whether these rows stand for others too
     sample : a reweighted sample of them, if one was drawn while they were measured
     view : what to do to each shard before a sweep
     share : where several fits share their rounds, what takes a sweep and returns its total
@@ -46,6 +47,7 @@ class Problem:
     engine: Engine
     n_rows: int
     n_effective: float
+    is_sample: bool = False
     sample: Shard | None = None
     view: Callable[[Shard], Shard] | None = None
     share: Callable[[Sweep], Any] | None = None

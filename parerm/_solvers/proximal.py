@@ -10,11 +10,12 @@ from scipy import linalg
 
 from parerm._design import Basis
 from parerm._sandwich import Bread, factorise
+from parerm._shard.grams import Request
 from parerm._solvers.curvature import Curvature
 from parerm._solvers.orthants import minimise_quadratic
 from parerm._solvers.problem import Goal, Point, Problem
 from parerm._solvers.route import Steps
-from parerm._solvers.sampler import expand_sample
+from parerm._solvers.sampler import keeps_its_hessian, meats_of_parts
 from parerm._typing import Array
 
 # The matrices are formed again after this many steps: by then a sample has shown itself poor,
@@ -30,24 +31,25 @@ class ProximalCurvature(Curvature):
     Attributes
     ----------
     guide : the rows from which the matrices are formed: a sample, or all
-    hessian : the loss's, with what the steps since have shown
-    meats : M, or its estimates from parts of a sample, with a ridge
+    anchor, hessian : where the loss's Hessian was formed, and what the steps have made of it
+    meats : M, or its estimates from parts of a sample
     """
 
     kind = Steps.PROXIMAL
 
     guide: Problem
+    anchor: Array
     hessian: Array
     meats: list[Array]
 
     @classmethod
     def at(cls, problem: Problem, goal: Goal, point: Point, guide: Problem) -> ProximalCurvature:
         objective = problem.objective
-        sums, meats = expand_sample(guide, point.theta, Basis.identity(objective.free))
+        sums = guide.expand(point.theta, Request(basis=Basis.identity(objective.free)))
+        assert sums.meat is not None
         assert sums.hessian is not None
         # A little curvature for every coefficient, so that an empty column divides by no zero.
         hessian = sums.hessian + np.diag(1e-30 * objective.typical_diagonal)
-        variance = max(sums.means.dispersion / problem.n_effective, 1e-200)
         return cls(
             problem=problem,
             goal=goal,
@@ -55,13 +57,14 @@ class ProximalCurvature(Curvature):
             means=sums.means,
             diagonal=hessian.diagonal(),
             guide=guide,
+            anchor=point.theta,
             hessian=hessian,
-            meats=[meat + 1e-8 * variance * hessian for meat in meats],
+            meats=[sums.meat.about(sums.gradient)],
         )
 
     @property
     def is_estimate(self) -> bool:
-        return len(self.meats) > 1
+        return self.guide.is_sample
 
     @cached_property
     def metric(self) -> Bread:
@@ -85,14 +88,15 @@ class ProximalCurvature(Curvature):
         # A coefficient that the penalty holds at 0 has no error to measure.
         is_active = self.problem.objective.free & ((point.theta != 0) | (subgradient != 0))
         active = np.flatnonzero(is_active)
-        # An old meat only guides the steps, and any one estimate of it will do for that.
-        roots = (factorise(meat[np.ix_(active, active)]) for meat in self.meats[-bool(self.age) :])
+        own = np.ix_(active, active)
+        ridge = 1e-8 * max(self.means.dispersion / self.problem.n_effective, 1e-200)
+        roots = (factorise(meat[own] + ridge * self.hessian[own]) for meat in self.meats)
         whitened = (linalg.solve_triangular(root, subgradient[active], "T") for root in roots)
         return float(max(map(np.linalg.norm, whitened)))
 
     def updated(self, point: Point) -> Curvature:
         is_sampled = self.is_estimate and self.guide is not self.problem
-        if self.age >= (_STEPS_PER_SAMPLE if is_sampled else _STEPS_PER_HESSIAN):
+        if self.n_steps >= (_STEPS_PER_SAMPLE if is_sampled else _STEPS_PER_HESSIAN):
             guide = self.problem if is_sampled else self.guide
             return ProximalCurvature.at(self.problem, self.goal, point, guide)
         step, change = point.theta - self.point.theta, point.gradient - self.point.gradient
@@ -101,10 +105,20 @@ class ProximalCurvature(Curvature):
         if seen > 1e-4 * believed > 0 and np.sqrt(seen) > 100 * self.gradient_noise:
             hessian = hessian + np.outer(change, change / seen)
             hessian -= np.outer(expected, expected / believed)
-        return replace(self, point=point, hessian=hessian, age=self.age + 1)
+        return replace(self, point=point, hessian=hessian, is_stale=True, n_steps=self.n_steps + 1)
+
+    def confirmed(self) -> Curvature:
+        needs_parts = self.is_estimate and len(self.meats) == 1
+        return self.refreshed(self.point) if self.is_stale or needs_parts else self
 
     def refreshed(self, point: Point) -> Curvature:
-        return ProximalCurvature.at(self.problem, self.goal, point, self.guide)
+        here, guide = replace(self, point=point, is_stale=False), self.guide
+        if not (guide.is_sample and keeps_its_hessian(guide, point.theta - self.anchor)):
+            here = ProximalCurvature.at(self.problem, self.goal, point, guide)
+        if not guide.is_sample:
+            return here
+        basis = Basis.identity(self.problem.objective.free)
+        return replace(here, meats=meats_of_parts(guide, point.theta, basis, point.gradient))
 
     def fallback(self) -> Curvature | None:
         if not self.is_estimate or self.guide is self.problem:

@@ -14,7 +14,7 @@ from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.metrics import Secants
 from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.route import Steps
-from parerm._solvers.sampler import expand_sample
+from parerm._solvers.sampler import keeps_its_hessian, meats_of_parts
 from parerm._typing import Array
 
 # A good sample needs under ten; past this many, exact Hessians are the cheaper way.
@@ -30,16 +30,16 @@ class SampledCurvature(Curvature):
 
     Attributes
     ----------
-    sandwich, parts : the whole sample's estimate of the sandwich, and those of its parts
+    pilot : the sample, at the point where its Hessian was formed
+    sandwich, parts : the sample's estimate of the sandwich, and those of its parts
     """
 
     kind = Steps.QUASI_NEWTON
 
-    sample: Problem
+    pilot: ExactCurvature
     sandwich: Sandwich
     parts: tuple[Sandwich, ...] = ()
     secants: Secants = Secants()
-    n_steps: int = 0
 
     @classmethod
     def of(
@@ -51,18 +51,18 @@ class SampledCurvature(Curvature):
             point=point,
             means=pilot.means,
             diagonal=pilot.diagonal,
-            sample=pilot.problem,
+            pilot=pilot,
             sandwich=pilot.sandwich,
         )
 
-    @classmethod
-    def at(
-        cls, problem: Problem, goal: Goal, point: Point, sample: Problem, basis: Basis
-    ) -> SampledCurvature:
-        sums, meats = expand_sample(sample, point.theta, basis)
-        local = ExactCurvature.of(sample, goal, sums, basis)
-        parts = tuple(map(local.sandwich_around, meats))
-        return replace(cls.of(problem, goal, point, local), parts=parts)
+    def with_own_meat(self) -> SampledCurvature:
+        """With the sample's meat at this very point, and its Hessian too if that is far out."""
+        pilot, theta, basis = self.pilot, self.point.theta, self.metric.basis
+        if not keeps_its_hessian(pilot.problem, theta - pilot.point.theta):
+            pilot = ExactCurvature.at(pilot.problem, pilot.goal, theta, basis, meat=False)
+        meats = meats_of_parts(pilot.problem, theta, basis, basis.project(self.point.gradient))
+        whole, *parts = map(pilot.sandwich_around, [np.mean(meats, axis=0), *meats])
+        return replace(self, pilot=pilot, sandwich=whole, parts=tuple(parts), is_stale=False)
 
     @property
     def metric(self) -> Bread:
@@ -85,18 +85,16 @@ class SampledCurvature(Curvature):
             return self._exact(point)
         change = self.smooth_gradient(point) - self.smooth_gradient(self.point)
         secants = self.secants.plus(point.theta - self.point.theta, change)
-        return replace(self, point=point, secants=secants, age=1, n_steps=self.n_steps + 1)
+        return replace(self, point=point, secants=secants, is_stale=True, n_steps=self.n_steps + 1)
 
     def confirmed(self) -> Curvature:
-        return self if self.parts and not self.age else self.refreshed(self.point)
+        return self if self.parts and not self.is_stale else self.refreshed(self.point)
 
     def refreshed(self, point: Point) -> Curvature:
         if self.goal.needs_sandwich:
             return self._exact(point)
-        here = SampledCurvature.at(self.problem, self.goal, point, self.sample, self.metric.basis)
-        if not here.is_consistent:
-            return self._exact(point)
-        return replace(here, secants=self.secants, n_steps=self.n_steps)
+        here = replace(self, point=point).with_own_meat()
+        return here if here.is_consistent else self._exact(point)
 
     @property
     def is_consistent(self) -> bool:

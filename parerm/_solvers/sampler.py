@@ -10,7 +10,6 @@ from parerm._design import Basis
 from parerm._engine.shards import Engine
 from parerm._memory import count_bytes
 from parerm._shard.backends import Backend
-from parerm._shard.expansion import Expansion
 from parerm._shard.folds import Folds
 from parerm._shard.grams import Request, expand
 from parerm._shard.model import Model
@@ -24,7 +23,10 @@ from parerm._solvers.route import first_read_sample_size, is_small
 from parerm._typing import Array
 from parerm.losses import Loss
 
-_N_PARTS = 3
+_PARTS_USED = 3
+_ROWS_PER_COEFFICIENT = 25
+_FEWEST_PART_ROWS = 2000
+_MOST_CHANGE = 8.0
 # A row this likely to be drawn stands for little more than itself.
 _CERTAIN = 0.5
 
@@ -47,7 +49,8 @@ def draw_sample(problem: Problem, size: float, folds: Folds | None = None) -> Sh
 
 
 def sample_problem(objective: Objective, rows: Shard, *, use_threads: bool) -> Problem:
-    problem = Problem.local(objective, rows)
+    is_sample = rows.chances is not None and bool((rows.chances < 1).any())
+    problem = replace(Problem.local(objective, rows), is_sample=is_sample)
     if use_threads and not is_small(problem):
         return replace(problem, engine=Engine.threaded(rows))
     return problem
@@ -87,28 +90,35 @@ def measure_and_sample(
     return FirstRead(moments, (rows,))
 
 
-def expand_sample(sample: Problem, theta: Array, basis: Basis) -> tuple[Expansion, list[Array]]:
-    """The sample's expansion, and independent estimates of M from parts of it.
+def meats_of_parts(sample: Problem, theta: Array, basis: Basis, gradient: Array) -> list[Array]:
+    """Independent estimates of M about this gradient, from parts of the sample.
 
     A drawn row stands for many. If its gradient is extreme, the sample overstates M, and so
     understates the distance. The parts that lack this row do not.
     """
-    request = Request(basis=basis, flat_below=sample.objective.flat_level)
-    certain, *parts = sample.total("curvature", _expand_parts, theta, request).items
-    whole = sum(parts, start=certain)
-    if not any(part.n_rows for part in parts):
-        return whole, [whole.meat.about(whole.gradient)]
-    base, *others = (part.meat.about(whole.gradient) for part in (certain, *parts))
-    return whole, [base + _N_PARTS * other for other in others]
+    rows_wanted = max(_ROWS_PER_COEFFICIENT * len(theta), _FEWEST_PART_ROWS)
+    n_parts = max(sample.n_rows // rows_wanted, _PARTS_USED)
+    request = Request(basis=basis, hessian=None)
+    totals = sample.total("meat", _meats, theta, request, n_parts).items
+    certain, *parts = (meat.about(gradient) for meat in totals)
+    return [certain + n_parts * part for part in parts]
 
 
-def _expand_parts(shard: Shard, model: Model, theta: Array, request: Request) -> Several:
-    parts = np.zeros(len(shard), dtype=np.intp)
-    if shard.chances is not None:
-        drawn = np.flatnonzero(shard.chances < _CERTAIN)
-        parts[drawn] = 1 + np.arange(len(drawn)) % _N_PARTS
-    if not parts.any():
-        pieces = [shard, *[shard.take(slice(0))] * _N_PARTS]
-        return Several([expand(piece, model, theta, request) for piece in pieces])
-    picks = (np.flatnonzero(parts == k) for k in range(_N_PARTS + 1))
-    return Several([expand(shard.take(rows), model, theta, request) for rows in picks])
+def _meats(shard: Shard, model: Model, theta: Array, request: Request, n_parts: int) -> Several:
+    assert shard.chances is not None
+    drawn = np.flatnonzero(shard.chances < _CERTAIN)
+    picks = [np.flatnonzero(shard.chances >= _CERTAIN)]
+    picks += [drawn[k::n_parts] for k in range(_PARTS_USED)]
+    return Several([expand(shard.take(rows), model, theta, request).meat for rows in picks])
+
+
+def keeps_its_hessian(sample: Problem, step: Array) -> bool:
+    """Whether the step leaves the curvature of each extreme row within a few powers of ten."""
+    return sample.total("leverage", _largest_change, step) <= _MOST_CHANGE
+
+
+def _largest_change(shard: Shard, model: Model, step: Array) -> float:
+    """Its sum over shards is a bound, which is all that is needed."""
+    assert shard.chances is not None
+    certain = shard.design.take(np.flatnonzero(shard.chances >= _CERTAIN))
+    return float(np.abs(certain.matvec(model.shaped(model.uncentred(step)))).max(initial=0.0))

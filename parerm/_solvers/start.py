@@ -72,7 +72,7 @@ class Start:
             point = point or problem.evaluate(theta)
             if isinstance(pilot, ProximalCurvature) and theta is self.theta:
                 return replace(
-                    pilot, problem=problem, goal=goal, point=point, guide=pilot.problem, age=1
+                    pilot, problem=problem, goal=goal, point=point, guide=pilot.problem, is_stale=True, n_steps=0
                 )
             return ProximalCurvature.at(
                 problem, goal, point, problem if pilot is None else pilot.problem
@@ -89,7 +89,7 @@ class Start:
         basis = Basis.identity(objective.free) if rank is None else rank.basis
         is_quadratic = family_of(objective.model.loss).is_quadratic
         if rank is None or not is_quadratic:
-            return ExactCurvature.at(problem, goal, theta, basis, meat=point is not None)
+            return ExactCurvature.at(problem, goal, theta, basis, meat=point is not None and goal.confirms)
         at_null = ExactCurvature.of(problem, goal, rank.sums, basis)
         return at_null if point is None else at_null.updated(at_null.evaluate(theta))
 
@@ -164,8 +164,9 @@ def _fit_pilot(sample: Problem) -> ExactCurvature | None:
     if start.aliased.any():
         return None
     point, _ = start.run_lbfgs(0.5 * _PILOT_TOL, max_iter=25)
-    goal = Goal(tol=_PILOT_TOL, max_iter=6, needs_sandwich=True, is_quiet=True)
-    pilot = descend(start.curvature(goal, point), n_iter=1).curvature
+    # Only the proof that the minimiser is finite needs the meat.
+    goal = Goal(tol=_PILOT_TOL, max_iter=6, confirms=sample.objective.may_separate, is_quiet=True)
+    pilot = descend(start.curvature(goal, point), n_iter=1).curvature.confirmed()
     assert isinstance(pilot, ExactCurvature)
     return pilot if pilot.is_within_tol and pilot.separated is None else None
 

@@ -42,7 +42,6 @@ class WideCurvature(Curvature):
     block: Array
     sums: BlockSums
     secants: Secants = Secants()
-    n_steps: int = 0
 
     @classmethod
     def at(cls, problem: Problem, goal: Goal, point: Point) -> WideCurvature:
@@ -78,7 +77,9 @@ class WideCurvature(Curvature):
     @cached_property
     def _ridge(self) -> Array:
         """The penalty's, and a trace that keeps a step finite along collinear columns."""
-        return np.add(self.problem.objective.penalty.ridge, _LEAST_CURVATURE * self.diagonal)
+        from parerm._solvers.conjugate import P
+        g=self.subgradient(self.point); rel=np.sqrt(np.sum(g**2/self.diagonal)/self.means.dispersion)
+        return np.add(self.problem.objective.penalty.ridge, (_LEAST_CURVATURE+P["damp"]*min(rel,1)*(self.problem.objective.penalty.lasso is not None)) * self.diagonal)
 
     def step(self) -> Array:
         problem, theta = self.problem, self.point.theta
@@ -91,6 +92,7 @@ class WideCurvature(Curvature):
             metric=lambda moving: self.eliminating(len(self.block), moving),
             penalty=problem.objective.penalty,
             free=problem.objective.free,
+            diagonal=self.diagonal,
         )
         enough = 0.3 * self.goal.tol / self.distance if self.distance else 1.0
         return model.minimiser(theta, self.smooth_gradient(self.point), enough) - theta
@@ -133,10 +135,10 @@ class WideCurvature(Curvature):
             return replace(WideCurvature.at(self.problem, self.goal, point), n_steps=n_steps)
         change = self.smooth_gradient(point) - self.smooth_gradient(self.point)
         secants = self.secants.plus(point.theta - self.point.theta, change)
-        return replace(self, point=point, secants=secants, age=self.age + 1, n_steps=n_steps)
+        return replace(self, point=point, secants=secants, is_stale=True, n_steps=n_steps)
 
     def confirmed(self) -> Curvature:
-        return self.refreshed(self.point) if self.age or self.goal.needs_sandwich else self
+        return self.refreshed(self.point) if self.is_stale or self.goal.needs_sandwich else self
 
     def refreshed(self, point: Point) -> Curvature:
         problem, goal = self.problem, self.goal

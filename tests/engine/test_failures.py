@@ -237,7 +237,8 @@ def test_a_worker_with_another_version_is_named(client, at_round, joins_late):
     odd = min(client.nthreads())
 
     def set_version(version):
-        client.run(lambda: setattr(__import__("parerm"), "__version__", version), workers=[odd])
+        for name in ("parerm", "parerm._version"):
+            client.run(lambda m: setattr(sys.modules[m], "__version__", version), name, workers=[odd])
 
     if joins_late:
         at_round(2, lambda: set_version("0.0.1"))
