@@ -14,8 +14,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from parerm._expression.evaluation import Evaluation, as_operand
-from parerm._expression.syntax import Refusal, parse
-from parerm._text import quoted, unknown_column
+from parerm._expression.grammar import parse
+from parerm._expression.lexer import Refusal, cannot_use
+from parerm._text import unknown_column
 
 
 @dataclass(frozen=True)
@@ -91,5 +92,4 @@ class Expression:
         return result.to_numpy(dtype=np.bool_, na_value=False)
 
     def _fail(self, problem: object) -> NoReturn:
-        shown = self.text if len(self.text) <= 200 else f"{self.text[:200]}..."
-        raise ValueError(f"Cannot use {quoted(shown)} as {self.role}: {problem}") from None
+        raise cannot_use(self.text, f"as {self.role}", problem) from None

@@ -13,14 +13,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from parerm._expression.syntax import (
-    ARITHMETIC,
-    COMPARISONS,
-    MATH,
-    PAIRWISE,
-    Refusal,
-    constants_of,
-)
+from parerm._expression.grammar import ARITHMETIC, COMPARISONS, MATH, PAIRWISE, constants_of
+from parerm._expression.lexer import Refusal
 from parerm._text import quoted
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d.*)?)?")

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
+from parerm._files.csv_syntax import MAX_QUOTED_BYTES, MAX_ROW_BYTES, Syntax, count_byte, line_end
 from parerm._files.encoding import Encoding
+from parerm._files.file_source import FileSource
 from parerm._files.layout import option
-from parerm._files.source import FileSource
-from parerm._files.syntax import MAX_QUOTED_BYTES, MAX_ROW_BYTES, Syntax, count_byte, line_end
 
 NO_QUOTES = option("quote", '"none"')
 _STREAM_BYTES = 16 << 20

@@ -16,15 +16,15 @@ import pyarrow as pa
 
 from parerm._files import blocks
 from parerm._files.cells import Missing, stripped
+from parerm._files.csv_syntax import MAX_ROW_BYTES, line_end
 from parerm._files.delimited_rows import DelimitedRows, Dialect
 from parerm._files.encoding import Encoding
+from parerm._files.file_source import FileSource
 from parerm._files.guess import guess
 from parerm._files.header import Header, find_header
 from parerm._files.layout import Column, Segment, option
 from parerm._files.numerals import Numerals
-from parerm._files.options import Options
-from parerm._files.source import FileSource
-from parerm._files.syntax import MAX_ROW_BYTES, line_end
+from parerm._files.read_options import Options
 from parerm._text import counted, listed, quoted
 
 # From 32 MB up, the C library maps fresh pages for every read, which is slow.

@@ -17,11 +17,11 @@ import pyarrow.csv
 from parerm._columns import Kind
 from parerm._files import blocks, cells
 from parerm._files.blocks import Block
+from parerm._files.csv_syntax import Syntax
 from parerm._files.encoding import Encoding
+from parerm._files.file_source import FileSource
 from parerm._files.layout import inexact_integers, option, rows_only
 from parerm._files.numerals import Numerals
-from parerm._files.source import FileSource
-from parerm._files.syntax import Syntax
 from parerm._text import counted, quoted
 
 _CODED_BYTES = pa.dictionary(pa.int32(), pa.binary())

@@ -14,8 +14,8 @@ from typing import IO
 
 import pyarrow as pa
 
+from parerm._files.file_source import FileSource
 from parerm._files.layout import option
-from parerm._files.source import FileSource
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

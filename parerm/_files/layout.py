@@ -9,7 +9,7 @@ from typing import Protocol
 import pyarrow as pa
 
 from parerm._columns import Kind
-from parerm._files.source import FileSource
+from parerm._files.file_source import FileSource
 from parerm._text import quoted
 
 EXACT_INTEGERS = 2**53  # float64 tells integers apart up to here

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.datasets import load_svmlight_file
 
+from parerm._files.file_source import FileSource
 from parerm._files.layout import option
 from parerm._files.piece import Piece
-from parerm._files.source import FileSource
 from parerm._text import quoted
 
 PIECE_BYTES = 16 << 20

@@ -12,7 +12,7 @@ from typing import Any
 
 import fsspec
 
-from parerm._files.source import FileSource, version_of
+from parerm._files.file_source import FileSource, version_of
 from parerm._text import listed, printable, quoted
 
 _COMPRESSIONS = {

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from parerm._columns import Kind
+from parerm._files.file_source import FileSource
 from parerm._files.guess import why_unsuitable
 from parerm._files.layout import Column, Segment, as_levels, option, rows_only
-from parerm._files.source import FileSource
 from parerm._text import quoted
 
 PIECE_BYTES = 64 << 20

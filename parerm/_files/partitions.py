@@ -11,8 +11,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from parerm._columns import Kind
+from parerm._files.file_source import FileSource
 from parerm._files.layout import Column, FileLayout, Segment, as_levels, rows_only
-from parerm._files.source import FileSource
 from parerm._text import quoted
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"

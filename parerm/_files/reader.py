@@ -12,14 +12,14 @@ from typing import Any, Literal, TypeVar
 from parerm._expression import Expression
 from parerm._files import libsvm
 from parerm._files.delimited import inspect_delimited
+from parerm._files.file_source import FileSource
 from parerm._files.layout import FileLayout
 from parerm._files.listing import list_files, suffix_of, unpack
-from parerm._files.options import Options, checked_options, strings
 from parerm._files.parquet import inspect_parquet
 from parerm._files.partitions import with_partitions
-from parerm._files.schema import merged_schema
-from parerm._files.source import FileSource
+from parerm._files.read_options import Options, checked_options, strings
 from parerm._files.table import FileTable, SparseTable
+from parerm._files.table_schema import merged_schema
 from parerm._text import counted, listed, quoted
 
 _Path = str | os.PathLike[str]

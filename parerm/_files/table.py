@@ -18,7 +18,7 @@ from parerm._files.guess import HOLDS_DATES
 from parerm._files.layout import FileLayout
 from parerm._files.libsvm import LABEL, SparsePiece, SparseRows, width_needed
 from parerm._files.piece import Piece, grouped
-from parerm._files.schema import TableSchema, merged_schema
+from parerm._files.table_schema import TableSchema, merged_schema
 from parerm._text import counted, listed, quoted, unknown_column
 
 _UNNAMED_INDEX = "it has no name, as with a saved row index"

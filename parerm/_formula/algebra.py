@@ -12,15 +12,8 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from parerm._formula.tokens import (
-    Token,
-    call_end,
-    group_end,
-    refusal,
-    spelled,
-    split,
-    tokenize,
-)
+from parerm._expression.lexer import Token
+from parerm._formula.tokens import call_end, group_end, refusal, spelled, split, tokenize
 from parerm._formula.variables import Value, Variable, parse_value, parse_variable
 
 # Variables by name, each with whether it goes without its first (or baseline) column.
@@ -161,7 +154,7 @@ def _operator(text: str, sign: str, before: str) -> str:
             f"{sign} is not allowed between terms. Put arithmetic and comparisons in I(...), and "
             "a name with spaces or signs in `backticks`."
         )
-        raise refusal(text, _HINTS.get(sign, hint))
+        raise refusal(text, _HINTS.get(sign.replace("||", "|"), hint))
     return sign
 
 

@@ -1,41 +1,28 @@
-"""Cut a formula's text at its brackets, commas and names."""
+"""Brackets, calls and arguments among a formula's tokens."""
 
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-from parerm._text import quoted
+from parerm._expression.lexer import Refusal, Token, cannot_use, lex
 
-Token: TypeAlias = re.Match[str]
-
-MOST_CHARACTERS = 100_000
 _MOST_DEPTH = 50
-
-_TOKEN = re.compile(
-    r"""(?P<text>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')
-    | `(?P<backticked>[^`]+)`
-    | (?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)
-    | (?P<name>[^\W\d][\w.]*)
-    | \*\* | %in% | [<>=!]= | \S""",
-    re.VERBOSE | re.DOTALL,
-)
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _SPELLINGS = {"TRUE": "True", "true": "True", "FALSE": "False", "false": "False", "c": ""}
 
 
 def refusal(text: str, problem: str) -> ValueError:
-    shown = text if len(text) <= 200 else f"{text[:200]}..."
-    return ValueError(f"Cannot use {quoted(shown)} in a formula: {problem}")
+    return cannot_use(text, "in a formula", problem)
 
 
 def tokenize(text: str) -> list[Token]:
     """The tokens, whose brackets are known to match."""
-    if len(text) > MOST_CHARACTERS:
-        raise refusal(text, f"it is longer than the limit of {MOST_CHARACTERS:,} characters.")
-    tokens, awaited = list(_TOKEN.finditer(text)), []
+    try:
+        tokens, awaited = lex(text), []
+    except Refusal as problem:
+        raise refusal(text, str(problem)) from None
     for token in tokens:
         if token[0] in _CLOSERS:
             awaited.append(_CLOSERS[token[0]])
@@ -43,8 +30,6 @@ def tokenize(text: str) -> list[Token]:
                 raise refusal(text, f"its brackets are nested more than {_MOST_DEPTH} deep.")
         elif token[0] in _CLOSERS.values() and (not awaited or awaited.pop() != token[0]):
             raise refusal(text, f"the {token[0]} at character {token.end()} closes nothing.")
-        elif token[0] in ("'", '"', "`"):
-            raise refusal(text, f"the {token[0]} at character {token.end()} is never closed.")
     if awaited:
         raise refusal(text, f"a closing {awaited[-1]} is missing.")
     return tokens
@@ -85,8 +70,7 @@ def split(tokens: Sequence[Token], separator: str) -> list[list[Token]]:
 
 def call_end(tokens: Sequence[Token], start: int) -> int | None:
     """The position after the call that starts here, if one does."""
-    is_call = start + 1 < len(tokens) and tokens[start]["name"] and tokens[start + 1][0] == "("
-    return group_end(tokens, start + 1) if is_call else None
+    return group_end(tokens, start + 1) if tokens[start]["call"] else None
 
 
 def function_of(tokens: Sequence[Token]) -> str | None:

@@ -8,11 +8,11 @@ from typing import Literal, TypeAlias
 
 from parerm._columns import level_name
 from parerm._expression import Expression
-from parerm._expression.syntax import FUNCTIONS
+from parerm._expression.grammar import FUNCTIONS
+from parerm._expression.lexer import Token
 from parerm._formula import bases
 from parerm._formula.bases import BasisCall
 from parerm._formula.tokens import (
-    Token,
     arguments,
     call_end,
     constant,
@@ -139,8 +139,8 @@ def parse_value(tokens: Sequence[Token], place: str) -> Value:
     if len(tokens) == 1 and (name := tokens[0]["name"] or tokens[0]["backticked"]):
         return Value(name)
     text = spelled(tokens)
-    for position, token in enumerate(tokens):
-        if call_end(tokens, position) is not None:
+    for token in tokens:
+        if token["call"]:
             _check_function(text, token[0], place)
     # R's sign for a power, which has the same precedence.
     expression = Expression(spelled(tokens, {"^": "**"}), "part of the formula")

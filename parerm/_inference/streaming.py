@@ -14,7 +14,7 @@ from parerm._data.chunks import Chunk
 from parerm._data.inputs import FileInput, read_piece
 from parerm._engine.threads import single_blas_thread
 from parerm._files import FileTable, Piece
-from parerm._files.kept import kept_columns
+from parerm._files.passthrough import passthrough_columns
 from parerm._inference.prediction import Predictor, predict_chunk
 from parerm._text import listed, quoted, unknown_column
 
@@ -52,7 +52,7 @@ def predicted_tables(
         means = predict_chunk(chunk, source.roles, predictor, predictor.fitted.loss.mean)
         means = means[:, None] if means.ndim == 1 else means[:, -len(names) :]
         columns = [pa.array(column, from_pandas=True) for column in means.T]
-        kept = kept_columns(piece, rows.rows, kinds, is_typed)
+        kept = passthrough_columns(piece, rows.rows, kinds, is_typed)
         return pa.table({**kept, **dict(zip(names, columns, strict=True))})
 
     pieces = table._pieces(source.column_names)

@@ -19,7 +19,7 @@ from parerm._files.piece import Piece
 _NO_PLAIN_NUMBER = r"^(\+|-?0[0-9xX]|-?[0-9]{16,}$)"
 
 
-def kept_columns(
+def passthrough_columns(
     piece: Piece, rows: Any, kinds: Mapping[str, Kind], is_typed: bool
 ) -> dict[str, pa.ChunkedArray]:
     """These columns, on the ``rows`` that the piece loaded."""

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from parerm._expression.lexer import Refusal, Token, lex
 from parerm._text import printable, quoted
 
-MAX_LENGTH = 100_000
 MAX_DEPTH = 200
 
 MATH: dict[str, Callable[[Any], Any]] = {
@@ -41,35 +41,20 @@ COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.GtE: operator.ge,
 }
 
-_TOKEN = re.compile(
-    r"""(?P<text>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')
-    | `(?P<backticked>[^`]+)`
-    | (?P<number>(?:[0-9][0-9_]*\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)
-    | (?P<name>[^\W\d][\w.]*)(?P<call>\s*\()?
-    | (?P<operator>&&?|\|\|?|\*\*|//|[<>=!]=|[-+*/%<>()\[\],~])
-    | (?P<other>\S)""",
-    re.VERBOSE | re.DOTALL,
-)
 # Python binds & and | tighter than comparisons, which nobody who writes a > 1 & b < 2 means.
 _LOGIC = {"&": "and", "&&": "and", "|": "or", "||": "or", "~": "not"}
 _HINTS = {
     "=": "Test equality with ==.",
     "^": "Write a power with **.",
     "!": "Negate with not.",
-    **dict.fromkeys("\"'`", "It is never closed."),
+    "%in%": "Write x in [1, 2].",
 }
-
-
-class Refusal(Exception):
-    """What is wrong, before the expression's text is added to the message."""
 
 
 def parse(text: str) -> tuple[ast.expr, tuple[str, ...]]:
     """The tree, in which the i-th column is named c<i>, and the columns."""
-    if len(text) > MAX_LENGTH:
-        raise Refusal(f"it is longer than the limit of {MAX_LENGTH:,} characters.")
     columns: dict[str, int] = {}
-    source = " ".join(_as_python(token, columns) for token in _TOKEN.finditer(text))
+    source = " ".join(_as_python(token, columns) for token in lex(text))
     try:
         tree = ast.parse(source, mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -81,10 +66,10 @@ def parse(text: str) -> tuple[ast.expr, tuple[str, ...]]:
     return tree, tuple(columns)
 
 
-def _as_python(token: re.Match[str], columns: dict[str, int]) -> str:
+def _as_python(token: Token, columns: dict[str, int]) -> str:
     """Columns get stand-ins, as Python refuses `class` as a name and respells `µ`."""
     name = token["name"]
-    if token["other"]:
+    if token.lastgroup is None:
         hint = _HINTS.get(token[0], "Put a column name that holds it in `backticks`.")
         raise Refusal(f"{printable(token[0])} is not allowed there. {hint}")
     if token["text"]:
@@ -99,7 +84,7 @@ def _as_python(token: re.Match[str], columns: dict[str, int]) -> str:
         function = name.removeprefix("np.")
         if function not in FUNCTIONS:
             raise Refusal(f"{quoted(name)} is none of {', '.join(sorted(FUNCTIONS))}.")
-        return f"{function}("
+        return function
     if column := name or token["backticked"]:
         return f"c{columns.setdefault(column, len(columns))}"
     return _LOGIC.get(token[0], token[0])
