@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -43,6 +43,12 @@ def kind_of(column: pd.Series[Any], *, has_rows: bool = True) -> Kind:
         return "date"
     is_dictionary = isinstance(dtype, pd.ArrowDtype) and str(dtype).startswith("dictionary")
     return "text" if is_dictionary or types.is_string_dtype(dtype) else "other"
+
+
+def empty_frame(kinds: Mapping[str, Kind]) -> pd.DataFrame:
+    """A frame with no rows, whose columns are of these kinds."""
+    dtypes = {"number": "float64", "boolean": "boolean", "other": "complex128"}
+    return pd.DataFrame({n: pd.Series(dtype=dtypes.get(k, "category")) for n, k in kinds.items()})
 
 
 def as_numbers(column: Any, name: str, locate: Locate) -> Array:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from parerm._columns import Labels, Locate, as_numbers
+from parerm._columns import Kind, Labels, Locate, as_numbers, empty_frame, kind_of
 from parerm._data.chunks import Chunk
 from parerm._data.extent import Extent
+from parerm._data.formula_plan import FormulaPlan
 from parerm._data.source import Roles
-from parerm._data.sparse_columns import SparseColumns
+from parerm._engine.tasks import Task
+from parerm._files.libsvm import SparseColumns
+from parerm._formula.variables import Value
 from parerm._memory import count_bytes
 from parerm._text import quoted
 from parerm._typing import Array
@@ -29,14 +32,14 @@ class Batch:
     ----------
     numbers : the features that are no factors, as a matrix
     vectors : the values of "y", "sample_weight", "offset" and "clusters", where they were given
-    kept : which of the chunk's rows these are, as a mask, if any were dropped
+    complete : a mask of the chunk's rows that have no missing value, or None if all do
     extents : of the columns that a formula centres, scales or bounds
     """
 
     numbers: Any
     factors: Mapping[str, Labels]
     vectors: Mapping[str, Any]
-    kept: Array | None = None
+    complete: Array | None = None
     missing_by_column: Mapping[str, int] = field(default_factory=dict)
     extents: Mapping[str, Extent] = field(default_factory=dict)
 
@@ -45,15 +48,19 @@ class Batch:
 
     @property
     def n_dropped(self) -> int:
-        return 0 if self.kept is None else len(self.kept) - len(self)
+        return 0 if self.complete is None else len(self.complete) - len(self)
 
     def __sizeof__(self) -> int:
         return count_bytes(self)
 
 
 def clean(chunk: Chunk, roles: Roles) -> Batch:
-    if roles.formula is not None:
-        return roles.formula.clean(chunk, roles)
+    if roles.formula is None:
+        return _clean_columns(chunk, roles)
+    return _clean_variables(chunk, roles, roles.formula)
+
+
+def _clean_columns(chunk: Chunk, roles: Roles) -> Batch:
     table, locate = _as_table(chunk.features, roles), chunk.locate
     number_names = [name for name in roles.features if name not in roles.factors]
     numbers = _number_matrix(table, number_names, locate)
@@ -61,14 +68,14 @@ def clean(chunk: Chunk, roles: Roles) -> Batch:
     given = {**chunk.vectors, **{role: table[name] for role, name in roles.named.items()}}
     vectors = {role: _vector(values, role, roles, locate) for role, values in given.items()}
 
-    # Each suspect: its key among the counts, what a message calls it, and its values.
-    suspects = [(roles.named.get(r, r), roles.describe(r), v) for r, v in vectors.items()]
+    # Each column to check: its key in the counts of missing values, its name in errors, its values.
+    checked = [(roles.named.get(r, r), roles.describe(r), v) for r, v in vectors.items()]
     features: list[tuple[str, Any]] = list(factors.items())
     if roles.check_features or roles.drop_missing:
         features += _columns_not_finite(numbers, number_names)
-    suspects += [(name, f"column {quoted(name)}", values) for name, values in features]
+    checked += [(name, f"column {quoted(name)}", values) for name, values in features]
     missing = {}
-    for key, description, values in suspects:
+    for key, description, values in checked:
         gaps = _gaps(values, description, roles, locate)
         if gaps is not None:
             missing[key] = gaps
@@ -77,14 +84,92 @@ def clean(chunk: Chunk, roles: Roles) -> Batch:
         vectors["offset"] = np.log(cast(Array, vectors.pop("exposure")))
     if not missing:
         return Batch(numbers, factors, vectors)
-    kept = ~np.logical_or.reduce(list(missing.values()))
+    complete = ~np.logical_or.reduce(list(missing.values()))
     return Batch(
-        numbers[kept],
-        {name: labels.take(kept) for name, labels in factors.items()},
-        {role: v.take(kept) if isinstance(v, Labels) else v[kept] for role, v in vectors.items()},
-        kept,
+        numbers[complete],
+        {name: labels.take(complete) for name, labels in factors.items()},
+        {
+            role: v.take(complete) if isinstance(v, Labels) else v[complete]
+            for role, v in vectors.items()
+        },
+        complete,
         {key: int(gaps.sum()) for key, gaps in missing.items()},
     )
+
+
+def _clean_variables(chunk: Chunk, roles: Roles, plan: FormulaPlan) -> Batch:
+    """Drop the incomplete rows, and only then evaluate the formula's variables."""
+    table = _plain_columns(chunk.features, [*plan.columns, *roles.named.values()])
+    with_gaps = tuple(name for name in plan.columns if _has_gaps(table[name]))
+    not_floats = frozenset(name for name in with_gaps if table[name].dtype.kind != "f")
+    rows = _clean_columns(
+        replace(chunk, features=table),
+        replace(roles, features=with_gaps, factors=not_floats, check_features=True, formula=None),
+    )
+    table, locate = _plain_columns(table, plan.columns), chunk.locate
+    if rows.complete is not None:
+        table = table[rows.complete].reset_index(drop=True)
+        locate = Task(_locate_complete, rows.complete, chunk.locate)
+    if table.empty:
+        table = empty_frame(plan.kinds).reindex(table.index)
+    offsets = plan.inputs("offset")
+    target = {} if plan.response is None else {plan.response.name: plan.response}
+    wanted = target | offsets | plan.inputs("number", "boolean") | plan.inputs("factor")
+    values = {name: _evaluate(value, table, plan.kinds, locate) for name, value in wanted.items()}
+    derived = Chunk(pd.DataFrame(values, index=table.index, copy=False), {}, locate)
+    strict = replace(roles.of_variables(), drop_missing=False, check_features=True)
+    batch = _clean_columns(derived, strict)
+    vectors = {**rows.vectors, **batch.vectors}
+    if offsets:
+        parts = _clean_columns(derived, Roles(tuple(offsets))).numbers
+        vectors["offset"] = parts.sum(axis=1, dtype=np.float64) + vectors.get("offset", 0.0)
+    repeats = vectors.get("sample_weight") if plan.weights_repeat_rows else None
+    measured = {name for variable in plan.variables.values() for name in variable.measured}
+    extents = {
+        name: Extent.of(batch.numbers[:, j], repeats)
+        for j, name in enumerate(strict.features)
+        if name in measured
+    }
+    return replace(
+        rows, numbers=batch.numbers, factors=batch.factors, vectors=vectors, extents=extents
+    )
+
+
+def _evaluate(value: Value, table: pd.DataFrame, kinds: Mapping[str, Kind], locate: Locate) -> Any:
+    if value.expression is None:
+        return table[value.name]
+    operands: dict[str, Any] = {name: table[name] for name in value.columns}
+    for name, column in operands.items():
+        if kinds[name] == "number" and (column.dtype == object or kind_of(column) != "number"):
+            operands[name] = as_numbers(column, f"column {quoted(name)}", locate)
+    frame = pd.DataFrame(operands, index=table.index, copy=False)
+    result = value.expression.evaluate(frame, locate)
+    return result.astype(bool) if result.dtype == "boolean" else result
+
+
+def _plain_columns(table: Any, names: Sequence[str]) -> pd.DataFrame:
+    """These columns, with text for labels, rows numbered from 0, and none of them sparse."""
+    if not isinstance(table, pd.DataFrame):
+        return pd.DataFrame({name: table[name] for name in names}, index=range(table.shape[0]))
+    # Column by column, since before pandas 3 each selection or relabelling copies them all.
+    table = table.copy(deep=False)
+    table.index, table.columns = pd.RangeIndex(len(table)), [str(label) for label in table.columns]
+    columns = {
+        name: np.asarray(column) if isinstance(column.dtype, pd.SparseDtype) else column
+        for name, column in ((name, table[name]) for name in names)
+    }
+    return pd.DataFrame(columns, index=table.index, copy=False)
+
+
+def _has_gaps(column: pd.Series[Any]) -> bool:
+    if column.dtype.kind != "f":
+        return bool(column.hasnans)
+    # Nullable floats may hold NaN beside their missing values.
+    return not np.isfinite(as_numbers(column, "", str)).all()
+
+
+def _locate_complete(row: int, complete: Array, locate: Locate) -> str:
+    return locate(int(np.flatnonzero(complete)[row]))
 
 
 def _as_table(features: Any, roles: Roles) -> Any:
@@ -171,8 +256,8 @@ def _columns_not_finite(numbers: Any, names: Sequence[str]) -> Iterator[tuple[st
             yield names[j], numbers[:, [j]].toarray().ravel()
         return
     with np.errstate(over="ignore", invalid="ignore"):
-        suspects = np.flatnonzero(~np.isfinite(numbers.sum(axis=0)))
-    for j in suspects.tolist():
+        not_finite = np.flatnonzero(~np.isfinite(numbers.sum(axis=0)))
+    for j in not_finite.tolist():
         yield names[j], numbers[:, j]
 
 
@@ -216,5 +301,6 @@ def _refuse_out_of_range(vectors: Mapping[str, Any], roles: Roles, locate: Locat
         refuse("exposure", vectors["exposure"] > 0, message)
     loss = roles.loss
     if loss is not None and "y" in vectors and not roles.target_is_labels:
-        message = f"found {{}}, but a {type(loss).__name__} target must be {family_of(loss).valid_targets}."
+        valid = family_of(loss).valid_targets
+        message = f"found {{}}, but a {type(loss).__name__} target must be {valid}."
         refuse("y", np.asarray(loss.is_valid(vectors["y"]), dtype=bool), message)

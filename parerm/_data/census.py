@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,56 +15,42 @@ from parerm._data.batch import Batch
 from parerm._data.extent import Extent
 from parerm._typing import Array
 
-# Past this many, a target is no set of classes, and its other values are of no interest.
+# A target with more distinct values is refused, so no more than this are collected.
 MOST_CLASSES = 1000
 
 
 @dataclass(frozen=True)
 class Census:
+    """Of consecutive batches. ``lengths`` has the number of rows in each."""
+
     n_rows: int
-    n_dropped: int
-    missing_by_column: Mapping[str, int]
-    levels: Mapping[str, list[Any]]
-    classes: list[Any]
+    lengths: tuple[int, ...] = ()
+    n_dropped: int = 0
+    missing_by_column: Mapping[str, int] = field(default_factory=dict)
+    levels: Mapping[str, list[Any]] = field(default_factory=dict)
+    classes: list[Any] = field(default_factory=list)
     extents: Mapping[str, Extent] = field(default_factory=dict)
 
-    @classmethod
-    def merge(cls, parts: Sequence[Census]) -> Census:
-        missing: Counter[str] = Counter()
-        for part in parts:
-            missing.update(part.missing_by_column)
-        return cls(
-            sum(part.n_rows for part in parts),
-            sum(part.n_dropped for part in parts),
-            dict(missing),
-            {name: _union([part.levels[name] for part in parts]) for name in parts[0].levels},
-            _union([part.classes for part in parts]),
-            {name: sum((p.extents[name] for p in parts), Extent()) for name in parts[0].extents},
+    def __add__(self, other: Census) -> Census:
+        return Census(
+            self.n_rows + other.n_rows,
+            self.lengths + other.lengths,
+            self.n_dropped + other.n_dropped,
+            dict(Counter(self.missing_by_column) + Counter(other.missing_by_column)),
+            {name: _union(own, other.levels[name]) for name, own in self.levels.items()},
+            _union(self.classes, other.classes),
+            {name: own + other.extents[name] for name, own in self.extents.items()},
         )
 
 
-@dataclass(frozen=True)
-class BatchCensus:
-    """The census of consecutive batches, and the number of rows in each."""
-
-    census: Census
-    lengths: tuple[int, ...]
-
-    def __add__(self, other: BatchCensus) -> BatchCensus:
-        return BatchCensus(Census.merge([self.census, other.census]), self.lengths + other.lengths)
-
-
-def count_batch(batch: Batch, target_is_labels: bool) -> BatchCensus:
-    return BatchCensus(take_census(batch, target_is_labels), (len(batch),))
-
-
-def take_census(batch: Batch, target_is_labels: bool) -> Census:
+def count_batch(batch: Batch, target_is_labels: bool) -> Census:
     classes: list[Any] = []
     if target_is_labels and len(batch):
         target = batch.vectors["y"]
         classes = target.present() if isinstance(target, Labels) else _distinct(target)
     return Census(
         len(batch),
+        (len(batch),),
         batch.n_dropped,
         batch.missing_by_column,
         {name: labels.present() for name, labels in batch.factors.items()},
@@ -81,8 +67,8 @@ def _distinct(values: Array) -> list[Any]:
     if np.count_nonzero(values == low) + np.count_nonzero(values == high) == len(values):
         return [low.item(), high.item()]
     others = pd.unique(values)[: MOST_CLASSES + 1].tolist()
-    return _union([[low.item(), high.item()], others])
+    return _union([low.item(), high.item()], others)
 
 
-def _union(lists: Sequence[list[Any]]) -> list[Any]:
-    return list(dict.fromkeys(value for values in lists for value in values))
+def _union(first: list[Any], second: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(first + second))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +11,19 @@ from typing import Any, Literal
 from parerm._columns import is_numeral, level_name, lookalikes, sort_levels
 from parerm._data.census import Census
 from parerm._data.classes import Accepts, decide_classes
+from parerm._data.extent import Extent
+from parerm._data.formula_plan import FormulaPlan
+from parerm._data.formula_schema import MOST_COLUMNS, FormulaSchema
 from parerm._data.schema import INTERCEPT, Factor, Schema
-from parerm._data.source import Source
+from parerm._data.source import Roles, Source
+from parerm._formula.algebra import Block, full_rank_blocks
+from parerm._formula.tokens import refusal
+from parerm._formula.variables import Value, Variable
 from parerm._text import counted, listed, quoted, unknown_column
 from parerm._warnings import warn
 
 MOST_LEVELS = 1_000_000
-# A column of text with more levels than this is looked at before it is taken for a factor.
+# Text with more levels than this is checked for being numbers or an identifier.
 _FEW_LEVELS = 50
 
 
@@ -26,7 +33,7 @@ class Coding:
 
     Attributes
     ----------
-    asked_factors : the factors that the user named, which are never second-guessed
+    asked_factors : the factors that the user named, which are exempt from the checks for identifiers
     positive : the name of the class to put last
     """
 
@@ -38,32 +45,54 @@ class Coding:
     positive: str | None = None
     accepts: Accepts = "two labels"
 
+    @property
+    def drops_baselines(self) -> bool:
+        return not self.is_penalised if self.drop_first == "auto" else self.drop_first
+
 
 def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
-    if source.roles.formula is not None:
-        return source.roles.formula.decide_schema(source, census, coding)
     _check_rows(census)
-    roles = source.roles
-    reference = {str(column): level_name(level) for column, level in coding.reference.items()}
-    for column in reference:
-        if column not in roles.factors:
-            raise _not_a_factor(column, roles.features)
-    factors: dict[str, Factor] = {}
+    roles, plan, has_names = source.roles, source.roles.formula, source.table.has_names
+    reference = _reference(roles, coding) if plan is None else _formula_reference(plan, coding)
+    blocks = () if plan is None else _formula_blocks(plan, coding)
+    if plan is None:
+        reduced = _reduced_factors(list(census.levels), coding)
+    else:
+        reduced = {name for term in blocks for block in term for name, less in block if less}
+    factors = {}
     for name, values in census.levels.items():
-        order = source.table.level_order(name)
+        order = _declared_order(source, name)
         if order is None and name not in coding.asked_factors:
             _refuse_accidental_factor(name, values, census.n_rows)
         levels = _ordered_levels(name, values, order)
-        is_first = not factors
-        factors[name] = Factor(levels, _baseline(name, levels, reference, coding, is_first))
+        factors[name] = Factor(levels, _baseline(name, levels, reference, name in reduced))
     classes = None
     if roles.target_is_labels:
-        classes = decide_classes(
-            census.classes, roles.describe("y"), coding.accepts, coding.positive
+        target = roles.describe("y")
+        classes = decide_classes(census.classes, target, coding.accepts, coding.positive)
+    if plan is None:
+        schema = Schema(roles.features, factors, has_names, classes)
+    else:
+        constants = {
+            n: _constants(v, census.extents) for n, v in plan.variables.items() if v.measured
+        }
+        schema = FormulaSchema(
+            plan.features,
+            factors,
+            has_names,
+            classes,
+            plan=plan,
+            blocks=blocks,
+            constants=constants,
         )
-    schema = Schema(roles.features, factors, source.table.has_names, classes)
+        if schema.n_terms > MOST_COLUMNS:
+            raise refusal(
+                plan.text,
+                f"its levels make {schema.n_terms:,} terms, and the limit is {MOST_COLUMNS:,}. "
+                "Leave out an interaction, or group rare levels.",
+            )
     if source.table.is_table:
-        refuse_repeated_terms(schema.terms[not coding.fit_intercept :])
+        _refuse_repeated_terms(schema.terms[not coding.fit_intercept :])
     return schema
 
 
@@ -85,13 +114,56 @@ def _check_rows(census: Census) -> None:
         )
 
 
-def _not_a_factor(column: str, features: Sequence[str]) -> ValueError:
-    if column not in features:
-        return unknown_column(column, features, "a key of reference")
-    return ValueError(
-        f"reference names column {quoted(column)}, which holds numbers and is no factor. "
-        "Name it in categorical= (--categorical) too."
-    )
+def _reference(roles: Roles, coding: Coding) -> dict[str, str]:
+    """The baseline that the user chose, by factor."""
+    reference = {str(column): level_name(level) for column, level in coding.reference.items()}
+    for column in reference:
+        if column not in roles.features:
+            raise unknown_column(column, roles.features, "a key of reference")
+        if column not in roles.factors:
+            raise ValueError(
+                f"reference names column {quoted(column)}, which holds numbers and is no factor. "
+                "Name it in categorical= (--categorical) too."
+            )
+    return reference
+
+
+def _formula_reference(plan: FormulaPlan, coding: Coding) -> dict[str, str]:
+    factors = [variable for variable in plan.variables.values() if variable.kind == "factor"]
+    names = {key: v.name for v in factors for key in (v.value.name, v.text, v.name)}
+    chosen = {v.name: v.baseline for v in factors if v.baseline is not None}
+    for column, level in coding.reference.items():
+        if str(column) not in names:
+            others = f" Its factors are {listed(v.name for v in factors)}." if factors else ""
+            raise ValueError(
+                f"reference names {quoted(column)}, which is no factor of the formula.{others}"
+            )
+        if chosen.setdefault(names[str(column)], level_name(level)) != level_name(level):
+            raise ValueError(f"reference and the formula give {quoted(column)} two baselines.")
+    return chosen
+
+
+def _reduced_factors(names: Sequence[str], coding: Coding) -> set[str]:
+    """The factors whose baseline gets no term."""
+    if not coding.drops_baselines:
+        return set()
+    # As in R, the first factor stands in for a missing intercept.
+    return set(names if coding.fit_intercept or coding.drop_first is True else names[1:])
+
+
+def _formula_blocks(plan: FormulaPlan, coding: Coding) -> tuple[tuple[Block, ...], ...]:
+    spans = {
+        name: coding.drops_baselines if variable.kind == "factor" else variable.spans_intercept
+        for name, variable in plan.variables.items()
+    }
+    blocks = full_rank_blocks(plan.terms, spans, coding.fit_intercept or coding.drop_first is True)
+    return tuple(map(tuple, blocks))
+
+
+def _declared_order(source: Source, factor: str) -> Sequence[Any] | None:
+    plan = source.roles.formula
+    value = Value(factor) if plan is None else plan.variables[factor].value
+    return source.table.level_order(value.name) if value.expression is None else None
 
 
 def _refuse_accidental_factor(name: str, values: Sequence[Any], n_rows: int) -> None:
@@ -133,7 +205,7 @@ def _ordered_levels(
 
 
 def _baseline(
-    name: str, levels: Sequence[str], reference: Mapping[str, str], coding: Coding, is_first: bool
+    name: str, levels: Sequence[str], reference: Mapping[str, str], is_reduced: bool
 ) -> str | None:
     chosen = reference.get(name, levels[0])
     if chosen not in levels:
@@ -141,23 +213,35 @@ def _baseline(
             f"reference asks for the level {quoted(chosen)} of column {quoted(name)}, which no "
             f"row has. Its levels are {listed(levels)}."
         )
-    drop = coding.drop_first
-    if drop == "auto":
-        # As in R, the first factor stands in for a missing intercept.
-        drop = not coding.is_penalised and (coding.fit_intercept or not is_first)
-    if not drop and name in reference:
-        warn_of_idle_reference(name)
-    return chosen if drop else None
+    if not is_reduced and name in reference:
+        warn(
+            f"reference has no effect on column {quoted(name)}, because every level keeps its "
+            "term in this model. Pass drop_first=True (--drop-first) to drop the baseline."
+        )
+    return chosen if is_reduced else None
 
 
-def warn_of_idle_reference(name: str) -> None:
-    warn(
-        f"reference has no effect on column {quoted(name)}, because every level keeps its "
-        "term in this model. Pass drop_first=True (--drop-first) to drop the baseline."
-    )
+def _constants(variable: Variable, extents: Mapping[str, Extent]) -> tuple[float, ...]:
+    """A spline's bounds, or else the shift and the divisor of each scaling."""
+    if variable.basis is not None and variable.basis.needs_range:
+        extent = extents[variable.value.name]
+        return variable.basis.bounds(extent.lowest, extent.highest)
+    constants: list[float] = []
+    for scaling in variable.scalings:
+        extent = extents[scaling.argument.name]
+        shift, divisor = extent.mean if scaling.centres else 0.0, 1.0
+        if scaling.scales:
+            squares = extent.squares + extent.count * (extent.mean - shift) * (extent.mean - shift)
+            count = extent.count - scaling.ddof
+            divisor = math.sqrt(squares / count) if count > 0 else 0.0
+        if not (math.isfinite(shift) and 0 < divisor < math.inf):
+            name = quoted(scaling.argument.name)
+            raise refusal(variable.name, f"{name} is constant, or too large to be squared.")
+        constants += [shift, divisor]
+    return tuple(constants)
 
 
-def refuse_repeated_terms(terms: Sequence[str]) -> None:
+def _refuse_repeated_terms(terms: Sequence[str]) -> None:
     repeated = [term for term, count in Counter(terms).items() if count > 1]
     if repeated:
         hint = " or pass fit_intercept=False" if INTERCEPT in repeated else ""

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from parerm._columns import Kind, kind_of
-from parerm._data.formula_plan import FormulaPlan, columns_of, example_of
+from parerm._columns import Kind, empty_frame, kind_of
+from parerm._data.formula_plan import FormulaPlan, columns_of
 from parerm._data.inputs import Input
 from parerm._data.source import refuse_unsuitable
 from parerm._formula.algebra import Formula
@@ -90,7 +90,7 @@ def _kind(value: Value, kinds: Mapping[str, Kind]) -> Kind:
     if value.expression is None:
         return kinds[value.name]
     # Trying it on no rows also finds mistakes of type before any data is read.
-    example = example_of({name: kinds[name] for name in value.columns})
+    example = empty_frame({name: kinds[name] for name in value.columns})
     return kind_of(value.expression.evaluate(example))
 
 

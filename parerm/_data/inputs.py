@@ -18,7 +18,7 @@ from scipy import sparse
 
 from parerm._columns import Kind, Locate, kind_of
 from parerm._data import arrow
-from parerm._data.sparse_columns import Numbering, SparseColumns
+from parerm._data.sparse_columns import Numbering
 from parerm._engine.tasks import Deferred, Task
 from parerm._files import FileTable, Piece
 from parerm._files.libsvm import LABEL, SparsePiece
@@ -226,10 +226,8 @@ class FileInput(Input):
 
 
 def read_piece(piece: Piece) -> Located:
-    if isinstance(piece, SparsePiece):
-        return Located(SparseColumns.load(piece), piece.locate)
-    frame = piece.load()
-    return Located(frame, Task(_locate_in_file, piece, frame.index))
+    rows = piece.load_sparse() if isinstance(piece, SparsePiece) else piece.load()
+    return Located(rows, Task(_locate_in_file, piece, rows.index))
 
 
 def _locate_in_file(row: int, piece: Piece, positions: Any) -> str:

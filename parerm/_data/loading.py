@@ -9,7 +9,7 @@ from itertools import compress
 from typing import Any, Generic, TypeVar
 
 from parerm._data.batch import clean
-from parerm._data.census import BatchCensus, Census, count_batch
+from parerm._data.census import Census, count_batch
 from parerm._data.chunks import UnevenPiecesError, pair
 from parerm._data.coding import Coding, decide_schema
 from parerm._data.scan import scan
@@ -76,7 +76,7 @@ class _Loader(Generic[T]):
 
     def in_memory(self) -> tuple[Dataset, T]:
         (batch,) = self._batches(pair(self.source, self.runner)[0])
-        census = count_batch(batch, self.source.roles.target_is_labels).census
+        census = count_batch(batch, self.source.roles.target_is_labels)
         schema = decide_schema(self.source, census, self.coding)
         shards = split_in_memory(schema.shard(batch), self.layout)
         is_cached = self.layout.cache is not False
@@ -96,11 +96,11 @@ class _Loader(Generic[T]):
         del chunks
         batches = runner.keep(batches, watched=batches, if_room=if_room)
         self.meter.data_reads += 1
-        found: BatchCensus = sum_of(*runner.compute(partial_sums(self._censuses(batches), runner)))
-        schema = decide_schema(self.source, found.census, self.coding)
-        shards = runner.keep(self._shards(batches, schema, found.lengths))
+        census: Census = sum_of(*runner.compute(partial_sums(self._censuses(batches), runner)))
+        schema = decide_schema(self.source, census, self.coding)
+        shards = runner.keep(self._shards(batches, schema, census.lengths))
         del batches
-        return self._start(Engine(shards, runner, self.meter), schema, found.census)
+        return self._start(Engine(shards, runner, self.meter), schema, census)
 
     def uncached(self, *, trust_pieces: bool) -> tuple[Dataset, T]:
         chunks, lengths = pair(self.source, self.runner, self._count_read, trust=trust_pieces)
@@ -108,22 +108,20 @@ class _Loader(Generic[T]):
         guess = self._guess(len(chunks), lengths)
         if guess is None:
             self.meter.start_round("counting", len(batches))
-            found: BatchCensus = add_up(self._count_read(self._censuses(batches)), self.runner)
-            return self._reread(
-                batches, decide_schema(self.source, found.census, self.coding), found
-            )
+            census: Census = add_up(self._count_read(self._censuses(batches)), self.runner)
+            return self._reread(batches, decide_schema(self.source, census, self.coding), census)
         shards = self._shards(batches, *guess)
         rereader = self._rereader(shards)
         rereader.riders = partial_sums(self._censuses(batches), self.runner)
         result = self.first_round(Engine(shards, rereader, self.meter, is_cached=False), guess[0])
-        found = sum_of(*rereader.rider_values)
-        schema = decide_schema(self.source, found.census, self.coding)
-        if schema != guess[0] or (self.layout.recuts and found.lengths != guess[1]):
-            return self._reread(batches, schema, found)
+        census = sum_of(*rereader.rider_values)
+        schema = decide_schema(self.source, census, self.coding)
+        if schema != guess[0] or (self.layout.recuts and census.lengths != guess[1]):
+            return self._reread(batches, schema, census)
         if not self.layout.recuts:
-            shards = list(compress(shards, found.lengths))
+            shards = list(compress(shards, census.lengths))
         engine = Engine(shards, rereader, self.meter, is_cached=False)
-        return Dataset(engine, schema, found.census), result
+        return Dataset(engine, schema, census), result
 
     def _guess(
         self, n_pieces: int, lengths: Sequence[int] | None
@@ -131,23 +129,23 @@ class _Loader(Generic[T]):
         """The schema and the pieces' lengths, as far as a scan of a few columns tells them."""
         needs_lengths = self.layout.recuts and lengths is None
         try:
-            found = scan(self.source, self.runner, self.meter, needs_lengths=needs_lengths)
-            if found is None or (needs_lengths and len(found.lengths) != n_pieces):
+            census = scan(self.source, self.runner, self.meter, needs_lengths=needs_lengths)
+            if census is None or (needs_lengths and len(census.lengths) != n_pieces):
                 return None
             with silence():
-                schema = decide_schema(self.source, found.census, self.coding)
+                schema = decide_schema(self.source, census, self.coding)
         except ValueError:
             # The fault may lie in rows that will be dropped. If not, a full read finds it again.
             return None
         if not self.layout.recuts:
             return schema, (1,) * n_pieces
-        lengths = found.lengths if len(found.lengths) == n_pieces else lengths
+        lengths = census.lengths if len(census.lengths) == n_pieces else lengths
         return (schema, tuple(lengths)) if lengths and any(lengths) else None
 
-    def _reread(self, batches: list[Any], schema: Schema, found: BatchCensus) -> tuple[Dataset, T]:
-        shards = self._shards(batches, schema, found.lengths)
+    def _reread(self, batches: list[Any], schema: Schema, census: Census) -> tuple[Dataset, T]:
+        shards = self._shards(batches, schema, census.lengths)
         engine = Engine(shards, self._rereader(shards), self.meter, is_cached=False)
-        return self._start(engine, schema, found.census)
+        return self._start(engine, schema, census)
 
     def _rereader(self, shards: list[Any]) -> Rereader:
         return Rereader(self.runner, self.meter, shards, not self.source.table.notices_changes)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parerm._data.batch import clean
-from parerm._data.census import BatchCensus, Census, count_batch
+from parerm._data.census import Census, count_batch
 from parerm._data.chunks import Chunk, pair
 from parerm._data.source import Roles, Source
 from parerm._engine.meter import Meter
@@ -19,9 +19,7 @@ from parerm._engine.shards import add_up
 from parerm._engine.tasks import Runner, Task
 
 
-def scan(
-    source: Source, runner: Runner, meter: Meter, *, needs_lengths: bool
-) -> BatchCensus | None:
+def scan(source: Source, runner: Runner, meter: Meter, *, needs_lengths: bool) -> Census | None:
     """The census of those columns, or None where nothing short of a full read gives one."""
     roles, table = source.roles, source.table
     if roles.factors and not table.is_table:
@@ -29,13 +27,11 @@ def scan(
     factors = tuple(name for name in roles.features if name in roles.factors)
     has_labels = roles.target_is_labels and "y" in roles.named
     named = {"y": roles.named["y"]} if "y" in roles.named else {}
-    found = BatchCensus(Census(1, 0, {}, {}, []), ())
+    found = Census(n_rows=1)
     plan = None if roles.formula is None else roles.formula.for_census()
     if plan is not None:
-        factors, has_labels = (
-            plan.columns,
-            has_labels or bool(plan.response and roles.target_is_labels),
-        )
+        factors = plan.columns
+        has_labels = has_labels or bool(plan.response and roles.target_is_labels)
     if factors or has_labels or (needs_lengths and named):
         narrow = replace(
             roles, features=factors, named=named, target_is_labels=has_labels, formula=plan
@@ -50,15 +46,14 @@ def scan(
             counted = _count(chunks, own, runner, meter)
         else:
             counted = _count_chunk(_as_chunk(labels.pieces[0]), own)
-        found = replace(found, census=replace(found.census, classes=counted.census.classes))
-        found = replace(found, lengths=found.lengths or counted.lengths)
+        found = replace(found, classes=counted.classes, lengths=found.lengths or counted.lengths)
     return found
 
 
-def _count(chunks: list[Any], roles: Roles, runner: Runner, meter: Meter) -> BatchCensus:
+def _count(chunks: list[Any], roles: Roles, runner: Runner, meter: Meter) -> Census:
     meter.start_round("scanning", len(chunks))
     leaves = [runner.defer(Task(_count_chunk, roles), chunk) for chunk in chunks]
-    total: BatchCensus = add_up(leaves, runner)
+    total: Census = add_up(leaves, runner)
     return total
 
 
@@ -66,5 +61,5 @@ def _as_chunk(labels: Any) -> Chunk:
     return Chunk(np.empty((len(labels), 0)), {"y": labels}, str)
 
 
-def _count_chunk(chunk: Chunk, roles: Roles) -> BatchCensus:
+def _count_chunk(chunk: Chunk, roles: Roles) -> Census:
     return count_batch(clean(chunk, roles), roles.target_is_labels)

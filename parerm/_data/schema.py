@@ -98,15 +98,14 @@ class Schema:
         return Design(len(batch), self.n_terms, tuple(parts))
 
     def shard(self, batch: Batch, allow_unseen: bool = False) -> Shard:
+        clusters = batch.vectors.get("clusters")
         return Shard(
             self.design(batch, allow_unseen=allow_unseen),
             self._target(batch.vectors["y"]),
             batch.vectors.get("sample_weight"),
             batch.vectors.get("offset"),
             folds=batch.vectors.get("folds"),
-            clusters=cluster_keys(batch.vectors["clusters"])
-            if "clusters" in batch.vectors
-            else None,
+            clusters=None if clusters is None else cluster_keys(clusters),
         )
 
     def _target(self, target: Array | Labels) -> Array:

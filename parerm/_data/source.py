@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.exceptions import DataConversionWarning
 
 from parerm._data import arrow
+from parerm._data.formula_plan import FormulaPlan
 from parerm._data.inputs import Input, Stream, array_stream, as_array, frame_stream, is_dask
 from parerm._text import listed, quoted, unknown_column
 from parerm._warnings import warn
 from parerm.losses import Loss
-
-if TYPE_CHECKING:
-    from parerm._data.formula_plan import FormulaPlan
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,19 @@ class Roles:
         if role == "y" and self.formula is not None and self.formula.response is not None:
             return f"the target {quoted(self.formula.response.name)}"
         return f"column {quoted(self.named[role])}" if role in self.named else role
+
+    def of_variables(self) -> Roles:
+        """The roles once the formula has made its variables: the numbers, then the factors."""
+        if (plan := self.formula) is None:
+            return self
+        factors = plan.inputs("factor")
+        return replace(
+            self,
+            features=(*plan.inputs("number", "boolean"), *factors),
+            factors=frozenset(factors),
+            named={} if plan.response is None else {"y": plan.response.name},
+            formula=None,
+        )
 
 
 @dataclass(frozen=True)
@@ -138,7 +149,7 @@ def choose_features(
 def warn_of_merged_labels(source: Source) -> None:
     """Factors and clusters whose codes were read as numbers may have lost their differences."""
     roles = source.roles
-    factors = roles.factors if roles.formula is None else roles.formula.inputs("factor")
+    factors = roles.of_variables().factors
     names = [*sorted(factors), *(c for role, c in roles.named.items() if role == "clusters")]
     for name, spellings in source.table.merged_spellings(list(dict.fromkeys(names))).items():
         warn(

@@ -69,12 +69,12 @@ def split_lazily(
     n_shards = min(layout.n_shards or len(pieces), sum(lengths))
     if layout.shuffle:
         starts = [0, *accumulate(lengths)]
-        hands = [
+        dealt = [
             runner.defer(Task(_deal, n_shards, starts[k], layout.seed, k), piece)
             for k, piece in enumerate(pieces)
         ]
         groups = [
-            [runner.defer(Task(operator.getitem, k), hand) for hand in hands]
+            [runner.defer(Task(operator.getitem, k), parts) for parts in dealt]
             for k in range(n_shards)
         ]
     elif layout.n_shards is None:
@@ -93,7 +93,7 @@ def _even_sizes(n_rows: int, n_shards: int) -> list[int]:
 
 
 def _deal(rows: Shard, n_shards: int, start: int, seed: int, position: int) -> list[Shard]:
-    """Deal at random, going on from where the ``start`` rows before these left off."""
+    """Shuffle the rows and assign them to shards in turn, after ``start`` earlier rows."""
     order = stream(seed, "shuffle", position).permutation(len(rows))
     return [rows.take(np.sort(order[(k - start) % n_shards :: n_shards])) for k in range(n_shards)]
 

@@ -61,20 +61,20 @@ def block_between(
 def stream_blocks(
     source: FileSource, encoding: Encoding, syntax: Syntax, data_start: int
 ) -> Iterator[Block]:
-    offset, held = data_start, b""
+    offset, pending = data_start, b""
     to_skip = data_start
     with source.open() as file:
         for chunk in encoding.chunks(source, file, _STREAM_BYTES):
-            held += chunk[to_skip:]
+            pending += chunk[to_skip:]
             to_skip = max(to_skip - len(chunk), 0)
-            if len(held) > 2 * _REACH:
-                cut = syntax.first_row_start(held[-_REACH:])
+            if len(pending) > 2 * _REACH:
+                cut = syntax.first_row_start(pending[-_REACH:])
                 if cut is None:
                     raise row_too_long(source)
-                cut += len(held) - _REACH
-                yield Block(offset, held[:cut], is_last=False)
-                offset, held = offset + cut, held[cut:]
-    yield Block(offset, held, is_last=True)
+                cut += len(pending) - _REACH
+                yield Block(offset, pending[:cut], is_last=False)
+                offset, pending = offset + cut, pending[cut:]
+    yield Block(offset, pending, is_last=True)
 
 
 def last_line_start(data: bytes) -> int:

@@ -22,7 +22,7 @@ from parerm._files.encoding import Encoding
 from parerm._files.file_source import FileSource
 from parerm._files.guess import guess
 from parerm._files.header import Header, find_header
-from parerm._files.layout import Column, Segment, option
+from parerm._files.layout import Column, FileLayout, option
 from parerm._files.numerals import Numerals
 from parerm._files.read_options import Options
 from parerm._text import counted, listed, quoted
@@ -38,27 +38,22 @@ _CONTROL = re.compile(rb"[\x02-\x08\x0e-\x19]")
 _DELIMITER_NAMES = {b",": "comma", b";": "semicolon", b"\t": "tab", b"|": "pipe", b" ": "space"}
 
 
-@dataclass(frozen=True)
-class DelimitedFile:
-    source: FileSource
+@dataclass(frozen=True, kw_only=True)
+class DelimitedFile(FileLayout):
     dialect: Dialect
-    columns: Mapping[str, Column]
-    n_bytes: int
-    description: str
-    remarks: Mapping[str, str]
     poor_features: Mapping[str, str]
 
-    def segments(self) -> list[Segment]:
+    def segments(self) -> list[DelimitedRows]:
         source, start = self.source, self.dialect.data_start
         if not blocks.can_split(source, self.dialect.encoding):
             return [
-                DelimitedRows(source, self.dialect, start, source.size, self.n_bytes / PIECE_BYTES)
+                DelimitedRows(source, self.n_bytes / PIECE_BYTES, self.dialect, start, source.size)
             ]
         size = source.size - start
         n_parts = max(math.ceil(size / PIECE_BYTES), 1)
         borders = [start + size * part // n_parts for part in range(n_parts + 1)]
         return [
-            DelimitedRows(source, self.dialect, a, b, (b - a) / PIECE_BYTES)
+            DelimitedRows(source, (b - a) / PIECE_BYTES, self.dialect, a, b)
             for a, b in itertools.pairwise(borders)
         ]
 
@@ -175,13 +170,13 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
     )
     description = _describe(header, dialect, encoding.describe(head), found.gaps)
     return DelimitedFile(
-        source,
-        dialect,
-        columns,
-        decoded_size(source),
-        description,
-        found.ambiguous,
-        found.unsuitable,
+        source=source,
+        columns=columns,
+        n_bytes=decoded_size(source),
+        description=description,
+        remarks=found.ambiguous,
+        dialect=dialect,
+        poor_features=found.unsuitable,
     )
 
 

@@ -10,6 +10,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.csv
@@ -19,8 +20,7 @@ from parerm._files import blocks, cells
 from parerm._files.blocks import Block
 from parerm._files.csv_syntax import Syntax
 from parerm._files.encoding import Encoding
-from parerm._files.file_source import FileSource
-from parerm._files.layout import inexact_integers, option, rows_only
+from parerm._files.layout import Segment, option
 from parerm._files.numerals import Numerals
 from parerm._text import counted, quoted
 
@@ -78,77 +78,47 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class DelimitedRows:
+class DelimitedRows(Segment):
     """The rows that start between two offsets, give or take the rest of a row."""
 
-    source: FileSource
     dialect: Dialect
     start: int
     stop: int
-    fill: float
-    held: Block | None = field(default=None, repr=False)  # the rows, if they are at hand
+    block: Block | None = field(default=None, repr=False)  # the rows, if they are in memory
 
     is_text = True
 
-    def divided(self) -> Iterator[DelimitedRows]:
-        if blocks.can_split(self.source, self.dialect.encoding):
+    def divided(self) -> Iterator[Self]:
+        source, dialect = self.source, self.dialect
+        if self.block is not None or blocks.can_split(source, dialect.encoding):
             yield self
             return
-        with self.source.unchanged():
-            yield from (replace(self, held=block) for block in self._blocks())
-
-    def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
-        tables = [self._read_block(block, kinds) for block in self._blocks()]
-        if not kinds:
-            return rows_only(sum(table.num_rows for table in tables))
-        columns = {}
-        for name in kinds:
-            parts = [table[name] for table in tables]
-            if len({part.type for part in parts}) > 1:
-                parts = [self._as_floats(name, part) for part in parts]
-            columns[name] = pa.chunked_array([chunk for part in parts for chunk in part.chunks])
-        return pa.table(columns)
+        with source.unchanged():
+            stream = blocks.stream_blocks(source, dialect.encoding, dialect.syntax, self.start)
+            yield from (replace(self, block=block) for block in stream)
 
     def locate(self, position: int) -> str:
-        for block in self._blocks():
+        for block in (part._block() for part in self.divided()):
             for offset, _ in self.dialect.syntax.rows(block.data):
                 if (position := position - 1) < 0:
                     return self._place(block, offset)
         raise IndexError("the position is past the last row")
 
-    def _as_floats(self, name: str, numbers: pa.ChunkedArray) -> pa.ChunkedArray:
-        try:
-            return numbers.cast(pa.float64())
-        except pa.ArrowInvalid:
-            raise self.source.error(inexact_integers(name)) from None
-
-    def _blocks(self) -> Iterator[Block]:
-        if self.held is not None:
-            yield self.held
-            return
-        source, dialect = self.source, self.dialect
-        found: Iterator[Block]
-        if blocks.can_split(source, dialect.encoding):
-            start = dialect.data_start
-            found = iter(
-                [blocks.block_between(source, dialect.syntax, start, self.start, self.stop)]
-            )
-        else:
-            found = blocks.stream_blocks(
-                source, dialect.encoding, dialect.syntax, dialect.data_start
-            )
-        for block in found:
-            if block.is_last and dialect.skip_footer:
-                data = blocks.without_footer(block.data, dialect.skip_footer)
-                block = Block(block.offset, data, is_last=True)
-            yield block
+    def _block(self) -> Block:
+        dialect = self.dialect
+        block = self.block or blocks.block_between(
+            self.source, dialect.syntax, dialect.data_start, self.start, self.stop
+        )
+        if block.is_last and dialect.skip_footer:
+            return replace(block, data=blocks.without_footer(block.data, dialect.skip_footer))
+        return block
 
     def _place(self, block: Block, offset: int) -> str:
         line = blocks.line_number(self.source, self.dialect.encoding, block.offset + offset)
         return f"{self.source.name}, row {line:,}"
 
-    def _read_block(self, block: Block, kinds: Mapping[str, Kind]) -> pa.Table:
-        syntax = self.dialect.syntax
+    def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
+        syntax, block = self.dialect.syntax, self._block()
         if block.is_last and self.dialect.skip_footer is None:
             self._refuse_total(block)
         is_tidy = self.dialect.is_padded
@@ -173,7 +143,7 @@ class DelimitedRows:
                     f"{place}, column {quoted(name)}: the cell is not {error.encoding} text. Name "
                     f"the file's encoding with {option('encoding')}."
                 ) from None
-        return pa.table(columns) if kinds else raw
+        return pa.table(columns) if kinds else raw.select([])
 
     def _parse(self, data: bytes, kinds: Mapping[str, Kind]) -> pa.Table | None:
         """None if some row has the wrong number of cells."""
@@ -207,9 +177,8 @@ class DelimitedRows:
         dialect = self.dialect
         if kind == "number":
             if cells.may_have_lost_digits(raw):
-                raw = dialect.parse(data, {dialect.positions[name]: pa.binary()})[
-                    0
-                ].combine_chunks()
+                as_text = {dialect.positions[name]: pa.binary()}
+                raw = dialect.parse(data, as_text)[0].combine_chunks()
             if raw.type == pa.binary():
                 text = dialect.encoding.decode_all(raw)
                 raw = cells.to_numbers(name, text, dialect.numerals, dialect.missing)

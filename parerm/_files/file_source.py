@@ -39,6 +39,7 @@ class FileSource:
     version: str
     compression: str | None = None
     member: str | None = None
+    partition: Mapping[str, str | None] = field(default_factory=dict, hash=False)  # from key=value/
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.name}: {problem}")

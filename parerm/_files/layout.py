@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import ClassVar, Self
 
 import pyarrow as pa
 
 from parerm._columns import Kind
 from parerm._files.file_source import FileSource
-from parerm._text import quoted
 
 EXACT_INTEGERS = 2**53  # float64 tells integers apart up to here
 LEVELS = pa.dictionary(pa.int32(), pa.string())
@@ -26,67 +26,62 @@ class Column:
     is_guess: bool = True  # rather than a stored type that holds values
 
 
-class Segment(Protocol):
+@dataclass(frozen=True)
+class Segment(ABC):
     """Consecutive rows of one file."""
 
-    @property
-    def source(self) -> FileSource: ...
+    source: FileSource
+    fill: float  # the share of a piece that the rows take up
 
-    @property
-    def fill(self) -> float:
-        """The share of a piece that the rows take up."""
+    is_text: ClassVar[bool] = False  # whether cells are stored as text, whatever their kind
 
-    @property
-    def is_text(self) -> bool:
-        """Whether cells are stored as text, whatever their kind."""
+    def read(self, kinds: Mapping[str, Kind]) -> list[pa.Table]:
+        """These columns as these kinds, in a table for each part. Even with none, it has rows."""
+        partition = self.source.partition
+        stored = {name: kind for name, kind in kinds.items() if name not in partition}
+        with self.source.unchanged():
+            tables = [part._read(stored) for part in self.divided()]
+        for name in kinds.keys() & partition.keys():
+            tables = [
+                table.append_column(name, _repeated(partition[name], kinds[name], len(table)))
+                for table in tables
+            ]
+        return tables
 
-    def divided(self) -> Iterator[Segment]:
-        """The same rows in runs of bounded size, to be taken in order on this machine."""
+    def divided(self) -> Iterator[Self]:
+        """The same rows in parts of bounded size, to be taken in order on this machine."""
+        yield self
 
-    def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
-        """These columns as these kinds. With no columns, the table still has its rows."""
+    @abstractmethod
+    def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
+        """Columns that are stored in the file, for a part that `divided` gave."""
 
+    @abstractmethod
     def locate(self, position: int) -> str: ...
 
 
-class FileLayout(Protocol):
+@dataclass(frozen=True, kw_only=True)
+class FileLayout(ABC):
     """A file's columns, and how it divides into segments."""
 
-    @property
-    def source(self) -> FileSource: ...
+    source: FileSource
+    columns: Mapping[str, Column]
+    n_bytes: int
+    description: str  # the format, and whatever was detected about it
+    remarks: Mapping[str, str] = field(default_factory=dict)  # by column, what was ambiguous
 
-    @property
-    def columns(self) -> Mapping[str, Column]: ...
+    @abstractmethod
+    def segments(self) -> Sequence[Segment]: ...
 
-    @property
-    def n_bytes(self) -> int: ...
-
-    @property
-    def description(self) -> str:
-        """The format and whatever was detected about it."""
-
-    @property
-    def remarks(self) -> Mapping[str, str]:
-        """By column, what was ambiguous."""
-
-    def segments(self) -> list[Segment]: ...
-
+    @abstractmethod
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
-        """Of these columns, those whose values make them poor features, and why."""
+        """Of these columns, those that look like dates, identifiers or codes, and why."""
 
 
 def option(name: str, value: str = "") -> str:
     """An argument of `read` as both Python and the command line spell it."""
     flag = "--" + name.replace("_", "-")
     return f"{flag} {value} ({name}={value} in Python)" if value else f"{flag} ({name}= in Python)"
-
-
-def inexact_integers(name: str) -> str:
-    return (
-        f"column {quoted(name)} has integers above 2**53 beside missing values or fractions, so "
-        "different ones would be rounded to the same number. If they are identifiers, pass "
-        f"{option('text', quoted(name))}."
-    )
 
 
 def rows_only(n_rows: int) -> pa.Table:
@@ -97,3 +92,10 @@ def as_levels(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_dictionary(column.type):
         return column.cast(LEVELS)
     return column.cast(pa.string()).dictionary_encode()
+
+
+def _repeated(value: str | None, kind: Kind, n_rows: int) -> pa.ChunkedArray:
+    column = pa.chunked_array([pa.repeat(pa.scalar(value, pa.string()), n_rows)])
+    if kind == "number":
+        return column.cast(pa.int64() if (value or "").lstrip("-").isdigit() else pa.float64())
+    return column.cast(pa.bool_()) if kind == "boolean" else as_levels(column)

@@ -5,19 +5,23 @@ from __future__ import annotations
 import bisect
 import io
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+import pyarrow as pa
 from scipy import sparse
 from sklearn.datasets import load_svmlight_file
 
+from parerm._columns import Kind
 from parerm._files.file_source import FileSource
-from parerm._files.layout import option
+from parerm._files.layout import Segment, option, rows_only
 from parerm._files.piece import Piece
+from parerm._memory import count_bytes
 from parerm._text import quoted
+from parerm._typing import Array
 
 PIECE_BYTES = 16 << 20
 MAX_FEATURES = 10_000_000
@@ -44,51 +48,91 @@ def _rows(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _blocks(source: FileSource) -> Iterator[bytes]:
-    held = b""
+    pending = b""
     with source.open() as file:
         while chunk := file.read(PIECE_BYTES):
-            held += chunk
-            if end := held.rfind(b"\n") + 1:
-                yield held[:end]
-                held = held[end:]
-    if held:
-        yield held
+            pending += chunk
+            if end := pending.rfind(b"\n") + 1:
+                yield pending[:end]
+                pending = pending[end:]
+    if pending:
+        yield pending
 
 
 @dataclass(frozen=True)
-class SparseRows:
+class SparseColumns:
+    """Rows with named columns that stay sparse."""
+
+    matrix: Any
+    labels: Array
+    index: Any  # each row's position in its piece
+    names: tuple[str, ...] | None = None  # of the matrix's columns; None if it has all, from x0 on
+
+    def __sizeof__(self) -> int:
+        return count_bytes(self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.matrix.shape)
+
+    def dense(self, names: Sequence[str]) -> dict[str, Array]:
+        features = [name for name in names if name != LABEL]
+        values = self.matrix[:, self._positions(features)].toarray(order="F")
+        columns = dict(zip(features, values.T, strict=True))
+        return {name: self.labels if name == LABEL else columns[name] for name in names}
+
+    def __getitem__(self, name: str) -> Array:
+        return self.labels if name == LABEL else self.dense([name])[name]
+
+    def select(self, names: Sequence[str]) -> Any:
+        """These columns, in the order in which they were asked of the files."""
+        if LABEL not in names:
+            is_all = len(names) == self.shape[1]
+            return self.matrix if is_all else self.matrix[:, self._positions(names)]
+        labels = sparse.csr_array(self.labels[:, None])
+        return sparse.hstack([self.matrix, labels], format="csr")[:, self._positions(names)]
+
+    def _positions(self, names: Sequence[str]) -> list[int]:
+        """The label comes after the matrix's columns."""
+        if self.names is None:
+            return [self.shape[1] if name == LABEL else int(name[1:]) for name in names]
+        position = {name: j for j, name in enumerate([*self.names, LABEL])}
+        return [position[name] for name in names]
+
+
+@dataclass(frozen=True)
+class SparseRows(Segment):
     """The lines between two offsets of the decompressed file."""
 
-    source: FileSource
     start: int
     stop: int
     first_line: int
     n_rows: int
     lowest_is_zero: bool
     highest_index: int
+    zero_based: bool = False  # these two are the table's, and are set once all files are scanned
+    width: int = 0
 
-    @property
-    def fill(self) -> float:
-        return (self.stop - self.start) / PIECE_BYTES
-
-    def read(self, zero_based: bool, width: int) -> tuple[sparse.csr_array, NDArray[np.float64]]:
+    def parse(self) -> SparseColumns:
         with self.source.unchanged():
             data = self._bytes()
             try:
-                return _parse(data, zero_based, width)
+                return self._parsed(data)
             except (ValueError, OverflowError):
-                raise self._first_fault(data, zero_based, width) from None
+                raise self._first_fault(data) from None
 
-    def labels(self) -> NDArray[np.float64]:
-        """Without parsing the features, which takes ten times as long."""
-        labels = []
-        with self.source.unchanged():
-            for line, text in _rows(self._bytes()):
-                try:
-                    labels.append(float(text.split(maxsplit=1)[0]))
-                except ValueError:
-                    raise _bad_line(self._place(line), text) from None
-        return np.array(labels)
+    def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
+        if not kinds:
+            return rows_only(self.n_rows)
+        if list(kinds) != [LABEL]:
+            return pa.table(self.parse().dense(list(kinds)))
+        labels = []  # parsing the features too takes ten times as long
+        for line, text in _rows(self._bytes()):
+            try:
+                labels.append(float(text.split(maxsplit=1)[0]))
+            except ValueError:
+                raise _bad_line(self._place(line), text) from None
+        return pa.table({LABEL: labels})
 
     def locate(self, position: int) -> str:
         return self._place(list(_rows(self._bytes()))[position][0])
@@ -105,12 +149,20 @@ class SparseRows:
                     file.read(min(PIECE_BYTES, self.start - offset))
             return file.read(self.stop - self.start).removeprefix(_BOM)
 
-    def _first_fault(self, data: bytes, zero_based: bool, width: int) -> ValueError:
+    def _parsed(self, data: bytes) -> SparseColumns:
+        matrix, labels = load_svmlight_file(
+            io.BytesIO(data), n_features=max(self.width, 1), zero_based=self.zero_based
+        )
+        indices, starts = (part.astype(np.int32) for part in (matrix.indices, matrix.indptr))
+        matrix = sparse.csr_array((matrix.data, indices, starts), shape=(len(labels), self.width))
+        return SparseColumns(matrix, labels, range(len(labels)))
+
+    def _first_fault(self, data: bytes) -> ValueError:
         rows = list(_rows(data))
 
         def fails(last: int) -> bool:
             try:
-                _parse(b"\n".join(text for _, text in rows[: last + 1]), zero_based, width)
+                self._parsed(b"\n".join(text for _, text in rows[: last + 1]))
             except (ValueError, OverflowError):
                 return True
             return False
@@ -124,16 +176,6 @@ def _bad_line(place: str, text: bytes) -> ValueError:
         f"{place}: expected one label and then index:value pairs with rising indices, found "
         f"{quoted(text[:80].decode(errors='replace'))}. Mend the row."
     )
-
-
-def _parse(
-    data: bytes, zero_based: bool, width: int
-) -> tuple[sparse.csr_array, NDArray[np.float64]]:
-    matrix, labels = load_svmlight_file(
-        io.BytesIO(data), n_features=max(width, 1), zero_based=zero_based
-    )
-    indices, starts = (part.astype(np.int32) for part in (matrix.indices, matrix.indptr))
-    return sparse.csr_array((matrix.data, indices, starts), shape=(len(labels), width)), labels
 
 
 def scan(source: FileSource) -> list[SparseRows]:
@@ -158,8 +200,10 @@ def scan(source: FileSource) -> list[SparseRows]:
                 f"it uses the index {highest:,}, and the limit is {MAX_FEATURES:,}. Number the "
                 "features consecutively."
             )
-        stop = offset + len(data)
-        segments.append(SparseRows(source, offset, stop, first_line, n_rows, has_zero, highest))
+        stop, fill = offset + len(data), len(data) / PIECE_BYTES
+        segments.append(
+            SparseRows(source, fill, offset, stop, first_line, n_rows, has_zero, highest)
+        )
         offset, first_line = stop, first_line + data.count(b"\n")
     return [segment for segment in segments if segment.n_rows]
 
@@ -185,53 +229,20 @@ def width_needed(segments: Sequence[SparseRows], zero_based: bool, width: int | 
 class SparsePiece(Piece):
     """With `has_all_features`, `columns` does not list them, so that the piece stays small."""
 
-    rows: tuple[SparseRows, ...] = ()
-    zero_based: bool = False
-    width: int = 0
-    has_all_features: bool = field(default=False, repr=False)
+    segments: tuple[SparseRows, ...]
+    has_all_features: bool = False
 
-    def load_sparse(self) -> tuple[sparse.csr_array, NDArray[np.float64]]:
-        """The features among the piece's columns, and the labels, in the rows that are kept."""
-        matrix, labels, kept = self._read()
+    def load_sparse(self) -> SparseColumns:
+        """The labels and the piece's features, in the rows that `where` selects."""
+        parts = [segment.parse() for segment in self.segments]
+        matrices, labels = [p.matrix for p in parts], np.concatenate([p.labels for p in parts])
+        matrix = matrices[0] if len(parts) == 1 else sparse.vstack(matrices, format="csr")
+        rows, names = SparseColumns(matrix, labels, range(len(labels))), None
         if not self.has_all_features:
-            matrix = matrix[:, [int(name[1:]) for name in self.columns if name != LABEL]]
-        return (matrix, labels) if self.where is None else (matrix[kept], labels[kept])
-
-    def load(self) -> pd.DataFrame:
-        """The piece's columns, dense: for the labels and a few features."""
-        if self.columns == (LABEL,) and not (self.has_all_features or self.where):
-            return pd.DataFrame({LABEL: np.concatenate([rows.labels() for rows in self.rows])})
-        matrix, labels, kept = self._read()
-        features = [f"x{j}" for j in range(self.width)] if self.has_all_features else []
-        frame = _dense(matrix, labels, [*self.columns, *features]).iloc[kept]
-        return frame.reset_index(drop=True)
-
-    def locate(self, position: int) -> str:
-        """As a matrix has no index, the position is among the rows that `where` keeps."""
-        return self._locate_row(position if self.where is None else int(self._read()[2][position]))
-
-    def _locate_row(self, position: int) -> str:
-        for segment in self.rows[:-1]:
-            if position < segment.n_rows:
-                return segment.locate(position)
-            position -= segment.n_rows
-        return self.rows[-1].locate(position)
-
-    def _read(self) -> tuple[sparse.csr_array, NDArray[np.float64], NDArray[np.intp]]:
-        matrices, parts = zip(
-            *(r.read(self.zero_based, self.width) for r in self.rows), strict=True
-        )
-        matrix = matrices[0] if len(matrices) == 1 else sparse.vstack(matrices, format="csr")
-        labels = np.concatenate(parts)
+            names = tuple(name for name in self.columns if name != LABEL)
+            matrix = matrix[:, rows._positions(names)]
         if self.where is None:
-            return matrix, labels, np.arange(len(labels))
-        frame = _dense(matrix, labels, self.where.columns)
-        return matrix, labels, np.flatnonzero(self.where.holds(frame, self._locate_row))
-
-
-def _dense(
-    matrix: sparse.csr_array, labels: NDArray[np.float64], names: Sequence[str]
-) -> pd.DataFrame:
-    features = [name for name in names if name != LABEL]
-    values = matrix[:, [int(name[1:]) for name in features]].toarray()
-    return pd.DataFrame(values, columns=features).assign(**{LABEL: labels})[list(names)]
+            return replace(rows, matrix=matrix, names=names)
+        frame = pd.DataFrame(rows.dense(self.where.columns), index=rows.index)
+        index = np.flatnonzero(self.where.holds(frame, self.locate))
+        return SparseColumns(matrix[index], labels[index], index, names)

@@ -17,12 +17,12 @@ import pyarrow.parquet as pq
 from parerm._columns import Kind
 from parerm._files.file_source import FileSource
 from parerm._files.guess import why_unsuitable
-from parerm._files.layout import Column, Segment, as_levels, option, rows_only
+from parerm._files.layout import Column, FileLayout, Segment, as_levels, option, rows_only
 from parerm._text import quoted
 
 PIECE_BYTES = 64 << 20
 # pyarrow cannot seek inside a row group, so each part of one decodes the rows before it again.
-# Splitting therefore only bounds memory, and is kept for groups that need it.
+# Splitting therefore only bounds memory, and is only for groups that need it.
 LARGEST_PART_BYTES = 256 << 20
 _BATCH_BYTES = 8 << 20
 _SAMPLE_ROWS = 5_000
@@ -36,24 +36,17 @@ def _opened(source: FileSource, **settings: Any) -> Iterator[pq.ParquetFile]:
 
 
 @dataclass(frozen=True)
-class ParquetRows:
+class ParquetRows(Segment):
     """Rows `start` to `stop` of some consecutive row groups."""
 
-    source: FileSource
     groups: range
     first_row: int  # of those groups, in the file
     start: int
     stop: int
     batch_rows: int | None  # None: the groups are read whole
-    fill: float
     strings: frozenset[str]
 
-    is_text = False
-
-    def divided(self) -> Iterator[Segment]:
-        yield self
-
-    def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
+    def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
         if not kinds:
             return rows_only(self.stop - self.start)
         coded = [name for name in kinds if name in self.strings]
@@ -74,13 +67,13 @@ class ParquetRows:
     def _rows(self, file: pq.ParquetFile, names: list[str]) -> pa.Table:
         if self.batch_rows is None:
             return file.read_row_groups(self.groups, names, use_threads=False)
-        kept, seen = [], 0
+        batches, seen = [], 0
         for batch in file.iter_batches(self.batch_rows, self.groups, names, use_threads=False):
             if seen + len(batch) > self.start:
-                kept.append(batch[max(self.start - seen, 0) : self.stop - seen])
+                batches.append(batch[max(self.start - seen, 0) : self.stop - seen])
             if (seen := seen + len(batch)) >= self.stop:
                 break
-        return pa.Table.from_batches(kept)
+        return pa.Table.from_batches(batches)
 
     def _as(self, name: str, kind: Kind, column: pa.ChunkedArray) -> pa.ChunkedArray:
         if column.null_count == len(column) and (kind == "date" or column.type != pa.float32()):
@@ -113,23 +106,12 @@ class ParquetRows:
             ) from None
 
 
-@dataclass(frozen=True)
-class ParquetFile:
-    source: FileSource
-    columns: Mapping[str, Column]
+@dataclass(frozen=True, kw_only=True)
+class ParquetFile(FileLayout):
     groups: tuple[tuple[int, int], ...]  # the rows and the decoded bytes of each row group
     strings: frozenset[str]
     integers: frozenset[str]
     number_categories: frozenset[str]
-    description: str = "Parquet"
-
-    @property
-    def n_bytes(self) -> int:
-        return sum(n_bytes for _, n_bytes in self.groups)
-
-    @property
-    def remarks(self) -> Mapping[str, str]:
-        return {}
 
     def segments(self) -> list[Segment]:
         segments: list[Segment] = []
@@ -143,19 +125,19 @@ class ParquetFile:
                 fill = n_bytes / n_parts / PIECE_BYTES
                 segments.append(
                     ParquetRows(
-                        self.source, run, first_row, start, stop, batch_rows, fill, self.strings
+                        self.source, fill, run, first_row, start, stop, batch_rows, self.strings
                     )
                 )
             first_row += n_rows
         return segments
 
     def _runs(self) -> Iterator[range]:
-        first = held = 0
+        first = total = 0
         for i, (_, n_bytes) in enumerate(self.groups):
-            if i > first and held + n_bytes > PIECE_BYTES:
+            if i > first and total + n_bytes > PIECE_BYTES:
                 yield range(first, i)
-                first, held = i, 0
-            held += n_bytes
+                first, total = i, 0
+            total += n_bytes
         if self.groups:
             yield range(first, len(self.groups))
 
@@ -211,7 +193,16 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
         frozenset(c.get("field_name") for c in described if c.get("pandas_type") == "categorical")
         - strings
     )
-    return ParquetFile(source, columns, tuple(sizes), strings, integers, categories)
+    return ParquetFile(
+        source=source,
+        columns=columns,
+        n_bytes=sum(n_bytes for _, n_bytes in sizes),
+        description="Parquet",
+        groups=tuple(sizes),
+        strings=strings,
+        integers=integers,
+        number_categories=categories,
+    )
 
 
 def _kind(type_: pa.DataType) -> Kind | None:

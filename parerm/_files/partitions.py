@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from urllib.parse import unquote
 
-import pyarrow as pa
-
 from parerm._columns import Kind
-from parerm._files.file_source import FileSource
-from parerm._files.layout import Column, FileLayout, Segment, as_levels, rows_only
+from parerm._files.layout import Column, FileLayout
 from parerm._text import quoted
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -24,76 +21,6 @@ _KIND_PATTERNS: dict[Kind, str] = {
 }
 
 
-@dataclass(frozen=True)
-class _PartitionRows:
-    rows: Segment
-    values: Mapping[str, str | None]
-
-    @property
-    def source(self) -> FileSource:
-        return self.rows.source
-
-    @property
-    def fill(self) -> float:
-        return self.rows.fill
-
-    @property
-    def is_text(self) -> bool:
-        return self.rows.is_text
-
-    def divided(self) -> Iterator[Segment]:
-        return (_PartitionRows(rows, self.values) for rows in self.rows.divided())
-
-    def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
-        table = self.rows.read({n: kind for n, kind in kinds.items() if n not in self.values})
-        columns = {
-            name: _repeated(self.values[name], kind, table.num_rows)
-            if name in self.values
-            else table[name]
-            for name, kind in kinds.items()
-        }
-        return pa.table(columns) if columns else rows_only(table.num_rows)
-
-    def locate(self, position: int) -> str:
-        return self.rows.locate(position)
-
-
-def _repeated(value: str | None, kind: Kind, n_rows: int) -> pa.ChunkedArray:
-    column = pa.chunked_array([pa.repeat(pa.scalar(value, pa.string()), n_rows)])
-    if kind == "number":
-        return column.cast(pa.int64() if (value or "").lstrip("-").isdigit() else pa.float64())
-    return column.cast(pa.bool_()) if kind == "boolean" else as_levels(column)
-
-
-@dataclass(frozen=True)
-class _Partition:
-    file: FileLayout
-    values: Mapping[str, str | None]
-    columns: Mapping[str, Column]
-
-    @property
-    def source(self) -> FileSource:
-        return self.file.source
-
-    @property
-    def n_bytes(self) -> int:
-        return self.file.n_bytes
-
-    @property
-    def description(self) -> str:
-        return f"{self.file.description}, partitioned by {', '.join(map(quoted, self.values))}"
-
-    @property
-    def remarks(self) -> Mapping[str, str]:
-        return self.file.remarks
-
-    def segments(self) -> list[Segment]:
-        return [_PartitionRows(rows, self.values) for rows in self.file.segments()]
-
-    def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
-        return self.file.unsuitable([name for name in names if name not in self.values])
-
-
 def with_partitions(files: Sequence[FileLayout]) -> list[FileLayout]:
     """The files with a column for each key=value folder directly above them."""
     values = [_folder_values(file) for file in files]
@@ -103,7 +30,12 @@ def with_partitions(files: Sequence[FileLayout]) -> list[FileLayout]:
         fitting = (k for k, p in _KIND_PATTERNS.items() if all(re.fullmatch(p, v) for v in seen))
         columns[key] = Column(next(fitting))
     return [
-        _Partition(file, found, {**file.columns, **{key: columns[key] for key in found}})
+        replace(
+            file,
+            source=replace(file.source, partition=found),
+            columns={**file.columns, **{key: columns[key] for key in found}},
+            description=f"{file.description}, partitioned by {', '.join(map(quoted, found))}",
+        )
         if found
         else file
         for file, found in zip(files, values, strict=True)

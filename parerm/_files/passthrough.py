@@ -1,18 +1,16 @@
-"""Columns that are carried along to an output, and must come out as they went in."""
+"""Columns that are copied unchanged to an output, for `predict --keep`."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from parerm._columns import Kind
-from parerm._files.layout import Segment
-from parerm._files.libsvm import SparsePiece
 from parerm._files.piece import Piece
 
 # Spellings that a number would lose: a leading zero or plus, or more digits than a float has.
@@ -25,29 +23,27 @@ def passthrough_columns(
     """These columns, on the ``rows`` that the piece loaded."""
     if not kinds:
         return {}
-    if isinstance(piece, SparsePiece):
-        frame = replace(piece, columns=tuple(kinds), has_all_features=False).load()
-        return {name: pa.chunked_array([frame[name].to_numpy()]) for name in kinds}
-    tables = [_read(segment, kinds, is_typed) for segment in piece.segments]
-    kept = {name: _joined([table[name] for table in tables]) for name in kinds}
+    tables = [
+        table
+        for segment in piece.segments
+        for table in segment.read(dict.fromkeys(kinds, "text") if segment.is_text else kinds)
+    ]
+    columns = {
+        name: _joined([_decoded(table[name], kind, is_typed) for table in tables])
+        for name, kind in kinds.items()
+    }
     if piece.where is None:
-        return kept
-    return {name: column.take(rows.index.to_numpy()) for name, column in kept.items()}
+        return columns
+    return {name: column.take(np.asarray(rows.index)) for name, column in columns.items()}
 
 
-def _read(segment: Segment, kinds: Mapping[str, Kind], is_typed: bool) -> dict[str, Any]:
-    with segment.source.unchanged():
-        table = segment.read(dict.fromkeys(kinds, "text") if segment.is_text else kinds)
-    columns = {}
-    for name, kind in kinds.items():
-        column = table[name]
-        if column.null_count == len(column) and is_typed:
-            column = pa.chunked_array([pa.nulls(len(column))])
-        elif pa.types.is_dictionary(column.type):
-            column = column.cast(pa.string())
-            column = _typed(column, kind) if is_typed else column
-        columns[name] = column
-    return columns
+def _decoded(column: pa.ChunkedArray, kind: Kind, is_typed: bool) -> pa.ChunkedArray:
+    if column.null_count == len(column) and is_typed:
+        return pa.chunked_array([pa.nulls(len(column))])
+    if not pa.types.is_dictionary(column.type):
+        return column
+    text = column.cast(pa.string())
+    return _typed(text, kind) if is_typed else text
 
 
 def _typed(text: pa.ChunkedArray, kind: Kind) -> pa.ChunkedArray:

@@ -4,26 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
-from scipy import sparse
 
 from parerm._columns import Kind
 from parerm._expression import Expression
-from parerm._files.layout import EXACT_INTEGERS, LEVELS, Segment, as_levels, inexact_integers
+from parerm._files.layout import EXACT_INTEGERS, LEVELS, Segment, as_levels, option
+from parerm._text import quoted
 
-
-class _Fills(Protocol):
-    @property
-    def fill(self) -> float: ...
-
-
-_Rows = TypeVar("_Rows", bound=_Fills)
+S = TypeVar("S", bound=Segment)
 
 
 @dataclass(frozen=True)
@@ -37,19 +30,22 @@ class Piece:
 
     def load(self) -> pd.DataFrame:
         """The rows that `where` keeps, indexed by their position in the piece."""
-        tables = [_read(segment, self.kinds) for segment in self.segments]
-        index = pd.RangeIndex(sum(table.num_rows for table in tables))
+        read = [(s, table) for s in self.segments for table in s.read(self.kinds)]
+        index = pd.RangeIndex(sum(table.num_rows for _, table in read))
         values = {
-            name: self._joined(name, [table[name] for table in tables]) for name in self.kinds
+            name: _numbers(name, read)
+            if kind == "number"
+            else _joined([t[name] for _, t in read], kind)
+            for name, kind in self.kinds.items()
         }
         frame = pd.DataFrame(values, index=index, copy=False)
         if self.where is None:
             return frame
-        kept = frame.loc[self.where.holds(frame, self.locate), list(self.columns)]
-        for name in self.columns:
-            if isinstance(levels := kept[name].array, pd.Categorical):
-                kept.isetitem(self.columns.index(name), _without_unused_levels(levels))
-        return kept
+        frame = frame.loc[self.where.holds(frame, self.locate), list(self.columns)]
+        for position, name in enumerate(self.columns):
+            if isinstance(levels := frame[name].array, pd.Categorical):
+                frame.isetitem(position, _without_unused_levels(levels))
+        return frame
 
     def divided(self) -> Iterator[Piece]:
         """The same rows in pieces of bounded size, even from a file that cannot be split."""
@@ -57,39 +53,38 @@ class Piece:
             return iter([self])
         return (replace(self, segments=(part,)) for part in self.segments[0].divided())
 
-    def load_sparse(self) -> tuple[sparse.csr_array, NDArray[np.float64]]:
-        """The features and the labels. Only for LIBSVM files."""
-        raise TypeError("Only LIBSVM files are sparse: use load().")
-
     def locate(self, position: int) -> str:
         """The file and row of a position, such as 'flights-07.csv, row 18,204'."""
         for segment in self.segments[:-1]:
-            n_rows = _read(segment, {}).num_rows
+            n_rows = sum(map(len, segment.read({})))
             if position < n_rows:
                 return segment.locate(position)
             position -= n_rows
         return self.segments[-1].locate(position)
 
-    def _joined(self, name: str, parts: list[pa.ChunkedArray]) -> Any:
-        kind = self.kinds[name]
-        if kind == "number":
-            return self._numbers(name, parts)
-        parts = _of_one_type(parts, kind)
-        column = pa.chunked_array([c for part in parts for c in part.chunks], parts[0].type)
-        if kind == "boolean" and column.null_count:
-            return column.to_pandas(types_mapper={pa.bool_(): pd.BooleanDtype()}.get).array
-        if pa.types.is_dictionary(column.type):
-            return _without_unused_levels(column.to_pandas().array)
-        return column.to_pandas(date_as_object=False).array
 
-    def _numbers(self, name: str, parts: list[pa.ChunkedArray]) -> Any:
-        arrays = [part.to_numpy() for part in parts]
-        values = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
-        if values.dtype.kind == "f":
-            for segment, part in zip(self.segments, parts, strict=True):
-                if part.type == pa.int64() and _exceeds_floats(part):
-                    raise segment.source.error(inexact_integers(name))
-        return values
+def _joined(parts: list[pa.ChunkedArray], kind: Kind) -> Any:
+    parts = _of_one_type(parts, kind)
+    column = pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)
+    if kind == "boolean" and column.null_count:
+        return column.to_pandas(types_mapper={pa.bool_(): pd.BooleanDtype()}.get).array
+    if pa.types.is_dictionary(column.type):
+        return _without_unused_levels(column.to_pandas().array)
+    return column.to_pandas(date_as_object=False).array
+
+
+def _numbers(name: str, read: list[tuple[Segment, pa.Table]]) -> Any:
+    arrays = [table[name].to_numpy() for _, table in read]
+    values = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+    if values.dtype.kind == "f":
+        for segment, table in read:
+            if table[name].type == pa.int64() and _exceeds_floats(table[name]):
+                raise segment.source.error(
+                    f"column {quoted(name)} has integers above 2**53 beside missing values or "
+                    "fractions, so different ones would be rounded to the same number. If they "
+                    f"are identifiers, pass {option('text', quoted(name))}."
+                )
+    return values
 
 
 def _of_one_type(parts: list[pa.ChunkedArray], kind: Kind) -> list[pa.ChunkedArray]:
@@ -116,19 +111,14 @@ def _without_unused_levels(values: pd.Categorical) -> pd.Categorical:
     return values if used[:-1].all() else values.set_categories(values.categories[used[:-1]])
 
 
-def _read(segment: Segment, kinds: Mapping[str, Kind]) -> pa.Table:
-    with segment.source.unchanged():
-        return segment.read(kinds)
-
-
-def grouped(segments: Iterable[_Rows]) -> list[tuple[_Rows, ...]]:
+def grouped(segments: Iterable[S]) -> list[tuple[S, ...]]:
     """Runs of consecutive segments that fill at most one piece each."""
-    groups: list[list[_Rows]] = []
-    room = 0.0
+    groups: list[list[S]] = []
+    free = 0.0
     for segment in segments:
-        if not groups or segment.fill > room:
+        if not groups or segment.fill > free:
             groups.append([])
-            room = 1.0
+            free = 1.0
         groups[-1].append(segment)
-        room -= segment.fill
+        free -= segment.fill
     return [tuple(group) for group in groups]

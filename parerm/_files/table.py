@@ -5,14 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-import pandas as pd
-
-from parerm._columns import Kind, is_numeral
+from parerm._columns import Kind, empty_frame, is_numeral
 from parerm._expression import Expression
 from parerm._files.guess import HOLDS_DATES
 from parerm._files.layout import FileLayout
@@ -23,7 +21,6 @@ from parerm._text import counted, listed, quoted, unknown_column
 
 _UNNAMED_INDEX = "it has no name, as with a saved row index"
 _UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|\.\.\.1")
-_EMPTY_DTYPES = {"number": "float64", "boolean": "boolean", "text": "category", "date": "category"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,9 +58,8 @@ class FileTable:
         if self._where is not None:
             self._check(self._where.columns, self._schema.kinds, "where")
             kinds = {name: self._schema.kinds[name] for name in self._where.columns}
-            dtypes = {name: _EMPTY_DTYPES.get(kind, "complex128") for name, kind in kinds.items()}
             # Trying the condition on no rows finds mistakes of type before any data is read.
-            self._where.holds(pd.DataFrame({n: pd.Series(dtype=t) for n, t in dtypes.items()}))
+            self._where.holds(empty_frame(kinds))
 
     @property
     def _schema(self) -> TableSchema:
@@ -144,14 +140,8 @@ class FileTable:
 
     def _with_text(self, columns: Sequence[str]) -> FileTable:
         """With these columns read as text too, as a model that was fitted on text needs them."""
-        if self.is_sparse:
-            raise TypeError("LIBSVM files hold no text.")
         text = {*self._schema.forced_text, *columns}
         return replace(self, _stored_schema=merged_schema(self._files, text))
-
-    def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
-        """LIBSVM files with a model's number of features and, if given, its index base."""
-        raise TypeError("Only LIBSVM files can be given another width.")
 
     def _check(self, names: Sequence[str], known: Mapping[str, Kind], role: str) -> None:
         for name in names:
@@ -162,11 +152,7 @@ class FileTable:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what is cached, which for wide files is most of the size."""
-        return {
-            k: v
-            for k, v in vars(self).items()
-            if k not in ("kinds", "columns", "_candidates", "_schema")
-        }
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __repr__(self) -> str:
         size = f"{self.n_bytes / 1e6:,.1f} MB" if self.n_bytes > 1e5 else f"{self.n_bytes:,} bytes"
@@ -207,12 +193,15 @@ class SparseTable(FileTable):
         has_all = [name for name in names if name != LABEL] == list(self._schema.kinds)[1:]
         if has_all:
             names = (LABEL,) if LABEL in names else ()
-        return [
-            SparsePiece((), names, {}, self._where, rows, self._zero_based, self._width, has_all)
-            for rows in grouped(self._rows)
-        ]
+        kinds = {
+            name: self._schema.kinds[name]
+            for name in (*names, *(self._where.columns if self._where else ()))
+        }
+        rows = (replace(r, zero_based=self._zero_based, width=self._width) for r in self._rows)
+        return [SparsePiece(group, names, kinds, self._where, has_all) for group in grouped(rows)]
 
     def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
+        """With a model's number of features and, if given, its index base."""
         zero_based = self._zero_based if zero_based is None else zero_based
         width = width_needed(self._rows, zero_based, n_features)
         return replace(self, _width=width, _zero_based=zero_based)

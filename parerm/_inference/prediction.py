@@ -152,9 +152,9 @@ def predict_chunk(
 ) -> Array:
     batch = clean(chunk, roles)
     eta = predictor.predict(batch)
-    if batch.kept is not None:
-        complete, eta = eta, np.full((len(batch.kept), *eta.shape[1:]), np.nan)
-        eta[batch.kept] = complete
+    if batch.complete is not None:
+        complete, eta = eta, np.full((len(batch.complete), *eta.shape[1:]), np.nan)
+        eta[batch.complete] = complete
     return finish(eta)
 
 

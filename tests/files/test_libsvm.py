@@ -6,13 +6,14 @@ import pytest
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
 
+from parerm._data.inputs import read_piece
 from parerm._files import libsvm, read
 
 
 def stacked(table, columns=None):
     parts = [piece.load_sparse() for piece in table._pieces(columns or table.columns)]
-    assert all(isinstance(matrix, sparse.csr_array) for matrix, _ in parts)
-    matrices, labels = zip(*parts, strict=True)
+    assert all(isinstance(part.matrix, sparse.csr_array) for part in parts)
+    matrices, labels = [part.matrix for part in parts], [part.labels for part in parts]
     return sparse.vstack(matrices).toarray().tolist(), np.concatenate(labels).tolist()
 
 
@@ -48,7 +49,7 @@ def test_a_test_file_takes_the_model_s_width_and_base(write):
 def test_columns_and_where(write):
     table = read(write("+1 qid:3 1:1 3:2 # 9:9\r\n\r\n-1 qid:3\r\n1 2:4\r\n", "a"), where="x0 == 0")
     assert stacked(table, ["x1", "x0"]) == ([[0, 0], [4, 0]], [-1, 1])
-    assert table._pieces(["x1"])[0].locate(1) == "a, row 4"
+    assert read_piece(table._pieces(["x1"])[0]).locate(1) == "a, row 4"
 
 
 def test_a_wide_table_and_its_pieces_stay_small(write):
