@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -77,14 +77,11 @@ def _with_lengths(streams: list[Stream], runner: Runner, hold: Hold) -> list[Str
     # Computed in one graph, so that what the inputs share is computed once, in one row order.
     held = hold([piece for s in streams if s.is_lazy for piece in s.pieces])
     counts = runner.compute([runner.defer(Task(_length), piece) for piece in held])
-    measured, start = [], 0
-    for stream in streams:
-        stop = start + len(stream.pieces) * stream.is_lazy
-        measured.append(
-            Stream(held[start:stop], counts[start:stop], True) if stop > start else stream
-        )
-        start = stop
-    return measured
+    stops = accumulate(len(stream.pieces) * stream.is_lazy for stream in streams)
+    return [
+        Stream(held[start:stop], counts[start:stop], is_lazy=True) if stop > start else stream
+        for stream, (start, stop) in zip(streams, pairwise([0, *stops]), strict=True)
+    ]
 
 
 def _length(piece: Any) -> int:

@@ -33,7 +33,7 @@ class Coding:
 
     Attributes
     ----------
-    asked_factors : the factors that the user named, which are exempt from the checks for identifiers
+    asked_factors : the factors that the user named, which are not checked for being identifiers
     positive : the name of the class to put last
     """
 

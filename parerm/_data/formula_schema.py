@@ -203,11 +203,7 @@ def _dense(columns: Sequence[tuple[int, Array]], numbers: Array) -> Dense:
     interfaces = [column.__array_interface__ for _, column in columns]
     if interfaces == [column.__array_interface__ for column in numbers.T]:
         return Dense(numbers, terms)  # the batch's own columns, which need no copy
-    dtype = np.result_type(*{column.dtype for _, column in columns})
-    matrix = np.empty((len(numbers), len(columns)), dtype, order="F")
-    for j, (_, column) in enumerate(columns):
-        matrix[:, j] = column
-    return Dense(matrix, terms)
+    return Dense(np.stack([column for _, column in columns]).T, terms)
 
 
 def _sparse(blocks: Sequence[tuple[range, list[Array], list[Array]]], n_rows: int) -> Sparse:

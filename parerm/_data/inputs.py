@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,11 @@ import pyarrow as pa
 from dask.sizeof import sizeof
 from scipy import sparse
 
-from parerm._columns import Kind, Locate, kind_of
+from parerm._columns import Kind, Locate, is_numeral, kind_of
 from parerm._data import arrow
-from parerm._data.sparse_columns import Numbering
 from parerm._engine.tasks import Deferred, Task
 from parerm._files import FileTable, Piece
-from parerm._files.libsvm import LABEL, SparsePiece
+from parerm._files.libsvm import LABEL, Numbering, SparsePiece
 from parerm._files.table import SparseTable
 from parerm._text import listed
 
@@ -81,7 +81,7 @@ class Input(ABC):
         return self.columns
 
     def merged_spellings(self, names: Sequence[str]) -> dict[str, list[str]]:
-        """By column, labels that were written differently but are read as one."""
+        """By column, labels that were written differently but are read as one: 1.1 and 1.10."""
         return {}
 
     @abstractmethod
@@ -215,7 +215,19 @@ class FileInput(Input):
         return self.files._candidates
 
     def merged_spellings(self, names: Sequence[str]) -> dict[str, list[str]]:
-        return self.files._merged_spellings(names)
+        """Only the first rows are examined."""
+        numbers = [name for name in names if self.files.kinds.get(name) == "number"]
+        if not numbers or self.files._na_values is None:  # no file is delimited text
+            return {}
+        pieces = replace(self.files, _where=None)._with_text(numbers)._pieces(numbers)
+        found = {}
+        for name, column in next(iter(pieces[0].divided())).load().items() if pieces else ():
+            by_number = defaultdict(set)
+            for text in filter(is_numeral, column.dropna().unique()):
+                by_number[Decimal(text)].add(text.removesuffix(".0"))
+            if twins := sorted(t for same in by_number.values() if len(same) > 1 for t in same):
+                found[str(name)] = twins
+        return found
 
     def estimate_bytes(self, names: Sequence[str]) -> float | None:
         return self.files.n_bytes * len(names) / len(self.columns)

@@ -13,7 +13,8 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+
+from parerm._files.numerals import matching
 
 MAX_ROW_BYTES = 8 << 20
 MAX_QUOTED_BYTES = 1 << 20  # binds only on a cell with line ends, at the border of two pieces
@@ -84,9 +85,7 @@ class Syntax:
 
     def pads_quote(self, cells: pa.Array) -> bool:
         """Whether pyarrow has left the quotes on one of these cells."""
-        return bool(
-            pc.any(pc.match_substring_regex(cells, self._pattern(rb"^ +Q").decode())).as_py()
-        )
+        return bool(matching(cells, self._pattern(rb" +Q(?s:.*)").decode()).any())
 
     def tidied(self, data: bytes) -> bytes:
         """The rows without blank ones, and without padding that hides a quote."""
@@ -141,16 +140,13 @@ class Syntax:
         cell = rb"P(?:Q(?:[^Q]|QQ)*Q *|Q(?:[^Q\r\n]|QQ)*Q[^DQ\r\n][^D\r\n]*|[^DQ\r\n ][^D\r\n]*|)"
         if self.delimiter == b" ":
             cell = cell.replace(b"Q *", b"Q")
-        sound = self._pattern(rb"\A(?:%s[D\r\n])*%s\z" % (cell, cell)).decode()
-        if _matches([data[start:]], sound)[0]:
+        well_formed = self._pattern(rb"(?:%s[D\r\n])*%s" % (cell, cell)).decode()
+        if matching(pa.array([data[start:]], pa.large_binary()), well_formed)[0]:
             return None
         offsets, rows = zip(*self.rows(data[start:]), strict=True)
-        return start + int(offsets[_matches(list(rows), sound).argmin()])
-
-
-def _matches(texts: list[bytes], pattern: str) -> np.typing.NDArray[np.bool_]:
-    # Arrow's engine takes linear time and releases the GIL.
-    return np.asarray(pc.match_substring_regex(pa.array(texts, pa.large_binary()), pattern))
+        return start + int(
+            offsets[matching(pa.array(rows, pa.large_binary()), well_formed).argmin()]
+        )
 
 
 def line_end(data: bytes) -> bytes:

@@ -8,7 +8,7 @@ import math
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,7 +22,7 @@ from parerm._files.encoding import Encoding
 from parerm._files.file_source import FileSource
 from parerm._files.guess import guess
 from parerm._files.header import Header, find_header
-from parerm._files.layout import Column, FileLayout, option
+from parerm._files.layout import Column, FileLayout, option, repeated_name
 from parerm._files.numerals import Numerals
 from parerm._files.read_options import Options
 from parerm._text import counted, listed, quoted
@@ -35,13 +35,13 @@ _N_WINDOWS = 4
 _FILES_SAMPLED = 8
 _USUAL_COMPRESSION = 4
 _CONTROL = re.compile(rb"[\x02-\x08\x0e-\x19]")
+_MARKUP = re.compile(rb'(?i)[\xef\xbb\xbf \r\n]*(?:\{"|\[\{|<!doc|<\?xml|<html)')
 _DELIMITER_NAMES = {b",": "comma", b";": "semicolon", b"\t": "tab", b"|": "pipe", b" ": "space"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DelimitedFile(FileLayout):
     dialect: Dialect
-    poor_features: Mapping[str, str]
 
     def segments(self) -> list[DelimitedRows]:
         source, start = self.source, self.dialect.data_start
@@ -57,9 +57,6 @@ class DelimitedFile(FileLayout):
             for a, b in itertools.pairwise(borders)
         ]
 
-    def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
-        return {name: self.poor_features[name] for name in names if name in self.poor_features}
-
 
 def inspect_delimited(
     sources: Sequence[FileSource], starts: Sequence[bytes], options: Options
@@ -71,7 +68,7 @@ def inspect_delimited(
     for i, (source, start) in enumerate(zip(sources, starts, strict=True)):
         like = next((file for header, file in known.items() if start.startswith(header)), None)
         if like is not None and i not in sampled:
-            files.append(replace(like, source=source, n_bytes=decoded_size(source), remarks={}))
+            files.append(_laid_out_like(like, source, start))
             continue
         file = _inspect(source, options)
         files.append(file)
@@ -83,6 +80,23 @@ def inspect_delimited(
             if len(known) > _FILES_SAMPLED:
                 del known[next(iter(known))]
     return _with_shared_decimal(files)
+
+
+def _laid_out_like(like: DelimitedFile, source: FileSource, start: bytes) -> DelimitedFile:
+    """Files with the same header may still differ in their encoding."""
+    is_whole = len(start) == source.size and not source.compression
+    lines = start if is_whole else start[: start.rfind(line_end(start)) + 1]
+    known = like.dialect.encoding
+    encoding = Encoding(None).learned(lines) if known.is_detected else known
+    return replace(
+        like,
+        source=source,
+        dialect=replace(like.dialect, encoding=encoding),
+        description=like.description.replace(known.label, encoding.label, 1),
+        remarks={},
+        n_bytes=decoded_size(source),
+        is_encoding_open=not (encoding.name or (is_whole and lines.isascii())),
+    )
 
 
 def _with_shared_decimal(files: list[DelimitedFile]) -> list[DelimitedFile]:
@@ -106,9 +120,8 @@ def decoded_size(source: FileSource) -> int:
 def _head(source: FileSource, options: Options) -> tuple[Encoding, bytes, bool]:
     """The encoding, the first whole lines, and whether they are all there is."""
     with source.open() as file:
-        encoding = (
-            Encoding(options.encoding) if options.encoding else Encoding.detect(file.read(512))
-        )
+        named = Encoding(options.encoding, is_detected=False)
+        encoding = named if named.name else Encoding.of_start(file.read(4096))
     head = b""
     with source.open() as file:
         for chunk in encoding.chunks(source, file, _HEAD_BYTES):
@@ -123,17 +136,13 @@ def _head(source: FileSource, options: Options) -> tuple[Encoding, bytes, bool]:
                 raise blocks.row_too_long(source)
             n_lines = head.count(line_end(head)) - (options.skip_rows or 0)
             if len(head) > _HEAD_BYTES and (n_lines > 20 or (n_lines > 2 and end > MAX_ROW_BYTES)):
-                return encoding, head[:end], False
-    return encoding, head, True
+                return encoding.learned(head[:end]), head[:end], False
+    return encoding.learned(head), head, True
 
 
 def _inspect(source: FileSource, options: Options) -> DelimitedFile:
     encoding, head, is_all = _head(source, options)
-    if (
-        head.lstrip(b"\xef\xbb\xbf \r\n")
-        .lower()
-        .startswith((b'{"', b"[{", b"<!doc", b"<?xml", b"<html"))
-    ):
+    if _MARKUP.match(head):
         raise source.error("it is JSON, XML or HTML. Save the table as CSV or Parquet.")
     if is_all and options.skip_footer:
         head = blocks.without_footer(head, options.skip_footer)
@@ -155,28 +164,27 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
         guessed_text=frozenset(),
     )
     samples = [sample] if is_all else [sample, *_windows(source, dialect, len(head))]
+    dialect = replace(dialect, encoding=encoding.learned(b"".join(samples)))
     found = guess(names, _sampled_cells(samples, dialect), dialect.numerals, dialect.missing)
     repeats = Counter(header.names)
     columns: dict[str, Column] = {}
     for given, name in zip(header.names, names, strict=True):
-        if given and repeats[given] > 1:
-            problem = f"{repeats[given]} columns are named {quoted(given)}. Rename all but one."
+        if given and (problem := repeated_name(given, repeats[given])):
             columns.setdefault(given, Column(found.kinds[name], problem))
         elif given or found.kinds[name]:  # a column with no name and no values is a stray delimiter
-            columns[name] = Column(found.kinds[name])
+            columns[name] = Column(found.kinds[name], unsuitable=found.unsuitable.get(name))
     text = frozenset(n for n in names if found.kinds[n] == "text").difference(options.text)
     dialect = replace(
         dialect, numerals=found.numerals, irregular=found.irregular, guessed_text=text
     )
-    description = _describe(header, dialect, encoding.describe(head), found.gaps)
     return DelimitedFile(
         source=source,
         columns=columns,
         n_bytes=decoded_size(source),
-        description=description,
+        description=_describe(header, dialect, found.gaps),
         remarks=found.ambiguous,
         dialect=dialect,
-        poor_features=found.unsuitable,
+        is_encoding_open=not (dialect.encoding.name or (is_all and head.isascii())),
     )
 
 
@@ -227,11 +235,10 @@ def _sampled_cells(samples: list[bytes], dialect: Dialect) -> pa.Array:
     return stripped(dialect.encoding.decode_all(cells, "replace"))
 
 
-def _describe(header: Header, dialect: Dialect, encoding: str, gaps: Sequence[str]) -> str:
+def _describe(header: Header, dialect: Dialect, gaps: Sequence[str]) -> str:
     delimiter = dialect.syntax.delimiter
-    parts = [
-        f"{_DELIMITER_NAMES.get(delimiter) or quoted(delimiter.decode())}-separated {encoding}"
-    ]
+    name = _DELIMITER_NAMES.get(delimiter) or quoted(delimiter.decode())
+    parts = [f"{name}-separated {dialect.encoding.label}"]
     if dialect.numerals.decimal == ",":
         parts.append("decimal comma")
     if dialect.irregular and dialect.numerals.decimal:

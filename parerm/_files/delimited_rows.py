@@ -138,10 +138,11 @@ class DelimitedRows(Segment):
                 place = self._place(block, offset)
                 raise ValueError(f"{place}, column {quoted(name)}: {bad.problem}") from None
             except UnicodeDecodeError as error:
+                codec = self.dialect.encoding.name or error.encoding
                 place = self._place(block, max(block.data.find(error.object), 0))
                 raise ValueError(
-                    f"{place}, column {quoted(name)}: the cell is not {error.encoding} text. Name "
-                    f"the file's encoding with {option('encoding')}."
+                    f"{place}, column {quoted(name)}: the cell is not {codec} text. Name the "
+                    f"file's encoding with {option('encoding')}, or save all of it in one."
                 ) from None
         return pa.table(columns) if kinds else raw.select([])
 

@@ -1,4 +1,4 @@
-"""Text encodings.
+"""Text encodings, which charset-normalizer detects.
 
 Files in UTF-8 or a one-byte encoding are parsed as bytes, and only the distinct cells of the
 columns in use are decoded: such files can be split, and a bad byte elsewhere does no harm. Others
@@ -8,83 +8,99 @@ are turned into UTF-8 as they are read.
 from __future__ import annotations
 
 import codecs
+import contextlib
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
+import charset_normalizer
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from parerm._files.file_source import FileSource
 from parerm._files.layout import option
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _BYTEWISE = ("utf-8", "ascii", "cp125", "iso8859", "cp437", "cp85", "mac-", "koi8")
-# The five bytes that Windows-1252 leaves undefined stay control characters, as on Windows.
-_WINDOWS_1252 = {b: bytes([b]).decode("cp1252", "ignore") or chr(b) for b in range(0x80, 0xA0)}
+_NARROW = ["utf_8", "cp1252"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+# Bytes up to a point that lies inside no UTF-16 or UTF-32 character.
+_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:(?:....)*[^\xd8-\xdb]{4})?")
+# Accented Latin letters, signs and typographic punctuation, as UTF-8 writes them.
+_UTF8_LETTER = r"[\xc2\xc3][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]"
+
+
+def _detect(data: bytes, candidates: list[str]) -> list[str]:
+    """The candidates that fit the bytes, likeliest first."""
+    # No threshold: the library's is made for prose, and rejects tables of symbols and codes.
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
+    )
+    return [codecs.lookup(match.encoding).name for match in matches]
 
 
 @dataclass(frozen=True)
 class Encoding:
-    name: str | None  # None: UTF-8, and Windows-1252 for a cell that is not valid UTF-8
+    name: str | None  # None: bytewise, but no bytes have shown which encoding yet
+    is_detected: bool = True  # rather than named by the user
 
     @classmethod
-    def detect(cls, start: bytes) -> Encoding:
-        for mark, name in _MARKS.items():
-            if start.startswith(mark):
-                return cls(name)
-        even, odd = start[0:512:2].count(0), start[1:512:2].count(0)
-        if max(even, odd) > len(start[:512]) / 8 > 4 * min(even, odd):
-            return cls("utf-16-le" if odd > even else "utf-16-be")
-        return cls(None)
+    def of_start(cls, start: bytes) -> Encoding:
+        """UTF-16 or UTF-32, in which every table has zero bytes, or else undecided."""
+        start = b"".join(_WHOLE_CHARACTERS.findall(start)[:1])
+        found = _detect(start, _NARROW + _WIDE) if b"\0" in start else []
+        return cls(found[0] if found and not found[0].startswith(_BYTEWISE) else None)
+
+    def learned(self, data: bytes) -> Encoding:
+        """With the encoding that these whole lines or cells show, if it was undecided."""
+        if self.name or data.isascii():
+            return self
+        found = _detect(data, _NARROW)
+        # Where both fit it is UTF-8, though the library can rank "Â£5" above "£5".
+        return Encoding("utf-8" if "utf-8" in found else next(iter(found), None))
 
     @property
     def is_bytewise(self) -> bool:
         return self.name is None or self.name.startswith(_BYTEWISE)
 
+    @property
+    def label(self) -> str:
+        return "Windows-1252" if self == Encoding("cp1252") else (self.name or "utf-8").upper()
+
     def chunks(self, source: FileSource, file: IO[bytes], size: int) -> Iterator[bytes]:
         """The file as bytes in which delimiters, quotes and line ends are ASCII."""
-        if self.is_bytewise:
-            yield from iter(lambda: file.read(size), b"")
-            return
-        decoder = codecs.getincrementaldecoder(str(self.name))()
+        chunks = iter(lambda: file.read(size), b"")
+        if not self.is_bytewise:
+            chunks = (text.encode() for text in codecs.iterdecode(chunks, str(self.name)))
         try:
-            while chunk := file.read(size):
-                yield decoder.decode(chunk).encode()
-            yield decoder.decode(b"", final=True).encode()
+            yield from chunks
         except UnicodeError as error:
             raise source.error(
                 f"it is cut short, or is not {self.name} text. Name its encoding with "
                 f"{option('encoding')}."
             ) from error
 
+    @property
+    def _cell_codec(self) -> str:
+        return self.name if self.name and self.is_bytewise else "utf-8"
+
     def decode(self, cell: bytes, errors: str = "strict") -> str:
-        if self.name is not None and self.is_bytewise:
-            return cell.decode(self.name, errors)
-        try:
-            return cell.decode()
-        except UnicodeDecodeError:
-            return cell.decode("latin-1").translate(_WINDOWS_1252)
+        return cell.decode(self._cell_codec, errors)
 
     def decode_all(self, cells: pa.Array, errors: str = "strict") -> pa.Array:
-        if self.name in (None, "utf-8") or not self.is_bytewise:
-            try:
+        """Raises UnicodeDecodeError for a cell that is in another encoding."""
+        if pc.string_is_ascii(cells.view(pa.string())).false_count == 0:
+            return cells.view(pa.string())
+        as_list = pa.ListArray.from_arrays([0, len(cells)], cells)
+        encoding = self if self.name else self.learned(pc.binary_join(as_list, b"\n")[0].as_py())
+        if errors == "strict" and encoding == Encoding("cp1252"):
+            for cell in cells.filter(pc.match_substring_regex(cells, _UTF8_LETTER)).to_pylist():
+                if "utf-8" in _detect(cell, _NARROW):  # the file mixes the two
+                    raise UnicodeDecodeError(encoding.label, cell, 0, len(cell), "it is UTF-8")
+        if encoding._cell_codec == "utf-8":
+            with contextlib.suppress(pa.ArrowInvalid):  # Python finds the cell at fault
                 return cells.cast(pa.string())
-            except pa.ArrowInvalid:
-                pass
         distinct = cells.dictionary_encode()
-        texts = [self.decode(cell, errors) for cell in distinct.dictionary.to_pylist()]
+        texts = [encoding.decode(cell, errors) for cell in distinct.dictionary.to_pylist()]
         return pa.array(texts, pa.string()).take(distinct.indices)
-
-    def describe(self, start: bytes) -> str:
-        if self.name is not None:
-            return self.name.upper()
-        try:
-            codecs.getincrementaldecoder("utf-8")().decode(start)
-        except UnicodeDecodeError:
-            return "Windows-1252"
-        return "UTF-8"

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from parerm._columns import Kind
 from parerm._files.file_source import FileSource
+from parerm._text import quoted
 
 EXACT_INTEGERS = 2**53  # float64 tells integers apart up to here
 LEVELS = pa.dictionary(pa.int32(), pa.string())
@@ -24,6 +25,7 @@ class Column:
     problem: str | None = None  # why it cannot be read; raised only if it is used
     levels: tuple[str, ...] | None = None
     is_guess: bool = True  # rather than a stored type that holds values
+    unsuitable: str | None = None  # why it looks like a date, an identifier or a code
 
 
 @dataclass(frozen=True)
@@ -69,19 +71,24 @@ class FileLayout(ABC):
     n_bytes: int
     description: str  # the format, and whatever was detected about it
     remarks: Mapping[str, str] = field(default_factory=dict)  # by column, what was ambiguous
+    is_encoding_open: bool = False  # whether text beyond the sample must still show it
 
     @abstractmethod
     def segments(self) -> Sequence[Segment]: ...
 
-    @abstractmethod
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
         """Of these columns, those that look like dates, identifiers or codes, and why."""
+        return {name: reason for name in names if (reason := self.columns[name].unsuitable)}
 
 
 def option(name: str, value: str = "") -> str:
     """An argument of `read` as both Python and the command line spell it."""
     flag = "--" + name.replace("_", "-")
     return f"{flag} {value} ({name}={value} in Python)" if value else f"{flag} ({name}= in Python)"
+
+
+def repeated_name(name: str, count: int) -> str | None:
+    return f"{count} columns are named {quoted(name)}. Rename all but one." if count > 1 else None
 
 
 def rows_only(n_rows: int) -> pa.Table:

@@ -60,6 +60,14 @@ def _blocks(source: FileSource) -> Iterator[bytes]:
 
 
 @dataclass(frozen=True)
+class Numbering:
+    """How LIBSVM files number their features. A later file may not show it by itself."""
+
+    n_features: int
+    zero_based: bool
+
+
+@dataclass(frozen=True)
 class SparseColumns:
     """Rows with named columns that stay sparse."""
 

@@ -15,10 +15,11 @@ _MINUS = "\u2212"
 _SIGN = f"[-+{_MINUS}]?"
 _OTHER_MARK = {".": ",", ",": "."}
 _AMBIGUOUS = _SIGN + "[1-9][0-9]{{0,2}}[{}][0-9]{{3}}"
-_MOST_RIVALS_PER_CELL = 4
+_MOST_AMBIGUOUS_PER_CELL = 4
 
 
 def matching(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    """The cells that match in full. Arrow's engine takes linear time and releases the GIL."""
     return np.asarray(pc.match_substring_regex(cells, f"^(?:{pattern})$").fill_null(False))
 
 
@@ -62,8 +63,8 @@ class Numerals:
         point, comma = (int(shows.sum()) for shows in self.evidence(cells))
         decimal = "," if comma > point else "."
         # One mistyped 1,75 must not turn a column of 1.752 and 1.803 into thousands.
-        rivals = matching(cells, _AMBIGUOUS.format(_OTHER_MARK[decimal])).sum()
-        is_shown = max(point, comma) > rivals / _MOST_RIVALS_PER_CELL
+        n_ambiguous = matching(cells, _AMBIGUOUS.format(_OTHER_MARK[decimal])).sum()
+        is_shown = max(point, comma) > n_ambiguous / _MOST_AMBIGUOUS_PER_CELL
         return Numerals(decimal if is_shown else None, self.thousands, self.trusts_point)
 
     def ambiguous(self, cells: pa.Array) -> NDArray[np.bool_]:

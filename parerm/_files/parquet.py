@@ -17,7 +17,15 @@ import pyarrow.parquet as pq
 from parerm._columns import Kind
 from parerm._files.file_source import FileSource
 from parerm._files.guess import why_unsuitable
-from parerm._files.layout import Column, FileLayout, Segment, as_levels, option, rows_only
+from parerm._files.layout import (
+    Column,
+    FileLayout,
+    Segment,
+    as_levels,
+    option,
+    repeated_name,
+    rows_only,
+)
 from parerm._text import quoted
 
 PIECE_BYTES = 64 << 20
@@ -26,6 +34,7 @@ PIECE_BYTES = 64 << 20
 LARGEST_PART_BYTES = 256 << 20
 _BATCH_BYTES = 8 << 20
 _SAMPLE_ROWS = 5_000
+_LOST_CATEGORY = "pandas saved it as a category, but Parquet holds it as plain numbers"
 
 
 @contextlib.contextmanager
@@ -111,7 +120,6 @@ class ParquetFile(FileLayout):
     groups: tuple[tuple[int, int], ...]  # the rows and the decoded bytes of each row group
     strings: frozenset[str]
     integers: frozenset[str]
-    number_categories: frozenset[str]
 
     def segments(self) -> list[Segment]:
         segments: list[Segment] = []
@@ -142,14 +150,10 @@ class ParquetFile(FileLayout):
             yield range(first, len(self.groups))
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
-        lost = "pandas saved it as a category, but Parquet holds it as plain numbers"
-        return self._by_sample(names) | {n: lost for n in names if n in self.number_categories}
-
-    def _by_sample(self, names: Sequence[str]) -> dict[str, str]:
         judged = [name for name in names if name in self.strings or name in self.integers]
         judged = [name for name in judged if self.columns[name].levels is None]
         if not judged:
-            return {}
+            return super().unsuitable(names)
         with (
             self.source.unchanged(),
             _opened(self.source, buffer_size=1 << 16, pre_buffer=False) as file,
@@ -163,7 +167,9 @@ class ParquetFile(FileLayout):
                 for sample in itertools.islice(file.iter_batches(_SAMPLE_ROWS, columns=judged), 1)
                 for name in judged
             }
-        return {name: reason for name, reason in reasons.items() if reason}
+        return {name: reason for name, reason in reasons.items() if reason} | super().unsuitable(
+            names
+        )
 
 
 def inspect_parquet(source: FileSource) -> ParquetFile:
@@ -174,25 +180,21 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
         levels = _category_orders(file)
         empty = _empty_columns(groups)
     repeats = Counter(schema.names)
+    fields = [field for field in schema if repeats[field.name] == 1]
+    strings = frozenset(field.name for field in fields if _kind(field.type) == "text")
+    described = (schema.pandas_metadata or {}).get("columns", [])
+    categories = {c.get("field_name") for c in described if c.get("pandas_type") == "categorical"}
+    categories -= strings
     columns = {
         field.name: Column(
             _kind(field.type),
-            f"{repeats[field.name]} columns are named {quoted(field.name)}. Rename all but one."
-            if repeats[field.name] > 1
-            else None,
-            levels.get(field.name),
+            problem=repeated_name(field.name, repeats[field.name]),
+            levels=levels.get(field.name),
             is_guess=not metadata.num_rows or field.name in empty or field.type == pa.null(),
+            unsuitable=_LOST_CATEGORY if field.name in categories else None,
         )
         for field in schema
     }
-    fields = [field for field in schema if repeats[field.name] == 1]
-    strings = frozenset(field.name for field in fields if _kind(field.type) == "text")
-    integers = frozenset(field.name for field in fields if pa.types.is_integer(field.type))
-    described = (schema.pandas_metadata or {}).get("columns", [])
-    categories = (
-        frozenset(c.get("field_name") for c in described if c.get("pandas_type") == "categorical")
-        - strings
-    )
     return ParquetFile(
         source=source,
         columns=columns,
@@ -200,8 +202,7 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
         description="Parquet",
         groups=tuple(sizes),
         strings=strings,
-        integers=integers,
-        number_categories=categories,
+        integers=frozenset(field.name for field in fields if pa.types.is_integer(field.type)),
     )
 
 

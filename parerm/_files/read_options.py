@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
@@ -42,7 +42,8 @@ class Options:
             )
 
 
-def checked_options(**given: Any) -> Options:
+def checked_options(arguments: Mapping[str, Any]) -> Options:
+    given = {field.name: arguments[field.name] for field in fields(Options)}
     for name in ("delimiter", "quote", "decimal", "thousands"):
         given[name] = _character(name, given[name])
     for name in ("skip_rows", "skip_footer", "n_features"):

@@ -118,21 +118,7 @@ def read(
     >>> table.notes
     ('sales.csv: semicolon-separated UTF-8, decimal comma.',)
     """
-    options = checked_options(
-        delimiter=delimiter,
-        quote=quote,
-        decimal=decimal,
-        thousands=thousands,
-        encoding=encoding,
-        skip_rows=skip_rows,
-        skip_footer=skip_footer,
-        names=names,
-        na_values=na_values,
-        default_na=default_na,
-        text=text,
-        n_features=n_features,
-        zero_based=zero_based,
-    )
+    options = checked_options(locals())
     if format is not None and format not in _FORMATS:
         raise ValueError(f"format must be one of {listed(_FORMATS)}, not {format!r}.")
     chosen = None if columns is None else tuple(dict.fromkeys(strings("columns", columns)))
@@ -146,11 +132,19 @@ def read(
         return _sparse_table(files, chosen, condition, options, notes)
     layouts = with_partitions(_layouts(files, options))
     schema = merged_schema(layouts, options.text)
-    notes = _detected(layouts, set(chosen or schema.kinds) - set(options.text)) + notes
+    used = set(chosen or schema.kinds)
+    notes = _detected(layouts, used - set(options.text)) + notes
+    undecided = [layout.source.name for layout in layouts if layout.is_encoding_open]
+    if undecided and any(schema.kinds.get(name) == "text" for name in used):
+        notes.append(
+            f"The sample of {_first_of(undecided)} does not show the encoding: text that is not "
+            "UTF-8 is read as Windows-1252."
+        )
     n_bytes = sum(layout.n_bytes for layout in layouts)
     missing = options.na_values if any(file.format == "csv" for file in files) else None
+    read_paths = tuple(layout.source.path for layout in layouts)
     return FileTable(
-        tuple(notes), n_bytes, len(layouts), chosen, condition, tuple(layouts), schema, missing
+        tuple(notes), n_bytes, read_paths, chosen, condition, tuple(layouts), schema, missing
     )
 
 
@@ -226,14 +220,17 @@ def _layouts(files: list[_File], options: Options) -> list[FileLayout]:
     return [layout for layout in layouts if layout.columns]
 
 
+def _first_of(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
+
+
 def _detected(layouts: Sequence[FileLayout], columns: set[str]) -> list[str]:
-    counts = Counter(layout.description for layout in layouts)
-    firsts = {layout.description: layout.source.name for layout in reversed(layouts)}
+    common = Counter(layout.description for layout in layouts).most_common(_MOST_NOTES)
     notes = [
-        f"{firsts[found]}{f' and {count - 1:,} more' if count > 1 else ''}: {found}."
-        for found, count in counts.most_common(_MOST_NOTES)
+        f"{_first_of([f.source.name for f in layouts if f.description == found])}: {found}."
+        for found, _ in common
     ]
-    if (rest := len(layouts) - sum(count for _, count in counts.most_common(_MOST_NOTES))) > 0:
+    if rest := len(layouts) - sum(count for _, count in common):
         notes.append(f"{counted(rest, 'more file')} in other forms.")
     remarks = {
         name: f"{layout.source.name}, column {quoted(name)}: {remark}"
@@ -267,19 +264,18 @@ def _sparse_table(
     if zero_based is None:
         zero_based = any(segment.lowest_is_zero for segment in rows)
     width = libsvm.width_needed(rows, zero_based, options.n_features)
-    more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
     detected = (
-        f"{files[0].source.name}{more}: LIBSVM, {counted(width, 'feature')}, index "
+        f"{_first_of([f.source.name for f in files])}: LIBSVM, {counted(width, 'feature')}, index "
         f"{0 if zero_based else 1} is x0."
     )
     return SparseTable(
         (detected, *notes),
         sum(segment.stop - segment.start for segment in rows),
-        len(files),
+        tuple(file.source.path for file in files),
         chosen,
         condition,
         _rows=tuple(rows),
         _width=width,
-        _zero_based=zero_based,
+        zero_based=zero_based,
         _is_base_given=options.zero_based is not None,
     )

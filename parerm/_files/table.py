@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
-from parerm._columns import Kind, empty_frame, is_numeral
+from parerm._columns import Kind, empty_frame
 from parerm._expression import Expression
 from parerm._files.guess import HOLDS_DATES
 from parerm._files.layout import FileLayout
@@ -46,12 +45,15 @@ class FileTable:
 
     notes: tuple[str, ...]
     n_bytes: int
-    _n_files: int
+    _paths: tuple[str, ...]
     _chosen: tuple[str, ...] | None
     _where: Expression | None
     _files: tuple[FileLayout, ...] = ()
     _stored_schema: TableSchema | None = None
     _na_values: tuple[str, ...] | None = None  # the user's own; None if no file is delimited text
+    zero_based: bool | None = None
+
+    is_sparse: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self._check(self._chosen or (), self._schema.kinds, "columns")
@@ -78,39 +80,12 @@ class FileTable:
     def levels(self) -> Mapping[str, tuple[str, ...]]:
         return {name: order for name, order in self._schema.levels.items() if name in self.kinds}
 
-    @property
-    def _paths(self) -> list[str]:
-        return [file.source.path for file in self._files]
-
-    @property
-    def is_sparse(self) -> bool:
-        return False
-
-    @property
-    def zero_based(self) -> bool | None:
-        return None
-
     @cached_property
     def _candidates(self) -> tuple[str, ...]:
-        """The columns that may be features by default: a saved row index is none."""
+        """The columns that hold data, which a saved row index does not."""
         if self._chosen is not None or self.is_sparse:
             return self.columns
         return tuple(name for name in self.columns if not _UNNAMED.fullmatch(name))
-
-    def _merged_spellings(self, columns: Sequence[str]) -> dict[str, list[str]]:
-        """By column, the codes in its first rows that read as one number, as 1.1 and 1.10 do."""
-        names = [name for name in columns if self.kinds.get(name) == "number"]
-        if not names or self._na_values is None:
-            return {}
-        pieces = replace(self, _where=None)._with_text(names)._pieces(names)
-        found = {}
-        for name, column in next(iter(pieces[0].divided())).load().items() if pieces else ():
-            by_number = defaultdict(set)
-            for text in filter(is_numeral, column.dropna().unique()):
-                by_number[Decimal(text)].add(text.removesuffix(".0"))
-            if twins := sorted(t for same in by_number.values() if len(same) > 1 for t in same):
-                found[str(name)] = twins
-        return found
 
     def _unsuitable(self, columns: Sequence[str]) -> dict[str, str]:
         """Of these columns, those that look like dates, identifiers or an index, and why."""
@@ -139,7 +114,7 @@ class FileTable:
         return [Piece(group, names, kinds, self._where) for group in grouped(segments)]
 
     def _with_text(self, columns: Sequence[str]) -> FileTable:
-        """With these columns read as text too, as a model that was fitted on text needs them."""
+        """With these columns read as text too."""
         text = {*self._schema.forced_text, *columns}
         return replace(self, _stored_schema=merged_schema(self._files, text))
 
@@ -156,7 +131,7 @@ class FileTable:
 
     def __repr__(self) -> str:
         size = f"{self.n_bytes / 1e6:,.1f} MB" if self.n_bytes > 1e5 else f"{self.n_bytes:,} bytes"
-        lines = [f"FileTable: {counted(self._n_files, 'file')}, about {size}"]
+        lines = [f"FileTable: {counted(len(self._paths), 'file')}, about {size}"]
         for kind in Counter(self.kinds.values()):
             lines.append(f"{kind}: {listed(n for n in self.columns if self.kinds[n] == kind)}")
         if self._where is not None:
@@ -168,24 +143,14 @@ class FileTable:
 class SparseTable(FileTable):
     _rows: tuple[SparseRows, ...] = ()
     _width: int = 0
-    _zero_based: bool = False
     _is_base_given: bool = False
+    zero_based: bool = False
+
+    is_sparse = True
 
     @cached_property
     def _schema(self) -> TableSchema:
         return TableSchema(dict.fromkeys([LABEL, *(f"x{j}" for j in range(self._width))], "number"))
-
-    @property
-    def _paths(self) -> list[str]:
-        return [rows.source.path for rows in self._rows]
-
-    @property
-    def is_sparse(self) -> bool:
-        return True
-
-    @property
-    def zero_based(self) -> bool:
-        return self._zero_based
 
     def _pieces(self, columns: Sequence[str]) -> list[Piece]:
         names = tuple(dict.fromkeys(columns))
@@ -197,11 +162,11 @@ class SparseTable(FileTable):
             name: self._schema.kinds[name]
             for name in (*names, *(self._where.columns if self._where else ()))
         }
-        rows = (replace(r, zero_based=self._zero_based, width=self._width) for r in self._rows)
+        rows = (replace(r, zero_based=self.zero_based, width=self._width) for r in self._rows)
         return [SparsePiece(group, names, kinds, self._where, has_all) for group in grouped(rows)]
 
     def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
-        """With a model's number of features and, if given, its index base."""
-        zero_based = self._zero_based if zero_based is None else zero_based
+        """With this number of features and, if given, its index base."""
+        zero_based = self.zero_based if zero_based is None else zero_based
         width = width_needed(self._rows, zero_based, n_features)
-        return replace(self, _width=width, _zero_based=zero_based)
+        return replace(self, _width=width, zero_based=zero_based)

@@ -10,7 +10,7 @@ import numpy as np
 from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
-from parerm._data.sparse_columns import Numbering
+from parerm._files.libsvm import Numbering
 from parerm._inference.report import Report
 from parerm._solvers.problem import Objective, Solution
 from parerm._typing import Array

@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from parerm._columns import is_numeral, level_name
-from parerm._data.sparse_columns import Numbering
 from parerm._files import FileTable
 from parerm._files.layout import option
-from parerm._files.libsvm import width_needed
+from parerm._files.libsvm import Numbering, width_needed
 from parerm._files.table import SparseTable
 from parerm._inference.fitted import Fitted
 from parerm._text import counted, listed

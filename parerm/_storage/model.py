@@ -6,9 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from parerm._data.schema import Schema
-from parerm._data.sparse_columns import Numbering
 from parerm._estimators.settings import COV_TYPES
-from parerm._files.libsvm import MAX_FEATURES
+from parerm._files.libsvm import MAX_FEATURES, Numbering
 from parerm._inference.fitted import Fitted
 from parerm._storage import estimates
 from parerm._storage.coding import read_schema, write_schema
