@@ -69,10 +69,10 @@ def as_numbers(column: Any, name: str, locate: Locate) -> Array:
 def _refuse_words(column: pd.Series[Any], name: str, locate: Locate) -> None:
     values = column.to_numpy(dtype=object)
     present = np.flatnonzero(pd.notna(values))
-    strays = [row for row in present if not isinstance(values[row], numbers.Number | np.bool_)]
-    if not strays:
+    words = [row for row in present if not isinstance(values[row], numbers.Number | np.bool_)]
+    if not words:
         return
-    row = next((row for row in strays if not is_numeral(values[row])), strays[0])
+    row = next((row for row in words if not is_numeral(values[row])), words[0])
     found = (
         f"the text {quoted(values[row])}" if isinstance(values[row], str) else quoted(values[row])
     )

@@ -201,14 +201,11 @@ def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
     columns = [as_numbers(table[name], f"column {quoted(name)}", locate) for name in names]
     is_single = any(c.dtype == np.float32 for c in columns) and all(map(_fits_single, columns))
     dtype = np.float32 if is_single else np.float64
-    matrix = np.empty((len(table), len(names)), dtype=dtype, order="F")
-    for j, column in enumerate(columns):
-        matrix[:, j] = column
-    return matrix
+    return np.array(columns, dtype=dtype).reshape(len(names), len(table)).T
 
 
 def _fits_single(column: Array) -> bool:
-    """Whether float32 loses nothing: a count beside float32 columns must not double their size."""
+    """Whether float32 holds the column exactly, so that other float32 columns can stay so."""
     if column.dtype.itemsize <= 2 or column.dtype == np.float32 or not len(column):
         return True
     return column.dtype.kind in "iu" and -(2**16) < int(column.min()) <= int(column.max()) < 2**16

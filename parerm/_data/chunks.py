@@ -38,9 +38,9 @@ def pair(
 ) -> tuple[list[Any], list[int] | None]:
     """References to a chunk for each piece of X, and their lengths if those are known.
 
-    Pieces of unknown length are read to measure them, after ``hold`` has had the chance to keep
-    them. ``trust`` spares that read where every argument has as many pieces as X: should one
-    not match after all, its chunk raises ``UnevenPiecesError``.
+    Pieces of unknown length are read to measure them, after ``hold`` has had the chance to cache
+    them. ``trust`` skips that read if every argument has as many pieces as X. A piece that does
+    not match then raises ``UnevenPiecesError``.
     """
     features, vectors = source.streams()
     streams = [features, *vectors.values()]

@@ -33,17 +33,17 @@ def decide_classes(
         raise ValueError(
             f"{description} has one class only, {listed(names)}, and at least two are needed."
         )
-    twins = lookalikes(names)
+    similar = lookalikes(names)
     if len(classes) > 2 and accepts == "two labels":
-        hint = f" Of these, {listed(twins)} differ only in case or spaces." if twins else ""
+        hint = f" Of these, {listed(similar)} differ only in case or spaces." if similar else ""
         raise ValueError(
             f"A binomial model needs two classes, but {description} has {count}: {listed(names)}."
             f'{hint} For more classes, use the family "multinomial".'
         )
     if len(classes) > MOST_CLASSES:
         raise ValueError(f"{description} has {count} different labels, which is too many classes.")
-    if twins:
-        warn(f"The classes {listed(twins)} of {description} differ only in case or spaces.")
+    if similar:
+        warn(f"The classes {listed(similar)} of {description} differ only in case or spaces.")
     if positive is not None:
         classes.append(classes.pop(_position_of(positive, classes, description)))
     return tuple(classes)

@@ -195,11 +195,10 @@ def _ordered_levels(
     present = dict.fromkeys(map(level_name, sort_levels(values)))
     declared = [level for level in map(level_name, order or ()) if level in present]
     levels = tuple(dict.fromkeys([*declared, *present]))
-    twins = lookalikes(levels)
-    if twins:
+    if similar := lookalikes(levels):
         warn(
             f"Column {quoted(name)} has levels that differ only in case or spaces: "
-            f"{listed(twins)}. Each is fitted as a level of its own."
+            f"{listed(similar)}. Each is fitted as a level of its own."
         )
     return levels
 

@@ -177,7 +177,7 @@ class FormulaSchema(Schema):
                     baseline = factor.levels.index(factor.baseline) + 1
                     steps[baseline + 1 :] -= 1
                     steps[baseline] = -1
-                # So far below 0 that no other factor brings the sum back.
+                # A level with no column must keep the sum negative, whatever other factors add.
                 own = np.where(steps < 0, -2 * MOST_COLUMNS, steps * stride).take(levels[name])
                 cell = own if cell is None else cell + own
         return None if cell is None else np.maximum(cell, -1)

@@ -225,8 +225,8 @@ class FileInput(Input):
             by_number = defaultdict(set)
             for text in filter(is_numeral, column.dropna().unique()):
                 by_number[Decimal(text)].add(text.removesuffix(".0"))
-            if twins := sorted(t for same in by_number.values() if len(same) > 1 for t in same):
-                found[str(name)] = twins
+            if merged := sorted(t for same in by_number.values() if len(same) > 1 for t in same):
+                found[str(name)] = merged
         return found
 
     def estimate_bytes(self, names: Sequence[str]) -> float | None:

@@ -1,4 +1,4 @@
-"""A guess at the census, from the label and factor columns alone.
+"""A provisional census, from the label and factor columns alone.
 
 It cannot know which rows lack a value in another column, so the first full read checks it.
 """

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
 
 from parerm._data.chunks import overlaps
+from parerm._engine.runners import InlineRunner
 from parerm._engine.tasks import Runner, Task
 from parerm._random import stream
 from parerm._shard.rows import Shard
@@ -52,12 +53,8 @@ def count_shards(rows: Shard, layout: Layout) -> int:
 
 def split_in_memory(rows: Shard, layout: Layout) -> list[Shard]:
     n_shards = count_shards(rows, layout)
-    if layout.shuffle and n_shards > 1:
-        shards = _deal(rows, n_shards, 0, layout.seed, 0)
-    else:
-        runs = overlaps([len(rows)], _even_sizes(len(rows), n_shards))
-        shards = [rows.take(run[0][1]) for run in runs]
-    return [_assemble(shard) for shard in shards]
+    layout = replace(layout, n_shards=n_shards, shuffle=layout.shuffle and n_shards > 1)
+    return split_lazily([rows], [len(rows)], layout, InlineRunner())
 
 
 def split_lazily(

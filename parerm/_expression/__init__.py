@@ -58,8 +58,8 @@ class Expression:
     ) -> pd.Series[Any]:
         """The value on each row: numbers with NaN, pandas "boolean", categories or dates.
 
-        A value that is undefined on a complete row, such as log(-1), is an error, lest the row be
-        dropped as missing. `locate` turns that row's index label into words.
+        A value that is undefined on a complete row, such as log(-1), is an error, so that the row
+        is not dropped as missing. `locate` describes a row, given its index label.
         """
         for name in self.columns:
             if name not in frame.columns:

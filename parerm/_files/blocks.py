@@ -36,7 +36,7 @@ def row_too_long(source: FileSource) -> ValueError:
 
 
 def _row_start(source: FileSource, file: IO[bytes], syntax: Syntax, offset: int) -> int:
-    """The border near an offset. The pieces on both sides work it out alike."""
+    """The start of a row near an offset. The pieces on both sides find the same one."""
     for reach in (MAX_QUOTED_BYTES + (1 << 16), _REACH):
         file.seek(offset)
         if (start := syntax.first_row_start(file.read(reach))) is not None:

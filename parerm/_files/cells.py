@@ -27,7 +27,7 @@ _MOST_NUMERALS_IN_TEXT = 100
 
 
 class BadCell(Exception):
-    """A cell that cannot be read. Whoever knows its file and row words the error."""
+    """A cell that cannot be read. The caller adds its file and row to the message."""
 
     def __init__(self, position: int, problem: str) -> None:
         super().__init__(problem)

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import math
 import re
-import zipfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +32,6 @@ _HEAD_BYTES = 256 << 10
 _WINDOW_BYTES = 32 << 10
 _N_WINDOWS = 4
 _FILES_SAMPLED = 8
-_USUAL_COMPRESSION = 4
 _CONTROL = re.compile(rb"[\x02-\x08\x0e-\x19]")
 _MARKUP = re.compile(rb'(?i)[\xef\xbb\xbf \r\n]*(?:\{"|\[\{|<!doc|<\?xml|<html)')
 _DELIMITER_NAMES = {b",": "comma", b";": "semicolon", b"\t": "tab", b"|": "pipe", b" ": "space"}
@@ -94,7 +92,7 @@ def _laid_out_like(like: DelimitedFile, source: FileSource, start: bytes) -> Del
         dialect=replace(like.dialect, encoding=encoding),
         description=like.description.replace(known.label, encoding.label, 1),
         remarks={},
-        n_bytes=decoded_size(source),
+        n_bytes=source.n_bytes,
         is_encoding_open=not (encoding.name or (is_whole and lines.isascii())),
     )
 
@@ -108,13 +106,6 @@ def _with_shared_decimal(files: list[DelimitedFile]) -> list[DelimitedFile]:
             numerals = replace(file.dialect.numerals, decimal=marks[0])
             files[i] = replace(file, dialect=replace(file.dialect, numerals=numerals), remarks={})
     return files
-
-
-def decoded_size(source: FileSource) -> int:
-    if source.compression == "zip":
-        with source.open_raw() as raw, zipfile.ZipFile(raw) as archive:
-            return archive.getinfo(str(source.member)).file_size
-    return source.size * (_USUAL_COMPRESSION if source.compression else 1)
 
 
 def _head(source: FileSource, options: Options) -> tuple[Encoding, bytes, bool]:
@@ -170,17 +161,17 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
     columns: dict[str, Column] = {}
     for given, name in zip(header.names, names, strict=True):
         if given and (problem := repeated_name(given, repeats[given])):
-            columns.setdefault(given, Column(found.kinds[name], problem))
-        elif given or found.kinds[name]:  # a column with no name and no values is a stray delimiter
-            columns[name] = Column(found.kinds[name], unsuitable=found.unsuitable.get(name))
-    text = frozenset(n for n in names if found.kinds[n] == "text").difference(options.text)
+            columns.setdefault(given, replace(found.columns[name], problem=problem))
+        elif given or found.columns[name].kind:  # no name and no values: a stray delimiter
+            columns[name] = found.columns[name]
+    text = frozenset(n for n in names if found.columns[n].kind == "text").difference(options.text)
     dialect = replace(
         dialect, numerals=found.numerals, irregular=found.irregular, guessed_text=text
     )
     return DelimitedFile(
         source=source,
         columns=columns,
-        n_bytes=decoded_size(source),
+        n_bytes=source.n_bytes,
         description=_describe(header, dialect, found.gaps),
         remarks=found.ambiguous,
         dialect=dialect,

@@ -49,32 +49,29 @@ class Dialect:
         named = {str(position): type_ for position, type_ in types.items()}
         if not data or (data.isspace() and not data.strip(b"\r\n")):
             return pa.schema(named).empty_table()
-        longest = max(_PARSER_BLOCK_BYTES, 1024 * self.width)
-        for block_size in (longest, len(data) + 1):
-            try:
-                return pyarrow.csv.read_csv(
-                    pa.BufferReader(data),
-                    pyarrow.csv.ReadOptions(
-                        use_threads=False,  # the pieces are read in parallel already
-                        block_size=block_size,
-                        column_names=[str(position) for position in range(self.width)],
-                    ),
-                    pyarrow.csv.ParseOptions(
-                        delimiter=self.syntax.delimiter.decode(),
-                        quote_char=self.syntax.quote.decode() or False,
-                        newlines_in_values=self.syntax.has_quotes(data),
-                    ),
-                    pyarrow.csv.ConvertOptions(
-                        column_types=named,
-                        include_columns=list(named),
-                        null_values=self.missing.in_numbers,
-                        decimal_point=self.numerals.decimal or ".",
-                    ),
-                )
-            except pa.ArrowInvalid as error:
-                if "straddl" not in str(error) or block_size > len(data):
-                    raise
-        raise AssertionError("no row is longer than all the data")
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=self.syntax.delimiter.decode(),
+            quote_char=self.syntax.quote.decode() or False,
+            newlines_in_values=self.syntax.has_quotes(data),
+        )
+        converting = pyarrow.csv.ConvertOptions(
+            column_types=named,
+            include_columns=list(named),
+            null_values=self.missing.in_numbers,
+            decimal_point=self.numerals.decimal or ".",
+        )
+        reading = pyarrow.csv.ReadOptions(
+            use_threads=False,  # the pieces are read in parallel already
+            block_size=max(_PARSER_BLOCK_BYTES, 1024 * self.width),
+            column_names=[str(position) for position in range(self.width)],
+        )
+        try:
+            return pyarrow.csv.read_csv(pa.BufferReader(data), reading, parsing, converting)
+        except pa.ArrowInvalid as error:
+            if "straddl" not in str(error):
+                raise
+        reading.block_size = len(data) + 1  # a row is longer than a block
+        return pyarrow.csv.read_csv(pa.BufferReader(data), reading, parsing, converting)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class FileSource:
     name: str  # the shortest path that tells it from the table's other files
     size: int
     version: str
+    n_bytes: int  # once decompressed; an estimate, except in a zip file
     compression: str | None = None
     member: str | None = None
     partition: Mapping[str, str | None] = field(default_factory=dict, hash=False)  # from key=value/
@@ -49,7 +50,7 @@ class FileSource:
         """The decompressed bytes. Whatever goes wrong in reading them names the file."""
         try:
             with ExitStack() as stack:
-                yield self._decompressed(stack.enter_context(self.open_raw()), stack)
+                yield self._decompressed(stack.enter_context(self._open_raw()), stack)
         except MemoryError:
             raise
         except _DAMAGE as error:
@@ -63,7 +64,7 @@ class FileSource:
                 raise
             raise self.error("its server cannot send part of a file. Download it first.") from error
 
-    def open_raw(self) -> Any:
+    def _open_raw(self) -> Any:
         if isinstance(self.filesystem, LocalFileSystem):
             return pa.OSFile(self.path)  # pyarrow then reads without the GIL
         # Decompressors ask for a little at a time; every other read is of a known range.

@@ -1,10 +1,11 @@
-"""What a sample of each column says about its kind, and about its use as a feature."""
+"""What a sample of each column says about its kind, and whether it holds codes or dates."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from parerm._columns import Kind
 from parerm._files.cells import FALSE, TRUE, Missing, ambiguity, is_in
+from parerm._files.layout import Column
 from parerm._files.numerals import INTEGER, NUMERAL, WITH_UNIT, Numerals, matching
 from parerm._text import quoted
 
@@ -38,12 +40,11 @@ HOLDS_DATES = "it holds dates or times"
 
 @dataclass(frozen=True)
 class Guess:
-    kinds: dict[str, Kind | None]
+    columns: dict[str, Column]
     numerals: Numerals
     irregular: frozenset[str]  # columns of numbers that pyarrow cannot convert by itself
-    unsuitable: dict[str, str]
     ambiguous: dict[str, str]
-    gaps: tuple[str, ...]  # the spellings of a missing value that were seen
+    gaps: list[str]  # the spellings of a missing value that were seen
 
 
 def guess(names: Sequence[str], cells: pa.Array, numerals: Numerals, missing: Missing) -> Guess:
@@ -59,38 +60,29 @@ def guess(names: Sequence[str], cells: pa.Array, numerals: Numerals, missing: Mi
     present = by_column(~missing.among_numbers(cells))
     numeral = by_column(matching(cells, f"{NUMERAL}|{WITH_UNIT}")) & present
     integer = by_column(matching(cells, INTEGER))
-    kinds: dict[str, Kind | None] = {}
-    unsuitable = {}
+    columns = {}
     for j, name in enumerate(names):
-        values = cells[j * n_rows : (j + 1) * n_rows]
         is_whole = integer[j][present[j]].all()
         if not is_whole and numeral[j][present[j]].all():
-            kinds[name] = "number"
+            columns[name] = Column("number")
             continue
-        values = values.filter(pa.array(present[j]))
-        kind = kinds[name] = _kind(values, numeral[j][present[j]], bool(is_whole))
-        if kind and (reason := why_unsuitable(name, values, kind)):
-            unsuitable[name] = reason
+        values = cells[j * n_rows : (j + 1) * n_rows].filter(pa.array(present[j]))
+        kind = _kind(values, numeral[j][present[j]], bool(is_whole))
+        columns[name] = Column(kind, unsuitable=why_unsuitable(name, values, kind))
 
-    is_number = np.array([kind == "number" for kind in kinds.values()], dtype=bool)[:, None]
+    is_number = np.array([c.kind == "number" for c in columns.values()], dtype=bool)[:, None]
     shows_mark = by_column(np.logical_or(*numerals.evidence(cells))).any(axis=1, keepdims=True)
     numerals = numerals.learned(select(is_number & shows_mark & present & ~integer))
     doubtful = by_column(numerals.ambiguous(cells)) & is_number
     plain = by_column(matching(cells, f"[-+0-9eE{numerals.decimal or '.'}]*")) & ~doubtful
     in_text = by_column(missing.among_text(cells))
-    return Guess(
-        kinds,
-        numerals,
-        frozenset(
-            names[j] for j in np.flatnonzero((is_number & present & ~plain).any(axis=1)).tolist()
-        ),
-        unsuitable,
-        {
-            names[j]: ambiguity(cells[j * n_rows + int(doubtful[j].argmax())].as_py())
-            for j in np.flatnonzero(doubtful.any(axis=1)).tolist()
-        },
-        tuple(sorted(set(select(in_text | (is_number & ~present)).unique().to_pylist()) - {""})),
-    )
+    irregular = (is_number & present & ~plain).any(axis=1)
+    ambiguous = {
+        names[j]: ambiguity(cells[j * n_rows + int(doubtful[j].argmax())].as_py())
+        for j in np.flatnonzero(doubtful.any(axis=1)).tolist()
+    }
+    gaps = set(select(in_text | (is_number & ~present)).unique().to_pylist()) - {""}
+    return Guess(columns, numerals, frozenset(compress(names, irregular)), ambiguous, sorted(gaps))
 
 
 def _kind(values: pa.Array, is_numeral: NDArray[np.bool_], is_whole: bool) -> Kind | None:
@@ -116,7 +108,7 @@ def _kind(values: pa.Array, is_numeral: NDArray[np.bool_], is_whole: bool) -> Ki
     return "date" if matching(values, _DATE).mean() > 0.5 else "text"
 
 
-def why_unsuitable(name: str, values: pa.Array, kind: Kind) -> str | None:
+def why_unsuitable(name: str, values: pa.Array, kind: Kind | None) -> str | None:
     """`values` is a sample of text or whole numbers, as strings, with none missing."""
     if len(values) == 0 or kind == "boolean":
         return None

@@ -127,7 +127,7 @@ class _Reading:
     def _has_no_word(self, row: _Row) -> bool:
         return all(row.cells[j] in _GAPS or _is_numeral(row.cells[j]) for j in self.numeric)
 
-    def merit(self) -> tuple[float, ...]:
+    def score(self) -> tuple[float, ...]:
         """How much the rows look like a table, to compare delimiters: the greater the better."""
         at = self.header()
         if at is None or self.width < 2:
@@ -210,9 +210,9 @@ def _best_reading(
     has_one_name = len(lines) > 1 and "," not in lines[0] and not options.names[1:]
     if has_one_name and present == [b","] and all(c in _GAPS or _is_numeral(c) for c in lines[1:]):
         return reading(b";")  # one column with decimal commas
-    best = max(map(reading, present or [b","]), key=_Reading.merit)
+    best = max(map(reading, present or [b","]), key=_Reading.score)
     if best.width > 1:
         return best
     spaced = reading(b" ")
     is_table = spaced.numeric and len({len(row.cells) for row in spaced.rows[1:]}) == 1
-    return spaced if is_table and spaced.merit()[0] and not best.numeric else best
+    return spaced if is_table and spaced.score()[0] and not best.numeric else best

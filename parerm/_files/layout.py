@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 import pyarrow as pa
 
 from parerm._columns import Kind
 from parerm._files.file_source import FileSource
 from parerm._text import quoted
+
+T = TypeVar("T")
 
 EXACT_INTEGERS = 2**53  # float64 tells integers apart up to here
 LEVELS = pa.dictionary(pa.int32(), pa.string())
@@ -79,6 +81,19 @@ class FileLayout(ABC):
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
         """Of these columns, those that look like dates, identifiers or codes, and why."""
         return {name: reason for name in names if (reason := self.columns[name].unsuitable)}
+
+
+def grouped(items: Iterable[T], fill: Callable[[T], float]) -> list[tuple[T, ...]]:
+    """Runs of consecutive items that fill at most one piece each."""
+    runs: list[list[T]] = []
+    free = 0.0
+    for item in items:
+        if not runs or fill(item) > free:
+            runs.append([])
+            free = 1.0
+        runs[-1].append(item)
+        free -= fill(item)
+    return [tuple(run) for run in runs]
 
 
 def option(name: str, value: str = "") -> str:

@@ -16,15 +16,16 @@ from parerm._files.file_source import FileSource, version_of
 from parerm._text import listed, printable, quoted
 
 _COMPRESSIONS = {
-    b"\x1f\x8b": "gzip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"\xfd7zXZ\x00": "xz",
-    b"\x04\x22\x4d\x18": "lz4",
-    b"PK\x03\x04": "zip",
-    b"PK\x05\x06": "zip",
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "xz": rb"\xfd7zXZ\x00",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "bz2": rb"BZh[1-9]1AY",
+    "zip": rb"PK\x03\x04|PK\x05\x06",
 }
+_USUAL_COMPRESSION = 4
 _PACKED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4|zip)$", re.IGNORECASE)
-# In order of trust: beside CSV files, a .txt file is more likely their description than data.
+# In order of preference: next to CSV files, a .txt file is probably their description.
 _DATA_SUFFIXES = (
     (".parquet", ".parq", ".pq", ".csv", ".tsv", ".tab", ".psv", ".libsvm", ".svm", ".svmlight"),
     (".txt", ".dat", ".data"),
@@ -57,7 +58,7 @@ def list_files(
         )
     names = _short_names([path for _, path, _ in found])
     return [
-        FileSource(filesystem, path, name, info["size"], version_of(info))
+        FileSource(filesystem, path, name, info["size"], version_of(info), n_bytes=info["size"])
         for (filesystem, path, info), name in zip(found, names, strict=True)
     ], passed_over
 
@@ -157,15 +158,13 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[str]]:
     """The file with its compression known, or a zip file's data and its other members' names."""
     with source.open() as file:
         start = file.read(8)
-        compression = next(
-            (c for magic, c in _COMPRESSIONS.items() if start.startswith(magic)), None
-        )
-        if re.match(rb"BZh[1-9]1AY", start):
-            compression = "bz2"
+        compression = next((c for c, mark in _COMPRESSIONS.items() if re.match(mark, start)), None)
         if compression != "zip":
-            return [replace(source, compression=compression)], []
+            n_bytes = source.size * (_USUAL_COMPRESSION if compression else 1)
+            return [replace(source, compression=compression, n_bytes=n_bytes)], []
         with zipfile.ZipFile(file) as archive:
-            names = [n for n in archive.namelist() if not n.endswith("/") and not _is_hidden(n)]
+            sizes = {info.filename: info.file_size for info in archive.infolist()}
+    names = [name for name in sizes if not name.endswith("/") and not _is_hidden(name)]
     if "[Content_Types].xml" in names or "mimetype" in names:
         raise source.error("this is a spreadsheet or a document. Save the sheet as CSV.")
     passed_over: list[str] = []
@@ -177,6 +176,7 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[str]]:
             source,
             compression="zip",
             member=member,
+            n_bytes=sizes[member],
             name=f"{source.name}/{printable(member)}" if len(members) > 1 else source.name,
         )
         for member in members

@@ -22,6 +22,7 @@ from parerm._files.layout import (
     FileLayout,
     Segment,
     as_levels,
+    grouped,
     option,
     repeated_name,
     rows_only,
@@ -48,7 +49,7 @@ def _opened(source: FileSource, **settings: Any) -> Iterator[pq.ParquetFile]:
 class ParquetRows(Segment):
     """Rows `start` to `stop` of some consecutive row groups."""
 
-    groups: range
+    groups: tuple[int, ...]
     first_row: int  # of those groups, in the file
     start: int
     stop: int
@@ -124,7 +125,7 @@ class ParquetFile(FileLayout):
     def segments(self) -> list[Segment]:
         segments: list[Segment] = []
         first_row = 0
-        for run in self._runs():
+        for run in grouped(range(len(self.groups)), lambda i: self.groups[i][1] / PIECE_BYTES):
             n_rows, n_bytes = map(sum, zip(*(self.groups[i] for i in run), strict=True))
             n_parts = min(math.ceil(n_bytes / LARGEST_PART_BYTES), n_rows)
             batch_rows = max(n_rows * _BATCH_BYTES // n_bytes, 1) if n_parts > 1 else None
@@ -138,16 +139,6 @@ class ParquetFile(FileLayout):
                 )
             first_row += n_rows
         return segments
-
-    def _runs(self) -> Iterator[range]:
-        first = total = 0
-        for i, (_, n_bytes) in enumerate(self.groups):
-            if i > first and total + n_bytes > PIECE_BYTES:
-                yield range(first, i)
-                first, total = i, 0
-            total += n_bytes
-        if self.groups:
-            yield range(first, len(self.groups))
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
         judged = [name for name in names if name in self.strings or name in self.integers]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,8 +15,6 @@ from parerm._columns import Kind
 from parerm._expression import Expression
 from parerm._files.layout import EXACT_INTEGERS, LEVELS, Segment, as_levels, option
 from parerm._text import quoted
-
-S = TypeVar("S", bound=Segment)
 
 
 @dataclass(frozen=True)
@@ -109,16 +107,3 @@ def _without_unused_levels(values: pd.Categorical) -> pd.Categorical:
     used = np.zeros(len(values.categories) + 1, dtype=bool)
     used[values.codes] = True
     return values if used[:-1].all() else values.set_categories(values.categories[used[:-1]])
-
-
-def grouped(segments: Iterable[S]) -> list[tuple[S, ...]]:
-    """Runs of consecutive segments that fill at most one piece each."""
-    groups: list[list[S]] = []
-    free = 0.0
-    for segment in segments:
-        if not groups or segment.fill > free:
-            groups.append([])
-            free = 1.0
-        groups[-1].append(segment)
-        free -= segment.fill
-    return [tuple(group) for group in groups]

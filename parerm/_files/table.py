@@ -12,13 +12,12 @@ from typing import Any, ClassVar
 from parerm._columns import Kind, empty_frame
 from parerm._expression import Expression
 from parerm._files.guess import HOLDS_DATES
-from parerm._files.layout import FileLayout
+from parerm._files.layout import FileLayout, Segment, grouped
 from parerm._files.libsvm import LABEL, SparsePiece, SparseRows, width_needed
-from parerm._files.piece import Piece, grouped
+from parerm._files.piece import Piece
 from parerm._files.table_schema import TableSchema, merged_schema
 from parerm._text import counted, listed, quoted, unknown_column
 
-_UNNAMED_INDEX = "it has no name, as with a saved row index"
 _UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|\.\.\.1")
 
 
@@ -90,14 +89,14 @@ class FileTable:
     def _unsuitable(self, columns: Sequence[str]) -> dict[str, str]:
         """Of these columns, those that look like dates, identifiers or an index, and why."""
         found = {}
-        largest = max(self._files, key=lambda file: file.n_bytes, default=None)
-        if largest is not None:
+        if self._files:
+            largest = max(self._files, key=lambda file: file.n_bytes)
             found = largest.unsuitable([name for name in columns if name in largest.columns])
         for name in columns:
             if name not in self.kinds:
                 raise unknown_column(name, self.columns, "a feature")
             if _UNNAMED.fullmatch(name):
-                found[name] = _UNNAMED_INDEX
+                found[name] = "it has no name, as with a saved row index"
             elif self.kinds[name] == "date":
                 found[name] = HOLDS_DATES
             elif self.kinds[name] == "other":
@@ -110,8 +109,11 @@ class FileTable:
         self._check(names, self.kinds, "a column to read")
         needed = (*names, *(self._where.columns if self._where else ()))
         kinds = {name: self._schema.kinds[name] for name in needed}
-        segments = (segment for file in self._files for segment in file.segments())
-        return [Piece(group, names, kinds, self._where) for group in grouped(segments)]
+        runs = grouped(self._segments(), lambda segment: segment.fill)
+        return [Piece(run, names, kinds, self._where) for run in runs]
+
+    def _segments(self) -> Sequence[Segment]:
+        return [segment for file in self._files for segment in file.segments()]
 
     def _with_text(self, columns: Sequence[str]) -> FileTable:
         """With these columns read as text too."""
@@ -152,18 +154,13 @@ class SparseTable(FileTable):
     def _schema(self) -> TableSchema:
         return TableSchema(dict.fromkeys([LABEL, *(f"x{j}" for j in range(self._width))], "number"))
 
+    def _segments(self) -> Sequence[Segment]:
+        return [replace(rows, zero_based=self.zero_based, width=self._width) for rows in self._rows]
+
     def _pieces(self, columns: Sequence[str]) -> list[Piece]:
-        names = tuple(dict.fromkeys(columns))
-        self._check(names, self.kinds, "a column to read")
-        has_all = [name for name in names if name != LABEL] == list(self._schema.kinds)[1:]
-        if has_all:
-            names = (LABEL,) if LABEL in names else ()
-        kinds = {
-            name: self._schema.kinds[name]
-            for name in (*names, *(self._where.columns if self._where else ()))
-        }
-        rows = (replace(r, zero_based=self.zero_based, width=self._width) for r in self._rows)
-        return [SparsePiece(group, names, kinds, self._where, has_all) for group in grouped(rows)]
+        has_all = [name for name in columns if name != LABEL] == list(self._schema.kinds)[1:]
+        pieces = super()._pieces([name for name in columns if name == LABEL or not has_all])
+        return [SparsePiece(**vars(piece), has_all_features=has_all) for piece in pieces]
 
     def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
         """With this number of features and, if given, its index base."""

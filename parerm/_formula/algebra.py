@@ -16,13 +16,13 @@ from parerm._expression.lexer import Token
 from parerm._formula.tokens import call_end, group_end, refusal, spelled, split, tokenize
 from parerm._formula.variables import Value, Variable, parse_value, parse_variable
 
-# Variables by name, each with whether it goes without its first (or baseline) column.
+# Variables by name, each with whether its first (or baseline) column is dropped.
 Block: TypeAlias = tuple[tuple[str, bool], ...]
 
 MOST_WRITTEN = 2_000
 MOST_TERMS = 10_000
 MOST_ORDER = 8
-# The terms that expanding may form before repeats are struck out.
+# The most terms that expansion may form, counting duplicates.
 _MOST_PRODUCTS = 200_000
 
 _OPERATORS = ("+", "-", "*", "/", ":", "^", "**", "%in%", "(", ")", ".")
@@ -36,7 +36,7 @@ _HINTS = {
 
 @dataclass(frozen=True)
 class Formula:
-    """A checked formula, which has not met any data."""
+    """A parsed formula, not yet matched to any columns."""
 
     text: str
     response: Value | None
@@ -164,7 +164,7 @@ def full_rank_blocks(
     """For each term, the blocks of columns that add its span to that of the terms before it."""
     from formulaic import Formula as Terms
 
-    # Terms bear on each other only if the variables that are always coded in full are the same.
+    # One term affects another's coding only if they share the variables that are never reduced.
     fixed = [frozenset(name for name in term if not spans_intercept[name]) for term in terms]
     shared = {rest for rest, term in zip(fixed, terms, strict=True) if len(rest) < len(term)}
     asked = [k for k, rest in enumerate(fixed) if rest in shared]

@@ -44,7 +44,7 @@ _NEED_ALL_ROWS = frozenset(
 
 @dataclass(frozen=True)
 class Value:
-    """What a row alone decides: the column of this name, or an expression with this text."""
+    """A value that needs only its own row: a column, or an expression with this text."""
 
     name: str
     expression: Expression | None = None
@@ -89,7 +89,7 @@ class Variable:
 
     @property
     def inputs(self) -> list[Value]:
-        """What a batch must hold, so that this can be finished once all rows are counted."""
+        """The values that a batch stores, from which this is computed after the census."""
         if not self.scalings:
             return [self.value]
         stand_ins = {scaling.stand_in for scaling in self.scalings}
