@@ -112,7 +112,7 @@ def _head(source: FileSource, options: Options) -> tuple[Encoding, bytes, bool]:
     """The encoding, the first whole lines, and whether they are all there is."""
     with source.open() as file:
         named = Encoding(options.encoding, is_detected=False)
-        encoding = named if named.name else Encoding.of_start(file.read(4096))
+        encoding = named if named.name else Encoding.of_start(file.read(512))
     head = b""
     with source.open() as file:
         for chunk in encoding.chunks(source, file, _HEAD_BYTES):

@@ -24,7 +24,8 @@ from parerm._files.layout import option
 
 _BYTEWISE = ("utf-8", "ascii", "cp125", "iso8859", "cp437", "cp85", "mac-", "koi8")
 _NARROW = ["utf_8", "cp1252"]
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_WITH_MARK = ["utf_16", "utf_32"]
+_WITHOUT_MARK = ["utf_16_le", "utf_16_be"]
 # Bytes up to a point that lies inside no UTF-16 or UTF-32 character.
 _WHOLE_CHARACTERS = re.compile(rb"(?s)(?:(?:....)*[^\xd8-\xdb]{4})?")
 # Accented Latin letters, signs and typographic punctuation, as UTF-8 writes them.
@@ -47,9 +48,11 @@ class Encoding:
 
     @classmethod
     def of_start(cls, start: bytes) -> Encoding:
-        """UTF-16 or UTF-32, in which every table has zero bytes, or else undecided."""
+        """UTF-16 or UTF-32 if the first bytes show it, or else undecided."""
         start = b"".join(_WHOLE_CHARACTERS.findall(start)[:1])
-        found = _detect(start, _NARROW + _WIDE) if b"\0" in start else []
+        # Almost any bytes decode as UTF-16, but a table in it has many zero bytes.
+        unmarked = _WITHOUT_MARK if start.count(0) > len(start) / 8 else []
+        found = _detect(start, _NARROW + _WITH_MARK + unmarked)
         return cls(found[0] if found and not found[0].startswith(_BYTEWISE) else None)
 
     def learned(self, data: bytes) -> Encoding:

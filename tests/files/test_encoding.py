@@ -39,6 +39,10 @@ def test_the_first_accent_lies_beyond_the_sample(write, load, encoding, pack):
     assert len(read(path, ["x"]).notes) == len(read(path, encoding=encoding).notes) == 1
 
 
+def test_a_stray_zero_byte_does_not_make_utf_16(write, load):
+    assert load(write(b"a;b\nplain\0;19\n")) == {"a": ["plain"], "b": [19]}
+
+
 def test_an_accent_in_the_last_row_is_sampled(write):
     table = read(write(b"t,x\n" + ASCII_ROWS + "é,1\n".encode("cp1252")))
     assert table.notes == ("data.csv: comma-separated Windows-1252.",)
