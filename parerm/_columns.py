@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -45,6 +45,12 @@ def kind_of(column: pd.Series[Any], *, has_rows: bool = True) -> Kind:
     return "text" if is_dictionary or types.is_string_dtype(dtype) else "other"
 
 
+def empty_frame(kinds: Mapping[str, Kind]) -> pd.DataFrame:
+    """A frame with no rows, whose columns are of these kinds."""
+    dtypes = {"number": "float64", "boolean": "boolean", "other": "complex128"}
+    return pd.DataFrame({n: pd.Series(dtype=dtypes.get(k, "category")) for n, k in kinds.items()})
+
+
 def as_numbers(column: Any, name: str, locate: Locate) -> Array:
     """The column as a NumPy array of numbers, with NaN where a value is missing."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
@@ -63,10 +69,10 @@ def as_numbers(column: Any, name: str, locate: Locate) -> Array:
 def _refuse_words(column: pd.Series[Any], name: str, locate: Locate) -> None:
     values = column.to_numpy(dtype=object)
     present = np.flatnonzero(pd.notna(values))
-    strays = [row for row in present if not isinstance(values[row], numbers.Number | np.bool_)]
-    if not strays:
+    words = [row for row in present if not isinstance(values[row], numbers.Number | np.bool_)]
+    if not words:
         return
-    row = next((row for row in strays if not is_numeral(values[row])), strays[0])
+    row = next((row for row in words if not is_numeral(values[row])), words[0])
     found = (
         f"the text {quoted(values[row])}" if isinstance(values[row], str) else quoted(values[row])
     )

@@ -64,7 +64,9 @@ class Case:
             case = replace(case, n_shards=min(case.n_shards, 3))
         case = replace(case, l1_ratio=case.l1_ratio * bool(case.alpha))
         cannot_average = case.l1_ratio or case.flaw in ("wide", "rare levels")
-        return replace(case, method="refine") if case.method == "average" and cannot_average else case
+        return (
+            replace(case, method="refine") if case.method == "average" and cannot_average else case
+        )
 
     def rows(self):
         """The table, the target and the weights."""

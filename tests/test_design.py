@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from parerm._shard.curvature import Request, curvature_sums
 from scipy import sparse
 
 from parerm._design import Basis, Codes, Dense, Design, Sparse
-from parerm._shard.curvature import Request, curvature_sums
 from parerm._shard.model import Model
 from parerm._shard.moments import measure
 from parerm._shard.rows import Shard

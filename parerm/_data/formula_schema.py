@@ -177,7 +177,7 @@ class FormulaSchema(Schema):
                     baseline = factor.levels.index(factor.baseline) + 1
                     steps[baseline + 1 :] -= 1
                     steps[baseline] = -1
-                # So far below 0 that no other factor brings the sum back.
+                # A level with no column must keep the sum negative, whatever other factors add.
                 own = np.where(steps < 0, -2 * MOST_COLUMNS, steps * stride).take(levels[name])
                 cell = own if cell is None else cell + own
         return None if cell is None else np.maximum(cell, -1)
@@ -203,11 +203,7 @@ def _dense(columns: Sequence[tuple[int, Array]], numbers: Array) -> Dense:
     interfaces = [column.__array_interface__ for _, column in columns]
     if interfaces == [column.__array_interface__ for column in numbers.T]:
         return Dense(numbers, terms)  # the batch's own columns, which need no copy
-    dtype = np.result_type(*{column.dtype for _, column in columns})
-    matrix = np.empty((len(numbers), len(columns)), dtype, order="F")
-    for j, (_, column) in enumerate(columns):
-        matrix[:, j] = column
-    return Dense(matrix, terms)
+    return Dense(np.stack([column for _, column in columns]).T, terms)
 
 
 def _sparse(blocks: Sequence[tuple[range, list[Array], list[Array]]], n_rows: int) -> Sparse:

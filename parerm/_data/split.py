@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
 
 from parerm._data.chunks import overlaps
+from parerm._engine.runners import InlineRunner
 from parerm._engine.tasks import Runner, Task
 from parerm._random import stream
 from parerm._shard.rows import Shard
@@ -52,12 +53,8 @@ def count_shards(rows: Shard, layout: Layout) -> int:
 
 def split_in_memory(rows: Shard, layout: Layout) -> list[Shard]:
     n_shards = count_shards(rows, layout)
-    if layout.shuffle and n_shards > 1:
-        shards = _deal(rows, n_shards, 0, layout.seed, 0)
-    else:
-        runs = overlaps([len(rows)], _even_sizes(len(rows), n_shards))
-        shards = [rows.take(run[0][1]) for run in runs]
-    return [_assemble(shard) for shard in shards]
+    layout = replace(layout, n_shards=n_shards, shuffle=layout.shuffle and n_shards > 1)
+    return split_lazily([rows], [len(rows)], layout, InlineRunner())
 
 
 def split_lazily(
@@ -69,12 +66,12 @@ def split_lazily(
     n_shards = min(layout.n_shards or len(pieces), sum(lengths))
     if layout.shuffle:
         starts = [0, *accumulate(lengths)]
-        hands = [
+        dealt = [
             runner.defer(Task(_deal, n_shards, starts[k], layout.seed, k), piece)
             for k, piece in enumerate(pieces)
         ]
         groups = [
-            [runner.defer(Task(operator.getitem, k), hand) for hand in hands]
+            [runner.defer(Task(operator.getitem, k), parts) for parts in dealt]
             for k in range(n_shards)
         ]
     elif layout.n_shards is None:
@@ -93,7 +90,7 @@ def _even_sizes(n_rows: int, n_shards: int) -> list[int]:
 
 
 def _deal(rows: Shard, n_shards: int, start: int, seed: int, position: int) -> list[Shard]:
-    """Deal at random, going on from where the ``start`` rows before these left off."""
+    """Shuffle the rows and assign them to shards in turn, after ``start`` earlier rows."""
     order = stream(seed, "shuffle", position).permutation(len(rows))
     return [rows.take(np.sort(order[(k - start) % n_shards :: n_shards])) for k in range(n_shards)]
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
+from parerm._files.csv_syntax import MAX_QUOTED_BYTES, MAX_ROW_BYTES, Syntax, count_byte, line_end
 from parerm._files.encoding import Encoding
+from parerm._files.file_source import FileSource
 from parerm._files.layout import option
-from parerm._files.source import FileSource
-from parerm._files.syntax import MAX_QUOTED_BYTES, MAX_ROW_BYTES, Syntax, count_byte, line_end
 
 NO_QUOTES = option("quote", '"none"')
 _STREAM_BYTES = 16 << 20
@@ -36,7 +36,7 @@ def row_too_long(source: FileSource) -> ValueError:
 
 
 def _row_start(source: FileSource, file: IO[bytes], syntax: Syntax, offset: int) -> int:
-    """The border near an offset. The pieces on both sides work it out alike."""
+    """The start of a row near an offset. The pieces on both sides find the same one."""
     for reach in (MAX_QUOTED_BYTES + (1 << 16), _REACH):
         file.seek(offset)
         if (start := syntax.first_row_start(file.read(reach))) is not None:
@@ -61,20 +61,20 @@ def block_between(
 def stream_blocks(
     source: FileSource, encoding: Encoding, syntax: Syntax, data_start: int
 ) -> Iterator[Block]:
-    offset, held = data_start, b""
+    offset, pending = data_start, b""
     to_skip = data_start
     with source.open() as file:
         for chunk in encoding.chunks(source, file, _STREAM_BYTES):
-            held += chunk[to_skip:]
+            pending += chunk[to_skip:]
             to_skip = max(to_skip - len(chunk), 0)
-            if len(held) > 2 * _REACH:
-                cut = syntax.first_row_start(held[-_REACH:])
+            if len(pending) > 2 * _REACH:
+                cut = syntax.first_row_start(pending[-_REACH:])
                 if cut is None:
                     raise row_too_long(source)
-                cut += len(held) - _REACH
-                yield Block(offset, held[:cut], is_last=False)
-                offset, held = offset + cut, held[cut:]
-    yield Block(offset, held, is_last=True)
+                cut += len(pending) - _REACH
+                yield Block(offset, pending[:cut], is_last=False)
+                offset, pending = offset + cut, pending[cut:]
+    yield Block(offset, pending, is_last=True)
 
 
 def last_line_start(data: bytes) -> int:

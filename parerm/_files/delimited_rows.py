@@ -10,6 +10,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.csv
@@ -17,11 +18,10 @@ import pyarrow.csv
 from parerm._columns import Kind
 from parerm._files import blocks, cells
 from parerm._files.blocks import Block
+from parerm._files.csv_syntax import Syntax
 from parerm._files.encoding import Encoding
-from parerm._files.layout import inexact_integers, option, rows_only
+from parerm._files.layout import Segment, option
 from parerm._files.numerals import Numerals
-from parerm._files.source import FileSource
-from parerm._files.syntax import Syntax
 from parerm._text import counted, quoted
 
 _CODED_BYTES = pa.dictionary(pa.int32(), pa.binary())
@@ -49,106 +49,73 @@ class Dialect:
         named = {str(position): type_ for position, type_ in types.items()}
         if not data or (data.isspace() and not data.strip(b"\r\n")):
             return pa.schema(named).empty_table()
-        longest = max(_PARSER_BLOCK_BYTES, 1024 * self.width)
-        for block_size in (longest, len(data) + 1):
-            try:
-                return pyarrow.csv.read_csv(
-                    pa.BufferReader(data),
-                    pyarrow.csv.ReadOptions(
-                        use_threads=False,  # the pieces are read in parallel already
-                        block_size=block_size,
-                        column_names=[str(position) for position in range(self.width)],
-                    ),
-                    pyarrow.csv.ParseOptions(
-                        delimiter=self.syntax.delimiter.decode(),
-                        quote_char=self.syntax.quote.decode() or False,
-                        newlines_in_values=self.syntax.has_quotes(data),
-                    ),
-                    pyarrow.csv.ConvertOptions(
-                        column_types=named,
-                        include_columns=list(named),
-                        null_values=self.missing.in_numbers,
-                        decimal_point=self.numerals.decimal or ".",
-                    ),
-                )
-            except pa.ArrowInvalid as error:
-                if "straddl" not in str(error) or block_size > len(data):
-                    raise
-        raise AssertionError("no row is longer than all the data")
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=self.syntax.delimiter.decode(),
+            quote_char=self.syntax.quote.decode() or False,
+            newlines_in_values=self.syntax.has_quotes(data),
+        )
+        converting = pyarrow.csv.ConvertOptions(
+            column_types=named,
+            include_columns=list(named),
+            null_values=self.missing.in_numbers,
+            decimal_point=self.numerals.decimal or ".",
+        )
+        reading = pyarrow.csv.ReadOptions(
+            use_threads=False,  # the pieces are read in parallel already
+            block_size=max(_PARSER_BLOCK_BYTES, 1024 * self.width),
+            column_names=[str(position) for position in range(self.width)],
+        )
+        try:
+            return pyarrow.csv.read_csv(pa.BufferReader(data), reading, parsing, converting)
+        except pa.ArrowInvalid as error:
+            if "straddl" not in str(error):
+                raise
+        reading.block_size = len(data) + 1  # a row is longer than a block
+        return pyarrow.csv.read_csv(pa.BufferReader(data), reading, parsing, converting)
 
 
 @dataclass(frozen=True)
-class DelimitedRows:
+class DelimitedRows(Segment):
     """The rows that start between two offsets, give or take the rest of a row."""
 
-    source: FileSource
     dialect: Dialect
     start: int
     stop: int
-    fill: float
-    held: Block | None = field(default=None, repr=False)  # the rows, if they are at hand
+    block: Block | None = field(default=None, repr=False)  # the rows, if they are in memory
 
     is_text = True
 
-    def divided(self) -> Iterator[DelimitedRows]:
-        if blocks.can_split(self.source, self.dialect.encoding):
+    def divided(self) -> Iterator[Self]:
+        source, dialect = self.source, self.dialect
+        if self.block is not None or blocks.can_split(source, dialect.encoding):
             yield self
             return
-        with self.source.unchanged():
-            yield from (replace(self, held=block) for block in self._blocks())
-
-    def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
-        tables = [self._read_block(block, kinds) for block in self._blocks()]
-        if not kinds:
-            return rows_only(sum(table.num_rows for table in tables))
-        columns = {}
-        for name in kinds:
-            parts = [table[name] for table in tables]
-            if len({part.type for part in parts}) > 1:
-                parts = [self._as_floats(name, part) for part in parts]
-            columns[name] = pa.chunked_array([chunk for part in parts for chunk in part.chunks])
-        return pa.table(columns)
+        with source.unchanged():
+            stream = blocks.stream_blocks(source, dialect.encoding, dialect.syntax, self.start)
+            yield from (replace(self, block=block) for block in stream)
 
     def locate(self, position: int) -> str:
-        for block in self._blocks():
+        for block in (part._block() for part in self.divided()):
             for offset, _ in self.dialect.syntax.rows(block.data):
                 if (position := position - 1) < 0:
                     return self._place(block, offset)
         raise IndexError("the position is past the last row")
 
-    def _as_floats(self, name: str, numbers: pa.ChunkedArray) -> pa.ChunkedArray:
-        try:
-            return numbers.cast(pa.float64())
-        except pa.ArrowInvalid:
-            raise self.source.error(inexact_integers(name)) from None
-
-    def _blocks(self) -> Iterator[Block]:
-        if self.held is not None:
-            yield self.held
-            return
-        source, dialect = self.source, self.dialect
-        found: Iterator[Block]
-        if blocks.can_split(source, dialect.encoding):
-            start = dialect.data_start
-            found = iter(
-                [blocks.block_between(source, dialect.syntax, start, self.start, self.stop)]
-            )
-        else:
-            found = blocks.stream_blocks(
-                source, dialect.encoding, dialect.syntax, dialect.data_start
-            )
-        for block in found:
-            if block.is_last and dialect.skip_footer:
-                data = blocks.without_footer(block.data, dialect.skip_footer)
-                block = Block(block.offset, data, is_last=True)
-            yield block
+    def _block(self) -> Block:
+        dialect = self.dialect
+        block = self.block or blocks.block_between(
+            self.source, dialect.syntax, dialect.data_start, self.start, self.stop
+        )
+        if block.is_last and dialect.skip_footer:
+            return replace(block, data=blocks.without_footer(block.data, dialect.skip_footer))
+        return block
 
     def _place(self, block: Block, offset: int) -> str:
         line = blocks.line_number(self.source, self.dialect.encoding, block.offset + offset)
         return f"{self.source.name}, row {line:,}"
 
-    def _read_block(self, block: Block, kinds: Mapping[str, Kind]) -> pa.Table:
-        syntax = self.dialect.syntax
+    def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
+        syntax, block = self.dialect.syntax, self._block()
         if block.is_last and self.dialect.skip_footer is None:
             self._refuse_total(block)
         is_tidy = self.dialect.is_padded
@@ -168,12 +135,13 @@ class DelimitedRows:
                 place = self._place(block, offset)
                 raise ValueError(f"{place}, column {quoted(name)}: {bad.problem}") from None
             except UnicodeDecodeError as error:
+                codec = self.dialect.encoding.name or error.encoding
                 place = self._place(block, max(block.data.find(error.object), 0))
                 raise ValueError(
-                    f"{place}, column {quoted(name)}: the cell is not {error.encoding} text. Name "
-                    f"the file's encoding with {option('encoding')}."
+                    f"{place}, column {quoted(name)}: the cell is not {codec} text. Name the "
+                    f"file's encoding with {option('encoding')}, or save all of it in one."
                 ) from None
-        return pa.table(columns) if kinds else raw
+        return pa.table(columns) if kinds else raw.select([])
 
     def _parse(self, data: bytes, kinds: Mapping[str, Kind]) -> pa.Table | None:
         """None if some row has the wrong number of cells."""
@@ -207,9 +175,8 @@ class DelimitedRows:
         dialect = self.dialect
         if kind == "number":
             if cells.may_have_lost_digits(raw):
-                raw = dialect.parse(data, {dialect.positions[name]: pa.binary()})[
-                    0
-                ].combine_chunks()
+                as_text = {dialect.positions[name]: pa.binary()}
+                raw = dialect.parse(data, as_text)[0].combine_chunks()
             if raw.type == pa.binary():
                 text = dialect.encoding.decode_all(raw)
                 raw = cells.to_numbers(name, text, dialect.numerals, dialect.missing)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Self, TypeVar
 
 import pyarrow as pa
 
 from parerm._columns import Kind
-from parerm._files.source import FileSource
+from parerm._files.file_source import FileSource
 from parerm._text import quoted
+
+T = TypeVar("T")
 
 EXACT_INTEGERS = 2**53  # float64 tells integers apart up to here
 LEVELS = pa.dictionary(pa.int32(), pa.string())
@@ -24,55 +27,73 @@ class Column:
     problem: str | None = None  # why it cannot be read; raised only if it is used
     levels: tuple[str, ...] | None = None
     is_guess: bool = True  # rather than a stored type that holds values
+    unsuitable: str | None = None  # why it looks like a date, an identifier or a code
 
 
-class Segment(Protocol):
+@dataclass(frozen=True)
+class Segment(ABC):
     """Consecutive rows of one file."""
 
-    @property
-    def source(self) -> FileSource: ...
+    source: FileSource
+    fill: float  # the share of a piece that the rows take up
 
-    @property
-    def fill(self) -> float:
-        """The share of a piece that the rows take up."""
+    is_text: ClassVar[bool] = False  # whether cells are stored as text, whatever their kind
 
-    @property
-    def is_text(self) -> bool:
-        """Whether cells are stored as text, whatever their kind."""
+    def read(self, kinds: Mapping[str, Kind]) -> list[pa.Table]:
+        """These columns as these kinds, in a table for each part. Even with none, it has rows."""
+        partition = self.source.partition
+        stored = {name: kind for name, kind in kinds.items() if name not in partition}
+        with self.source.unchanged():
+            tables = [part._read(stored) for part in self.divided()]
+        for name in kinds.keys() & partition.keys():
+            tables = [
+                table.append_column(name, _repeated(partition[name], kinds[name], len(table)))
+                for table in tables
+            ]
+        return tables
 
-    def divided(self) -> Iterator[Segment]:
-        """The same rows in runs of bounded size, to be taken in order on this machine."""
+    def divided(self) -> Iterator[Self]:
+        """The same rows in parts of bounded size, to be taken in order on this machine."""
+        yield self
 
-    def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
-        """These columns as these kinds. With no columns, the table still has its rows."""
+    @abstractmethod
+    def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
+        """Columns that are stored in the file, for a part that `divided` gave."""
 
+    @abstractmethod
     def locate(self, position: int) -> str: ...
 
 
-class FileLayout(Protocol):
+@dataclass(frozen=True, kw_only=True)
+class FileLayout(ABC):
     """A file's columns, and how it divides into segments."""
 
-    @property
-    def source(self) -> FileSource: ...
+    source: FileSource
+    columns: Mapping[str, Column]
+    n_bytes: int
+    description: str  # the format, and whatever was detected about it
+    remarks: Mapping[str, str] = field(default_factory=dict)  # by column, what was ambiguous
+    is_encoding_open: bool = False  # whether text beyond the sample must still show it
 
-    @property
-    def columns(self) -> Mapping[str, Column]: ...
-
-    @property
-    def n_bytes(self) -> int: ...
-
-    @property
-    def description(self) -> str:
-        """The format and whatever was detected about it."""
-
-    @property
-    def remarks(self) -> Mapping[str, str]:
-        """By column, what was ambiguous."""
-
-    def segments(self) -> list[Segment]: ...
+    @abstractmethod
+    def segments(self) -> Sequence[Segment]: ...
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
-        """Of these columns, those whose values make them poor features, and why."""
+        """Of these columns, those that look like dates, identifiers or codes, and why."""
+        return {name: reason for name in names if (reason := self.columns[name].unsuitable)}
+
+
+def grouped(items: Iterable[T], fill: Callable[[T], float]) -> list[tuple[T, ...]]:
+    """Runs of consecutive items that fill at most one piece each."""
+    runs: list[list[T]] = []
+    free = 0.0
+    for item in items:
+        if not runs or fill(item) > free:
+            runs.append([])
+            free = 1.0
+        runs[-1].append(item)
+        free -= fill(item)
+    return [tuple(run) for run in runs]
 
 
 def option(name: str, value: str = "") -> str:
@@ -81,12 +102,8 @@ def option(name: str, value: str = "") -> str:
     return f"{flag} {value} ({name}={value} in Python)" if value else f"{flag} ({name}= in Python)"
 
 
-def inexact_integers(name: str) -> str:
-    return (
-        f"column {quoted(name)} has integers above 2**53 beside missing values or fractions, so "
-        "different ones would be rounded to the same number. If they are identifiers, pass "
-        f"{option('text', quoted(name))}."
-    )
+def repeated_name(name: str, count: int) -> str | None:
+    return f"{count} columns are named {quoted(name)}. Rename all but one." if count > 1 else None
 
 
 def rows_only(n_rows: int) -> pa.Table:
@@ -97,3 +114,10 @@ def as_levels(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_dictionary(column.type):
         return column.cast(LEVELS)
     return column.cast(pa.string()).dictionary_encode()
+
+
+def _repeated(value: str | None, kind: Kind, n_rows: int) -> pa.ChunkedArray:
+    column = pa.chunked_array([pa.repeat(pa.scalar(value, pa.string()), n_rows)])
+    if kind == "number":
+        return column.cast(pa.int64() if (value or "").lstrip("-").isdigit() else pa.float64())
+    return column.cast(pa.bool_()) if kind == "boolean" else as_levels(column)

@@ -15,17 +15,27 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from parerm._columns import Kind
+from parerm._files.file_source import FileSource
 from parerm._files.guess import why_unsuitable
-from parerm._files.layout import Column, Segment, as_levels, option, rows_only
-from parerm._files.source import FileSource
+from parerm._files.layout import (
+    Column,
+    FileLayout,
+    Segment,
+    as_levels,
+    grouped,
+    option,
+    repeated_name,
+    rows_only,
+)
 from parerm._text import quoted
 
 PIECE_BYTES = 64 << 20
 # pyarrow cannot seek inside a row group, so each part of one decodes the rows before it again.
-# Splitting therefore only bounds memory, and is kept for groups that need it.
+# Splitting therefore only bounds memory, and is only for groups that need it.
 LARGEST_PART_BYTES = 256 << 20
 _BATCH_BYTES = 8 << 20
 _SAMPLE_ROWS = 5_000
+_LOST_CATEGORY = "pandas saved it as a category, but Parquet holds it as plain numbers"
 
 
 @contextlib.contextmanager
@@ -36,24 +46,17 @@ def _opened(source: FileSource, **settings: Any) -> Iterator[pq.ParquetFile]:
 
 
 @dataclass(frozen=True)
-class ParquetRows:
+class ParquetRows(Segment):
     """Rows `start` to `stop` of some consecutive row groups."""
 
-    source: FileSource
-    groups: range
+    groups: tuple[int, ...]
     first_row: int  # of those groups, in the file
     start: int
     stop: int
     batch_rows: int | None  # None: the groups are read whole
-    fill: float
     strings: frozenset[str]
 
-    is_text = False
-
-    def divided(self) -> Iterator[Segment]:
-        yield self
-
-    def read(self, kinds: Mapping[str, Kind]) -> pa.Table:
+    def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
         if not kinds:
             return rows_only(self.stop - self.start)
         coded = [name for name in kinds if name in self.strings]
@@ -74,13 +77,13 @@ class ParquetRows:
     def _rows(self, file: pq.ParquetFile, names: list[str]) -> pa.Table:
         if self.batch_rows is None:
             return file.read_row_groups(self.groups, names, use_threads=False)
-        kept, seen = [], 0
+        batches, seen = [], 0
         for batch in file.iter_batches(self.batch_rows, self.groups, names, use_threads=False):
             if seen + len(batch) > self.start:
-                kept.append(batch[max(self.start - seen, 0) : self.stop - seen])
+                batches.append(batch[max(self.start - seen, 0) : self.stop - seen])
             if (seen := seen + len(batch)) >= self.stop:
                 break
-        return pa.Table.from_batches(kept)
+        return pa.Table.from_batches(batches)
 
     def _as(self, name: str, kind: Kind, column: pa.ChunkedArray) -> pa.ChunkedArray:
         if column.null_count == len(column) and (kind == "date" or column.type != pa.float32()):
@@ -113,28 +116,16 @@ class ParquetRows:
             ) from None
 
 
-@dataclass(frozen=True)
-class ParquetFile:
-    source: FileSource
-    columns: Mapping[str, Column]
+@dataclass(frozen=True, kw_only=True)
+class ParquetFile(FileLayout):
     groups: tuple[tuple[int, int], ...]  # the rows and the decoded bytes of each row group
     strings: frozenset[str]
     integers: frozenset[str]
-    number_categories: frozenset[str]
-    description: str = "Parquet"
-
-    @property
-    def n_bytes(self) -> int:
-        return sum(n_bytes for _, n_bytes in self.groups)
-
-    @property
-    def remarks(self) -> Mapping[str, str]:
-        return {}
 
     def segments(self) -> list[Segment]:
         segments: list[Segment] = []
         first_row = 0
-        for run in self._runs():
+        for run in grouped(range(len(self.groups)), lambda i: self.groups[i][1] / PIECE_BYTES):
             n_rows, n_bytes = map(sum, zip(*(self.groups[i] for i in run), strict=True))
             n_parts = min(math.ceil(n_bytes / LARGEST_PART_BYTES), n_rows)
             batch_rows = max(n_rows * _BATCH_BYTES // n_bytes, 1) if n_parts > 1 else None
@@ -143,31 +134,17 @@ class ParquetFile:
                 fill = n_bytes / n_parts / PIECE_BYTES
                 segments.append(
                     ParquetRows(
-                        self.source, run, first_row, start, stop, batch_rows, fill, self.strings
+                        self.source, fill, run, first_row, start, stop, batch_rows, self.strings
                     )
                 )
             first_row += n_rows
         return segments
 
-    def _runs(self) -> Iterator[range]:
-        first = held = 0
-        for i, (_, n_bytes) in enumerate(self.groups):
-            if i > first and held + n_bytes > PIECE_BYTES:
-                yield range(first, i)
-                first, held = i, 0
-            held += n_bytes
-        if self.groups:
-            yield range(first, len(self.groups))
-
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
-        lost = "pandas saved it as a category, but Parquet holds it as plain numbers"
-        return self._by_sample(names) | {n: lost for n in names if n in self.number_categories}
-
-    def _by_sample(self, names: Sequence[str]) -> dict[str, str]:
         judged = [name for name in names if name in self.strings or name in self.integers]
         judged = [name for name in judged if self.columns[name].levels is None]
         if not judged:
-            return {}
+            return super().unsuitable(names)
         with (
             self.source.unchanged(),
             _opened(self.source, buffer_size=1 << 16, pre_buffer=False) as file,
@@ -181,7 +158,9 @@ class ParquetFile:
                 for sample in itertools.islice(file.iter_batches(_SAMPLE_ROWS, columns=judged), 1)
                 for name in judged
             }
-        return {name: reason for name, reason in reasons.items() if reason}
+        return {name: reason for name, reason in reasons.items() if reason} | super().unsuitable(
+            names
+        )
 
 
 def inspect_parquet(source: FileSource) -> ParquetFile:
@@ -192,26 +171,30 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
         levels = _category_orders(file)
         empty = _empty_columns(groups)
     repeats = Counter(schema.names)
+    fields = [field for field in schema if repeats[field.name] == 1]
+    strings = frozenset(field.name for field in fields if _kind(field.type) == "text")
+    described = (schema.pandas_metadata or {}).get("columns", [])
+    categories = {c.get("field_name") for c in described if c.get("pandas_type") == "categorical"}
+    categories -= strings
     columns = {
         field.name: Column(
             _kind(field.type),
-            f"{repeats[field.name]} columns are named {quoted(field.name)}. Rename all but one."
-            if repeats[field.name] > 1
-            else None,
-            levels.get(field.name),
+            problem=repeated_name(field.name, repeats[field.name]),
+            levels=levels.get(field.name),
             is_guess=not metadata.num_rows or field.name in empty or field.type == pa.null(),
+            unsuitable=_LOST_CATEGORY if field.name in categories else None,
         )
         for field in schema
     }
-    fields = [field for field in schema if repeats[field.name] == 1]
-    strings = frozenset(field.name for field in fields if _kind(field.type) == "text")
-    integers = frozenset(field.name for field in fields if pa.types.is_integer(field.type))
-    described = (schema.pandas_metadata or {}).get("columns", [])
-    categories = (
-        frozenset(c.get("field_name") for c in described if c.get("pandas_type") == "categorical")
-        - strings
+    return ParquetFile(
+        source=source,
+        columns=columns,
+        n_bytes=sum(n_bytes for _, n_bytes in sizes),
+        description="Parquet",
+        groups=tuple(sizes),
+        strings=strings,
+        integers=frozenset(field.name for field in fields if pa.types.is_integer(field.type)),
     )
-    return ParquetFile(source, columns, tuple(sizes), strings, integers, categories)
 
 
 def _kind(type_: pa.DataType) -> Kind | None:

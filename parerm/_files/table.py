@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from decimal import Decimal
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
-import pandas as pd
-
-from parerm._columns import Kind, is_numeral
+from parerm._columns import Kind, empty_frame
 from parerm._expression import Expression
 from parerm._files.guess import HOLDS_DATES
-from parerm._files.layout import FileLayout
+from parerm._files.layout import FileLayout, Segment, grouped
 from parerm._files.libsvm import LABEL, SparsePiece, SparseRows, width_needed
-from parerm._files.piece import Piece, grouped
-from parerm._files.schema import TableSchema, merged_schema
+from parerm._files.piece import Piece
+from parerm._files.table_schema import TableSchema, merged_schema
 from parerm._text import counted, listed, quoted, unknown_column
 
-_UNNAMED_INDEX = "it has no name, as with a saved row index"
 _UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|\.\.\.1")
-_EMPTY_DTYPES = {"number": "float64", "boolean": "boolean", "text": "category", "date": "category"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -49,21 +44,23 @@ class FileTable:
 
     notes: tuple[str, ...]
     n_bytes: int
-    _n_files: int
+    _paths: tuple[str, ...]
     _chosen: tuple[str, ...] | None
     _where: Expression | None
     _files: tuple[FileLayout, ...] = ()
     _stored_schema: TableSchema | None = None
     _na_values: tuple[str, ...] | None = None  # the user's own; None if no file is delimited text
+    zero_based: bool | None = None
+
+    is_sparse: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self._check(self._chosen or (), self._schema.kinds, "columns")
         if self._where is not None:
             self._check(self._where.columns, self._schema.kinds, "where")
             kinds = {name: self._schema.kinds[name] for name in self._where.columns}
-            dtypes = {name: _EMPTY_DTYPES.get(kind, "complex128") for name, kind in kinds.items()}
             # Trying the condition on no rows finds mistakes of type before any data is read.
-            self._where.holds(pd.DataFrame({n: pd.Series(dtype=t) for n, t in dtypes.items()}))
+            self._where.holds(empty_frame(kinds))
 
     @property
     def _schema(self) -> TableSchema:
@@ -82,51 +79,24 @@ class FileTable:
     def levels(self) -> Mapping[str, tuple[str, ...]]:
         return {name: order for name, order in self._schema.levels.items() if name in self.kinds}
 
-    @property
-    def _paths(self) -> list[str]:
-        return [file.source.path for file in self._files]
-
-    @property
-    def is_sparse(self) -> bool:
-        return False
-
-    @property
-    def zero_based(self) -> bool | None:
-        return None
-
     @cached_property
     def _candidates(self) -> tuple[str, ...]:
-        """The columns that may be features by default: a saved row index is none."""
+        """The columns that hold data, which a saved row index does not."""
         if self._chosen is not None or self.is_sparse:
             return self.columns
         return tuple(name for name in self.columns if not _UNNAMED.fullmatch(name))
 
-    def _merged_spellings(self, columns: Sequence[str]) -> dict[str, list[str]]:
-        """By column, the codes in its first rows that read as one number, as 1.1 and 1.10 do."""
-        names = [name for name in columns if self.kinds.get(name) == "number"]
-        if not names or self._na_values is None:
-            return {}
-        pieces = replace(self, _where=None)._with_text(names)._pieces(names)
-        found = {}
-        for name, column in next(iter(pieces[0].divided())).load().items() if pieces else ():
-            by_number = defaultdict(set)
-            for text in filter(is_numeral, column.dropna().unique()):
-                by_number[Decimal(text)].add(text.removesuffix(".0"))
-            if twins := sorted(t for same in by_number.values() if len(same) > 1 for t in same):
-                found[str(name)] = twins
-        return found
-
     def _unsuitable(self, columns: Sequence[str]) -> dict[str, str]:
         """Of these columns, those that look like dates, identifiers or an index, and why."""
         found = {}
-        largest = max(self._files, key=lambda file: file.n_bytes, default=None)
-        if largest is not None:
+        if self._files:
+            largest = max(self._files, key=lambda file: file.n_bytes)
             found = largest.unsuitable([name for name in columns if name in largest.columns])
         for name in columns:
             if name not in self.kinds:
                 raise unknown_column(name, self.columns, "a feature")
             if _UNNAMED.fullmatch(name):
-                found[name] = _UNNAMED_INDEX
+                found[name] = "it has no name, as with a saved row index"
             elif self.kinds[name] == "date":
                 found[name] = HOLDS_DATES
             elif self.kinds[name] == "other":
@@ -139,19 +109,16 @@ class FileTable:
         self._check(names, self.kinds, "a column to read")
         needed = (*names, *(self._where.columns if self._where else ()))
         kinds = {name: self._schema.kinds[name] for name in needed}
-        segments = (segment for file in self._files for segment in file.segments())
-        return [Piece(group, names, kinds, self._where) for group in grouped(segments)]
+        runs = grouped(self._segments(), lambda segment: segment.fill)
+        return [Piece(run, names, kinds, self._where) for run in runs]
+
+    def _segments(self) -> Sequence[Segment]:
+        return [segment for file in self._files for segment in file.segments()]
 
     def _with_text(self, columns: Sequence[str]) -> FileTable:
-        """With these columns read as text too, as a model that was fitted on text needs them."""
-        if self.is_sparse:
-            raise TypeError("LIBSVM files hold no text.")
+        """With these columns read as text too."""
         text = {*self._schema.forced_text, *columns}
         return replace(self, _stored_schema=merged_schema(self._files, text))
-
-    def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
-        """LIBSVM files with a model's number of features and, if given, its index base."""
-        raise TypeError("Only LIBSVM files can be given another width.")
 
     def _check(self, names: Sequence[str], known: Mapping[str, Kind], role: str) -> None:
         for name in names:
@@ -162,15 +129,11 @@ class FileTable:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what is cached, which for wide files is most of the size."""
-        return {
-            k: v
-            for k, v in vars(self).items()
-            if k not in ("kinds", "columns", "_candidates", "_schema")
-        }
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __repr__(self) -> str:
         size = f"{self.n_bytes / 1e6:,.1f} MB" if self.n_bytes > 1e5 else f"{self.n_bytes:,} bytes"
-        lines = [f"FileTable: {counted(self._n_files, 'file')}, about {size}"]
+        lines = [f"FileTable: {counted(len(self._paths), 'file')}, about {size}"]
         for kind in Counter(self.kinds.values()):
             lines.append(f"{kind}: {listed(n for n in self.columns if self.kinds[n] == kind)}")
         if self._where is not None:
@@ -182,37 +145,25 @@ class FileTable:
 class SparseTable(FileTable):
     _rows: tuple[SparseRows, ...] = ()
     _width: int = 0
-    _zero_based: bool = False
     _is_base_given: bool = False
+    zero_based: bool = False
+
+    is_sparse = True
 
     @cached_property
     def _schema(self) -> TableSchema:
         return TableSchema(dict.fromkeys([LABEL, *(f"x{j}" for j in range(self._width))], "number"))
 
-    @property
-    def _paths(self) -> list[str]:
-        return [rows.source.path for rows in self._rows]
-
-    @property
-    def is_sparse(self) -> bool:
-        return True
-
-    @property
-    def zero_based(self) -> bool:
-        return self._zero_based
+    def _segments(self) -> Sequence[Segment]:
+        return [replace(rows, zero_based=self.zero_based, width=self._width) for rows in self._rows]
 
     def _pieces(self, columns: Sequence[str]) -> list[Piece]:
-        names = tuple(dict.fromkeys(columns))
-        self._check(names, self.kinds, "a column to read")
-        has_all = [name for name in names if name != LABEL] == list(self._schema.kinds)[1:]
-        if has_all:
-            names = (LABEL,) if LABEL in names else ()
-        return [
-            SparsePiece((), names, {}, self._where, rows, self._zero_based, self._width, has_all)
-            for rows in grouped(self._rows)
-        ]
+        has_all = [name for name in columns if name != LABEL] == list(self._schema.kinds)[1:]
+        pieces = super()._pieces([name for name in columns if name == LABEL or not has_all])
+        return [SparsePiece(**vars(piece), has_all_features=has_all) for piece in pieces]
 
     def _with_width(self, n_features: int, zero_based: bool | None = None) -> FileTable:
-        zero_based = self._zero_based if zero_based is None else zero_based
+        """With this number of features and, if given, its index base."""
+        zero_based = self.zero_based if zero_based is None else zero_based
         width = width_needed(self._rows, zero_based, n_features)
-        return replace(self, _width=width, _zero_based=zero_based)
+        return replace(self, _width=width, zero_based=zero_based)

@@ -6,6 +6,7 @@ method of Moré and Toraldo (1991).
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,8 +16,9 @@ from parerm._penalty import Penalty
 from parerm._solvers.metrics import Metric
 from parerm._typing import Array
 
-import os
-P=dict(grow=.3,most=200,gain=.1,slow=.25,damp=0,base=4.)|eval("dict("+os.environ.get("P","")+")")
+P = dict(grow=0.3, most=200, gain=0.1, slow=0.25, damp=0, base=4.0) | eval(
+    "dict(" + os.environ.get("P", "") + ")"
+)
 _MOST_PRODUCTS = P["most"]
 # The model is only a model, so cutting its gradient by this much is usually enough.
 _GAIN = P["gain"]

@@ -72,7 +72,13 @@ class Start:
             point = point or problem.evaluate(theta)
             if isinstance(pilot, ProximalCurvature) and theta is self.theta:
                 return replace(
-                    pilot, problem=problem, goal=goal, point=point, guide=pilot.problem, is_stale=True, n_steps=0
+                    pilot,
+                    problem=problem,
+                    goal=goal,
+                    point=point,
+                    guide=pilot.problem,
+                    is_stale=True,
+                    n_steps=0,
                 )
             return ProximalCurvature.at(
                 problem, goal, point, problem if pilot is None else pilot.problem
@@ -89,7 +95,9 @@ class Start:
         basis = Basis.identity(objective.free) if rank is None else rank.basis
         is_quadratic = family_of(objective.model.loss).is_quadratic
         if rank is None or not is_quadratic:
-            return ExactCurvature.at(problem, goal, theta, basis, meat=point is not None and goal.confirms)
+            return ExactCurvature.at(
+                problem, goal, theta, basis, meat=point is not None and goal.confirms
+            )
         at_null = ExactCurvature.of(problem, goal, rank.sums, basis)
         return at_null if point is None else at_null.updated(at_null.evaluate(theta))
 

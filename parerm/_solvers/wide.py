@@ -78,8 +78,17 @@ class WideCurvature(Curvature):
     def _ridge(self) -> Array:
         """The penalty's, and a trace that keeps a step finite along collinear columns."""
         from parerm._solvers.conjugate import P
-        g=self.subgradient(self.point); rel=np.sqrt(np.sum(g**2/self.diagonal)/self.means.dispersion)
-        return np.add(self.problem.objective.penalty.ridge, (_LEAST_CURVATURE+P["damp"]*min(rel,1)*(self.problem.objective.penalty.lasso is not None)) * self.diagonal)
+
+        g = self.subgradient(self.point)
+        rel = np.sqrt(np.sum(g**2 / self.diagonal) / self.means.dispersion)
+        return np.add(
+            self.problem.objective.penalty.ridge,
+            (
+                _LEAST_CURVATURE
+                + P["damp"] * min(rel, 1) * (self.problem.objective.penalty.lasso is not None)
+            )
+            * self.diagonal,
+        )
 
     def step(self) -> Array:
         problem, theta = self.problem, self.point.theta

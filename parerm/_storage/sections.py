@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from parerm._data.sparse_columns import Numbering
+from parerm._files.libsvm import Numbering
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Estimates, Fitted, Selection
 from parerm._inference.report import Report

@@ -238,7 +238,9 @@ def test_a_worker_with_another_version_is_named(client, at_round, joins_late):
 
     def set_version(version):
         for name in ("parerm", "parerm._version"):
-            client.run(lambda m: setattr(sys.modules[m], "__version__", version), name, workers=[odd])
+            client.run(
+                lambda m: setattr(sys.modules[m], "__version__", version), name, workers=[odd]
+            )
 
     if joins_late:
         at_round(2, lambda: set_version("0.0.1"))
