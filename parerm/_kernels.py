@@ -377,9 +377,9 @@ _add_patch: Any = intrinsic(_type_patch)
 @_in_order
 def _aligned_zeros(n_rows: int, stride: int) -> Array:
     """A matrix that starts on a cache line."""
-    room = np.zeros(n_rows * stride + 8)
-    skip = -np.int64(room.ctypes.data // 8) % 8
-    return room[skip : skip + n_rows * stride].reshape(n_rows, stride)
+    buffer = np.zeros(n_rows * stride + 8)
+    skip = -np.int64(buffer.ctypes.data // 8) % 8
+    return buffer[skip : skip + n_rows * stride].reshape(n_rows, stride)
 
 
 @_in_order

@@ -20,7 +20,7 @@ from parerm._engine.meter import Meter
 from parerm._engine.rereading import Rereader
 from parerm._engine.runners import InlineRunner, choose_runner
 from parerm._engine.shards import Engine, add_up, partial_sums, sum_of
-from parerm._engine.tasks import NoRoomError, Runner, Task
+from parerm._engine.tasks import CacheFullError, Runner, Task
 from parerm._warnings import silence
 
 T = TypeVar("T")
@@ -55,11 +55,11 @@ def load(
         return loader.in_memory()
     # A shuffle needs all rows at once, so reading them again would save no memory.
     if layout.cache is True or (layout.cache == "auto" and layout.shuffle):
-        return loader.cached(if_room=False)
+        return loader.cached(if_it_fits=False)
     size = source.table.estimate_bytes(source.column_names)
-    if layout.cache == "auto" and (size is None or loader.runner.has_room(size)):
-        with suppress(NoRoomError):
-            return loader.cached(if_room=True)
+    if layout.cache == "auto" and (size is None or loader.runner.can_cache(size)):
+        with suppress(CacheFullError):
+            return loader.cached(if_it_fits=True)
     with suppress(UnevenPiecesError):
         return loader.uncached(trust_pieces=True)
     return loader.uncached(trust_pieces=False)
@@ -88,13 +88,15 @@ class _Loader(Generic[T]):
             runner = Rereader(runner, self.meter, placed, compare=False)
         return self._start(Engine(placed, runner, self.meter, is_cached=is_cached), schema, census)
 
-    def cached(self, *, if_room: bool) -> tuple[Dataset, T]:
+    def cached(self, *, if_it_fits: bool) -> tuple[Dataset, T]:
         runner = self.runner
-        chunks, _ = pair(self.source, runner, lambda pieces: runner.keep(pieces, if_room=if_room))
+        chunks, _ = pair(
+            self.source, runner, lambda pieces: runner.keep(pieces, if_it_fits=if_it_fits)
+        )
         self.meter.start_round("reading", len(chunks))
         batches = self._batches(chunks)
         del chunks
-        batches = runner.keep(batches, watched=batches, if_room=if_room)
+        batches = runner.keep(batches, watched=batches, if_it_fits=if_it_fits)
         self.meter.data_reads += 1
         census: Census = sum_of(*runner.compute(partial_sums(self._censuses(batches), runner)))
         schema = decide_schema(self.source, census, self.coding)
@@ -112,9 +114,9 @@ class _Loader(Generic[T]):
             return self._reread(batches, decide_schema(self.source, census, self.coding), census)
         shards = self._shards(batches, *guess)
         rereader = self._rereader(shards)
-        rereader.riders = partial_sums(self._censuses(batches), self.runner)
+        rereader.extra_references = partial_sums(self._censuses(batches), self.runner)
         result = self.first_round(Engine(shards, rereader, self.meter, is_cached=False), guess[0])
-        census = sum_of(*rereader.rider_values)
+        census = sum_of(*rereader.extra_values)
         schema = decide_schema(self.source, census, self.coding)
         if schema != guess[0] or (self.layout.recuts and census.lengths != guess[1]):
             return self._reread(batches, schema, census)

@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 import distributed
 
 from parerm import _version
+from parerm._engine.capacity import fits_on_workers, projected
 from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
-from parerm._engine.room import projected, workers_have_room
 from parerm._engine.scattering import scatter
 from parerm._engine.sealing import VERSION_NAME, Sealer, mismatch
-from parerm._engine.tasks import Deferred, Held, NoRoomError, Task, ancestry
+from parerm._engine.tasks import CacheFullError, Deferred, Held, Task, ancestry
 from parerm._engine.threads import run_limited
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class _Placed(Held):
         self.value = value
 
 
-class _Kept(Held):
+class _Cached(Held):
     """A result on a worker. Dask recomputes it if it is lost, unless its inputs were placed."""
 
     def __init__(self, origin: Any) -> None:
@@ -78,13 +78,13 @@ class ClusterRunner:
         return placed
 
     def keep(
-        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_room: bool = False
+        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_it_fits: bool = False
     ) -> list[Any]:
-        futures = self._persevere(lambda: self._run(references, watched, if_room))
-        kept = [_Kept(origin) for origin in _from_scratch(references)]
-        for item, future in zip(kept, futures, strict=True):
+        futures = self._persevere(lambda: self._run(references, watched, if_it_fits))
+        cached = [_Cached(origin) for origin in _from_scratch(references)]
+        for item, future in zip(cached, futures, strict=True):
             item.handle = future
-        return kept
+        return cached
 
     def compute(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
         def attempt() -> list[Any]:
@@ -93,9 +93,9 @@ class ClusterRunner:
 
         return self._persevere(attempt)
 
-    def has_room(self, n_bytes: float) -> bool:
+    def can_cache(self, n_bytes: float) -> bool:
         self._persevere(lambda: None)
-        return workers_have_room(n_bytes, self._limits)
+        return fits_on_workers(n_bytes, self._limits)
 
     def _persevere(self, attempt: Callable[[], T]) -> T:
         """Try again for as long as the only trouble is data that died with a worker."""
@@ -109,7 +109,7 @@ class ClusterRunner:
                 except CancelledError:
                     self._check_scheduler()
                     time.sleep(_POLL_SECONDS)  # the news of what else was lost is on its way
-                except NoRoomError:
+                except CacheFullError:
                     raise
                 except Exception as error:
                     self._explain(error)
@@ -162,7 +162,7 @@ class ClusterRunner:
             ) from error
 
     def _run(
-        self, references: Sequence[Any], watched: Sequence[Any] = (), if_room: bool = False
+        self, references: Sequence[Any], watched: Sequence[Any] = (), if_it_fits: bool = False
     ) -> list[Any]:
         """Finished futures for the references."""
         self._restore(references)
@@ -170,7 +170,7 @@ class ClusterRunner:
         futures = self._submit([*references, *(watched if self._meter.is_shown else ())])
         futures, shown, self._spent = futures[:count], futures[count:], []
         try:
-            self._wait(futures, shown, if_room)
+            self._wait(futures, shown, if_it_fits)
         except BaseException:
             _release([*futures, *shown])
             raise
@@ -190,13 +190,13 @@ class ClusterRunner:
     def _restore(self, references: Sequence[Any]) -> None:
         """Bring back what these references need, and the workers no longer have."""
         held = [item for item in ancestry(references) if isinstance(item, Held)]
-        kept = [item for item in held if isinstance(item, _Kept) and _is_gone(item.handle)]
+        cached = [item for item in held if isinstance(item, _Cached) and _is_gone(item.handle)]
         placed = [item for item in held if isinstance(item, _Placed) and _is_gone(item.handle)]
         if placed:
             for item, future in zip(placed, self._scatter([p.value for p in placed]), strict=True):
                 item.handle = future
-        if kept:
-            for result, future in zip(kept, self._run([k.origin for k in kept]), strict=True):
+        if cached:
+            for result, future in zip(cached, self._run([k.origin for k in kept]), strict=True):
                 result.handle = future
 
     def _scatter(self, values: list[Any]) -> list[Any]:
@@ -209,7 +209,9 @@ class ClusterRunner:
                 self._await_worker()
             raise CancelledError from error
 
-    def _wait(self, futures: list[Any], shown: Sequence[Any] = (), if_room: bool = False) -> None:
+    def _wait(
+        self, futures: list[Any], shown: Sequence[Any] = (), if_it_fits: bool = False
+    ) -> None:
         """Until all are finished. Dask's own wait notices neither one error nor a lost client."""
         pending, sizes = futures, list[int]()
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -224,11 +226,11 @@ class ClusterRunner:
                 if future.status == "error":
                     future.result()
             shown = self._show(shown, futures)
-            if if_room and done:
+            if if_it_fits and done:
                 with suppress(KeyError):  # one was lost just now, as the next step will find
                     sizes += self._client.nbytes([f.key for f in done], summary=False).values()
-                if not workers_have_room(projected(sizes, len(futures)), self._limits):
-                    raise NoRoomError
+                if not fits_on_workers(projected(sizes, len(futures)), self._limits):
+                    raise CacheFullError
             if time.monotonic() > deadline:
                 deadline = time.monotonic() + 3 * _PATIENCE_SECONDS
                 if not self._client.nthreads():
@@ -271,7 +273,7 @@ def _from_scratch(references: Sequence[Any]) -> list[Any]:
 
 
 def _rewrite(reference: Any, rewritten: dict[int, Any]) -> Any:
-    if isinstance(reference, _Kept):
+    if isinstance(reference, _Cached):
         return reference.origin
     if isinstance(reference, Deferred) and id(reference) not in rewritten:
         inputs = [_rewrite(item, rewritten) for item in reference.inputs]

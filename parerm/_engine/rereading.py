@@ -19,7 +19,7 @@ class Rereader:
 
     Attributes
     ----------
-    riders : references to compute within the next read, which ``rider_values`` then holds
+    extra_references : references to compute within the next read, which ``extra_values`` then holds
     """
 
     def __init__(self, runner: Runner, meter: Meter, shards: Sequence[Any], compare: bool) -> None:
@@ -28,8 +28,8 @@ class Rereader:
         self._identities = set(map(id, shards))
         self._stamps = [runner.defer(Task(stamp), shard) for shard in shards] if compare else []
         self._expected: list[int] | None = None
-        self.riders: Sequence[Any] = ()
-        self.rider_values: list[Any] = []
+        self.extra_references: Sequence[Any] = ()
+        self.extra_values: list[Any] = []
 
     def defer(self, task: Task, *inputs: Any) -> Any:
         return self._runner.defer(task, *inputs)
@@ -37,17 +37,17 @@ class Rereader:
     def place(self, items: Sequence[Any]) -> list[Any]:
         return self._runner.place(items)
 
-    def has_room(self, n_bytes: float) -> bool:
-        return self._runner.has_room(n_bytes)
+    def can_cache(self, n_bytes: float) -> bool:
+        return self._runner.can_cache(n_bytes)
 
     def keep(
-        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_room: bool = False
+        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_it_fits: bool = False
     ) -> list[Any]:
         if not self._reads(references):
-            return self._runner.keep(references, watched, if_room=if_room)
-        kept = self._runner.keep([*references, *self._extras()], watched, if_room=if_room)
-        self._note(self._runner.compute(kept[len(references) :]))
-        return kept[: len(references)]
+            return self._runner.keep(references, watched, if_it_fits=if_it_fits)
+        cached = self._runner.keep([*references, *self._extras()], watched, if_it_fits=if_it_fits)
+        self._note(self._runner.compute(cached[len(references) :]))
+        return cached[: len(references)]
 
     def compute(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
         if not self._reads(references):
@@ -60,13 +60,13 @@ class Rereader:
         return any(id(item) in self._identities for item in ancestry(references))
 
     def _extras(self) -> list[Any]:
-        return [*self._stamps, *self.riders]
+        return [*self._stamps, *self.extra_references]
 
     def _note(self, extras: list[Any]) -> None:
         self._meter.data_reads += 1
         stamps = extras[: len(self._stamps)]
-        if self.riders:
-            self.riders, self.rider_values = (), extras[len(stamps) :]
+        if self.extra_references:
+            self.extra_references, self.extra_values = (), extras[len(stamps) :]
         if self._expected is None:
             self._expected = stamps
         for position, (found, expected) in enumerate(zip(stamps, self._expected, strict=True)):

@@ -10,10 +10,10 @@ from typing import Any
 from dask import threaded
 from dask.sizeof import sizeof
 
+from parerm._engine.capacity import fits_on_machine, projected
 from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
-from parerm._engine.room import machine_has_room, projected
-from parerm._engine.tasks import Deferred, Held, NoRoomError, Runner, Task
+from parerm._engine.tasks import CacheFullError, Deferred, Held, Runner, Task
 from parerm._engine.threads import run_limited
 
 
@@ -30,7 +30,7 @@ class InlineRunner:
         return list(items)
 
     def keep(
-        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_room: bool = False
+        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_it_fits: bool = False
     ) -> list[Any]:
         return list(references)
 
@@ -39,8 +39,8 @@ class InlineRunner:
             self._meter.task_done()
         return list(references)
 
-    def has_room(self, n_bytes: float) -> bool:
-        return machine_has_room(n_bytes)
+    def can_cache(self, n_bytes: float) -> bool:
+        return fits_on_machine(n_bytes)
 
 
 class ThreadRunner:
@@ -56,21 +56,23 @@ class ThreadRunner:
         return [Held(item) for item in items]
 
     def keep(
-        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_room: bool = False
+        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_it_fits: bool = False
     ) -> list[Any]:
-        return self.place(self._run(references, watched, if_room))
+        return self.place(self._run(references, watched, if_it_fits))
 
     def compute(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
-        return self._run(references, watched, if_room=False)
+        return self._run(references, watched, if_it_fits=False)
 
-    def has_room(self, n_bytes: float) -> bool:
-        return machine_has_room(n_bytes)
+    def can_cache(self, n_bytes: float) -> bool:
+        return fits_on_machine(n_bytes)
 
-    def _run(self, references: Sequence[Any], watched: Sequence[Any], if_room: bool) -> list[Any]:
+    def _run(
+        self, references: Sequence[Any], watched: Sequence[Any], if_it_fits: bool
+    ) -> list[Any]:
         count, gate = len(references), _Gate()
         wanted = [*references, *(watched if self._meter.is_shown else ())]
         graph, keys = build_graph(wanted, lambda task: (gate.run, task))
-        shown, weighed = set(keys[count:]), set(keys[:count] if if_room else ())
+        shown, weighed = set(keys[count:]), set(keys[:count] if if_it_fits else ())
         sizes: list[int] = []
 
         def after_task(key: Any, result: Any, *_: Any) -> None:
@@ -78,8 +80,8 @@ class ThreadRunner:
                 self._meter.task_done()
             if key in weighed:
                 sizes.append(sizeof(result))
-                if not self.has_room(projected(sizes, count)):
-                    raise NoRoomError
+                if not self.can_cache(projected(sizes, count)):
+                    raise CacheFullError
 
         # Without callbacks of ours, any that the user has registered with Dask are called.
         callbacks = [(None, None, None, after_task, None)] if shown or weighed else None

@@ -55,7 +55,7 @@ def ancestry(references: Sequence[Any]) -> Iterator[Any]:
                 stack += reversed(reference.inputs)
 
 
-class NoRoomError(Exception):
+class CacheFullError(Exception):
     """The values that were to be kept would take too much memory."""
 
 
@@ -72,16 +72,16 @@ class Runner(Protocol):
         """References to values that are in this process's memory."""
 
     def keep(
-        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_room: bool = False
+        self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_it_fits: bool = False
     ) -> list[Any]:
         """References to the same values, computed once and held.
 
-        With ``if_room``, raises ``NoRoomError`` as soon as the first of them show that all
+        With ``if_it_fits``, raises ``CacheFullError`` as soon as the first of them show that all
         would not fit.
         """
 
     def compute(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
         """The values. Each watched reference moves the progress bar when it is done."""
 
-    def has_room(self, n_bytes: float) -> bool:
+    def can_cache(self, n_bytes: float) -> bool:
         """Whether this much may be kept, leaving enough memory to work in."""

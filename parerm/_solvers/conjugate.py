@@ -6,7 +6,6 @@ method of Moré and Toraldo (1991).
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,13 +15,10 @@ from parerm._penalty import Penalty
 from parerm._solvers.metrics import Metric
 from parerm._typing import Array
 
-P = dict(grow=0.3, most=200, gain=0.1, slow=0.25, damp=0, base=4.0) | eval(
-    "dict(" + os.environ.get("P", "") + ")"
-)
-_MOST_PRODUCTS = P["most"]
+_MOST_PRODUCTS = 200
 # The model is only a model, so cutting its gradient by this much is usually enough.
-_GAIN = P["gain"]
-_MOST_HALVINGS = 8
+_GAIN = 0.1
+_MOST_BACKTRACKS = 5
 
 
 @dataclass
@@ -33,7 +29,6 @@ class Quadratic:
     metric: Callable[[Array], Metric]
     penalty: Penalty
     free: Array
-    diagonal: Array
     n_products: int = 0
 
     def minimiser(self, theta: Array, gradient: Array, enough: float) -> Array:
@@ -44,11 +39,9 @@ class Quadratic:
         target = None
         while self.n_products < _MOST_PRODUCTS:
             subgradient = np.where(self.free, self.penalty.subgradient(theta, gradient), 0.0)
-            orthant = has_kink * np.where(theta == 0, -np.sign(subgradient), np.sign(theta))
-            entering = np.flatnonzero((theta == 0) & (orthant != 0))
-            most = max(int(P["grow"] * np.count_nonzero(theta)), 100)
-            urgency = np.abs(subgradient[entering]) / np.sqrt(self.diagonal[entering])
-            orthant[entering[np.argsort(-urgency)[most:]]] = 0
+            orthant = (
+                has_kink * self.free * np.where(theta == 0, -np.sign(subgradient), np.sign(theta))
+            )
             metric = self.metric(self.free & (~has_kink | (orthant != 0)))
             size = float(np.linalg.norm(metric.to_whitened(subgradient)))
             if target is None:
@@ -83,7 +76,7 @@ class Quadratic:
             residual = residual - length * metric.to_whitened(product)
             gain, previous, square = length * square, square, float(np.dot(residual, residual))
             direction, best_gain = residual + square / previous * direction, max(best_gain, gain)
-            if gain <= P["slow"] * best_gain and ((theta + step) * orthant < 0).any():
+            if gain <= 0.5 * best_gain and ((theta + step) * orthant < 0).any():
                 break
         return step, change
 
@@ -92,11 +85,14 @@ class Quadratic:
     ) -> tuple[Array, Array] | None:
         """A lower point along the step, with coefficients stopped at 0, and its gradient."""
         lasso = 0.0 if self.penalty.lasso is None else self.penalty.lasso
-        for length in P["base"] ** -np.arange(_MOST_HALVINGS):
-            trial, product = theta + length * step, length * change
-            if (crossed := trial * orthant < 0).any():
-                trial[crossed] = 0.0
-                product = self._times(trial - theta)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            kinks = np.where(step * orthant < 0, -theta / step, np.inf)
+        # A step that ends on its first kink always gains, and drops a term. Longer ones drop more.
+        first = kinks[kinks > 0].min(initial=1.0)
+        lengths = 4.0 ** -np.arange(_MOST_BACKTRACKS)
+        for length in [*lengths[lengths > first], *(first * lengths)]:
+            trial = np.where(kinks <= length, 0.0, theta + length * step)
+            product = self._times(trial - theta) if (kinks < length).any() else length * change
             if np.dot(trial - theta, gradient + lasso * orthant + 0.5 * product) < 0:
                 return trial, gradient + product
         return None

@@ -28,7 +28,9 @@ _MOST_BLOCK_TERMS = 128
 _MOST_BLOCK_CELLS = 4e6
 # L-BFGS needs no Hessian products, and solves a well-conditioned problem within these steps.
 _QUASI_NEWTON_STEPS = 40
-_REFRESH_AT = (3,)
+# The curvature changes most in the first steps from the null model.
+_FIRST_REFRESH = 3
+_FEWEST_ENTERING = 500
 # A combination of columns with less than this share of their curvature is collinear, as in R.
 _LEAST_CURVATURE = 1e-14
 # L1 keeps coefficients small, so that flatter combinations cannot be many errors off.
@@ -77,18 +79,23 @@ class WideCurvature(Curvature):
     @cached_property
     def _ridge(self) -> Array:
         """The penalty's, and a trace that keeps a step finite along collinear columns."""
-        from parerm._solvers.conjugate import P
+        penalty, damping = self.problem.objective.penalty, _LEAST_CURVATURE
+        if penalty.lasso is not None:
+            # Until the right terms are found, there may be more of them than the rows determine.
+            subgradient = self.subgradient(self.point)[self.problem.objective.free]
+            squares = np.sum(np.square(subgradient) / self.diagonal[self.problem.objective.free])
+            damping += min(np.sqrt(squares / max(self.means.dispersion, 1e-200)), 1.0)
+        return np.add(penalty.ridge, damping * self.diagonal)
 
-        g = self.subgradient(self.point)
-        rel = np.sqrt(np.sum(g**2 / self.diagonal) / self.means.dispersion)
-        return np.add(
-            self.problem.objective.penalty.ridge,
-            (
-                _LEAST_CURVATURE
-                + P["damp"] * min(rel, 1) * (self.problem.objective.penalty.lasso is not None)
-            )
-            * self.diagonal,
-        )
+    def _working_set(self) -> Array:
+        """The coefficients that a step may move. Under L1, their number at most doubles."""
+        objective, theta = self.problem.objective, self.point.theta
+        if objective.penalty.lasso is None:
+            return objective.free
+        is_in = (theta != 0) | objective.penalty.spared
+        urgency = np.where(is_in, 0.0, np.square(self.subgradient(self.point)) / self.diagonal)
+        is_in[np.argsort(-urgency)[: max(np.count_nonzero(is_in), _FEWEST_ENTERING)]] = True
+        return np.asarray(is_in & objective.free)
 
     def step(self) -> Array:
         problem, theta = self.problem, self.point.theta
@@ -100,8 +107,7 @@ class WideCurvature(Curvature):
             ),
             metric=lambda moving: self.eliminating(len(self.block), moving),
             penalty=problem.objective.penalty,
-            free=problem.objective.free,
-            diagonal=self.diagonal,
+            free=self._working_set(),
         )
         enough = 0.3 * self.goal.tol / self.distance if self.distance else 1.0
         return model.minimiser(theta, self.smooth_gradient(self.point), enough) - theta
@@ -138,9 +144,8 @@ class WideCurvature(Curvature):
 
     def updated(self, point: Point) -> Curvature:
         n_steps = self.n_steps + 1
-        if self.problem.objective.penalty.lasso is not None or n_steps >= _QUASI_NEWTON_STEPS:
-            return replace(WideCurvature.at(self.problem, self.goal, point), n_steps=n_steps)
-        if n_steps in _REFRESH_AT:
+        is_smooth = self.problem.objective.penalty.lasso is None
+        if not is_smooth or n_steps >= _QUASI_NEWTON_STEPS or n_steps == _FIRST_REFRESH:
             return replace(WideCurvature.at(self.problem, self.goal, point), n_steps=n_steps)
         change = self.smooth_gradient(point) - self.smooth_gradient(self.point)
         secants = self.secants.plus(point.theta - self.point.theta, change)

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from parerm import GLM, CollinearityWarning, LogisticRegression, SeparationWarning
 from parerm._cli import main
-from parerm._engine import room
+from parerm._engine import capacity
 from parerm._estimators.settings import METHODS
 from parerm._files import parquet, read
 from tests.support import coefficients, dummies, make_rows, make_table, pooled
@@ -212,9 +212,9 @@ def test_auto_caches_only_what_fits(kind, anywhere, monkeypatch, tmp_path):
     memory = room.machine_memory()
     if anywhere:
         memory = sum(w["memory_limit"] for w in anywhere.scheduler_info()["workers"].values())
-    monkeypatch.setattr(room, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(capacity, "_ALWAYS_FITS", 0)
     for space, is_cached in [(2 * X.nbytes, True), (X.nbytes / 2, False)]:
-        monkeypatch.setattr(room, "CACHE_SHARE", space / memory)
+        monkeypatch.setattr(capacity, "CACHE_SHARE", space / memory)
         model = GLM("binomial").fit(*arguments)
         assert (model.report_.data_reads == 1) == is_cached
         assert pooled(X, y).distance(model) <= 0.01

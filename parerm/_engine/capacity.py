@@ -16,12 +16,12 @@ def machine_memory() -> int:
     return int(MEMORY_LIMIT)
 
 
-def machine_has_room(n_bytes: float) -> bool:
+def fits_on_machine(n_bytes: float) -> bool:
     # Asking takes an import that lasts longer than a small fit.
     return n_bytes <= _ALWAYS_FITS or n_bytes <= CACHE_SHARE * machine_memory()
 
 
-def workers_have_room(n_bytes: float, limits: Sequence[int | None]) -> bool:
+def fits_on_workers(n_bytes: float, limits: Sequence[int | None]) -> bool:
     """Workers without a limit are taken to share a machine like this one."""
     total = sum(limit or machine_memory() / len(limits) for limit in limits)
     return n_bytes <= CACHE_SHARE * total
