@@ -140,28 +140,26 @@ class Sandwich:
         # One direction without curvature has a huge variance, which must not set the ridge.
         return min(mean, 100.0 * self.expected)
 
-    def _shifted_root(self, shift: float) -> Array | None:
+    def _shifted(self, shift: float) -> Array:
         assert isinstance(self.meat, np.ndarray)
-        if not self.dispersion > 0:
-            return None
-        shifted = self.meat / self.dispersion + shift * self.data_shares * np.eye(len(self.meat))
-        lower, failed = lapack.dpotrf(shifted, lower=1, overwrite_a=1)
-        return None if failed else np.asarray(lower)
+        identity = np.eye(len(self.meat))
+        return np.asarray(self.meat / self.dispersion + shift * self.data_shares * identity)
 
     @cached_property
-    def _ridged_root(self) -> Array | None:
-        return self._shifted_root(_MEAT_RIDGE) if self.has_meat else None
+    def _ridged_root(self) -> Array:
+        ridged = self._shifted(_MEAT_RIDGE)
+        # Along a direction without variance, rounding can leave M below 0.
+        np.fill_diagonal(ridged, np.abs(ridged.diagonal()))
+        return factorise(ridged)
 
     def distance(self, whitened: Array) -> float:
         """The length, in standard errors, of a whitened gradient or step."""
         if not whitened.any():
             return 0.0
-        if not self.dispersion > 0:
+        if not (self.dispersion > 0 and np.isfinite(self.dispersion)):
             return np.inf
-        if self._ridged_root is not None:
-            whitened = linalg.solve_triangular(
-                self._ridged_root, whitened, lower=True, check_finite=False
-            )
+        if self.has_meat:
+            whitened = linalg.solve_triangular(self._ridged_root, whitened, "T", check_finite=False)
         return float(np.sqrt(np.dot(whitened, whitened) / self.dispersion))
 
     def gradient_distance(self, gradient: Array) -> float:
@@ -174,7 +172,7 @@ class Sandwich:
 
     def is_firm(self) -> bool:
         """Whether neither M nor H is near singular, so that no ridge or floor is at work."""
-        if not isinstance(self.meat, np.ndarray):
+        if not (isinstance(self.meat, np.ndarray) and self.dispersion > 0):
             return False
         has_curvature = self.meat.diagonal().max(initial=0.0) <= 1e7 * self.expected
-        return bool(has_curvature) and self._shifted_root(-10.0 * _MEAT_RIDGE) is not None
+        return bool(has_curvature) and not lapack.dpotrf(self._shifted(-10.0 * _MEAT_RIDGE))[1]

@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 from parerm import GLM
-from parerm._design import Compiled, compiled
+from parerm._design import Compiled
+from parerm._shard import backends
 from parerm.losses import Binomial
 from tests.support import coefficients, dummies, make_rows, make_table, peak_bytes
 
@@ -48,7 +49,7 @@ LAYOUTS = {
 
 @pytest.fixture
 def always_compiled(monkeypatch):
-    monkeypatch.setattr(compiled, "_FEWEST_CELLS", 1)
+    monkeypatch.setattr(backends, "FEWEST_COMPILED_CELLS", 1)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -155,7 +156,7 @@ def test_a_subclass_keeps_its_own_loss(always_compiled):
 @pytest.fixture(scope="module")
 def large():
     X, y = make_rows(200_000, 50)
-    assert compiled.is_worth_compiling(X.size)
+    assert backends.choose_backend(X.size, 1).name == "compiled"
     return X, y
 
 

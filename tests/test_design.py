@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from parerm._shard.curvature import Request, curvature_sums
 from scipy import sparse
 
 from parerm._design import Basis, Codes, Dense, Design, Sparse
+from parerm._shard.grams import Request, expand
 from parerm._shard.model import Model
 from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
@@ -78,7 +78,7 @@ def test_sums_in_a_basis_are_the_plain_sums_transformed(design_and_matrix):
     change[:4, columns] = rng.normal(size=(4, 2))
     identity = Basis.identity(np.ones(11, dtype=bool))
     basis = identity.replacing(columns, change[:, columns])
-    plain, changed = (curvature_sums(shard, model, theta, Request(b)) for b in (identity, basis))
+    plain, changed = (expand(shard, model, theta, Request(basis=b)) for b in (identity, basis))
     assert_allclose(changed.gradient, plain.gradient @ change)
     assert_allclose(changed.hessian, change.T @ plain.hessian @ change, atol=1e-13)
     assert_allclose(changed.meat.outer, change.T @ plain.meat.outer @ change, atol=1e-13)

@@ -196,7 +196,7 @@ class ClusterRunner:
             for item, future in zip(placed, self._scatter([p.value for p in placed]), strict=True):
                 item.handle = future
         if cached:
-            for result, future in zip(cached, self._run([k.origin for k in kept]), strict=True):
+            for result, future in zip(cached, self._run([k.origin for k in cached]), strict=True):
                 result.handle = future
 
     def _scatter(self, values: list[Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
@@ -201,11 +201,10 @@ def solve(settings: Settings, prepared: Prepared) -> Solution:
     goal = Goal(tol=settings.tol, max_iter=settings.max_iter, needs_sandwich=needs_sandwich)
     route = choose_route(prepared.problem, settings.method)
     route = replace(route, polish=route.polish and settings.may_polish)
-    methods = {"refine": refine, "average": average, "admm": partial(admm, rho=settings.admm_rho)}
+    methods: dict[str, Callable[..., Solution]] = {"refine": refine, "average": average}
+    method = methods.get(settings.method) or partial(admm, rho=settings.admm_rho)
     try:
-        return with_null_loss(
-            prepared.problem, partial(methods[settings.method], route=route, goal=goal)
-        )
+        return with_null_loss(prepared.problem, partial(method, route=route, goal=goal))
     except NoLocalMinimiserError as error:
         dataset = prepared.dataset
         message = diagnoses.flawed_shards(

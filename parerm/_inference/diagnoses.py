@@ -115,8 +115,11 @@ def non_convergence(report: Report, n_iter: int, tol: float, max_iter: int) -> s
         if n_iter >= max_iter
         else "No step lowered the objective any further: look for extreme values, or add a penalty."
     )
+    distance = f"{'may be up to' if report.distance_is_estimate else 'is'} {report.distance:.3g}"
+    if report.method == "admm":
+        remedy += f" ADMM is slow where shards differ much, as outliers make them: {_USE_REFINE}."
     return (
-        f"The fit did not converge: after {counted(n_iter, 'update')} it is {report.distance:.3g} "
+        f"The fit did not converge: after {counted(n_iter, 'update')} it {distance} "
         f"standard errors from the pooled fit, and tol is {tol:g}. {remedy}"
     )
 

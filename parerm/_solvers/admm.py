@@ -59,9 +59,8 @@ def admm(problem: Problem, route: Route, goal: Goal, rho: float | None) -> Solut
         residuals.append(state.agree())
     # With a number for rho, the residuals are in the user's units, as the textbook has them.
     history = np.multiply(residuals, 1.0 if rho is None else [rho**-0.5, rho**0.5])
-    stages = (f"{start.name if rho is None else 'null model'} start", "ADMM")
     solution = diagnosis or here.solution(n_iter)
-    stages += solution.stages
+    stages = (f"{start.name if rho is None else 'null model'} start", "ADMM", *solution.stages)
     return replace(solution, n_iter=n_iter, aliased=start.aliased, residuals=history, stages=stages)
 
 

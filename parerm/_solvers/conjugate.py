@@ -18,7 +18,7 @@ from parerm._typing import Array
 _MOST_PRODUCTS = 200
 # The model is only a model, so cutting its gradient by this much is usually enough.
 _GAIN = 0.1
-_MOST_BACKTRACKS = 5
+_PROJECTED_LENGTHS = (1.0, 1 / 4, 1 / 16, 1 / 64)
 
 
 @dataclass
@@ -49,10 +49,9 @@ class Quadratic:
             if size <= target:
                 break
             step, change = self._on_face(theta, subgradient, orthant, metric, target)
-            moved = self._projected(theta, gradient, orthant, step, change)
-            if moved is None:
+            if not np.dot(step, change) > 0:
                 break
-            theta, gradient = moved
+            theta, gradient = self._searched(theta, gradient, orthant, step, change)
         return theta
 
     def _times(self, vector: Array) -> Array:
@@ -80,19 +79,35 @@ class Quadratic:
                 break
         return step, change
 
-    def _projected(
+    def _searched(
         self, theta: Array, gradient: Array, orthant: Array, step: Array, change: Array
-    ) -> tuple[Array, Array] | None:
-        """A lower point along the step, with coefficients stopped at 0, and its gradient."""
-        lasso = 0.0 if self.penalty.lasso is None else self.penalty.lasso
-        with np.errstate(divide="ignore", invalid="ignore"):
-            kinks = np.where(step * orthant < 0, -theta / step, np.inf)
-        # A step that ends on its first kink always gains, and drops a term. Longer ones drop more.
-        first = kinks[kinks > 0].min(initial=1.0)
-        lengths = 4.0 ** -np.arange(_MOST_BACKTRACKS)
-        for length in [*lengths[lengths > first], *(first * lengths)]:
-            trial = np.where(kinks <= length, 0.0, theta + length * step)
-            product = self._times(trial - theta) if (kinks < length).any() else length * change
-            if np.dot(trial - theta, gradient + lasso * orthant + 0.5 * product) < 0:
+    ) -> tuple[Array, Array]:
+        """The best point along the step, and the gradient there.
+
+        Stopping coefficients at 0 drops many terms at once. But it bends the step, so along
+        collinear columns it is better to go straight on through the kinks.
+        """
+        lasso = np.zeros(len(theta)) if self.penalty.lasso is None else self.penalty.lasso
+
+        def gain(trial: Array, product: Array) -> float:
+            of_kinks = np.dot(lasso, np.abs(theta) - np.abs(trial))
+            return float(of_kinks - np.dot(trial - theta, gradient + 0.5 * product))
+
+        crossing = np.flatnonzero(step * orthant < 0)
+        crossing = crossing[np.argsort(-theta[crossing] / step[crossing])]
+        kinks = -theta[crossing] / step[crossing]
+        jumps = np.cumsum(np.append(0.0, 2.0 * (lasso * np.abs(step))[crossing]))
+        # Where the slope would vanish on each piece of the line, were that piece long enough.
+        roots = -(np.dot(gradient + lasso * orthant, step) + jumps) / np.dot(step, change)
+        best = max(np.minimum(roots, np.append(kinks, np.inf)).max(), 0.0)
+        straight = theta + best * step
+        straight[crossing[kinks == best]] = 0.0
+        for length in _PROJECTED_LENGTHS:
+            if length < best / 4 or not (kinks < length).any():
+                break
+            trial = theta + length * step
+            trial[crossing[kinks <= length]] = 0.0
+            product = self._times(trial - theta)
+            if gain(trial, product) > gain(straight, best * change):
                 return trial, gradient + product
-        return None
+        return straight, gradient + best * change

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -119,7 +120,9 @@ class Curvature(ABC):
         """The rounding error of a whitened gradient."""
         if not self.means.curvature > 0:
             return 0.0
-        return (self._rounding_of_slopes + 4 * EPS * self._residual) / self.means.curvature**0.5
+        return (self._rounding_of_slopes + 4 * EPS * self._residual) / math.sqrt(
+            self.means.curvature
+        )
 
     @property
     def value_noise(self) -> float:

@@ -81,14 +81,14 @@ class ExactCurvature(Curvature):
         floor = 1e-30 * objective.typical_curvature * objective.term_sizes**2
         if family_of(objective.model.loss).can_separate:
             floor = floor + 1e-15 * self.diagonal
-        floor = np.where(objective.penalty.spared, floor, 0.0)
+        floor = np.where(objective.penalty.spared, floor, objective.penalty.ridge)
         np.fill_diagonal(hessian, np.maximum(hessian.diagonal(), floor[basis.free]))
         return Bread.of(hessian, basis)
 
     @cached_property
     def sandwich(self) -> Sandwich:
         meat = self.point.sums.meat
-        return self.sandwich_around(meat and meat.about(self.point.gradient))
+        return self.sandwich_around(None if meat is None else meat.about(self.point.gradient))
 
     def sandwich_around(self, meat: Array | None) -> Sandwich:
         expected = self.means.dispersion / self.problem.n_effective
@@ -105,8 +105,9 @@ class ExactCurvature(Curvature):
 
     def smooth_gradient(self, point: Point) -> Array:
         of_penalty = self.problem.objective.penalty.gradient(point.theta)
-        is_in_basis = isinstance(point, ExpandedPoint)
-        return point.gradient + (point.basis.project(of_penalty) if is_in_basis else of_penalty)
+        if isinstance(point, ExpandedPoint):
+            of_penalty = point.basis.project(of_penalty)
+        return np.add(point.gradient, of_penalty)
 
     def distance_of(self, point: Point) -> float:
         if point is self.point:
@@ -166,9 +167,9 @@ class ExactCurvature(Curvature):
         return ExpandedPoint.of(replace(sums, meat=None), basis)
 
     def _moved_to(self, point: ExpandedPoint) -> Self:
-        return replace(
-            self, point=point, means=point.sums.means, diagonal=point.sums.plain_diagonal
-        )
+        sums = point.sums
+        assert sums.plain_diagonal is not None
+        return replace(self, point=point, means=sums.means, diagonal=sums.plain_diagonal)
 
     def updated(self, point: Point) -> ExactCurvature:
         assert isinstance(point, ExpandedPoint)

@@ -38,7 +38,7 @@ def with_null_loss(problem: Problem, solve: Callable[[Problem], Solution]) -> So
     start, rows = None, problem.sample
     if rows is not None and not lacks_intercept(objective, rows.target):
         start = null_fit(Problem.local(objective, rows))[0]
-    solution, (_, loss) = interleave(
+    results = interleave(
         [
             lambda share: solve(replace(problem, share=share)),
             # The last step's promise is exact to the third order, so a loose tol will do.
@@ -48,7 +48,8 @@ def with_null_loss(problem: Problem, solve: Callable[[Problem], Solution]) -> So
         ],
         partial(in_one_round, engine),
     )
-    return replace(solution, null_loss=loss)
+    solution: Solution = results[0]
+    return replace(solution, null_loss=results[1][1])
 
 
 def null_fit(

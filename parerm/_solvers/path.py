@@ -101,7 +101,7 @@ def solve_path(
         for k in range(0, len(solutions), len(shares)):
             thetas.append([solution.theta for solution in solutions[k : k + len(shares)]])
             converged.append(all(solution.converged for solution in solutions[k : k + len(shares)]))
-    found = np.array(thetas[1:])
+    found: Array = np.array(thetas[1:])
     held_out = np.full(found.shape[:2], np.nan)
     if folds is not None:
         for first in range(0, len(alphas), step := max(int(_MOST_CELLS / 8 // found[0].size), 1)):

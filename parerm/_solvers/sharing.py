@@ -52,7 +52,8 @@ def interleave(fits: Sequence[Fit], answer: Callable[[dict[int, Sweep]], list[An
     runs = [greenlet(fit) for fit in fits]
     for run in runs:
         run.gr_context = contextvars.copy_context()
-    results, replies = {}, dict.fromkeys(range(len(runs)), getcurrent().switch)
+    results: dict[int, Any] = {}
+    replies = dict.fromkeys(range(len(runs)), getcurrent().switch)
     try:
         while True:
             yielded = {k: runs[k].switch(reply) for k, reply in replies.items()}

@@ -161,7 +161,7 @@ def fit_sample(sample: Problem, theta: Array, earlier: Curvature | None = None) 
     """A proximal fit, to well within the sample's own errors, from an ``earlier`` one if given."""
     tol = 0.5 * np.sqrt(max(sample.n_effective / sample.n_rows, 1.0))
     goal = Goal(tol=tol, max_iter=50, is_quiet=True, confirms=False)
-    if earlier is None:
+    if not isinstance(earlier, ProximalCurvature):
         earlier = ProximalCurvature.at(sample, goal, sample.evaluate(theta), sample)
     return descend(replace(earlier, problem=sample, guide=sample), n_iter=1).curvature
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -53,7 +54,7 @@ class WideCurvature(Curvature):
         block = np.append(0, np.flatnonzero(is_full)[:most])
         sums = problem.total("diagonals", block_sums, point.theta, block)
         diagonal = sums.hessian_diagonal.ravel() + 1e-30 * objective.typical_diagonal
-        state = {"means": sums.means, "diagonal": diagonal, "block": block, "sums": sums}
+        state: Any = {"means": sums.means, "diagonal": diagonal, "block": block, "sums": sums}
         return cls(problem=problem, goal=goal, point=point, **state)
 
     @cached_property
@@ -79,13 +80,15 @@ class WideCurvature(Curvature):
     @cached_property
     def _ridge(self) -> Array:
         """The penalty's, and a trace that keeps a step finite along collinear columns."""
-        penalty, damping = self.problem.objective.penalty, _LEAST_CURVATURE
+        penalty = self.problem.objective.penalty
+        damping = np.zeros(self.sums.hessian_diagonal.shape)
         if penalty.lasso is not None:
             # Until the right terms are found, there may be more of them than the rows determine.
             subgradient = self.subgradient(self.point)[self.problem.objective.free]
             squares = np.sum(np.square(subgradient) / self.diagonal[self.problem.objective.free])
             damping += min(np.sqrt(squares / max(self.means.dispersion, 1e-200)), 1.0)
-        return np.add(penalty.ridge, damping * self.diagonal)
+            damping[self.block] = 0.0
+        return np.add(penalty.ridge, (damping.ravel() + _LEAST_CURVATURE) * self.diagonal)
 
     def _working_set(self) -> Array:
         """The coefficients that a step may move. Under L1, their number at most doubles."""

@@ -209,7 +209,7 @@ def test_auto_caches_only_what_fits(kind, anywhere, monkeypatch, tmp_path):
         "frame": (dd.from_pandas(table, npartitions=4), "y"),
         "files": (read(tmp_path), "y"),
     }[kind]
-    memory = room.machine_memory()
+    memory = capacity.machine_memory()
     if anywhere:
         memory = sum(w["memory_limit"] for w in anywhere.scheduler_info()["workers"].values())
     monkeypatch.setattr(capacity, "_ALWAYS_FITS", 0)

@@ -1,3 +1,5 @@
+import threading
+
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -7,6 +9,7 @@ from numpy.testing import assert_allclose
 from sklearn import linear_model
 
 from parerm import GLM, AveragingWarning, CollinearityWarning, LogisticRegression, Ridge
+from parerm._solvers import average, local
 from tests.support import coefficients, make_rows, make_table, pooled
 
 ignore_distance = pytest.mark.filterwarnings("ignore::parerm.AveragingWarning")
@@ -58,15 +61,22 @@ def test_the_distance_is_the_true_one(n_rows, n_shards, cov_type):
 
 @ignore_distance
 def test_scipy_solves_every_shard(monkeypatch):
-    methods, minimize = [], scipy.optimize.minimize
+    solved, minimize = {}, scipy.optimize.minimize
+    X, y = make_rows()
 
     def spy(*args, **options):
-        methods.append(options["method"])
+        solved[inside.shard.target.tobytes()] = options["method"]
         return minimize(*args, **options)
 
+    def fit_shard(shard, *arguments):
+        inside.shard = shard
+        return local.fit_shard(shard, *arguments)
+
+    inside = threading.local()
     monkeypatch.setattr(scipy.optimize, "minimize", spy)
-    GLM("binomial", method="average", n_shards=5).fit(*make_rows())
-    assert methods == ["L-BFGS-B"] * 5
+    monkeypatch.setattr(average, "fit_shard", fit_shard)
+    GLM("binomial", method="average", n_shards=5, shuffle=False).fit(X, y)
+    assert solved == {part.tobytes(): "L-BFGS-B" for part in np.array_split(y, 5)}
 
 
 def test_small_shards_are_named_as_the_cause():

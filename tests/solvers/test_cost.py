@@ -7,32 +7,37 @@ import pytest
 
 from parerm import GLM
 from parerm._design import Design
+from parerm._shard import backends
+from parerm._shard.backends import Backend, CompiledBackend
 from tests.solvers.test_sparse import make_sparse
 from tests.support import make_rows
 
 
-@pytest.fixture
-def work(monkeypatch):
-    """The rows that went through a gradient product, and through a Gram matrix."""
-    log = []
+@pytest.fixture(params=[Backend, CompiledBackend])
+def work(request, monkeypatch):
+    """The rows whose predictor was formed, and those added to a Gram matrix, on each back end."""
+    monkeypatch.setattr(
+        backends, "FEWEST_COMPILED_CELLS", 1 if request.param is CompiledBackend else np.inf
+    )
+    log, matvec, fused = [], Design.matvec, Design.fused_grams
+    add_gram = Design.add_gram
 
-    def count(name):
-        original = getattr(Design, name)
-
+    def count(name, original, kind, times=lambda *_: 1):
         def counted(self, *arguments):
-            log.append((name, self.n_rows))
+            log.append((kind, self.n_rows * times(*arguments)))
             return original(self, *arguments)
 
         monkeypatch.setattr(Design, name, counted)
 
-    count("matvec")
-    count("add_gram")
+    count("matvec", matvec, "sweeps")
+    count("add_gram", add_gram, "grams")
+    count("fused_grams", fused, "grams", times=lambda weights, _: len(weights))
 
     def in_sweeps(n_rows):
         totals = Counter()
-        for name, rows in log:
-            totals[name] += rows / n_rows
-        return totals["matvec"], totals["add_gram"]
+        for kind, rows in log:
+            totals[kind] += rows / n_rows
+        return totals["sweeps"], totals["grams"]
 
     return in_sweeps
 
@@ -50,14 +55,14 @@ def rows():
         ({"family": "binomial", "cov_type": None, "method": "average", "shuffle": False}, 9, 0.5),
         ({"family": "poisson", "cov_type": None}, 6.5, 0.15),
         ({"family": "gaussian", "cov_type": None}, 2.01, 1.01),
-        ({"family": "binomial", "alpha": 0.001, "l1_ratio": 1.0}, 6.5, 0.3),
+        ({"family": "binomial", "alpha": 0.001, "l1_ratio": 1.0}, 6.5, 0.15),
     ],
 )
 def test_sweeps_of_a_dense_fit(rows, work, options, sweeps, grams):
     GLM(**options, n_shards=2).fit(*rows)
     found_sweeps, found_grams = work(len(rows[1]))
     assert 1 <= found_sweeps <= sweeps
-    assert found_grams <= grams
+    assert grams / 3 < found_grams <= grams
 
 
 def test_sorted_rows_cost_no_more(rows, work):

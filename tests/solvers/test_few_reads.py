@@ -5,33 +5,40 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse, special
+from sklearn import linear_model
 from sklearn.base import clone
 
 from parerm import GLM, GLMCV, LogisticRegression, losses
 
 N_ROWS = 48_000
-RNG = np.random.default_rng(0)
-X = RNG.normal(1, [1, 0.1, 10], (N_ROWS, 3))
-OFFSET = RNG.normal(0, 0.5, N_ROWS)
+
+
+def rng(purpose):
+    """A generator of its own for each, so that no case depends on which others there are."""
+    return np.random.default_rng(list(purpose.encode()))
+
+
+X = rng("X").normal(1, [1, 0.1, 10], (N_ROWS, 3))
+OFFSET = rng("offset").normal(0, 0.5, N_ROWS)
 ETA = (X - 1) @ [0.5, 3, -0.02] + OFFSET
-BINARY = RNG.random(N_ROWS) < special.expit(ETA)
-COUNTS = RNG.poisson(np.exp(ETA))
-CLASSES = np.argmax(np.outer(ETA, [0, 1, -1]) + RNG.gumbel(size=(N_ROWS, 3)), axis=1)
-WHOLE = RNG.integers(0, 4, N_ROWS)
+BINARY = rng("binary").random(N_ROWS) < special.expit(ETA)
+COUNTS = rng("counts").poisson(np.exp(ETA))
+CLASSES = np.argmax(np.outer(ETA, [0, 1, -1]) + rng("classes").gumbel(size=(N_ROWS, 3)), axis=1)
+WHOLE = rng("whole").integers(0, 4, N_ROWS)
 SHIFTED = {"offset": OFFSET}
 
 # The model, its target, its other arguments, and the most reads that it may take.
 CASES = {
     "logit": (GLM("binomial"), BINARY, SHIFTED, 3),
     "probit": (GLM("binomial", link="probit"), BINARY, SHIFTED, 3),
-    "proportions": (GLM("binomial"), RNG.binomial(5, special.expit(ETA)) / 5, {}, 3),
+    "proportions": (GLM("binomial"), rng("shares").binomial(5, special.expit(ETA)) / 5, {}, 3),
     "no intercept": (GLM("binomial", fit_intercept=False), BINARY, SHIFTED, 3),
     "no covariance": (GLM("binomial", cov_type=None), BINARY, {}, 3),
-    "least squares": (GLM(), ETA + RNG.normal(size=N_ROWS), SHIFTED, 3),
-    "huber": (GLM("huber"), ETA + RNG.standard_t(3, N_ROWS), {}, 3),
+    "least squares": (GLM(), ETA + rng("noise").normal(size=N_ROWS), SHIFTED, 3),
+    "huber": (GLM("huber"), ETA + rng("tails").standard_t(3, N_ROWS), {}, 3),
     "poisson": (GLM("poisson"), COUNTS, SHIFTED, 3),
     "negative binomial": (GLM("negative_binomial"), COUNTS, SHIFTED, 3),
-    "gamma": (GLM("gamma"), RNG.gamma(2, np.exp(ETA) / 2), SHIFTED, 3),
+    "gamma": (GLM("gamma"), rng("amounts").gamma(2, np.exp(ETA) / 2), SHIFTED, 3),
     "tweedie": (GLM(losses.Tweedie(power=1.5)), COUNTS, SHIFTED, 3),
     "multinomial": (GLM("multinomial"), CLASSES, {}, 3),
     "penalised multinomial": (LogisticRegression(C=0.01), CLASSES, {}, 3),
@@ -54,19 +61,23 @@ def test_every_model_is_the_cached_one(case):
     cached = clone(model).set_params(cache=True, tol=1e-4).fit(lazy, y, **arguments)
     assert 1 < ours.report_.data_reads <= most_reads
     table, expected = ours.coef_table(), cached.coef_table()
-    if expected.std_error.notna().all():
-        assert ((table.estimate - expected.estimate).abs() <= 0.01 * expected.std_error).all()
-        assert_allclose(table.std_error, expected.std_error, rtol=1e-3)
+    errors = expected.std_error
+    if cached.cov_type is None or getattr(cached, "l1_ratio", 0):
+        # These have no errors of their own, so take those of the plain fit.
+        errors = GLM("binomial").fit(X, y, **arguments).coef_table().std_error
+    else:
+        assert_allclose(table.std_error, errors, rtol=1e-3, equal_nan=False)
+    assert ((table.estimate - expected.estimate).abs() <= 0.01 * errors).all()
     assert_allclose(table.estimate, expected.estimate, rtol=1e-2, atol=1e-4)
     assert ours.report_.null_deviance == pytest.approx(cached.report_.null_deviance, rel=1e-10)
 
 
-@pytest.mark.parametrize("n_columns", [30, 5_000])
-def test_sparse_rows_narrow_and_wide(n_columns):
+@pytest.mark.parametrize(("n_columns", "most_reads"), [(30, 3), (5_000, 20)])
+def test_sparse_rows_narrow_and_wide(n_columns, most_reads):
     rows = sparse.random_array((30_000, n_columns), density=3 / n_columns, format="csr", rng=0)
-    y = RNG.random(30_000) < special.expit(rows @ RNG.normal(size=n_columns))
-    model = LogisticRegression(n_shards=3)
-    expected = clone(model).set_params(tol=1e-4).fit(rows, y)
-    model.set_params(cache=False).fit(rows, y)
+    slopes = rng("slopes").normal(size=n_columns)
+    y = rng("labels").random(30_000) < special.expit(rows @ slopes)
+    expected = linear_model.LogisticRegression(solver="newton-cg", tol=1e-12).fit(rows, y)
+    model = LogisticRegression(n_shards=3, cache=False).fit(rows, y)
     assert_allclose(model.coef_, expected.coef_, atol=5e-3)
-    assert model.report_.data_reads <= 3 or n_columns == 5_000
+    assert 1 < model.report_.data_reads <= most_reads

@@ -249,4 +249,6 @@ def test_a_figure_without_matplotlib(study, monkeypatch):
 
 
 def test_the_docstring():
-    assert doctest.testmod(importlib.import_module("parerm._studies.coverage")) == (0, 3)
+    results = doctest.testmod(importlib.import_module("parerm._studies.coverage"))
+    assert results.attempted
+    assert not results.failed
