@@ -1,7 +1,5 @@
 """Checks of one argument, which name it in their errors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real

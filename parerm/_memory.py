@@ -1,7 +1,5 @@
 """How many bytes of numbers an object holds."""
 
-from __future__ import annotations
-
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from typing import Any

@@ -1,7 +1,5 @@
 """Random streams."""
 
-from __future__ import annotations
-
 import zlib
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Wording shared by errors and warnings."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 

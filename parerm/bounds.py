@@ -10,8 +10,6 @@ not only the loss that it minimises.
 An upper bound above the loss's range is true but says nothing; it is returned as it is.
 """
 
-from __future__ import annotations
-
 import math
 
 from parerm._checks import number, whole_number

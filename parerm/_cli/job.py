@@ -1,7 +1,5 @@
 """From the flags of ``fit`` to an estimator and the arguments to fit it on."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Groups of flags that several commands take."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Results as JSON and CSV."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import asdict

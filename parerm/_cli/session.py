@@ -1,7 +1,5 @@
 """What surrounds every command: errors, warnings and the cluster."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Iterator

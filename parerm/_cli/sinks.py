@@ -1,7 +1,5 @@
 """Where predictions go, a table at a time."""
 
-from __future__ import annotations
-
 import shutil
 import sys
 import tempfile

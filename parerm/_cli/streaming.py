@@ -1,7 +1,5 @@
 """Predictions for files of any size, with only a few pieces in memory."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """Pair the rows of X with those of the other arguments, by position."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise

@@ -1,7 +1,5 @@
 """The classes of a target that holds labels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 

@@ -1,7 +1,5 @@
 """Cluster labels as numbers that every shard agrees on, with no list of them anywhere."""
 
-from __future__ import annotations
-
 import numbers
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Decide the schema from the census, and refuse what cannot have been meant."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence

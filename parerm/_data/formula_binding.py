@@ -1,7 +1,5 @@
 """Match a formula to a table's columns."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """A formula with its levels and constants: the step from a batch to a design."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """From a source to shards that are ready for rounds: cached if they fit, or else re-read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace

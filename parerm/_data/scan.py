@@ -3,8 +3,6 @@
 It cannot know which rows lack a value in another column, so the first full read checks it.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """One coding of columns, levels and classes for every shard."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property

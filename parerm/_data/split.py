@@ -1,7 +1,5 @@
 """Cut the rows into K shards."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence

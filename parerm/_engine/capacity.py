@@ -1,7 +1,5 @@
 """How much memory cached rows may take."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 # Dask's workers spill at 60% of their limit, and reading and sweeping need memory too.

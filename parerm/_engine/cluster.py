@@ -1,7 +1,5 @@
 """Tasks on a ``distributed`` cluster, through the loss of its workers."""
 
-from __future__ import annotations
-
 import logging
 import pkgutil
 import time

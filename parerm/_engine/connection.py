@@ -1,7 +1,5 @@
 """A cluster for the command line. Dask is imported only once one is asked for."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -3,8 +3,6 @@
 ``dask.delayed`` costs half a millisecond a task, which is a third of a sweep over cached rows.
 """
 
-from __future__ import annotations
-
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What a fit has cost so far, and the progress bar that shows it."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

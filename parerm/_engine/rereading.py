@@ -1,7 +1,5 @@
 """Shards that are read anew in every round."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Where tasks run: on Dask (a cluster or threads), or one by one in the calling thread."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Sequence

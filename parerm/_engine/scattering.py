@@ -1,7 +1,5 @@
 """Send values to the workers, so that none stays there if the sending is cut short."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any

@@ -4,8 +4,6 @@ Dask unpickles a graph on the scheduler, and each task as part of a worker's mes
 that is missing there takes the worker down. Sealed, the fault is an error of that one task.
 """
 
-from __future__ import annotations
-
 import operator
 import pickle
 import pkgutil

@@ -1,7 +1,5 @@
 """Steps of a recipe, and what it takes to run them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """One BLAS thread for each task: faster beside other tasks, and the same bits anywhere."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """What all estimators share."""
 
-from __future__ import annotations
-
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping

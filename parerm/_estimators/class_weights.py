@@ -1,7 +1,5 @@
 """Frequency and class weights, from the settings."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from parerm._data.schema import Schema

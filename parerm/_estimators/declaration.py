@@ -1,7 +1,5 @@
 """The means to declare a parameter once, for its check, its docstring and its flag."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass

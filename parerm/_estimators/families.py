@@ -1,7 +1,5 @@
 """Families and links by name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from parerm._checks import choice

@@ -1,7 +1,5 @@
 """All that the commands need of an estimator beyond its public methods."""
 
-from __future__ import annotations
-
 from typing import IO
 
 from parerm._estimators.base import ShardedEstimator

@@ -1,7 +1,5 @@
 """Generalised linear models, with a given penalty or a cross-validated one."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self

@@ -4,8 +4,6 @@ A file's kinds come from its cells. So the codes 01 and 02, which were text besi
 model was fitted, would be the numbers 1 and 2 in a file that has no A3.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from parerm._columns import is_numeral, level_name

@@ -1,7 +1,5 @@
 """Every estimator's parameters. ``parerm --help`` reads this, so it imports nothing heavy."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial

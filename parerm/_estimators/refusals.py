@@ -1,7 +1,5 @@
 """Combinations and data that cannot be fitted, refused by name as early as they are known."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

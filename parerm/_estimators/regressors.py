@@ -1,7 +1,5 @@
 """Estimators that predict a mean, and those of least squares."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """An estimator from its model file."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The value of a checked tree on some columns."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import operator

@@ -1,7 +1,5 @@
 """What an expression may say, and its text as a checked tree."""
 
-from __future__ import annotations
-
 import ast
 import operator
 import re

@@ -1,7 +1,5 @@
 """The tokens of expressions and of formulas."""
 
-from __future__ import annotations
-
 import re
 from typing import TypeAlias
 

@@ -1,7 +1,5 @@
 """A delimited file as blocks of whole rows."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Cells of text into numbers, booleans and levels."""
 
-from __future__ import annotations
-
 import contextlib
 import unicodedata
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ The grammar is pyarrow's: a quote opens only at the start of a cell, and is doub
 Spaces may come before the opening quote too, once `tidied` has removed them for pyarrow.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass

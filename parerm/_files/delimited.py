@@ -1,7 +1,5 @@
 """The layout of CSV and TSV files, from a sample of each."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

@@ -4,8 +4,6 @@ pyarrow converts a clean block in one go. Only when it refuses are the rows tidi
 read as text and converted here.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping

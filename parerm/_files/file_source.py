@@ -1,7 +1,5 @@
 """One file: its bytes, decompressed, and whether it is still the file that was listed."""
 
-from __future__ import annotations
-
 import lzma
 import zipfile
 import zlib

@@ -1,7 +1,5 @@
 """What a sample of each column says about its kind, and whether it holds codes or dates."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """LIBSVM files: a label and index:value pairs on each line."""
 
-from __future__ import annotations
-
 import bisect
 import io
 import re

@@ -1,7 +1,5 @@
 """Paths, folders and globs into an ordered list of files."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 import zipfile

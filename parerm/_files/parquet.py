@@ -1,7 +1,5 @@
 """The layout of a Parquet file, and reading some of its rows."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import itertools

@@ -1,7 +1,5 @@
 """Hive partitions: columns whose values are in folder names, as in year=2024/part-0.parquet."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Columns that are copied unchanged to an output, for `predict --keep`."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """The overrides that `read` takes, checked."""
 
-from __future__ import annotations
-
 import codecs
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields

@@ -1,7 +1,5 @@
 """`read`: from paths to a lazy table."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """One kind for each column, from what each file says of it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 

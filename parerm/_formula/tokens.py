@@ -1,7 +1,5 @@
 """Brackets, calls and arguments among a formula's tokens."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The values of ``cov_type``. Its choices, help, refusals and summary line come from here."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal

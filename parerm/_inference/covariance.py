@@ -1,7 +1,5 @@
 """The covariances. Each is the same bread around another meat."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

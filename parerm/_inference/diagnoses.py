@@ -1,7 +1,5 @@
 """Say what is wrong with a fit, and what to do about it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

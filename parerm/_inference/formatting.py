@@ -1,7 +1,5 @@
 """Numbers and frames as text."""
 
-from __future__ import annotations
-
 import io
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Confidence intervals for predicted means."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The linear predictor on new rows, lazy where they are."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any

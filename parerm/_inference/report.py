@@ -1,7 +1,5 @@
 """What a fit did, and what it cost."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,7 +1,5 @@
 """How well a fitted model predicts some rows."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from operator import getitem
 from typing import Any

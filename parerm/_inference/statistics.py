@@ -1,7 +1,5 @@
 """Log-likelihood, deviance, dispersion and AIC, as R gives them."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """The table, the report and the caveats of a fit, for reading."""
 
-from __future__ import annotations
-
 import html
 from dataclasses import dataclass
 

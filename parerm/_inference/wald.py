@@ -1,7 +1,5 @@
 """Tests of linear hypotheses, from the full covariance."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Writing and opening the file, with its format mark and its version."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator

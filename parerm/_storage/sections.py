@@ -1,7 +1,5 @@
 """A fitted model to the file's records, and back."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from dataclasses import fields, is_dataclass

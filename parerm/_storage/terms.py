@@ -4,8 +4,6 @@ A formula is stored with its terms expanded and coded, so that what a file means
 on the version of formulaic.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 

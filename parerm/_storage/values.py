@@ -1,7 +1,5 @@
 """Labels and parameters as JSON. What JSON lacks is an object whose one key names the type."""
 
-from __future__ import annotations
-
 import datetime
 import decimal
 import math

@@ -3,8 +3,6 @@
 All have uncorrelated columns of mean 0, an intercept of -0.5 and equal slopes.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar

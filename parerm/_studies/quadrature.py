@@ -6,8 +6,6 @@ penalty is an intercept a and slopes b u. H and C are a 2 x 2 block for (a, b), 
 the identity across u. All of these are integrals of low dimension.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

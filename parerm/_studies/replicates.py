@@ -1,7 +1,5 @@
 """One replicate of a coverage study: draw the rows, and fit them in every way."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

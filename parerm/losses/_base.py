@@ -1,7 +1,5 @@
 """What every loss provides."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from numbers import Real

@@ -1,7 +1,5 @@
 """Losses for two classes, or for the share of successes in some trials."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

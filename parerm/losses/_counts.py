@@ -1,7 +1,5 @@
 """Losses for counts."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A check of a user's loss against its own differences."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from parerm._typing import Array

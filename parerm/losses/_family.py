@@ -1,7 +1,5 @@
 """What the rest of the package may know of a loss, beyond its value and derivatives."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """The loss for any number of classes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from parerm._lazy import Array, np, special

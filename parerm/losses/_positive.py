@@ -1,7 +1,5 @@
 """Losses for amounts, with a dispersion to estimate."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Losses for targets on the whole real line."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
