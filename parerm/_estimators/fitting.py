@@ -225,7 +225,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
     residuals = None if solution.residuals is None else solution.residuals.T.tolist()
     report = Report(
         method=settings.method,
-        route=f"{', '.join(solution.stages)}; {objective.model.backend.name} back end",
+        route="; ".join([*solution.stages, f"{objective.model.backend.name} back end"]),
         n_rows=objective.moments.n_rows,
         n_dropped=dataset.census.n_dropped,
         missing_by_column=dict(dataset.census.missing_by_column),

@@ -64,10 +64,12 @@ def _statistic(gap: Array, root: Array, std_error: Array) -> tuple[float, int]:
     if std_error.all():
         scores = gap / std_error
         left, singular, _ = np.linalg.svd(root / std_error[:, None], full_matrices=False)
-        kept = singular > 1e-6 * singular[0]
-        inside = scores @ left[:, kept]
-        if np.linalg.norm(scores - left[:, kept] @ inside) <= 1e-4 * (1 + np.linalg.norm(scores)):
-            return float(np.sum(np.square(inside / singular[kept]))), int(kept.sum())
+        nonzero = singular > 1e-6 * singular[0]
+        inside = scores @ left[:, nonzero]
+        if np.linalg.norm(scores - left[:, nonzero] @ inside) <= 1e-4 * (
+            1 + np.linalg.norm(scores)
+        ):
+            return float(np.sum(np.square(inside / singular[nonzero]))), int(nonzero.sum())
     raise ValueError(
         "The covariance of what is to be tested is singular: the contrasts contradict each other, "
         "or there are too few rows or clusters for this many. Test fewer at once."

@@ -118,6 +118,7 @@ class Solution:
     aliased : the coefficients dropped as combinations of earlier ones, as a mask
     separated : the coefficients, in the user's coordinates, with no finite estimate
     is_complete : whether that separation predicts every row perfectly
+    sample : a reweighted sample that has the rows of high leverage, if the fit drew one
     stages : the start and the kinds of step that ran, for the report
     residuals : ADMM's primal and dual residuals, with a row for each iteration
     null_loss : the mean loss of the model without features, if that has a minimiser
@@ -136,6 +137,7 @@ class Solution:
     is_complete: bool = False
     pearson: float = float("nan")
     n_flat: int = 0
+    sample: Shard | None = None
     stages: tuple[str, ...] = ()
     residuals: Array | None = None
     null_loss: float | None = None

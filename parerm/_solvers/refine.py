@@ -24,4 +24,6 @@ def refine(problem: Problem, route: Route, goal: Goal) -> Solution:
     elif start.pilot is not None and route.steps == Steps.CORRECTED:
         n_iter = 1  # so that a pilot that is near enough costs no further read
     solution = descend(start.curvature(goal, point), n_iter).solution()
-    return replace(solution, aliased=start.aliased, stages=(*stages, *solution.stages))
+    return replace(
+        solution, aliased=start.aliased, sample=start.sample, stages=(*stages, *solution.stages)
+    )

@@ -9,6 +9,7 @@ import numpy as np
 from parerm._design import Basis
 from parerm._penalty import Penalty
 from parerm._sandwich import Sandwich
+from parerm._shard.rows import Shard
 from parerm._solvers import lbfgs
 from parerm._solvers.curvature import Curvature
 from parerm._solvers.exact import ExactCurvature
@@ -46,6 +47,7 @@ class Start:
     theta: Array
     pilot: Curvature | None = None
     rank: Rank | None = None
+    sample: Shard | None = None
 
     @property
     def aliased(self) -> Array:
@@ -134,8 +136,8 @@ class Start:
 def find_start(problem: Problem, route: Route, *, needs_gram: bool = False) -> Start:
     """``needs_gram`` asks for the Gram matrix, if there is no pilot, even under a penalty."""
     objective = problem.objective
-    start = Start("null model", problem, route, objective.start)
     rows = draw_sample(problem, route.sample_size)
+    start = Start("null model", problem, route, objective.start, sample=rows)
     if rows is not None and not lacks_intercept(objective, rows.target):
         # One shard's pilot runs in a task, beside those of the others.
         sample = sample_problem(objective, rows, use_threads=problem.engine.n_shards > 1)

@@ -153,7 +153,7 @@ def _draw_quantiles(axes: Axes, errors: Mapping[str, Array]) -> None:
     for method, values in errors.items():
         normal = special.ndtri((np.arange(len(values)) + 0.5) / max(len(values), 1))
         # Thinned evenly along the axis, which keeps all of the tails.
-        _, kept = np.unique(np.round(normal * _MOST_QUANTILES / 8), return_index=True)
-        axes.plot(normal[kept], np.sort(values)[kept], ".", color=_COLOURS[method], markersize=3)
+        _, shown = np.unique(np.round(normal * _MOST_QUANTILES / 8), return_index=True)
+        axes.plot(normal[shown], np.sort(values)[shown], ".", color=_COLOURS[method], markersize=3)
     axes.axline((0, 0), slope=1, color="0.3", linewidth=0.8, linestyle="--")
     axes.set_xlabel("Standard normal quantiles")

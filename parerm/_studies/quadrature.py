@@ -58,13 +58,13 @@ def minimiser_and_sandwich(
     ridge = np.array([0.0, alpha])[fitted]
     plane = _minimise(nodes, design, loss, ridge)
 
-    _, slope, square, bend = _expected(nodes, loss, design @ plane)
+    _, slope, square, curvature = _expected(nodes, loss, design @ plane)
     # The rows of a cluster are independent given their node, so their gradients covary by slope**2.
     scatter = nodes.chance * (square + (cluster_size - 1) * slope**2)
     mean_gradient = design.T @ (nodes.chance * slope)
     meat = (design.T * scatter) @ design - cluster_size * np.outer(mean_gradient, mean_gradient)
-    bread = np.linalg.inv((design.T * (nodes.chance * bend)) @ design + np.diag(ridge))
-    across = scatter @ nodes.scale**2 / ((nodes.chance * bend) @ nodes.scale**2 + alpha) ** 2
+    bread = np.linalg.inv((design.T * (nodes.chance * curvature)) @ design + np.diag(ridge))
+    across = scatter @ nodes.scale**2 / ((nodes.chance * curvature) @ nodes.scale**2 + alpha) ** 2
 
     axes = linalg.block_diag(np.ones((1, 1)), direction[:, None])[fitted, fitted]
     sigma = axes @ bread @ meat @ bread @ axes.T + across * (np.eye(len(axes)) - axes @ axes.T)
@@ -75,11 +75,13 @@ def _expected(nodes: Nodes, loss: Loss, eta: Array) -> list[Array]:
     """The means at each node of the loss, its slope, the slope's square and its curvature."""
     y, grid = np.broadcast_arrays(nodes.target, eta[:, None])
     with np.errstate(over="ignore", invalid="ignore"):
-        value, slope, bend = (
+        value, slope, curvature = (
             part(y.ravel(), grid.ravel()).reshape(y.shape)
             for part in (loss.value, loss.gradient, loss.hessian)
         )
-        return [(nodes.target_chance * term).sum(axis=1) for term in (value, slope, slope**2, bend)]
+        return [
+            (nodes.target_chance * term).sum(axis=1) for term in (value, slope, slope**2, curvature)
+        ]
 
 
 def _minimise(nodes: Nodes, design: Array, loss: Loss, ridge: Array) -> Array:
@@ -87,13 +89,13 @@ def _minimise(nodes: Nodes, design: Array, loss: Loss, ridge: Array) -> Array:
     point, step, lowest = np.zeros(len(ridge)), np.zeros(len(ridge)), np.inf
     for _ in range(_MOST_STEPS):
         trial = point + step
-        values, slope, _, bend = _expected(nodes, loss, design @ trial)
+        values, slope, _, curvature = _expected(nodes, loss, design @ trial)
         value = nodes.chance @ values + 0.5 * ridge @ trial**2
         if not value <= lowest + 1e-13 * abs(lowest):
             step = step / 2
             continue
         point, lowest = trial, value
-        hessian = (design.T * (nodes.chance * bend)) @ design + np.diag(ridge)
+        hessian = (design.T * (nodes.chance * curvature)) @ design + np.diag(ridge)
         if not np.linalg.eigvalsh(hessian)[0] > 0:
             break
         step = -np.linalg.solve(hessian, design.T @ (nodes.chance * slope) + ridge * point)

@@ -47,7 +47,7 @@ def upload(rows, number, options):
 def test_workers_read_parquet_from_s3(s3, monkeypatch):
     files = read("s3://rows/*.parquet", storage_options=s3)
     monkeypatch.setattr(parquet, "PIECE_BYTES", 1)
-    monkeypatch.delattr(parquet.ParquetRows, "read")  # so that the driver cannot
+    monkeypatch.delattr(parquet.ParquetRows, "_read")  # so that the driver cannot
     expected = pooled(dummies(TABLE), TABLE.y)
     for cache in (True, False):
         model = GLM("binomial", cache=cache).fit(files, "y")

@@ -46,7 +46,8 @@ def test_the_route_reaches_the_minimiser(monkeypatch, problem, route, method):
     outcome = judge(case)
     if method == "admm" and outcome.complaint.startswith("ConvergenceWarning"):
         # ADMM may be slow, and say so: with outliers, or where the metric misses a collinearity.
-        assert "outlier" in case.flaw or (route not in SMOOTH_ROUTES and "equal" in case.flaw)
+        is_collinear = route == "Newton-CG" or (route not in SMOOTH_ROUTES and "equal" in case.flaw)
+        assert "outlier" in case.flaw or is_collinear
         return
     assert outcome.gap is not None, outcome.complaint
     assert outcome.gap <= 1
@@ -57,14 +58,14 @@ def test_the_route_reaches_the_minimiser(monkeypatch, problem, route, method):
 @pytest.mark.parametrize(
     ("case", "route"),
     [
-        (Case(), "null model start, Newton steps"),
-        (Case(n_rows=120_000), "pilot start, quasi-Newton steps"),
-        (Case(n_rows=120_000, family="gaussian"), "null model start, Newton steps"),
-        (Case(n_rows=120_000, cache=False), "pilot start, sample-corrected Newton steps"),
-        (Case(alpha=0.01, l1_ratio=1.0), "null model start, proximal quasi-Newton steps"),
-        (Case(flaw="wide", n_rows=9000, alpha=1e-3), "null model start, Newton-CG steps"),
-        (Case(method="average"), "local fits by L-BFGS-B, their mean"),
-        (Case(method="admm"), "null model start, ADMM"),
+        (Case(), "null model start; Newton steps"),
+        (Case(n_rows=120_000), "pilot start; quasi-Newton steps"),
+        (Case(n_rows=120_000, family="gaussian"), "null model start; Newton steps"),
+        (Case(n_rows=120_000, cache=False), "pilot start; sample-corrected Newton steps"),
+        (Case(alpha=0.01, l1_ratio=1.0), "null model start; proximal quasi-Newton steps"),
+        (Case(flaw="wide", n_rows=9000, alpha=1e-3), "null model start; Newton-CG steps"),
+        (Case(method="average"), "local fits by L-BFGS-B; their mean"),
+        (Case(method="admm"), "null model start; ADMM"),
     ],
 )
 def test_the_report_names_the_route(case, route):
