@@ -1,6 +1,5 @@
 """The compiled loops, against plain NumPy and against independent fits."""
 
-import os
 import subprocess
 import sys
 
@@ -12,9 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 from parerm import GLM
-from parerm._design import Compiled
-from parerm._shard import backends
-from parerm.losses import Binomial
+from parerm._design import Compiled, Dense
+from parerm._kernels import loops
+from parerm._shard.backends import CompiledBackend
+from parerm.losses import Binomial, Poisson
 from tests.support import coefficients, dummies, make_rows, make_table, peak_bytes
 
 
@@ -47,19 +47,29 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture
-def always_compiled(monkeypatch):
-    monkeypatch.setattr(backends, "FEWEST_COMPILED_CELLS", 1)
+@pytest.fixture(autouse=True)
+def compiled(monkeypatch):
+    monkeypatch.delenv("NUMBA_DISABLE_JIT", raising=False)
+
+
+@pytest.fixture(params=[2, 4, 8])
+def lanes(request):
+    if loops.limit_lanes(request.param) == request.param:
+        yield
+        loops.limit_lanes(8)
+    else:
+        loops.limit_lanes(8)
+        pytest.skip("this processor has no such vectors")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     "shape", [(1, 1), (1, 7), (9, 1), (131, 15), (70, 16), (2503, 35), (9, 260)]
 )
-def test_products_equal_numpys(layout, shape):
+def test_products_equal_numpys(layout, shape, lanes):
     rng = np.random.default_rng(0)
     values, centre = LAYOUTS[layout](rng.normal(3, 5, shape)), rng.normal(size=shape[1])
-    part, plain = Compiled(values, np.arange(shape[1]), centre), values - centre
+    part, plain = Compiled.of(Dense(values, np.arange(shape[1])), centre), values - centre
     coef, by, scratch = rng.normal(size=shape[1]), rng.normal(size=shape[0]), np.empty(values.size)
     y, offset = rng.random(shape[0]), rng.normal(size=shape[0])
     eta = plain @ coef + offset
@@ -93,14 +103,11 @@ def test_a_huge_centre_costs_no_digits():
 
 
 def losses_and_slopes(name, y, eta):
-    from parerm import _kernels
-
-    slopes, values = eta.copy(), np.empty(len(eta))
-    _kernels.evaluate_loss(_kernels.LOSS_CODES[name], np.full(len(eta), y), slopes, values)
-    return values, slopes
+    loss = {"binomial": Binomial(), "poisson": Poisson()}[name]
+    return CompiledBackend().derivatives(loss, np.full(len(eta), y), eta, order=1)
 
 
-def test_losses_keep_their_digits_far_into_the_tails():
+def test_losses_keep_their_digits_far_into_the_tails(lanes):
     sizes = np.r_[0, np.geomspace(1e-20, 700, 5000)]
     eta = np.r_[sizes, -sizes]
     for y, sign in ((0.0, 1), (1.0, -1)):
@@ -110,7 +117,7 @@ def test_losses_keep_their_digits_far_into_the_tails():
     assert_allclose(losses_and_slopes("poisson", 0.0, eta), [np.exp(eta)] * 2, rtol=1e-15)
 
 
-def test_overflow_and_nan_are_not_hidden():
+def test_overflow_and_nan_are_not_hidden(lanes):
     eta = np.array([-1e300, 1e300, np.nan])
     assert_array_equal(losses_and_slopes("poisson", 0.0, eta)[0], [0, np.inf, np.nan])
     assert_array_equal(losses_and_slopes("binomial", 0.0, eta)[0], [0, 1e300, np.nan])
@@ -118,7 +125,7 @@ def test_overflow_and_nan_are_not_hidden():
 
 @pytest.mark.parametrize("options", [{}, {"cache": False}, {"method": "admm"}])
 @pytest.mark.parametrize("family", ["Binomial", "Poisson", "Gaussian"])
-def test_a_weighted_table_with_an_offset_equals_statsmodels(always_compiled, family, options):
+def test_a_weighted_table_with_an_offset_equals_statsmodels(family, options):
     table, rng = make_table(60_000), np.random.default_rng(1)
     y, offset, weights = table.pop("y"), rng.normal(0, 0.2, 60_000), rng.uniform(0.5, 2, 60_000)
     model = GLM(family.lower(), n_shards=3, tol=1e-5, **options)
@@ -130,14 +137,14 @@ def test_a_weighted_table_with_an_offset_equals_statsmodels(always_compiled, fam
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_is_named(always_compiled, bad):
+def test_a_value_that_is_not_finite_is_named(bad):
     X, y = make_rows()
     X[1234, 2] = bad
     with pytest.raises(ValueError, match="1,234"):
         GLM("binomial").fit(X, y)
 
 
-def test_a_subclass_keeps_its_own_loss(always_compiled):
+def test_a_subclass_keeps_its_own_loss():
     class Shifted(Binomial):
         def value(self, y, eta):
             return Binomial().value(y, eta + 1)
@@ -155,23 +162,19 @@ def test_a_subclass_keeps_its_own_loss(always_compiled):
 
 @pytest.fixture(scope="module")
 def large():
-    X, y = make_rows(200_000, 50)
-    assert backends.choose_backend(X.size, 1).name == "compiled"
-    return X, y
+    return make_rows(200_000, 50)
 
 
 @pytest.fixture
 def cells_read(monkeypatch):
     """The cells that each compiled loop has read."""
-    from parerm import _kernels
+    log, run = [], Compiled._run
 
-    log, run = [], _kernels.run
+    def counted(self, name, *arguments):
+        log.append((name, self.values.size))
+        return run(self, name, *arguments)
 
-    def counted(name, cells, *arguments):
-        log.append((name, len(cells)))
-        return run(name, cells, *arguments)
-
-    monkeypatch.setattr(_kernels, "run", counted)
+    monkeypatch.setattr(Compiled, "_run", counted)
     return lambda *names: sum(size for name, size in log if not names or name in names)
 
 
@@ -194,7 +197,7 @@ def test_reads_of_a_large_fit(large, cells_read, family, cov_type, reads, grams)
 @pytest.mark.parametrize("layout", ["by row", "by column", "single", "unaligned"])
 def test_large_rows_are_read_where_they_lie(large, layout):
     X = LAYOUTS[layout](large[0])
-    assert np.shares_memory(Compiled(X, np.arange(50), np.zeros(50))._matrix[0], X)
+    assert np.shares_memory(Compiled.of(Dense(X, np.arange(50)), None).values, X)
     model = GLM("binomial", n_shards=2).fit(X, large[1])
     assert peak_bytes(lambda: model.fit(X, large[1])) < 0.3 * large[0].nbytes
 
@@ -205,29 +208,24 @@ def test_workers_give_the_bits_of_threads(large, cluster):
         assert GLM("binomial", n_shards=4).fit(*large).coef_table().equals(on_threads)
 
 
-@pytest.mark.parametrize(("n_rows", "disabled"), [(10_000, "0"), (500_000, "1")])
-def test_numba_is_not_loaded_for_a_small_fit_or_when_disabled(n_rows, disabled):
-    script = f"""
-import sys, numpy, parerm
-X = numpy.random.default_rng(0).random(({n_rows}, 21))
-parerm.GLM("binomial").fit(X[:, 1:], X[:, 0] < 0.5)
-assert "parerm._kernels" not in sys.modules
-"""
-    environment = os.environ | {"NUMBA_DISABLE_JIT": disabled}
-    assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
+@pytest.mark.parametrize("family", ["binomial", "poisson", "gaussian"])
+def test_both_back_ends_give_one_fit_and_the_route_names_them(monkeypatch, family):
+    table = make_table(60_000)
+    fast = GLM(family, tol=1e-7).fit(table, "y")
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    monkeypatch.setattr(Compiled, "_run", None)
+    plain = GLM(family, tol=1e-7).fit(table, "y")
+    assert fast.report_.route.endswith("compiled back end")
+    assert plain.report_.route.endswith("NumPy back end")
+    assert_allclose(fast.coef_table().iloc[:, :2], plain.coef_table().iloc[:, :2], rtol=1e-7)
 
 
-def test_a_damaged_cache_is_named_and_bypassed(tmp_path):
+def test_an_install_without_the_loops_uses_numpy():
     script = """
-import numpy as np
-from parerm._design import Compiled
-print(Compiled(np.ones((9, 2)), np.arange(2), np.zeros(2)).rmatvec(np.ones(9)))
+import sys, numpy, parerm
+sys.modules["parerm._kernels._loops"] = None
+X = numpy.random.default_rng(0).random((500, 4))
+print(parerm.GLM("binomial").fit(X[:, 1:], X[:, 0] < 0.5).report_.route)
 """
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    for is_damaged in (False, True):
-        for path in tmp_path.rglob("*.nbc"):
-            path.write_bytes(b"")
-        command = [sys.executable, "-c", script]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert done.stdout == "[9. 9.]\n"
-        assert (str(tmp_path) in done.stderr) == is_damaged
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.endswith("NumPy back end\n")

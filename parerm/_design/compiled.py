@@ -1,72 +1,35 @@
-"""Dense columns whose products are compiled loops, for fits large enough to repay loading them."""
-
-from __future__ import annotations
+"""Dense columns and factors whose products with one vector are compiled loops."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from parerm._design.parts import Dense
-from parerm._typing import Array, Rows
+from parerm._design.parts import Codes, Dense
+from parerm._kernels import LOSS_CODES, loops
+from parerm._typing import Array
 
 # Wider, a tile of rows leaves the cache, and BLAS forms a Gram matrix faster.
 MOST_GRAM_COLUMNS = 256
-_NO_WEIGHTS = np.empty(0)
-
-
-def _kernels() -> ModuleType:
-    from parerm import _kernels
-
-    return _kernels
 
 
 @dataclass(frozen=True)
 class Compiled(Dense):
-    """``values - centre``, which is not stored, for products with one vector at a time."""
+    """``values - centre``, which is not stored. It is made for one block, and never sent."""
 
     centre: Array
 
     @classmethod
-    def of(cls, part: Dense, centre: Array | None) -> Compiled:
+    def of(cls, part: Dense, centre: Array | None) -> Self:
+        values = part.values
+        if values.dtype not in (np.float64, np.float32):
+            values = values.astype(np.float64)
         own = np.zeros(len(part.terms)) if centre is None else centre[part.terms]
-        return cls(part.values, part.terms, own)
-
-    @cached_property
-    def _matrix(self) -> tuple[Array, int, bool, Array]:
-        """The first arguments of every loop."""
-        values, (n_rows, width) = self.values, self.values.shape
-        # A single row or column has whatever strides its history gave it.
-        by_column = width == 1 or (n_rows > 1 and self._is_by_column)
-        inner, outer = values.strides if by_column else values.strides[::-1]
-        # A Dask array's chunks may be unaligned, which the loops, unlike BLAS, do not mind.
-        is_regular = inner == values.itemsize and outer > 0 and outer % inner == 0
-        if not (is_regular and values.dtype in (np.float64, np.float32)):
-            values = np.array(values, np.float64, order="F" if by_column else "C")
-            outer = values.itemsize * (n_rows if by_column else width)
-        step = outer // values.itemsize
-        span = (width - 1) * step + n_rows if by_column else (n_rows - 1) * step + width
-        cells = as_strided(values, (span,), (values.itemsize,), writeable=False)
-        return cells, step, by_column, _vector(self.centre)
+        return cls(values, part.terms, own)
 
     def _run(self, loop: str, *arguments: Any) -> Any:
-        return _kernels().run(loop, *self._matrix, *arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.values, self.terms, self.centre)
-
-    def take(self, rows: Rows) -> Compiled:
-        return Compiled(self.values[rows], self.terms, self.centre)
-
-    def stack(self, parts: Sequence[Any]) -> Dense:
-        return Dense(np.concatenate([part.values - part.centre for part in parts]), self.terms)
-
-    def ready(self, centre: Array | None, scratch: Array) -> Dense:
-        return self.plain(scratch).ready(centre, scratch)
+        return getattr(loops, loop)(self.values, self.centre, *arguments)
 
     def plain(self, scratch: Array) -> Dense:
         return Dense(np.subtract(self.values, self.centre, out=self.like(scratch)), self.terms)
@@ -74,17 +37,17 @@ class Compiled(Dense):
     def matvec(self, coef: Array) -> Array:
         product = np.zeros(len(self.values))
         if coef.any():
-            self._run("add_products", _vector(coef), product)
+            self._run("products", as_doubles(coef), product, False)
         return product
 
     def rmatvec(self, residual: Array) -> Array:
         product = np.zeros(len(self.terms))
-        self._run("add_transposed_products", _vector(residual), product)
+        self._run("moments", as_doubles(residual), product, None, 0)
         return product
 
     def square_matvec(self, coef: Array, scratch: Array) -> Array:
         product = np.zeros(len(self.values))
-        self._run("add_square_products", _vector(coef), product)
+        self._run("products", as_doubles(coef), product, True)
         return product
 
     def margin_and_gram(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
@@ -95,13 +58,14 @@ class Compiled(Dense):
 
     def grams(self, weights: Sequence[Array], residuals: Sequence[Array]) -> tuple[Array, Array]:
         """Gram matrices and transposed products from one read, with a last column of ones."""
-        stacked = (np.reshape(rows, (-1, len(self.values))) for rows in (weights, residuals))
-        matrices, products = self._run("grams", *map(_vector, stacked))
-        return matrices, products
+        size = len(self.terms) + 1
+        sums = np.zeros((len(weights), size, size)), np.zeros((len(residuals), size))
+        self._run("grams", as_doubles(weights), as_doubles(residuals), *sums, len(weights))
+        return sums
 
     def moments(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
         first, second = np.zeros((2, len(self.terms)))
-        self._run("add_moments", _vector(weights), first, second)
+        self._run("moments", as_doubles(weights), first, second, 0)
         return first, second
 
     def loss_and_gradient(
@@ -112,13 +76,30 @@ class Compiled(Dense):
         ``eta`` comes with the rest of the predictor, and leaves with the weighted derivatives.
         """
         gradient = np.zeros(len(self.terms))
-        rows = _vector(y), _vector(_NO_WEIGHTS if weights is None else weights), eta
-        code = _kernels().LOSS_CODES[loss_name]
-        return self._run("add_gradient", _vector(coef), code, *rows, gradient), gradient
+        rows = as_doubles(y), None if weights is None else as_doubles(weights), eta
+        value = self._run("gradient", as_doubles(coef), *rows, gradient, LOSS_CODES[loss_name])
+        return value, gradient
 
 
-def _vector(values: Any) -> Array:
-    """In one form, since Numba compiles a loop again for each form that it meets."""
-    view = np.require(values, np.float64, ("C", "A")).view()
-    view.flags.writeable = False
-    return view
+@dataclass(frozen=True)
+class CompiledCodes(Codes):
+    """Reads the codes in their own width."""
+
+    @classmethod
+    def of(cls, part: Codes) -> Self:
+        return cls(np.require(part.values, requirements="CA"), part.terms)
+
+    def matvec(self, coef: Array) -> Array:
+        product = np.zeros(len(self.values))
+        loops.by_code(self.values, np.append(0.0, coef), product, False)
+        return product
+
+    def rmatvec(self, residual: Array) -> Array:
+        sums = np.zeros(len(self.terms) + 1)
+        loops.by_code(self.values, sums, as_doubles(residual), True)
+        return sums[1:]
+
+
+def as_doubles(values: Any) -> Array:
+    doubles = np.ascontiguousarray(values, np.float64)
+    return doubles if doubles.flags.aligned else doubles.copy()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from parerm._design.compiled import MOST_GRAM_COLUMNS, Compiled
+from parerm._design.compiled import MOST_GRAM_COLUMNS, Compiled, CompiledCodes
 from parerm._design.parts import Codes, Dense, Part, Sparse, as_array, cross_gram
 from parerm._typing import Array, Rows
 
@@ -90,10 +90,15 @@ class Design:
         return Design(self.n_rows, self.n_terms, parts)
 
     def compiled(self, centre: Array | None) -> Design:
-        """As ``ready``, for a design with a dense part, which is then centred as it is read."""
-        assert self.dense is not None
-        others = self.without_dense().ready(centre, np.empty(0)).parts
-        return Design(self.n_rows, self.n_terms, (Compiled.of(self.dense, centre), *others))
+        """As ``ready``, but the dense part is centred as it is read, and nothing is copied."""
+        parts: list[Part] = [] if self.dense is None else [Compiled.of(self.dense, centre)]
+        for part in self.without_dense().parts:
+            parts.append(
+                CompiledCodes.of(part)
+                if isinstance(part, Codes)
+                else part.ready(centre, np.empty(0))
+            )
+        return Design(self.n_rows, self.n_terms, tuple(parts))
 
     def without_dense(self) -> Design:
         return Design(self.n_rows, self.n_terms, self.parts[self.dense is not None :])

@@ -225,7 +225,9 @@ def cross_gram(left: Part, right: Part, weights: Array) -> Array:
         if isinstance(left, Codes):
             width = len(right.terms) + 1
             cells = (len(left.terms) + 1) * width
-            table = np.bincount(left.values * width + right.values, weights, cells)
+            table = np.bincount(
+                np.multiply(left.values, width, dtype=np.intp) + right.values, weights, cells
+            )
             return table.reshape(-1, width)[1:, 1:]
         return as_array(right.indicators(weights) @ left.values)[1:].T
     assert isinstance(right, Sparse)

@@ -183,7 +183,7 @@ def _first_round(
     count = engine.n_shards
     # Cross-validation draws its own sample, which records the folds.
     if engine.is_cached or settings.varies_alpha:
-        return weighting, FirstRead(engine.total("measuring", measure, loss, n_outputs, count))
+        return weighting, FirstRead(engine.total("measuring", measure, loss, n_outputs))
     arguments = (count, loss, n_outputs, settings.seed)
     return weighting, engine.total("measuring", measure_and_sample, *arguments, each=range(count))
 

@@ -1,21 +1,20 @@
-"""How a sweep multiplies: with NumPy, or with compiled loops over the dense columns."""
+"""How a sweep multiplies: with NumPy, or with compiled loops."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from parerm._design import Compiled, Design
+from parerm._design import Compiled, Design, as_doubles
+from parerm._kernels import LOSS_CODES, loops
 from parerm._shard.rows import Shard, by_row
 from parerm._typing import Array
 from parerm.losses import Loss
 from parerm.losses._family import family_of
-
-# With fewer dense cells, loading the compiled loops takes longer than they save.
-FEWEST_COMPILED_CELLS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,22 @@ class Backend:
         self, shard: Shard, centre: Array | None, loss: Loss, coef: Array
     ) -> tuple[float, Array]:
         """Weighted sums over the rows."""
-        return _in_steps(shard.blocks(centre), loss, coef)
+        return self._in_steps(shard.blocks(centre), loss, coef)
+
+    def _in_steps(self, blocks: Iterator[Shard], loss: Loss, coef: Array) -> tuple[float, Array]:
+        total, gradient = 0.0, np.zeros_like(coef)
+        for block in blocks:
+            values, slopes = self.derivatives(loss, block.target, block.predictor(coef), order=1)
+            if block.weights is not None:
+                values, slopes = block.weights * values, by_row(block.weights, slopes)
+            total += values.sum()
+            gradient += block.design.rmatvec(slopes)
+        return total, gradient
+
+    def derivatives(self, loss: Loss, y: Array, eta: Array, *, order: int) -> Sequence[Array]:
+        """Each row's loss, and its derivatives up to the first or the second."""
+        both = family_of(loss).value_and_gradient(y, eta)
+        return both if order == 1 else (*both, loss.hessian(y, eta))
 
     def moment_blocks(self, shard: Shard, centre: Array | None) -> Iterator[Shard]:
         """Centred blocks for ``Design.moments`` and ``Design.square_matvec``."""
@@ -57,11 +71,15 @@ class CompiledBackend(Backend):
 
     name = "compiled"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker that was installed without a compiler falls back on NumPy.
+        return choose_backend, (1,)
+
     def loss_and_gradient(
         self, shard: Shard, centre: Array | None, loss: Loss, coef: Array
     ) -> tuple[float, Array]:
         if not (name := family_of(loss).compiled_as) or shard.design.dense is None:
-            return _in_steps(_compiled(shard, centre, shard.design.block_rows), loss, coef)
+            return self._in_steps(_compiled(shard, centre, shard.design.block_rows), loss, coef)
         total, gradient = 0.0, np.zeros_like(coef)
         for block in self.moment_blocks(shard, centre):
             dense, others = block.design.dense, block.design.without_dense()
@@ -76,6 +94,13 @@ class CompiledBackend(Backend):
             gradient += others.rmatvec(eta_then_slopes)
             gradient[dense.terms] += dense_gradient
         return total, gradient
+
+    def derivatives(self, loss: Loss, y: Array, eta: Array, *, order: int) -> Sequence[Array]:
+        if not (name := family_of(loss).compiled_as):
+            return super().derivatives(loss, y, eta, order=order)
+        rows = [np.empty(len(y)) for _ in range(order + 1)]
+        loops.derivatives(as_doubles(y), as_doubles(eta), *(*rows, None)[:3], LOSS_CODES[name])
+        return rows
 
     def moment_blocks(self, shard: Shard, centre: Array | None) -> Iterator[Shard]:
         return _compiled(shard, centre, shard.design.streamed_block_rows)
@@ -98,26 +123,12 @@ class CompiledBackend(Backend):
         return products
 
 
-def choose_backend(n_dense_cells: float, n_outputs: int) -> Backend:
+def choose_backend(n_outputs: int) -> Backend:
     is_allowed = n_outputs == 1 and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
-    return CompiledBackend() if is_allowed and n_dense_cells >= FEWEST_COMPILED_CELLS else Backend()
-
-
-def _in_steps(blocks: Iterator[Shard], loss: Loss, coef: Array) -> tuple[float, Array]:
-    total, gradient = 0.0, np.zeros_like(coef)
-    for block in blocks:
-        values, slopes = family_of(loss).value_and_gradient(block.target, block.predictor(coef))
-        if block.weights is not None:
-            values, slopes = block.weights * values, by_row(block.weights, slopes)
-        total += values.sum()
-        gradient += block.design.rmatvec(slopes)
-    return total, gradient
+    return CompiledBackend() if is_allowed and loops is not None else Backend()
 
 
 def _compiled(shard: Shard, centre: Array | None, size: int) -> Iterator[Shard]:
-    if shard.design.dense is None:
-        yield from shard.blocks(centre)
-        return
     for start in range(0, len(shard), size):
-        block = shard.take(slice(start, start + size))
+        block = shard if len(shard) <= size else shard.take(slice(start, start + size))
         yield block.with_design(block.design.compiled(centre))

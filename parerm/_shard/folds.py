@@ -12,7 +12,6 @@ from parerm._shard.model import Model
 from parerm._shard.rows import Shard, by_row
 from parerm._shard.sums import Sums
 from parerm._typing import Array
-from parerm.losses._family import family_of
 
 _FEW_CLUSTERS = 1000
 _CELLS_AT_ONCE = 131_072
@@ -90,8 +89,10 @@ def fold_sums(shard: Shard, model: Model, thetas: Array, left_out: Array | None)
             eta = rows.design.matvec(coef)
             if rows.offset is not None:
                 eta += rows.offset[:, None]
-            values, slopes = family_of(model.loss).value_and_gradient(
-                np.repeat(rows.target, n_fits), eta.ravel() if q == 1 else eta.reshape(-1, q)
+            values, slopes = model.derivatives(
+                np.repeat(rows.target, n_fits),
+                eta.ravel() if q == 1 else eta.reshape(-1, q),
+                order=1,
             )
             values, shares = values.reshape(len(rows), n_fits), rows.shares(model.total_weight)
             slopes = slopes.reshape(len(rows), n_fits, q)

@@ -47,8 +47,7 @@ def expand(shard: Shard, model: Model, theta: Array, request: Request) -> Expans
         for block in backend.gram_blocks(shard, model.sweep_centre):
             y, shares = block.target, block.shares(model.total_weight)
             eta = block.predictor(model.shaped(theta))
-            values, slopes = family.value_and_gradient(y, eta)
-            curvatures = loss.hessian(y, eta)
+            values, slopes, curvatures = model.derivatives(y, eta, order=2)
             own = own_curvatures(curvatures)
             flat = np.zeros(slopes.shape, dtype=bool)
             if request.flat_below:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +32,9 @@ class Model:
     centre_rows: bool
     n_outputs: int = 1
     backend: Backend = Backend()
+
+    def derivatives(self, y: Array, eta: Array, *, order: int) -> Sequence[Array]:
+        return self.backend.derivatives(self.loss, y, eta, order=order)
 
     def shaped(self, theta: Array) -> Array:
         return theta if self.n_outputs == 1 else theta.reshape(-1, self.n_outputs)

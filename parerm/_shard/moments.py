@@ -89,10 +89,8 @@ class Moments:
             )
 
 
-def measure(
-    shard: Shard, loss: Loss | None = None, n_outputs: int = 1, n_shards: int = 1
-) -> Moments:
-    """One sweep over one of ``n_shards``. A value that is not finite shows in the variances."""
+def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Moments:
+    """One sweep. A value that is not finite shows in the variances."""
     design, weight = shard.design, shard.weight
     is_dense, is_single = np.zeros((2, design.n_terms), dtype=bool)
     for part in design.parts:
@@ -101,7 +99,7 @@ def measure(
     with np.errstate(over="ignore", invalid="ignore"):
         typical, dwarfs = _probe(shard)
         shift = typical if dwarfs else None
-        backend = choose_backend(n_shards * len(shard) * int(is_dense.sum()), n_outputs)
+        backend = choose_backend(1)
         sums, scratch = np.zeros((2, design.n_terms)), design.scratch()
         for block in backend.moment_blocks(shard, shift):
             sums += block.design.moments(block.shares(weight), scratch)

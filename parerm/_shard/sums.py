@@ -103,14 +103,14 @@ def gradient_sums(shard: Shard, model: Model, theta: Array) -> GradientSums:
 def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Array) -> Array:
     """The mean loss at several lengths of one step, and below it the slope there."""
     coef, direction = model.sweep_coef(theta), model.sweep_coef(step)
-    sums, evaluate = np.zeros((2, len(lengths))), family_of(model.loss).value_and_gradient
+    sums = np.zeros((2, len(lengths)))
     with np.errstate(over="ignore", invalid="ignore"):
         for block in shard.blocks(model.sweep_centre):
             eta, change = block.predictor(coef), block.design.matvec(direction)
             shares = block.shares(model.total_weight)
             weighted_change = by_row(shares, change)
             for k, length in enumerate(lengths):
-                values, slopes = evaluate(block.target, eta + length * change)
+                values, slopes = model.derivatives(block.target, eta + length * change, order=1)
                 sums[:, k] += np.dot(shares, values), np.vdot(weighted_change, slopes)
     return sums
 
@@ -136,8 +136,8 @@ def block_sums(shard: Shard, model: Model, theta: Array, block_terms: Array) -> 
     diagonals, means, scratch = np.zeros((2, n_terms, q)), RowMeans(), shard.design.scratch()
     for rows in shard.blocks(model.centre):
         eta, shares = rows.predictor(model.shaped(theta)), rows.shares(model.total_weight)
-        values, slopes = family_of(model.loss).value_and_gradient(rows.target, eta)
-        curvatures = own_curvatures(model.loss.hessian(rows.target, eta))
+        values, slopes, curvatures = model.derivatives(rows.target, eta, order=2)
+        curvatures = own_curvatures(curvatures)
         means += RowMeans.of(shares, values, slopes, curvatures)
         for_hessian = by_row(shares, curvatures).reshape(-1, q)
         for_meat = by_row(rows.meat_shares(model.total_weight), np.square(slopes)).reshape(-1, q)

@@ -55,7 +55,7 @@ class Objective:
         if q > 1:
             # Only differences between classes matter, so pin what no penalty pins.
             free[: 1 if alpha else None, 0] = False
-        backend = choose_backend(moments.n_rows * int(moments.is_dense.sum()), q)
+        backend = choose_backend(q)
         model = Model(loss, moments.weight, centre, centre_rows, q, backend)
         penalty = Penalty.sparing_intercept(alpha, l1_ratio, len(centre), q)
         return cls(model, penalty, free.ravel(), moments, seed)

@@ -9,7 +9,7 @@ import numpy as np
 from parerm._design import Basis
 from parerm._engine.shards import Engine
 from parerm._memory import count_bytes
-from parerm._shard.backends import Backend
+from parerm._shard.backends import choose_backend
 from parerm._shard.folds import Folds
 from parerm._shard.grams import Request, expand
 from parerm._shard.model import Model
@@ -78,7 +78,7 @@ def measure_and_sample(
     shard: Shard, position: int, n_shards: int, loss: Loss, n_outputs: int, seed: int
 ) -> FirstRead:
     """The shard's own moments set the chances, since those of all rows are not known yet."""
-    moments = measure(shard, loss, n_outputs, n_shards)
+    moments = measure(shard, loss, n_outputs)
     n_coefficients = shard.design.n_terms * n_outputs
     size = first_read_sample_size(n_shards * len(shard), n_coefficients, moments.row_cost)
     if not size or not len(shard):
@@ -86,7 +86,7 @@ def measure_and_sample(
     size = np.inf if size >= n_shards * len(shard) else size / n_shards
     # Values that are too large to fit are refused as soon as the driver sees their moments.
     with np.errstate(all="ignore"):
-        rows = draw_rows(shard, position, Draw(size, moments, True, seed, Backend()))
+        rows = draw_rows(shard, position, Draw(size, moments, True, seed, choose_backend(1)))
     return FirstRead(moments, (rows,))
 
 

@@ -141,8 +141,7 @@ def test_rows_of_weight_zero_have_no_say():
 def test_a_fit_makes_no_copy_of_x(options, dtype):
     X, y = make_rows(600_000, 40)
     X = X.astype(dtype)
-    # The first fit of this size imports Numba and loads its kernels, which is no copy of X.
-    GLM("binomial", n_shards=2, **options).fit(X.copy(), y)
+    GLM("binomial", n_shards=2, **options).fit(X.copy(), y)  # its imports are no copy of X
     model = GLM("binomial", n_shards=2, **options)
     assert peak_bytes(lambda: model.fit(X, y)) < 0.25 * X.size * 8
 

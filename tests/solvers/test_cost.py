@@ -7,18 +7,14 @@ import pytest
 
 from parerm import GLM
 from parerm._design import Design
-from parerm._shard import backends
-from parerm._shard.backends import Backend, CompiledBackend
 from tests.solvers.test_sparse import make_sparse
 from tests.support import make_rows
 
 
-@pytest.fixture(params=[Backend, CompiledBackend])
+@pytest.fixture(params=["0", "1"], ids=["compiled", "NumPy"])
 def work(request, monkeypatch):
     """The rows whose predictor was formed, and those added to a Gram matrix, on each back end."""
-    monkeypatch.setattr(
-        backends, "FEWEST_COMPILED_CELLS", 1 if request.param is CompiledBackend else np.inf
-    )
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", request.param)
     log, matvec, fused = [], Design.matvec, Design.fused_grams
     add_gram = Design.add_gram
 

@@ -1,0 +1,247 @@
+/* Python's way into loops.h, and the choice of vector instructions when the module is imported.
+ * The callers in parerm/_design and parerm/_shard check shapes and types. */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { GAUSSIAN, BINOMIAL, POISSON };
+
+/* A Dask array's chunks may be unaligned. */
+typedef double any_double __attribute__((aligned(1), may_alias));
+typedef float any_float __attribute__((aligned(1), may_alias));
+
+/* The first has so few bits that its multiples are exact. */
+static const double LN2_HIGH = 6.93147180369123816490e-01, LN2_LOW = 1.90821492927058770002e-10;
+static const double EXP_SERIES[] = {
+    1 / 6227020800., 1 / 479001600., 1 / 39916800., 1 / 3628800., 1 / 362880., 1 / 40320.,
+    1 / 5040.,       1 / 720.,       1 / 120.,      1 / 24.,      1 / 6.,      1 / 2., 1, 1,
+};
+static const double ATANH_SERIES[] = {
+    2 / 35., 2 / 33., 2 / 31., 2 / 29., 2 / 27., 2 / 25., 2 / 23., 2 / 21., 2 / 19.,
+    2 / 17., 2 / 15., 2 / 13., 2 / 11., 2 / 9.,  2 / 7.,  2 / 5.,  2 / 3.,  2,
+};
+
+/* A matrix less its centre, and the memory in which to work on it. Strides are in bytes. */
+struct sweep {
+    const char *cells;
+    ptrdiff_t row_stride, column_stride;
+    size_t n_rows, width;
+    int is_single;
+    const double *centre;
+    size_t tile_rows, pitch; /* the pitch is the distance between the tile's columns */
+    double *tile, *vectors, *sums;
+    size_t ahead_step, ahead_bytes; /* the next tile's cells, in one share for each column */
+};
+
+struct loops {
+    int lanes;
+    void (*derivatives)(int, size_t, const double *, const double *, double *, double *, double *);
+    void (*products)(const struct sweep *, const double *, int, double *);
+    void (*moments)(const struct sweep *, const double *, double *, double *);
+    double (*gradient)(const struct sweep *, const double *, int, const double *, const double *,
+                       double *, double *);
+    void (*grams)(const struct sweep *, size_t, const double *, size_t, const double *, double *,
+                  double *);
+};
+
+static inline size_t rows_from(const struct sweep *s, size_t start) {
+    return s->n_rows - start < s->tile_rows ? s->n_rows - start : s->tile_rows;
+}
+
+/* A copy of the tile's part of a vector, padded with zeros. */
+static inline double *fetch(const struct sweep *s, size_t start, const double *values, int slot) {
+    size_t n = rows_from(s, start);
+    double *copy = s->vectors + slot * s->pitch;
+    memcpy(copy, values + start, n * sizeof(double));
+    if (n < s->tile_rows) memset(copy + n, 0, (s->tile_rows - n) * sizeof(double));
+    return copy;
+}
+
+/* Ask for a little of the next tile. Each phase of the work on this one asks for its share, so
+ * that memory is busy all the time. */
+static inline __attribute__((always_inline)) void prefetch(const struct sweep *s, size_t start,
+                                                           size_t j, int phase, int n_phases) {
+    uintptr_t first = (uintptr_t)s->cells + (start + s->tile_rows) * s->row_stride + j * s->ahead_step;
+    for (size_t byte = 64 * phase; byte < s->ahead_bytes; byte += 64 * n_phases)
+        __builtin_prefetch((const void *)(first + byte), 0, 2);
+}
+
+#define CELL(type, first, stride, k) *(const type *)((first) + (k) * (stride))
+#define CELLS(t, f, s, k) CELL(t, f, s, k), CELL(t, f, s, k + 1)
+
+#if defined(__x86_64__)
+/* Otherwise the compiler loads a vector again for each product that uses it. */
+#define IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#else
+#define IN_REGISTER(vector)
+#endif
+
+#define NAME(name) name##_baseline
+#define TARGET
+#define LANES 2
+#define GATHER(t, f, s) {CELLS(t, f, s, 0)}
+#include "loops.h"
+
+#if defined(__x86_64__)
+#define NAME(name) name##_avx2
+#define TARGET __attribute__((target("avx2,fma")))
+#define LANES 4
+#define GATHER(t, f, s) {CELLS(t, f, s, 0), CELLS(t, f, s, 2)}
+#include "loops.h"
+
+#define NAME(name) name##_avx512
+#define TARGET __attribute__((target("avx512f,avx512dq,avx512vl,avx2,fma")))
+#define LANES 8
+#define GATHER(t, f, s) {CELLS(t, f, s, 0), CELLS(t, f, s, 2), CELLS(t, f, s, 4), CELLS(t, f, s, 6)}
+#include "loops.h"
+#endif
+
+static const struct loops *chosen = &loops_baseline;
+
+/* Use the widest vectors that the processor has, up to this many lanes. */
+static void choose_loops(long most_lanes) {
+    chosen = &loops_baseline;
+#if defined(__x86_64__)
+    if (most_lanes >= 4 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        chosen = &loops_avx2;
+    if (most_lanes >= 8 && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        chosen = &loops_avx512;
+#endif
+}
+
+/* Set up a sweep with memory for `n_sums` vectors of sums. Returns what to free, or NULL. */
+static void *begin(struct sweep *s, const Py_buffer *matrix, const double *centre, size_t n_sums,
+                   int forms_grams) {
+    *s = (struct sweep){matrix->buf,      matrix->strides[0],    matrix->strides[1], matrix->shape[0],
+                        matrix->shape[1], matrix->itemsize == 4, centre};
+    int by_row = labs(s->column_stride) < labs(s->row_stride);
+    /* Rows come in order, so a tile may be small enough for the first cache. Columns must come in
+     * long runs, and a Gram matrix's patches need many rows to pay for storing their sums. */
+    size_t rows = (forms_grams || !by_row ? 24000 : 1600) / (s->width + 1);
+    s->tile_rows = rows < 32 ? 32 : rows > 256 ? 256 : rows / 32 * 32;
+    s->pitch = s->tile_rows + 8; /* so that the columns fall in different sets of the cache */
+    s->ahead_bytes = s->tile_rows * matrix->itemsize;
+    s->ahead_step = by_row ? s->ahead_bytes : (size_t)s->column_stride;
+    size_t tile = (s->width + 8) * s->pitch, vectors = 4 * s->pitch;
+    char *memory = calloc(tile + vectors + (n_sums + 1) * 8, sizeof(double));
+    s->tile = (double *)(((uintptr_t)memory + 63) / 64 * 64);
+    s->vectors = s->tile + tile, s->sums = s->vectors + vectors;
+    return memory;
+}
+
+/* A call's arrays, each None or a buffer, and then one integer. Only the first may be strided. */
+struct call {
+    Py_buffer arrays[7];
+    int n_arrays;
+    long option;
+};
+
+static void release(struct call *call) {
+    while (call->n_arrays--)
+        if (call->arrays[call->n_arrays].obj) PyBuffer_Release(&call->arrays[call->n_arrays]);
+}
+
+static int unpack(struct call *call, PyObject *arguments, int n_arrays) {
+    memset(call, 0, sizeof *call);
+    if (PyTuple_Size(arguments) != n_arrays + 1) {
+        PyErr_Format(PyExc_TypeError, "expected %d arrays and an integer", n_arrays);
+        return 0;
+    }
+    call->option = PyLong_AsLong(PyTuple_GetItem(arguments, n_arrays));
+    for (int k = 0; k < n_arrays && !PyErr_Occurred(); k++) {
+        PyObject *item = PyTuple_GetItem(arguments, k);
+        if (item != Py_None)
+            PyObject_GetBuffer(item, &call->arrays[k], k ? PyBUF_C_CONTIGUOUS : PyBUF_STRIDES);
+        call->n_arrays++;
+    }
+    if (PyErr_Occurred()) release(call);
+    return !PyErr_Occurred();
+}
+
+#define ARRAY(k) ((double *)call.arrays[k].buf)
+#define LENGTH(k) ((size_t)call.arrays[k].len / sizeof(double))
+
+/* A function of a matrix, its centre and further arrays, which runs without the GIL. */
+#define SWEEP(name, n_arrays, n_sums, forms_grams, statement)                     \
+    static PyObject *name(PyObject *module, PyObject *arguments) {                \
+        struct call call;                                                         \
+        struct sweep s;                                                           \
+        double result = 0;                                                        \
+        if (!unpack(&call, arguments, n_arrays)) return NULL;                     \
+        size_t size = call.arrays[0].shape[1] + 1;                                \
+        void *memory = begin(&s, &call.arrays[0], ARRAY(1), n_sums, forms_grams); \
+        if (memory) {                                                             \
+            Py_BEGIN_ALLOW_THREADS statement;                                     \
+            Py_END_ALLOW_THREADS                                                  \
+        }                                                                         \
+        release(&call), free(memory);                                             \
+        return memory ? PyFloat_FromDouble(result) : PyErr_NoMemory();            \
+    }
+
+SWEEP(products, 4, size, 0, chosen->products(&s, ARRAY(2), call.option, ARRAY(3)))
+SWEEP(moments, 5, 2 * size, 0, chosen->moments(&s, ARRAY(2), ARRAY(3), ARRAY(4)))
+SWEEP(gradient, 7, size, 0,
+      result = chosen->gradient(&s, ARRAY(2), call.option, ARRAY(3), ARRAY(4), ARRAY(5), ARRAY(6)))
+SWEEP(grams, 6, LENGTH(5) + call.option * (size + 9) * (size + 9) / 2, 1,
+      chosen->grams(&s, call.option, ARRAY(2), LENGTH(5) / size, ARRAY(3), ARRAY(4), ARRAY(5)))
+
+static PyObject *derivatives(PyObject *module, PyObject *arguments) {
+    struct call call;
+    if (!unpack(&call, arguments, 5)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    chosen->derivatives(call.option, LENGTH(1), ARRAY(0), ARRAY(1), ARRAY(2), ARRAY(3), ARRAY(4));
+    Py_END_ALLOW_THREADS
+    release(&call);
+    Py_RETURN_NONE;
+}
+
+#define BY_CODE(type)                                                    \
+    if (call.option)                                                     \
+        for (size_t i = 0; i < n; i++) table[((type *)codes)[i]] += rows[i]; \
+    else                                                                 \
+        for (size_t i = 0; i < n; i++) rows[i] += table[((type *)codes)[i]]
+
+/* Add each code's entry of the table to its row, or with the option each row to its entry. */
+static PyObject *by_code(PyObject *module, PyObject *arguments) {
+    struct call call;
+    if (!unpack(&call, arguments, 3)) return NULL;
+    const void *codes = call.arrays[0].buf;
+    double *restrict table = ARRAY(1), *restrict rows = ARRAY(2);
+    size_t n = LENGTH(2), bytes = call.arrays[0].itemsize;
+    Py_BEGIN_ALLOW_THREADS
+    if (bytes == 1) { BY_CODE(uint8_t); }
+    else if (bytes == 2) { BY_CODE(uint16_t); }
+    else if (bytes == 4) { BY_CODE(uint32_t); }
+    else { BY_CODE(uint64_t); }
+    Py_END_ALLOW_THREADS
+    release(&call);
+    Py_RETURN_NONE;
+}
+
+static PyObject *limit_lanes(PyObject *module, PyObject *most) {
+    choose_loops(PyLong_AsLong(most));
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(chosen->lanes);
+}
+
+static PyMethodDef functions[] = {
+    {"products", products, METH_VARARGS, "(matrix, centre, coef, out, is_squared)"},
+    {"moments", moments, METH_VARARGS, "(matrix, centre, by, first, second, 0)"},
+    {"gradient", gradient, METH_VARARGS, "(matrix, centre, coef, y, weights, eta, out, loss)"},
+    {"grams", grams, METH_VARARGS, "(matrix, centre, weights, residuals, grams, products, n_grams)"},
+    {"derivatives", derivatives, METH_VARARGS, "(y, eta, values, slopes, curvatures, loss)"},
+    {"by_code", by_code, METH_VARARGS, "(codes, table, rows, is_transposed)"},
+    {"limit_lanes", limit_lanes, METH_O, "Use narrower vectors, for tests. Returns their width."},
+    {NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_loops", NULL, 0, functions};
+
+PyMODINIT_FUNC PyInit__loops(void) {
+    choose_loops(8);
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,15 @@
+"""The compiled loops. All else is in pyproject.toml."""
+
+from setuptools import Extension, setup
+
+loops = Extension(
+    "parerm._kernels._loops",
+    sources=["parerm/_kernels/loops.c"],
+    depends=["parerm/_kernels/loops.h"],
+    extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-Wno-psabi"],
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    py_limited_api=True,
+    # Without a compiler the install goes on, and fits use NumPy.
+    optional=True,
+)
+setup(ext_modules=[loops], options={"bdist_wheel": {"py_limited_api": "cp311"}})
