@@ -4,7 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from parerm._version import __version__ as __version__
-from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning
+from parerm._warnings import (
+    AveragingWarning,
+    CollinearityWarning,
+    PredictionWarning,
+    SeparationWarning,
+    StandardErrorWarning,
+)
 
 if TYPE_CHECKING:
     from parerm import bounds, losses
@@ -23,8 +29,10 @@ __all__ = [
     "CollinearityWarning",
     "LinearRegression",
     "LogisticRegression",
+    "PredictionWarning",
     "Ridge",
     "SeparationWarning",
+    "StandardErrorWarning",
     "bounds",
     "compare",
     "coverage",

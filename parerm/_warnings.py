@@ -22,6 +22,14 @@ class SeparationWarning(UserWarning):
     """Some terms predict their rows perfectly, and have no finite estimate."""
 
 
+class StandardErrorWarning(UserWarning):
+    """Some standard errors rest on too few rows or clusters, or ignore the clusters."""
+
+
+class PredictionWarning(UserWarning):
+    """Some predictions depend on aliased or separated terms, so the fit does not determine them."""
+
+
 @contextmanager
 def silence() -> Iterator[None]:
     """Drop this thread's warnings. ``warnings.catch_warnings`` would drop every thread's."""

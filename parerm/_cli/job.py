@@ -65,15 +65,13 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
         if column not in table.columns:
             raise unknown_column(column, table.columns, flag)
     family = family_of(settings.loss)
-    if flags["positive"] is not None and (family.has_output_per_class or not family.takes_labels):
-        raise ValueError("--positive names a class, so it needs --family binomial.")
     if table.kinds.get(target) == "text" and not family.takes_labels:
         raise ValueError(
             f"The target {quoted(target)} holds text. For labels, pass --family binomial "
             "or multinomial."
         )
     features = _features(table, named, flags) if formula is None else None
-    call = Call(table, arguments, features, flags["positive"])
+    call = Call(table, arguments, features)
     _describe_roles(estimator, call, named)
     return call
 

@@ -86,7 +86,6 @@ def model_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
 
 column_options = group(
     click.option("--target", metavar="COLUMN", help="The column to predict."),
-    click.option("--positive", metavar="LABEL", help="The positive class [the last when sorted]."),
     names("--features", "The columns to use [all that have no other role]."),
     names("--exclude", "Columns not to use."),
     click.option("--weights", metavar="COLUMN", help="The rows' weights."),

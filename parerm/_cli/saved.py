@@ -82,11 +82,14 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
         refuse_overwriting(flags["output"], table, model)
         sink = stack.enter_context(open_sink(flags["output"]))
         n_rows = n_incomplete = 0
+        undetermined: list[int] = []
+        predictor = replace(predictor, on_undetermined=undetermined.append)
         keep = tuple(dict.fromkeys(flags["keep"] or ()))
         for rows in predicted_tables(predictor, table, flags["offset"], keep, sink.is_typed):
             sink.write(rows)
             n_rows += rows.num_rows
             n_incomplete += rows.columns[-1].null_count
+        predictor.warn_of_undetermined(sum(undetermined))
     classes = predictor.fitted.schema.classes or ()
     if len(classes) == 2:
         note(f"The probability is that of the class {quoted(classes[1])}.")

@@ -69,7 +69,7 @@ def as_series(column: Any) -> pd.Series[Any]:
         chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
         if not all(_suits_pandas(chunk.dictionary) for chunk in chunks):
             return as_series(column.cast(type_.value_type))
-        column = column.cast(pa.dictionary(pa.int32(), type_.value_type))
+        column = column.cast(pa.dictionary(pa.int32(), type_.value_type, type_.ordered))
     elif _is_text(type_):
         column = column.dictionary_encode()
     elif pa.types.is_decimal(type_):

@@ -20,7 +20,7 @@ from parerm._files.libsvm import SparseColumns
 from parerm._formula.variables import Value
 from parerm._memory import count_bytes
 from parerm._text import quoted
-from parerm._typing import Array
+from parerm._typing import Array, Rows
 from parerm.losses._family import family_of
 
 
@@ -49,6 +49,25 @@ class Batch:
     @property
     def n_dropped(self) -> int:
         return 0 if self.complete is None else len(self.complete) - len(self)
+
+    @property
+    def weighted_rows(self) -> Rows:
+        """Those with a weight above 0."""
+        weights = self.vectors.get("sample_weight")
+        return slice(None) if weights is None or weights.all() else np.flatnonzero(weights)
+
+    def take(self, rows: Rows) -> Batch:
+        if isinstance(rows, slice) and rows == slice(None):
+            return self
+        return replace(
+            self,
+            numbers=self.numbers[rows],
+            factors={name: labels.take(rows) for name, labels in self.factors.items()},
+            vectors={
+                r: v.take(rows) if isinstance(v, Labels) else v[rows]
+                for r, v in self.vectors.items()
+            },
+        )
 
     def __sizeof__(self) -> int:
         return count_bytes(self)
@@ -123,7 +142,9 @@ def _clean_variables(chunk: Chunk, roles: Roles, plan: FormulaPlan) -> Batch:
     if offsets:
         parts = _clean_columns(derived, Roles(tuple(offsets))).numbers
         vectors["offset"] = parts.sum(axis=1, dtype=np.float64) + vectors.get("offset", 0.0)
-    repeats = vectors.get("sample_weight") if plan.weights_repeat_rows else None
+    repeats = vectors.get("sample_weight")
+    if repeats is not None and not plan.weights_repeat_rows:
+        repeats = None if repeats.all() else np.sign(repeats)
     measured = {name for variable in plan.variables.values() for name in variable.measured}
     extents = {
         name: Extent.of(batch.numbers[:, j], repeats)

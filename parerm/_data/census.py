@@ -48,12 +48,14 @@ def count_batch(batch: Batch, target_is_labels: bool) -> Census:
     if target_is_labels and len(batch):
         target = batch.vectors["y"]
         classes = target.present() if isinstance(target, Labels) else _distinct(target)
+    # Rows of weight 0 are no part of the fit, so their levels are none of the model's.
+    weighted = batch.weighted_rows
     return Census(
         len(batch),
         (len(batch),),
         batch.n_dropped,
         batch.missing_by_column,
-        {name: labels.present() for name, labels in batch.factors.items()},
+        {name: labels.take(weighted).present() for name, labels in batch.factors.items()},
         classes[: MOST_CLASSES + 1],
         batch.extents,
     )

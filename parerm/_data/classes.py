@@ -13,7 +13,7 @@ Accepts: TypeAlias = Literal["labels", "two labels"]
 
 
 def decide_classes(
-    values: Sequence[Any], description: str, accepts: Accepts, positive: str | None
+    values: Sequence[Any], description: str, accepts: Accepts, positive: Any
 ) -> tuple[Any, ...] | None:
     """The classes in the order of their codes, or None for proportions."""
     classes = sort_levels(values)
@@ -42,12 +42,17 @@ def decide_classes(
         raise ValueError(f"{description} has {count} different labels, which is too many classes.")
     if similar:
         warn(f"The classes {listed(similar)} of {description} differ only in case or spaces.")
+    if positive is not None and len(classes) > 2:
+        raise ValueError(
+            f"pos_label (--positive) chooses one of two classes, but {description} has {count}: "
+            f"{listed(names)}. Leave it out."
+        )
     if positive is not None:
         classes.append(classes.pop(_position_of(positive, classes, description)))
     return tuple(classes)
 
 
-def _check_proportions(values: Sequence[Any], description: str, positive: str | None) -> None:
+def _check_proportions(values: Sequence[Any], description: str, positive: Any) -> None:
     outside = [v for v in values if not (isinstance(v, int | float) and 0 <= v <= 1)]
     if outside:
         raise ValueError(
@@ -55,10 +60,15 @@ def _check_proportions(values: Sequence[Any], description: str, positive: str | 
             f"has {listed(map(level_name, outside))}."
         )
     if positive is not None:
-        raise ValueError(f"--positive names a class, but {description} holds proportions.")
+        raise ValueError(
+            f"pos_label (--positive) names a class, but {description} holds proportions."
+        )
 
 
-def _position_of(positive: str, classes: Sequence[Any], description: str) -> int:
+def _position_of(given: Any, classes: Sequence[Any], description: str) -> int:
+    if given in classes:
+        return classes.index(given)
+    positive = level_name(given)
     for position, label in enumerate(classes):
         if isinstance(label, bool):
             words = ("true", "t", "yes", "y", "1") if label else ("false", "f", "no", "n", "0")
@@ -71,5 +81,5 @@ def _position_of(positive: str, classes: Sequence[Any], description: str) -> int
             return position
     raise ValueError(
         f"The positive class {quoted(positive)} is not among the labels of {description}: "
-        f"{listed(map(level_name, classes))}."
+        f"{listed(map(level_name, classes))}. Give one of them as pos_label (--positive)."
     )

@@ -32,7 +32,7 @@ class Coding:
     Attributes
     ----------
     asked_factors : the factors that the user named, which are not checked for being identifiers
-    positive : the name of the class to put last
+    positive : the label, or the name, of the class to put last
     """
 
     asked_factors: frozenset[str] = frozenset()
@@ -40,7 +40,7 @@ class Coding:
     drop_first: bool | Literal["auto"] = "auto"
     is_penalised: bool = False
     fit_intercept: bool = True
-    positive: str | None = None
+    positive: Any = None
     accepts: Accepts = "two labels"
 
     @property
@@ -104,6 +104,8 @@ def _check_rows(census: Census) -> None:
         )
     if not census.n_rows:
         raise ValueError("The data has no rows (0 samples), so there is nothing to fit.")
+    if not all([*census.levels.values(), *(extent.count for extent in census.extents.values())]):
+        raise ValueError("All sample weights are zero: at least one must be above zero.")
     share = census.n_dropped / (census.n_rows + census.n_dropped)
     if share > 0.1:
         warn(

@@ -105,6 +105,10 @@ class FormulaSchema(Schema):
             if len(self.groups.get(name, ())) == len(factor.coded) > 0
         }
 
+    @property
+    def _depends_on_rows(self) -> bool:
+        return bool(self.factors or self.constants)
+
     def design(self, batch: Batch, *, allow_unseen: bool = False) -> Design:
         n_rows = len(batch)
         inputs = dict(zip(self.plan.inputs("number", "boolean"), batch.numbers.T, strict=True))

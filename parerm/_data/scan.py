@@ -31,6 +31,8 @@ def scan(source: Source, runner: Runner, meter: Meter, *, needs_lengths: bool) -
         factors = plan.columns
         has_labels = has_labels or bool(plan.response and roles.target_is_labels)
     if factors or has_labels or (needs_lengths and named):
+        if factors and "sample_weight" in roles.named:
+            named["sample_weight"] = roles.named["sample_weight"]
         narrow = replace(
             roles, features=factors, named=named, target_is_labels=has_labels, formula=plan
         )

@@ -1,11 +1,12 @@
 """One coding of columns, levels and classes for every shard."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from parerm._columns import Labels, code_type, level_name
 from parerm._data.batch import Batch
@@ -98,13 +99,28 @@ class Schema:
     def shard(self, batch: Batch, allow_unseen: bool = False) -> Shard:
         clusters = batch.vectors.get("clusters")
         return Shard(
-            self.design(batch, allow_unseen=allow_unseen),
+            self._weighted_design(batch, allow_unseen),
             self._target(batch.vectors["y"]),
             batch.vectors.get("sample_weight"),
             batch.vectors.get("offset"),
             folds=batch.vectors.get("folds"),
             clusters=None if clusters is None else cluster_keys(clusters),
         )
+
+    def _weighted_design(self, batch: Batch, allow_unseen: bool) -> Design:
+        """Rows of weight 0 keep their places, but may have values that the model cannot code."""
+        rows = batch.weighted_rows
+        if isinstance(rows, slice) or not self._depends_on_rows:
+            return self.design(batch, allow_unseen=allow_unseen)
+        design = self.design(batch.take(rows), allow_unseen=allow_unseen)
+        if not len(rows):
+            parts = tuple(_zeros_like(part, len(batch)) for part in design.parts)
+            return Design(len(batch), self.n_terms, parts)
+        return design.take(np.searchsorted(rows, np.arange(len(batch))).clip(max=len(rows) - 1))
+
+    @property
+    def _depends_on_rows(self) -> bool:
+        return bool(self.factors)
 
     def _target(self, target: Array | Labels) -> Array:
         """The target as numbers: for labels, their positions among the classes."""
@@ -127,6 +143,11 @@ class Schema:
             )
         lookup = np.array([position.get(label, 0) for label in target.values], dtype=np.float64)
         return lookup.take(target.codes)
+
+
+def _zeros_like(part: Part, n_rows: int) -> Part:
+    zeros: Any = sparse.csr_array if isinstance(part, Sparse) else np.zeros
+    return replace(part, values=zeros((n_rows, *part.values.shape[1:]), dtype=part.values.dtype))
 
 
 def recode(labels: Labels, name: str, factor: Factor, allow_unseen: bool) -> Array:

@@ -1,6 +1,7 @@
 """What all estimators share."""
 
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,13 +14,14 @@ from sklearn.utils.validation import check_is_fitted
 
 from parerm._atomic import replacing
 from parerm._checks import choice
+from parerm._estimators.attributes import by_column, with_assigned
 from parerm._estimators.declaration import declared
 from parerm._estimators.fitting import Call, fit_model
 from parerm._estimators.new_files import read_as_fitted
 from parerm._estimators.parameters import SharedParameters
 from parerm._estimators.settings import Settings, Strength
 from parerm._inference.coefficients import coefficient_table, covariance_table
-from parerm._inference.diagnoses import no_covariance
+from parerm._inference.diagnoses import ASSIGNED, no_covariance
 from parerm._inference.fitted import Fitted
 from parerm._inference.intervals import mean_interval
 from parerm._inference.prediction import Predictor
@@ -83,6 +85,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         sample_weight: Any = None,
         *,
         offset: Any = None,
+        exposure: Any = None,
         clusters: Any = None,
     ) -> Self:
         """Fit the model, on the current ``distributed.Client`` or else on Dask's threads.
@@ -91,8 +94,9 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         ----------
         X : array or table of shape (n_rows, n_features)
             NumPy, SciPy sparse, pandas, Polars, Arrow, Dask or ``parerm.read``.
-        y, sample_weight, offset, clusters : array of shape (n_rows,), or str
-            The target, the rows' weights, a fixed addition to the linear predictor, and labels
+        y, sample_weight, offset, exposure, clusters : array of shape (n_rows,), or str
+            The target, the rows' weights, a fixed addition to the linear predictor, an amount
+            such as time at risk whose logarithm is that offset (under a log link), and labels
             for groups of rows that are not independent.
             Values are paired with X's rows by position. With a table, each may be the name of
             a column, which is then no feature. Leave y out if ``formula`` has a target.
@@ -101,18 +105,27 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         -------
         self
         """
-        return self._fit(Call.of(X, y, sample_weight, offset, clusters))
+        return self._fit(
+            Call.of(
+                X,
+                y,
+                sample_weight=sample_weight,
+                offset=offset,
+                exposure=exposure,
+                clusters=clusters,
+            )
+        )
 
     def _fit(self, call: Call) -> Self:
         return self._set_fitted(*fit_model(self._settings(), call))
 
     def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
-        schema, coef = fitted.schema, fitted.centred
+        schema, coef = fitted.schema, fitted.centred.copy()
         for stale in ("classes_", "feature_names_in_"):
             if hasattr(self, stale):
                 delattr(self, stale)
         self._fitted = fitted
-        self.coef_: Array = coef[1:].T
+        self.coef_ = coef[1:].T
         self.intercept_: Any = coef[0] if coef.ndim == 2 else float(coef[0])
         self.n_iter_: Any = n_iter
         self.report_ = fitted.report
@@ -126,8 +139,30 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
 
     @property
     def _model(self) -> Fitted:
-        check_is_fitted(self)
-        return self._fitted
+        """The fitted model, with any changes that were made to ``coef_`` and ``intercept_``."""
+        check_is_fitted(self, "_fitted")
+        return with_assigned(self._fitted, self.intercept_, self.coef_)
+
+    @property
+    def _as_fitted(self) -> Fitted:
+        if self._model.is_assigned:
+            raise ValueError(ASSIGNED)
+        return self._model
+
+    @property
+    def coef_(self) -> Array:
+        """A coefficient for each term but the intercept, in the order of ``coef_table``."""
+        if "coef_" not in vars(self):
+            raise AttributeError(f"This {type(self).__name__} has no coef_ until it is fitted.")
+        coef: Array = vars(self)["coef_"]
+        # scikit-learn's selectors take coef_ to have an entry for each column, and have no hook.
+        if sys._getframe(1).f_globals.get("__name__") == "sklearn.feature_selection._base":
+            return by_column(self._fitted, coef)
+        return coef
+
+    @coef_.setter
+    def coef_(self, value: Array) -> None:
+        self.__dict__["coef_"] = value
 
     @property
     def covariance_(self) -> pd.DataFrame:
@@ -154,11 +189,13 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
             with NaN where there is no number.
         """
         exponentiate = choice("exponentiate", exponentiate, (True, False))
-        return coefficient_table(self._model, level, exponentiate)
+        return coefficient_table(self._as_fitted, level, exponentiate)
 
     def summary(self, level: float = 0.95, exponentiate: bool = False) -> Summary:
         """The table with the report and any caveats: text when printed, HTML in a notebook."""
-        return summarise(self._model, level, choice("exponentiate", exponentiate, (True, False)))
+        return summarise(
+            self._as_fitted, level, choice("exponentiate", exponentiate, (True, False))
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON, for ``parerm.load``. It holds no code and no training rows.
@@ -187,7 +224,8 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         terms : str or list of str, optional
             Rows of ``coef_table``, or factors, which stand for all their levels. By default,
             every term but the intercept. In a multinomial model a name stands for that term in
-            every class, and ``(class, term)`` for one.
+            every class, and ``(class, term)`` for one. Separated members of such a group are left
+            out, with a warning.
         contrast : dict, list of dict, DataFrame or array of shape (n_contrasts, n_terms), optional
             In place of ``terms``: weights on the rows of ``coef_table``.
         value : float or array of shape (n_contrasts,)
@@ -201,7 +239,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         --------
         >>> import pandas as pd
         >>> from parerm import GLM
-        >>> plots = pd.DataFrame({"soil": list("abc") * 4, "crop": [1, 5, 6, 2, 6, 5] * 2})
+        >>> plots = pd.DataFrame({"soil": list("abc") * 10, "crop": [1, 5, 6, 2, 6, 5] * 5})
         >>> model = GLM().fit(plots, "crop")
         >>> model.wald_test("soil").df
         2
@@ -210,17 +248,19 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         """
         return wald_test(self._with_covariance("wald_test"), terms, contrast, value)
 
-    def mean_interval(self, X: Any, level: float = 0.95, *, offset: Any = None) -> Any:
+    def mean_interval(
+        self, X: Any, level: float = 0.95, *, offset: Any = None, exposure: Any = None
+    ) -> Any:
         """The predicted mean of each row, with its confidence interval.
 
         Returns
         -------
         DataFrame of shape (n_rows, 3), lazy if X is
             ``mean``, ``ci_lower`` and ``ci_upper``. The interval is for the mean, not for a new
-            target, and is NaN where the mean depends on a separated term.
+            target, and is NaN where the fit does not determine the mean.
         """
         self._with_covariance("mean_interval")
-        return mean_interval(self._predictor, X, offset, level)
+        return mean_interval(self._predictor, X, offset, exposure, level)
 
     def _with_covariance(self, purpose: str) -> Fitted:
         if self._model.cov_type is None:

@@ -26,8 +26,9 @@ from parerm._engine.shards import Engine
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators import refusals
 from parerm._estimators.class_weights import choose_weighting
+from parerm._estimators.ordered_labels import warn_of_ordered_labels
 from parerm._estimators.settings import Settings
-from parerm._inference import diagnoses
+from parerm._inference import diagnoses, thin
 from parerm._inference.covariance import estimate_covariance
 from parerm._inference.fitted import Estimates, Fitted
 from parerm._inference.report import Report
@@ -42,7 +43,13 @@ from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.refine import refine
 from parerm._solvers.route import MOST_DENSE_TERMS, choose_route
 from parerm._solvers.sampler import FirstRead, measure_and_sample
-from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning, warn
+from parerm._warnings import (
+    AveragingWarning,
+    CollinearityWarning,
+    SeparationWarning,
+    StandardErrorWarning,
+    warn,
+)
 from parerm.losses._family import family_of
 
 
@@ -54,17 +61,16 @@ class Call:
     ----------
     arguments : by role, such as "y" or "offset", a vector, a column's name or None
     features : the columns to use, if not all that have no other role
-    positive : the name of the positive class, if not the last in sorted order
     """
 
     X: object
     arguments: Mapping[str, object]
     features: tuple[str, ...] | None = None
-    positive: str | None = None
 
     @classmethod
-    def of(cls, X: object, y: object, weights: object, offset: object, clusters: object) -> Call:
-        return cls(X, {"y": y, "sample_weight": weights, "offset": offset, "clusters": clusters})
+    def of(cls, X: object, y: object, **roles: object) -> Call:
+        unused = dict.fromkeys(("sample_weight", "offset", "exposure", "clusters"))
+        return cls(X, {"y": y, **unused, **roles})
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,8 @@ def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
         warn(message, CollinearityWarning)
     if message := diagnoses.separation(fitted):
         warn(message, SeparationWarning)
+    for message in filter(None, (thin.thin_errors(fitted), thin.ignored_clusters(fitted))):
+        warn(message, StandardErrorWarning)
     if not solution.converged:
         limits = (settings.tol, settings.max_iter)
         warn(diagnoses.non_convergence(fitted.report, solution.n_iter, *limits), ConvergenceWarning)
@@ -127,7 +135,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         settings.drop_first,
         settings.strength.value > 0,
         settings.fit_intercept,
-        call.positive,
+        settings.pos_label,
         "labels"
         if settings.many_classes or family_of(settings.loss).has_output_per_class
         else "two labels",
@@ -145,6 +153,7 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     layout = Layout(settings.n_shards, shuffle, settings.seed, is_average, settings.cache)
     first_round = partial(_first_round, settings, source)
     dataset, first = load(source, coding, layout, meter, first_round)
+    warn_of_ordered_labels(settings, source, dataset.schema)
     return set_up(settings, source, dataset, shuffle, first)
 
 
@@ -159,6 +168,7 @@ def set_up(
     weighting, read = first or _first_round(settings, source, dataset.engine, dataset.schema)
     schema, moments = dataset.schema, read.moments
     refusals.check_moments(moments, source, schema)
+    refusals.check_memory(moments, dataset.engine.n_shards)
     alpha, loss = settings.strength.alpha(moments.weight), settings.loss_for(schema.classes)
     objective = Objective.of(
         loss, moments, alpha, settings.fit_intercept, settings.seed, settings.strength.l1_ratio
@@ -244,10 +254,11 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         primal_residuals=tuple(residuals[0]) if residuals else None,
         dual_residuals=tuple(residuals[1]) if residuals else None,
     )
+    root, counts = (covariance.root, covariance.counts) if covariance else (None, None)
     return Fitted(
         dataset.schema,
         objective.model.loss,
-        Estimates.of(solution, objective, covariance.root if covariance else None),
+        Estimates.of(solution, objective, root, counts),
         report,
         prepared.alpha,
         settings.fit_intercept,

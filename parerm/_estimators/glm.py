@@ -34,10 +34,16 @@ class FamilyModel(FamilyParameters, Regressor):
         return choose_loss(self.family, self.link), strength
 
     def score(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
     ) -> float:
         """The share of deviance explained, against an intercept and the offset on these rows."""
-        return score(self._predictor, X, y, sample_weight, offset).deviance_explained
+        return score(self._predictor, X, y, sample_weight, offset, exposure).deviance_explained
 
 
 @public_estimator
@@ -52,7 +58,7 @@ class GLM(GLMParameters, FamilyModel):
     --------
     >>> import pandas as pd
     >>> from parerm import GLM
-    >>> trial = pd.DataFrame({"arm": list("aaaabbbb"), "cured": [0, 0, 0, 1, 0, 1, 1, 1]})
+    >>> trial = pd.DataFrame({"arm": list("aaaabbbb") * 5, "cured": [0, 0, 0, 1, 0, 1, 1, 1] * 5})
     >>> model = GLM("binomial").fit(trial, "cured")
     >>> model.coef_table(exponentiate=True)["estimate"].round(2).to_dict()
     {'intercept': 0.33, 'arm[b]': 9.0}
@@ -65,6 +71,7 @@ class GLM(GLMParameters, FamilyModel):
         sample_weight: Any = None,
         *,
         offset: Any = None,
+        exposure: Any = None,
         alphas: int | Sequence[float] = 50,
     ) -> pd.DataFrame:
         """The coefficients for a sequence of penalties, in place of this estimator's ``alpha``.
@@ -73,7 +80,7 @@ class GLM(GLMParameters, FamilyModel):
 
         Parameters
         ----------
-        X, y, sample_weight, offset
+        X, y, sample_weight, offset, exposure
             As in ``fit``.
         alphas : int or list of float, default=50
             The strengths, or how many to spread evenly on a log scale, starting where the
@@ -91,7 +98,7 @@ class GLM(GLMParameters, FamilyModel):
         >>> GLM(l1_ratio=1.0).path(X, y, alphas=[1.5, 0.5])[["x0", "x1"]].round(3).values.tolist()
         [[0.5, 0.0], [1.5, 0.5]]
         """
-        call = Call.of(X, y, sample_weight, offset, None)
+        call = Call.of(X, y, sample_weight=sample_weight, offset=offset, exposure=exposure)
         settings = replace(self._settings(alpha=1.0), varies_alpha=True)
         return coefficient_path(settings, call, checked_alphas(alphas))
 
@@ -123,8 +130,9 @@ class GLMCV(GLMCVParameters, FamilyModel):
         return replace(super()._settings(**fixed), varies_alpha=True)
 
     def _fit(self, call: Call) -> Self:
-        alphas, (call, n_folds) = checked_alphas(self.alphas), with_folds(call, self.cv)
-        return self._set_fitted(*fit_cross_validated(self._settings(), call, alphas, n_folds))
+        alphas, settings = checked_alphas(self.alphas), self._settings()
+        call, n_folds = with_folds(settings, call, self.cv)
+        return self._set_fitted(*fit_cross_validated(settings, call, alphas, n_folds))
 
     def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
         selection = fitted.selection

@@ -35,7 +35,8 @@ class LogisticRegression(LogisticParameters, ClassifierMixin, ShardedEstimator):
     Examples
     --------
     >>> from parerm import LogisticRegression
-    >>> model = LogisticRegression().fit([[0.0], [1.0], [2.0], [3.0]], ["no", "no", "yes", "yes"])
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]] * 10, ["no", "no", "yes", "yes"] * 10
+    >>> model = LogisticRegression().fit(X, y)
     >>> model.predict([[0.5], [2.5]]).tolist()
     ['no', 'yes']
     """

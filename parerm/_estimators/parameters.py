@@ -69,6 +69,23 @@ def _class_weights(name: str, value: Any) -> Any:
     return choice(f"{name}, if it is no dict,", value, ("balanced", None))
 
 
+def _label(name: str, value: Any) -> Any:
+    if np.ndim(value) or isinstance(value, Mapping | set):
+        raise TypeError(f"{name} must be one of the target's labels, but it is {value!r}.")
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _pos_label() -> Any:
+    return parameter(
+        None,
+        Values("str, int or bool", _label),
+        "The positive one of two classes. By default, the later in sorted order.",
+        flags=("positive", "pos-label"),
+        metavar="LABEL",
+        help="The positive class [the last when sorted].",
+    )
+
+
 def _read_alphas(text: str) -> int | list[float]:
     try:
         return int(text) if text.isdigit() else [float(part) for part in text.split(",")]
@@ -199,6 +216,7 @@ class FamilyParameters(SharedParameters):
         None, Values("str"), f"The family's usual link by default. {_OTHER_LINKS}", metavar="NAME"
     )
     l1_ratio: float = parameter(0.0, Values("float", _share, float), _ELASTIC_NET)
+    pos_label: Any = _pos_label()
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -245,6 +263,7 @@ class LogisticParameters(SharedParameters):
         Values('dict or "balanced"', _class_weights),
         'Multiplies the weight of each class\'s rows. "balanced" gives all classes the same total.',
     )
+    pos_label: Any = _pos_label()
 
 
 @dataclass(eq=False, repr=False)

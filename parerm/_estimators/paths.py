@@ -13,9 +13,10 @@ from sklearn.exceptions import ConvergenceWarning
 
 from parerm._checks import number, whole_number
 from parerm._data.inputs import open_input
+from parerm._data.source import Source
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
-from parerm._estimators.fitting import Call, Prepared, fit_prepared, prepare
+from parerm._estimators.fitting import Call, Prepared, fit_prepared, open_source, prepare
 from parerm._estimators.settings import Settings
 from parerm._inference.fitted import Fitted, Selection
 from parerm._shard.folds import FewClusters, Folds
@@ -35,7 +36,7 @@ def checked_alphas(alphas: Any) -> int | Array:
     return np.unique([number("Each of alphas", alpha, above=0.0) for alpha in alphas])[::-1]
 
 
-def with_folds(call: Call, cv: Any) -> tuple[Call, int]:
+def with_folds(settings: Settings, call: Call, cv: Any) -> tuple[Call, int]:
     """The call, with each row's fold if ``cv`` gives the splits, and the number of folds."""
     if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         return call, whole_number("cv", cv, 2)
@@ -45,6 +46,8 @@ def with_folds(call: Call, cv: Any) -> tuple[Call, int]:
         table = cast(Any, call.X)
         given = (call.arguments["y"], call.arguments["clusters"])
         y, groups = (table[column] if isinstance(column, str) else column for column in given)
+        if y is None and settings.formula is not None:
+            y = _formula_target(open_source(settings, call)[0])
         cv = cv.split(table, y) if groups is None else cv.split(table, y, groups)
     splits: list[Any] = [(np.asarray(train), np.asarray(test)) for train, test in cv]
     held_out = np.concatenate([test for _, test in splits] or [[]])
@@ -59,9 +62,27 @@ def with_folds(call: Call, cv: Any) -> tuple[Call, int]:
     return replace(call, arguments={**call.arguments, "folds": folds}), len(splits)
 
 
+def _formula_target(source: Source) -> Array:
+    """The target's values, for a splitter that stratifies. Missing labels form a stratum."""
+    assert source.roles.formula is not None
+    response = source.roles.formula.response
+    names = [source.roles.named["y"]] if response is None else list(response.columns)
+    (frame,) = source.table.stream(names, is_paired=False).pieces
+    frame = frame.rename(columns=str)
+    expression = None if response is None else response.expression
+    values = frame[names[0]] if expression is None else expression.evaluate(frame)
+    is_labels = source.roles.target_is_labels or values.dtype.kind == "b"
+    return np.asarray(pd.factorize(values, sort=True)[0] if is_labels else values)
+
+
 def coefficient_path(settings: Settings, call: Call, alphas: int | Array) -> pd.DataFrame:
     if settings.method != "refine":
         raise ValueError(f'A path is solved by method="refine" only, not "{settings.method}".')
+    if settings.cov_type not in ("auto", None):
+        raise ValueError(
+            f'A path has no standard errors, so cov_type="{settings.cov_type}" would have no '
+            'effect. Leave it at "auto", and fit at one alpha for the errors.'
+        )
     with single_blas_thread(), metered(settings.progress) as meter:
         prepared = prepare(settings, call, meter)
         grid, path = _solve(settings, prepared, alphas, None)

@@ -1,5 +1,6 @@
 """Combinations and data that cannot be fitted, refused by name as early as they are known."""
 
+import os
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,15 +9,22 @@ from parerm._columns import level_name
 from parerm._data.loading import check_features
 from parerm._data.schema import Schema
 from parerm._data.source import Source
+from parerm._engine.capacity import machine_memory
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
 from parerm._inference.cov_types import COV_TYPES
+from parerm._inference.prediction import check_exposure
+from parerm._shard.model import block_rows
 from parerm._shard.moments import Moments
 from parerm._solvers.objective import Objective
 from parerm._solvers.route import MOST_DENSE_TERMS
-from parerm._text import listed
+from parerm._text import counted, listed
 from parerm.losses import Loss
 from parerm.losses._family import family_of
+
+# What a sweep holds at once of its rows' second derivatives, and a solver of the coefficients.
+_CURVATURE_COPIES = 5
+_COEFFICIENT_COPIES = 60
 
 
 def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
@@ -41,10 +49,15 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
     if settings.is_frequency and "sample_weight" not in given:
         raise ValueError('weight_type="frequency" needs sample_weight= (--weights).')
     if {"offset", "exposure"} <= given:
-        raise ValueError("Give --offset or --exposure, not both.")
+        raise ValueError("Give offset= (--offset) or exposure= (--exposure), not both.")
     family = family_of(settings.loss)
-    if "exposure" in given and family.is_built_in and family.link_name != "log":
-        raise ValueError("--exposure needs a family with the log link, such as poisson.")
+    if "exposure" in given:
+        check_exposure(settings.loss)
+    if settings.pos_label is not None and (family.has_output_per_class or not family.takes_labels):
+        raise ValueError(
+            "pos_label (--positive) names one of two classes, so it needs the binomial family "
+            "(--family binomial)."
+        )
     check_loss(settings, settings.loss, bool(given & {"offset", "exposure"}))
 
 
@@ -97,6 +110,12 @@ def check_moments(moments: Moments, source: Source, schema: Schema) -> None:
         )
     if not (moments.target.variance < 1e280).all():
         raise ValueError(f"The values of {target} are too large to be squared. Rescale them.")
+    family = family_of(source.roles.loss) if source.roles.loss else None
+    # Under a log link, a dispersion takes up the target's scale.
+    is_scale_free = family is not None and family.has_dispersion and family.link_name == "log"
+    is_zero = not (moments.target.mean.any() or moments.target.variance.any())
+    if (moments.target.rms() < 1e-140).all() and not (is_zero or is_scale_free):
+        raise ValueError(f"The values of {target} are too small to be squared. Rescale them.")
     if schema.classes is None:
         return
     if not moments.target.variance.any():
@@ -104,6 +123,22 @@ def check_moments(moments: Moments, source: Source, schema: Schema) -> None:
     if moments.target.mean.ndim and not moments.target.mean.all():
         absent = [level_name(schema.classes[k]) for k in np.flatnonzero(moments.target.mean == 0)]
         raise ValueError(f"No row of the classes {listed(absent)} has a weight above 0. Drop them.")
+
+
+def check_memory(moments: Moments, n_shards: int) -> None:
+    """Before the first step. The rows themselves can always be read again, and do not count."""
+    n_terms, q = len(moments.terms.mean), moments.target.mean.size
+    n_at_once = min(n_shards, os.cpu_count() or 1)
+    rows = min(moments.n_rows / n_shards, block_rows(q)) * n_at_once
+    size = 8.0 * (_CURVATURE_COPIES * rows * q * q * (q > 1) + _COEFFICIENT_COPIES * n_terms * q)
+    # Asking for the machine's memory takes longer than a small fit.
+    if size > 1e8 and size > (memory := machine_memory()):
+        classes = f" and {q:,} classes" if q > 1 else ""
+        remedy = "Merge rare classes, fit one class against the rest" if q > 1 else "Merge levels"
+        raise ValueError(
+            f"A model of {counted(n_terms, 'term')}{classes} needs about {size / 1e9:,.1f} GB to "
+            f"fit, and this machine has {memory / 1e9:,.1f} GB. {remedy}, or use fewer columns."
+        )
 
 
 def check_start(objective: Objective, source: Source) -> None:

@@ -15,20 +15,26 @@ from parerm.losses import Gaussian, Loss
 
 
 class Regressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
-    def predict(self, X: Any, *, offset: Any = None) -> Any:
+    def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Any:
         """The predicted mean of each row, of shape (n_rows,): a Dask array if X is lazy.
 
         A multinomial model gives each class's probability, of shape (n_rows, n_classes).
-        A table's columns are found by name. An offset column that the fit was given by name is
-        used again; any other offset must be passed.
+        A table's columns are found by name. An offset or exposure column that the fit was given by
+        name is used again; any other must be passed.
         """
-        return self._predictor.apply(X, offset, self._model.loss.mean)
+        return self._predictor.apply(X, offset, self._model.loss.mean, exposure)
 
     def score(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
     ) -> float:
         """The coefficient of determination, R squared."""
-        return score(self._predictor, X, y, sample_weight, offset).r_squared
+        return score(self._predictor, X, y, sample_weight, offset, exposure).r_squared
 
 
 @public_estimator
@@ -42,7 +48,7 @@ class LinearRegression(Regressor):
     Examples
     --------
     >>> from parerm import LinearRegression
-    >>> model = LinearRegression().fit([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.5, 4.5, 7.0])
+    >>> model = LinearRegression().fit([[0.0], [1.0], [2.0], [3.0]] * 5, [1.0, 3.5, 4.5, 7.0] * 5)
     >>> model.coef_.round(2)
     array([1.9])
     """
@@ -62,7 +68,8 @@ class Ridge(RidgeParameters, Regressor):
     Examples
     --------
     >>> from parerm import Ridge
-    >>> Ridge(alpha=5.0).fit([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.5, 4.5, 7.0]).coef_.round(2)
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]] * 5, [1.0, 3.5, 4.5, 7.0] * 5
+    >>> Ridge(alpha=25.0).fit(X, y).coef_.round(2)
     array([0.95])
     """
 

@@ -34,9 +34,10 @@ def load(path: str | os.PathLike[str], family: Loss | None = None) -> Any:
     --------
     >>> import pathlib, tempfile
     >>> from parerm import Ridge
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]] * 5, [1.0, 3.5, 4.5, 7.0] * 5
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "model.json")
-    ...     Ridge(alpha=5.0).fit([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.5, 4.5, 7.0]).save(path)
+    ...     Ridge(alpha=25.0).fit(X, y).save(path)
     ...     load(path).coef_.round(2)
     array([0.95])
     """

@@ -50,6 +50,7 @@ class Settings:
     admm_rho: float | None
     is_frequency: bool
     class_weight: Any = None
+    pos_label: Any = None
     many_classes: Loss | None = None  # the loss to use if the target has over two
     varies_alpha: bool = False  # then the strength's value only says that there is a penalty
     may_polish: bool = True  # whether refine may go on past tol on a small problem

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from parerm._inference.fitted import Fitted
+from parerm._inference.fitted import Fitted, unit_rows
+from parerm._inference.thin import thin_coefficients
 from parerm._typing import Array
 
 
@@ -23,6 +24,7 @@ class TableTerms:
     root: Array | None
     aliased: Array
     undetermined: Array
+    thin: Array
 
     @classmethod
     def of(cls, fitted: Fitted) -> TableTerms:
@@ -42,7 +44,7 @@ class TableTerms:
             later_classes = list(fitted.schema.classes[1:])
             labels = pd.MultiIndex.from_product([later_classes, terms], names=["class", "term"])
         root = None if estimates.covariance_root is None else arrange(estimates.covariance_root)
-        masks = arrange(estimates.aliased), arrange(estimates.undetermined)
+        masks = map(arrange, (estimates.aliased, estimates.undetermined, thin_coefficients(fitted)))
         return cls(labels, arrange(estimates.coef), root, *masks)
 
 
@@ -59,7 +61,7 @@ def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.Da
     estimate = np.where(listed.aliased, np.nan, listed.coef)
     std_error = np.full(len(estimate), np.nan)
     if listed.root is not None:
-        std_error = np.where(listed.undetermined, np.nan, np.linalg.norm(listed.root, axis=1))
+        std_error = np.where(listed.undetermined, np.nan, unit_rows(listed.root)[1])
     lower, upper = estimate - critical * std_error, estimate + critical * std_error
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         z = estimate / std_error

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from parerm._inference.cov_types import COV_TYPES
+from parerm._inference.effective_counts import effective_counts
 from parerm._shard.meats import Whitening, cluster_meat, cluster_scores, leverage_meat
-from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
 from parerm._text import counted
 from parerm._typing import Array
-from parerm._warnings import warn
+from parerm._warnings import StandardErrorWarning, warn
 from parerm.losses._family import family_of
 
 
@@ -22,11 +22,13 @@ class Covariance:
     ----------
     root : L, in centred coordinates, with covariance L L'
     gap : the trace of H^-1 M, which estimates test loss less training loss
+    counts : the rows or clusters that each coefficient's error rests on, if it is a sandwich's
     """
 
     root: Array
     gap: float
     n_clusters: int | None
+    counts: Array | None
 
 
 def estimate_covariance(
@@ -52,7 +54,6 @@ def estimate_covariance(
     if has_clusters:
         uncorrected, n_clusters = _clustered(problem, _whitening(problem, solution))
     if kind.meat == "clusters":
-        _warn_of_absorbed_clusters(objective, whitener, uncorrected, meat)
         meat = uncorrected
     elif kind.meat == "leverages":
         meat = _leverage_adjusted(problem, _whitening(problem, solution), cov_type)
@@ -62,7 +63,10 @@ def estimate_covariance(
         meat = information * (dispersion / objective.model.total_weight)
     if kind.correction:
         meat = meat * kind.correction(n, residual_df, n_clusters or 0)
-    return Covariance(sandwich.bread.around(meat), float(uncorrected.trace()), n_clusters)
+    counts = None
+    if kind.meat != "information":
+        counts = effective_counts(problem, solution, n_clusters if kind.needs_clusters else None)
+    return Covariance(sandwich.bread.around(meat), float(uncorrected.trace()), n_clusters, counts)
 
 
 def _warn_of_few_curved_rows(problem: Problem, solution: Solution) -> None:
@@ -72,20 +76,8 @@ def _warn_of_few_curved_rows(problem: Problem, solution: Solution) -> None:
         warn(
             f"The loss has curvature on only {n_curved:,} of {problem.n_rows:,} rows, so the "
             "standard errors cannot be trusted. Huber's delta is in the target's units: set it to "
-            "about 1.3 times the spread of the residuals."
-        )
-
-
-def _warn_of_absorbed_clusters(
-    objective: Objective, whitener: Array, clustered: Array, unclustered: Array
-) -> None:
-    directions = objective.model.uncentred(whitener)
-    with_, without = (np.sum(directions @ m * directions, axis=1) for m in (clustered, unclustered))
-    if n_absorbed := int((with_ < 1e-6 * without).sum()):
-        warn(
-            f"The clustered errors of {counted(n_absorbed, 'term')} are next to 0, and mean "
-            "nothing: the model fits those clusters' means exactly, as it does when a factor has "
-            "a level for each cluster."
+            "about 1.3 times the spread of the residuals.",
+            StandardErrorWarning,
         )
 
 
@@ -103,7 +95,8 @@ def _leverage_adjusted(problem: Problem, at: Whitening, cov_type: str) -> Array:
         warn(
             f"{cov_type} is undefined for {counted(sums.count, 'row')} with a leverage of 1, such "
             "as the only row of a level. They add nothing to the covariance, so the errors of "
-            "the terms that rest on them alone are too small."
+            "the terms that rest on them alone are too small.",
+            StandardErrorWarning,
         )
     return sums.outer
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 from parerm._columns import level_name
 from parerm._data.schema import Schema
 from parerm._inference.fitted import Fitted, term_names, terms_in
@@ -25,6 +27,13 @@ NO_LASSO_ERRORS = (
 )
 
 
+ASSIGNED = (
+    "coef_ or intercept_ was changed after the fit, so its errors, tests and report no longer "
+    "apply. Predictions follow the new values. For inference, fit again, with any fixed shift as "
+    "offset=."
+)
+
+
 def too_wide(size: int) -> str:
     return (
         f"A covariance is formed for at most {MOST_DENSE_TERMS:,} terms, and that of these "
@@ -33,6 +42,8 @@ def too_wide(size: int) -> str:
 
 
 def no_covariance(fitted: Fitted) -> str:
+    if fitted.is_assigned:
+        return ASSIGNED
     if fitted.alpha and fitted.l1_ratio:
         return NO_LASSO_ERRORS
     if len(fitted.estimates.coef) > MOST_DENSE_TERMS:
@@ -82,12 +93,31 @@ def separation(fitted: Fitted) -> str | None:
             f"cannot be estimated: {listed(terms)}. Their values are arbitrary and have no "
             "standard errors; any other terms are sound."
         )
-    for name, baseline in _separated_baselines(fitted):
-        message += (
-            f" The baseline {quoted(baseline)} of column {quoted(name)} is separated, which takes "
-            "every other level with it: choose another baseline with reference= (--reference)."
-        )
-    return message + " Add a penalty, or merge or leave out rare levels."
+    remedies = [
+        f"The baseline {quoted(baseline)} of column {quoted(name)} is separated, which takes "
+        f"every other level with it: choose another, with reference={{{quoted(name)}: "
+        f"{quoted(good)}}} (--reference {quoted(f'{name}={good}')})."
+        for name, baseline in _separated_baselines(fitted)
+        for good in [_good_baseline(fitted, name)]
+    ]
+    return " ".join([*remedies, message, "Add a penalty, or merge or leave out rare levels."])
+
+
+def _good_baseline(fitted: Fitted, name: str) -> str:
+    """Of the levels that diverge together, and so are sound among themselves, the best known."""
+    estimates, schema = fitted.estimates, fitted.schema
+
+    def by_level(matrix: Array) -> Array:
+        return np.asarray(matrix.reshape(schema.n_terms, -1)[schema.terms_of(name)])
+
+    assert estimates.probes is not None
+    moves = by_level(estimates.probes)
+    is_usual = max(((np.abs(moves - move) <= 1.0).all(axis=1) for move in moves), key=np.sum)
+    variances = np.zeros(len(moves))
+    if estimates.covariance_root is not None:
+        root = by_level(estimates.covariance_root)
+        variances = np.square(root - root[is_usual].mean(axis=0)).sum(axis=1)
+    return schema.main_factors[name].coded[int(np.where(is_usual, variances, np.inf).argmin())]
 
 
 def _separated_baselines(fitted: Fitted) -> list[tuple[str, str]]:
@@ -103,6 +133,21 @@ def _separated_baselines(fitted: Fitted) -> list[tuple[str, str]]:
         and factor.coded
         and undetermined[schema.terms_of(name)].all()
     ]
+
+
+def undetermined_predictions(fitted: Fitted, n_rows: int | None) -> str:
+    """``n_rows`` is None for lazy rows, which have not been read."""
+    terms = listed(term_names(fitted.schema, fitted.estimates.undetermined))
+    lead = (
+        "The fit may not determine the predictions of some of these lazy rows: those that"
+        if n_rows is None
+        else f"The fit does not determine the predictions of {counted(n_rows, 'row')}, which"
+    )
+    return (
+        f"{lead} depend on aliased or separated terms ({terms}), as in a cell that had no rows. "
+        "Their values are arbitrary, and mean_interval gives them no interval. Add a penalty, or "
+        "merge rare levels."
+    )
 
 
 def non_convergence(report: Report, n_iter: int, tol: float, max_iter: int) -> str:

@@ -11,11 +11,15 @@ from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
+from parerm._inference.estimability import probes_of
 from parerm._inference.report import Report
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._typing import Array
 from parerm.losses import Loss
+
+# On fewer rows or clusters than this, a 5% test rejects a true hypothesis 15% of the time or more.
+FEWEST_EFFECTIVE = 6
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Estimates:
     covariance_root : L with covariance L L', or None if no covariance was asked for
     aliased, separated : masks
     is_complete : whether the separation predicts every row perfectly
+    effective_counts : the rows or clusters that each sandwich error rests on, or infinity
+    probes : a row's prediction is undetermined if its product with a column is over 1 in size
     """
 
     coef: Array
@@ -36,9 +42,17 @@ class Estimates:
     aliased: Array
     separated: Array
     is_complete: bool
+    effective_counts: Array | None = None
+    probes: Array | None = None
 
     @classmethod
-    def of(cls, solution: Solution, objective: Objective, centred_root: Array | None) -> Estimates:
+    def of(
+        cls,
+        solution: Solution,
+        objective: Objective,
+        centred_root: Array | None,
+        counts: Array | None,
+    ) -> Estimates:
         uncentred = objective.model.uncentred
         root = None if centred_root is None else uncentred(centred_root)
         return cls(
@@ -47,6 +61,8 @@ class Estimates:
             solution.aliased,
             solution.separated,
             solution.is_complete,
+            effective_counts=counts,
+            probes=probes_of(objective, solution.null_directions),
         )
 
     @property
@@ -83,6 +99,7 @@ class Fitted:
     cov_type : the covariance that was formed, or None
     named : the column of each argument, such as "y" or "offset", that was given by name
     numbering : that of the LIBSVM files, if the fit read any
+    is_assigned : whether the user has changed the coefficients since the fit
     na_values : the user's own spellings of a missing value in the files that the fit read
     """
 
@@ -100,6 +117,7 @@ class Fitted:
     selection: Selection | None = None
     numbering: Numbering | None = None
     na_values: tuple[str, ...] = ()
+    is_assigned: bool = False
 
     @property
     def formula(self) -> FormulaPlan | None:
@@ -125,12 +143,21 @@ class Fitted:
     def centred(self) -> Array:
         """``coef``, summing to 0 across classes unless an L1 penalty has chosen the constant."""
         coef = self.coef
-        if coef.ndim == 1:
+        if coef.ndim == 1 or self.is_assigned:
             return coef
         is_arbitrary = np.arange(len(coef))[:, None] < (
             1 if self.alpha * self.l1_ratio else len(coef)
         )
         return np.asarray(coef - is_arbitrary * coef.mean(axis=1, keepdims=True))
+
+
+def unit_rows(matrix: Array) -> tuple[Array, Array]:
+    """The rows scaled to length 1, and their lengths, even where their squares would underflow."""
+    largest = np.abs(matrix).max(axis=1, initial=0.0)
+    scaled = matrix / np.where(largest > 0, largest, 1.0)[:, None]
+    lengths = np.linalg.norm(scaled, axis=1)
+    scaled /= np.maximum(lengths, 1.0)[:, None]
+    return scaled, largest * lengths
 
 
 def terms_in(schema: Schema, mask: Array) -> Array:

@@ -10,9 +10,13 @@ from parerm._data.batch import Batch
 from parerm._engine.graph import as_lazy_frame
 from parerm._engine.tasks import Task
 from parerm._inference.coefficients import critical_value
+from parerm._inference.fitted import term_names, unit_rows
 from parerm._inference.prediction import Predictor
+from parerm._inference.thin import thin_coefficients
 from parerm._shard.rows import Shard
+from parerm._text import listed
 from parerm._typing import Array
+from parerm._warnings import StandardErrorWarning, warn
 from parerm.losses import Loss
 
 _COLUMNS = ["mean", "ci_lower", "ci_upper"]
@@ -31,21 +35,25 @@ class _WithErrors(Predictor):
         estimates = self.fitted.estimates
         assert estimates.covariance_root is not None
         design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
-        rows, errors, scratch = Shard(design, np.empty(len(batch))), [np.empty(0)], design.scratch()
-        for run in rows.runs(_ROWS_AT_ONCE):
-            error = np.linalg.norm(run.design.matvec(estimates.covariance_root), axis=1)
-            error[run.design.squared(scratch).matvec(1.0 * estimates.separated) > 0] = np.nan
-            errors.append(error)
-        return np.column_stack([super().predict(batch), np.concatenate(errors)])
+        runs = Shard(design, np.empty(len(batch))).runs(_ROWS_AT_ONCE)
+        parts = (unit_rows(run.design.matvec(estimates.covariance_root))[1] for run in runs)
+        errors = np.where(self.undetermined(batch), np.nan, np.concatenate([np.empty(0), *parts]))
+        return np.column_stack([super().predict(batch), errors])
 
 
-def mean_interval(predictor: Predictor, X: Any, offset: Any, level: float) -> Any:
+def mean_interval(predictor: Predictor, X: Any, offset: Any, exposure: Any, level: float) -> Any:
     if predictor.fitted.n_outputs > 1:
         raise ValueError(
             "mean_interval is for one mean a row, and a multinomial model has several."
         )
     finish = Task(_interval, predictor.fitted.loss, critical_value(level))
-    columns = _WithErrors(**vars(predictor)).apply(X, offset, finish)
+    columns = _WithErrors(**vars(predictor)).apply(X, offset, finish, exposure)
+    if thin := term_names(predictor.fitted.schema, thin_coefficients(predictor.fitted)):
+        warn(
+            f"The intervals of rows that depend on {listed(thin)} are too narrow, because those "
+            "terms rest on too few rows or clusters. The summary has the remedy.",
+            StandardErrorWarning,
+        )
     if isinstance(columns, np.ndarray):
         index = X.index if isinstance(X, pd.DataFrame) else None
         return pd.DataFrame(columns, index=index, columns=_COLUMNS)

@@ -16,11 +16,15 @@ from parerm._engine.graph import concatenate_lazily
 from parerm._engine.meter import Meter
 from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
+from parerm._inference.diagnoses import undetermined_predictions
+from parerm._inference.estimability import undetermined_rows
 from parerm._inference.fitted import Fitted
 from parerm._shard.rows import Shard
 from parerm._text import listed, quoted
 from parerm._typing import Array
-from parerm._warnings import warn
+from parerm._warnings import PredictionWarning, warn
+from parerm.losses import Loss
+from parerm.losses._family import family_of
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,16 @@ class Predictor:
     drop_missing: bool
     allow_unseen: bool
     adapt_input: Callable[[Any, Fitted, object, bool], Any]  # of X, fitted, y and allow_unseen
+    on_undetermined: Callable[[int], None] | None = None  # is told each batch's count of such rows
 
     def open(self, X: Any, arguments: Mapping[str, Any]) -> Source:
         """New rows, with their columns matched to the model's features."""
         fitted, schema = self.fitted, self.fitted.schema
         table = open_input(self.adapt_input(X, fitted, arguments.get("y"), self.allow_unseen))
-        arguments = {**arguments, **self._offset(table, arguments.get("offset"))}
+        arguments = {
+            **arguments,
+            **self._offset(table, arguments.get("offset"), arguments.get("exposure")),
+        }
         named, vectors = split_arguments(table, arguments)
         has_labels = "y" in arguments and fitted.schema.classes is not None
         if fitted.formula is not None:
@@ -50,7 +58,12 @@ class Predictor:
         roles = Roles(columns, factors, named, has_labels, self.drop_missing, loss=fitted.loss)
         return Source(table, roles, vectors)
 
-    def _offset(self, table: Input, offset: Any) -> dict[str, Any]:
+    def _offset(self, table: Input, offset: Any, exposure: Any) -> dict[str, Any]:
+        if exposure is not None:
+            if offset is not None:
+                raise ValueError("Give offset= or exposure=, not both.")
+            check_exposure(self.fitted.loss)
+            return {}
         if offset is not None and self.fitted.n_outputs > 1:
             raise ValueError("A multinomial model takes no offset.")
         if offset is not None or not self.fitted.has_offset:
@@ -62,11 +75,12 @@ class Predictor:
         where = "" if column is None else f", and X has no column {quoted(column)}"
         if role == "exposure":
             raise ValueError(
-                f"The model was fitted with an exposure{where}. Name its column with --exposure, "
-                "or in Python pass its logarithm as offset=."
+                f"The model was fitted with an exposure{where}. Pass exposure= (ones, for rates), "
+                "or name its column with --exposure."
             )
         raise ValueError(
-            f"The model was fitted with an offset{where}. Pass offset= (zeros, to leave it out)."
+            f"The model was fitted with an offset{where}. Pass offset= (zeros, to leave it out), "
+            "or exposure= if that is what the fit was given."
         )
 
     def _match_columns(self, table: Input, taken: set[str]) -> tuple[str, ...]:
@@ -105,27 +119,55 @@ class Predictor:
         parts = [block.predictor(coef) for block in rows.blocks()]
         return np.concatenate(parts) if parts else np.empty((0, *coef.shape[1:]))
 
+    def undetermined(self, batch: Batch) -> Array:
+        """A mask of the rows whose predictions the fit does not determine."""
+        probes = self.fitted.estimates.probes
+        if probes is None or not len(batch):
+            return np.zeros(len(batch), dtype=bool)
+        design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
+        blocks = Shard(design, np.empty(len(batch))).blocks()
+        return np.concatenate([undetermined_rows(block.design, probes) for block in blocks])
+
+    def warn_of_undetermined(self, n_rows: int | None) -> None:
+        if n_rows != 0 and self.fitted.estimates.probes is not None:
+            warn(undetermined_predictions(self.fitted, n_rows), PredictionWarning)
+
     @property
     def row_shape(self) -> tuple[int, ...]:
         return self.fitted.coef.shape[1:]
 
     def predict(self, batch: Batch) -> Array:
+        if self.on_undetermined is not None and self.fitted.estimates.probes is not None:
+            self.on_undetermined(int(self.undetermined(batch).sum()))
         eta = self.linear(batch)
         return eta + batch.vectors["offset"] if "offset" in batch.vectors else eta
 
-    def apply(self, X: Any, offset: Any, finish: Callable[[Array], Array]) -> Any:
+    def apply(
+        self, X: Any, offset: Any, finish: Callable[[Array], Array], exposure: Any = None
+    ) -> Any:
         """``finish(eta)`` for every row of X, with NaN for ``eta`` where a row is incomplete."""
-        source = self.open(X, {"offset": offset})
+        source = self.open(X, {"offset": offset, "exposure": exposure})
         runner = reader_for(source, Meter())
         chunks, lengths = pair(source, runner)
-        task = Task(predict_chunk, source.roles, self, finish)
+        counts: list[int] = []
+        predictor = self if source.is_lazy else replace(self, on_undetermined=counts.append)
+        task = Task(predict_chunk, source.roles, predictor, finish)
         with single_blas_thread():
             pieces = [runner.defer(task, chunk) for chunk in chunks]
+        self.warn_of_undetermined(None if source.is_lazy else sum(counts))
         if not source.is_lazy:
             return pieces[0]
         # An incomplete row may change the type of the result, as it does for labels.
         example = finish(np.full((1, *self.row_shape), np.nan if self.drop_missing else 0.0))
         return concatenate_lazily(pieces, lengths, example)
+
+
+def check_exposure(loss: Loss) -> None:
+    family = family_of(loss)
+    if family.is_built_in and family.link_name != "log":
+        raise ValueError(
+            "exposure= (--exposure) needs a family with the log link, such as poisson."
+        )
 
 
 def _require(columns: Sequence[str], table: Input) -> None:

@@ -22,7 +22,9 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
 from parerm._solvers.null import null_loss
 from parerm._solvers.objective import Objective
+from parerm._text import quoted
 from parerm._typing import Array
+from parerm._warnings import warn
 from parerm.losses import Loss
 from parerm.losses._family import family_of
 
@@ -68,13 +70,26 @@ class _Totals(Sums):
 
 
 def scored_rows(
-    predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any, meter: Meter
+    predictor: Predictor,
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    offset: Any,
+    meter: Meter,
+    exposure: Any = None,
 ) -> tuple[Engine, int]:
     """Shards whose only column is the model's linear predictor, and the rows dropped."""
     y = predictor.fitted.named.get("y") if y is None else y
     if y is None and predictor.fitted.target is None:
         raise ValueError("Scoring requires y to be passed, but the target y is None.")
-    source = predictor.open(X, {"y": y, "sample_weight": sample_weight, "offset": offset})
+    arguments = {"y": y, "sample_weight": sample_weight, "offset": offset, "exposure": exposure}
+    source = predictor.open(X, arguments)
+    column = predictor.fitted.named.get("sample_weight")
+    if sample_weight is None and column in source.table.columns and source.table.is_table:
+        warn(
+            f"The fit was weighted by column {quoted(column)}, and this score is not. Pass "
+            f"sample_weight={quoted(column)}, or drop the column to score without weights."
+        )
     runner = reader_for(source, meter)
     task = Task(_scored_shard, source.roles, predictor)
     scored = runner.keep([runner.defer(task, chunk) for chunk in pair(source, runner)[0]])
@@ -84,9 +99,11 @@ def scored_rows(
     return Engine(shards, runner, meter), sum(runner.compute(dropped))
 
 
-def score(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any) -> Scores:
+def score(
+    predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any, exposure: Any = None
+) -> Scores:
     with single_blas_thread(), Meter() as meter:
-        engine, _ = scored_rows(predictor, X, y, sample_weight, offset, meter)
+        engine, _ = scored_rows(predictor, X, y, sample_weight, offset, meter, exposure)
         return scores_of(engine, predictor.fitted)
 
 
@@ -107,12 +124,13 @@ def scores_of(engine: Engine, fitted: Fitted) -> Scores:
 
 
 def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> tuple[Shard, int]:
-    batch = clean(chunk, roles)
+    whole = clean(chunk, roles)
+    batch = whole.take(whole.weighted_rows)
     q = predictor.fitted.n_outputs
     column = Dense(predictor.linear(batch).reshape(len(batch), q), np.arange(1, q + 1))
     rows = predictor.fitted.schema.shard(batch, predictor.allow_unseen)
     design = Design(len(batch), q + 1, (column,))
-    return replace(rows, design=design).with_weight(), batch.n_dropped
+    return replace(rows, design=design), whole.n_dropped
 
 
 def scored_predictor(shard: Shard) -> Array:

@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+from parerm._shard.model import Model
+from parerm._shard.rows import Shard
 from parerm._solvers.problem import Problem, Solution
+from parerm._typing import Array
 from parerm.losses._family import FitTotals, family_of
 
 
@@ -14,6 +17,14 @@ class Statistics:
     null_deviance: float
     dispersion: float | None
     aic: float | None
+
+
+def _mean_pearson(shard: Shard, model: Model, theta: Array) -> float:
+    total, family = 0.0, family_of(model.loss)
+    for block in shard.blocks(model.sweep_centre):
+        squares = family.pearson(block.target, block.predictor(model.sweep_coef(theta)))
+        total += math.nan if squares is None else block.shares(model.total_weight).dot(squares)
+    return total
 
 
 def fit_statistics(problem: Problem, solution: Solution) -> Statistics:
@@ -34,6 +45,9 @@ def fit_statistics(problem: Problem, solution: Solution) -> Statistics:
 
     dispersion = 1.0 if family.is_likelihood and not family.has_dispersion else None
     pearson = totals.deviance if family.is_quadratic else weight * solution.pearson
+    if family.has_dispersion and math.isnan(pearson):
+        # Only the sweep for the meat forms it on the way.
+        pearson = weight * problem.total("dispersion", _mean_pearson, solution.theta)
     if family.has_dispersion and totals.n_observations > n_fitted and not math.isnan(pearson):
         dispersion = pearson / (totals.n_observations - n_fitted)
     # A penalised fit spends fewer degrees of freedom than it has terms; TIC allows for that.

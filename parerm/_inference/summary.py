@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import pandas as pd
 
 from parerm._columns import level_name
-from parerm._inference import diagnoses
-from parerm._inference.coefficients import coefficient_table
+from parerm._inference import diagnoses, thin
+from parerm._inference.coefficients import TableTerms, coefficient_table
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted
 from parerm._inference.formatting import as_text, format_number
 from parerm._text import counted, printable, quoted
 from parerm.losses._family import family_of
 
+_MARK = "thin"
 _FEW_CLUSTERS = 40
 _FEW_ROWS_PER_TERM = 25
 
@@ -26,11 +27,18 @@ class Summary:
     facts: tuple[tuple[str, str], ...]
     table: pd.DataFrame
     notes: tuple[str, ...]
+    _thin: tuple[bool, ...] = ()
+
+    @property
+    def _marked(self) -> pd.DataFrame:
+        if not any(self._thin):
+            return self.table
+        return self.table.assign(caution=[_MARK * is_thin for is_thin in self._thin])
 
     def __str__(self) -> str:
         width = max(len(name) for name, _ in self.facts) + 1
         facts = [f"{name + ':':<{width}} {printable(value)}" for name, value in self.facts]
-        sections = [printable(self.title), "\n".join(facts), as_text(self.table)]
+        sections = [printable(self.title), "\n".join(facts), as_text(self._marked)]
         return "\n\n".join([*sections, "\n".join(map(printable, self.notes))]).rstrip()
 
     __repr__ = __str__
@@ -40,7 +48,7 @@ class Summary:
             f"<tr><th>{name}</th><td style='text-align:left'>{html.escape(value)}</td></tr>"
             for name, value in self.facts
         )
-        table = self.table.map(format_number).to_html(escape=True)
+        table = self._marked.map(format_number).to_html(escape=True)
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
         # The classes stop notebooks from reading a name between dollar signs as mathematics.
         return (
@@ -56,7 +64,8 @@ def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
     target = "" if fitted.target is None else f" of {quoted(fitted.target)}"
     name = repr(fitted.loss).removesuffix("()") if family_of(fitted.loss).is_built_in else None
     title = f"{name or type(fitted.loss).__name__} model{target}"
-    return Summary(title, _facts(fitted, level), table, _notes(fitted, exponentiate))
+    marks = tuple(TableTerms.of(fitted).thin.tolist())
+    return Summary(title, _facts(fitted, level), table, _notes(fitted, exponentiate), marks)
 
 
 def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
@@ -121,7 +130,10 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
         diagnoses.collinearity(fitted),
         diagnoses.separation(fitted),
         diagnoses.unjudged(fitted),
+        thin.ignored_clusters(fitted),
     ]
+    if message := thin.thin_errors(fitted):
+        notes.append(f'Marked "{_MARK}": {message}')
     if report.distance > diagnoses.SAFE_DISTANCE:
         notes.append("This estimate is far from the pooled fit, and its intervals may not cover.")
     if fitted.cov_type is None:
@@ -138,10 +150,11 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
 
 
 def _advice_on_errors(fitted: Fitted) -> str | None:
-    report, cov_type = fitted.report, COV_TYPES.get(fitted.cov_type or "")
-    if report.n_clusters is not None and not (cov_type and cov_type.needs_clusters):
-        return "These errors take the rows to be independent, and make no use of the clusters."
-    if report.n_clusters is not None and report.n_clusters < _FEW_CLUSTERS:
+    report = fitted.report
+    if (
+        thin.is_clustered(fitted)
+        and thin.FEWEST_CLUSTERS <= (report.n_clusters or 0) < _FEW_CLUSTERS
+    ):
         return f"With only {report.n_clusters} clusters, the intervals are likely too narrow."
     has_few_rows = report.n_rows < _FEW_ROWS_PER_TERM * fitted.schema.n_terms
     suits_hc3 = fitted.n_outputs == 1 and not fitted.is_frequency

@@ -10,9 +10,10 @@ from scipy import special
 
 from parerm._data.schema import INTERCEPT
 from parerm._inference.coefficients import TableTerms
-from parerm._inference.fitted import Fitted
+from parerm._inference.fitted import Fitted, unit_rows
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
+from parerm._warnings import SeparationWarning, StandardErrorWarning, warn
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,20 @@ def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest
     if unusable.any():
         raise ValueError(
             f"The terms {listed(table.labels[unusable])} are aliased or separated, and have no "
-            "standard errors to test with. Leave them out of the test."
+            "standard errors to test with. Leave them out of the test, or if a baseline is "
+            "separated, fit with another (reference=)."
         )
     value = np.asarray(value, dtype=np.float64)
     if value.shape not in ((), (len(matrix),)) or not np.isfinite(value).all():
         raise ValueError(f"value must be one number, or {counted(len(matrix), 'number')}.")
     estimate, root = matrix @ table.coef, matrix @ table.root
-    std_error = np.linalg.norm(root, axis=1)
+    std_error = unit_rows(root)[1]
+    if (thin := table.thin & matrix.any(axis=0)).any():
+        warn(
+            f"This test cannot be trusted: the errors of {listed(table.labels[thin])} rest on too "
+            "few rows or clusters. Leave them out of the test. The summary has other remedies.",
+            StandardErrorWarning,
+        )
     statistic, df = _statistic(estimate - value, root, std_error)
     return WaldTest(statistic, df, float(special.chdtrc(df, statistic)), estimate, std_error)
 
@@ -79,7 +87,7 @@ def _statistic(gap: Array, root: Array, std_error: Array) -> tuple[float, int]:
 def _selection(fitted: Fitted, table: TableTerms, terms: Any) -> Array:
     names = table.labels.get_level_values("term")
     if terms is None:
-        rows = np.flatnonzero((names != INTERCEPT) & ~table.aliased).tolist()
+        rows = _testable(table, names != INTERCEPT)
     else:
         is_one = np.isscalar(terms) or (isinstance(terms, tuple) and terms in table.labels)
         rows = [
@@ -96,11 +104,23 @@ def _rows(fitted: Fitted, table: TableTerms, term: Any) -> list[int]:
     if isinstance(term, tuple):
         return [_position(table, term)]
     if term in names:
-        return list(np.flatnonzero(names == term))
+        return _testable(table, names == term) or list(np.flatnonzero(names == term))
     members = fitted.schema.members(term)
     if not members:
         raise _unknown_term(table, term)
-    return list(np.flatnonzero(names.isin(members) & ~table.aliased))
+    return _testable(table, names.isin(members))
+
+
+def _testable(table: TableTerms, group: Array) -> list[int]:
+    """A group's rows without the separated ones, unless that leaves none."""
+    group, rest = group & ~table.aliased, group & ~table.undetermined
+    if rest.any() and (left_out := group & ~rest).any():
+        warn(
+            f"The test leaves out {counted(int(left_out.sum()), 'separated term')}, without a "
+            f"standard error: {listed(table.labels[left_out])}. It is of the other {rest.sum():,}.",
+            SeparationWarning,
+        )
+    return list(np.flatnonzero(rest if rest.any() else group))
 
 
 def _contrasts(table: TableTerms, contrast: Any) -> Array:

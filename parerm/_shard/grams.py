@@ -44,7 +44,7 @@ def expand(shard: Shard, model: Model, theta: Array, request: Request) -> Expans
     gradient, first = products = np.zeros((2, len(theta)))
     value, means, meat_weight, scratch = 0.0, RowMeans(), 0.0, shard.design.scratch()
     with np.errstate(over="ignore", invalid="ignore"):
-        for block in backend.gram_blocks(shard, model.sweep_centre):
+        for block in model.cut(backend.gram_blocks(shard, model.sweep_centre)):
             y, shares = block.target, block.shares(model.total_weight)
             eta = block.predictor(model.shaped(theta))
             values, slopes, curvatures = model.derivatives(y, eta, order=2)

@@ -64,13 +64,13 @@ class ClusterScores:
 
     @classmethod
     def merged(cls, parts: list[ClusterScores]) -> ClusterScores:
-        clusters, members = _membership(np.concatenate([part.clusters for part in parts]))
+        clusters, members = membership(np.concatenate([part.clusters for part in parts]))
         shares = members @ np.concatenate([part.shares for part in parts])
         gradients = sparse.vstack([part.gradients for part in parts], format="csr")
         return cls(clusters, shares, members @ gradients)
 
 
-def _membership(clusters: Array) -> tuple[Array, sparse.csr_array]:
+def membership(clusters: Array) -> tuple[Array, sparse.csr_array]:
     """The distinct clusters, and a row for each with a 1 at each of its members."""
     distinct, codes = np.unique(clusters, return_inverse=True)
     entries = (np.ones(len(codes)), codes, np.arange(len(codes) + 1))
@@ -87,7 +87,7 @@ def cluster_scores(shard: Shard, n_buckets: int, model: Model, theta: Array) -> 
         assert block.clusters is not None
         shares = block.shares(model.total_weight)
         slopes = model.loss.gradient(block.target, block.predictor(model.shaped(theta)))
-        clusters, members = _membership(block.clusters)
+        clusters, members = membership(block.clusters)
         sums = [
             block.design.premultiplied(sparse.csr_array(members * column))
             for column in by_row(shares, slopes).reshape(len(block), q).T

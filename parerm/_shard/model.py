@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from parerm._shard.backends import Backend
+from parerm._shard.rows import Shard
 from parerm._typing import Array
 from parerm.losses import Loss
+
+_MOST_CURVATURE_CELLS = 2**22
+# Each pair of outputs is one call to BLAS, which fewer rows would not repay.
+_FEWEST_BLOCK_ROWS = 1024
+
+
+def block_rows(n_outputs: int) -> int:
+    """The most rows whose second derivatives, a matrix for each, are formed at once."""
+    return max(_MOST_CURVATURE_CELLS // n_outputs**2, _FEWEST_BLOCK_ROWS)
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,13 @@ class Model:
 
     def shaped(self, theta: Array) -> Array:
         return theta if self.n_outputs == 1 else theta.reshape(-1, self.n_outputs)
+
+    def cut(self, blocks: Iterable[Shard]) -> Iterator[Shard]:
+        """The blocks, in pieces whose second derivatives take little memory."""
+        size = block_rows(self.n_outputs)
+        for block in blocks:
+            for start in range(0, len(block), size):
+                yield block if len(block) <= size else block.take(slice(start, start + size))
 
     def uncentred(self, theta: Array) -> Array:
         """The same predictor on the user's columns. ``theta`` may be a matrix of directions."""

@@ -118,7 +118,7 @@ def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Ar
 def hessian_product(shard: Shard, model: Model, theta: Array, vector: Array) -> Array:
     coef, direction = model.sweep_coef(theta), model.sweep_coef(vector)
     product, is_quadratic = np.zeros_like(coef), family_of(model.loss).is_quadratic
-    for block in shard.blocks(model.sweep_centre):
+    for block in model.cut(shard.blocks(model.sweep_centre)):
         change = block.design.matvec(direction)
         if not is_quadratic:
             curvatures = model.loss.hessian(block.target, block.predictor(coef))
@@ -134,7 +134,7 @@ def block_sums(shard: Shard, model: Model, theta: Array, block_terms: Array) -> 
     q, n_terms, width = model.n_outputs, shard.design.n_terms, len(block_terms)
     columns, meat_block = np.zeros((q, n_terms, width)), np.zeros((q, width, width))
     diagonals, means, scratch = np.zeros((2, n_terms, q)), RowMeans(), shard.design.scratch()
-    for rows in shard.blocks(model.centre):
+    for rows in model.cut(shard.blocks(model.centre)):
         eta, shares = rows.predictor(model.shaped(theta)), rows.shares(model.total_weight)
         values, slopes, curvatures = model.derivatives(rows.target, eta, order=2)
         curvatures = own_curvatures(curvatures)

@@ -61,7 +61,7 @@ def admm(problem: Problem, route: Route, goal: Goal, rho: float | None) -> Solut
     history = np.multiply(residuals, 1.0 if rho is None else [rho**-0.5, rho**0.5])
     solution = diagnosis or here.solution(n_iter)
     stages = (f"{start.name if rho is None else 'null model'} start", "ADMM", *solution.stages)
-    return replace(solution, n_iter=n_iter, aliased=start.aliased, residuals=history, stages=stages)
+    return replace(start.with_aliased(solution), n_iter=n_iter, residuals=history, stages=stages)
 
 
 def _metric(start: Start, here: Curvature) -> Metric:

@@ -29,17 +29,17 @@ class NoLocalMinimiserError(Exception):
 
 
 def average(problem: Problem, route: Route, goal: Goal) -> Solution:
-    aliased = np.zeros(len(problem.objective.free), dtype=bool)
     try:
         return _average(problem, route, goal)
     except NoLocalMinimiserError as error:
         # If every shard has full rank, so have all rows. Only now must those be judged.
-        if all(flaw.aliased is not None for flaw in error.flaws.values()):
-            aliased = find_rank(problem, problem.objective.start).aliased
-        if not aliased.any():
+        if any(flaw.aliased is None for flaw in error.flaws.values()):
             raise
-    solution = _average(problem.with_free(problem.objective.free & ~aliased), route, goal)
-    return replace(solution, aliased=aliased)
+        rank = find_rank(problem, problem.objective.start)
+        if not rank.aliased.any():
+            raise
+    solution = _average(problem.with_free(problem.objective.free & ~rank.aliased), route, goal)
+    return solution.with_aliased(rank.aliased, rank.unit_directions)
 
 
 def _average(problem: Problem, route: Route, goal: Goal) -> Solution:

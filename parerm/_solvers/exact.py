@@ -47,6 +47,7 @@ class ExactCurvature(Curvature):
     ----------
     is_finite : whether separation has been ruled out, or dealt with
     separated : the coefficients that separation leaves without an estimate, if any were found
+    null_directions : those along which they could move
     fell_short : whether F still fell steeply at the end of the last step
     """
 
@@ -55,6 +56,7 @@ class ExactCurvature(Curvature):
     point: ExpandedPoint
     is_finite: bool = False
     separated: Array | None = None
+    null_directions: tuple[Array, ...] = ()
     fell_short: bool = False
 
     @classmethod
@@ -208,6 +210,7 @@ class ExactCurvature(Curvature):
             rank = find_rank(problem.with_free(self.point.basis.free), theta, objective.flat_level)
             if rank.aliased.any():
                 state = {"is_finite": True, "separated": moved_by(objective, rank.null_directions)}
+                state["null_directions"] = (rank.unit_directions,)
                 return ExactCurvature.at(problem, self.goal, theta, rank.basis, meat=True, **state)
         return replace(self, is_finite=True)
 
@@ -221,6 +224,7 @@ class ExactCurvature(Curvature):
             sandwich=self.sandwich,
             remainder=solution.remainder if self.at_rounding else step,
             separated=separated,
+            null_directions=self.null_directions,
             is_complete=all_flat and bool(separated.any()),
             pearson=self.means.pearson,
             n_flat=self.means.n_flat,

@@ -117,6 +117,7 @@ class Solution:
     remainder : the Newton step that is left, if there is a sandwich
     aliased : the coefficients dropped as combinations of earlier ones, as a mask
     separated : the coefficients, in the user's coordinates, with no finite estimate
+    null_directions : matrices whose columns the aliased or separated terms leave undetermined
     is_complete : whether that separation predicts every row perfectly
     sample : a reweighted sample that has the rows of high leverage, if the fit drew one
     stages : the start and the kinds of step that ran, for the report
@@ -134,6 +135,7 @@ class Solution:
     aliased: Array
     separated: Array
     sandwich: Sandwich | None = None
+    null_directions: tuple[Array, ...] = ()
     is_complete: bool = False
     pearson: float = float("nan")
     n_flat: int = 0
@@ -141,6 +143,9 @@ class Solution:
     stages: tuple[str, ...] = ()
     residuals: Array | None = None
     null_loss: float | None = None
+
+    def with_aliased(self, aliased: Array, directions: Array) -> Solution:
+        return replace(self, aliased=aliased, null_directions=(*self.null_directions, directions))
 
     def n_fitted(self, objective: Objective) -> int:
         """The coefficients that the data had to determine: R's rank."""

@@ -36,6 +36,11 @@ class Rank:
     aliased: Array
     null_directions: Array
 
+    @property
+    def unit_directions(self) -> Array:
+        """The null directions, each of which moves one aliased coefficient only."""
+        return np.linalg.solve(self.null_directions[self.aliased].T, self.null_directions.T).T
+
     def without_aliased(self, theta: Array) -> Array:
         """The same predictor, with the aliased coefficients at 0."""
         amounts = np.linalg.solve(self.null_directions[self.aliased], theta[self.aliased])

@@ -25,5 +25,5 @@ def refine(problem: Problem, route: Route, goal: Goal) -> Solution:
         n_iter = 1  # so that a pilot that is near enough costs no further read
     solution = descend(start.curvature(goal, point), n_iter).solution()
     return replace(
-        solution, aliased=start.aliased, sample=start.sample, stages=(*stages, *solution.stages)
+        start.with_aliased(solution), sample=start.sample, stages=(*stages, *solution.stages)
     )

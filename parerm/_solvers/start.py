@@ -15,7 +15,7 @@ from parerm._solvers.curvature import Curvature
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.newton import SHORTER, best_length, descend
 from parerm._solvers.objective import lacks_intercept
-from parerm._solvers.problem import Goal, Point, Problem
+from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.proximal import ProximalCurvature
 from parerm._solvers.rank import Rank, find_rank
 from parerm._solvers.route import Route, Steps
@@ -52,6 +52,12 @@ class Start:
     @property
     def aliased(self) -> Array:
         return np.zeros(len(self.theta), dtype=bool) if self.rank is None else self.rank.aliased
+
+    def with_aliased(self, solution: Solution) -> Solution:
+        rank = self.rank
+        return (
+            solution if rank is None else solution.with_aliased(rank.aliased, rank.unit_directions)
+        )
 
     def curvature(self, goal: Goal, point: Point | None = None) -> Curvature:
         """The route's curvature at a point that has been evaluated, or else at this start."""

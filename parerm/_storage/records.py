@@ -71,6 +71,7 @@ class Fit(Record):
     is_frequency: bool = field(name="frequency_weights")
     numbering: Libsvm | None = field(name="libsvm")
     na_values: tuple[str, ...]
+    is_assigned: bool = field(name="assigned", default=False)
 
 
 def _as_stored(hint: Any) -> Any:
@@ -137,6 +138,8 @@ class Estimates(Record):
     separated: list[Count]
     complete_separation: bool
     covariance_root: Matrix | None
+    effective_counts: list[Annotated[float, Meta(ge=0)] | None] | None = None
+    probes: Matrix | None = None
 
 
 class CrossValidation(Record):

@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 
 from parerm._files.libsvm import Numbering
 from parerm._inference.cov_types import COV_TYPES
+from parerm._inference.estimability import mixed
 from parerm._inference.fitted import Estimates, Fitted, Selection
 from parerm._inference.report import Report
 from parerm._storage import records
@@ -29,6 +30,7 @@ _THE_LOSS = {"loss": None}
 
 def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Document:
     estimates, root = fitted.estimates, fitted.estimates.covariance_root
+    counts, probes = estimates.effective_counts, estimates.probes
     parameters = {
         name: _THE_LOSS if isinstance(value, Loss) else write_value(value, f"the parameter {name}")
         for name, value in estimator.parameters.items()
@@ -49,6 +51,10 @@ def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Documen
             separated=np.flatnonzero(estimates.separated).tolist(),
             complete_separation=estimates.is_complete,
             covariance_root=None if root is None else _write_matrix(root),
+            effective_counts=None
+            if counts is None
+            else [c if c < math.inf else None for c in counts.tolist()],
+            probes=None if probes is None else _write_matrix(probes),
         ),
         cross_validation=None if fitted.selection is None else _write_selection(fitted.selection),
     )
@@ -142,12 +148,23 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
         return np.isin(np.arange(size), positions)
 
     root, place = record.covariance_root, "estimates.covariance_root"
+    counts, probes = record.effective_counts, None
+    require(counts is None or len(counts) == size, "estimates.effective_counts", f"{size:,} counts")
+    if record.probes is not None:
+        probes = _read_matrix(record.probes, size, "estimates.probes")
+    elif len(separated := np.flatnonzero(mask("separated"))):
+        # Version 1 says only which terms are separated, so any row that has one is in doubt.
+        probes = mixed(1e12 * (np.arange(size)[:, None] == separated))
     return Estimates(
         coef=np.array(record.coefficients),
         covariance_root=None if root is None else _read_matrix(root, size, place),
         aliased=mask("aliased"),
         separated=mask("separated"),
         is_complete=record.complete_separation,
+        effective_counts=None
+        if counts is None
+        else np.array([math.inf if c is None else c for c in counts]),
+        probes=probes,
     )
 
 

@@ -93,7 +93,7 @@ class Coverage(Result):
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw coverage against K and the Q-Q plots, and save them to ``path`` if given."""
-        drawn = (self.table, self._standardised, self.level, self._title())
+        drawn = (self.table, self._standardised, self.level, self._title(), self.n_replicates)
         return figures.render(path, figures.draw_coverage, *drawn)
 
     def _title(self) -> str:

@@ -110,6 +110,7 @@ def draw_coverage(
     standardised: Mapping[tuple[str, int], Array],
     level: float,
     title: str,
+    n_replicates: int,
 ) -> None:
     counts = sorted(set(table["n_shards"]))
     n_rows = 1 + -(-len(counts) // _PANELS_A_ROW)
@@ -120,6 +121,7 @@ def draw_coverage(
     for axes, (kind, heading) in zip(above, COVERAGES.items(), strict=True):
         axes.sharey(above[0])
         _draw_against_k(axes, table, f"coverage_{kind}", level)
+        _draw_failures(axes, table, f"coverage_{kind}", n_replicates)
         axes.set_title(heading, size="medium")
         axes.set_xticks(counts, [f"{count:,}" for count in counts])
     above[0].set_ylabel("Coverage, % (band: 2 Monte Carlo errors)", size="small")
@@ -147,6 +149,27 @@ def _draw_against_k(axes: Axes, table: pd.DataFrame, column: str, level: float) 
     axes.set_xscale("log")
     axes.minorticks_off()
     axes.set_xlabel("Shards, K")
+
+
+def _draw_failures(axes: Axes, table: pd.DataFrame, column: str, n_replicates: int) -> None:
+    """Coverage among the fits that succeeded says nothing of a method that often fails."""
+    failed = table[table["n_failed"] > 0]
+    for method, runs in failed.groupby("method", sort=False):
+        counts, colour = runs["n_shards"], _COLOURS[str(method)]
+        shares = 100 * runs[column].fillna(0.0) * (1 - runs["n_failed"] / n_replicates)
+        axes.plot(counts, shares, "x", color=colour, label=f"{method}, with failures as misses")
+        for count, share, n_failed in zip(counts, shares, runs["n_failed"], strict=True):
+            is_last = count == table["n_shards"].max()
+            axes.annotate(
+                f"{n_failed:,} of {n_replicates:,} failed",
+                (count, share),
+                xytext=(-6 if is_last else 6, 0),
+                textcoords="offset points",
+                ha="right" if is_last else "left",
+                va="center",
+                color=colour,
+                size="x-small",
+            )
 
 
 def _draw_quantiles(axes: Axes, errors: Mapping[str, Array]) -> None:

@@ -131,7 +131,7 @@ def built_in(
     X, y = rows.sample(stream(0, "schema"), _ROWS_FOR_THE_SCHEMA)
     _refuse_mismatch(settings, name, rows, y)
     with Meter() as meter:
-        prepared = prepare(settings, Call.of(X, y, None, None, rows.clusters(len(y))), meter)
+        prepared = prepare(settings, Call.of(X, y, clusters=rows.clusters(len(y))), meter)
     model = (settings.loss, prepared.alpha, settings.fit_intercept)
     coef, sigma = minimiser_and_sandwich(rows.nodes(), rows.direction, *model, rows.cluster_size)
     terms = pd.Index(prepared.dataset.schema.terms[-len(coef) :], name="term")

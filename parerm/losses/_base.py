@@ -30,7 +30,7 @@ class Loss(ABC):
     ...
     ...     def hessian(self, y, eta):
     ...         return np.where(y > eta, 0.9, 0.1)
-    >>> model = GLM(Expectile()).fit([[0], [0], [1], [1]], [0.0, 10.0, 1.0, 11.0])
+    >>> model = GLM(Expectile()).fit([[0], [0], [1], [1]] * 10, [0.0, 10.0, 1.0, 11.0] * 10)
     >>> round(model.intercept_, 6)
     9.0
     """

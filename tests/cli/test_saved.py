@@ -102,6 +102,12 @@ def test_predict_holds_only_a_few_pieces(model, small_pieces, monkeypatch, name)
     assert max(ahead) <= 5
 
 
+def test_predict_counts_the_rows_that_the_fit_does_not_determine(small_pieces):
+    TABLE.assign(leak=TABLE.y * (TABLE.index % 100 == 0)).to_csv("rows.csv", index=False)
+    run("fit rows.csv --target y --family binomial --output new.json")
+    assert f"predictions of {TABLE.y[::100].sum()} rows" in run("predict new.json rows.csv").stderr
+
+
 def test_a_lone_missing_prediction_is_no_blank_line():
     Path("new.csv").write_text("size,colour,count,flag\n1,red,2,true\n,red,2,true\n3,red,1,true\n")
     assert as_frame(run("predict model.json new.csv")).probability.isna().tolist() == [0, 1, 0]

@@ -14,8 +14,10 @@ from parerm import GLM, GLMCV, LinearRegression, LogisticRegression, Ridge
 from tests.support import coefficients, make_rows
 
 
-# Some of the checks' data sets are collinear.
-@pytest.mark.filterwarnings("ignore::parerm.CollinearityWarning")
+# Some of the checks' data sets are collinear, and some have only ten or twenty rows.
+@pytest.mark.filterwarnings(
+    "ignore::parerm.CollinearityWarning", "ignore::parerm.StandardErrorWarning"
+)
 @parametrize_with_checks(
     [LogisticRegression(), Ridge(), LinearRegression(), GLM(), GLMCV(alphas=4, cv=2)]
 )

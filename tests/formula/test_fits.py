@@ -147,7 +147,7 @@ def test_splines_have_the_coefficients_of_r():
     frame = pd.DataFrame({"x": k**0.7, "y": np.sin(k**0.7 / 2) + np.cos(k)})
     # From lm(y ~ ns(x, knots=c(4, 9))) in R.
     expected = [0.426022976770631, -2.78986892063543, 0.116681725489796, -0.648545070317493]
-    model = GLM(formula="y ~ ns(x, knots=c(4, 9))").fit(frame)
+    model = GLM(formula="y ~ ns(x, knots=c(4, 9))", cov_type="model").fit(frame)
     assert_allclose([model.intercept_, *model.coef_], expected, rtol=1e-11)
 
 

@@ -6,7 +6,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy import sparse, special
 
-from parerm import GLM, LogisticRegression
+from parerm import GLM, LogisticRegression, StandardErrorWarning
 from tests.support import coefficients, dummies, make_rows, make_table, pooled
 
 
@@ -21,7 +21,8 @@ def test_hc0_to_hc3_with_a_row_of_high_leverage():
     errors = []
     for name, factor in {"HC0": 1, "HC1": 40 / 38, "HC2": 1 / left, "HC3": left**-2}.items():
         meat = design.T * ((weights * (y - mean)) ** 2 * factor) @ design
-        model = GLM("poisson", cov_type=name, n_shards=3).fit(x[:, None], y, weights)
+        with pytest.warns(StandardErrorWarning, match='"x0".*an extreme value'):
+            model = GLM("poisson", cov_type=name, n_shards=3).fit(x[:, None], y, weights)
         assert_allclose(model.covariance_, bread @ meat @ bread, rtol=1e-7)
         assert name in str(model.summary())
         errors.append(model.coef_table().std_error["x0"])
@@ -41,8 +42,10 @@ def test_least_squares_equals_statsmodels(cov_type):
 def test_a_row_of_leverage_one_is_not_silent():
     table = make_table()
     table.loc[0, "colour"] = "violet"
-    with pytest.warns(UserWarning, match="1 row with a leverage of 1"):
+    with pytest.warns(StandardErrorWarning) as caught:
         model = GLM(cov_type="HC3").fit(table, "size")
+    assert "1 row with a leverage of 1" in str(caught[0].message)
+    assert '"colour[violet]" (1.0)' in str(caught[1].message)
     assert np.isfinite(model.covariance_).all(axis=None)
 
 
@@ -119,7 +122,9 @@ def test_refusals(options, clusters, message):
 def test_the_summary_advises_on_few_rows_and_few_clusters():
     X, y = make_rows(64, 9, "gaussian")
     assert "HC3" in str(GLM().fit(X, y).summary())
-    assert "only 8 clusters" in str(GLM().fit(X, y, clusters=np.arange(64) % 8).summary())
+    assert "only 30 clusters" in str(
+        GLM().fit(*make_rows(), clusters=np.arange(2000) % 30).summary()
+    )
     assert "HC3" not in str(GLM().fit(*make_rows()).summary())
 
 
@@ -167,5 +172,5 @@ def test_the_generalisation_gap_and_tic_predict_the_held_out_loss(case):
 
 def test_clusters_that_the_model_absorbs_are_not_silent():
     table = make_table()[["colour", "size"]]
-    with pytest.warns(UserWarning, match="errors of 3 terms are next to 0"):
+    with pytest.warns(UserWarning, match="errors of 3 terms are too small"):
         GLM().fit(table, "size", clusters=table.colour)

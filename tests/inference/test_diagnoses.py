@@ -4,7 +4,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 from examples.flights import load_flights
-from parerm import GLM, CollinearityWarning, LinearRegression, SeparationWarning
+from parerm import (
+    GLM,
+    CollinearityWarning,
+    LinearRegression,
+    PredictionWarning,
+    SeparationWarning,
+    StandardErrorWarning,
+)
 from tests.support import make_rows, make_table, pooled
 
 
@@ -38,7 +45,10 @@ def test_collinearity_in_single_precision():
 
 def test_more_columns_than_rows():
     X, y = make_rows(6, 9, "gaussian")
-    with pytest.warns(CollinearityWarning, match='4 collinear terms: "x5", "x6", "x7", "x8"'):
+    with (
+        pytest.warns(CollinearityWarning, match='4 collinear terms: "x5", "x6", "x7", "x8"'),
+        pytest.warns(StandardErrorWarning, match="errors of 6 terms"),
+    ):
         model = LinearRegression().fit(X, y)
     assert_allclose(model.predict(X), y)
 
@@ -63,7 +73,8 @@ def test_a_dummy_whose_rows_are_all_positive(n_rows, cov_type, tol):
     assert table.loc["x6", "std_error":].isna().all()
     assert (abs(table.estimate[:-1] - expected.coef) <= 1e-5 * expected.errors).all()
     assert cov_type is None or np.allclose(table.std_error[:-1], expected.errors, rtol=1e-6)
-    assert (model.predict(np.c_[X, dummy][dummy]) > 1 - 1e-7).all()
+    with pytest.warns(PredictionWarning, match="of 5 rows"):
+        assert (model.predict(np.c_[X, dummy][dummy]) > 1 - 1e-7).all()
 
 
 @pytest.mark.parametrize("n_rows", [1500, 200_000])
@@ -88,7 +99,8 @@ def test_complete_separation_stops_promptly(seed):
     with pytest.warns(SeparationWarning, match="Complete separation"):
         model = GLM("binomial", n_shards=3).fit(X, y)
     assert model.coef_table().std_error.isna().all()
-    assert_allclose(model.predict(X), y, atol=1e-6)
+    with pytest.warns(PredictionWarning, match=f"of {len(y):,} rows"):
+        assert_allclose(model.predict(X), y, atol=1e-6)
     assert model.n_iter_ <= 25
 
 
@@ -117,7 +129,8 @@ def test_saturated_rows_alone_are_no_separation(oddity):
 def test_a_level_with_one_row_converges_in_least_squares():
     table = make_table()
     table.loc[0, "colour"] = "violet"
-    assert LinearRegression(tol=1e-8).fit(table, "size").report_.distance <= 1e-8
+    with pytest.warns(StandardErrorWarning, match="violet"):
+        assert LinearRegression(tol=1e-8).fit(table, "size").report_.distance <= 1e-8
 
 
 def test_the_destination_with_one_flight():

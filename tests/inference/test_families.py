@@ -1,5 +1,7 @@
 """Each family against R 4.2.2 (glm, nnet and sandwich 3.0-2), statsmodels and scikit-learn."""
 
+import re
+
 import numpy as np
 import pytest
 import statsmodels.api as sm
@@ -7,7 +9,15 @@ from numpy.testing import assert_allclose
 from sklearn import linear_model
 
 from examples.squared_hinge import SquaredHinge
-from parerm import GLM, CollinearityWarning, LogisticRegression, SeparationWarning, losses
+from parerm import (
+    GLM,
+    CollinearityWarning,
+    LogisticRegression,
+    PredictionWarning,
+    SeparationWarning,
+    StandardErrorWarning,
+    losses,
+)
 from tests.support import coefficients, make_rows, make_table
 
 # fmt: off
@@ -231,8 +241,10 @@ def test_multinomial_diagnoses():
 def test_a_level_with_one_count_or_tiny_rates_is_no_separation():
     table = make_table()
     table.loc[0, ["colour", "count"]] = ["violet", 4]
-    plain = GLM("poisson").fit(table, "count")
-    tiny = GLM("poisson").fit(table.drop(columns="count"), table["count"] * 1e-14)
+    with pytest.warns(StandardErrorWarning, match="violet"):
+        plain = GLM("poisson").fit(table, "count")
+    with pytest.warns(StandardErrorWarning, match="violet"):
+        tiny = GLM("poisson").fit(table.drop(columns="count"), table["count"] * 1e-14)
     assert_allclose(tiny.coef_, plain.coef_, atol=1e-10)
     assert plain.predict(table[:1]) == pytest.approx(4)
 
@@ -245,7 +257,9 @@ def test_a_huber_term_without_curvature_is_named_and_spoils_no_other(n_rows, opt
     with pytest.warns(SeparationWarning, match='no curvature.*1 term: "x10"'):
         model = GLM("huber", n_shards=2, **options).fit(np.c_[X, pair], y)
     assert model.coef_table().std_error.isna().tolist() == [False] * 11 + [True]
-    scores = sm.add_constant(X) * np.clip(y - model.predict(np.c_[X, pair]), -1.345, 1.345)[:, None]
+    with pytest.warns(PredictionWarning, match="of 2 rows"):
+        residuals = y - model.predict(np.c_[X, pair])
+    scores = sm.add_constant(X) * np.clip(residuals, -1.345, 1.345)[:, None]
     total = scores.sum(axis=0)
     assert total @ np.linalg.solve(scores.T @ scores, total) <= 0.01**2
 
@@ -254,16 +268,20 @@ def test_a_huber_term_without_curvature_is_named_and_spoils_no_other(n_rows, opt
 def test_admm_fits_a_huber_term_that_starts_without_curvature(n_shards):
     X, y = make_rows(2000, 2, "gaussian")
     X, y[0] = np.c_[X, np.arange(2000) == 0], 10.0
-    found = GLM("huber", method="admm", n_shards=n_shards).fit(X, y)
+    with pytest.warns(StandardErrorWarning, match='"x2"'):
+        found = GLM("huber", method="admm", n_shards=n_shards).fit(X, y)
     assert found.predict(X[:1]) == pytest.approx(10.0, abs=1e-3)
-    assert_allclose(coefficients(found), coefficients(GLM("huber").fit(X, y)), atol=0.01)
+    assert_allclose(
+        coefficients(found), coefficients(GLM("huber", cov_type=None).fit(X, y)), atol=0.01
+    )
 
 
 @pytest.mark.filterwarnings("ignore::parerm.SeparationWarning")
 def test_a_huber_delta_in_the_wrong_units_is_not_silent():
     X, y = make_rows(2000, 3, "gaussian")
-    with pytest.warns(UserWarning, match="curvature on only.*delta"):
+    with pytest.warns(StandardErrorWarning) as caught:
         GLM("huber").fit(X, 5e4 * y)
+    assert re.search("curvature on only.*delta", str(caught[0].message))
 
 
 @pytest.mark.parametrize("cache", [True, False])

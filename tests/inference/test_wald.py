@@ -5,7 +5,7 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
-from parerm import GLM, SeparationWarning
+from parerm import GLM, PredictionWarning, SeparationWarning
 from tests.support import dummies, make_table
 
 
@@ -96,6 +96,7 @@ def test_separated_terms_have_no_test_and_no_interval():
     table.loc[:4, ["colour", "y"]] = ["violet", 1]
     with pytest.warns(SeparationWarning):
         model = GLM("binomial").fit(table, "y")
-    assert model.mean_interval(table).ci_lower.isna().tolist() == [True] * 5 + [False] * 1495
+    with pytest.warns(PredictionWarning, match="of 5 rows"):
+        assert model.mean_interval(table).ci_lower.isna().tolist() == [True] * 5 + [False] * 1495
     with pytest.raises(ValueError, match="violet"):
-        model.wald_test("colour")
+        model.wald_test("colour[violet]")

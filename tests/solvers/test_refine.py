@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 from sklearn.exceptions import ConvergenceWarning
 
-from parerm import GLM, LinearRegression, Ridge
+from parerm import GLM, LinearRegression, Ridge, StandardErrorWarning
 from tests.support import coefficients, make_rows, pooled
 
 
@@ -113,7 +113,8 @@ def test_a_start_where_every_row_is_saturated(shift):
 
 def test_more_shards_than_rows():
     X, y = make_rows(12, 2, "gaussian")
-    model = LinearRegression(n_shards=40).fit(X, y)
+    with pytest.warns(StandardErrorWarning, match="too few rows"):
+        model = LinearRegression(n_shards=40).fit(X, y)
     assert pooled(X, y, "gaussian").distance(model) < 1e-8
     assert model.report_.n_shards == 12
 

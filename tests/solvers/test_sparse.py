@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -6,7 +8,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, special
 from sklearn import linear_model
 
-from parerm import GLM, CollinearityWarning, LogisticRegression, Ridge, SeparationWarning
+from parerm import (
+    GLM,
+    CollinearityWarning,
+    LogisticRegression,
+    PredictionWarning,
+    Ridge,
+    SeparationWarning,
+    StandardErrorWarning,
+)
 from tests.support import coefficients, peak_bytes, pooled
 
 
@@ -34,7 +44,8 @@ def test_every_sparse_form_gives_the_dense_answer():
             model = GLM("binomial", n_shards=3).fit(rows, y)
         table = model.coef_table().dropna()
         assert_allclose(table.iloc[:, :2], np.c_[expected.coef, expected.errors], rtol=1e-8)
-        assert_allclose(np.asarray(model.predict(rows)), model.predict(dense))
+        with pytest.warns(PredictionWarning, match="lazy") if rows is lazy else nullcontext():
+            assert_allclose(np.asarray(model.predict(rows)), model.predict(dense))
 
 
 def test_a_missing_entry_is_located_or_dropped():
@@ -60,7 +71,9 @@ def test_wide_fits_equal_scikit_learn(n_columns, fit_intercept):
         solver="newton-cg", tol=1e-12, fit_intercept=fit_intercept
     )
     ours = LogisticRegression(n_shards=2, tol=1e-6, max_iter=300, fit_intercept=fit_intercept)
-    assert peak_bytes(lambda: ours.fit(X, y)) < 200e6
+    # Rare columns have thin errors, where there are errors at all.
+    with pytest.warns(StandardErrorWarning) if n_columns <= 4096 else nullcontext():
+        assert peak_bytes(lambda: ours.fit(X, y)) < 200e6
     assert_allclose(coefficients(ours), coefficients(theirs.fit(X, y)), atol=1e-6)
     assert ours.report_.distance_is_estimate == (n_columns > 4096)
 

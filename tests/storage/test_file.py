@@ -37,8 +37,12 @@ def assert_same(first, second):
         np.testing.assert_equal(first, second)
 
 
+# The models have every kind of flaw, so that the file must hold its diagnosis.
 @pytest.mark.filterwarnings(
-    "ignore::parerm.CollinearityWarning", "ignore::parerm.SeparationWarning"
+    "ignore::parerm.CollinearityWarning",
+    "ignore::parerm.SeparationWarning",
+    "ignore::parerm.PredictionWarning",
+    "ignore::parerm.StandardErrorWarning",
 )
 @pytest.mark.parametrize(
     ("model", "X", "arguments"),

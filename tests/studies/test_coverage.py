@@ -171,7 +171,14 @@ def test_failed_replicates_are_counted_and_explained(tmp_path):
     assert len(study.estimates.loc["refine", 8]) == 40 - len(absent)
     assert study.table.coverage_mean.isna().tolist() == [False, True, False, False]
     assert "average, K = 8: 40 of 40 replicates failed" in str(study)
-    assert len(study.plot(tmp_path / "partly.svg").axes) == 6
+    mean, *others = study.plot(tmp_path / "partly.svg").axes
+    assert len(others) == 5
+    assert {text.get_text() for text in mean.texts} == {
+        f"{n} of 40 failed" for n in (len(absent), 40)
+    }
+    (misses,) = (line for line in mean.get_lines() if line.get_label().startswith("average, with"))
+    covered = study.table.coverage_mean[0] * (40 - len(absent))
+    assert_allclose(misses.get_xydata(), [[1, 100 * covered / 40], [8, 0]])
 
 
 def test_fits_that_do_not_converge_are_failures():

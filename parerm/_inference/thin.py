@@ -1,0 +1,99 @@
+"""Say which standard errors rest on too little, and what to do about it."""
+
+import numpy as np
+
+from parerm._inference.cov_types import COV_TYPES
+from parerm._inference.fitted import FEWEST_EFFECTIVE, Fitted, terms_in
+from parerm._text import counted, quoted
+from parerm._typing import Array
+
+# With fewer, a 5% test of a column that varies between clusters rejects about twice as often.
+FEWEST_CLUSTERS = 20
+# HC0's variance is short by the mean leverage, which is the terms over the rows.
+_FEWEST_ROWS_PER_TERM = 3
+_MOST_NAMED = 10
+
+
+def is_clustered(fitted: Fitted) -> bool:
+    return fitted.cov_type is not None and COV_TYPES[fitted.cov_type].needs_clusters
+
+
+def thin_coefficients(fitted: Fitted) -> Array:
+    """A mask of those whose errors cannot be trusted."""
+    estimates = fitted.estimates
+    if _has_few_clusters(fitted) or _has_few_rows(fitted):
+        has_error = ~estimates.undetermined.reshape(-1, fitted.n_outputs)
+        has_error[0] &= fitted.fit_intercept
+        return has_error.ravel()
+    if estimates.effective_counts is None:
+        return np.zeros(len(estimates.coef), dtype=bool)
+    # A level of exactly this many rows must not fall short by rounding.
+    return np.asarray(estimates.effective_counts < FEWEST_EFFECTIVE - 1e-6)
+
+
+def thin_errors(fitted: Fitted) -> str | None:
+    thin = terms_in(fitted.schema, thin_coefficients(fitted))
+    if not thin.any():
+        return None
+    terms = f"{counted(int(thin.sum()), 'term')}"
+    if _has_few_clusters(fitted):
+        return (
+            f"With only {fitted.report.n_clusters} clusters, the standard errors of {terms} are "
+            f"too small, and the p-values cannot be trusted: {_named(fitted, thin)}. Clustered "
+            f"errors need {FEWEST_CLUSTERS} clusters or more. Cluster at a finer level if those "
+            "groups are independent, or test by a wild cluster bootstrap or by permuting clusters."
+        )
+    if _has_few_rows(fitted):
+        return (
+            f"With {counted(fitted.report.n_rows, 'row')}, the HC0 errors of {terms} are too "
+            f"small, and the p-values cannot be trusted: {_named(fitted, thin)}. Use "
+            'cov_type="HC3" or "model" (--cov-type), or fewer terms.'
+        )
+    unit = "clusters" if is_clustered(fitted) else "rows"
+    lead = (
+        f"The standard errors of {terms} rest on fewer than {FEWEST_EFFECTIVE} {unit}, so they "
+        f"are too small and their p-values cannot be trusted: {_named(fitted, thin)}."
+    )
+    if is_clustered(fitted):
+        return (
+            f"{lead} The fit absorbs the residuals of a cluster that has a dummy of its own, or is "
+            "one of the few treated. Treat such terms as controls only, or test them by permuting "
+            "clusters. Other terms are not affected."
+        )
+    return (
+        f"{lead} The cause is a rare level or baseline, an extreme value, or too few rows. Merge "
+        'rare levels, choose a common baseline (reference=), or use cov_type="model" (--cov-type) '
+        "if the family's variance is right, or None if you only predict. Other terms are sound."
+    )
+
+
+def ignored_clusters(fitted: Fitted) -> str | None:
+    if fitted.report.n_clusters is None or is_clustered(fitted):
+        return None
+    return (
+        f'cov_type="{fitted.cov_type}" takes the rows to be independent, and makes no use of the '
+        'clusters, so its errors may be far too small. Use cov_type="cluster" (--cov-type), or '
+        "leave the clusters out."
+    )
+
+
+def _has_few_clusters(fitted: Fitted) -> bool:
+    return is_clustered(fitted) and (fitted.report.n_clusters or 0) < FEWEST_CLUSTERS
+
+
+def _has_few_rows(fitted: Fitted) -> bool:
+    if fitted.cov_type != "HC0" or fitted.alpha or fitted.is_frequency or fitted.n_outputs > 1:
+        return False
+    n_terms = int((~fitted.estimates.aliased).sum()) - (not fitted.fit_intercept)
+    return fitted.report.n_rows < _FEWEST_ROWS_PER_TERM * n_terms
+
+
+def _named(fitted: Fitted, thin: Array) -> str:
+    """The first of these terms, each with its effective count."""
+    counts, positions = fitted.estimates.effective_counts, np.flatnonzero(thin)
+    names = [quoted(fitted.schema.terms[j]) for j in positions[:_MOST_NAMED]]
+    if counts is not None:
+        least = counts.reshape(len(thin), -1).min(axis=1)[positions[:_MOST_NAMED]]
+        names = [f"{name} ({count:.1f})" for name, count in zip(names, least, strict=True)]
+    rest = len(positions) - _MOST_NAMED
+    return ", ".join(names) + (f" and {rest:,} more, which the summary marks" if rest > 0 else "")
