@@ -152,6 +152,12 @@ class Sandwich:
         np.fill_diagonal(ridged, np.abs(ridged.diagonal()))
         return factorise(ridged)
 
+    @property
+    def meat_whitener(self) -> Array:
+        """W such that the length of W' g is the distance."""
+        inverse = linalg.solve_triangular(self._ridged_root, self.bread.whitener.T, "T")
+        return np.asarray(inverse.T / np.sqrt(self.dispersion))
+
     def distance(self, whitened: Array) -> float:
         """The length, in standard errors, of a whitened gradient or step."""
         if not whitened.any():

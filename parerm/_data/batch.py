@@ -50,6 +50,12 @@ class Batch:
     def n_dropped(self) -> int:
         return 0 if self.complete is None else len(self.complete) - len(self)
 
+    def take(self, rows: Array) -> Batch:
+        """Some of the rows, without the counts."""
+        factors = {name: labels.take(rows) for name, labels in self.factors.items()}
+        vectors = {r: v.take(rows) for r, v in self.vectors.items()}
+        return Batch(self.numbers[rows], factors, vectors)
+
     def __sizeof__(self) -> int:
         return count_bytes(self)
 

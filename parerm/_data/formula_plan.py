@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from parerm._columns import Kind
 from parerm._formula.variables import Value, Variable
@@ -47,11 +47,6 @@ class FormulaPlan:
     def columns(self) -> tuple[str, ...]:
         target = () if self.response is None else self.response.columns
         return tuple(dict.fromkeys([*self.features, *target]))
-
-    def for_census(self) -> FormulaPlan:
-        """Only the target, and the variables whose coding depends on all rows."""
-        counted = {k: v for k, v in self.variables.items() if v.kind == "factor" or v.measured}
-        return replace(self, variables=counted, terms=())
 
 
 def columns_of(values: Iterable[Value]) -> tuple[str, ...]:

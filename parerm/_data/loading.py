@@ -3,23 +3,21 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import compress
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from parerm._data.batch import clean
 from parerm._data.census import Census, count_batch
 from parerm._data.chunks import UnevenPiecesError, pair
 from parerm._data.coding import Coding, decide_schema
-from parerm._data.scan import scan
 from parerm._data.schema import Schema
 from parerm._data.source import Source
 from parerm._data.split import Layout, split_in_memory, split_lazily
+from parerm._data.survey import Survey
 from parerm._engine.meter import Meter
 from parerm._engine.rereading import Rereader
 from parerm._engine.runners import InlineRunner, choose_runner
-from parerm._engine.shards import Engine, add_up, partial_sums, sum_of
+from parerm._engine.shards import Engine, partial_sums, sum_of
 from parerm._engine.tasks import CacheFullError, Runner, Task
-from parerm._warnings import silence
 
 T = TypeVar("T")
 
@@ -41,38 +39,33 @@ def load(
     coding: Coding,
     layout: Layout,
     meter: Meter,
-    first_round: Callable[[Engine, Schema], T],
-) -> tuple[Dataset, T]:
-    """The shards, and the result of a first round over them.
-
-    Uncached, the census shares that round's read, and the round is repeated in the rare case
-    that the census changes the schema.
-    """
-    loader = _Loader(source, coding, layout, meter, reader_for(source, meter), first_round)
+    survey_pieces: Callable[[Survey], tuple[Dataset, T]],
+) -> tuple[Dataset, T | None]:
+    """The shards. Lazy input that is not cached is left to ``survey_pieces``, with its result."""
+    loader = _Loader(source, coding, layout, meter, reader_for(source, meter))
     if not source.is_lazy:
-        return loader.in_memory()
+        return loader.in_memory(), None
     # A shuffle needs all rows at once, so reading them again would save no memory.
     if layout.cache is True or (layout.cache == "auto" and layout.shuffle):
-        return loader.cached(if_it_fits=False)
+        return loader.cached(if_it_fits=False), None
     size = source.table.estimate_bytes(source.column_names)
     if layout.cache == "auto" and (size is None or loader.runner.can_cache(size)):
         with suppress(CacheFullError):
-            return loader.cached(if_it_fits=True)
+            return loader.cached(if_it_fits=True), None
     with suppress(UnevenPiecesError):
-        return loader.uncached(trust_pieces=True)
-    return loader.uncached(trust_pieces=False)
+        return survey_pieces(loader.survey(trust_pieces=True))
+    return survey_pieces(loader.survey(trust_pieces=False))
 
 
 @dataclass(frozen=True)
-class _Loader(Generic[T]):
+class _Loader:
     source: Source
     coding: Coding
     layout: Layout
     meter: Meter
     runner: Runner
-    first_round: Callable[[Engine, Schema], T]
 
-    def in_memory(self) -> tuple[Dataset, T]:
+    def in_memory(self) -> Dataset:
         (batch,) = self._batches(pair(self.source, self.runner)[0])
         census = count_batch(batch, self.source.roles.target_is_labels)
         schema = decide_schema(self.source, census, self.coding)
@@ -83,10 +76,10 @@ class _Loader(Generic[T]):
         if is_cached:
             self.meter.data_reads += 1
         else:
-            runner = Rereader(runner, self.meter, placed, compare=False)
-        return self._start(Engine(placed, runner, self.meter, is_cached=is_cached), schema, census)
+            runner = Rereader(runner, self.meter, placed)
+        return Dataset(Engine(placed, runner, self.meter, is_cached=is_cached), schema, census)
 
-    def cached(self, *, if_it_fits: bool) -> tuple[Dataset, T]:
+    def cached(self, *, if_it_fits: bool) -> Dataset:
         runner = self.runner
         chunks, _ = pair(
             self.source, runner, lambda pieces: runner.keep(pieces, if_it_fits=if_it_fits)
@@ -100,55 +93,11 @@ class _Loader(Generic[T]):
         schema = decide_schema(self.source, census, self.coding)
         shards = runner.keep(self._shards(batches, schema, census.lengths))
         del batches
-        return self._start(Engine(shards, runner, self.meter), schema, census)
+        return Dataset(Engine(shards, runner, self.meter), schema, census)
 
-    def uncached(self, *, trust_pieces: bool) -> tuple[Dataset, T]:
-        chunks, lengths = pair(self.source, self.runner, self._count_read, trust=trust_pieces)
-        batches = self._batches(chunks)
-        guess = self._guess(len(chunks), lengths)
-        if guess is None:
-            self.meter.start_round("counting", len(batches))
-            census: Census = add_up(self._count_read(self._censuses(batches)), self.runner)
-            return self._reread(batches, decide_schema(self.source, census, self.coding), census)
-        shards = self._shards(batches, *guess)
-        rereader = self._rereader(shards)
-        rereader.extra_references = partial_sums(self._censuses(batches), self.runner)
-        result = self.first_round(Engine(shards, rereader, self.meter, is_cached=False), guess[0])
-        census = sum_of(*rereader.extra_values)
-        schema = decide_schema(self.source, census, self.coding)
-        if schema != guess[0] or (self.layout.recuts and census.lengths != guess[1]):
-            return self._reread(batches, schema, census)
-        if not self.layout.recuts:
-            shards = list(compress(shards, census.lengths))
-        engine = Engine(shards, rereader, self.meter, is_cached=False)
-        return Dataset(engine, schema, census), result
-
-    def _guess(
-        self, n_pieces: int, lengths: Sequence[int] | None
-    ) -> tuple[Schema, tuple[int, ...]] | None:
-        """The schema and the pieces' lengths, as far as a scan of a few columns tells them."""
-        needs_lengths = self.layout.recuts and lengths is None
-        try:
-            census = scan(self.source, self.runner, self.meter, needs_lengths=needs_lengths)
-            if census is None or (needs_lengths and len(census.lengths) != n_pieces):
-                return None
-            with silence():
-                schema = decide_schema(self.source, census, self.coding)
-        except ValueError:
-            # The fault may lie in rows that will be dropped. If not, a full read finds it again.
-            return None
-        if not self.layout.recuts:
-            return schema, (1,) * n_pieces
-        lengths = census.lengths if len(census.lengths) == n_pieces else lengths
-        return (schema, tuple(lengths)) if lengths and any(lengths) else None
-
-    def _reread(self, batches: list[Any], schema: Schema, census: Census) -> tuple[Dataset, T]:
-        shards = self._shards(batches, schema, census.lengths)
-        engine = Engine(shards, self._rereader(shards), self.meter, is_cached=False)
-        return self._start(engine, schema, census)
-
-    def _rereader(self, shards: list[Any]) -> Rereader:
-        return Rereader(self.runner, self.meter, shards, not self.source.table.notices_changes)
+    def survey(self, *, trust_pieces: bool) -> Survey:
+        chunks, _ = pair(self.source, self.runner, self._count_read, trust=trust_pieces)
+        return Survey(self.source, self.layout, self._batches(chunks), self.runner, self.meter)
 
     def _count_read(self, references: Sequence[Any]) -> list[Any]:
         self.meter.data_reads += 1
@@ -166,9 +115,6 @@ class _Loader(Generic[T]):
         task = Task(schema.shard)
         pieces = [self.runner.defer(task, batch) for batch in batches]
         return split_lazily(pieces, lengths, self.layout, self.runner)
-
-    def _start(self, engine: Engine, schema: Schema, census: Census) -> tuple[Dataset, T]:
-        return Dataset(engine, schema, census), self.first_round(engine, schema)
 
 
 def check_features(source: Source) -> None:

@@ -1,9 +1,9 @@
 """One coding of columns, levels and classes for every shard."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -79,6 +79,27 @@ class Schema:
     def members(self, name: str) -> list[str]:
         """The terms that together make up the factor of this name, if there is one."""
         return [self.terms[j] for j in self.terms_of(name)] if name in self.factors else []
+
+    def has_new_levels(self, batch: Batch) -> Array:
+        """A mask of the rows with a level that this schema lacks."""
+        is_new = np.zeros(len(batch), dtype=bool)
+        for factor, labels in zip(self.factors.values(), batch.factors.values(), strict=True):
+            known = set(factor.levels)
+            unknown = np.array([level_name(value) not in known for value in labels.values])
+            if unknown.any():
+                is_new |= unknown.take(labels.codes)
+        return is_new
+
+    def extends(self, other: Self) -> bool:
+        """Whether it differs from the other only by further levels, none of them a baseline."""
+        same_baselines = all(
+            f.baseline == other.factors[n].baseline for n, f in self.factors.items()
+        )
+        return (
+            same_baselines
+            and replace(self, factors=other.factors) == other
+            and set(other.terms) <= set(self.terms)
+        )
 
     def design(self, batch: Batch, *, allow_unseen: bool = False) -> Design:
         parts: list[Part] = []

@@ -79,7 +79,7 @@ def split_lazily(
             [runner.defer(Task(Shard.take, rows), pieces[k]) for k, rows in run]
             for run in overlaps(lengths, _even_sizes(sum(lengths), n_shards))
         ]
-    return [runner.defer(Task(_assemble), *group) for group in groups]
+    return [runner.defer(Task(_assemble, k), *group) for k, group in enumerate(groups)]
 
 
 def _even_sizes(n_rows: int, n_shards: int) -> list[int]:
@@ -93,5 +93,6 @@ def _deal(rows: Shard, n_shards: int, start: int, seed: int, position: int) -> l
     return [rows.take(np.sort(order[(k - start) % n_shards :: n_shards])) for k in range(n_shards)]
 
 
-def _assemble(*pieces: Shard) -> Shard:
-    return Shard.stack(pieces).with_weight()
+def _assemble(*arguments: Any) -> Shard:
+    *pieces, position = arguments
+    return replace(Shard.stack(pieces).with_weight(), position=position)

@@ -78,6 +78,12 @@ class Basis:
     def restrict(self, gram: Array) -> Array:
         return gram if self.free.all() else gram[np.ix_(self.free, self.free)]
 
+    def widened(self, positions: Array, free: Array) -> Basis:
+        """As some of more coefficients. ``free`` says which of the others may move."""
+        free, directions = free.copy(), np.zeros((len(free), len(self.replaced)))
+        free[positions], directions[positions] = self.free, self.directions
+        return Basis(free, positions[self.replaced], directions)
+
     def replacing(self, columns: Array, combinations: Array) -> Basis:
         """This basis with some free columns swapped for combinations of the present ones."""
         new = np.flatnonzero(self.free)[columns]

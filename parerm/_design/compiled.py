@@ -87,7 +87,7 @@ class CompiledCodes(Codes):
 
     @classmethod
     def of(cls, part: Codes) -> Self:
-        return cls(np.require(part.values, requirements="CA"), part.terms)
+        return cls(np.require(part.values, requirements=("C", "A")), part.terms)
 
     def matvec(self, coef: Array) -> Array:
         product = np.zeros(len(self.values))

@@ -165,7 +165,7 @@ class ClusterRunner:
         """Finished futures for the references."""
         self._restore(references)
         count = len(references)
-        futures = self._submit([*references, *(watched if self._meter.is_shown else ())])
+        futures = self._submit([*references, *self._meter.to_watch(watched)])
         futures, shown, self._spent = futures[:count], futures[count:], []
         try:
             self._wait(futures, shown, if_it_fits)
@@ -175,7 +175,7 @@ class ClusterRunner:
         return futures
 
     def _submit(self, references: Sequence[Any]) -> list[Any]:
-        graph, keys = build_graph(references, Sealer())
+        graph, keys = build_graph(references, Sealer(), len(self._limits))
         distinct = list(dict.fromkeys(keys))
         futures = self._own(self._client.get(graph, distinct, sync=False))
         by_key = dict(zip(distinct, futures, strict=True))

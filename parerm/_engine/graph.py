@@ -15,21 +15,26 @@ from dask.highlevelgraph import HighLevelGraph
 from parerm._engine.tasks import Deferred, Held, Task, ancestry
 from parerm._typing import Array
 
+_FEWEST_TASKS = 64
+_TASKS_PER_WORKER = 16
+
 # The callable, and the arguments before the inputs, by which Dask is to run a task.
 Bind = Callable[[Task], tuple[Any, ...]]
 
 
 def build_graph(
-    references: Sequence[Any], bind: Bind = lambda task: (task,)
+    references: Sequence[Any], bind: Bind = lambda task: (task,), n_workers: int = 1
 ) -> tuple[Mapping[Any, Any], list[Any]]:
     """The graph, and a key for each reference that no other graph has.
 
     A chain of steps becomes one task, so that rows are read, used and freed in one place.
+    So does a branch of a tree of sums, while enough tasks are left for the workers: the scheduler's
+    time then grows with them, and not with the pieces. Neither changes a bit of the result.
     """
     outputs = [r if isinstance(r, Deferred) else Deferred(Task(_hold), r) for r in references]
     everything = list(ancestry(outputs))
     steps = [item for item in everything if isinstance(item, Deferred)]
-    inlined = _inlined(steps, outputs)
+    inlined = _inlined(steps, outputs, max(_FEWEST_TASKS, _TASKS_PER_WORKER * n_workers))
     token = uuid.uuid4().hex
     keys = {
         id(step): (f"parerm-{step.task.name}-{token}", position)
@@ -59,12 +64,24 @@ def _hold(value: Any) -> Any:
     return value
 
 
-def _inlined(steps: Sequence[Deferred], outputs: Sequence[Deferred]) -> set[int]:
-    """The steps that one other step uses, and which are all that it waits for."""
+def _inlined(steps: Sequence[Deferred], outputs: Sequence[Deferred], fewest_tasks: int) -> set[int]:
+    """The steps that one other step uses, and which are all that it waits for or a part of its sum."""
     uses = Counter(id(item) for step in steps for item in step.inputs)
     uses.update(map(id, outputs))
-    awaited = ([item for item in step.inputs if isinstance(item, Deferred)] for step in steps)
-    return {id(items[0]) for items in awaited if len(items) == 1 and uses[id(items[0])] == 1}
+
+    def is_self_contained(item: Any) -> bool:
+        """Whether it needs nothing that lies on some worker, or that another task needs too."""
+        is_own = isinstance(item, Deferred) and uses[id(item)] == 1
+        return is_own and all(map(is_self_contained, item.inputs))
+
+    inlined = set()
+    for step in steps:
+        awaited = [item for item in step.inputs if isinstance(item, Deferred)]
+        if len(awaited) == 1 and uses[id(awaited[0])] == 1:
+            inlined.add(id(awaited[0]))
+        elif step.n_peers >= fewest_tasks:
+            inlined.update(id(item) for item in awaited if is_self_contained(item))
+    return inlined
 
 
 def _joined(layer: dict[Any, Any], partitions: Sequence[Any], token: str) -> Any:

@@ -1,14 +1,18 @@
 """What a fit has cost so far, and the progress bar that shows it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Self
+from typing import Self, TypeVar
 
 from rich import progress
 from rich.console import Console
 
 from parerm._typing import Array
+
+T = TypeVar("T")
+
+_MOST_WATCHED = 500
 
 
 class Meter:
@@ -39,13 +43,13 @@ class Meter:
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
-    @property
-    def is_shown(self) -> bool:
-        return self._bar is not None
+    def to_watch(self, tasks: Sequence[T]) -> Sequence[T]:
+        """Those that move the bar. A watched task cannot be folded into another, so few are."""
+        return () if self._bar is None else tasks[:: len(tasks) // _MOST_WATCHED + 1]
 
     def start_round(self, label: str, n_tasks: int) -> None:
         self.rounds += 1
-        self.show(f"Round {self.rounds}: {label}", n_tasks)
+        self.show(f"Round {self.rounds}: {label}", len(self.to_watch(range(n_tasks))))
 
     def show(self, description: str, n_tasks: int) -> None:
         if self._bar is not None:

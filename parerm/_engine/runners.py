@@ -33,7 +33,7 @@ class InlineRunner:
         return list(references)
 
     def compute(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
-        for _ in watched:
+        for _ in self._meter.to_watch(watched):
             self._meter.task_done()
         return list(references)
 
@@ -68,7 +68,7 @@ class ThreadRunner:
         self, references: Sequence[Any], watched: Sequence[Any], if_it_fits: bool
     ) -> list[Any]:
         count, gate = len(references), _Gate()
-        wanted = [*references, *(watched if self._meter.is_shown else ())]
+        wanted = [*references, *self._meter.to_watch(watched)]
         graph, keys = build_graph(wanted, lambda task: (gate.run, task))
         shown, weighed = set(keys[count:]), set(keys[:count] if if_it_fits else ())
         sizes: list[int] = []

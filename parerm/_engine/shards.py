@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, ThreadRunner
-from parerm._engine.tasks import Runner, Task
+from parerm._engine.tasks import Deferred, Runner, Task
 from parerm._memory import count_bytes
 from parerm._shard.rows import Shard
 
@@ -145,6 +145,9 @@ def partial_sums(terms: Sequence[Any], runner: Runner) -> list[Any]:
     while len(level) > _FAN_IN:
         groups = (level[k : k + _FAN_IN] for k in range(0, len(level), _FAN_IN))
         level = [runner.defer(Task(sum_of), *group) for group in groups]
+        for total in level:
+            if isinstance(total, Deferred):
+                total.n_peers = len(level)
     return level
 
 

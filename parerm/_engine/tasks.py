@@ -25,12 +25,15 @@ class Task:
 
 
 class Deferred:
-    """The result of a task on other references, computed anew whenever it is asked for."""
+    """The result of a task on other references, computed anew whenever it is asked for.
 
-    __slots__ = ("inputs", "task")
+    A branch of a tree of sums has ``n_peers``: the number of branches at its height.
+    """
+
+    __slots__ = ("inputs", "n_peers", "task")
 
     def __init__(self, task: Task, *inputs: Any) -> None:
-        self.task, self.inputs = task, inputs
+        self.task, self.inputs, self.n_peers = task, inputs, 0
 
 
 class Held:

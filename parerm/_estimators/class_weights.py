@@ -9,12 +9,13 @@ from parerm._shard.weighting import Weighting, class_totals
 from parerm._text import listed
 
 
-def choose_weighting(settings: Settings, engine: Engine, schema: Schema) -> Weighting | None:
+def choose_weighting(settings: Settings, engine: Engine | None, schema: Schema) -> Weighting | None:
     """The view that the solvers take of each shard, or None if they take it as it is."""
     given = settings.class_weight
     if given is None or schema.classes is None:
         return Weighting(is_frequency=True) if settings.is_frequency else None
     if given == "balanced":
+        assert engine is not None
         totals = engine.total("weighing classes", class_totals, len(schema.classes))
         by_class = np.divide(totals.mean(), totals, out=np.zeros_like(totals), where=totals > 0)
         return Weighting(settings.is_frequency, by_class)

@@ -12,7 +12,6 @@ from parerm._data.coding import Coding
 from parerm._data.formula_binding import bind, target_argument
 from parerm._data.inputs import open_input
 from parerm._data.loading import Dataset, load
-from parerm._data.schema import Schema
 from parerm._data.source import (
     Roles,
     Source,
@@ -22,26 +21,23 @@ from parerm._data.source import (
 )
 from parerm._data.split import Layout
 from parerm._engine.meter import Meter, metered
-from parerm._engine.shards import Engine
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators import refusals
-from parerm._estimators.class_weights import choose_weighting
+from parerm._estimators.measuring import measure_shards, objective_of, survey_pieces
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
 from parerm._inference.covariance import estimate_covariance
 from parerm._inference.fitted import Estimates, Fitted
 from parerm._inference.report import Report
 from parerm._inference.statistics import fit_statistics
-from parerm._shard.moments import measure
 from parerm._shard.weighting import Weighting
 from parerm._solvers.admm import admm
 from parerm._solvers.average import NoLocalMinimiserError, average, shards_differ
+from parerm._solvers.first_read import FirstRead
 from parerm._solvers.null import with_null_loss
-from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.refine import refine
 from parerm._solvers.route import MOST_DENSE_TERMS, choose_route
-from parerm._solvers.sampler import FirstRead, measure_and_sample
 from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning, warn
 from parerm.losses._family import family_of
 
@@ -143,8 +139,8 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     if shuffle == "auto":
         shuffle = is_average and not source.is_lazy
     layout = Layout(settings.n_shards, shuffle, settings.seed, is_average, settings.cache)
-    first_round = partial(_first_round, settings, source)
-    dataset, first = load(source, coding, layout, meter, first_round)
+    survey = partial(survey_pieces, settings, source, coding)
+    dataset, first = load(source, coding, layout, meter, survey)
     return set_up(settings, source, dataset, shuffle, first)
 
 
@@ -156,36 +152,14 @@ def set_up(
     first: tuple[Weighting | None, FirstRead] | None = None,
 ) -> Prepared:
     """Set the objective on shards that are loaded, after a first round if they have had none."""
-    weighting, read = first or _first_round(settings, source, dataset.engine, dataset.schema)
-    schema, moments = dataset.schema, read.moments
-    refusals.check_moments(moments, source, schema)
-    alpha, loss = settings.strength.alpha(moments.weight), settings.loss_for(schema.classes)
-    objective = Objective.of(
-        loss, moments, alpha, settings.fit_intercept, settings.seed, settings.strength.l1_ratio
-    )
+    weighting, read = first or measure_shards(settings, source, dataset.engine, dataset.schema)
+    refusals.check_moments(read.moments, source, dataset.schema)
+    centre = None if read.reading is None else read.reading.sums.centre
+    objective = objective_of(settings, dataset.schema, read.moments, centre)
     refusals.check_start(objective, source)
     engine = dataset.engine if weighting is None else dataset.engine.through(weighting)
-    problem = replace(Problem.pooled(objective, engine), sample=read.sample)
-    return Prepared(source, dataset, problem, alpha, shuffle)
-
-
-def _first_round(
-    settings: Settings, source: Source, engine: Engine, schema: Schema
-) -> tuple[Weighting | None, FirstRead]:
-    """The moments, and where reads are dear, a sample from the same read."""
-    loss = settings.loss_for(schema.classes)
-    n_outputs = len(schema.classes or ()) if family_of(loss).has_output_per_class else 1
-    in_formula = source.roles.formula is not None and bool(source.roles.formula.inputs("offset"))
-    refusals.check_loss(settings, loss, source.has_offset or in_formula)
-    refusals.check_size(settings, schema, n_outputs, source.has("clusters"))
-    weighting = choose_weighting(settings, engine, schema)
-    engine = engine if weighting is None else engine.through(weighting)
-    count = engine.n_shards
-    # Cross-validation draws its own sample, which records the folds.
-    if engine.is_cached or settings.varies_alpha:
-        return weighting, FirstRead(engine.total("measuring", measure, loss, n_outputs))
-    arguments = (count, loss, n_outputs, settings.seed)
-    return weighting, engine.total("measuring", measure_and_sample, *arguments, each=range(count))
+    problem = read.added_to(Problem.pooled(objective, engine))
+    return Prepared(source, dataset, problem, settings.strength.alpha(read.moments.weight), shuffle)
 
 
 def _cov_type(settings: Settings, prepared: Prepared) -> str | None:

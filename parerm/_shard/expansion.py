@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Expansion:
     """Weighted sums over rows at ``point``, divided by one total weight so that they add.
 
     Vectors and matrices are in the basis that the sweep was given. Only those in the identity
-    basis may be re-centred, moved or aligned.
+    basis may be re-centred, and a move is along that basis's coordinates.
 
     Attributes
     ----------
@@ -67,6 +68,30 @@ class Expansion:
             plain_diagonal=diagonal,
             meat=self.meat + other.meat if self.meat and other.meat else None,
             means=self.means + other.means,
+        )
+
+    def __sub__(self, other: Expansion) -> Expansion:
+        return self + other._times(-1.0, -1.0, -1)
+
+    def scaled(self, factor: float) -> Expansion:
+        """As if the total weight had been this many times smaller."""
+        return self._times(factor, factor**2, 1)
+
+    def _times(self, factor: float, of_meat: float, of_counts: int) -> Expansion:
+        def times(values: Any, by: float = factor) -> Any:
+            return None if values is None else by * values
+
+        *means, n_flat = vars(self.means).values()
+        meat = self.meat and Meat(*(times(part, of_meat) for part in vars(self.meat).values()))
+        return replace(
+            self,
+            n_rows=of_counts * self.n_rows,
+            loss=factor * self.loss,
+            gradient=times(self.gradient),
+            hessian=times(self.hessian),
+            plain_diagonal=times(self.plain_diagonal),
+            meat=meat,
+            means=replace(RowMeans(*map(times, means)), n_flat=of_counts * n_flat),
         )
 
     def __sizeof__(self) -> int:

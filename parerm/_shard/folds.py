@@ -25,18 +25,18 @@ class Folds:
     seed: int
     clusters: Array | None = None
 
-    def assigned(self, shard: Shard, position: int) -> Shard:
+    def assigned(self, shard: Shard) -> Shard:
         """With each row's fold. A cluster stays in one, whichever shards its rows are in."""
-        return shard if shard.folds is not None else replace(shard, folds=self._of(shard, position))
+        return shard if shard.folds is not None else replace(shard, folds=self._of(shard))
 
-    def weights(self, shard: Shard, position: int) -> Array:
-        folds = np.asarray(self.assigned(shard, position).folds, np.intp)
+    def weights(self, shard: Shard) -> Array:
+        folds = np.asarray(self.assigned(shard).folds, np.intp)
         return np.bincount(folds, shard.weights, self.count).astype(np.float64)
 
-    def _of(self, shard: Shard, position: int) -> Array:
+    def _of(self, shard: Shard) -> Array:
         if shard.clusters is None:
-            order = stream(self.seed, "folds", position).permutation(len(shard))
-            return (order + position) % self.count
+            order = stream(self.seed, "folds", shard.position).permutation(len(shard))
+            return (order + shard.position) % self.count
         if self.clusters is not None:
             order = stream(self.seed, "folds").permutation(len(self.clusters))
             return order[np.searchsorted(self.clusters, shard.clusters)] % self.count

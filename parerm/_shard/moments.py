@@ -68,6 +68,22 @@ class Moments:
             self, terms=constant, typical=np.zeros(1), row_cost=0.0, is_dense=no, is_single=no
         )
 
+    def widened(self, terms: Array, like: Moments) -> Moments:
+        """As some of the terms of ``like``, whose other terms are 0 on these rows."""
+
+        def spread(values: Array) -> Array:
+            wider = np.zeros(len(like.typical), values.dtype)
+            wider[terms] = values
+            return wider
+
+        return replace(
+            self,
+            terms=Spread(spread(self.terms.mean), spread(self.terms.variance)),
+            typical=spread(self.typical),
+            is_dense=like.is_dense,
+            is_single=like.is_single,
+        )
+
     def __add__(self, other: Moments) -> Moments:
         if not other.n_rows or not self.n_rows:
             return other if other.n_rows else self

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ class Shard:
 
     ``repeats`` is the number of identical rows that each row stands for, under frequency
     weights or in a reweighted sample; its weight is their total. In a sample, ``chances`` has the
-    chance with which each row was drawn.
+    chance with which each row was drawn. ``origins`` can follow the rows' places in a larger table,
+    and ``position`` is the shard's among all, which seeds its random draws.
     """
 
     design: Design
@@ -30,6 +31,8 @@ class Shard:
     clusters: Array | None = None
     folds: Array | None = None
     chances: Array | None = None
+    origins: Array | None = None
+    position: int = 0
 
     def __len__(self) -> int:
         return self.design.n_rows
@@ -43,20 +46,27 @@ class Shard:
         return float(len(self) if self.weights is None else self.weights.sum())
 
     def _vectors(self) -> list[Any]:
-        return list(vars(self).values())[1:]
+        return list(vars(self).values())[1:-1]
 
     def with_design(self, design: Design) -> Shard:
-        return Shard(design, *self._vectors())
+        return replace(self, design=design)
 
     def take(self, rows: Rows) -> Shard:
         vectors: list[Any] = [None if v is None else v[rows] for v in self._vectors()]
-        return Shard(self.design.take(rows), *vectors)
+        return Shard(self.design.take(rows), *[*vectors, self.position])
 
     def with_weight(self) -> Shard:
         """Without the rows of weight 0: they have no say, and their loss might overflow."""
         if self.weights is None or self.weights.all():
             return self
         return self.take(np.flatnonzero(self.weights))
+
+    def drawn_with(self, chances: Array) -> Shard:
+        """These rows as a sample, in which each stands for one over its chance."""
+        weights, repeats = (
+            1.0 / chances if v is None else v / chances for v in (self.weights, self.repeats)
+        )
+        return replace(self, weights=weights, repeats=repeats, chances=chances)
 
     @staticmethod
     def stack(shards: Sequence[Shard]) -> Shard:

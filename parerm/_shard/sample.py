@@ -10,6 +10,7 @@ from parerm._design import Codes, Dense, Design, Part
 from parerm._random import stream
 from parerm._shard.backends import Backend
 from parerm._shard.folds import Folds
+from parerm._shard.leverage import Picks
 from parerm._shard.moments import Moments
 from parerm._shard.rows import Shard
 from parerm._typing import Array
@@ -39,27 +40,23 @@ class Draw:
     folds: Folds | None = None
 
 
-def draw_rows(shard: Shard, position: int, draw: Draw) -> Shard:
-    if draw.folds is not None:
-        shard = draw.folds.assigned(shard, position)
+def draw_rows(shard: Shard, draw: Draw) -> Shard:
+    shard = shard if draw.folds is None else draw.folds.assigned(shard)
+    picks = pick_rows(shard, draw)
+    return shard.take(picks.rows).drawn_with(picks.chances)
+
+
+def pick_rows(shard: Shard, draw: Draw) -> Picks:
     parts = [p for p in shard.design.parts if draw.dense_norms or not isinstance(p, Dense)]
     norms = _row_norms(shard, parts, draw.moments, draw.backend) if parts else None
-    random = stream(draw.seed, "pilot", position)
+    random = stream(draw.seed, "pilot", shard.position)
     picks, chances = [np.empty(0, dtype=np.intp)], [np.empty(0)]
     for start in range(0, len(shard), _RUN_ROWS):
         chance = _chances(shard, slice(start, start + _RUN_ROWS), norms, draw)
         picked = np.flatnonzero(random.random(len(chance)) < chance)
         picks.append(start + picked)
         chances.append(chance[picked])
-    sample = shard.take(np.concatenate(picks))
-    chance = np.minimum(np.concatenate(chances), 1.0)
-    boost = 1.0 / chance
-    return replace(
-        sample,
-        chances=chance,
-        weights=boost if sample.weights is None else boost * sample.weights,
-        repeats=boost if sample.repeats is None else boost * sample.repeats,
-    )
+    return Picks(np.concatenate(picks), np.minimum(np.concatenate(chances), 1.0))
 
 
 def _chances(shard: Shard, rows: slice, norms: Array | None, draw: Draw) -> Array:

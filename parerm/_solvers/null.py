@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 from scipy import special
@@ -12,12 +13,16 @@ from scipy import special
 from parerm._design import Basis, Design
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
+from parerm._shard.expansion import Expansion
+from parerm._shard.grams import Request, expand
+from parerm._shard.model import Model
 from parerm._shard.rows import Shard
+from parerm._solvers.corrected import CorrectedCurvature
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.newton import descend
 from parerm._solvers.objective import Objective, lacks_intercept
-from parerm._solvers.problem import Goal, Problem, Solution
-from parerm._solvers.sharing import in_one_round, interleave
+from parerm._solvers.problem import Goal, Problem, Reading, Solution
+from parerm._solvers.sharing import Fit, in_one_round, interleave
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
@@ -35,27 +40,64 @@ def with_null_loss(problem: Problem, solve: Callable[[Problem], Solution]) -> So
     engine, objective = problem.engine, problem.objective
     if engine.is_cached or _closed_form(objective) is not None:
         return replace(solve(problem), null_loss=null_loss(engine, objective))
-    start, rows = None, problem.sample
-    if rows is not None and not lacks_intercept(objective, rows.target):
+    # The last step's promise is exact to the third order, so a loose tol will do.
+    tol, start, rows = 1e-4 * problem.n_effective**0.5, None, problem.sample
+    if (
+        problem.null_reading is None
+        and rows is not None
+        and not lacks_intercept(objective, rows.target)
+    ):
         start = null_fit(Problem.local(objective, rows))[0]
-    results = interleave(
-        [
-            lambda share: solve(replace(problem, share=share)),
-            # The last step's promise is exact to the third order, so a loose tol will do.
-            lambda share: null_fit(
-                replace(problem, share=share), start, 1e-4 * problem.n_effective**0.5
-            ),
-        ],
-        partial(in_one_round, engine),
-    )
-    solution: Solution = results[0]
-    return replace(solution, null_loss=results[1][1])
+    fits: list[Fit] = [
+        lambda share: solve(replace(problem, share=share)),
+        lambda share: null_fit(replace(problem, share=share), start, tol),
+    ]
+    solution, (_, loss) = interleave(fits, partial(in_one_round, engine))
+    return replace(cast(Solution, solution), null_loss=loss)
 
 
 def null_fit(
     problem: Problem, start: Array | None = None, tol: float = 1e-7
 ) -> tuple[Array, float]:
     """The null model's intercept and mean loss, from sweeps that skip the columns."""
+    problem, goal = _bare(problem), Goal(tol=tol, max_iter=100, is_quiet=True)
+    if problem.null_reading is None:
+        theta = problem.objective.start if start is None else start
+        here = ExactCurvature.at(
+            problem, goal, theta, Basis.identity(problem.objective.free), meat=True
+        )
+    else:
+        here = CorrectedCurvature.after(problem.null_reading, problem, goal)
+    end = descend(here, n_iter=int(problem.null_reading is None)).curvature
+    assert isinstance(end, ExactCurvature)
+    gain = 0.5 * np.dot(end.whitened, end.whitened) if end.is_within_tol else 0.0
+    return end.point.theta, float(end.point.loss - gain)
+
+
+@dataclass(frozen=True)
+class NullAnchor:
+    """The point at which a first read expands the null model."""
+
+    model: Model
+    theta: Array
+    basis: Basis
+
+    @classmethod
+    def of(cls, sample: Problem) -> NullAnchor | None:
+        """None if the null model needs no sums."""
+        if _closed_form(sample.objective) is not None:
+            return None
+        bare = _bare(sample).objective
+        return cls(bare.model, null_fit(sample)[0], Basis.identity(bare.free))
+
+    def read(self, shard: Shard) -> Expansion:
+        return expand(_without_columns(shard), self.model, self.theta, Request(basis=self.basis))
+
+    def reading(self, sums: Expansion, sample: Shard) -> Reading:
+        return Reading(sums, self.basis, _without_columns(sample), np.eye(len(self.theta)))
+
+
+def _bare(problem: Problem) -> Problem:
     objective, q = problem.objective, problem.objective.model.n_outputs
     bare = Objective(
         replace(objective.model, centre=np.zeros(1), centre_rows=False),
@@ -64,16 +106,7 @@ def null_fit(
         objective.moments.of_intercept(),
         objective.seed,
     )
-    problem = replace(problem, objective=bare, view=_without_columns)
-    goal, theta = Goal(tol=tol, max_iter=100, is_quiet=True), bare.start if start is None else start
-    here = ExactCurvature.at(problem, goal, theta, Basis.identity(bare.free), meat=True)
-    end = descend(here, n_iter=1).solution()
-    gain = (
-        0.5 * np.square(end.sandwich.bread.from_coefficients(end.remainder)).sum()
-        if end.sandwich
-        else 0.0
-    )
-    return end.theta, float(end.loss - gain * end.converged)
+    return replace(problem, objective=bare, view=_without_columns)
 
 
 def _closed_form(objective: Objective) -> float | None:

@@ -41,12 +41,14 @@ class Objective:
         fit_intercept: bool,
         seed: int,
         l1_ratio: float = 0.0,
+        centre: Array | None = None,
     ) -> Objective:
         mean, spread = moments.terms.mean, np.sqrt(moments.terms.variance)
-        centre = np.clip(moments.typical, mean - spread, mean + spread)
-        # Only a sparse column that is all but full can have a mean so far above its spread.
-        is_full = (np.abs(mean) > 10.0 * spread) & (moments.typical != 0)
-        centre = np.where((moments.is_dense | is_full) & fit_intercept, centre, 0.0)
+        if centre is None:
+            # Only a sparse column that is all but full can have a mean so far above its spread.
+            is_full = (np.abs(mean) > 10.0 * spread) & (moments.typical != 0)
+            centre = np.clip(moments.typical, mean - spread, mean + spread)
+            centre = np.where((moments.is_dense | is_full) & fit_intercept, centre, 0.0)
         # Centring after the product loses as many digits as this ratio has.
         centre_rows = bool((np.abs(centre) > 1e3 * spread).any())
         q = moments.target.mean.size

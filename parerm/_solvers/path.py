@@ -119,7 +119,7 @@ def _solve(start: Start, goal: Goal, share: Callable[[Sweep], Any]) -> Solution:
 
 def _fold_shares(problem: Problem, folds: Folds) -> Array:
     engine = problem.engine
-    weights = engine.total("folds", folds.weights, each=range(engine.n_shards))
+    weights = engine.total("folds", folds.weights)
     if not (weights > 0).all():
         raise ValueError(
             f"There are too few rows or clusters to fill {folds.count} folds. Lower cv."
@@ -165,9 +165,9 @@ def _round(
 ) -> tuple[FoldSums, list[Any]]:
     engine, model = problem.engine, problem.objective.model
     sweeps = [Sweep("path", fold_sums, (model, thetas, left_out))][: len(thetas)] + others
-    totals = engine.total("path", _sweep_folds, folds, sweeps, each=range(engine.n_shards)).items
+    totals = engine.total("path", _sweep_folds, folds, sweeps).items
     return totals[0], totals[bool(len(thetas)) :]
 
 
-def _sweep_folds(shard: Shard, position: int, folds: Folds | None, sweeps: list[Sweep]) -> Several:
-    return sweep_all(shard if folds is None else folds.assigned(shard, position), sweeps)
+def _sweep_folds(shard: Shard, folds: Folds | None, sweeps: list[Sweep]) -> Several:
+    return sweep_all(shard if folds is None else folds.assigned(shard), sweeps)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
+from parerm._design import Basis
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
 from parerm._sandwich import Sandwich
@@ -30,6 +31,21 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """The expansion of all rows in a basis, and a sample by leverage from the same read.
+
+    Attributes
+    ----------
+    reach : R, such that a step changes no undrawn row's eta by more than the norm of R step
+    """
+
+    sums: Expansion
+    basis: Basis
+    sample: Shard
+    reach: Array
+
+
+@dataclass(frozen=True)
 class Problem:
     """An objective over the rows of an engine.
 
@@ -39,6 +55,7 @@ class Problem:
     n_effective : the number of equally weighted rows that they are worth, or stand for
     is_sample : whether these rows stand for others too
     sample : a reweighted sample of them, if one was drawn while they were measured
+    reading, null_reading : what that read summed, for the model and for the null model
     view : what to do to each shard before a sweep
     share : where several fits share their rounds, what takes a sweep and returns its total
     """
@@ -49,6 +66,8 @@ class Problem:
     n_effective: float
     is_sample: bool = False
     sample: Shard | None = None
+    reading: Reading | None = None
+    null_reading: Reading | None = None
     view: Callable[[Shard], Shard] | None = None
     share: Callable[[Sweep], Any] | None = None
 

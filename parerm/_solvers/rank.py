@@ -87,12 +87,17 @@ def _resolve(
     )
 
 
+def rounding_of_columns(objective: Objective) -> Array:
+    """The size of the rounding error in each coefficient's column."""
+    moments = objective.moments
+    precision = np.where(moments.is_single, np.finfo(np.float32).eps, 16 * np.finfo(float).eps)
+    return np.repeat(precision * moments.terms.rms(), objective.model.n_outputs)
+
+
 def _least_square(objective: Objective, basis: Basis, sums: Expansion) -> Array:
     """The mean square below which what is left of a free column counts as nothing."""
     assert sums.plain_diagonal is not None
-    moments = objective.moments
-    precision = np.where(moments.is_single, np.finfo(np.float32).eps, 16 * np.finfo(float).eps)
-    rounding = np.repeat(precision * moments.terms.rms(), objective.model.n_outputs)
+    rounding = rounding_of_columns(objective)
     rounding[basis.replaced] = rounding @ np.abs(basis.directions)
     least = _ALIAS_TOLERANCE**2 * sums.plain_diagonal + rounding**2
     return np.where(least > 0, least, 1.0)[basis.free]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from parerm._solvers.corrected import CorrectedCurvature
 from parerm._solvers.newton import descend
 from parerm._solvers.problem import Goal, Problem, Solution
+from parerm._solvers.rank import rounding_of_columns
 from parerm._solvers.route import Route, Steps
 from parerm._solvers.start import find_start
 from parerm.losses._family import family_of
@@ -14,6 +16,9 @@ from parerm.losses._family import family_of
 def refine(problem: Problem, route: Route, goal: Goal) -> Solution:
     if route.polish:
         goal = replace(goal, polish=True, needs_sandwich=True)
+    if (here := _after_first_read(problem, route, goal)) is not None:
+        solution = descend(here).solution()
+        return replace(solution, stages=("pilot start", *solution.stages))
     start = find_start(problem, route)
     point, n_iter, stages = None, 0, [f"{start.name} start"]
     is_likelihood = family_of(problem.objective.model.loss).is_likelihood
@@ -21,9 +26,22 @@ def refine(problem: Problem, route: Route, goal: Goal) -> Solution:
         # Far from its minimiser, a loss like Huber's has no curvature for Newton's method to use.
         point, n_iter = start.run_lbfgs(1.0, goal.max_iter // 2)
         stages.append("L-BFGS-B")
-    elif start.pilot is not None and route.steps == Steps.CORRECTED:
-        n_iter = 1  # so that a pilot that is near enough costs no further read
     solution = descend(start.curvature(goal, point), n_iter).solution()
     return replace(
-        solution, aliased=start.aliased, sample=start.sample, stages=(*stages, *solution.stages)
+        solution,
+        aliased=start.aliased,
+        sample=start.sample if solution.sample is None else solution.sample,
+        stages=(*stages, *solution.stages),
     )
+
+
+def _after_first_read(problem: Problem, route: Route, goal: Goal) -> CorrectedCurvature | None:
+    """None unless the first read has shown that no term is aliased or separated."""
+    objective, reading = problem.objective, problem.reading
+    if reading is None or route.steps != Steps.CORRECTED:
+        return None
+    is_constant = objective.term_sizes <= rounding_of_columns(objective)
+    if (is_constant & objective.free & objective.penalty.spared).any():
+        return None
+    here = CorrectedCurvature.after(reading, problem, goal)
+    return None if here.proposal is None else here

@@ -21,6 +21,8 @@ _FEWEST_ROWS_PER_TERM = 20
 _CHEAP_SAMPLE_CELLS = 2e6
 # About 130 MB, for the driver to hold.
 _MOST_SAMPLE_CELLS = 16e6
+# Under this tol, a fit wants more digits of everything than a sample's word can give.
+FINEST_JUDGED_TOL = 1e-3
 
 
 class Steps(StrEnum):
@@ -61,6 +63,8 @@ def choose_route(problem: Problem, method: str) -> Route:
     sample_size = _sample_size(problem) if problem.sample is None else len(problem.sample)
     if is_proximal:
         return Route(steps=Steps.PROXIMAL, sample_size=sample_size, polish=polish)
+    if problem.reading is not None and method == "refine":
+        return Route(steps=Steps.CORRECTED, sample_size=sample_size)
     # One Gram matrix solves least squares.
     is_direct = family_of(objective.model.loss).is_quadratic and method in ("refine", "local")
     if is_direct or not sample_size:
@@ -92,3 +96,9 @@ def first_read_sample_size(n_rows: float, n_coefficients: int, row_cost: float) 
         return 0.0
     wanted = max(_ROWS_PER_TERM * n_coefficients, 2 * _FEWEST_SAMPLE_ROWS, n_rows / 25)
     return min(wanted, _MOST_SAMPLE_CELLS / (row_cost + 1.0))
+
+
+def leverage_sample_size(n_rows: float, n_coefficients: int, row_cost: float) -> float:
+    """For the sample that a read keeps. The error that it leaves falls with its root."""
+    wanted = max(_ROWS_PER_TERM * n_coefficients, 10 * _FEWEST_SAMPLE_ROWS, n_rows / 100)
+    return min(wanted, 0.5 * _MOST_SAMPLE_CELLS / (row_cost + 1.0))

@@ -1,4 +1,4 @@
-"""Steps that a sample of the rows makes cheaper, or fewer."""
+"""Quasi-Newton steps from a sample's Hessian, judged by the sample's meat."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from parerm._design import Basis
 from parerm._sandwich import Bread, Sandwich
-from parerm._shard.grams import Request
 from parerm._solvers.curvature import Curvature
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.metrics import Secants
@@ -21,7 +19,6 @@ from parerm._typing import Array
 _MOST_QUASI_NEWTON_STEPS = 25
 # If a part of the sample gives this many times the distance of the whole, a few rows decide it.
 _MOST_DISAGREEMENT = 2.0
-_MOST_CORRECTIONS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,34 +112,3 @@ class SampledCurvature(Curvature):
             self.metric.to_whitened(self.smooth_gradient(self.point))
         )
         return replace(super().solution(n_iter), sandwich=self.sandwich, remainder=-step)
-
-
-@dataclass(frozen=True, kw_only=True)
-class CorrectedCurvature(ExactCurvature):
-    """Steps to the minimiser of the exact quadratic plus a sample's estimate of what it leaves out.
-
-    That is the sample's loss less its own quadratic. It costs no read, and removes most of the
-    error of a Newton step.
-    """
-
-    kind = Steps.CORRECTED
-
-    sample: Problem
-
-    def step(self) -> Array:
-        theta, whitener = self.point.theta, self.metric.whitener
-        plain = Basis.identity(self.problem.objective.free)
-        local = self.sample.expand(theta, Request(basis=plain, meat=False))
-        step, last_change = -self.whitened, np.linalg.norm(self.whitened)
-        with np.errstate(over="ignore", invalid="ignore"):
-            for _ in range(_MOST_CORRECTIONS):
-                trial = theta + whitener @ step
-                left_out = self.sample.evaluate(trial).gradient - local.moved_to(trial).gradient
-                following = -self.whitened - left_out @ whitener
-                change = np.linalg.norm(following - step)
-                if not change < last_change:
-                    break
-                step, last_change = following, change
-                if change <= 1e-4 * np.linalg.norm(step) * min(1.0, 1.0 / self.distance):
-                    return np.asarray(whitener @ step)
-        return super().step()

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from parerm._design import Basis
 from parerm._engine.shards import Engine
-from parerm._memory import count_bytes
-from parerm._shard.backends import choose_backend
 from parerm._shard.folds import Folds
 from parerm._shard.grams import Request, expand
 from parerm._shard.model import Model
-from parerm._shard.moments import Moments, measure
 from parerm._shard.rows import Shard
 from parerm._shard.sample import Draw, draw_rows, represents
 from parerm._shard.sums import Several
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem
-from parerm._solvers.route import first_read_sample_size, is_small
+from parerm._solvers.route import is_small
 from parerm._typing import Array
-from parerm.losses import Loss
 
 _PARTS_USED = 3
 _ROWS_PER_COEFFICIENT = 25
@@ -42,7 +38,7 @@ def draw_sample(problem: Problem, size: float, folds: Folds | None = None) -> Sh
         draw = Draw(
             size, objective.moments, dense_norms, objective.seed, objective.model.backend, folds
         )
-        rows = Shard.stack(engine.gather("sampling", draw_rows, draw, each=range(engine.n_shards)))
+        rows = Shard.stack(engine.gather("sampling", draw_rows, draw))
         if not len(rows) or dense_norms or represents(rows, objective.moments):
             break
     return rows if len(rows) else None
@@ -54,40 +50,6 @@ def sample_problem(objective: Objective, rows: Shard, *, use_threads: bool) -> P
     if use_threads and not is_small(problem):
         return replace(problem, engine=Engine.threaded(rows))
     return problem
-
-
-@dataclass(frozen=True)
-class FirstRead:
-    """The moments of uncached rows, with a sample from each shard."""
-
-    moments: Moments
-    samples: tuple[Shard, ...] = ()
-
-    def __add__(self, other: FirstRead) -> FirstRead:
-        return FirstRead(self.moments + other.moments, self.samples + other.samples)
-
-    def __sizeof__(self) -> int:
-        return count_bytes(self)
-
-    @property
-    def sample(self) -> Shard | None:
-        return Shard.stack(self.samples) if sum(map(len, self.samples)) else None
-
-
-def measure_and_sample(
-    shard: Shard, position: int, n_shards: int, loss: Loss, n_outputs: int, seed: int
-) -> FirstRead:
-    """The shard's own moments set the chances, since those of all rows are not known yet."""
-    moments = measure(shard, loss, n_outputs)
-    n_coefficients = shard.design.n_terms * n_outputs
-    size = first_read_sample_size(n_shards * len(shard), n_coefficients, moments.row_cost)
-    if not size or not len(shard):
-        return FirstRead(moments)
-    size = np.inf if size >= n_shards * len(shard) else size / n_shards
-    # Values that are too large to fit are refused as soon as the driver sees their moments.
-    with np.errstate(all="ignore"):
-        rows = draw_rows(shard, position, Draw(size, moments, True, seed, choose_backend(1)))
-    return FirstRead(moments, (rows,))
 
 
 def meats_of_parts(sample: Problem, theta: Array, basis: Basis, gradient: Array) -> list[Array]:

@@ -11,6 +11,7 @@ from parerm._penalty import Penalty
 from parerm._sandwich import Sandwich
 from parerm._shard.rows import Shard
 from parerm._solvers import lbfgs
+from parerm._solvers.corrected import CorrectedCurvature, read_at
 from parerm._solvers.curvature import Curvature
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.newton import SHORTER, best_length, descend
@@ -19,7 +20,7 @@ from parerm._solvers.problem import Goal, Point, Problem
 from parerm._solvers.proximal import ProximalCurvature
 from parerm._solvers.rank import Rank, find_rank
 from parerm._solvers.route import Route, Steps
-from parerm._solvers.sampled import CorrectedCurvature, SampledCurvature
+from parerm._solvers.sampled import SampledCurvature
 from parerm._solvers.sampler import draw_sample, sample_problem
 from parerm._solvers.wide import WideCurvature
 from parerm._typing import Array
@@ -91,8 +92,9 @@ class Start:
             arguments = (problem, goal, theta, pilot.point.basis)
             if steps == Steps.NEWTON:
                 return ExactCurvature.at(*arguments, meat=False, is_finite=True)
-            sample = pilot.problem.with_weight(problem.objective.model.total_weight)
-            return CorrectedCurvature.at(*arguments, meat=True, is_finite=True, sample=sample)
+            assert self.sample is not None
+            reading = read_at(pilot, problem, theta, self.sample)
+            return replace(CorrectedCurvature.after(reading, problem, goal), is_finite=True)
         objective, rank = problem.objective, self.rank
         basis = Basis.identity(objective.free) if rank is None else rank.basis
         is_quadratic = family_of(objective.model.loss).is_quadratic
@@ -144,10 +146,10 @@ def find_start(problem: Problem, route: Route, *, needs_gram: bool = False) -> S
         if route.steps == Steps.PROXIMAL:
             pilot = fit_sample(sample, objective.start)
             return replace(start, name="pilot", theta=pilot.point.theta, pilot=pilot)
-        if (sound := _fit_pilot(sample)) is not None:
+        if (sound := fit_pilot(sample)) is not None:
             return replace(start, name="pilot", theta=sound.point.theta, pilot=sound)
         if route.steps == Steps.CORRECTED or not needs_gram:
-            start = replace(start, name="ridged pilot", theta=_fit_ridged(sample))
+            start = replace(start, name="ridged pilot", theta=fit_ridged(sample).point.theta)
     if route.steps in (Steps.PROXIMAL, Steps.NEWTON_CG):
         return start
     family = family_of(objective.model.loss)
@@ -168,7 +170,7 @@ def fit_sample(sample: Problem, theta: Array, earlier: Curvature | None = None) 
     return descend(replace(earlier, problem=sample, guide=sample), n_iter=1).curvature
 
 
-def _fit_pilot(sample: Problem) -> ExactCurvature | None:
+def fit_pilot(sample: Problem) -> ExactCurvature | None:
     """The sample at its minimiser, if it has just one and that is finite."""
     start = find_start(sample, Route(steps=Steps.NEWTON), needs_gram=True)
     if start.aliased.any():
@@ -181,7 +183,7 @@ def _fit_pilot(sample: Problem) -> ExactCurvature | None:
     return pilot if pilot.is_within_tol and pilot.separated is None else None
 
 
-def _fit_ridged(sample: Problem) -> Array:
+def fit_ridged(sample: Problem) -> ExactCurvature:
     """A vanishing ridge on the standardised columns keeps the fit unique and finite."""
     objective = sample.objective
     extra = objective.typical_diagonal / sample.n_rows
@@ -192,4 +194,6 @@ def _fit_ridged(sample: Problem) -> Array:
     here = ExactCurvature.at(
         ridged, goal, objective.start, Basis.identity(objective.free), meat=False
     )
-    return descend(here).curvature.point.theta
+    pilot = descend(here).curvature.confirmed()
+    assert isinstance(pilot, ExactCurvature)
+    return pilot

@@ -69,18 +69,18 @@ def as_files(tmp_path, monkeypatch):
         ("gaussian", 60_000, 20, 12),
     ],
 )
-def test_three_reads_reach_the_pooled_fit(family, n_rows, n_columns, n_chunks):
+def test_two_reads_at_most_reach_the_pooled_fit(family, n_rows, n_columns, n_chunks):
     X, y = make_rows(n_rows, n_columns, family)
     loads = Counter()
     model = GLM(family, cache=False).fit(counted_array(X, n_chunks, loads), y)
     assert set(loads.values()) == {model.report_.data_reads}
-    assert model.report_.data_reads <= 3
+    assert model.report_.data_reads <= 2
     expected = pooled(X, y, family)
     assert expected.distance(model) <= 0.01
     assert_allclose(model.coef_table().std_error, expected.errors, rtol=1e-3)
 
 
-def test_three_reads_with_weights_an_offset_and_a_penalty():
+def test_one_read_with_weights_an_offset_and_a_penalty():
     X, y = make_rows(80_000, 6)
     rng = np.random.default_rng(1)
     weights, offset = rng.exponential(size=len(y)).round(1), rng.normal(0, 0.5, len(y))
@@ -88,7 +88,7 @@ def test_three_reads_with_weights_an_offset_and_a_penalty():
     model = LogisticRegression(C=0.01, cache=False)
     model.fit(da.from_array(X, chunks=(9_000, 6)), y, weights, offset=offset)
     expected = pooled(X, y, weights=weights, offset=offset, alpha=100 / weights.sum())
-    assert model.report_.data_reads <= 3
+    assert model.report_.data_reads == 1
     assert np.abs((coefficients(model) - expected.coef) / expected.errors).max() <= 0.01
 
 
@@ -98,17 +98,17 @@ def test_sorted_rows_reach_the_pooled_fit(by):
     order = np.argsort(y if by == "label" else X[:, 0], kind="stable")
     model = GLM("binomial", cache=False).fit(da.from_array(X[order], chunks=(6_000, 6)), y[order])
     assert pooled(X, y).distance(model) <= 0.01
-    assert model.report_.data_reads <= 4
+    assert model.report_.data_reads <= 2
 
 
 @pytest.mark.parametrize("n_shards", [None, 4])
-def test_files_are_read_three_times_besides_a_scan_of_labels_and_factors(as_files, n_shards):
+def test_files_are_sorted_by_a_factor_need_no_scan(as_files, n_shards):
     table = make_table(60_000).sort_values("colour")
     model = GLM("binomial", cache=False, missing="drop", n_shards=n_shards)
     reads = model.fit(as_files(table), "y").report_.data_reads
-    assert reads <= 3
+    assert reads <= 2
     assert as_files.reads_of("size") == {reads}
-    assert as_files.reads_of("colour") == as_files.reads_of("y") == {reads + 1}
+    assert as_files.reads_of("colour") == as_files.reads_of("y") == {reads}
     assert pooled(dummies(table), table.y).distance(model) <= 0.01
 
 
@@ -188,7 +188,7 @@ def test_lazy_input_that_changes_between_reads_is_refused():
 
     lazy = da.from_array(X, chunks=(500, 4)).map_blocks(load, meta=X[:0])
     with pytest.raises(ValueError, match="changed between two reads: shard 2"):
-        GLM("binomial", cache=False).fit(lazy, y)
+        GLM("binomial", cache=False, cov_type="HC3").fit(lazy, y)
 
 
 def test_whole_rows_may_come_in_another_order():
@@ -216,7 +216,7 @@ def test_auto_caches_only_what_fits(kind, anywhere, monkeypatch, tmp_path):
     for space, is_cached in [(2 * X.nbytes, True), (X.nbytes / 2, False)]:
         monkeypatch.setattr(capacity, "CACHE_SHARE", space / memory)
         model = GLM("binomial").fit(*arguments)
-        assert (model.report_.data_reads == 1) == is_cached
+        assert ("sample-corrected" not in model.report_.route) == is_cached
         assert pooled(X, y).distance(model) <= 0.01
 
 
@@ -269,7 +269,7 @@ def test_the_flag(tmp_path, word, is_cached):
     make_table().to_csv(tmp_path / "rows.csv", index=False)
     flags = f"--target y --family binomial --format json --cache {word}".split()
     result = CliRunner().invoke(main, ["fit", str(tmp_path / "rows.csv"), *flags])
-    assert (json.loads(result.stdout)["report"]["data_reads"] == 1) == is_cached
+    assert ("sample-corrected" not in json.loads(result.stdout)["report"]["route"]) == is_cached
 
 
 def test_a_wrong_value_is_refused():

@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 from parerm import GLM, GLMCV, LogisticRegression, losses
 
-N_ROWS = 48_000
+N_ROWS = 240_000
 
 
 def rng(purpose):
@@ -29,23 +29,23 @@ SHIFTED = {"offset": OFFSET}
 
 # The model, its target, its other arguments, and the most reads that it may take.
 CASES = {
-    "logit": (GLM("binomial"), BINARY, SHIFTED, 3),
-    "probit": (GLM("binomial", link="probit"), BINARY, SHIFTED, 3),
-    "proportions": (GLM("binomial"), rng("shares").binomial(5, special.expit(ETA)) / 5, {}, 3),
-    "no intercept": (GLM("binomial", fit_intercept=False), BINARY, SHIFTED, 3),
-    "no covariance": (GLM("binomial", cov_type=None), BINARY, {}, 3),
-    "least squares": (GLM(), ETA + rng("noise").normal(size=N_ROWS), SHIFTED, 3),
-    "huber": (GLM("huber"), ETA + rng("tails").standard_t(3, N_ROWS), {}, 3),
-    "poisson": (GLM("poisson"), COUNTS, SHIFTED, 3),
-    "negative binomial": (GLM("negative_binomial"), COUNTS, SHIFTED, 3),
-    "gamma": (GLM("gamma"), rng("amounts").gamma(2, np.exp(ETA) / 2), SHIFTED, 3),
-    "tweedie": (GLM(losses.Tweedie(power=1.5)), COUNTS, SHIFTED, 3),
-    "multinomial": (GLM("multinomial"), CLASSES, {}, 3),
-    "penalised multinomial": (LogisticRegression(C=0.01), CLASSES, {}, 3),
-    "frequencies": (GLM("poisson", weight_type="frequency"), COUNTS, {"sample_weight": WHOLE}, 3),
+    "logit": (GLM("binomial"), BINARY, SHIFTED, 1),
+    "probit": (GLM("binomial", link="probit"), BINARY, SHIFTED, 1),
+    "proportions": (GLM("binomial"), rng("shares").binomial(5, special.expit(ETA)) / 5, {}, 1),
+    "no intercept": (GLM("binomial", fit_intercept=False), BINARY, SHIFTED, 1),
+    "no covariance": (GLM("binomial", cov_type=None), BINARY, {}, 1),
+    "least squares": (GLM(), ETA + rng("noise").normal(size=N_ROWS), SHIFTED, 1),
+    "huber": (GLM("huber"), ETA + rng("tails").standard_t(3, N_ROWS), {}, 1),
+    "poisson": (GLM("poisson"), COUNTS, SHIFTED, 1),
+    "negative binomial": (GLM("negative_binomial"), COUNTS, SHIFTED, 1),
+    "gamma": (GLM("gamma"), rng("amounts").gamma(2, np.exp(ETA) / 2), SHIFTED, 1),
+    "tweedie": (GLM(losses.Tweedie(power=1.5)), COUNTS, SHIFTED, 1),
+    "multinomial": (GLM("multinomial"), CLASSES, {}, 1),
+    "penalised multinomial": (LogisticRegression(C=0.01), CLASSES, {}, 1),
+    "frequencies": (GLM("poisson", weight_type="frequency"), COUNTS, {"sample_weight": WHOLE}, 1),
     "balanced": (LogisticRegression(class_weight="balanced"), BINARY, {}, 4),
-    "clusters": (GLM("binomial"), BINARY, {"clusters": np.arange(N_ROWS) % 500}, 4),
-    "HC3": (GLM("binomial", cov_type="HC3"), BINARY, {}, 4),
+    "clusters": (GLM("binomial"), BINARY, {"clusters": np.arange(N_ROWS) % 500}, 2),
+    "HC3": (GLM("binomial", cov_type="HC3"), BINARY, {}, 2),
     "average": (GLM("binomial", method="average"), BINARY, {}, 3),
     "admm": (GLM("binomial", method="admm"), BINARY, SHIFTED, np.inf),
     "lasso": (GLM("binomial", alpha=0.02, l1_ratio=1.0), BINARY, SHIFTED, np.inf),
@@ -56,10 +56,10 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_every_model_is_the_cached_one(case):
     model, y, arguments, most_reads = CASES[case]
-    lazy = da.from_array(X, chunks=(12_000, 3))
+    lazy = da.from_array(X, chunks=(10_000, 3))
     ours = clone(model).set_params(cache=False).fit(lazy, y, **arguments)
     cached = clone(model).set_params(cache=True, tol=1e-4).fit(lazy, y, **arguments)
-    assert 1 < ours.report_.data_reads <= most_reads
+    assert ours.report_.data_reads <= most_reads
     table, expected = ours.coef_table(), cached.coef_table()
     errors = expected.std_error
     if cached.cov_type is None or getattr(cached, "l1_ratio", 0):

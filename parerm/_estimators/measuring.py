@@ -1,0 +1,182 @@
+"""The first sweep of a fit. Of uncached input, it is meant to be the only read.
+
+A pilot of a few pieces gives a guess at the terms, and a point near the minimiser. Every piece is
+then counted, measured and expanded there. Rows with a level that the pilot never saw are set
+aside, and added on the driver once all levels are known.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parerm._data.batch import Batch
+from parerm._data.census import Census
+from parerm._data.coding import Coding, decide_schema
+from parerm._data.loading import Dataset
+from parerm._data.schema import Schema
+from parerm._data.source import Source
+from parerm._data.survey import EvenDraw, Findings, Survey
+from parerm._engine.shards import Engine
+from parerm._estimators import refusals
+from parerm._estimators.class_weights import choose_weighting
+from parerm._estimators.settings import Settings
+from parerm._shard.moments import Moments, measure
+from parerm._shard.rows import Shard
+from parerm._shard.weighting import Weighting
+from parerm._solvers.first_read import Examination, FirstRead, measure_and_sample
+from parerm._solvers.objective import Objective
+from parerm._solvers.route import MOST_DENSE_TERMS, first_read_sample_size
+from parerm._typing import Array
+from parerm._warnings import silence
+from parerm.losses import Loss
+from parerm.losses._family import family_of
+
+
+def objective_of(
+    settings: Settings, schema: Schema, moments: Moments, centre: Array | None = None
+) -> Objective:
+    alpha, loss = settings.strength.alpha(moments.weight), settings.loss_for(schema.classes)
+    return Objective.of(
+        loss,
+        moments,
+        alpha,
+        settings.fit_intercept,
+        settings.seed,
+        settings.strength.l1_ratio,
+        centre,
+    )
+
+
+def _checked_loss(settings: Settings, source: Source, schema: Schema) -> tuple[Loss, int]:
+    """The loss and its number of outputs, unless the model is refused."""
+    loss = settings.loss_for(schema.classes)
+    n_outputs = len(schema.classes or ()) if family_of(loss).has_output_per_class else 1
+    in_formula = source.roles.formula is not None and bool(source.roles.formula.inputs("offset"))
+    refusals.check_loss(settings, loss, source.has_offset or in_formula)
+    refusals.check_size(settings, schema, n_outputs, source.has("clusters"))
+    return loss, n_outputs
+
+
+def measure_shards(
+    settings: Settings, source: Source, engine: Engine, schema: Schema
+) -> tuple[Weighting | None, FirstRead]:
+    """The moments of shards that are ready, and where reads are dear a sample too."""
+    loss, n_outputs = _checked_loss(settings, source, schema)
+    weighting = choose_weighting(settings, engine, schema)
+    engine = engine if weighting is None else engine.through(weighting)
+    # Cross-validation draws its own sample, which records the folds.
+    if engine.is_cached or settings.varies_alpha:
+        return weighting, FirstRead(engine.total("measuring", measure, loss, n_outputs))
+    arguments = (engine.n_shards, loss, n_outputs, settings.seed)
+    return weighting, engine.total("measuring", measure_and_sample, *arguments)
+
+
+def survey_pieces(
+    settings: Settings, source: Source, coding: Coding, survey: Survey
+) -> tuple[Dataset, tuple[Weighting | None, FirstRead] | None]:
+    """One read, or two if the pilot's terms prove wrong."""
+
+    def sample_size(n_rows: float, census: Census) -> float:
+        width = len(source.roles.features) + sum(map(len, census.levels.values()))
+        return first_read_sample_size(n_rows, width, min(len(source.roles.features), 1000))
+
+    pilot, n_rows = survey.pilot(sample_size)
+    # Balanced weights need the classes' totals before any sum can be formed.
+    can_guess, guess = settings.class_weight != "balanced", None
+    # The fault may lie in the pilot alone, which may have one class. If not, it comes up again.
+    with suppress(ValueError), silence():
+        if can_guess:
+            guess = _Guess.of(
+                settings,
+                source,
+                decide_schema(source, pilot.census, coding),
+                pilot,
+                survey.n_pieces,
+            )
+    even = EvenDraw(sample_size(n_rows, pilot.census) / max(n_rows, 1), settings.seed)
+    found = survey.read(replace(guess, otherwise=even) if guess else even)
+    schema = decide_schema(source, found.census, coding)
+    first = None if guess is None else guess.completed(schema, found)
+    if first is None and can_guess:
+        guess = _Guess.of(settings, source, schema, found, survey.n_pieces)
+        first = guess.completed(schema, survey.read(guess))
+    dataset = Dataset(survey.engine(schema, found.census), schema, found.census)
+    return dataset, None if guess is None or first is None else (guess.weighting, first)
+
+
+@dataclass(frozen=True)
+class _Guess:
+    """What each piece does in the read. One that does not fit is sampled ``otherwise``."""
+
+    schema: Schema
+    weighting: Weighting | None
+    examination: Examination
+    otherwise: EvenDraw | None = None
+
+    @classmethod
+    def of(
+        cls, settings: Settings, source: Source, schema: Schema, found: Findings, n_pieces: int
+    ) -> _Guess:
+        loss, n_outputs = _checked_loss(settings, source, schema)
+        weighting = choose_weighting(settings, None, schema)
+        examination = Examination(
+            loss, n_outputs, n_pieces, settings.seed, not settings.varies_alpha
+        )
+        is_smooth = not (settings.has_lasso or settings.varies_alpha)
+        is_narrow = schema.n_terms * n_outputs <= MOST_DENSE_TERMS
+        if settings.method == "refine" and is_smooth and is_narrow and found.sample:
+            rows = _coded(schema, weighting, found.sample)
+            with suppress(ValueError), np.errstate(all="ignore"):
+                moments = measure(rows, loss, n_outputs)
+                refusals.check_moments(moments, source, schema)
+                examination = examination.anchored(objective_of(settings, schema, moments), rows)
+        return cls(schema, weighting, examination)
+
+    def __call__(self, batch: Batch, position: int) -> tuple[Array, Array, object]:
+        is_new = self.schema.has_new_levels(batch)
+        aside, known = np.flatnonzero(is_new), np.flatnonzero(~is_new)
+        if self.otherwise is not None and len(aside) > self.examination.most_aside(len(batch)):
+            return self.otherwise(batch, position)
+        try:
+            shard = self.schema.shard(batch.take(known) if len(aside) else batch)
+        except ValueError:  # a new class, or a value outside a spline's range
+            if self.otherwise is None:
+                raise
+            return self.otherwise(batch, position)
+        shard = replace(shard, origins=known, position=position).with_weight()
+        shard = shard if self.weighting is None else self.weighting(shard)
+        picks, sums = self.examination.examine(shard)
+        assert shard.origins is not None
+        rows = np.append(shard.origins[picks.rows], aside)
+        return rows, np.append(picks.chances, np.ones(len(aside))), sums
+
+    def completed(self, schema: Schema, found: Findings) -> FirstRead | None:
+        """The read in the terms of all rows, or None if those do not merely add to the guess's."""
+        if found.sums is None:
+            return None
+        sample = _coded(schema, self.weighting, found.sample) if found.sample else None
+        if schema == self.schema:
+            return self.examination.completed(found.sums, sample)
+        if not schema.extends(self.schema) or sample is None:
+            return None
+        new = [
+            batch.take(np.flatnonzero(self.schema.has_new_levels(batch)))
+            for batch, _ in found.sample
+        ]
+        aside = _coded(schema, self.weighting, [(batch, np.ones(len(batch))) for batch in new])
+        return self.examination.widened(found.sums, sample, aside, self.schema.terms, schema.terms)
+
+
+def _coded(
+    schema: Schema, weighting: Weighting | None, sample: Sequence[tuple[Batch, Array]]
+) -> Shard:
+    """The rows as one reweighted sample."""
+    shards = [replace(schema.shard(batch), chances=chances) for batch, chances in sample]
+    rows = Shard.stack(shards).with_weight()
+    rows = rows if weighting is None else weighting(rows)
+    assert rows.chances is not None
+    return rows.drawn_with(rows.chances)

@@ -1,0 +1,269 @@
+"""The exact fit from one read: an exact quadratic, and a sample for what it leaves out.
+
+A read near the minimiser sums the gradient, the Hessian and the meat of all rows, and keeps a
+sample. The driver minimises
+
+    the expansion of all rows + (the sample's loss - the sample's own expansion).
+
+The sample's noise says how far that minimiser may be from the true one. Unless that is well
+within ``tol``, the rows are read again there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from scipy import linalg
+
+from parerm._design import Basis
+from parerm._memory import count_bytes
+from parerm._shard.expansion import Expansion
+from parerm._shard.grams import Request, expand
+from parerm._shard.leverage import LeverageDraw, Picks
+from parerm._shard.model import Model
+from parerm._shard.rows import Shard, by_row
+from parerm._shard.sums import line_sums, own_curvatures
+from parerm._solvers.exact import ExactCurvature, ExpandedPoint
+from parerm._solvers.newton import descend
+from parerm._solvers.problem import Goal, Point, Problem, Reading, Solution
+from parerm._solvers.route import FINEST_JUDGED_TOL, Steps, leverage_sample_size
+from parerm._solvers.sampler import sample_problem
+from parerm._typing import Array
+from parerm.losses._family import family_of
+
+T = TypeVar("T")
+
+# The sample's estimate of its own error was seen between 0.75 and 1.7 times the truth.
+_SAFETY = 2.0
+# A row whose eta moves by more may be far from its cubic, on which its chance was based.
+_MOST_CHANGE = 2.0
+# The share of tol by which the variances may be off.
+_VARIANCE_ERROR = 0.1
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """The point at which to read, with what a shard needs to expand itself and be sampled."""
+
+    model: Model
+    theta: Array
+    request: Request
+    draw: LeverageDraw
+
+    @classmethod
+    def near(cls, guide: ExactCurvature, problem: Problem, theta: Array, rows: Shard) -> Anchor:
+        """Leverage is by the guide's Hessian, and ``rows`` is a reweighted sample of all."""
+        objective, bread = problem.objective, guide.metric
+        assert rows.chances is not None
+        n_rows = float(np.sum(1.0 / rows.chances))
+        size = leverage_sample_size(n_rows, len(theta), objective.moments.row_cost)
+        draw = LeverageDraw.tuned(
+            objective.model, theta, bread.whitener, guide.means, rows, size, objective.seed
+        )
+        request = Request(basis=bread.sharper_basis(), flat_below=objective.flat_level)
+        return cls(objective.model, theta, request, draw)
+
+    def read(self, shard: Shard, position: int) -> tuple[Expansion, Picks]:
+        sums = expand(shard, self.model, self.theta, self.request)
+        return sums, self.draw.pick(shard, position, self.model)
+
+
+def reach(guide: ExactCurvature, most_leverage: float) -> Array:
+    """R, such that a step changes no undrawn row's eta by more than the norm of R step."""
+    free = guide.point.basis.free
+    root = np.zeros((np.count_nonzero(free), len(free)))
+    root[:, free] = linalg.solve_triangular(guide.metric.whitener[free], np.eye(len(root)))
+    return np.asarray(np.sqrt(most_leverage) * root)
+
+
+@dataclass(frozen=True)
+class _Read:
+    sums: Expansion
+    samples: tuple[Shard, ...]
+    most_leverage: float
+
+    def __add__(self, other: _Read) -> _Read:
+        most = max(self.most_leverage, other.most_leverage)
+        return _Read(self.sums + other.sums, self.samples + other.samples, most)
+
+    def __sizeof__(self) -> int:
+        return count_bytes(self)
+
+
+def _read(shard: Shard, _: Model, anchor: Anchor) -> _Read:
+    sums, picks = anchor.read(shard, shard.position)
+    return _Read(sums, (shard.take(picks.rows).drawn_with(picks.chances),), picks.most_leverage)
+
+
+def read_at(guide: ExactCurvature, problem: Problem, theta: Array, rows: Shard) -> Reading:
+    anchor = Anchor.near(guide, problem, theta, rows)
+    total = problem.total("curvature", _read, anchor)
+    sample, bound = Shard.stack(total.samples), reach(guide, total.most_leverage)
+    return Reading(total.sums, anchor.request.basis, sample, bound)
+
+
+class _NeedsAllRowsError(ValueError):
+    """The corrected loss cannot stand in for the rows: terms may be aliased or separated."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CorrectedSample(Problem):
+    """``correction`` is the expansion of all rows less the sample's, in the basis."""
+
+    correction: Expansion
+    basis: Basis
+
+    def _correction_at(self, theta: Array) -> Expansion:
+        anchor = self.correction.point
+        moved = self.correction.moved_to(anchor + self.basis.coordinates(theta - anchor))
+        return replace(moved, point=theta)
+
+    def total(self, label: str, function: Callable[..., T], *arguments: Any) -> T:
+        own: Any = super().total(label, function, *arguments)
+        correction = self._correction_at(arguments[0])
+        if function is line_sums:
+            step, lengths = self.basis.coordinates(arguments[1]), arguments[2]
+            slope, curvature = correction.gradient @ step, step @ correction.hessian @ step
+            values = correction.loss + lengths * (slope + 0.5 * lengths * curvature)
+            return cast(T, own + np.array([values, slope + lengths * curvature]))
+        if function is not expand:
+            value, gradient = own.value + correction.loss, own.gradient + correction.gradient
+            return cast(T, replace(own, value=value, gradient=gradient))
+        if arguments[1].basis is not self.basis or arguments[1].hessian == "gram":
+            raise _NeedsAllRowsError
+        return cast(T, own + correction)
+
+
+@dataclass(frozen=True)
+class _JudgedPoint(ExpandedPoint):
+    """A point whose sums are the corrected sample's. ``error`` allows for their noise."""
+
+    error: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorrectedCurvature(ExactCurvature):
+    """``reading`` is the latest. Each step goes to the minimiser of its corrected sample."""
+
+    kind = Steps.CORRECTED
+
+    reading: Reading
+
+    @classmethod
+    def after(cls, reading: Reading, problem: Problem, goal: Goal) -> CorrectedCurvature:
+        return cls.of(problem, goal, reading.sums, reading.basis, reading=reading)
+
+    @cached_property
+    def proposal(self) -> ExactCurvature | None:
+        """The corrected sample at its minimiser, if it clearly has just one."""
+        problem, reading = self.problem, self.reading
+        if self.point.sums is not reading.sums or not len(reading.sample):
+            return None
+        sample = sample_problem(problem.objective, reading.sample, use_threads=True)
+        sample = replace(sample, objective=problem.objective, n_effective=problem.n_effective)
+        goal = Goal(tol=0.02 * self.goal.tol, max_iter=25, needs_sandwich=True, is_quiet=True)
+        try:
+            with np.errstate(all="ignore"):
+                request = Request(basis=reading.basis, flat_below=problem.objective.flat_level)
+                correction = reading.sums - sample.expand(self.point.theta, request)
+                corrected = _CorrectedSample(
+                    **vars(sample), correction=correction, basis=reading.basis
+                )
+                start = ExactCurvature.of(corrected, goal, reading.sums, reading.basis)
+                end = descend(replace(start, is_finite=self.is_finite)).curvature
+                assert isinstance(end, ExactCurvature)
+                return end if end.is_within_tol else None
+        except ValueError:
+            return None
+
+    def step(self) -> Array:
+        if self.proposal is None:
+            return super().step()
+        return np.subtract(self.proposal.point.theta, self.point.theta)
+
+    def evaluate(self, theta: Array) -> ExpandedPoint:
+        end, start = self.proposal, self.point.theta
+        if end is not None and np.array_equal(theta, start + self.step()):
+            error = self._error(end)
+            if error + end.distance <= self.goal.tol:
+                return _JudgedPoint(**vars(end.point), error=error)
+        if self.proposal is None:
+            return super().evaluate(theta)
+        return _ReadPoint.after(read_at(self, self.problem, theta, self.reading.sample))
+
+    def _error(self, end: ExactCurvature) -> float:
+        """How far the proposal may be from the minimiser. Infinite if the sample cannot tell."""
+        objective, start, theta = self.problem.objective, self.point.theta, end.point.theta
+        if not end.problem.is_sample:
+            return 0.0
+        is_quadratic = family_of(objective.model.loss).is_quadratic
+        moves_far = np.linalg.norm(self.reading.reach @ (theta - start)) > _MOST_CHANGE
+        if self.goal.tol < FINEST_JUDGED_TOL or (moves_far and not is_quadratic):
+            return np.inf
+        whiteners = end.metric.whitener, end.sandwich.meat_whitener
+        variances = end.problem.engine.total(
+            "judging", _noise, objective.model, start, theta, *whiteners
+        )
+        of_gradient, of_hessian, of_meat = np.sqrt(variances).tolist()
+        of_variances = (2.0 * of_hessian + of_meat) / np.sqrt(len(end.whitened))
+        is_precise = of_variances <= _VARIANCE_ERROR * self.goal.tol
+        is_enough = is_precise or not self.goal.needs_sandwich
+        return _SAFETY * float(of_gradient) if is_enough else np.inf
+
+    def updated(self, point: Point) -> ExactCurvature:
+        here = super().updated(point)
+        if isinstance(point, _ReadPoint) and isinstance(here, CorrectedCurvature):
+            return replace(here, reading=point.reading)
+        return here
+
+    @cached_property
+    def distance(self) -> float:
+        error = self.point.error if isinstance(self.point, _JudgedPoint) else 0.0
+        return super().distance + error
+
+    def solution(self, n_iter: int) -> Solution:
+        is_estimate = isinstance(self.point, _JudgedPoint) and self.point.error > 0
+        solution = super().solution(n_iter)
+        return replace(solution, distance_is_estimate=is_estimate, sample=self.reading.sample)
+
+
+@dataclass(frozen=True)
+class _ReadPoint(ExpandedPoint):
+    reading: Reading
+
+    @classmethod
+    def after(cls, reading: Reading) -> _ReadPoint:
+        return cls(**vars(ExpandedPoint.of(reading.sums, reading.basis)), reading=reading)
+
+
+def _noise(
+    shard: Shard, model: Model, start: Array, theta: Array, of_hessian: Array, of_meat: Array
+) -> Array:
+    """The variances of the sample's corrections to the gradient, H and M, each whitened."""
+    variances, q, n_terms = np.zeros(3), model.n_outputs, len(model.centre)
+    for rows in shard.runs(max(500_000 // of_meat.size * n_terms, 1), model.centre):
+        assert rows.chances is not None
+        before, after = (rows.predictor(model.shaped(point)) for point in (start, theta))
+        (_, old_slopes, old), (_, slopes, new) = (
+            model.derivatives(rows.target, eta, order=2) for eta in (before, after)
+        )
+        linear = np.einsum("ijk,ik->ij", old.reshape(-1, q, q), (after - before).reshape(-1, q))
+        shares, shape = rows.shares(model.total_weight), (len(rows), q, -1)
+        by_meat = rows.design.matvec(of_meat.reshape(n_terms, -1)).reshape(shape)
+        by_hessian = rows.design.matvec(of_hessian.reshape(n_terms, -1)).reshape(shape)
+        left_out = by_row(shares, (slopes - old_slopes).reshape(-1, q) - linear)
+        gradients = np.einsum("ij,ijk->ik", left_out, by_meat)
+        changes = (
+            (by_row(shares, own_curvatures(new - old)), by_hessian),
+            (by_row(rows.meat_shares(model.total_weight), slopes**2 - old_slopes**2), by_meat),
+        )
+        squares = [np.einsum("ik,ik->i", gradients, gradients)] + [
+            (change.reshape(-1, q) * np.einsum("ijk,ijk->ij", columns, columns)).sum(axis=1) ** 2
+            for change, columns in changes
+        ]
+        variances += np.dot(squares, 1.0 - rows.chances)
+    return variances

@@ -1,0 +1,173 @@
+"""What each shard sums in the first read of uncached rows, and what the driver makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parerm._memory import count_bytes
+from parerm._shard.backends import choose_backend
+from parerm._shard.expansion import Expansion
+from parerm._shard.grams import expand
+from parerm._shard.leverage import Picks
+from parerm._shard.moments import Moments, measure
+from parerm._shard.rows import Shard
+from parerm._shard.sample import Draw, pick_rows
+from parerm._solvers.corrected import Anchor, reach
+from parerm._solvers.null import NullAnchor
+from parerm._solvers.objective import Objective, lacks_intercept
+from parerm._solvers.problem import Problem, Reading
+from parerm._solvers.route import first_read_sample_size
+from parerm._solvers.sampler import sample_problem
+from parerm._solvers.start import fit_pilot, fit_ridged
+from parerm._typing import Array
+from parerm.losses import Loss
+
+
+@dataclass(frozen=True)
+class FirstRead:
+    """The moments of all rows, and whatever else the same read gave.
+
+    Attributes
+    ----------
+    reading, null_reading : the expansions of the model and of the null model
+    """
+
+    moments: Moments
+    samples: tuple[Shard, ...] = ()
+    reading: Reading | None = None
+    null_reading: Reading | None = None
+
+    def __add__(self, other: FirstRead) -> FirstRead:
+        return FirstRead(self.moments + other.moments, self.samples + other.samples)
+
+    def __sizeof__(self) -> int:
+        return count_bytes(self)
+
+    def added_to(self, problem: Problem) -> Problem:
+        """The problem, with what this read knows of it."""
+        sample = Shard.stack(self.samples) if sum(map(len, self.samples)) else None
+        return replace(problem, sample=sample, reading=self.reading, null_reading=self.null_reading)
+
+
+def measure_and_sample(
+    shard: Shard, n_shards: int, loss: Loss, n_outputs: int, seed: int
+) -> FirstRead:
+    picks, sums = Examination(loss, n_outputs, n_shards, seed, draws=True).examine(shard)
+    return FirstRead(sums.moments, (shard.take(picks.rows).drawn_with(picks.chances),))
+
+
+@dataclass(frozen=True)
+class _Sums:
+    moments: Moments
+    own: Expansion | None = None
+    null: Expansion | None = None
+    most_leverage: float = 0.0
+
+    def __add__(self, other: _Sums) -> _Sums:
+        return _Sums(
+            self.moments + other.moments,
+            self.own + other.own if self.own and other.own else None,
+            self.null + other.null if self.null and other.null else None,
+            max(self.most_leverage, other.most_leverage),
+        )
+
+
+@dataclass(frozen=True)
+class Examination:
+    """The work on each shard. Without an anchor it is measured, and sampled if ``draws``.
+
+    Attributes
+    ----------
+    reach : the anchor's, for a leverage of 1. It stays on the driver.
+    """
+
+    loss: Loss
+    n_outputs: int
+    n_shards: int
+    seed: int
+    draws: bool
+    anchor: Anchor | None = None
+    null: NullAnchor | None = None
+    reach: Array | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"reach": None}
+
+    def anchored(self, objective: Objective, rows: Shard) -> Examination:
+        """With the fit of a reweighted sample as the point at which to expand."""
+        if not objective.has_finite_start or lacks_intercept(objective, rows.target):
+            return self
+        sample = sample_problem(objective, rows, use_threads=True)
+        pilot = fit_pilot(sample) or fit_ridged(sample)
+        anchor = Anchor.near(pilot, sample, pilot.point.theta, rows)
+        return replace(self, anchor=anchor, null=NullAnchor.of(sample), reach=reach(pilot, 1.0))
+
+    def most_aside(self, n_rows: int) -> float:
+        """How many of a shard's rows may be sent to the driver for having a new level."""
+        return 0.0 if self.anchor is None else self.anchor.draw.most_rows(n_rows)
+
+    def examine(self, shard: Shard) -> tuple[Picks, _Sums]:
+        moments = measure(shard, self.loss, self.n_outputs)
+        # Values that are too large to fit are refused as soon as the driver sees their moments.
+        with np.errstate(all="ignore"):
+            if self.anchor is not None:
+                own, picks = self.anchor.read(shard, shard.position)
+                null = None if self.null is None else self.null.read(shard)
+                return picks, _Sums(moments, own, null, picks.most_leverage)
+            n_rows, n_coefficients = (
+                self.n_shards * len(shard),
+                shard.design.n_terms * self.n_outputs,
+            )
+            size = first_read_sample_size(n_rows, n_coefficients, moments.row_cost) * self.draws
+            if not size or not n_rows:
+                return Picks(np.empty(0, dtype=np.intp), np.empty(0)), _Sums(moments)
+            # The shard's own moments set the chances, since those of all rows are not known yet.
+            size = np.inf if size >= n_rows else size / self.n_shards
+            draw = Draw(size, moments, True, self.seed, choose_backend(1))
+            return pick_rows(shard, draw), _Sums(moments)
+
+    def completed(self, sums: _Sums, sample: Shard | None) -> FirstRead:
+        first = FirstRead(sums.moments, () if sample is None else (sample,))
+        if self.anchor is None or self.reach is None or sums.own is None or sample is None:
+            return first
+        factor = self.anchor.model.total_weight / (sums.moments.weight or 1.0)
+        bound = np.sqrt(sums.most_leverage) * self.reach
+        reading = Reading(sums.own.scaled(factor), self.anchor.request.basis, sample, bound)
+        null = None
+        if self.null is not None and sums.null is not None:
+            null = self.null.reading(sums.null.scaled(factor), sample)
+        return replace(first, reading=reading, null_reading=null)
+
+    def widened(
+        self,
+        sums: _Sums,
+        sample: Shard,
+        aside: Shard,
+        names: Sequence[str],
+        all_names: Sequence[str],
+    ) -> FirstRead:
+        """As ``completed``, with the rows of new terms added. Those terms start at 0."""
+        assert self.anchor is not None
+        assert self.reach is not None
+        assert sums.own is not None
+        own, position = sums.own.aligned(names, all_names), {n: j for j, n in enumerate(all_names)}
+        terms = np.array([position[name] for name in names])
+        coefficients = (terms[:, None] * self.n_outputs + np.arange(self.n_outputs)).ravel()
+        model, basis = replace(self.anchor.model, centre=own.centre), self.anchor.request.basis
+        # A new term's coefficients are free or pinned as the last term's are.
+        free = np.tile(basis.free[-self.n_outputs :] | (self.n_outputs == 1), len(all_names))
+        request = replace(self.anchor.request, basis=basis.widened(coefficients, free))
+        bound = np.zeros((len(self.reach), len(free)))
+        bound[:, coefficients] = self.reach
+        moments = measure(aside, self.loss, self.n_outputs)
+        added = _Sums(
+            moments,
+            expand(aside, model, own.point, request),
+            None if self.null is None else self.null.read(aside),
+        )
+        total = replace(sums, moments=sums.moments.widened(terms, moments), own=own) + added
+        anchor = replace(self.anchor, model=model, request=request)
+        return replace(self, anchor=anchor, reach=bound).completed(total, sample)
