@@ -1,4 +1,4 @@
-"""What the compiled loops cost before they gain: to compile once, and to load in each process.
+"""A new process's first fit beside its later ones, on each back end.
 
 Usage: python -m benchmarks.first_call
 """
@@ -6,7 +6,6 @@ Usage: python -m benchmarks.first_call
 from __future__ import annotations
 
 import os
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -27,17 +26,15 @@ def first_and_later(environment: dict[str, str]) -> tuple[float, float]:
 
 
 def main() -> None:
-    print(harness.describe_machine("numba"))
+    print(harness.describe_machine())
     print("\n| A new process | First fit, s | Later fits, s |\n| --- | ---: | ---: |")
-    with tempfile.TemporaryDirectory() as cache:
-        for name, environment in (
-            ("compiling the loops", {"NUMBA_CACHE_DIR": cache}),
-            ("loading them from Numba's cache", {"NUMBA_CACHE_DIR": cache}),
-            ("without them, under `NUMBA_DISABLE_JIT=1`", {"NUMBA_DISABLE_JIT": "1"}),
-        ):
-            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                first, later = pool.submit(first_and_later, environment).result()
-            print(f"| {name} | {first:.2f} | {later:.2f} |", flush=True)
+    for name, environment in (
+        ("compiled loops", {}),
+        ("NumPy, under `NUMBA_DISABLE_JIT=1`", {"NUMBA_DISABLE_JIT": "1"}),
+    ):
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            first, later = pool.submit(first_and_later, environment).result()
+        print(f"| {name} | {first:.2f} | {later:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,6 @@ def one_read(X: Any) -> tuple[float, int]:
 
 
 def run(name: str, case: Case) -> list[Row]:
-    # Apart from the timings, since it fills Numba's cache.
     memory = [harness.apart(partial(harness.peak_bytes, fit)) for fit, _ in case.ours.values()]
     ours = [
         harness.fastest("parerm", {setting: fit}, judge, case.limit)
@@ -72,7 +71,7 @@ def main() -> None:
     parser.add_argument("--variants-only", action="store_true")
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
-    print(harness.describe_machine("numba", "scikit-learn", "glum", "skglm", "dask-ml"))
+    print(harness.describe_machine("scikit-learn", "glum", "skglm", "dask-ml"))
     names = [n for n in CASES if not arguments.only or any(word in n for word in arguments.only)]
     rows = []
     for name in [] if arguments.variants_only else names:

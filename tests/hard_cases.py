@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass, replace
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from scipy import sparse, special
@@ -48,7 +49,7 @@ class Case:
             seed,
             family=pick(*FAMILIES),
             flaw=pick(*FLAWS, p=[0.1, 0.2, 0.2, 0.12, 0.14, 0.14, 0.1]),
-            n_rows=pick(2000, 12_000, 120_000, p=[0.4, 0.3, 0.3]),
+            n_rows=pick(2000, 12_000, 120_000, 300_000, p=[0.4, 0.3, 0.2, 0.1]),
             weight_spread=pick(0.0, 1.0, 4.0),
             alpha=pick(0.0, 1e-6, 1e-3),
             l1_ratio=pick(0.0, 0.5, 1.0, p=[0.6, 0.15, 0.25]),
@@ -137,6 +138,11 @@ def design_of(table, has_penalty):
     return design if design.shape[1] > 100 else design.toarray()
 
 
+def in_pieces(table):
+    """Lazily, in enough pieces that a pilot sees few of the rows."""
+    return dd.from_pandas(table, npartitions=24 if len(table) > 50_000 else 3, sort=False)
+
+
 def judge(case, rows=None):
     table, y, weights = rows or case.rows()
     model = case.estimator()
@@ -144,7 +150,8 @@ def judge(case, rows=None):
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "The average of|The loss has curvature on only")
         try:
-            model.fit(table, y, weights)
+            is_lazy = not case.cache and len(table) > 5000
+            model.fit(in_pieces(table) if is_lazy else table, y, weights)
         except ValueError as error:
             return Outcome(case, complaint=f"ValueError: {error}")
     route = model.report_.route

@@ -65,7 +65,7 @@ def _hold(value: Any) -> Any:
 
 
 def _inlined(steps: Sequence[Deferred], outputs: Sequence[Deferred], fewest_tasks: int) -> set[int]:
-    """The steps that one other step uses, and which are all that it waits for or a part of its sum."""
+    """The steps with one user, which waits for nothing else or is a branch to be folded."""
     uses = Counter(id(item) for step in steps for item in step.inputs)
     uses.update(map(id, outputs))
 

@@ -80,7 +80,7 @@ class LeverageDraw:
         """Each row's third-order term, and below it its leverage."""
         q, means = model.n_outputs, self.means
         probes = self.probes if model.centre_rows else model.uncentred(self.probes)
-        probes = np.ascontiguousarray(probes.reshape(len(model.centre), -1))
+        probes = model.by_term(probes)
         per_slope = means.curvature / (np.sqrt(means.slope_square) or 1.0)
         found, start = np.empty((2, len(shard))), 0
         with np.errstate(over="ignore", invalid="ignore"):

@@ -39,6 +39,13 @@ class Model:
     def shaped(self, theta: Array) -> Array:
         return theta if self.n_outputs == 1 else theta.reshape(-1, self.n_outputs)
 
+    def by_term(self, directions: Array) -> Array:
+        """Directions with a row for each term, less the shift of all classes that no loss sees."""
+        shaped = directions.reshape(len(self.centre), self.n_outputs, -1)
+        if self.n_outputs > 1:
+            shaped = shaped - shaped.mean(axis=1, keepdims=True)
+        return np.ascontiguousarray(shaped.reshape(len(self.centre), -1))
+
     def uncentred(self, theta: Array) -> Array:
         """The same predictor on the user's columns. ``theta`` may be a matrix of directions."""
         coef = theta.reshape(len(self.centre), theta.size // len(self.centre)).copy()

@@ -53,7 +53,8 @@ class Shard:
 
     def take(self, rows: Rows) -> Shard:
         vectors: list[Any] = [None if v is None else v[rows] for v in self._vectors()]
-        return Shard(self.design.take(rows), *[*vectors, self.position])
+        vectors.append(self.position)
+        return Shard(self.design.take(rows), *vectors)
 
     def with_weight(self) -> Shard:
         """Without the rows of weight 0: they have no say, and their loss might overflow."""

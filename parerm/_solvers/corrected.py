@@ -198,7 +198,7 @@ class CorrectedCurvature(ExactCurvature):
     def _error(self, end: ExactCurvature) -> float:
         """How far the proposal may be from the minimiser. Infinite if the sample cannot tell."""
         objective, start, theta = self.problem.objective, self.point.theta, end.point.theta
-        if not end.problem.is_sample:
+        if not (end.problem.is_sample and len(end.whitened)):
             return 0.0
         is_quadratic = family_of(objective.model.loss).is_quadratic
         moves_far = np.linalg.norm(self.reading.reach @ (theta - start)) > _MOST_CHANGE
@@ -244,8 +244,9 @@ def _noise(
     shard: Shard, model: Model, start: Array, theta: Array, of_hessian: Array, of_meat: Array
 ) -> Array:
     """The variances of the sample's corrections to the gradient, H and M, each whitened."""
-    variances, q, n_terms = np.zeros(3), model.n_outputs, len(model.centre)
-    for rows in shard.runs(max(500_000 // of_meat.size * n_terms, 1), model.centre):
+    variances, q = np.zeros(3), model.n_outputs
+    of_hessian, of_meat = model.by_term(of_hessian), model.by_term(of_meat)
+    for rows in shard.runs(max(100_000 // of_meat.shape[1], 1), model.centre):
         assert rows.chances is not None
         before, after = (rows.predictor(model.shaped(point)) for point in (start, theta))
         (_, old_slopes, old), (_, slopes, new) = (
@@ -253,8 +254,8 @@ def _noise(
         )
         linear = np.einsum("ijk,ik->ij", old.reshape(-1, q, q), (after - before).reshape(-1, q))
         shares, shape = rows.shares(model.total_weight), (len(rows), q, -1)
-        by_meat = rows.design.matvec(of_meat.reshape(n_terms, -1)).reshape(shape)
-        by_hessian = rows.design.matvec(of_hessian.reshape(n_terms, -1)).reshape(shape)
+        by_meat = rows.design.matvec(of_meat).reshape(shape)
+        by_hessian = rows.design.matvec(of_hessian).reshape(shape)
         left_out = by_row(shares, (slopes - old_slopes).reshape(-1, q) - linear)
         gradients = np.einsum("ij,ijk->ik", left_out, by_meat)
         changes = (

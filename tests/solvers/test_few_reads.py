@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 from parerm import GLM, GLMCV, LogisticRegression, losses
 
-N_ROWS = 240_000
+N_ROWS = 48_000
 
 
 def rng(purpose):
@@ -56,7 +56,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_every_model_is_the_cached_one(case):
     model, y, arguments, most_reads = CASES[case]
-    lazy = da.from_array(X, chunks=(10_000, 3))
+    lazy = da.from_array(X, chunks=(12_000, 3))
     ours = clone(model).set_params(cache=False).fit(lazy, y, **arguments)
     cached = clone(model).set_params(cache=True, tol=1e-4).fit(lazy, y, **arguments)
     assert ours.report_.data_reads <= most_reads
