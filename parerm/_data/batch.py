@@ -20,7 +20,7 @@ from parerm._files.libsvm import SparseColumns
 from parerm._formula.variables import Value
 from parerm._memory import count_bytes
 from parerm._text import quoted
-from parerm._typing import Array, Rows
+from parerm._typing import Array
 from parerm.losses._family import family_of
 
 
@@ -51,23 +51,16 @@ class Batch:
         return 0 if self.complete is None else len(self.complete) - len(self)
 
     @property
-    def weighted_rows(self) -> Rows:
-        """Those with a weight above 0."""
+    def weighted_rows(self) -> Array | None:
+        """Those with a weight above 0, or None if all have one."""
         weights = self.vectors.get("sample_weight")
-        return slice(None) if weights is None or weights.all() else np.flatnonzero(weights)
+        return None if weights is None or weights.all() else np.flatnonzero(weights)
 
-    def take(self, rows: Rows) -> Batch:
-        if isinstance(rows, slice) and rows == slice(None):
-            return self
-        return replace(
-            self,
-            numbers=self.numbers[rows],
-            factors={name: labels.take(rows) for name, labels in self.factors.items()},
-            vectors={
-                r: v.take(rows) if isinstance(v, Labels) else v[rows]
-                for r, v in self.vectors.items()
-            },
-        )
+    def take(self, rows: Array) -> Batch:
+        """Some of the rows, without the counts."""
+        factors = {name: labels.take(rows) for name, labels in self.factors.items()}
+        vectors = {r: v.take(rows) for r, v in self.vectors.items()}
+        return Batch(self.numbers[rows], factors, vectors)
 
     def __sizeof__(self) -> int:
         return count_bytes(self)

@@ -49,7 +49,7 @@ def count_batch(batch: Batch, target_is_labels: bool) -> Census:
         target = batch.vectors["y"]
         classes = target.present() if isinstance(target, Labels) else _distinct(target)
     # Rows of weight 0 are no part of the fit, so their levels are none of the model's.
-    weighted = batch.weighted_rows
+    weighted = slice(None) if (rows := batch.weighted_rows) is None else rows
     return Census(
         len(batch),
         (len(batch),),

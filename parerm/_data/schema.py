@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -81,6 +81,28 @@ class Schema:
         """The terms that together make up the factor of this name, if there is one."""
         return [self.terms[j] for j in self.terms_of(name)] if name in self.factors else []
 
+    def has_new_levels(self, batch: Batch) -> Array:
+        """A mask of the rows with a weight above 0 and a level that this schema lacks."""
+        is_new = np.zeros(len(batch), dtype=bool)
+        for factor, labels in zip(self.factors.values(), batch.factors.values(), strict=True):
+            known = set(factor.levels)
+            unknown = np.array([level_name(value) not in known for value in labels.values])
+            if unknown.any():
+                is_new |= unknown.take(labels.codes)
+        weights = batch.vectors.get("sample_weight")
+        return is_new if weights is None else is_new & (weights > 0)
+
+    def extends(self, other: Self) -> bool:
+        """Whether it differs from the other only by further levels, none of them a baseline."""
+        same_baselines = all(
+            f.baseline == other.factors[n].baseline for n, f in self.factors.items()
+        )
+        return (
+            same_baselines
+            and replace(self, factors=other.factors) == other
+            and set(other.terms) <= set(self.terms)
+        )
+
     def design(self, batch: Batch, *, allow_unseen: bool = False) -> Design:
         parts: list[Part] = []
         if batch.numbers.shape[1]:
@@ -110,7 +132,7 @@ class Schema:
     def _weighted_design(self, batch: Batch, allow_unseen: bool) -> Design:
         """Rows of weight 0 keep their places, but may have values that the model cannot code."""
         rows = batch.weighted_rows
-        if isinstance(rows, slice) or not self._depends_on_rows:
+        if rows is None or not self._depends_on_rows:
             return self.design(batch, allow_unseen=allow_unseen)
         design = self.design(batch.take(rows), allow_unseen=allow_unseen)
         if not len(rows):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from parerm._inference.fitted import FEWEST_EFFECTIVE, unit_rows
-from parerm._shard.leverage import (
+from parerm._shard.partial_leverage import (
     DrawByLeverage,
     Influence,
     LeverageSums,
@@ -120,12 +120,12 @@ def _sums(
 ) -> LeverageSums:
     engine = problem.engine
     if sample is not None and by_cluster:
-        return cluster_leverages([sampled(sample, 0, draw)], at)
+        return cluster_leverages([sampled(sample, draw)], at)
     if sample is not None:
-        return row_leverages(sample, 0, draw, at)
+        return row_leverages(sample, draw, at)
     if by_cluster:
         return engine.exchange("leverages", deal_sample, (draw,), cluster_leverages, (at,))
-    return engine.total("leverages", row_leverages, draw, at, each=range(engine.n_shards))
+    return engine.total("leverages", row_leverages, draw, at)
 
 
 def _counts(sums: LeverageSums) -> Array:

@@ -1,163 +1,116 @@
-"""How each coefficient's information is spread over the rows, or over the clusters.
+"""A sample of the rows on which a quadratic expansion is likeliest to be wrong."""
 
-A row's partial leverage for a coefficient is its weight, times its curvature, times the square
-of that entry of ``H^-1 x``. If k rows have equal ones and the others none, the square of their
-sum over the sum of their squares is k.
-"""
-
-from __future__ import annotations
-
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-from scipy import sparse
 
 from parerm._random import stream
-from parerm._shard.meats import membership
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
-from parerm._shard.sample import Draw, draw_rows
-from parerm._shard.sums import Sums
+from parerm._shard.sums import RowMeans, own_curvatures
 from parerm._typing import Array
 
-_BLOCK_CELLS = 250_000
+# A row's leverage is estimated along this many random directions, so no extreme row can hide.
+_N_PROBES = 8
+_EVEN_SHARE = 0.15
+# A shard unlike those that set the chances may give this many times its share of the sample.
+_MOST_EXCESS = 4.0
 
 
 @dataclass(frozen=True)
-class Influence:
-    """What gives the rows' partial leverages.
+class Picks:
+    """Some rows by position, with their chances.
 
     Attributes
     ----------
-    directions : columns of H^-1, of shape (n_contrasts, n_terms, n_chosen). One output has one
-        contrast. Several have one for each class after the first, against the first.
+    most_leverage : the greatest among the rows that were not certain to be picked
     """
 
-    model: Model
-    theta: Array
-    directions: Array
-
-    def leverages(self, shard: Shard) -> Iterator[tuple[Shard, Array]]:
-        """Runs of rows, each with a matrix that has a column for each contrast and chosen term."""
-        model, (n_contrasts, _, n_chosen) = self.model, self.directions.shape
-        for rows in shard.runs(max(_BLOCK_CELLS // (n_contrasts * n_chosen), 16), model.centre):
-            weights = rows.shares(model.total_weight) * self._curvatures(rows)
-            parts = [rows.design.matvec(directions) for directions in self.directions]
-            for part, weight in zip(parts, weights, strict=True):
-                part *= part
-                part *= weight[:, None]
-            yield rows, parts[0] if n_contrasts == 1 else np.hstack(parts)
-
-    def _curvatures(self, rows: Shard) -> Array:
-        eta = rows.predictor(self.model.shaped(self.theta))
-        if eta.ndim == 1:
-            return self.model.loss.hessian(rows.target, eta)[None]
-        # Those of a binomial model of each class against the first, which is far cheaper.
-        first, *later = self.model.loss.mean(eta).T
-        return np.asarray(first * later / np.maximum(first + later, 1e-300))
+    rows: Array
+    chances: Array
+    most_leverage: float = 0.0
 
 
 @dataclass(frozen=True)
-class LeverageSums(Sums):
-    """Of the partial leverages of rows or clusters. From a sample, both sums are unbiased.
+class LeverageDraw:
+    """Chances that follow a row's third-order term: curvature times leverage to the power 1.5.
+
+    A flat row, or one with a large gradient, counts as having some curvature. So the rows of
+    greatest norm, weight and gradient are certain.
 
     Attributes
     ----------
-    variance : that of ``total`` over the samples that might have been drawn
-    n_clusters : for each term, the clusters in which its column is not all 0
+    probes : ``theta``, and then the directions along which leverage is measured, as columns
+    share : of all rows, to be drawn
+    rate : the chance for each unit of that term
     """
 
-    total: Array
-    squares: Array
-    variance: Array
-    n_clusters: Array | None
-
-
-@dataclass(frozen=True)
-class DrawByLeverage:
-    """A sample in which each chosen term has about ``size`` rows, and its weightiest for sure."""
-
-    size: float
-    at: Influence
+    probes: Array
+    means: RowMeans
+    share: float
     seed: int
+    rate: float = 1.0
 
-
-def sampled(shard: Shard, position: int, draw: Draw | DrawByLeverage | None) -> Shard:
-    """A reweighted sample, also of rows that are one already. None takes them all."""
-    if draw is None or not len(shard):
-        return shard
-    earlier = np.ones(len(shard)) if shard.chances is None else shard.chances
-    if isinstance(draw, Draw):
-        # Drawn as folds, the earlier chances stay with their rows.
-        rows = draw_rows(replace(shard, folds=earlier), position, draw)
+    @classmethod
+    def tuned(
+        cls,
+        model: Model,
+        theta: Array,
+        whitener: Array,
+        means: RowMeans,
+        rows: Shard,
+        size: float,
+        seed: int,
+    ) -> Self:
+        """For about ``size`` rows, judging by a reweighted sample of all."""
+        if (width := whitener.shape[1]) > _N_PROBES:
+            mixing = stream(seed, "probes").standard_normal((width, _N_PROBES))
+            whitener = whitener @ (mixing / np.sqrt(_N_PROBES))
         assert rows.chances is not None
-        return replace(rows, chances=rows.chances * rows.folds, folds=None)
-    shares = np.concatenate([part.max(axis=1) for _, part in draw.at.leverages(shard)])
-    chances = np.minimum(draw.size * shares, 1.0)
-    picked = np.flatnonzero(stream(draw.seed, "leverage", position).random(len(shard)) < chances)
-    rows, boost = shard.take(picked), 1.0 / chances[picked]
-    return replace(
-        rows,
-        chances=earlier[picked] / boost,
-        weights=boost if rows.weights is None else boost * rows.weights,
-        repeats=boost if rows.repeats is None else boost * rows.repeats,
-    )
+        boost = 1.0 / rows.chances
+        draw = cls(np.column_stack([theta, whitener]), means, size / boost.sum(), seed)
+        terms = np.minimum(draw._terms(rows, model)[0] * rows.chances, 1e100)
+        rate, wanted = 1.0 / (float(boost @ terms) or 1.0), min(size, 0.9 * boost.sum())
+        for _ in range(8):
+            rate *= wanted / (float(boost @ np.minimum(rate * terms, 1.0)) or wanted)
+        return replace(draw, rate=(1.0 - _EVEN_SHARE) * rate)
 
+    def _terms(self, shard: Shard, model: Model) -> Array:
+        """Each row's third-order term, and below it its leverage."""
+        q, means = model.n_outputs, self.means
+        probes = self.probes if model.centre_rows else model.uncentred(self.probes)
+        probes = model.by_term(probes)
+        per_slope = means.curvature / (np.sqrt(means.slope_square) or 1.0)
+        found, start = np.empty((2, len(shard))), 0
+        with np.errstate(over="ignore", invalid="ignore"):
+            for block in shard.runs(4096, model.sweep_centre):
+                term, leverage = found[:, start : (start := start + len(block))]
+                products = block.design.matvec(probes).reshape(len(block), q, -1)
+                eta = products[:, :, 0].copy() if q > 1 else products[:, 0, 0].copy()
+                if block.offset is not None:
+                    eta += block.offset
+                np.einsum("ijk,ijk->i", products[:, :, 1:], products[:, :, 1:], out=leverage)
+                _, slopes, curvatures = model.derivatives(block.target, eta, order=2)
+                sizes = own_curvatures(curvatures) + 0.25 * per_slope * np.abs(slopes)
+                term[:] = (sizes if q == 1 else sizes.mean(axis=1)) + 0.25 * means.curvature
+                term *= leverage * np.sqrt(leverage)
+        if shard.weights is not None:
+            found[0] *= shard.weights
+        return np.nan_to_num(found, copy=False, nan=np.inf, posinf=np.inf)
 
-def row_leverages(
-    shard: Shard, position: int, draw: Draw | DrawByLeverage | None, at: Influence
-) -> LeverageSums:
-    total, squares, variance = np.zeros((3, at.directions[:, 0].size))
-    for rows, leverages in at.leverages(sampled(shard, position, draw)):
-        total += leverages.sum(axis=0)
-        once = np.ones(len(rows)) if rows.repeats is None else 1.0 / rows.repeats
-        squares += np.dot(once, np.square(leverages, out=leverages))
-        if rows.chances is not None:
-            variance += np.dot(1.0 - rows.chances, leverages)
-    return LeverageSums(total, squares, variance, None)
+    def most_rows(self, n_rows: int) -> float:
+        return _MOST_EXCESS * self.share * n_rows + 20.0
 
-
-def deal_sample(shard: Shard, n_buckets: int, draw: Draw | DrawByLeverage | None) -> list[Shard]:
-    """A sample of the shard, dealt into buckets by cluster."""
-    assert shard.clusters is not None
-    # Shards do not know their positions here, and must not share their random numbers.
-    rows = sampled(shard, int(shard.clusters.sum() % np.uint64(2**31)), draw)
-    assert rows.clusters is not None
-    buckets = rows.clusters % np.uint64(n_buckets)
-    return [rows.take(np.flatnonzero(buckets == k)) for k in range(n_buckets)]
-
-
-def cluster_leverages(parts: list[Shard], at: Influence) -> LeverageSums:
-    """``parts`` together have all that was drawn of their clusters."""
-    shard = Shard.stack([part for part in parts if len(part)] or parts[:1])
-    assert shard.clusters is not None
-    shard = shard.take(np.argsort(shard.clusters, kind="stable"))
-    total, squares, variance, unfinished = np.zeros((4, at.directions[:, 0].size))
-    last = None
-    for rows, leverages in at.leverages(shard):
-        assert rows.clusters is not None
-        sums = membership(rows.clusters)[1] @ leverages
-        total += sums.sum(axis=0)
-        if rows.clusters[0] == last:
-            sums[0] += unfinished
-        else:
-            squares += np.square(unfinished)
-        squares += np.square(sums[:-1]).sum(axis=0)
-        unfinished, last = sums[-1], rows.clusters[-1]
-        if rows.chances is not None:
-            variance += np.dot(1.0 - rows.chances, np.square(leverages, out=leverages))
-    # Squaring a sample's sum adds the variance of the draw.
-    squares += np.square(unfinished) - variance
-    return LeverageSums(total, squares, variance, _clusters_by_term(shard))
-
-
-def _clusters_by_term(shard: Shard) -> Array:
-    assert shard.clusters is not None
-    members = membership(shard.clusters)[1].tocsc()
-    sums = sparse.csr_array((members.shape[0], shard.design.n_terms))
-    start, scratch = 0, shard.design.scratch()
-    for block in shard.blocks():
-        own = sparse.csr_array(members[:, start : start + len(block)])
-        sums, start = sums + block.design.squared(scratch).premultiplied(own), start + len(block)
-    return np.bincount(sums.indices[sums.data > 0], minlength=shard.design.n_terms)
+    def pick(self, shard: Shard, position: int, model: Model) -> Picks:
+        if self.share >= 1:
+            return Picks(np.arange(len(shard)), np.ones(len(shard)))
+        terms, leverages = self._terms(shard, model)
+        rate, even = self.rate, _EVEN_SHARE * self.share
+        for _ in range(8):
+            chances = np.minimum(rate * terms + even, 1.0)
+            if chances.sum() <= self.most_rows(len(shard)):
+                break
+            rate *= 0.5 * self.most_rows(len(shard)) / chances.sum()
+        rows = np.flatnonzero(stream(self.seed, "leverage", position).random(len(shard)) < chances)
+        return Picks(rows, chances[rows], float(leverages.max(where=chances < 1, initial=0.0)))

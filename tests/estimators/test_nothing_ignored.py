@@ -171,8 +171,10 @@ def test_the_dispersion_without_a_covariance(family, power, options):
     y = rng.gamma(2, np.exp(0.3 * rows[:, 0]))
     model = GLM(family, cov_type=None, n_shards=2, **options).fit(rows, y, weights)
     mean = model.predict(rows)
+    expected = weights @ ((y - mean) ** 2 / mean**power) / 99_989
+    # One read gives it at the pilot's point, and a sample carries it to the estimate.
     assert model.report_.dispersion == pytest.approx(
-        weights @ ((y - mean) ** 2 / mean**power) / 99_989
+        expected, rel=1e-4 if "cache" in options else 1e-9
     )
 
 

@@ -16,7 +16,9 @@ from tests.support import coefficients, make_rows
 
 # Some of the checks' data sets are collinear, and some have only ten or twenty rows.
 @pytest.mark.filterwarnings(
-    "ignore::parerm.CollinearityWarning", "ignore::parerm.StandardErrorWarning"
+    "ignore::parerm.CollinearityWarning",
+    "ignore::parerm.PredictionWarning",
+    "ignore::parerm.StandardErrorWarning",
 )
 @parametrize_with_checks(
     [LogisticRegression(), Ridge(), LinearRegression(), GLM(), GLMCV(alphas=4, cv=2)]
