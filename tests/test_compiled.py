@@ -85,6 +85,10 @@ def test_products_equal_numpys(layout, shape, lanes):
             strict=True,
         ),
     ]
+    probes = rng.normal(size=(shape[1] + 1, 9))
+    probed = plain @ probes[1:] + probes[0]
+    expected = probed[:, 0], np.square(probed[:, 1:]).sum(axis=1)
+    pairs += zip(part.probe(probes[1:], probes[0]), expected, strict=True)
     bordered = np.c_[plain, np.ones(shape[0])]
     matrices, products = part.grams([by, y], [y, by])
     pairs.append((matrices, [bordered.T * weights @ bordered for weights in (by, y)]))

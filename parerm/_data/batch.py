@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from scipy import sparse
 
 from parerm._columns import Kind, Labels, Locate, as_numbers, empty_frame, kind_of
@@ -203,11 +204,18 @@ def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
     if dtypes and all(isinstance(d, pd.SparseDtype) and d.fill_value == 0 for d in dtypes):
         return _compressed(cast(Any, table[list(names)]).sparse.to_coo())
     if len(dtypes) == 1 and dtypes <= {np.dtype(np.float64), np.dtype(np.float32)}:
-        return table[list(names)].to_numpy()  # often a view
+        first, last = (table[name].to_numpy().base for name in (names[0], names[-1]))
+        if first is last:
+            return table[list(names)].to_numpy()  # often a view
     columns = [as_numbers(table[name], f"column {quoted(name)}", locate) for name in names]
     is_single = any(c.dtype == np.float32 for c in columns) and all(map(_fits_single, columns))
     dtype = np.float32 if is_single else np.float64
-    return np.array(columns, dtype=dtype).reshape(len(names), len(table)).T
+    # Arrow's pool reuses memory. A new NumPy array spends longer on page faults than on the copy.
+    memory = pa.allocate_buffer(len(names) * len(table) * np.dtype(dtype).itemsize)
+    matrix = np.frombuffer(memory, dtype).reshape(len(names), len(table))
+    for row, column in zip(matrix, columns, strict=True):
+        row[:] = column
+    return matrix.T
 
 
 def _fits_single(column: Array) -> bool:

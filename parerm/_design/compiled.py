@@ -50,6 +50,13 @@ class Compiled(Dense):
         self._run("products", as_doubles(coef), product, True)
         return product
 
+    def probe(self, probes: Array, constants: Array) -> tuple[Array, Array]:
+        """Of the products with at most 9 columns: the first, and the others' summed squares."""
+        padded, (first, squares) = np.zeros((len(probes) + 1, 9)), np.empty((2, len(self.values)))
+        padded[:, : len(constants)] = np.vstack([probes, constants])
+        self._run("probe", padded, first, squares, 0)
+        return first, squares
+
     def margin_and_gram(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
         if len(self.terms) > MOST_GRAM_COLUMNS:
             return self.plain(scratch).margin_and_gram(weights, scratch)

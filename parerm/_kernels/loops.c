@@ -42,6 +42,7 @@ struct loops {
     int lanes;
     void (*derivatives)(int, size_t, const double *, const double *, double *, double *, double *);
     void (*products)(const struct sweep *, const double *, int, double *);
+    void (*probe)(const struct sweep *, const double *, double *, double *);
     void (*moments)(const struct sweep *, const double *, double *, double *);
     double (*gradient)(const struct sweep *, const double *, int, const double *, const double *,
                        double *, double *);
@@ -184,6 +185,7 @@ static int unpack(struct call *call, PyObject *arguments, int n_arrays) {
     }
 
 SWEEP(products, 4, size, 0, chosen->products(&s, ARRAY(2), call.option, ARRAY(3)))
+SWEEP(probe, 5, size, 0, chosen->probe(&s, ARRAY(2), ARRAY(3), ARRAY(4)))
 SWEEP(moments, 5, 2 * size, 0, chosen->moments(&s, ARRAY(2), ARRAY(3), ARRAY(4)))
 SWEEP(gradient, 7, size, 0,
       result = chosen->gradient(&s, ARRAY(2), call.option, ARRAY(3), ARRAY(4), ARRAY(5), ARRAY(6)))
@@ -230,6 +232,7 @@ static PyObject *limit_lanes(PyObject *module, PyObject *most) {
 
 static PyMethodDef functions[] = {
     {"products", products, METH_VARARGS, "(matrix, centre, coef, out, is_squared)"},
+    {"probe", probe, METH_VARARGS, "(matrix, centre, probes, eta, norms, 0)"},
     {"moments", moments, METH_VARARGS, "(matrix, centre, by, first, second, 0)"},
     {"gradient", gradient, METH_VARARGS, "(matrix, centre, coef, y, weights, eta, out, loss)"},
     {"grams", grams, METH_VARARGS, "(matrix, centre, weights, residuals, grams, products, n_grams)"},

@@ -160,6 +160,27 @@ static TARGET void NAME(products)(const struct sweep *s, const double *coef, int
     }
 }
 
+/* `probes` has 9 numbers for each column, and 9 more for a column of ones. The first product goes
+ * to `eta`, and the sum of the squares of the other eight to `norms`. */
+static TARGET void NAME(probe)(const struct sweep *s, const double *probes, double *eta,
+                               double *norms) {
+    double *first = s->vectors, *others = first + s->pitch;
+    for (size_t start = 0; start < s->n_rows; start += s->tile_rows) {
+        NAME(load)(s, start, 2);
+        for (size_t i = 0; i < s->tile_rows; i += LANES) {
+            V sums[9], squares = {0};
+            for (int k = 0; k < 9; k++) sums[k] = NAME(all)(probes[9 * s->width + k]);
+            for (size_t j = i / LANES; j < s->width; j += s->tile_rows / LANES) prefetch(s, start, j, 1, 2);
+            for (size_t j = 0; j < s->width; j++)
+                for (int k = 0; k < 9; k++) sums[k] += AT(s->tile + j * s->pitch + i) * probes[9 * j + k];
+            for (int k = 1; k < 9; k++) squares += sums[k] * sums[k];
+            AT(first + i) = sums[0], AT(others + i) = squares;
+        }
+        memcpy(eta + start, first, rows_from(s, start) * sizeof(double));
+        memcpy(norms + start, others, rows_from(s, start) * sizeof(double));
+    }
+}
+
 static TARGET void NAME(moments)(const struct sweep *s, const double *by, double *first,
                                  double *second) {
     double *squares = s->sums + s->width * LANES;
@@ -259,7 +280,7 @@ static TARGET void NAME(grams)(const struct sweep *s, size_t n_grams, const doub
 }
 
 static const struct loops NAME(loops) = {
-    LANES, NAME(derivatives), NAME(products), NAME(moments), NAME(gradient), NAME(grams),
+    LANES, NAME(derivatives), NAME(products), NAME(probe), NAME(moments), NAME(gradient), NAME(grams),
 };
 
 #undef V

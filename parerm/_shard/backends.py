@@ -52,6 +52,12 @@ class Backend:
         """Centred blocks for ``Design.matvec`` and ``add_grams``."""
         return shard.blocks(centre, to_copy=True)
 
+    def probe(self, design: Design, probes: Array, n_outputs: int) -> tuple[Array, Array]:
+        """Of the products with some columns: the first, and the summed squares of the others."""
+        products = design.matvec(probes).reshape(design.n_rows, n_outputs, -1)
+        first, others = products[:, :, 0].copy(), products[:, :, 1:]
+        return first[:, 0] if n_outputs == 1 else first, np.einsum("ijk,ijk->i", others, others)
+
     def add_grams(
         self,
         design: Design,
@@ -107,6 +113,12 @@ class CompiledBackend(Backend):
 
     def gram_blocks(self, shard: Shard, centre: Array | None) -> Iterator[Shard]:
         return _compiled(shard, centre, shard.design.fused_block_rows)
+
+    def probe(self, design: Design, probes: Array, n_outputs: int) -> tuple[Array, Array]:
+        if isinstance(dense := design.dense, Compiled) and len(design.parts) == 1:
+            return dense.probe(probes[dense.terms], probes[0])
+        first, *others = (design.matvec(column) for column in probes.T)
+        return first, np.square(others).sum(axis=0) if others else np.zeros_like(first)
 
     def add_grams(
         self,

@@ -10,6 +10,7 @@ import numpy as np
 from parerm._design import Basis, Design
 from parerm._shard.backends import Backend
 from parerm._shard.expansion import Expansion, Meat
+from parerm._shard.leverage import Sampler
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, by_row
 from parerm._shard.sums import RowMeans, own_curvatures
@@ -34,7 +35,10 @@ class Request:
     flat_below: float = 0.0
 
 
-def expand(shard: Shard, model: Model, theta: Array, request: Request) -> Expansion:
+def expand(
+    shard: Shard, model: Model, theta: Array, request: Request, sampler: Sampler | None = None
+) -> Expansion:
+    """A sampler sees each block's rows on the way, and forms their predictor with its probes."""
     loss, family, basis = model.loss, family_of(model.loss), request.basis
     model = replace(model, centre_rows=bool(model.centre.any()))
     # Replaced columns need products with a matrix, which only NumPy's back end has.
@@ -46,9 +50,15 @@ def expand(shard: Shard, model: Model, theta: Array, request: Request) -> Expans
     with np.errstate(over="ignore", invalid="ignore"):
         for block in backend.gram_blocks(shard, model.sweep_centre):
             y, shares = block.target, block.shares(model.total_weight)
-            eta = block.predictor(model.shaped(theta))
+            eta = (
+                block.predictor(model.shaped(theta))
+                if sampler is None
+                else sampler.predictor(block, backend)
+            )
             values, slopes, curvatures = model.derivatives(y, eta, order=2)
             own = own_curvatures(curvatures)
+            if sampler is not None:
+                sampler.note(block, slopes, own)
             flat = np.zeros(slopes.shape, dtype=bool)
             if request.flat_below:
                 flat = _flat_rows(loss, y, eta, np.maximum(np.abs(slopes), own), request.flat_below)

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from parerm._random import stream
+from parerm._shard.backends import Backend
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sums import RowMeans, own_curvatures
@@ -70,47 +71,61 @@ class LeverageDraw:
         assert rows.chances is not None
         boost = 1.0 / rows.chances
         draw = cls(np.column_stack([theta, whitener]), means, size / boost.sum(), seed)
-        terms = np.minimum(draw._terms(rows, model)[0] * rows.chances, 1e100)
+        sampler = Sampler(draw, model, len(rows))
+        with np.errstate(over="ignore", invalid="ignore"):
+            for block in model.backend.gram_blocks(rows, model.centre):
+                eta = sampler.predictor(block, model.backend)
+                _, slopes, curvatures = model.derivatives(block.target, eta, order=2)
+                sampler.note(block, slopes, own_curvatures(curvatures))
+        terms = np.fmin(sampler.terms * rows.chances, 1e100)
         rate, wanted = 1.0 / (float(boost @ terms) or 1.0), min(size, 0.9 * boost.sum())
         for _ in range(8):
             rate *= wanted / (float(boost @ np.minimum(rate * terms, 1.0)) or wanted)
         return replace(draw, rate=(1.0 - _EVEN_SHARE) * rate)
 
-    def _terms(self, shard: Shard, model: Model) -> Array:
-        """Each row's third-order term, and below it its leverage."""
-        q, means = model.n_outputs, self.means
-        probes = self.probes if model.centre_rows else model.uncentred(self.probes)
-        probes = model.by_term(probes)
-        per_slope = means.curvature / (np.sqrt(means.slope_square) or 1.0)
-        found, start = np.empty((2, len(shard))), 0
-        with np.errstate(over="ignore", invalid="ignore"):
-            for block in shard.runs(4096, model.sweep_centre):
-                term, leverage = found[:, start : (start := start + len(block))]
-                products = block.design.matvec(probes).reshape(len(block), q, -1)
-                eta = products[:, :, 0].copy() if q > 1 else products[:, 0, 0].copy()
-                if block.offset is not None:
-                    eta += block.offset
-                np.einsum("ijk,ijk->i", products[:, :, 1:], products[:, :, 1:], out=leverage)
-                _, slopes, curvatures = model.derivatives(block.target, eta, order=2)
-                sizes = own_curvatures(curvatures) + 0.25 * per_slope * np.abs(slopes)
-                term[:] = (sizes if q == 1 else sizes.mean(axis=1)) + 0.25 * means.curvature
-                term *= leverage * np.sqrt(leverage)
-        if shard.weights is not None:
-            found[0] *= shard.weights
-        return np.nan_to_num(found, copy=False, nan=np.inf, posinf=np.inf)
-
     def most_rows(self, n_rows: int) -> float:
         return _MOST_EXCESS * self.share * n_rows + 20.0
 
-    def pick(self, shard: Shard, position: int, model: Model) -> Picks:
-        if self.share >= 1:
-            return Picks(np.arange(len(shard)), np.ones(len(shard)))
-        terms, leverages = self._terms(shard, model)
-        rate, even = self.rate, _EVEN_SHARE * self.share
+
+class Sampler:
+    """One shard's draw. It is shown the centred blocks in order, and then picks from them all."""
+
+    def __init__(self, draw: LeverageDraw, model: Model, n_rows: int) -> None:
+        self._draw, self._n_outputs = draw, model.n_outputs
+        self._probes = model.by_term(draw.probes)
+        self.terms, self._leverages = np.empty((2, n_rows))
+        self._rows = slice(0, 0)
+
+    def predictor(self, block: Shard, backend: Backend) -> Array:
+        self._rows = slice(self._rows.stop, self._rows.stop + len(block))
+        eta, self._leverages[self._rows] = backend.probe(
+            block.design, self._probes, self._n_outputs
+        )
+        return eta if block.offset is None else eta + block.offset
+
+    def note(self, block: Shard, slopes: Array, curvatures: Array) -> None:
+        means, leverages = self._draw.means, self._leverages[self._rows]
+        sizes = np.abs(slopes)
+        sizes *= 0.25 * means.curvature / (np.sqrt(means.slope_square) or 1.0)
+        sizes += curvatures + 0.25 * means.curvature
+        terms = np.sqrt(leverages, out=self.terms[self._rows])
+        terms *= leverages * (sizes if sizes.ndim == 1 else sizes.mean(axis=1))
+        if block.weights is not None:
+            terms *= block.weights
+
+    def picks(self, position: int) -> Picks:
+        draw, n_rows = self._draw, len(self.terms)
+        if draw.share >= 1:
+            return Picks(np.arange(n_rows), np.ones(n_rows))
+        rate, chances = draw.rate, np.empty(n_rows)
         for _ in range(8):
-            chances = np.minimum(rate * terms + even, 1.0)
-            if chances.sum() <= self.most_rows(len(shard)):
+            with np.errstate(over="ignore", invalid="ignore"):
+                np.multiply(self.terms, rate, out=chances)
+            chances += _EVEN_SHARE * draw.share
+            # A term that is not finite gives a chance of 1.
+            if (expected := np.fmin(chances, 1.0, out=chances).sum()) <= draw.most_rows(n_rows):
                 break
-            rate *= 0.5 * self.most_rows(len(shard)) / chances.sum()
-        rows = np.flatnonzero(stream(self.seed, "leverage", position).random(len(shard)) < chances)
-        return Picks(rows, chances[rows], float(leverages.max(where=chances < 1, initial=0.0)))
+            rate *= 0.5 * draw.most_rows(n_rows) / expected
+        rows = np.flatnonzero(stream(draw.seed, "leverage", position).random(n_rows) < chances)
+        self._leverages[rows[chances[rows] == 1]] = 0.0
+        return Picks(rows, chances[rows], float(self._leverages.max(initial=0.0)))

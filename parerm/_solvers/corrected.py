@@ -23,7 +23,7 @@ from parerm._design import Basis
 from parerm._memory import count_bytes
 from parerm._shard.expansion import Expansion
 from parerm._shard.grams import Request, expand
-from parerm._shard.leverage import LeverageDraw, Picks
+from parerm._shard.leverage import LeverageDraw, Picks, Sampler
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, by_row
 from parerm._shard.sums import line_sums, own_curvatures
@@ -67,9 +67,10 @@ class Anchor:
         request = Request(basis=bread.sharper_basis(), flat_below=objective.flat_level)
         return cls(objective.model, theta, request, draw)
 
-    def read(self, shard: Shard, position: int) -> tuple[Expansion, Picks]:
-        sums = expand(shard, self.model, self.theta, self.request)
-        return sums, self.draw.pick(shard, position, self.model)
+    def read(self, shard: Shard) -> tuple[Expansion, Picks]:
+        sampler = Sampler(self.draw, self.model, len(shard))
+        sums = expand(shard, self.model, self.theta, self.request, sampler)
+        return sums, sampler.picks(shard.position)
 
 
 def reach(guide: ExactCurvature, most_leverage: float) -> Array:
@@ -95,7 +96,7 @@ class _Read:
 
 
 def _read(shard: Shard, _: Model, anchor: Anchor) -> _Read:
-    sums, picks = anchor.read(shard, shard.position)
+    sums, picks = anchor.read(shard)
     return _Read(sums, (shard.take(picks.rows).drawn_with(picks.chances),), picks.most_leverage)
 
 

@@ -114,7 +114,7 @@ class Examination:
         # Values that are too large to fit are refused as soon as the driver sees their moments.
         with np.errstate(all="ignore"):
             if self.anchor is not None:
-                own, picks = self.anchor.read(shard, shard.position)
+                own, picks = self.anchor.read(shard)
                 null = None if self.null is None else self.null.read(shard)
                 return picks, _Sums(moments, own, null, picks.most_leverage)
             n_rows, n_coefficients = (
