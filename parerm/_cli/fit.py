@@ -18,6 +18,9 @@ from parerm._cli.session import note, session, wants_progress
 @options.cluster_options
 @options.table_options
 @click.option("--output", metavar="MODEL.json", help="Save the model.")
+@click.option(
+    "--start", metavar="MODEL.json", help="Start from this saved model. The answer is the same."
+)
 @read_options
 def fit(files: tuple[str, ...], **flags: Any) -> None:
     """Fit a generalised linear model to Parquet, CSV or LIBSVM files.
@@ -30,10 +33,13 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
     """
     from parerm._cli.job import build_call, build_estimator
     from parerm._cli.output import print_model
-    from parerm._estimators.for_commands import fit_and_write
+    from parerm._estimators.for_commands import fit_and_write, start_from
+    from parerm._estimators.restore import load
 
     with session(flags["workers"], flags["scheduler"]):
         model = build_estimator({**flags, "progress": wants_progress(flags["progress"])})
+        if flags["start"] is not None:
+            start_from(model, load(flags["start"]))
         call, output = build_call(model, files, flags), flags["output"]
         refuse_overwriting(output, call.X)
         # Opened first, so that a path that cannot be written does not cost a whole fit.

@@ -24,8 +24,9 @@ from parerm._engine.meter import Meter, metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators import refusals
 from parerm._estimators.measuring import measure_shards, objective_of, survey_pieces
+from parerm._estimators.ordered_labels import warn_of_ordered_labels
 from parerm._estimators.settings import Settings
-from parerm._inference import diagnoses
+from parerm._inference import diagnoses, thin
 from parerm._inference.covariance import estimate_covariance
 from parerm._inference.fitted import Estimates, Fitted
 from parerm._inference.report import Report
@@ -38,7 +39,13 @@ from parerm._solvers.null import with_null_loss
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.refine import refine
 from parerm._solvers.route import MOST_DENSE_TERMS, choose_route
-from parerm._warnings import AveragingWarning, CollinearityWarning, SeparationWarning, warn
+from parerm._warnings import (
+    AveragingWarning,
+    CollinearityWarning,
+    SeparationWarning,
+    StandardErrorWarning,
+    warn,
+)
 from parerm.losses._family import family_of
 
 
@@ -50,17 +57,16 @@ class Call:
     ----------
     arguments : by role, such as "y" or "offset", a vector, a column's name or None
     features : the columns to use, if not all that have no other role
-    positive : the name of the positive class, if not the last in sorted order
     """
 
     X: object
     arguments: Mapping[str, object]
     features: tuple[str, ...] | None = None
-    positive: str | None = None
 
     @classmethod
-    def of(cls, X: object, y: object, weights: object, offset: object, clusters: object) -> Call:
-        return cls(X, {"y": y, "sample_weight": weights, "offset": offset, "clusters": clusters})
+    def of(cls, X: object, y: object, **roles: object) -> Call:
+        unused = dict.fromkeys(("sample_weight", "offset", "exposure", "clusters"))
+        return cls(X, {"y": y, **unused, **roles})
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,8 @@ def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
         warn(message, CollinearityWarning)
     if message := diagnoses.separation(fitted):
         warn(message, SeparationWarning)
+    for message in filter(None, (thin.thin_errors(fitted), thin.ignored_clusters(fitted))):
+        warn(message, StandardErrorWarning)
     if not solution.converged:
         limits = (settings.tol, settings.max_iter)
         warn(diagnoses.non_convergence(fitted.report, solution.n_iter, *limits), ConvergenceWarning)
@@ -123,7 +131,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         settings.drop_first,
         settings.strength.value > 0,
         settings.fit_intercept,
-        call.positive,
+        settings.pos_label,
         "labels"
         if settings.many_classes or family_of(settings.loss).has_output_per_class
         else "two labels",
@@ -141,6 +149,7 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     layout = Layout(settings.n_shards, shuffle, settings.seed, is_average, settings.cache)
     survey = partial(survey_pieces, settings, source, coding)
     dataset, first = load(source, coding, layout, meter, survey)
+    warn_of_ordered_labels(settings, source, dataset.schema)
     return set_up(settings, source, dataset, shuffle, first)
 
 
@@ -154,6 +163,7 @@ def set_up(
     """Set the objective on shards that are loaded, after a first round if they have had none."""
     weighting, read = first or measure_shards(settings, source, dataset.engine, dataset.schema)
     refusals.check_moments(read.moments, source, dataset.schema)
+    refusals.check_memory(read.moments, dataset.engine.n_shards)
     centre = None if read.reading is None else read.reading.sums.centre
     objective = objective_of(settings, dataset.schema, read.moments, centre)
     refusals.check_start(objective, source)
@@ -218,10 +228,11 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         primal_residuals=tuple(residuals[0]) if residuals else None,
         dual_residuals=tuple(residuals[1]) if residuals else None,
     )
+    root, counts = (covariance.root, covariance.counts) if covariance else (None, None)
     return Fitted(
         dataset.schema,
         objective.model.loss,
-        Estimates.of(solution, objective, covariance.root if covariance else None),
+        Estimates.of(solution, objective, root, counts),
         report,
         prepared.alpha,
         settings.fit_intercept,

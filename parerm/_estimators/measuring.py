@@ -40,15 +40,18 @@ def objective_of(
     settings: Settings, schema: Schema, moments: Moments, centre: Array | None = None
 ) -> Objective:
     alpha, loss = settings.strength.alpha(moments.weight), settings.loss_for(schema.classes)
-    return Objective.of(
-        loss,
-        moments,
-        alpha,
-        settings.fit_intercept,
-        settings.seed,
-        settings.strength.l1_ratio,
-        centre,
+    l1_ratio = settings.strength.l1_ratio
+    objective = Objective.of(
+        loss, moments, alpha, settings.fit_intercept, settings.seed, l1_ratio, centre
     )
+    earlier = settings.earlier
+    if earlier is None or (earlier.loss, earlier.schema.classes) != (loss, schema.classes):
+        return objective
+    # A separated term's value is arbitrary, and a new term has none.
+    coef = np.where(earlier.estimates.undetermined, 0.0, earlier.estimates.coef)
+    known = dict(zip(earlier.schema.terms, coef.reshape(-1, earlier.n_outputs), strict=True))
+    zeros = np.zeros(earlier.n_outputs)
+    return objective.starting_from(np.array([known.get(term, zeros) for term in schema.terms]))
 
 
 def _checked_loss(settings: Settings, source: Source, schema: Schema) -> tuple[Loss, int]:
@@ -133,21 +136,23 @@ class _Guess:
             with suppress(ValueError), np.errstate(all="ignore"):
                 moments = measure(rows, loss, n_outputs)
                 refusals.check_moments(moments, source, schema)
+                refusals.check_memory(moments, n_pieces)
                 examination = examination.anchored(objective_of(settings, schema, moments), rows)
         return cls(schema, weighting, examination)
 
     def __call__(self, batch: Batch, position: int) -> tuple[Array, Array, object]:
         is_new = self.schema.has_new_levels(batch)
-        aside, known = np.flatnonzero(is_new), np.flatnonzero(~is_new)
+        weighted = np.arange(len(batch))[batch.weighted_rows]
+        aside, known = weighted[is_new[weighted]], weighted[~is_new[weighted]]
         if self.otherwise is not None and len(aside) > self.examination.most_aside(len(batch)):
             return self.otherwise(batch, position)
         try:
-            shard = self.schema.shard(batch.take(known) if len(aside) else batch)
+            shard = self.schema.shard(batch if len(known) == len(batch) else batch.take(known))
         except ValueError:  # a new class, or a value outside a spline's range
             if self.otherwise is None:
                 raise
             return self.otherwise(batch, position)
-        shard = replace(shard, origins=known, position=position).with_weight()
+        shard = replace(shard, origins=known, position=position)
         shard = shard if self.weighting is None else self.weighting(shard)
         picks, sums = self.examination.examine(shard)
         assert shard.origins is not None
@@ -175,8 +180,8 @@ def _coded(
     schema: Schema, weighting: Weighting | None, sample: Sequence[tuple[Batch, Array]]
 ) -> Shard:
     """The rows as one reweighted sample."""
-    shards = [replace(schema.shard(batch), chances=chances) for batch, chances in sample]
-    rows = Shard.stack(shards).with_weight()
+    weighted = ((batch.take(batch.weighted_rows), p[batch.weighted_rows]) for batch, p in sample)
+    rows = Shard.stack([replace(schema.shard(batch), chances=p) for batch, p in weighted])
     rows = rows if weighting is None else weighting(rows)
     assert rows.chances is not None
     return rows.drawn_with(rows.chances)

@@ -48,7 +48,7 @@ def expand(
     gradient, first = products = np.zeros((2, len(theta)))
     value, means, meat_weight, scratch = 0.0, RowMeans(), 0.0, shard.design.scratch()
     with np.errstate(over="ignore", invalid="ignore"):
-        for block in backend.gram_blocks(shard, model.sweep_centre):
+        for block in model.cut(backend.gram_blocks(shard, model.sweep_centre)):
             y, shares = block.target, block.shares(model.total_weight)
             eta = (
                 block.predictor(model.shaped(theta))

@@ -21,7 +21,7 @@ from parerm._solvers.objective import Objective, lacks_intercept
 from parerm._solvers.problem import Problem, Reading
 from parerm._solvers.route import first_read_sample_size
 from parerm._solvers.sampler import sample_problem
-from parerm._solvers.start import fit_pilot, fit_ridged
+from parerm._solvers.start import fit_pilot, fit_ridged, suits
 from parerm._typing import Array
 from parerm.losses import Loss
 
@@ -92,6 +92,7 @@ class Examination:
     anchor: Anchor | None = None
     null: NullAnchor | None = None
     reach: Array | None = None
+    start: str = "pilot"
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"reach": None}
@@ -102,8 +103,16 @@ class Examination:
             return self
         sample = sample_problem(objective, rows, use_threads=True)
         pilot = fit_pilot(sample) or fit_ridged(sample)
-        anchor = Anchor.near(pilot, sample, pilot.point.theta, rows)
-        return replace(self, anchor=anchor, null=NullAnchor.of(sample), reach=reach(pilot, 1.0))
+        is_warm = objective.warm is not None and suits(pilot, objective.warm)
+        theta = objective.warm if objective.warm is not None and is_warm else pilot.point.theta
+        anchor = Anchor.near(pilot, sample, theta, rows)
+        return replace(
+            self,
+            anchor=anchor,
+            null=NullAnchor.of(sample),
+            reach=reach(pilot, 1.0),
+            start="warm" if is_warm else "pilot",
+        )
 
     def most_aside(self, n_rows: int) -> float:
         """How many of a shard's rows may be sent to the driver for having a new level."""
@@ -135,7 +144,9 @@ class Examination:
             return first
         factor = self.anchor.model.total_weight / (sums.moments.weight or 1.0)
         bound = np.sqrt(sums.most_leverage) * self.reach
-        reading = Reading(sums.own.scaled(factor), self.anchor.request.basis, sample, bound)
+        reading = Reading(
+            sums.own.scaled(factor), self.anchor.request.basis, sample, bound, self.start
+        )
         null = None
         if self.null is not None and sums.null is not None:
             null = self.null.reading(sums.null.scaled(factor), sample)

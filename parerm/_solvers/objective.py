@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -24,6 +24,7 @@ class Objective:
     ----------
     free : the coefficients that are fitted, as a mask; the others stay at 0
     moments : those of all rows, even where F is taken over some of them
+    warm : an earlier model's coefficients, from which to start if they suit these rows
     """
 
     model: Model
@@ -31,6 +32,7 @@ class Objective:
     free: Array
     moments: Moments
     seed: int
+    warm: Array | None = None
 
     @classmethod
     def of(
@@ -61,6 +63,15 @@ class Objective:
         model = Model(loss, moments.weight, centre, centre_rows, q, backend)
         penalty = Penalty.sparing_intercept(alpha, l1_ratio, len(centre), q)
         return cls(model, penalty, free.ravel(), moments, seed)
+
+    def starting_from(self, coef: Array) -> Objective:
+        """``coef`` is of the user's columns, with a row for each term."""
+        free = self.free.reshape(coef.shape)
+        theta = coef.copy()
+        theta[0] += self.model.centre @ coef
+        if self.model.n_outputs > 1:
+            theta -= ~free[:, :1] * theta[:, :1]
+        return replace(self, warm=np.where(free, theta, 0.0).ravel())
 
     @property
     def has_unpenalised_slopes(self) -> bool:

@@ -18,7 +18,7 @@ def refine(problem: Problem, route: Route, goal: Goal) -> Solution:
         goal = replace(goal, polish=True, needs_sandwich=True)
     if (here := _after_first_read(problem, route, goal)) is not None:
         solution = descend(here).solution()
-        return replace(solution, stages=("pilot start", *solution.stages))
+        return replace(solution, stages=(f"{here.reading.start} start", *solution.stages))
     start = find_start(problem, route)
     point, n_iter, stages = None, 0, [f"{start.name} start"]
     is_likelihood = family_of(problem.objective.model.loss).is_likelihood
@@ -28,8 +28,7 @@ def refine(problem: Problem, route: Route, goal: Goal) -> Solution:
         stages.append("L-BFGS-B")
     solution = descend(start.curvature(goal, point), n_iter).solution()
     return replace(
-        solution,
-        aliased=start.aliased,
+        start.with_aliased(solution),
         sample=start.sample if solution.sample is None else solution.sample,
         stages=(*stages, *solution.stages),
     )
