@@ -1,5 +1,7 @@
 """Arrow and Polars tables and columns, as pandas."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Sequence
 from typing import Any

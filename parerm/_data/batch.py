@@ -1,5 +1,7 @@
 """Check a chunk's values, and drop or refuse its incomplete rows."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast

@@ -1,5 +1,7 @@
 """The steps of a regularisation path, and of choosing alpha by cross-validation."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Integral

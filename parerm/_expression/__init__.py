@@ -1,5 +1,7 @@
 """Arithmetic and conditions on columns. The text is data: it is parsed, never run."""
 
+from __future__ import annotations
+
 import ast
 import functools
 import operator

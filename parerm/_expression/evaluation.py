@@ -1,5 +1,7 @@
 """The value of a checked tree on some columns."""
 
+from __future__ import annotations
+
 import ast
 import functools
 import operator
