@@ -1,7 +1,7 @@
 """Pair the rows of X with those of the other arguments, by position."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from parerm._columns import Locate
+from parerm._data.index_labels import Labels
 from parerm._data.inputs import Located, Stream
 from parerm._data.source import Source
 from parerm._engine.tasks import Runner, Task
@@ -25,7 +26,7 @@ class Chunk:
 
 
 class UnevenPiecesError(ValueError):
-    """A piece of X and the piece of a vector beside it differ in length."""
+    """A piece of X and the piece of a vector beside it differ in length, or in their labels."""
 
 
 Hold = Callable[[Sequence[Any]], list[Any]]
@@ -44,14 +45,17 @@ def pair(
     streams = [features, *vectors.values()]
     is_unknown = any(stream.lengths is None for stream in streams)
     is_alike = all(s.is_lazy and len(s.pieces) == len(features.pieces) for s in streams)
-    if not vectors or (trust and is_unknown and is_alike):
+    is_trusted = trust and is_unknown and is_alike
+    if not vectors or is_trusted:
         own_rows = [stream.pieces for stream in vectors.values()]
     else:
-        features, *measured = _with_lengths(streams, runner, hold) if is_unknown else streams
+        if is_unknown:
+            streams = _with_lengths(streams, tuple(vectors), runner, hold)
+        features, *measured = streams
         own_rows = [_recut(*own, features, runner) for own in zip(vectors, measured, strict=True)]
     chunks = []
     for position, piece in enumerate(features.pieces):
-        task = Task(_join, tuple(vectors), position if features.is_lazy else None)
+        task = Task(_join, tuple(vectors), position if features.is_lazy else None, is_trusted)
         inputs = [piece, *(rows[position] for rows in own_rows)]
         chunks.append(runner.defer(task, *inputs))
     return chunks, features.lengths
@@ -71,19 +75,39 @@ def overlaps(lengths: Sequence[int], wanted: Sequence[int]) -> Iterator[list[tup
         ]
 
 
-def _with_lengths(streams: list[Stream], runner: Runner, hold: Hold) -> list[Stream]:
+def _with_lengths(
+    streams: list[Stream], roles: Sequence[str], runner: Runner, hold: Hold
+) -> list[Stream]:
+    """X's stream and then the vectors', measured. Their index labels are compared on the way."""
+    compares = streams[0].has_index and any(stream.has_index for stream in streams[1:])
     # Computed in one graph, so that what the inputs share is computed once, in one row order.
     held = hold([piece for s in streams if s.is_lazy for piece in s.pieces])
-    counts = runner.compute([runner.defer(Task(_length), piece) for piece in held])
+    found = runner.compute([runner.defer(Task(_measure, compares), piece) for piece in held])
     stops = accumulate(len(stream.pieces) * stream.is_lazy for stream in streams)
-    return [
-        Stream(held[start:stop], counts[start:stop], is_lazy=True) if stop > start else stream
-        for stream, (start, stop) in zip(streams, pairwise([0, *stops]), strict=True)
-    ]
+    measured, labels = [], []
+    for stream, (start, stop) in zip(streams, pairwise([0, *stops]), strict=True):
+        own = found[start:stop] or [_measure(stream.pieces[0], compares)]
+        pieces = held[start:stop] or stream.pieces
+        measured.append(replace(stream, pieces=pieces, lengths=[part.n_rows for part in own]))
+        labels.append(sum(own, Labels()))
+    for role, stream, of_vector in zip(roles, streams[1:], labels[1:], strict=True):
+        if of_vector.is_permutation_of(labels[0]):
+            problem = f"X and {role} have the same index labels in different orders"
+            if stream.is_lazy:
+                raise ValueError(f"{problem}. {_name_the_column(role)}")
+            warn(f"{problem}, and are paired by position. {_name_the_column(role)}")
+    return measured
 
 
-def _length(piece: Any) -> int:
-    return int((piece.rows if isinstance(piece, Located) else piece).shape[0])
+def _measure(piece: Any, with_labels: bool) -> Labels:
+    rows = piece.rows if isinstance(piece, Located) else piece
+    if with_labels and isinstance(rows, pd.DataFrame | pd.Series):
+        return Labels.of(rows)
+    return Labels(int(rows.shape[0]))
+
+
+def _name_the_column(role: str) -> str:
+    return f"Put {role} in the same Dask dataframe as X, and pass the name of its column."
 
 
 def _recut(role: str, vector: Stream, features: Stream, runner: Runner) -> list[Any]:
@@ -116,7 +140,7 @@ def _cut(*arguments: Any) -> Any:
 
 
 def _join(*arguments: Any) -> Chunk:
-    piece, *values, roles, position = arguments
+    piece, *values, roles, position, is_trusted = arguments
     vectors = dict(zip(roles, values, strict=True))
     if isinstance(piece, Located):
         return Chunk(piece.rows, vectors, piece.locate)
@@ -129,15 +153,25 @@ def _join(*arguments: Any) -> Chunk:
         is_labelled = not isinstance(getattr(vector, "index", None), pd.RangeIndex)
         if position is not None and is_labelled and _is_reordered(piece, vector):
             raise ValueError(
-                f"X and {role} hold the rows of partition {position} in different orders. Put "
-                f"{role} in the same Dask dataframe as X, and pass the name of its column."
+                f"X and {role} hold the rows of partition {position} in different orders. "
+                + _name_the_column(role)
             )
+        if is_trusted and _has_other_labels(piece, vector):
+            raise UnevenPiecesError(f"X and {role} label partition {position} differently.")
         if position is None and _is_reordered(piece, vector):
             warn(
                 f"X and {role} have the same index labels in different orders, and are paired by "
                 f"position. To pair them by label, pass {role}.loc[X.index]."
             )
     return Chunk(piece, vectors, Task(_locate, position))
+
+
+def _has_other_labels(piece: Any, vector: Any) -> bool:
+    """Then only a look at all the pieces can tell whether rows have moved between them."""
+    if not (isinstance(piece, pd.DataFrame) and isinstance(vector, pd.Series)):
+        return False
+    are_counted = all(isinstance(rows.index, pd.RangeIndex) for rows in (piece, vector))
+    return not are_counted and not piece.index.equals(vector.index)
 
 
 def _is_reordered(piece: Any, vector: Any) -> bool:

@@ -19,6 +19,7 @@ from scipy import sparse
 
 from parerm._columns import Kind, Locate, is_numeral, kind_of
 from parerm._data import arrow
+from parerm._data.row_order import Steps, reorderings
 from parerm._engine.tasks import Deferred, Task
 from parerm._files import FileTable, Piece
 from parerm._files.libsvm import LABEL, Numbering, SparsePiece
@@ -33,10 +34,12 @@ class Stream:
     pieces: list[Any]
     lengths: list[int] | None
     is_lazy: bool
+    has_index: bool = False  # whether the pieces are pandas objects
 
     @classmethod
     def in_memory(cls, rows: Any) -> Stream:
-        return cls([rows], [rows.shape[0]], is_lazy=False)
+        has_index = isinstance(rows, pd.DataFrame | pd.Series)
+        return cls([rows], [rows.shape[0]], is_lazy=False, has_index=has_index)
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,10 @@ class Input(ABC):
         """By column, labels that were written differently but are read as one: 1.1 and 1.10."""
         return {}
 
+    def reorderings(self) -> Steps:
+        """The steps that move rows on their way here, if they are computed lazily."""
+        return frozenset()
+
     @abstractmethod
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
         """The rows of these columns. ``is_paired`` says that other lazy inputs share them."""
@@ -114,6 +121,9 @@ class _Array(Input):
     def estimate_bytes(self, names: Sequence[str]) -> float | None:
         return None if np.isnan(self._array.shape[0]) else float(self._array.nbytes)
 
+    def reorderings(self) -> Steps:
+        return reorderings(self._array)
+
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
         return array_stream(self._array, is_paired=is_paired)
 
@@ -142,6 +152,9 @@ class _Frame(Input):
             return None
         return list(self._dtypes[name].categories)
 
+    def reorderings(self) -> Steps:
+        return reorderings(self._frame)
+
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
         if not self.is_lazy:
             return Stream.in_memory(self._frame)
@@ -152,6 +165,7 @@ class _Arrow(Input):
     """An Arrow or Polars table. Only the columns in use are converted, or collected."""
 
     def __init__(self, table: Any) -> None:
+        self._reorderings = reorderings(table)
         if arrow.is_polars(table, "DataFrame", "LazyFrame"):
             self._table, self._schema = table, table.clear().lazy().collect().to_arrow().schema
         else:
@@ -175,6 +189,9 @@ class _Arrow(Input):
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
         index = (self._schema.pandas_metadata or {}).get("index_columns", [])
         return {name: "it was the index of a pandas frame" for name in names if name in index}
+
+    def reorderings(self) -> Steps:
+        return self._reorderings
 
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
         positions = {name: position for position, name in enumerate(self.columns)}
@@ -293,4 +310,5 @@ def array_stream(array: Any, *, is_paired: bool) -> Stream:
 
 def frame_stream(frame: Any, *, is_paired: bool) -> Stream:
     # Optimised apart, two selections from one frame may be partitioned and ordered differently.
-    return Stream(list(frame.to_delayed(optimize_graph=not is_paired)), None, is_lazy=True)
+    pieces = list(frame.to_delayed(optimize_graph=not is_paired))
+    return Stream(pieces, None, is_lazy=True, has_index=True)

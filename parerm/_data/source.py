@@ -13,6 +13,8 @@ from sklearn.exceptions import DataConversionWarning
 from parerm._data import arrow
 from parerm._data.formula_plan import FormulaPlan
 from parerm._data.inputs import Input, Stream, array_stream, as_array, frame_stream, is_dask
+from parerm._data.row_order import reorderings, warn_of_unknown_pairing
+from parerm._engine.schedulers import compute_collection
 from parerm._text import listed, quoted, unknown_column
 from parerm._warnings import warn
 from parerm.losses import Loss
@@ -103,19 +105,22 @@ def split_arguments(
     table: Input, arguments: Mapping[str, Any]
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """The arguments that name a column, and those that hold their own values."""
-    named, vectors = {}, {}
+    named, vectors, steps = {}, {}, {}
     for role, given in arguments.items():
         if given is None:
             continue
         if not isinstance(given, str):
-            vector = _as_vector(given, role)
-            vectors[role] = vector.compute() if _is_lazy(vector) and not table.is_lazy else vector
+            vectors[role], steps[role] = _as_vector(given, role), reorderings(given)
+            if _is_lazy(vectors[role]) and not table.is_lazy:
+                vectors[role] = compute_collection(vectors[role])
         elif not table.is_table:
             raise TypeError(f"{role}={given!r} names a column, but X is an array, not a table.")
         elif given not in table.columns:
             raise unknown_column(given, table.columns, role)
         else:
             named[role] = given
+    if vectors:
+        warn_of_unknown_pairing(table.reorderings(), steps)
     return named, vectors
 
 

@@ -7,7 +7,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import distributed
@@ -118,6 +118,14 @@ class ClusterRunner:
             "dies with its worker: pass the array or the files themselves."
         )
 
+    def _wait_briefly(self, futures: Sequence[Any]) -> None:
+        with ExitStack() as stack:
+            try:
+                distributed.default_client()
+            except ValueError:  # wait needs one, and this client came from the scheduler setting
+                stack.enter_context(self._client.as_current())
+            distributed.wait(futures, timeout=_POLL_SECONDS)
+
     def _meet_workers(self) -> None:
         """Wait for a first worker, and check all that there are."""
         while not (workers := self._client.scheduler_info(n_workers=-1).get("workers")):
@@ -215,7 +223,7 @@ class ClusterRunner:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while pending:
             with suppress(TimeoutError):
-                distributed.wait(pending[:_MOST_AWAITED], timeout=_POLL_SECONDS)
+                self._wait_briefly(pending[:_MOST_AWAITED])
             self._check_scheduler()
             done, pending = _sorted_out(pending)
             for future in done:

@@ -1,16 +1,16 @@
-"""Where tasks run: on Dask (a cluster or threads), or one by one in the calling thread."""
+"""Where tasks run: on one of Dask's schedulers, or one by one in the calling thread."""
 
-import sys
+import contextvars
 import threading
 from collections.abc import Sequence
 from typing import Any
 
-from dask import threaded
 from dask.sizeof import sizeof
 
 from parerm._engine.capacity import fits_on_machine, projected
 from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
+from parerm._engine.schedulers import Get, current_client, local_scheduler, own_threads
 from parerm._engine.tasks import CacheFullError, Deferred, Held, Runner, Task
 from parerm._engine.threads import run_limited
 
@@ -42,10 +42,10 @@ class InlineRunner:
 
 
 class ThreadRunner:
-    """Dask's threads in this process."""
+    """One of Dask's schedulers for a single machine: by default, threads in this process."""
 
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
+    def __init__(self, meter: Meter, get: Get | None = None, *, in_process: bool = True) -> None:
+        self._meter, self._get, self._in_process = meter, get, in_process
 
     def defer(self, task: Task, *inputs: Any) -> Any:
         return Deferred(Task(run_limited, task), *inputs)
@@ -69,7 +69,7 @@ class ThreadRunner:
     ) -> list[Any]:
         count, gate = len(references), _Gate()
         wanted = [*references, *(watched if self._meter.is_shown else ())]
-        graph, keys = build_graph(wanted, lambda task: (gate.run, task))
+        graph, keys = build_graph(wanted, lambda t: (gate.run, t) if self._in_process else (t,))
         shown, weighed = set(keys[count:]), set(keys[:count] if if_it_fits else ())
         sizes: list[int] = []
 
@@ -84,7 +84,7 @@ class ThreadRunner:
         # Without callbacks of ours, any that the user has registered with Dask are called.
         callbacks = [(None, None, None, after_task, None)] if shown or weighed else None
         try:
-            return list(threaded.get(graph, keys[:count], callbacks=callbacks))
+            return list((self._get or own_threads())(graph, keys[:count], callbacks=callbacks))
         except Exception:
             gate.close()
             raise
@@ -96,6 +96,7 @@ class _Gate:
     def __init__(self) -> None:
         self._change = threading.Condition()
         self._n_running, self._is_open = 0, True
+        self._context = contextvars.copy_context()  # which holds NumPy's error state, for one
 
     def run(self, task: Task, *inputs: Any) -> Any:
         with self._change:
@@ -103,7 +104,7 @@ class _Gate:
                 return None
             self._n_running += 1
         try:
-            return task(*inputs)
+            return self._context.copy().run(task, *inputs)
         finally:
             with self._change:
                 self._n_running -= 1
@@ -116,22 +117,14 @@ class _Gate:
             self._change.wait_for(lambda: not self._n_running)
 
 
-def current_client() -> Any:
-    # There can be no client unless someone has imported distributed, which is slow to import.
-    distributed = sys.modules.get("distributed")
-    if distributed is None:
-        return None
-    try:
-        return distributed.get_client()
-    except ValueError:
-        return None
-
-
 def choose_runner(meter: Meter, *, single_task: bool = False) -> Runner:
-    """The current client, or else Dask's threads, unless a round is one task and needs none."""
+    """What Dask's ``scheduler`` setting names, unless a round is one task and needs none."""
     client = current_client()
+    if client is None and single_task:
+        return InlineRunner(meter)
     if client is None:
-        return InlineRunner(meter) if single_task else ThreadRunner(meter)
+        get, in_process = local_scheduler(meter.at_close)
+        return ThreadRunner(meter, get, in_process=in_process)
     from parerm._engine.cluster import ClusterRunner
 
     return ClusterRunner(client, meter)

@@ -11,6 +11,7 @@ from parerm._data.chunks import Chunk, pair
 from parerm._data.formula_plan import FormulaPlan
 from parerm._data.inputs import Input, open_input
 from parerm._data.loading import reader_for
+from parerm._data.row_order import warn_of_unknown_order
 from parerm._data.source import Roles, Source, split_arguments
 from parerm._engine.graph import concatenate_lazily
 from parerm._engine.meter import Meter
@@ -116,6 +117,7 @@ class Predictor:
     def apply(self, X: Any, offset: Any, finish: Callable[[Array], Array]) -> Any:
         """``finish(eta)`` for every row of X, with NaN for ``eta`` where a row is incomplete."""
         source = self.open(X, {"offset": offset})
+        warn_of_unknown_order(source.table.reorderings())
         runner = reader_for(source, Meter())
         chunks, lengths = pair(source, runner)
         task = Task(predict_chunk, source.roles, self, finish)
