@@ -90,7 +90,7 @@ def sampled(shard: Shard, position: int, draw: Draw | DrawByLeverage | None) -> 
     earlier = np.ones(len(shard)) if shard.chances is None else shard.chances
     if isinstance(draw, Draw):
         # Drawn as folds, the earlier chances stay with their rows.
-        rows = draw_rows(replace(shard, folds=earlier), position, draw)
+        rows = draw_rows(replace(shard, folds=earlier, position=position), draw)
         assert rows.chances is not None
         return replace(rows, chances=rows.chances * rows.folds, folds=None)
     shares = np.concatenate([part.max(axis=1) for _, part in draw.at.leverages(shard)])

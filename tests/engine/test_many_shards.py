@@ -8,9 +8,11 @@ import pandas as pd
 from distributed import Client
 
 from parerm import GLM
+from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
-from parerm._engine.runners import choose_runner
-from parerm._engine.shards import Engine
+from parerm._engine.runners import ThreadRunner, choose_runner
+from parerm._engine.shards import Engine, partial_sums, sum_of
+from parerm._engine.tasks import Task
 from parerm._files import parquet, read
 from tests.support import make_rows, pooled
 
@@ -75,3 +77,16 @@ def test_tiny_files_are_grouped(tmp_path, monkeypatch):
     model = GLM("binomial").fit(files, "y")
     assert model.report_.n_shards == 3
     assert pooled(X, y).distance(model) <= 0.01
+
+
+def test_tasks_grow_with_the_workers_and_not_the_pieces_and_no_bit_changes():
+    terms = np.random.default_rng(0).lognormal(0, 10, 5000).tolist()
+    totals, sizes = set(), []
+    for n_workers in (2, 30, 1000):
+        runner = ThreadRunner(Meter())
+        top = partial_sums([runner.defer(Task(float, term)) for term in terms], runner)
+        graph, keys = build_graph(top, n_workers=n_workers)
+        totals.add(sum_of(*dask.get(graph, keys)))
+        sizes.append(len(graph))
+    assert len(totals) == 1
+    assert sizes[0] < 100 < 16 * 30 < sizes[1] < 1000 < 5000 < sizes[2]
