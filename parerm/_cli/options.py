@@ -76,7 +76,9 @@ def parameter_flag(name: str, help: str | None = None) -> Callable[[F], F]:
 
 def model_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
     """A flag for each parameter of GLM, of GLMCV and of the built-in losses."""
-    flags: list[Any] = [parameter_flag(name) for name in _PARAMETERS if name not in without]
+    flags: list[Any] = [
+        parameter_flag(name) for name in _PARAMETERS if name not in (*without, "warm_start")
+    ]
     for name, kind in LOSS_FLAGS.items():
         family, default = family_of(kind()), getattr(kind, name)
         help = f"Of the {family.name} family, {family.parameter_help[name]} [{default:g}]."

@@ -132,7 +132,7 @@ class Schema:
     def _weighted_design(self, batch: Batch, allow_unseen: bool) -> Design:
         """Rows of weight 0 keep their places, but may have values that the model cannot code."""
         rows = batch.weighted_rows
-        if rows is None or not self._depends_on_rows:
+        if isinstance(rows, slice) or not self._depends_on_rows:
             return self.design(batch, allow_unseen=allow_unseen)
         design = self.design(batch.take(rows), allow_unseen=allow_unseen)
         if not len(rows):

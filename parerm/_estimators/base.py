@@ -4,7 +4,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, Self, TypeVar
 
 import numpy as np
@@ -66,7 +66,9 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
 
     def _settings(self, **fixed: Any) -> Settings:
         checked = {name: self._check(name) for name in declared(type(self)) if name not in fixed}
-        return Settings.of(*self._objective(checked | fixed), checked | fixed)
+        settings = Settings.of(*self._objective(checked | fixed), checked | fixed)
+        earlier = getattr(self, "_fitted", None) if checked["warm_start"] else None
+        return replace(settings, earlier=earlier)
 
     def _check(self, name: str) -> Any:
         return declared(type(self))[name].values.check(name, getattr(self, name))

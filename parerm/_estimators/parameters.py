@@ -147,6 +147,11 @@ class SharedParameters:
         "Seeds the shuffle and the pilot sample.",
         flags=("seed", "random-state"),
     )
+    warm_start: bool = parameter(
+        False,
+        BOOL,
+        "Start from the fitted or loaded model, if it suits the rows. The answer is the same.",
+    )
     progress: bool = parameter(
         False,
         BOOL,

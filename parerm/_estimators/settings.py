@@ -8,6 +8,7 @@ from typing import Any
 
 from parerm._estimators.parameters import METHODS, seed_from
 from parerm._formula.algebra import Formula
+from parerm._inference.fitted import Fitted
 from parerm._warnings import warn
 from parerm.losses import Loss
 
@@ -53,6 +54,7 @@ class Settings:
     pos_label: Any = None
     many_classes: Loss | None = None  # the loss to use if the target has over two
     varies_alpha: bool = False  # then the strength's value only says that there is a penalty
+    earlier: Fitted | None = None  # the model from which to start
     may_polish: bool = True  # whether refine may go on past tol on a small problem
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from parerm._inference.fitted import FEWEST_EFFECTIVE, unit_rows
-from parerm._shard.partial_leverage import (
+from parerm._shard.influence import (
     DrawByLeverage,
     Influence,
     LeverageSums,

@@ -125,7 +125,7 @@ def scores_of(engine: Engine, fitted: Fitted) -> Scores:
 
 def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> tuple[Shard, int]:
     whole = clean(chunk, roles)
-    batch = whole if (weighted := whole.weighted_rows) is None else whole.take(weighted)
+    batch = whole.take(whole.weighted_rows)
     q = predictor.fitted.n_outputs
     column = Dense(predictor.linear(batch).reshape(len(batch), q), np.arange(1, q + 1))
     rows = predictor.fitted.schema.shard(batch, predictor.allow_unseen)

@@ -49,19 +49,19 @@ class Model:
     def shaped(self, theta: Array) -> Array:
         return theta if self.n_outputs == 1 else theta.reshape(-1, self.n_outputs)
 
-    def cut(self, blocks: Iterable[Shard]) -> Iterator[Shard]:
-        """The blocks, in pieces whose second derivatives take little memory."""
-        size = block_rows(self.n_outputs)
-        for block in blocks:
-            for start in range(0, len(block), size):
-                yield block if len(block) <= size else block.take(slice(start, start + size))
-
     def by_term(self, directions: Array) -> Array:
         """Directions with a row for each term, less the shift of all classes that no loss sees."""
         shaped = directions.reshape(len(self.centre), self.n_outputs, -1)
         if self.n_outputs > 1:
             shaped = shaped - shaped.mean(axis=1, keepdims=True)
         return np.ascontiguousarray(shaped.reshape(len(self.centre), -1))
+
+    def cut(self, blocks: Iterable[Shard]) -> Iterator[Shard]:
+        """The blocks, in pieces whose second derivatives take little memory."""
+        size = block_rows(self.n_outputs)
+        for block in blocks:
+            for start in range(0, len(block), size):
+                yield block if len(block) <= size else block.take(slice(start, start + size))
 
     def uncentred(self, theta: Array) -> Array:
         """The same predictor on the user's columns. ``theta`` may be a matrix of directions."""

@@ -37,12 +37,14 @@ class Reading:
     Attributes
     ----------
     reach : R, such that a step changes no undrawn row's eta by more than the norm of R step
+    start : where its point came from, for the report
     """
 
     sums: Expansion
     basis: Basis
     sample: Shard
     reach: Array
+    start: str = "pilot"
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def refine(problem: Problem, route: Route, goal: Goal) -> Solution:
         goal = replace(goal, polish=True, needs_sandwich=True)
     if (here := _after_first_read(problem, route, goal)) is not None:
         solution = descend(here).solution()
-        return replace(solution, stages=("pilot start", *solution.stages))
+        return replace(solution, stages=(f"{here.reading.start} start", *solution.stages))
     start = find_start(problem, route)
     point, n_iter, stages = None, 0, [f"{start.name} start"]
     is_likelihood = family_of(problem.objective.model.loss).is_likelihood

@@ -143,6 +143,29 @@ class Start:
 
 def find_start(problem: Problem, route: Route, *, needs_gram: bool = False) -> Start:
     """``needs_gram`` asks for the Gram matrix, if there is no pilot, even under a penalty."""
+    start, warm = _cold_start(problem, route, needs_gram), problem.objective.warm
+    if warm is None or (
+        start.rank is not None and family_of(problem.objective.model.loss).is_quadratic
+    ):
+        return start
+    if start.pilot is not None:
+        return replace(start, name="warm", theta=warm) if suits(start.pilot, warm) else start
+    warm = warm if start.rank is None else start.rank.without_aliased(warm)
+    length = best_length(
+        start.problem, start.theta, warm - start.theta, np.array([0.0, 1.0]), 0.0, np.inf
+    )
+    return replace(start, name="warm", theta=warm) if length else start
+
+
+def suits(pilot: Curvature, theta: Array) -> bool:
+    """Whether F on the sample is no higher at ``theta`` than chance would make it at the truth."""
+    sample = pilot.problem
+    with np.errstate(over="ignore", invalid="ignore"):
+        excess = pilot.value(sample.evaluate(theta)) - pilot.value(pilot.point)
+    return bool(excess <= (len(theta) + 5) * pilot.means.dispersion / sample.n_rows)
+
+
+def _cold_start(problem: Problem, route: Route, needs_gram: bool) -> Start:
     objective = problem.objective
     rows = draw_sample(problem, route.sample_size)
     start = Start("null model", problem, route, objective.start, sample=rows)
