@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-lowest lint benchmark clean
+.PHONY: demo test test-numpy test-lowest lint benchmark clean
 
 demo: build/flights.parquet
 	$(BIN)/parerm fit $< --target late --family binomial --features distance,hour,month,carrier,origin \
@@ -11,6 +11,11 @@ demo: build/flights.parquet
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n 2 $(TESTS)
+
+# The solvers again, without the compiled loops.
+test-numpy: $(VENV)/.has-test
+	NUMBA_DISABLE_JIT=1 $(BIN)/python -m pytest -n 2 tests/solvers/test_refine.py \
+		tests/solvers/test_lasso.py tests/solvers/test_one_read.py tests/inference/test_families.py
 
 # The same tests, in a new environment with the lowest versions that pyproject.toml allows.
 test-lowest: $(VENV)/.has-lowest

@@ -28,6 +28,7 @@ _PILOT_SHARE = 0.04
 _FEWEST_PILOT_PIECES = 2
 # The pilot's pieces are held until the read, so that they are not decoded twice.
 _MOST_PILOT_BYTES = 256e6
+_MOST_PILOT_PIECES = 128
 _MOST_PILOT_PIECES_OF_UNKNOWN_SIZE = 8
 
 # From a batch and its position: the rows to keep, their chances, and any sums that add.
@@ -104,7 +105,7 @@ class Survey:
         n_bytes = self._source.table.estimate_bytes(self._source.column_names)
         most = _MOST_PILOT_PIECES_OF_UNKNOWN_SIZE
         if n_bytes is not None:
-            most = int(self.n_pieces * _MOST_PILOT_BYTES / max(n_bytes, 1))
+            most = min(int(self.n_pieces * _MOST_PILOT_BYTES / max(n_bytes, 1)), _MOST_PILOT_PIECES)
         count = max(min(math.ceil(_PILOT_SHARE * self.n_pieces), most), _FEWEST_PILOT_PIECES)
         count = min(count, self.n_pieces)
         # Evenly spaced from a random start, so that sorted input shows its whole range.

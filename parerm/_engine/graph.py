@@ -6,6 +6,7 @@
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,10 @@ def build_graph(
     time then grows with them, and not with the pieces. Neither changes a bit of the result.
     """
     outputs = [r if isinstance(r, Deferred) else Deferred(Task(_hold), r) for r in references]
+    outputs = _folded(outputs, max(_FEWEST_TASKS, _TASKS_PER_WORKER * n_workers))
     everything = list(ancestry(outputs))
     steps = [item for item in everything if isinstance(item, Deferred)]
-    inlined = _inlined(steps, outputs, max(_FEWEST_TASKS, _TASKS_PER_WORKER * n_workers))
+    inlined = _inlined(steps, outputs)
     token = uuid.uuid4().hex
     keys = {
         id(step): (f"parerm-{step.task.name}-{token}", position)
@@ -64,24 +66,40 @@ def _hold(value: Any) -> Any:
     return value
 
 
-def _inlined(steps: Sequence[Deferred], outputs: Sequence[Deferred], fewest_tasks: int) -> set[int]:
-    """The steps with one user, which waits for nothing else or is a branch to be folded."""
-    uses = Counter(id(item) for step in steps for item in step.inputs)
-    uses.update(map(id, outputs))
+def _uses(steps: Sequence[Deferred], outputs: Sequence[Deferred]) -> Counter[int]:
+    return Counter(map(id, chain(outputs, *(step.inputs for step in steps))))
+
+
+def _inlined(steps: Sequence[Deferred], outputs: Sequence[Deferred]) -> set[int]:
+    """The steps that one other step uses, and which are all that it waits for."""
+    uses = _uses(steps, outputs)
+    awaited = ([item for item in step.inputs if isinstance(item, Deferred)] for step in steps)
+    return {id(items[0]) for items in awaited if len(items) == 1 and uses[id(items[0])] == 1}
+
+
+def _folded(outputs: list[Deferred], fewest_tasks: int) -> list[Deferred]:
+    """The same results, with each low branch of their trees of sums as one opaque step."""
+    if not any(output.n_peers for output in outputs):
+        return outputs
+    uses = _uses([item for item in ancestry(outputs) if isinstance(item, Deferred)], outputs)
 
     def is_self_contained(item: Any) -> bool:
         """Whether it needs nothing that lies on some worker, or that another task needs too."""
         is_own = isinstance(item, Deferred) and uses[id(item)] == 1
         return is_own and all(map(is_self_contained, item.inputs))
 
-    inlined = set()
-    for step in steps:
-        awaited = [item for item in step.inputs if isinstance(item, Deferred)]
-        if len(awaited) == 1 and uses[id(awaited[0])] == 1:
-            inlined.add(id(awaited[0]))
-        elif step.n_peers >= fewest_tasks:
-            inlined.update(id(item) for item in awaited if is_self_contained(item))
-    return inlined
+    def fold(item: Any) -> Any:
+        if not (isinstance(item, Deferred) and item.n_peers and uses[id(item)] == 1):
+            return item
+        if item.n_peers >= fewest_tasks and is_self_contained(item):
+            return Deferred(Task(_fold, item))
+        return Deferred(item.task, *map(fold, item.inputs))
+
+    return [fold(output) for output in outputs]
+
+
+def _fold(step: Deferred) -> Any:
+    return step.task(*map(_fold, step.inputs))
 
 
 def _joined(layer: dict[Any, Any], partitions: Sequence[Any], token: str) -> Any:
