@@ -220,7 +220,11 @@ def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
     dtypes = {by_name[name] for name in names}
     if dtypes and all(isinstance(d, pd.SparseDtype) and d.fill_value == 0 for d in dtypes):
         return _compressed(cast(Any, table[list(names)]).sparse.to_coo())
-    if len(names) > 1 and len(dtypes) == 1 and dtypes <= {np.dtype(np.float64), np.dtype(np.float32)}:
+    if (
+        len(names) > 1
+        and len(dtypes) == 1
+        and dtypes <= {np.dtype(np.float64), np.dtype(np.float32)}
+    ):
         first, last = (table[name].to_numpy().base for name in (names[0], names[-1]))
         if first is last:
             return table[list(names)].to_numpy()  # often a view

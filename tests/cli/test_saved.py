@@ -102,6 +102,7 @@ def test_predict_holds_only_a_few_pieces(model, small_pieces, monkeypatch, name)
     assert max(ahead) <= 5
 
 
+@pytest.mark.filterwarnings("default")
 def test_predict_counts_the_rows_that_the_fit_does_not_determine(small_pieces):
     TABLE.assign(leak=TABLE.y * (TABLE.index % 100 == 0)).to_csv("rows.csv", index=False)
     run("fit rows.csv --target y --family binomial --output new.json")

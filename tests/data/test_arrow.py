@@ -95,14 +95,14 @@ def test_unusual_types():
     expected = np.linalg.lstsq([[1, 1.1, 0], [1, 2.5, 1], [1, 3.3, 0], [1, 4.7, 1]], [1, 3, 2, 7])
     for X in (table, pl.from_arrow(table), table.to_pandas(types_mapper=pd.ArrowDtype)):
         with pytest.warns(UserWarning, match="Dropped 1 row"):
-            model = GLM(categorical=["^code$"], missing="drop").fit(X, "y")
+            model = GLM(categorical=["^code$"], missing="drop", cov_type="model").fit(X, "y")
         assert_allclose(coefficients(model), expected[0])
     for values, message in (([datetime.date.today()] * 5, "dates"), ([[1]] * 5, "neither")):
         odd = table.append_column("odd", pa.array(values))
         for X in (odd, pl.from_arrow(odd)):
             with pytest.raises(ValueError, match=f'"odd" holds {message}'):
                 GLM().fit(X, "y")
-            assert GLM(formula="y ~ price").fit(X).report_.n_rows == 5
+            assert GLM(formula="y ~ price", cov_type="model").fit(X).report_.n_rows == 5
     with pytest.raises(ValueError, match="index of a pandas frame"):
         GLM().fit(pa.Table.from_pandas(make_table().iloc[[1, 2, 7]]), "y")
 

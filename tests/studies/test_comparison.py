@@ -198,7 +198,7 @@ def test_lazy_tables_anywhere(anywhere, cache):
     assert result.distance[1] == pytest.approx(
         np.sqrt(gap @ np.linalg.solve(whole.covariance, gap)), abs=0.02
     )
-    assert ((result.data_reads == 1) == cache).all()
+    assert result.data_reads.tolist() == [1, 1 if cache else 3]
     assert_allclose(result.held_out_loss[0], result.held_out_loss[1], rtol=0.01)
 
 
