@@ -11,7 +11,7 @@ from parerm._cli.reading import read_options, refuse_overwriting
 from parerm._cli.session import note, session, wants_progress
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @options.column_options
 @options.model_options()

@@ -1,5 +1,6 @@
 """Groups of flags that several commands take."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -16,6 +17,27 @@ F = TypeVar("F", bound=Callable[..., Any])
 _PARAMETERS = declared(GLMParameters) | declared(GLMCVParameters)
 # The parameters of losses, such as power, each with the loss that has it.
 LOSS_FLAGS = {name: kind for kind in _BUILT_IN for name in family_of(kind()).parameter_help}
+
+
+class Command(click.Command):
+    """Refuses a repeated flag, of which click would keep only the last, and ends on Ctrl-C."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, count in Counter(given).items():
+            if count > 1 and not (flag.multiple or flag.is_eager or ctx.resilient_parsing):
+                why = " Clustering in several ways is not supported." * (flag.name == "clusters")
+                name = "/".join([*flag.opts[:1], *flag.secondary_opts[:1]])
+                raise click.UsageError(f"{name} is given {count} times.{why} Give it once.", ctx)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            # As shells report it. click's own status is 1, which means "did not converge".
+            click.echo("Interrupted.", err=True)
+            ctx.exit(130)
 
 
 def group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -42,7 +64,11 @@ def _pairs(_: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> 
     for value in values:
         if "=" not in value:
             raise click.BadParameter(f"expected {flag.metavar}, found {value!r}.")
-    return dict(value.split("=", 1) for value in values) or None
+    pairs = [value.split("=", 1) for value in values]
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise click.BadParameter(f"{key!r} is given {count} times. Give it once.")
+    return dict(pairs) or None
 
 
 def _read(read: Callable[[str], Any], _: click.Context, __: click.Parameter, text: Any) -> Any:

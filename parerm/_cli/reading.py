@@ -28,8 +28,20 @@ def _as_object(_: click.Context, __: click.Parameter, text: str | None) -> Any:
     return value
 
 
+def _all_of(_: click.Context, __: click.Parameter, conditions: tuple[str, ...]) -> str | None:
+    if len(conditions) > 1:
+        return " and ".join(f"({condition})" for condition in conditions)
+    return conditions[0] if conditions else None
+
+
 read_options = group(
-    click.option("--where", metavar="CONDITION", help='The rows to use, as in "month <= 6".'),
+    click.option(
+        "--where",
+        metavar="CONDITION",
+        multiple=True,
+        callback=_all_of,
+        help='The rows to use, as in "month <= 6". If it is repeated, all must hold.',
+    ),
     click.option(
         "--input-format",
         "format",
@@ -72,6 +84,8 @@ def open_files(files: Sequence[str], flags: Mapping[str, Any]) -> FileTable:
     table = read(list(files), **{k: v for k, v in given.items() if v is not None and v != ()})
     for line in table.notes:
         note(line)
+    if given["where"] is not None:
+        note(f"Where:    {given['where']}")
     return table
 
 

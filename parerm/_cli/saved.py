@@ -28,7 +28,7 @@ _row_options = options.group(
 )
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("model", metavar="MODEL.json")
 @options.table_options
 def summary(model: str, output_format: str, level: float, exponentiate: bool) -> None:
@@ -40,7 +40,7 @@ def summary(model: str, output_format: str, level: float, exponentiate: bool) ->
         print_model(load(model), output_format, level, exponentiate)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @_model_and_files
 @click.option("--target", metavar="COLUMN", help="The observed values [the fit's target].")
 @click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column, if there].")
@@ -61,11 +61,12 @@ def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
         print_score(_load_predictor(model, flags), open_files(files, flags), flags)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @_model_and_files
 @options.names("--keep", "Columns to copy to the output, such as keys.")
 @click.option("--output", metavar="FILE", help="A .csv or .parquet file [CSV on standard output].")
 @_row_options
+@options.cluster_options
 @read_options
 def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     """Write the predicted mean, or the probabilities, for every row in order.
@@ -77,7 +78,7 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     from parerm._cli.sinks import open_sink
     from parerm._cli.streaming import predicted_tables
 
-    with session(), ExitStack() as stack:
+    with session(flags["workers"], flags["scheduler"]), ExitStack() as stack:
         predictor, table = _load_predictor(model, flags), open_files(files, flags)
         refuse_overwriting(flags["output"], table, model)
         sink = stack.enter_context(open_sink(flags["output"]))

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 import pyarrow as pa
@@ -10,6 +11,10 @@ import pyarrow as pa
 from parerm._columns import level_name
 from parerm._data.chunks import Chunk
 from parerm._data.inputs import FileInput, read_piece
+from parerm._engine.meter import Meter
+from parerm._engine.runners import choose_runner
+from parerm._engine.schedulers import current_client
+from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
 from parerm._files import FileTable, Piece
 from parerm._files.passthrough import passthrough_columns
@@ -57,8 +62,9 @@ def predicted_tables(
     if not pieces:
         types = {**dict.fromkeys(keep, pa.string()), **dict.fromkeys(names, pa.float64())}
         yield pa.schema(types).empty_table()
+    mapped = _in_order if current_client() is None else _on_workers
     with single_blas_thread():
-        yield from _in_order(predict, (part for piece in pieces for part in piece.divided()))
+        yield from mapped(predict, (part for piece in pieces for part in piece.divided()))
 
 
 def _output_names(predictor: Predictor) -> list[str]:
@@ -81,3 +87,12 @@ def _in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def _on_workers(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """The same on the current cluster, two items for each of its threads at a time."""
+    items = iter(items)
+    with Meter() as meter:
+        runner = choose_runner(meter)
+        while batch := list(islice(items, 2 * max(sum(current_client().nthreads().values()), 1))):
+            yield from runner.compute([runner.defer(Task(function, item)) for item in batch])

@@ -51,7 +51,7 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
     )
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @_study_options(",".join(METHODS), "4,16")
 @click.option(
@@ -77,7 +77,7 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
         _print_result(comparison.run_comparison(plan, call, flags["holdout"]), flags)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("files", metavar="[FILE...]", nargs=-1)
 @click.option(
     "--population",

@@ -19,7 +19,8 @@ from scipy import sparse
 
 from parerm._columns import Kind, Locate, is_numeral, kind_of
 from parerm._data import arrow
-from parerm._data.row_order import Steps, reorderings
+from parerm._data.row_order import Reordering, Steps, reorderings
+from parerm._engine.schedulers import compute_collection
 from parerm._engine.tasks import Deferred, Task
 from parerm._files import FileTable, Piece
 from parerm._files.libsvm import LABEL, Numbering, SparsePiece
@@ -91,6 +92,10 @@ class Input(ABC):
         """The steps that move rows on their way here, if they are computed lazily."""
         return frozenset()
 
+    def with_every_row(self) -> Input:
+        """With the rows that a fit takes for blank lines, so that results line up with X."""
+        return self
+
     @abstractmethod
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
         """The rows of these columns. ``is_paired`` says that other lazy inputs share them."""
@@ -136,6 +141,7 @@ class _Frame(Input):
         self.has_names = all(isinstance(label, str) for label in frame.columns)
         _refuse_repeated(self.columns)
         self._dtypes = dict(zip(self.columns, frame.dtypes, strict=True))
+        self._orders: dict[str, list[Any] | None] = {}
 
     def kind(self, name: str) -> Kind:
         if self.is_lazy:
@@ -149,7 +155,9 @@ class _Frame(Input):
         if not isinstance(self._dtypes[name], pd.CategoricalDtype):
             return None
         if self.is_lazy and not self._frame[self._labels[name]].cat.known:
-            return None
+            if name not in self._orders:
+                self._orders[name] = _order_in_partitions(self._frame[self._labels[name]])
+            return self._orders[name]
         return list(self._dtypes[name].categories)
 
     def reorderings(self) -> Steps:
@@ -159,6 +167,20 @@ class _Frame(Input):
         if not self.is_lazy:
             return Stream.in_memory(self._frame)
         return frame_stream(self._frame[[self._labels[n] for n in names]], is_paired=is_paired)
+
+
+def _order_in_partitions(column: Any) -> list[Any] | None:
+    """The categories that Dask does not know, if the first and last partitions agree on them."""
+    ends = column.partitions[sorted({0, column.npartitions - 1})]
+    found = compute_collection(ends.map_partitions(_categories, meta=(None, object)))
+    first, last = found.iloc[0], found.iloc[-1]
+    # Sorted ones may be only those that these partitions happen to hold.
+    return list(first) if first == last and not pd.Index(first).is_monotonic_increasing else None
+
+
+def _categories(column: Any) -> Any:
+    is_coded = isinstance(column.dtype, pd.CategoricalDtype)
+    return pd.Series([tuple(column.cat.categories) if is_coded else ()], dtype=object)
 
 
 class _Arrow(Input):
@@ -230,6 +252,14 @@ class FileInput(Input):
     @property
     def candidates(self) -> Sequence[str]:
         return self.files._candidates
+
+    def reorderings(self) -> Steps:
+        # Other readers take a Delta table's files in another order.
+        is_unordered = self.files._is_delta and len(self.files._paths) > 1
+        return frozenset([Reordering("Delta Lake", None, True)] if is_unordered else [])
+
+    def with_every_row(self) -> Input:
+        return FileInput(self.files._with_bare_rows())
 
     def merged_spellings(self, names: Sequence[str]) -> dict[str, list[str]]:
         """Only the first rows are examined."""

@@ -1,6 +1,8 @@
 """A cluster for the command line. Dask is imported only once one is asked for."""
 
 import logging
+import signal
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,6 +13,22 @@ def count_cores() -> int:
     from dask.system import CPU_COUNT
 
     return int(CPU_COUNT)
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Ctrl-C reaches every process of the terminal. Those started here never hear it."""
+    if sys.platform == "win32":
+        yield
+        return
+    from multiprocessing import resource_tracker
+
+    resource_tracker.ensure_running()  # starting it later would lift the mask
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager
@@ -26,14 +44,15 @@ def connected(workers: int | None, scheduler: str | None) -> Iterator[None]:
         logger.setLevel(logging.CRITICAL)
         address: Any = scheduler
         if workers:
-            cluster = LocalCluster(
-                n_workers=workers,
-                threads_per_worker=1,
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                silence_logs=logging.CRITICAL,
-            )
-            address = stack.enter_context(cluster)
+            with _interrupts_held():
+                cluster = LocalCluster(
+                    n_workers=workers,
+                    threads_per_worker=1,
+                    host="127.0.0.1",
+                    dashboard_address="127.0.0.1:0",
+                    silence_logs=logging.CRITICAL,
+                )
+                address = stack.enter_context(cluster)
         # Dask's default is long to wait for a mistyped address; a user's own setting stands.
         timeout = dask.config.get("distributed.comm.timeouts.connect")
         timeout = 5 if scheduler and timeout == "30s" else timeout

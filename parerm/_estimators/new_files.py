@@ -27,6 +27,8 @@ def read_as_fitted(table: object, fitted: Fitted, target: object, allow_unseen: 
             f"read without that. If they use it too, pass {option('na_values')} again."
         )
     schema, plan = fitted.schema, fitted.formula
+    if schema.has_names:  # a model fitted on all partitions may be given one of them
+        table = table._with_outer_keys()
     if plan is None:
         text = [name for name, factor in schema.factors.items() if _are_text(factor.levels)]
     else:

@@ -22,10 +22,14 @@ _END = rb"(?:\r\n|\r|\n|\Z)"
 
 @dataclass(frozen=True)
 class Syntax:
-    """A delimiter (a space stands for any run of spaces) and a quote (empty for none)."""
+    """A delimiter (a space stands for any run of spaces and tabs) and a quote (empty for none).
+
+    A row of bare delimiters is a blank line, unless ``bare_row`` is there to stand in for it.
+    """
 
     delimiter: bytes
     quote: bytes = b'"'
+    bare_row: bytes = b""
 
     def _pattern(self, template: bytes) -> bytes:
         """D stands for the delimiter, Q for the quote and P for padding."""
@@ -55,6 +59,8 @@ class Syntax:
         for row in self._row.finditer(data):
             if not self._blank.fullmatch(row[0]):
                 yield row.start(), row[0]
+            elif self.bare_row and self.delimiter in row[0]:
+                yield row.start(), self.bare_row
 
     def cells(self, row: bytes) -> list[bytes]:
         row = self._tidied_row(row).rstrip(b"\r\n")
@@ -96,7 +102,13 @@ class Syntax:
             return re.compile(self._pattern(rb"((?<![^ ])%s)|^ +| +(?=[ \r\n]|\Z)" % quoted))
         return re.compile(self._pattern(rb"(?<![^D]) *+(%s)" % quoted))
 
+    @cached_property
+    def _tabs(self) -> re.Pattern[bytes]:
+        return re.compile(self._pattern(rb"((?<![^ \t])Q(?:[^Q]++|QQ)*+Q)|\t"))
+
     def _tidied_row(self, row: bytes) -> bytes:
+        if self.delimiter == b" " and b"\t" in row:
+            row = self._tabs.sub(lambda found: found[1] or b" ", row)
         if self.delimiter == b" " or (self.quote and b" " + self.quote in row):
             return self._padding.sub(rb"\1", row)
         return row

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -38,6 +39,13 @@ _DELIMITER_NAMES = {b",": "comma", b";": "semicolon", b"\t": "tab", b"|": "pipe"
 @dataclass(frozen=True, kw_only=True)
 class DelimitedFile(FileLayout):
     dialect: Dialect
+
+    def with_bare_rows(self) -> Self:
+        syntax, width = self.dialect.syntax, self.dialect.width
+        if syntax.delimiter == b" " or width < 2:
+            return self
+        syntax = replace(syntax, bare_row=syntax.delimiter * (width - 1) + b"\n")
+        return replace(self, dialect=replace(self.dialect, syntax=syntax))
 
     def segments(self) -> list[DelimitedRows]:
         source, start = self.source, self.dialect.data_start
@@ -162,7 +170,8 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
             columns.setdefault(given, replace(found.columns[name], problem=problem))
         elif given or found.columns[name].kind:  # no name and no values: a stray delimiter
             columns[name] = found.columns[name]
-    text = frozenset(n for n in names if found.columns[n].kind == "text").difference(options.text)
+    text = frozenset(n for n in names if found.columns[n].kind == "text")
+    text = text.difference(options.text, found.long_codes)
     dialect = replace(
         dialect, numerals=found.numerals, irregular=found.irregular, guessed_text=text
     )
@@ -172,8 +181,18 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
         n_bytes=source.n_bytes,
         description=_describe(header, dialect, found.gaps),
         remarks=found.ambiguous,
+        doubts=_doubts(header),
         dialect=dialect,
         is_encoding_open=not (dialect.encoding.name or (is_all and head.isascii())),
+    )
+
+
+def _doubts(header: Header) -> tuple[str, ...]:
+    if not header.skipped_row:
+        return ()
+    return (
+        f"a line above the header was skipped, but looks like data: {listed(header.skipped_row)}. "
+        f"Give the number of lines to skip with {option('skip_rows')}.",
     )
 
 

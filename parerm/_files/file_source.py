@@ -13,6 +13,7 @@ import pyarrow as pa
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from parerm._files.urls import cause, unsigned
 from parerm._text import printable
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
@@ -31,7 +32,7 @@ class FileSource:
     """A file, or one member of a zip file."""
 
     filesystem: AbstractFileSystem = field(repr=False)
-    path: str
+    path: str = field(repr=False)  # which may hold a URL's signature
     name: str  # the shortest path that tells it from the table's other files
     size: int
     version: str
@@ -52,15 +53,15 @@ class FileSource:
         except MemoryError:
             raise
         except _DAMAGE as error:
-            reason = printable(" ".join(str(error).split())[:200].rstrip("."))
+            reason = printable(" ".join(unsigned(error).split())[:200].rstrip("."))
             raise self.error(
                 f"cannot be read ({reason}). If it is damaged or cut short, restore it or leave "
                 "it out."
-            ) from error
+            ) from cause(error, self.path)
         except ValueError as error:
             if "range requests" not in str(error):
                 raise
-            raise self.error("its server cannot send part of a file. Download it first.") from error
+            raise self.error("its server cannot send part of a file. Download it first.") from None
 
     def _open_raw(self) -> Any:
         if isinstance(self.filesystem, LocalFileSystem):
@@ -100,8 +101,8 @@ class FileSource:
             info = self.filesystem.info(self.path)
         except FileNotFoundError:
             raise self.error(
-                f"{printable(self.path)} is gone, or this machine cannot see it. On a cluster, "
-                "every worker needs the files at the same path."
+                f"{printable(unsigned(self.path))} is gone, or this machine cannot see it. On a "
+                "cluster, every worker needs the files at the same path."
             ) from None
         if (info["size"], version_of(info)) != (self.size, self.version):
             raise self.error(

@@ -34,6 +34,10 @@ _FEWEST_TO_JUDGE = 10
 _MOST_MEASURED_LEVELS = 30
 
 HOLDS_DATES = "it holds dates or times"
+_NA_AS_CODE = (
+    '"NA" is read as missing, but stands among two-letter codes. If it is one, as for Namibia, '
+    "pass --no-default-na (default_na=False in Python); if not, --na-values NA (na_values=)."
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Guess:
     irregular: frozenset[str]  # columns of numbers that pyarrow cannot convert by itself
     ambiguous: dict[str, str]
     gaps: list[str]  # the spellings of a missing value that were seen
+    long_codes: frozenset[str]  # columns of whole numbers too long for int64, which are text
 
 
 def guess(names: Sequence[str], cells: pa.Array, numerals: Numerals, missing: Missing) -> Guess:
@@ -58,7 +63,7 @@ def guess(names: Sequence[str], cells: pa.Array, numerals: Numerals, missing: Mi
     present = by_column(~missing.among_numbers(cells))
     numeral = by_column(matching(cells, f"{NUMERAL}|{WITH_UNIT}")) & present
     integer = by_column(matching(cells, INTEGER))
-    columns = {}
+    columns, long_codes = {}, set()
     for j, name in enumerate(names):
         is_whole = integer[j][present[j]].all()
         if not is_whole and numeral[j][present[j]].all():
@@ -66,7 +71,13 @@ def guess(names: Sequence[str], cells: pa.Array, numerals: Numerals, missing: Mi
             continue
         values = cells[j * n_rows : (j + 1) * n_rows].filter(pa.array(present[j]))
         kind = _kind(values, numeral[j][present[j]], bool(is_whole))
-        columns[name] = Column(kind, unsuitable=why_unsuitable(name, values, kind))
+        doubt = None
+        if kind == "text" and is_whole:
+            long_codes.add(name)
+        elif kind == "text" and "NA" in missing.in_text and "NA" not in missing.extra:
+            has_na = is_in(cells[j * n_rows : (j + 1) * n_rows], ["NA"]).any()
+            doubt = _NA_AS_CODE if has_na and matching(values, "[A-Z]{2}").all() else None
+        columns[name] = Column(kind, unsuitable=why_unsuitable(name, values, kind), doubt=doubt)
 
     is_number = np.array([c.kind == "number" for c in columns.values()], dtype=bool)[:, None]
     shows_mark = by_column(np.logical_or(*numerals.evidence(cells))).any(axis=1, keepdims=True)
@@ -80,7 +91,8 @@ def guess(names: Sequence[str], cells: pa.Array, numerals: Numerals, missing: Mi
         for j in np.flatnonzero(doubtful.any(axis=1)).tolist()
     }
     gaps = set(select(in_text | (is_number & ~present)).unique().to_pylist()) - {""}
-    return Guess(columns, numerals, frozenset(compress(names, irregular)), ambiguous, sorted(gaps))
+    by_hand = frozenset(compress(names, irregular))
+    return Guess(columns, numerals, by_hand, ambiguous, sorted(gaps), frozenset(long_codes))
 
 
 def _kind(values: pa.Array, is_numeral: NDArray[np.bool_], is_whole: bool) -> Kind | None:
@@ -88,7 +100,10 @@ def _kind(values: pa.Array, is_numeral: NDArray[np.bool_], is_whole: bool) -> Ki
         return None
     if is_whole:
         lengths = np.asarray(pc.utf8_length(values))
-        return "text" if lengths.min() >= 18 and lengths.max() >= 20 else "number"  # past int64
+        if np.median(lengths) < 18:
+            return "number"
+        is_past_int64 = lengths.max() > 20 or any(abs(int(v)) >= 2**63 for v in values.to_pylist())
+        return "text" if is_past_int64 else "number"
     numbers = pc.count_distinct(values.filter(pa.array(is_numeral))).as_py()
     words = values.filter(pa.array(~is_numeral))
     lower = pc.utf8_lower(words)

@@ -22,6 +22,7 @@ _DELIMITERS = (b"\t", b";", b"|", b",")  # on a tie, the one that is rarer insid
 _ROWS_EXAMINED = 200
 _COLUMNS_EXAMINED = 50
 _is_numeral = re.compile(NUMERAL).fullmatch
+_ALIGNED = re.compile(r"(?:^| )[-+.0-9]+  +[-+.0-9]+(?: |$)")
 _GAPS = frozenset(Missing((), defaults=True).in_numbers)
 
 
@@ -30,7 +31,8 @@ class Header:
     syntax: Syntax
     names: tuple[str, ...]  # one for each cell of a row; empty where the file gives none
     data_start: int  # in bytes
-    n_titles: int  # rows passed over above the header
+    n_titles: int  # lines passed over above the header, as skip_rows would count them
+    skipped_row: tuple[str, ...] = ()  # one of them that looks like a row of the table
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,16 @@ class _Reading:
             in_turn and len(counting) >= max(2, len(cells)) and (first == 0 or first > 1800)
         )
 
+    def is_like_a_row(self, row: _Row) -> bool:
+        """Whether it has a cell for each column, and numbers where the table has them."""
+        is_full = len(row.cells) == self.width and all(row.cells[j] for j in self.filled)
+        return is_full and self.width > 1 and self.is_data(row.cells)
+
+    def has_aligned_numbers(self) -> bool:
+        """Whether most rows have a cell of several numbers, set apart by runs of spaces."""
+        aligned = [any(map(_ALIGNED.search, row.cells)) for row in self.rows]
+        return 2 * sum(aligned) > len(aligned)
+
     def header(self) -> int | None:
         """The first row that can name the columns, unless it is a title with a better one below."""
         best = None
@@ -127,6 +139,16 @@ class _Reading:
     def _has_no_word(self, row: _Row) -> bool:
         return all(row.cells[j] in _GAPS or _is_numeral(row.cells[j]) for j in self.numeric)
 
+    def _is_title_of_wider_table(self, at: int) -> bool:
+        """Whether the header has a title's padding or gap, and another delimiter splits better."""
+        title, *body = self.rows[at : at + 21]
+        stands_apart = bool(body) and body[0].start > title.end
+        for delimiter in {d.decode() for d in _DELIMITERS if d != self.syntax.delimiter}:
+            fewest = min(("".join(row.cells).count(delimiter) for row in body), default=0)
+            if fewest >= self.width and (stands_apart or title.cells[-1].endswith(delimiter)):
+                return True
+        return False
+
     def score(self) -> tuple[float, ...]:
         """How much the rows look like a table, to compare delimiters: the greater the better."""
         at = self.header()
@@ -146,6 +168,7 @@ class _Reading:
             all(fits[:1]),
             sum(fits) >= 0.9 * len(fits) - 1,
             not hides_tabs,
+            not self._is_title_of_wider_table(at),
             all(fits[:1]) and all(map(self._has_no_word, body[:1])),
             -at - 0.5 * (not is_exact),
             sum(clean) / max(len(clean), 1),
@@ -189,7 +212,9 @@ def find_header(source: FileSource, start: bytes, encoding: Encoding, options: O
             f"with {option('names')}, or give the number of lines above the header, perhaps 0, "
             f"with {option('skip_rows')}."
         )
-    return Header(reading.syntax, tuple(names), offset + row.end, at)
+    n_lines = len(start[: offset + row.start].splitlines()) if at else 0
+    skipped = next((r.cells for r in reading.rows[:at] if reading.is_like_a_row(r)), ())
+    return Header(reading.syntax, tuple(names), offset + row.end, n_lines, tuple(skipped))
 
 
 def _best_reading(
@@ -211,8 +236,10 @@ def _best_reading(
     if has_one_name and present == [b","] and all(c in _GAPS or _is_numeral(c) for c in lines[1:]):
         return reading(b";")  # one column with decimal commas
     best = max(map(reading, present or [b","]), key=_Reading.score)
-    if best.width > 1:
+    is_too_narrow = best.has_aligned_numbers() or best.width < len(options.names)
+    is_mixed = best.syntax.delimiter == b"\t" and is_too_narrow
+    if best.width > 1 and not is_mixed:
         return best
     spaced = reading(b" ")
     is_table = spaced.numeric and len({len(row.cells) for row in spaced.rows[1:]}) == 1
-    return spaced if is_table and spaced.score()[0] and not best.numeric else best
+    return spaced if is_table and spaced.score()[0] and (is_mixed or not best.numeric) else best

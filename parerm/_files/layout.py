@@ -26,6 +26,8 @@ class Column:
     levels: tuple[str, ...] | None = None
     is_guess: bool = True  # rather than a stored type that holds values
     unsuitable: str | None = None  # why it looks like a date, an identifier or a code
+    doubt: str | None = None  # a guess that could change a result, unless it is read as text
+    is_ordered: bool = False  # whether its levels are declared to have an order
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,14 @@ class FileLayout(ABC):
     description: str  # the format, and whatever was detected about it
     remarks: Mapping[str, str] = field(default_factory=dict)  # by column, what was ambiguous
     is_encoding_open: bool = False  # whether text beyond the sample must still show it
+    doubts: tuple[str, ...] = ()  # guesses about the whole file that could change a result
 
     @abstractmethod
     def segments(self) -> Sequence[Segment]: ...
+
+    def with_bare_rows(self) -> Self:
+        """Where a row of bare delimiters is one of missing values, and no blank line."""
+        return self
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
         """Of these columns, those that look like dates, identifiers or codes, and why."""

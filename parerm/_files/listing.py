@@ -3,147 +3,195 @@
 import posixpath
 import re
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import fsspec
 
+from parerm._files import lakehouse
+from parerm._files.delta import Snapshot
 from parerm._files.file_source import FileSource, version_of
+from parerm._files.selection import START_BYTES, LeftOut, data_among, hidden_tables, is_hidden
+from parerm._files.urls import cause, is_web, unsigned
 from parerm._text import listed, printable, quoted
 
+_SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18"  # as pzstd writes first
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
-    "zstd": rb"\x28\xb5\x2f\xfd",
+    "zstd": rb"\x28\xb5\x2f\xfd|" + _SKIPPABLE_FRAME,
     "xz": rb"\xfd7zXZ\x00",
     "lz4": rb"\x04\x22\x4d\x18",
     "bz2": rb"BZh[1-9]1AY",
     "zip": rb"PK\x03\x04|PK\x05\x06",
 }
 _USUAL_COMPRESSION = 4
-_PACKED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4|zip)$", re.IGNORECASE)
-# In order of preference: next to CSV files, a .txt file is probably their description.
-_DATA_SUFFIXES = (
-    (".parquet", ".parq", ".pq", ".csv", ".tsv", ".tab", ".psv", ".libsvm", ".svm", ".svmlight"),
-    (".txt", ".dat", ".data"),
-)
 
 
-def suffix_of(path: str) -> str:
-    """The lower-case suffix under that of any compression."""
-    return posixpath.splitext(_PACKED.sub("", path))[1].lower()
+@dataclass
+class Listing:
+    """What some paths stand for.
+
+    Attributes
+    ----------
+    root : the deepest folder that holds all that the paths name
+    snapshots : by the path of a file, the Delta table that it is a current part of
+    doubts : warnings for the user
+    """
+
+    sources: list[FileSource] = field(default_factory=list)
+    root: str = ""
+    left_out: list[LeftOut] = field(default_factory=list)
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
 
 
-def list_files(
-    paths: Sequence[str], storage_options: Mapping[str, Any] | None
-) -> tuple[list[FileSource], list[str]]:
-    """The files in the order given, and the names of those in folders that are not data."""
+def list_files(paths: Sequence[str], storage_options: Mapping[str, Any] | None) -> Listing:
+    """The files come in the order given."""
     found: list[tuple[Any, str, Mapping[str, Any]]] = []
-    passed_over: list[str] = []
+    listing, roots = Listing(), []
+    named: dict[tuple[Any, str], list[str]] = defaultdict(list)
     for given in paths:
         try:
             filesystem, path = fsspec.url_to_fs(given, **(storage_options or {}))
-            files = _expand(filesystem, path, given, passed_over)
+            root, files = _expand(filesystem, path, unsigned(given), listing)
         except (OSError, ImportError) as error:
-            raise ValueError(f"Cannot read {quoted(given)}: {printable(error)}") from error
-        found += [(filesystem, name, files[name]) for name in sorted(files, key=_natural_order)]
+            message = f"Cannot read {quoted(unsigned(given))}: {printable(unsigned(error))}"
+            raise ValueError(message) from cause(error, given)
+        found += [(filesystem, name, info) for name, info in files.items()]
+        roots.append(root)
+        if path in files and not is_web(path):
+            named[filesystem, root].append(path)
     counts = Counter((str(filesystem.protocol), path) for filesystem, path, _ in found)
-    if twice := [path for (_, path), count in counts.items() if count > 1]:
+    if twice := [unsigned(path) for (_, path), count in counts.items() if count > 1]:
         raise ValueError(
             f"The paths name {listed(twice)} more than once, which would count its rows twice. "
             "Give each file once."
         )
+    listing.doubts += _doubts_of_named_files(named)
+    listing.root = posixpath.commonpath([rooted(root) for root in roots])
     names = _short_names([path for _, path, _ in found])
-    return [
+    listing.sources = [
         FileSource(filesystem, path, name, info["size"], version_of(info), n_bytes=info["size"])
         for (filesystem, path, info), name in zip(found, names, strict=True)
-    ], passed_over
+    ]
+    return listing
+
+
+def rooted(path: str) -> str:
+    """One form for the paths of all file systems, to compare their folders."""
+    return posixpath.normpath("/" + unsigned(path).lstrip("/"))
 
 
 def _short_names(paths: list[str]) -> list[str]:
     """The paths without the folders that they all share."""
-    paths = ["/" + path.lstrip("/") for path in paths]
+    paths = [rooted(path) for path in paths]
     shared = len(posixpath.commonpath([posixpath.dirname(path) for path in paths]))
     return [printable(path[shared:].lstrip("/")) for path in paths]
 
 
-def _expand(filesystem: Any, path: str, given: str, passed_over: list[str]) -> dict[str, Any]:
+def _doubts_of_named_files(by_folder: Mapping[tuple[Any, str], list[str]]) -> list[str]:
+    by_table: dict[tuple[Any, str, str], list[str]] = defaultdict(list)
+    for (filesystem, folder), paths in by_folder.items():
+        for root, format in lakehouse.table_around(filesystem, folder).items():
+            by_table[filesystem, root, format] += paths
+    doubts = (lakehouse.doubt_of_named_files(*table, paths) for table, paths in by_table.items())
+    return [doubt for doubt in doubts if doubt]
+
+
+def _expand(filesystem: Any, path: str, shown: str, listing: Listing) -> tuple[str, dict[str, Any]]:
+    """The folder that the path fixes, and the files in order."""
     filesystem.invalidate_cache()
     if filesystem.exists(path):
-        matches = {path: filesystem.info(path)}
-    elif wildcard := re.search(r"[*?\[]", path):
-        fixed = path.rfind("/", 0, wildcard.start()) + 1
-        named_hidden = _is_hidden(path[fixed:])
-        matches = {
-            name: info
-            for name, info in filesystem.glob(path, detail=True).items()
-            if named_hidden or not _is_hidden(name[fixed:])
-        }
-    else:
-        raise ValueError(f"There is no file or folder {quoted(given)}. Check the path.")
-    files: dict[str, Any] = {}
-    for name, info in matches.items():
-        if info["type"] == "directory" or (info.get("islink") and filesystem.isdir(name)):
-            inside = _walk(filesystem, name)
-            files |= {n: inside[n] for n in _data_among(list(inside), passed_over)}
+        info = filesystem.info(path)
+        if _is_folder(filesystem, path, info):
+            root = path.rstrip("/")
+            files = _table_files(filesystem, root, {root: info}, listing)
         else:
-            files[name] = _of_target(filesystem, name, info)
+            root = posixpath.dirname(unsigned(path))
+            files = {path: _of_target(filesystem, path, info)}
+    elif wildcard := re.search(r"[*?\[]", unsigned(path)):
+        fixed = path.rfind("/", 0, wildcard.start()) + 1
+        root, matches = path[:fixed].rstrip("/"), filesystem.glob(path, detail=True)
+        if not is_hidden(path[fixed:]):
+            hidden = {name for name in matches if is_hidden(name[fixed:])}
+            listing.left_out += hidden_tables(sorted(name[fixed:] for name in hidden))
+            matches = {name: info for name, info in matches.items() if name not in hidden}
+        files = _table_files(filesystem, root, matches, listing)
+    else:
+        raise ValueError(f"There is no file or folder {quoted(shown)}. Check the path.")
     if not files:
-        raise ValueError(f"{quoted(given)} holds or matches no data files. Check the path.")
+        raise ValueError(f"{quoted(shown)} holds or matches no data files. Check the path.")
     for name, info in files.items():
         if info["type"] != "file" or info["size"] is None:
             raise ValueError(
-                f"{quoted(name)} is a stream, and the data must be read more than once. Save it "
-                "to a file first."
+                f"{quoted(unsigned(name))} is a stream, and the data must be read more than once. "
+                "Save it to a file first."
             )
-    return files
+    return root, files
+
+
+def _table_files(
+    filesystem: Any, root: str, matches: Mapping[str, Any], listing: Listing
+) -> dict[str, Any]:
+    """The files among the matches, and the data in the folders among them."""
+    walks = {n: _walk(filesystem, n) for n, i in matches.items() if _is_folder(filesystem, n, i)}
+    files = {n: _of_target(filesystem, n, info) for n, info in matches.items() if n not in walks}
+    everything = files | {name: info for walk in walks.values() for name, info in walk.items()}
+    tables = lakehouse.tables_among(everything)
+    for folder in () if is_web(root) else {root, *map(posixpath.dirname, files)}:
+        tables |= lakehouse.table_around(filesystem, folder)
+    snapshots = lakehouse.snapshots(filesystem, tables)
+    managed = tuple(f"{table}/" for table in tables)
+    for folder, walk in walks.items():
+        names = [name for name in walk if not name.startswith(managed)]
+        hidden = {name for name in names if is_hidden(name[len(folder) :])}
+        visible = [name for name in names if name not in hidden]
+        data, others = data_among(visible, partial(_read_start, filesystem))
+        listing.left_out += others + hidden_tables(sorted(name[len(folder) :] for name in hidden))
+        files |= {name: walk[name] for name in data}
+    chosen = sorted((name for name in files if not name.startswith(managed)), key=_natural_order)
+    folders = tuple(f"{folder}/" for folder in walks)
+    for table, snapshot in snapshots.items():
+        for name in snapshot.files:
+            if name in everything:
+                chosen.append(name)
+                listing.snapshots[name] = snapshot
+            elif name.startswith(folders):
+                raise ValueError(
+                    f"The Delta Lake table {quoted(table)} lists the file "
+                    f"{quoted(name[len(table) + 1 :])}, which is not in its folder. Restore the "
+                    "file, or if this is a shallow clone, make a deep one."
+                )
+    return {name: _of_target(filesystem, name, everything[name]) for name in chosen}
+
+
+def _is_folder(filesystem: Any, name: str, info: Any) -> bool:
+    return bool(info["type"] == "directory" or (info.get("islink") and filesystem.isdir(name)))
 
 
 def _walk(filesystem: Any, folder: str) -> dict[str, Any]:
     files: dict[str, Any] = {}
     for name, info in filesystem.find(folder, detail=True).items():
-        if _is_hidden(name[len(folder) :]) or name.endswith("/"):
-            continue
-        if info.get("islink") and filesystem.isdir(name):
+        is_link = info.get("islink") and not is_hidden(name[len(folder) :])
+        if is_link and filesystem.isdir(name):
             files |= _walk(filesystem, name)
-        else:
-            files[name] = _of_target(filesystem, name, info)
+        elif not name.endswith("/"):
+            files[name] = info
     return files
+
+
+def _read_start(filesystem: Any, name: str) -> bytes:
+    if not filesystem.isfile(name) or not filesystem.size(name):  # a pipe would never answer
+        return b""
+    return bytes(filesystem.cat_file(name, 0, START_BYTES))
 
 
 def _of_target(filesystem: Any, name: str, info: Any) -> Any:
     """A listing describes a link itself, and over HTTP gives no sizes."""
     return filesystem.info(name) if info.get("islink") or info["size"] is None else info
-
-
-def _is_hidden(path: str) -> bool:
-    """Such as _SUCCESS, .part-0.crc, __MACOSX and Excel's lock files, but not _year=2024."""
-    return any(part.startswith((".", "_", "~$")) and "=" not in part for part in path.split("/"))
-
-
-def _data_among(names: list[str], passed_over: list[str]) -> list[str]:
-    data = [name for name in names if not re.search(r"(?i)(^|/)(readme|licen[cs]e)[^/]*$", name)]
-    for suffixes in _DATA_SUFFIXES:
-        if known := [name for name in data if suffix_of(name) in suffixes or _is_archive(name)]:
-            data = known
-            break
-    stems: dict[str, str] = {}
-    for name in sorted(data):
-        stem = _PACKED.sub("", name)
-        stem = posixpath.splitext(stem)[0] if suffix_of(name) in _DATA_SUFFIXES[0] else stem
-        if stems.setdefault(stem, name) != name:
-            raise ValueError(
-                f"{quoted(stems[stem])} and {quoted(name)} seem to be the same table in two forms, "
-                "which would count its rows twice. Name the files to read, or use a glob."
-            )
-    passed_over += sorted(posixpath.basename(name) for name in set(names) - set(data))
-    return data
-
-
-def _is_archive(name: str) -> bool:
-    """Such as sales.zip, whose name does not say what it holds."""
-    return bool(_PACKED.search(name)) and not suffix_of(name)
 
 
 def _natural_order(path: str) -> tuple[list[int | str], str]:
@@ -152,21 +200,28 @@ def _natural_order(path: str) -> tuple[list[int | str], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
 
 
-def unpack(source: FileSource) -> tuple[list[FileSource], list[str]]:
-    """The file with its compression known, or a zip file's data and its other members' names."""
+def unpack(source: FileSource) -> tuple[list[FileSource], list[LeftOut]]:
+    """The file with its compression known, or a zip file's data and its other members."""
     with source.open() as file:
         start = file.read(8)
         compression = next((c for c, mark in _COMPRESSIONS.items() if re.match(mark, start)), None)
+        if re.match(_SKIPPABLE_FRAME, start) and source.name.endswith(".lz4"):
+            compression = "lz4"
         if compression != "zip":
             n_bytes = source.size * (_USUAL_COMPRESSION if compression else 1)
             return [replace(source, compression=compression, n_bytes=n_bytes)], []
         with zipfile.ZipFile(file) as archive:
-            sizes = {info.filename: info.file_size for info in archive.infolist()}
-    names = [name for name in sizes if not name.endswith("/") and not _is_hidden(name)]
-    if "[Content_Types].xml" in names or "mimetype" in names:
+            sizes = {i.filename: i.file_size for i in archive.infolist() if not i.is_dir()}
+    if "[Content_Types].xml" in sizes or "mimetype" in sizes:
         raise source.error("this is a spreadsheet or a document. Save the sheet as CSV.")
-    passed_over: list[str] = []
-    members = sorted(_data_among(names, passed_over), key=_natural_order)
+    for format in lakehouse.tables_among(f"/{name}" for name in sizes).values():
+        raise source.error(f"it holds a table of {format}. Unpack the zip file first.")
+
+    def read_start(member: str) -> bytes:
+        with replace(source, compression="zip", member=member).open() as file:
+            return file.read(START_BYTES)
+
+    members, left_out = data_among([name for name in sizes if not is_hidden(name)], read_start)
     if not members:
         raise source.error("the zip file holds no data files.")
     return [
@@ -177,5 +232,5 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[str]]:
             n_bytes=sizes[member],
             name=f"{source.name}/{printable(member)}" if len(members) > 1 else source.name,
         )
-        for member in members
-    ], passed_over
+        for member in sorted(members, key=_natural_order)
+    ], left_out + hidden_tables(filter(is_hidden, sizes))

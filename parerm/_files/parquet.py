@@ -1,5 +1,6 @@
 """The layout of a Parquet file, and reading some of its rows."""
 
+import base64
 import contextlib
 import io
 import itertools
@@ -34,13 +35,36 @@ LARGEST_PART_BYTES = 256 << 20
 _BATCH_BYTES = 8 << 20
 _SAMPLE_ROWS = 5_000
 _LOST_CATEGORY = "pandas saved it as a category, but Parquet holds it as plain numbers"
+_WAS_INDEX = "it was the index of a pandas frame"
+_LOST_ORDER = (
+    "its levels were declared to have an order, which cannot be read from the file. They are "
+    "sorted, so choose the baseline with reference= (--reference)."
+)
+_UNREAD_SCHEMA = b"ARROW:unread"
 
 
 @contextlib.contextmanager
 def _opened(source: FileSource, **settings: Any) -> Iterator[pq.ParquetFile]:
     with source.open() as file:
         seekable = io.BytesIO(file.read()) if source.compression else file
-        yield pq.ParquetFile(seekable, page_checksum_verification=True, **settings)
+        # Spark's INT96 times reach the year 9999, and as nanoseconds would wrap round after 2262.
+        settings |= {"page_checksum_verification": True, "coerce_int96_timestamp_unit": "us"}
+        try:
+            opened = pq.ParquetFile(seekable, **settings)
+        except pa.ArrowNotImplementedError:
+            opened = pq.ParquetFile(seekable, metadata=_without_arrow_schema(seekable), **settings)
+        yield opened
+
+
+def _without_arrow_schema(file: Any) -> pq.FileMetaData:
+    """pyarrow opens no file whose Arrow schema has a type that it lacks, such as Polars' Int128.
+
+    Parquet's own types still describe every column, so the key of that schema is renamed.
+    """
+    file.seek(-8, io.SEEK_END)
+    file.seek(-8 - int.from_bytes(file.read(4), "little"), io.SEEK_END)
+    footer = file.read().replace(b"ARROW:schema", _UNREAD_SCHEMA)
+    return pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
 
 
 @dataclass(frozen=True)
@@ -52,7 +76,7 @@ class ParquetRows(Segment):
     start: int
     stop: int
     batch_rows: int | None  # None: the groups are read whole
-    strings: frozenset[str]
+    strings: frozenset[str]  # the text columns that pyarrow can read as codes
 
     def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
         if not kinds:
@@ -119,10 +143,14 @@ class ParquetFile(FileLayout):
     groups: tuple[tuple[int, int], ...]  # the rows and the decoded bytes of each row group
     strings: frozenset[str]
     integers: frozenset[str]
+    delta_encoded: frozenset[str]  # text that pyarrow cannot read as codes
 
     def segments(self) -> list[Segment]:
         segments: list[Segment] = []
-        first_row = 0
+        first_row, strings = (
+            0,
+            self.strings - self.delta_encoded if self.delta_encoded else self.strings,
+        )
         for run in grouped(range(len(self.groups)), lambda i: self.groups[i][1] / PIECE_BYTES):
             n_rows, n_bytes = map(sum, zip(*(self.groups[i] for i in run), strict=True))
             n_parts = min(math.ceil(n_bytes / LARGEST_PART_BYTES), n_rows)
@@ -131,9 +159,7 @@ class ParquetFile(FileLayout):
             for start, stop in itertools.pairwise(borders):
                 fill = n_bytes / n_parts / PIECE_BYTES
                 segments.append(
-                    ParquetRows(
-                        self.source, fill, run, first_row, start, stop, batch_rows, self.strings
-                    )
+                    ParquetRows(self.source, fill, run, first_row, start, stop, batch_rows, strings)
                 )
             first_row += n_rows
         return segments
@@ -166,21 +192,29 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
         schema, metadata = file.schema_arrow, file.metadata
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
         sizes = [(g.num_rows, max(g.total_byte_size, 8 * g.num_rows * len(schema))) for g in groups]
-        levels = _category_orders(file)
+        levels = _category_orders(file, groups)
         empty = _empty_columns(groups)
     repeats = Counter(schema.names)
     fields = [field for field in schema if repeats[field.name] == 1]
-    strings = frozenset(field.name for field in fields if _kind(field.type) == "text")
+    strings = frozenset(field.name for field in fields if stored_kind(field.type) == "text")
     described = (schema.pandas_metadata or {}).get("columns", [])
     categories = {c.get("field_name") for c in described if c.get("pandas_type") == "categorical"}
     categories -= strings
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    unsuitable = dict.fromkeys(categories, _LOST_CATEGORY)
+    unsuitable |= {name: _WAS_INDEX for name in index if isinstance(name, str)}
+    ordered = {f.name for f in fields if f.name in strings and getattr(f.type, "ordered", False)}
+    lost = ordered - levels.keys() - empty if metadata.num_rows else set()
+    unread = base64.b64decode((metadata.metadata or {}).get(_UNREAD_SCHEMA, b""))
     columns = {
         field.name: Column(
-            _kind(field.type),
+            stored_kind(field.type),
             problem=repeated_name(field.name, repeats[field.name]),
             levels=levels.get(field.name),
             is_guess=not metadata.num_rows or field.name in empty or field.type == pa.null(),
-            unsuitable=_LOST_CATEGORY if field.name in categories else None,
+            unsuitable=unsuitable.get(field.name),
+            doubt=_LOST_ORDER if field.name in lost else None,
+            is_ordered=field.name in ordered,
         )
         for field in schema
     }
@@ -192,15 +226,28 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
         groups=tuple(sizes),
         strings=strings,
         integers=frozenset(field.name for field in fields if pa.types.is_integer(field.type)),
+        delta_encoded=_delta_encoded(groups, strings),
+        doubts=(f"it has a Polars Enum, and {_LOST_ORDER}",) if b"_PL_ENUM" in unread else (),
     )
 
 
-def _kind(type_: pa.DataType) -> Kind | None:
+def _delta_encoded(groups: list[pq.RowGroupMetaData], names: frozenset[str]) -> frozenset[str]:
+    if not groups or not names:
+        return frozenset()
+    paths = ((j, groups[0].column(j).path_in_schema) for j in range(groups[0].num_columns))
+    return frozenset(
+        name
+        for j, name in paths
+        if name in names and any("DELTA" in "".join(g.column(j).encodings) for g in groups)
+    )
+
+
+def stored_kind(type_: pa.DataType) -> Kind | None:
     types = pa.types
     if types.is_null(type_):
         return None
     if types.is_dictionary(type_):
-        return _kind(type_.value_type)
+        return stored_kind(type_.value_type)
     if types.is_integer(type_) or types.is_floating(type_) or types.is_decimal(type_):
         return "number"
     if types.is_boolean(type_):
@@ -219,16 +266,24 @@ def _empty_columns(groups: list[pq.RowGroupMetaData]) -> set[str]:
     return {groups[0].column(j).path_in_schema for j in positions}
 
 
-def _category_orders(file: pq.ParquetFile) -> dict[str, tuple[str, ...]]:
+def _category_orders(
+    file: pq.ParquetFile, groups: list[pq.RowGroupMetaData]
+) -> dict[str, tuple[str, ...]]:
     """The levels of pandas categories and ordered dictionaries, from their first pages."""
     schema = file.schema_arrow
     from_pandas = b"pandas" in (schema.metadata or {})
     orders = {}
     for field in schema:
-        is_coded = pa.types.is_dictionary(field.type) and _kind(field.type) == "text"
-        if is_coded and (from_pandas or field.type.ordered):
+        is_coded = pa.types.is_dictionary(field.type) and stored_kind(field.type) == "text"
+        if is_coded and (from_pandas or field.type.ordered) and _has_dictionary(groups, field.name):
             # Damage here matters only if the column is used, and is reported then.
             with contextlib.suppress(OSError, pa.ArrowException):
                 for batch in itertools.islice(file.iter_batches(1, columns=[field.name]), 1):
                     orders[field.name] = tuple(batch[0].dictionary.to_pylist())
     return orders
+
+
+def _has_dictionary(groups: list[pq.RowGroupMetaData], name: str) -> bool:
+    """Without one in the file, pyarrow makes its own, in the order of the rows."""
+    chunks = (g.column(j) for g in groups[:1] for j in range(g.num_columns))
+    return any(c.path_in_schema == name and "DICTIONARY" in "".join(c.encodings) for c in chunks)

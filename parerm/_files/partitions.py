@@ -1,14 +1,18 @@
 """Hive partitions: columns whose values are in folder names, as in year=2024/part-0.parquet."""
 
-import itertools
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from urllib.parse import unquote
 
 from parerm._columns import Kind
-from parerm._files.layout import Column, FileLayout
-from parerm._text import quoted
+from parerm._files.delta import Snapshot
+from parerm._files.layout import Column, FileLayout, option
+from parerm._files.listing import Listing, rooted
+from parerm._files.parquet import stored_kind
+from parerm._text import listed, quoted
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _KIND_PATTERNS: dict[Kind, str] = {
@@ -19,29 +23,81 @@ _KIND_PATTERNS: dict[Kind, str] = {
 }
 
 
-def with_partitions(files: Sequence[FileLayout]) -> list[FileLayout]:
-    """The files with a column for each key=value folder directly above them."""
-    values = [_folder_values(file) for file in files]
-    columns = {}
-    for key in {key for found in values for key in found}:
-        seen = {value for found in values if (value := found.get(key)) is not None}
-        fitting = (k for k, p in _KIND_PATTERNS.items() if all(re.fullmatch(p, v) for v in seen))
-        columns[key] = Column(next(fitting))
+def with_partitions(
+    files: Sequence[FileLayout], listing: Listing
+) -> tuple[list[FileLayout], frozenset[str]]:
+    """The files with a column for each key=value folder, and the keys above the given paths."""
+    plain = [file for file in files if file.source.path not in listing.snapshots]
+    values = {id(file): _folder_values(file.source.path, file.columns) for file in plain}
+    keys = {key for found in values.values() for key in found}
+    columns = {
+        key: _column({value for found in values.values() if (value := found.get(key)) is not None})
+        for key in keys
+    }
+    outer = frozenset(
+        key
+        for key, value in _folder_values(f"{listing.root}/file", ()).items()
+        if all(key in found and found[key] == value for found in values.values())
+        and len(plain) == len(files)
+    )
     return [
-        replace(
-            file,
-            source=replace(file.source, partition=found),
-            columns={**file.columns, **{key: columns[key] for key in found}},
-            description=f"{file.description}, partitioned by {', '.join(map(quoted, found))}",
+        _with_folders(file, values[id(file)], columns, outer)
+        if id(file) in values
+        else _in_delta_table(file, listing.snapshots[file.source.path])
+        for file in files
+    ], outer
+
+
+def _folder_values(path: str, stored: Collection[str]) -> dict[str, str | None]:
+    folders = (folder for folder in rooted(path).split("/")[:-1] if folder.find("=") > 0)
+    pairs = (map(unquote, folder.split("=", 1)) for folder in folders)
+    return {key: None if v in (_NULL, "") else v for key, v in pairs if key not in stored}
+
+
+def _column(values: set[str]) -> Column:
+    kind = next(k for k, p in _KIND_PATTERNS.items() if all(re.fullmatch(p, v) for v in values))
+    by_number = defaultdict(list)
+    for value in sorted(values) if kind == "number" else ():
+        by_number[Decimal(value)].append(value)
+    if merged := [value for same in by_number.values() if len(same) > 1 for value in same]:
+        doubt = (
+            f"the folders' values {listed(merged)} are read as numbers, which makes some the "
+            f"same. To keep them apart, name the column in {option('text')}."
         )
-        if found
-        else file
-        for file, found in zip(files, values, strict=True)
-    ]
+        return Column(kind, doubt=doubt)
+    return Column(kind)
 
 
-def _folder_values(file: FileLayout) -> dict[str, str | None]:
-    upwards = reversed(file.source.path.split("/")[:-1])
-    folders = list(itertools.takewhile(lambda folder: folder.find("=") > 0, upwards))
-    pairs = (map(unquote, folder.split("=", 1)) for folder in reversed(folders))
-    return {key: None if v in (_NULL, "") else v for key, v in pairs if key not in file.columns}
+def _with_folders(
+    file: FileLayout,
+    values: Mapping[str, str | None],
+    columns: Mapping[str, Column],
+    outer: Collection[str],
+) -> FileLayout:
+    if not values:
+        return file
+    keys = ", ".join(quoted(key) for key in values if key not in outer)
+    return replace(
+        file,
+        source=replace(file.source, partition=values),
+        columns={**file.columns, **{key: columns[key] for key in values}},
+        description=f"{file.description}, partitioned by {keys}" if keys else file.description,
+    )
+
+
+def _in_delta_table(file: FileLayout, snapshot: Snapshot) -> FileLayout:
+    """The log gives the columns and their types. One that was added later is null in old files."""
+    constants = dict(snapshot.files[file.source.path])
+    columns = {}
+    for field in snapshot.schema:
+        if field.name in file.columns and field.name not in constants:
+            columns[field.name] = file.columns[field.name]
+        else:
+            columns[field.name] = Column(stored_kind(field.type), is_guess=False)
+            constants.setdefault(field.name, None)
+    return replace(
+        file,
+        source=replace(file.source, partition=constants),
+        columns=columns,
+        description=f"Delta Lake, version {snapshot.version}",
+    )

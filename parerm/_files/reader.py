@@ -1,7 +1,7 @@
 """`read`: from paths to a lazy table."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -12,13 +12,15 @@ from parerm._files import libsvm
 from parerm._files.delimited import inspect_delimited
 from parerm._files.file_source import FileSource
 from parerm._files.layout import FileLayout
-from parerm._files.listing import list_files, suffix_of, unpack
+from parerm._files.listing import Listing, list_files, unpack
 from parerm._files.parquet import inspect_parquet
 from parerm._files.partitions import with_partitions
 from parerm._files.read_options import Options, checked_options, strings
+from parerm._files.selection import LeftOut, suffix_of
 from parerm._files.table import FileTable, SparseTable
 from parerm._files.table_schema import merged_schema
 from parerm._text import counted, listed, quoted
+from parerm._warnings import warn
 
 _Path = str | os.PathLike[str]
 _Result = TypeVar("_Result")
@@ -66,12 +68,13 @@ def read(
     """Open Parquet, CSV or LIBSVM files as one lazy table.
 
     Only samples and metadata are read now (LIBSVM files are scanned for their width). Settings
-    left at None are detected, and the table's `notes` say what was found.
+    left at None are detected, and the table's `notes` say what was found. Whatever is left
+    out or guessed, and could change a result, also raises a warning.
 
     Parameters
     ----------
     paths : path or list of paths
-        Files, folders, globs or fsspec URLs. Files may be compressed or zipped.
+        Files, folders, Delta Lake tables, globs or fsspec URLs. Files may be compressed or zipped.
     columns : list of str, optional
         The columns to offer. By default, all.
     where : str, optional
@@ -123,14 +126,19 @@ def read(
     if chosen == ():
         raise ValueError("columns is empty. Name some columns, or leave it out for all of them.")
     condition = None if where is None else Expression(where, "where")
-    files, passed_over = _find_files(_as_paths(paths), storage_options, format)
+    listing = list_files(_as_paths(paths), storage_options)
+    files, left_out = _find_files(listing, format)
     options.refuse_unused({file.format for file in files})
-    notes = [f"Left out as empty or not data: {listed(passed_over)}."] if passed_over else []
+    passed_over = listed(file.name for file in left_out)
+    notes = [f"Left out as empty or not data: {passed_over}."] if left_out else []
+    _warn_of_listing(listing, left_out)
     if any(file.format == "libsvm" for file in files):
         return _sparse_table(files, chosen, condition, options, notes)
-    layouts = with_partitions(_layouts(files, options))
+    layouts, outer = with_partitions(_layouts(files, options), listing)
     schema = merged_schema(layouts, options.text)
     used = set(chosen or schema.kinds)
+    needed = used.union(condition.columns if condition else ())
+    _warn_of_guesses(layouts, {name: why for name, why in schema.doubts.items() if name in needed})
     notes = _detected(layouts, used - set(options.text)) + notes
     undecided = [layout.source.name for layout in layouts if layout.is_encoding_open]
     if undecided and any(schema.kinds.get(name) == "text" for name in used):
@@ -142,8 +150,37 @@ def read(
     missing = options.na_values if any(file.format == "csv" for file in files) else None
     read_paths = tuple(layout.source.path for layout in layouts)
     return FileTable(
-        tuple(notes), n_bytes, read_paths, chosen, condition, tuple(layouts), schema, missing
+        tuple(notes),
+        n_bytes,
+        read_paths,
+        chosen,
+        condition,
+        tuple(layouts),
+        schema,
+        missing,
+        _is_delta=bool(listing.snapshots),
+        _outer=outer.difference(options.text),
     )
+
+
+def _warn_of_listing(listing: Listing, left_out: Sequence[LeftOut]) -> None:
+    if suspects := [file.name for file in left_out if file.may_be_data]:
+        warn(
+            f"Left out {counted(len(suspects), 'file')} that may be data: {listed(suspects)}. To "
+            "choose the files yourself, give their paths or a glob such as folder/*.csv."
+        )
+    for doubt in listing.doubts:
+        warn(doubt)
+
+
+def _warn_of_guesses(layouts: Sequence[FileLayout], by_column: Mapping[str, str]) -> None:
+    names = defaultdict(list)
+    for layout in layouts:
+        for doubt in layout.doubts:
+            names[doubt].append(layout.source.name)
+    of_files = [f"{_first_of(files)}: {doubt}" for doubt, files in names.items()]
+    for doubt in [*of_files[:_MOST_NOTES], *by_column.values()]:
+        warn(doubt)
 
 
 @dataclass(frozen=True)
@@ -172,18 +209,15 @@ def _for_each(
         return list(pool.map(function, sources))
 
 
-def _find_files(
-    paths: list[str], storage_options: Mapping[str, Any] | None, format: str | None
-) -> tuple[list[_File], list[str]]:
-    sources, passed_over = list_files(paths, storage_options)
-    unpacked = _for_each(unpack, sources)
-    passed_over += [name for _, others in unpacked for name in others]
+def _find_files(listing: Listing, format: str | None) -> tuple[list[_File], list[LeftOut]]:
+    unpacked = _for_each(unpack, listing.sources)
+    left_out = listing.left_out + [file for _, others in unpacked for file in others]
     members = [member for found, _ in unpacked for member in found]
     files = _for_each(lambda source: _identified(source, format), members)
-    empty = [file.source.name for file in files if not file.start]
+    empty = [LeftOut(file.source.name, may_be_data=False) for file in files if not file.start]
     if len(empty) == len(files):
         raise files[0].source.error("the file is empty.")
-    return [file for file in files if file.start], passed_over + empty
+    return [file for file in files if file.start], left_out + empty
 
 
 def _identified(source: FileSource, format: str | None) -> _File:

@@ -51,6 +51,8 @@ class FileTable:
     _stored_schema: TableSchema | None = None
     _na_values: tuple[str, ...] | None = None  # the user's own; None if no file is delimited text
     zero_based: bool | None = None
+    _is_delta: bool = False
+    _outer: frozenset[str] = frozenset()  # keys of folders above the paths: columns if asked for
 
     is_sparse: ClassVar[bool] = False
 
@@ -69,7 +71,9 @@ class FileTable:
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:
         kinds = self._schema.kinds
-        return kinds if self._chosen is None else {name: kinds[name] for name in self._chosen}
+        if self._chosen is not None:
+            return {name: kinds[name] for name in self._chosen}
+        return {n: k for n, k in kinds.items() if n not in self._outer} if self._outer else kinds
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
@@ -114,6 +118,13 @@ class FileTable:
 
     def _segments(self) -> Sequence[Segment]:
         return [segment for file in self._files for segment in file.segments()]
+
+    def _with_outer_keys(self) -> FileTable:
+        return replace(self, _outer=frozenset())
+
+    def _with_bare_rows(self) -> FileTable:
+        """With a row of missing values for each row of bare delimiters, as predictions need."""
+        return replace(self, _files=tuple(file.with_bare_rows() for file in self._files))
 
     def _with_text(self, columns: Sequence[str]) -> FileTable:
         """With these columns read as text too."""

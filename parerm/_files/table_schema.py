@@ -17,6 +17,7 @@ class TableSchema:
     levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)  # raised only if the column is used
     forced_text: frozenset[str] = frozenset()
+    doubts: dict[str, str] = field(default_factory=dict)  # guesses that could change a result
 
 
 def merged_schema(files: Sequence[FileLayout], forced_text: Collection[str]) -> TableSchema:
@@ -38,10 +39,30 @@ def merged_schema(files: Sequence[FileLayout], forced_text: Collection[str]) -> 
         orders = {column.levels for _, column in present if column.levels or not column.is_guess}
         if len(orders) == 1 and (order := orders.pop()):
             schema.levels[name] = order
+        elif len(orders) > 1 and any(column.is_ordered for _, column in present):
+            if order := _covering_order(orders):
+                schema.levels[name] = order
+            else:
+                schema.doubts[name] = (
+                    f"Column {quoted(name)}: the files do not agree on the order of its levels. "
+                    "They are sorted, so choose the baseline with reference= (--reference)."
+                )
+        for place, column in reversed(present):
+            if column.doubt and name not in forced_text:
+                schema.doubts[name] = f"{place}, column {quoted(name)}: {column.doubt}"
     for name in forced_text:
         if name not in schema.kinds:
             raise unknown_column(name, schema.kinds, option("text"))
     return schema
+
+
+def _covering_order(orders: Collection[tuple[str, ...] | None]) -> tuple[str, ...] | None:
+    """The order of which each file has a part, if one file has it all."""
+    longest = max((order or () for order in orders), key=len)
+    for order in orders:
+        if order is None or tuple(filter(set(order).__contains__, longest)) != order:
+            return None
+    return longest
 
 
 def _problem(

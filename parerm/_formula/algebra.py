@@ -6,6 +6,7 @@ v0, v1, ..., and never the user's names or functions.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -14,7 +15,13 @@ import pandas as pd
 
 from parerm._expression.lexer import Token
 from parerm._formula.tokens import call_end, group_end, refusal, spelled, split, tokenize
-from parerm._formula.variables import Value, Variable, parse_value, parse_variable
+from parerm._formula.variables import (
+    Value,
+    Variable,
+    parse_value,
+    parse_variable,
+    refuse_positional_baseline,
+)
 
 # Variables by name, each with whether its first (or baseline) column is dropped.
 Block: TypeAlias = tuple[tuple[str, bool], ...]
@@ -63,7 +70,36 @@ class Formula:
         written = {v.name: key for key, v in known.items() if v.text is None}
         dot = [written.get(name, f"w{k}") for k, name in enumerate(others)]
         known |= {key: Variable.of_column(name) for key, name in zip(dot, others, strict=True)}
-        return [tuple(known[key] for key in term) for term in self._expand(dot) if term]
+        terms = self._expand(dot)
+        self._refuse_other_meanings(dot, terms)
+        return [tuple(known[key] for key in term) for term in terms if term]
+
+    def _refuse_other_meanings(self, dot: Sequence[str], terms: list[tuple[str, ...]]) -> None:
+        """Where R reads the formula otherwise. Not in ``parse``, which saved models must pass."""
+        for variable in self.variables:
+            refuse_positional_baseline(variable)
+
+        def differs(skeleton: str) -> bool:
+            if skeleton == self.skeleton:
+                return False
+            try:
+                other = replace(self, skeleton=skeleton)._expand(dot)
+            except ValueError:
+                return True
+            return set(map(frozenset, other)) != set(map(frozenset, terms))
+
+        if "%in% (" in self.skeleton or differs(self.skeleton.replace("%in%", ":")):
+            raise refusal(
+                self.text,
+                "%in% means different things in R and in Python's formulas. Write a:g for the "
+                "interaction alone, or g / a for g + a:g.",
+            )
+        if differs(_with_intercept_last(self.skeleton)):
+            raise refusal(
+                self.text,
+                "a 0 or 1 inside brackets means different things in R and in Python's formulas. "
+                'Put it outside them, as in "y ~ a + b - 1".',
+            )
 
     def _expand(self, dot: Sequence[str]) -> list[tuple[str, ...]]:
         from formulaic.errors import FormulaicError
@@ -143,6 +179,21 @@ def _skeleton(text: str, tokens: Sequence[Token]) -> tuple[tuple[Variable, ...],
     if sum(piece[0] in "v." for piece in pieces) > MOST_WRITTEN:
         raise refusal(text, f"it names over {MOST_WRITTEN:,} variables. A dot stands for all.")
     return tuple(variable for _, variable in variables.values()), " ".join(pieces)
+
+
+def _with_intercept_last(skeleton: str) -> str:
+    """With each 0 or 1 in brackets moved to the end: in R it speaks of the whole formula."""
+    moved = []
+
+    def move(found: re.Match[str]) -> str:
+        before = skeleton[: found.start() + 1]
+        if before.count("(") == before.count(")"):
+            return found[0]
+        moved.append(f" {found['sign'] or '+'} {found['digit'] or found['first']}")
+        return "(" if found["first"] else ""
+
+    pattern = r" (?P<sign>[-+]) (?P<digit>[01])\b|\( (?P<first>[01])\b(?: \+)?"
+    return re.sub(pattern, move, skeleton) + "".join(moved)
 
 
 def _operator(text: str, sign: str, before: str) -> str:

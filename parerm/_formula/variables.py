@@ -209,6 +209,21 @@ def _scaling(call: Sequence[Token]) -> Scaling:
     return Scaling(text.replace("`", "'"), argument, centres, scales, ddof)
 
 
+def refuse_positional_baseline(variable: Variable) -> None:
+    """R's contr.treatment counts levels, where parerm names them."""
+    if variable.baseline is None or variable.text is None:
+        return
+    contrasts = arguments(tokenize(variable.text), ("x", "contrasts"))["contrasts"]
+    if contrasts[0][0] != "contr.treatment":
+        return
+    if not isinstance(constant(arguments(contrasts, ("base",))["base"]), str | bool):
+        raise refusal(
+            variable.text,
+            "in R a number in contr.treatment counts levels or gives a position, and names no "
+            "level. Name the baseline itself, as in C(x, Treatment('a')) or C(x, Treatment(2)).",
+        )
+
+
 def _baseline(text: str, contrasts: Sequence[Token]) -> str | None:
     keyword = {"Treatment": "reference", "contr.treatment": "base"}.get(contrasts[0][0])
     if keyword is None or (len(contrasts) > 1 and function_of(contrasts) is None):

@@ -38,6 +38,7 @@ class Predictor:
         """New rows, with their columns matched to the model's features."""
         fitted, schema = self.fitted, self.fitted.schema
         table = open_input(self.adapt_input(X, fitted, arguments.get("y"), self.allow_unseen))
+        table = table if "y" in arguments else table.with_every_row()
         arguments = {**arguments, **self._offset(table, arguments.get("offset"))}
         named, vectors = split_arguments(table, arguments)
         has_labels = "y" in arguments and fitted.schema.classes is not None

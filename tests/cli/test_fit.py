@@ -72,10 +72,10 @@ def test_the_positive_class_may_be_chosen(path):
 
 def test_the_three_formats_agree(path):
     expected = estimates(fit(path, BINOMIAL))
-    as_csv = fit(path, f"{BINOMIAL} --format csv").stdout
+    as_csv = fit(path, BINOMIAL.replace("json", "csv")).stdout
     assert_allclose(pd.read_csv(io.StringIO(as_csv), index_col="term"), expected)
     line = next(
-        x for x in fit(path, f"{BINOMIAL} --format table").stdout.splitlines() if "[red]" in x
+        x for x in fit(path, BINOMIAL.replace("json", "table")).stdout.splitlines() if "[red]" in x
     )
     assert_allclose([float(x) for x in line.split()[1:]], expected.loc["colour[red]"], rtol=1e-4)
     assert estimates(fit(path, f"{BINOMIAL} --cov-type none")).std_error.isna().all()

@@ -242,3 +242,42 @@ def test_a_stream_is_read_in_blocks(tmp_path, load, monkeypatch, compression):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(ValueError, match="packed: cannot be read"):
         load(path)
+
+
+def test_numbers_aligned_by_spaces_before_a_tab_and_a_quoted_name(write, load):
+    rows = '18.0   8   307.0      3504.   1\t"ford\ttorino gt"\n'
+    rows += '9.0    4   ?          2130.   3\t"a b"\n'
+    names = ["mpg", "cylinders", "size", "weight", "origin", "name"]
+    values = [[18, 9], [8, 4], [307, None], [3504, 2130], [1, 3], ["ford\ttorino gt", "a b"]]
+    expected = dict(zip(names, values, strict=True))
+    assert load(write(rows), names=names) == expected
+    assert load(write(rows), names=names, delimiter="space") == expected
+    assert load(write(" ".join(names) + "\n" + rows)) == expected
+
+
+@pytest.mark.parametrize("first", [10**19, 2**63, 10**30])
+def test_identifiers_too_long_for_integers_stay_apart(write, load, first):
+    codes = ["12345", *(str(first + k) for k in range(300))]
+    assert load(write("\n".join(["id", *codes]))) == {"id": codes}
+
+
+def test_zstd_that_starts_with_a_skippable_frame(write, load):
+    packed = b"\x50\x2a\x4d\x18\x04\0\0\0skip" + pa.compress(b"x\n1\n", "zstd", asbytes=True)
+    assert load(write(packed, "data.csv.zst")) == {"x": [1]}
+
+
+@pytest.mark.parametrize("titles", ["Report\n\nSpring\n\n", "sep=,\r\nReport\r\n,\r\n", '"A\nB"\n'])
+def test_the_note_counts_skipped_lines_as_skip_rows_does(write, load, titles):
+    path, n_lines = write(f"{titles}x,y\n1,2\n3,4\n"), titles.count("\n")
+    assert f"{n_lines} rows skipped" in read(path).notes[0]
+    assert load(path, skip_rows=n_lines) == load(path) == {"x": [1, 3], "y": [2, 4]}
+
+
+def test_guesses_that_could_change_a_result_warn(write, load):
+    with pytest.warns(UserWarning, match='skipped, but looks like data: "7", "9"'):
+        read(write("7,9\nx,y\n1,2\n3,4\n"))
+    path = write("land,y\nDE,1\nNA,2\nZA,3\n")
+    with pytest.warns(UserWarning, match='"land": "NA" is read as missing.*default_na=False'):
+        read(path)
+    assert load(path, default_na=False)["land"] == ["DE", "NA", "ZA"]
+    assert load(path, na_values="NA")["land"] == ["DE", None, "ZA"]

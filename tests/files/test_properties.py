@@ -65,7 +65,9 @@ def random_file(rng, table):
     return gzip.compress(data) if rng.random() < 0.2 else data
 
 
-@pytest.mark.parametrize("seed", [*range(150), 312, 654, 672, 1278, 2067, 2827, 2879, 2960])
+@pytest.mark.parametrize(
+    "seed", [*range(150), 312, 654, 672, 1278, 2067, 2827, 2879, 2960, 3531, 5204]
+)
 def test_any_dialect_gives_the_table(write, load, monkeypatch, seed):
     rng = random.Random(seed)
     table = random_table(rng)
