@@ -102,7 +102,9 @@ def parameter_flag(name: str, help: str | None = None) -> Callable[[F], F]:
 
 def model_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
     """A flag for each parameter of GLM, of GLMCV and of the built-in losses."""
-    flags: list[Any] = [parameter_flag(name) for name in _PARAMETERS if name not in without]
+    flags: list[Any] = [
+        parameter_flag(name) for name in _PARAMETERS if name not in (*without, "warm_start")
+    ]
     for name, kind in LOSS_FLAGS.items():
         family, default = family_of(kind()), getattr(kind, name)
         help = f"Of the {family.name} family, {family.parameter_help[name]} [{default:g}]."
@@ -112,7 +114,6 @@ def model_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
 
 column_options = group(
     click.option("--target", metavar="COLUMN", help="The column to predict."),
-    click.option("--positive", metavar="LABEL", help="The positive class [the last when sorted]."),
     names("--features", "The columns to use [all that have no other role]."),
     names("--exclude", "Columns not to use."),
     click.option("--weights", metavar="COLUMN", help="The rows' weights."),

@@ -21,3 +21,8 @@ def fit_and_write(estimator: ShardedEstimator, call: Call, file: IO[bytes] | Non
 
 def predictor_of(estimator: ShardedEstimator) -> Predictor:
     return estimator._predictor
+
+
+def start_from(estimator: ShardedEstimator, earlier: ShardedEstimator) -> None:
+    estimator.set_params(warm_start=True)
+    estimator._fitted = earlier._model

@@ -12,7 +12,6 @@ from parerm._shard.model import Model
 from parerm._shard.rows import Shard, by_row
 from parerm._shard.sums import Sums
 from parerm._typing import Array
-from parerm.losses._family import family_of
 
 _FEW_CLUSTERS = 1000
 _CELLS_AT_ONCE = 131_072
@@ -26,18 +25,18 @@ class Folds:
     seed: int
     clusters: Array | None = None
 
-    def assigned(self, shard: Shard, position: int) -> Shard:
+    def assigned(self, shard: Shard) -> Shard:
         """With each row's fold. A cluster stays in one, whichever shards its rows are in."""
-        return shard if shard.folds is not None else replace(shard, folds=self._of(shard, position))
+        return shard if shard.folds is not None else replace(shard, folds=self._of(shard))
 
-    def weights(self, shard: Shard, position: int) -> Array:
-        folds = np.asarray(self.assigned(shard, position).folds, np.intp)
+    def weights(self, shard: Shard) -> Array:
+        folds = np.asarray(self.assigned(shard).folds, np.intp)
         return np.bincount(folds, shard.weights, self.count).astype(np.float64)
 
-    def _of(self, shard: Shard, position: int) -> Array:
+    def _of(self, shard: Shard) -> Array:
         if shard.clusters is None:
-            order = stream(self.seed, "folds", position).permutation(len(shard))
-            return (order + position) % self.count
+            order = stream(self.seed, "folds", shard.position).permutation(len(shard))
+            return (order + shard.position) % self.count
         if self.clusters is not None:
             order = stream(self.seed, "folds").permutation(len(self.clusters))
             return order[np.searchsorted(self.clusters, shard.clusters)] % self.count
@@ -90,8 +89,10 @@ def fold_sums(shard: Shard, model: Model, thetas: Array, left_out: Array | None)
             eta = rows.design.matvec(coef)
             if rows.offset is not None:
                 eta += rows.offset[:, None]
-            values, slopes = family_of(model.loss).value_and_gradient(
-                np.repeat(rows.target, n_fits), eta.ravel() if q == 1 else eta.reshape(-1, q)
+            values, slopes = model.derivatives(
+                np.repeat(rows.target, n_fits),
+                eta.ravel() if q == 1 else eta.reshape(-1, q),
+                order=1,
             )
             values, shares = values.reshape(len(rows), n_fits), rows.shares(model.total_weight)
             slopes = slopes.reshape(len(rows), n_fits, q)

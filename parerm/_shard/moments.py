@@ -68,6 +68,22 @@ class Moments:
             self, terms=constant, typical=np.zeros(1), row_cost=0.0, is_dense=no, is_single=no
         )
 
+    def widened(self, terms: Array, like: Moments) -> Moments:
+        """As some of the terms of ``like``, whose other terms are 0 on these rows."""
+
+        def spread(values: Array) -> Array:
+            wider = np.zeros(len(like.typical), values.dtype)
+            wider[terms] = values
+            return wider
+
+        return replace(
+            self,
+            terms=Spread(spread(self.terms.mean), spread(self.terms.variance)),
+            typical=spread(self.typical),
+            is_dense=like.is_dense,
+            is_single=like.is_single,
+        )
+
     def __add__(self, other: Moments) -> Moments:
         if not other.n_rows or not self.n_rows:
             return other if other.n_rows else self
@@ -89,10 +105,8 @@ class Moments:
             )
 
 
-def measure(
-    shard: Shard, loss: Loss | None = None, n_outputs: int = 1, n_shards: int = 1
-) -> Moments:
-    """One sweep over one of ``n_shards``. A value that is not finite shows in the variances."""
+def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Moments:
+    """One sweep. A value that is not finite shows in the variances."""
     design, weight = shard.design, shard.weight
     is_dense, is_single = np.zeros((2, design.n_terms), dtype=bool)
     for part in design.parts:
@@ -101,7 +115,7 @@ def measure(
     with np.errstate(over="ignore", invalid="ignore"):
         typical, dwarfs = _probe(shard)
         shift = typical if dwarfs else None
-        backend = choose_backend(n_shards * len(shard) * int(is_dense.sum()), n_outputs)
+        backend = choose_backend(1)
         sums, scratch = np.zeros((2, design.n_terms)), design.scratch()
         for block in backend.moment_blocks(shard, shift):
             sums += block.design.moments(block.shares(weight), scratch)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -24,6 +24,7 @@ class Objective:
     ----------
     free : the coefficients that are fitted, as a mask; the others stay at 0
     moments : those of all rows, even where F is taken over some of them
+    warm : an earlier model's coefficients, from which to start if they suit these rows
     """
 
     model: Model
@@ -31,6 +32,7 @@ class Objective:
     free: Array
     moments: Moments
     seed: int
+    warm: Array | None = None
 
     @classmethod
     def of(
@@ -41,12 +43,14 @@ class Objective:
         fit_intercept: bool,
         seed: int,
         l1_ratio: float = 0.0,
+        centre: Array | None = None,
     ) -> Objective:
         mean, spread = moments.terms.mean, np.sqrt(moments.terms.variance)
-        centre = np.clip(moments.typical, mean - spread, mean + spread)
-        # Only a sparse column that is all but full can have a mean so far above its spread.
-        is_full = (np.abs(mean) > 10.0 * spread) & (moments.typical != 0)
-        centre = np.where((moments.is_dense | is_full) & fit_intercept, centre, 0.0)
+        if centre is None:
+            # Only a sparse column that is all but full can have a mean so far above its spread.
+            is_full = (np.abs(mean) > 10.0 * spread) & (moments.typical != 0)
+            centre = np.clip(moments.typical, mean - spread, mean + spread)
+            centre = np.where((moments.is_dense | is_full) & fit_intercept, centre, 0.0)
         # Centring after the product loses as many digits as this ratio has.
         centre_rows = bool((np.abs(centre) > 1e3 * spread).any())
         q = moments.target.mean.size
@@ -55,10 +59,19 @@ class Objective:
         if q > 1:
             # Only differences between classes matter, so pin what no penalty pins.
             free[: 1 if alpha else None, 0] = False
-        backend = choose_backend(moments.n_rows * int(moments.is_dense.sum()), q)
+        backend = choose_backend(q)
         model = Model(loss, moments.weight, centre, centre_rows, q, backend)
         penalty = Penalty.sparing_intercept(alpha, l1_ratio, len(centre), q)
         return cls(model, penalty, free.ravel(), moments, seed)
+
+    def starting_from(self, coef: Array) -> Objective:
+        """``coef`` is of the user's columns, with a row for each term."""
+        free = self.free.reshape(coef.shape)
+        theta = coef.copy()
+        theta[0] += self.model.centre @ coef
+        if self.model.n_outputs > 1:
+            theta -= ~free[:, :1] * theta[:, :1]
+        return replace(self, warm=np.where(free, theta, 0.0).ravel())
 
     @property
     def has_unpenalised_slopes(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
+from parerm._design import Basis
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
 from parerm._sandwich import Sandwich
@@ -30,6 +31,23 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """The expansion of all rows in a basis, and a sample by leverage from the same read.
+
+    Attributes
+    ----------
+    reach : R, such that a step changes no undrawn row's eta by more than the norm of R step
+    start : where its point came from, for the report
+    """
+
+    sums: Expansion
+    basis: Basis
+    sample: Shard
+    reach: Array
+    start: str = "pilot"
+
+
+@dataclass(frozen=True)
 class Problem:
     """An objective over the rows of an engine.
 
@@ -39,6 +57,7 @@ class Problem:
     n_effective : the number of equally weighted rows that they are worth, or stand for
     is_sample : whether these rows stand for others too
     sample : a reweighted sample of them, if one was drawn while they were measured
+    reading, null_reading : what that read summed, for the model and for the null model
     view : what to do to each shard before a sweep
     share : where several fits share their rounds, what takes a sweep and returns its total
     """
@@ -49,6 +68,8 @@ class Problem:
     n_effective: float
     is_sample: bool = False
     sample: Shard | None = None
+    reading: Reading | None = None
+    null_reading: Reading | None = None
     view: Callable[[Shard], Shard] | None = None
     share: Callable[[Sweep], Any] | None = None
 
@@ -117,6 +138,7 @@ class Solution:
     remainder : the Newton step that is left, if there is a sandwich
     aliased : the coefficients dropped as combinations of earlier ones, as a mask
     separated : the coefficients, in the user's coordinates, with no finite estimate
+    null_directions : matrices whose columns the aliased or separated terms leave undetermined
     is_complete : whether that separation predicts every row perfectly
     sample : a reweighted sample that has the rows of high leverage, if the fit drew one
     stages : the start and the kinds of step that ran, for the report
@@ -134,6 +156,7 @@ class Solution:
     aliased: Array
     separated: Array
     sandwich: Sandwich | None = None
+    null_directions: tuple[Array, ...] = ()
     is_complete: bool = False
     pearson: float = float("nan")
     n_flat: int = 0
@@ -141,6 +164,9 @@ class Solution:
     stages: tuple[str, ...] = ()
     residuals: Array | None = None
     null_loss: float | None = None
+
+    def with_aliased(self, aliased: Array, directions: Array) -> Solution:
+        return replace(self, aliased=aliased, null_directions=(*self.null_directions, directions))
 
     def n_fitted(self, objective: Objective) -> int:
         """The coefficients that the data had to determine: R's rank."""

@@ -36,6 +36,11 @@ class Rank:
     aliased: Array
     null_directions: Array
 
+    @property
+    def unit_directions(self) -> Array:
+        """The null directions, each of which moves one aliased coefficient only."""
+        return np.linalg.solve(self.null_directions[self.aliased].T, self.null_directions.T).T
+
     def without_aliased(self, theta: Array) -> Array:
         """The same predictor, with the aliased coefficients at 0."""
         amounts = np.linalg.solve(self.null_directions[self.aliased], theta[self.aliased])
@@ -87,12 +92,17 @@ def _resolve(
     )
 
 
+def rounding_of_columns(objective: Objective) -> Array:
+    """The size of the rounding error in each coefficient's column."""
+    moments = objective.moments
+    precision = np.where(moments.is_single, np.finfo(np.float32).eps, 16 * np.finfo(float).eps)
+    return np.repeat(precision * moments.terms.rms(), objective.model.n_outputs)
+
+
 def _least_square(objective: Objective, basis: Basis, sums: Expansion) -> Array:
     """The mean square below which what is left of a free column counts as nothing."""
     assert sums.plain_diagonal is not None
-    moments = objective.moments
-    precision = np.where(moments.is_single, np.finfo(np.float32).eps, 16 * np.finfo(float).eps)
-    rounding = np.repeat(precision * moments.terms.rms(), objective.model.n_outputs)
+    rounding = rounding_of_columns(objective)
     rounding[basis.replaced] = rounding @ np.abs(basis.directions)
     least = _ALIAS_TOLERANCE**2 * sums.plain_diagonal + rounding**2
     return np.where(least > 0, least, 1.0)[basis.free]
