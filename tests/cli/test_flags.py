@@ -13,7 +13,7 @@ import parerm
 from parerm._cli import main
 from parerm._files import delimited
 
-FIT = "fit rows.csv --formula y~x"
+FIT = "fit rows.csv --formula y~x --cov-type none"
 
 
 @pytest.fixture(autouse=True)

@@ -55,7 +55,7 @@ def test_a_delta_table_gives_its_current_rows(delta, load):
             assert (list(found), rows_of(found)) == (list(expected), rows_of(expected))
 
     check()
-    assert GLM(formula="y ~ x").fit(read(delta)).coef_ == pytest.approx([2])
+    assert GLM(formula="y ~ x", cov_type=None).fit(read(delta)).coef_ == pytest.approx([2])
     assert load(delta / "k=01")["y"] == [0, 6]
     more = pa.table({"x": [7.0, 8.0], "y": [14.0, 16.0], "k": ["1", None], "new": [1, 2]})
     write_deltalake(delta, more, mode="append", schema_mode="merge")
@@ -97,7 +97,7 @@ def test_files_of_a_delta_table_by_name(delta, load):
     with pytest.warns(UserWarning, match="Delta Lake table.*replaced or deleted"):
         read(sorted(delta.glob("k=*/*.parquet")))
     with pytest.warns(UserWarning, match="paired wrongly"):
-        GLM().fit(read(delta, "x"), 2 * X)
+        GLM(cov_type=None).fit(read(delta, "x"), 2 * X)
 
 
 def test_delta_tables_that_cannot_be_read(delta, monkeypatch):
@@ -233,8 +233,8 @@ def test_a_named_pandas_index_is_no_feature_by_default(tmp_path):
     pd.DataFrame({"row": [5, 1, 4, 9, 2, 7], "x": X, "y": X**2}).set_index("row").to_parquet(path)
     for table in (read(path), pq.read_table(path)):
         with pytest.raises(ValueError, match=r'"row" \(it was the index of a pandas frame'):
-            GLM().fit(table, "y")
-    assert len(GLM().fit(read(path, ["row", "x", "y"]), "y").coef_) == 2
+            GLM(cov_type=None).fit(table, "y")
+    assert len(GLM(cov_type=None).fit(read(path, ["row", "x", "y"]), "y").coef_) == 2
 
 
 def test_the_declared_order_of_levels(tmp_path):
@@ -242,7 +242,7 @@ def test_the_declared_order_of_levels(tmp_path):
     rows = pd.DataFrame({"g": pd.Categorical(["mid", "high", "low"] * 2, order, True), "y": X})
 
     def terms(table):
-        return list(GLM().fit(table, "y").coef_table().index[1:])
+        return list(GLM(cov_type=None).fit(table, "y").coef_table().index[1:])
 
     dd.from_pandas(rows, npartitions=3).to_parquet(tmp_path / "dask", write_index=False)
     pl.from_pandas(rows).cast({"g": pl.Enum(order)}).write_parquet(path)
