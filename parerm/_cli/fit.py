@@ -19,7 +19,10 @@ from parerm._cli.session import note, session, wants_progress
 @options.table_options
 @click.option("--output", metavar="MODEL.json", help="Save the model.")
 @click.option(
-    "--start", metavar="MODEL.json", help="Start from this saved model. The answer is the same."
+    "--start",
+    "warm_start",
+    metavar="MODEL.json",
+    help="Start from this saved model. The answer is the same.",
 )
 @read_options
 def fit(files: tuple[str, ...], **flags: Any) -> None:
@@ -37,9 +40,10 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
     from parerm._estimators.restore import load
 
     with session(flags["workers"], flags["scheduler"]):
+        start = flags.pop("warm_start")
         model = build_estimator({**flags, "progress": wants_progress(flags["progress"])})
-        if flags["start"] is not None:
-            start_from(model, load(flags["start"]))
+        if start is not None:
+            start_from(model, load(start))
         call, output = build_call(model, files, flags), flags["output"]
         refuse_overwriting(output, call.X)
         # Opened first, so that a path that cannot be written does not cost a whole fit.

@@ -156,7 +156,8 @@ def non_convergence(report: Report, n_iter: int, tol: float, max_iter: int) -> s
     remedy = (
         "Raise max_iter (--max-iter)."
         if n_iter >= max_iter
-        else "No step lowered the objective any further: look for extreme values, or add a penalty."
+        else "No step lowered the objective any further: look for extreme values or a huge "
+        "mean, or add a penalty."
     )
     distance = f"{'may be up to' if report.distance_is_estimate else 'is'} {report.distance:.3g}"
     if report.method == "admm":

@@ -43,6 +43,8 @@ _SAFETY = 2.0
 _MOST_CHANGE = 2.0
 # The share of tol by which the variances may be off.
 _VARIANCE_ERROR = 0.1
+# The multiple of tol by which the log-likelihood may be off.
+_LIKELIHOOD_ERROR = 5.0
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Anchor:
         return sums, sampler.picks(shard.position)
 
 
-def reach(guide: ExactCurvature, most_leverage: float) -> Array:
+def reach_of(guide: ExactCurvature, most_leverage: float) -> Array:
     """R, such that a step changes no undrawn row's eta by more than the norm of R step."""
     free = guide.point.basis.free
     root = np.zeros((np.count_nonzero(free), len(free)))
@@ -103,7 +105,7 @@ def _read(shard: Shard, _: Model, anchor: Anchor) -> _Read:
 def read_at(guide: ExactCurvature, problem: Problem, theta: Array, rows: Shard) -> Reading:
     anchor = Anchor.near(guide, problem, theta, rows)
     total = problem.total("curvature", _read, anchor)
-    sample, bound = Shard.stack(total.samples), reach(guide, total.most_leverage)
+    sample, bound = Shard.stack(total.samples), reach_of(guide, total.most_leverage)
     return Reading(total.sums, anchor.request.basis, sample, bound)
 
 
@@ -209,10 +211,12 @@ class CorrectedCurvature(ExactCurvature):
         variances = end.problem.engine.total(
             "judging", _noise, objective.model, start, theta, *whiteners
         )
-        of_gradient, of_hessian, of_meat = np.sqrt(variances).tolist()
+        of_loss, of_gradient, of_hessian, of_meat = np.sqrt(variances).tolist()
         of_variances = (2.0 * of_hessian + of_meat) / np.sqrt(len(end.whitened))
         is_precise = of_variances <= _VARIANCE_ERROR * self.goal.tol
-        is_enough = is_precise or not self.goal.needs_sandwich
+        unit = min(end.means.dispersion, end.means.size) / self.problem.n_effective
+        has_its_loss = of_loss <= _LIKELIHOOD_ERROR * self.goal.tol * unit
+        is_enough = has_its_loss and (is_precise or not self.goal.needs_sandwich)
         return _SAFETY * float(of_gradient) if is_enough else np.inf
 
     def updated(self, point: Point) -> ExactCurvature:
@@ -244,16 +248,18 @@ class _ReadPoint(ExpandedPoint):
 def _noise(
     shard: Shard, model: Model, start: Array, theta: Array, of_hessian: Array, of_meat: Array
 ) -> Array:
-    """The variances of the sample's corrections to the gradient, H and M, each whitened."""
-    variances, q = np.zeros(3), model.n_outputs
+    """The variances of the sample's corrections to the loss, and to the whitened g, H and M."""
+    variances, q = np.zeros(4), model.n_outputs
     of_hessian, of_meat = model.by_term(of_hessian), model.by_term(of_meat)
     for rows in shard.runs(max(100_000 // of_meat.shape[1], 1), model.centre):
         assert rows.chances is not None
         before, after = (rows.predictor(model.shaped(point)) for point in (start, theta))
-        (_, old_slopes, old), (_, slopes, new) = (
+        (old_values, old_slopes, old), (values, slopes, new) = (
             model.derivatives(rows.target, eta, order=2) for eta in (before, after)
         )
-        linear = np.einsum("ijk,ik->ij", old.reshape(-1, q, q), (after - before).reshape(-1, q))
+        moves = (after - before).reshape(-1, q)
+        linear = np.einsum("ijk,ik->ij", old.reshape(-1, q, q), moves)
+        quadratic = np.einsum("ij,ij->i", old_slopes.reshape(-1, q) + 0.5 * linear, moves)
         shares, shape = rows.shares(model.total_weight), (len(rows), q, -1)
         by_meat = rows.design.matvec(of_meat).reshape(shape)
         by_hessian = rows.design.matvec(of_hessian).reshape(shape)
@@ -263,7 +269,8 @@ def _noise(
             (by_row(shares, own_curvatures(new - old)), by_hessian),
             (by_row(rows.meat_shares(model.total_weight), slopes**2 - old_slopes**2), by_meat),
         )
-        squares = [np.einsum("ik,ik->i", gradients, gradients)] + [
+        squares = [np.square(shares * (values - old_values - quadratic))]
+        squares += [np.einsum("ik,ik->i", gradients, gradients)] + [
             (change.reshape(-1, q) * np.einsum("ijk,ijk->ij", columns, columns)).sum(axis=1) ** 2
             for change, columns in changes
         ]

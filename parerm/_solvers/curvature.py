@@ -19,6 +19,8 @@ from parerm._typing import Array
 EPS = float(np.finfo(float).eps)
 # An estimated distance must be this far under tol, since M may have been overstated a little.
 ESTIMATE_MARGIN = 0.8
+# Rounding excuses a fit from a finer tol, but not from this one.
+_MOST_ROUNDING = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +98,8 @@ class Curvature(ABC):
     def is_near(self) -> bool:
         """Whether the distance alone would let the fit stop."""
         margin = ESTIMATE_MARGIN if self.is_estimate else 1.0
-        return self.distance <= margin * self.goal.tol or self.at_rounding
+        is_at_limit = self.at_rounding and self.distance <= _MOST_ROUNDING
+        return self.distance <= margin * self.goal.tol or is_at_limit
 
     def value(self, point: Point) -> float:
         return point.loss + self.problem.objective.penalty.value(point.theta)

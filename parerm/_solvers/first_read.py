@@ -15,7 +15,7 @@ from parerm._shard.leverage import Picks
 from parerm._shard.moments import Moments, measure
 from parerm._shard.rows import Shard
 from parerm._shard.sample import Draw, pick_rows
-from parerm._solvers.corrected import Anchor, reach
+from parerm._solvers.corrected import Anchor, reach_of
 from parerm._solvers.null import NullAnchor
 from parerm._solvers.objective import Objective, lacks_intercept
 from parerm._solvers.problem import Problem, Reading
@@ -110,7 +110,7 @@ class Examination:
             self,
             anchor=anchor,
             null=NullAnchor.of(sample),
-            reach=reach(pilot, 1.0),
+            reach=reach_of(pilot, 1.0),
             start="warm" if is_warm else "pilot",
         )
 

@@ -38,12 +38,16 @@ def descend(here: Curvature, n_iter: int = 0) -> Descent:
     while True:
         if not goal.is_quiet:
             here.problem.engine.meter.reached(here.point.theta, here.distance)
-        n_stalled += here.is_near and here.distance >= 0.5 * last
+        n_stalled += (here.is_near or here.at_rounding) and here.distance >= 0.5 * last
         last = here.distance
         may_stop = n_iter > 0 and (not goal.polish or last <= _POLISHED or n_stalled >= _PATIENCE)
         if n_iter >= goal.max_iter or (may_stop and here.is_near):
             here = here.confirmed() if goal.confirms else here
             if n_iter >= goal.max_iter or here.is_within_tol:
+                break
+        elif here.at_rounding and n_stalled > _PATIENCE:
+            here = here.confirmed()
+            if here.at_rounding:
                 break
         kinds[here.kind] = None
         if (point := _line_search(here, here.step())) is not None:

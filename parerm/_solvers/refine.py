@@ -22,7 +22,7 @@ def refine(problem: Problem, route: Route, goal: Goal) -> Solution:
     start = find_start(problem, route)
     point, n_iter, stages = None, 0, [f"{start.name} start"]
     is_likelihood = family_of(problem.objective.model.loss).is_likelihood
-    if start.rank is not None and start.name == "null model" and not is_likelihood:
+    if start.rank is not None and start.sample is None and not is_likelihood:
         # Far from its minimiser, a loss like Huber's has no curvature for Newton's method to use.
         point, n_iter = start.run_lbfgs(1.0, goal.max_iter // 2)
         stages.append("L-BFGS-B")

@@ -149,3 +149,11 @@ def test_the_scale_of_sampling_weights_does_not_matter(scale):
     weights = np.random.default_rng(0).lognormal(size=len(y))
     tables = [GLM("binomial", alpha=0.01).fit(X, y, weights * s).coef_table() for s in (1, scale)]
     assert_allclose(*tables, rtol=1e-9)
+
+
+def test_rounding_is_no_excuse_for_stopping_far_off():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2_000_000, 1))
+    with pytest.warns(ConvergenceWarning, match="huge mean"):
+        model = GLM(cov_type="HC0").fit(X, 1e13 + X[:, 0] + rng.normal(size=len(X)))
+    assert model.n_iter_ < 10
