@@ -79,6 +79,10 @@ class Input(ABC):
         """The size of these columns in memory, if that can be told without reading them."""
         return None
 
+    def bytes_to_read(self, names: Sequence[str]) -> float | None:
+        """From storage, for one read of these columns, if they are in files."""
+        return None
+
     @property
     def candidates(self) -> Sequence[str]:
         """The columns from which features are picked by default."""
@@ -278,6 +282,10 @@ class FileInput(Input):
 
     def estimate_bytes(self, names: Sequence[str]) -> float | None:
         return self.files.n_bytes * len(names) / len(self.columns)
+
+    def bytes_to_read(self, names: Sequence[str]) -> float | None:
+        needed = {*names, *(self.files._where.columns if self.files._where else ())}
+        return sum(file.bytes_to_read(needed) for file in self.files._files)
 
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
         pieces = [Deferred(Task(read_piece, piece)) for piece in self.files._pieces(names)]

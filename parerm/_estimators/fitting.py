@@ -207,6 +207,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
             problem, solution, cov_type, statistics.dispersion, source.has("clusters")
         )
     residuals = None if solution.residuals is None else solution.residuals.T.tolist()
+    n_bytes = source.table.bytes_to_read(source.column_names)
     report = Report(
         method=settings.method,
         route="; ".join([*solution.stages, f"{objective.model.backend.name} back end"]),
@@ -217,6 +218,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         n_shards=dataset.engine.n_shards,
         rounds=meter.rounds,
         data_reads=meter.data_reads,
+        bytes_read=None if n_bytes is None else round(n_bytes * meter.data_reads),
         bytes_sent=meter.bytes_sent,
         distance=float(solution.distance),
         distance_is_estimate=solution.distance_is_estimate,

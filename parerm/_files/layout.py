@@ -79,6 +79,10 @@ class FileLayout(ABC):
     @abstractmethod
     def segments(self) -> Sequence[Segment]: ...
 
+    def bytes_to_read(self, names: Iterable[str]) -> float:
+        """From storage, for one read of these columns."""
+        return self.source.size
+
     def with_bare_rows(self) -> Self:
         """Where a row of bare delimiters is one of missing values, and no blank line."""
         return self

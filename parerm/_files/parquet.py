@@ -6,7 +6,7 @@ import io
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -144,9 +144,19 @@ class ParquetFile(FileLayout):
     strings: frozenset[str]
     integers: frozenset[str]
     delta_encoded: frozenset[str]  # text that pyarrow cannot read as codes
+    stored: Mapping[str, int]  # each column's bytes in the first row group
 
-    def segments(self) -> list[Segment]:
-        segments: list[Segment] = []
+    def bytes_to_read(self, names: Iterable[str]) -> float:
+        share = sum(self.stored.get(name, 0) for name in names) / (sum(self.stored.values()) or 1)
+        # A part of a huge row group is reached by reading the group from its start.
+        n_decoded = sum(segment.stop for segment in self.segments())
+        repeats = n_decoded / (sum(n_rows for n_rows, _ in self.groups) or 1)
+        return self.source.size * (
+            len(self.segments()) if self.source.compression else share * repeats
+        )
+
+    def segments(self) -> list[ParquetRows]:
+        segments: list[ParquetRows] = []
         first_row, strings = (
             0,
             self.strings - self.delta_encoded if self.delta_encoded else self.strings,
@@ -225,6 +235,11 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
         description="Parquet",
         groups=tuple(sizes),
         strings=strings,
+        stored={
+            c.path_in_schema: c.total_compressed_size
+            for g in groups[:1]
+            for c in map(g.column, range(g.num_columns))
+        },
         integers=frozenset(field.name for field in fields if pa.types.is_integer(field.type)),
         delta_encoded=_delta_encoded(groups, strings),
         doubts=(f"it has a Polars Enum, and {_LOST_ORDER}",) if b"_PL_ENUM" in unread else (),

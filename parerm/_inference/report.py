@@ -41,6 +41,9 @@ class Report:
         ADMM's, for each iteration.
     route : str
         The start, the steps and the back end that ran, as a short text for people to read.
+    bytes_read : int or None
+        The size in storage of what those reads took from files, by their metadata. None for other
+        input.
     """
 
     method: str
@@ -66,3 +69,4 @@ class Report:
     primal_residuals: tuple[float, ...] | None
     dual_residuals: tuple[float, ...] | None
     route: str = ""
+    bytes_read: int | None = None

@@ -1,6 +1,8 @@
 import json
+import sys
 import tracemalloc
 from collections import Counter
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -275,3 +277,25 @@ def test_the_flag(tmp_path, word, is_cached):
 def test_a_wrong_value_is_refused():
     with pytest.raises(ValueError, match="cache must be one of"):
         GLM(cache="never").fit(*make_rows())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("suffix", "cov_type"), [("parquet", "HC0"), ("parquet", "HC3"), ("csv", "HC0")]
+)
+def test_bytes_read_is_the_operating_systems_count(tmp_path, suffix, cov_type):
+    X, y = make_rows(200_000, 8)
+    table = pd.DataFrame(X).add_prefix("x").assign(y=y)
+    getattr(table, f"to_{suffix}")(tmp_path / f"rows.{suffix}", index=False)
+    files, model = (
+        read(tmp_path),
+        GLM("binomial", formula="y ~ x0 + x1", cache=False, cov_type=cov_type),
+    )
+    model.fit(files)  # its imports read files too
+
+    def count():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    before = count()
+    assert model.fit(files).report_.bytes_read == pytest.approx(count() - before, rel=0.1)
+    assert GLM("binomial").fit(X, y).report_.bytes_read is None
