@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
-from parerm import GLM, losses
+from parerm import GLM, StandardErrorWarning, losses
 from tests.newton import Reference
 
 FAMILIES = ("gaussian", "binomial", "poisson", "gamma", "tweedie", "huber", "multinomial")
@@ -149,6 +149,8 @@ def judge(case, rows=None):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "The average of|The loss has curvature on only")
+        # That warning is about the errors, and leaves the estimates to be judged.
+        warnings.simplefilter("ignore", StandardErrorWarning)
         try:
             is_lazy = not case.cache and len(table) > 5000
             model.fit(in_pieces(table) if is_lazy else table, y, weights)
