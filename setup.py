@@ -5,8 +5,8 @@ from setuptools import Extension, setup
 loops = Extension(
     "parerm._kernels._loops",
     sources=["parerm/_kernels/loops.c"],
-    depends=["parerm/_kernels/loops.h"],
-    extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-Wno-psabi"],
+    depends=[f"parerm/_kernels/{name}.h" for name in ("loops", "grams", "expansion")],
+    extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
     # Without a compiler the install goes on, and fits use NumPy.

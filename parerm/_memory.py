@@ -1,13 +1,24 @@
-"""How many bytes of numbers an object holds."""
+"""Memory for large temporaries, and how many bytes of numbers an object holds."""
 
+import math
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from scipy import sparse
 
+from parerm._typing import Array
+
 _NUMBERS = (int, float, np.generic)
+
+
+def reused_array(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
+    """An empty array from Arrow's pool. NumPy's cost a worker more in page faults than in work."""
+    count = math.prod(shape)
+    memory = pa.allocate_buffer(max(count, 1) * np.dtype(dtype).itemsize)
+    return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
 def count_bytes(item: Any) -> int:

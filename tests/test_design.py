@@ -4,7 +4,8 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from parerm._design import Basis, Codes, Dense, Design, Sparse
-from parerm._shard.grams import Request, expand
+from parerm._shard.expansion import Request
+from parerm._shard.grams import expand
 from parerm._shard.model import Model
 from parerm._shard.moments import measure
 from parerm._shard.rows import Shard

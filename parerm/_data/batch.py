@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from scipy import sparse
 
 from parerm._columns import Kind, Labels, Locate, as_numbers, empty_frame, kind_of
@@ -19,7 +18,7 @@ from parerm._data.source import Roles
 from parerm._engine.tasks import Task
 from parerm._files.libsvm import SparseColumns
 from parerm._formula.variables import Value
-from parerm._memory import count_bytes
+from parerm._memory import count_bytes, reused_array
 from parerm._text import quoted
 from parerm._typing import Array, Rows
 from parerm.losses._family import family_of
@@ -231,9 +230,7 @@ def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
     columns = [as_numbers(table[name], f"column {quoted(name)}", locate) for name in names]
     is_single = any(c.dtype == np.float32 for c in columns) and all(map(_fits_single, columns))
     dtype = np.float32 if is_single else np.float64
-    # Arrow's pool reuses memory. A new NumPy array spends longer on page faults than on the copy.
-    memory = pa.allocate_buffer(len(names) * len(table) * np.dtype(dtype).itemsize)
-    matrix = np.frombuffer(memory, dtype).reshape(len(names), len(table))
+    matrix = reused_array((len(names), len(table)), dtype)
     for row, column in zip(matrix, columns, strict=True):
         row[:] = column
     return matrix.T

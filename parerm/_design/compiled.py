@@ -52,10 +52,12 @@ class Compiled(Dense):
 
     def probe(self, probes: Array, constants: Array) -> tuple[Array, Array]:
         """Of the products with at most 9 columns: the first, and the others' summed squares."""
-        padded, (first, squares) = np.zeros((len(probes) + 1, 9)), np.empty((2, len(self.values)))
-        padded[:, : len(constants)] = np.vstack([probes, constants])
-        self._run("probe", padded, first, squares, 0)
+        first, squares = np.zeros((2, len(self.values)))
+        self._run("probe", padded_probes(probes, constants), first, squares, 0)
         return first, squares
+
+    def expand(self, *arguments: Any) -> None:
+        self._run("expand", *arguments)
 
     def margin_and_gram(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
         if len(self.terms) > MOST_GRAM_COLUMNS:
@@ -105,6 +107,13 @@ class CompiledCodes(Codes):
         sums = np.zeros(len(self.terms) + 1)
         loops.by_code(self.values, sums, as_doubles(residual), True)
         return sums[1:]
+
+
+def padded_probes(probes: Array, constants: Array) -> Array:
+    """Nine columns, with a last row for the column of ones."""
+    padded = np.zeros((len(probes) + 1, 9))
+    padded[:, : len(constants)] = np.vstack([probes, constants])
+    return padded
 
 
 def as_doubles(values: Any) -> Array:

@@ -38,6 +38,21 @@ struct sweep {
     size_t ahead_step, ahead_bytes; /* the next tile's cells, in one share for each column */
 };
 
+/* What `expand` is to do. The order is that of `Plan` in parerm/_shard/fused.py. */
+struct plan {
+    double weight_scale, flat_below, has_hessian, counts_live_rows, has_meat, in_floats;
+    double slope_factor, least_size; /* of a sampler's terms */
+};
+
+/* The rows' own numbers. All but `y` may be NULL. The last two are written, for a sampler. */
+struct rows {
+    const double *y, *weights, *repeats, *offset;
+    double *terms, *leverages;
+};
+
+enum { LOSS, SIZE, SLOPE_SQUARE, CURVATURE, N_FLAT, MEAT_WEIGHT, N_TOTALS };
+enum { N_VECTORS = 14 };
+
 struct loops {
     int lanes;
     void (*derivatives)(int, size_t, const double *, const double *, double *, double *, double *);
@@ -48,6 +63,8 @@ struct loops {
                        double *, double *);
     void (*grams)(const struct sweep *, size_t, const double *, size_t, const double *, double *,
                   double *);
+    void (*expand)(const struct sweep *, const double *, int, const struct plan *, struct rows,
+                   double *, double *, double *);
 };
 
 static inline size_t rows_from(const struct sweep *s, size_t start) {
@@ -75,6 +92,15 @@ static inline __attribute__((always_inline)) void prefetch(const struct sweep *s
 #define CELL(type, first, stride, k) *(const type *)((first) + (k) * (stride))
 #define CELLS(t, f, s, k) CELL(t, f, s, k), CELL(t, f, s, k + 1)
 
+/* Of two vectors in blocks of `size` lanes: the first, or the second, of each pair of blocks. */
+#define FIRSTS(lane, size) (lane & size ? LANES + lane - size : lane)
+#define SECONDS(lane, size) (lane & size ? LANES + lane : lane + size)
+#if defined(__clang__)
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (VI){__VA_ARGS__})
+#endif
+
 #if defined(__x86_64__)
 /* Otherwise the compiler loads a vector again for each product that uses it. */
 #define IN_REGISTER(vector) __asm__("" : "+v"(vector))
@@ -85,6 +111,7 @@ static inline __attribute__((always_inline)) void prefetch(const struct sweep *s
 #define NAME(name) name##_baseline
 #define TARGET
 #define LANES 2
+#define EACH_LANE(f, x) f(0, x), f(1, x)
 #define GATHER(t, f, s) {CELLS(t, f, s, 0)}
 #include "loops.h"
 
@@ -92,12 +119,14 @@ static inline __attribute__((always_inline)) void prefetch(const struct sweep *s
 #define NAME(name) name##_avx2
 #define TARGET __attribute__((target("avx2,fma")))
 #define LANES 4
+#define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x)
 #define GATHER(t, f, s) {CELLS(t, f, s, 0), CELLS(t, f, s, 2)}
 #include "loops.h"
 
 #define NAME(name) name##_avx512
 #define TARGET __attribute__((target("avx512f,avx512dq,avx512vl,avx2,fma")))
 #define LANES 8
+#define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x)
 #define GATHER(t, f, s) {CELLS(t, f, s, 0), CELLS(t, f, s, 2), CELLS(t, f, s, 4), CELLS(t, f, s, 6)}
 #include "loops.h"
 #endif
@@ -128,7 +157,8 @@ static void *begin(struct sweep *s, const Py_buffer *matrix, const double *centr
     s->pitch = s->tile_rows + 8; /* so that the columns fall in different sets of the cache */
     s->ahead_bytes = s->tile_rows * matrix->itemsize;
     s->ahead_step = by_row ? s->ahead_bytes : (size_t)s->column_stride;
-    size_t tile = (s->width + 8) * s->pitch, vectors = 4 * s->pitch;
+    /* After the tile come its copy in floats, and the vectors. */
+    size_t tile = (s->width + 8) * s->pitch * (forms_grams ? 2 : 1), vectors = N_VECTORS * s->pitch;
     char *memory = calloc(tile + vectors + (n_sums + 1) * 8, sizeof(double));
     s->tile = (double *)(((uintptr_t)memory + 63) / 64 * 64);
     s->vectors = s->tile + tile, s->sums = s->vectors + vectors;
@@ -137,7 +167,7 @@ static void *begin(struct sweep *s, const Py_buffer *matrix, const double *centr
 
 /* A call's arrays, each None or a buffer, and then one integer. Only the first may be strided. */
 struct call {
-    Py_buffer arrays[7];
+    Py_buffer arrays[13];
     int n_arrays;
     long option;
 };
@@ -191,6 +221,10 @@ SWEEP(gradient, 7, size, 0,
       result = chosen->gradient(&s, ARRAY(2), call.option, ARRAY(3), ARRAY(4), ARRAY(5), ARRAY(6)))
 SWEEP(grams, 6, LENGTH(5) + call.option * (size + 9) * (size + 9) / 2, 1,
       chosen->grams(&s, call.option, ARRAY(2), LENGTH(5) / size, ARRAY(3), ARRAY(4), ARRAY(5)))
+SWEEP(expand, 13, 2 * size + (size + 9) * (size + 9), 1,
+      chosen->expand(&s, ARRAY(2), call.option, (struct plan *)ARRAY(3),
+                     (struct rows){ARRAY(4), ARRAY(5), ARRAY(6), ARRAY(7), ARRAY(8), ARRAY(9)},
+                     ARRAY(10), ARRAY(11), ARRAY(12)))
 
 static PyObject *derivatives(PyObject *module, PyObject *arguments) {
     struct call call;
@@ -236,6 +270,9 @@ static PyMethodDef functions[] = {
     {"moments", moments, METH_VARARGS, "(matrix, centre, by, first, second, 0)"},
     {"gradient", gradient, METH_VARARGS, "(matrix, centre, coef, y, weights, eta, out, loss)"},
     {"grams", grams, METH_VARARGS, "(matrix, centre, weights, residuals, grams, products, n_grams)"},
+    {"expand", expand, METH_VARARGS,
+     "(matrix, centre, coef, plan, y, weights, repeats, offset, terms, leverages, totals, grams, "
+     "products, loss)"},
     {"derivatives", derivatives, METH_VARARGS, "(y, eta, values, slopes, curvatures, loss)"},
     {"by_code", by_code, METH_VARARGS, "(codes, table, rows, is_transposed)"},
     {"limit_lanes", limit_lanes, METH_O, "Use narrower vectors, for tests. Returns their width."},

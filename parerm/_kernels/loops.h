@@ -19,10 +19,12 @@ HELPER V NAME(all)(double value) { return value - (V){0}; }
 
 HELPER V NAME(choose)(VI mask, V yes, V no) { return (V)((mask & (VI)yes) | (~mask & (VI)no)); }
 
+HELPER V NAME(abs)(V x) { return (V)((VI)x & INT64_MAX); }
+
 HELPER double NAME(sum)(V values) {
-    double total = 0;
-    for (int k = 0; k < LANES; k++) total += values[k];
-    return total;
+    for (int half = LANES / 2; half; half /= 2)
+        for (int k = 0; k < half; k++) values[k] += values[k + half];
+    return values[0];
 }
 
 /* A polynomial with an even number of coefficients, the highest first. */
@@ -80,11 +82,49 @@ static TARGET void NAME(derivatives)(int loss, size_t n, const double *y, const 
     if (curvatures) memcpy(curvatures + whole, last[4], bytes);
 }
 
+#define SWAP_BLOCKS(rows, size)                                     \
+    for (int k = 0; k < LANES; k++)                                 \
+        if (!(k & size)) {                                          \
+            V upper = rows[k], lower = rows[k + size];              \
+            rows[k] = SHUFFLE(upper, lower, EACH_LANE(FIRSTS, size));         \
+            rows[k + size] = SHUFFLE(upper, lower, EACH_LANE(SECONDS, size)); \
+        }
+
+/* Copy the first `n` rows of `width` adjacent columns, by transposing squares in registers. */
+HELPER void NAME(transpose)(const struct sweep *s, size_t start, size_t n, size_t width,
+                            int is_single, int n_phases) {
+    ptrdiff_t stride = s->row_stride;
+    size_t pitch = s->pitch, next = 0;
+    for (size_t i = 0; i < n; i += LANES) {
+        for (; next * n < width * (i + LANES); next++) prefetch(s, start, next, 0, n_phases);
+        for (size_t j = 0; j < width; j += LANES) {
+            const char *cell = s->cells + (ptrdiff_t)(start + i) * stride + j * (is_single ? 4 : 8);
+            V rows[LANES], centre = AT(s->centre + j);
+            for (int k = 0; k < LANES; k++, cell += stride)
+                rows[k] = (is_single ? __builtin_convertvector(*(const VF *)cell, V) : AT(cell)) - centre;
+            SWAP_BLOCKS(rows, 1)
+#if LANES > 2
+            SWAP_BLOCKS(rows, 2)
+#endif
+#if LANES > 4
+            SWAP_BLOCKS(rows, 4)
+#endif
+            double *column = s->tile + j * pitch + i;
+            for (int k = 0; k < LANES; k++) AT(column + k * pitch) = rows[k];
+        }
+    }
+}
+
 /* Fill the tile with the rows from `start`, and with zeros after the last row. */
 static TARGET void NAME(load)(const struct sweep *s, size_t start, int n_phases) {
-    size_t n = rows_from(s, start), whole = n - n % LANES;
+    size_t n = rows_from(s, start), whole = n - n % LANES, done = 0;
     ptrdiff_t stride = s->row_stride;
-    for (size_t j = 0; j < s->width; j++) {
+    if (n == s->tile_rows && s->column_stride == (s->is_single ? 4 : 8)) {
+        done = s->width - s->width % LANES;
+        if (s->is_single) NAME(transpose)(s, start, n, done, 1, n_phases);
+        else NAME(transpose)(s, start, n, done, 0, n_phases);
+    }
+    for (size_t j = done; j < s->width; j++) {
         const char *cell = s->cells + (ptrdiff_t)j * s->column_stride + (ptrdiff_t)start * stride;
         double *column = s->tile + j * s->pitch, centre = s->centre[j];
         size_t i = 0;
@@ -116,7 +156,7 @@ HELPER void NAME(multiply)(const struct sweep *s, size_t start, const double *co
         V sums[4];
         for (int k = 0; k < 4; k++) sums[k] = AT(eta + i + k * LANES);
         for (size_t j = 0; j < s->width; j++) {
-            if (!i) prefetch(s, start, j, 1, n_phases);
+            if (!i && n_phases) prefetch(s, start, j, 1, n_phases);
             for (int k = 0; k < 4; k++) {
                 V cell = AT(s->tile + j * s->pitch + i + k * LANES);
                 if (squared) cell *= cell;
@@ -160,22 +200,25 @@ static TARGET void NAME(products)(const struct sweep *s, const double *coef, int
     }
 }
 
-/* `probes` has 9 numbers for each column, and 9 more for a column of ones. The first product goes
- * to `eta`, and the sum of the squares of the other eight to `norms`. */
+/* `probes` has 9 numbers for each column, and 9 more for a column of ones. The first product is
+ * added to `eta`, and the sum of the squares of the other eight goes to `norms`. */
+HELPER void NAME(probe_tile)(const struct sweep *s, const double *probes, double *eta, double *norms) {
+    for (size_t i = 0; i < s->tile_rows; i += LANES) {
+        V sums[9], squares = {0};
+        for (int k = 0; k < 9; k++) sums[k] = NAME(all)(probes[9 * s->width + k]);
+        for (size_t j = 0; j < s->width; j++)
+            for (int k = 0; k < 9; k++) sums[k] += AT(s->tile + j * s->pitch + i) * probes[9 * j + k];
+        for (int k = 1; k < 9; k++) squares += sums[k] * sums[k];
+        AT(eta + i) += sums[0], AT(norms + i) = squares;
+    }
+}
+
 static TARGET void NAME(probe)(const struct sweep *s, const double *probes, double *eta,
                                double *norms) {
-    double *first = s->vectors, *others = first + s->pitch;
     for (size_t start = 0; start < s->n_rows; start += s->tile_rows) {
-        NAME(load)(s, start, 2);
-        for (size_t i = 0; i < s->tile_rows; i += LANES) {
-            V sums[9], squares = {0};
-            for (int k = 0; k < 9; k++) sums[k] = NAME(all)(probes[9 * s->width + k]);
-            for (size_t j = i / LANES; j < s->width; j += s->tile_rows / LANES) prefetch(s, start, j, 1, 2);
-            for (size_t j = 0; j < s->width; j++)
-                for (int k = 0; k < 9; k++) sums[k] += AT(s->tile + j * s->pitch + i) * probes[9 * j + k];
-            for (int k = 1; k < 9; k++) squares += sums[k] * sums[k];
-            AT(first + i) = sums[0], AT(others + i) = squares;
-        }
+        double *first = fetch(s, start, eta, 0), *others = first + s->pitch;
+        NAME(load)(s, start, 1);
+        NAME(probe_tile)(s, probes, first, others);
         memcpy(eta + start, first, rows_from(s, start) * sizeof(double));
         memcpy(norms + start, others, rows_from(s, start) * sizeof(double));
     }
@@ -223,34 +266,12 @@ static TARGET double NAME(gradient)(const struct sweep *s, const double *coef, i
     return NAME(sum)(total);
 }
 
-/* One Gram matrix's lower triangle, in patches of 3 x 4 sums that stay in registers. Returns the
- * end of the patches' lanes in `sums`. */
-static TARGET double *NAME(add_gram)(const struct sweep *s, size_t start, const double *weights,
-                                     double *sums, int is_first) {
-    size_t pitch = s->pitch, n = s->tile_rows;
-    double *left = s->vectors + pitch;
-    for (size_t a = 0; a <= s->width; a += 3) {
-        for (int r = 0; r < 3; r++) {
-            if (is_first && a + r < s->width) prefetch(s, start, a + r, 1, 2);
-            for (size_t i = 0; i < n; i += LANES)
-                AT(left + r * pitch + i) = AT(s->tile + (a + r) * pitch + i) * AT(weights + i);
-        }
-        for (size_t b = 0; b < a + 3; b += 4, sums += 12 * LANES) {
-            const double *right = s->tile + b * pitch;
-            V patch[3][4] = {{{0}}};
-            for (size_t i = 0; i < n; i += LANES) {
-                V l0 = AT(left + i), l1 = AT(left + pitch + i), l2 = AT(left + 2 * pitch + i);
-                for (int c = 0; c < 4; c++) {
-                    V cell = AT(right + c * pitch + i);
-                    IN_REGISTER(cell);
-                    patch[0][c] += l0 * cell, patch[1][c] += l1 * cell, patch[2][c] += l2 * cell;
-                }
-            }
-            for (int k = 0; k < 12; k++) AT(sums + k * LANES) += patch[k / 4][k % 4];
-        }
-    }
-    return sums;
-}
+#define T double
+#define OWN(name) NAME(name##_of_doubles)
+#include "grams.h"
+#define T float
+#define OWN(name) NAME(name##_of_floats)
+#include "grams.h"
 
 /* Z' diag(w) Z for each row of `weights`, and Z' r for each row of `residuals`, where Z is the
  * matrix with a last column of ones. */
@@ -265,22 +286,17 @@ static TARGET void NAME(grams)(const struct sweep *s, size_t n_grams, const doub
         for (size_t k = 0; k < n_residuals; k++, sums += size * LANES)
             NAME(project)(s, start, size, fetch(s, start, residuals + k * s->n_rows, 0), sums, NULL, 0, 0);
         for (size_t k = 0; k < n_grams; k++)
-            sums = NAME(add_gram)(s, start, fetch(s, start, weights + k * s->n_rows, 0), sums, !k);
+            sums = NAME(add_gram_of_doubles)(s, start, s->tile, fetch(s, start, weights + k * s->n_rows, 0), sums, !k);
     }
     NAME(add_lanes)(s->sums, n_residuals * size, products);
-    const double *sums = s->sums + n_residuals * size * LANES;
-    for (size_t k = 0; k < n_grams; k++, matrices += size * size)
-        for (size_t a = 0; a < size; a += 3)
-            for (size_t b = 0; b < a + 3; b += 4)
-                for (size_t cell = 0; cell < 12; cell++, sums += LANES) {
-                    size_t row = a + cell / 4, column = b + cell % 4;
-                    if (row < size && column <= row)
-                        matrices[row * size + column] = matrices[column * size + row] = NAME(sum)(AT(sums));
-                }
+    NAME(empty_patches_of_doubles)(size, n_grams, s->sums + n_residuals * size * LANES, matrices);
 }
 
+#include "expansion.h"
+
 static const struct loops NAME(loops) = {
-    LANES, NAME(derivatives), NAME(products), NAME(probe), NAME(moments), NAME(gradient), NAME(grams),
+    LANES,         NAME(derivatives), NAME(products), NAME(probe),
+    NAME(moments), NAME(gradient),    NAME(grams),    NAME(expand),
 };
 
 #undef V
@@ -292,3 +308,5 @@ static const struct loops NAME(loops) = {
 #undef TARGET
 #undef LANES
 #undef GATHER
+#undef EACH_LANE
+#undef SWAP_BLOCKS

@@ -4,13 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from parerm._design import Basis
 from parerm._memory import count_bytes
 from parerm._shard.sums import RowMeans, Sums
 from parerm._typing import Array
+
+ROUNDING = 2e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Which sums to form.
+
+    Attributes
+    ----------
+    hessian : that of the loss, or in its place the Gram matrix of the rows that are not flat
+    flat_below : a row is flat when both derivatives of its loss are smaller than this
+    may_round : whether the matrices may be off by ``ROUNDING`` of their size in any direction
+    """
+
+    basis: Basis
+    hessian: Literal["loss", "gram"] | None = "loss"
+    meat: bool = True
+    flat_below: float = 0.0
+    may_round: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
 import numpy as np
 
 from parerm._design import Basis, Design
 from parerm._shard.backends import Backend
-from parerm._shard.expansion import Expansion, Meat
+from parerm._shard.expansion import Expansion, Meat, Request
+from parerm._shard.fused import can_fuse, expand_fused
 from parerm._shard.leverage import Sampler
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, by_row
@@ -19,26 +19,12 @@ from parerm.losses import Loss
 from parerm.losses._family import family_of
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """Which sums to form.
-
-    Attributes
-    ----------
-    hessian : that of the loss, or in its place the Gram matrix of the rows that are not flat
-    flat_below : a row is flat when both derivatives of its loss are smaller than this
-    """
-
-    basis: Basis
-    hessian: Literal["loss", "gram"] | None = "loss"
-    meat: bool = True
-    flat_below: float = 0.0
-
-
 def expand(
     shard: Shard, model: Model, theta: Array, request: Request, sampler: Sampler | None = None
 ) -> Expansion:
     """A sampler sees each block's rows on the way, and forms their predictor with its probes."""
+    if can_fuse(shard, model, request):
+        return expand_fused(shard, model, theta, request, sampler)
     loss, family, basis = model.loss, family_of(model.loss), request.basis
     model = replace(model, centre_rows=bool(model.centre.any()))
     # Replaced columns need products with a matrix, which only NumPy's back end has.

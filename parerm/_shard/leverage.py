@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from parerm._memory import reused_array
 from parerm._random import stream
 from parerm._shard.backends import Backend
 from parerm._shard.model import Model
@@ -92,22 +93,28 @@ class Sampler:
 
     def __init__(self, draw: LeverageDraw, model: Model, n_rows: int) -> None:
         self._draw, self._n_outputs = draw, model.n_outputs
-        self._probes = model.by_term(draw.probes)
-        self.terms, self._leverages = np.empty((2, n_rows))
+        self.probes = model.by_term(draw.probes)
+        self.terms, self._leverages = reused_array((2, n_rows))
         self._rows = slice(0, 0)
+        # A row's size is its curvature, plus this much of its slope, plus the least size.
+        self.least_size = 0.25 * draw.means.curvature
+        self.slope_factor = self.least_size / (np.sqrt(draw.means.slope_square) or 1.0)
+
+    def next_rows(self, count: int) -> tuple[Array, Array]:
+        """Where to write the next block's terms and leverages."""
+        self._rows = slice(self._rows.stop, self._rows.stop + count)
+        return self.terms[self._rows], self._leverages[self._rows]
 
     def predictor(self, block: Shard, backend: Backend) -> Array:
-        self._rows = slice(self._rows.stop, self._rows.stop + len(block))
-        eta, self._leverages[self._rows] = backend.probe(
-            block.design, self._probes, self._n_outputs
-        )
+        _, leverages = self.next_rows(len(block))
+        eta, leverages[:] = backend.probe(block.design, self.probes, self._n_outputs)
         return eta if block.offset is None else eta + block.offset
 
     def note(self, block: Shard, slopes: Array, curvatures: Array) -> None:
-        means, leverages = self._draw.means, self._leverages[self._rows]
+        leverages = self._leverages[self._rows]
         sizes = np.abs(slopes)
-        sizes *= 0.25 * means.curvature / (np.sqrt(means.slope_square) or 1.0)
-        sizes += curvatures + 0.25 * means.curvature
+        sizes *= self.slope_factor
+        sizes += curvatures + self.least_size
         terms = np.sqrt(leverages, out=self.terms[self._rows])
         terms *= leverages * (sizes if sizes.ndim == 1 else sizes.mean(axis=1))
         if block.weights is not None:
@@ -117,7 +124,7 @@ class Sampler:
         draw, n_rows = self._draw, len(self.terms)
         if draw.share >= 1:
             return Picks(np.arange(n_rows), np.ones(n_rows))
-        rate, chances = draw.rate, np.empty(n_rows)
+        rate, (chances, lots) = draw.rate, reused_array((2, n_rows))
         for _ in range(8):
             with np.errstate(over="ignore", invalid="ignore"):
                 np.multiply(self.terms, rate, out=chances)
@@ -126,6 +133,6 @@ class Sampler:
             if (expected := np.fmin(chances, 1.0, out=chances).sum()) <= draw.most_rows(n_rows):
                 break
             rate *= 0.5 * draw.most_rows(n_rows) / expected
-        rows = np.flatnonzero(stream(draw.seed, "leverage", position).random(n_rows) < chances)
+        rows = np.flatnonzero(stream(draw.seed, "leverage", position).random(out=lots) < chances)
         self._leverages[rows[chances[rows] == 1]] = 0.0
         return Picks(rows, chances[rows], float(self._leverages.max(initial=0.0)))

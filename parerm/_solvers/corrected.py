@@ -21,8 +21,8 @@ from scipy import linalg
 
 from parerm._design import Basis
 from parerm._memory import count_bytes
-from parerm._shard.expansion import Expansion
-from parerm._shard.grams import Request, expand
+from parerm._shard.expansion import ROUNDING, Expansion, Request
+from parerm._shard.grams import expand
 from parerm._shard.leverage import LeverageDraw, Picks, Sampler
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, by_row
@@ -30,7 +30,7 @@ from parerm._shard.sums import line_sums, own_curvatures
 from parerm._solvers.exact import ExactCurvature, ExpandedPoint
 from parerm._solvers.newton import descend
 from parerm._solvers.problem import Goal, Point, Problem, Reading, Solution
-from parerm._solvers.route import FINEST_JUDGED_TOL, Steps, leverage_sample_size
+from parerm._solvers.route import FINEST_JUDGED_TOL, Steps, leverage_sample_size, may_round
 from parerm._solvers.sampler import sample_problem
 from parerm._typing import Array
 from parerm.losses._family import family_of
@@ -66,7 +66,11 @@ class Anchor:
         draw = LeverageDraw.tuned(
             objective.model, theta, bread.whitener, guide.means, rows, size, objective.seed
         )
-        request = Request(basis=bread.sharper_basis(), flat_below=objective.flat_level)
+        # A sample of all rows would be taken for exact.
+        rounds = may_round(objective, guide.goal.tol) and draw.share < 0.2
+        request = Request(
+            basis=bread.sharper_basis(), flat_below=objective.flat_level, may_round=rounds
+        )
         return cls(objective.model, theta, request, draw)
 
     def read(self, shard: Shard) -> tuple[Expansion, Picks]:
@@ -217,7 +221,8 @@ class CorrectedCurvature(ExactCurvature):
         unit = min(end.means.dispersion, end.means.size) / self.problem.n_effective
         has_its_loss = of_loss <= _LIKELIHOOD_ERROR * self.goal.tol * unit
         is_enough = has_its_loss and (is_precise or not self.goal.needs_sandwich)
-        return _SAFETY * float(of_gradient) if is_enough else np.inf
+        of_rounding = 0.0 if is_quadratic else ROUNDING * self.distance
+        return _SAFETY * float(of_gradient) + of_rounding if is_enough else np.inf
 
     def updated(self, point: Point) -> ExactCurvature:
         here = super().updated(point)

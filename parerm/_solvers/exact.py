@@ -10,8 +10,7 @@ import numpy as np
 
 from parerm._design import Basis
 from parerm._sandwich import Bread, Sandwich
-from parerm._shard.expansion import Expansion
-from parerm._shard.grams import Request
+from parerm._shard.expansion import Expansion, Request
 from parerm._solvers.curvature import Curvature
 from parerm._solvers.newton import best_length
 from parerm._solvers.problem import Goal, Point, Problem, Solution

@@ -13,8 +13,8 @@ from scipy import special
 from parerm._design import Basis, Design
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
-from parerm._shard.expansion import Expansion
-from parerm._shard.grams import Request, expand
+from parerm._shard.expansion import Expansion, Request
+from parerm._shard.grams import expand
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._solvers.corrected import CorrectedCurvature

@@ -10,8 +10,8 @@ from parerm._design import Basis
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
 from parerm._sandwich import Sandwich
-from parerm._shard.expansion import Expansion
-from parerm._shard.grams import Request, expand
+from parerm._shard.expansion import Expansion, Request
+from parerm._shard.grams import expand
 from parerm._shard.rows import Shard
 from parerm._shard.sums import GradientSums, gradient_sums
 from parerm._solvers.objective import Objective

@@ -10,7 +10,7 @@ from scipy import linalg
 
 from parerm._design import Basis
 from parerm._sandwich import Bread, factorise
-from parerm._shard.grams import Request
+from parerm._shard.expansion import Request
 from parerm._solvers.curvature import Curvature
 from parerm._solvers.orthants import minimise_quadratic
 from parerm._solvers.problem import Goal, Point, Problem

@@ -8,8 +8,7 @@ import numpy as np
 
 from parerm._design import Basis
 from parerm._sandwich import Bread
-from parerm._shard.expansion import Expansion
-from parerm._shard.grams import Request
+from parerm._shard.expansion import Expansion, Request
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem
 from parerm._typing import Array

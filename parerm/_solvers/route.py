@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import StrEnum
 
+from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem
 from parerm.losses._family import family_of
 
@@ -72,6 +73,11 @@ def choose_route(problem: Problem, method: str) -> Route:
     reads_are_dear = method == "refine" and not problem.engine.is_cached
     steps = Steps.CORRECTED if reads_are_dear else Steps.QUASI_NEWTON
     return Route(steps=steps, sample_size=sample_size)
+
+
+def may_round(objective: Objective, tol: float) -> bool:
+    """Whether ``tol`` already lets the Hessian and the meat be off by more than floats would."""
+    return tol >= FINEST_JUDGED_TOL and not family_of(objective.model.loss).is_quadratic
 
 
 def is_small(problem: Problem) -> bool:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parerm._sandwich import Bread, Sandwich
+from parerm._shard.expansion import Request
 from parerm._solvers.curvature import Curvature
-from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.exact import ExactCurvature, ExpandedPoint
 from parerm._solvers.metrics import Secants
 from parerm._solvers.problem import Goal, Point, Problem, Solution
-from parerm._solvers.route import Steps
+from parerm._solvers.route import Steps, may_round
 from parerm._solvers.sampler import keeps_its_hessian, meats_of_parts
 from parerm._typing import Array
 
@@ -19,6 +20,8 @@ from parerm._typing import Array
 _MOST_QUASI_NEWTON_STEPS = 25
 # If a part of the sample gives this many times the distance of the whole, a few rows decide it.
 _MOST_DISAGREEMENT = 2.0
+# A step may gain this many times less than the one before it.
+_MOST_SLOWDOWN = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,7 @@ class SampledCurvature(Curvature):
     sandwich: Sandwich
     parts: tuple[Sandwich, ...] = ()
     secants: Secants = Secants()
+    last_distance: float = 0.0
 
     @classmethod
     def of(
@@ -77,12 +81,27 @@ class SampledCurvature(Curvature):
         gradient = self.smooth_gradient(point)
         return max(each.gradient_distance(gradient) for each in (self.sandwich, *self.parts))
 
+    def evaluate(self, theta: Array) -> Point:
+        """The sandwich's sweep gives the gradient too, so it takes the place of the last one."""
+        rate = self.distance / self.last_distance if self.last_distance else 1.0
+        is_last = _MOST_SLOWDOWN * rate * self.distance <= self.goal.tol
+        if is_last and self.goal.needs_sandwich:
+            return self._expand(theta)
+        return super().evaluate(theta)
+
     def updated(self, point: Point) -> Curvature:
-        if self.n_steps >= _MOST_QUASI_NEWTON_STEPS:
+        if self.n_steps >= _MOST_QUASI_NEWTON_STEPS or isinstance(point, ExpandedPoint):
             return self._exact(point)
         change = self.smooth_gradient(point) - self.smooth_gradient(self.point)
         secants = self.secants.plus(point.theta - self.point.theta, change)
-        return replace(self, point=point, secants=secants, is_stale=True, n_steps=self.n_steps + 1)
+        return replace(
+            self,
+            point=point,
+            secants=secants,
+            is_stale=True,
+            n_steps=self.n_steps + 1,
+            last_distance=self.distance,
+        )
 
     def confirmed(self) -> Curvature:
         return self if self.parts and not self.is_stale else self.refreshed(self.point)
@@ -104,8 +123,16 @@ class SampledCurvature(Curvature):
         return self._exact(self.point)
 
     def _exact(self, point: Point) -> ExactCurvature:
-        arguments = (self.problem, self.goal, point.theta, self.metric.basis)
-        return ExactCurvature.at(*arguments, meat=True, is_finite=True).confirmed()
+        if not isinstance(point, ExpandedPoint):
+            point = self._expand(point.theta)
+        arguments = (self.problem, self.goal, point.sums, point.basis)
+        return ExactCurvature.of(*arguments, is_finite=True).confirmed()
+
+    def _expand(self, theta: Array) -> ExpandedPoint:
+        objective, basis = self.problem.objective, self.metric.basis
+        rounds = may_round(objective, self.goal.tol)
+        request = Request(basis=basis, flat_below=objective.flat_level, may_round=rounds)
+        return ExpandedPoint.of(self.problem.expand(theta, request), basis)
 
     def solution(self, n_iter: int) -> Solution:
         step = self.metric.to_coefficients(

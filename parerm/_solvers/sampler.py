@@ -8,8 +8,9 @@ import numpy as np
 
 from parerm._design import Basis
 from parerm._engine.shards import Engine
+from parerm._shard.expansion import Request
 from parerm._shard.folds import Folds
-from parerm._shard.grams import Request, expand
+from parerm._shard.grams import expand
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sample import Draw, draw_rows, represents

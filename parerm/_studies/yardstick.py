@@ -13,7 +13,7 @@ from parerm._estimators.fitting import Prepared, conclude, solve
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
 from parerm._inference.fitted import Fitted
-from parerm._shard.grams import Request
+from parerm._shard.expansion import Request
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Several, gradient_sums

@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from parerm._design import Basis, Dense, Design
-from parerm._shard.grams import Request, expand
+from parerm._shard.expansion import Request
+from parerm._shard.grams import expand
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm.losses import Gaussian, Multinomial
