@@ -34,7 +34,8 @@ struct sweep {
     int is_single;
     const double *centre;
     size_t tile_rows, pitch; /* the pitch is the distance between the tile's columns */
-    double *tile, *vectors, *sums;
+    int by_row;
+    double *tile, *vectors, *row_sums, *sums;
     size_t ahead_step, ahead_bytes; /* the next tile's cells, in one share for each column */
 };
 
@@ -92,6 +93,7 @@ static inline __attribute__((always_inline)) void prefetch(const struct sweep *s
 #define CELL(type, first, stride, k) *(const type *)((first) + (k) * (stride))
 #define CELLS(t, f, s, k) CELL(t, f, s, k), CELL(t, f, s, k + 1)
 
+#define LANE(lane, unused) lane
 /* Of two vectors in blocks of `size` lanes: the first, or the second, of each pair of blocks. */
 #define FIRSTS(lane, size) (lane & size ? LANES + lane - size : lane)
 #define SECONDS(lane, size) (lane & size ? LANES + lane : lane + size)
@@ -149,19 +151,23 @@ static void *begin(struct sweep *s, const Py_buffer *matrix, const double *centr
                    int forms_grams) {
     *s = (struct sweep){matrix->buf,      matrix->strides[0],    matrix->strides[1], matrix->shape[0],
                         matrix->shape[1], matrix->itemsize == 4, centre};
-    int by_row = labs(s->column_stride) < labs(s->row_stride);
+    int by_row = s->by_row = labs(s->column_stride) < labs(s->row_stride);
     /* Rows come in order, so a tile may be small enough for the first cache. Columns must come in
      * long runs, and a Gram matrix's patches need many rows to pay for storing their sums. */
-    size_t rows = (forms_grams || !by_row ? 24000 : 1600) / (s->width + 1);
-    s->tile_rows = rows < 32 ? 32 : rows > 256 ? 256 : rows / 32 * 32;
+    size_t rows = (forms_grams ? 24000 : by_row ? 1600 : 64000) / (s->width + 1);
+    size_t most = forms_grams || by_row ? 256 : 2048;
+    if (rows > most) rows = most;
+    if (rows > s->n_rows) rows = s->n_rows;
+    s->tile_rows = rows < 32 ? 32 : rows / 32 * 32;
     s->pitch = s->tile_rows + 8; /* so that the columns fall in different sets of the cache */
     s->ahead_bytes = s->tile_rows * matrix->itemsize;
     s->ahead_step = by_row ? s->ahead_bytes : (size_t)s->column_stride;
     /* After the tile come its copy in floats, and the vectors. */
     size_t tile = (s->width + 8) * s->pitch * (forms_grams ? 2 : 1), vectors = N_VECTORS * s->pitch;
-    char *memory = calloc(tile + vectors + (n_sums + 1) * 8, sizeof(double));
+    size_t row_sums = 2 * (s->width / 8 + 2) * 8;
+    char *memory = calloc(tile + vectors + row_sums + (n_sums + 1) * 8, sizeof(double));
     s->tile = (double *)(((uintptr_t)memory + 63) / 64 * 64);
-    s->vectors = s->tile + tile, s->sums = s->vectors + vectors;
+    s->vectors = s->tile + tile, s->row_sums = s->vectors + vectors, s->sums = s->row_sums + row_sums;
     return memory;
 }
 
@@ -215,7 +221,7 @@ static int unpack(struct call *call, PyObject *arguments, int n_arrays) {
     }
 
 SWEEP(products, 4, size, 0, chosen->products(&s, ARRAY(2), call.option, ARRAY(3)))
-SWEEP(probe, 5, size, 0, chosen->probe(&s, ARRAY(2), ARRAY(3), ARRAY(4)))
+SWEEP(probe, 5, size, 1, chosen->probe(&s, ARRAY(2), ARRAY(3), ARRAY(4)))
 SWEEP(moments, 5, 2 * size, 0, chosen->moments(&s, ARRAY(2), ARRAY(3), ARRAY(4)))
 SWEEP(gradient, 7, size, 0,
       result = chosen->gradient(&s, ARRAY(2), call.option, ARRAY(3), ARRAY(4), ARRAY(5), ARRAY(6)))

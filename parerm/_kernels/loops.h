@@ -1,8 +1,8 @@
 /* The loops, written once for vectors of LANES doubles. loops.c includes this file for each
  * instruction set, with NAME() to keep the copies apart and TARGET to choose the instructions.
  *
- * Every loop copies a few rows into a tile that stays in the cache: column by column, centred, and
- * as doubles. All arithmetic then runs down the tile's columns, whatever the input's layout.
+ * A loop copies a few rows into a tile that stays in the cache: column by column, centred, and
+ * as doubles. Arithmetic then runs down the tile's columns. in_place.h has shorter ways.
  */
 
 #define V NAME(vector)
@@ -50,6 +50,8 @@ HELPER V NAME(exp)(V x) {
 /* Each row's loss and its two derivatives. The arrays' length is a multiple of LANES. */
 HELPER void NAME(evaluate)(int loss, size_t n, const double *y, const double *eta, double *values,
                            double *slopes, double *curvatures) {
+    /* In a loop of its own, since the processor overlaps short chains better than long ones. */
+    for (size_t i = 0; i < n && loss == BINOMIAL; i += LANES) AT(values + i) = NAME(exp)(-NAME(abs)(AT(eta + i)));
     for (size_t i = 0; i < n; i += LANES) {
         V x = AT(eta + i), target = AT(y + i), value, slope, curvature;
         if (loss == GAUSSIAN) {
@@ -57,7 +59,7 @@ HELPER void NAME(evaluate)(int loss, size_t n, const double *y, const double *et
         } else if (loss == BINOMIAL) {
             /* Working from the less likely class keeps the digits of tiny residuals. */
             VI is_likely = (VI)(x >= 0.0);
-            V odds = NAME(exp)(NAME(choose)(is_likely, -x, x));
+            V odds = AT(values + i);
             V miss = NAME(choose)(is_likely, NAME(all)(1), (V){0}) - target;
             V inverse = 1.0 / (1.0 + odds), chance = odds * inverse, ratio = odds / (2.0 + odds);
             value = ratio * NAME(series)(ATANH_SERIES, 18, ratio * ratio) + miss * x;
@@ -90,6 +92,16 @@ static TARGET void NAME(derivatives)(int loss, size_t n, const double *y, const 
             rows[k + size] = SHUFFLE(upper, lower, EACH_LANE(SECONDS, size)); \
         }
 
+HELPER void NAME(transpose_square)(V *rows) {
+    SWAP_BLOCKS(rows, 1)
+#if LANES > 2
+    SWAP_BLOCKS(rows, 2)
+#endif
+#if LANES > 4
+    SWAP_BLOCKS(rows, 4)
+#endif
+}
+
 /* Copy the first `n` rows of `width` adjacent columns, by transposing squares in registers. */
 HELPER void NAME(transpose)(const struct sweep *s, size_t start, size_t n, size_t width,
                             int is_single, int n_phases) {
@@ -102,13 +114,7 @@ HELPER void NAME(transpose)(const struct sweep *s, size_t start, size_t n, size_
             V rows[LANES], centre = AT(s->centre + j);
             for (int k = 0; k < LANES; k++, cell += stride)
                 rows[k] = (is_single ? __builtin_convertvector(*(const VF *)cell, V) : AT(cell)) - centre;
-            SWAP_BLOCKS(rows, 1)
-#if LANES > 2
-            SWAP_BLOCKS(rows, 2)
-#endif
-#if LANES > 4
-            SWAP_BLOCKS(rows, 4)
-#endif
+            NAME(transpose_square)(rows);
             double *column = s->tile + j * pitch + i;
             for (int k = 0; k < LANES; k++) AT(column + k * pitch) = rows[k];
         }
@@ -189,13 +195,14 @@ HELPER void NAME(add_lanes)(const double *sums, size_t count, double *out) {
     for (size_t j = 0; j < count; j++) out[j] += NAME(sum)(AT(sums + j * LANES));
 }
 
+#include "in_place.h"
+
 static TARGET void NAME(products)(const struct sweep *s, const double *coef, int squared,
                                   double *out) {
     for (size_t start = 0; start < s->n_rows; start += s->tile_rows) {
         double *eta = fetch(s, start, out, 0);
-        NAME(load)(s, start, 2);
-        if (squared) NAME(multiply)(s, start, coef, 1, eta, 2);
-        else NAME(multiply)(s, start, coef, 0, eta, 2);
+        if (squared) NAME(times)(s, start, coef, 1, 1, eta);
+        else NAME(times)(s, start, coef, 0, 1, eta);
         memcpy(out + start, eta, rows_from(s, start) * sizeof(double));
     }
 }
@@ -226,15 +233,10 @@ static TARGET void NAME(probe)(const struct sweep *s, const double *probes, doub
 
 static TARGET void NAME(moments)(const struct sweep *s, const double *by, double *first,
                                  double *second) {
-    double *squares = s->sums + s->width * LANES;
-    for (size_t start = 0; start < s->n_rows; start += s->tile_rows) {
-        const double *own = fetch(s, start, by, 0);
-        NAME(load)(s, start, 2);
-        if (second) NAME(project)(s, start, s->width, own, s->sums, squares, 1, 2);
-        else NAME(project)(s, start, s->width, own, s->sums, NULL, 1, 2);
-    }
-    NAME(add_lanes)(s->sums, s->width, first);
-    if (second) NAME(add_lanes)(squares, s->width, second);
+    for (size_t start = 0; start < s->n_rows; start += s->tile_rows)
+        NAME(transposed_times)(s, start, fetch(s, start, by, 0), 1);
+    NAME(finish)(s, 0, first);
+    if (second) NAME(finish)(s, 1, second);
 }
 
 /* The summed loss, with its gradient added to `out`. `eta` comes with the rest of the predictor,
@@ -247,8 +249,7 @@ static TARGET double NAME(gradient)(const struct sweep *s, const double *coef, i
     for (size_t start = 0; start < s->n_rows; start += s->tile_rows) {
         size_t n = rows_from(s, start);
         double *slopes = fetch(s, start, eta, 0);
-        NAME(load)(s, start, 3);
-        NAME(multiply)(s, start, coef, 0, slopes, 3);
+        NAME(times)(s, start, coef, 0, 0, slopes);
         NAME(evaluate)(loss, s->tile_rows, fetch(s, start, y, 1), slopes, values, slopes, NULL);
         for (size_t i = n; i < s->tile_rows; i++) values[i] = slopes[i] = 0;
         if (weights) {
@@ -259,10 +260,10 @@ static TARGET double NAME(gradient)(const struct sweep *s, const double *coef, i
         V part = {0};
         for (size_t i = 0; i < s->tile_rows; i += LANES) part += AT(values + i);
         total += part;
-        NAME(project)(s, start, s->width, slopes, s->sums, NULL, 2, 3);
+        NAME(transposed_times)(s, start, slopes, 0);
         memcpy(eta + start, slopes, n * sizeof(double));
     }
-    NAME(add_lanes)(s->sums, s->width, out);
+    NAME(finish)(s, 0, out);
     return NAME(sum)(total);
 }
 

@@ -15,6 +15,8 @@ from parerm._typing import Array
 from parerm.losses import Loss
 
 _PROBE_ROWS = 33
+# Vectors of this length stay in the cache.
+_RUN_ROWS = 65_536
 
 
 @dataclass(frozen=True)
@@ -169,8 +171,15 @@ def _spread(values: Array | None, shares: Array | None) -> Spread:
     if values is None or not len(values):
         return Spread(np.zeros(()), np.zeros(()))
     # Measured from one of the values, so that a constant has a variance of exactly 0.
-    gaps = values - values[0]
-    mean = gaps.mean() if shares is None else np.dot(shares, gaps)
-    gaps -= mean
-    variance = np.dot(gaps, gaps) / len(gaps) if shares is None else np.dot(shares * gaps, gaps)
-    return Spread(np.asarray(values[0] + mean), np.asarray(variance))
+    total, weight = Spread(np.zeros(()), np.zeros(())), 0.0
+    for start in range(0, len(values), _RUN_ROWS):
+        gaps = values[start : start + _RUN_ROWS] - values[0]
+        by = None if shares is None else shares[start : start + _RUN_ROWS]
+        if not (own := len(gaps) if by is None else by.sum()):
+            continue
+        mean = (gaps.sum() if by is None else np.dot(by, gaps)) / own
+        gaps -= mean
+        variance = np.dot(gaps if by is None else by * gaps, gaps) / own
+        weight += own
+        total = total.blend(Spread(mean, variance), own / weight)
+    return Spread(np.asarray(values[0] + total.mean), np.asarray(total.variance))

@@ -52,28 +52,52 @@ def pick_rows(shard: Shard, draw: Draw) -> Picks:
     random = stream(draw.seed, "pilot", shard.position)
     picks, chances = [np.empty(0, dtype=np.intp)], [np.empty(0)]
     for start in range(0, len(shard), _RUN_ROWS):
-        chance = _chances(shard, slice(start, start + _RUN_ROWS), norms, draw)
-        picked = np.flatnonzero(random.random(len(chance)) < chance)
-        picks.append(start + picked)
+        run = slice(start, start + _RUN_ROWS)
+        y = shard.target[run]
+        weights, own_norms = (None if v is None else v[run] for v in (shard.weights, norms))
+        # Rows are first thinned by a bound on their chances, so that few need one of their own.
+        bound = _greatest_chance(y, weights, own_norms, draw)
+        rows = _thinned(random, len(y), bound)
+        weights, own_norms = (None if v is None else v[rows] for v in (weights, own_norms))
+        chance = _chances(y[rows], weights, own_norms, draw)
+        picked = np.flatnonzero(bound * random.random(len(chance)) < chance)
+        picks.append(start + rows[picked])
         chances.append(chance[picked])
     return Picks(np.concatenate(picks), np.minimum(np.concatenate(chances), 1.0))
 
 
-def _chances(shard: Shard, rows: slice, norms: Array | None, draw: Draw) -> Array:
-    y, target = shard.target[rows], draw.moments.target
+def _thinned(random: np.random.Generator, n_rows: int, chance: float) -> Array:
+    """The rows that each come up with this chance."""
+    if chance == 1:
+        return np.arange(n_rows)
+    count = random.binomial(n_rows, chance)
+    return np.sort(random.choice(n_rows, count, replace=False, shuffle=False))
+
+
+def _greatest_chance(y: Array, weights: Array | None, norms: Array | None, draw: Draw) -> float:
+    """A bound on the rows' chances, or 1 where thinning by it would save nothing."""
+    ends = np.array([y.min(), y.max()])
+    if draw.moments.target.mean.ndim:
+        ends = np.flatnonzero(draw.moments.target.mean)
+    bound = _chances(ends, *(None if v is None else v.max() for v in (weights, norms)), draw).max()
+    return float(bound) if 0 < bound < 0.1 else 1.0
+
+
+def _chances(y: Array, weights: Array | None, norms: Array | None, draw: Draw) -> Array:
+    target = draw.moments.target
     scores = []
     if target.mean.ndim:
         scores.append(1.0 / (len(target.mean) * target.mean.take(y.astype(np.intp))))
     elif target.variance > 0:
         scores.append(np.square(y - target.mean) / target.variance)
     if norms is not None:
-        scores.append(norms[rows])
+        scores.append(norms)
     chance = np.ones(len(y))
     for score in scores:
         chance += score
     chance *= draw.size / (len(scores) + 1) / draw.moments.weight
-    if shard.weights is not None:
-        chance *= shard.weights[rows]
+    if weights is not None:
+        chance *= weights
     return chance
 
 
