@@ -87,7 +87,7 @@ static TARGET void NAME(expand)(const struct sweep *s, const double *coef, int l
             next = NAME(add_gram_of_floats)(s, start, floats, float_weights, next, !k);
         }
         /* Few sums in floats, so that their rounding errors stay few. */
-        if (++n_tiles % 32 == 0 || start + length >= s->n_rows)
+        if (++n_tiles % 16 == 0 || start + length >= s->n_rows)
             NAME(empty_patches_of_floats)(size, n_grams, (float *)patches, matrices);
     }
     if (!plan->in_floats) NAME(empty_patches_of_doubles)(size, n_grams, patches, matrices);

@@ -154,8 +154,8 @@ static void *begin(struct sweep *s, const Py_buffer *matrix, const double *centr
     int by_row = s->by_row = labs(s->column_stride) < labs(s->row_stride);
     /* Rows come in order, so a tile may be small enough for the first cache. Columns must come in
      * long runs, and a Gram matrix's patches need many rows to pay for storing their sums. */
-    size_t rows = (forms_grams ? 24000 : by_row ? 1600 : 64000) / (s->width + 1);
-    size_t most = forms_grams || by_row ? 256 : 2048;
+    size_t rows = (forms_grams ? 33000 : by_row ? 1600 : 64000) / (s->width + 1);
+    size_t most = forms_grams ? 384 : by_row ? 256 : 2048;
     if (rows > most) rows = most;
     if (rows > s->n_rows) rows = s->n_rows;
     s->tile_rows = rows < 32 ? 32 : rows / 32 * 32;
