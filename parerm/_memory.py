@@ -1,8 +1,10 @@
 """Memory for large temporaries, and how many bytes of numbers an object holds."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,20 @@ def reused_array(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
     count = math.prod(shape)
     memory = pa.allocate_buffer(max(count, 1) * np.dtype(dtype).itemsize)
     return np.frombuffer(memory, dtype, count).reshape(shape)
+
+
+def side_by_side(columns: Sequence[Array]) -> Array | None:
+    """The columns as one matrix without a copy, if they lie evenly spaced in memory."""
+    first, starts = columns[0], [column.ctypes.data for column in columns]
+    gaps = set(np.diff(starts).tolist()) or {first.nbytes}
+    if len(gaps) > 1 or not first.size or min(gaps) < first.nbytes:
+        return None
+    if any((c.dtype, c.strides) != (first.dtype, (first.itemsize,)) for c in columns):
+        return None
+    layout = {"shape": (len(first), len(columns)), "strides": (first.itemsize, gaps.pop())}
+    interface = first.__array_interface__ | layout
+    # The matrix keeps this owner alive, and with it every column.
+    return np.asarray(SimpleNamespace(__array_interface__=interface, columns=columns))
 
 
 def count_bytes(item: Any) -> int:

@@ -18,7 +18,7 @@ from parerm._data.source import Roles
 from parerm._engine.tasks import Task
 from parerm._files.libsvm import SparseColumns
 from parerm._formula.variables import Value
-from parerm._memory import count_bytes, reused_array
+from parerm._memory import count_bytes, reused_array, side_by_side
 from parerm._text import quoted
 from parerm._typing import Array, Rows
 from parerm.losses._family import family_of
@@ -230,6 +230,8 @@ def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
     columns = [as_numbers(table[name], f"column {quoted(name)}", locate) for name in names]
     is_single = any(c.dtype == np.float32 for c in columns) and all(map(_fits_single, columns))
     dtype = np.float32 if is_single else np.float64
+    if columns and columns[0].dtype == dtype and (view := side_by_side(columns)) is not None:
+        return view
     matrix = reused_array((len(names), len(table)), dtype)
     for row, column in zip(matrix, columns, strict=True):
         row[:] = column

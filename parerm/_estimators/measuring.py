@@ -142,21 +142,25 @@ class _Guess:
 
     def __call__(self, batch: Batch, position: int) -> tuple[Array, Array, object]:
         is_new = self.schema.has_new_levels(batch)
-        weighted = np.arange(len(batch))[batch.weighted_rows]
-        aside, known = weighted[is_new[weighted]], weighted[~is_new[weighted]]
+        aside, known = np.flatnonzero(is_new), None
+        if len(aside) or not isinstance(batch.weighted_rows, slice):
+            weighted = np.arange(len(batch))[batch.weighted_rows]
+            known = weighted[~is_new[weighted]]
         if self.otherwise is not None and len(aside) > self.examination.most_aside(len(batch)):
             return self.otherwise(batch, position)
         try:
-            shard = self.schema.shard(batch if len(known) == len(batch) else batch.take(known))
+            shard = self.schema.shard(batch if known is None else batch.take(known))
         except ValueError:  # a new class, or a value outside a spline's range
             if self.otherwise is None:
                 raise
             return self.otherwise(batch, position)
         shard = replace(shard, origins=known, position=position)
-        shard = shard if self.weighting is None else self.weighting(shard)
+        if self.weighting is not None:
+            # A class weight of 0 drops rows.
+            origins = np.arange(len(batch)) if known is None else known
+            shard = self.weighting(replace(shard, origins=origins))
         picks, sums = self.examination.examine(shard)
-        assert shard.origins is not None
-        rows = np.append(shard.origins[picks.rows], aside)
+        rows = np.append(picks.rows if shard.origins is None else shard.origins[picks.rows], aside)
         return rows, np.append(picks.chances, np.ones(len(aside))), sums
 
     def completed(self, schema: Schema, found: Findings) -> FirstRead | None:

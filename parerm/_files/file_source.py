@@ -41,6 +41,10 @@ class FileSource:
     member: str | None = None
     partition: Mapping[str, str | None] = field(default_factory=dict, hash=False)  # from key=value/
 
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, LocalFileSystem)
+
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.name}: {problem}")
 
@@ -64,7 +68,7 @@ class FileSource:
             raise self.error("its server cannot send part of a file. Download it first.") from None
 
     def _open_raw(self) -> Any:
-        if isinstance(self.filesystem, LocalFileSystem):
+        if self.is_local:
             return pa.OSFile(self.path)  # pyarrow then reads without the GIL
         # Decompressors ask for a little at a time; every other read is of a known range.
         cache = "none" if self.compression is None else "readahead"

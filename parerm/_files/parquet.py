@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -26,6 +27,7 @@ from parerm._files.layout import (
     repeated_name,
     rows_only,
 )
+from parerm._memory import reused_array
 from parerm._text import quoted
 
 PIECE_BYTES = 64 << 20
@@ -34,6 +36,9 @@ PIECE_BYTES = 64 << 20
 LARGEST_PART_BYTES = 256 << 20
 _BATCH_BYTES = 8 << 20
 _SAMPLE_ROWS = 5_000
+# With fewer, a call for each column costs more than the copy that it saves.
+_FEWEST_ROWS_BY_COLUMN = 30_000
+_TOO_FEW_ROWS = "it holds fewer rows than its footer says"
 _LOST_CATEGORY = "pandas saved it as a category, but Parquet holds it as plain numbers"
 _WAS_INDEX = "it was the index of a pandas frame"
 _LOST_ORDER = (
@@ -83,12 +88,14 @@ class ParquetRows(Segment):
             return rows_only(self.stop - self.start)
         coded = [name for name in kinds if name in self.strings]
         buffer_size = 0 if self.batch_rows is None else 1 << 18
+        # Reading ahead saves requests to a server, but takes a local file's bytes out of the cache.
+        ahead = not (buffer_size or self.source.is_local)
         with _opened(
-            self.source, read_dictionary=coded, buffer_size=buffer_size, pre_buffer=not buffer_size
+            self.source, read_dictionary=coded, buffer_size=buffer_size, pre_buffer=ahead
         ) as file:
             table = self._rows(file, list(kinds))
             if table.num_rows != self.stop - self.start:
-                raise OSError("it holds fewer rows than its footer says")
+                raise OSError(_TOO_FEW_ROWS)
             return pa.table(
                 {name: self._as(name, kind, table[name]) for name, kind in kinds.items()}
             )
@@ -98,6 +105,8 @@ class ParquetRows(Segment):
 
     def _rows(self, file: pq.ParquetFile, names: list[str]) -> pa.Table:
         if self.batch_rows is None:
+            if self.source.is_local and self.stop >= _FEWEST_ROWS_BY_COLUMN:
+                return self._by_column(file, names)
             return file.read_row_groups(self.groups, names, use_threads=False)
         batches, seen = [], 0
         for batch in file.iter_batches(self.batch_rows, self.groups, names, use_threads=False):
@@ -106,6 +115,25 @@ class ParquetRows(Segment):
             if (seen := seen + len(batch)) >= self.stop:
                 break
         return pa.Table.from_batches(batches)
+
+    def _by_column(self, file: pq.ParquetFile, names: list[str]) -> pa.Table:
+        """Each column of floats goes from the cache into a matrix, which a fit need not copy."""
+        types = dict(zip(file.schema_arrow.names, file.schema_arrow.types, strict=True))
+        places = {}
+        for type_ in (pa.float64(), pa.float32()):
+            floats = [name for name in names if types.get(name) == type_]
+            matrix = reused_array((len(floats), self.stop), type_.to_pandas_dtype())
+            places |= dict(zip(floats, matrix, strict=True))
+        columns = {}
+        for name in names:
+            column = file.read_row_groups(self.groups, [name], use_threads=False)[name]
+            if len(column) != self.stop:
+                raise OSError(_TOO_FEW_ROWS)
+            if name in places and not column.null_count:
+                np.concatenate([chunk.to_numpy() for chunk in column.chunks], out=places[name])
+                column = pa.array(places[name])
+            columns[name] = column
+        return pa.table(columns)
 
     def _as(self, name: str, kind: Kind, column: pa.ChunkedArray) -> pa.ChunkedArray:
         if column.null_count == len(column) and (kind == "date" or column.type != pa.float32()):

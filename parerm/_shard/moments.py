@@ -119,21 +119,24 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
         shift = typical if dwarfs else None
         backend = choose_backend(1)
         sums, scratch = np.zeros((2, design.n_terms)), design.scratch()
+        shares = np.empty(0)
         for block in backend.moment_blocks(shard, shift):
-            sums += block.design.moments(block.shares(weight), scratch)
+            if shard.weights is not None or len(shares) < len(block):
+                shares = block.shares(weight)
+            sums += block.design.moments(shares[: len(block)], scratch)
         first, second = sums
         variance = np.maximum(second - first**2, 0.0)
         if shift is not None:
             first += shift
         first[0], variance[0] = 1.0, 0.0
         terms = Spread(first, variance)
-        shares = None if shard.weights is None else shard.shares(weight)
-        target, offset = _spread(shard.target, shares), _spread(shard.offset, shares)
+        by = None if shard.weights is None else shard.shares(weight)
+        target, offset = _spread(shard.target, by), _spread(shard.offset, by)
         if n_outputs > 1 and len(shard):
             by_class = np.bincount(shard.target.astype(np.intp), shard.weights, n_outputs) / weight
             target = Spread(by_class, by_class * (1.0 - by_class))
     n_effective = weight
-    if shares is not None and len(shard):
+    if by is not None and len(shard):
         n_effective = 1.0 / float(shard.meat_shares(weight).sum())
     return Moments(
         len(shard),
@@ -172,8 +175,10 @@ def _spread(values: Array | None, shares: Array | None) -> Spread:
         return Spread(np.zeros(()), np.zeros(()))
     # Measured from one of the values, so that a constant has a variance of exactly 0.
     total, weight = Spread(np.zeros(()), np.zeros(())), 0.0
+    scratch = np.empty(min(len(values), _RUN_ROWS))
     for start in range(0, len(values), _RUN_ROWS):
-        gaps = values[start : start + _RUN_ROWS] - values[0]
+        run = values[start : start + _RUN_ROWS]
+        gaps = np.subtract(run, values[0], out=scratch[: len(run)])
         by = None if shares is None else shares[start : start + _RUN_ROWS]
         if not (own := len(gaps) if by is None else by.sum()):
             continue

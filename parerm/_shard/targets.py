@@ -47,7 +47,7 @@ def target_sums(shard: Shard, loss: Loss) -> TargetSums:
 
     n_observations = len(y) if repeats is None else float(repeats.sum())
     # Labels can be fitted exactly, and their likelihood has no constant.
-    if family_of(loss).takes_labels and (y == np.rint(y)).all():
+    if family_of(loss).takes_labels and (y == y.astype(np.int16)).all():
         return TargetSums(n_observations, exposure=np.nan)
     prior = 1.0 if weights is None else weights if repeats is None else weights / repeats
     exposure = target_offset = np.nan
