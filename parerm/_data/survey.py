@@ -87,19 +87,28 @@ class Survey:
     def n_pieces(self) -> int:
         return len(self._batches)
 
-    def pilot(self, sample_size: Callable[[float, Census], float]) -> tuple[Findings, float]:
-        """A sample from a few pieces spread over the input, and an estimate of all its rows."""
+    def hold_pilot(self) -> Census:
+        """Read a few pieces spread over the input, and keep them until the read."""
         positions, runner = self._pilot_positions(), self._runner
         self._meter.start_round("pilot", len(positions))
         held = runner.keep([self._batches[k] for k in positions])
         self._held = dict(zip(positions, held, strict=True))
         count = Task(count_batch, self._source.roles.target_is_labels)
         census: Census = add_up([runner.defer(count, batch) for batch in held], runner)
-        share = len(positions) / self.n_pieces
-        n_rows = census.n_rows / share
-        draw = EvenDraw(sample_size(n_rows, census) / max(census.n_rows, 1), self._layout.seed)
-        found = self._examine(positions, draw, with_checksums=False)
-        return replace(found, sample=tuple((rows, p * share) for rows, p in found.sample)), n_rows
+        return census
+
+    @property
+    def pilot_share(self) -> float:
+        return len(self._held) / self.n_pieces
+
+    def examine_pilot(self, examine: Examine) -> Findings:
+        """The sample's chances are those among the pilot's rows."""
+        return self._examine(list(self._held), examine, with_checksums=False)
+
+    def sample_pilot(self, chance: float) -> Findings:
+        """Some of the pilot's rows, with their chances among all rows."""
+        found, share = self.examine_pilot(EvenDraw(chance, self._layout.seed)), self.pilot_share
+        return replace(found, sample=tuple((rows, p * share) for rows, p in found.sample))
 
     def _pilot_positions(self) -> list[int]:
         n_bytes = self._source.table.estimate_bytes(self._source.column_names)

@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parerm._data.batch import Batch
-from parerm._data.census import Census
 from parerm._data.coding import Coding, decide_schema
 from parerm._data.loading import Dataset
 from parerm._data.schema import Schema
@@ -29,7 +28,7 @@ from parerm._shard.rows import Shard
 from parerm._shard.weighting import Weighting
 from parerm._solvers.first_read import Examination, FirstRead, measure_and_sample
 from parerm._solvers.objective import Objective
-from parerm._solvers.route import MOST_DENSE_TERMS, first_read_sample_size
+from parerm._solvers.route import MOST_DENSE_TERMS, first_read_sample_size, small_pilot_size
 from parerm._typing import Array
 from parerm._warnings import silence
 from parerm.losses import Loss
@@ -82,25 +81,26 @@ def survey_pieces(
     settings: Settings, source: Source, coding: Coding, survey: Survey
 ) -> tuple[Dataset, tuple[Weighting | None, FirstRead] | None]:
     """One read, or two if the pilot's terms prove wrong."""
-
-    def sample_size(n_rows: float, census: Census) -> float:
-        width = len(source.roles.features) + sum(map(len, census.levels.values()))
-        return first_read_sample_size(n_rows, width, min(len(source.roles.features), 1000))
-
-    pilot, n_rows = survey.pilot(sample_size)
+    census = survey.hold_pilot()
+    n_rows = census.n_rows / survey.pilot_share
+    width = len(source.roles.features) + sum(map(len, census.levels.values()))
+    row_cost = min(len(source.roles.features), 1000)
+    size = first_read_sample_size(n_rows, width, row_cost)
     # Balanced weights need the classes' totals before any sum can be formed.
     can_guess, guess = settings.class_weight != "balanced", None
     # The fault may lie in the pilot alone, which may have one class. If not, it comes up again.
     with suppress(ValueError), silence():
         if can_guess:
-            guess = _Guess.of(
+            sizes = small_pilot_size(width, row_cost), size
+            guess = _first_guess(
                 settings,
                 source,
-                decide_schema(source, pilot.census, coding),
-                pilot,
-                survey.n_pieces,
+                decide_schema(source, census, coding),
+                survey,
+                sizes,
+                census.n_rows,
             )
-    even = EvenDraw(sample_size(n_rows, pilot.census) / max(n_rows, 1), settings.seed)
+    even = EvenDraw(size / max(n_rows, 1), settings.seed)
     found = survey.read(replace(guess, otherwise=even) if guess else even)
     schema = decide_schema(source, found.census, coding)
     first = None if guess is None else guess.completed(schema, found)
@@ -109,6 +109,36 @@ def survey_pieces(
         first = guess.completed(schema, survey.read(guess))
     dataset = Dataset(survey.engine(schema, found.census), schema, found.census)
     return dataset, None if guess is None or first is None else (guess.weighting, first)
+
+
+def _first_guess(
+    settings: Settings,
+    source: Source,
+    schema: Schema,
+    survey: Survey,
+    sizes: tuple[float, float],
+    n_held: int,
+) -> _Guess:
+    """From a small sample and the sums of the held pieces, or failing that from a large sample."""
+
+    def from_sample(size: float) -> _Guess:
+        found = survey.sample_pilot(size / max(n_held, 1))
+        return _Guess.of(settings, source, schema, found, survey.n_pieces)
+
+    small, large = sizes
+    if not _expands(settings):
+        return from_sample(0.0)
+    if 2 * small < min(large, n_held) and (guess := from_sample(small)).examination.pilot:
+        found = survey.examine_pilot(guess)
+        if found.sums is not None and found.sample:
+            sample = _coded(schema, guess.weighting, found.sample)
+            if (better := guess.examination.corrected(found.sums, sample)) is not None:
+                return replace(guess, examination=better)
+    return from_sample(large)
+
+
+def _expands(settings: Settings) -> bool:
+    return settings.method == "refine" and not (settings.has_lasso or settings.varies_alpha)
 
 
 @dataclass(frozen=True)
@@ -129,9 +159,8 @@ class _Guess:
         examination = Examination(
             loss, n_outputs, n_pieces, settings.seed, not settings.varies_alpha
         )
-        is_smooth = not (settings.has_lasso or settings.varies_alpha)
         is_narrow = schema.n_terms * n_outputs <= MOST_DENSE_TERMS
-        if settings.method == "refine" and is_smooth and is_narrow and found.sample:
+        if _expands(settings) and is_narrow and found.sample:
             rows = _coded(schema, weighting, found.sample)
             with suppress(ValueError), np.errstate(all="ignore"):
                 moments = measure(rows, loss, n_outputs)

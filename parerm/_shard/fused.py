@@ -67,7 +67,7 @@ def expand_fused(
     coef = theta[positions]
     if sampler is not None:
         coef = padded_probes(sampler.probes[terms], sampler.probes[0])
-    shapes = (6,), (has_hessian + request.meat, size, size), (2, size)
+    shapes = (6,), (has_hessian + bool(request.meat), size, size), (2, size)
     totals, matrices, products = sums = [np.zeros(shape) for shape in shapes]
     with np.errstate(over="ignore", invalid="ignore"):
         for block in model.backend.moment_blocks(shard, model.centre):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from parerm._engine.shards import Engine
 from parerm._memory import count_bytes
 from parerm._shard.backends import choose_backend
 from parerm._shard.expansion import Expansion
@@ -15,10 +16,11 @@ from parerm._shard.leverage import Picks
 from parerm._shard.moments import Moments, measure
 from parerm._shard.rows import Shard
 from parerm._shard.sample import Draw, pick_rows
-from parerm._solvers.corrected import Anchor, reach_of
+from parerm._solvers.corrected import Anchor, CorrectedCurvature, reach_of
+from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.null import NullAnchor
 from parerm._solvers.objective import Objective, lacks_intercept
-from parerm._solvers.problem import Problem, Reading
+from parerm._solvers.problem import Goal, Problem, Reading
 from parerm._solvers.route import first_read_sample_size
 from parerm._solvers.sampler import sample_problem
 from parerm._solvers.start import fit_pilot, fit_ridged, suits
@@ -76,12 +78,22 @@ class _Sums:
 
 
 @dataclass(frozen=True)
+class _Pilot:
+    """``objective`` is that of all rows, and ``problem`` has the sample's ``rows`` alone."""
+
+    objective: Objective
+    problem: Problem
+    rows: Shard
+
+
+@dataclass(frozen=True)
 class Examination:
     """The work on each shard. Without an anchor it is measured, and sampled if ``draws``.
 
     Attributes
     ----------
     reach : the anchor's, for a leverage of 1. It stays on the driver.
+    pilot : the sample whose fit gave the anchor. It stays there too.
     """
 
     loss: Loss
@@ -93,9 +105,10 @@ class Examination:
     null: NullAnchor | None = None
     reach: Array | None = None
     start: str = "pilot"
+    pilot: _Pilot | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"reach": None}
+        return vars(self) | {"reach": None, "pilot": None}
 
     def anchored(self, objective: Objective, rows: Shard) -> Examination:
         """With the fit of a reweighted sample as the point at which to expand."""
@@ -104,13 +117,38 @@ class Examination:
         sample = sample_problem(objective, rows, use_threads=True)
         pilot = fit_pilot(sample) or fit_ridged(sample)
         is_warm = objective.warm is not None and suits(pilot, objective.warm)
-        theta = objective.warm if objective.warm is not None and is_warm else pilot.point.theta
-        anchor = Anchor.near(pilot, sample, theta, rows)
+        known = replace(self, pilot=_Pilot(objective, sample, rows), null=NullAnchor.of(sample))
+        return known._near(pilot, is_warm)
+
+    def corrected(self, sums: _Sums, sample: Shard) -> Examination | None:
+        """Anchored at the minimiser of the rows that gave these sums, if they clearly have one."""
+        assert self.pilot is not None
+        moments, warm = sums.moments, self.pilot.objective.warm
+        with np.errstate(all="ignore"):
+            reading = self.completed(sums, sample).reading
+            if reading is None or not np.isfinite(moments.terms.variance).all():
+                return None
+            engine = Engine.local(sample)
+            problem = Problem(self.pilot.objective, engine, moments.n_rows, moments.n_effective)
+            goal = Goal(tol=1.0, max_iter=1, is_quiet=True)
+            end = CorrectedCurvature.after(
+                reading, problem.with_weight(moments.weight), goal
+            ).proposal
+            if end is None:
+                return None
+            # Chance alone puts the minimiser of some rows about this far from that of all.
+            usual = np.sqrt(2.0 * (len(end.whitened) + 5))
+            is_warm = warm is not None and end.sandwich.step_length(warm - end.point.theta) <= usual
+            return self._near(end, is_warm)
+
+    def _near(self, guide: ExactCurvature, is_warm: bool) -> Examination:
+        assert self.pilot is not None
+        warm = self.pilot.objective.warm
+        theta = warm if warm is not None and is_warm else guide.point.theta
         return replace(
             self,
-            anchor=anchor,
-            null=NullAnchor.of(sample),
-            reach=reach_of(pilot, 1.0),
+            anchor=Anchor.near(guide, self.pilot.problem, theta, self.pilot.rows),
+            reach=reach_of(guide, 1.0),
             start="warm" if is_warm else "pilot",
         )
 

@@ -104,6 +104,11 @@ def first_read_sample_size(n_rows: float, n_coefficients: int, row_cost: float) 
     return min(wanted, _MOST_SAMPLE_CELLS / (row_cost + 1.0))
 
 
+def small_pilot_size(n_coefficients: int, row_cost: float) -> float:
+    """For a sample whose fit is then corrected by the sums of the pieces that it came from."""
+    return max(_ROWS_PER_TERM * n_coefficients, 0.5 * _CHEAP_SAMPLE_CELLS / (row_cost + 1.0))
+
+
 def leverage_sample_size(n_rows: float, n_coefficients: int, row_cost: float) -> float:
     """For the sample that a read keeps. The error that it leaves falls with its root."""
     wanted = max(_ROWS_PER_TERM * n_coefficients, 10 * _FEWEST_SAMPLE_ROWS, n_rows / 100)
