@@ -5,7 +5,10 @@ from setuptools import Extension, setup
 loops = Extension(
     "parerm._kernels._loops",
     sources=["parerm/_kernels/loops.c"],
-    depends=[f"parerm/_kernels/{name}.h" for name in ("loops", "in_place", "grams", "expansion")],
+    depends=[
+        f"parerm/_kernels/{name}.h"
+        for name in ("loops", "in_place", "grams", "factors", "expansion")
+    ],
     extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, special
 
 from parerm import GLM
-from parerm._design import Basis, Dense, Design
+from parerm._design import Basis, Codes, Dense, Design
 from parerm._shard.backends import Backend, CompiledBackend
 from parerm._shard.expansion import ROUNDING, Request
 from parerm._shard.grams import expand
@@ -28,8 +28,19 @@ def shard_of(X, y, **vectors):
     return Shard(Design(len(X), width + 1, (Dense(X, np.arange(1, width + 1)),)), y, **vectors)
 
 
+def with_factors(shard, n_levels, rng):
+    """The terms of all parts are mixed, as an interaction's may be."""
+    dense, widths = shard.design.dense, [len(shard.design.dense.terms), *n_levels]
+    own, *others = np.split(1 + rng.permutation(sum(widths)), np.cumsum(widths)[:-1])
+    parts = [Dense(dense.values, np.sort(own))] * bool(len(own))
+    parts += [Codes(rng.integers(0, len(t) + 1, len(shard), "u2"), np.sort(t)) for t in others]
+    return shard.with_design(Design(len(shard), 1 + sum(widths), tuple(parts)))
+
+
 def model_of(shard, loss):
-    centre = np.r_[0, np.median(shard.design.dense.values, axis=0)]
+    centre = np.zeros(shard.design.n_terms)
+    if (dense := shard.design.dense) is not None:
+        centre[dense.terms] = np.median(dense.values, axis=0)
     return Model(loss, 3 * shard.weight, centre, True, 1, CompiledBackend())
 
 
@@ -45,16 +56,18 @@ def numbers_of(sums):
 
 
 @pytest.mark.parametrize("loss", [Binomial(), Poisson(), Gaussian()])
-@pytest.mark.parametrize("shape", [(1, 1), (33, 3), (1000, 17)])
+@pytest.mark.parametrize("shape", [(1, 1), (50, 0), (33, 7), (1000, 16)])
 @pytest.mark.parametrize("is_weighted", [False, True])
-def test_sums_and_chances_equal_numpys(loss, shape, is_weighted):
+@pytest.mark.parametrize("n_levels", [(), (1,), (3, 300, 2)])
+def test_sums_and_chances_equal_numpys(loss, shape, is_weighted, n_levels):
     rng, (n_rows, width) = np.random.default_rng(0), shape
     vectors = dict(zip(("weights", "repeats"), rng.uniform(1e50, 3e50, (2, n_rows)), strict=True))
     vectors["offset"] = rng.choice([0.1, -30.0, 1.0], n_rows)
     X, y = rng.normal(2, 1, shape), rng.choice([0, 0.5, 1], n_rows)
     shard = shard_of(X, y, **(vectors if is_weighted else {}))
-    model, theta = model_of(shard, loss), rng.normal(0, 0.3, width + 1)
-    probes = np.column_stack([theta, rng.normal(size=(width + 1, 5))])
+    shard, size = with_factors(shard, n_levels, rng), 1 + width + sum(n_levels)
+    model, theta = model_of(shard, loss), rng.normal(0, 0.3, size)
+    probes = np.column_stack([theta, rng.normal(size=(size, 7))])
     draw, level = LeverageDraw(probes, RowMeans(1, 2, 3), 0.1, 0), 1e-7 * (loss != Gaussian())
     for hessian, meat in (("loss", True), ("gram", False), (None, True), (None, False)):
         request = request_for(shard, hessian=hessian, meat=meat, flat_below=level)

@@ -53,7 +53,7 @@ class Compiled(Dense):
     def probe(self, probes: Array, constants: Array) -> tuple[Array, Array]:
         """Of the products with at most 9 columns: the first, and the others' summed squares."""
         first, squares = np.zeros((2, len(self.values)))
-        self._run("probe", padded_probes(probes, constants), first, squares, 0)
+        self._run("probe", padded_probes(np.vstack([probes, constants])), first, squares, 0)
         return first, squares
 
     def expand(self, *arguments: Any) -> None:
@@ -109,11 +109,9 @@ class CompiledCodes(Codes):
         return sums[1:]
 
 
-def padded_probes(probes: Array, constants: Array) -> Array:
-    """Nine columns, with a last row for the column of ones."""
-    padded = np.zeros((len(probes) + 1, 9))
-    padded[:, : len(constants)] = np.vstack([probes, constants])
-    return padded
+def padded_probes(probes: Array) -> Array:
+    """With the nine columns that the loops expect."""
+    return np.pad(probes, ((0, 0), (0, 9 - probes.shape[1])))
 
 
 def as_doubles(values: Any) -> Array:

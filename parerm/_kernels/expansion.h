@@ -16,8 +16,8 @@ HELPER void NAME(to_floats)(size_t n, const double *doubles, float *floats) {
 
 /* `coef` is the probes if there is a sampler, and else a number for each column and the ones. */
 static TARGET void NAME(expand)(const struct sweep *s, const double *coef, int loss,
-                                const struct plan *plan, struct rows rows, double *totals,
-                                double *matrices, double *products) {
+                                const struct plan *plan, struct rows rows, struct factors factors,
+                                double *totals, double *matrices, double *products) {
     size_t size = s->width + 1, pitch = s->pitch, length = s->tile_rows, n_tiles = 0;
     size_t n_grams = plan->has_hessian + plan->has_meat;
     double *values = s->vectors + 4 * pitch, *slopes = values + pitch, *meat_slopes = slopes + pitch;
@@ -25,6 +25,7 @@ static TARGET void NAME(expand)(const struct sweep *s, const double *coef, int l
     double *gram_weights = plan->has_hessian ? curvatures : squares;
     double *patches = s->sums + 2 * size * LANES, sums[N_TOTALS * LANES] = {0};
     float *floats = (float *)(s->tile + (s->width + 8) * pitch), *float_weights = (float *)(norms + pitch);
+    int32_t codes[MOST_FACTORS][MOST_GRAM_ROWS];
     for (size_t i = 0; i < length; i++) s->tile[s->width * pitch + i] = 1;
     for (size_t start = 0; start < s->n_rows; start += length) {
         size_t n = rows_from(s, start);
@@ -32,8 +33,9 @@ static TARGET void NAME(expand)(const struct sweep *s, const double *coef, int l
         double *weights = NAME(fetch_or)(s, start, rows.weights, 1, 2);
         double *repeats = rows.repeats ? fetch(s, start, rows.repeats, 3) : NULL;
         NAME(load)(s, start, 2);
+        NAME(load_codes)(s, start, &factors, codes, eta);
         if (rows.terms) {
-            NAME(probe_tile)(s, coef, eta, norms);
+            NAME(probe_tile)(s, coef, &factors, codes, eta, norms);
         } else {
             NAME(multiply)(s, start, coef, 0, eta, 0);
             for (size_t i = 0; i < length; i += LANES) AT(eta + i) += coef[s->width];
@@ -70,6 +72,7 @@ static TARGET void NAME(expand)(const struct sweep *s, const double *coef, int l
         for (int k = 0; k < N_TOTALS; k++) AT(sums + k * LANES) += part[k];
         NAME(project)(s, start, size, slopes, s->sums, NULL, 0, 0);
         if (plan->has_meat) NAME(project)(s, start, size, meat_slopes, s->sums + size * LANES, NULL, 0, 0);
+        if (factors.count) NAME(add_by_level)(s, &factors, codes, slopes);
         if (!plan->in_floats) {
             double *next = patches;
             for (size_t k = 0; k < n_grams; k++)

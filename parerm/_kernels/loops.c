@@ -51,6 +51,15 @@ struct rows {
     double *terms, *leverages;
 };
 
+/* In the order of `LevelSums.arguments` in parerm/_shard/level_sums.py. */
+struct factors {
+    size_t count;
+    const int32_t *n_slots, *codes;
+    const double *coef, *probes;
+    double *sums, *pairs;
+};
+
+enum { MOST_FACTORS = 24, MOST_GRAM_ROWS = 384 };
 enum { LOSS, SIZE, SLOPE_SQUARE, CURVATURE, N_FLAT, MEAT_WEIGHT, N_TOTALS };
 enum { N_VECTORS = 14 };
 
@@ -65,7 +74,7 @@ struct loops {
     void (*grams)(const struct sweep *, size_t, const double *, size_t, const double *, double *,
                   double *);
     void (*expand)(const struct sweep *, const double *, int, const struct plan *, struct rows,
-                   double *, double *, double *);
+                   struct factors, double *, double *, double *);
 };
 
 static inline size_t rows_from(const struct sweep *s, size_t start) {
@@ -155,7 +164,7 @@ static void *begin(struct sweep *s, const Py_buffer *matrix, const double *centr
     /* Rows come in order, so a tile may be small enough for the first cache. Columns must come in
      * long runs, and a Gram matrix's patches need many rows to pay for storing their sums. */
     size_t rows = (forms_grams ? 33000 : by_row ? 1600 : 64000) / (s->width + 1);
-    size_t most = forms_grams ? 384 : by_row ? 256 : 2048;
+    size_t most = forms_grams ? MOST_GRAM_ROWS : by_row ? 256 : 2048;
     if (rows > most) rows = most;
     if (rows > s->n_rows) rows = s->n_rows;
     s->tile_rows = rows < 32 ? 32 : rows / 32 * 32;
@@ -173,7 +182,7 @@ static void *begin(struct sweep *s, const Py_buffer *matrix, const double *centr
 
 /* A call's arrays, each None or a buffer, and then one integer. Only the first may be strided. */
 struct call {
-    Py_buffer arrays[13];
+    Py_buffer arrays[19];
     int n_arrays;
     long option;
 };
@@ -227,10 +236,12 @@ SWEEP(gradient, 7, size, 0,
       result = chosen->gradient(&s, ARRAY(2), call.option, ARRAY(3), ARRAY(4), ARRAY(5), ARRAY(6)))
 SWEEP(grams, 6, LENGTH(5) + call.option * (size + 9) * (size + 9) / 2, 1,
       chosen->grams(&s, call.option, ARRAY(2), LENGTH(5) / size, ARRAY(3), ARRAY(4), ARRAY(5)))
-SWEEP(expand, 13, 2 * size + (size + 9) * (size + 9), 1,
+SWEEP(expand, 19, 2 * size + (size + 9) * (size + 9), 1,
       chosen->expand(&s, ARRAY(2), call.option, (struct plan *)ARRAY(3),
                      (struct rows){ARRAY(4), ARRAY(5), ARRAY(6), ARRAY(7), ARRAY(8), ARRAY(9)},
-                     ARRAY(10), ARRAY(11), ARRAY(12)))
+                     (struct factors){call.arrays[10].len / 4, call.arrays[10].buf, call.arrays[11].buf,
+                                      ARRAY(12), ARRAY(13), ARRAY(14), ARRAY(15)},
+                     ARRAY(16), ARRAY(17), ARRAY(18)))
 
 static PyObject *derivatives(PyObject *module, PyObject *arguments) {
     struct call call;
@@ -277,8 +288,8 @@ static PyMethodDef functions[] = {
     {"gradient", gradient, METH_VARARGS, "(matrix, centre, coef, y, weights, eta, out, loss)"},
     {"grams", grams, METH_VARARGS, "(matrix, centre, weights, residuals, grams, products, n_grams)"},
     {"expand", expand, METH_VARARGS,
-     "(matrix, centre, coef, plan, y, weights, repeats, offset, terms, leverages, totals, grams, "
-     "products, loss)"},
+     "(matrix, centre, coef, plan, y, weights, repeats, offset, terms, leverages, *factors, "
+     "totals, grams, products, loss)"},
     {"derivatives", derivatives, METH_VARARGS, "(y, eta, values, slopes, curvatures, loss)"},
     {"by_code", by_code, METH_VARARGS, "(codes, table, rows, is_transposed)"},
     {"limit_lanes", limit_lanes, METH_O, "Use narrower vectors, for tests. Returns their width."},

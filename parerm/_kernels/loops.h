@@ -207,14 +207,18 @@ static TARGET void NAME(products)(const struct sweep *s, const double *coef, int
     }
 }
 
+#include "factors.h"
+
 /* `probes` has 9 numbers for each column, and 9 more for a column of ones. The first product is
  * added to `eta`, and the sum of the squares of the other eight goes to `norms`. */
-HELPER void NAME(probe_tile)(const struct sweep *s, const double *probes, double *eta, double *norms) {
+HELPER void NAME(probe_tile)(const struct sweep *s, const double *probes, const struct factors *f,
+                             int32_t (*codes)[MOST_GRAM_ROWS], double *eta, double *norms) {
     for (size_t i = 0; i < s->tile_rows; i += LANES) {
         V sums[9], squares = {0};
         for (int k = 0; k < 9; k++) sums[k] = NAME(all)(probes[9 * s->width + k]);
         for (size_t j = 0; j < s->width; j++)
             for (int k = 0; k < 9; k++) sums[k] += AT(s->tile + j * s->pitch + i) * probes[9 * j + k];
+        if (f && f->count) NAME(probe_levels)(f, codes, i, sums + 1);
         for (int k = 1; k < 9; k++) squares += sums[k] * sums[k];
         AT(eta + i) += sums[0], AT(norms + i) = squares;
     }
@@ -225,7 +229,7 @@ static TARGET void NAME(probe)(const struct sweep *s, const double *probes, doub
     for (size_t start = 0; start < s->n_rows; start += s->tile_rows) {
         double *first = fetch(s, start, eta, 0), *others = first + s->pitch;
         NAME(load)(s, start, 1);
-        NAME(probe_tile)(s, probes, first, others);
+        NAME(probe_tile)(s, probes, NULL, NULL, first, others);
         memcpy(eta + start, first, rows_from(s, start) * sizeof(double));
         memcpy(norms + start, others, rows_from(s, start) * sizeof(double));
     }
