@@ -98,16 +98,20 @@ class Survey:
         return census
 
     @property
-    def pilot_share(self) -> float:
+    def held_share(self) -> float:
         return len(self._held) / self.n_pieces
 
-    def examine_pilot(self, examine: Examine) -> Findings:
-        """The sample's chances are those among the pilot's rows."""
-        return self._examine(list(self._held), examine, with_checksums=False)
+    def examine_pilot(self, examine: Examine, share: float = 0.0) -> Findings:
+        """Of the held pieces, and others to make up this share. Chances are among those rows."""
+        rest = [k for k in range(self.n_pieces) if k not in self._held]
+        count = max(round(share * self.n_pieces) - len(self._held), 0)
+        more = [rest[int((k + 0.5) * len(rest) / count)] for k in range(count)]
+        self._meter.partial_reads += count / self.n_pieces
+        return self._examine(sorted([*self._held, *more]), examine, with_checksums=False)
 
     def sample_pilot(self, chance: float) -> Findings:
         """Some of the pilot's rows, with their chances among all rows."""
-        found, share = self.examine_pilot(EvenDraw(chance, self._layout.seed)), self.pilot_share
+        found, share = self.examine_pilot(EvenDraw(chance, self._layout.seed)), self.held_share
         return replace(found, sample=tuple((rows, p * share) for rows, p in found.sample))
 
     def _pilot_positions(self) -> list[int]:

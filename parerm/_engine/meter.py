@@ -20,12 +20,14 @@ class Meter:
 
     Attributes
     ----------
+    partial_reads : the share of the input that a pilot has read without holding it
     at_close : what to undo when the work ends, well or badly, such as data on the workers
     """
 
     def __init__(self, bar: progress.Progress | None = None) -> None:
         self.rounds = 0
         self.data_reads = 0
+        self.partial_reads = 0.0
         self.bytes_sent = 0
         self._started = time.perf_counter()
         self.at_close = ExitStack()
@@ -42,6 +44,10 @@ class Meter:
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self._started
+
+    @property
+    def reads(self) -> float:
+        return self.data_reads + self.partial_reads
 
     def to_watch(self, tasks: Sequence[T]) -> Sequence[T]:
         """Those that move the bar. A watched task cannot be folded into another, so few are."""

@@ -218,7 +218,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         n_shards=dataset.engine.n_shards,
         rounds=meter.rounds,
         data_reads=meter.data_reads,
-        bytes_read=None if n_bytes is None else round(n_bytes * meter.data_reads),
+        bytes_read=None if n_bytes is None else round(n_bytes * meter.reads),
         bytes_sent=meter.bytes_sent,
         distance=float(solution.distance),
         distance_is_estimate=solution.distance_is_estimate,

@@ -28,7 +28,7 @@ from parerm._shard.rows import Shard
 from parerm._shard.weighting import Weighting
 from parerm._solvers.first_read import Examination, FirstRead, measure_and_sample
 from parerm._solvers.objective import Objective
-from parerm._solvers.route import MOST_DENSE_TERMS, first_read_sample_size, small_pilot_size
+from parerm._solvers.route import MOST_DENSE_TERMS, PilotPlan, plan_pilot
 from parerm._typing import Array
 from parerm._warnings import silence
 from parerm.losses import Loss
@@ -82,25 +82,17 @@ def survey_pieces(
 ) -> tuple[Dataset, tuple[Weighting | None, FirstRead] | None]:
     """One read, or two if the pilot's terms prove wrong."""
     census = survey.hold_pilot()
-    n_rows = census.n_rows / survey.pilot_share
-    width = len(source.roles.features) + sum(map(len, census.levels.values()))
-    row_cost = min(len(source.roles.features), 1000)
-    size = first_read_sample_size(n_rows, width, row_cost)
+    n_rows, features = census.n_rows / survey.held_share, source.roles.features
+    width = len(features) + sum(map(len, census.levels.values()))
+    plan = plan_pilot(n_rows, width, min(len(features), 1000))
     # Balanced weights need the classes' totals before any sum can be formed.
     can_guess, guess = settings.class_weight != "balanced", None
     # The fault may lie in the pilot alone, which may have one class. If not, it comes up again.
     with suppress(ValueError), silence():
         if can_guess:
-            sizes = small_pilot_size(width, row_cost), size
-            guess = _first_guess(
-                settings,
-                source,
-                decide_schema(source, census, coding),
-                survey,
-                sizes,
-                census.n_rows,
-            )
-    even = EvenDraw(size / max(n_rows, 1), settings.seed)
+            schema = decide_schema(source, census, coding)
+            guess = _first_guess(settings, source, schema, survey, plan, census.n_rows)
+    even = EvenDraw(plan.large_sample / max(n_rows, 1), settings.seed)
     found = survey.read(replace(guess, otherwise=even) if guess else even)
     schema = decide_schema(source, found.census, coding)
     first = None if guess is None else guess.completed(schema, found)
@@ -116,25 +108,22 @@ def _first_guess(
     source: Source,
     schema: Schema,
     survey: Survey,
-    sizes: tuple[float, float],
+    plan: PilotPlan,
     n_held: int,
 ) -> _Guess:
-    """From a small sample and the sums of the held pieces, or failing that from a large sample."""
+    """From a small sample and the sums of some pieces, or failing that from a large sample."""
 
     def from_sample(size: float) -> _Guess:
         found = survey.sample_pilot(size / max(n_held, 1))
         return _Guess.of(settings, source, schema, found, survey.n_pieces)
 
-    small, large = sizes
     if not _expands(settings):
         return from_sample(0.0)
-    if 2 * small < min(large, n_held) and (guess := from_sample(small)).examination.pilot:
-        found = survey.examine_pilot(guess)
-        if found.sums is not None and found.sample:
-            sample = _coded(schema, guess.weighting, found.sample)
-            if (better := guess.examination.corrected(found.sums, sample)) is not None:
-                return replace(guess, examination=better)
-    return from_sample(large)
+    if plan.small_sample and (guess := from_sample(plan.small_sample)).examination.pilot:
+        found = survey.examine_pilot(replace(guess, otherwise=EvenDraw(0.0, 0)), plan.share)
+        if (better := guess.corrected(found)) is not None:
+            return better
+    return from_sample(plan.large_sample)
 
 
 def _expands(settings: Settings) -> bool:
@@ -191,6 +180,15 @@ class _Guess:
         picks, sums = self.examination.examine(shard)
         rows = np.append(picks.rows if shard.origins is None else shard.origins[picks.rows], aside)
         return rows, np.append(picks.chances, np.ones(len(aside))), sums
+
+    def corrected(self, found: Findings) -> _Guess | None:
+        """Anchored at the minimiser of the rows that were examined, less those of new levels."""
+        if found.sums is None or not found.sample:
+            return None
+        known = (np.flatnonzero(~self.schema.has_new_levels(batch)) for batch, _ in found.sample)
+        sample = [(b.take(rows), p[rows]) for (b, p), rows in zip(found.sample, known, strict=True)]
+        better = self.examination.corrected(found.sums, _coded(self.schema, self.weighting, sample))
+        return None if better is None else replace(self, examination=better)
 
     def completed(self, schema: Schema, found: Findings) -> FirstRead | None:
         """The read in the terms of all rows, or None if those do not merely add to the guess's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -22,6 +23,8 @@ _FEWEST_ROWS_PER_TERM = 20
 _CHEAP_SAMPLE_CELLS = 2e6
 # About 130 MB, for the driver to hold.
 _MOST_SAMPLE_CELLS = 16e6
+# With more, a pilot and one read would read the files over 1.2 times.
+_MOST_PILOT_SHARE = 0.2
 # Under this tol, a fit wants more digits of everything than a sample's word can give.
 FINEST_JUDGED_TOL = 1e-3
 
@@ -104,12 +107,37 @@ def first_read_sample_size(n_rows: float, n_coefficients: int, row_cost: float) 
     return min(wanted, _MOST_SAMPLE_CELLS / (row_cost + 1.0))
 
 
-def small_pilot_size(n_coefficients: int, row_cost: float) -> float:
-    """For a sample whose fit is then corrected by the sums of the pieces that it came from."""
-    return max(_ROWS_PER_TERM * n_coefficients, 0.5 * _CHEAP_SAMPLE_CELLS / (row_cost + 1.0))
-
-
 def leverage_sample_size(n_rows: float, n_coefficients: int, row_cost: float) -> float:
     """For the sample that a read keeps. The error that it leaves falls with its root."""
-    wanted = max(_ROWS_PER_TERM * n_coefficients, 10 * _FEWEST_SAMPLE_ROWS, n_rows / 100)
+    least = max(_ROWS_PER_TERM * n_coefficients, 10 * _FEWEST_SAMPLE_ROWS)
+    wanted = max(least, n_rows / 100, min(3000 * n_coefficients, n_rows / 25))
     return min(wanted, 0.5 * _MOST_SAMPLE_CELLS / (row_cost + 1.0))
+
+
+@dataclass(frozen=True)
+class PilotPlan:
+    """How to find the point at which uncached rows are read.
+
+    Attributes
+    ----------
+    small_sample : the rows to fit first, or 0 if too few others are left to correct that fit
+    share : of all pieces, whose sums then correct it
+    large_sample : the rows to fit in its place, if there is no such fit
+    """
+
+    small_sample: float
+    share: float
+    large_sample: float
+
+
+def plan_pilot(n_rows: float, n_coefficients: int, row_cost: float) -> PilotPlan:
+    # One read was seen to leave 4e-4 x d**1.5 x (1 / share - 1) / sqrt(rows kept) standard errors,
+    # for d coefficients. This share leaves a quarter of the default tol.
+    kept = leverage_sample_size(n_rows, n_coefficients, row_cost)
+    share = 1.0 / (1.0 + 6.0 * math.sqrt(kept) / max(n_coefficients, 1) ** 1.5)
+    # A pilot that would need much more than the most it may have cannot save the second read.
+    share = 0.0 if share > 2 * _MOST_PILOT_SHARE else min(share, _MOST_PILOT_SHARE)
+    small = max(_ROWS_PER_TERM * n_coefficients, 0.5 * _CHEAP_SAMPLE_CELLS / (row_cost + 1.0))
+    large = first_read_sample_size(n_rows, n_coefficients, row_cost)
+    is_worthwhile = large > 0 and 2 * small < max(large, share * n_rows)
+    return PilotPlan(small * is_worthwhile, share, large)

@@ -8,11 +8,20 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 from parerm import GLM, CollinearityWarning, LogisticRegression, SeparationWarning
+from parerm._estimators import measuring
+from parerm._solvers.route import PilotPlan
 from tests.support import pooled
 
 N_ROWS = 400_000
 # The pilot takes two pieces, 20 apart, so it sees these rows only by a seed's bad luck.
 UNSEEN = slice(123_400, 123_460)
+
+
+@pytest.fixture(autouse=True, params=["one sample", "a corrected sample"])
+def pilot(request, monkeypatch):
+    """A small sample is corrected by some pieces only in larger data than a test can afford."""
+    if request.param != "one sample":
+        monkeypatch.setattr(measuring, "plan_pilot", lambda *_: PilotPlan(3000, 0.2, 20_000))
 
 
 @pytest.fixture
