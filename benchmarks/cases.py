@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,8 +15,9 @@ from glum import GeneralizedLinearRegressor as Glum
 from scipy import sparse
 from skglm import SparseLogisticRegression
 from sklearn import linear_model
+from sklearnex import linear_model as intelex
 
-from benchmarks import harness, judges, workloads
+from benchmarks import adelie_peer, harness, judges, workloads
 from benchmarks.harness import Array, Fit, Judge, coefficients, fitted
 from parerm import GLM, LogisticRegression, Ridge
 
@@ -33,12 +34,16 @@ class Case:
     ours : parerm's fits by name, the default's being empty, each with the judge of its accuracy
     peers : each peer's settings, from loose to tight; the likeliest to win comes first
     limit : the seconds allowed for one fit
+    outside : peers in other environments, which take a limit and time their own settings
     """
 
     X: Any
     ours: dict[str, tuple[Fit, Judge]]
     peers: dict[str, Ladder] = field(default_factory=dict)
     limit: float = 30.0
+    outside: dict[str, Callable[[float], Iterator[tuple[str, float, Array]]]] = field(
+        default_factory=dict
+    )
 
 
 def ladder(make: Callable[[float], Any], X: Any, y: Any, loosest: float = 1e-2) -> Ladder:
@@ -51,6 +56,14 @@ def scikit_learn(X: Any, y: Array, C: float, *solvers: str) -> dict[str, Ladder]
 
     loosest = {"newton-cholesky": 1e-2, "newton-cg": 1e-4, "lbfgs": 1e-4}
     return {f"scikit-learn {s}": ladder(partial(make, s), X, y, loosest[s]) for s in solvers}
+
+
+def by_intelex(X: Any, y: Array, C: float = 1e12) -> dict[str, Ladder]:
+    def make(solver: str, tol: float) -> Any:
+        return intelex.LogisticRegression(C=C, solver=solver, tol=tol, max_iter=10_000)
+
+    solvers = ("newton-cg", "lbfgs")
+    return {f"scikit-learn-intelex {s}": ladder(partial(make, s), X, y, 1e-4) for s in solvers}
 
 
 def glum(X: Any, y: Array, family: str, alpha: float = 0.0, **options: Any) -> dict[str, Ladder]:
@@ -66,7 +79,7 @@ def _default(model: Any, X: Any, y: Array) -> dict[str, tuple[Fit, Judge]]:
 
 def _logistic(X: Array, y: Array) -> Case:
     peers = scikit_learn(X, y, np.inf, "newton-cholesky", "lbfgs") | glum(X, y, "binomial")
-    return Case(X, _default(GLM("binomial", cov_type=None), X, y), peers)
+    return Case(X, _default(GLM("binomial", cov_type=None), X, y), peers | by_intelex(X, y))
 
 
 def tall(variant: str = "") -> Case:
@@ -94,7 +107,7 @@ def headline(variant: str = "") -> Case:
         return dask_ml.LogisticRegression(solver=solver, C=1e12, tol=tol, max_iter=1000)
 
     peers |= {f"dask-ml {s}": ladder(partial(dask, s), *lazy) for s in ("newton", "lbfgs")}
-    return Case(X, ours, peers | glum(X, y, "binomial"))
+    return Case(X, ours, peers | glum(X, y, "binomial") | by_intelex(X, y))
 
 
 def with_sandwich(variant: str = "") -> Case:
@@ -112,7 +125,10 @@ def with_sandwich(variant: str = "") -> Case:
 
 def ridge(variant: str = "") -> Case:
     X, y = workloads.ridge(1_000_000, 100, variant)
-    peers = {"scikit-learn": {"cholesky": partial(fitted, linear_model.Ridge(), X, y)}}
+    libraries = {"scikit-learn-intelex": intelex, "scikit-learn": linear_model}
+    peers = {
+        name: {"cholesky": partial(fitted, each.Ridge(), X, y)} for name, each in libraries.items()
+    }
     return Case(X, _default(Ridge(cov_type=None), X, y), peers | glum(X, y, "normal", 1 / len(y)))
 
 
@@ -151,7 +167,7 @@ def poisson(variant: str = "") -> Case:
 
 def multinomial(variant: str = "") -> Case:
     X, y = workloads.multinomial(500_000, 50, 5, variant)
-    peers = scikit_learn(X, y, 1.0, "newton-cholesky", "newton-cg", "lbfgs")
+    peers = scikit_learn(X, y, 1.0, "newton-cholesky", "newton-cg", "lbfgs") | by_intelex(X, y, 1.0)
     return Case(X, _default(LogisticRegression(cov_type=None), X, y), peers)
 
 
@@ -177,7 +193,13 @@ def lasso_path(variant: str = "") -> Case:
         name: {f"tol={tol:g}": partial(solve, tol) for tol in tols}
         for name, solve, tols in (("glum", by_glum, TOLS[1:]), ("skglm", by_skglm, TOLS[3:]))
     }
-    return Case(X, {"": (ours, judge)}, peers, limit=120.0)
+    return Case(
+        X,
+        {"": (ours, judge)},
+        peers,
+        120.0,
+        {"adelie": partial(adelie_peer.time_path, X, y, alphas)},
+    )
 
 
 def tiny() -> Case:

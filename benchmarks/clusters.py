@@ -64,7 +64,10 @@ def _write_file(path: Path, seed: int) -> None:
         columns[j] = 0.7 * columns[j - 1] + np.sqrt(1 - 0.7**2) * columns[j]
     columns *= _SCALES[:, None]
     y = rng.random(FILE_ROWS) < special.expit(TRUTH[0] + TRUTH[1:] @ columns)
-    table = pa.table({**{f"x{j}": column for j, column in enumerate(columns)}, "y": y})
+    write_table(pa.table({**{f"x{j}": column for j, column in enumerate(columns)}, "y": y}), path)
+
+
+def write_table(table: pa.Table, path: Path) -> None:
     partial = path.with_suffix(".partial")
     pq.write_table(table, partial, 125_000, use_dictionary=False, compression="none")
     partial.rename(path)

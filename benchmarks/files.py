@@ -3,7 +3,7 @@
 Usage: python -m benchmarks.files FOLDER [--millions 20]
 
 The files are written to FOLDER and left there. Each contender runs in a new process, and is timed
-both from within and as that whole process.
+both from within and as that whole process. Those that take seconds get the best of three.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -56,7 +58,7 @@ def on_threads(paths: list[Path]) -> Result:
 
 def on_workers(paths: list[Path]) -> Result:
     with clusters.two_workers() as client:
-        on_threads(paths[:1])  # so that the workers' imports are not timed
+        on_threads([paths[0], paths[-1]])  # so that the workers' imports are not timed
         before = sum(client.run(bytes_read_so_far).values())
         seconds, estimates, errors, own = on_threads(paths)
         return (
@@ -67,13 +69,13 @@ def on_workers(paths: list[Path]) -> Result:
         )
 
 
-def by_glum(paths: list[Path]) -> Result:
+def by_glum(tol: float, paths: list[Path]) -> Result:
     from glum import GeneralizedLinearRegressor
 
     started = time.perf_counter()
     rows = pq.read_table(paths).to_pandas(self_destruct=True)
     y = rows.pop("y").to_numpy(np.float64)
-    model = GeneralizedLinearRegressor(family="binomial", alpha=0, gradient_tol=1e-4, robust=True)
+    model = GeneralizedLinearRegressor(family="binomial", alpha=0, gradient_tol=tol, robust=True)
     model.fit(rows.to_numpy(), y, store_covariance_matrix=True)
     errors = np.sqrt(np.diag(model.covariance_matrix_))
     return time.perf_counter() - started, harness.coefficients(model), errors, np.nan
@@ -84,6 +86,17 @@ def exactly(paths: list[Path]) -> Result:
 
     table = GLM("binomial", tol=1e-6, cache=False).fit(read(paths), "y").coef_table()
     return np.nan, table.estimate, table.std_error, np.nan
+
+
+def sorted_by_label(paths: list[Path]) -> list[Path]:
+    """The same rows in other files, with every failure before the first success."""
+    copies = []
+    for label, path in product((False, True), paths):
+        copies.append(copy := path.parent / "sorted" / f"{label:d}-{path.name}")
+        if not copy.exists():
+            copy.parent.mkdir(exist_ok=True)
+            clusters.write_table(pq.read_table(path, filters=[("y", "=", label)]), copy)
+    return copies
 
 
 def in_new_process(run: Callable[[list[Path]], Result], paths: list[Path]) -> tuple[float, Result]:
@@ -104,21 +117,32 @@ def main() -> None:
     print(harness.describe_machine("distributed", "pyarrow", "glum"))
     print("\n| | Seconds | Whole process | Gap, in errors | Errors off by | Bytes over size |")
     print("| --- " + "| ---: " * 5 + "|")
-    for name, run in (
-        ("decoding alone, two workers", decoding),
-        ("parerm, two workers", on_workers),
-        ("parerm, threads", on_threads),
-        ("pyarrow and glum", by_glum),
-    ):
-        whole, (seconds, estimates, own_errors, n_bytes) = in_new_process(run, paths)
-        accuracy = "|"
+
+    def show(
+        name: str, run: Callable[[list[Path]], Result], files: list[Path], n_runs: int
+    ) -> float:
+        for path in files:
+            path.read_bytes()  # into the page cache, for every contender alike
+        runs = (in_new_process(run, files) for _ in range(n_runs))
+        whole, (seconds, estimates, own_errors, n_bytes) = min(runs, key=lambda r: r[1][0])
+        gap, accuracy = np.nan, "|"
         if estimates is not None:
-            gap, ratios = np.abs(estimates - truth) / errors, np.abs(own_errors / errors - 1)
-            accuracy = f"{gap.max():.1g} | {ratios.max():.1g}"
-        print(
-            f"| {name} | {seconds:.2f} | {whole:.1f} | {accuracy} | {n_bytes / size:.2f} |",
-            flush=True,
-        )
+            gap = np.max(np.abs(estimates - truth) / errors)
+            accuracy = f"{gap:.1g} | {np.max(np.abs(own_errors / errors - 1)):.1g}"
+        cells = f"{seconds:.2f} | {whole:.1f} | {accuracy} | {n_bytes / size:.2f}"
+        print(f"| {name} | {cells} |", flush=True)
+        return gap
+
+    show("decoding alone, two workers", decoding, paths, 3)
+    show("parerm, two workers", on_workers, paths, 3)
+    show("parerm, threads", on_threads, paths, 3)
+    show("parerm, two workers, sorted by the label", on_workers, sorted_by_label(paths), 1)
+    for tol in (1e-4, 1e-5, 1e-6, 1e-7):
+        if (
+            show(f"pyarrow and glum, tol={tol:g}", partial(by_glum, tol), paths, 1)
+            <= harness.ACCURACY
+        ):
+            break
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import platform
 import time
 import tracemalloc
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from multiprocessing.connection import Connection
@@ -75,6 +75,17 @@ def fastest(name: str, settings: dict[str, Fit], judge: Judge, limit: float) -> 
             break
         timing = Timing(name, setting, *result)
         if timing.is_accurate:
+            break
+    return timing
+
+
+def first_accurate(
+    name: str, runs: Iterable[tuple[str, float, Array]], judge: Judge
+) -> Timing | None:
+    """As ``fastest``, for a peer that times itself."""
+    timing = None
+    for setting, seconds, found in runs:
+        if (timing := Timing(name, setting, seconds, judge(found))).is_accurate:
             break
     return timing
 

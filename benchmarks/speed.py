@@ -1,9 +1,10 @@
-"""Time parerm beside scikit-learn, glum, skglm and dask-ml, at equal accuracy.
+"""Time parerm beside its peers on rows in memory, at equal accuracy.
 
-Usage: python -m benchmarks.speed [--only WORD ...] [--variants [NAME ...]]
+Usage: python -m benchmarks.speed [--quick] [--only WORD ...] [--variants [NAME ...]]
        [--variants-only] [--write]
 
-``--write`` puts the figures that were measured into docs/speed.md, and redraws its chart.
+``--quick`` leaves out the variants, and ends within ten minutes. adelie runs if ADELIE_PYTHON names
+a Python that has it. ``--write`` puts the figures into docs/speed.md, and redraws its chart.
 """
 
 from __future__ import annotations
@@ -42,6 +43,10 @@ def run(name: str, case: Case) -> list[Row]:
         for setting, (fit, judge) in case.ours.items()
     ]
     peers, limit = [], case.limit
+    for peer, runs in case.outside.items():
+        if (timing := harness.first_accurate(peer, runs(limit), case.ours[""][1])) is not None:
+            peers.append(timing)
+            limit = min(limit, timing.seconds + 1.0) if timing.is_accurate else limit
     for peer, settings in case.peers.items():
         peers.append(harness.fastest(peer, settings, case.ours[""][1], limit))
         if peers[-1].is_accurate:
@@ -68,10 +73,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="WORD", help="workloads whose name has one")
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--quick", action="store_const", const=(), dest="variants")
     parser.add_argument("--variants-only", action="store_true")
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
-    print(harness.describe_machine("scikit-learn", "glum", "skglm", "dask-ml"))
+    print(
+        harness.describe_machine("scikit-learn", "scikit-learn-intelex", "glum", "skglm", "dask-ml")
+    )
     names = [n for n in CASES if not arguments.only or any(word in n for word in arguments.only)]
     rows = []
     for name in [] if arguments.variants_only else names:

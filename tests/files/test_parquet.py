@@ -1,13 +1,19 @@
 import datetime
 import decimal
+import weakref
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from numpy.testing import assert_array_equal
 
+from parerm._data.batch import clean
+from parerm._data.chunks import Chunk
+from parerm._data.source import Roles
 from parerm._files import parquet, read
+from parerm._memory import side_by_side
 
 
 def test_types(tmp_path):
@@ -130,3 +136,28 @@ def test_a_file_with_no_rows(tmp_path, load):
     assert load(tmp_path) == {"x": []}
     pd.DataFrame({"x": [1.5]}).to_parquet(tmp_path / "2.parquet")
     assert load(tmp_path) == {"x": [1.5]}
+
+
+def test_long_columns_keep_their_values_and_floats_are_fitted_where_they_lie(tmp_path):
+    rng, n_rows = np.random.default_rng(0), 40_000
+    frame = pd.DataFrame(rng.normal(size=(n_rows, 6)), columns=["a", "a.b", "c", "d", "e", "gaps"])
+    frame = frame.astype({"e": "float32"}).assign(k=rng.integers(0, 5, n_rows), empty=np.nan)
+    frame.loc[::7, "gaps"] = np.nan
+    frame.to_parquet(tmp_path / "a.parquet", row_group_size=9000)
+    (piece,) = read(tmp_path)._pieces(list(frame))
+    loaded = piece.load()
+    assert_array_equal(loaded.astype(float), frame)
+    for names in (["a", "a.b", "c"], ["a", "c"], ["d"], ["c", "a"], ["a", "c", "d"], ["a", "k"]):
+        matrix = clean(Chunk(loaded, {}, str), Roles(tuple(names))).numbers
+        assert_array_equal(matrix, frame[names])
+        is_evenly_spaced = names in (["a", "a.b", "c"], ["a", "c"], ["d"])
+        assert np.shares_memory(matrix, loaded[names[0]].to_numpy()) == is_evenly_spaced
+
+
+def test_a_matrix_of_separate_columns_keeps_them_alive():
+    columns = sorted((np.full(100_000, 1.0 * k) for k in range(2)), key=lambda c: c.ctypes.data)
+    expected, last = np.column_stack(columns), weakref.ref(columns[1])
+    rows = side_by_side(columns)[5:]
+    del columns
+    assert last() is not None
+    assert_array_equal(rows, expected[5:])
