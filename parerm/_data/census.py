@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from parerm._columns import Labels
@@ -17,6 +16,7 @@ from parerm._typing import Array
 
 # A target with more distinct values is refused, so no more than this are collected.
 MOST_CLASSES = 1000
+_RUN_ROWS = 50_000
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,20 @@ def count_batch(batch: Batch, target_is_labels: bool) -> Census:
 
 
 def _distinct(values: Array) -> list[Any]:
-    low, high = values.min(), values.max()
-    if low == high:
-        return [low.item()]
     # Far quicker than hashing, and two classes are the usual case.
-    if np.count_nonzero(values == low) + np.count_nonzero(values == high) == len(values):
-        return [low.item(), high.item()]
-    others = pd.unique(values)[: MOST_CLASSES + 1].tolist()
-    return _union([low.item(), high.item()], others)
+    first = values[:1000]
+    if (low := first.min().item()) < (high := first.max().item()) and has_only(values, low, high):
+        return [low, high]
+    low, high = values.min().item(), values.max().item()
+    if has_only(values, low, high):
+        return _union([low], [high])
+    return _union([low, high], pd.unique(values)[: MOST_CLASSES + 1].tolist())
+
+
+def has_only(values: Array, first: Any, second: Any) -> bool:
+    """In runs that stay in the cache, so that the values are read once."""
+    runs = (values[start : start + _RUN_ROWS] for start in range(0, len(values), _RUN_ROWS))
+    return all(((run == first) | (run == second)).all() for run in runs)
 
 
 def _union(first: list[Any], second: list[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from parerm._columns import Labels, code_type, level_name
 from parerm._data.batch import Batch
+from parerm._data.census import has_only
 from parerm._data.clusters import cluster_keys
 from parerm._design import Codes, Dense, Design, Part, Sparse
 from parerm._shard.rows import Shard
@@ -151,10 +152,10 @@ class Schema:
                 return np.array(target.values, dtype=np.float64).take(target.codes)
             return np.ascontiguousarray(target, dtype=np.float64)
         if not isinstance(target, Labels):
-            if len(self.classes) == 2 and all(isinstance(c, int | float) for c in self.classes):
-                second = target == self.classes[1]
-                if (second | (target == self.classes[0])).all():
-                    return np.asarray(second, dtype=np.float64)
+            are_numbers = all(isinstance(label, int | float) for label in self.classes)
+            if len(self.classes) == 2 and are_numbers and has_only(target, *self.classes):
+                codes = target if self.classes == (0, 1) else target == self.classes[1]
+                return np.ascontiguousarray(codes, dtype=np.float64)
             target = Labels.of(target)
         position = {label: k for k, label in enumerate(self.classes)}
         unseen = [label for label in target.present() if label not in position]

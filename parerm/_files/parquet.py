@@ -119,7 +119,7 @@ class ParquetRows(Segment):
     def _by_column(self, file: pq.ParquetFile, names: list[str]) -> pa.Table:
         """Each column of floats goes from the cache into a matrix, which a fit need not copy."""
         types = dict(zip(file.schema_arrow.names, file.schema_arrow.types, strict=True))
-        places = {}
+        places: dict[str, Any] = {}
         for type_ in (pa.float64(), pa.float32()):
             floats = [name for name in names if types.get(name) == type_]
             matrix = reused_array((len(floats), self.stop), type_.to_pandas_dtype())

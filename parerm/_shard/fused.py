@@ -62,7 +62,7 @@ def expand_fused(
         totals, matrices, (gradient, first) = _sums(
             shard, model, theta, request, sampler, mean_weight
         )
-        loss, *means = (share * totals[:4]).tolist()
+        loss, size, slope_square, curvature = (share * totals[:4]).tolist()
         hessian = meat = None
         if request.hessian:
             hessian = np.multiply(matrices[0], share, out=matrices[0])
@@ -78,7 +78,7 @@ def expand_fused(
             hessian=hessian,
             plain_diagonal=None if hessian is None else hessian.diagonal().copy(),
             meat=meat,
-            means=RowMeans(*means, pearson=np.nan, n_flat=int(totals[4])),
+            means=RowMeans(size, slope_square, curvature, np.nan, int(totals[4])),
         )
 
 
@@ -106,7 +106,7 @@ def _sums(
         request.may_round and shard.design.without_dense().parts == (),
         *((0.0, 0.0) if sampler is None else (sampler.slope_factor, sampler.least_size)),
     )
-    kinds = np.flatnonzero([plan.has_hessian, plan.has_meat])
+    kinds = np.flatnonzero([plan.has_hessian, plan.has_meat]).tolist()
     shapes = (6,), (len(kinds), len(positions), len(positions)), (2, len(positions))
     totals, grams, own_products = sums = [np.zeros(shape) for shape in shapes]
     size = max(_BLOCK_CELLS // (len(positions) + 8 * len(shard.design.parts)), 1)

@@ -79,7 +79,8 @@ def _greatest_chance(y: Array, weights: Array | None, norms: Array | None, draw:
     ends = np.array([y.min(), y.max()])
     if draw.moments.target.mean.ndim:
         ends = np.flatnonzero(draw.moments.target.mean)
-    bound = _chances(ends, *(None if v is None else v.max() for v in (weights, norms)), draw).max()
+    weights, norms = (None if v is None else v.max() for v in (weights, norms))
+    bound = _chances(ends, weights, norms, draw).max()
     return float(bound) if 0 < bound < 0.1 else 1.0
 
 
