@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from parerm._cli.options import LOSS_FLAGS
@@ -23,7 +24,6 @@ _COLUMN_FLAGS = {
     "sample_weight": "weights",
     "offset": "offset",
     "exposure": "exposure",
-    "clusters": "clusters",
 }
 _MOST_NAMED = 40
 
@@ -60,10 +60,14 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
             raise ValueError(f"Name the column to predict with --target: {listed(table.columns)}.")
         flags = {**flags, "target": (target := LABEL)}
     arguments = {role: flags[flag] for role, flag in _COLUMN_FLAGS.items()}
-    named = {f"--{flag}": flags[flag] for flag in _COLUMN_FLAGS.values() if flags[flag] is not None}
-    for flag, column in named.items():
-        if column not in table.columns:
-            raise unknown_column(column, table.columns, flag)
+    named = {f"--{f}": [flags[f]] for f in _COLUMN_FLAGS.values() if flags[f] is not None}
+    clusters = _cluster_columns(table, flags["clusters"])
+    arguments["clusters"] = clusters[0] if len(clusters) == 1 else clusters or None
+    named["--clusters"] = clusters
+    for flag, columns in named.items():
+        for column in columns:
+            if column not in table.columns:
+                raise unknown_column(column, table.columns, flag)
     family = family_of(settings.loss)
     if table.kinds.get(target) == "text" and not family.takes_labels:
         raise ValueError(
@@ -76,8 +80,14 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
     return call
 
 
+def _cluster_columns(table: FileTable, values: Sequence[str]) -> list[str]:
+    """Commas separate columns, unless they are part of a column's name."""
+    parts = ([v] if v in table.columns else map(str.strip, v.split(",")) for v in values)
+    return list(chain(*parts))
+
+
 def _features(
-    table: FileTable, named: Mapping[str, str], flags: Mapping[str, Any]
+    table: FileTable, named: Mapping[str, list[str]], flags: Mapping[str, Any]
 ) -> tuple[str, ...]:
     features, exclude = flags["features"], flags["exclude"]
     if features is not None and exclude is not None:
@@ -91,18 +101,18 @@ def _features(
         if flags["target"] in features:
             raise ValueError(f"The target {quoted(flags['target'])} cannot be a feature too.")
         return tuple(dict.fromkeys(features))
-    taken = {*named.values(), *(exclude or ())}
+    taken = {*chain(*named.values()), *(exclude or ())}
     defaults = tuple(name for name in table._candidates if name not in taken)
     unexamined = [name for name in defaults if name not in (flags["categorical"] or ())]
     refuse_unsuitable(table._unsuitable(unexamined))
     return defaults
 
 
-def _describe_roles(estimator: FamilyModel, call: Call, named: Mapping[str, str]) -> None:
+def _describe_roles(estimator: FamilyModel, call: Call, named: Mapping[str, list[str]]) -> None:
     source, _ = open_source(settings_of(estimator), call)
     features, factors, plan = source.roles.features, source.roles.factors, source.roles.formula
     used = set(source.column_names)
-    roles = {flag.removeprefix("--").capitalize(): [column] for flag, column in named.items()}
+    roles = {flag.removeprefix("--").capitalize(): columns for flag, columns in named.items()}
     if plan is not None:
         target = source.roles.named["y"] if plan.response is None else plan.response.name
         roles = {"Target": [target], **roles}

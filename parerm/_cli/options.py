@@ -26,9 +26,8 @@ class Command(click.Command):
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for flag, count in Counter(given).items():
             if count > 1 and not (flag.multiple or flag.is_eager or ctx.resilient_parsing):
-                why = " Clustering in several ways is not supported." * (flag.name == "clusters")
                 name = "/".join([*flag.opts[:1], *flag.secondary_opts[:1]])
-                raise click.UsageError(f"{name} is given {count} times.{why} Give it once.", ctx)
+                raise click.UsageError(f"{name} is given {count} times. Give it once.", ctx)
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -119,7 +118,12 @@ column_options = group(
     click.option("--weights", metavar="COLUMN", help="The rows' weights."),
     click.option("--offset", metavar="COLUMN", help="A fixed addition to the linear predictor."),
     click.option("--exposure", metavar="COLUMN", help="An offset of this column's logarithm."),
-    click.option("--clusters", metavar="COLUMN", help="Groups of rows that are not independent."),
+    click.option(
+        "--clusters",
+        metavar="A,B",
+        multiple=True,
+        help="Groups of rows that are not independent. Several columns cluster in several ways.",
+    ),
 )
 
 cluster_options = group(

@@ -272,7 +272,7 @@ def _array_of_numbers(array: Any) -> Any:
 
 
 def _vector(values: Any, role: str, roles: Roles, locate: Locate) -> Array | Labels:
-    if role == "clusters" or (role == "y" and roles.target_is_labels):
+    if role.startswith("clusters") or (role == "y" and roles.target_is_labels):
         is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiubc"
         if not is_plain and values.dtype.kind != "f":
             return Labels.of(values)

@@ -1,12 +1,23 @@
 """Cluster labels as numbers that every shard agrees on, with no list of them anywhere."""
 
 import numbers
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from parerm._columns import Labels
 from parerm._typing import Array
+
+# The role of each clustering. Every set of them has sums of its own, so there cannot be many.
+CLUSTER_ROLES = ("clusters", *(f"clusters[{way}]" for way in range(1, 6)))
+
+
+def keys_of_clusterings(vectors: Mapping[str, Any]) -> Array | None:
+    """A key for each row, or a column of them for each clustering if there are several."""
+    keys = [cluster_keys(vectors[role]) for role in CLUSTER_ROLES if role in vectors]
+    return np.column_stack(keys) if len(keys) > 1 else keys[0] if keys else None
 
 
 def cluster_keys(labels: Array | Labels) -> Array:

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from parerm._columns import Labels, code_type, level_name
 from parerm._data.batch import Batch
-from parerm._data.clusters import cluster_keys
+from parerm._data.clusters import keys_of_clusterings
 from parerm._design import Codes, Dense, Design, Part, Sparse
 from parerm._shard.rows import Shard
 from parerm._text import listed, quoted
@@ -119,14 +119,13 @@ class Schema:
         return Design(len(batch), self.n_terms, tuple(parts))
 
     def shard(self, batch: Batch, allow_unseen: bool = False) -> Shard:
-        clusters = batch.vectors.get("clusters")
         return Shard(
             self._weighted_design(batch, allow_unseen),
             self._target(batch.vectors["y"]),
             batch.vectors.get("sample_weight"),
             batch.vectors.get("offset"),
             folds=batch.vectors.get("folds"),
-            clusters=None if clusters is None else cluster_keys(clusters),
+            clusters=keys_of_clusterings(batch.vectors),
         )
 
     def _weighted_design(self, batch: Batch, allow_unseen: bool) -> Design:

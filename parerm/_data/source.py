@@ -11,6 +11,8 @@ import pandas as pd
 from sklearn.exceptions import DataConversionWarning
 
 from parerm._data import arrow
+from parerm._data.clusterings import with_each_clustering
+from parerm._data.clusters import CLUSTER_ROLES
 from parerm._data.formula_plan import FormulaPlan
 from parerm._data.inputs import Input, Stream, array_stream, as_array, frame_stream, is_dask
 from parerm._data.row_order import reorderings, warn_of_unknown_pairing
@@ -87,6 +89,10 @@ class Source:
     def has_offset(self) -> bool:
         return self.has("offset") or self.has("exposure")
 
+    @property
+    def n_clusterings(self) -> int:
+        return sum(map(self.has, CLUSTER_ROLES))
+
     def has(self, role: str) -> bool:
         return role in self.roles.named or role in self.vectors
 
@@ -106,7 +112,7 @@ def split_arguments(
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """The arguments that name a column, and those that hold their own values."""
     named, vectors, steps = {}, {}, {}
-    for role, given in arguments.items():
+    for role, given in with_each_clustering(table, arguments).items():
         if given is None:
             continue
         if not isinstance(given, str):
@@ -155,7 +161,7 @@ def warn_of_merged_labels(source: Source) -> None:
     """Factors and clusters whose codes were read as numbers may have lost their differences."""
     roles = source.roles
     factors = roles.of_variables().factors
-    names = [*sorted(factors), *(c for role, c in roles.named.items() if role == "clusters")]
+    names = [*sorted(factors), *(c for role, c in roles.named.items() if role in CLUSTER_ROLES)]
     for name, spellings in source.table.merged_spellings(list(dict.fromkeys(names))).items():
         warn(
             f"Column {quoted(name)} was read as numbers, which makes some of {listed(spellings)} "

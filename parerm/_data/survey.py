@@ -18,8 +18,9 @@ from parerm._data.source import Source
 from parerm._data.split import Layout, split_lazily
 from parerm._engine.meter import Meter
 from parerm._engine.rereading import Rereader, check_unchanged
-from parerm._engine.shards import Engine, add_up
+from parerm._engine.shards import Engine
 from parerm._engine.tasks import Runner, Task
+from parerm._engine.trees import add_up
 from parerm._memory import count_bytes
 from parerm._random import stream
 from parerm._typing import Array

@@ -52,6 +52,8 @@ class _Cached(Held):
 class ClusterRunner:
     """Whatever it leaves on the workers is released when the meter is closed."""
 
+    can_spill = True
+
     def __init__(self, client: Any, meter: Meter) -> None:
         self._client, self._meter = client, meter
         if client.scheduler is None:

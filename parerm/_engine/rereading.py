@@ -22,6 +22,7 @@ class Rereader:
         expected: Sequence[int] = (),
     ) -> None:
         self._runner, self._meter = runner, meter
+        self.can_spill = runner.can_spill
         self._pieces = {id(piece): piece for piece in pieces}
         self._checksums, self._expected = checksums, expected
 

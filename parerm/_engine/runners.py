@@ -18,6 +18,8 @@ from parerm._engine.threads import run_limited
 class InlineRunner:
     """For one shard in memory, or work that already runs inside a task."""
 
+    can_spill = False
+
     def __init__(self, meter: Meter | None = None) -> None:
         self._meter = meter or Meter()
 
@@ -43,6 +45,8 @@ class InlineRunner:
 
 class ThreadRunner:
     """One of Dask's schedulers for a single machine: by default, threads in this process."""
+
+    can_spill = False
 
     def __init__(self, meter: Meter, get: Get | None = None, *, in_process: bool = True) -> None:
         self._meter, self._get, self._in_process = meter, get, in_process

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import copy
-import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any, TypeVar, cast
 
+from parerm._engine.exchange import Buckets, Keyed, exchange
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, ThreadRunner
-from parerm._engine.tasks import Deferred, Runner, Task
+from parerm._engine.tasks import Runner, Task
+from parerm._engine.trees import add_up
 from parerm._memory import count_bytes
 from parerm._shard.rows import Shard
 
 T = TypeVar("T")
 
-# The tree's shape depends on K alone, and so do the bits of a total.
-_FAN_IN = 8
-_MOST_BUCKETS = 32
 _LOCAL_PIECES = 2
 
 
@@ -98,26 +95,14 @@ class Engine:
         return results
 
     def exchange(
-        self,
-        label: str,
-        deal: Callable[..., Sequence[Any]],
-        deal_arguments: tuple[Any, ...],
-        combine: Callable[..., T],
-        combine_arguments: tuple[Any, ...],
-    ) -> T:
-        """An all-to-all that never passes through the driver.
+        self, label: str, most_bytes: float, function: Callable[..., Keyed], *arguments: Any
+    ) -> Buckets:
+        """The shards' results, regrouped by key without passing through the driver.
 
-        ``deal(shard, n_buckets, ...)`` gives a part for each bucket. The result is the sum over
-        the buckets of ``combine(parts, ...)``.
+        ``most_bytes`` is the size that they have in all if no two rows share a key.
         """
-        n_buckets, defer = min(self.n_shards, _MOST_BUCKETS), self._runner.defer
-        hands = self._start(label, deal, (n_buckets, *deal_arguments), None)
-        task = Task(_combining, Task(combine, *combine_arguments))
-        picks = (Task(operator.getitem, k) for k in range(n_buckets))
-        buckets = [defer(task, *(defer(pick, hand) for hand in hands)) for pick in picks]
-        total: T = sum_of(*self._runner.compute(partial_sums(buckets, self._runner), hands))
-        self.meter.bytes_sent += n_buckets * count_bytes((combine_arguments, total))
-        return total
+        leaves = self._start(label, function, arguments, None)
+        return exchange(leaves, most_bytes, self._runner, self.meter)
 
     def _start(
         self,
@@ -139,34 +124,8 @@ class Engine:
         ]
 
 
-def partial_sums(terms: Sequence[Any], runner: Runner) -> list[Any]:
-    """References to the few sums at the top of the tree, which the driver is to add."""
-    level = list(terms)
-    while len(level) > _FAN_IN:
-        groups = (level[k : k + _FAN_IN] for k in range(0, len(level), _FAN_IN))
-        level = [runner.defer(Task(sum_of), *group) for group in groups]
-        for total in level:
-            if isinstance(total, Deferred):
-                total.n_peers = len(level)
-    return level
-
-
-def add_up(terms: Sequence[Any], runner: Runner) -> Any:
-    """The sum of the referenced values."""
-    return sum_of(*runner.compute(partial_sums(terms, runner), terms))
-
-
-def sum_of(*terms: Any) -> Any:
-    return reduce(operator.add, terms)
-
-
 def _viewing(shard: Shard, *arguments: Any) -> Any:
     *constants, task, views = arguments
     for view in views:
         shard = view(shard)
     return task(shard, *constants)
-
-
-def _combining(*arguments: Any) -> Any:
-    *parts, task = arguments
-    return task(parts)

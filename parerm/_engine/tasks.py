@@ -66,6 +66,8 @@ class Runner(Protocol):
     On Dask it is a ``Deferred``, a ``Held``, or a delayed partition of the user's collection.
     """
 
+    can_spill: bool  # whether what is kept goes to disk once memory runs short
+
     def defer(self, task: Task, *inputs: Any) -> Any:
         """A reference to the result of the task on the referenced inputs."""
 

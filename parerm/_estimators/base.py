@@ -102,6 +102,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
             for groups of rows that are not independent.
             Values are paired with X's rows by position. With a table, each may be the name of
             a column, which is then no feature. Leave y out if ``formula`` has a target.
+            To cluster in several ways, give a list of names or an array with a column for each.
 
         Returns
         -------
@@ -188,7 +189,8 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         -------
         DataFrame of shape (n_terms, 6)
             ``estimate``, ``std_error``, ``z``, ``p_value``, ``ci_lower`` and ``ci_upper``,
-            with NaN where there is no number.
+            with NaN where there is no number. Under ``use_t``, ``z`` is a t statistic, and a
+            seventh column, ``df``, has its degrees of freedom.
         """
         exponentiate = choice("exponentiate", exponentiate, (True, False))
         return coefficient_table(self._as_fitted, level, exponentiate)
@@ -235,7 +237,8 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         Returns
         -------
         WaldTest
-            With ``statistic``, ``df``, ``p_value``, ``estimate`` and ``std_error``.
+            With ``statistic``, ``df``, ``p_value``, ``estimate`` and ``std_error``. Under
+            ``use_t`` it is an F test, with ``df_denominator``.
 
         Examples
         --------

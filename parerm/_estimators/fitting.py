@@ -97,8 +97,9 @@ def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
         warn(message, CollinearityWarning)
     if message := diagnoses.separation(fitted):
         warn(message, SeparationWarning)
-    for message in filter(None, (thin.thin_errors(fitted), thin.ignored_clusters(fitted))):
-        warn(message, StandardErrorWarning)
+    for caveat in (thin.thin_errors, thin.ignored_clusters, thin.repaired_covariance):
+        if message := caveat(fitted):
+            warn(message, StandardErrorWarning)
     if not solution.converged:
         limits = (settings.tol, settings.max_iter)
         warn(diagnoses.non_convergence(fitted.report, solution.n_iter, *limits), ConvergenceWarning)
@@ -113,6 +114,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
     table = open_input(call.X)
     y = target_argument(settings.formula, call.arguments["y"], table.own_target)
     named, vectors = split_arguments(table, {**call.arguments, "y": y})
+    refusals.check_clusterings(settings, {*named, *vectors})
     plan = None
     if settings.formula is None:
         chosen = call.features
@@ -204,7 +206,12 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
     covariance = None
     if cov_type is not None:
         covariance = estimate_covariance(
-            problem, solution, cov_type, statistics.dispersion, source.has("clusters")
+            problem,
+            solution,
+            cov_type,
+            statistics.dispersion,
+            source.n_clusterings,
+            use_t=settings.uses_t(source.n_clusterings),
         )
     residuals = None if solution.residuals is None else solution.residuals.T.tolist()
     n_bytes = source.table.bytes_to_read(source.column_names)
@@ -215,6 +222,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         n_dropped=dataset.census.n_dropped,
         missing_by_column=dict(dataset.census.missing_by_column),
         n_clusters=covariance.n_clusters if covariance else None,
+        cluster_counts=covariance.cluster_counts if covariance else (),
         n_shards=dataset.engine.n_shards,
         rounds=meter.rounds,
         data_reads=meter.data_reads,
@@ -234,7 +242,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
     return Fitted(
         dataset.schema,
         objective.model.loss,
-        Estimates.of(solution, objective, root, counts),
+        Estimates.of(solution, objective, root, counts, covariance.df if covariance else None),
         report,
         prepared.alpha,
         settings.fit_intercept,
@@ -245,4 +253,5 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         is_frequency=settings.is_frequency,
         numbering=source.table.numbering,
         na_values=source.table.na_values,
+        is_repaired=covariance is not None and covariance.is_repaired,
     )

@@ -134,6 +134,12 @@ class SharedParameters:
         metavar="TYPE",
         help=f"auto, {', '.join(COV_TYPES)} or none [auto].",
     )
+    use_t: bool | Literal["auto"] = parameter(
+        "auto",
+        BOOL_OR_AUTO,
+        "Student's t and F for intervals and tests, with a ``df`` column in the table. "
+        '"auto" means with several clusterings, CR2 or CR3.',
+    )
     fit_intercept: bool = parameter(
         True,
         BOOL,

@@ -12,11 +12,13 @@ import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 
 from parerm._checks import number, whole_number
+from parerm._data.clusterings import with_each_clustering
 from parerm._data.inputs import open_input
 from parerm._data.source import Source
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.fitting import Call, Prepared, fit_prepared, open_source, prepare
+from parerm._estimators.refusals import check_clusterings
 from parerm._estimators.settings import Settings
 from parerm._inference.fitted import Fitted, Selection
 from parerm._shard.folds import FewClusters, Folds
@@ -44,7 +46,9 @@ def with_folds(settings: Settings, call: Call, cv: Any) -> tuple[Call, int]:
         if open_input(call.X).is_lazy:
             raise TypeError("With lazy input, cv must be a number of folds, not a splitter.")
         table = cast(Any, call.X)
-        given = (call.arguments["y"], call.arguments["clusters"])
+        ways = with_each_clustering(open_input(table), call.arguments)
+        check_clusterings(settings, ways)
+        given = (call.arguments["y"], ways["clusters"])
         y, groups = (table[column] if isinstance(column, str) else column for column in given)
         if y is None and settings.formula is not None:
             y = _formula_target(open_source(settings, call)[0])
@@ -83,6 +87,8 @@ def coefficient_path(settings: Settings, call: Call, alphas: int | Array) -> pd.
             f'A path has no standard errors, so cov_type="{settings.cov_type}" would have no '
             'effect. Leave it at "auto", and fit at one alpha for the errors.'
         )
+    if settings.use_t is True:
+        raise ValueError("A path has no intervals, so use_t would have no effect. Leave it out.")
     with single_blas_thread(), metered(settings.progress) as meter:
         prepared = prepare(settings, call, meter)
         grid, path = _solve(settings, prepared, alphas, None)

@@ -1,11 +1,12 @@
 """Combinations and data that cannot be fitted, refused by name as early as they are known."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from parerm._columns import level_name
+from parerm._data.clusters import CLUSTER_ROLES
 from parerm._data.loading import check_features
 from parerm._data.schema import Schema
 from parerm._data.source import Source
@@ -25,6 +26,8 @@ from parerm.losses._family import family_of
 # What a sweep holds at once of its rows' second derivatives, and a solver of the coefficients.
 _CURVATURE_COPIES = 5
 _COEFFICIENT_COPIES = 60
+# Satterthwaite's degrees of freedom take a number for every three terms.
+_MOST_SATTERTHWAITE_TERMS = 250
 
 
 def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
@@ -46,6 +49,11 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
             "clusters affect only the covariance, and there is none with cov_type=None or an L1 "
             "penalty. Leave them out."
         )
+    if settings.use_t is True and not has_covariance:
+        raise ValueError(
+            "use_t affects only intervals and tests, and there are none with cov_type=None or an "
+            "L1 penalty. Leave it out."
+        )
     if settings.is_frequency and "sample_weight" not in given:
         raise ValueError('weight_type="frequency" needs sample_weight= (--weights).')
     if {"offset", "exposure"} <= given:
@@ -61,6 +69,21 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
     check_loss(settings, settings.loss, bool(given & {"offset", "exposure"}))
 
 
+def check_clusterings(settings: Settings, roles: Collection[str]) -> None:
+    if CLUSTER_ROLES[1] not in roles:
+        return
+    if settings.varies_alpha:
+        raise ValueError(
+            "Cross-validation holds out whole clusters, which several clusterings do not allow. "
+            "Choose alpha with one of them, and then fit at that alpha with all."
+        )
+    if settings.cov_type in COV_TYPES and COV_TYPES[settings.cov_type].suits_few_clusters:
+        raise ValueError(
+            f'cov_type="{settings.cov_type}" is defined for one clustering. Give one, or use '
+            'cov_type="cluster" (--cov-type).'
+        )
+
+
 def check_loss(settings: Settings, loss: Loss, has_offset: bool) -> None:
     family, name = family_of(loss), settings.cov_type or ""
     if name in COV_TYPES and COV_TYPES[name].needs_likelihood and not family.is_likelihood:
@@ -71,7 +94,7 @@ def check_loss(settings: Settings, loss: Loss, has_offset: bool) -> None:
     if name in COV_TYPES and COV_TYPES[name].needs_one_output and family.has_output_per_class:
         raise ValueError(
             f'cov_type="{name}" needs one leverage a row, which a multinomial model does not have. '
-            'Use "HC1".'
+            f'Use "{"cluster" if COV_TYPES[name].needs_clusters else "HC1"}".'
         )
     if family.has_output_per_class and has_offset:
         raise ValueError("A multinomial model takes no offset: it would cancel between classes.")
@@ -82,9 +105,15 @@ def check_size(settings: Settings, schema: Schema, n_outputs: int, has_clusters:
     size = schema.n_terms * n_outputs
     if schema.n_terms == 1 and not settings.fit_intercept:
         raise ValueError("The model has no terms: there are no features, and no intercept.")
+    kind = COV_TYPES.get(settings.cov_type or "")
+    if kind and kind.has_satterthwaite_df and size > _MOST_SATTERTHWAITE_TERMS:
+        raise ValueError(
+            f'cov_type="{settings.cov_type}" takes at most {_MOST_SATTERTHWAITE_TERMS} terms, and '
+            f'the model has {size:,}. Use "CR3" (--cov-type), or fewer terms.'
+        )
     if size <= MOST_DENSE_TERMS:
         return
-    if settings.cov_type in COV_TYPES or (has_clusters and not settings.varies_alpha):
+    if kind or settings.use_t is True or (has_clusters and not settings.varies_alpha):
         raise ValueError(f"{diagnoses.too_wide(size)} Pass cov_type=None, or use fewer terms.")
     if settings.method == "average":
         raise ValueError(

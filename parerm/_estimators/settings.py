@@ -8,6 +8,7 @@ from typing import Any
 
 from parerm._estimators.parameters import METHODS, seed_from
 from parerm._formula.algebra import Formula
+from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted
 from parerm._warnings import warn
 from parerm.losses import Loss
@@ -52,6 +53,7 @@ class Settings:
     is_frequency: bool
     class_weight: Any = None
     pos_label: Any = None
+    use_t: Any = "auto"
     many_classes: Loss | None = None  # the loss to use if the target has over two
     varies_alpha: bool = False  # then the strength's value only says that there is a penalty
     earlier: Fitted | None = None  # the model from which to start
@@ -60,6 +62,12 @@ class Settings:
     @property
     def has_lasso(self) -> bool:
         return self.strength.value * self.strength.l1_ratio > 0
+
+    def uses_t(self, n_clusterings: int) -> bool:
+        if self.use_t != "auto":
+            return bool(self.use_t)
+        kind = COV_TYPES.get(self.cov_type or "", COV_TYPES["cluster"])
+        return kind.suits_few_clusters or (kind.needs_clusters and n_clusterings > 1)
 
     def loss_for(self, classes: Sequence[Any] | None) -> Loss:
         return (self.many_classes or self.loss) if len(classes or ()) > 2 else self.loss

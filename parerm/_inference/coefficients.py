@@ -25,6 +25,7 @@ class TableTerms:
     aliased: Array
     undetermined: Array
     thin: Array
+    df: Array | None
 
     @classmethod
     def of(cls, fitted: Fitted) -> TableTerms:
@@ -44,20 +45,26 @@ class TableTerms:
             later_classes = list(fitted.schema.classes[1:])
             labels = pd.MultiIndex.from_product([later_classes, terms], names=["class", "term"])
         root = None if estimates.covariance_root is None else arrange(estimates.covariance_root)
-        masks = map(arrange, (estimates.aliased, estimates.undetermined, thin_coefficients(fitted)))
-        return cls(labels, arrange(estimates.coef), root, *masks)
+        masks = (estimates.aliased, estimates.undetermined, thin_coefficients(fitted))
+        aliased, undetermined, thin = map(arrange, masks)
+        # Only CR2's differ between coefficients, and it has one output.
+        df = None if estimates.df is None else estimates.df[-len(labels) :]
+        return cls(labels, arrange(estimates.coef), root, aliased, undetermined, thin, df)
 
 
-def critical_value(level: float) -> float:
+def critical_value(level: float, df: Array | float | None = None) -> Any:
+    """Of Student's t, or without degrees of freedom of the normal distribution."""
     if isinstance(level, bool) or not isinstance(level, Real):
         raise TypeError(f"level must be a number, not {type(level).__name__}.")
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but it is {level}.")
-    return float(-special.ndtri((1.0 - level) / 2.0))
+    tail = (1.0 - level) / 2.0
+    return float(-special.ndtri(tail)) if df is None else -special.stdtrit(df, tail)
 
 
 def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:
-    listed, critical = TableTerms.of(fitted), critical_value(level)
+    listed = TableTerms.of(fitted)
+    df, critical = listed.df, critical_value(level, listed.df)
     estimate = np.where(listed.aliased, np.nan, listed.coef)
     std_error = np.full(len(estimate), np.nan)
     if listed.root is not None:
@@ -71,10 +78,13 @@ def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.Da
         "estimate": estimate,
         "std_error": std_error,
         "z": z,
-        "p_value": 2.0 * special.ndtr(-np.abs(z)),
+        "p_value": 2.0
+        * (special.ndtr(-np.abs(z)) if df is None else special.stdtr(df, -np.abs(z))),
         "ci_lower": lower,
         "ci_upper": upper,
     }
+    if df is not None:
+        columns["df"] = np.where(listed.undetermined, np.nan, df)
     return pd.DataFrame(columns, index=listed.labels)
 
 

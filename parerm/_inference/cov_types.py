@@ -13,8 +13,14 @@ class CovType:
     # The meat's factor, from the rows, the residual degrees of freedom and the clusters.
     correction: Callable[[float, float, int], float] | None = None
     needs_clusters: bool = False
+    has_satterthwaite_df: bool = False
     needs_likelihood: bool = False
     needs_one_output: bool = False
+
+    @property
+    def suits_few_clusters(self) -> bool:
+        """Whether it adjusts for each cluster's leverage, which takes one clustering."""
+        return self.needs_clusters and self.leverage_power > 0
 
 
 COV_TYPES = {
@@ -23,10 +29,25 @@ COV_TYPES = {
     "HC2": CovType("HC2 sandwich", "leverages", leverage_power=0.5, needs_one_output=True),
     "HC3": CovType("HC3 sandwich", "leverages", leverage_power=1.0, needs_one_output=True),
     "cluster": CovType(
-        "clustered ({n_clusters:,} clusters)",
+        "clustered ({n_clusters} clusters)",
         "clusters",
         correction=lambda n, df, g: g / (g - 1) * (n - 1) / df,
         needs_clusters=True,
+    ),
+    "CR2": CovType(
+        "CR2 ({n_clusters} clusters)",
+        "clusters",
+        leverage_power=0.5,
+        needs_clusters=True,
+        has_satterthwaite_df=True,
+        needs_one_output=True,
+    ),
+    "CR3": CovType(
+        "CR3 ({n_clusters} clusters)",
+        "clusters",
+        leverage_power=1.0,
+        needs_clusters=True,
+        needs_one_output=True,
     ),
     "model": CovType("model-based", "information", needs_likelihood=True),
 }

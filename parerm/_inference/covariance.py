@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parerm._inference.clustered import clustered_meat, leverage_adjusted_meat, repaired_root
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.effective_counts import effective_counts
-from parerm._shard.meats import Whitening, cluster_meat, cluster_scores, leverage_meat
+from parerm._shard.meats import Whitening, leverage_meat
 from parerm._solvers.problem import Problem, Solution
 from parerm._text import counted
 from parerm._typing import Array
@@ -22,13 +23,22 @@ class Covariance:
     ----------
     root : L, in centred coordinates, with covariance L L'
     gap : the trace of H^-1 M, which estimates test loss less training loss
+    cluster_counts : the clusters of each clustering
     counts : the rows or clusters that each coefficient's error rests on, if it is a sandwich's
+    df : each coefficient's degrees of freedom, if Student's t is to be used
+    is_repaired : whether negative eigenvalues were set to 0
     """
 
     root: Array
     gap: float
-    n_clusters: int | None
+    cluster_counts: tuple[int, ...]
     counts: Array | None
+    df: Array | None
+    is_repaired: bool
+
+    @property
+    def n_clusters(self) -> int | None:
+        return min(self.cluster_counts, default=None)
 
 
 def estimate_covariance(
@@ -36,37 +46,59 @@ def estimate_covariance(
     solution: Solution,
     cov_type: str,
     dispersion: float | None,
-    has_clusters: bool,
+    n_clusterings: int,
+    *,
+    use_t: bool,
+    n_absorbed: int = 0,
 ) -> Covariance:
+    """``n_absorbed`` counts the parameters that were partialled out of these rows."""
     sandwich, objective = solution.sandwich, problem.objective
     assert sandwich is not None
     assert isinstance(sandwich.meat, np.ndarray)
     n, whitener = objective.moments.targets.n_observations, sandwich.bread.whitener
-    kind, residual_df = COV_TYPES[cov_type], n - solution.n_fitted(objective)
-    if residual_df <= 0 and (kind.correction or kind.meat == "information"):
+    kind, n_fitted = COV_TYPES[cov_type], solution.n_fitted(objective) + n_absorbed
+    if n <= n_fitted and (kind.correction or kind.meat == "information" or use_t):
         raise ValueError(
             f'cov_type="{cov_type}" needs more rows than terms, and there are {n:,.0f} rows for '
-            f"{counted(solution.n_fitted(objective), 'term')}."
+            f"{counted(n_fitted, 'term')}."
         )
     _warn_of_few_curved_rows(problem, solution)
-    meat = uncorrected = sandwich.meat
-    n_clusters = None
-    if has_clusters:
-        uncorrected, n_clusters = _clustered(problem, _whitening(problem, solution))
-    if kind.meat == "clusters":
-        meat = uncorrected
-    elif kind.meat == "leverages":
-        meat = _leverage_adjusted(problem, _whitening(problem, solution), cov_type)
+    at = _whitening(problem, solution) if n_clusterings or kind.meat == "leverages" else None
+    clustered, meat = None, sandwich.meat
+    if at is not None and kind.suits_few_clusters:
+        with_df = use_t and kind.has_satterthwaite_df
+        clustered = leverage_adjusted_meat(problem, at, kind.leverage_power, with_df=with_df)
+    elif at is not None and n_clusterings:
+        clustered = clustered_meat(problem, at, n_clusterings)
+    cluster_counts = clustered.counts if clustered else ()
+    n_clusters = min(cluster_counts, default=0)
+    if clustered and kind.meat == "clusters":
+        meat = clustered.meat
+    elif at is not None and kind.meat == "leverages":
+        meat = _leverage_adjusted(problem, at, cov_type)
     elif kind.meat == "information":
         assert dispersion is not None
         information = np.eye(len(meat)) - (whitener.T * objective.penalty.ridge) @ whitener
         meat = information * (dispersion / objective.model.total_weight)
     if kind.correction:
-        meat = meat * kind.correction(n, residual_df, n_clusters or 0)
-    counts = None
+        meat = meat * kind.correction(n, n - n_fitted, n_clusters)
+    counts, repaired = None, None
     if kind.meat != "information":
-        counts = effective_counts(problem, solution, n_clusters if kind.needs_clusters else None)
-    return Covariance(sandwich.bread.around(meat), float(uncorrected.trace()), n_clusters, counts)
+        counts = effective_counts(problem, solution, cluster_counts if kind.needs_clusters else ())
+    if at is not None and kind.needs_clusters and n_clusterings > 1:
+        is_plain = objective.model.n_outputs == 1 and not solution.separated.any()
+        repaired = repaired_root(meat, at, in_users_terms=is_plain)
+    df = np.full(len(whitener), n_clusters - 1.0 if kind.needs_clusters else float(n - n_fitted))
+    if clustered and clustered.df is not None:
+        df = clustered.df
+    return Covariance(
+        root=sandwich.bread.around(meat) if repaired is None else repaired,
+        gap=clustered.plain_trace if clustered else float(sandwich.meat.trace()),
+        cluster_counts=cluster_counts,
+        counts=counts,
+        df=df if use_t else None,
+        is_repaired=repaired is not None,
+    )
 
 
 def _warn_of_few_curved_rows(problem: Problem, solution: Solution) -> None:
@@ -99,12 +131,3 @@ def _leverage_adjusted(problem: Problem, at: Whitening, cov_type: str) -> Array:
             StandardErrorWarning,
         )
     return sums.outer
-
-
-def _clustered(problem: Problem, at: Whitening) -> tuple[Array, int]:
-    sums = problem.engine.exchange(
-        "clusters", cluster_scores, (at.model, at.theta), cluster_meat, (at,)
-    )
-    if sums.count < 2:
-        raise ValueError("All rows are in one cluster, and clustered errors need at least two.")
-    return sums.outer, sums.count

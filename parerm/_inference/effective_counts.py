@@ -1,16 +1,17 @@
 """How many rows, or clusters, each coefficient's sandwich error rests on."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from parerm._inference.fitted import FEWEST_EFFECTIVE, unit_rows
+from parerm._shard.cluster_sums import ClusterRows, in_one_way
 from parerm._shard.influence import (
     DrawByLeverage,
     Influence,
     LeverageSums,
     cluster_leverages,
-    deal_sample,
     row_leverages,
     sampled,
 )
@@ -26,8 +27,24 @@ _FEWEST_ROWS = 6000
 _FEW_CELLS = 500_000
 
 
-def effective_counts(problem: Problem, solution: Solution, n_clusters: int | None) -> Array:
-    """A count for each coefficient, of clusters if their number is given. Infinite for none.
+def effective_counts(
+    problem: Problem, solution: Solution, cluster_counts: tuple[int, ...]
+) -> Array:
+    """A count for each coefficient: of rows, or of the clustering in which it has fewest."""
+    if len(cluster_counts) < 2:
+        return _in_one_way(problem, solution, min(cluster_counts, default=None))
+    sample = problem.sample if solution.sample is None else solution.sample
+    counts = []
+    for way, n_clusters in enumerate(cluster_counts):
+        view = partial(in_one_way, way=way)
+        own = replace(problem, engine=problem.engine.through(view))
+        own_sample = None if sample is None else view(sample)
+        counts.append(_in_one_way(own, replace(solution, sample=own_sample), n_clusters))
+    return np.asarray(np.min(counts, axis=0))
+
+
+def _in_one_way(problem: Problem, solution: Solution, n_clusters: int | None) -> Array:
+    """Of clusters if their number is given. Infinite for a coefficient without an error.
 
     It is estimated from a sample. A term that the sample fails to account for is counted again,
     in a sweep.
@@ -124,8 +141,24 @@ def _sums(
     if sample is not None:
         return row_leverages(sample, draw, at)
     if by_cluster:
-        return engine.exchange("leverages", deal_sample, (draw,), cluster_leverages, (at,))
+        most_bytes = 8.0 * _most_drawn(problem, draw) * (len(at.theta) + 6)
+        return engine.exchange("leverages", most_bytes, _drawn, draw).total(_of_bucket, at)
     return engine.total("leverages", row_leverages, draw, at)
+
+
+def _most_drawn(problem: Problem, draw: Draw | DrawByLeverage | None) -> float:
+    if draw is None:
+        return problem.n_rows
+    n_draws = 1 if isinstance(draw, Draw) else draw.at.directions.shape[2]
+    return min(draw.size * n_draws, problem.n_rows)
+
+
+def _drawn(shard: Shard, draw: Draw | DrawByLeverage | None) -> ClusterRows:
+    return ClusterRows(sampled(shard, draw))
+
+
+def _of_bucket(bucket: ClusterRows, at: Influence) -> LeverageSums:
+    return cluster_leverages([bucket.rows], at)
 
 
 def _counts(sums: LeverageSums) -> Array:

@@ -35,6 +35,7 @@ class Estimates:
     is_complete : whether the separation predicts every row perfectly
     effective_counts : the rows or clusters that each sandwich error rests on, or infinity
     probes : a row's prediction is undetermined if its product with a column is over 1 in size
+    df : each coefficient's degrees of freedom, or None where the normal distribution is used
     """
 
     coef: Array
@@ -44,6 +45,7 @@ class Estimates:
     is_complete: bool
     effective_counts: Array | None = None
     probes: Array | None = None
+    df: Array | None = None
 
     @classmethod
     def of(
@@ -52,6 +54,7 @@ class Estimates:
         objective: Objective,
         centred_root: Array | None,
         counts: Array | None,
+        df: Array | None = None,
     ) -> Estimates:
         uncentred = objective.model.uncentred
         root = None if centred_root is None else uncentred(centred_root)
@@ -63,6 +66,7 @@ class Estimates:
             solution.is_complete,
             effective_counts=counts,
             probes=probes_of(objective, solution.null_directions),
+            df=df,
         )
 
     @property
@@ -100,6 +104,7 @@ class Fitted:
     named : the column of each argument, such as "y" or "offset", that was given by name
     numbering : that of the LIBSVM files, if the fit read any
     is_assigned : whether the user has changed the coefficients since the fit
+    is_repaired : whether the covariance had negative eigenvalues, which were set to 0
     na_values : the user's own spellings of a missing value in the files that the fit read
     """
 
@@ -118,6 +123,7 @@ class Fitted:
     numbering: Numbering | None = None
     na_values: tuple[str, ...] = ()
     is_assigned: bool = False
+    is_repaired: bool = False
 
     @property
     def formula(self) -> FormulaPlan | None:

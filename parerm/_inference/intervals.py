@@ -9,7 +9,7 @@ import pandas as pd
 from parerm._data.batch import Batch
 from parerm._engine.graph import as_lazy_frame
 from parerm._engine.tasks import Task
-from parerm._inference.coefficients import critical_value
+from parerm._inference.coefficients import TableTerms, critical_value
 from parerm._inference.fitted import term_names, unit_rows
 from parerm._inference.prediction import Predictor
 from parerm._inference.thin import thin_coefficients
@@ -46,7 +46,10 @@ def mean_interval(predictor: Predictor, X: Any, offset: Any, exposure: Any, leve
         raise ValueError(
             "mean_interval is for one mean a row, and a multinomial model has several."
         )
-    finish = Task(_interval, predictor.fitted.loss, critical_value(level))
+    table = TableTerms.of(predictor.fitted)
+    # A row mixes the terms, so under CR2 it gets the fewest degrees of freedom that any has.
+    df = None if table.df is None else table.df[~table.undetermined].min(initial=table.df.max())
+    finish = Task(_interval, predictor.fitted.loss, float(critical_value(level, df)))
     columns = _WithErrors(**vars(predictor)).apply(X, offset, finish, exposure)
     if thin := term_names(predictor.fitted.schema, thin_coefficients(predictor.fitted)):
         warn(

@@ -17,6 +17,7 @@ class Report:
     missing_by_column : dict of str to int
         The missing values in each column that has any.
     n_clusters : int or None
+        Of several clusterings, the fewest that any has.
     n_shards : int
     rounds : int
         The exchanges between the driver and the shards.
@@ -44,6 +45,8 @@ class Report:
     bytes_read : int or None
         The size in storage of what those reads took from files, by their metadata. None for other
         input.
+    cluster_counts : tuple of int
+        The clusters of each clustering, in the order given.
     """
 
     method: str
@@ -70,3 +73,4 @@ class Report:
     dual_residuals: tuple[float, ...] | None
     route: str = ""
     bytes_read: int | None = None
+    cluster_counts: tuple[int, ...] = ()

@@ -119,8 +119,10 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
         ("Cost", cost),
     ]
     if fitted.cov_type is not None:
-        errors = COV_TYPES[fitted.cov_type].label.format(n_clusters=report.n_clusters or 0)
-        facts.append(("Errors", f"{errors}, {100 * level:g}% intervals"))
+        each = " by ".join(f"{n:,}" for n in report.cluster_counts or [report.n_clusters or 0])
+        errors = COV_TYPES[fitted.cov_type].label.format(n_clusters=each)
+        by_t = "" if fitted.estimates.df is None else " by Student's t"
+        facts.append(("Errors", f"{errors}, {100 * level:g}% intervals{by_t}"))
     return tuple(facts)
 
 
@@ -131,6 +133,7 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
         diagnoses.separation(fitted),
         diagnoses.unjudged(fitted),
         thin.ignored_clusters(fitted),
+        thin.repaired_covariance(fitted),
     ]
     if message := thin.thin_errors(fitted):
         notes.append(f'Marked "{_MARK}": {message}')
@@ -153,9 +156,13 @@ def _advice_on_errors(fitted: Fitted) -> str | None:
     report = fitted.report
     if (
         thin.is_clustered(fitted)
+        and fitted.estimates.df is None
         and thin.FEWEST_CLUSTERS <= (report.n_clusters or 0) < _FEW_CLUSTERS
     ):
-        return f"With only {report.n_clusters} clusters, the intervals are likely too narrow."
+        return (
+            f"With only {report.n_clusters} clusters, the intervals are likely too narrow. "
+            + thin.remedy_for_few_clusters(fitted)
+        )
     has_few_rows = report.n_rows < _FEW_ROWS_PER_TERM * fitted.schema.n_terms
     suits_hc3 = fitted.n_outputs == 1 and not fitted.is_frequency
     if fitted.cov_type == "HC0" and has_few_rows and suits_hc3:

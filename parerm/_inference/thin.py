@@ -11,11 +11,22 @@ from parerm._typing import Array
 FEWEST_CLUSTERS = 20
 # HC0's variance is short by the mean leverage, which is the terms over the rows.
 _FEWEST_ROWS_PER_TERM = 3
+# CR2 and CR3 with Student's t allow for few clusters, but not for a term that one alone decides.
+_FEWEST_ADJUSTED = 2.5
 _MOST_NAMED = 10
 
 
 def is_clustered(fitted: Fitted) -> bool:
     return fitted.cov_type is not None and COV_TYPES[fitted.cov_type].needs_clusters
+
+
+def allows_for_few_clusters(fitted: Fitted) -> bool:
+    is_adjusted = fitted.cov_type is not None and COV_TYPES[fitted.cov_type].suits_few_clusters
+    return is_adjusted and fitted.estimates.df is not None
+
+
+def _fewest_effective(fitted: Fitted) -> float:
+    return _FEWEST_ADJUSTED if allows_for_few_clusters(fitted) else FEWEST_EFFECTIVE
 
 
 def thin_coefficients(fitted: Fitted) -> Array:
@@ -28,7 +39,7 @@ def thin_coefficients(fitted: Fitted) -> Array:
     if estimates.effective_counts is None:
         return np.zeros(len(estimates.coef), dtype=bool)
     # A level of exactly this many rows must not fall short by rounding.
-    return np.asarray(estimates.effective_counts < FEWEST_EFFECTIVE - 1e-6)
+    return np.asarray(estimates.effective_counts < _fewest_effective(fitted) - 1e-6)
 
 
 def thin_errors(fitted: Fitted) -> str | None:
@@ -40,8 +51,7 @@ def thin_errors(fitted: Fitted) -> str | None:
         return (
             f"With only {fitted.report.n_clusters} clusters, the standard errors of {terms} are "
             f"too small, and the p-values cannot be trusted: {_named(fitted, thin)}. Clustered "
-            f"errors need {FEWEST_CLUSTERS} clusters or more. Cluster at a finer level if those "
-            "groups are independent, or test by a wild cluster bootstrap or by permuting clusters."
+            f"errors need {FEWEST_CLUSTERS} clusters or more. {remedy_for_few_clusters(fitted)}"
         )
     if _has_few_rows(fitted):
         return (
@@ -51,8 +61,8 @@ def thin_errors(fitted: Fitted) -> str | None:
         )
     unit = "clusters" if is_clustered(fitted) else "rows"
     lead = (
-        f"The standard errors of {terms} rest on fewer than {FEWEST_EFFECTIVE} {unit}, so they "
-        f"are too small and their p-values cannot be trusted: {_named(fitted, thin)}."
+        f"The standard errors of {terms} rest on fewer than {_fewest_effective(fitted)} {unit}, "
+        f"so they are too small and their p-values cannot be trusted: {_named(fitted, thin)}."
     )
     if is_clustered(fitted):
         return (
@@ -67,6 +77,33 @@ def thin_errors(fitted: Fitted) -> str | None:
     )
 
 
+def remedy_for_few_clusters(fitted: Fitted) -> str:
+    if fitted.n_outputs > 1:
+        return "Cluster at a finer level if those groups are independent, or permute clusters."
+    if len(fitted.report.cluster_counts) > 1:
+        return (
+            'Cluster in that way alone, with cov_type="CR2" or "CR3" (--cov-type), or make it a '
+            "factor of the model and cluster in the other ways."
+        )
+    if COV_TYPES[fitted.cov_type or ""].suits_few_clusters:
+        return 'Leave use_t at "auto", so that Student\'s t allows for them.'
+    return (
+        'Use cov_type="CR2" or "CR3" (--cov-type), which allow for few clusters, and bring '
+        "Student's t (use_t)."
+    )
+
+
+def repaired_covariance(fitted: Fitted) -> str | None:
+    if not fitted.is_repaired:
+        return None
+    return (
+        "The covariance clustered in several ways was not positive semi-definite, so its negative "
+        "eigenvalues were set to 0. Errors that this changed much cannot be trusted. The usual "
+        "causes are few clusters in one way, and terms that are constant within its clusters, "
+        "such as its own dummies. Compare with the errors clustered in each way alone."
+    )
+
+
 def ignored_clusters(fitted: Fitted) -> str | None:
     if fitted.report.n_clusters is None or is_clustered(fitted):
         return None
@@ -78,7 +115,8 @@ def ignored_clusters(fitted: Fitted) -> str | None:
 
 
 def _has_few_clusters(fitted: Fitted) -> bool:
-    return is_clustered(fitted) and (fitted.report.n_clusters or 0) < FEWEST_CLUSTERS
+    is_few = (fitted.report.n_clusters or 0) < FEWEST_CLUSTERS
+    return is_clustered(fitted) and is_few and not allows_for_few_clusters(fitted)
 
 
 def _has_few_rows(fitted: Fitted) -> bool:

@@ -10,6 +10,7 @@ from scipy import special
 
 from parerm._data.schema import INTERCEPT
 from parerm._inference.coefficients import TableTerms
+from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted, unit_rows
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
@@ -23,11 +24,13 @@ class WaldTest:
     Attributes
     ----------
     statistic : float
-        Chi-square on ``df`` degrees of freedom, if the hypothesis holds.
+        Chi-square on ``df`` degrees of freedom, if the hypothesis holds. With Student's t in the
+        table, F on ``df`` and ``df_denominator``.
     df : int
     p_value : float
     estimate, std_error : ndarray of shape (n_contrasts,)
         Of each term or contrast that was tested.
+    df_denominator : float or None
     """
 
     statistic: float
@@ -35,6 +38,7 @@ class WaldTest:
     p_value: float
     estimate: Array
     std_error: Array
+    df_denominator: float | None = None
 
 
 def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest:
@@ -64,7 +68,24 @@ def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest
             StandardErrorWarning,
         )
     statistic, df = _statistic(estimate - value, root, std_error)
-    return WaldTest(statistic, df, float(special.chdtrc(df, statistic)), estimate, std_error)
+    if table.df is None:
+        return WaldTest(statistic, df, float(special.chdtrc(df, statistic)), estimate, std_error)
+    f, below = _as_f(fitted, statistic, df, float(table.df[matrix.any(axis=0)].min()))
+    return WaldTest(f, df, float(special.fdtrc(df, below, f)), estimate, std_error, below)
+
+
+def _as_f(fitted: Fitted, statistic: float, df: int, fewest: float) -> tuple[float, float]:
+    """F and its second degrees of freedom, from the fewest that a tested term has."""
+    if not COV_TYPES[fitted.cov_type or ""].suits_few_clusters:
+        return statistic / df, fewest
+    # As Hotelling's T-squared: few clusters estimate a matrix worse than they do one variance.
+    below = fewest - df + 1
+    if below <= 0:
+        raise ValueError(
+            f"There are too few clusters to test {df} contrasts at once: one of the terms has "
+            f"only {fewest:.1f} degrees of freedom. Test fewer at once."
+        )
+    return statistic / df * below / fewest, below
 
 
 def _statistic(gap: Array, root: Array, std_error: Array) -> tuple[float, int]:

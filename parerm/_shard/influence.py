@@ -130,14 +130,6 @@ def _by_row(shard: Shard, at: Influence) -> Array:
     return sums
 
 
-def deal_sample(shard: Shard, n_buckets: int, draw: Draw | DrawByLeverage | None) -> list[Shard]:
-    """A sample of the shard, dealt into buckets by cluster."""
-    rows = sampled(shard, draw)
-    assert rows.clusters is not None
-    buckets = rows.clusters % np.uint64(n_buckets)
-    return [rows.take(np.flatnonzero(buckets == k)) for k in range(n_buckets)]
-
-
 def cluster_leverages(parts: list[Shard], at: Influence) -> LeverageSums:
     """``parts`` together have all that was drawn of their clusters."""
     shard = Shard.stack([part for part in parts if len(part)] or parts[:1])

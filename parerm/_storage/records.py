@@ -24,7 +24,18 @@ FORMAT = "parerm-model"
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
-Role = Literal["y", "sample_weight", "offset", "exposure", "clusters"]
+Role = Literal[
+    "y",
+    "sample_weight",
+    "offset",
+    "exposure",
+    "clusters",
+    "clusters[1]",
+    "clusters[2]",
+    "clusters[3]",
+    "clusters[4]",
+    "clusters[5]",
+]
 Block = Annotated[tuple[tuple[str, bool], ...], Meta(min_length=1, max_length=MOST_ORDER)]
 
 
@@ -72,6 +83,7 @@ class Fit(Record):
     numbering: Libsvm | None = field(name="libsvm")
     na_values: tuple[str, ...]
     is_assigned: bool = field(name="assigned", default=False)
+    is_repaired: bool = field(name="repaired_covariance", default=False)
 
 
 def _as_stored(hint: Any) -> Any:
@@ -140,6 +152,7 @@ class Estimates(Record):
     covariance_root: Matrix | None
     effective_counts: list[Annotated[float, Meta(ge=0)] | None] | None = None
     probes: Matrix | None = None
+    degrees_of_freedom: list[Annotated[float, Meta(gt=0, le=sys.float_info.max)]] | None = None
 
 
 class CrossValidation(Record):

@@ -55,6 +55,7 @@ def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Documen
             if counts is None
             else [c if c < math.inf else None for c in counts.tolist()],
             probes=None if probes is None else _write_matrix(probes),
+            degrees_of_freedom=None if estimates.df is None else estimates.df.tolist(),
         ),
         cross_validation=None if fitted.selection is None else _write_selection(fitted.selection),
     )
@@ -150,6 +151,8 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
     root, place = record.covariance_root, "estimates.covariance_root"
     counts, probes = record.effective_counts, None
     require(counts is None or len(counts) == size, "estimates.effective_counts", f"{size:,} counts")
+    df = record.degrees_of_freedom
+    require(df is None or len(df) == size, "estimates.degrees_of_freedom", f"{size:,} numbers")
     if record.probes is not None:
         probes = _read_matrix(record.probes, size, "estimates.probes")
     elif len(separated := np.flatnonzero(mask("separated"))):
@@ -165,6 +168,7 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
         if counts is None
         else np.array([math.inf if c is None else c for c in counts]),
         probes=probes,
+        df=None if df is None else np.array(df),
     )
 
 

@@ -35,7 +35,7 @@ def test_repeated_filters_all_apply_and_are_shown():
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        (f"{FIT} --clusters x --clusters y", "--clusters is given 2 times. Clustering in several"),
+        (f"{FIT} --weights x --weights y", "--weights is given 2 times. Give it once"),
         (f"{FIT} --alpha 1 --alpha=2", "--alpha is given 2 times"),
         (f"{FIT} --default-na --no-default-na", "--default-na/--no-default-na is given 2 times"),
         (f"{FIT} --reference x=1 --reference x=2", "'x' is given 2 times"),

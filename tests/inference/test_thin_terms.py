@@ -120,7 +120,7 @@ def test_a_dummy_of_which_an_even_sample_has_a_row_or_two(seed):
 
 @pytest.mark.parametrize("n_states", [2, 5, 12, 19])
 def test_few_clusters(n_states):
-    with pytest.warns(StandardErrorWarning, match=f"only {n_states} clusters.*bootstrap"):
+    with pytest.warns(StandardErrorWarning, match=f"only {n_states} clusters.*CR2.*CR3"):
         model = GLM().fit(panel(n_states, 100), "y", clusters="state")
     assert marked(model) == ["intercept", "x"]
 

@@ -1,0 +1,103 @@
+"""The clustered meats, and the repair of a covariance that has a negative variance."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from parerm._inference.fitted import unit_rows
+from parerm._shard.cluster_sums import cluster_gradients, cluster_meat
+from parerm._shard.few_clusters import (
+    Adjustment,
+    adjusted_meat,
+    cluster_expansions,
+    summed_expansions,
+)
+from parerm._shard.meats import Whitening
+from parerm._solvers.problem import Problem
+from parerm._typing import Array
+
+# Beside the largest, an eigenvalue that is less negative than this comes from rounding.
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Clustered:
+    """A whitened meat, without any small-sample factor.
+
+    Attributes
+    ----------
+    counts : the clusters of each clustering
+    plain_trace : the meat's trace before any adjustment for leverage
+    df : Satterthwaite's degrees of freedom for each coefficient, if they were asked for
+    """
+
+    meat: Array
+    counts: tuple[int, ...]
+    plain_trace: float
+    df: Array | None = None
+
+
+def clustered_meat(problem: Problem, at: Whitening, n_ways: int) -> Clustered:
+    most_bytes = 8.0 * problem.n_rows * (len(at.theta) + 2) * (2**n_ways - 1)
+    buckets = problem.engine.exchange("clusters", most_bytes, cluster_gradients, at.model, at.theta)
+    sums = buckets.total(cluster_meat, at, n_ways)
+    return Clustered(sums.outer, _checked(sums.counts.tolist()), float(sums.outer.trace()))
+
+
+def leverage_adjusted_meat(
+    problem: Problem, at: Whitening, power: float, *, with_df: bool
+) -> Clustered:
+    size, whitener, penalty = at.whitener.shape[1], at.whitener, problem.objective.penalty
+    most_bytes = 8.0 * problem.n_rows * (size + 1) ** 2
+    buckets = problem.engine.exchange("clusters", most_bytes, cluster_expansions, at)
+    # The fit's own Hessian may be a little off, and a leverage of 1 must come out as 1.
+    total = buckets.total(summed_expansions).reshape(size + 1, size)
+    gradient, hessian = total[0], total[1:]
+    values, vectors = np.linalg.eigh(hessian + (whitener.T * penalty.ridge) @ whitener)
+    # Where no row has curvature, the fit's floor under it stands.
+    root = (vectors / np.sqrt(np.where(values > 1e-6, values, 1.0))) @ vectors.T
+    step = -root @ (gradient + penalty.gradient(at.theta) @ whitener)
+    contrasts = unit_rows(at.model.uncentred(whitener) @ root)[0].T if with_df else None
+    mean_gradient = root @ (gradient + hessian @ root @ step)
+    sums = buckets.total(adjusted_meat, Adjustment(power, root, step, mean_gradient, contrasts))
+    df = None if sums.moments is None else sums.moments.degrees_of_freedom()
+    return Clustered(root @ sums.outer @ root, _checked([sums.count]), sums.plain_trace, df)
+
+
+def _checked(counts: list[int]) -> tuple[int, ...]:
+    if min(counts) < 2:
+        which = f" of clustering {counts.index(min(counts)) + 1}" if len(counts) > 1 else ""
+        raise ValueError(
+            f"All rows are in one cluster{which}, and clustered errors need at least two."
+        )
+    return tuple(counts)
+
+
+def repaired_root(meat: Array, at: Whitening, *, in_users_terms: bool) -> Array | None:
+    """A root of the covariance with its negative eigenvalues set to 0, or None if it has none.
+
+    The eigenvalues depend on the coordinates. Cameron, Gelbach and Miller take the user's terms.
+    Whitened ones stand in where those are arbitrary, or so unlike that rounding would decide.
+    """
+    values, vectors = np.linalg.eigh(meat)
+    if not len(values) or values[0] >= -_ROUNDING * values[-1]:
+        return None
+    if in_users_terms and (root := _clipped(meat, at.model.uncentred(at.whitener))) is not None:
+        root[0] += at.model.centre @ root
+        return root
+    return np.asarray(at.whitener @ (vectors * np.sqrt(values.clip(min=0)))[:, values > 0])
+
+
+def _clipped(meat: Array, whitener: Array) -> Array | None:
+    lengths = unit_rows(whitener)[1]
+    # The QR algorithm keeps small eigenvalues accurate if the large entries come first.
+    order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    covariance = whitener[order] @ meat @ whitener[order].T
+    values, vectors = linalg.eigh(covariance, driver="ev" if len(order) < 500 else "evd")
+    error = np.abs((vectors * values) @ vectors.T - covariance)
+    if not (error < 1e-8 * np.abs(meat).max() * np.outer(lengths[order], lengths[order])).all():
+        return None
+    root = np.zeros((len(whitener), np.count_nonzero(values > 0)))
+    root[order] = vectors[:, values > 0] * np.sqrt(values[values > 0])
+    return root

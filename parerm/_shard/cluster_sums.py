@@ -1,0 +1,159 @@
+"""Sums by cluster, in one or several ways, and the meats that they give."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from parerm._memory import count_bytes
+from parerm._shard.meats import DENSE_CELLS, Whitening, membership
+from parerm._shard.model import Model
+from parerm._shard.rows import Shard, by_row
+from parerm._shard.sums import Sums
+from parerm._typing import Array
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True)
+class ClusterSums:
+    """A row for each of some clusters, with no key twice.
+
+    Attributes
+    ----------
+    crossings : the clusterings whose intersection each cluster belongs to, as a mask of bits
+    shares : of the total weight
+    values : a dense or a CSR array
+    """
+
+    keys: Array
+    crossings: Array
+    shares: Array
+    values: Any
+
+    def __sizeof__(self) -> int:
+        # Without this, Dask never spills them.
+        return count_bytes(self)
+
+    @classmethod
+    def empty(cls, width: int) -> ClusterSums:
+        return cls(np.empty(0, np.uint64), np.empty(0, np.uint8), np.empty(0), np.empty((0, width)))
+
+    def take(self, rows: Array) -> ClusterSums:
+        return ClusterSums(*(column[rows] for column in vars(self).values()))
+
+    def merged(self, *others: ClusterSums) -> ClusterSums:
+        parts = [part for part in (self, *others) if len(part.keys)]
+        if len(parts) < 2:
+            return parts[0] if parts else self
+        keys, codes = np.unique(np.concatenate([part.keys for part in parts]), return_inverse=True)
+        crossings = np.empty(len(keys), np.uint8)
+        crossings[codes] = np.concatenate([part.crossings for part in parts])
+        shares = np.bincount(codes, np.concatenate([part.shares for part in parts]))
+        if any(sparse.issparse(part.values) for part in parts):
+            stacked = sparse.vstack([sparse.csr_array(part.values) for part in parts], format="csr")
+            return ClusterSums(keys, crossings, shares, membership(codes)[1] @ stacked)
+        values, start = np.zeros((len(keys), self.values.shape[1])), 0
+        for part in parts:
+            values[codes[start : start + len(part.keys)]] += part.values
+            start += len(part.keys)
+        return ClusterSums(keys, crossings, shares, values)
+
+
+@dataclass(frozen=True)
+class ClusterRows:
+    """Rows on their way to the others of their clusters."""
+
+    rows: Shard
+
+    def __sizeof__(self) -> int:
+        return count_bytes(self)
+
+    @property
+    def keys(self) -> Array:
+        assert self.rows.clusters is not None
+        return self.rows.clusters
+
+    def take(self, rows: Array) -> ClusterRows:
+        return ClusterRows(self.rows.take(rows))
+
+    def merged(self, *others: ClusterRows) -> ClusterRows:
+        shards = [part.rows for part in (self, *others) if len(part.rows)]
+        return ClusterRows(Shard.stack(shards)) if shards else self
+
+
+def in_one_way(shard: Shard, way: int) -> Shard:
+    """With only one of its clusterings. Several are the columns of ``shard.clusters``."""
+    assert shard.clusters is not None
+    return shard if shard.clusters.ndim == 1 else replace(shard, clusters=shard.clusters[:, way])
+
+
+def _crossings(clusters: Array) -> Iterator[tuple[int, Array]]:
+    """For each set of clusterings, its mask of bits and the keys of their intersection."""
+    if clusters.ndim == 1:
+        yield 1, clusters
+        return
+    n_ways = clusters.shape[1]
+    for crossing in range(1, 2**n_ways):
+        # Starting from the mask keeps firm 3 apart from year 3. The labels are hashed already, so
+        # a plain sum of hashes would merge firm 2 under mask 1 with year 1 under mask 2.
+        keys = np.full(len(clusters), crossing, np.uint64)
+        for way in range(n_ways):
+            if crossing >> way & 1:
+                keys = pd.util.hash_array(keys * _ODD + clusters[:, way])
+        yield crossing, keys
+
+
+def cluster_gradients(shard: Shard, model: Model, theta: Array) -> ClusterSums:
+    """The shard's part of each cluster's gradient."""
+    q, n_terms = model.n_outputs, shard.design.n_terms
+    term_major = np.arange(q * n_terms).reshape(q, n_terms).T.ravel()
+    parts = []
+    for block in shard.blocks(model.centre):
+        assert block.clusters is not None
+        shares = block.shares(model.total_weight)
+        slopes = model.loss.gradient(block.target, block.predictor(model.shaped(theta)))
+        for crossing, clusters in _crossings(block.clusters):
+            keys, members = membership(clusters)
+            sums = [
+                block.design.premultiplied(sparse.csr_array(members * column))
+                for column in by_row(shares, slopes).reshape(len(block), q).T
+            ]
+            values = sums[0] if q == 1 else sparse.hstack(sums, format="csr")[:, term_major]
+            if 2 * values.nnz > len(keys) * len(theta):
+                values = values.toarray()
+            crossings = np.full(len(keys), crossing, np.uint8)
+            parts.append(ClusterSums(keys, crossings, members @ shares, values))
+    return ClusterSums.empty(len(theta)).merged(*parts)
+
+
+@dataclass(frozen=True)
+class ClusterMeat(Sums):
+    """A whitened meat, and the number of clusters in each clustering."""
+
+    outer: Array
+    counts: Array
+
+
+def cluster_meat(bucket: ClusterSums, at: Whitening, n_ways: int) -> ClusterMeat:
+    """Of whole clusters. By inclusion and exclusion, an even number of ways is subtracted."""
+    size = at.whitener.shape[1]
+    outer, step = np.zeros((size, size)), max(DENSE_CELLS // (4 * len(at.whitener)), 256)
+    is_sparse = sparse.issparse(bucket.values)
+    for crossing in range(1, 2**n_ways):
+        own = np.flatnonzero(bucket.crossings == crossing)
+        for start in range(0, len(own), step):
+            few = bucket.take(own[start : start + step])
+            gradients = few.values
+            if is_sparse and gradients.nnz > 0.1 * np.prod(gradients.shape):
+                gradients = gradients.toarray()
+            scores = gradients @ at.whitener
+            scores -= np.outer(few.shares, at.mean_gradient)
+            outer += np.dot(scores.T, scores) * (1 if crossing.bit_count() % 2 else -1)
+    counts = np.bincount(bucket.crossings, minlength=2**n_ways)
+    return ClusterMeat(outer, counts[2 ** np.arange(n_ways)])
