@@ -50,6 +50,6 @@ $(VENV)/.has-lowest: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
 	touch $@
 
-$(VENV)/.has-%: pyproject.toml setup.py $(wildcard parerm/_kernels/loops.*) | $(BIN)/python
+$(VENV)/.has-%: pyproject.toml setup.py $(wildcard parerm/_kernels/*.[ch]) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@

@@ -12,4 +12,12 @@ loops = Extension(
     # Without a compiler the install goes on, and fits use NumPy.
     optional=True,
 )
-setup(ext_modules=[loops], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+levels = Extension(
+    "parerm._kernels._levels",
+    sources=["parerm/_kernels/levels.c"],
+    extra_compile_args=["-O3", "-g0", "-Wno-psabi"],
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    py_limited_api=True,
+    optional=True,
+)
+setup(ext_modules=[loops, levels], options={"bdist_wheel": {"py_limited_api": "cp311"}})

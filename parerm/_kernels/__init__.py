@@ -1,4 +1,4 @@
-"""Loops in C, built with the package. ``loops`` is None where there was no compiler."""
+"""Loops in C, built with the package. Each module is None where there was no compiler."""
 
 import importlib
 from typing import Any
@@ -7,5 +7,10 @@ try:
     loops: Any = importlib.import_module("parerm._kernels._loops")
 except ImportError:
     loops = None
+
+try:
+    levels: Any = importlib.import_module("parerm._kernels._levels")
+except ImportError:
+    levels = None
 
 LOSS_CODES = {"gaussian": 0, "binomial": 1, "poisson": 2}

@@ -1,0 +1,1 @@
+"""Absorbed factors: fixed effects that are fitted, but are no terms of the table."""

@@ -1,0 +1,90 @@
+"""The fitted effects, and what they add to the predictions of new rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from parerm._absorb.factor_spec import Spec, name_of, role_of
+from parerm._absorb.level_keys import Levels, coded
+from parerm._data.batch import Batch
+from parerm._text import listed, quoted
+from parerm._typing import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class FactorEffects:
+    """One absorbed factor, with its levels in the order of their keys.
+
+    Attributes
+    ----------
+    values : NaN for a level whose rows were all dropped
+    probe : its part of the model's one probe for undetermined predictions, or None for zeros
+    """
+
+    spec: Spec
+    levels: Levels
+    values: Array
+    probe: Array | None = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.spec)
+
+    def as_series(self) -> pd.Series[Any]:
+        is_fitted = ~np.isnan(self.values)
+        columns = [column[is_fitted] for column in self.levels.columns]
+        index = pd.MultiIndex.from_arrays(columns, names=self.spec) if columns[1:] else None
+        index = pd.Index(columns[0], name=self.name).infer_objects() if index is None else index
+        series = pd.Series(self.values[is_fitted], index=index, name=self.name)
+        try:
+            return series.sort_index()
+        except TypeError:  # numbers beside text
+            return series.iloc[np.argsort(index.map(str).to_numpy())]
+
+    def of_rows(self, batch: Batch, by_level: Array, *, allow_unseen: bool) -> Array:
+        """Each row's entry of ``by_level``. Where allowed, that of an unknown level is 0."""
+        codes, own = coded([batch.vectors[role_of(column)] for column in self.spec])
+        positions = np.searchsorted(self.levels.keys, own.keys).clip(max=len(self.levels) - 1)
+        is_unseen, found = self.levels.keys[positions] != own.keys, by_level[positions]
+        if is_unseen.any() and not allow_unseen:
+            raise ValueError(
+                f"The absorbed factor {quoted(self.name)} has levels that the fit did not see: "
+                f"{listed(own.take(np.flatnonzero(is_unseen)).names())}. Pass "
+                'handle_unknown="baseline" (--handle-unknown baseline) to give them no effect.'
+            )
+        if allow_unseen:
+            found[is_unseen | np.isnan(found)] = 0.0
+        return np.asarray(found.take(codes))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effects:
+    """All absorbed factors.
+
+    Attributes
+    ----------
+    n_diverging : by factor, the levels whose effects have no finite estimate
+    """
+
+    factors: tuple[FactorEffects, ...]
+    n_diverging: Mapping[str, int]
+
+    @property
+    def has_dropped_levels(self) -> bool:
+        return any(np.isnan(factor.values).any() for factor in self.factors)
+
+    def of_rows(self, batch: Batch, *, allow_unseen: bool) -> Array:
+        parts = [f.of_rows(batch, f.values, allow_unseen=allow_unseen) for f in self.factors]
+        return np.asarray(np.sum(parts, axis=0))
+
+    def probed(self, batch: Batch) -> Array:
+        total = np.zeros(len(batch))
+        for factor in self.factors:
+            if factor.probe is not None:
+                total += factor.of_rows(batch, factor.probe, allow_unseen=True)
+        return total

@@ -1,0 +1,154 @@
+"""Linear systems in the effects' Hessian, D'WD.
+
+The first factor is eliminated exactly, and conjugate gradients solve for the rest. They start with
+the diagonal as their preconditioner, and get a factorisation as soon as they prove slow.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from parerm._absorb.cell_graph import CellGraph
+from parerm._absorb.level_loops import compiled
+from parerm._absorb.preconditioner import RIDGE, Solve, factorised
+from parerm._engine.meter import Meter
+from parerm._engine.runners import ThreadRunner
+from parerm._engine.tasks import Task
+from parerm._engine.trees import sum_of
+from parerm._typing import Array
+
+_MOST_ITERATIONS = 5000
+# A factorisation costs about as much as this many iterations.
+_TOLERATED_ITERATIONS = 25
+_TRIAL_ITERATIONS = 4
+_CELLS_A_TASK = 300_000
+_MOST_TASKS = 16
+
+
+@dataclass(frozen=True)
+class Solved:
+    """For right-hand sides B.
+
+    Attributes
+    ----------
+    products : B' (D'WD)^-1 B, with an error of the second order in those of the solutions
+    leftovers : each residual's squared length, by the preconditioner
+    """
+
+    solutions: Array
+    products: Array
+    leftovers: Array
+
+
+class Eliminator:
+    """It keeps its factorisation from one Newton step to the next, for as long as that helps."""
+
+    def __init__(self, graph: CellGraph) -> None:
+        self.graph, self.n_iterations = graph, 0
+        self._factor: Solve | None = None
+        self._is_fresh = False
+        self._weights: Array | None = None
+        self._diagonal = self._inverse = self._damping = np.empty(0)
+        # The split follows the cells alone, and so do the bits of a sum.
+        n_cells = len(graph.others)
+        most = min(n_cells / _CELLS_A_TASK, n_cells / max(16 * graph.n_rest, 1), _MOST_TASKS)
+        n_tasks = 2 ** int(np.log2(max(most, 1))) if compiled() else 1
+        cuts = np.searchsorted(graph.starts, np.arange(1, n_tasks) * (n_cells / n_tasks))
+        self._ranges = [range(*ends) for ends in pairwise([0, *cuts.tolist(), graph.n_first])]
+
+    @property
+    def is_factorised(self) -> bool:
+        return self._factor is not None
+
+    def reweigh(self, weights: Array | None, diagonal: Array, damping: Array | float) -> None:
+        """``weights`` are the cells', ``diagonal`` their sums by level, and ``damping`` adds to it."""
+        n_first = self.graph.n_first
+        self._weights, self._diagonal, self._is_fresh = weights, diagonal + damping, False
+        self._inverse = 1.0 / self._diagonal[:n_first]
+        self._damping = (RIDGE * diagonal[n_first:] + (self._diagonal - diagonal)[n_first:])[:, None]
+
+    def explained_by_first(self, right: Array) -> Array:
+        """What the first factor alone gives of the diagonal of ``Solved.products``."""
+        own = right[: self.graph.n_first]
+        return np.array([np.dot(column * self._inverse, column) for column in own.T])
+
+    def solve(self, right: Array, targets: Array, gains: Array) -> Solved:
+        """Until each squared residual is under its target, or ``gains`` times what it was."""
+        n_first, width = self.graph.n_first, right.shape[1]
+        if not self.graph.n_others:
+            solutions = right * self._inverse[:, None]
+            return Solved(solutions, right.T @ solutions, np.zeros(width))
+        solutions, residuals = np.empty(right.shape), np.empty((self.graph.n_rest, width))
+        leftovers = np.empty(width)
+        for start in range(0, width, 4):
+            own, count = slice(start, start + 4), min(width - start, 4)
+            four, limits = np.zeros((len(right), 4)), np.ones((2, 4))
+            four[:, :count], limits[:, :count] = right[:, own], (targets[own], gains[own])
+            reduced = four[n_first:] - self._eliminate(right=four[:n_first])
+            rest, residual, squares = self._conjugate_gradients(reduced, limits[0], limits[1])
+            self._eliminate(right=four[:n_first], rest=rest, first=four[:n_first])
+            four[n_first:] = rest
+            solutions[:, own], leftovers[own] = four[:, :count], squares[:count]
+            residuals[:, own] = (residual + self._damping * rest)[:, :count]
+        products = right.T @ solutions + solutions[n_first:].T @ residuals
+        return Solved(solutions, 0.5 * (products + products.T), leftovers)
+
+    def _eliminate(self, **arrays: Array) -> Array:
+        def part(levels: range) -> Array:
+            return self.graph.eliminate(levels, self._weights, self._inverse, **arrays)
+
+        if len(self._ranges) == 1:
+            return part(self._ranges[0])
+        runner = ThreadRunner(Meter())
+        parts: list[Any] = [runner.defer(Task(part, levels)) for levels in self._ranges]
+        return np.asarray(sum_of(*runner.compute(parts)))
+
+    def _precondition(self, residual: Array) -> Array:
+        if self._factor is not None:
+            return self._factor(residual)
+        return residual / self._diagonal[self.graph.n_first :, None]
+
+    def _conjugate_gradients(
+        self, residual: Array, targets: Array, gains: Array
+    ) -> tuple[Array, Array, Array]:
+        """The solution, its residual, and that one's squared length. Each column is on its own."""
+        solution, direction = np.zeros_like(residual), self._precondition(residual)
+        squares = _dots(residual, direction)
+        targets = np.maximum(np.maximum(targets, gains * squares), np.finfo(float).tiny)
+        gaps: list[float] = []
+        for _ in range(_MOST_ITERATIONS):
+            if not (is_open := squares > targets).any():
+                break
+            gaps.append(float((np.log(squares[is_open]) - np.log(targets[is_open])).max()))
+            if not self._is_fresh and self._is_slow(gaps):
+                self._factor = factorised(self.graph, self._weights, self._diagonal)
+                self._is_fresh, direction = True, self._precondition(residual)
+                squares = _dots(residual, direction)
+                continue
+            product = self._eliminate(rest=direction) + self._damping * direction
+            curvatures = _dots(direction, product)
+            lengths = np.divide(squares, curvatures, np.zeros(4), where=is_open & (curvatures > 0))
+            solution += direction * lengths
+            residual = residual - product * lengths
+            preconditioned, previous = self._precondition(residual), squares
+            squares = _dots(residual, preconditioned)
+            direction *= np.divide(squares, previous, np.zeros(4), where=lengths > 0)
+            direction += preconditioned
+            self.n_iterations += 1
+        return solution, residual, squares
+
+    def _is_slow(self, gaps: list[float]) -> bool:
+        """From the logarithms of how far the last residuals were above their targets."""
+        if len(gaps) <= _TRIAL_ITERATIONS:
+            return False
+        rate = (gaps[-3] - gaps[-1]) / 2.0
+        patience = _TOLERATED_ITERATIONS * (2 if self.is_factorised else 1)
+        return gaps[-1] > patience * rate or len(gaps) > 2 * patience
+
+
+def _dots(first: Array, second: Array) -> Array:
+    return np.asarray(np.dot(first.T, second).diagonal())

@@ -1,0 +1,161 @@
+"""Sweeps over all panels, whose sums by level are added up on the driver in a fixed order."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from parerm._absorb.cell_graph import CellGraph
+from parerm._absorb.level_loops import sum_levels
+from parerm._absorb.panel_sums import PanelSums, Sweep, Totals, sweep_panel
+from parerm._engine.exchange import Buckets, exchange
+from parerm._engine.meter import Meter
+from parerm._engine.shards import Engine
+from parerm._engine.tasks import Runner, Task
+from parerm._memory import count_bytes
+from parerm._shard.moments import Moments
+from parerm._typing import Array
+
+# Shards go in waves, so that the driver never holds the sums by level of all of them.
+_WAVE_BYTES = 500e6
+_FEWEST_IN_A_WAVE = 4
+# Larger arguments are sent to a cluster as data, since its scheduler is slow with large graphs.
+_MOST_ARGUMENT_BYTES = 100e3
+
+
+@dataclass(kw_only=True)
+class Swept:
+    """The sums of all panels, as in ``PanelSums``, by the graph's levels and cells.
+
+    Attributes
+    ----------
+    keyed : references to each shard's sums of clusters that are no factor's levels
+    nests : by factor and clustering, each level's cluster and whether that is known yet
+    """
+
+    by_level: Array
+    by_cell: Array | None
+    by_cluster: Array | None
+    totals: Totals | None = None
+    moments: Moments | None = None
+    keyed: list[Any] = field(default_factory=list)
+    nests: dict[tuple[int, int], tuple[Array, Array]] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panels:
+    """References to the panels. Unless they are cached, each round is a read.
+
+    Attributes
+    ----------
+    order : the user's position of each of the graph's factors
+    numbers : for each panel, the graph's number for each of its levels
+    local_bounds : for each panel, where each factor's levels start among its own
+    lengths : the rows of each, at most
+    """
+
+    references: list[Any]
+    runner: Runner
+    meter: Meter
+    is_cached: bool
+    graph: CellGraph
+    order: Array
+    numbers: list[Array]
+    local_bounds: list[Array]
+    lengths: list[int]
+    cluster_factor: int | None
+
+    def levels(self, factor: int) -> slice:
+        """The graph's numbers for the factor at this position of the user's."""
+        return self.graph.levels(self.order.tolist().index(factor))
+
+    def sweep(self, table: Array, sweep: Sweep, *, has_keyed_clusters: bool) -> Swept:
+        """``table`` has a row for each of the graph's levels."""
+        runner, width, is_last = self.runner, table.shape[1], sweep.influences is not None
+        self.meter.start_round("sweep", len(self.references))
+        self.meter.data_reads += not self.is_cached
+        by_cluster = None
+        if is_last and self.cluster_factor is not None:
+            by_cluster = np.zeros((len(table), 2 * width - 1))
+        swept = Swept(
+            by_level=np.zeros((len(table), width + 1)),
+            by_cell=np.empty(len(self.graph.others)) if sweep.wants_cells else None,
+            by_cluster=by_cluster,
+        )
+        for wave in self._waves(width):
+            both = [self._deferred(k, table, sweep_panel, sweep) for k in wave]
+            wanted = [runner.defer(Task(operator.getitem, 0), pair) for pair in both]
+            watched = both
+            if is_last and has_keyed_clusters:
+                keyed = [runner.defer(Task(operator.getitem, 1), pair) for pair in both]
+                held, watched = runner.keep([*wanted, *keyed], both), []
+                wanted, swept.keyed = held[: len(wave)], swept.keyed + held[len(wave) :]
+            for k, sums in zip(wave, runner.compute(wanted, watched), strict=True):
+                self._add(k, sums, swept)
+        return swept
+
+    def buckets(self, swept: Swept, most_bytes: float) -> Buckets:
+        return exchange(swept.keyed, most_bytes, self.runner, self.meter)
+
+    def engine(self, function: Callable[..., Any], table: Array | None, *arguments: Any) -> Engine:
+        """Over ``function(panel, its rows of the table if there is one, *arguments)``."""
+        shards = [
+            self.runner.defer(Task(function, *arguments), panel)
+            if table is None
+            else self._deferred(k, table, function, *arguments)
+            for k, panel in enumerate(self.references)
+        ]
+        return Engine(shards, self.runner, self.meter, is_cached=self.is_cached)
+
+    def _deferred(self, k: int, table: Array, function: Callable[..., Any], *arguments: Any) -> Any:
+        own = table.take(self.numbers[k], axis=0)
+        self.meter.bytes_sent += own.nbytes + count_bytes(arguments)
+        if own.nbytes <= _MOST_ARGUMENT_BYTES:
+            return self.runner.defer(Task(function, own, *arguments), self.references[k])
+        inputs = (self.references[k], *self.runner.place([own]))
+        return self.runner.defer(Task(function, *arguments), *inputs)
+
+    def _waves(self, width: int) -> Iterator[range]:
+        start, size = 0, 0.0
+        for k, (numbers, length) in enumerate(zip(self.numbers, self.lengths, strict=True)):
+            size += 32.0 * width * len(numbers) + 8.0 * length * bool(self.graph.places)
+            # An even count leaves no thread idle at the end of a wave.
+            is_full = size > _WAVE_BYTES and not (k + 1 - start) % _FEWEST_IN_A_WAVE
+            if is_full or k + 1 == len(self.numbers):
+                yield range(start, k + 1)
+                start, size = k + 1, 0.0
+
+    def _add(self, k: int, sums: PanelSums, swept: Swept) -> None:
+        numbers, bounds = self.numbers[k], self.local_bounds[k]
+        self.meter.bytes_sent += count_bytes(sums)
+        with np.errstate(over="ignore", invalid="ignore"):
+            swept.totals = sums.totals if swept.totals is None else swept.totals + sums.totals
+            sum_levels(sums.by_level.T, swept.by_level, numbers[None])
+            if swept.by_cluster is not None and sums.by_cluster is not None:
+                assert self.cluster_factor is not None
+                start = int(bounds[self.cluster_factor])
+                sum_levels(sums.by_cluster.T, swept.by_cluster, numbers[None], start)
+        if swept.by_cell is not None:
+            swept.by_cell[self.graph.places[k]] = sums.by_cell
+        if sums.moments is not None:
+            swept.moments = sums.moments if swept.moments is None else swept.moments + sums.moments
+            self._add_nests(k, sums, swept)
+
+    def _add_nests(self, k: int, sums: PanelSums, swept: Swept) -> None:
+        if swept.nests is None:
+            n_levels = len(swept.by_level)
+            swept.nests = {p: (np.zeros(n_levels, int), np.zeros(n_levels, bool)) for p in sums.nests}
+        for pair, (clusters, is_known) in list(swept.nests.items()):
+            if pair not in sums.nests:
+                del swept.nests[pair]
+                continue
+            own = slice(*self.local_bounds[k][pair[0] : pair[0] + 2])
+            has_rows = sums.by_level[own, -1] > 0
+            levels, found = self.numbers[k][own][has_rows], sums.nests[pair][has_rows]
+            if (is_known[levels] & (clusters[levels] != found)).any():
+                del swept.nests[pair]
+            clusters[levels], is_known[levels] = found, True
