@@ -70,11 +70,11 @@ def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest
     statistic, df = _statistic(estimate - value, root, std_error)
     if table.df is None:
         return WaldTest(statistic, df, float(special.chdtrc(df, statistic)), estimate, std_error)
-    f, below = _as_f(fitted, statistic, df, float(table.df[matrix.any(axis=0)].min()))
+    f, below = as_f(fitted, statistic, df, float(table.df[matrix.any(axis=0)].min()))
     return WaldTest(f, df, float(special.fdtrc(df, below, f)), estimate, std_error, below)
 
 
-def _as_f(fitted: Fitted, statistic: float, df: int, fewest: float) -> tuple[float, float]:
+def as_f(fitted: Fitted, statistic: float, df: int, fewest: float) -> tuple[float, float]:
     """F and its second degrees of freedom, from the fewest that a tested term has."""
     if not COV_TYPES[fitted.cov_type or ""].suits_few_clusters:
         return statistic / df, fewest

@@ -5,6 +5,7 @@ All have uncorrelated columns of mean 0, an intercept of -0.5 and equal slopes.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import product
 from typing import ClassVar
 
 import numpy as np
@@ -12,8 +13,9 @@ from scipy import special, stats
 
 from parerm._design import Dense, Design
 from parerm._shard.rows import Shard
-from parerm._studies.quadrature import Nodes, normal_grid, shifted_grids
+from parerm._studies.quadrature import Nodes, minimiser_and_sandwich, normal_grid, shifted_grids
 from parerm._typing import Array
+from parerm.losses import Gaussian, Loss
 
 _INTERCEPT = -0.5
 _FINE, _COARSE = 401, 121
@@ -51,6 +53,13 @@ class BuiltIn(ABC):
     @abstractmethod
     def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
         """X and y."""
+
+    def truth(
+        self, loss: Loss, alpha: float, fit_intercept: bool, n_rows: int
+    ) -> tuple[Array, Array]:
+        """The minimiser, and ``n_rows`` times the covariance of its estimate."""
+        model = (loss, alpha, fit_intercept)
+        return minimiser_and_sandwich(self.nodes(), self.direction, *model, self.cluster_size)
 
     def draw(self, rng: np.random.Generator, n_rows: int) -> Shard:
         X, y = self.sample(rng, n_rows)
@@ -147,10 +156,73 @@ class Clustered(BuiltIn):
         return X[cluster], eta[cluster] + noise / np.sqrt(2.0)
 
 
+class Grouped(Linear):
+    """Each clustering explains a part of the variance of every column, and of the noise."""
+
+    alpha = 0.0
+    shared: ClassVar[float] = 0.2
+
+    def _ways(self, n_rows: int) -> Array:
+        clusters = self.clusters(n_rows)
+        assert clusters is not None
+        return clusters.reshape(n_rows, -1).T.astype(np.int64)
+
+    def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
+        ways, width = self._ways(n_rows), self.n_features + 1
+        values = np.sqrt(1.0 - self.shared * len(ways)) * rng.standard_normal((n_rows, width))
+        for labels in ways:
+            values += np.sqrt(self.shared) * rng.standard_normal((labels.max() + 1, width))[labels]
+        X = np.ascontiguousarray(values[:, 1:])
+        return X, self.predictor(X @ self.direction) + values[:, 0]
+
+    def truth(
+        self, loss: Loss, alpha: float, fit_intercept: bool, n_rows: int
+    ) -> tuple[Array, Array]:
+        """Two rows with a correlation of r have one of r in residuals, and r**2 in products."""
+        if loss != Gaussian():
+            raise ValueError(
+                'The truth of this population is known for the "gaussian" family only. Use that, '
+                'or the "clustered" population.'
+            )
+        coef, sigma = super().truth(loss, alpha, fit_intercept, n_rows)
+        ways, whole = self._ways(n_rows), self.shared * len(self._ways(n_rows))
+        first = 1.0 - whole + self.shared * sum(map(_peers, ways))
+        both = sum(_peers(a * n_rows + b) for a, b in product(ways, ways))
+        second = 1.0 - whole**2 + self.shared**2 * both
+        if not fit_intercept:  # then each residual holds it, and multiplies the columns by it
+            unfitted = np.eye(len(coef)) * (_INTERCEPT / (1.0 + alpha)) ** 2
+            return coef, second * sigma + (first - second) * unfitted
+        scales = np.sqrt(np.r_[first, np.full(self.n_features, second)])
+        return coef, sigma * np.outer(scales, scales)
+
+
+def _peers(labels: Array) -> float:
+    """The size of a row's cluster, on average over the rows."""
+    return float(np.square(np.unique(labels, return_counts=True)[1]).sum() / len(labels))
+
+
+class TwoWay(Grouped):
+    """A panel with about as many firms as years, and a row for each pair."""
+
+    def clusters(self, n_rows: int) -> Array:
+        firm, year = np.divmod(np.arange(n_rows), max(round(n_rows**0.5), 2))
+        return np.column_stack([firm, year]).astype(np.uint64)
+
+
+class FewClusters(Grouped):
+    """Ten clusters, whose sizes are as 1, 2, ... 10."""
+
+    def clusters(self, n_rows: int) -> Array:
+        ends = np.cumsum(np.arange(1, 11)) / 55
+        return np.searchsorted(ends, (np.arange(n_rows) + 0.5) / n_rows).astype(np.uint64)
+
+
 BUILT_IN: dict[str, type[BuiltIn]] = {
     "logistic": Logistic,
     "ridge": Linear,
     "heteroscedastic": Heteroscedastic,
     "overdispersed": Overdispersed,
     "clustered": Clustered,
+    "two-way": TwoWay,
+    "few-clusters": FewClusters,
 }

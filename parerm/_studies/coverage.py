@@ -61,8 +61,9 @@ def coverage(
         process. The rows drawn keep its order, which matters to averaging with
         ``shuffle=False``.
     population : str, optional
-        In place of a table: "logistic", "ridge", "heteroscedastic", "overdispersed" (counts) or
-        "clustered". By default, the first of these that goes with the estimator's loss.
+        In place of a table: "logistic", "ridge", "heteroscedastic", "overdispersed" (counts),
+        "clustered", "two-way" or "few-clusters". By default, the first of these that goes with
+        the estimator's loss.
     n_rows : int, optional
         The rows of a replicate: by default as many as the table has, or else 20,000.
     n_features : int, optional
@@ -166,7 +167,7 @@ def _conclude(
         tally = Tally.of(outcomes, pooled, len(truth.coef))
         statistics = tally.statistics(truth, level, contrast)
         rows.append((*run, *(statistics[name] for name in STATISTICS), len(failed)))
-        terms[run], standardised[run] = tally.by_term(truth), tally.standardised.ravel()
+        terms[run], standardised[run] = tally.by_term(truth), tally.normals
         sound = pd.Index(range(len(outcomes)), name="replicate").drop(list(failed))
         estimates[run] = pd.DataFrame(tally.estimate, sound, truth.coef.index)
     table = pd.DataFrame(rows, columns=[*_RUN, *STATISTICS, "n_failed"])

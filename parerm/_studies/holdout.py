@@ -68,9 +68,11 @@ class _Draw:
     def _side(self, shard: Shard, position: int, is_held_out: bool) -> Shard:
         rng = stream(self.seed, "holdout", position)
         if shard.clusters is not None:
-            # Whole clusters, by a hash, so that every shard decides alike.
+            # Whole clusters, by a hash, so that every shard decides alike. Of several
+            # clusterings only one can be kept whole, and that is the first.
+            keys = shard.clusters if shard.clusters.ndim == 1 else shard.clusters[:, 0]
             salt = stream(self.seed, "holdout salt").integers(2**64, dtype=np.uint64)
-            chosen = pd.util.hash_array(shard.clusters ^ salt) < self.share * 2.0**64
+            chosen = pd.util.hash_array(keys ^ salt) < self.share * 2.0**64
         else:
             chosen = rng.random(len(shard)) < self.share
         if shard.clusters is not None or shard.weights is None or not self.is_frequency:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from parerm._checks import choice
+from parerm._data.clusterings import clusterings
 from parerm._data.inputs import open_input
 from parerm._data.loading import Dataset
 from parerm._data.schema import INTERCEPT
@@ -26,7 +27,6 @@ from parerm._random import stream
 from parerm._shard.rows import Shard
 from parerm._studies.builtin import BUILT_IN, BuiltIn
 from parerm._studies.plan import at_alpha
-from parerm._studies.quadrature import minimiser_and_sandwich
 from parerm._studies.resampling import TableRows
 from parerm._studies.yardstick import Yardstick
 from parerm._text import counted, listed
@@ -126,14 +126,13 @@ def built_in(
 ) -> Population:
     name = _suited_to(settings) if name is None else choice("population", name, list(BUILT_IN))
     rows, n_rows = BUILT_IN[name](n_features or _USUAL_FEATURES), n_rows or _USUAL_ROWS
-    settings = _with_intervals(settings, has_clusters=rows.cluster_size > 1)
+    settings = _with_intervals(settings, has_clusters=rows.clusters(n_rows) is not None)
     settings = at_alpha(settings, settings.strength.alpha(n_rows))
     X, y = rows.sample(stream(0, "schema"), _ROWS_FOR_THE_SCHEMA)
     _refuse_mismatch(settings, name, rows, y)
     with Meter() as meter:
         prepared = prepare(settings, Call.of(X, y, clusters=rows.clusters(len(y))), meter)
-    model = (settings.loss, prepared.alpha, settings.fit_intercept)
-    coef, sigma = minimiser_and_sandwich(rows.nodes(), rows.direction, *model, rows.cluster_size)
+    coef, sigma = rows.truth(settings.loss, prepared.alpha, settings.fit_intercept, n_rows)
     terms = pd.Index(prepared.dataset.schema.terms[-len(coef) :], name="term")
     covariance = pd.DataFrame(sigma / n_rows, terms, terms)
     truth = Truth(pd.Series(coef, terms), covariance, list(range(len(coef))))
@@ -170,6 +169,11 @@ def _refuse_mismatch(settings: Settings, name: str, rows: BuiltIn, target: Array
 def from_table(settings: Settings, call: Call, n_rows: int | None, meter: Meter) -> Population:
     """The table as a population, whose minimiser is exactly its pooled fit."""
     settings = _with_intervals(settings, call.arguments.get("clusters") is not None)
+    if len(clusterings(open_input(call.X), call.arguments.get("clusters"))) > 1:
+        raise ValueError(
+            "A table that is clustered in several ways has no independent units to draw. Give one "
+            'clustering, or study the built-in "two-way" population (--population).'
+        )
     loaded = prepare(settings, call, meter)
     table = Shard.stack(loaded.dataset.engine.gather("collecting", Shard.with_weight))
     rows = TableRows.of(table, settings.is_frequency)

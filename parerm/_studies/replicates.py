@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import special
 
 from parerm._data.split import Layout, split_in_memory
 from parerm._engine.meter import Meter
@@ -12,6 +13,7 @@ from parerm._estimators.fitting import conclude, set_up, solve
 from parerm._estimators.settings import Settings
 from parerm._inference.coefficients import coefficient_table, covariance_table
 from parerm._inference.fitted import Fitted
+from parerm._inference.wald import as_f
 from parerm._random import stream
 from parerm._shard.rows import Shard
 from parerm._studies.plan import StudyPlan, at_alpha
@@ -35,6 +37,8 @@ class Outcome:
     covered : whether each interval holds the truth
     standardised : the error, decorrelated and scaled by the fit's own covariance
     along : the error along the true slopes, in its own standard error
+
+    Under Student's t, the last two are shrunk to the normal values that have the same p-values.
     """
 
     estimate: Array
@@ -133,4 +137,19 @@ def _judge(fitted: Fitted, truth: Truth, level: float, contrast: Array) -> Outco
         along = float(contrast @ error / np.sqrt(np.abs(contrast @ covariance @ contrast)))
     covered = (lower <= coef) & (coef <= upper)
     standardised = inverse_root(covariance) @ error
+    if "df" in table:
+        df = table["df"].to_numpy()
+        standardised = _as_normal(fitted, standardised, df.min())
+        along = _as_normal(fitted, np.array([along]), df[contrast != 0].min())[0]
     return Outcome(estimate, std_error, covered, standardised, along, fitted.report.distance)
+
+
+def _as_normal(fitted: Fitted, errors: Array, fewest: float) -> Array:
+    """With the length at which a chi-square test agrees with ``wald_test``. NaN if it refuses."""
+    square = float(errors @ errors)
+    try:
+        f, below = as_f(fitted, square, len(errors), fewest)
+    except ValueError:
+        return np.full(len(errors), np.nan)
+    p_value = max(special.fdtrc(len(errors), below, f), np.finfo(float).tiny)
+    return np.asarray(errors * np.sqrt(special.chdtri(len(errors), p_value) / (square or 1.0)))

@@ -66,6 +66,11 @@ class Tally:
             np.reshape(beside, (-1, n_terms)),
         )
 
+    @property
+    def normals(self) -> Array:
+        """The standardised errors, of the fits that have clusters enough to give them."""
+        return np.asarray(self.standardised[~np.isnan(self.standardised)])
+
     def statistics(self, truth: Truth, level: float, contrast: Array) -> dict[str, float]:
         if not len(self.estimate):
             return dict.fromkeys(STATISTICS, np.nan)
@@ -73,6 +78,7 @@ class Tally:
         errors = self.estimate - coef
         whitener = inverse_root(covariance).T
         whitened, shifts = errors @ whitener, (self.estimate - self.pooled) @ whitener
+        lengths, normals = np.square(self.standardised).sum(axis=1), self.normals
         radius = special.chdtri(len(coef), 1.0 - level)
         along = np.abs(self.along) <= special.ndtri((1.0 + level) / 2)
         scale = np.sqrt(covariance.diagonal())
@@ -81,7 +87,7 @@ class Tally:
             (mean, mean_error or _share(self.covered[:, 0])[1]),
             _share(self.covered[:, self.covered.mean(axis=0).argmin()]),
             (np.nan, np.nan) if np.isnan(contrast).any() else _share(along),
-            _share(np.square(self.standardised).sum(axis=1) <= radius),
+            _share(lengths[~np.isnan(lengths)] <= radius),
             _mean(errors @ contrast),
             _ratio(*(np.square((e - coef) / scale).sum(1) for e in (self.estimate, self.pooled))),
             _variance_ratio(whitened),
@@ -91,7 +97,7 @@ class Tally:
             _bias(whitened),
             _bias(shifts[~np.isnan(shifts[:, 0])]),
             _identity_test(whitened),
-            stats.ks_1samp(self.standardised.ravel(), special.ndtr).pvalue,
+            stats.ks_1samp(normals, special.ndtr).pvalue if len(normals) else np.nan,
         )
         return dict(zip(STATISTICS, map(float, values), strict=True))
 

@@ -148,9 +148,9 @@ def test_scattered_input_that_is_lost_is_an_error(expendable, at_round):
     with Client(expendable) as client:
         client.wait_for_workers(1)
         lazy = da.from_delayed(client.scatter(X, hash=False), X.shape, float)
-        at_round(2, lambda: kill_the_fullest(client))
+        at_round(3, lambda: kill_the_fullest(client))
         with pytest.raises(OSError, match=r"client\.scatter dies with its worker"):
-            fit(lazy, Y, n_shards=2, cache=False)
+            fit(lazy, Y, n_shards=2, cache=False, cov_type="HC3")  # which takes a second read
 
 
 def test_workers_may_start_from_zero_join_and_retire(at_round):
@@ -267,7 +267,7 @@ def test_a_file_that_changes_between_reads_is_named(files, anywhere, at_round):
     changed = files / "part-2.parquet"
     at_round(3, lambda: pd.read_parquet(changed)[:-1].to_parquet(changed))
     with pytest.raises(ValueError, match=r"part-2.parquet: the file has changed"):
-        fit(read(files), "y", cache=False)
+        fit(read(files), "y", cache=False, cov_type="HC3")  # which takes a second read
 
 
 @pytest.mark.parametrize("cache", [True, False])

@@ -158,11 +158,12 @@ def test_clusters_are_held_out_whole():
     cluster = np.arange(2000) % 100
     y = np.random.default_rng(0).choice([-1.0, 1.0], 100)[cluster]
     table, model = pd.DataFrame({"level": [f"c{k}" for k in cluster], "y": y}), GLM(alpha=1e-3)
-    by_row, whole = (
+    by_row, whole, crossed = (
         compare(model, table, "y", methods="refine", n_shards=3, clusters=given).table
-        for given in (None, cluster)
+        for given in (None, cluster, np.c_[cluster, np.arange(2000) // 100])
     )
     assert by_row.held_out_loss[0] < 0.05 < 0.4 < whole.held_out_loss[0]
+    assert crossed.held_out_loss[0] == whole.held_out_loss[0]
 
 
 def test_the_rows_behind_a_frequency_weight_are_held_out_one_by_one():

@@ -94,6 +94,25 @@ def test_the_sandwich_holds_where_model_errors_fail(population, family, sound, n
     assert not naive.held
 
 
+def test_two_ways_hold():
+    shape = {"n_rows": 1600, "n_features": 2, "n_replicates": 100, **POOLED}
+    run = coverage(GLM(), population="two-way", **shape).table.iloc[0]
+    assert is_nominal(run)
+    assert run.held
+
+
+def test_cr2_holds_on_few_clusters_where_the_default_fails():
+    shape = {"population": "few-clusters", "n_rows": 550, "n_features": 10, **POOLED}
+    adjusted = coverage(GLM(cov_type="CR2"), n_replicates=100, **shape)
+    run = adjusted.table.iloc[0]
+    assert is_nominal(run)
+    assert run.coverage_along_truth > 0.88
+    assert np.isnan(run.coverage_joint)  # ten clusters cannot test eleven terms at once
+    assert "nan" not in str(adjusted).lower()
+    adjusted.plot()
+    assert coverage(GLM(), n_replicates=30, **shape).table.coverage_mean[0] < 0.88
+
+
 def test_a_table_of_households_needs_its_clusters():
     rng = np.random.default_rng(0)
     household = rng.permutation(np.repeat(np.arange(300), rng.integers(2, 15, 300)))

@@ -51,6 +51,30 @@ def test_the_quadrature_against_a_fit_on_many_rows(name, model):
     assert np.abs((model.covariance_ - covariance) / np.outer(errors, errors)).max(axis=None) < 0.05
 
 
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("name", ["two-way", "few-clusters"])
+def test_the_covariance_of_grouped_rows_against_their_gradients(name, fit_intercept):
+    model = GLM(alpha=3.0, fit_intercept=fit_intercept)
+    population = built_in(model._settings(), name, 150, 2)
+    rng, truth, gradients = np.random.default_rng(0), population.truth, []
+    for _ in range(4000):
+        X, y = population.rows.sample(rng, 150)
+        design = np.column_stack([np.ones(150), X])[:, -len(truth.coef) :]
+        gradients.append(design.T @ (design @ truth.coef.to_numpy() - y) / 150)
+    curvatures = np.array([1.0, 4.0, 4.0])[-len(truth.coef) :]
+    found = np.cov(np.transpose(gradients / curvatures))
+    assert_allclose(found.diagonal(), np.diag(truth.covariance), rtol=0.08)
+
+
+def test_grouped_rows_that_cannot_be_studied():
+    with pytest.raises(ValueError, match='"gaussian" family only'):
+        built_in(GLM("huber")._settings(), "two-way", None, None)
+    X, y = make_rows(100, family="gaussian")
+    call = Call(X, {"y": y, "clusters": np.arange(200).reshape(100, 2) % 7})
+    with pytest.raises(ValueError, match="no independent units"):
+        from_table(GLM()._settings(), call, None, Meter())
+
+
 def test_a_table_is_fitted_at_the_alpha_of_a_replicate():
     X, y = make_rows(1000, family="gaussian")
     weights = np.random.default_rng(0).uniform(1, 5, 1000)
