@@ -90,7 +90,9 @@ def _tally(
         columns = np.empty((tallies.shape[1], len(codes[0, cells])))
         columns[0] = 1.0 if counts is None else counts[cells]
         if flags is not None:
-            columns[1:] = flags[cells] & np.array([[NOT_LOWEST], [NOT_HIGHEST], [REPEATS]], np.uint8)
+            columns[1:] = flags[cells] & np.array(
+                [[NOT_LOWEST], [NOT_HIGHEST], [REPEATS]], np.uint8
+            )
         sum_levels(columns, local, codes, start)
     local *= sign
     sum_levels(local.T, tallies, numbers[None])

@@ -46,11 +46,16 @@ class FactorEffects:
         except TypeError:  # numbers beside text
             return series.iloc[np.argsort(index.map(str).to_numpy())]
 
+    def at(self, keys: Array, by_level: Array) -> tuple[Array, Array]:
+        """Each key's entry of ``by_level`` or else NaN, and a mask of the keys of no level."""
+        positions = np.searchsorted(self.levels.keys, keys).clip(max=len(self.levels) - 1)
+        is_unseen = self.levels.keys[positions] != keys
+        return np.where(is_unseen, np.nan, by_level[positions]), is_unseen
+
     def of_rows(self, batch: Batch, by_level: Array, *, allow_unseen: bool) -> Array:
         """Each row's entry of ``by_level``. Where allowed, that of an unknown level is 0."""
         codes, own = coded([batch.vectors[role_of(column)] for column in self.spec])
-        positions = np.searchsorted(self.levels.keys, own.keys).clip(max=len(self.levels) - 1)
-        is_unseen, found = self.levels.keys[positions] != own.keys, by_level[positions]
+        found, is_unseen = self.at(own.keys, by_level)
         if is_unseen.any() and not allow_unseen:
             raise ValueError(
                 f"The absorbed factor {quoted(self.name)} has levels that the fit did not see: "
@@ -58,7 +63,7 @@ class FactorEffects:
                 'handle_unknown="baseline" (--handle-unknown baseline) to give them no effect.'
             )
         if allow_unseen:
-            found[is_unseen | np.isnan(found)] = 0.0
+            found[np.isnan(found)] = 0.0
         return np.asarray(found.take(codes))
 
 
@@ -69,10 +74,12 @@ class Effects:
     Attributes
     ----------
     n_diverging : by factor, the levels whose effects have no finite estimate
+    trials : the binary outcomes that a binomial fit rests on
     """
 
     factors: tuple[FactorEffects, ...]
     n_diverging: Mapping[str, int]
+    trials: float | None = None
 
     @property
     def has_dropped_levels(self) -> bool:

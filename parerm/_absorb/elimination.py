@@ -69,7 +69,9 @@ class Eliminator:
         n_first = self.graph.n_first
         self._weights, self._diagonal, self._is_fresh = weights, diagonal + damping, False
         self._inverse = 1.0 / self._diagonal[:n_first]
-        self._damping = (RIDGE * diagonal[n_first:] + (self._diagonal - diagonal)[n_first:])[:, None]
+        self._damping = (RIDGE * diagonal[n_first:] + (self._diagonal - diagonal)[n_first:])[
+            :, None
+        ]
 
     def explained_by_first(self, right: Array) -> Array:
         """What the first factor alone gives of the diagonal of ``Solved.products``."""

@@ -108,7 +108,10 @@ def coded(columns: Sequence[Array | Labels], *, allow_gaps: bool = False) -> tup
     for column in columns[1:]:
         own, inner = _coded_column(column, allow_gaps)
         codes, pairs = compact(codes.astype(np.int64) * len(inner) + own)
-        left, right = levels.take(pairs // max(len(inner), 1)), inner.take(pairs % max(len(inner), 1))
+        left, right = (
+            levels.take(pairs // max(len(inner), 1)),
+            inner.take(pairs % max(len(inner), 1)),
+        )
         levels = Levels(_paired(left.keys, right.keys), left.columns + right.columns)
     return codes, levels
 

@@ -17,6 +17,7 @@ from parerm._data.batch import Batch
 from parerm._data.census import Census, count_batch
 from parerm._data.checksum import checksum
 from parerm._data.schema import Schema
+from parerm._design import Design
 from parerm._memory import count_bytes
 from parerm._shard.rows import Shard
 from parerm._typing import Array
@@ -205,8 +206,17 @@ class Panel:
         return count_bytes(self)
 
 
+def rows_of(panel: Panel) -> Shard:
+    """Without their terms."""
+    return panel.rows.with_design(Design(len(panel.rows), 1, ()))
+
+
 def panel_of(
-    piece: Piece, is_kept: Array | None, fingerprint: tuple[int, ...], schema: Schema, recipe: Recipe
+    piece: Piece,
+    is_kept: Array | None,
+    fingerprint: tuple[int, ...],
+    schema: Schema,
+    recipe: Recipe,
 ) -> Panel:
     """``is_kept`` is a mask of the cells, or None for all."""
     if piece.fingerprint != fingerprint:

@@ -84,7 +84,7 @@ def load_panels(
     meter: Meter,
     check: Callable[[Schema, int, int], None],
 ) -> Loaded:
-    """``check`` is given the schema and the numbers of levels and cells, before they take memory."""
+    """``check`` is given the schema and the numbers of levels and codes, before they take memory."""
     read = _read(source, layout, recipe, meter)
     schema = decide_schema(source, read.census, coding)
     has_rows = [outline.codes.size > 0 for outline in read.outlines]
@@ -186,7 +186,7 @@ def _linked(
     outlines, runner, recipe = read.outlines, read.runner, read.recipe
     levels, numbers, local_bounds = _numbered(outlines)
     bounds = np.cumsum([0, *map(len, levels)])
-    check(schema, int(bounds[-1]), sum(outline.codes.shape[1] for outline in outlines))
+    check(schema, int(bounds[-1]), sum(outline.codes.size for outline in outlines))
     dropped = drop(outlines, numbers, int(bounds[-1]), schema)
     _refuse_if_none_left(dropped)
     is_fitted = np.split(dropped.level_rows > 0, bounds[1:-1])

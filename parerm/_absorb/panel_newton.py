@@ -38,14 +38,22 @@ _POLISHED, _MOST_POLISHED_CELLS = 1e-8, 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class PanelProblem:
-    """``alpha`` is the ridge on the mean loss. ``check`` sees the moments before the first step."""
+    """What to fit.
+
+    Attributes
+    ----------
+    alpha : gives the ridge on the mean loss, from the total weight
+    check : is shown the moments and the nested factors, before the first step
+    warm : an earlier model's coefficients, and its effects by the graph's levels
+    """
 
     loss: Loss
-    alpha: float
+    alpha: Callable[[float], float]
     tol: float
     max_iter: int
     has_keyed_clusters: bool
-    check: Callable[[Moments], None]
+    check: Callable[[Moments, frozenset[int]], None]
+    warm: tuple[Array, Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -118,16 +126,21 @@ class _Descent:
         self.panels, self.eliminator = loaded.panels, Eliminator(loaded.panels.graph)
         self.damping = 0.0 if self.family.is_likelihood else 1.0
         is_small = sum(self.panels.lengths) * loaded.schema.n_terms <= _MOST_POLISHED_CELLS
-        self.tol = min(problem.tol, _POLISHED) if is_small and self.panels.is_cached else problem.tol
+        self.tol = (
+            min(problem.tol, _POLISHED) if is_small and self.panels.is_cached else problem.tol
+        )
         self.moments: Moments
+        self.alpha, self.is_warm = 0.0, False
 
     def run(self) -> PanelFit:
-        problem, columns = self.problem, self._start()
-        swept = self._sweep(columns, None)
+        problem, (columns, swept) = self.problem, self._first_sweep()
         assert swept.moments is not None
-        self.moments, nests = swept.moments, swept.nests or {}
-        problem.check(self.moments)
-        nested = {factor for factor, _ in nests} | ({self.panels.cluster_factor} - {None})
+        self.moments, own = swept.moments, self.panels.cluster_factor
+        nested = frozenset(
+            [factor for factor, _ in swept.nests or ()] + ([] if own is None else [own])
+        )
+        problem.check(self.moments, nested)
+        self.alpha = problem.alpha(self.moments.weight)
         here = self._assess(columns, swept, None)
         first_curvature, distances = here.curvatures.sum(), [np.inf, np.inf]
         n_iter = n_rounded = 0
@@ -151,7 +164,7 @@ class _Descent:
                 break
             is_last = is_done
         kind = "approximate Cholesky" if self.eliminator.is_factorised else "diagonal"
-        route = "absorbed; Newton"
+        route = f"{'warm' if self.is_warm else 'cold'} start; Newton with absorbed factors"
         if self.panels.graph.n_others:
             route += f"; {self.eliminator.n_iterations} conjugate gradient steps ({kind})"
         return PanelFit(
@@ -159,7 +172,7 @@ class _Descent:
             swept=swept,
             basis=columns.coef[1:, 1:],
             moments=self.moments,
-            nested=frozenset(factor for factor in nested if factor is not None),
+            nested=nested,
             n_iter=n_iter,
             converged=bool(is_complete or (is_settled and here.distance <= problem.tol)),
             is_diverging=is_diverging,
@@ -176,8 +189,28 @@ class _Descent:
         return family.can_separate and family.link_name != "identity"
 
     @property
-    def _starts_at_targets(self) -> bool:
+    def _is_glm(self) -> bool:
         return self.family.is_likelihood and not self.family.is_quadratic
+
+    @property
+    def _starts_at_targets(self) -> bool:
+        return self._is_glm and not self.is_warm
+
+    def _first_sweep(self) -> tuple[Columns, Swept]:
+        if self.problem.warm is not None:
+            columns, self.is_warm = self._start(), True
+            columns.coef[:, 0], columns.table[:, 0] = self.problem.warm
+            columns.table[: self.panels.graph.n_first, 0] += columns.coef[0, 0]
+            columns.coef[0, 0] = 0.0
+            swept = self._sweep(columns, None)
+            assert swept.totals is not None
+            # It suits the rows unless some level is far from its own best effect.
+            gradient, curvatures = swept.by_level[:, 0], swept.by_level[:, -1]
+            is_near = np.abs(gradient) < np.where(gradient < 0, 20.0, 0.999) * curvatures
+            if is_near.all() if self._is_glm else np.isfinite(swept.totals.products).all():
+                return columns, swept
+        columns, self.is_warm = self._start(), False
+        return columns, self._sweep(columns, None)
 
     def _start(self) -> Columns:
         n_terms, graph = self.loaded.schema.n_terms, self.panels.graph
@@ -221,17 +254,20 @@ class _Descent:
             loss=self.problem.loss,
             coef=columns.coef,
             is_first=is_first,
-            wants_cells=bool(self.panels.graph.places) and (is_first or not self.family.is_quadratic),
+            wants_cells=bool(self.panels.graph.places)
+            and (is_first or not self.family.is_quadratic),
             start_mean=self.loaded.target_mean if is_first and self._starts_at_targets else None,
             damping=self.damping,
             influences=influences,
             cluster_factor=self.panels.cluster_factor,
         )
-        return self.panels.sweep(columns.table, sweep, has_keyed_clusters=self.problem.has_keyed_clusters)
+        return self.panels.sweep(
+            columns.table, sweep, has_keyed_clusters=self.problem.has_keyed_clusters
+        )
 
     def _objective(self, columns: Columns, totals: Totals) -> float:
         slopes = columns.coef[1:, 0]
-        return float(totals.loss + 0.5 * self.problem.alpha * self.moments.weight * (slopes @ slopes))
+        return float(totals.loss + 0.5 * self.alpha * self.moments.weight * (slopes @ slopes))
 
     def _searched(self, here: Assessment, is_last: bool) -> tuple[Columns, Swept, bool]:
         """The sweep at the longest half of a half of the step that lowers the objective.
@@ -244,14 +280,18 @@ class _Descent:
         for k, length in enumerate([*(0.5 ** np.arange(_MOST_HALVINGS)), 0.0]):
             if damping:
                 shrinks = 0.2 if here.distance > 1.0 else 1e-3
-                self.damping = min(damping * 10.0, 1.0) if k else max(damping * shrinks, _LEAST_DAMPING)
+                self.damping = (
+                    min(damping * 10.0, 1.0) if k else max(damping * shrinks, _LEAST_DAMPING)
+                )
             columns.coef[:, 0] = origin[0] + length * here.step[0]
             columns.table[:, 0] = origin[1] + length * here.step[1]
             swept = self._sweep(columns, here, is_last=is_last)
             assert swept.totals is not None
             rise = self._objective(columns, swept.totals) - here.objective
             is_finite = np.isfinite(swept.totals.slope_squares + swept.totals.products.sum())
-            if self.family.is_quadratic or (is_finite and rise <= 1e-11 * swept.totals.size < np.inf):
+            if self.family.is_quadratic or (
+                is_finite and rise <= 1e-11 * swept.totals.size < np.inf
+            ):
                 break
         return columns, swept, not length
 
@@ -270,7 +310,7 @@ class _Descent:
         solved = self._solve(right, squares, within, dispersion, before, is_first)
 
         basis, slopes = columns.coef[1:, 1:], columns.coef[1:, 0]
-        ridge = self.problem.alpha * moments.weight
+        ridge = self.alpha * moments.weight
         gradient = totals.products[0] - solved.products[0, 1:] + ridge * slopes @ basis
         hessian = totals.products[1:] - solved.products[1:, 1:] + ridge * basis.T @ basis
         floors = np.square(aliased_norms(moments, basis)) * total_curvature
@@ -298,7 +338,9 @@ class _Descent:
         rounding = total_curvature * (8 * np.finfo(float).eps * size) ** 2
         assessment = Assessment(
             totals=totals,
-            objective=np.inf if is_first and self._starts_at_targets else self._objective(columns, totals),
+            objective=np.inf
+            if is_first and self._starts_at_targets
+            else self._objective(columns, totals),
             columns=moved,
             orthogonal=orthogonal,
             step=step,
@@ -318,7 +360,7 @@ class _Descent:
             level_gain = 0.0
         meat = np.eye(len(whitened)) * dispersion
         if totals.meat.any():
-            scores = score_weights(whitener, basis, self.problem.alpha * slopes)
+            scores = score_weights(whitener, basis, self.alpha * slopes)
             # The meat is singular along a term that a few rows fit exactly.
             meat = scores.T @ totals.meat @ scores + 1e-8 * meat
         squared = whitened @ np.linalg.solve(meat, whitened) + level_gain / dispersion
@@ -328,8 +370,10 @@ class _Descent:
         if self.family.is_quadratic and not is_first:
             return
         damping: Array | float = 0.0
-        if self._starts_at_targets and not is_first:
-            damping = np.maximum(np.abs(swept.by_level[:, 0]) / _LONGEST_LEVEL_STEP - curvatures, 0.0)
+        if self._is_glm and not (is_first and self._starts_at_targets):
+            damping = np.maximum(
+                np.abs(swept.by_level[:, 0]) / _LONGEST_LEVEL_STEP - curvatures, 0.0
+            )
         self.eliminator.reweigh(swept.by_cell, curvatures, damping)
 
     def _solve(

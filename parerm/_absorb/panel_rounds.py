@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,7 +102,10 @@ class Panels:
     def buckets(self, swept: Swept, most_bytes: float) -> Buckets:
         return exchange(swept.keyed, most_bytes, self.runner, self.meter)
 
-    def engine(self, function: Callable[..., Any], table: Array | None, *arguments: Any) -> Engine:
+    @contextmanager
+    def engine(
+        self, function: Callable[..., Any], table: Array | None, *arguments: Any
+    ) -> Iterator[Engine]:
         """Over ``function(panel, its rows of the table if there is one, *arguments)``."""
         shards = [
             self.runner.defer(Task(function, *arguments), panel)
@@ -109,7 +113,9 @@ class Panels:
             else self._deferred(k, table, function, *arguments)
             for k, panel in enumerate(self.references)
         ]
-        return Engine(shards, self.runner, self.meter, is_cached=self.is_cached)
+        before = self.meter.rounds
+        yield Engine(shards, self.runner, self.meter, is_cached=self.is_cached)
+        self.meter.data_reads += (self.meter.rounds - before) * (not self.is_cached)
 
     def _deferred(self, k: int, table: Array, function: Callable[..., Any], *arguments: Any) -> Any:
         own = table.take(self.numbers[k], axis=0)
@@ -148,7 +154,9 @@ class Panels:
     def _add_nests(self, k: int, sums: PanelSums, swept: Swept) -> None:
         if swept.nests is None:
             n_levels = len(swept.by_level)
-            swept.nests = {p: (np.zeros(n_levels, int), np.zeros(n_levels, bool)) for p in sums.nests}
+            swept.nests = {
+                p: (np.zeros(n_levels, int), np.zeros(n_levels, bool)) for p in sums.nests
+            }
         for pair, (clusters, is_known) in list(swept.nests.items()):
             if pair not in sums.nests:
                 del swept.nests[pair]

@@ -132,7 +132,9 @@ def _sweep(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, Cluster
         values, slopes, curvatures = _derivatives(rows.target, eta, sweep)
         if not family.is_likelihood:
             n_flat += int(np.count_nonzero(curvatures == 0))
-            curvatures = np.maximum(curvatures, sweep.damping * _secants(sweep.loss, rows, eta, slopes))
+            curvatures = np.maximum(
+                curvatures, sweep.damping * _secants(sweep.loss, rows, eta, slopes)
+            )
         if not family.is_quadratic:
             curvatures = np.maximum(curvatures, _LEAST_CURVATURE * np.abs(slopes) + 1e-200)
         if rows.weights is not None:

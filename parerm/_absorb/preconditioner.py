@@ -34,7 +34,9 @@ def factorised(graph: CellGraph, weights: Array | None, diagonal: Array) -> Solv
     inverse = 1.0 / diagonal[graph.n_first :, None]
 
     def solve(right: Array) -> Array:
-        return np.concatenate([f(right[own]) if f else right[own] * inverse[own] for own, f in blocks])
+        return np.concatenate(
+            [f(right[own]) if f else right[own] * inverse[own] for own, f in blocks]
+        )
 
     return solve
 
@@ -54,7 +56,10 @@ def _approximate(
     starts, pivots = np.zeros(n_levels + 1, np.int64), np.empty(n_levels)
     rows, shares = np.empty(most, np.int32), np.empty(most)
     given = (graph.starts, graph.others, NONE if weights is None else weights, ranks)
-    if loops.factorise(*given, starts, rows, shares, pivots, graph.n_others, factor - 1, lowest) < 0:
+    if (
+        loops.factorise(*given, starts, rows, shares, pivots, graph.n_others, factor - 1, lowest)
+        < 0
+    ):
         return None
     # The last level of a connected group has no pivot, and any positive number will do for it.
     inverse = 1.0 / np.where(pivots > 0, pivots + RIDGE * own[order], own[order])

@@ -47,7 +47,9 @@ def _stacked(*batches: Batch) -> Batch:
     parts = [first, *others]
     numbers = [part.numbers for part in parts]
     return Batch(
-        sparse.vstack(numbers, format="csr") if sparse.issparse(first.numbers) else np.vstack(numbers),
+        sparse.vstack(numbers, format="csr")
+        if sparse.issparse(first.numbers)
+        else np.vstack(numbers),
         {name: _labels([part.factors[name] for part in parts]) for name in first.factors},
         {role: _vector([part.vectors[role] for part in parts]) for role in first.vectors},
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from parerm._absorb.factor_spec import resolve, roles_of
 from parerm._cli.options import LOSS_FLAGS
 from parerm._cli.reading import open_files
 from parerm._cli.session import note
@@ -64,6 +65,8 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
     clusters = _cluster_columns(table, flags["clusters"])
     arguments["clusters"] = clusters[0] if len(clusters) == 1 else clusters or None
     named["--clusters"] = clusters
+    absorbed = resolve(settings.absorb, table.columns)
+    named["--absorb"] = list(roles_of(absorbed).values())
     for flag, columns in named.items():
         for column in columns:
             if column not in table.columns:

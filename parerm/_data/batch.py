@@ -15,7 +15,7 @@ from parerm._columns import Kind, Labels, Locate, as_numbers, empty_frame, kind_
 from parerm._data.chunks import Chunk
 from parerm._data.extent import Extent
 from parerm._data.formula_plan import FormulaPlan
-from parerm._data.source import Roles
+from parerm._data.source import ABSORBED_ROLE, Roles
 from parerm._engine.tasks import Task
 from parerm._files.libsvm import SparseColumns
 from parerm._formula.variables import Value
@@ -272,7 +272,7 @@ def _array_of_numbers(array: Any) -> Any:
 
 
 def _vector(values: Any, role: str, roles: Roles, locate: Locate) -> Array | Labels:
-    if role.startswith("clusters") or (role == "y" and roles.target_is_labels):
+    if role.startswith(("clusters", ABSORBED_ROLE)) or (role == "y" and roles.target_is_labels):
         is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiubc"
         if not is_plain and values.dtype.kind != "f":
             return Labels.of(values)

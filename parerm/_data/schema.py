@@ -121,7 +121,7 @@ class Schema:
     def shard(self, batch: Batch, allow_unseen: bool = False) -> Shard:
         return Shard(
             self._weighted_design(batch, allow_unseen),
-            self._target(batch.vectors["y"]),
+            self.target(batch.vectors["y"]),
             batch.vectors.get("sample_weight"),
             batch.vectors.get("offset"),
             folds=batch.vectors.get("folds"),
@@ -143,7 +143,7 @@ class Schema:
     def _depends_on_rows(self) -> bool:
         return bool(self.factors)
 
-    def _target(self, target: Array | Labels) -> Array:
+    def target(self, target: Array | Labels) -> Array:
         """The target as numbers: for labels, their positions among the classes."""
         if self.classes is None:
             if isinstance(target, Labels):

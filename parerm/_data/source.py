@@ -21,6 +21,9 @@ from parerm._text import listed, quoted, unknown_column
 from parerm._warnings import warn
 from parerm.losses import Loss
 
+# Each column of an absorbed factor has a role that starts with this.
+ABSORBED_ROLE = "absorbed column "
+
 
 @dataclass(frozen=True)
 class Roles:
@@ -73,6 +76,7 @@ class Source:
     table: Input
     roles: Roles
     vectors: Mapping[str, Any]
+    absorbed: tuple[tuple[str, ...], ...] = ()  # the columns of each absorbed factor
 
     @property
     def is_lazy(self) -> bool:
@@ -161,7 +165,8 @@ def warn_of_merged_labels(source: Source) -> None:
     """Factors and clusters whose codes were read as numbers may have lost their differences."""
     roles = source.roles
     factors = roles.of_variables().factors
-    names = [*sorted(factors), *(c for role, c in roles.named.items() if role in CLUSTER_ROLES)]
+    labels = (c for r, c in roles.named.items() if r.startswith(("clusters", ABSORBED_ROLE)))
+    names = [*sorted(factors), *labels]
     for name, spellings in source.table.merged_spellings(list(dict.fromkeys(names))).items():
         warn(
             f"Column {quoted(name)} was read as numbers, which makes some of {listed(spellings)} "

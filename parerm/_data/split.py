@@ -14,6 +14,7 @@ from parerm._engine.runners import InlineRunner
 from parerm._engine.tasks import Runner, Task
 from parerm._random import stream
 from parerm._shard.rows import Shard
+from parerm._typing import Array
 
 # Evaluating a row's loss costs about as much as this many columns.
 _LOSS_CELLS = 8
@@ -77,20 +78,24 @@ def split_lazily(
     else:
         groups = [
             [runner.defer(Task(Shard.take, rows), pieces[k]) for k, rows in run]
-            for run in overlaps(lengths, _even_sizes(sum(lengths), n_shards))
+            for run in overlaps(lengths, even_sizes(sum(lengths), n_shards))
         ]
     return [runner.defer(Task(_assemble, k), *group) for k, group in enumerate(groups)]
 
 
-def _even_sizes(n_rows: int, n_shards: int) -> list[int]:
+def even_sizes(n_rows: int, n_shards: int) -> list[int]:
     size, n_larger = divmod(n_rows, n_shards)
     return [size + (k < n_larger) for k in range(n_shards)]
 
 
 def _deal(rows: Shard, n_shards: int, start: int, seed: int, position: int) -> list[Shard]:
+    return [rows.take(own) for own in dealt_rows(len(rows), n_shards, start, seed, position)]
+
+
+def dealt_rows(n_rows: int, n_shards: int, start: int, seed: int, position: int) -> list[Array]:
     """Shuffle the rows and assign them to shards in turn, after ``start`` earlier rows."""
-    order = stream(seed, "shuffle", position).permutation(len(rows))
-    return [rows.take(np.sort(order[(k - start) % n_shards :: n_shards])) for k in range(n_shards)]
+    order = stream(seed, "shuffle", position).permutation(n_rows)
+    return [np.sort(order[(k - start) % n_shards :: n_shards]) for k in range(n_shards)]
 
 
 def _assemble(*arguments: Any) -> Shard:

@@ -42,6 +42,8 @@ _ATTRIBUTES = """
         A coefficient for each term but the intercept, in the order of ``coef_table``.
     intercept_ : float or ndarray
     covariance_ : DataFrame of shape (n_terms, n_terms)
+    effects_ : dict of str to Series
+        With ``absorb``: each factor's effects by level, as differences from ``intercept_``.
     report_ : Report
         The rows used, the cost, the distance from the pooled fit, and whether it converged.
     n_iter_ : int or ndarray
@@ -173,6 +175,13 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         if self._model.cov_type is None:
             raise AttributeError(f"There is no covariance_. {no_covariance(self._model)}")
         return covariance_table(self._model)
+
+    @property
+    def effects_(self) -> dict[str, "pd.Series[Any]"]:
+        """Each absorbed factor's effects, by level. They are differences from ``intercept_``."""
+        if (effects := self._model.effects) is None:
+            raise AttributeError("There are no effects_, because the fit absorbed no factors.")
+        return {factor.name: factor.as_series() for factor in effects.factors}
 
     def coef_table(self, level: float = 0.95, exponentiate: bool = False) -> pd.DataFrame:
         """The estimates with their standard errors, tests and intervals.

@@ -8,6 +8,7 @@ from functools import partial
 
 from sklearn.exceptions import ConvergenceWarning
 
+from parerm._absorb.factor_spec import resolve, roles_of
 from parerm._data.coding import Coding
 from parerm._data.formula_binding import bind, target_argument
 from parerm._data.inputs import open_input
@@ -22,11 +23,12 @@ from parerm._data.source import (
 from parerm._data.split import Layout
 from parerm._engine.meter import Meter, metered
 from parerm._engine.threads import single_blas_thread
-from parerm._estimators import refusals
+from parerm._estimators import absorb_refusals, refusals
+from parerm._estimators.absorbing import fit_absorbed
 from parerm._estimators.measuring import measure_shards, objective_of, survey_pieces
 from parerm._estimators.ordered_labels import warn_of_ordered_labels
 from parerm._estimators.settings import Settings
-from parerm._inference import diagnoses, thin
+from parerm._inference import absorbed_notes, diagnoses, thin
 from parerm._inference.covariance import estimate_covariance
 from parerm._inference.fitted import Estimates, Fitted
 from parerm._inference.report import Report
@@ -83,7 +85,11 @@ class Prepared:
 def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
     """The fitted model, and the number of global updates."""
     with single_blas_thread(), metered(settings.progress) as meter:
-        return fit_prepared(settings, prepare(settings, call, meter))
+        if not settings.absorb:
+            return fit_prepared(settings, prepare(settings, call, meter))
+        fitted, n_iter = fit_absorbed(settings, *open_source(settings, call), meter)
+        _warn_of_caveats(settings, fitted, n_iter)
+        return fitted, n_iter
 
 
 def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
@@ -91,30 +97,40 @@ def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
     is_far = settings.method == "average" and solution.distance > diagnoses.SAFE_DISTANCE
     is_ordered = is_far and not prepared.is_shuffled and shards_differ(prepared.problem, solution)
     fitted = conclude(settings, prepared, solution)
-    if message := diagnoses.unjudged(fitted):
-        warn(message)
-    if message := diagnoses.collinearity(fitted):
-        warn(message, CollinearityWarning)
-    if message := diagnoses.separation(fitted):
-        warn(message, SeparationWarning)
-    for caveat in (thin.thin_errors, thin.ignored_clusters, thin.repaired_covariance):
-        if message := caveat(fitted):
-            warn(message, StandardErrorWarning)
-    if not solution.converged:
-        limits = (settings.tol, settings.max_iter)
-        warn(diagnoses.non_convergence(fitted.report, solution.n_iter, *limits), ConvergenceWarning)
+    _warn_of_caveats(settings, fitted, solution.n_iter)
     if is_far:
         n_terms = int(prepared.problem.objective.free.sum())
         warn(diagnoses.far_average(fitted.report, n_terms, is_ordered), AveragingWarning)
     return fitted, solution.n_iter
 
 
+def _warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
+    if message := diagnoses.unjudged(fitted) or absorbed_notes.incidental_parameters(fitted):
+        warn(message)
+    if message := diagnoses.collinearity(fitted):
+        warn(message, CollinearityWarning)
+    if message := diagnoses.separation(fitted) or absorbed_notes.diverging(fitted):
+        warn(message, SeparationWarning)
+    for caveat in (thin.thin_errors, thin.ignored_clusters, thin.repaired_covariance):
+        if message := caveat(fitted):
+            warn(message, StandardErrorWarning)
+    if not fitted.report.converged:
+        limits = (settings.tol, settings.max_iter)
+        warn(diagnoses.non_convergence(fitted.report, n_iter, *limits), ConvergenceWarning)
+
+
 def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
+    if settings.absorb:
+        absorb_refusals.check_call(settings)
     refusals.check_call(settings, call.arguments)
     table = open_input(call.X)
     y = target_argument(settings.formula, call.arguments["y"], table.own_target)
     named, vectors = split_arguments(table, {**call.arguments, "y": y})
     refusals.check_clusterings(settings, {*named, *vectors})
+    if settings.absorb and not table.is_table:
+        raise TypeError("absorb names columns, so X must be a table, not an array.")
+    absorbed = resolve(settings.absorb, table.columns)
+    named |= roles_of(absorbed)
     plan = None
     if settings.formula is None:
         chosen = call.features
@@ -138,11 +154,15 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         if settings.many_classes or family_of(settings.loss).has_output_per_class
         else "two labels",
     )
-    return Source(table, roles, vectors), coding
+    return Source(table, roles, vectors, absorbed), coding
 
 
 def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     source, coding = open_source(settings, call)
+    if settings.absorb:
+        raise ValueError(
+            "The studies compare methods, and absorbed factors (absorb) have only one."
+        )
     warn_of_merged_labels(source)
     is_average = settings.method == "average"
     shuffle = settings.shuffle

@@ -41,6 +41,9 @@ def read_as_fitted(table: object, fitted: Fitted, target: object, allow_unseen: 
         }
         text = [name for name in compared if plan.kinds[name] == "text"]
         text += [column for column, name in alone.items() if _are_text(schema.factors[name].levels)]
+    for factor in fitted.effects.factors if fitted.effects else ():
+        labels = zip(factor.spec, factor.levels.columns, strict=True)
+        text += [n for n, own in labels if own.dtype == object and _are_text(map(level_name, own))]
     if isinstance(target, str) and any(isinstance(label, str) for label in schema.classes or ()):
         text.append(target)
     changed = [name for name in text if table.kinds.get(name) in ("number", "boolean")]

@@ -57,6 +57,13 @@ def _columns(name: str, value: Any) -> tuple[Any, ...]:
     return () if value is None else (value,) if isinstance(value, str) else tuple(value)
 
 
+def _names(name: str, value: Any) -> tuple[str, ...]:
+    names = _columns(name, value)
+    if wrong := [item for item in names if not isinstance(item, str)]:
+        raise TypeError(f"{name} must be a list of names, but it holds {wrong[0]!r}.")
+    return names
+
+
 def _levels(name: str, value: Any) -> Mapping[Any, Any]:
     if not isinstance(value, Mapping | None):
         raise TypeError(f'{name} must be a dict like {{"column": "level"}}, not {value!r}.')
@@ -138,7 +145,7 @@ class SharedParameters:
         "auto",
         BOOL_OR_AUTO,
         "Student's t and F for intervals and tests, with a ``df`` column in the table. "
-        '"auto" means with several clusterings, CR2 or CR3.',
+        '"auto" means with absorbed factors, several clusterings, CR2 or CR3.',
     )
     fit_intercept: bool = parameter(
         True,
@@ -186,6 +193,13 @@ class SharedParameters:
         Values("str"),
         'The target and the terms, as in ``"I(delay > 15) ~ C(month) + carrier * log(distance)"``.',
         metavar="F",
+    )
+    absorb: Sequence[str] | None = parameter(
+        None,
+        Values("list of str", _names, list),
+        'Factors whose effects are fitted but are no terms, as in ``["worker", "firm:year"]``. '
+        "They may have millions of levels. In a formula: ``y ~ x | worker + firm^year``.",
+        help="Factors to absorb as fixed effects, as in worker,firm:year.",
     )
     categorical: Sequence[str | int] | None = parameter(
         None,

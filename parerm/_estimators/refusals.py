@@ -100,17 +100,22 @@ def check_loss(settings: Settings, loss: Loss, has_offset: bool) -> None:
         raise ValueError("A multinomial model takes no offset: it would cancel between classes.")
 
 
-def check_size(settings: Settings, schema: Schema, n_outputs: int, has_clusters: bool) -> None:
-    """Once the terms are known."""
-    size = schema.n_terms * n_outputs
-    if schema.n_terms == 1 and not settings.fit_intercept:
-        raise ValueError("The model has no terms: there are no features, and no intercept.")
+def check_degrees_of_freedom(settings: Settings, size: int) -> None:
     kind = COV_TYPES.get(settings.cov_type or "")
     if kind and kind.has_satterthwaite_df and size > _MOST_SATTERTHWAITE_TERMS:
         raise ValueError(
             f'cov_type="{settings.cov_type}" takes at most {_MOST_SATTERTHWAITE_TERMS} terms, and '
             f'the model has {size:,}. Use "CR3" (--cov-type), or fewer terms.'
         )
+
+
+def check_size(settings: Settings, schema: Schema, n_outputs: int, has_clusters: bool) -> None:
+    """Once the terms are known."""
+    size = schema.n_terms * n_outputs
+    if schema.n_terms == 1 and not settings.fit_intercept:
+        raise ValueError("The model has no terms: there are no features, and no intercept.")
+    kind = COV_TYPES.get(settings.cov_type or "")
+    check_degrees_of_freedom(settings, size)
     if size <= MOST_DENSE_TERMS:
         return
     if kind or settings.use_t is True or (has_clusters and not settings.varies_alpha):

@@ -54,6 +54,7 @@ class Settings:
     class_weight: Any = None
     pos_label: Any = None
     use_t: Any = "auto"
+    absorb: tuple[str | tuple[str, ...], ...] = ()  # as written, or a formula's columns
     many_classes: Loss | None = None  # the loss to use if the target has over two
     varies_alpha: bool = False  # then the strength's value only says that there is a penalty
     earlier: Fitted | None = None  # the model from which to start
@@ -83,6 +84,11 @@ class Settings:
         if values["formula"] is not None:
             values["formula"] = formula = Formula.parse(values["formula"])
             values["fit_intercept"] &= formula.has_intercept
+            if formula.absorbed and values["absorb"]:
+                raise ValueError("Name the absorbed factors after | or in absorb=, not in both.")
+            values["absorb"] = values["absorb"] or formula.absorbed
+        # Absorbed factors span a constant, so the other factors drop their baselines as usual.
+        values["fit_intercept"] |= bool(values["absorb"])
         return cls(
             loss,
             strength,

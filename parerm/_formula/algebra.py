@@ -35,7 +35,7 @@ _MOST_PRODUCTS = 200_000
 _OPERATORS = ("+", "-", "*", "/", ":", "^", "**", "%in%", "(", ")", ".")
 _POWERS = ("^", "**")
 _HINTS = {
-    "|": "random effects and parts after | are not supported. Add the group as C(group).",
+    "|": "random effects are not supported. Absorb the group, as in y ~ x | group, or add C(group).",
     "~": "it must have one ~, between the target and the terms.",
     ",": "join terms with +.",
 }
@@ -50,6 +50,7 @@ class Formula:
     variables: tuple[Variable, ...]
     skeleton: str
     has_intercept: bool = True
+    absorbed: tuple[tuple[str, ...], ...] = ()  # the columns of each factor after the |
 
     @classmethod
     def parse(cls, text: object) -> Formula:
@@ -58,11 +59,18 @@ class Formula:
         *left, right = split(tokenize(text), "~")
         if len(left) > 1:
             raise refusal(text, _HINTS["~"])
+        right, *after = split(right, "|")
+        if len(after) > 1:
+            raise refusal(text, "it may have one |, before the absorbed factors.")
         if not right:
             raise refusal(text, 'it has no terms. Write them as in "y ~ a + b", or "y ~ 1".')
         response = parse_value(left[0], "in the target") if left and left[0] else None
         formula = cls(text, response, *_skeleton(text, right))
-        return replace(formula, has_intercept=() in formula._expand(["w0", "w1"]))
+        return replace(
+            formula,
+            has_intercept=() in formula._expand(["w0", "w1"]),
+            absorbed=_absorbed(text, after[0]) if after else (),
+        )
 
     def terms(self, others: Sequence[str]) -> list[tuple[Variable, ...]]:
         """The terms but the intercept, lowest order first. A dot stands for ``others``."""
@@ -153,6 +161,20 @@ class Formula:
                     f"{MOST_TERMS:,} terms. Write out the interactions that matter.",
                 )
             sizes[id(node)] = size
+
+
+def _absorbed(text: str, tokens: Sequence[Token]) -> tuple[tuple[str, ...], ...]:
+    factors = []
+    for run in split(tokens, "+") if spelled(tokens) != "0" else ():
+        names = [token["backticked"] or token["name"] for token in run[::2]]
+        if not (len(run) % 2 and all(names) and all(sign[0] in ("^", ":") for sign in run[1::2])):
+            raise refusal(
+                text,
+                "after the | come columns to absorb, as in worker + firm^year. Functions and "
+                "slopes that vary by level are not supported there.",
+            )
+        factors.append(tuple(names))
+    return tuple(factors)
 
 
 def _skeleton(text: str, tokens: Sequence[Token]) -> tuple[tuple[Variable, ...], str]:

@@ -42,7 +42,7 @@ def clustered_meat(problem: Problem, at: Whitening, n_ways: int) -> Clustered:
     most_bytes = 8.0 * problem.n_rows * (len(at.theta) + 2) * (2**n_ways - 1)
     buckets = problem.engine.exchange("clusters", most_bytes, cluster_gradients, at.model, at.theta)
     sums = buckets.total(cluster_meat, at, n_ways)
-    return Clustered(sums.outer, _checked(sums.counts.tolist()), float(sums.outer.trace()))
+    return Clustered(sums.outer, checked_counts(sums.counts.tolist()), float(sums.outer.trace()))
 
 
 def leverage_adjusted_meat(
@@ -62,10 +62,10 @@ def leverage_adjusted_meat(
     mean_gradient = root @ (gradient + hessian @ root @ step)
     sums = buckets.total(adjusted_meat, Adjustment(power, root, step, mean_gradient, contrasts))
     df = None if sums.moments is None else sums.moments.degrees_of_freedom()
-    return Clustered(root @ sums.outer @ root, _checked([sums.count]), sums.plain_trace, df)
+    return Clustered(root @ sums.outer @ root, checked_counts([sums.count]), sums.plain_trace, df)
 
 
-def _checked(counts: list[int]) -> tuple[int, ...]:
+def checked_counts(counts: list[int]) -> tuple[int, ...]:
     if min(counts) < 2:
         which = f" of clustering {counts.index(min(counts)) + 1}" if len(counts) > 1 else ""
         raise ValueError(

@@ -12,6 +12,7 @@ from parerm._solvers.problem import Problem, Solution
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import StandardErrorWarning, warn
+from parerm.losses import Loss
 from parerm.losses._family import family_of
 
 
@@ -49,20 +50,18 @@ def estimate_covariance(
     n_clusterings: int,
     *,
     use_t: bool,
-    n_absorbed: int = 0,
 ) -> Covariance:
-    """``n_absorbed`` counts the parameters that were partialled out of these rows."""
     sandwich, objective = solution.sandwich, problem.objective
     assert sandwich is not None
     assert isinstance(sandwich.meat, np.ndarray)
     n, whitener = objective.moments.targets.n_observations, sandwich.bread.whitener
-    kind, n_fitted = COV_TYPES[cov_type], solution.n_fitted(objective) + n_absorbed
+    kind, n_fitted = COV_TYPES[cov_type], solution.n_fitted(objective)
     if n <= n_fitted and (kind.correction or kind.meat == "information" or use_t):
         raise ValueError(
             f'cov_type="{cov_type}" needs more rows than terms, and there are {n:,.0f} rows for '
             f"{counted(n_fitted, 'term')}."
         )
-    _warn_of_few_curved_rows(problem, solution)
+    warn_of_few_curved_rows(objective.model.loss, problem.n_rows, solution.n_flat, n_fitted)
     at = _whitening(problem, solution) if n_clusterings or kind.meat == "leverages" else None
     clustered, meat = None, sandwich.meat
     if at is not None and kind.suits_few_clusters:
@@ -101,12 +100,11 @@ def estimate_covariance(
     )
 
 
-def _warn_of_few_curved_rows(problem: Problem, solution: Solution) -> None:
-    n_curved, objective = problem.n_rows - solution.n_flat, problem.objective
-    is_few = n_curved < min(10 * solution.n_fitted(objective), problem.n_rows / 2)
-    if is_few and not family_of(objective.model.loss).is_likelihood:
+def warn_of_few_curved_rows(loss: Loss, n_rows: int, n_flat: int, n_fitted: int) -> None:
+    n_curved = n_rows - n_flat
+    if n_curved < min(10 * n_fitted, n_rows / 2) and not family_of(loss).is_likelihood:
         warn(
-            f"The loss has curvature on only {n_curved:,} of {problem.n_rows:,} rows, so the "
+            f"The loss has curvature on only {n_curved:,} of {n_rows:,} rows, so the "
             "standard errors cannot be trusted. Huber's delta is in the target's units: set it to "
             "about 1.3 times the spread of the residuals.",
             StandardErrorWarning,
@@ -123,11 +121,15 @@ def _whitening(problem: Problem, solution: Solution) -> Whitening:
 
 def _leverage_adjusted(problem: Problem, at: Whitening, cov_type: str) -> Array:
     sums = problem.engine.total("leverages", leverage_meat, at, COV_TYPES[cov_type].leverage_power)
-    if sums.count:
+    warn_of_pinned_rows(cov_type, sums.count)
+    return sums.outer
+
+
+def warn_of_pinned_rows(cov_type: str, count: int) -> None:
+    if count:
         warn(
-            f"{cov_type} is undefined for {counted(sums.count, 'row')} with a leverage of 1, such "
+            f"{cov_type} is undefined for {counted(count, 'row')} with a leverage of 1, such "
             "as the only row of a level. They add nothing to the covariance, so the errors of "
             "the terms that rest on them alone are too small.",
             StandardErrorWarning,
         )
-    return sums.outer

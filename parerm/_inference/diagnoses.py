@@ -64,6 +64,12 @@ def collinearity(fitted: Fitted) -> str | None:
     terms = term_names(fitted.schema, fitted.estimates.aliased)
     if not terms:
         return None
+    if fitted.effects is not None:
+        return (
+            f"Dropped {counted(len(terms), 'collinear term')}: {listed(terms)}. Each is a linear "
+            "combination of the absorbed factors and earlier terms, as a column that is constant "
+            "within each level is. It has a coefficient of 0 and no estimate in the table."
+        )
     return (
         f"Dropped {counted(len(terms), 'collinear term')}: {listed(terms)}. Each is constant or a "
         "linear combination of earlier terms, and has a coefficient of 0 and no estimate in the "

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parerm._absorb.effects import Effects
 from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
@@ -106,6 +107,7 @@ class Fitted:
     is_assigned : whether the user has changed the coefficients since the fit
     is_repaired : whether the covariance had negative eigenvalues, which were set to 0
     na_values : the user's own spellings of a missing value in the files that the fit read
+    effects : of absorbed factors. Their mean is the first coefficient, which is then no term.
     """
 
     schema: Schema
@@ -124,6 +126,7 @@ class Fitted:
     na_values: tuple[str, ...] = ()
     is_assigned: bool = False
     is_repaired: bool = False
+    effects: Effects | None = None
 
     @property
     def formula(self) -> FormulaPlan | None:

@@ -42,6 +42,11 @@ class _WithErrors(Predictor):
 
 
 def mean_interval(predictor: Predictor, X: Any, offset: Any, exposure: Any, level: float) -> Any:
+    if predictor.fitted.effects is not None:
+        raise ValueError(
+            "mean_interval needs the errors of all terms, and absorbed effects have none. Make the "
+            "factors ordinary terms (categorical=, or C(column) in a formula)."
+        )
     if predictor.fitted.n_outputs > 1:
         raise ValueError(
             "mean_interval is for one mean a row, and a multinomial model has several."

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from parerm._absorb.factor_spec import roles_of
 from parerm._data.batch import Batch, clean
 from parerm._data.chunks import Chunk, pair
 from parerm._data.formula_plan import FormulaPlan
@@ -17,7 +18,7 @@ from parerm._engine.graph import concatenate_lazily
 from parerm._engine.meter import Meter
 from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
-from parerm._inference.diagnoses import undetermined_predictions
+from parerm._inference import absorbed_notes, diagnoses
 from parerm._inference.estimability import undetermined_rows
 from parerm._inference.fitted import Fitted
 from parerm._shard.rows import Shard
@@ -49,6 +50,12 @@ class Predictor:
             **self._offset(table, arguments.get("offset"), arguments.get("exposure")),
         }
         named, vectors = split_arguments(table, arguments)
+        if fitted.effects is not None:
+            if not table.is_table:
+                raise TypeError("The model has absorbed factors, so X must be a table.")
+            absorbed = roles_of(factor.spec for factor in fitted.effects.factors)
+            _require(list(absorbed.values()), table)
+            named |= absorbed
         has_labels = "y" in arguments and fitted.schema.classes is not None
         if fitted.formula is not None:
             plan = _plan_for(table, fitted.formula, wants_target=arguments.get("y", "") is None)
@@ -114,32 +121,55 @@ class Predictor:
         return columns
 
     def linear(self, batch: Batch) -> Array:
-        """``X coef`` on a batch's rows, without the offset."""
+        """``X coef`` and any effects, without the offset. NaN where a level was dropped."""
         design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
         rows = Shard(design, np.empty(len(batch)))
         coef = self.fitted.coef
         parts = [block.predictor(coef) for block in rows.blocks()]
-        return np.concatenate(parts) if parts else np.empty((0, *coef.shape[1:]))
+        eta = np.concatenate(parts) if parts else np.empty((0, *coef.shape[1:]))
+        if self.fitted.effects is not None:
+            eta += self.fitted.effects.of_rows(batch, allow_unseen=self.allow_unseen)
+        return eta
+
+    def has_dropped_level(self, batch: Batch) -> Array:
+        """A mask of the rows that get no prediction, because the fit dropped their level."""
+        if self.fitted.effects is None or not self._gives_gaps:
+            return np.zeros(len(batch), dtype=bool)
+        return np.asarray(np.isnan(self.fitted.effects.of_rows(batch, allow_unseen=False)))
+
+    @property
+    def _gives_gaps(self) -> bool:
+        effects = self.fitted.effects
+        return effects is not None and not self.allow_unseen and effects.has_dropped_levels
+
+    @property
+    def _may_be_undetermined(self) -> bool:
+        return self.fitted.estimates.probes is not None or self._gives_gaps
 
     def undetermined(self, batch: Batch) -> Array:
         """A mask of the rows whose predictions the fit does not determine."""
-        probes = self.fitted.estimates.probes
+        probes, effects = self.fitted.estimates.probes, self.fitted.effects
         if probes is None or not len(batch):
-            return np.zeros(len(batch), dtype=bool)
+            return self.has_dropped_level(batch)
         design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
         blocks = Shard(design, np.empty(len(batch))).blocks()
+        if effects is not None:
+            changes = np.concatenate([block.predictor(probes[:, 0]) for block in blocks])
+            is_moved = np.abs(changes + effects.probed(batch)) > 1.0
+            return np.asarray(is_moved | self.has_dropped_level(batch))
         return np.concatenate([undetermined_rows(block.design, probes) for block in blocks])
 
     def warn_of_undetermined(self, n_rows: int | None) -> None:
-        if n_rows != 0 and self.fitted.estimates.probes is not None:
-            warn(undetermined_predictions(self.fitted, n_rows), PredictionWarning)
+        if n_rows != 0 and self._may_be_undetermined:
+            notes = diagnoses if self.fitted.effects is None else absorbed_notes
+            warn(notes.undetermined_predictions(self.fitted, n_rows), PredictionWarning)
 
     @property
     def row_shape(self) -> tuple[int, ...]:
         return self.fitted.coef.shape[1:]
 
     def predict(self, batch: Batch) -> Array:
-        if self.on_undetermined is not None and self.fitted.estimates.probes is not None:
+        if self.on_undetermined is not None and self._may_be_undetermined:
             self.on_undetermined(int(self.undetermined(batch).sum()))
         eta = self.linear(batch)
         return eta + batch.vectors["offset"] if "offset" in batch.vectors else eta
@@ -161,7 +191,8 @@ class Predictor:
         if not source.is_lazy:
             return pieces[0]
         # An incomplete row may change the type of the result, as it does for labels.
-        example = finish(np.full((1, *self.row_shape), np.nan if self.drop_missing else 0.0))
+        has_gaps = self.drop_missing or self._gives_gaps
+        example = finish(np.full((1, *self.row_shape), np.nan if has_gaps else 0.0))
         return concatenate_lazily(pieces, lengths, example)
 
 

@@ -47,6 +47,16 @@ class Report:
         input.
     cluster_counts : tuple of int
         The clusters of each clustering, in the order given.
+    absorbed_levels : dict of str to int, or None
+        The levels of each absorbed factor, among the rows used.
+    n_absorbed : int
+        The parameters that those levels stand for, the constant included.
+    n_singletons, n_uninformative : int
+        The rows dropped for having an absorbed level to themselves, and for lying in one whose
+        targets are all 0 or all of one class.
+    connected_groups : dict of str to int, or None
+        For each pair of absorbed factors whose levels fall into several groups that share no rows,
+        the number of groups.
     """
 
     method: str
@@ -74,3 +84,8 @@ class Report:
     route: str = ""
     bytes_read: int | None = None
     cluster_counts: tuple[int, ...] = ()
+    absorbed_levels: dict[str, int] | None = None
+    n_absorbed: int = 0
+    n_singletons: int = 0
+    n_uninformative: int = 0
+    connected_groups: dict[str, int] | None = None

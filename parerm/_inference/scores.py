@@ -22,9 +22,9 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
 from parerm._solvers.null import null_loss
 from parerm._solvers.objective import Objective
-from parerm._text import quoted
+from parerm._text import counted, quoted
 from parerm._typing import Array
-from parerm._warnings import warn
+from parerm._warnings import PredictionWarning, warn
 from parerm.losses import Loss
 from parerm.losses._family import family_of
 
@@ -96,7 +96,14 @@ def scored_rows(
     if not scored:
         raise ValueError(_NO_ROWS)
     shards, dropped = ([runner.defer(Task(getitem, k), both) for both in scored] for k in (0, 1))
-    return Engine(shards, runner, meter), sum(runner.compute(dropped))
+    n_incomplete, n_without_effect = np.sum(runner.compute(dropped), axis=0).tolist()
+    if n_without_effect:
+        warn(
+            f"The score leaves out {counted(n_without_effect, 'row')} of absorbed levels that the "
+            'fit dropped. Pass handle_unknown="baseline" to give those levels no effect instead.',
+            PredictionWarning,
+        )
+    return Engine(shards, runner, meter), n_incomplete
 
 
 def score(
@@ -123,14 +130,16 @@ def scores_of(engine: Engine, fitted: Fitted) -> Scores:
     )
 
 
-def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> tuple[Shard, int]:
+def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> tuple[Shard, list[int]]:
     whole = clean(chunk, roles)
     batch = whole.take(whole.weighted_rows)
+    if (is_left_out := predictor.has_dropped_level(batch)).any():
+        batch = batch.take(np.flatnonzero(~is_left_out))
     q = predictor.fitted.n_outputs
     column = Dense(predictor.linear(batch).reshape(len(batch), q), np.arange(1, q + 1))
     rows = predictor.fitted.schema.shard(batch, predictor.allow_unseen)
     design = Design(len(batch), q + 1, (column,))
-    return replace(rows, design=design), whole.n_dropped
+    return replace(rows, design=design), [whole.n_dropped, int(is_left_out.sum())]
 
 
 def scored_predictor(shard: Shard) -> Array:

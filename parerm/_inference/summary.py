@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from parerm._columns import level_name
-from parerm._inference import diagnoses, thin
+from parerm._inference import absorbed_notes, diagnoses, thin
 from parerm._inference.coefficients import TableTerms, coefficient_table
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted
@@ -74,7 +74,7 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
     if report.n_dropped:
         counts = ", ".join(f"{name}: {n:,}" for name, n in report.missing_by_column.items())
         rows += f" used, {report.n_dropped:,} dropped for missing values ({counts})"
-    facts = [("Rows", rows)]
+    facts = [("Rows", rows), *absorbed_notes.facts(fitted)]
     if fitted.formula is not None:
         facts.insert(0, ("Formula", " ".join(fitted.formula.text.split())))
     if fitted.n_outputs > 1 and schema.classes is not None:
@@ -132,6 +132,9 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
         diagnoses.collinearity(fitted),
         diagnoses.separation(fitted),
         diagnoses.unjudged(fitted),
+        absorbed_notes.diverging(fitted),
+        absorbed_notes.incidental_parameters(fitted),
+        absorbed_notes.disconnected(fitted),
         thin.ignored_clusters(fitted),
         thin.repaired_covariance(fitted),
     ]
@@ -163,7 +166,9 @@ def _advice_on_errors(fitted: Fitted) -> str | None:
             f"With only {report.n_clusters} clusters, the intervals are likely too narrow. "
             + thin.remedy_for_few_clusters(fitted)
         )
-    has_few_rows = report.n_rows < _FEW_ROWS_PER_TERM * fitted.schema.n_terms
+    has_few_rows = report.n_rows < _FEW_ROWS_PER_TERM * (fitted.schema.n_terms + report.n_absorbed)
+    if fitted.cov_type == "HC0" and has_few_rows and report.n_absorbed and not fitted.is_frequency:
+        return 'With so few rows a level, HC0 intervals are too narrow: use cov_type="HC1".'
     suits_hc3 = fitted.n_outputs == 1 and not fitted.is_frequency
     if fitted.cov_type == "HC0" and has_few_rows and suits_hc3:
         return 'With so few rows a term, HC0 intervals are too narrow: use cov_type="HC3".'

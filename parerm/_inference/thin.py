@@ -54,10 +54,11 @@ def thin_errors(fitted: Fitted) -> str | None:
             f"errors need {FEWEST_CLUSTERS} clusters or more. {remedy_for_few_clusters(fitted)}"
         )
     if _has_few_rows(fitted):
+        remedy = "HC1" if fitted.report.n_absorbed else "HC3"
         return (
             f"With {counted(fitted.report.n_rows, 'row')}, the HC0 errors of {terms} are too "
             f"small, and the p-values cannot be trusted: {_named(fitted, thin)}. Use "
-            'cov_type="HC3" or "model" (--cov-type), or fewer terms.'
+            f'cov_type="{remedy}" or "model" (--cov-type), or fewer terms.'
         )
     unit = "clusters" if is_clustered(fitted) else "rows"
     lead = (
@@ -123,7 +124,7 @@ def _has_few_rows(fitted: Fitted) -> bool:
     if fitted.cov_type != "HC0" or fitted.alpha or fitted.is_frequency or fitted.n_outputs > 1:
         return False
     n_terms = int((~fitted.estimates.aliased).sum()) - (not fitted.fit_intercept)
-    return fitted.report.n_rows < _FEWEST_ROWS_PER_TERM * n_terms
+    return fitted.report.n_rows < _FEWEST_ROWS_PER_TERM * (n_terms + fitted.report.n_absorbed)
 
 
 def _named(fitted: Fitted, thin: Array) -> str:

@@ -161,6 +161,21 @@ class CrossValidation(Record):
     losses: Matrix
 
 
+class AbsorbedFactor(Record):
+    """For each column the levels' labels, whole numbers as int64. The other bytes are float64."""
+
+    columns: Annotated[tuple[str, ...], Meta(min_length=1)]
+    levels: list[bytes | list[Any]]
+    effects: bytes
+    probe: bytes | None
+
+
+class Absorbed(Record):
+    factors: Annotated[list[AbsorbedFactor], Meta(min_length=1)]
+    diverging: dict[str, Count]
+    trials: Annotated[float, Meta(gt=0, le=sys.float_info.max)] | None
+
+
 class Document(Record):
     format: str
     version: int
@@ -172,6 +187,7 @@ class Document(Record):
     coding: Coding
     estimates: Estimates
     cross_validation: CrossValidation | None
+    absorbed: Absorbed | None = None
 
 
 def _from_version_1(document: dict[str, Any]) -> None:

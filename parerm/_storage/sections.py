@@ -15,6 +15,7 @@ from parerm._inference.estimability import mixed
 from parerm._inference.fitted import Estimates, Fitted, Selection
 from parerm._inference.report import Report
 from parerm._storage import records
+from parerm._storage.absorbed import read_effects, write_effects
 from parerm._storage.records import DamageError, require
 from parerm._storage.terms import read_schema, write_schema
 from parerm._storage.values import read_value, write_value
@@ -58,6 +59,7 @@ def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Documen
             degrees_of_freedom=None if estimates.df is None else estimates.df.tolist(),
         ),
         cross_validation=None if fitted.selection is None else _write_selection(fitted.selection),
+        absorbed=None if fitted.effects is None else write_effects(fitted.effects),
     )
 
 
@@ -78,6 +80,9 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
     estimates = _read_estimates(document.estimates, size)
     cov_types = [None] if estimates.covariance_root is None else list(COV_TYPES)
     require(fit.cov_type in cov_types, "fit.cov_type", f"one of {listed(cov_types)}")
+    is_absorbed, has_several = document.absorbed is not None, size > schema.n_terms
+    require(not (is_absorbed and has_several), "absorbed", "null for several outputs")
+    require(is_absorbed == (document.report.n_absorbed > 0), "absorbed", "as the report has it")
     names_offset = fit.named.keys() & {"offset", "exposure"}
     require(fit.has_offset or not names_offset, "fit.has_offset", "true")
     copied, selection = asdict(fit), document.cross_validation
@@ -89,6 +94,7 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
         estimates=estimates,
         report=msgspec.convert(asdict(document.report), Report, strict=False),
         selection=None if selection is None else _read_selection(selection),
+        effects=None if document.absorbed is None else read_effects(document.absorbed),
         **copied,
     )
     parameters = _read_parameters(document.estimator.parameters, loss)
