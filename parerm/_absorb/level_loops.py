@@ -17,13 +17,13 @@ def compiled() -> Any:
 
 
 def add_levels(rows: Array, table: Array, codes: Array, start: int = 0) -> Array:
-    """The transpose of ``rows``, each plus the table's rows for its levels. Overwrites ``rows``."""
+    """The transpose of ``rows``, each plus the table's rows for its levels."""
     rows, (n_rows, width) = np.ascontiguousarray(rows, np.float64), rows.shape
     assert table.shape[1] == width
     assert start + n_rows <= codes.shape[1]
     if (loops := compiled()) is None:
         for own in codes[:, start : start + n_rows]:
-            rows += table.take(own, axis=0)
+            rows = rows + table.take(own, axis=0)
         return np.ascontiguousarray(rows.T)
     out = np.empty((width, n_rows))
     loops.add_levels(codes, table, rows, out, len(codes), start, width)

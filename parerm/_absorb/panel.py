@@ -192,13 +192,11 @@ class Panel:
 
     Attributes
     ----------
-    keys : of the levels that the codes point to
-    bounds : where each factor's levels start among those, and then their number
+    bounds : where each factor's levels start among all, and then their number
     """
 
     rows: Shard
     codes: Array
-    keys: Array
     bounds: Array
     cells: Array | None
 
@@ -235,6 +233,5 @@ def panel_of(
     if family_of(recipe.loss).is_quadratic and rows.offset is not None:
         # The same fit, and the null model then has a closed form.
         rows = replace(rows, target=rows.target - rows.offset, offset=None)
-    keys = np.concatenate([levels.keys for levels in piece.levels])
     bounds = np.cumsum([0, *map(len, piece.levels)])
-    return Panel(rows, np.ascontiguousarray(codes), keys, bounds, cells)
+    return Panel(rows, np.ascontiguousarray(codes), bounds, cells)

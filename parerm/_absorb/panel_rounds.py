@@ -164,6 +164,7 @@ class Panels:
             own = slice(*self.local_bounds[k][pair[0] : pair[0] + 2])
             has_rows = sums.by_level[own, -1] > 0
             levels, found = self.numbers[k][own][has_rows], sums.nests[pair][has_rows]
+            found = found if self.cluster_factor is None else self.numbers[k][found]
             if (is_known[levels] & (clusters[levels] != found)).any():
                 del swept.nests[pair]
             clusters[levels], is_known[levels] = found, True

@@ -84,7 +84,8 @@ class PanelSums:
     by_level : the gradient, the weighted columns and the curvature
     by_cell : the curvature
     by_cluster : for the levels of the factor that is the clustering: scores, then leverages
-    nests : by factor and clustering, each level's cluster, unless some level has two
+    nests : by factor and clustering, each level's cluster (a key, or a code of the factor that is
+        the clustering), unless some level has two
     """
 
     totals: Totals
@@ -102,7 +103,11 @@ def columns_by_block(panel: Panel, table: Array, coef: Array) -> Iterator[tuple[
     """Each block's first row, its rows, and their columns, the offset included in the first."""
     start, table = 0, np.ascontiguousarray(table)
     for rows in panel.rows.runs(max(_CELLS_A_BLOCK // coef.shape[1], 1024)):
-        columns = add_levels(rows.design.matvec(coef), table, panel.codes, start)
+        # The constant is in the table, and adding one along such short rows would be slow.
+        products = (part.matvec(coef[part.terms]) for part in rows.design.parts)
+        of_terms = next(products, None)
+        of_terms = np.zeros((len(rows), coef.shape[1])) if of_terms is None else sum(products, of_terms)
+        columns = add_levels(of_terms, table, panel.codes, start)
         if rows.offset is not None:
             columns[0] += rows.offset
         yield start, rows, columns
@@ -219,7 +224,7 @@ def _by_key(rows: Shard, scores: Array) -> ClusterSums:
 def _nests(panel: Panel, cluster_factor: int | None) -> dict[tuple[int, int], Array]:
     def clusters(way: int, rows: slice) -> Array:
         if cluster_factor is not None:
-            return panel.keys.take(panel.codes[cluster_factor, rows])
+            return panel.codes[cluster_factor, rows]
         assert panel.rows.clusters is not None
         return np.atleast_2d(panel.rows.clusters[rows].T)[way].view(np.int64)
 
@@ -227,8 +232,8 @@ def _nests(panel: Panel, cluster_factor: int | None) -> dict[tuple[int, int], Ar
     n_ways = int(cluster_factor is not None) if given is None else len(np.atleast_2d(given.T))
     for factor, codes in enumerate(panel.codes):
         for way in range(n_ways * (factor != cluster_factor)):
-            table = np.zeros(len(panel.keys), np.int64)
-            for rows in (slice(_PROBED_ROWS), slice(None)):
+            table = np.zeros(panel.bounds[-1], np.int64)
+            for rows in (slice(_PROBED_ROWS), slice(16 * _PROBED_ROWS), slice(None)):
                 table[codes[rows]] = keys = clusters(way, rows)
                 if (table.take(codes[rows]) != keys).any():
                     break

@@ -6,6 +6,7 @@ import numpy as np
 
 from parerm._absorb.panel import Panel
 from parerm._absorb.panel_sums import columns_by_block
+from parerm._data.clusters import cluster_keys
 from parerm._design import Dense, Design
 from parerm._shard.meats import MeatSums
 from parerm._shard.rows import Shard
@@ -16,13 +17,16 @@ from parerm.losses import Loss
 def partialled_shard(
     panel: Panel, table: Array, coef: Array, slopes: Array, cluster_factor: int | None
 ) -> Shard:
-    """Its offset is such that these slopes give the fit's own predictor."""
-    blocks = [columns for _, _, columns in columns_by_block(panel, table, coef)]
+    """Its offset is such that these slopes give the fit's own predictor.
+
+    The table's last column has the levels' numbers, and belongs to no column of ``coef``.
+    """
+    blocks = [columns for _, _, columns in columns_by_block(panel, table[:, :-1], coef)]
     columns, rows = np.hstack([np.empty((len(coef), 0)), *blocks]), panel.rows
     design = Design(len(rows), len(coef), (Dense(columns[1:].T, np.arange(1, len(coef))),))
     clusters = rows.clusters
     if cluster_factor is not None:
-        clusters = panel.keys.view(np.uint64).take(panel.codes[cluster_factor])
+        clusters = cluster_keys(table[:, -1]).take(panel.codes[cluster_factor])
     return replace(rows, design=design, offset=columns[0] - slopes @ columns[1:], clusters=clusters)
 
 

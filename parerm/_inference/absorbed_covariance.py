@@ -136,7 +136,8 @@ class AbsorbedErrors:
         unmixing[1:, 1:] = linalg.inv(columns.coef[1:, 1:])
         arguments = (columns.coef @ unmixing, columns.coef[1:, 0], panels.cluster_factor)
         at = self._whitening(np.sqrt(self.fit.moments.weight))
-        with panels.engine(partialled_shard, columns.table @ unmixing, *arguments) as engine:
+        table = np.column_stack([columns.table @ unmixing, np.arange(len(columns.table))])
+        with panels.engine(partialled_shard, table, *arguments) as engine:
             problem = Problem.pooled(self.objective, engine)
             return leverage_adjusted_meat(problem, at, power, with_df=with_df)
 

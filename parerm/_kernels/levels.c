@@ -30,24 +30,30 @@ struct call {
     case 2: loop(2, __VA_ARGS__); break;                                                           \
     case 3: loop(3, __VA_ARGS__); break;                                                           \
     case 4: loop(4, __VA_ARGS__); break;                                                           \
+    case 5: loop(5, __VA_ARGS__); break;                                                           \
     default: loop(width, __VA_ARGS__);                                                             \
     }
 
 /* Rows, with a row of codes for each factor ------------------------------------------------- */
 
 INLINE void add_levels_of(size_t k, const code *codes, size_t n_factors, size_t pitch, size_t n,
-                          const real *table, real *restrict rows, real *restrict out) {
-    for (size_t f = 0; f < n_factors; f++)
+                          const real *table, const real *rows, real *restrict out) {
+    for (size_t first = 0; first < k; first += 4) {
+        size_t count = k - first < 4 ? k - first : 4;
         for (size_t i = 0; i < n; i++) {
-            const real *level = table + k * codes[f * pitch + i];
-            for (size_t c = 0; c < k; c++) rows[i * k + c] += level[c];
+            double sum[4];
+            for (size_t c = 0; c < count; c++) sum[c] = rows[i * k + first + c];
+            for (size_t f = 0; f < n_factors; f++) {
+                const real *level = table + k * codes[f * pitch + i] + first;
+                for (size_t c = 0; c < count; c++) sum[c] += level[c];
+            }
+            for (size_t c = 0; c < count; c++) out[(first + c) * n + i] = sum[c];
         }
-    for (size_t i = 0; i < n; i++)
-        for (size_t c = 0; c < k; c++) out[c * n + i] = rows[i * k + c];
+    }
 }
 
 /* (codes, table, rows, out; n_factors, start, width) */
-static int64_t add_levels(const struct call *a) {
+INLINE int64_t add_levels(const struct call *a) {
     size_t n_factors = a->size[0], k = a->size[2];
     BY_WIDTH(k, add_levels_of, (code *)a->array[0] + a->size[1], n_factors,
              a->bytes[0] / 4 / n_factors, a->bytes[2] / 8 / k, a->array[1], a->array[2], a->array[3]);
@@ -57,15 +63,22 @@ static int64_t add_levels(const struct call *a) {
 INLINE void sum_levels_of(size_t k, const code *codes, size_t n_factors, size_t pitch, size_t n,
                           const real *restrict values, size_t down, size_t across,
                           real *restrict out) {
-    for (size_t i = 0; i < n; i++)
-        for (size_t f = 0; f < n_factors; f++) {
-            real *level = out + k * codes[f * pitch + i];
-            for (size_t c = 0; c < k; c++) level[c] += values[i * down + c * across];
+    for (size_t i = 0; i < n; i++) {
+        const real *row = values + i * down;
+        size_t c = 0;
+        for (; c + 4 <= k; c += 4) {
+            four own = {row[c * across], row[(c + 1) * across], row[(c + 2) * across], row[(c + 3) * across]};
+            for (size_t f = 0; f < n_factors; f++) *(four *)(out + k * codes[f * pitch + i] + c) += own;
         }
+        for (; c < k; c++) {
+            double own = row[c * across];
+            for (size_t f = 0; f < n_factors; f++) out[k * codes[f * pitch + i] + c] += own;
+        }
+    }
 }
 
 /* (codes, values, out; n_factors, start, width, whether the values of a row lie side by side) */
-static int64_t sum_levels(const struct call *a) {
+INLINE int64_t sum_levels(const struct call *a) {
     size_t n_factors = a->size[0], k = a->size[2], n = a->bytes[1] / 8 / k;
     BY_WIDTH(k, sum_levels_of, (code *)a->array[0] + a->size[1], n_factors,
              a->bytes[0] / 4 / n_factors, n, a->array[1], a->size[3] ? k : 1, a->size[3] ? 1 : n,
@@ -75,8 +88,8 @@ static int64_t sum_levels(const struct call *a) {
 
 /* Cells, grouped by their level of the first factor ------------------------------------------ */
 
-/* (codes, numbers, order, cursors, others, places; n_factors, n_first): one piece of a counting sort */
-static int64_t place_cells(const struct call *a) {
+/* (codes, numbers, order, cursors, others, places; n_factors, n_first): part of a counting sort */
+INLINE int64_t place_cells(const struct call *a) {
     const code *codes = a->array[0], *numbers = a->array[1], *order = a->array[2];
     place *cursors = a->array[3], *places = a->array[5];
     code *others = a->array[4];
@@ -123,19 +136,10 @@ INLINE void eliminate_of(size_t q, const struct call *a) {
     else eliminate_with(q, a, 1, 1);
 }
 
-#if defined(__x86_64__)
-__attribute__((target("avx2"))) static void eliminate_wide(const struct call *a) {
-    BY_WIDTH(a->size[0], eliminate_of, a);
-}
-#endif
-
 /* (starts, others, weights, inverse, right, rest, out, first; n_others, from, to)
  * Solve for the first factor's levels, given the rest. Either write them to first, or add the other
  * levels' rows of the whole product to out. */
-static int64_t eliminate(const struct call *a) {
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) return eliminate_wide(a), 0;
-#endif
+INLINE int64_t eliminate(const struct call *a) {
     BY_WIDTH(a->size[0], eliminate_of, a);
     return 0;
 }
@@ -154,7 +158,7 @@ INLINE int join(code *parents, int32_t one, int32_t other) {
 
 /* (starts, others, parents; n_others, column, other column + 1 or 0 for the first factor, levels)
  * Union-find. It gives the number of groups, and leaves each level's root as its parent. */
-static int64_t find_groups(const struct call *a) {
+INLINE int64_t find_groups(const struct call *a) {
     const place *starts = a->array[0];
     const code *others = a->array[1];
     code *parents = a->array[2];
@@ -267,7 +271,7 @@ static int64_t factorise_in(struct laplacian *g, const struct call *a, size_t n)
 
 /* (starts, others, weights, ranks, column_starts, rows, shares, pivots; n_others, column, lowest)
  * Of one factor's block, once the first factor is eliminated. Gives the entries, or -1 for too many. */
-static int64_t factorise(const struct call *a) {
+INLINE int64_t factorise(const struct call *a) {
     size_t n = a->bytes[3] / 4;
     struct laplacian g = {.most_edges = a->bytes[5] / 4, .unused = -1, .recent_bits = 6, .random = 1};
     while (g.recent_bits < 24 && ((size_t)1 << g.recent_bits) < 16 * n) g.recent_bits++;
@@ -287,7 +291,7 @@ static int64_t factorise(const struct call *a) {
 }
 
 /* (column_starts, rows, shares, inverse_pivots, values): forward and back, in place */
-static int64_t substitute(const struct call *a) {
+INLINE int64_t substitute(const struct call *a) {
     const place *starts = a->array[0];
     const code *rows = a->array[1];
     const real *shares = a->array[2], *inverse = a->array[3];
@@ -333,9 +337,19 @@ static PyObject *run(int64_t (*loop)(const struct call *), int n_arrays, int n_s
 #define LOOPS(X)                                                                                   \
     X(add_levels, 4, 3) X(sum_levels, 3, 4) X(place_cells, 6, 2) X(eliminate, 8, 3)                \
     X(find_groups, 3, 4) X(factorise, 8, 3) X(substitute, 5, 0)
+#if defined(__x86_64__)
+#define WIDE __attribute__((target("avx2")))
+#define HAS_WIDE __builtin_cpu_supports("avx2")
+#else
+#define WIDE
+#define HAS_WIDE 0
+#endif
+/* Each loop is compiled twice. Both do the same arithmetic, and give the same bits. */
 #define WRAPPER(name, n_arrays, n_sizes)                                                           \
+    static int64_t plain_##name(const struct call *a) { return name(a); }                          \
+    WIDE static int64_t wide_##name(const struct call *a) { return name(a); }                      \
     static PyObject *py_##name(PyObject *module, PyObject *given) {                                \
-        return run(name, n_arrays, n_sizes, given);                                                \
+        return run(HAS_WIDE ? wide_##name : plain_##name, n_arrays, n_sizes, given);               \
     }
 #define ENTRY(name, n_arrays, n_sizes) {#name, py_##name, METH_VARARGS, NULL},
 
