@@ -83,7 +83,7 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
     "--population",
     metavar="NAME",
     help="In place of files: logistic, ridge, heteroscedastic, overdispersed, clustered, two-way "
-    "or few-clusters [the family's, or logistic]. --n-features sets its columns [19].",
+    "or few-clusters [the family's, or logistic]. --n-features sets its columns [usually 19].",
 )
 @click.option(
     "--rows", "--n-rows", type=int, metavar="M", help="A replicate's rows [the files', or 20,000]."

@@ -15,6 +15,7 @@ import distributed
 from parerm import _version
 from parerm._engine.capacity import fits_on_workers, projected
 from parerm._engine.graph import build_graph
+from parerm._engine.health import MEMORY_ADVICE, Health
 from parerm._engine.meter import Meter
 from parerm._engine.scattering import scatter
 from parerm._engine.sealing import VERSION_NAME, Sealer, mismatch
@@ -27,10 +28,6 @@ _MOST_ATTEMPTS = 6
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 10.0
 _MOST_AWAITED = 64
-_MEMORY_ADVICE = (
-    "The usual cause is too little memory: give each thread more, use more shards, or pass "
-    "cache=False (--cache never)."
-)
 
 
 class _Placed(Held):
@@ -64,6 +61,7 @@ class ClusterRunner:
         self._address = client.scheduler.address
         self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
         self._limits: list[int | None] = []
+        self._health = Health()
         # Dask batches messages, so releasing these before the next round would delay it by 10 ms.
         self._spent: list[Any] = []
         # Not by a bound method, which would make a cycle with the meter.
@@ -105,7 +103,9 @@ class ClusterRunner:
                     self._check_scheduler()
                     while not self._limits:
                         self._meet_workers()
-                    return attempt()
+                    result = attempt()
+                    self._health.note_progress()
+                    return result
                 except CancelledError:
                     self._check_scheduler()
                     time.sleep(_POLL_SECONDS)  # the news of what else was lost is on its way
@@ -116,7 +116,7 @@ class ClusterRunner:
                     raise
         raise OSError(
             f"The cluster lost or cancelled the same work {_MOST_ATTEMPTS} times. If workers "
-            f"keep dying, see their logs. {_MEMORY_ADVICE} Data that was given to client.scatter "
+            f"keep dying, see their logs. {MEMORY_ADVICE} Data that was given to client.scatter "
             "dies with its worker: pass the array or the files themselves."
         )
 
@@ -133,6 +133,7 @@ class ClusterRunner:
         while not (workers := self._client.scheduler_info(n_workers=-1).get("workers")):
             self._await_worker()
         self._check_workers()
+        self._health.check(workers)
         self._limits = [worker["memory_limit"] for worker in workers.values()]
 
     def _await_worker(self) -> None:
@@ -166,7 +167,7 @@ class ClusterRunner:
         if isinstance(error, distributed.KilledWorker):
             raise OSError(
                 f"{error.allowed_failures + 1} workers in a row died on the same shard, the last "
-                f"at {error.last_worker.address}. {_MEMORY_ADVICE}"
+                f"at {error.last_worker.address}. {MEMORY_ADVICE}"
             ) from error
 
     def _run(
@@ -239,6 +240,8 @@ class ClusterRunner:
                     sizes += self._client.nbytes([f.key for f in done], summary=False).values()
                 if not fits_on_workers(projected(sizes, len(futures)), self._limits):
                     raise CacheFullError
+            if pending and self._health.is_due:
+                self._health.check(self._client.scheduler_info(n_workers=-1).get("workers", {}))
             if time.monotonic() > deadline:
                 deadline = time.monotonic() + 3 * _PATIENCE_SECONDS
                 if not self._client.nthreads():

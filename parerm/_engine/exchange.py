@@ -28,6 +28,9 @@ PART_BYTES = 24e6
 _MOST_BUCKETS_A_STAGE = 16
 _MOST_PARTS_A_TASK = 64
 
+# From a share of the shards, about the largest size that their rows can have once they are merged.
+MostBytes = Callable[[float], float]
+
 
 class Keyed(Protocol):
     """Rows, each with a 64-bit hash as its key."""
@@ -85,10 +88,10 @@ class _Group:
         return min(math.ceil(1.1 * sum(self.sizes) / PART_BYTES), _MOST_BUCKETS_A_STAGE) or 1
 
 
-def exchange(leaves: Sequence[Any], most_bytes: float, runner: Runner, meter: Meter) -> Buckets:
-    """``leaves`` are references to keyed rows, of at most about ``most_bytes`` in all."""
+def exchange(leaves: Sequence[Any], most_bytes: MostBytes, runner: Runner, meter: Meter) -> Buckets:
+    """``leaves`` are references to keyed rows."""
     level = list(leaves)
-    while len(level) > 1 and most_bytes / math.ceil(len(level) / FAN_IN) <= PART_BYTES:
+    while len(level) > 1 and most_bytes(min(FAN_IN / len(level), 1.0)) <= PART_BYTES:
         level = tree_level(Task(_merged), level, runner)
     measures = [runner.defer(Task(count_bytes), part) for part in level]
     groups = [_Group(*_kept(level, measures, runner, watched=leaves))]

@@ -82,6 +82,7 @@ def _folded(outputs: list[Deferred], fewest_tasks: int) -> list[Deferred]:
     if not any(output.n_peers for output in outputs):
         return outputs
     uses = _uses([item for item in ancestry(outputs) if isinstance(item, Deferred)], outputs)
+    folded: dict[int, Deferred] = {}
 
     def is_self_contained(item: Any) -> bool:
         """Whether it needs nothing that lies on some worker, or that another task needs too."""
@@ -89,11 +90,12 @@ def _folded(outputs: list[Deferred], fewest_tasks: int) -> list[Deferred]:
         return is_own and all(map(is_self_contained, item.inputs))
 
     def fold(item: Any) -> Any:
-        if not (isinstance(item, Deferred) and item.n_peers and uses[id(item)] == 1):
-            return item
-        if item.n_peers >= fewest_tasks and is_self_contained(item):
-            return Deferred(Task(_fold, item))
-        return Deferred(item.task, *map(fold, item.inputs))
+        if isinstance(item, Deferred) and id(item) not in folded:
+            if item.n_peers >= fewest_tasks and all(map(is_self_contained, item.inputs)):
+                folded[id(item)] = Deferred(Task(_fold, item))
+            else:
+                folded[id(item)] = Deferred(item.task, *map(fold, item.inputs))
+        return folded.get(id(item), item)
 
     return [fold(output) for output in outputs]
 

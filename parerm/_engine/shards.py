@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from parerm._engine.exchange import Buckets, Keyed, exchange
+from parerm._engine.exchange import Buckets, Keyed, MostBytes, exchange
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, ThreadRunner
 from parerm._engine.tasks import Runner, Task
@@ -95,12 +95,9 @@ class Engine:
         return results
 
     def exchange(
-        self, label: str, most_bytes: float, function: Callable[..., Keyed], *arguments: Any
+        self, label: str, most_bytes: MostBytes, function: Callable[..., Keyed], *arguments: Any
     ) -> Buckets:
-        """The shards' results, regrouped by key without passing through the driver.
-
-        ``most_bytes`` is the size that they have in all if no two rows share a key.
-        """
+        """The shards' results, regrouped by key without passing through the driver."""
         leaves = self._start(label, function, arguments, None)
         return exchange(leaves, most_bytes, self._runner, self.meter)
 

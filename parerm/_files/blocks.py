@@ -1,13 +1,14 @@
 """A delimited file as blocks of whole rows."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
 from parerm._files.csv_syntax import MAX_QUOTED_BYTES, MAX_ROW_BYTES, Syntax, count_byte, line_end
 from parerm._files.encoding import Encoding
 from parerm._files.file_source import FileSource
+from parerm._files.gzip_ranges import GzipRange
 from parerm._files.layout import option
 
 NO_QUOTES = option("quote", '"none"')
@@ -34,13 +35,26 @@ def row_too_long(source: FileSource) -> ValueError:
 
 
 def _row_start(source: FileSource, file: IO[bytes], syntax: Syntax, offset: int) -> int:
-    """The start of a row near an offset. The pieces on both sides find the same one."""
-    for reach in (MAX_QUOTED_BYTES + (1 << 16), _REACH):
+    def ahead(reach: int) -> bytes:
         file.seek(offset)
-        if (start := syntax.first_row_start(file.read(reach))) is not None:
-            return offset + start
-        if offset + reach >= source.size:
-            return source.size
+        return file.read(reach)
+
+    return offset + _to_row_start(source, syntax, ahead)[0]
+
+
+def _to_row_start(
+    source: FileSource, syntax: Syntax, ahead: Callable[[int], bytes]
+) -> tuple[int, bool]:
+    """The bytes from a border to the start of a row, and whether that is the file's end.
+
+    The pieces on both sides find the same one. ``ahead`` gives some bytes from the border on.
+    """
+    for reach in (MAX_QUOTED_BYTES + (1 << 16), _REACH):
+        window = ahead(reach)
+        if (start := syntax.first_row_start(window)) is not None:
+            return start, False
+        if len(window) < reach:
+            return len(window), True
     raise row_too_long(source)
 
 
@@ -54,6 +68,24 @@ def block_between(
             stop = _row_start(source, file, syntax, stop)
         file.seek(start)
         return Block(start, file.read(max(stop - start, 0)), start < stop == source.size)
+
+
+def gzip_block(source: FileSource, syntax: Syntax, data_start: int, step: int, index: int) -> Block:
+    """As ``block_between``, with a border after every ``step`` packed bytes."""
+    own = GzipRange(source, step, index)
+
+    def ahead(reach: int) -> bytes:
+        return own.data[:reach] + (own.after(reach - size) if reach > size else b"")
+
+    size, start = len(own.data), data_start - own.offset
+    if start < 0:
+        start, _ = _to_row_start(source, syntax, ahead)
+    if own.offset + size > data_start:
+        more, is_end = _to_row_start(source, syntax, own.after)
+    else:  # the range ends above the first row
+        more, is_end = 0, False
+    data = (own.data + own.after(more))[start:] if more else own.data[start:]
+    return Block(own.offset + start, data, is_end and bool(data))
 
 
 def stream_blocks(

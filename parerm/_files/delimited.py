@@ -27,6 +27,8 @@ from parerm._text import counted, listed, quoted
 
 # From 32 MB up, the C library maps fresh pages for every read, which is slow.
 PIECE_BYTES = 16 << 20
+# A process must unpack all that lies before its piece, so small gzip files stay whole.
+_MOST_WHOLE_PIECES = 2
 _HEAD_BYTES = 256 << 10
 _WINDOW_BYTES = 32 << 10
 _N_WINDOWS = 4
@@ -49,6 +51,13 @@ class DelimitedFile(FileLayout):
 
     def segments(self) -> list[DelimitedRows]:
         source, start = self.source, self.dialect.data_start
+        is_gzip = source.compression == "gzip" and self.dialect.encoding.is_bytewise
+        if is_gzip and self.n_bytes > _MOST_WHOLE_PIECES * PIECE_BYTES:
+            step = math.ceil(source.size / math.ceil(self.n_bytes / PIECE_BYTES))
+            return [
+                DelimitedRows(source, 1.0, self.dialect, a, a + step, gzip_step=step)
+                for a in range(0, source.size, step)
+            ]
         if not blocks.can_split(source, self.dialect.encoding):
             return [
                 DelimitedRows(source, self.n_bytes / PIECE_BYTES, self.dialect, start, source.size)

@@ -80,12 +80,13 @@ class DelimitedRows(Segment):
     start: int
     stop: int
     block: Block | None = field(default=None, repr=False)  # the rows, if they are in memory
+    gzip_step: int = 0  # if the offsets are in a gzip file, the bytes between its borders
 
     is_text = True
 
     def divided(self) -> Iterator[Self]:
         source, dialect = self.source, self.dialect
-        if self.block is not None or blocks.can_split(source, dialect.encoding):
+        if self.block is not None or self.gzip_step or blocks.can_split(source, dialect.encoding):
             yield self
             return
         with source.unchanged():
@@ -100,10 +101,12 @@ class DelimitedRows(Segment):
         raise IndexError("the position is past the last row")
 
     def _block(self) -> Block:
-        dialect = self.dialect
-        block = self.block or blocks.block_between(
-            self.source, dialect.syntax, dialect.data_start, self.start, self.stop
-        )
+        dialect, step = self.dialect, self.gzip_step
+        layout = (self.source, dialect.syntax, dialect.data_start)
+        if step:
+            block = blocks.gzip_block(*layout, step, self.start // step)
+        else:
+            block = self.block or blocks.block_between(*layout, self.start, self.stop)
         if block.is_last and dialect.skip_footer:
             return replace(block, data=blocks.without_footer(block.data, dialect.skip_footer))
         return block

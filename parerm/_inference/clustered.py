@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
+from parerm._engine.exchange import MostBytes
 from parerm._inference.fitted import unit_rows
-from parerm._shard.cluster_sums import cluster_gradients, cluster_meat
+from parerm._shard.cluster_sums import cluster_gradients, cluster_meat, crossings_of
 from parerm._shard.few_clusters import (
     Adjustment,
     adjusted_meat,
@@ -39,7 +40,7 @@ class Clustered:
 
 
 def clustered_meat(problem: Problem, at: Whitening, n_ways: int) -> Clustered:
-    most_bytes = 8.0 * problem.n_rows * (len(at.theta) + 2) * (2**n_ways - 1)
+    most_bytes = _most_bytes(problem, len(at.theta), n_ways)
     buckets = problem.engine.exchange("clusters", most_bytes, cluster_gradients, at.model, at.theta)
     sums = buckets.total(cluster_meat, at, n_ways)
     return Clustered(sums.outer, _checked(sums.counts.tolist()), float(sums.outer.trace()))
@@ -49,7 +50,7 @@ def leverage_adjusted_meat(
     problem: Problem, at: Whitening, power: float, *, with_df: bool
 ) -> Clustered:
     size, whitener, penalty = at.whitener.shape[1], at.whitener, problem.objective.penalty
-    most_bytes = 8.0 * problem.n_rows * (size + 1) ** 2
+    most_bytes = _most_bytes(problem, (size + 1) * size, 1)
     buckets = problem.engine.exchange("clusters", most_bytes, cluster_expansions, at)
     # The fit's own Hessian may be a little off, and a leverage of 1 must come out as 1.
     total = buckets.total(summed_expansions).reshape(size + 1, size)
@@ -63,6 +64,26 @@ def leverage_adjusted_meat(
     sums = buckets.total(adjusted_meat, Adjustment(power, root, step, mean_gradient, contrasts))
     df = None if sums.moments is None else sums.moments.degrees_of_freedom()
     return Clustered(root @ sums.outer @ root, _checked([sums.count]), sums.plain_trace, df)
+
+
+def _most_bytes(problem: Problem, width: int, n_ways: int) -> MostBytes:
+    """Any shard may have all the clusters that the sample shows, and its share of the others.
+
+    By Good and Turing, the rows of those are about as many as the sample's lone rows stand for.
+    """
+    sample, bounds = problem.sample, [(0.0, float(problem.n_rows))] * (2**n_ways - 1)
+    if sample is not None and len(sample) and sample.chances is not None:
+        assert sample.clusters is not None
+        for crossing, keys in crossings_of(sample.clusters):
+            _, first, counts = np.unique(keys, return_index=True, return_counts=True)
+            unseen = (1.0 / sample.chances[first[counts == 1]]).sum() + 3.0 / sample.chances.min()
+            bounds[crossing - 1] = len(counts), unseen
+
+    def most_bytes(share: float) -> float:
+        n_clusters = (min(seen + share * unseen, share * problem.n_rows) for seen, unseen in bounds)
+        return 8.0 * (width + 2) * sum(n_clusters)
+
+    return most_bytes
 
 
 def _checked(counts: list[int]) -> tuple[int, ...]:

@@ -141,8 +141,9 @@ def _sums(
     if sample is not None:
         return row_leverages(sample, draw, at)
     if by_cluster:
-        most_bytes = 8.0 * _most_drawn(problem, draw) * (len(at.theta) + 6)
-        return engine.exchange("leverages", most_bytes, _drawn, draw).total(_of_bucket, at)
+        n_bytes = 8.0 * _most_drawn(problem, draw) * (len(at.theta) + 6)
+        buckets = engine.exchange("leverages", lambda share: share * n_bytes, _drawn, draw)
+        return buckets.total(_of_bucket, at)
     return engine.total("leverages", row_leverages, draw, at)
 
 

@@ -93,7 +93,7 @@ def in_one_way(shard: Shard, way: int) -> Shard:
     return shard if shard.clusters.ndim == 1 else replace(shard, clusters=shard.clusters[:, way])
 
 
-def _crossings(clusters: Array) -> Iterator[tuple[int, Array]]:
+def crossings_of(clusters: Array) -> Iterator[tuple[int, Array]]:
     """For each set of clusterings, its mask of bits and the keys of their intersection."""
     if clusters.ndim == 1:
         yield 1, clusters
@@ -118,7 +118,7 @@ def cluster_gradients(shard: Shard, model: Model, theta: Array) -> ClusterSums:
         assert block.clusters is not None
         shares = block.shares(model.total_weight)
         slopes = model.loss.gradient(block.target, block.predictor(model.shaped(theta)))
-        for crossing, clusters in _crossings(block.clusters):
+        for crossing, clusters in crossings_of(block.clusters):
             keys, members = membership(clusters)
             sums = [
                 block.design.premultiplied(sparse.csr_array(members * column))

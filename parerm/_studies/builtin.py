@@ -38,6 +38,7 @@ class BuiltIn(ABC):
     alpha: ClassVar[float] = 0.0
     norm: ClassVar[float] = 2.0
     cluster_size: ClassVar[int] = 1
+    usual_features: ClassVar[int] = 19
 
     @property
     def direction(self) -> Array:
@@ -211,6 +212,8 @@ class TwoWay(Grouped):
 
 class FewClusters(Grouped):
     """Ten clusters, whose sizes are as 1, 2, ... 10."""
+
+    usual_features = 3  # the theory's covariance needs fewer terms than clusters
 
     def clusters(self, n_rows: int) -> Array:
         ends = np.cumsum(np.arange(1, 11)) / 55

@@ -67,7 +67,7 @@ def coverage(
     n_rows : int, optional
         The rows of a replicate: by default as many as the table has, or else 20,000.
     n_features : int, optional
-        The columns of a built-in population: 19 by default.
+        The columns of a built-in population: 19 by default, and 3 for "few-clusters".
     methods : str or sequence of str, default=("average", "refine")
     n_shards : int or sequence of int, optional
         By default the estimator's, or 1, 4, 16 and 64 if it has none.

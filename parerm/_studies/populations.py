@@ -35,7 +35,6 @@ from parerm.losses import Binomial
 from parerm.losses._family import family_of
 
 _USUAL_ROWS = 20_000
-_USUAL_FEATURES = 19
 _ROWS_FOR_THE_SCHEMA = 200
 
 
@@ -125,7 +124,8 @@ def built_in(
     settings: Settings, name: str | None, n_rows: int | None, n_features: int | None
 ) -> Population:
     name = _suited_to(settings) if name is None else choice("population", name, list(BUILT_IN))
-    rows, n_rows = BUILT_IN[name](n_features or _USUAL_FEATURES), n_rows or _USUAL_ROWS
+    kind, n_rows = BUILT_IN[name], n_rows or _USUAL_ROWS
+    rows = kind(n_features or kind.usual_features)
     settings = _with_intervals(settings, has_clusters=rows.clusters(n_rows) is not None)
     settings = at_alpha(settings, settings.strength.alpha(n_rows))
     X, y = rows.sample(stream(0, "schema"), _ROWS_FOR_THE_SCHEMA)

@@ -28,6 +28,7 @@ from threadpoolctl import threadpool_info
 import parerm
 from parerm import GLM, LogisticRegression
 from parerm._cli import main
+from parerm._engine import health
 from parerm._engine.meter import Meter
 from parerm._estimators.settings import METHODS
 from parerm._files import parquet, read
@@ -142,6 +143,21 @@ def test_a_shard_that_kills_its_workers_is_an_error(expendable, monkeypatch):
     lazy = da.from_array(X).map_blocks(lambda _: os.kill(os.getpid(), signal.SIGKILL), meta=X[:0])
     with Client(expendable), pytest.raises(OSError, match="died on the same shard"):
         fit(lazy, da.from_array(Y))
+
+
+def test_workers_that_keep_dying_on_any_shard_are_an_error(expendable, monkeypatch):
+    monkeypatch.setattr(expendable.scheduler, "allowed_failures", 1_000)
+    monkeypatch.setattr(health, "_MOST_RESTARTS", 2)
+    monkeypatch.setattr(health, "_LOOK_SECONDS", 0.05)
+    lazy = da.from_array(X, chunks=(1_000, 4))
+    lazy = lazy.map_blocks(lambda _: os.kill(os.getpid(), signal.SIGKILL), meta=X[:0])
+    with Client(expendable) as client:
+        with pytest.raises(OSError, match=r"died 2 times in one round.*too little memory"):
+            fit(lazy, da.from_array(Y, chunks=1_000))
+        wait_until(
+            lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+        )
+        client.wait_for_workers(2)
 
 
 def test_scattered_input_that_is_lost_is_an_error(expendable, at_round):
@@ -315,7 +331,7 @@ def test_rows_that_were_being_sent_do_not_remain(expendable, monkeypatch, ending
         wait_until(lambda: is_empty(client))
 
 
-def test_rows_in_memory_wait_for_paused_workers(client, monkeypatch):
+def test_a_fit_waits_for_paused_workers_but_not_for_ever(client, monkeypatch):
     def pause_above(share, dask_worker):
         dask_worker.memory_manager.memory_pause_fraction = share
 
@@ -324,6 +340,10 @@ def test_rows_in_memory_wait_for_paused_workers(client, monkeypatch):
     wait_until(
         lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.running))
     )
+    with monkeypatch.context() as patch:
+        patch.setattr(health, "_MOST_PAUSED_SECONDS", 0.5)
+        with pytest.raises(OSError, match=r"Every worker has been paused.*too little memory"):
+            fit(da.from_array(X), da.from_array(Y))
     resume = threading.Timer(4, client.run, (pause_above, 0.8))
     resume.start()
     try:

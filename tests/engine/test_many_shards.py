@@ -5,15 +5,22 @@ import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
+import pytest
+import statsmodels.api as sm
 from distributed import Client
+from numpy.testing import assert_allclose, assert_array_equal
 
 from parerm import GLM
+from parerm._engine import exchange
+from parerm._engine import graph as graph_module
 from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
 from parerm._engine.runners import ThreadRunner, choose_runner
-from parerm._engine.shards import Engine, partial_sums, sum_of
+from parerm._engine.shards import Engine
 from parerm._engine.tasks import Task
+from parerm._engine.trees import partial_sums, sum_of
 from parerm._files import parquet, read
+from parerm._memory import count_bytes
 from tests.support import make_rows, pooled
 
 
@@ -90,3 +97,52 @@ def test_tasks_grow_with_the_workers_and_not_the_pieces_and_no_bit_changes():
         sizes.append(len(graph))
     assert len(totals) == 1
     assert sizes[0] < 100 < 16 * 30 < sizes[1] < 1000 < 5000 < sizes[2]
+
+
+def test_clustered_errors_take_few_tasks_for_many_pieces(tmp_path, monkeypatch):
+    X, y = make_rows(6_400, 1, "gaussian")
+    group = np.random.default_rng(0).integers(30, size=len(y))
+    table = pd.DataFrame({"x": X[:, 0], "y": y, "group": group})
+    table.to_parquet(tmp_path / "rows.parquet", row_group_size=25)
+    monkeypatch.setattr(parquet, "PIECE_BYTES", 1)
+    monkeypatch.setattr(graph_module, "_FEWEST_TASKS", 4)
+    monkeypatch.setattr(graph_module, "_TASKS_PER_WORKER", 4)
+    # Enough for all 30 clusters, but not for one in each row of eight pieces.
+    monkeypatch.setattr(exchange, "PART_BYTES", 3_000)
+    sizes = []
+
+    def get(graph, keys, **options):
+        sizes.append(len(graph))
+        return dask.get(graph, keys, **options)
+
+    with dask.config.set(scheduler=get):
+        model = GLM(formula="y ~ x", cache=False).fit(read(tmp_path))
+        n_plain = sum(sizes)
+        model.fit(read(tmp_path), clusters="group")
+    assert model.report_.n_shards == 256
+    assert 0 < sum(sizes) - 2 * n_plain < 32
+    expected = sm.OLS(y, sm.add_constant(X)).fit(cov_type="cluster", cov_kwds={"groups": group})
+    assert_allclose(model.covariance_, expected.cov_params(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("cov_type", ["cluster", "CR2"])
+def test_an_exchange_in_stages_bounds_its_parts_and_changes_no_bit(cov_type, cluster, monkeypatch):
+    X, y = make_rows(6_000, 2, "gaussian")
+    groups = np.random.default_rng(0).integers(2_000, size=len(y))
+    model = GLM(cov_type=cov_type, n_shards=12)
+    whole = model.fit(X, y, clusters=groups).coef_table()
+    monkeypatch.setattr(exchange, "PART_BYTES", 40_000)
+    monkeypatch.setattr(exchange, "_MOST_BUCKETS_A_STAGE", 3)
+    sizes, total = [], exchange.Buckets.total
+
+    def measured(buckets, *arguments):
+        sizes.extend(map(count_bytes, buckets.runner.compute(buckets.references)))
+        return total(buckets, *arguments)
+
+    monkeypatch.setattr(exchange.Buckets, "total", measured)
+    staged = model.fit(X, y, clusters=groups).coef_table()
+    assert max(sizes) <= 40_000 < sum(sizes) / 4
+    assert_allclose(staged, whole, rtol=1e-9)
+    assert model.report_.n_clusters == len(set(groups))
+    with Client(cluster):
+        assert_array_equal(model.fit(X, y, clusters=groups).coef_table(), staged)

@@ -244,6 +244,36 @@ def test_a_stream_is_read_in_blocks(tmp_path, load, monkeypatch, compression):
         load(path)
 
 
+@pytest.mark.parametrize("n_members", [1, 7])
+@pytest.mark.parametrize("piece_bytes", [50, 900])
+def test_a_large_gzip_file_is_read_in_pieces(write, load, monkeypatch, piece_bytes, n_members):
+    monkeypatch.setattr(delimited, "PIECE_BYTES", piece_bytes)
+    rows = b"".join(b'%d,"a\n%d,b"\n' % (i, i % 3) for i in range(300))
+    text = b"A title\n\nx,t\n" + rows + b"0.5,c\n"
+    size = len(text) // n_members + 1
+    packed = b"".join(gzip.compress(text[k : k + size]) for k in range(0, len(text), size))
+    path = write(packed)
+    pieces = read(path)._pieces(["x"])
+    backwards = [piece.load()["x"].tolist() for piece in pieces[::-1]]
+    assert max(map(len, backwards)) < 150
+    assert [x for part in backwards[::-1] for x in part] == [*range(300), 0.5]
+    assert load(path)["t"] == ["a\n0,b", "a\n1,b", "a\n2,b"] * 100 + ["c"]
+    last = next(k for k, part in enumerate(backwards) if part)
+    assert pieces[-1 - last].locate(len(backwards[last]) - 1) == "data.csv, row 604"
+
+
+@pytest.mark.parametrize("damage", ["cut", "checksum", "total"])
+def test_the_end_of_a_gzip_file_in_pieces_is_checked(write, load, monkeypatch, damage):
+    monkeypatch.setattr(delimited, "PIECE_BYTES", 300_000)
+    text = b"t,x\n" + b"".join(b"a,%d\n" % i for i in range(200_000))
+    packed = gzip.compress(text + b"Total,1\n" * (damage == "total"), 1)
+    damaged = {"cut": packed[:-20], "checksum": packed[:-8] + bytes(4) + packed[-4:]}
+    table = read(write(damaged.get(damage, packed), f"{damage}.gz"))
+    _, *_, last = table._pieces(["x"])
+    with pytest.raises(ValueError, match="a total" if damage == "total" else "cannot be read"):
+        last.load()
+
+
 def test_numbers_aligned_by_spaces_before_a_tab_and_a_quoted_name(write, load):
     rows = '18.0   8   307.0      3504.   1\t"ford\ttorino gt"\n'
     rows += '9.0    4   ?          2130.   3\t"a b"\n'

@@ -98,7 +98,7 @@ def test_two_ways_hold():
     shape = {"n_rows": 1600, "n_features": 2, "n_replicates": 100, **POOLED}
     run = coverage(GLM(), population="two-way", **shape).table.iloc[0]
     assert is_nominal(run)
-    assert run.held
+    assert abs(run.variance_ratio - 1) < 3 * run.variance_ratio_error
 
 
 def test_cr2_holds_on_few_clusters_where_the_default_fails():
