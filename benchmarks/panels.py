@@ -45,7 +45,10 @@ def rows_of(levels: dict[str, Any], sizes: dict[str, int], seed: int) -> pd.Data
     eta = np.column_stack([x1, x1**2]) @ SLOPES["gaussian"]
     for name, codes in levels.items():
         eta += of_effects.standard_normal(sizes[name])[codes]
-    targets = {"wage": eta + rng.standard_normal(len(eta)), "visits": rng.poisson(np.exp(0.3 * eta))}
+    targets = {
+        "wage": eta + rng.standard_normal(len(eta)),
+        "visits": rng.poisson(np.exp(0.3 * eta)),
+    }
     return pd.DataFrame({**targets, "x1": x1, "x2": x1**2, **levels})
 
 

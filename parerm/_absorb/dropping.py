@@ -105,4 +105,4 @@ def _faults(tallies: Array) -> Array:
     not_lowest, not_highest, repeats = flagged
     is_uniform = (rows > 0) & ((not_lowest == 0) | (not_highest == 0))
     is_single = (rows == 1) & (repeats == 0)
-    return np.maximum(is_single * np.uint8(_SINGLETON), is_uniform * np.uint8(_UNINFORMATIVE))
+    return np.where(is_single, np.uint8(_SINGLETON), is_uniform * np.uint8(_UNINFORMATIVE))

@@ -38,8 +38,9 @@ class FactorEffects:
     def as_series(self) -> pd.Series[Any]:
         is_fitted = ~np.isnan(self.values)
         columns = [column[is_fitted] for column in self.levels.columns]
-        index = pd.MultiIndex.from_arrays(columns, names=self.spec) if columns[1:] else None
-        index = pd.Index(columns[0], name=self.name).infer_objects() if index is None else index
+        index: pd.Index[Any] = pd.Index(columns[0], name=self.name).infer_objects()
+        if len(columns) > 1:
+            index = pd.MultiIndex.from_arrays(columns, names=self.spec)
         series = pd.Series(self.values[is_fitted], index=index, name=self.name)
         try:
             return series.sort_index()

@@ -65,7 +65,7 @@ class Eliminator:
         return self._factor is not None
 
     def reweigh(self, weights: Array | None, diagonal: Array, damping: Array | float) -> None:
-        """``weights`` are the cells', ``diagonal`` their sums by level, and ``damping`` adds to it."""
+        """``weights`` are the cells'. ``damping`` adds to ``diagonal``, their sums by level."""
         n_first = self.graph.n_first
         self._weights, self._diagonal, self._is_fresh = weights, diagonal + damping, False
         self._inverse = 1.0 / self._diagonal[:n_first]

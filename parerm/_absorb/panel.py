@@ -183,7 +183,8 @@ def outline_of(piece: Piece, recipe: Recipe) -> Outline:
 
 
 def flags_of(proportions: Array) -> Array:
-    return (proportions != 0) * np.uint8(NOT_LOWEST) | (proportions != 1) * np.uint8(NOT_HIGHEST)
+    not_lowest = (proportions != 0) * np.uint8(NOT_LOWEST)
+    return np.asarray(not_lowest | (proportions != 1) * np.uint8(NOT_HIGHEST))
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ def load_panels(
     meter: Meter,
     check: Callable[[Schema, int, int], None],
 ) -> Loaded:
-    """``check`` is given the schema and the numbers of levels and codes, before they take memory."""
+    """``check`` gets the schema and the numbers of levels and codes, before they take memory."""
     read = _read(source, layout, recipe, meter)
     schema = decide_schema(source, read.census, coding)
     has_rows = [outline.codes.size > 0 for outline in read.outlines]

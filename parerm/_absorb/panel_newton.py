@@ -407,7 +407,7 @@ def score_weights(whitener: Array, basis: Array, penalty_gradient: Array) -> Arr
 
 
 def _clear_aliased(mixing: Array, coef: Array, is_new: Array) -> None:
-    """Take newly aliased terms out of the predictor and the other columns, which stay as they are."""
+    """Take newly aliased terms out of the predictor and the other columns, changing neither."""
     for j in np.flatnonzero(is_new)[::-1] + 1:
         shares = coef[j] @ mixing
         shares[j] = 0.0

@@ -13,12 +13,13 @@ import numpy as np
 from parerm._absorb.cell_graph import CellGraph
 from parerm._absorb.level_loops import sum_levels
 from parerm._absorb.panel_sums import PanelSums, Sweep, Totals, sweep_panel
-from parerm._engine.exchange import Buckets, exchange
+from parerm._engine.exchange import exchange
 from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
 from parerm._engine.tasks import Runner, Task
 from parerm._memory import count_bytes
 from parerm._shard.moments import Moments
+from parerm._shard.score_sums import ScoreTotals, bucket_totals
 from parerm._typing import Array
 
 # Shards go in waves, so that the driver never holds the sums by level of all of them.
@@ -99,8 +100,14 @@ class Panels:
                 self._add(k, sums, swept)
         return swept
 
-    def buckets(self, swept: Swept, most_bytes: float) -> Buckets:
-        return exchange(swept.keyed, most_bytes, self.runner, self.meter)
+    def cluster_totals(self, swept: Swept, n_ways: int) -> ScoreTotals:
+        """Of a last sweep. Unless they are a factor's levels, clusters meet on the workers."""
+        if self.cluster_factor is not None:
+            assert swept.by_cluster is not None
+            return ScoreTotals.of(swept.by_cluster[self.levels(self.cluster_factor)])
+        n_bytes = 16.0 * swept.by_level.shape[1] * sum(self.lengths) * (2**n_ways - 1)
+        buckets = exchange(swept.keyed, lambda share: share * n_bytes, self.runner, self.meter)
+        return buckets.total(bucket_totals, n_ways)
 
     @contextmanager
     def engine(

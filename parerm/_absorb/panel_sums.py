@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from parerm._absorb.level_loops import add_levels, sum_levels
 from parerm._absorb.panel import Panel
 from parerm._memory import count_bytes
 from parerm._shard.backends import choose_backend
-from parerm._shard.cluster_sums import ClusterSums, crossings_of
+from parerm._shard.cluster_sums import ClusterSums
 from parerm._shard.moments import Moments, measure
 from parerm._shard.rows import Shard
+from parerm._shard.score_sums import by_cluster as by_key
 from parerm._shard.sums import Sums
 from parerm._typing import Array
 from parerm.losses import Loss
@@ -106,7 +106,9 @@ def columns_by_block(panel: Panel, table: Array, coef: Array) -> Iterator[tuple[
         # The constant is in the table, and adding one along such short rows would be slow.
         products = (part.matvec(coef[part.terms]) for part in rows.design.parts)
         of_terms = next(products, None)
-        of_terms = np.zeros((len(rows), coef.shape[1])) if of_terms is None else sum(products, of_terms)
+        of_terms = (
+            np.zeros((len(rows), coef.shape[1])) if of_terms is None else sum(products, of_terms)
+        )
         columns = add_levels(of_terms, table, panel.codes, start)
         if rows.offset is not None:
             columns[0] += rows.offset
@@ -127,7 +129,7 @@ def _sweep(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, Cluster
     by_level, by_row = np.zeros((len(table), width + 1)), np.empty(n_rows * sweep.wants_cells)
     is_keyed = is_last and panel.rows.clusters is not None
     by_cluster = np.zeros((len(table), 2 * width - 1)) if is_last and factor is not None else None
-    for_keys = np.empty((2 * width - 1, n_rows * is_keyed))
+    for_keys = np.empty((n_rows * is_keyed, 2 * width - 1))
     loss = size = slope_squares = pearson = 0.0
     products, meat = np.zeros((width, width - 1)), np.zeros((width, width))
     leverages, n_flat = np.zeros((2, width - 1)), 0
@@ -169,7 +171,7 @@ def _sweep(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, Cluster
         if by_cluster is not None and factor is not None:
             sum_levels(scores, by_cluster, panel.codes[factor : factor + 1], start)
         elif is_keyed:
-            for_keys[:, own] = scores
+            for_keys[own] = scores.T
     moments = measure(panel.rows, sweep.loss) if sweep.is_first and n_rows else None
     totals = Totals(loss, size, slope_squares, products, meat, leverages, pearson, n_flat)
     if by_cluster is not None and factor is not None:
@@ -179,11 +181,12 @@ def _sweep(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, Cluster
         by_cell = by_row if panel.cells is None else np.bincount(panel.cells, by_row)
     nests = _nests(panel, factor) if sweep.is_first else {}
     sums = PanelSums(totals, moments, by_level, by_cell, by_cluster, nests)
-    return sums, _by_key(panel.rows, for_keys) if is_keyed else None
+    keys = panel.rows.clusters
+    return sums, by_key(keys, for_keys) if is_keyed and keys is not None else None
 
 
 def _inner(first: Array, second: Array) -> Array:
-    """``first second'``. BLAS multiplies matrices of so few rows slower than their rows one by one."""
+    """``first second'``. With very few rows, BLAS is faster on one of them at a time."""
     if len(first) * len(second) > 16:
         return np.asarray(np.dot(first, second.T))
     return np.array([np.dot(second, row) for row in first])
@@ -207,26 +210,12 @@ def _secants(loss: Loss, rows: Shard, eta: Array, slopes: Array) -> Array:
     return np.where(is_usable, ratios, ratios[is_usable].mean() if is_usable.any() else 1.0)
 
 
-def _by_key(rows: Shard, scores: Array) -> ClusterSums:
-    assert rows.clusters is not None
-    parts = []
-    for crossing, clusters in crossings_of(rows.clusters):
-        codes, keys = pd.factorize(clusters)
-        values = np.zeros((len(keys), len(scores)))
-        sum_levels(scores, values, codes.astype(np.int32)[None])
-        crossings = np.full(len(keys), crossing, np.uint8)
-        parts.append(ClusterSums(keys, crossings, np.zeros(len(keys)), values))
-    # The keys of different crossings differ, so there is nothing to merge.
-    columns = zip(*(vars(part).values() for part in parts), strict=True)
-    return ClusterSums(*map(np.concatenate, columns))
-
-
 def _nests(panel: Panel, cluster_factor: int | None) -> dict[tuple[int, int], Array]:
     def clusters(way: int, rows: slice) -> Array:
         if cluster_factor is not None:
-            return panel.codes[cluster_factor, rows]
+            return np.asarray(panel.codes[cluster_factor, rows])
         assert panel.rows.clusters is not None
-        return np.atleast_2d(panel.rows.clusters[rows].T)[way].view(np.int64)
+        return np.asarray(np.atleast_2d(panel.rows.clusters[rows].T)[way]).view(np.int64)
 
     given, nests = panel.rows.clusters, {}
     n_ways = int(cluster_factor is not None) if given is None else len(np.atleast_2d(given.T))

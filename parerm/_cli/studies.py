@@ -34,7 +34,9 @@ def _counts(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> l
 def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F]:
     return options.group(
         options.column_options,
-        options.model_options(without=("method", "n_shards", "cv", "alphas")),
+        options.model_options(
+            without=("method", "n_shards", "cv", "alphas", "absorb", "errors_for")
+        ),
         options.names("--methods", f"The methods to run [{methods}].", "--method"),
         click.option(
             "--shards",

@@ -8,6 +8,7 @@ from parerm._data.source import Source
 from parerm._engine.capacity import machine_memory
 from parerm._estimators.refusals import check_degrees_of_freedom
 from parerm._estimators.settings import Settings
+from parerm._inference.chosen import chosen_terms
 from parerm._inference.cov_types import COV_TYPES
 from parerm._solvers.route import MOST_DENSE_TERMS
 from parerm._text import counted, listed, quoted
@@ -64,10 +65,11 @@ def check_size(settings: Settings, schema: Schema, n_levels: int, n_codes: int) 
         )
     if schema.n_terms > MOST_DENSE_TERMS:
         raise ValueError(
-            f"Beside absorbed factors a model may have {MOST_DENSE_TERMS:,} terms, and this one has "
-            f"{schema.n_terms:,}. Absorb its large factors too."
+            f"Beside absorbed factors a model may have {MOST_DENSE_TERMS:,} terms, and this one "
+            f"has {schema.n_terms:,}. Absorb its large factors too."
         )
     check_degrees_of_freedom(settings, schema.n_terms)
+    chosen_terms(schema, settings.errors_for, fit_intercept=False)
     size = 8.0 * _TABLE_COPIES * n_levels * (schema.n_terms + 1) + _CELL_BYTES * n_codes
     # Asking for the machine's memory takes longer than a small fit.
     if size > 1e9 and size > (memory := machine_memory()):

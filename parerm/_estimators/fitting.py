@@ -29,6 +29,7 @@ from parerm._estimators.measuring import measure_shards, objective_of, survey_pi
 from parerm._estimators.ordered_labels import warn_of_ordered_labels
 from parerm._estimators.settings import Settings
 from parerm._inference import absorbed_notes, diagnoses, thin
+from parerm._inference.chosen import chosen_covariance, chosen_terms
 from parerm._inference.covariance import estimate_covariance
 from parerm._inference.fitted import Estimates, Fitted
 from parerm._inference.report import Report
@@ -194,16 +195,20 @@ def set_up(
     return Prepared(source, dataset, problem, settings.strength.alpha(read.moments.weight), shuffle)
 
 
+def _is_wide(prepared: Prepared) -> bool:
+    return len(prepared.problem.objective.free) > MOST_DENSE_TERMS
+
+
 def _cov_type(settings: Settings, prepared: Prepared) -> str | None:
     if settings.cov_type != "auto":
         return settings.cov_type
-    if settings.has_lasso or len(prepared.problem.objective.free) > MOST_DENSE_TERMS:
+    if settings.has_lasso or (_is_wide(prepared) and not settings.errors_for):
         return None
     return "cluster" if prepared.source.has("clusters") else "HC0"
 
 
 def solve(settings: Settings, prepared: Prepared) -> Solution:
-    needs_sandwich = _cov_type(settings, prepared) is not None
+    needs_sandwich = _cov_type(settings, prepared) is not None and not _is_wide(prepared)
     goal = Goal(tol=settings.tol, max_iter=settings.max_iter, needs_sandwich=needs_sandwich)
     route = choose_route(prepared.problem, settings.method)
     route = replace(route, polish=route.polish and settings.may_polish)
@@ -224,7 +229,19 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
     objective, meter = problem.objective, problem.engine.meter
     cov_type, statistics = _cov_type(settings, prepared), fit_statistics(problem, solution)
     covariance = None
-    if cov_type is not None:
+    if cov_type is not None and _is_wide(prepared):
+        covariance = chosen_covariance(
+            problem,
+            solution,
+            dataset.schema,
+            chosen_terms(dataset.schema, settings.errors_for, settings.fit_intercept),
+            cov_type,
+            statistics.dispersion,
+            source.n_clusterings,
+            use_t=settings.uses_t(source.n_clusterings),
+            tol=settings.tol,
+        )
+    elif cov_type is not None:
         covariance = estimate_covariance(
             problem,
             solution,
@@ -233,6 +250,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
             source.n_clusterings,
             use_t=settings.uses_t(source.n_clusterings),
         )
+    gap = covariance.gap if covariance else None
     residuals = None if solution.residuals is None else solution.residuals.T.tolist()
     n_bytes = source.table.bytes_to_read(source.column_names)
     report = Report(
@@ -253,16 +271,19 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         converged=bool(solution.converged),
         seconds=meter.seconds,
         **asdict(statistics),
-        generalization_gap=covariance.gap if covariance else None,
-        tic=float(solution.loss) + covariance.gap if covariance else None,
+        generalization_gap=gap,
+        tic=None if gap is None else float(solution.loss) + gap,
         primal_residuals=tuple(residuals[0]) if residuals else None,
         dual_residuals=tuple(residuals[1]) if residuals else None,
     )
     root, counts = (covariance.root, covariance.counts) if covariance else (None, None)
+    estimates = Estimates.of(
+        solution, objective, root, counts, covariance.df if covariance else None
+    )
     return Fitted(
         dataset.schema,
         objective.model.loss,
-        Estimates.of(solution, objective, root, counts, covariance.df if covariance else None),
+        replace(estimates, has_error=covariance.has_error if covariance else None),
         report,
         prepared.alpha,
         settings.fit_intercept,

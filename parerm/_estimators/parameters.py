@@ -137,9 +137,15 @@ class SharedParameters:
         "auto",
         one_of("auto", *COV_TYPES, None, read=str),
         'The covariance; None saves its cost. "auto" is "cluster" if the fit is given clusters, '
-        'None under L1 or above 4,096 terms, and otherwise "HC0".',
+        'None under L1 or above 4,096 terms without ``errors_for``, and otherwise "HC0".',
         metavar="TYPE",
         help=f"auto, {', '.join(COV_TYPES)} or none [auto].",
+    )
+    errors_for: Sequence[str] | None = parameter(
+        None,
+        Values("list of str", _names, list),
+        "The terms or factors that get standard errors in a model of over 4,096 terms. In a "
+        "narrower one, all do.",
     )
     use_t: bool | Literal["auto"] = parameter(
         "auto",

@@ -13,6 +13,7 @@ from parerm._data.source import Source
 from parerm._engine.capacity import machine_memory
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
+from parerm._inference.chosen import chosen_terms
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.prediction import check_exposure
 from parerm._shard.model import block_rows
@@ -28,6 +29,8 @@ _CURVATURE_COPIES = 5
 _COEFFICIENT_COPIES = 60
 # Satterthwaite's degrees of freedom take a number for every three terms.
 _MOST_SATTERTHWAITE_TERMS = 250
+# Each chosen term has a vector over all terms, which every shard is sent in every round.
+_MOST_CHOSEN_CELLS = 50_000_000
 
 
 def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
@@ -53,6 +56,11 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
         raise ValueError(
             "use_t affects only intervals and tests, and there are none with cov_type=None or an "
             "L1 penalty. Leave it out."
+        )
+    if settings.errors_for and not has_covariance:
+        raise ValueError(
+            "errors_for asks for standard errors, and there are none with cov_type=None or an L1 "
+            "penalty. Leave it out."
         )
     if settings.is_frequency and "sample_weight" not in given:
         raise ValueError('weight_type="frequency" needs sample_weight= (--weights).')
@@ -116,10 +124,22 @@ def check_size(settings: Settings, schema: Schema, n_outputs: int, has_clusters:
         raise ValueError("The model has no terms: there are no features, and no intercept.")
     kind = COV_TYPES.get(settings.cov_type or "")
     check_degrees_of_freedom(settings, size)
+    n_chosen = n_outputs * chosen_terms(schema, settings.errors_for, settings.fit_intercept).sum()
     if size <= MOST_DENSE_TERMS:
         return
-    if kind or settings.use_t is True or (has_clusters and not settings.varies_alpha):
-        raise ValueError(f"{diagnoses.too_wide(size)} Pass cov_type=None, or use fewer terms.")
+    wants_errors = kind or settings.use_t is True or (has_clusters and not settings.varies_alpha)
+    if wants_errors and not n_chosen:
+        raise ValueError(f"{diagnoses.too_wide(size)} For no errors, pass cov_type=None.")
+    if kind and kind.leverage_power:
+        raise ValueError(
+            f'cov_type="{settings.cov_type}" needs the leverages, which take all {size:,} terms\' '
+            f'covariance. With errors_for, use "{"cluster" if kind.needs_clusters else "HC1"}".'
+        )
+    if n_chosen > MOST_DENSE_TERMS or n_chosen * size > _MOST_CHOSEN_CELLS:
+        raise ValueError(
+            f"errors_for stands for {n_chosen:,} of {size:,} terms, and so wide a model can have "
+            f"errors for {min(_MOST_CHOSEN_CELLS // size, MOST_DENSE_TERMS):,}. Name fewer."
+        )
     if settings.method == "average":
         raise ValueError(
             f'method="average" takes at most {MOST_DENSE_TERMS:,} terms, and the model has '

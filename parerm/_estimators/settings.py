@@ -54,6 +54,7 @@ class Settings:
     class_weight: Any = None
     pos_label: Any = None
     use_t: Any = "auto"
+    errors_for: tuple[str, ...] = ()
     absorb: tuple[str | tuple[str, ...], ...] = ()  # as written, or a formula's columns
     many_classes: Loss | None = None  # the loss to use if the target has over two
     varies_alpha: bool = False  # then the strength's value only says that there is a penalty

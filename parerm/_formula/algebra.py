@@ -35,7 +35,7 @@ _MOST_PRODUCTS = 200_000
 _OPERATORS = ("+", "-", "*", "/", ":", "^", "**", "%in%", "(", ")", ".")
 _POWERS = ("^", "**")
 _HINTS = {
-    "|": "random effects are not supported. Absorb the group, as in y ~ x | group, or add C(group).",
+    "|": "random effects are not supported. Absorb the group (y ~ x | group), or add C(group).",
     "~": "it must have one ~, between the target and the terms.",
     ",": "join terms with +.",
 }

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from parerm._absorb.cluster_totals import cluster_totals
 from parerm._absorb.panel_loading import Loaded
 from parerm._absorb.panel_newton import PanelFit, score_weights
 from parerm._absorb.partialled import leverage_meat_of, partialled_shard
@@ -17,9 +16,10 @@ from parerm._inference.clustered import (
     repaired_root,
 )
 from parerm._inference.cov_types import COV_TYPES
-from parerm._inference.covariance import Covariance, warn_of_pinned_rows
+from parerm._inference.covariance import Covariance, check_residual_df, warn_of_pinned_rows
 from parerm._sandwich import Bread
 from parerm._shard.meats import MeatSums, Whitening
+from parerm._shard.score_sums import effective_counts_of
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem
 from parerm._typing import Array
@@ -46,17 +46,13 @@ class AbsorbedErrors:
     def covariance(self, cov_type: str, n_ways: int, *, use_t: bool) -> Covariance:
         fit, kind, totals = self.fit, COV_TYPES[cov_type], self.fit.end.totals
         n, n_fitted = fit.moments.targets.n_observations, self._n_fitted(kind.needs_clusters)
-        if n <= n_fitted and (kind.correction or kind.meat == "information" or use_t):
-            raise ValueError(
-                f'cov_type="{cov_type}" needs more rows than parameters, and there are {n:,.0f} '
-                f"rows for {n_fitted:,} slopes and effects. Absorb fewer levels."
-            )
+        check_residual_df(cov_type, n, n_fitted, use_t=use_t)
         slopes = fit.end.columns.coef[1:, 0]
         scores = score_weights(fit.end.orthogonal.whitener, fit.basis, self.alpha * slopes)
         meat = plain = scores.T @ totals.meat @ scores
         leverages, counts, df = totals.leverages[None], tuple[int, ...](), None
         if n_ways:
-            clusters = cluster_totals(self.loaded.panels, fit.swept, n_ways)
+            clusters = self.loaded.panels.cluster_totals(fit.swept, n_ways)
             counts, plain = (
                 checked_counts(clusters.counts.tolist()),
                 scores.T @ clusters.meat @ scores,
@@ -87,11 +83,11 @@ class AbsorbedErrors:
             df = np.full(len(slopes) + 1, n_clusters - 1.0 if kind.needs_clusters else n - n_fitted)
         return Covariance(
             root=bread.around(meat) if repaired is None else repaired,
-            gap=float("nan"),
+            gap=None,
             cluster_counts=counts,
             counts=None
             if kind.meat == "information"
-            else _effective_counts(leverages, n - n_fitted),
+            else np.append(np.inf, effective_counts_of(leverages, n - n_fitted)),
             df=df.astype(np.float64) if use_t else None,
             is_repaired=repaired is not None,
         )
@@ -144,13 +140,3 @@ class AbsorbedErrors:
 
 def _as_it_is(sums: MeatSums) -> MeatSums:
     return sums
-
-
-def _effective_counts(leverages: Array, most: float) -> Array:
-    """The rows, or the clusters of the clustering with fewest, that each slope's error rests on."""
-    totals, squares = leverages.swapaxes(0, 1)
-    counts = np.divide(totals**2, squares, np.full(totals.shape, np.inf), where=squares > 0)
-    least = counts.min(axis=0)
-    return np.append(
-        np.inf, np.where(np.isfinite(least), np.minimum(least, max(most, 0.0)), np.inf)
-    )

@@ -63,9 +63,9 @@ def incidental_parameters(fitted: Fitted) -> str | None:
     if per_level >= _FEWEST_ROWS_A_LEVEL and in_errors < 1.0:
         return None
     return (
-        f"With {per_level:,.1f} rows for each absorbed effect, a binomial model's slopes are biased "
-        f"away from 0, by about {1 / per_level:.1%} or more, and more levels do not help (the "
-        "incidental parameter problem). The intervals do not allow for that. Absorb coarser "
+        f"With {per_level:,.1f} rows for each absorbed effect, a binomial model's slopes are "
+        f"biased away from 0, by about {1 / per_level:.1%} or more, and more levels do not help "
+        "(the incidental parameter problem). The intervals do not allow for that. Absorb coarser "
         'factors, or use the family "gaussian" or "poisson", which have no such bias.'
     )
 

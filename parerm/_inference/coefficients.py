@@ -26,6 +26,7 @@ class TableTerms:
     undetermined: Array
     thin: Array
     df: Array | None
+    is_covered: Array  # by the covariance
 
     @classmethod
     def of(cls, fitted: Fitted) -> TableTerms:
@@ -49,7 +50,12 @@ class TableTerms:
         aliased, undetermined, thin = map(arrange, masks)
         # Only CR2's differ between coefficients, and it has one output.
         df = None if estimates.df is None else estimates.df[-len(labels) :]
-        return cls(labels, arrange(estimates.coef), root, aliased, undetermined, thin, df)
+        has_error = estimates.has_error
+        is_covered = np.ones(len(labels), dtype=bool) if has_error is None else arrange(has_error)
+        undetermined = undetermined | ~is_covered
+        return cls(
+            labels, arrange(estimates.coef), root, aliased, undetermined, thin, df, is_covered
+        )
 
 
 def critical_value(level: float, df: Array | float | None = None) -> Any:
@@ -91,6 +97,8 @@ def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.Da
 def covariance_table(fitted: Fitted) -> pd.DataFrame:
     listed = TableTerms.of(fitted)
     assert listed.root is not None
-    covariance = listed.root @ listed.root.T
-    covariance[listed.undetermined] = covariance[:, listed.undetermined] = np.nan
-    return pd.DataFrame(covariance, index=listed.labels, columns=listed.labels)
+    own = slice(None) if listed.is_covered.all() else listed.is_covered
+    root, undetermined, labels = listed.root[own], listed.undetermined[own], listed.labels[own]
+    covariance = root @ root.T
+    covariance[undetermined] = covariance[:, undetermined] = np.nan
+    return pd.DataFrame(covariance, index=labels, columns=labels)

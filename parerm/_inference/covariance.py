@@ -28,14 +28,16 @@ class Covariance:
     counts : the rows or clusters that each coefficient's error rests on, if it is a sandwich's
     df : each coefficient's degrees of freedom, if Student's t is to be used
     is_repaired : whether negative eigenvalues were set to 0
+    has_error : a mask of the coefficients that it covers, unless it covers all
     """
 
     root: Array
-    gap: float
+    gap: float | None
     cluster_counts: tuple[int, ...]
     counts: Array | None
     df: Array | None
     is_repaired: bool
+    has_error: Array | None = None
 
     @property
     def n_clusters(self) -> int | None:
@@ -56,11 +58,7 @@ def estimate_covariance(
     assert isinstance(sandwich.meat, np.ndarray)
     n, whitener = objective.moments.targets.n_observations, sandwich.bread.whitener
     kind, n_fitted = COV_TYPES[cov_type], solution.n_fitted(objective)
-    if n <= n_fitted and (kind.correction or kind.meat == "information" or use_t):
-        raise ValueError(
-            f'cov_type="{cov_type}" needs more rows than terms, and there are {n:,.0f} rows for '
-            f"{counted(n_fitted, 'term')}."
-        )
+    check_residual_df(cov_type, n, n_fitted, use_t=use_t)
     warn_of_few_curved_rows(objective.model.loss, problem.n_rows, solution.n_flat, n_fitted)
     at = _whitening(problem, solution) if n_clusterings or kind.meat == "leverages" else None
     clustered, meat = None, sandwich.meat
@@ -98,6 +96,15 @@ def estimate_covariance(
         df=df if use_t else None,
         is_repaired=repaired is not None,
     )
+
+
+def check_residual_df(cov_type: str, n: float, n_fitted: int, *, use_t: bool) -> None:
+    kind = COV_TYPES[cov_type]
+    if n <= n_fitted and (kind.correction or kind.meat == "information" or use_t):
+        raise ValueError(
+            f'cov_type="{cov_type}" needs more rows than terms, and there are {n:,.0f} rows for '
+            f"{counted(n_fitted, 'term')}."
+        )
 
 
 def warn_of_few_curved_rows(loss: Loss, n_rows: int, n_flat: int, n_fitted: int) -> None:

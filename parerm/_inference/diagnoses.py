@@ -37,8 +37,15 @@ ASSIGNED = (
 def too_wide(size: int) -> str:
     return (
         f"A covariance is formed for at most {MOST_DENSE_TERMS:,} terms, and that of these "
-        f"{size:,} would take {size**2 * 8 / 1e9:,.1f} GB for each copy."
+        f"{size:,} would take {size**2 * 8 / 1e9:,.1f} GB for each copy. Name the terms that need "
+        "errors in errors_for= (--errors-for), or absorb the large factors (absorb=, --absorb)."
     )
+
+
+def only_chosen(fitted: Fitted) -> str | None:
+    if fitted.estimates.has_error is None or fitted.cov_type is None:
+        return None
+    return f"With over {MOST_DENSE_TERMS:,} terms, only those in errors_for have standard errors."
 
 
 def no_covariance(fitted: Fitted) -> str:
@@ -56,7 +63,8 @@ def unjudged(fitted: Fitted) -> str | None:
         return None
     return (
         f"With over {MOST_DENSE_TERMS:,} terms, collinearity and separation are not diagnosed, and "
-        "without a penalty some coefficients may be arbitrary. Add a penalty."
+        "without a penalty some coefficients may be arbitrary. Add a penalty, or absorb the large "
+        "factors (absorb=, --absorb)."
     )
 
 

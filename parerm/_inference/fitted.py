@@ -37,6 +37,7 @@ class Estimates:
     effective_counts : the rows or clusters that each sandwich error rests on, or infinity
     probes : a row's prediction is undetermined if its product with a column is over 1 in size
     df : each coefficient's degrees of freedom, or None where the normal distribution is used
+    has_error : a mask of the coefficients that the covariance covers, unless it covers all
     """
 
     coef: Array
@@ -47,6 +48,7 @@ class Estimates:
     effective_counts: Array | None = None
     probes: Array | None = None
     df: Array | None = None
+    has_error: Array | None = None
 
     @classmethod
     def of(

@@ -47,6 +47,10 @@ def mean_interval(predictor: Predictor, X: Any, offset: Any, exposure: Any, leve
             "mean_interval needs the errors of all terms, and absorbed effects have none. Make the "
             "factors ordinary terms (categorical=, or C(column) in a formula)."
         )
+    if predictor.fitted.estimates.has_error is not None:
+        raise ValueError(
+            "mean_interval needs the errors of all terms, and only those in errors_for have any."
+        )
     if predictor.fitted.n_outputs > 1:
         raise ValueError(
             "mean_interval is for one mean a row, and a multinomial model has several."

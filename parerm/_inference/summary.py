@@ -132,6 +132,7 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
         diagnoses.collinearity(fitted),
         diagnoses.separation(fitted),
         diagnoses.unjudged(fitted),
+        diagnoses.only_chosen(fitted),
         absorbed_notes.diverging(fitted),
         absorbed_notes.incidental_parameters(fitted),
         absorbed_notes.disconnected(fitted),
@@ -170,6 +171,7 @@ def _advice_on_errors(fitted: Fitted) -> str | None:
     if fitted.cov_type == "HC0" and has_few_rows and report.n_absorbed and not fitted.is_frequency:
         return 'With so few rows a level, HC0 intervals are too narrow: use cov_type="HC1".'
     suits_hc3 = fitted.n_outputs == 1 and not fitted.is_frequency
+    suits_hc3 &= fitted.estimates.has_error is None
     if fitted.cov_type == "HC0" and has_few_rows and suits_hc3:
         return 'With so few rows a term, HC0 intervals are too narrow: use cov_type="HC3".'
     return None

@@ -35,7 +35,7 @@ def thin_coefficients(fitted: Fitted) -> Array:
     if _has_few_clusters(fitted) or _has_few_rows(fitted):
         has_error = ~estimates.undetermined.reshape(-1, fitted.n_outputs)
         has_error[0] &= fitted.fit_intercept
-        return has_error.ravel()
+        return has_error.ravel() & (True if estimates.has_error is None else estimates.has_error)
     if estimates.effective_counts is None:
         return np.zeros(len(estimates.coef), dtype=bool)
     # A level of exactly this many rows must not fall short by rounding.
@@ -54,7 +54,9 @@ def thin_errors(fitted: Fitted) -> str | None:
             f"errors need {FEWEST_CLUSTERS} clusters or more. {remedy_for_few_clusters(fitted)}"
         )
     if _has_few_rows(fitted):
-        remedy = "HC1" if fitted.report.n_absorbed else "HC3"
+        remedy = (
+            "HC1" if fitted.report.n_absorbed or fitted.estimates.has_error is not None else "HC3"
+        )
         return (
             f"With {counted(fitted.report.n_rows, 'row')}, the HC0 errors of {terms} are too "
             f"small, and the p-values cannot be trusted: {_named(fitted, thin)}. Use "

@@ -49,6 +49,7 @@ def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest
     matrix = _selection(fitted, table, terms) if contrast is None else _contrasts(table, contrast)
     if not (len(matrix) and np.isfinite(matrix).all() and matrix.any(axis=1).all()):
         raise ValueError("There is nothing to test: each contrast needs finite weights, not all 0.")
+    _require_covered(table, np.asarray(matrix.any(axis=0)))
     unusable = table.undetermined & matrix.any(axis=0)
     if unusable.any():
         raise ValueError(
@@ -86,6 +87,14 @@ def as_f(fitted: Fitted, statistic: float, df: int, fewest: float) -> tuple[floa
             f"only {fewest:.1f} degrees of freedom. Test fewer at once."
         )
     return statistic / df * below / fewest, below
+
+
+def _require_covered(table: TableTerms, tested: Array) -> None:
+    if (lacking := tested & ~table.is_covered).any():
+        raise ValueError(
+            f"The terms {listed(table.labels[lacking])} have no standard errors in so wide a "
+            "model. Name the terms to test, and fit with them in errors_for= (--errors-for)."
+        )
 
 
 def _statistic(gap: Array, root: Array, std_error: Array) -> tuple[float, int]:
@@ -134,6 +143,7 @@ def _rows(fitted: Fitted, table: TableTerms, term: Any) -> list[int]:
 
 def _testable(table: TableTerms, group: Array) -> list[int]:
     """A group's rows without the separated ones, unless that leaves none."""
+    _require_covered(table, group)
     group, rest = group & ~table.aliased, group & ~table.undetermined
     if rest.any() and (left_out := group & ~rest).any():
         warn(

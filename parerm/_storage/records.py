@@ -153,6 +153,7 @@ class Estimates(Record):
     effective_counts: list[Annotated[float, Meta(ge=0)] | None] | None = None
     probes: Matrix | None = None
     degrees_of_freedom: list[Annotated[float, Meta(gt=0, le=sys.float_info.max)]] | None = None
+    with_errors: list[Count] | None = None
 
 
 class CrossValidation(Record):

@@ -57,6 +57,9 @@ def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Documen
             else [c if c < math.inf else None for c in counts.tolist()],
             probes=None if probes is None else _write_matrix(probes),
             degrees_of_freedom=None if estimates.df is None else estimates.df.tolist(),
+            with_errors=None
+            if estimates.has_error is None
+            else np.flatnonzero(estimates.has_error).tolist(),
         ),
         cross_validation=None if fitted.selection is None else _write_selection(fitted.selection),
         absorbed=None if fitted.effects is None else write_effects(fitted.effects),
@@ -175,6 +178,7 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
         else np.array([math.inf if c is None else c for c in counts]),
         probes=probes,
         df=None if df is None else np.array(df),
+        has_error=None if record.with_errors is None else mask("with_errors"),
     )
 
 

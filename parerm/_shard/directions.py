@@ -1,0 +1,66 @@
+"""Sums along a few directions in the coefficients of a wide model. Each direction is a column."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from parerm._shard.cluster_sums import ClusterSums
+from parerm._shard.model import Model
+from parerm._shard.rows import Shard
+from parerm._shard.score_sums import ScoreTotals, by_cluster
+from parerm._typing import Array
+
+_MOST_CELLS = 2_000_000
+
+
+def _changes(
+    shard: Shard, model: Model, theta: Array, directions: Array
+) -> Iterator[tuple[Shard, Array, Array, Array]]:
+    """Runs of rows, with their gradients, their predictors' changes, and their gradients' changes.
+
+    The last two have the shape (n_rows, n_outputs, n_directions). Gradients are shares of the mean.
+    """
+    q, coef = model.n_outputs, directions.reshape(len(model.centre), -1)
+    for rows in model.cut(shard.runs(max(_MOST_CELLS // coef.shape[1], 1024), model.centre)):
+        eta, shares = rows.predictor(model.shaped(theta)), rows.shares(model.total_weight)
+        _, slopes, curvatures = model.derivatives(rows.target, eta, order=2)
+        changes = rows.design.matvec(coef).reshape(len(rows), q, -1)
+        curvatures = curvatures.reshape(len(rows), q, q) * shares[:, None, None]
+        curved = curvatures * changes if q == 1 else curvatures @ changes
+        yield rows, slopes.reshape(len(rows), q) * shares[:, None], changes, curved
+
+
+def hessian_products(shard: Shard, model: Model, theta: Array, directions: Array) -> Array:
+    products = np.zeros(directions.shape)
+    for rows, _, _, curved in _changes(shard, model, theta, directions):
+        products += rows.design.rmatvec(curved.reshape(len(rows), -1)).reshape(products.shape)
+    return products
+
+
+def _scores(
+    shard: Shard, model: Model, theta: Array, directions: Array, contrasts: Array
+) -> Iterator[tuple[Shard, Array]]:
+    """The leverages are those of the mixtures of the directions in the columns of ``contrasts``."""
+    for rows, slopes, changes, curved in _changes(shard, model, theta, directions):
+        scores = np.einsum("io,iok->ik", slopes, changes)
+        leverages = np.einsum("iok,iok->ik", changes @ contrasts, curved @ contrasts)
+        yield rows, np.column_stack([scores, rows.shares(model.total_weight), leverages])
+
+
+def scores_by_row(
+    shard: Shard, model: Model, theta: Array, directions: Array, contrasts: Array
+) -> ScoreTotals:
+    total = ScoreTotals.of(np.empty((0, 2 * len(contrasts) + 1)))
+    for rows, values in _scores(shard, model, theta, directions, contrasts):
+        total += ScoreTotals.of(values, rows.repeats)
+    return total
+
+
+def scores_by_cluster(
+    shard: Shard, model: Model, theta: Array, directions: Array, contrasts: Array
+) -> ClusterSums:
+    parts = []
+    for rows, values in _scores(shard, model, theta, directions, contrasts):
+        assert rows.clusters is not None
+        parts.append(by_cluster(rows.clusters, values))
+    return ClusterSums.empty(2 * len(contrasts) + 1).merged(*parts)
