@@ -58,11 +58,13 @@ def chosen_covariance(
     check_residual_df(cov_type, n, n_fitted, use_t=use_t)
     warn_of_few_curved_rows(model.loss, problem.n_rows, solution.n_flat, n_fitted)
     has_error, inverse = _solved(problem, solution, schema, is_chosen, tol)
-    positions = np.flatnonzero(has_error & objective.free)
+    is_listed = _listed(has_error, model)
+    positions = np.flatnonzero(is_listed)
     # In the coordinates of this root, the bread is the identity.
-    root = _root(model.uncentred(inverse)[positions])
+    in_users_terms, q = model.uncentred(inverse), model.n_outputs
+    root = _root(in_users_terms[positions] - (q > 1) * in_users_terms[positions - positions % q])
     directions = np.linalg.solve(root, inverse.T).T
-    arguments = (model, solution.theta, directions, (_against_first(positions, model) @ root).T)
+    arguments = (model, solution.theta, directions, root.T)
     counts, meat, leverages = tuple[int, ...](), None, None
     centring = np.vstack(
         [np.eye(len(root)), objective.penalty.gradient(solution.theta) @ directions]
@@ -93,7 +95,7 @@ def chosen_covariance(
         uncentred = replace(model, centre=np.zeros(len(model.centre)))
         at = Whitening(uncentred, solution.theta, whitener, np.zeros(len(root)))
         repaired = repaired_root(meat, at, in_users_terms=model.n_outputs == 1)
-    bread = Bread(Basis.identity(has_error & objective.free), root, np.zeros(0, dtype=bool))
+    bread = Bread(Basis.identity(is_listed), root, np.zeros(0, dtype=bool))
     df = min(counts) - 1.0 if kind.needs_clusters else float(n - n_fitted)
     return Covariance(
         root=_centred(bread.around(meat) if repaired is None else repaired, model),
@@ -106,15 +108,23 @@ def chosen_covariance(
     )
 
 
+def _listed(has_error: Array, model: Model) -> Array:
+    """The table's rows among these. With several outputs, each is a difference from the first."""
+    return np.asarray(
+        has_error & (np.arange(len(has_error)) % model.n_outputs >= (model.n_outputs > 1))
+    )
+
+
 def _solved(
     problem: Problem, solution: Solution, schema: Schema, is_chosen: Array, tol: float
 ) -> tuple[Array, Array]:
-    """A mask of the coefficients that get an error, and the free ones' columns of the inverse."""
+    """A mask of the coefficients that get an error, and the listed ones' columns of the inverse."""
     model, q = problem.objective.model, problem.objective.model.n_outputs
     has_error = np.repeat(is_chosen, q)
-    positions = np.flatnonzero(has_error & problem.objective.free)
+    positions = np.flatnonzero(_listed(has_error, model))
     contrasts = np.zeros((len(model.centre), q, len(positions)))
     contrasts[positions // q, positions % q, np.arange(len(positions))] = 1.0
+    contrasts[positions // q, 0, np.arange(len(positions))] -= q > 1
     contrasts -= model.centre[:, None, None] * contrasts[0]
     found = inverse_columns(problem, solution.theta, contrasts.reshape(-1, len(positions)), tol)
 
@@ -142,14 +152,6 @@ def _root(block: Array) -> Array:
     scale = np.sqrt(block.diagonal())
     values, vectors = np.linalg.eigh(0.5 * (block + block.T) / scale / scale[:, None])
     return np.asarray(scale[:, None] * vectors * np.sqrt(np.maximum(values, 1e-15)))
-
-
-def _against_first(positions: Array, model: Model) -> Array:
-    """A row for each coefficient, with its contrast in the table: less that of the first class."""
-    contrasts = np.eye(len(positions))
-    if model.n_outputs > 1:
-        contrasts -= positions == (positions - positions % model.n_outputs)[:, None]
-    return contrasts
 
 
 def _centred(root: Array, model: Model) -> Array:

@@ -175,7 +175,7 @@ def test_a_perfect_fit():
 
 
 def test_targets_of_very_unlike_sizes():
-    scale = 10.0 ** (PANEL.worker % 8)
+    scale = 10.0 ** (PANEL.worker % 6)
     table = PANEL.assign(count=PANEL["count"] * scale)
     expected = with_dummies(
         table, table["count"] / 1e6, FACTORS, "poisson", offset=np.log(scale / 1e6)

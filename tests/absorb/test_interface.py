@@ -97,10 +97,11 @@ def test_the_commands(tmp_path):
         return result
 
     # In the second file the firms' codes look like numbers.
-    table = PANEL[[*SLOPES, "y", "worker"]].assign(firm="0" + PANEL.firm.str[5:].replace("0", "A"))
+    table = PANEL[[*SLOPES, "y", "worker"]].assign(firm="0" + PANEL.firm.str[5:])
+    table["firm"] = table.firm.replace("00", "0A")
     table.to_csv(rows := tmp_path / "rows.csv", index=False)
     table[is_numeral := table.firm != "0A"].to_csv(new := tmp_path / "new.csv", index=False)
-    flags = ["--target", "y", "--absorb", "worker,firm", "--format", "json"]
+    flags = ["--target", "y", "--text", "firm", "--absorb", "worker,firm", "--format", "json"]
     result = run("fit", rows, *flags, "--output", model := tmp_path / "model.json")
     assert "Absorb:   worker, firm" in result.stderr
     document = json.loads(result.stdout)

@@ -76,20 +76,15 @@ def as_if_wide(monkeypatch):
         ("poisson", "count", {"cov_type": "model", "alpha": 0.05}, None),
         ("gaussian", "y", {"weight_type": "frequency", "alpha": 0.05}, None),
         ("gaussian", "y", {"alpha": 0.05, "n_shards": 3, "cache": False}, "town"),
-        ("poisson", "count", {"n_shards": 2}, ["town", "day"]),
         ("multinomial", "grade", {"alpha": 0.01}, "town"),
         ("multinomial", "grade", {}, None),
     ],
 )
 def test_they_are_those_of_the_full_covariance(family, target, parameters, clusters, monkeypatch):
-    sales = SALES.assign(day=SALES.index // 31, w=SALES.w.round())
+    sales = SALES.assign(w=SALES.w.round())
     model = GLM(family, formula=f"{target} ~ {TERMS}", tol=1e-8, **parameters)
     names = ["intercept", "price", "shop[c]"]
-    if isinstance(clusters, list):  # the whole matrix would be repaired, unlike this block of it
-        monkeypatch.setattr("parerm._inference.covariance.repaired_root", lambda *_, **__: None)
-        monkeypatch.setattr("parerm._sandwich.Bread.around", lambda s, m: signed_root(s, m))
     full = model.fit(sales, sample_weight="w", clusters=clusters).coef_table()
-    monkeypatch.undo()
     as_if_wide(monkeypatch)
     table = model.set_params(errors_for=names).fit(sales, None, "w", clusters=clusters).coef_table()
     is_chosen = full.index.get_level_values("term").isin(names)
@@ -97,9 +92,22 @@ def test_they_are_those_of_the_full_covariance(family, target, parameters, clust
     assert table.std_error[~is_chosen].isna().all()
 
 
-def signed_root(bread, meat):
-    """A diagonal root with the variances of an unrepaired covariance."""
-    return np.diag(np.sqrt(np.abs(np.diag(bread.whitener @ meat @ bread.whitener.T))))
+def test_two_way_clusters(monkeypatch):
+    as_if_wide(monkeypatch)
+    sales = SALES.assign(day=SALES.index // 31, both=SALES.index // 31 * 100 + SALES.town)
+    X = pd.get_dummies(
+        sales[["price", "advert", "shop", "product"]], columns=["shop", "product"], drop_first=True
+    )
+    X = X.assign(intercept=1).to_numpy(float)
+    influence = np.linalg.pinv(X)
+    scores = pd.Series(influence[0] * (sales.y - X @ (influence @ sales.y)))
+    town, day, both = (
+        np.square(scores.groupby(sales[c]).sum()).sum() for c in ("town", "day", "both")
+    )
+    model = GLM(formula=f"y ~ {TERMS}", errors_for="price", n_shards=2, tol=1e-8)
+    row = model.fit(sales, clusters=["town", "day"]).coef_table().loc["price"]
+    assert row.std_error**2 == pytest.approx((town + day - both) * 49 / 48 * 1499 / (1500 - 34))
+    assert row.df == 48
 
 
 def test_a_chosen_term_that_is_thin_or_collinear(monkeypatch):
