@@ -1,7 +1,6 @@
 """Notice a cluster that is too short of memory to finish, where Dask would go on for ever."""
 
 import time
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +9,15 @@ MEMORY_ADVICE = (
     "cache=False (--cache never). Unpack a large compressed file, unless it is gzip."
 )
 
-_MOST_RESTARTS = 3
+_FEWEST_RESTARTS = 3
+# So that one faulty host among many stops nothing.
+_RESTARTS_A_WORKER = 1.5
 _MOST_PAUSED_SECONDS = 30.0
 _LOOK_SECONDS = 1.0
 # A look costs the scheduler some time for each worker.
 _WORKERS_A_SECOND = 100
+
+Worker = Mapping[str, Any]  # as in Client.scheduler_info
 
 
 class Health:
@@ -22,42 +25,43 @@ class Health:
 
     def __init__(self) -> None:
         self._by_nanny: dict[str, str] = {}
-        self._interval = _LOOK_SECONDS
-        self.note_progress()
+        self._n_restarts, self._interval = 0, _LOOK_SECONDS
+        self._looked = self._worked = time.monotonic()
 
     def note_progress(self) -> None:
-        self._restarts: Counter[str] = Counter()
-        self._looked = self._worked = time.monotonic()
+        self._worked = time.monotonic()
 
     @property
     def is_due(self) -> bool:
         return time.monotonic() > self._looked + self._interval
 
-    def check(self, workers: Mapping[str, Mapping[str, Any]]) -> None:
-        """``workers`` are as in ``Client.scheduler_info``."""
+    def check(self, workers: Mapping[str, Worker]) -> None:
         self._looked = time.monotonic()
         self._interval = max(_LOOK_SECONDS, len(workers) / _WORKERS_A_SECOND)
         # A lost host takes its nanny with it, so that is no restart, however often it happens.
         for address, worker in workers.items():
             nanny = worker.get("nanny") or address
-            self._restarts[nanny] += self._by_nanny.get(nanny, address) != address
+            self._n_restarts += self._by_nanny.get(nanny, address) != address
             self._by_nanny[nanny] = address
-            if self._restarts[nanny] >= _MOST_RESTARTS:
-                raise OSError(
-                    f"The worker of {nanny} died {_MOST_RESTARTS} times in one round, with a limit "
-                    f"of {(worker['memory_limit'] or 0) / 1e6:,.0f} MB. {MEMORY_ADVICE}"
-                )
-        if not (workers and all(map(_is_stuck, workers.values()))):
+        if self._n_restarts >= max(_FEWEST_RESTARTS, _RESTARTS_A_WORKER * len(self._by_nanny)):
+            raise OSError(
+                f"Workers have died and restarted {self._n_restarts:,} times. {MEMORY_ADVICE}"
+            )
+        if not _are_stuck(list(workers.values())):
             self._worked = self._looked
         elif self._looked > self._worked + _MOST_PAUSED_SECONDS:
             raise OSError(
-                f"Every worker has been paused for {_MOST_PAUSED_SECONDS:.0f} s with its memory "
-                f"full, and runs nothing that could free any. {MEMORY_ADVICE}"
+                "Workers have paused with their memory full, and nothing has run for "
+                f"{_MOST_PAUSED_SECONDS:.0f} s. {MEMORY_ADVICE}"
             )
 
 
-def _is_stuck(worker: Mapping[str, Any]) -> bool:
-    counts = worker["metrics"].get("task_counts", {})
-    return worker["status"] == "paused" and not (
-        counts.get("executing") or counts.get("long-running")
-    )
+def _are_stuck(workers: list[Worker]) -> bool:
+    """Whether work waits for paused workers, and nothing runs that could free their memory."""
+    paused = [worker for worker in workers if worker["status"] == "paused"]
+    is_waiting = len(paused) == len(workers) > 0 or any(_has(w, "ready") for w in paused)
+    return is_waiting and not any(_has(w, "executing") for w in workers)
+
+
+def _has(worker: Worker, state: str) -> bool:
+    return bool(worker["metrics"].get("task_counts", {}).get(state))

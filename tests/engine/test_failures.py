@@ -147,12 +147,11 @@ def test_a_shard_that_kills_its_workers_is_an_error(expendable, monkeypatch):
 
 def test_workers_that_keep_dying_on_any_shard_are_an_error(expendable, monkeypatch):
     monkeypatch.setattr(expendable.scheduler, "allowed_failures", 1_000)
-    monkeypatch.setattr(health, "_MOST_RESTARTS", 2)
     monkeypatch.setattr(health, "_LOOK_SECONDS", 0.05)
     lazy = da.from_array(X, chunks=(1_000, 4))
     lazy = lazy.map_blocks(lambda _: os.kill(os.getpid(), signal.SIGKILL), meta=X[:0])
     with Client(expendable) as client:
-        with pytest.raises(OSError, match=r"died 2 times in one round.*too little memory"):
+        with pytest.raises(OSError, match=r"died and restarted [34] times.*too little memory"):
             fit(lazy, da.from_array(Y, chunks=1_000))
         wait_until(
             lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
@@ -342,7 +341,7 @@ def test_a_fit_waits_for_paused_workers_but_not_for_ever(client, monkeypatch):
     )
     with monkeypatch.context() as patch:
         patch.setattr(health, "_MOST_PAUSED_SECONDS", 0.5)
-        with pytest.raises(OSError, match=r"Every worker has been paused.*too little memory"):
+        with pytest.raises(OSError, match=r"paused with their memory full.*too little memory"):
             fit(da.from_array(X), da.from_array(Y))
     resume = threading.Timer(4, client.run, (pause_above, 0.8))
     resume.start()
