@@ -52,7 +52,7 @@ class Eliminator:
         self._factor: Solve | None = None
         self._is_fresh = False
         self._weights: Array | None = None
-        self._diagonal = self._inverse = self._damping = np.empty(0)
+        self._diagonal = self._inverse = self._ridge = np.empty(0)
         # The split follows the cells alone, and so do the bits of a sum.
         n_cells = len(graph.others)
         most = min(n_cells / _CELLS_A_TASK, n_cells / max(16 * graph.n_rest, 1), _MOST_TASKS)
@@ -64,14 +64,16 @@ class Eliminator:
     def is_factorised(self) -> bool:
         return self._factor is not None
 
-    def reweigh(self, weights: Array | None, diagonal: Array, damping: Array | float) -> None:
-        """``weights`` are the cells'. ``damping`` adds to ``diagonal``, their sums by level."""
+    @property
+    def route(self) -> str:
+        kind = "approximate Cholesky" if self.is_factorised else "diagonal"
+        return f"{self.n_iterations} conjugate gradient steps ({kind})" * bool(self.graph.n_others)
+
+    def reweigh(self, weights: Array | None, diagonal: Array) -> None:
+        """``weights`` are the cells', and ``diagonal`` has their sums by level."""
         n_first = self.graph.n_first
-        self._weights, self._diagonal, self._is_fresh = weights, diagonal + damping, False
-        self._inverse = 1.0 / self._diagonal[:n_first]
-        self._damping = (RIDGE * diagonal[n_first:] + (self._diagonal - diagonal)[n_first:])[
-            :, None
-        ]
+        self._weights, self._diagonal, self._is_fresh = weights, diagonal, False
+        self._inverse, self._ridge = 1.0 / diagonal[:n_first], RIDGE * diagonal[n_first:, None]
 
     def explained_by_first(self, right: Array) -> Array:
         """What the first factor alone gives of the diagonal of ``Solved.products``."""
@@ -95,7 +97,7 @@ class Eliminator:
             self._eliminate(right=four[:n_first], rest=rest, first=four[:n_first])
             four[n_first:] = rest
             solutions[:, own], leftovers[own] = four[:, :count], squares[:count]
-            residuals[:, own] = (residual + self._damping * rest)[:, :count]
+            residuals[:, own] = (residual + self._ridge * rest)[:, :count]
         products = right.T @ solutions + solutions[n_first:].T @ residuals
         return Solved(solutions, 0.5 * (products + products.T), leftovers)
 
@@ -131,7 +133,7 @@ class Eliminator:
                 self._is_fresh, direction = True, self._precondition(residual)
                 squares = _dots(residual, direction)
                 continue
-            product = self._eliminate(rest=direction) + self._damping * direction
+            product = self._eliminate(rest=direction) + self._ridge * direction
             curvatures = _dots(direction, product)
             lengths = np.divide(squares, curvatures, np.zeros(4), where=is_open & (curvatures > 0))
             solution += direction * lengths

@@ -70,7 +70,7 @@ def normalised(loaded: Loaded, fit: PanelFit, specs: Sequence[Spec]) -> Normalis
         factors.append(
             FactorEffects(spec=spec, levels=found.levels, values=spread[0].copy(), probe=own_probe)
         )
-        if count := int(fit.is_diverging[own].sum()):
+        if count := int(fit.end.is_diverging[own].sum()):
             n_diverging[name_of(spec)] = count
     names = [name_of(specs[position]) for position in panels.order]
     return Normalised(
@@ -97,13 +97,13 @@ def _probe(loaded: Loaded, fit: PanelFit, disconnected: list[Groups]) -> tuple[A
     """A random mixture of the directions that the rows do not determine: its terms and levels."""
     columns, orthogonal, random = fit.end.columns, fit.end.orthogonal, stream(0, "probes")
     is_open = orthogonal.is_aliased | orthogonal.is_faded
-    if not (is_open.any() or disconnected or fit.is_diverging.any()):
+    if not (is_open.any() or disconnected or fit.end.divergence is not None):
         return None
     floors = 1e3 * aliased_norms(fit.moments, columns.coef[1:, 1:])
     along = is_open * random.uniform(0.5, 1.0, len(floors)) / np.where(floors > 0, floors, 1e-4)
     terms, levels = columns.coef[:, 1:] @ along, columns.table[:, 1:] @ along
-    if fit.is_diverging.any():
-        levels += 100.0 * fit.end.level_step
+    if fit.end.divergence is not None:
+        levels += 100.0 * fit.end.divergence
     for groups in disconnected:
         shifts = _PROBE_SIZE * (random.permutation(groups.count) + random.random(groups.count) / 2)
         for sign, factor, members in zip((1, -1), groups.factors, groups.members, strict=True):

@@ -75,7 +75,7 @@ class Panels:
         """The graph's numbers for the factor at this position of the user's."""
         return self.graph.levels(self.order.tolist().index(factor))
 
-    def sweep(self, table: Array, sweep: Sweep, *, has_keyed_clusters: bool) -> Swept:
+    def sweep(self, table: Array, sweep: Sweep, has_keyed_clusters: bool) -> Swept:
         """``table`` has a row for each of the graph's levels."""
         runner, width, is_last = self.runner, table.shape[1], sweep.influences is not None
         self.meter.start_round("sweep", len(self.references))

@@ -25,8 +25,8 @@ from parerm.losses import Loss
 from parerm.losses._family import family_of
 
 _CELLS_A_BLOCK = 100_000
-# Of a typical curvature. Far below what matters, it keeps every level's equation solvable.
-_LEAST_CURVATURE = 1e-30
+# Far below what matters, it keeps every level's equation solvable.
+_LEAST_CURVATURE = 1e-100
 _PROBED_ROWS = 4096
 
 
@@ -38,7 +38,8 @@ class Sweep:
     ----------
     coef : a row for each term, and a column for each of a row's columns
     start_mean : if given, the loss is expanded halfway from each target to this, as IRLS starts
-    damping : the share of a row's secant curvature that it has at least
+    damping : a row's least curvature, as a share of its gradient, or without a likelihood of its
+        secant
     influences : for the last sweep, a row for each slope: its estimate's response to the columns
     cluster_factor : as in a recipe
     """
@@ -142,8 +143,10 @@ def _sweep(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, Cluster
             curvatures = np.maximum(
                 curvatures, sweep.damping * _secants(sweep.loss, rows, eta, slopes)
             )
+        elif sweep.damping:
+            curvatures = np.maximum(curvatures, sweep.damping * np.abs(slopes))
         if not family.is_quadratic:
-            curvatures = np.maximum(curvatures, _LEAST_CURVATURE * np.abs(slopes) + 1e-200)
+            curvatures = np.maximum(curvatures, _LEAST_CURVATURE)
         if rows.weights is not None:
             values, slopes, curvatures = (rows.weights * v for v in (values, slopes, curvatures))
         weighted[0], weighted[-1] = slopes, curvatures

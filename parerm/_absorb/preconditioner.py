@@ -20,7 +20,7 @@ from parerm._typing import Array
 Solve: TypeAlias = Callable[[Array], Array]
 
 # The Hessian is singular. This share of its diagonal keeps rounding from causing huge steps.
-RIDGE = 1e-12
+RIDGE = 1e-13
 # A graph that needs more is so dense that the diagonal serves. An entry takes 28 bytes to form.
 _MOST_ENTRIES = 60_000_000
 
@@ -81,7 +81,7 @@ def _exact(graph: CellGraph, weights: Array | None, diagonal: Array, factor: int
     if min(np.square(np.diff(pairs.indptr), dtype=float).sum(), len(own) ** 2) > _MOST_ENTRIES:
         return None
     links = pairs.T @ sparse.diags_array(1.0 / diagonal[: graph.n_first]) @ pairs
-    laplacian = sparse.csr_array(sparse.diags_array(own * (1.0 + 1e3 * RIDGE)) - links)
+    laplacian = sparse.csr_array(sparse.diags_array(own * (1.0 + 1e4 * RIDGE)) - links)
     ranks = np.argsort(reverse_cuthill_mckee(laplacian, symmetric_mode=True))
     earliest = np.minimum.reduceat(ranks[laplacian.indices], laplacian.indptr[:-1])
     if (ranks - earliest).sum() > _MOST_ENTRIES:

@@ -194,9 +194,9 @@ def _statistics(settings: Settings, loaded: Loaded, fit: PanelFit, n_fitted: int
     return statistics_of(
         settings.loss,
         moments,
-        mean_loss=totals.loss / moments.weight,
+        mean_loss=float(totals.loss / moments.weight),
         null_loss=null,
-        pearson=totals.pearson,
+        pearson=float(totals.pearson),
         n_fitted=n_fitted,
         is_penalised=settings.strength.value > 0,
     )

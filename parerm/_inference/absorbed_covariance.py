@@ -6,7 +6,8 @@ import numpy as np
 from scipy import linalg
 
 from parerm._absorb.panel_loading import Loaded
-from parerm._absorb.panel_newton import PanelFit, score_weights
+from parerm._absorb.panel_newton import PanelFit
+from parerm._absorb.panel_step import score_weights
 from parerm._absorb.partialled import leverage_meat_of, partialled_shard
 from parerm._design import Basis
 from parerm._inference.clustered import (

@@ -17,6 +17,8 @@ typedef int64_t place __attribute__((aligned(1), may_alias));
 typedef double four __attribute__((vector_size(32), aligned(1), may_alias));
 
 enum { MOST_ARRAYS = 8, MOST_SIZES = 4 };
+/* A table of millions of levels is far larger than the cache, so its rows are asked for early. */
+enum { AHEAD = 24, CACHED_BYTES = 1 << 20 };
 
 struct call {
     void *array[MOST_ARRAYS];
@@ -37,11 +39,13 @@ struct call {
 /* Rows, with a row of codes for each factor ------------------------------------------------- */
 
 INLINE void add_levels_of(size_t k, const code *codes, size_t n_factors, size_t pitch, size_t n,
-                          const real *table, const real *rows, real *restrict out) {
+                          const real *table, int is_large, const real *rows, real *restrict out) {
     for (size_t first = 0; first < k; first += 4) {
         size_t count = k - first < 4 ? k - first : 4;
         for (size_t i = 0; i < n; i++) {
             double sum[4];
+            for (size_t f = 0; is_large && i + AHEAD < n && f < n_factors; f++)
+                __builtin_prefetch(table + k * codes[f * pitch + i + AHEAD] + first + count / 2);
             for (size_t c = 0; c < count; c++) sum[c] = rows[i * k + first + c];
             for (size_t f = 0; f < n_factors; f++) {
                 const real *level = table + k * codes[f * pitch + i] + first;
@@ -56,16 +60,21 @@ INLINE void add_levels_of(size_t k, const code *codes, size_t n_factors, size_t 
 INLINE int64_t add_levels(const struct call *a) {
     size_t n_factors = a->size[0], k = a->size[2];
     BY_WIDTH(k, add_levels_of, (code *)a->array[0] + a->size[1], n_factors,
-             a->bytes[0] / 4 / n_factors, a->bytes[2] / 8 / k, a->array[1], a->array[2], a->array[3]);
+             a->bytes[0] / 4 / n_factors, a->bytes[2] / 8 / k, a->array[1],
+             a->bytes[1] > 4 * CACHED_BYTES, a->array[2], a->array[3]);
     return 0;
 }
 
 INLINE void sum_levels_of(size_t k, const code *codes, size_t n_factors, size_t pitch, size_t n,
                           const real *restrict values, size_t down, size_t across,
-                          real *restrict out) {
+                          real *restrict out, int is_large) {
     for (size_t i = 0; i < n; i++) {
         const real *row = values + i * down;
         size_t c = 0;
+        for (size_t f = 0; is_large && i + AHEAD < n && f < n_factors; f++) {
+            const real *later = out + k * codes[f * pitch + i + AHEAD];
+            __builtin_prefetch(later, 1), __builtin_prefetch(later + k - 1, 1);
+        }
         for (; c + 4 <= k; c += 4) {
             four own = {row[c * across], row[(c + 1) * across], row[(c + 2) * across], row[(c + 3) * across]};
             for (size_t f = 0; f < n_factors; f++) *(four *)(out + k * codes[f * pitch + i] + c) += own;
@@ -82,7 +91,7 @@ INLINE int64_t sum_levels(const struct call *a) {
     size_t n_factors = a->size[0], k = a->size[2], n = a->bytes[1] / 8 / k;
     BY_WIDTH(k, sum_levels_of, (code *)a->array[0] + a->size[1], n_factors,
              a->bytes[0] / 4 / n_factors, n, a->array[1], a->size[3] ? k : 1, a->size[3] ? 1 : n,
-             a->array[2]);
+             a->array[2], a->bytes[2] > 4 * CACHED_BYTES);
     return 0;
 }
 
@@ -95,6 +104,12 @@ INLINE int64_t place_cells(const struct call *a) {
     code *others = a->array[4];
     size_t q = a->size[0] - 1, n = a->bytes[0] / 4 / a->size[0];
     for (size_t i = 0; i < n; i++) {
+        if (i + 3 * AHEAD < n) {
+            const code *later = codes + order[0] * n + i;
+            __builtin_prefetch(numbers + later[3 * AHEAD]);
+            __builtin_prefetch(cursors + numbers[later[2 * AHEAD]], 1);
+            __builtin_prefetch(others + cursors[numbers[later[AHEAD]]] * q, 1);
+        }
         int64_t at = cursors[numbers[codes[order[0] * n + i]]]++;
         if (a->bytes[5]) places[i] = at;
         for (size_t f = 0; f < q; f++)
@@ -109,10 +124,15 @@ INLINE void eliminate_with(size_t q, const struct call *a, int has_rest, int has
     const real *weights = a->bytes[2] ? a->array[2] : NULL, *inverse = a->array[3];
     const four *right = a->bytes[4] ? a->array[4] : NULL, *restrict rest = a->array[5];
     four *restrict out = a->array[6], *first = a->array[7];
+    int64_t end = a->bytes[has_out ? 6 : 5] > CACHED_BYTES ? a->bytes[1] / 4 : 0;
     for (size_t j = a->size[1]; j < a->size[2]; j++) {
         four own = {0, 0, 0, 0};
         int64_t start = starts[j], stop = starts[j + 1];
         if (right) own = right[j];
+        for (int64_t i = (start + AHEAD) * q; i < (stop + AHEAD) * (int64_t)q && i < end; i++) {
+            if (has_rest) __builtin_prefetch(rest + others[i]);
+            if (has_out) __builtin_prefetch(out + others[i], 1);
+        }
         for (int64_t i = start; has_rest && i < stop; i++) {
             four sum = rest[others[i * q]];
             for (size_t f = 1; f < q; f++) sum += rest[others[i * q + f]];
