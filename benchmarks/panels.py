@@ -16,6 +16,7 @@ pyfixest gets the loosest tolerance that is accurate, with each of its two solve
 from __future__ import annotations
 
 import argparse
+import importlib
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -79,7 +80,7 @@ def theirs(rows: pd.DataFrame, family: str, solver: str, tol: float) -> Array:
     return np.column_stack([model.coef(), model.se()])
 
 
-def compare(rows: pd.DataFrame, family: str, limit: float | None) -> None:
+def compare(rows: pd.DataFrame, dealt: str, family: str, limit: float | None) -> None:
     answer = harness.apart(partial(ours, rows, family, 1e-6))
 
     def judge(found: Array) -> float:
@@ -87,12 +88,12 @@ def compare(rows: pd.DataFrame, family: str, limit: float | None) -> None:
 
     own = harness.fastest("parerm", {"default": partial(ours, rows, family)}, judge, 600.0)
     peers: list[harness.Timing] = []
-    for solver in ("LsmrDemeaner", "MapDemeaner"):
-        tols = (1e-2, 1e-3, 1e-4, 1e-6, 1e-8)
+    tols = (1e-2, 1e-3, 1e-4, 1e-6, 1e-8)[family == "poisson" :]
+    for solver in ("LsmrDemeaner", "MapDemeaner")[:: -1 if dealt == "random" else 1]:
         settings = {f"{solver}, {t:g}": partial(theirs, rows, family, solver, t) for t in tols}
         # The second solver matters only if it beats the first.
-        best = min((peer.seconds for peer in peers if peer.is_accurate), default=200.0)
-        peers.append(harness.fastest("pyfixest", settings, judge, limit or 1.5 * best + 2.0))
+        best = min((peer.seconds for peer in peers if peer.is_accurate), default=400.0)
+        peers.append(harness.fastest("pyfixest", settings, judge, limit or 1.2 * best + 1.0))
     harness.print_table([own], peers)
 
 
@@ -152,7 +153,8 @@ def main() -> None:
             for family in arguments.families or ["gaussian"]:
                 print(large(arguments.folder, millions, family, arguments.cache), flush=True)
         return
-    import pyfixest  # noqa: F401  (once, and not in every fork)
+    # Once, and not in the timing of every fork.
+    importlib.import_module("pyfixest.estimation")
 
     print(harness.describe_machine("pyfixest"))
     for millions in arguments.millions or [1, 10]:
@@ -160,7 +162,7 @@ def main() -> None:
             rows = panel(millions * 1_000_000, dealt)
             for family in arguments.families or TARGETS:
                 print(f"\n### {family}, {len(rows):,} rows, firms dealt: {dealt}")
-                compare(rows, family, arguments.limit)
+                compare(rows, dealt, family, arguments.limit)
 
 
 if __name__ == "__main__":

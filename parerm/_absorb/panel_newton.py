@@ -242,4 +242,4 @@ class _Descent:
             return _LIKELIHOOD_DAMPING if is_far or has_failed else 0.0
         if has_failed:
             return min(10.0 * last, 1.0)
-        return max(last * (0.2 if here.distance > 1.0 else 1e-3), _LEAST_DAMPING)
+        return max(last * (0.5 if here.distance > 0.01 else 1e-3), _LEAST_DAMPING)

@@ -147,12 +147,13 @@ class Assessor:
         whitener = orthogonal.whitener
         whitened = gradient @ whitener
         level_gain = max(solved.products[0, 0], 0.0) + _MARGIN * solved.leftovers[0]
-        is_long = can_fade(self.loss) and family_of(self.loss).is_likelihood
-        is_long = is_long and bool(np.abs(level_step).max() > _SEPARATING_STEP)
-        is_spent = (
-            self._is_spent(level_gain, dispersion, level_step, curvatures) if is_long else False
-        )
-        divergence = level_step if is_spent else last.divergence if last else None
+        can_diverge = can_fade(self.loss) and family_of(self.loss).is_likelihood
+        longest = float(np.abs(level_step).max()) if can_diverge else 0.0
+        is_long = longest > _SEPARATING_STEP
+        # The solve's ridge shortens diverging steps in the end, but only a fit makes them vanish.
+        divergence = last.divergence if last and longest > 0.01 * _SEPARATING_STEP else None
+        if is_long and self._is_spent(level_gain, dispersion, level_step, curvatures):
+            divergence = level_step
         errors = whitener.T @ solved.products[1:, 1:] @ whitener
         drift = errors.diagonal() + _MARGIN * solved.leftovers[1:] @ np.square(whitener)
         size = np.dot(np.abs(slopes), moments.terms.rms()[1:]) + moments.offset.rms()

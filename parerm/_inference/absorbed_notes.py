@@ -42,9 +42,9 @@ def diverging(fitted: Fitted) -> str | None:
         return None
     levels = " and ".join(f"{counted(n, 'level')} of {quoted(f)}" for f, n in counts.items())
     return (
-        f"Separation: the absorbed factors together predict some rows perfectly, so the effects of "
-        f"{levels} are arbitrary. The slopes are sound, but those rows are counted as if they "
-        "informed them."
+        f"Separation: the absorbed factors together predict some rows perfectly, or all but so. "
+        f"The effects of {levels} are arbitrary. The slopes are sound, but those rows are counted "
+        "as if they informed them."
     )
 
 
