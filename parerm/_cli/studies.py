@@ -34,7 +34,9 @@ def _counts(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> l
 def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F]:
     return options.group(
         options.column_options,
-        options.model_options(without=("method", "n_shards", "cv", "alphas")),
+        options.model_options(
+            without=("method", "n_shards", "cv", "alphas", "absorb", "errors_for")
+        ),
         options.names("--methods", f"The methods to run [{methods}].", "--method"),
         click.option(
             "--shards",
@@ -82,8 +84,8 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
 @click.option(
     "--population",
     metavar="NAME",
-    help="In place of files: logistic, ridge, heteroscedastic, overdispersed or clustered [the "
-    "family's, or logistic]. --n-features sets its columns [19].",
+    help="In place of files: logistic, ridge, heteroscedastic, overdispersed, clustered, two-way "
+    "or few-clusters [the family's, or logistic]. --n-features sets its columns [usually 19].",
 )
 @click.option(
     "--rows", "--n-rows", type=int, metavar="M", help="A replicate's rows [the files', or 20,000]."

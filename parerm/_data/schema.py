@@ -11,7 +11,7 @@ from scipy import sparse
 from parerm._columns import Labels, code_type, level_name
 from parerm._data.batch import Batch
 from parerm._data.census import has_only
-from parerm._data.clusters import cluster_keys
+from parerm._data.clusters import keys_of_clusterings
 from parerm._design import Codes, Dense, Design, Part, Sparse
 from parerm._shard.rows import Shard
 from parerm._text import listed, quoted
@@ -120,14 +120,13 @@ class Schema:
         return Design(len(batch), self.n_terms, tuple(parts))
 
     def shard(self, batch: Batch, allow_unseen: bool = False) -> Shard:
-        clusters = batch.vectors.get("clusters")
         return Shard(
             self._weighted_design(batch, allow_unseen),
-            self._target(batch.vectors["y"]),
+            self.target(batch.vectors["y"]),
             batch.vectors.get("sample_weight"),
             batch.vectors.get("offset"),
             folds=batch.vectors.get("folds"),
-            clusters=None if clusters is None else cluster_keys(clusters),
+            clusters=keys_of_clusterings(batch.vectors),
         )
 
     def _weighted_design(self, batch: Batch, allow_unseen: bool) -> Design:
@@ -145,7 +144,7 @@ class Schema:
     def _depends_on_rows(self) -> bool:
         return bool(self.factors)
 
-    def _target(self, target: Array | Labels) -> Array:
+    def target(self, target: Array | Labels) -> Array:
         """The target as numbers: for labels, their positions among the classes."""
         if self.classes is None:
             if isinstance(target, Labels):

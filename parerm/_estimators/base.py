@@ -42,6 +42,8 @@ _ATTRIBUTES = """
         A coefficient for each term but the intercept, in the order of ``coef_table``.
     intercept_ : float or ndarray
     covariance_ : DataFrame of shape (n_terms, n_terms)
+    effects_ : dict of str to Series
+        With ``absorb``: each factor's effects by level, as differences from ``intercept_``.
     report_ : Report
         The rows used, the cost, the distance from the pooled fit, and whether it converged.
     n_iter_ : int or ndarray
@@ -102,6 +104,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
             for groups of rows that are not independent.
             Values are paired with X's rows by position. With a table, each may be the name of
             a column, which is then no feature. Leave y out if ``formula`` has a target.
+            To cluster in several ways, give a list of names or an array with a column for each.
 
         Returns
         -------
@@ -173,6 +176,13 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
             raise AttributeError(f"There is no covariance_. {no_covariance(self._model)}")
         return covariance_table(self._model)
 
+    @property
+    def effects_(self) -> dict[str, "pd.Series[Any]"]:
+        """Each absorbed factor's effects, by level. They are differences from ``intercept_``."""
+        if (effects := self._model.effects) is None:
+            raise AttributeError("There are no effects_, because the fit absorbed no factors.")
+        return {factor.name: factor.as_series() for factor in effects.factors}
+
     def coef_table(self, level: float = 0.95, exponentiate: bool = False) -> pd.DataFrame:
         """The estimates with their standard errors, tests and intervals.
 
@@ -188,7 +198,8 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         -------
         DataFrame of shape (n_terms, 6)
             ``estimate``, ``std_error``, ``z``, ``p_value``, ``ci_lower`` and ``ci_upper``,
-            with NaN where there is no number.
+            with NaN where there is no number. Under ``use_t``, ``z`` is a t statistic, and a
+            seventh column, ``df``, has its degrees of freedom.
         """
         exponentiate = choice("exponentiate", exponentiate, (True, False))
         return coefficient_table(self._as_fitted, level, exponentiate)
@@ -235,7 +246,8 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         Returns
         -------
         WaldTest
-            With ``statistic``, ``df``, ``p_value``, ``estimate`` and ``std_error``.
+            With ``statistic``, ``df``, ``p_value``, ``estimate`` and ``std_error``. Under
+            ``use_t`` it is an F test, with ``df_denominator``.
 
         Examples
         --------

@@ -8,6 +8,7 @@ from functools import partial
 
 from sklearn.exceptions import ConvergenceWarning
 
+from parerm._absorb.factor_spec import resolve, roles_of
 from parerm._data.coding import Coding
 from parerm._data.formula_binding import bind, target_argument
 from parerm._data.inputs import open_input
@@ -22,11 +23,13 @@ from parerm._data.source import (
 from parerm._data.split import Layout
 from parerm._engine.meter import Meter, metered
 from parerm._engine.threads import single_blas_thread
-from parerm._estimators import refusals
+from parerm._estimators import absorb_refusals, refusals
+from parerm._estimators.absorbing import fit_absorbed
 from parerm._estimators.measuring import measure_shards, objective_of, survey_pieces
 from parerm._estimators.ordered_labels import warn_of_ordered_labels
 from parerm._estimators.settings import Settings
-from parerm._inference import diagnoses, thin
+from parerm._inference import absorbed_notes, diagnoses, thin
+from parerm._inference.chosen import chosen_covariance, chosen_terms
 from parerm._inference.covariance import estimate_covariance
 from parerm._inference.fitted import Estimates, Fitted
 from parerm._inference.report import Report
@@ -83,7 +86,11 @@ class Prepared:
 def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
     """The fitted model, and the number of global updates."""
     with single_blas_thread(), metered(settings.progress) as meter:
-        return fit_prepared(settings, prepare(settings, call, meter))
+        if not settings.absorb:
+            return fit_prepared(settings, prepare(settings, call, meter))
+        fitted, n_iter = fit_absorbed(settings, *open_source(settings, call), meter)
+        _warn_of_caveats(settings, fitted, n_iter)
+        return fitted, n_iter
 
 
 def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
@@ -91,28 +98,40 @@ def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
     is_far = settings.method == "average" and solution.distance > diagnoses.SAFE_DISTANCE
     is_ordered = is_far and not prepared.is_shuffled and shards_differ(prepared.problem, solution)
     fitted = conclude(settings, prepared, solution)
-    if message := diagnoses.unjudged(fitted):
-        warn(message)
-    if message := diagnoses.collinearity(fitted):
-        warn(message, CollinearityWarning)
-    if message := diagnoses.separation(fitted):
-        warn(message, SeparationWarning)
-    for message in filter(None, (thin.thin_errors(fitted), thin.ignored_clusters(fitted))):
-        warn(message, StandardErrorWarning)
-    if not solution.converged:
-        limits = (settings.tol, settings.max_iter)
-        warn(diagnoses.non_convergence(fitted.report, solution.n_iter, *limits), ConvergenceWarning)
+    _warn_of_caveats(settings, fitted, solution.n_iter)
     if is_far:
         n_terms = int(prepared.problem.objective.free.sum())
         warn(diagnoses.far_average(fitted.report, n_terms, is_ordered), AveragingWarning)
     return fitted, solution.n_iter
 
 
+def _warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
+    if message := diagnoses.unjudged(fitted) or absorbed_notes.incidental_parameters(fitted):
+        warn(message)
+    if message := diagnoses.collinearity(fitted):
+        warn(message, CollinearityWarning)
+    if message := diagnoses.separation(fitted) or absorbed_notes.diverging(fitted):
+        warn(message, SeparationWarning)
+    for caveat in (thin.thin_errors, thin.ignored_clusters, thin.repaired_covariance):
+        if message := caveat(fitted):
+            warn(message, StandardErrorWarning)
+    if not fitted.report.converged:
+        limits = (settings.tol, settings.max_iter)
+        warn(diagnoses.non_convergence(fitted.report, n_iter, *limits), ConvergenceWarning)
+
+
 def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
+    if settings.absorb:
+        absorb_refusals.check_call(settings)
     refusals.check_call(settings, call.arguments)
     table = open_input(call.X)
     y = target_argument(settings.formula, call.arguments["y"], table.own_target)
     named, vectors = split_arguments(table, {**call.arguments, "y": y})
+    refusals.check_clusterings(settings, {*named, *vectors})
+    if settings.absorb and not table.is_table:
+        raise TypeError("absorb names columns, so X must be a table, not an array.")
+    absorbed = resolve(settings.absorb, table.columns)
+    named |= roles_of(absorbed)
     plan = None
     if settings.formula is None:
         chosen = call.features
@@ -136,11 +155,15 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         if settings.many_classes or family_of(settings.loss).has_output_per_class
         else "two labels",
     )
-    return Source(table, roles, vectors), coding
+    return Source(table, roles, vectors, absorbed), coding
 
 
 def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     source, coding = open_source(settings, call)
+    if settings.absorb:
+        raise ValueError(
+            "The studies compare methods, and absorbed factors (absorb) have only one."
+        )
     warn_of_merged_labels(source)
     is_average = settings.method == "average"
     shuffle = settings.shuffle
@@ -172,16 +195,20 @@ def set_up(
     return Prepared(source, dataset, problem, settings.strength.alpha(read.moments.weight), shuffle)
 
 
+def _is_wide(prepared: Prepared) -> bool:
+    return len(prepared.problem.objective.free) > MOST_DENSE_TERMS
+
+
 def _cov_type(settings: Settings, prepared: Prepared) -> str | None:
     if settings.cov_type != "auto":
         return settings.cov_type
-    if settings.has_lasso or len(prepared.problem.objective.free) > MOST_DENSE_TERMS:
+    if settings.has_lasso or (_is_wide(prepared) and not settings.errors_for):
         return None
     return "cluster" if prepared.source.has("clusters") else "HC0"
 
 
 def solve(settings: Settings, prepared: Prepared) -> Solution:
-    needs_sandwich = _cov_type(settings, prepared) is not None
+    needs_sandwich = _cov_type(settings, prepared) is not None and not _is_wide(prepared)
     goal = Goal(tol=settings.tol, max_iter=settings.max_iter, needs_sandwich=needs_sandwich)
     route = choose_route(prepared.problem, settings.method)
     route = replace(route, polish=route.polish and settings.may_polish)
@@ -202,10 +229,28 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
     objective, meter = problem.objective, problem.engine.meter
     cov_type, statistics = _cov_type(settings, prepared), fit_statistics(problem, solution)
     covariance = None
-    if cov_type is not None:
-        covariance = estimate_covariance(
-            problem, solution, cov_type, statistics.dispersion, source.has("clusters")
+    if cov_type is not None and _is_wide(prepared):
+        covariance = chosen_covariance(
+            problem,
+            solution,
+            dataset.schema,
+            chosen_terms(dataset.schema, settings.errors_for, settings.fit_intercept),
+            cov_type,
+            statistics.dispersion,
+            source.n_clusterings,
+            use_t=settings.uses_t(source.n_clusterings),
+            tol=settings.tol,
         )
+    elif cov_type is not None:
+        covariance = estimate_covariance(
+            problem,
+            solution,
+            cov_type,
+            statistics.dispersion,
+            source.n_clusterings,
+            use_t=settings.uses_t(source.n_clusterings),
+        )
+    gap = covariance.gap if covariance else None
     residuals = None if solution.residuals is None else solution.residuals.T.tolist()
     n_bytes = source.table.bytes_to_read(source.column_names)
     report = Report(
@@ -215,6 +260,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         n_dropped=dataset.census.n_dropped,
         missing_by_column=dict(dataset.census.missing_by_column),
         n_clusters=covariance.n_clusters if covariance else None,
+        cluster_counts=covariance.cluster_counts if covariance else (),
         n_shards=dataset.engine.n_shards,
         rounds=meter.rounds,
         data_reads=meter.data_reads,
@@ -225,16 +271,19 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         converged=bool(solution.converged),
         seconds=meter.seconds,
         **asdict(statistics),
-        generalization_gap=covariance.gap if covariance else None,
-        tic=float(solution.loss) + covariance.gap if covariance else None,
+        generalization_gap=gap,
+        tic=None if gap is None else float(solution.loss) + gap,
         primal_residuals=tuple(residuals[0]) if residuals else None,
         dual_residuals=tuple(residuals[1]) if residuals else None,
     )
     root, counts = (covariance.root, covariance.counts) if covariance else (None, None)
+    estimates = Estimates.of(
+        solution, objective, root, counts, covariance.df if covariance else None
+    )
     return Fitted(
         dataset.schema,
         objective.model.loss,
-        Estimates.of(solution, objective, root, counts),
+        replace(estimates, has_error=covariance.has_error if covariance else None),
         report,
         prepared.alpha,
         settings.fit_intercept,
@@ -245,4 +294,5 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         is_frequency=settings.is_frequency,
         numbering=source.table.numbering,
         na_values=source.table.na_values,
+        is_repaired=covariance is not None and covariance.is_repaired,
     )

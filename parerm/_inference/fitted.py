@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parerm._absorb.effects import Effects
 from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
@@ -35,6 +36,8 @@ class Estimates:
     is_complete : whether the separation predicts every row perfectly
     effective_counts : the rows or clusters that each sandwich error rests on, or infinity
     probes : a row's prediction is undetermined if its product with a column is over 1 in size
+    df : each coefficient's degrees of freedom, or None where the normal distribution is used
+    has_error : a mask of the coefficients that the covariance covers, unless it covers all
     """
 
     coef: Array
@@ -44,6 +47,8 @@ class Estimates:
     is_complete: bool
     effective_counts: Array | None = None
     probes: Array | None = None
+    df: Array | None = None
+    has_error: Array | None = None
 
     @classmethod
     def of(
@@ -52,6 +57,7 @@ class Estimates:
         objective: Objective,
         centred_root: Array | None,
         counts: Array | None,
+        df: Array | None = None,
     ) -> Estimates:
         uncentred = objective.model.uncentred
         root = None if centred_root is None else uncentred(centred_root)
@@ -63,6 +69,7 @@ class Estimates:
             solution.is_complete,
             effective_counts=counts,
             probes=probes_of(objective, solution.null_directions),
+            df=df,
         )
 
     @property
@@ -100,7 +107,9 @@ class Fitted:
     named : the column of each argument, such as "y" or "offset", that was given by name
     numbering : that of the LIBSVM files, if the fit read any
     is_assigned : whether the user has changed the coefficients since the fit
+    is_repaired : whether the covariance had negative eigenvalues, which were set to 0
     na_values : the user's own spellings of a missing value in the files that the fit read
+    effects : of absorbed factors. Their mean is the first coefficient, which is then no term.
     """
 
     schema: Schema
@@ -118,6 +127,8 @@ class Fitted:
     numbering: Numbering | None = None
     na_values: tuple[str, ...] = ()
     is_assigned: bool = False
+    is_repaired: bool = False
+    effects: Effects | None = None
 
     @property
     def formula(self) -> FormulaPlan | None:

@@ -17,6 +17,7 @@ class Report:
     missing_by_column : dict of str to int
         The missing values in each column that has any.
     n_clusters : int or None
+        Of several clusterings, the fewest that any has.
     n_shards : int
     rounds : int
         The exchanges between the driver and the shards.
@@ -44,6 +45,18 @@ class Report:
     bytes_read : int or None
         The size in storage of what those reads took from files, by their metadata. None for other
         input.
+    cluster_counts : tuple of int
+        The clusters of each clustering, in the order given.
+    absorbed_levels : dict of str to int, or None
+        The levels of each absorbed factor, among the rows used.
+    n_absorbed : int
+        The parameters that those levels stand for, the constant included.
+    n_singletons, n_uninformative : int
+        The rows dropped for having an absorbed level to themselves, and for lying in one whose
+        targets are all 0 or all of one class.
+    connected_groups : dict of str to int, or None
+        For each pair of absorbed factors whose levels fall into several groups that share no rows,
+        the number of groups.
     """
 
     method: str
@@ -70,3 +83,9 @@ class Report:
     dual_residuals: tuple[float, ...] | None
     route: str = ""
     bytes_read: int | None = None
+    cluster_counts: tuple[int, ...] = ()
+    absorbed_levels: dict[str, int] | None = None
+    n_absorbed: int = 0
+    n_singletons: int = 0
+    n_uninformative: int = 0
+    connected_groups: dict[str, int] | None = None

@@ -11,11 +11,22 @@ from parerm._typing import Array
 FEWEST_CLUSTERS = 20
 # HC0's variance is short by the mean leverage, which is the terms over the rows.
 _FEWEST_ROWS_PER_TERM = 3
+# CR2 and CR3 with Student's t allow for few clusters, but not for a term that one alone decides.
+_FEWEST_ADJUSTED = 2.5
 _MOST_NAMED = 10
 
 
 def is_clustered(fitted: Fitted) -> bool:
     return fitted.cov_type is not None and COV_TYPES[fitted.cov_type].needs_clusters
+
+
+def allows_for_few_clusters(fitted: Fitted) -> bool:
+    is_adjusted = fitted.cov_type is not None and COV_TYPES[fitted.cov_type].suits_few_clusters
+    return is_adjusted and fitted.estimates.df is not None
+
+
+def _fewest_effective(fitted: Fitted) -> float:
+    return _FEWEST_ADJUSTED if allows_for_few_clusters(fitted) else FEWEST_EFFECTIVE
 
 
 def thin_coefficients(fitted: Fitted) -> Array:
@@ -24,11 +35,11 @@ def thin_coefficients(fitted: Fitted) -> Array:
     if _has_few_clusters(fitted) or _has_few_rows(fitted):
         has_error = ~estimates.undetermined.reshape(-1, fitted.n_outputs)
         has_error[0] &= fitted.fit_intercept
-        return has_error.ravel()
+        return has_error.ravel() & (True if estimates.has_error is None else estimates.has_error)
     if estimates.effective_counts is None:
         return np.zeros(len(estimates.coef), dtype=bool)
     # A level of exactly this many rows must not fall short by rounding.
-    return np.asarray(estimates.effective_counts < FEWEST_EFFECTIVE - 1e-6)
+    return np.asarray(estimates.effective_counts < _fewest_effective(fitted) - 1e-6)
 
 
 def thin_errors(fitted: Fitted) -> str | None:
@@ -40,19 +51,21 @@ def thin_errors(fitted: Fitted) -> str | None:
         return (
             f"With only {fitted.report.n_clusters} clusters, the standard errors of {terms} are "
             f"too small, and the p-values cannot be trusted: {_named(fitted, thin)}. Clustered "
-            f"errors need {FEWEST_CLUSTERS} clusters or more. Cluster at a finer level if those "
-            "groups are independent, or test by a wild cluster bootstrap or by permuting clusters."
+            f"errors need {FEWEST_CLUSTERS} clusters or more. {remedy_for_few_clusters(fitted)}"
         )
     if _has_few_rows(fitted):
+        remedy = (
+            "HC1" if fitted.report.n_absorbed or fitted.estimates.has_error is not None else "HC3"
+        )
         return (
             f"With {counted(fitted.report.n_rows, 'row')}, the HC0 errors of {terms} are too "
             f"small, and the p-values cannot be trusted: {_named(fitted, thin)}. Use "
-            'cov_type="HC3" or "model" (--cov-type), or fewer terms.'
+            f'cov_type="{remedy}" or "model" (--cov-type), or fewer terms.'
         )
     unit = "clusters" if is_clustered(fitted) else "rows"
     lead = (
-        f"The standard errors of {terms} rest on fewer than {FEWEST_EFFECTIVE} {unit}, so they "
-        f"are too small and their p-values cannot be trusted: {_named(fitted, thin)}."
+        f"The standard errors of {terms} rest on fewer than {_fewest_effective(fitted)} {unit}, "
+        f"so they are too small and their p-values cannot be trusted: {_named(fitted, thin)}."
     )
     if is_clustered(fitted):
         return (
@@ -67,6 +80,33 @@ def thin_errors(fitted: Fitted) -> str | None:
     )
 
 
+def remedy_for_few_clusters(fitted: Fitted) -> str:
+    if fitted.n_outputs > 1:
+        return "Cluster at a finer level if those groups are independent, or permute clusters."
+    if len(fitted.report.cluster_counts) > 1:
+        return (
+            'Cluster in that way alone, with cov_type="CR2" or "CR3" (--cov-type), or make it a '
+            "factor of the model and cluster in the other ways."
+        )
+    if COV_TYPES[fitted.cov_type or ""].suits_few_clusters:
+        return 'Leave use_t at "auto", so that Student\'s t allows for them.'
+    return (
+        'Use cov_type="CR2" or "CR3" (--cov-type), which allow for few clusters, and bring '
+        "Student's t (use_t)."
+    )
+
+
+def repaired_covariance(fitted: Fitted) -> str | None:
+    if not fitted.is_repaired:
+        return None
+    return (
+        "The covariance clustered in several ways was not positive semi-definite, so its negative "
+        "eigenvalues were set to 0. Errors that this changed much cannot be trusted. The usual "
+        "causes are few clusters in one way, and terms that are constant within its clusters, "
+        "such as its own dummies. Compare with the errors clustered in each way alone."
+    )
+
+
 def ignored_clusters(fitted: Fitted) -> str | None:
     if fitted.report.n_clusters is None or is_clustered(fitted):
         return None
@@ -78,14 +118,15 @@ def ignored_clusters(fitted: Fitted) -> str | None:
 
 
 def _has_few_clusters(fitted: Fitted) -> bool:
-    return is_clustered(fitted) and (fitted.report.n_clusters or 0) < FEWEST_CLUSTERS
+    is_few = (fitted.report.n_clusters or 0) < FEWEST_CLUSTERS
+    return is_clustered(fitted) and is_few and not allows_for_few_clusters(fitted)
 
 
 def _has_few_rows(fitted: Fitted) -> bool:
     if fitted.cov_type != "HC0" or fitted.alpha or fitted.is_frequency or fitted.n_outputs > 1:
         return False
     n_terms = int((~fitted.estimates.aliased).sum()) - (not fitted.fit_intercept)
-    return fitted.report.n_rows < _FEWEST_ROWS_PER_TERM * n_terms
+    return fitted.report.n_rows < _FEWEST_ROWS_PER_TERM * (n_terms + fitted.report.n_absorbed)
 
 
 def _named(fitted: Fitted, thin: Array) -> str:

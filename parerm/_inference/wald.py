@@ -10,6 +10,7 @@ from scipy import special
 
 from parerm._data.schema import INTERCEPT
 from parerm._inference.coefficients import TableTerms
+from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted, unit_rows
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
@@ -23,11 +24,13 @@ class WaldTest:
     Attributes
     ----------
     statistic : float
-        Chi-square on ``df`` degrees of freedom, if the hypothesis holds.
+        Chi-square on ``df`` degrees of freedom, if the hypothesis holds. With Student's t in the
+        table, F on ``df`` and ``df_denominator``.
     df : int
     p_value : float
     estimate, std_error : ndarray of shape (n_contrasts,)
         Of each term or contrast that was tested.
+    df_denominator : float or None
     """
 
     statistic: float
@@ -35,6 +38,7 @@ class WaldTest:
     p_value: float
     estimate: Array
     std_error: Array
+    df_denominator: float | None = None
 
 
 def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest:
@@ -45,6 +49,7 @@ def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest
     matrix = _selection(fitted, table, terms) if contrast is None else _contrasts(table, contrast)
     if not (len(matrix) and np.isfinite(matrix).all() and matrix.any(axis=1).all()):
         raise ValueError("There is nothing to test: each contrast needs finite weights, not all 0.")
+    _require_covered(table, np.asarray(matrix.any(axis=0)))
     unusable = table.undetermined & matrix.any(axis=0)
     if unusable.any():
         raise ValueError(
@@ -64,7 +69,32 @@ def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest
             StandardErrorWarning,
         )
     statistic, df = _statistic(estimate - value, root, std_error)
-    return WaldTest(statistic, df, float(special.chdtrc(df, statistic)), estimate, std_error)
+    if table.df is None:
+        return WaldTest(statistic, df, float(special.chdtrc(df, statistic)), estimate, std_error)
+    f, below = as_f(fitted, statistic, df, float(table.df[matrix.any(axis=0)].min()))
+    return WaldTest(f, df, float(special.fdtrc(df, below, f)), estimate, std_error, below)
+
+
+def as_f(fitted: Fitted, statistic: float, df: int, fewest: float) -> tuple[float, float]:
+    """F and its second degrees of freedom, from the fewest that a tested term has."""
+    if not COV_TYPES[fitted.cov_type or ""].suits_few_clusters:
+        return statistic / df, fewest
+    # As Hotelling's T-squared: few clusters estimate a matrix worse than they do one variance.
+    below = fewest - df + 1
+    if below <= 0:
+        raise ValueError(
+            f"There are too few clusters to test {df} contrasts at once: one of the terms has "
+            f"only {fewest:.1f} degrees of freedom. Test fewer at once."
+        )
+    return statistic / df * below / fewest, below
+
+
+def _require_covered(table: TableTerms, tested: Array) -> None:
+    if (lacking := tested & ~table.is_covered).any():
+        raise ValueError(
+            f"The terms {listed(table.labels[lacking])} have no standard errors in so wide a "
+            "model. Name the terms to test, and fit with them in errors_for= (--errors-for)."
+        )
 
 
 def _statistic(gap: Array, root: Array, std_error: Array) -> tuple[float, int]:
@@ -113,6 +143,7 @@ def _rows(fitted: Fitted, table: TableTerms, term: Any) -> list[int]:
 
 def _testable(table: TableTerms, group: Array) -> list[int]:
     """A group's rows without the separated ones, unless that leaves none."""
+    _require_covered(table, group)
     group, rest = group & ~table.aliased, group & ~table.undetermined
     if rest.any() and (left_out := group & ~rest).any():
         warn(

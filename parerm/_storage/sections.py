@@ -15,6 +15,7 @@ from parerm._inference.estimability import mixed
 from parerm._inference.fitted import Estimates, Fitted, Selection
 from parerm._inference.report import Report
 from parerm._storage import records
+from parerm._storage.absorbed import read_effects, write_effects
 from parerm._storage.records import DamageError, require
 from parerm._storage.terms import read_schema, write_schema
 from parerm._storage.values import read_value, write_value
@@ -55,8 +56,13 @@ def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Documen
             if counts is None
             else [c if c < math.inf else None for c in counts.tolist()],
             probes=None if probes is None else _write_matrix(probes),
+            degrees_of_freedom=None if estimates.df is None else estimates.df.tolist(),
+            with_errors=None
+            if estimates.has_error is None
+            else np.flatnonzero(estimates.has_error).tolist(),
         ),
         cross_validation=None if fitted.selection is None else _write_selection(fitted.selection),
+        absorbed=None if fitted.effects is None else write_effects(fitted.effects),
     )
 
 
@@ -77,6 +83,9 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
     estimates = _read_estimates(document.estimates, size)
     cov_types = [None] if estimates.covariance_root is None else list(COV_TYPES)
     require(fit.cov_type in cov_types, "fit.cov_type", f"one of {listed(cov_types)}")
+    is_absorbed, has_several = document.absorbed is not None, size > schema.n_terms
+    require(not (is_absorbed and has_several), "absorbed", "null for several outputs")
+    require(is_absorbed == (document.report.n_absorbed > 0), "absorbed", "as the report has it")
     names_offset = fit.named.keys() & {"offset", "exposure"}
     require(fit.has_offset or not names_offset, "fit.has_offset", "true")
     copied, selection = asdict(fit), document.cross_validation
@@ -88,6 +97,7 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
         estimates=estimates,
         report=msgspec.convert(asdict(document.report), Report, strict=False),
         selection=None if selection is None else _read_selection(selection),
+        effects=None if document.absorbed is None else read_effects(document.absorbed),
         **copied,
     )
     parameters = _read_parameters(document.estimator.parameters, loss)
@@ -150,6 +160,8 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
     root, place = record.covariance_root, "estimates.covariance_root"
     counts, probes = record.effective_counts, None
     require(counts is None or len(counts) == size, "estimates.effective_counts", f"{size:,} counts")
+    df = record.degrees_of_freedom
+    require(df is None or len(df) == size, "estimates.degrees_of_freedom", f"{size:,} numbers")
     if record.probes is not None:
         probes = _read_matrix(record.probes, size, "estimates.probes")
     elif len(separated := np.flatnonzero(mask("separated"))):
@@ -165,6 +177,8 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
         if counts is None
         else np.array([math.inf if c is None else c for c in counts]),
         probes=probes,
+        df=None if df is None else np.array(df),
+        has_error=None if record.with_errors is None else mask("with_errors"),
     )
 
 
