@@ -1,5 +1,6 @@
 """The classifier."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
@@ -8,6 +9,7 @@ import numpy as np
 from scipy import special
 from sklearn.base import ClassifierMixin
 
+from parerm._columns import sort_levels
 from parerm._engine.tasks import Task
 from parerm._estimators.base import ShardedEstimator, public_estimator
 from parerm._estimators.parameters import (
@@ -17,7 +19,9 @@ from parerm._estimators.settings import Settings, Strength
 from parerm._inference.fitted import Fitted
 from parerm._inference.prediction import likeliest
 from parerm._inference.scores import score
+from parerm._text import listed
 from parerm._typing import Array
+from parerm._warnings import warn
 from parerm.losses import Binomial, Loss, Multinomial
 
 
@@ -53,8 +57,21 @@ class LogisticRegression(LogisticParameters, ClassifierMixin, ShardedEstimator):
         self.n_iter_ = np.array([n_iter])
         return self
 
+    def _warn_scorers(self) -> None:
+        """scikit-learn's scorers take the classes to be sorted, and have no hook to say otherwise."""
+        is_scorer = sys._getframe(2).f_globals.get("__name__") == "sklearn.utils._response"
+        if is_scorer and (classes := list(self._fitted.schema.classes or ())) != sort_levels(
+            classes
+        ):
+            warn(
+                f"pos_label has put the classes in the order {listed(classes)}. scikit-learn's "
+                "roc_auc and neg_log_loss assume that they are sorted, and so swap them. Recode "
+                "the target as 0 and 1 in place of pos_label."
+            )
+
     def decision_function(self, X: Any, *, offset: Any = None) -> Any:
         """The log odds of ``classes_[1]``, or with over two classes a score for each."""
+        self._warn_scorers()
         # As intercept_ and coef_ give them: free constants are centred across the classes.
         fitted = self._model
         centred = replace(fitted, estimates=replace(fitted.estimates, coef=fitted.centred.ravel()))
@@ -66,6 +83,7 @@ class LogisticRegression(LogisticParameters, ClassifierMixin, ShardedEstimator):
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Any:
         """Each class's probability, of shape (n_rows, n_classes)."""
+        self._warn_scorers()
         return self._predictor.apply(X, offset, _probabilities)
 
     def predict(self, X: Any, *, offset: Any = None) -> Any:

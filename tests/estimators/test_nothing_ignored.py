@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.feature_selection import SelectFromModel
 from sklearn.model_selection import StratifiedKFold
 
-import parerm
+import parermfrom sklearn.metrics import get_scorer
+
 from parerm import GLM, GLMCV, LogisticRegression
 from tests.support import coefficients, dummies, make_table, peak_bytes, pooled
 
@@ -30,6 +31,15 @@ def test_pos_label(model, labels, tmp_path):
     )
     assert model.classes_.tolist() == labels[::-1]
     assert_allclose(coefficients(model), pooled(dummies(TABLE), 1 - TABLE.y).coef, rtol=1e-7)
+
+
+@pytest.mark.parametrize("scorer", ["roc_auc", "neg_log_loss"])
+def test_scorers_that_would_swap_the_classes_are_warned_of(scorer):
+    score = get_scorer(scorer)
+    plain = score(LogisticRegression().fit(X, TABLE.y), X, TABLE.y)
+    assert score(LogisticRegression(pos_label=1).fit(X, TABLE.y), X, TABLE.y) == plain
+    with pytest.warns(UserWarning, match="assume that they are sorted"):
+        score(LogisticRegression(pos_label=0).fit(X, TABLE.y), X, TABLE.y)
 
 
 @pytest.mark.parametrize(
