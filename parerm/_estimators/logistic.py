@@ -58,7 +58,7 @@ class LogisticRegression(LogisticParameters, ClassifierMixin, ShardedEstimator):
         return self
 
     def _warn_scorers(self) -> None:
-        """scikit-learn's scorers take the classes to be sorted, and have no hook to say otherwise."""
+        """scikit-learn's scorers take the classes to be sorted, and have no hook."""
         is_scorer = sys._getframe(2).f_globals.get("__name__") == "sklearn.utils._response"
         if is_scorer and (classes := list(self._fitted.schema.classes or ())) != sort_levels(
             classes

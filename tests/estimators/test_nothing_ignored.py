@@ -6,10 +6,10 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.feature_selection import SelectFromModel
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import StratifiedKFold
 
-import parermfrom sklearn.metrics import get_scorer
-
+import parerm
 from parerm import GLM, GLMCV, LogisticRegression
 from tests.support import coefficients, dummies, make_table, peak_bytes, pooled
 
