@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 import dask.dataframe as dd
 import numpy as np
@@ -9,6 +10,8 @@ import pandas as pd
 from scipy import sparse, special
 
 from parerm import GLM, StandardErrorWarning, losses
+from parerm._estimators import measuring
+from parerm._solvers.route import PilotPlan, plan_pilot
 from tests.newton import Reference
 
 FAMILIES = ("gaussian", "binomial", "poisson", "gamma", "tweedie", "huber", "multinomial")
@@ -146,7 +149,12 @@ def in_pieces(table):
 def judge(case, rows=None):
     table, y, weights = rows or case.rows()
     model = case.estimator()
-    with warnings.catch_warnings(record=True) as caught:
+    # Only larger data has its pilot corrected by further pieces, so every other case is made to.
+    plan = (lambda *_: PilotPlan(3000, 0.2, 20_000)) if case.seed % 2 else plan_pilot
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        patch.object(measuring, "plan_pilot", plan),
+    ):
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "The average of|The loss has curvature on only")
         # That warning is about the errors, and leaves the estimates to be judged.
