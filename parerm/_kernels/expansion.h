@@ -11,7 +11,8 @@ HELPER double *NAME(fetch_or)(const struct sweep *s, size_t start, const double 
 }
 
 HELPER void NAME(to_floats)(size_t n, const double *doubles, float *floats) {
-    for (size_t i = 0; i < n; i += LANES) *(VF *)(floats + i) = __builtin_convertvector(AT(doubles + i), VF);
+    for (size_t i = 0; i < n; i += LANES)
+        *(VF *)(floats + i) = __builtin_convertvector(AT(doubles + i), VF);
 }
 
 /* `coef` is the probes if there is a sampler, and else a number for each column and the ones. */
@@ -20,11 +21,14 @@ static TARGET void NAME(expand)(const struct sweep *s, const double *coef, int l
                                 double *totals, double *matrices, double *products) {
     size_t size = s->width + 1, pitch = s->pitch, length = s->tile_rows, n_tiles = 0;
     size_t n_grams = plan->has_hessian + plan->has_meat;
-    double *values = s->vectors + 4 * pitch, *slopes = values + pitch, *meat_slopes = slopes + pitch;
-    double *curvatures = meat_slopes + pitch, *squares = curvatures + pitch, *norms = squares + pitch;
+    double *values = s->vectors + 4 * pitch, *slopes = values + pitch,
+           *meat_slopes = slopes + pitch;
+    double *curvatures = meat_slopes + pitch, *squares = curvatures + pitch,
+           *norms = squares + pitch;
     double *gram_weights = plan->has_hessian ? curvatures : squares;
     double *patches = s->sums + 2 * size * LANES, sums[N_TOTALS * LANES] = {0};
-    float *floats = (float *)(s->tile + (s->width + 8) * pitch), *float_weights = (float *)(norms + pitch);
+    float *floats = (float *)(s->tile + (s->width + 8) * pitch),
+          *float_weights = (float *)(norms + pitch);
     int32_t codes[MOST_FACTORS][MOST_GRAM_ROWS];
     for (size_t i = 0; i < length; i++) s->tile[s->width * pitch + i] = 1;
     for (size_t start = 0; start < s->n_rows; start += length) {
@@ -43,7 +47,8 @@ static TARGET void NAME(expand)(const struct sweep *s, const double *coef, int l
         NAME(evaluate)(loss, length, y, eta, values, slopes, curvatures);
         if (rows.terms) {
             for (size_t i = 0; i < n; i++) {
-                double row_size = fabs(slopes[i]) * plan->slope_factor + curvatures[i] + plan->least_size;
+                double row_size =
+                    fabs(slopes[i]) * plan->slope_factor + curvatures[i] + plan->least_size;
                 rows.terms[start + i] = sqrt(norms[i]) * norms[i] * row_size * weights[i];
             }
             memcpy(rows.leverages + start, norms, n * sizeof(double));
@@ -58,8 +63,10 @@ static TARGET void NAME(expand)(const struct sweep *s, const double *coef, int l
             V share = AT(weights + i) * plan->weight_scale, slope = AT(slopes + i);
             V meat_share = share * share, curvature = AT(curvatures + i);
             if (repeats) meat_share = share * (share / AT(repeats + i));
-            VI can_flatten = (VI)(AT(y + i) == 0.0) | (loss == BINOMIAL ? (VI)(AT(y + i) == 1.0) : (VI){0});
-            VI is_flat = can_flatten & (VI)(NAME(abs)(slope) < plan->flat_below) & (VI)(curvature < plan->flat_below);
+            VI can_flatten =
+                (VI)(AT(y + i) == 0.0) | (loss == BINOMIAL ? (VI)(AT(y + i) == 1.0) : (VI){0});
+            VI is_flat = can_flatten & (VI)(NAME(abs)(slope) < plan->flat_below) &
+                         (VI)(curvature < plan->flat_below);
             V flat = (V)(is_flat & (VI)one);
             part[LOSS] += share * AT(values + i), part[SIZE] += share * NAME(abs)(AT(values + i));
             part[SLOPE_SQUARE] += share * slope * slope, part[CURVATURE] += share * curvature;
@@ -71,16 +78,19 @@ static TARGET void NAME(expand)(const struct sweep *s, const double *coef, int l
         }
         for (int k = 0; k < N_TOTALS; k++) AT(sums + k * LANES) += part[k];
         NAME(project)(s, start, size, slopes, s->sums, NULL, 0, 0);
-        if (plan->has_meat) NAME(project)(s, start, size, meat_slopes, s->sums + size * LANES, NULL, 0, 0);
+        if (plan->has_meat)
+            NAME(project)(s, start, size, meat_slopes, s->sums + size * LANES, NULL, 0, 0);
         if (factors.count) NAME(add_by_level)(s, &factors, codes, slopes);
         if (!plan->in_floats) {
             double *next = patches;
             for (size_t k = 0; k < n_grams; k++)
-                next = NAME(add_gram_of_doubles)(s, start, s->tile, gram_weights + k * pitch, next, !k);
+                next = NAME(add_gram_of_doubles)(s, start, s->tile, gram_weights + k * pitch, next,
+                                                 !k);
             continue;
         }
         float *next = (float *)patches;
-        for (size_t j = 0; j < size; j++) NAME(to_floats)(length, s->tile + j * pitch, floats + j * (length + 16));
+        for (size_t j = 0; j < size; j++)
+            NAME(to_floats)(length, s->tile + j * pitch, floats + j * (length + 16));
         for (size_t k = 0; k < n_grams; k++) {
             double *own = gram_weights + k * pitch;
             /* Subnormal floats are slow. */

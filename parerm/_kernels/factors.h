@@ -18,7 +18,8 @@ HELPER void NAME(probe_levels)(const struct factors *f, int32_t (*codes)[MOST_GR
     for (int probe = 0; probe < 8; probe += LANES) {
         V rows[LANES] = {{0}};
         for (size_t a = 0, first = 0; a < f->count; first += f->n_slots[a++])
-            for (int k = 0; k < LANES; k++) rows[k] += AT(f->probes + 8 * (first + codes[a][i + k]) + probe);
+            for (int k = 0; k < LANES; k++)
+                rows[k] += AT(f->probes + 8 * (first + codes[a][i + k]) + probe);
         NAME(transpose_square)(rows);
         for (int k = 0; k < LANES; k++) sums[probe + k] += rows[k];
     }

@@ -8,8 +8,9 @@
 typedef T W __attribute__((vector_size(8 * LANES), aligned(1), may_alias));
 
 /* Halve the lanes of two vectors of sums, which then take turns in blocks of `size` x 8 bytes. */
-#define FOLD(a, b, size) \
-    ((W)SHUFFLE((V)(a), (V)(b), EACH_LANE(FIRSTS, size)) + (W)SHUFFLE((V)(a), (V)(b), EACH_LANE(SECONDS, size)))
+#define FOLD(a, b, size)                                   \
+    ((W)SHUFFLE((V)(a), (V)(b), EACH_LANE(FIRSTS, size)) + \
+     (W)SHUFFLE((V)(a), (V)(b), EACH_LANE(SECONDS, size)))
 /* The room that a patch's row of four sums takes, once folded. */
 #define ROW (LANES > 2 ? N : 2 * N)
 
@@ -37,7 +38,8 @@ static TARGET T *OWN(add_gram)(const struct sweep *s, size_t start, const T *til
                 }
             }
             for (int r = 0; r < 3; r++) {
-                W first = FOLD(patch[r][0], patch[r][1], 1), last = FOLD(patch[r][2], patch[r][3], 1);
+                W first = FOLD(patch[r][0], patch[r][1], 1),
+                  last = FOLD(patch[r][2], patch[r][3], 1);
 #if LANES > 2
                 WIDE(sums + r * ROW) += FOLD(first, last, 2);
 #else
@@ -56,9 +58,11 @@ static TARGET void OWN(empty_patches)(size_t size, size_t n_grams, T *sums, doub
             for (size_t b = 0; b < a + 3; b += 4)
                 for (size_t row = a; row < a + 3; row++, sums += ROW) {
                     double cells[4] = {0};
-                    for (size_t k = 0; k < ROW; k++) cells[k * sizeof(T) / 8 % 4] += sums[k], sums[k] = 0;
+                    for (size_t k = 0; k < ROW; k++)
+                        cells[k * sizeof(T) / 8 % 4] += sums[k], sums[k] = 0;
                     for (size_t column = b; column < b + 4 && column <= row && row < size; column++)
-                        matrices[column * size + row] = matrices[row * size + column] += cells[column - b];
+                        matrices[column * size + row] = matrices[row * size + column] +=
+                            cells[column - b];
                 }
 }
 

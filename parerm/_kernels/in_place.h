@@ -8,7 +8,8 @@ HELPER int NAME(reads_in_place)(const struct sweep *s, size_t start) {
 }
 
 /* The vector from the j-th cell of a row or column, whose cells are `stride` bytes apart. */
-HELPER V NAME(cells)(const struct sweep *s, int kind, const char *line, ptrdiff_t stride, size_t j) {
+HELPER V NAME(cells)(const struct sweep *s, int kind, const char *line, ptrdiff_t stride,
+                     size_t j) {
     if (kind == NAME(DOUBLES)) return AT(line + 8 * j);
     if (kind == NAME(FLOATS)) return __builtin_convertvector(*(const VF *)(line + 4 * j), V);
     line += (ptrdiff_t)j * stride;
@@ -16,9 +17,9 @@ HELPER V NAME(cells)(const struct sweep *s, int kind, const char *line, ptrdiff_
     return (V)GATHER(any_double, line, stride);
 }
 
-#define BY_KIND(function, stride, ...)                                                 \
+#define BY_KIND(function, stride, ...)                                             \
     if (stride != (s->is_single ? 4 : 8)) function(s, NAME(STRIDED), __VA_ARGS__); \
-    else if (s->is_single) function(s, NAME(FLOATS), __VA_ARGS__);                     \
+    else if (s->is_single) function(s, NAME(FLOATS), __VA_ARGS__);                 \
     else function(s, NAME(DOUBLES), __VA_ARGS__)
 
 /* A row's last vector overlaps the one before it. These are the lanes at column `j` or later. */
@@ -71,7 +72,8 @@ HELPER void NAME(project_rows)(const struct sweep *s, int kind, size_t start, co
             V centre = AT(s->centre + at), firsts[2] = {{0}}, seconds[2] = {{0}};
             const char *row = first;
             for (int k = 0; k < LANES; k++, row += s->row_stride) {
-                V cell = NAME(cells)(s, kind, row, s->column_stride, at) - centre, product = cell * by[i + k];
+                V cell = NAME(cells)(s, kind, row, s->column_stride, at) - centre,
+                  product = cell * by[i + k];
                 firsts[k % 2] += product;
                 if (squares) seconds[k % 2] += product * cell;
                 if (is_alone || k % 2 == 0) NAME(look_ahead)(kind, &ahead);
@@ -87,8 +89,8 @@ HELPER const char *NAME(column)(const struct sweep *s, size_t start, size_t j) {
 }
 
 /* Four columns at a time. Where there are fewer, the last is repeated and counts for nothing. */
-HELPER void NAME(multiply_columns)(const struct sweep *s, int kind, size_t start, const double *coef,
-                                   int squared, double *eta) {
+HELPER void NAME(multiply_columns)(const struct sweep *s, int kind, size_t start,
+                                   const double *coef, int squared, double *eta) {
     for (size_t j = 0; j < s->width; j += 4) {
         const char *columns[4];
         double centres[4], by[4];
@@ -113,7 +115,8 @@ HELPER void NAME(project_columns)(const struct sweep *s, int kind, size_t start,
                                   int is_alone, double *sums, double *squares) {
     for (size_t j = 0; j < s->width; j++) {
         const char *column = NAME(column)(s, start, j);
-        uintptr_t ahead = (uintptr_t)column + (is_alone ? s->column_stride : (ptrdiff_t)s->tile_rows * s->row_stride);
+        uintptr_t ahead = (uintptr_t)column +
+                          (is_alone ? s->column_stride : (ptrdiff_t)s->tile_rows * s->row_stride);
         V first[4] = {{0}}, second[4] = {{0}}, centre = NAME(all)(s->centre[j]);
         for (size_t i = 0, n = s->tile_rows; i < n; i += 4 * LANES)
             for (int k = 0; k < 4; k++) {
@@ -142,7 +145,8 @@ HELPER void NAME(times)(const struct sweep *s, size_t start, const double *coef,
 }
 
 /* Add X' by to the sweep's sums. Alone in its sweep, it does the same with the cells squared. */
-HELPER void NAME(transposed_times)(const struct sweep *s, size_t start, const double *by, int is_alone) {
+HELPER void NAME(transposed_times)(const struct sweep *s, size_t start, const double *by,
+                                   int is_alone) {
     double *squares = is_alone ? s->sums + s->width * LANES : NULL;
     if (!NAME(reads_in_place)(s, start)) {
         if (is_alone) NAME(load)(s, start, 2);
@@ -160,5 +164,6 @@ HELPER void NAME(finish)(const struct sweep *s, int of_squares, double *out) {
     const double *sums = s->row_sums + of_squares * (s->width + LANES);
     size_t whole = s->width - s->width % LANES;
     NAME(add_lanes)(s->sums + of_squares * s->width * LANES, s->width, out);
-    for (size_t j = 0; j < s->width; j++) out[j] += sums[j < whole ? j : j + whole + LANES - s->width];
+    for (size_t j = 0; j < s->width; j++)
+        out[j] += sums[j < whole ? j : j + whole + LANES - s->width];
 }

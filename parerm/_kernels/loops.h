@@ -51,7 +51,8 @@ HELPER V NAME(exp)(V x) {
 HELPER void NAME(evaluate)(int loss, size_t n, const double *y, const double *eta, double *values,
                            double *slopes, double *curvatures) {
     /* In a loop of its own, since the processor overlaps short chains better than long ones. */
-    for (size_t i = 0; i < n && loss == BINOMIAL; i += LANES) AT(values + i) = NAME(exp)(-NAME(abs)(AT(eta + i)));
+    for (size_t i = 0; i < n && loss == BINOMIAL; i += LANES)
+        AT(values + i) = NAME(exp)(-NAME(abs)(AT(eta + i)));
     for (size_t i = 0; i < n; i += LANES) {
         V x = AT(eta + i), target = AT(y + i), value, slope, curvature;
         if (loss == GAUSSIAN) {
@@ -84,10 +85,10 @@ static TARGET void NAME(derivatives)(int loss, size_t n, const double *y, const 
     if (curvatures) memcpy(curvatures + whole, last[4], bytes);
 }
 
-#define SWAP_BLOCKS(rows, size)                                     \
-    for (int k = 0; k < LANES; k++)                                 \
-        if (!(k & size)) {                                          \
-            V upper = rows[k], lower = rows[k + size];              \
+#define SWAP_BLOCKS(rows, size)                                               \
+    for (int k = 0; k < LANES; k++)                                           \
+        if (!(k & size)) {                                                    \
+            V upper = rows[k], lower = rows[k + size];                        \
             rows[k] = SHUFFLE(upper, lower, EACH_LANE(FIRSTS, size));         \
             rows[k + size] = SHUFFLE(upper, lower, EACH_LANE(SECONDS, size)); \
         }
@@ -113,7 +114,8 @@ HELPER void NAME(transpose)(const struct sweep *s, size_t start, size_t n, size_
             const char *cell = s->cells + (ptrdiff_t)(start + i) * stride + j * (is_single ? 4 : 8);
             V rows[LANES], centre = AT(s->centre + j);
             for (int k = 0; k < LANES; k++, cell += stride)
-                rows[k] = (is_single ? __builtin_convertvector(*(const VF *)cell, V) : AT(cell)) - centre;
+                rows[k] =
+                    (is_single ? __builtin_convertvector(*(const VF *)cell, V) : AT(cell)) - centre;
             NAME(transpose_square)(rows);
             double *column = s->tile + j * pitch + i;
             for (int k = 0; k < LANES; k++) AT(column + k * pitch) = rows[k];
@@ -142,7 +144,8 @@ static TARGET void NAME(load)(const struct sweep *s, size_t start, int n_phases)
                 AT(column + i) = __builtin_convertvector(*(const VF *)(cell + 4 * i), V) - centre;
         } else if (s->is_single) {
             for (const char *c = cell; i < whole; i += LANES, c += LANES * stride)
-                AT(column + i) = __builtin_convertvector((VF)GATHER(any_float, c, stride), V) - centre;
+                AT(column + i) =
+                    __builtin_convertvector((VF)GATHER(any_float, c, stride), V) - centre;
         } else {
             for (const char *c = cell; i < whole; i += LANES, c += LANES * stride)
                 AT(column + i) = (V)GATHER(any_double, c, stride) - centre;
@@ -217,7 +220,8 @@ HELPER void NAME(probe_tile)(const struct sweep *s, const double *probes, const 
         V sums[9], squares = {0};
         for (int k = 0; k < 9; k++) sums[k] = NAME(all)(probes[9 * s->width + k]);
         for (size_t j = 0; j < s->width; j++)
-            for (int k = 0; k < 9; k++) sums[k] += AT(s->tile + j * s->pitch + i) * probes[9 * j + k];
+            for (int k = 0; k < 9; k++)
+                sums[k] += AT(s->tile + j * s->pitch + i) * probes[9 * j + k];
         if (f && f->count) NAME(probe_levels)(f, codes, i, sums + 1);
         for (int k = 1; k < 9; k++) squares += sums[k] * sums[k];
         AT(eta + i) += sums[0], AT(norms + i) = squares;
@@ -289,9 +293,11 @@ static TARGET void NAME(grams)(const struct sweep *s, size_t n_grams, const doub
         double *sums = s->sums;
         NAME(load)(s, start, 2);
         for (size_t k = 0; k < n_residuals; k++, sums += size * LANES)
-            NAME(project)(s, start, size, fetch(s, start, residuals + k * s->n_rows, 0), sums, NULL, 0, 0);
+            NAME(project)(s, start, size, fetch(s, start, residuals + k * s->n_rows, 0), sums, NULL,
+                          0, 0);
         for (size_t k = 0; k < n_grams; k++)
-            sums = NAME(add_gram_of_doubles)(s, start, s->tile, fetch(s, start, weights + k * s->n_rows, 0), sums, !k);
+            sums = NAME(add_gram_of_doubles)(s, start, s->tile,
+                                             fetch(s, start, weights + k * s->n_rows, 0), sums, !k);
     }
     NAME(add_lanes)(s->sums, n_residuals * size, products);
     NAME(empty_patches_of_doubles)(size, n_grams, s->sums + n_residuals * size * LANES, matrices);
