@@ -97,7 +97,9 @@ def _folded(outputs: list[Deferred], fewest_tasks: int) -> list[Deferred]:
                 folded[id(item)] = Deferred(item.task, *map(fold, item.inputs))
         return folded.get(id(item), item)
 
-    return [fold(output) for output in outputs]
+    outputs = [fold(output) for output in outputs]
+    folded.clear()  # fold is in a cycle with itself, and would keep held rows alive
+    return outputs
 
 
 def _fold(step: Deferred) -> Any:
