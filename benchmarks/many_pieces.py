@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,14 +27,21 @@ from parerm._files import parquet
 GROUP_ROWS, FILE_GROUPS = 100, 10
 
 
-def waiting_rate(client: Client, seconds: float = 5.0) -> float:
-    """The scheduler's share of a core while a fit only waits, for heartbeats and polls."""
+def scheduler_seconds(client: Client) -> np.ndarray:
+    """Its loop's CPU time, and its time taking in graphs, which is mostly off that loop."""
+
+    def measure(dask_scheduler: Any) -> tuple[float, float]:
+        return time.thread_time(), dask_scheduler.digests_total["update-graph-duration"]
+
+    # The scheduler shares its thread with the client's messages, which are counted too.
+    return np.array(client.run_on_scheduler(measure))
+
+
+def seconds_a_task(client: Client, n_tasks: int = 2000) -> float:
     with Meter() as meter:
-        runner = choose_runner(meter)
-        runner.compute([runner.defer(Task(int))])
-        before = client.run_on_scheduler(time.thread_time)
-        runner.compute([runner.defer(Task(time.sleep, seconds))])
-        return (client.run_on_scheduler(time.thread_time) - before) / seconds
+        runner, before = choose_runner(meter), scheduler_seconds(client)
+        runner.compute([runner.defer(Task(int, k)) for k in range(n_tasks)])
+        return (scheduler_seconds(client) - before)[0] / n_tasks
 
 
 def main() -> None:
@@ -51,19 +59,18 @@ def main() -> None:
         pq.write_table(pa.table({"x": x, "y": y, "group": group}), path, GROUP_ROWS)
     parquet.PIECE_BYTES = 1
     with clusters.two_workers() as client:
-        # The scheduler shares its thread with the client's messages, which are counted too.
         rows = read(paths, columns=["x", "y", *["group"] * arguments.clusters])
-        model, waiting = GLM("binomial", cache=False), waiting_rate(client)
-        small = clusters.peak_megabytes()
-        before, own = client.run_on_scheduler(time.thread_time), time.thread_time()
+        model, a_task = GLM("binomial", cache=False), seconds_a_task(client)
+        memory = clusters.peak_megabytes()
+        before, own = scheduler_seconds(client), time.thread_time()
         report = model.fit(rows, "y", clusters="group" if arguments.clusters else None).report_
-        own = time.thread_time() - own
-        seconds = client.run_on_scheduler(time.thread_time) - before
+        own, (loop, graphs) = time.thread_time() - own, scheduler_seconds(client) - before
     print(
-        f"{report.n_shards:,} pieces, {report.data_reads} reads: {report.seconds:.0f} s, with "
-        f"{seconds:.1f} s of the scheduler's CPU, of which waiting alone would take "
-        f"{waiting * report.seconds:.1f} s, and {own:.1f} s of the driver's. The two grew by "
-        f"{clusters.peak_megabytes() - small:.0f} MB."
+        f"{report.n_shards:,} pieces, {report.data_reads} reads: {report.seconds:.0f} s.\n"
+        f"The scheduler: {loop:.1f} s of its loop's CPU, {graphs:.1f} s taking in graphs, and "
+        f"{1e3 * a_task:.1f} ms for a task.\n"
+        f"The driver: {own:.1f} s of CPU. "
+        f"The two grew by {clusters.peak_megabytes() - memory:.0f} MB."
     )
 
 
