@@ -23,6 +23,7 @@ from parerm._data.coding import Coding, decide_schema
 from parerm._data.schema import Schema
 from parerm._data.source import Source
 from parerm._data.split import Layout
+from parerm._engine.capacity import machine_memory
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, choose_runner
 from parerm._engine.tasks import CacheFullError, Runner, Task
@@ -34,6 +35,7 @@ from parerm.losses._family import family_of
 
 # Each shard's sums by level go to the driver, so rows in memory are cut into few shards.
 _ROWS_FOR_TWO_SHARDS = 100_000
+_FIRST_OUTLINES, _WAVE_BYTES = 32, 1e9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,7 +167,12 @@ def _outlined(
     if is_cached:
         pieces = runner.keep(pieces, pieces, if_it_fits=if_it_fits)
     wanted = [runner.defer(Task(outline_of, recipe), piece) for piece in pieces]
-    outlines: list[Outline] = runner.compute(wanted, () if is_cached else wanted)
+    outlines, count = list[Outline](), _FIRST_OUTLINES
+    while wave := wanted[len(outlines) : len(outlines) + count]:
+        outlines += runner.compute(wave, () if is_cached else wave)
+        n_bytes = count_bytes(outlines)
+        _check_room(n_bytes * len(wanted) / len(outlines))
+        count = max(int(_WAVE_BYTES * len(outlines) / n_bytes), _FIRST_OUTLINES)
     meter.data_reads += 1
     meter.bytes_sent += count_bytes(outlines)
     census = sum_of(*(outline.census for outline in outlines))
@@ -177,6 +184,17 @@ def _outlined(
         census=census,
         is_cached=is_cached,
     )
+
+
+def _check_room(n_bytes: float) -> None:
+    """Before all outlines have come, since their coming would be the end of this process."""
+    # Asking for the machine's memory takes longer than a small fit.
+    if n_bytes > _WAVE_BYTES and n_bytes > (memory := machine_memory()):
+        raise ValueError(
+            f"To know which absorbed levels meet, the driver needs about {n_bytes / 1e9:,.1f} GB, "
+            f"and this machine has {memory / 1e9:,.1f} GB. Start the fit from a larger machine, or "
+            "absorb fewer factors."
+        )
 
 
 def _linked(

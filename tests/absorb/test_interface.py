@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import parerm
 from parerm import GLM, GLMCV, LinearRegression, LogisticRegression, PredictionWarning
+from parerm._absorb import panel_loading
 from parerm._cli import main
 from tests.absorb.panels import SLOPES, make_panel, with_dummies
 
@@ -38,7 +39,7 @@ def test_an_unseen_level():
     model = GLM(formula=FORMULA, handle_unknown="baseline").fit(PANEL)
     without = EXPECTED.eta[:3] - [model.effects_["firm"][PANEL.firm[0]], 0, 0]
     assert_allclose(model.predict(rows), without)
-    with pytest.raises(ValueError, match='lacks columns.*"firm"'):
+    with pytest.raises(ValueError, match=r'lacks columns.*"firm"'):
         MODEL.predict(PANEL.drop(columns="firm"))
 
 
@@ -160,3 +161,12 @@ def test_other_refusals():
         GLM(formula=FORMULA).fit(PANEL, sample_weight=np.zeros(1000))
     with pytest.raises(ValueError, match="no rows"):
         GLM(formula=FORMULA).fit(PANEL[:0])
+
+
+def test_more_cells_than_the_driver_can_hold(monkeypatch):
+    monkeypatch.setattr(panel_loading, "_WAVE_BYTES", 1000)
+    model = GLM(formula=FORMULA, n_shards=70).fit(PANEL)  # whose outlines come in three waves
+    EXPECTED.check(model)
+    monkeypatch.setattr(panel_loading, "machine_memory", lambda: 5000)
+    with pytest.raises(ValueError, match="Start the fit from a larger machine"):
+        model.fit(PANEL)
