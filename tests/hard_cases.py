@@ -2,13 +2,16 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
-from parerm import GLM, losses
+from parerm import GLM, StandardErrorWarning, losses
+from parerm._estimators import measuring
+from parerm._solvers.route import PilotPlan, plan_pilot
 from tests.newton import Reference
 
 FAMILIES = ("gaussian", "binomial", "poisson", "gamma", "tweedie", "huber", "multinomial")
@@ -146,9 +149,16 @@ def in_pieces(table):
 def judge(case, rows=None):
     table, y, weights = rows or case.rows()
     model = case.estimator()
-    with warnings.catch_warnings(record=True) as caught:
+    # Only larger data has its pilot corrected by further pieces, so every other case is made to.
+    plan = (lambda *_: PilotPlan(3000, 0.2, 20_000)) if case.seed % 2 else plan_pilot
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        patch.object(measuring, "plan_pilot", plan),
+    ):
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "The average of|The loss has curvature on only")
+        # That warning is about the errors, and leaves the estimates to be judged.
+        warnings.simplefilter("ignore", StandardErrorWarning)
         try:
             is_lazy = not case.cache and len(table) > 5000
             model.fit(in_pieces(table) if is_lazy else table, y, weights)

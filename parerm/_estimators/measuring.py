@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parerm._data.batch import Batch
-from parerm._data.census import Census
 from parerm._data.coding import Coding, decide_schema
 from parerm._data.loading import Dataset
 from parerm._data.schema import Schema
@@ -29,7 +28,7 @@ from parerm._shard.rows import Shard
 from parerm._shard.weighting import Weighting
 from parerm._solvers.first_read import Examination, FirstRead, measure_and_sample
 from parerm._solvers.objective import Objective
-from parerm._solvers.route import MOST_DENSE_TERMS, first_read_sample_size
+from parerm._solvers.route import MOST_DENSE_TERMS, PilotPlan, plan_pilot
 from parerm._typing import Array
 from parerm._warnings import silence
 from parerm.losses import Loss
@@ -82,25 +81,18 @@ def survey_pieces(
     settings: Settings, source: Source, coding: Coding, survey: Survey
 ) -> tuple[Dataset, tuple[Weighting | None, FirstRead] | None]:
     """One read, or two if the pilot's terms prove wrong."""
-
-    def sample_size(n_rows: float, census: Census) -> float:
-        width = len(source.roles.features) + sum(map(len, census.levels.values()))
-        return first_read_sample_size(n_rows, width, min(len(source.roles.features), 1000))
-
-    pilot, n_rows = survey.pilot(sample_size)
+    census = survey.hold_pilot()
+    n_rows, features = census.n_rows / survey.held_share, source.roles.features
+    width = len(features) + sum(map(len, census.levels.values()))
+    plan = plan_pilot(n_rows, width, min(len(features), 1000))
     # Balanced weights need the classes' totals before any sum can be formed.
     can_guess, guess = settings.class_weight != "balanced", None
     # The fault may lie in the pilot alone, which may have one class. If not, it comes up again.
     with suppress(ValueError), silence():
         if can_guess:
-            guess = _Guess.of(
-                settings,
-                source,
-                decide_schema(source, pilot.census, coding),
-                pilot,
-                survey.n_pieces,
-            )
-    even = EvenDraw(sample_size(n_rows, pilot.census) / max(n_rows, 1), settings.seed)
+            schema = decide_schema(source, census, coding)
+            guess = _first_guess(settings, source, schema, survey, plan, census.n_rows)
+    even = EvenDraw(plan.large_sample / max(n_rows, 1), settings.seed)
     found = survey.read(replace(guess, otherwise=even) if guess else even)
     schema = decide_schema(source, found.census, coding)
     first = None if guess is None else guess.completed(schema, found)
@@ -109,6 +101,33 @@ def survey_pieces(
         first = guess.completed(schema, survey.read(guess))
     dataset = Dataset(survey.engine(schema, found.census), schema, found.census)
     return dataset, None if guess is None or first is None else (guess.weighting, first)
+
+
+def _first_guess(
+    settings: Settings,
+    source: Source,
+    schema: Schema,
+    survey: Survey,
+    plan: PilotPlan,
+    n_held: int,
+) -> _Guess:
+    """From a small sample and the sums of some pieces, or failing that from a large sample."""
+
+    def from_sample(size: float) -> _Guess:
+        found = survey.sample_pilot(size / max(n_held, 1))
+        return _Guess.of(settings, source, schema, found, survey.n_pieces)
+
+    if not _expands(settings):
+        return from_sample(0.0)
+    if plan.small_sample and (guess := from_sample(plan.small_sample)).examination.pilot:
+        found = survey.examine_pilot(replace(guess, otherwise=EvenDraw(0.0, 0)), plan.share)
+        if (better := guess.corrected(found)) is not None:
+            return better
+    return from_sample(plan.large_sample)
+
+
+def _expands(settings: Settings) -> bool:
+    return settings.method == "refine" and not (settings.has_lasso or settings.varies_alpha)
 
 
 @dataclass(frozen=True)
@@ -129,9 +148,8 @@ class _Guess:
         examination = Examination(
             loss, n_outputs, n_pieces, settings.seed, not settings.varies_alpha
         )
-        is_smooth = not (settings.has_lasso or settings.varies_alpha)
         is_narrow = schema.n_terms * n_outputs <= MOST_DENSE_TERMS
-        if settings.method == "refine" and is_smooth and is_narrow and found.sample:
+        if _expands(settings) and is_narrow and found.sample:
             rows = _coded(schema, weighting, found.sample)
             with suppress(ValueError), np.errstate(all="ignore"):
                 moments = measure(rows, loss, n_outputs)
@@ -142,22 +160,35 @@ class _Guess:
 
     def __call__(self, batch: Batch, position: int) -> tuple[Array, Array, object]:
         is_new = self.schema.has_new_levels(batch)
-        weighted = np.arange(len(batch))[batch.weighted_rows]
-        aside, known = weighted[is_new[weighted]], weighted[~is_new[weighted]]
+        aside, known = np.flatnonzero(is_new), None
+        if len(aside) or not isinstance(batch.weighted_rows, slice):
+            weighted = np.arange(len(batch))[batch.weighted_rows]
+            known = weighted[~is_new[weighted]]
         if self.otherwise is not None and len(aside) > self.examination.most_aside(len(batch)):
             return self.otherwise(batch, position)
         try:
-            shard = self.schema.shard(batch if len(known) == len(batch) else batch.take(known))
+            shard = self.schema.shard(batch if known is None else batch.take(known))
         except ValueError:  # a new class, or a value outside a spline's range
             if self.otherwise is None:
                 raise
             return self.otherwise(batch, position)
         shard = replace(shard, origins=known, position=position)
-        shard = shard if self.weighting is None else self.weighting(shard)
+        if self.weighting is not None:
+            # A class weight of 0 drops rows.
+            origins = np.arange(len(batch)) if known is None else known
+            shard = self.weighting(replace(shard, origins=origins))
         picks, sums = self.examination.examine(shard)
-        assert shard.origins is not None
-        rows = np.append(shard.origins[picks.rows], aside)
+        rows = np.append(picks.rows if shard.origins is None else shard.origins[picks.rows], aside)
         return rows, np.append(picks.chances, np.ones(len(aside))), sums
+
+    def corrected(self, found: Findings) -> _Guess | None:
+        """Anchored at the minimiser of the rows that were examined, less those of new levels."""
+        if found.sums is None or not found.sample:
+            return None
+        known = (np.flatnonzero(~self.schema.has_new_levels(batch)) for batch, _ in found.sample)
+        sample = [(b.take(rows), p[rows]) for (b, p), rows in zip(found.sample, known, strict=True)]
+        better = self.examination.corrected(found.sums, _coded(self.schema, self.weighting, sample))
+        return None if better is None else replace(self, examination=better)
 
     def completed(self, schema: Schema, found: Findings) -> FirstRead | None:
         """The read in the terms of all rows, or None if those do not merely add to the guess's."""

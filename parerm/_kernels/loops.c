@@ -34,9 +34,34 @@ struct sweep {
     int is_single;
     const double *centre;
     size_t tile_rows, pitch; /* the pitch is the distance between the tile's columns */
-    double *tile, *vectors, *sums;
+    int by_row;
+    double *tile, *vectors, *row_sums, *sums;
     size_t ahead_step, ahead_bytes; /* the next tile's cells, in one share for each column */
 };
+
+/* What `expand` is to do. The order is that of `Plan` in parerm/_shard/fused.py. */
+struct plan {
+    double weight_scale, flat_below, has_hessian, counts_live_rows, has_meat, in_floats;
+    double slope_factor, least_size; /* of a sampler's terms */
+};
+
+/* The rows' own numbers. All but `y` may be NULL. The last two are written, for a sampler. */
+struct rows {
+    const double *y, *weights, *repeats, *offset;
+    double *terms, *leverages;
+};
+
+/* In the order of `LevelSums.arguments` in parerm/_shard/level_sums.py. */
+struct factors {
+    size_t count;
+    const int32_t *n_slots, *codes;
+    const double *coef, *probes;
+    double *sums, *pairs;
+};
+
+enum { MOST_FACTORS = 24, MOST_GRAM_ROWS = 384 };
+enum { LOSS, SIZE, SLOPE_SQUARE, CURVATURE, N_FLAT, MEAT_WEIGHT, N_TOTALS };
+enum { N_VECTORS = 14 };
 
 struct loops {
     int lanes;
@@ -48,6 +73,8 @@ struct loops {
                        double *, double *);
     void (*grams)(const struct sweep *, size_t, const double *, size_t, const double *, double *,
                   double *);
+    void (*expand)(const struct sweep *, const double *, int, const struct plan *, struct rows,
+                   struct factors, double *, double *, double *);
 };
 
 static inline size_t rows_from(const struct sweep *s, size_t start) {
@@ -75,6 +102,16 @@ static inline __attribute__((always_inline)) void prefetch(const struct sweep *s
 #define CELL(type, first, stride, k) *(const type *)((first) + (k) * (stride))
 #define CELLS(t, f, s, k) CELL(t, f, s, k), CELL(t, f, s, k + 1)
 
+#define LANE(lane, unused) lane
+/* Of two vectors in blocks of `size` lanes: the first, or the second, of each pair of blocks. */
+#define FIRSTS(lane, size) (lane & size ? LANES + lane - size : lane)
+#define SECONDS(lane, size) (lane & size ? LANES + lane : lane + size)
+#if defined(__clang__)
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (VI){__VA_ARGS__})
+#endif
+
 #if defined(__x86_64__)
 /* Otherwise the compiler loads a vector again for each product that uses it. */
 #define IN_REGISTER(vector) __asm__("" : "+v"(vector))
@@ -85,6 +122,7 @@ static inline __attribute__((always_inline)) void prefetch(const struct sweep *s
 #define NAME(name) name##_baseline
 #define TARGET
 #define LANES 2
+#define EACH_LANE(f, x) f(0, x), f(1, x)
 #define GATHER(t, f, s) {CELLS(t, f, s, 0)}
 #include "loops.h"
 
@@ -92,12 +130,14 @@ static inline __attribute__((always_inline)) void prefetch(const struct sweep *s
 #define NAME(name) name##_avx2
 #define TARGET __attribute__((target("avx2,fma")))
 #define LANES 4
+#define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x)
 #define GATHER(t, f, s) {CELLS(t, f, s, 0), CELLS(t, f, s, 2)}
 #include "loops.h"
 
 #define NAME(name) name##_avx512
 #define TARGET __attribute__((target("avx512f,avx512dq,avx512vl,avx2,fma")))
 #define LANES 8
+#define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x)
 #define GATHER(t, f, s) {CELLS(t, f, s, 0), CELLS(t, f, s, 2), CELLS(t, f, s, 4), CELLS(t, f, s, 6)}
 #include "loops.h"
 #endif
@@ -120,24 +160,29 @@ static void *begin(struct sweep *s, const Py_buffer *matrix, const double *centr
                    int forms_grams) {
     *s = (struct sweep){matrix->buf,      matrix->strides[0],    matrix->strides[1], matrix->shape[0],
                         matrix->shape[1], matrix->itemsize == 4, centre};
-    int by_row = labs(s->column_stride) < labs(s->row_stride);
+    int by_row = s->by_row = labs(s->column_stride) < labs(s->row_stride);
     /* Rows come in order, so a tile may be small enough for the first cache. Columns must come in
      * long runs, and a Gram matrix's patches need many rows to pay for storing their sums. */
-    size_t rows = (forms_grams || !by_row ? 24000 : 1600) / (s->width + 1);
-    s->tile_rows = rows < 32 ? 32 : rows > 256 ? 256 : rows / 32 * 32;
+    size_t rows = (forms_grams ? 33000 : by_row ? 1600 : 64000) / (s->width + 1);
+    size_t most = forms_grams ? MOST_GRAM_ROWS : by_row ? 256 : 2048;
+    if (rows > most) rows = most;
+    if (rows > s->n_rows) rows = s->n_rows;
+    s->tile_rows = rows < 32 ? 32 : rows / 32 * 32;
     s->pitch = s->tile_rows + 8; /* so that the columns fall in different sets of the cache */
     s->ahead_bytes = s->tile_rows * matrix->itemsize;
     s->ahead_step = by_row ? s->ahead_bytes : (size_t)s->column_stride;
-    size_t tile = (s->width + 8) * s->pitch, vectors = 4 * s->pitch;
-    char *memory = calloc(tile + vectors + (n_sums + 1) * 8, sizeof(double));
+    /* After the tile come its copy in floats, and the vectors. */
+    size_t tile = (s->width + 8) * s->pitch * (forms_grams ? 2 : 1), vectors = N_VECTORS * s->pitch;
+    size_t row_sums = 2 * (s->width / 8 + 2) * 8;
+    char *memory = calloc(tile + vectors + row_sums + (n_sums + 1) * 8, sizeof(double));
     s->tile = (double *)(((uintptr_t)memory + 63) / 64 * 64);
-    s->vectors = s->tile + tile, s->sums = s->vectors + vectors;
+    s->vectors = s->tile + tile, s->row_sums = s->vectors + vectors, s->sums = s->row_sums + row_sums;
     return memory;
 }
 
 /* A call's arrays, each None or a buffer, and then one integer. Only the first may be strided. */
 struct call {
-    Py_buffer arrays[7];
+    Py_buffer arrays[19];
     int n_arrays;
     long option;
 };
@@ -185,12 +230,18 @@ static int unpack(struct call *call, PyObject *arguments, int n_arrays) {
     }
 
 SWEEP(products, 4, size, 0, chosen->products(&s, ARRAY(2), call.option, ARRAY(3)))
-SWEEP(probe, 5, size, 0, chosen->probe(&s, ARRAY(2), ARRAY(3), ARRAY(4)))
+SWEEP(probe, 5, size, 1, chosen->probe(&s, ARRAY(2), ARRAY(3), ARRAY(4)))
 SWEEP(moments, 5, 2 * size, 0, chosen->moments(&s, ARRAY(2), ARRAY(3), ARRAY(4)))
 SWEEP(gradient, 7, size, 0,
       result = chosen->gradient(&s, ARRAY(2), call.option, ARRAY(3), ARRAY(4), ARRAY(5), ARRAY(6)))
 SWEEP(grams, 6, LENGTH(5) + call.option * (size + 9) * (size + 9) / 2, 1,
       chosen->grams(&s, call.option, ARRAY(2), LENGTH(5) / size, ARRAY(3), ARRAY(4), ARRAY(5)))
+SWEEP(expand, 19, 2 * size + (size + 9) * (size + 9), 1,
+      chosen->expand(&s, ARRAY(2), call.option, (struct plan *)ARRAY(3),
+                     (struct rows){ARRAY(4), ARRAY(5), ARRAY(6), ARRAY(7), ARRAY(8), ARRAY(9)},
+                     (struct factors){call.arrays[10].len / 4, call.arrays[10].buf, call.arrays[11].buf,
+                                      ARRAY(12), ARRAY(13), ARRAY(14), ARRAY(15)},
+                     ARRAY(16), ARRAY(17), ARRAY(18)))
 
 static PyObject *derivatives(PyObject *module, PyObject *arguments) {
     struct call call;
@@ -236,6 +287,9 @@ static PyMethodDef functions[] = {
     {"moments", moments, METH_VARARGS, "(matrix, centre, by, first, second, 0)"},
     {"gradient", gradient, METH_VARARGS, "(matrix, centre, coef, y, weights, eta, out, loss)"},
     {"grams", grams, METH_VARARGS, "(matrix, centre, weights, residuals, grams, products, n_grams)"},
+    {"expand", expand, METH_VARARGS,
+     "(matrix, centre, coef, plan, y, weights, repeats, offset, terms, leverages, *factors, "
+     "totals, grams, products, loss)"},
     {"derivatives", derivatives, METH_VARARGS, "(y, eta, values, slopes, curvatures, loss)"},
     {"by_code", by_code, METH_VARARGS, "(codes, table, rows, is_transposed)"},
     {"limit_lanes", limit_lanes, METH_O, "Use narrower vectors, for tests. Returns their width."},

@@ -1,8 +1,8 @@
 /* The loops, written once for vectors of LANES doubles. loops.c includes this file for each
  * instruction set, with NAME() to keep the copies apart and TARGET to choose the instructions.
  *
- * Every loop copies a few rows into a tile that stays in the cache: column by column, centred, and
- * as doubles. All arithmetic then runs down the tile's columns, whatever the input's layout.
+ * A loop copies a few rows into a tile that stays in the cache: column by column, centred, and
+ * as doubles. Arithmetic then runs down the tile's columns. in_place.h has shorter ways.
  */
 
 #define V NAME(vector)
@@ -19,10 +19,12 @@ HELPER V NAME(all)(double value) { return value - (V){0}; }
 
 HELPER V NAME(choose)(VI mask, V yes, V no) { return (V)((mask & (VI)yes) | (~mask & (VI)no)); }
 
+HELPER V NAME(abs)(V x) { return (V)((VI)x & INT64_MAX); }
+
 HELPER double NAME(sum)(V values) {
-    double total = 0;
-    for (int k = 0; k < LANES; k++) total += values[k];
-    return total;
+    for (int half = LANES / 2; half; half /= 2)
+        for (int k = 0; k < half; k++) values[k] += values[k + half];
+    return values[0];
 }
 
 /* A polynomial with an even number of coefficients, the highest first. */
@@ -48,6 +50,9 @@ HELPER V NAME(exp)(V x) {
 /* Each row's loss and its two derivatives. The arrays' length is a multiple of LANES. */
 HELPER void NAME(evaluate)(int loss, size_t n, const double *y, const double *eta, double *values,
                            double *slopes, double *curvatures) {
+    /* In a loop of its own, since the processor overlaps short chains better than long ones. */
+    for (size_t i = 0; i < n && loss == BINOMIAL; i += LANES)
+        AT(values + i) = NAME(exp)(-NAME(abs)(AT(eta + i)));
     for (size_t i = 0; i < n; i += LANES) {
         V x = AT(eta + i), target = AT(y + i), value, slope, curvature;
         if (loss == GAUSSIAN) {
@@ -55,7 +60,7 @@ HELPER void NAME(evaluate)(int loss, size_t n, const double *y, const double *et
         } else if (loss == BINOMIAL) {
             /* Working from the less likely class keeps the digits of tiny residuals. */
             VI is_likely = (VI)(x >= 0.0);
-            V odds = NAME(exp)(NAME(choose)(is_likely, -x, x));
+            V odds = AT(values + i);
             V miss = NAME(choose)(is_likely, NAME(all)(1), (V){0}) - target;
             V inverse = 1.0 / (1.0 + odds), chance = odds * inverse, ratio = odds / (2.0 + odds);
             value = ratio * NAME(series)(ATANH_SERIES, 18, ratio * ratio) + miss * x;
@@ -80,11 +85,54 @@ static TARGET void NAME(derivatives)(int loss, size_t n, const double *y, const 
     if (curvatures) memcpy(curvatures + whole, last[4], bytes);
 }
 
+#define SWAP_BLOCKS(rows, size)                                               \
+    for (int k = 0; k < LANES; k++)                                           \
+        if (!(k & size)) {                                                    \
+            V upper = rows[k], lower = rows[k + size];                        \
+            rows[k] = SHUFFLE(upper, lower, EACH_LANE(FIRSTS, size));         \
+            rows[k + size] = SHUFFLE(upper, lower, EACH_LANE(SECONDS, size)); \
+        }
+
+HELPER void NAME(transpose_square)(V *rows) {
+    SWAP_BLOCKS(rows, 1)
+#if LANES > 2
+    SWAP_BLOCKS(rows, 2)
+#endif
+#if LANES > 4
+    SWAP_BLOCKS(rows, 4)
+#endif
+}
+
+/* Copy the first `n` rows of `width` adjacent columns, by transposing squares in registers. */
+HELPER void NAME(transpose)(const struct sweep *s, size_t start, size_t n, size_t width,
+                            int is_single, int n_phases) {
+    ptrdiff_t stride = s->row_stride;
+    size_t pitch = s->pitch, next = 0;
+    for (size_t i = 0; i < n; i += LANES) {
+        for (; next * n < width * (i + LANES); next++) prefetch(s, start, next, 0, n_phases);
+        for (size_t j = 0; j < width; j += LANES) {
+            const char *cell = s->cells + (ptrdiff_t)(start + i) * stride + j * (is_single ? 4 : 8);
+            V rows[LANES], centre = AT(s->centre + j);
+            for (int k = 0; k < LANES; k++, cell += stride)
+                rows[k] =
+                    (is_single ? __builtin_convertvector(*(const VF *)cell, V) : AT(cell)) - centre;
+            NAME(transpose_square)(rows);
+            double *column = s->tile + j * pitch + i;
+            for (int k = 0; k < LANES; k++) AT(column + k * pitch) = rows[k];
+        }
+    }
+}
+
 /* Fill the tile with the rows from `start`, and with zeros after the last row. */
 static TARGET void NAME(load)(const struct sweep *s, size_t start, int n_phases) {
-    size_t n = rows_from(s, start), whole = n - n % LANES;
+    size_t n = rows_from(s, start), whole = n - n % LANES, done = 0;
     ptrdiff_t stride = s->row_stride;
-    for (size_t j = 0; j < s->width; j++) {
+    if (n == s->tile_rows && s->column_stride == (s->is_single ? 4 : 8)) {
+        done = s->width - s->width % LANES;
+        if (s->is_single) NAME(transpose)(s, start, n, done, 1, n_phases);
+        else NAME(transpose)(s, start, n, done, 0, n_phases);
+    }
+    for (size_t j = done; j < s->width; j++) {
         const char *cell = s->cells + (ptrdiff_t)j * s->column_stride + (ptrdiff_t)start * stride;
         double *column = s->tile + j * s->pitch, centre = s->centre[j];
         size_t i = 0;
@@ -96,7 +144,8 @@ static TARGET void NAME(load)(const struct sweep *s, size_t start, int n_phases)
                 AT(column + i) = __builtin_convertvector(*(const VF *)(cell + 4 * i), V) - centre;
         } else if (s->is_single) {
             for (const char *c = cell; i < whole; i += LANES, c += LANES * stride)
-                AT(column + i) = __builtin_convertvector((VF)GATHER(any_float, c, stride), V) - centre;
+                AT(column + i) =
+                    __builtin_convertvector((VF)GATHER(any_float, c, stride), V) - centre;
         } else {
             for (const char *c = cell; i < whole; i += LANES, c += LANES * stride)
                 AT(column + i) = (V)GATHER(any_double, c, stride) - centre;
@@ -116,7 +165,7 @@ HELPER void NAME(multiply)(const struct sweep *s, size_t start, const double *co
         V sums[4];
         for (int k = 0; k < 4; k++) sums[k] = AT(eta + i + k * LANES);
         for (size_t j = 0; j < s->width; j++) {
-            if (!i) prefetch(s, start, j, 1, n_phases);
+            if (!i && n_phases) prefetch(s, start, j, 1, n_phases);
             for (int k = 0; k < 4; k++) {
                 V cell = AT(s->tile + j * s->pitch + i + k * LANES);
                 if (squared) cell *= cell;
@@ -149,33 +198,42 @@ HELPER void NAME(add_lanes)(const double *sums, size_t count, double *out) {
     for (size_t j = 0; j < count; j++) out[j] += NAME(sum)(AT(sums + j * LANES));
 }
 
+#include "in_place.h"
+
 static TARGET void NAME(products)(const struct sweep *s, const double *coef, int squared,
                                   double *out) {
     for (size_t start = 0; start < s->n_rows; start += s->tile_rows) {
         double *eta = fetch(s, start, out, 0);
-        NAME(load)(s, start, 2);
-        if (squared) NAME(multiply)(s, start, coef, 1, eta, 2);
-        else NAME(multiply)(s, start, coef, 0, eta, 2);
+        if (squared) NAME(times)(s, start, coef, 1, 1, eta);
+        else NAME(times)(s, start, coef, 0, 1, eta);
         memcpy(out + start, eta, rows_from(s, start) * sizeof(double));
     }
 }
 
-/* `probes` has 9 numbers for each column, and 9 more for a column of ones. The first product goes
- * to `eta`, and the sum of the squares of the other eight to `norms`. */
+#include "factors.h"
+
+/* `probes` has 9 numbers for each column, and 9 more for a column of ones. The first product is
+ * added to `eta`, and the sum of the squares of the other eight goes to `norms`. */
+HELPER void NAME(probe_tile)(const struct sweep *s, const double *probes, const struct factors *f,
+                             int32_t (*codes)[MOST_GRAM_ROWS], double *eta, double *norms) {
+    for (size_t i = 0; i < s->tile_rows; i += LANES) {
+        V sums[9], squares = {0};
+        for (int k = 0; k < 9; k++) sums[k] = NAME(all)(probes[9 * s->width + k]);
+        for (size_t j = 0; j < s->width; j++)
+            for (int k = 0; k < 9; k++)
+                sums[k] += AT(s->tile + j * s->pitch + i) * probes[9 * j + k];
+        if (f && f->count) NAME(probe_levels)(f, codes, i, sums + 1);
+        for (int k = 1; k < 9; k++) squares += sums[k] * sums[k];
+        AT(eta + i) += sums[0], AT(norms + i) = squares;
+    }
+}
+
 static TARGET void NAME(probe)(const struct sweep *s, const double *probes, double *eta,
                                double *norms) {
-    double *first = s->vectors, *others = first + s->pitch;
     for (size_t start = 0; start < s->n_rows; start += s->tile_rows) {
-        NAME(load)(s, start, 2);
-        for (size_t i = 0; i < s->tile_rows; i += LANES) {
-            V sums[9], squares = {0};
-            for (int k = 0; k < 9; k++) sums[k] = NAME(all)(probes[9 * s->width + k]);
-            for (size_t j = i / LANES; j < s->width; j += s->tile_rows / LANES) prefetch(s, start, j, 1, 2);
-            for (size_t j = 0; j < s->width; j++)
-                for (int k = 0; k < 9; k++) sums[k] += AT(s->tile + j * s->pitch + i) * probes[9 * j + k];
-            for (int k = 1; k < 9; k++) squares += sums[k] * sums[k];
-            AT(first + i) = sums[0], AT(others + i) = squares;
-        }
+        double *first = fetch(s, start, eta, 0), *others = first + s->pitch;
+        NAME(load)(s, start, 1);
+        NAME(probe_tile)(s, probes, NULL, NULL, first, others);
         memcpy(eta + start, first, rows_from(s, start) * sizeof(double));
         memcpy(norms + start, others, rows_from(s, start) * sizeof(double));
     }
@@ -183,15 +241,10 @@ static TARGET void NAME(probe)(const struct sweep *s, const double *probes, doub
 
 static TARGET void NAME(moments)(const struct sweep *s, const double *by, double *first,
                                  double *second) {
-    double *squares = s->sums + s->width * LANES;
-    for (size_t start = 0; start < s->n_rows; start += s->tile_rows) {
-        const double *own = fetch(s, start, by, 0);
-        NAME(load)(s, start, 2);
-        if (second) NAME(project)(s, start, s->width, own, s->sums, squares, 1, 2);
-        else NAME(project)(s, start, s->width, own, s->sums, NULL, 1, 2);
-    }
-    NAME(add_lanes)(s->sums, s->width, first);
-    if (second) NAME(add_lanes)(squares, s->width, second);
+    for (size_t start = 0; start < s->n_rows; start += s->tile_rows)
+        NAME(transposed_times)(s, start, fetch(s, start, by, 0), 1);
+    NAME(finish)(s, 0, first);
+    if (second) NAME(finish)(s, 1, second);
 }
 
 /* The summed loss, with its gradient added to `out`. `eta` comes with the rest of the predictor,
@@ -204,8 +257,7 @@ static TARGET double NAME(gradient)(const struct sweep *s, const double *coef, i
     for (size_t start = 0; start < s->n_rows; start += s->tile_rows) {
         size_t n = rows_from(s, start);
         double *slopes = fetch(s, start, eta, 0);
-        NAME(load)(s, start, 3);
-        NAME(multiply)(s, start, coef, 0, slopes, 3);
+        NAME(times)(s, start, coef, 0, 0, slopes);
         NAME(evaluate)(loss, s->tile_rows, fetch(s, start, y, 1), slopes, values, slopes, NULL);
         for (size_t i = n; i < s->tile_rows; i++) values[i] = slopes[i] = 0;
         if (weights) {
@@ -216,41 +268,19 @@ static TARGET double NAME(gradient)(const struct sweep *s, const double *coef, i
         V part = {0};
         for (size_t i = 0; i < s->tile_rows; i += LANES) part += AT(values + i);
         total += part;
-        NAME(project)(s, start, s->width, slopes, s->sums, NULL, 2, 3);
+        NAME(transposed_times)(s, start, slopes, 0);
         memcpy(eta + start, slopes, n * sizeof(double));
     }
-    NAME(add_lanes)(s->sums, s->width, out);
+    NAME(finish)(s, 0, out);
     return NAME(sum)(total);
 }
 
-/* One Gram matrix's lower triangle, in patches of 3 x 4 sums that stay in registers. Returns the
- * end of the patches' lanes in `sums`. */
-static TARGET double *NAME(add_gram)(const struct sweep *s, size_t start, const double *weights,
-                                     double *sums, int is_first) {
-    size_t pitch = s->pitch, n = s->tile_rows;
-    double *left = s->vectors + pitch;
-    for (size_t a = 0; a <= s->width; a += 3) {
-        for (int r = 0; r < 3; r++) {
-            if (is_first && a + r < s->width) prefetch(s, start, a + r, 1, 2);
-            for (size_t i = 0; i < n; i += LANES)
-                AT(left + r * pitch + i) = AT(s->tile + (a + r) * pitch + i) * AT(weights + i);
-        }
-        for (size_t b = 0; b < a + 3; b += 4, sums += 12 * LANES) {
-            const double *right = s->tile + b * pitch;
-            V patch[3][4] = {{{0}}};
-            for (size_t i = 0; i < n; i += LANES) {
-                V l0 = AT(left + i), l1 = AT(left + pitch + i), l2 = AT(left + 2 * pitch + i);
-                for (int c = 0; c < 4; c++) {
-                    V cell = AT(right + c * pitch + i);
-                    IN_REGISTER(cell);
-                    patch[0][c] += l0 * cell, patch[1][c] += l1 * cell, patch[2][c] += l2 * cell;
-                }
-            }
-            for (int k = 0; k < 12; k++) AT(sums + k * LANES) += patch[k / 4][k % 4];
-        }
-    }
-    return sums;
-}
+#define T double
+#define OWN(name) NAME(name##_of_doubles)
+#include "grams.h"
+#define T float
+#define OWN(name) NAME(name##_of_floats)
+#include "grams.h"
 
 /* Z' diag(w) Z for each row of `weights`, and Z' r for each row of `residuals`, where Z is the
  * matrix with a last column of ones. */
@@ -263,24 +293,21 @@ static TARGET void NAME(grams)(const struct sweep *s, size_t n_grams, const doub
         double *sums = s->sums;
         NAME(load)(s, start, 2);
         for (size_t k = 0; k < n_residuals; k++, sums += size * LANES)
-            NAME(project)(s, start, size, fetch(s, start, residuals + k * s->n_rows, 0), sums, NULL, 0, 0);
+            NAME(project)(s, start, size, fetch(s, start, residuals + k * s->n_rows, 0), sums, NULL,
+                          0, 0);
         for (size_t k = 0; k < n_grams; k++)
-            sums = NAME(add_gram)(s, start, fetch(s, start, weights + k * s->n_rows, 0), sums, !k);
+            sums = NAME(add_gram_of_doubles)(s, start, s->tile,
+                                             fetch(s, start, weights + k * s->n_rows, 0), sums, !k);
     }
     NAME(add_lanes)(s->sums, n_residuals * size, products);
-    const double *sums = s->sums + n_residuals * size * LANES;
-    for (size_t k = 0; k < n_grams; k++, matrices += size * size)
-        for (size_t a = 0; a < size; a += 3)
-            for (size_t b = 0; b < a + 3; b += 4)
-                for (size_t cell = 0; cell < 12; cell++, sums += LANES) {
-                    size_t row = a + cell / 4, column = b + cell % 4;
-                    if (row < size && column <= row)
-                        matrices[row * size + column] = matrices[column * size + row] = NAME(sum)(AT(sums));
-                }
+    NAME(empty_patches_of_doubles)(size, n_grams, s->sums + n_residuals * size * LANES, matrices);
 }
 
+#include "expansion.h"
+
 static const struct loops NAME(loops) = {
-    LANES, NAME(derivatives), NAME(products), NAME(probe), NAME(moments), NAME(gradient), NAME(grams),
+    LANES,         NAME(derivatives), NAME(products), NAME(probe),
+    NAME(moments), NAME(gradient),    NAME(grams),    NAME(expand),
 };
 
 #undef V
@@ -292,3 +319,5 @@ static const struct loops NAME(loops) = {
 #undef TARGET
 #undef LANES
 #undef GATHER
+#undef EACH_LANE
+#undef SWAP_BLOCKS

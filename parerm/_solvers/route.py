@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
+from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem
 from parerm.losses._family import family_of
 
@@ -21,6 +23,8 @@ _FEWEST_ROWS_PER_TERM = 20
 _CHEAP_SAMPLE_CELLS = 2e6
 # About 130 MB, for the driver to hold.
 _MOST_SAMPLE_CELLS = 16e6
+# With more, a pilot and one read would read the files over 1.2 times.
+_MOST_PILOT_SHARE = 0.2
 # Under this tol, a fit wants more digits of everything than a sample's word can give.
 FINEST_JUDGED_TOL = 1e-3
 
@@ -74,6 +78,11 @@ def choose_route(problem: Problem, method: str) -> Route:
     return Route(steps=steps, sample_size=sample_size)
 
 
+def may_round(objective: Objective, tol: float) -> bool:
+    """Whether ``tol`` already lets the Hessian and the meat be off by more than floats would."""
+    return tol >= FINEST_JUDGED_TOL and not family_of(objective.model.loss).is_quadratic
+
+
 def is_small(problem: Problem) -> bool:
     """Whether a sweep that forms Gram matrices takes only a few milliseconds."""
     cost = problem.objective.moments.row_cost + 1.0
@@ -100,5 +109,35 @@ def first_read_sample_size(n_rows: float, n_coefficients: int, row_cost: float) 
 
 def leverage_sample_size(n_rows: float, n_coefficients: int, row_cost: float) -> float:
     """For the sample that a read keeps. The error that it leaves falls with its root."""
-    wanted = max(_ROWS_PER_TERM * n_coefficients, 10 * _FEWEST_SAMPLE_ROWS, n_rows / 100)
+    least = max(_ROWS_PER_TERM * n_coefficients, 10 * _FEWEST_SAMPLE_ROWS)
+    wanted = max(least, n_rows / 100, min(3000 * n_coefficients, n_rows / 25))
     return min(wanted, 0.5 * _MOST_SAMPLE_CELLS / (row_cost + 1.0))
+
+
+@dataclass(frozen=True)
+class PilotPlan:
+    """How to find the point at which uncached rows are read.
+
+    Attributes
+    ----------
+    small_sample : the rows to fit first, or 0 if too few others are left to correct that fit
+    share : of all pieces, whose sums then correct it
+    large_sample : the rows to fit in its place, if there is no such fit
+    """
+
+    small_sample: float
+    share: float
+    large_sample: float
+
+
+def plan_pilot(n_rows: float, n_coefficients: int, row_cost: float) -> PilotPlan:
+    # One read was seen to leave 4e-4 x d**1.5 x (1 / share - 1) / sqrt(rows kept) standard errors,
+    # for d coefficients. This share leaves a quarter of the default tol.
+    kept = leverage_sample_size(n_rows, n_coefficients, row_cost)
+    share = 1.0 / (1.0 + 6.0 * math.sqrt(kept) / max(n_coefficients, 1) ** 1.5)
+    # A pilot that would need much more than the most it may have cannot save the second read.
+    share = 0.0 if share > 2 * _MOST_PILOT_SHARE else min(share, _MOST_PILOT_SHARE)
+    small = max(_ROWS_PER_TERM * n_coefficients, 0.5 * _CHEAP_SAMPLE_CELLS / (row_cost + 1.0))
+    large = first_read_sample_size(n_rows, n_coefficients, row_cost)
+    is_worthwhile = large > 0 and 2 * small < max(large, share * n_rows)
+    return PilotPlan(small * is_worthwhile, share, large)
