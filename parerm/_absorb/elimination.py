@@ -129,10 +129,12 @@ class Eliminator:
                 break
             gaps.append(float((np.log(squares[is_open]) - np.log(targets[is_open])).max()))
             if not self._is_fresh and self._is_slow(gaps):
-                self._factor = factorised(self.graph, self._weights, self._diagonal)
-                self._is_fresh, direction = True, self._precondition(residual)
-                squares = _dots(residual, direction)
-                continue
+                self._is_fresh = True
+                if factor := factorised(self.graph, self._weights, self._diagonal):
+                    self._factor = factor
+                    direction = self._precondition(residual)
+                    squares = _dots(residual, direction)
+                    continue
             product = self._eliminate(rest=direction) + self._ridge * direction
             curvatures = _dots(direction, product)
             lengths = np.divide(squares, curvatures, np.zeros(4), where=is_open & (curvatures > 0))

@@ -23,14 +23,20 @@ Solve: TypeAlias = Callable[[Array], Array]
 RIDGE = 1e-13
 # A graph that needs more is so dense that the diagonal serves. An entry takes 28 bytes to form.
 _MOST_ENTRIES = 60_000_000
+# Each level costs conjugate gradients one step at worst, and a factorisation as much as ten.
+_FEWEST_LEVELS = 32
 
 
-def factorised(graph: CellGraph, weights: Array | None, diagonal: Array) -> Solve:
-    """``diagonal`` is the Hessian's, for all levels. The result takes four columns."""
+def factorised(graph: CellGraph, weights: Array | None, diagonal: Array) -> Solve | None:
+    """``diagonal`` is the Hessian's, for all levels. The result, if any, takes four columns."""
     blocks = []
     for factor in range(1, graph.n_others + 1):
         method = _approximate if compiled() else _exact
-        blocks.append((graph.rest_levels(factor), method(graph, weights, diagonal, factor)))
+        own = graph.rest_levels(factor)
+        is_large = own.stop - own.start >= _FEWEST_LEVELS
+        blocks.append((own, method(graph, weights, diagonal, factor) if is_large else None))
+    if not any(block for _, block in blocks):
+        return None
     inverse = 1.0 / diagonal[graph.n_first :, None]
 
     def solve(right: Array) -> Array:

@@ -193,6 +193,8 @@ INLINE int64_t find_groups(const struct call *a) {
 
 /* Approximate Cholesky factorisation of a graph Laplacian (Gao, Kyng and Spielman, 2023) ------ */
 
+enum { MOST_TREES = 2 };
+
 struct edge {
     double weight;
     int32_t far, next; /* it is listed at its end that is eliminated first */
@@ -218,7 +220,7 @@ INLINE void add_neighbour(struct laplacian *g, int32_t node, double weight) {
 
 INLINE int add_edge(struct laplacian *g, int32_t one, int32_t other, double weight) {
     int32_t near = one < other ? one : other, far = one ^ other ^ near;
-    size_t slot = ((size_t)near * 16 + ((uint32_t)far * 0x9E3779B1u >> 27)) & ((1u << g->recent_bits) - 1);
+    size_t slot = ((size_t)near * 64 + ((uint32_t)far * 0x9E3779B1u >> 25)) & ((1u << g->recent_bits) - 1);
     int32_t e = g->recent[slot].edge;
     /* An edge is reused only after its near end is gone, so this one is still what it was. */
     if (g->recent[slot].near == near && g->edges[e].far == far) return g->edges[e].weight += weight, 1;
@@ -235,9 +237,9 @@ static int lighter(const void *one, const void *other) {
     return a->weight != b->weight ? (a->weight < b->weight ? -1 : 1) : a->node - b->node;
 }
 
-/* Elimination would join all neighbours to each other. Join them by a random tree whose
- * expectation is the same. Gives their total weight, or -1 if there is no room. */
-static double replace_star(struct laplacian *g) {
+/* Elimination would join all neighbours to each other. Join them by the mean of some random
+ * trees, whose expectation is the same. Gives their total weight, or -1 if there is no room. */
+static double replace_star(struct laplacian *g, int n_trees) {
     struct neighbour *star = g->star;
     int n = g->n_neighbours;
     double total = 0;
@@ -249,13 +251,16 @@ static double replace_star(struct laplacian *g) {
         star[j] = moved;
     }
     for (int i = n; i--;) star[i].above = total, total += star[i].weight, g->slots[star[i].node] = -1;
-    for (int i = 0; total > 0 && i + 1 < n; i++) {
+    for (int k = 0; total > 0 && k < n_trees * (n - 1); k++) {
+        int i = n_trees > 1 ? k / n_trees : k;
         g->random = g->random * 6364136223846793005u + 1442695040888963407u;
-        double drawn = (g->random >> 11) * 0x1p-53 * star[i].above;
+        /* Each tree draws from its own share of the range, which lowers the variance. */
+        double drawn = (k - i * n_trees + (g->random >> 11) * 0x1p-53) * star[i].above / n_trees;
         int j = i + 1;
         for (int count = n - j; count > 1; count -= count / 2)
             j += star[j + count / 2 - 1].above > drawn ? count / 2 : 0;
-        if (!add_edge(g, star[i].node, star[j].node, star[i].weight * star[i].above / total)) return -1;
+        double weight = star[i].weight * star[i].above / (total * n_trees);
+        if (!add_edge(g, star[i].node, star[j].node, weight)) return -1;
     }
     return total;
 }
@@ -272,7 +277,7 @@ static int64_t factorise_in(struct laplacian *g, const struct call *a, size_t n)
         g->n_neighbours = 0;
         for (int64_t i = starts[j]; i < starts[j + 1]; i++)
             add_neighbour(g, ranks[others[i * q + f] - lowest], weights ? weights[i] : 1.0);
-        if (replace_star(g) < 0) return -1;
+        if (replace_star(g, 1) < 0) return -1;
     }
     for (size_t v = 0; v < n; v++) {
         g->n_neighbours = 0;
@@ -280,7 +285,9 @@ static int64_t factorise_in(struct laplacian *g, const struct call *a, size_t n)
             add_neighbour(g, g->edges[e].far, g->edges[e].weight);
             next = g->edges[e].next, g->edges[e].next = g->unused, g->unused = e;
         }
-        double total = pivots[v] = replace_star(g);
+        /* More trees give a closer and denser factor, which pays while it is small beside the cells. */
+        int is_small = count + g->n_edges < a->bytes[1] / 4 / q / 2;
+        double total = pivots[v] = replace_star(g, is_small ? MOST_TREES : 1);
         if (total < 0 || count + g->n_neighbours > a->bytes[5] / 4) return -1;
         for (int i = 0; total > 0 && i < g->n_neighbours; i++)
             rows[count] = g->star[i].node, shares[count++] = g->star[i].weight / total;
@@ -294,7 +301,7 @@ static int64_t factorise_in(struct laplacian *g, const struct call *a, size_t n)
 INLINE int64_t factorise(const struct call *a) {
     size_t n = a->bytes[3] / 4;
     struct laplacian g = {.most_edges = a->bytes[5] / 4, .unused = -1, .recent_bits = 6, .random = 1};
-    while (g.recent_bits < 24 && ((size_t)1 << g.recent_bits) < 16 * n) g.recent_bits++;
+    while (g.recent_bits < 24 && ((size_t)1 << g.recent_bits) < 64 * n) g.recent_bits++;
     g.edges = malloc(g.most_edges * sizeof *g.edges);
     g.heads = malloc(2 * n * sizeof *g.heads);
     g.recent = malloc(sizeof *g.recent << g.recent_bits);
