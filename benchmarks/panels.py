@@ -95,6 +95,8 @@ def compare(rows: pd.DataFrame, dealt: str, family: str, limit: float | None) ->
         best = min((peer.seconds for peer in peers if peer.is_accurate), default=400.0)
         peers.append(harness.fastest("pyfixest", settings, judge, limit or 1.2 * best + 1.0))
     harness.print_table([own], peers)
+    if limit and not any(np.isfinite(peer.seconds) for peer in peers):
+        print(f"\nparerm is over {limit / own.seconds:.1f} times as fast as either.", flush=True)
 
 
 def write_file(path: Path, seed: int, millions: int) -> None:

@@ -76,8 +76,10 @@ INLINE void sum_levels_of(size_t k, const code *codes, size_t n_factors, size_t 
             __builtin_prefetch(later, 1), __builtin_prefetch(later + k - 1, 1);
         }
         for (; c + 4 <= k; c += 4) {
-            four own = {row[c * across], row[(c + 1) * across], row[(c + 2) * across], row[(c + 3) * across]};
-            for (size_t f = 0; f < n_factors; f++) *(four *)(out + k * codes[f * pitch + i] + c) += own;
+            const real *v = row + c * across;
+            four own = {v[0], v[across], v[2 * across], v[3 * across]};
+            for (size_t f = 0; f < n_factors; f++)
+                *(four *)(out + k * codes[f * pitch + i] + c) += own;
         }
         for (; c < k; c++) {
             double own = row[c * across];
@@ -185,8 +187,10 @@ INLINE int64_t find_groups(const struct call *a) {
     size_t q = a->size[0], f = a->size[1], g = a->size[2];
     int64_t n_groups = a->size[3];
     for (size_t j = 0; j + 1 < a->bytes[0] / 8 && n_groups > 1; j++)
-        for (int64_t i = starts[j]; i < starts[j + 1]; i++)
-            n_groups -= join(parents, others[i * q + f], others[g ? i * q + g - 1 : starts[j] * q + f]);
+        for (int64_t i = starts[j]; i < starts[j + 1]; i++) {
+            int32_t partner = others[g ? i * q + g - 1 : starts[j] * q + f];
+            n_groups -= join(parents, others[i * q + f], partner);
+        }
     for (size_t v = 0; v < a->bytes[2] / 4; v++) parents[v] = root_of(parents, v);
     return n_groups;
 }
@@ -214,16 +218,21 @@ struct laplacian {
 };
 
 INLINE void add_neighbour(struct laplacian *g, int32_t node, double weight) {
-    if (g->slots[node] < 0) g->star[g->slots[node] = g->n_neighbours++] = (struct neighbour){0, 0, node};
+    if (g->slots[node] < 0)
+        g->star[g->slots[node] = g->n_neighbours++] = (struct neighbour){0, 0, node};
     g->star[g->slots[node]].weight += weight;
 }
 
 INLINE int add_edge(struct laplacian *g, int32_t one, int32_t other, double weight) {
     int32_t near = one < other ? one : other, far = one ^ other ^ near;
-    size_t slot = ((size_t)near * 64 + ((uint32_t)far * 0x9E3779B1u >> 25)) & ((1u << g->recent_bits) - 1);
+    size_t slot = (size_t)near * 64 + ((uint32_t)far * 0x9E3779B1u >> 25);
+    slot &= (1u << g->recent_bits) - 1;
     int32_t e = g->recent[slot].edge;
     /* An edge is reused only after its near end is gone, so this one is still what it was. */
-    if (g->recent[slot].near == near && g->edges[e].far == far) return g->edges[e].weight += weight, 1;
+    if (g->recent[slot].near == near && g->edges[e].far == far) {
+        g->edges[e].weight += weight;
+        return 1;
+    }
     if (g->unused >= 0) e = g->unused, g->unused = g->edges[e].next;
     else if (g->n_edges < g->most_edges) e = g->n_edges++;
     else return 0;
@@ -250,7 +259,11 @@ static double replace_star(struct laplacian *g, int n_trees) {
         for (; j && star[j - 1].weight > moved.weight; j--) star[j] = star[j - 1];
         star[j] = moved;
     }
-    for (int i = n; i--;) star[i].above = total, total += star[i].weight, g->slots[star[i].node] = -1;
+    for (int i = n; i--;) {
+        star[i].above = total;
+        total += star[i].weight;
+        g->slots[star[i].node] = -1;
+    }
     for (int k = 0; total > 0 && k < n_trees * (n - 1); k++) {
         int i = n_trees > 1 ? k / n_trees : k;
         g->random = g->random * 6364136223846793005u + 1442695040888963407u;
@@ -285,7 +298,7 @@ static int64_t factorise_in(struct laplacian *g, const struct call *a, size_t n)
             add_neighbour(g, g->edges[e].far, g->edges[e].weight);
             next = g->edges[e].next, g->edges[e].next = g->unused, g->unused = e;
         }
-        /* More trees give a closer and denser factor, which pays while it is small beside the cells. */
+        /* More trees give a closer but denser factor. That pays while it is small. */
         int is_small = count + g->n_edges < a->bytes[1] / 4 / q / 2;
         double total = pivots[v] = replace_star(g, is_small ? MOST_TREES : 1);
         if (total < 0 || count + g->n_neighbours > a->bytes[5] / 4) return -1;
@@ -297,10 +310,10 @@ static int64_t factorise_in(struct laplacian *g, const struct call *a, size_t n)
 }
 
 /* (starts, others, weights, ranks, column_starts, rows, shares, pivots; n_others, column, lowest)
- * Of one factor's block, once the first factor is eliminated. Gives the entries, or -1 for too many. */
+ * Of one factor's block, once the first factor is eliminated. Gives its entries, or -1 if too many. */
 INLINE int64_t factorise(const struct call *a) {
     size_t n = a->bytes[3] / 4;
-    struct laplacian g = {.most_edges = a->bytes[5] / 4, .unused = -1, .recent_bits = 6, .random = 1};
+    struct laplacian g = {.most_edges = a->bytes[5] / 4, .unused = -1, .random = 1};
     while (g.recent_bits < 24 && ((size_t)1 << g.recent_bits) < 64 * n) g.recent_bits++;
     g.edges = malloc(g.most_edges * sizeof *g.edges);
     g.heads = malloc(2 * n * sizeof *g.heads);
@@ -338,7 +351,8 @@ INLINE int64_t substitute(const struct call *a) {
 
 /* Python's way in: some arrays, and then some sizes ------------------------------------------ */
 
-static PyObject *run(int64_t (*loop)(const struct call *), int n_arrays, int n_sizes, PyObject *given) {
+static PyObject *run(int64_t (*loop)(const struct call *), int n_arrays, int n_sizes,
+                     PyObject *given) {
     struct call call;
     Py_buffer views[MOST_ARRAYS];
     int n_held = 0;
@@ -347,8 +361,9 @@ static PyObject *run(int64_t (*loop)(const struct call *), int n_arrays, int n_s
         return PyErr_Format(PyExc_TypeError, "expected %d arrays and %d sizes", n_arrays, n_sizes);
     for (int k = 0; k < n_sizes && !PyErr_Occurred(); k++)
         call.size[k] = PyLong_AsSize_t(PyTuple_GetItem(given, n_arrays + k));
-    while (n_held < n_arrays && !PyErr_Occurred() &&
-           !PyObject_GetBuffer(PyTuple_GetItem(given, n_held), &views[n_held], PyBUF_C_CONTIGUOUS)) {
+    while (n_held < n_arrays && !PyErr_Occurred()) {
+        PyObject *array = PyTuple_GetItem(given, n_held);
+        if (PyObject_GetBuffer(array, &views[n_held], PyBUF_C_CONTIGUOUS)) break;
         call.array[n_held] = views[n_held].buf, call.bytes[n_held] = views[n_held].len;
         n_held++;
     }

@@ -21,7 +21,7 @@ def _changes(
     The last two have the shape (n_rows, n_outputs, n_directions). Gradients are shares of the mean.
     """
     q, coef = model.n_outputs, directions.reshape(len(model.centre), -1)
-    for rows in model.cut(shard.runs(max(_MOST_CELLS // coef.shape[1], 1024), model.centre)):
+    for rows in model.cut(shard.runs(max(_MOST_CELLS // (coef.shape[1] + 1), 1024), model.centre)):
         eta, shares = rows.predictor(model.shaped(theta)), rows.shares(model.total_weight)
         _, slopes, curvatures = model.derivatives(rows.target, eta, order=2)
         changes = rows.design.matvec(coef).reshape(len(rows), q, -1)

@@ -238,3 +238,12 @@ def test_too_few_steps():
         model = fit(PANEL, "count ~ x + z", "poisson", max_iter=1)
     assert not model.report_.converged
     assert model.report_.distance > 0.01
+
+
+@pytest.mark.parametrize("clusters", ["worker", "region", ["worker", "region"]], ids=str)
+def test_a_shard_that_loses_all_its_rows(either_loops, clusters):
+    table = pd.concat([PANEL[:500].assign(worker=100 + np.arange(500)), PANEL])
+    model = fit(table, "count ~ x + z", "poisson", clusters, n_shards=3)
+    expected = fit(PANEL, "count ~ x + z", "poisson", clusters)
+    assert_allclose(model.coef_table(), expected.coef_table(), rtol=1e-6, atol=1e-12)
+    assert model.report_.n_singletons == 500

@@ -136,3 +136,12 @@ def test_refusals(parameters, message, monkeypatch):
     as_if_wide(monkeypatch)
     with pytest.raises(ValueError, match=message):
         GLM(formula=f"y ~ {TERMS}", **parameters).fit(SALES)
+
+
+@pytest.mark.parametrize("clusters", [None, "town"])
+def test_no_chosen_term_has_an_error(clusters, monkeypatch):
+    as_if_wide(monkeypatch)
+    model = GLM(formula=f"y ~ weight + {TERMS}", errors_for="weight")
+    with pytest.warns(CollinearityWarning):
+        model.fit(SALES.assign(weight=np.sin(SALES["product"])), clusters=clusters)
+    assert model.coef_table().std_error.isna().all()
