@@ -1,6 +1,6 @@
 """The argument ``clusters``, which may hold several clusterings, as one argument for each."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,14 +32,25 @@ def clusterings(table: Input, given: Any) -> list[Any]:
         return list(given)
     if arrow.is_arrow_table(given):
         given = arrow.as_frame(given)
-    if isinstance(given, pd.MultiIndex):
-        given = given.to_frame(index=False)
+    if isinstance(given, list | tuple) and _are_columns(given):
+        return list(given)
     if isinstance(given, list | tuple) and given and np.ndim(given[0]) == 1:
         given = pd.DataFrame(list(given))  # which lets each column keep its own type
     if getattr(given, "ndim", 1) != 2 or not given.shape[1] > 1:
         return [given]
     is_frame = isinstance(given, pd.DataFrame) or is_dask(given, "dataframe", "DataFrame")
     return [(given.iloc if is_frame else given)[:, way] for way in range(given.shape[1])]
+
+
+def _are_columns(values: Sequence[Any]) -> bool:
+    """A list of vectors may also hold each row's labels, which are few."""
+    return len(values) <= 2 * len(CLUSTER_ROLES) and any(map(_is_long_vector, values))
+
+
+def _is_long_vector(value: Any) -> bool:
+    if is_dask(value, "dataframe", "Series") or is_dask(value, "array", "Array"):
+        return True
+    return pd.api.types.is_list_like(value) and len(value) > len(CLUSTER_ROLES)
 
 
 def _are_names(table: Input, values: list[Any]) -> bool:

@@ -77,6 +77,27 @@ def test_clusterings_as_values(form):
     assert_allclose(found, least_squares(PANEL), rtol=1e-7)
 
 
+@pytest.mark.parametrize(
+    "clusters",
+    [
+        [PANEL.firm, PANEL.year],
+        (list(PANEL.firm), PANEL.year.to_numpy()),
+        [pl.from_pandas(PANEL.firm), dd.from_pandas(PANEL.year, npartitions=2)],
+        ["firm", PANEL.year],
+    ],
+    ids=["series", "list and array", "polars and dask", "name and series"],
+)
+def test_a_list_of_columns(clusters):
+    found = GLM(formula="y ~ a + b").fit(PANEL, clusters=clusters).covariance_
+    assert_allclose(found, least_squares(PANEL), rtol=1e-7)
+
+
+def test_a_multi_index_is_one_clustering():
+    index = pd.MultiIndex.from_frame(PANEL[WAYS])
+    model = GLM(formula="y ~ a + b").fit(PANEL, clusters=index)
+    assert model.report_.cluster_counts == (index.nunique(),)
+
+
 @pytest.mark.parametrize("cache", [True, False])
 def test_two_ways_from_files_with_a_missing_label(tmp_path, anywhere, cache):
     table = PANEL[["a", "b", "y", *WAYS]].assign(year=PANEL.year.where(PANEL.index != 5))
@@ -208,7 +229,7 @@ def test_students_t_can_be_declined():
         (GLM(), ["firm", "firm"], "names a column twice"),
         (GLM(), ["firm", "yaer"], "yaer"),
         (GLM(), np.c_[PANEL.firm, np.zeros(900)], "one cluster of clustering 2"),
-        (GLM(), [PANEL.firm, PANEL.year], "a column for each clustering"),
+        (GLM(), PANEL[WAYS].to_numpy().T, "a column for each clustering"),
         (GLM(), np.c_[PANEL.firm, PANEL.year][1:], "inconsistent numbers"),
     ],
 )
