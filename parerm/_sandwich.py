@@ -168,6 +168,16 @@ class Sandwich:
             whitened = linalg.solve_triangular(self._ridged_root, whitened, "T", check_finite=False)
         return float(np.sqrt(np.dot(whitened, whitened) / self.dispersion))
 
+    def share_of_meat(self, diagonal: Array) -> float:
+        """A bound on this diagonal matrix over M, in any direction. It is in the basis."""
+        lengths = np.sqrt(diagonal[self.bread.basis.free])
+        if not lengths.any():
+            return 0.0
+        if not self.dispersion > 0:
+            return np.inf
+        whitened = linalg.solve_triangular(self._ridged_root, self.bread.root.T * lengths, "T")
+        return float(np.square(whitened).sum() / self.dispersion)
+
     def gradient_distance(self, gradient: Array) -> float:
         """How far from the minimiser a point with this gradient lies."""
         return self.distance(self.bread.to_whitened(gradient))

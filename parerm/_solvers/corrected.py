@@ -45,6 +45,8 @@ _MOST_CHANGE = 2.0
 _VARIANCE_ERROR = 0.1
 # The multiple of tol by which the log-likelihood may be off.
 _LIKELIHOOD_ERROR = 5.0
+# The share of a sum that is rounding error, if its products are doubles and if they are floats.
+_OF_DOUBLES, _OF_FLOATS = 1e-15, 1e-7
 
 
 @dataclass(frozen=True)
@@ -205,6 +207,10 @@ class CorrectedCurvature(ExactCurvature):
     def _error(self, end: ExactCurvature) -> float:
         """How far the proposal may be from the minimiser. Infinite if the sample cannot tell."""
         objective, start, theta = self.problem.objective, self.point.theta, end.point.theta
+        unit = min(end.means.dispersion, end.means.size) / self.problem.n_effective
+        loss_error = _LIKELIHOOD_ERROR * self.goal.tol * unit
+        if self._cancels(end, loss_error):
+            return np.inf
         if not (end.problem.is_sample and len(end.whitened)):
             return 0.0
         is_quadratic = family_of(objective.model.loss).is_quadratic
@@ -218,11 +224,25 @@ class CorrectedCurvature(ExactCurvature):
         of_loss, of_gradient, of_hessian, of_meat = np.sqrt(variances).tolist()
         of_variances = (2.0 * of_hessian + of_meat) / np.sqrt(len(end.whitened))
         is_precise = of_variances <= _VARIANCE_ERROR * self.goal.tol
-        unit = min(end.means.dispersion, end.means.size) / self.problem.n_effective
-        has_its_loss = of_loss <= _LIKELIHOOD_ERROR * self.goal.tol * unit
-        is_enough = has_its_loss and (is_precise or not self.goal.needs_sandwich)
+        is_enough = of_loss <= loss_error and (is_precise or not self.goal.needs_sandwich)
         of_rounding = 0.0 if is_quadratic else ROUNDING * self.distance
         return _SAFETY * float(of_gradient) + of_rounding if is_enough else np.inf
+
+    def _cancels(self, end: ExactCurvature, loss_error: float) -> bool:
+        """Whether rounding in the read's sums spoils the proposal's much smaller ones.
+
+        Rows that the pilot fits very badly do this even if all of them are in the sample.
+        """
+        before, after = self.reading.sums, end.point.sums
+        if _OF_DOUBLES * (before.means.size - 2.0 * after.means.size) > loss_error:
+            return True
+        assert before.meat is not None
+        assert after.meat is not None
+        lost = np.maximum(before.meat.outer.diagonal() - 2.0 * after.meat.outer.diagonal(), 0.0)
+        is_dense = not self.reading.sample.design.without_dense().parts
+        in_floats = is_dense and may_round(self.problem.objective, self.goal.tol)
+        errors = lost * (_OF_FLOATS if in_floats and end.problem.is_sample else _OF_DOUBLES)
+        return end.sandwich.share_of_meat(errors) > _VARIANCE_ERROR * self.goal.tol
 
     def updated(self, point: Point) -> ExactCurvature:
         here = super().updated(point)

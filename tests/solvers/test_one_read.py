@@ -4,6 +4,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy import special
 
@@ -112,3 +113,17 @@ def test_separated_and_aliased_terms_are_still_diagnosed(table):
     rows = table[["a", "b", "y"]].assign(both=table.a + table.b)
     with pytest.warns(CollinearityWarning, match='"both"'):
         GLM("binomial", cache=False).fit(lazily(rows), "y")
+
+
+@pytest.mark.parametrize("n_rows", [4_000, 200_000])
+@pytest.mark.parametrize("effect", [1e7, 1e9])
+@pytest.mark.parametrize("is_factor", [False, True])
+def test_a_huge_effect_that_the_pilot_missed_leaves_no_rounding_error(n_rows, effect, is_factor):
+    x, noise = np.random.default_rng(0).normal(size=(2, n_rows))
+    is_rare = 1 * (np.arange(n_rows) < 40)
+    rare = pd.Categorical.from_codes(is_rare, ["no", "yes"]) if is_factor else is_rare
+    table = pd.DataFrame({"x": x, "rare": rare, "y": x + noise + effect * is_rare})
+    model = GLM(cache=False).fit(dd.from_pandas(table, npartitions=20), "y")
+    expected = sm.OLS(x + noise, np.c_[np.ones(n_rows), x, is_rare]).fit(cov_type="HC0")
+    assert_allclose(model.coef_table()["std_error"], expected.bse, rtol=1e-3)
+    assert model.report_.log_likelihood == pytest.approx(expected.llf, abs=0.05)
