@@ -20,7 +20,7 @@ from parerm._typing import Array
 # Rounding in a Gram matrix reaches a variance multiplied by up to the square of this.
 _MOST_INFLATION = 1e5
 # M is singular along a level with one row, or a separated term; this much of H stands in.
-_MEAT_RIDGE = 1e-8
+MEAT_RIDGE = 1e-8
 _NOT_CONVEX = "The loss's second derivative is negative or not finite on these rows."
 
 
@@ -121,11 +121,14 @@ class Sandwich:
     meat: Array | float
     data_shares: Array | float = 1.0
     expected: float = np.inf
+    ridge: float = MEAT_RIDGE
 
     @classmethod
-    def of(cls, bread: Bread, meat: Array, data_shares: Array, expected: float) -> Sandwich:
+    def of(
+        cls, bread: Bread, meat: Array, data_shares: Array, expected: float, ridge: float
+    ) -> Sandwich:
         whitened = bread.root.T @ bread.basis.restrict(meat) @ bread.root
-        return cls(bread, whitened, np.maximum(data_shares, 1e-100), expected)
+        return cls(bread, whitened, np.maximum(data_shares, 1e-100), expected, ridge)
 
     @property
     def has_meat(self) -> bool:
@@ -147,7 +150,7 @@ class Sandwich:
 
     @cached_property
     def _ridged_root(self) -> Array:
-        ridged = self._shifted(_MEAT_RIDGE)
+        ridged = self._shifted(self.ridge)
         # Along a direction without variance, rounding can leave M below 0.
         np.fill_diagonal(ridged, np.abs(ridged.diagonal()))
         return factorise(ridged)
@@ -181,4 +184,4 @@ class Sandwich:
         if not (isinstance(self.meat, np.ndarray) and self.dispersion > 0):
             return False
         has_curvature = self.meat.diagonal().max(initial=0.0) <= 1e7 * self.expected
-        return bool(has_curvature) and not lapack.dpotrf(self._shifted(-10.0 * _MEAT_RIDGE))[1]
+        return bool(has_curvature) and not lapack.dpotrf(self._shifted(-10.0 * MEAT_RIDGE))[1]

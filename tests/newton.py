@@ -97,7 +97,8 @@ class Reference:
             gain = -(gradient @ step) * (self.shares @ second[:, 0, 0])
             is_done = gain <= 1e-16 * spread or -(gradient @ step) <= 1e-8 * noise
             length = self._length(theta, step, eta, change, signs, kinks.min())
-            if (is_done and length < 1.5) or (theta + length * step == theta).all():
+            is_lost_in_rounding = (abs(length * step) <= 1e-14 * abs(theta)).all()
+            if (is_done and length < 1.5) or is_lost_in_rounding:
                 coef = theta.reshape(-1, self.q).copy()
                 coef[0] -= self.centre @ coef
                 return coef

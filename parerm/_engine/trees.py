@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from parerm._engine.tasks import Deferred, Runner, Task
 
 FAN_IN = 8
@@ -33,4 +35,6 @@ def add_up(terms: Sequence[Any], runner: Runner) -> Any:
 
 
 def sum_of(*terms: Any) -> Any:
-    return reduce(operator.add, terms)
+    # A trial step may overflow some shards, and the solver then rejects it.
+    with np.errstate(over="ignore", invalid="ignore"):
+        return reduce(operator.add, terms)

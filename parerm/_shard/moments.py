@@ -44,6 +44,7 @@ class Moments:
     ----------
     n_rows : the rows stored
     n_effective : the number of equally weighted rows that would give as precise a mean
+    least_weight : of any row, or under frequency weights of any repeat
     target : with an output for each class, that of the classes' dummies
     typical : a value of each dense or full column that outliers do not move, 0 for other terms
     row_cost : the work of a row in a product, in dense cells
@@ -61,6 +62,7 @@ class Moments:
     is_dense: Array
     is_single: Array
     targets: TargetSums
+    least_weight: float = 1.0
 
     def of_intercept(self) -> Moments:
         """The moments of the same rows without their columns."""
@@ -104,6 +106,7 @@ class Moments:
                 self.is_dense,
                 self.is_single | other.is_single,
                 self.targets + other.targets,
+                min(self.least_weight, other.least_weight),
             )
 
 
@@ -135,8 +138,9 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
         if n_outputs > 1 and len(shard):
             by_class = np.bincount(shard.target.astype(np.intp), shard.weights, n_outputs) / weight
             target = Spread(by_class, by_class * (1.0 - by_class))
-    n_effective = weight
-    if by is not None and len(shard):
+    n_effective, least = weight, 1.0
+    if shard.weights is not None and len(shard):
+        least = float((shard.weights / (1.0 if shard.repeats is None else shard.repeats)).min())
         n_effective = 1.0 / float(shard.meat_shares(weight).sum())
     return Moments(
         len(shard),
@@ -150,6 +154,7 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
         is_dense,
         is_single,
         target_sums(shard, loss) if loss is not None else TargetSums(),
+        least,
     )
 
 

@@ -27,6 +27,7 @@ from parerm._shard.leverage import LeverageDraw, Picks, Sampler
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, by_row
 from parerm._shard.sums import line_sums, own_curvatures
+from parerm._solvers.curvature import EPS
 from parerm._solvers.exact import ExactCurvature, ExpandedPoint
 from parerm._solvers.newton import descend
 from parerm._solvers.problem import Goal, Point, Problem, Reading, Solution
@@ -205,8 +206,12 @@ class CorrectedCurvature(ExactCurvature):
     def _error(self, end: ExactCurvature) -> float:
         """How far the proposal may be from the minimiser. Infinite if the sample cannot tell."""
         objective, start, theta = self.problem.objective, self.point.theta, end.point.theta
-        if not (end.problem.is_sample and len(end.whitened)):
+        if not len(end.whitened):
             return 0.0
+        if not end.problem.is_sample:
+            # Rounding too small to matter leaves the distance exact, and no estimate.
+            rounding = self._cancellation(end)
+            return rounding if rounding > 0.01 * self.goal.tol else 0.0
         is_quadratic = family_of(objective.model.loss).is_quadratic
         moves_far = np.linalg.norm(self.reading.reach @ (theta - start)) > _MOST_CHANGE
         if self.goal.tol < FINEST_JUDGED_TOL or (moves_far and not is_quadratic):
@@ -221,8 +226,16 @@ class CorrectedCurvature(ExactCurvature):
         unit = min(end.means.dispersion, end.means.size) / self.problem.n_effective
         has_its_loss = of_loss <= _LIKELIHOOD_ERROR * self.goal.tol * unit
         is_enough = has_its_loss and (is_precise or not self.goal.needs_sandwich)
-        of_rounding = 0.0 if is_quadratic else ROUNDING * self.distance
+        of_rounding = self._cancellation(end) + (0.0 if is_quadratic else ROUNDING * self.distance)
         return _SAFETY * float(of_gradient) + of_rounding if is_enough else np.inf
+
+    def _cancellation(self, end: ExactCurvature) -> float:
+        """The distance that is lost in subtracting two Hessians, which one outlier may fill."""
+        sizes, step = np.sqrt(np.abs(self.diagonal)), end.point.theta - self.point.theta
+        noise = 4 * EPS * sizes * np.dot(sizes, np.abs(step))
+        if not (noise.any() and end.sandwich.dispersion > 0 and end.distance > 0):
+            return 0.0
+        return float(np.linalg.norm(noise[:, None] * end.sandwich.meat_whitener))
 
     def updated(self, point: Point) -> ExactCurvature:
         here = super().updated(point)

@@ -97,7 +97,8 @@ class ExactCurvature(Curvature):
             return Sandwich(self.metric, expected)
         ridge, own = self.problem.objective.penalty.ridge, self.diagonal
         data_shares = np.divide(own, own + ridge, out=np.ones_like(own), where=ridge > 0)
-        return Sandwich.of(self.metric, meat, data_shares[self.point.basis.free], expected)
+        shares = data_shares[self.point.basis.free]
+        return Sandwich.of(self.metric, meat, shares, expected, self.problem.objective.meat_ridge)
 
     @cached_property
     def whitened(self) -> Array:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from parerm._penalty import Penalty
+from parerm._sandwich import MEAT_RIDGE
 from parerm._shard.backends import choose_backend
 from parerm._shard.model import Model
 from parerm._shard.moments import Moments
@@ -107,6 +108,16 @@ class Objective:
         with np.errstate(all="ignore"):
             curvature = float(self.model.loss.hessian(mean[None], self.null)[0])
         return curvature if 0 < curvature < np.inf else 1.0
+
+    @property
+    def meat_ridge(self) -> float:
+        """How much of the Hessian stands in where M is singular, as along a level with one row.
+
+        A direction that one light outlier decides has as little variance as that row has weight.
+        """
+        moments = self.moments
+        lightness = moments.least_weight * moments.n_effective / moments.weight
+        return MEAT_RIDGE * min(max(lightness, 1e-14), 1.0)
 
     @property
     def flat_level(self) -> float:

@@ -89,7 +89,8 @@ class ProximalCurvature(Curvature):
         is_active = self.problem.objective.free & ((point.theta != 0) | (subgradient != 0))
         active = np.flatnonzero(is_active)
         own = np.ix_(active, active)
-        ridge = 1e-8 * max(self.means.dispersion / self.problem.n_effective, 1e-200)
+        variance = max(self.means.dispersion / self.problem.n_effective, 1e-200)
+        ridge = self.problem.objective.meat_ridge * variance
         roots = (factorise(meat[own] + ridge * self.hessian[own]) for meat in self.meats)
         whitened = (linalg.solve_triangular(root, subgradient[active], "T") for root in roots)
         return float(max(map(np.linalg.norm, whitened)))

@@ -129,7 +129,7 @@ class WideCurvature(Curvature):
         in_block, squares = metric.to_whitened(subgradient).reshape(n_terms, q)[block], 0.0
         for k, root in enumerate(metric.roots):
             meat = root.T @ sums.meat_block[k, : len(block), : len(block)] @ root
-            meat_root = factorise(meat + 1e-8 * variance * np.eye(len(block)))
+            meat_root = factorise(meat + objective.meat_ridge * variance * np.eye(len(block)))
             squares += np.square(linalg.solve_triangular(meat_root, in_block[:, k], "T")).sum()
         rest = np.flatnonzero(metric.scale)
         if len(rest):

@@ -1,5 +1,7 @@
 """A fit that does not warn is within tol. ``benchmarks/differential.py`` is the long form."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +18,21 @@ def test_hard_fits_are_right_or_warn_and_few_warn():
     outcomes = [judge(case) for case in QUICK]
     assert [outcome for outcome in outcomes if (outcome.gap or 0) > 1.5] == []
     assert len([outcome for outcome in outcomes if outcome.complaint]) <= 0.05 * len(outcomes)
+
+
+@pytest.mark.parametrize("seed", [306, 449], ids=["fills the Hessian", "has almost no weight"])
+def test_an_outlier_in_the_billions(seed):
+    assert judge(Case.drawn(seed)).gap <= 1
+
+
+@pytest.mark.parametrize("options", [{"cov_type": None}, {"l1_ratio": 0.5}, {"cache": False}])
+def test_a_greater_outlier_with_still_less_weight(options):
+    case = replace(Case.drawn(449), **{"l1_ratio": 0.0, "cache": True} | options)
+    table, y, weights = case.rows()
+    row = table.x0.abs().argmax()
+    table.iloc[row, 0] *= 1e4
+    weights[row] /= 1e4
+    assert judge(case, (table, y, weights)).gap <= 1
 
 
 @pytest.mark.parametrize("seed", range(3))
