@@ -45,6 +45,11 @@ class Levels:
     def take(self, rows: Rows) -> Levels:
         return Levels(self.keys[rows], tuple(column[rows] for column in self.labels))
 
+    def narrowed(self) -> Levels:
+        """For ``united`` alone: whole numbers in half the memory, if they fit."""
+        keys = self.keys.astype(np.int32)
+        return self if self.labels or (keys != self.keys).any() else Levels(keys)
+
     def names(self) -> list[str]:
         return [":".join(map(level_name, parts)) for parts in zip(*self.columns, strict=True)]
 
@@ -142,19 +147,19 @@ def united(parts: Sequence[Levels]) -> tuple[Levels, list[Array]]:
     if high - low <= 2 * sum(map(len, parts)):
         is_seen = np.zeros(high - low + 1, bool)
         for part in filled:
-            is_seen[part.keys - low] = True
+            is_seen[part.keys - np.int64(low)] = True
         keys, ranks = np.flatnonzero(is_seen) + low, np.cumsum(is_seen, dtype=np.int32) - 1
-        positions = [ranks.take(part.keys - low) for part in parts]
+        positions = [ranks.take(part.keys - np.int64(low)) for part in parts]
     else:
         keys = np.concatenate([part.keys for part in filled])
         keys.sort()
-        keys = keys[np.append(True, keys[1:] != keys[:-1])]
+        keys = keys[np.append(True, keys[1:] != keys[:-1])].astype(np.int64)
         positions = [np.searchsorted(keys, part.keys).astype(np.int32) for part in parts]
     if not any(part.labels for part in filled):
         return Levels(keys), positions
     labels = []
     for same in zip(*(part.columns for part in parts), strict=True):
-        column = np.empty(len(keys), np.result_type(*same))
+        column = np.empty(len(keys), np.result_type(np.int64, *same))
         for own, where in zip(same, positions, strict=True):
             column[where] = own
         labels.append(column)

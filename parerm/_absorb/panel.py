@@ -76,7 +76,7 @@ def piece_of(batch: Batch, recipe: Recipe) -> Piece:
     for row, spec in zip(codes, recipe.specs, strict=True):
         own, found = coded([batch.vectors[role_of(column)] for column in spec], allow_gaps=True)
         np.add(own, sum(map(len, levels)), out=row)
-        levels.append(found)
+        levels.append(found.narrowed())
     cells = _cells(codes, recipe.may_reorder)
     n_cells = len(batch) if cells is None else int(cells.max(initial=-1)) + 1
     fingerprint = (len(batch), n_cells, *map(len, levels), recipe.may_change and checksum(batch))

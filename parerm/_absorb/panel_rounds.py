@@ -23,7 +23,7 @@ from parerm._shard.score_sums import ScoreTotals, bucket_totals
 from parerm._typing import Array
 
 # Shards go in waves, so that the driver never holds the sums by level of all of them.
-_WAVE_BYTES = 500e6
+_WAVE_BYTES = 300e6
 _FEWEST_IN_A_WAVE = 4
 # Larger arguments are sent to a cluster as data, since its scheduler is slow with large graphs.
 _MOST_ARGUMENT_BYTES = 100e3
