@@ -27,6 +27,7 @@ from parerm._shard.leverage import LeverageDraw, Picks, Sampler
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, by_row
 from parerm._shard.sums import line_sums, own_curvatures
+from parerm._solvers.curvature import EPS
 from parerm._solvers.exact import ExactCurvature, ExpandedPoint
 from parerm._solvers.newton import descend
 from parerm._solvers.problem import Goal, Point, Problem, Reading, Solution
@@ -211,8 +212,12 @@ class CorrectedCurvature(ExactCurvature):
         loss_error = _LIKELIHOOD_ERROR * self.goal.tol * unit
         if self._cancels(end, loss_error):
             return np.inf
-        if not (end.problem.is_sample and len(end.whitened)):
+        if not len(end.whitened):
             return 0.0
+        if not end.problem.is_sample:
+            # Rounding too small to matter leaves the distance exact, and no estimate.
+            rounding = self._lost_distance(end)
+            return rounding if rounding > 0.01 * self.goal.tol else 0.0
         is_quadratic = family_of(objective.model.loss).is_quadratic
         moves_far = np.linalg.norm(self.reading.reach @ (theta - start)) > _MOST_CHANGE
         if self.goal.tol < FINEST_JUDGED_TOL or (moves_far and not is_quadratic):
@@ -225,7 +230,7 @@ class CorrectedCurvature(ExactCurvature):
         of_variances = (2.0 * of_hessian + of_meat) / np.sqrt(len(end.whitened))
         is_precise = of_variances <= _VARIANCE_ERROR * self.goal.tol
         is_enough = of_loss <= loss_error and (is_precise or not self.goal.needs_sandwich)
-        of_rounding = 0.0 if is_quadratic else ROUNDING * self.distance
+        of_rounding = self._lost_distance(end) + (0.0 if is_quadratic else ROUNDING * self.distance)
         return _SAFETY * float(of_gradient) + of_rounding if is_enough else np.inf
 
     def _cancels(self, end: ExactCurvature, loss_error: float) -> bool:
@@ -243,6 +248,14 @@ class CorrectedCurvature(ExactCurvature):
         in_floats = is_dense and may_round(self.problem.objective, self.goal.tol)
         errors = lost * (_OF_FLOATS if in_floats and end.problem.is_sample else _OF_DOUBLES)
         return end.sandwich.share_of_meat(errors) > _VARIANCE_ERROR * self.goal.tol
+
+    def _lost_distance(self, end: ExactCurvature) -> float:
+        """The distance that is lost in subtracting two Hessians, which one outlier may fill."""
+        sizes, step = np.sqrt(np.abs(self.diagonal)), end.point.theta - self.point.theta
+        noise = 4 * EPS * sizes * np.dot(sizes, np.abs(step))
+        if not (noise.any() and end.sandwich.dispersion > 0 and end.distance > 0):
+            return 0.0
+        return float(np.linalg.norm(noise[:, None] * end.sandwich.meat_whitener))
 
     def updated(self, point: Point) -> ExactCurvature:
         here = super().updated(point)
