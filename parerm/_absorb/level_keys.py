@@ -1,7 +1,8 @@
 """Levels as 64-bit keys that every shard agrees on, and rows as codes among their own levels.
 
 A key follows from a level's name alone, so 3, 3.0 and "3" are one level: types drift between files.
-A whole number is its own key. Other names are hashed, as the labels of clusters are.
+So are a date and its midnight. A whole number is its own key. Other names are hashed, as the labels
+of clusters are.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ import pyarrow.compute as pc
 from parerm._columns import Labels, level_name
 from parerm._typing import Array, Rows
 
-_LARGEST = str(2**63 - 1)
+_LARGEST, _LEAST = str(2**63 - 1), str(-(2**63))
+_MIDNIGHT = " 00:00:00"
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,14 @@ def keys_of(labels: Array) -> Array:
         return labels
     if pd.api.types.infer_dtype(labels) != "string":
         labels = np.array([level_name(label) for label in labels], dtype=object)
-    keys = np.asarray(pd.util.hash_array(labels, categorize=False)).view(np.int64)
     text = pa.array(labels, pa.large_string())
+    if pc.any(pc.ends_with(text, _MIDNIGHT)).as_py():
+        text = pc.replace_substring_regex(text, rf"^(\d{{4}}-\d\d-\d\d){_MIDNIGHT}$", r"\1")
+        labels = text.to_numpy(zero_copy_only=False)
+    keys = np.asarray(pd.util.hash_array(labels, categorize=False)).view(np.int64)
     digits = pc.utf8_ltrim(text, "-")
     fits = pc.or_(pc.less(pc.binary_length(digits), len(_LARGEST)), pc.less_equal(digits, _LARGEST))
+    fits = pc.or_(fits, pc.equal(text, _LEAST))
     is_whole = pc.and_(pc.match_substring_regex(text, r"^(0|-?[1-9][0-9]{0,18})$"), fits)
     keys[np.asarray(is_whole)] = text.filter(is_whole).cast(pa.int64()).to_numpy()
     return keys

@@ -43,6 +43,29 @@ def test_an_unseen_level():
         MODEL.predict(PANEL.drop(columns="firm"))
 
 
+@pytest.mark.parametrize("factor", ["day", "day^firm"])
+def test_a_day_is_one_level_however_it_is_stored(factor, tmp_path):
+    midnights = PANEL.assign(day=pd.Timestamp("2020-01-01") + pd.to_timedelta(PANEL.year % 3, "D"))
+    dates = midnights.assign(day=midnights.day.dt.date)
+    dates.to_parquet(tmp_path / "rows.parquet")
+    midnights.to_csv(tmp_path / "rows.csv", index=False)
+    files = [parerm.read(tmp_path / name) for name in ("rows.parquet", "rows.csv")]
+    mixed = pd.concat([dates[:500], midnights[500:].astype({"day": object})])
+    model = GLM(formula=f"y ~ x + z | {factor}", handle_unknown="baseline")
+    expected = model.fit(dates).predict(dates)
+    for rows in (midnights, mixed, *files):
+        model.fit(rows).save(tmp_path / "model.json")
+        loaded = parerm.load(tmp_path / "model.json")
+        for new in (dates, midnights, *files):
+            assert_allclose(np.asarray(loaded.predict(new)), expected)
+
+
+def test_the_extreme_whole_numbers_are_the_same_as_text():
+    table = PANEL.assign(firm=np.array([-(2**63), 0, 2**63 - 1])[PANEL.year % 3])
+    model = GLM(formula=FORMULA).fit(table)
+    assert_array_equal(model.predict(table.astype({"firm": str})), model.predict(table))
+
+
 def test_dropped_levels_and_missing_values():
     table = pd.concat([PANEL[:2].assign(worker=[99, np.nan]), PANEL], ignore_index=True)
     with pytest.raises(ValueError, match='column "worker": the value is missing'):
