@@ -26,6 +26,8 @@ _MARGIN = 1e4
 _FORCING = 1e-6
 # Newton's steps along a separating direction stay at about 1, however little they gain.
 _SEPARATING_STEP = 0.3
+# The gradient along such a direction is so small that a solve to a coarser tol would not see it.
+_SEPARATING_TOL = 1e-8
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ class Assessor:
         dispersion = totals.slope_squares / total_curvature
         squares = np.append(dispersion * moments.n_effective, totals.products[1:].diagonal())
         within = np.maximum(squares - self.eliminator.explained_by_first(right), 1e-14 * squares)
-        solved = self._solve(right, squares, within, before, is_first=last is None)
+        solved = self._solve(right, squares, within, before, last)
 
         basis, slopes = columns.coef[1:, 1:], columns.coef[1:, 0]
         ridge = self.alpha * moments.weight
@@ -133,7 +135,7 @@ class Assessor:
             gradient,
             sizes=within[1:] + 1e-4 * squares[1:],
             floors=np.square(aliased_norms(moments, basis)) * total_curvature,
-            most_gain=1e-6 * dispersion * (can_fade(self.loss) and not ridge),
+            most_gain=0.0 if ridge else self._faded_gain(dispersion, total_curvature),
         )
         mixing = np.eye(len(columns.coef))
         mixing[1:, 1:] = orthogonal.combinations
@@ -190,28 +192,45 @@ class Assessor:
         squared = whitened @ np.linalg.solve(meat, whitened) + of_levels
         return replace(assessment, distance=float(np.sqrt(abs(squared))))
 
+    @property
+    def _least_curvature(self) -> float:
+        """A level with a finite effect has a curvature of about its least target, or more."""
+        return self.least_target * self.moments.weight / self.moments.n_rows
+
+    def _faded_gain(self, dispersion: float, total_curvature: float) -> float:
+        """The most that a step along a separated slope still gains."""
+        # If all other rows are fitted exactly, the dispersion fades with the separated ones.
+        floor = min(self._least_curvature, total_curvature / self.moments.n_rows)
+        scale = max(dispersion, floor * family_of(self.loss).is_likelihood)
+        return 1e-6 * scale * can_fade(self.loss)
+
     def _is_spent(self, gain: float, dispersion: float, step: Array, curvatures: Array) -> bool:
         """Whether a long step gains so little that it can only be along a separating direction.
 
-        A level with a finite effect has a curvature of about its least target, or more. Among very
-        large levels, the solve's ridge takes over before the gain is that small.
+        Among very large levels, the solve's ridge takes over before the gain is that small.
         """
-        unit = self.least_target * self.moments.weight / self.moments.n_rows
-        rest = slice(self.eliminator.graph.n_first, None)
+        unit, rest = self._least_curvature, slice(self.eliminator.graph.n_first, None)
         is_ridged = RIDGE * np.dot(curvatures[rest], np.square(step[rest])) > 0.1 * gain
         least = max(1e-6 * min(dispersion, unit), (1e-4 if is_ridged else 1e-12) * dispersion)
         return bool(gain < least)
 
     def _solve(
-        self, right: Array, squares: Array, within: Array, before: Orthogonal, *, is_first: bool
+        self,
+        right: Array,
+        squares: Array,
+        within: Array,
+        before: Orthogonal,
+        last: Assessment | None,
     ) -> Solved:
         """``squares`` are the columns' own, and ``within`` what the first factor leaves of them."""
         is_quadratic, margin = family_of(self.loss).is_quadratic, 10.0 * _MARGIN
-        of_a_row = self.tol**2 / (margin * self.moments.n_effective)
+        was_long = last is not None and (last.may_diverge or last.divergence is not None)
+        tol = min(self.tol, _SEPARATING_TOL) if was_long else self.tol
+        of_a_row = tol**2 / (margin * self.moments.n_effective)
         targets = np.append(
             squares[0] * of_a_row, within[1:] * allowed_drift(self.tol) ** 2 / margin
         )
-        if is_first and is_quadratic:
+        if last is None and is_quadratic:
             # The residuals' variance is not known yet. It is taken to be 1% of the target's.
             targets = 0.01 * within * of_a_row
         gains = np.full(len(targets), 0.0 if is_quadratic else _FORCING)

@@ -212,6 +212,29 @@ def test_effects_that_separate_together():
     with_dummies(rest, rest["count"], FACTORS, "poisson").check(model)
 
 
+@pytest.mark.parametrize("family", ["poisson", "binomial"])
+def test_separating_effects_are_found_at_the_default_tol(family):
+    """Two markets, joined by three zeros. Uncached, the fit goes no further than tol asks."""
+    rng = np.random.default_rng(0)
+    levels = rng.integers(4, size=(400, 2)) + 4 * rng.integers(2, size=(400, 1))
+    table = pd.DataFrame(levels, columns=["a", "b"]).assign(x=rng.normal(size=400))
+    table["y"] = rng.integers(2, size=400)
+    table.loc[:2, ["a", "b", "y"]] = [0, 4, 0]
+    with pytest.warns(SeparationWarning, match="absorbed factors together predict some rows"):
+        model = GLM(family, formula="y ~ x | a + b", cache=False).fit(table)
+    assert model.report_.converged
+    with pytest.warns(PredictionWarning, match="depend on separated effects"):
+        model.predict(table[:1].assign(a=4, b=0))
+
+
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+def test_a_separated_slope_where_all_other_rows_are_fitted_exactly():
+    table = PANEL.assign(never=PANEL.index % 7 == 0)
+    table["count"] = (1 + table.worker % 3) * ~table.never
+    with pytest.warns(SeparationWarning, match='1 term cannot be estimated: "never"'):
+        fit(table, "count ~ never", "poisson")
+
+
 @pytest.mark.filterwarnings("ignore:With .* rows for each absorbed effect")
 def test_complete_separation():
     table = PANEL.assign(event=PANEL.x > PANEL.groupby("worker").x.transform("median"))
