@@ -26,8 +26,6 @@ _MARGIN = 1e4
 _FORCING = 1e-6
 # Newton's steps along a separating direction stay at about 1, however little they gain.
 _SEPARATING_STEP = 0.3
-# The gradient along such a direction is so small that a solve to a coarser tol would not see it.
-_SEPARATING_TOL = 1e-8
 
 
 @dataclass(frozen=True)
@@ -224,15 +222,16 @@ class Assessor:
     ) -> Solved:
         """``squares`` are the columns' own, and ``within`` what the first factor leaves of them."""
         is_quadratic, margin = family_of(self.loss).is_quadratic, 10.0 * _MARGIN
-        was_long = last is not None and (last.may_diverge or last.divergence is not None)
-        tol = min(self.tol, _SEPARATING_TOL) if was_long else self.tol
-        of_a_row = tol**2 / (margin * self.moments.n_effective)
+        of_a_row = self.tol**2 / (margin * self.moments.n_effective)
         targets = np.append(
             squares[0] * of_a_row, within[1:] * allowed_drift(self.tol) ** 2 / margin
         )
         if last is None and is_quadratic:
             # The residuals' variance is not known yet. It is taken to be 1% of the target's.
             targets = 0.01 * within * of_a_row
+        if last is not None and (last.may_diverge or last.divergence is not None):
+            # The gradient along a separating direction is far below what any tol would ask for.
+            targets[0] = 0.0
         gains = np.full(len(targets), 0.0 if is_quadratic else _FORCING)
         is_unsettled = np.append(False, before.is_unsettled)
         targets[is_unsettled] = np.minimum(targets, 1e-14 * within)[is_unsettled]

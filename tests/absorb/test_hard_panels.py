@@ -227,6 +227,17 @@ def test_separating_effects_are_found_at_the_default_tol(family):
         model.predict(table[:1].assign(a=4, b=0))
 
 
+def test_separating_effects_among_flows_of_very_different_sizes():
+    rng = np.random.default_rng(1)
+    levels, market = rng.integers(8, size=(2, 5000)), 8 * rng.integers(2, size=5000)
+    table = pd.DataFrame({"a": levels[0] + market, "b": levels[1] + market})
+    table["x"] = rng.normal(size=5000)
+    table["y"] = np.exp(0.3 * table.x + 0.7 * levels[0] + rng.normal(size=5000))
+    table.loc[:1, ["a", "b", "y"]] = [0, 8, 0]
+    with pytest.warns(SeparationWarning, match="absorbed factors together predict some rows"):
+        assert GLM("poisson", formula="y ~ x | a + b").fit(table).report_.converged
+
+
 @pytest.mark.filterwarnings("ignore:The fit did not converge")
 def test_a_separated_slope_where_all_other_rows_are_fitted_exactly():
     table = PANEL.assign(never=PANEL.index % 7 == 0)
