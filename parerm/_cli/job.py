@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from parerm._absorb.factor_spec import resolve, roles_of
+from parerm._absorb.factor_spec import name_of, resolve, roles_of
 from parerm._cli.options import LOSS_FLAGS
 from parerm._cli.reading import open_files
 from parerm._cli.session import note
@@ -79,7 +79,7 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
         )
     features = _features(table, named, flags) if formula is None else None
     call = Call(table, arguments, features)
-    _describe_roles(estimator, call, named)
+    _describe_roles(estimator, call, {**named, "--absorb": list(map(name_of, absorbed))})
     return call
 
 

@@ -94,7 +94,10 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     classes = predictor.fitted.schema.classes or ()
     if len(classes) == 2:
         note(f"The probability is that of the class {quoted(classes[1])}.")
-    empty = f", {n_incomplete:,} of them empty for a missing value" if n_incomplete else ""
+    effects, cause = predictor.fitted.effects, "a missing value"
+    if effects is not None and effects.has_dropped_levels:
+        cause += " or a dropped level"
+    empty = f", {n_incomplete:,} of them empty for {cause}" if n_incomplete else ""
     note(f"Wrote {counted(n_rows, 'row')}{empty}.")
 
 

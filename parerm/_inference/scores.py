@@ -100,7 +100,8 @@ def scored_rows(
     if n_without_effect:
         warn(
             f"The score leaves out {counted(n_without_effect, 'row')} of absorbed levels that the "
-            'fit dropped. Pass handle_unknown="baseline" to give those levels no effect instead.',
+            'fit dropped. Pass handle_unknown="baseline" (--handle-unknown baseline) to give those '
+            "levels no effect instead.",
             PredictionWarning,
         )
     return Engine(shards, runner, meter), n_incomplete

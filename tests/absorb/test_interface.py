@@ -137,6 +137,17 @@ def test_the_commands(tmp_path):
     assert scores["mean_loss"] == pytest.approx(np.mean((PANEL.y - EXPECTED.eta) ** 2) / 2)
 
 
+@pytest.mark.filterwarnings("always::parerm.PredictionWarning")
+def test_the_commands_name_pairs_and_dropped_levels(tmp_path):
+    rows, model = str(tmp_path / "rows.csv"), str(tmp_path / "model.json")
+    pd.concat([PANEL[:1].assign(year=1999), PANEL]).to_csv(rows, index=False)
+    flags = ["--formula", "y ~ x | worker + firm^year", "--output", model]
+    assert "Absorb:   worker, firm:year" in CliRunner().invoke(main, ["fit", rows, *flags]).stderr
+    flags = ["--output", str(tmp_path / "predictions.csv")]
+    assert "or a dropped level" in CliRunner().invoke(main, ["predict", model, rows, *flags]).stderr
+    assert "--handle-unknown" in CliRunner().invoke(main, ["score", model, rows]).stderr
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
