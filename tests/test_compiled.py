@@ -195,7 +195,7 @@ def test_reads_of_a_large_fit(large, cells_read, family, cov_type, reads, grams)
     X, y = large
     GLM(family, cov_type=cov_type).fit(X, y)
     assert 3 <= cells_read() / X.size <= reads
-    assert cells_read("grams") / X.size <= grams
+    assert grams / 5 < cells_read("grams", "expand") / X.size <= grams
 
 
 @pytest.mark.parametrize("layout", ["by row", "by column", "single", "unaligned"])

@@ -7,6 +7,7 @@ import pytest
 
 from parerm import GLM
 from parerm._design import Design
+from parerm._shard.fused import expand_fused
 from tests.solvers.test_sparse import make_sparse
 from tests.support import make_rows
 
@@ -28,6 +29,13 @@ def work(request, monkeypatch):
     count("matvec", matvec, "sweeps")
     count("add_gram", add_gram, "grams")
     count("fused_grams", fused, "grams", times=lambda weights, _: len(weights))
+
+    def counted_expansion(shard, model, theta, request, sampler):
+        n_grams = bool(request.hessian) + bool(request.meat)
+        log.extend([("sweeps", len(shard)), ("grams", n_grams * len(shard))])
+        return expand_fused(shard, model, theta, request, sampler)
+
+    monkeypatch.setattr("parerm._shard.grams.expand_fused", counted_expansion)
 
     def in_sweeps(n_rows):
         totals = Counter()
