@@ -45,6 +45,14 @@ def peak_megabytes() -> float:
     return int(re.findall(r"VmHWM:\s+(\d+) kB", status)[0]) * 1024 / 1e6
 
 
+def into_page_cache(paths: list[Path]) -> None:
+    """So that the disk is not what is timed."""
+    for path in paths:
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
+
+
 def write_files(folder: Path, n_files: int) -> list[Path]:
     """Files of a million rows of a logistic model. Those that exist are left as they are."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -121,8 +121,7 @@ def main() -> None:
     def show(
         name: str, run: Callable[[list[Path]], Result], files: list[Path], n_runs: int
     ) -> float:
-        for path in files:
-            path.read_bytes()  # into the page cache, for every contender alike
+        clusters.into_page_cache(files)
         runs = (in_new_process(run, files) for _ in range(n_runs))
         whole, (seconds, estimates, own_errors, n_bytes) = min(runs, key=lambda r: r[1][0])
         gap, accuracy = np.nan, "|"

@@ -22,6 +22,7 @@ def run(paths: list[Path]) -> str:
     with clusters.two_workers("1.5GB") as client:
         # So that the workers' imports are not timed.
         GLM("binomial", cache=False).fit(read(paths[:1]), "y")
+        clusters.into_page_cache(paths)
         started, idle = time.perf_counter(), sum(client.run(time.process_time).values())
         model = GLM("binomial").fit(read(paths), "y")
         fitted = time.perf_counter()
