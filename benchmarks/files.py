@@ -128,7 +128,8 @@ def main() -> None:
         if estimates is not None:
             gap = np.max(np.abs(estimates - truth) / errors)
             accuracy = f"{gap:.1g} | {np.max(np.abs(own_errors / errors - 1)):.1g}"
-        cells = f"{seconds:.2f} | {whole:.1f} | {accuracy} | {n_bytes / size:.2f}"
+        share = f"{n_bytes / size:.2f}" if np.isfinite(n_bytes) else ""
+        cells = f"{seconds:.2f} | {whole:.1f} | {accuracy} | {share}"
         print(f"| {name} | {cells} |", flush=True)
         return gap
 

@@ -137,7 +137,8 @@ def print_table(ours: Sequence[Timing], peers: Sequence[Timing]) -> None:
     print("\n| Library | Setting | Seconds | Error | Speed against the fastest peer |")
     print("| --- | --- | --- | --- | --- |")
     for row in [*ours, *peers]:
-        speed = f"{best / row.seconds:.1f}x" if row.is_accurate else "not accurate in time"
+        ratio = f"{best / row.seconds:.1f}x" if np.isfinite(best) else "no peer was accurate"
+        speed = ratio if row.is_accurate else "not accurate in time"
         figures = f"{row.seconds:.3g} | {row.error:.2g}" if np.isfinite(row.seconds) else " | "
         print(f"| {row.name} | {row.setting} | {figures} | {speed} |", flush=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.base import clone
 
 from benchmarks import harness
 from benchmarks.harness import Array, Judge, coefficients
+from parerm import StandardErrorWarning
 
 
 def exact_fit(X: Array, y: Array) -> tuple[Array, Array]:
@@ -34,6 +36,7 @@ def by_errors(model: Any, X: Any, y: Array) -> Judge:
     The tight fit is parerm's own, and a peer that comes within the accuracy confirms it.
     """
     tight = clone(model).set_params(tol=1e-7, cov_type="HC0", method="refine", n_shards=None)
+    warnings.simplefilter("ignore", StandardErrorWarning)  # the flights have a level with one row
     table = harness.apart(lambda: tight.fit(X, y).coef_table())
     return harness.in_standard_errors(table["estimate"].to_numpy(), table["std_error"].to_numpy())
 
