@@ -19,7 +19,7 @@ test-numpy: $(VENV)/.has-test
 		tests/absorb/test_estimates.py
 
 # The same tests, in a new environment with the lowest versions that pyproject.toml allows.
-test-lowest: $(VENV)/.has-lowest
+test-lowest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) build/lowest
 	$(BIN)/uv pip compile --quiet --python build/lowest --resolution lowest-direct --no-deps \
 		--extra plot --extra s3 pyproject.toml > build/lowest/versions.txt
@@ -47,10 +47,11 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "parerm needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-lowest: | $(BIN)/python
+# pip's resolver takes minutes over the test extra, and then settles on an old Dask.
+$(BIN)/uv: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
-	touch $@
 
-$(VENV)/.has-%: pyproject.toml setup.py $(wildcard parerm/_kernels/*.[ch]) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+$(VENV)/.has-%: pyproject.toml setup.py $(wildcard parerm/_kernels/*.[ch]) | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python \
+		--reinstall-package parerm --editable '.[$*]'
 	touch $@
