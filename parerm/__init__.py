@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from parerm import bounds, losses
     from parerm._estimators.glm import GLM, GLMCV
     from parerm._estimators.logistic import LogisticRegression
+    from parerm._estimators.model_tables import model_table
     from parerm._estimators.regressors import LinearRegression, Ridge
     from parerm._estimators.restore import load
     from parerm._files import read
@@ -38,6 +39,7 @@ __all__ = [
     "coverage",
     "load",
     "losses",
+    "model_table",
     "read",
 ]
 
@@ -50,6 +52,7 @@ _HOMES = {
     "LogisticRegression": "_estimators.logistic",
     "Ridge": "_estimators.regressors",
     "load": "_estimators.restore",
+    "model_table": "_estimators.model_tables",
     "read": "_files",
     "compare": "_studies.comparison",
     "coverage": "_studies.coverage",

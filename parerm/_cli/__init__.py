@@ -3,8 +3,9 @@
 import click
 
 from parerm._cli.fit import fit
-from parerm._cli.saved import predict, score, summary
+from parerm._cli.saved import predict, score
 from parerm._cli.studies import compare, coverage
+from parerm._cli.tables import anova, summary
 from parerm._version import __version__
 
 
@@ -14,5 +15,5 @@ def main() -> None:
     """Fit convex models on sharded data, with standard errors that can be trusted."""
 
 
-for command in (fit, predict, score, summary, compare, coverage):
+for command in (fit, predict, score, summary, anova, compare, coverage):
     main.add_command(command)

@@ -136,13 +136,20 @@ cluster_options = group(
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
 )
 
-format_option = click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["table", "json", "csv"]),
-    default="table",
-    help="How to print the result [table].",
-)
+FORMATS = ("table", "json", "csv")
+
+
+def format_flag(*others: str) -> Callable[[F], F]:
+    return click.option(
+        "--format",
+        "output_format",
+        type=click.Choice([*FORMATS, *others]),
+        default="table",
+        help="How to print the result [table].",
+    )
+
+
+format_option: Any = format_flag()
 
 level_option = click.option(
     "--level",
@@ -152,8 +159,8 @@ level_option = click.option(
     help="The coverage of the intervals [0.95].",
 )
 
-table_options = group(
-    format_option,
-    level_option,
-    click.option("--exponentiate", is_flag=True, help="Show exp of the estimates, as odds ratios."),
+exponentiate_option = click.option(
+    "--exponentiate", is_flag=True, help="Show exp of the estimates, as odds ratios."
 )
+
+table_options = group(format_option, level_option, exponentiate_option)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -9,6 +10,8 @@ import click
 import pandas as pd
 
 from parerm._estimators.base import ShardedEstimator
+from parerm._estimators.model_tables import model_table
+from parerm._inference.formatting import as_text
 from parerm._text import printable
 
 _NEGATIVE = re.compile(r"-[0-9.,]+([eE][-+]?[0-9]+)?")
@@ -42,4 +45,31 @@ def print_model(
     if output_format == "csv":
         print_csv(table)
     else:
-        print_json({"terms": table.to_dict("records"), "report": asdict(model.report_)})
+        print_json(_document(model, table))
+
+
+def print_models(
+    models: Mapping[str, ShardedEstimator], output_format: str, level: float, exponentiate: bool
+) -> None:
+    if output_format not in ("csv", "json"):
+        markup = "text" if output_format == "table" else output_format
+        click.echo(model_table(models, format=markup, level=level, exponentiate=exponentiate))
+        return
+    tables = {name: m.coef_table(level, exponentiate).reset_index() for name, m in models.items()}
+    if output_format == "csv":
+        print_csv(pd.concat(tables, names=["model"]).reset_index("model"))
+    else:
+        print_json({"models": {name: _document(models[name], t) for name, t in tables.items()}})
+
+
+def print_table(table: pd.DataFrame, output_format: str) -> None:
+    if output_format == "table":
+        click.echo(as_text(table))
+    elif output_format == "csv":
+        print_csv(table.reset_index())
+    else:
+        print_json({"terms": table.reset_index().to_dict("records")})
+
+
+def _document(model: ShardedEstimator, table: pd.DataFrame) -> dict[str, Any]:
+    return {"terms": table.to_dict("records"), "report": asdict(model.report_)}

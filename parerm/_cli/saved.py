@@ -1,4 +1,4 @@
-"""``parerm summary``, ``score`` and ``predict``: the commands on a saved model."""
+"""``parerm score`` and ``predict``: a saved model on new rows."""
 
 from __future__ import annotations
 
@@ -26,18 +26,6 @@ _row_options = options.group(
     options.parameter_flag("missing", "Give an incomplete row no prediction, or raise [drop]."),
     options.parameter_flag("handle_unknown", "What to do about an unseen level [as saved]."),
 )
-
-
-@click.command(cls=options.Command)
-@click.argument("model", metavar="MODEL.json")
-@options.table_options
-def summary(model: str, output_format: str, level: float, exponentiate: bool) -> None:
-    """Print a saved model's coefficients and report."""
-    from parerm._cli.output import print_model
-    from parerm._estimators.restore import load
-
-    with session():
-        print_model(load(model), output_format, level, exponentiate)
 
 
 @click.command(cls=options.Command)

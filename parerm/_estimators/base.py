@@ -17,9 +17,11 @@ from parerm._checks import choice
 from parerm._estimators.attributes import by_column, with_assigned
 from parerm._estimators.declaration import declared
 from parerm._estimators.fitting import Call, fit_model
+from parerm._estimators.likelihood_ratio import likelihood_ratio_anova
 from parerm._estimators.new_files import read_as_fitted
 from parerm._estimators.parameters import SharedParameters
 from parerm._estimators.settings import Settings, Strength
+from parerm._inference.anova import wald_anova
 from parerm._inference.coefficients import coefficient_table, covariance_table
 from parerm._inference.diagnoses import ASSIGNED, no_covariance
 from parerm._inference.fitted import Fitted
@@ -235,7 +237,8 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         Parameters
         ----------
         terms : str or list of str, optional
-            Rows of ``coef_table``, or factors, which stand for all their levels. By default,
+            Rows of ``coef_table``, or factors, which stand for all their levels. A column that is
+            no term itself stands for its splines and transforms. By default,
             every term but the intercept. In a multinomial model a name stands for that term in
             every class, and ``(class, term)`` for one. Separated members of such a group are left
             out, with a warning.
@@ -261,6 +264,45 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         1.0
         """
         return wald_test(self._with_covariance("wald_test"), terms, contrast, value)
+
+    def anova(
+        self,
+        X: Any = None,
+        y: Any = None,
+        *,
+        test: str = "wald",
+        sample_weight: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> pd.DataFrame:
+        """Test each factor, spline, interaction and column, after all that do not contain it.
+
+        Parameters
+        ----------
+        X, y, sample_weight, offset, exposure
+            For ``test="lr"``, the rows of the fit. Columns that it named are used again.
+        test : {"wald", "lr"}
+            Wald tests come from the model's covariance, and need no rows. Likelihood-ratio tests
+            refit, and take the rows to be independent, with the family's variance.
+
+        Returns
+        -------
+        DataFrame
+            ``df``, ``statistic`` and ``p_value``, by term. The statistic is chi-square, but for
+            Wald tests under ``use_t``, which are F tests and have ``df_denominator`` too.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from parerm import GLM
+        >>> plots = pd.DataFrame({"soil": list("abc") * 10, "crop": [1, 5, 6, 2, 6, 5] * 5})
+        >>> GLM().fit(plots, "crop").anova(plots, test="lr")["statistic"].round(1).to_dict()
+        {'soil': 81.7}
+        """
+        if choice("test", test, ("wald", "lr")) == "wald":
+            return wald_anova(self._with_covariance('anova(test="wald")'))
+        call = Call.of(X, y, sample_weight=sample_weight, offset=offset, exposure=exposure)
+        return likelihood_ratio_anova(self._as_fitted, self._settings(), call)
 
     def mean_interval(
         self, X: Any, level: float = 0.95, *, offset: Any = None, exposure: Any = None

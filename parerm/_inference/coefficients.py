@@ -23,6 +23,7 @@ class TableTerms:
     coef: Array
     root: Array | None
     aliased: Array
+    separated: Array
     undetermined: Array
     thin: Array
     df: Array | None
@@ -52,10 +53,17 @@ class TableTerms:
         df = None if estimates.df is None else estimates.df[-len(labels) :]
         has_error = estimates.has_error
         is_covered = np.ones(len(labels), dtype=bool) if has_error is None else arrange(has_error)
+        coef, separated = arrange(estimates.coef), undetermined & ~aliased
         undetermined = undetermined | ~is_covered
-        return cls(
-            labels, arrange(estimates.coef), root, aliased, undetermined, thin, df, is_covered
-        )
+        return cls(labels, coef, root, aliased, separated, undetermined, thin, df, is_covered)
+
+    @property
+    def marks(self) -> list[str]:
+        """What is printed in place of each estimate that is none."""
+        return [
+            "aliased" if a else "separated" * s
+            for a, s in zip(self.aliased, self.separated.tolist(), strict=True)
+        ]
 
 
 def critical_value(level: float, df: Array | float | None = None) -> Any:

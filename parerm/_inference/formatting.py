@@ -22,14 +22,31 @@ def format_number(value: object) -> str:
     return "" if value is None else printable(value)
 
 
+def format_p_value(value: float) -> str:
+    """No approximation holds far out in the tail, so smaller values are not told apart."""
+    return "" if np.isnan(value) else "<0.0001" if value < 1e-4 else f"{value:.4f}"
+
+
+def formatted(frame: pd.DataFrame) -> pd.DataFrame:
+    """Each cell as it is printed."""
+    text = frame.astype(object).map(format_number)
+    if "p_value" in frame.columns:
+        text["p_value"] = frame["p_value"].map(format_p_value)
+    return text
+
+
 def as_text(frame: pd.DataFrame) -> str:
     """A frame as aligned text. Names stay text, and no cell is ever cut short."""
+    return aligned(formatted(frame))
+
+
+def aligned(text: pd.DataFrame) -> str:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for name in frame.index.names:
+    for name in text.index.names:
         table.add_column(Text(printable(name)), no_wrap=True)
-    for name in frame.columns:
+    for name in text.columns:
         table.add_column(Text(printable(name)), justify="right", no_wrap=True)
-    for row in frame.reset_index().itertuples(index=False):
+    for row in text.reset_index(allow_duplicates=True).itertuples(index=False):
         table.add_row(*(Text(format_number(cell)) for cell in row))
     output = io.StringIO()
     Console(file=output, width=100_000, color_system=None, force_jupyter=False).print(table)

@@ -10,8 +10,10 @@ from parerm._inference import absorbed_notes, diagnoses, thin
 from parerm._inference.coefficients import TableTerms, coefficient_table
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted
-from parerm._inference.formatting import as_text, format_number
+from parerm._inference.formatting import aligned, formatted
+from parerm._inference.markup import without_mathematics
 from parerm._text import counted, printable, quoted
+from parerm.losses import Loss
 from parerm.losses._family import family_of
 
 _MARK = "thin"
@@ -28,17 +30,22 @@ class Summary:
     table: pd.DataFrame
     notes: tuple[str, ...]
     _thin: tuple[bool, ...] = ()
+    _marks: tuple[str, ...] = ()
+    _heading: str = "estimate"
 
     @property
-    def _marked(self) -> pd.DataFrame:
-        if not any(self._thin):
-            return self.table
-        return self.table.assign(caution=[_MARK * is_thin for is_thin in self._thin])
+    def _printed(self) -> pd.DataFrame:
+        text = formatted(self.table)
+        if self._marks:
+            text["estimate"] = [m or x for m, x in zip(self._marks, text["estimate"], strict=True)]
+        if any(self._thin):
+            text["caution"] = [_MARK * is_thin for is_thin in self._thin]
+        return text.rename(columns={"estimate": self._heading})
 
     def __str__(self) -> str:
         width = max(len(name) for name, _ in self.facts) + 1
         facts = [f"{name + ':':<{width}} {printable(value)}" for name, value in self.facts]
-        sections = [printable(self.title), "\n".join(facts), as_text(self._marked)]
+        sections = [printable(self.title), "\n".join(facts), aligned(self._printed)]
         return "\n\n".join([*sections, "\n".join(map(printable, self.notes))]).rstrip()
 
     __repr__ = __str__
@@ -48,13 +55,10 @@ class Summary:
             f"<tr><th>{name}</th><td style='text-align:left'>{html.escape(value)}</td></tr>"
             for name, value in self.facts
         )
-        table = self._marked.map(format_number).to_html(escape=True)
+        table = self._printed.to_html(escape=True)
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
-        # The classes stop notebooks from reading a name between dollar signs as mathematics.
-        return (
-            "<div class='tex2jax_ignore mathjax_ignore'>"
-            f"<p><b>{html.escape(self.title)}</b></p><table>{facts}</table>{table}{notes}</div>"
-        )
+        title = f"<p><b>{html.escape(self.title)}</b></p>"
+        return without_mathematics(f"{title}<table>{facts}</table>{table}{notes}")
 
 
 def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
@@ -62,10 +66,41 @@ def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
     if fitted.cov_type is None:
         table = table[["estimate"]]
     target = "" if fitted.target is None else f" of {quoted(fitted.target)}"
-    name = repr(fitted.loss).removesuffix("()") if family_of(fitted.loss).is_built_in else None
-    title = f"{name or type(fitted.loss).__name__} model{target}"
-    marks = tuple(TableTerms.of(fitted).thin.tolist())
-    return Summary(title, _facts(fitted, level), table, _notes(fitted, exponentiate), marks)
+    terms = TableTerms.of(fitted)
+    return Summary(
+        f"{model_name(fitted)} model{target}",
+        _facts(fitted, level),
+        table,
+        _notes(fitted, exponentiate),
+        _thin=tuple(terms.thin.tolist()),
+        _marks=tuple(terms.marks),
+        _heading=ratio_name(fitted.loss) if exponentiate else "estimate",
+    )
+
+
+def model_name(fitted: Fitted) -> str:
+    is_built_in = family_of(fitted.loss).is_built_in
+    return repr(fitted.loss).removesuffix("()") if is_built_in else type(fitted.loss).__name__
+
+
+def ratio_name(loss: Loss) -> str:
+    """What ``exp`` of a slope is."""
+    family = family_of(loss)
+    if family.link_name == "log":
+        return "mean ratio" if family.has_dispersion else "rate ratio"
+    return {"logit": "odds ratio", "cloglog": "hazard ratio"}.get(family.link_name, "exp(estimate)")
+
+
+def penalty_of(fitted: Fitted) -> str | None:
+    mixed = f"elastic net, l1_ratio = {fitted.l1_ratio:g}"
+    kind = {0.0: "L2", 1.0: "L1"}.get(fitted.l1_ratio, mixed)
+    return f"{kind}, alpha = {fitted.alpha:.6g}" if fitted.alpha else None
+
+
+def errors_of(fitted: Fitted) -> str | None:
+    report = fitted.report
+    each = " by ".join(f"{n:,}" for n in report.cluster_counts or [report.n_clusters or 0])
+    return fitted.cov_type and COV_TYPES[fitted.cov_type].label.format(n_clusters=each)
 
 
 def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
@@ -86,10 +121,7 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
     if baselines:
         facts.append(("Baselines", ", ".join(baselines)))
     if fitted.alpha:
-        kind = {0.0: "L2", 1.0: "L1"}.get(
-            fitted.l1_ratio, f"elastic net, l1_ratio = {fitted.l1_ratio:g}"
-        )
-        facts.append(("Penalty", f"{kind}, alpha = {fitted.alpha:.6g} on the mean loss"))
+        facts.append(("Penalty", f"{penalty_of(fitted)} on the mean loss"))
     if fitted.selection is not None:
         n_alphas, n_folds = fitted.selection.losses.shape
         alphas = fitted.selection.alphas
@@ -119,10 +151,8 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
         ("Cost", cost),
     ]
     if fitted.cov_type is not None:
-        each = " by ".join(f"{n:,}" for n in report.cluster_counts or [report.n_clusters or 0])
-        errors = COV_TYPES[fitted.cov_type].label.format(n_clusters=each)
         by_t = "" if fitted.estimates.df is None else " by Student's t"
-        facts.append(("Errors", f"{errors}, {100 * level:g}% intervals{by_t}"))
+        facts.append(("Errors", f"{errors_of(fitted)}, {100 * level:g}% intervals{by_t}"))
     return tuple(facts)
 
 
@@ -152,7 +182,10 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
         )
     notes.append(_advice_on_errors(fitted))
     if exponentiate:
-        notes.append("Estimates and intervals are exponentiated; std_error and z are not.")
+        baseline = " The intercept is no ratio, but the baseline itself." * fitted.fit_intercept
+        notes.append(
+            f"Estimates and intervals are exponentiated; std_error and z are not.{baseline}"
+        )
     return tuple(note for note in notes if note)
 
 

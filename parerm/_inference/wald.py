@@ -1,23 +1,26 @@
 """Tests of linear hypotheses, from the full covariance."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from parerm._data.schema import INTERCEPT
+from parerm._data.formula_plan import columns_of
+from parerm._data.formula_schema import FormulaSchema
+from parerm._data.schema import INTERCEPT, Schema
 from parerm._inference.coefficients import TableTerms
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted, unit_rows
+from parerm._inference.formatting import format_number, format_p_value
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
 from parerm._warnings import SeparationWarning, StandardErrorWarning, warn
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class WaldTest:
     """The result of ``wald_test``.
 
@@ -31,6 +34,8 @@ class WaldTest:
     estimate, std_error : ndarray of shape (n_contrasts,)
         Of each term or contrast that was tested.
     df_denominator : float or None
+    terms : tuple
+        The rows of ``coef_table`` that the test involves.
     """
 
     statistic: float
@@ -39,18 +44,46 @@ class WaldTest:
     estimate: Array
     std_error: Array
     df_denominator: float | None = None
+    terms: tuple[Any, ...] = ()
+    _hypothesis: str = ""
+
+    def __repr__(self) -> str:
+        name, df = "Chi-square", f"{self.df:,}"
+        if self.df_denominator is not None:
+            name, df = "F", f"{df} and {self.df_denominator:,.6g}"
+        lines = [
+            f"Wald test of {listed(self.terms)}",
+            f"Hypothesis: {self._hypothesis}",
+            f"{name + ':':<11} {format_number(self.statistic)} on {df} df",
+            f"p-value:    {format_p_value(self.p_value)}",
+        ]
+        if len(self.estimate) == 1:
+            estimate, error = map(format_number, (self.estimate[0], self.std_error[0]))
+            lines.insert(2, f"Estimate:   {estimate} (standard error {error})")
+        return "\n".join(lines)
 
 
 def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest:
     table = TableTerms.of(fitted)
-    assert table.root is not None
     if terms is not None and contrast is not None:
         raise ValueError("Give terms or contrast, not both.")
     matrix = _selection(fitted, table, terms) if contrast is None else _contrasts(table, contrast)
+    test, noun = (
+        joint_test(fitted, table, matrix, value),
+        "term" if contrast is None else "contrast",
+    )
+    subject = f"the {noun}" if len(matrix) == 1 else f"each of {counted(len(matrix), noun)}"
+    target = f"{float(value):g}" if np.ndim(value) == 0 else "its given value"
+    return replace(test, _hypothesis=f"{subject} equals {target}")
+
+
+def joint_test(fitted: Fitted, table: TableTerms, matrix: Array, value: Any) -> WaldTest:
+    assert table.root is not None
     if not (len(matrix) and np.isfinite(matrix).all() and matrix.any(axis=1).all()):
         raise ValueError("There is nothing to test: each contrast needs finite weights, not all 0.")
-    _require_covered(table, np.asarray(matrix.any(axis=0)))
-    unusable = table.undetermined & matrix.any(axis=0)
+    used = np.asarray(matrix.any(axis=0))
+    _require_covered(table, used)
+    unusable = table.undetermined & used
     if unusable.any():
         raise ValueError(
             f"The terms {listed(table.labels[unusable])} are aliased or separated, and have no "
@@ -60,19 +93,21 @@ def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest
     value = np.asarray(value, dtype=np.float64)
     if value.shape not in ((), (len(matrix),)) or not np.isfinite(value).all():
         raise ValueError(f"value must be one number, or {counted(len(matrix), 'number')}.")
-    estimate, root = matrix @ table.coef, matrix @ table.root
+    estimate, root = matrix @ table.coef, matrix[:, used] @ table.root[used]
     std_error = unit_rows(root)[1]
-    if (thin := table.thin & matrix.any(axis=0)).any():
+    if (thin := table.thin & used).any():
         warn(
             f"This test cannot be trusted: the errors of {listed(table.labels[thin])} rest on too "
             "few rows or clusters. Leave them out of the test. The summary has other remedies.",
             StandardErrorWarning,
         )
     statistic, df = _statistic(estimate - value, root, std_error)
-    if table.df is None:
-        return WaldTest(statistic, df, float(special.chdtrc(df, statistic)), estimate, std_error)
-    f, below = as_f(fitted, statistic, df, float(table.df[matrix.any(axis=0)].min()))
-    return WaldTest(f, df, float(special.fdtrc(df, below, f)), estimate, std_error, below)
+    p_value, below = special.chdtrc(df, statistic), None
+    if table.df is not None:
+        statistic, below = as_f(fitted, statistic, df, float(table.df[used].min()))
+        p_value = special.fdtrc(df, below, statistic)
+    terms = tuple(table.labels[used])
+    return WaldTest(statistic, df, float(p_value), estimate, std_error, below, terms)
 
 
 def as_f(fitted: Fitted, statistic: float, df: int, fewest: float) -> tuple[float, float]:
@@ -117,7 +152,7 @@ def _statistic(gap: Array, root: Array, std_error: Array) -> tuple[float, int]:
 def _selection(fitted: Fitted, table: TableTerms, terms: Any) -> Array:
     names = table.labels.get_level_values("term")
     if terms is None:
-        rows = _testable(table, names != INTERCEPT)
+        rows = testable(table, names != INTERCEPT)
     else:
         is_one = np.isscalar(terms) or (isinstance(terms, tuple) and terms in table.labels)
         rows = [
@@ -134,14 +169,22 @@ def _rows(fitted: Fitted, table: TableTerms, term: Any) -> list[int]:
     if isinstance(term, tuple):
         return [_position(table, term)]
     if term in names:
-        return _testable(table, names == term) or list(np.flatnonzero(names == term))
-    members = fitted.schema.members(term)
+        return testable(table, names == term) or list(np.flatnonzero(names == term))
+    members = fitted.schema.members(term) or _made_from(fitted.schema, term)
     if not members:
         raise _unknown_term(table, term)
-    return _testable(table, names.isin(members))
+    return testable(table, names.isin(members))
 
 
-def _testable(table: TableTerms, group: Array) -> list[int]:
+def _made_from(schema: Schema, column: Any) -> list[str]:
+    """The terms of the splines and transforms of a column, without their interactions."""
+    if not isinstance(schema, FormulaSchema):
+        return []
+    names = (n for n, v in schema.plan.variables.items() if column in columns_of(v.inputs))
+    return [schema.terms[j] for name in names for j in schema.groups.get(name, ())]
+
+
+def testable(table: TableTerms, group: Array) -> list[int]:
     """A group's rows without the separated ones, unless that leaves none."""
     _require_covered(table, group)
     group, rest = group & ~table.aliased, group & ~table.undetermined
