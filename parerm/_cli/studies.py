@@ -12,7 +12,7 @@ from parerm._cli import options
 from parerm._cli.reading import read_options
 from parerm._cli.session import note, session, wants_progress
 from parerm._engine.connection import count_cores
-from parerm._estimators.parameters import METHODS
+from parerm._estimators.parameters import COMPARED_METHODS
 
 if TYPE_CHECKING:
     from parerm._estimators.glm import FamilyModel
@@ -55,7 +55,7 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
 
 @click.command(cls=options.Command)
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@_study_options(",".join(METHODS), "4,16")
+@_study_options(",".join(COMPARED_METHODS), "4,16")
 @click.option(
     "--holdout",
     type=float,
@@ -74,7 +74,9 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
     from parerm._studies import comparison
 
     with session(flags["workers"], flags["scheduler"]):
-        estimator, plan = _plan(flags, flags["methods"] or METHODS, comparison.USUAL_SHARDS)
+        estimator, plan = _plan(
+            flags, flags["methods"] or COMPARED_METHODS, comparison.USUAL_SHARDS
+        )
         call = build_call(estimator, files, flags)
         _print_result(comparison.run_comparison(plan, call, flags["holdout"]), flags)
 

@@ -32,12 +32,14 @@ from parerm._inference import absorbed_notes, diagnoses, thin
 from parerm._inference.chosen import chosen_covariance, chosen_terms
 from parerm._inference.covariance import estimate_covariance
 from parerm._inference.fitted import Estimates, Fitted
-from parerm._inference.report import Report
+from parerm._inference.report import SAFE_DISTANCE, Report
 from parerm._inference.statistics import fit_statistics
 from parerm._shard.weighting import Weighting
 from parerm._solvers.admm import admm
-from parerm._solvers.average import NoLocalMinimiserError, average, shards_differ
+from parerm._solvers.average import OneRound, average, plain_round, shards_differ
+from parerm._solvers.debiased import debiased_round, largest_shift
 from parerm._solvers.first_read import FirstRead
+from parerm._solvers.local import NoLocalMinimiserError
 from parerm._solvers.null import with_null_loss
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.refine import refine
@@ -95,14 +97,25 @@ def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
 
 def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
     solution = solve(settings, prepared)
-    is_far = settings.method == "average" and solution.distance > diagnoses.SAFE_DISTANCE
-    is_ordered = is_far and not prepared.is_shuffled and shards_differ(prepared.problem, solution)
-    fitted = conclude(settings, prepared, solution)
+    doubt = doubt_of_average(settings, prepared, solution)
+    fitted = conclude(settings, prepared, solution, doubt)
     _warn_of_caveats(settings, fitted, solution.n_iter)
-    if is_far:
-        n_terms = int(prepared.problem.objective.free.sum())
-        warn(diagnoses.far_average(fitted.report, n_terms, is_ordered), AveragingWarning)
+    if doubt:
+        warn(doubt, AveragingWarning)
     return fitted, solution.n_iter
+
+
+def doubt_of_average(settings: Settings, prepared: Prepared, solution: Solution) -> str | None:
+    """Why a one-round method's intervals may not cover. Finding the cause may take a round."""
+    if not (settings.averages and solution.distance > SAFE_DISTANCE):
+        return None
+    problem, is_debiased = prepared.problem, settings.method == "debiased"
+    is_ordered = not prepared.is_shuffled and shards_differ(problem, solution)
+    is_noise = is_debiased and largest_shift(solution, problem.objective) <= SAFE_DISTANCE
+    if is_noise and not is_ordered:
+        return None
+    shape = (problem.n_rows, int(problem.objective.free.sum()), problem.engine.n_shards)
+    return diagnoses.far_average(solution.distance, *shape, is_ordered, is_debiased)
 
 
 def _warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
@@ -165,11 +178,10 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
             "The studies compare methods, and absorbed factors (absorb) have only one."
         )
     warn_of_merged_labels(source)
-    is_average = settings.method == "average"
     shuffle = settings.shuffle
     if shuffle == "auto":
-        shuffle = is_average and not source.is_lazy
-    layout = Layout(settings.n_shards, shuffle, settings.seed, is_average, settings.cache)
+        shuffle = settings.averages and not source.is_lazy
+    layout = Layout(settings.n_shards, shuffle, settings.seed, settings.averages, settings.cache)
     survey = partial(survey_pieces, settings, source, coding)
     dataset, first = load(source, coding, layout, meter, survey)
     warn_of_ordered_labels(settings, source, dataset.schema)
@@ -207,13 +219,19 @@ def _cov_type(settings: Settings, prepared: Prepared) -> str | None:
     return "cluster" if prepared.source.has("clusters") else "HC0"
 
 
-def solve(settings: Settings, prepared: Prepared) -> Solution:
+def solve(settings: Settings, prepared: Prepared, one_round: OneRound | None = None) -> Solution:
+    """``one_round`` stands in for that of a method that averages."""
     needs_sandwich = _cov_type(settings, prepared) is not None and not _is_wide(prepared)
     goal = Goal(tol=settings.tol, max_iter=settings.max_iter, needs_sandwich=needs_sandwich)
     route = choose_route(prepared.problem, settings.method)
     route = replace(route, polish=route.polish and settings.may_polish)
-    methods: dict[str, Callable[..., Solution]] = {"refine": refine, "average": average}
-    method = methods.get(settings.method) or partial(admm, rho=settings.admm_rho)
+    methods: dict[str, Callable[..., Solution]] = {
+        "refine": refine,
+        "average": partial(average, one_round=one_round or plain_round),
+        "debiased": partial(average, one_round=one_round or debiased_round),
+        "admm": partial(admm, rho=settings.admm_rho),
+    }
+    method = methods[settings.method]
     try:
         return with_null_loss(prepared.problem, partial(method, route=route, goal=goal))
     except NoLocalMinimiserError as error:
@@ -224,7 +242,9 @@ def solve(settings: Settings, prepared: Prepared) -> Solution:
         raise ValueError(message) from None
 
 
-def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitted:
+def conclude(
+    settings: Settings, prepared: Prepared, solution: Solution, doubt: str | None = None
+) -> Fitted:
     dataset, problem, source = prepared.dataset, prepared.problem, prepared.source
     objective, meter = problem.objective, problem.engine.meter
     cov_type, statistics = _cov_type(settings, prepared), fit_statistics(problem, solution)
@@ -270,6 +290,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         distance_is_estimate=solution.distance_is_estimate,
         converged=bool(solution.converged),
         seconds=meter.seconds,
+        doubt=doubt,
         **asdict(statistics),
         generalization_gap=gap,
         tic=None if gap is None else float(solution.loss) + gap,

@@ -23,7 +23,8 @@ from parerm._inference.cov_types import COV_TYPES
 from parerm._lazy import np
 from parerm.losses import Loss
 
-METHODS = ("refine", "average", "admm")
+METHODS = ("refine", "average", "debiased", "admm")
+COMPARED_METHODS = ("refine", "average", "admm")
 _OTHER_LINKS = " ".join(
     f'The {name} family also has "{link}".' for name in FAMILIES for link in [*FAMILIES[name]][1:]
 )
@@ -106,7 +107,8 @@ class SharedParameters:
         "refine",
         one_of(*METHODS, read=str),
         '"refine" reaches the pooled fit to within ``tol``. "average" gives the weighted mean of '
-        'the shards\' own minimisers, and nothing else. "admm" is consensus ADMM, to ``tol``.',
+        "the shards' own minimisers, and nothing else. \"debiased\" removes that mean's "
+        'bias, still in one round. "admm" is consensus ADMM, to ``tol``.',
         metavar="NAME",
     )
     n_shards: int | None = parameter(

@@ -36,10 +36,10 @@ _MOST_CHOSEN_CELLS = 50_000_000
 def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
     """Before any row is read."""
     given = {role for role, value in arguments.items() if value is not None}
-    if settings.has_lasso and settings.method == "average":
+    if settings.has_lasso and settings.averages:
         raise ValueError(
-            'method="average" cannot take an L1 penalty: an average of sparse fits is not sparse. '
-            'Use method="refine" or "admm".'
+            f'method="{settings.method}" cannot take an L1 penalty: an average of sparse fits is '
+            'not sparse. Use method="refine" or "admm".'
         )
     cov_type = COV_TYPES.get(settings.cov_type or "")
     if cov_type and settings.has_lasso:
@@ -140,10 +140,10 @@ def check_size(settings: Settings, schema: Schema, n_outputs: int, has_clusters:
             f"errors_for stands for {n_chosen:,} of {size:,} terms, and so wide a model can have "
             f"errors for {min(_MOST_CHOSEN_CELLS // size, MOST_DENSE_TERMS):,}. Name fewer."
         )
-    if settings.method == "average":
+    if settings.averages:
         raise ValueError(
-            f'method="average" takes at most {MOST_DENSE_TERMS:,} terms, and the model has '
-            f'{size:,}: no shard could pin them down. Use method="refine".'
+            f'method="{settings.method}" takes at most {MOST_DENSE_TERMS:,} terms, and the model '
+            f'has {size:,}: no shard could pin them down. Use method="refine".'
         )
 
 

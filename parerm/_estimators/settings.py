@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from parerm._estimators.parameters import METHODS, seed_from
+from parerm._estimators.parameters import seed_from
 from parerm._formula.algebra import Formula
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted
 from parerm._warnings import warn
 from parerm.losses import Loss
 
-__all__ = ["METHODS", "Settings", "Strength", "seed_from"]
+__all__ = ["Settings", "Strength", "seed_from"]
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,11 @@ class Settings:
     varies_alpha: bool = False  # then the strength's value only says that there is a penalty
     earlier: Fitted | None = None  # the model from which to start
     may_polish: bool = True  # whether refine may go on past tol on a small problem
+
+    @property
+    def averages(self) -> bool:
+        """Whether the method is a mean of the shards' own fits."""
+        return self.method in ("average", "debiased")
 
     @property
     def has_lasso(self) -> bool:

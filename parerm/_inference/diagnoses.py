@@ -15,9 +15,6 @@ from parerm._text import counted, listed, quoted
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
-# Up to this distance from the pooled fit, intervals were seen to cover.
-SAFE_DISTANCE = 0.5
-
 _USE_REFINE = 'use method="refine" (--method refine), which reaches the pooled fit'
 
 
@@ -165,7 +162,7 @@ def undetermined_predictions(fitted: Fitted, n_rows: int | None) -> str:
 
 
 def non_convergence(report: Report, n_iter: int, tol: float, max_iter: int) -> str:
-    if report.method == "average":
+    if report.method in ("average", "debiased"):
         return f"Some shard's fit did not reach tol={tol:g}. Loosen tol, or {_USE_REFINE}."
     remedy = (
         "Raise max_iter (--max-iter)."
@@ -182,22 +179,30 @@ def non_convergence(report: Report, n_iter: int, tol: float, max_iter: int) -> s
     )
 
 
-def far_average(report: Report, n_terms: int, rows_are_ordered: bool) -> str:
+def far_average(
+    distance: float, n_rows: int, n_terms: int, n_shards: int, is_ordered: bool, is_debiased: bool
+) -> str:
     lead = (
-        f"The average of {report.n_shards:,} shards is {report.distance:.3g} standard errors from "
-        "the pooled fit, so its intervals may not cover."
+        f"The {'debiased ' * is_debiased}average of {n_shards:,} shards is {distance:.3g} standard "
+        "errors from the pooled fit, so its intervals may not cover."
     )
-    if rows_are_ordered:
+    if is_ordered:
         return (
             f"{lead} The shards differ more than chance explains: the rows seem to be sorted or "
-            f"grouped. Pass shuffle=True (--shuffle), or {_USE_REFINE}."
+            f"grouped{', which debiasing cannot mend' * is_debiased}. Pass shuffle=True "
+            f"(--shuffle), or {_USE_REFINE}."
         )
-    advised = int(0.7 * math.sqrt(report.n_rows) / n_terms)
-    most = f" (about {advised:,} or fewer)" if 1 < advised < report.n_shards else ""
+    size = f"with {n_rows // n_shards:,} rows each for {counted(n_terms, 'term')}"
+    if is_debiased:
+        return (
+            f"{lead} The shards are too small: {size}, they cannot estimate their own bias well "
+            f"enough. Use fewer shards, or {_USE_REFINE}."
+        )
+    advised = int(0.7 * math.sqrt(n_rows) / n_terms)
+    most = f" (about {advised:,} or fewer)" if 1 < advised < n_shards else ""
     return (
-        f"{lead} The shards are too small: with {report.n_rows // report.n_shards:,} rows each "
-        f"for {counted(n_terms, 'term')}, their fits are biased, and averaging does not remove "
-        f"that. Use fewer shards{most}, or {_USE_REFINE}."
+        f"{lead} The shards are too small: {size}, their fits are biased, and averaging does not "
+        f'remove that. Use fewer shards{most} or method="debiased", or {_USE_REFINE}.'
     )
 
 

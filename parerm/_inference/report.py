@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# Up to this distance from the pooled fit, intervals were seen to cover.
+SAFE_DISTANCE = 0.5
+
 
 @dataclass(frozen=True)
 class Report:
@@ -40,6 +43,9 @@ class Report:
         Takeuchi's criterion: the mean training loss plus that gap.
     primal_residuals, dual_residuals : tuple of float, or None
         ADMM's, for each iteration.
+    doubt : str or None
+        Why the intervals may not cover, where an average, an update or combined shares may be too
+        far from the pooled fit. It is the text of the fit's ``AveragingWarning``.
     route : str
         The start, the steps and the back end that ran, as a short text for people to read.
     bytes_read : int or None
@@ -89,3 +95,10 @@ class Report:
     n_singletons: int = 0
     n_uninformative: int = 0
     connected_groups: dict[str, int] | None = None
+    doubt: str | None = None
+
+    @property
+    def is_far(self) -> bool:
+        """Whether the estimate may be too far from the pooled fit for its intervals to cover."""
+        # A debiased mean's distance is mostly noise, which its own rule allows for.
+        return bool(self.doubt) or (self.distance > SAFE_DISTANCE and self.method != "debiased")

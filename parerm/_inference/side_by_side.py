@@ -8,7 +8,6 @@ import numpy as np
 from parerm._columns import level_name
 from parerm._data.clusters import CLUSTER_ROLES
 from parerm._inference.coefficients import TableTerms, coefficient_table
-from parerm._inference.diagnoses import SAFE_DISTANCE
 from parerm._inference.fitted import Fitted
 from parerm._inference.formatting import format_number
 from parerm._inference.markup import TextTable
@@ -94,6 +93,6 @@ def _caveats(models: Mapping[str, Fitted]) -> list[str]:
         notes.append("The rows or targets differ, so deviances and AICs cannot be compared.")
     if names := [name for name, report in reports.items() if not report.converged]:
         notes.append(f"Did not converge: {listed(names)}.")
-    if names := [name for name, report in reports.items() if report.distance > SAFE_DISTANCE]:
+    if names := [name for name, report in reports.items() if report.is_far]:
         notes.append(f"Far from the pooled fit, so that intervals may not cover: {listed(names)}.")
     return notes

@@ -171,7 +171,7 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
     ]
     if message := thin.thin_errors(fitted):
         notes.append(f'Marked "{_MARK}": {message}')
-    if report.distance > diagnoses.SAFE_DISTANCE:
+    if report.is_far:
         notes.append("This estimate is far from the pooled fit, and its intervals may not cover.")
     if fitted.cov_type is None:
         notes.append(diagnoses.no_covariance(fitted))

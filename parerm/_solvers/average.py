@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 from scipy import special
@@ -10,7 +12,7 @@ from scipy import special
 from parerm._design import Basis
 from parerm._shard.sums import gradient_sums
 from parerm._solvers.exact import ExactCurvature
-from parerm._solvers.local import Flaw, LocalFit, fit_shard
+from parerm._solvers.local import NoLocalMinimiserError, Round, fit_shard, sound_fits
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.rank import find_rank
 from parerm._solvers.route import Route
@@ -21,16 +23,17 @@ from parerm._typing import Array
 _MOST_ATTEMPTS = 3
 
 
-@dataclass
-class NoLocalMinimiserError(Exception):
-    """Some shards, by position, have no unique minimiser."""
-
-    flaws: dict[int, Flaw]
+OneRound: TypeAlias = Callable[[Problem, float], Round]
 
 
-def average(problem: Problem, route: Route, goal: Goal) -> Solution:
+def plain_round(problem: Problem, tol: float) -> Round:
+    results = problem.engine.gather("local fits", fit_shard, problem.objective, tol)
+    return Round.of(sound_fits(results))
+
+
+def average(problem: Problem, route: Route, goal: Goal, one_round: OneRound) -> Solution:
     try:
-        return _average(problem, route, goal)
+        return _average(problem, route, goal, one_round)
     except NoLocalMinimiserError as error:
         # If every shard has full rank, so have all rows. Only now must those be judged.
         if any(flaw.aliased is None for flaw in error.flaws.values()):
@@ -38,16 +41,16 @@ def average(problem: Problem, route: Route, goal: Goal) -> Solution:
         rank = find_rank(problem, problem.objective.start)
         if not rank.aliased.any():
             raise
-    solution = _average(problem.with_free(problem.objective.free & ~rank.aliased), route, goal)
+    problem = problem.with_free(problem.objective.free & ~rank.aliased)
+    solution = _average(problem, route, goal, one_round)
     return solution.with_aliased(rank.aliased, rank.unit_directions)
 
 
-def _average(problem: Problem, route: Route, goal: Goal) -> Solution:
+def _average(problem: Problem, route: Route, goal: Goal, one_round: OneRound) -> Solution:
     tol = 0.7 * goal.tol
     for _ in range(_MOST_ATTEMPTS):
-        fits = _fit_shards(problem, tol)
-        shares = np.array([fit.weight for fit in fits]) / sum(fit.weight for fit in fits)
-        solution = _locate(problem, route, goal, shares @ np.array([fit.theta for fit in fits]))
+        mean = one_round(problem, tol)
+        fits, solution = mean.fits, _locate(problem, route, goal, mean.theta)
         # A shard can only guess at the pooled standard errors, so check it against them.
         assert solution.sandwich is not None
         worst = max(solution.sandwich.step_length(fit.remainder) for fit in fits)
@@ -56,16 +59,12 @@ def _average(problem: Problem, route: Route, goal: Goal) -> Solution:
             break
         tol *= 0.1 * goal.tol / worst
     problem.engine.meter.reached(solution.theta, solution.distance)
-    stages = ("local fits by L-BFGS-B", "their mean")
-    return replace(solution, converged=is_solved and worst <= goal.tol, stages=stages)
-
-
-def _fit_shards(problem: Problem, tol: float) -> list[LocalFit]:
-    results = problem.engine.gather("local fits", fit_shard, problem.objective, tol)
-    flaws = {k: result for k, result in enumerate(results) if isinstance(result, Flaw)}
-    if flaws:
-        raise NoLocalMinimiserError(flaws)
-    return [result for result in results if isinstance(result, LocalFit)]
+    return replace(
+        solution,
+        converged=is_solved and worst <= goal.tol,
+        stages=("local fits by L-BFGS-B", mean.stage),
+        correction=mean.correction,
+    )
 
 
 def _locate(problem: Problem, route: Route, goal: Goal, theta: Array) -> Solution:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -45,6 +46,41 @@ class LocalFit:
     theta: Array
     remainder: Array
     converged: bool
+
+
+@dataclass
+class NoLocalMinimiserError(Exception):
+    """Some shards, by position, have no unique minimiser."""
+
+    flaws: dict[int, Flaw]
+
+
+@dataclass(frozen=True)
+class Round:
+    """The shards' fits, and the mean that is made of them.
+
+    Attributes
+    ----------
+    stage : that mean in words, for the report
+    correction : what was added to it against its bias, if anything
+    """
+
+    fits: list[LocalFit]
+    theta: Array
+    stage: str
+    correction: Array | None = None
+
+    @classmethod
+    def of(cls, fits: list[LocalFit]) -> Round:
+        shares = np.array([fit.weight for fit in fits]) / sum(fit.weight for fit in fits)
+        return cls(fits, shares @ np.array([fit.theta for fit in fits]), "their mean")
+
+
+def sound_fits(results: Sequence[LocalFit | Flaw | None]) -> list[LocalFit]:
+    flaws = {k: result for k, result in enumerate(results) if isinstance(result, Flaw)}
+    if flaws:
+        raise NoLocalMinimiserError(flaws)
+    return [result for result in results if isinstance(result, LocalFit)]
 
 
 def fit_shard(shard: Shard, objective: Objective, tol: float) -> LocalFit | Flaw | None:

@@ -144,6 +144,7 @@ class Solution:
     stages : the start and the kinds of step that ran, for the report
     residuals : ADMM's primal and dual residuals, with a row for each iteration
     null_loss : the mean loss of the model without features, if that has a minimiser
+    correction : what a debiased mean added against its bias
     """
 
     theta: Array
@@ -164,6 +165,7 @@ class Solution:
     stages: tuple[str, ...] = ()
     residuals: Array | None = None
     null_loss: float | None = None
+    correction: Array | None = None
 
     def with_aliased(self, aliased: Array, directions: Array) -> Solution:
         return replace(self, aliased=aliased, null_directions=(*self.null_directions, directions))

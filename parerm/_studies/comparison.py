@@ -14,8 +14,9 @@ from parerm._engine.meter import Meter, metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call, conclude, prepare, solve
+from parerm._estimators.parameters import COMPARED_METHODS
 from parerm._estimators.refusals import check_call
-from parerm._estimators.settings import METHODS, Settings
+from parerm._estimators.settings import Settings
 from parerm._studies import figures
 from parerm._studies.holdout import Holdout
 from parerm._studies.plan import StudyPlan, fit_call
@@ -114,7 +115,7 @@ def compare(
     X: Any,
     y: Any = None,
     *,
-    methods: str | Sequence[str] = METHODS,
+    methods: str | Sequence[str] = COMPARED_METHODS,
     n_shards: int | Sequence[int] | None = None,
     holdout: float = 0.2,
     random_state: Any = None,

@@ -1,5 +1,6 @@
 """``parerm.coverage``: do the intervals cover?"""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
 from parerm._inference.coefficients import critical_value
-from parerm._inference.diagnoses import SAFE_DISTANCE
+from parerm._inference.report import SAFE_DISTANCE
 from parerm._studies.coverage_result import Coverage, least_coverage
 from parerm._studies.plan import StudyPlan, fit_call
 from parerm._studies.populations import Population, built_in, from_table
@@ -159,6 +160,7 @@ def _conclude(
 ) -> Coverage:
     truth, pooled = population.truth, [replicate.pooled for replicate in replicates]
     rows, failures, terms, estimates, standardised = [], [], {}, {}, {}
+    warned = []
     for k, settings in enumerate(plan.runs):
         run = (settings.method, settings.n_shards or 1)
         outcomes = [replicate.runs[k] for replicate in replicates]
@@ -166,6 +168,8 @@ def _conclude(
         failures += [(*run, *failure) for failure in failed.items()]
         tally = Tally.of(outcomes, pooled, len(truth.coef))
         statistics = tally.statistics(truth, level, contrast)
+        doubts = [outcome.has_warned for outcome in outcomes if not isinstance(outcome, str)]
+        warned.append(sum(doubts) / len(doubts) if doubts else math.nan)
         rows.append((*run, *(statistics[name] for name in STATISTICS), len(failed)))
         terms[run], standardised[run] = tally.by_term(truth), tally.normals
         sound = pd.Index(range(len(outcomes)), name="replicate").drop(list(failed))
@@ -176,6 +180,7 @@ def _conclude(
     # Few replicates cannot show that coverage fell, but they can show the shift that makes it.
     is_near = table["shift"] <= SAFE_DISTANCE
     table["held"] = (lowest >= least_coverage(level, len(replicates))) & is_near
+    table["warned"] = warned
     return Coverage(
         table,
         pd.concat(terms, names=_RUN).sort_index(level=_RUN, sort_remaining=False),

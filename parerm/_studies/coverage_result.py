@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from parerm._inference.diagnoses import SAFE_DISTANCE
+from parerm._inference.report import SAFE_DISTANCE
 from parerm._studies import figures
 from parerm._studies.result import Result, shown, spelled
 from parerm._text import counted
@@ -54,6 +54,7 @@ class Coverage(Result):
         - ``held``: whether the mean, along-truth and joint coverage are all at most three Monte
           Carlo errors below ``level``, with each failure counted as a miss, and ``shift`` is at
           most 0.5.
+        - ``warned``: the share of the fits that warned of being far from the pooled fit.
     terms : DataFrame
         For each method, K and term: the truth, coverage, bias and spread.
     estimates : DataFrame
@@ -88,7 +89,10 @@ class Coverage(Result):
     @property
     def largest_k(self) -> int | None:
         """The largest K at which plain averaging held. None if it never did, or was not run."""
-        held = self.table.loc[self.table["held"] & (self.table["method"] == "average"), "n_shards"]
+        return self._largest_k("average")
+
+    def _largest_k(self, method: str) -> int | None:
+        held = self.table.loc[self.table["held"] & (self.table["method"] == method), "n_shards"]
         return int(held.max()) if len(held) else None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
@@ -113,6 +117,7 @@ class Coverage(Result):
                 **{heading: _with_error(name, ".1f", 100) for heading, name in kinds.items()},
                 "failed": lambda run: f"{run.n_failed:,}",
                 "held": lambda run: "yes" if run.held else "NO",
+                "warned": lambda run: shown(100 * run.warned, ".0f"),
             },
         )
         yield (
@@ -153,13 +158,20 @@ class Coverage(Result):
             f"Monte Carlo errors below {100 * self.level:g}%), with each failure counted as a "
             f"miss, and the shift is at most {SAFE_DISTANCE:g}."
         )
+        if (self.table["method"] == "debiased").any():
+            most = self._largest_k("debiased")
+            yield (
+                f"The largest K at which debiased averaging held: {most:,}."
+                if most
+                else "Debiased averaging held at no K that was tried."
+            )
         is_average = self.table["method"] == "average"
         if not is_average.any():
             return
         if self.largest_k is not None:
             yield f"The largest K at which plain averaging held: {self.largest_k:,}."
             return
-        is_pooled = ~is_average | (self.table["n_shards"] == 1)
+        is_pooled = self.table["method"].isin(["refine", "admm"]) | (self.table["n_shards"] == 1)
         if is_pooled.any() and not self.table.loc[is_pooled, "held"].any():
             yield "The pooled fit's intervals did not hold either, so sharding is not the cause."
         yield "Plain averaging held at no K that was tried."

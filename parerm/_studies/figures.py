@@ -25,8 +25,8 @@ COVERAGES = {
     "joint": "Joint ellipsoid",
 }
 # Okabe and Ito's colours, which the colour-blind can tell apart.
-_COLOURS = {"average": "#D55E00", "refine": "#0072B2", "admm": "#009E73"}
-_METHOD_MARKERS = {"average": "o", "refine": "s", "admm": "^"}
+_COLOURS = {"average": "#D55E00", "debiased": "#CC79A7", "refine": "#0072B2", "admm": "#009E73"}
+_METHOD_MARKERS = {"average": "o", "debiased": "D", "refine": "s", "admm": "^"}
 _SHARD_MARKERS = "os^Dvp<>"
 _DASHES = ("-", "--", ":", "-.")
 _MOST_QUANTILES = 150

@@ -43,7 +43,7 @@ class Holdout:
 
     def loss(self, settings: Settings, shuffle: bool) -> float:
         """The mean loss on the held-out rows, of a fit on the others at the same alpha."""
-        layout = Layout(settings.n_shards, shuffle, settings.seed, settings.method == "average")
+        layout = Layout(settings.n_shards, shuffle, settings.seed, settings.averages)
         engine = self.training.regrouped(
             lambda pieces, runner: split_lazily(pieces, self.training_lengths, layout, runner)
         )

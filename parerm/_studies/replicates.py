@@ -5,27 +5,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
-from parerm._data.split import Layout, split_in_memory
-from parerm._engine.meter import Meter
-from parerm._engine.runners import InlineRunner
-from parerm._engine.shards import Engine
-from parerm._estimators.fitting import conclude, set_up, solve
 from parerm._estimators.settings import Settings
 from parerm._inference.coefficients import coefficient_table, covariance_table
 from parerm._inference.fitted import Fitted
 from parerm._inference.wald import as_f
 from parerm._random import stream
-from parerm._shard.rows import Shard
-from parerm._studies.plan import StudyPlan, at_alpha
+from parerm._studies.plan import StudyPlan
 from parerm._studies.populations import Population, Truth
+from parerm._studies.replicate_fits import POOLED_TOL, ReplicateFits
 from parerm._text import listed
 from parerm._typing import Array
 from parerm._warnings import silence
 
 # A direction with less variance than this, on the scale of correlations, has none.
 _LEAST_VARIANCE = 1e-13
-# Any fit this near is the pooled fit, for all that a study can tell.
-_POOLED_TOL = 0.01
 
 
 @dataclass(frozen=True)
@@ -47,6 +40,7 @@ class Outcome:
     standardised: Array
     along: float
     distance: float
+    has_warned: bool
 
 
 @dataclass(frozen=True)
@@ -88,33 +82,22 @@ def run_replicate(
     rng = stream(plan.base.seed, "replicate", position)
     seed = int(rng.integers(2**31))
     rows = population.rows.draw(rng, population.n_rows)
+    fits = ReplicateFits(rows, population, plan.base, seed)
 
     def outcome(settings: Settings) -> Outcome | str:
         try:
             with silence():
-                fitted = _fit(replace(settings, seed=seed), rows, population)
+                fitted = fits.fit(settings)
         except ValueError as error:
             return str(error)
         return _judge(fitted, population.truth, level, contrast)
 
-    runs = tuple(outcome(settings) for settings in plan.runs)
-    near = [run for run in runs if isinstance(run, Outcome) and run.distance <= _POOLED_TOL]
+    # The shards do not change what refine reaches, so one fit stands for every K.
+    refined = outcome(plan.base) if any(s.method == "refine" for s in plan.runs) else ""
+    runs = tuple(refined if s.method == "refine" else outcome(s) for s in plan.runs)
+    near = [run for run in runs if isinstance(run, Outcome) and run.distance <= POOLED_TOL]
     pooled = min(near, key=lambda run: run.distance, default=None)
-    return Replicate(pooled or outcome(replace(plan.pooled, n_shards=1, tol=_POOLED_TOL)), runs)
-
-
-def _fit(settings: Settings, rows: Shard, population: Population) -> Fitted:
-    """The steps of a fit on rows in memory, in this task and without its warnings."""
-    is_average = settings.method == "average"
-    shuffle = is_average if settings.shuffle == "auto" else settings.shuffle
-    shards = split_in_memory(rows, Layout(settings.n_shards, shuffle, settings.seed, is_average))
-    if len(shards) != settings.n_shards:
-        raise ValueError(f"Only {len(rows):,} rows were drawn, fewer than the shards.")
-    # Steps past tol are free in one small fit, but not in thousands.
-    settings = replace(at_alpha(settings, population.alpha), may_polish=False)
-    dataset = replace(population.dataset, engine=Engine(shards, InlineRunner(), Meter()))
-    prepared = set_up(settings, population.source, dataset, shuffle)
-    return conclude(settings, prepared, solve(settings, prepared))
+    return Replicate(pooled or outcome(replace(plan.pooled, tol=POOLED_TOL)), runs)
 
 
 def _judge(fitted: Fitted, truth: Truth, level: float, contrast: Array) -> Outcome | str:
@@ -141,7 +124,10 @@ def _judge(fitted: Fitted, truth: Truth, level: float, contrast: Array) -> Outco
         df = table["df"].to_numpy()
         standardised = _as_normal(fitted, standardised, df.min())
         along = _as_normal(fitted, np.array([along]), df[contrast != 0].min())[0]
-    return Outcome(estimate, std_error, covered, standardised, along, fitted.report.distance)
+    report = fitted.report
+    return Outcome(
+        estimate, std_error, covered, standardised, along, report.distance, report.is_far
+    )
 
 
 def _as_normal(fitted: Fitted, errors: Array, fewest: float) -> Array:
