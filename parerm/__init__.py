@@ -14,6 +14,7 @@ from parerm._warnings import (
 
 if TYPE_CHECKING:
     from parerm import bounds, losses
+    from parerm._estimators.combining import combine
     from parerm._estimators.glm import GLM, GLMCV
     from parerm._estimators.logistic import LogisticRegression
     from parerm._estimators.model_tables import model_table
@@ -35,6 +36,7 @@ __all__ = [
     "SeparationWarning",
     "StandardErrorWarning",
     "bounds",
+    "combine",
     "compare",
     "coverage",
     "load",
@@ -54,6 +56,7 @@ _HOMES = {
     "load": "_estimators.restore",
     "model_table": "_estimators.model_tables",
     "read": "_files",
+    "combine": "_estimators.combining",
     "compare": "_studies.comparison",
     "coverage": "_studies.coverage",
 }

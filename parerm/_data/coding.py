@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from parerm._columns import is_numeral, level_name, lookalikes, sort_levels
@@ -14,6 +14,7 @@ from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import MOST_COLUMNS, FormulaSchema
 from parerm._data.schema import INTERCEPT, Factor, Schema
 from parerm._data.source import Roles, Source
+from parerm._data.uniting import extended, merged
 from parerm._formula.algebra import Block, full_rank_blocks
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import Value, Variable
@@ -33,6 +34,9 @@ class Coding:
     ----------
     asked_factors : the factors that the user named, which are not checked for being identifiers
     positive : the label, or the name, of the class to put last
+    earlier : a model's schema, to which these rows can only add levels
+    is_partial : whether other rows will join these, and may bring the baseline that was asked for
+    recoded : makes the coding that the shards get, from the one that is decided
     """
 
     asked_factors: frozenset[str] = frozenset()
@@ -42,6 +46,9 @@ class Coding:
     fit_intercept: bool = True
     positive: Any = None
     accepts: Accepts = "two labels"
+    earlier: Schema | None = None
+    is_partial: bool = False
+    recoded: Callable[[Schema], Schema] | None = None
 
     @property
     def drops_baselines(self) -> bool:
@@ -50,6 +57,32 @@ class Coding:
 
 def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
     _check_rows(census)
+    if coding.earlier is None:
+        schema = _from_census(source, census, coding)
+    else:
+        schema = extended(coding.earlier, source, census)
+    return schema if coding.recoded is None else coding.recoded(schema)
+
+
+def united(schemas: Sequence[Schema], reference: Mapping[Any, Any] | None) -> Schema:
+    """With the levels of all. Given a ``reference``, the baselines are chosen anew."""
+    first, coding = schemas[0], Coding(reference=reference or {})
+    if isinstance(first, FormulaSchema):
+        chosen = _formula_reference(first.plan, coding)
+    else:
+        chosen = {str(column): level_name(level) for column, level in coding.reference.items()}
+    factors = {}
+    for name, factor in first.factors.items():
+        # The fullest list says most about their order.
+        orders = sorted((schema.factors[name].levels for schema in schemas), key=len, reverse=True)
+        levels, baseline = merged(name, orders), factor.baseline
+        if reference is not None and baseline is not None:
+            baseline = _baseline(name, levels, chosen, is_reduced=True)
+        factors[name] = Factor(levels, baseline)
+    return replace(first, factors=factors)
+
+
+def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
     roles, plan, has_names = source.roles, source.roles.formula, source.table.has_names
     reference = _reference(roles, coding) if plan is None else _formula_reference(plan, coding)
     blocks = () if plan is None else _formula_blocks(plan, coding)
@@ -63,6 +96,8 @@ def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
         if order is None and name not in coding.asked_factors:
             _refuse_accidental_factor(name, values, census.n_rows)
         levels = _ordered_levels(name, values, order)
+        if coding.is_partial and reference.get(name, levels[0]) not in levels:
+            del reference[name]
         factors[name] = Factor(levels, _baseline(name, levels, reference, name in reduced))
     classes = None
     if roles.target_is_labels:

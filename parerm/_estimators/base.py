@@ -20,6 +20,7 @@ from parerm._estimators.fitting import Call, fit_model
 from parerm._estimators.likelihood_ratio import likelihood_ratio_anova
 from parerm._estimators.new_files import read_as_fitted
 from parerm._estimators.parameters import SharedParameters
+from parerm._estimators.pooling_mixin import PoolingMixin
 from parerm._estimators.settings import Settings, Strength
 from parerm._inference.anova import wald_anova
 from parerm._inference.coefficients import coefficient_table, covariance_table
@@ -63,7 +64,7 @@ def public_estimator(kind: T) -> T:
     return kind
 
 
-class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[misc]
+class ShardedEstimator(SharedParameters, PoolingMixin, BaseEstimator, ABC):  # type: ignore[misc]
     @abstractmethod
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         """The loss and the penalty that this estimator's own parameters stand for."""
@@ -221,15 +222,18 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
             self._write(file)
 
     def _write(self, file: IO[bytes]) -> None:
+        fitted = self._model
+        write(self._record(int(np.max(self.n_iter_))), fitted, file)
+
+    def _record(self, n_iter: int) -> records.Estimator:
         # A user's subclass is saved as the estimator that it extends.
         kind: Any = next(c for c in type(self).__mro__ if c.__module__.startswith("parerm."))
-        fitted = self._model
         parameters = {name: getattr(self, name) for name in sorted(declared(kind))}
         if isinstance(self.random_state, np.random.Generator | np.random.RandomState):
             parameters["random_state"] = None
         # Parameters may have been set since the fit, and a file that cannot be opened is of no use.
         kind._from_parameters(parameters)
-        write(records.Estimator(kind.__name__, parameters, int(np.max(self.n_iter_))), fitted, file)
+        return records.Estimator(kind.__name__, parameters, n_iter)
 
     def wald_test(self, terms: Any = None, *, contrast: Any = None, value: Any = 0) -> WaldTest:
         """Test that some coefficients, or contrasts of them, jointly equal ``value``.

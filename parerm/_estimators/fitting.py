@@ -32,12 +32,14 @@ from parerm._inference import absorbed_notes, diagnoses, thin
 from parerm._inference.chosen import chosen_covariance, chosen_terms
 from parerm._inference.covariance import estimate_covariance
 from parerm._inference.fitted import Estimates, Fitted
+from parerm._inference.ledger import Ledger
 from parerm._inference.report import SAFE_DISTANCE, Report
 from parerm._inference.statistics import fit_statistics
 from parerm._shard.weighting import Weighting
 from parerm._solvers.admm import admm
 from parerm._solvers.average import OneRound, average, plain_round, shards_differ
-from parerm._solvers.debiased import debiased_round, largest_shift
+from parerm._solvers.debiased import SAFE_SHIFT, debiased_round, largest_shift
+from parerm._solvers.digest import Digest
 from parerm._solvers.first_read import FirstRead
 from parerm._solvers.local import NoLocalMinimiserError
 from parerm._solvers.null import with_null_loss
@@ -91,7 +93,7 @@ def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
         if not settings.absorb:
             return fit_prepared(settings, prepare(settings, call, meter))
         fitted, n_iter = fit_absorbed(settings, *open_source(settings, call), meter)
-        _warn_of_caveats(settings, fitted, n_iter)
+        warn_of_caveats(settings, fitted, n_iter)
         return fitted, n_iter
 
 
@@ -99,7 +101,7 @@ def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
     solution = solve(settings, prepared)
     doubt = doubt_of_average(settings, prepared, solution)
     fitted = conclude(settings, prepared, solution, doubt)
-    _warn_of_caveats(settings, fitted, solution.n_iter)
+    warn_of_caveats(settings, fitted, solution.n_iter)
     if doubt:
         warn(doubt, AveragingWarning)
     return fitted, solution.n_iter
@@ -111,14 +113,14 @@ def doubt_of_average(settings: Settings, prepared: Prepared, solution: Solution)
         return None
     problem, is_debiased = prepared.problem, settings.method == "debiased"
     is_ordered = not prepared.is_shuffled and shards_differ(problem, solution)
-    is_noise = is_debiased and largest_shift(solution, problem.objective) <= SAFE_DISTANCE
+    is_noise = is_debiased and largest_shift(solution, problem.objective) <= SAFE_SHIFT
     if is_noise and not is_ordered:
         return None
     shape = (problem.n_rows, int(problem.objective.free.sum()), problem.engine.n_shards)
     return diagnoses.far_average(solution.distance, *shape, is_ordered, is_debiased)
 
 
-def _warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
+def warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
     if message := diagnoses.unjudged(fitted) or absorbed_notes.incidental_parameters(fitted):
         warn(message)
     if message := diagnoses.collinearity(fitted):
@@ -219,9 +221,15 @@ def _cov_type(settings: Settings, prepared: Prepared) -> str | None:
     return "cluster" if prepared.source.has("clusters") else "HC0"
 
 
+def _has_sums(settings: Settings, prepared: Prepared) -> bool:
+    """Whether the fit ends with the Hessian and the meat of all rows."""
+    is_wanted = settings.keeps_sums or _cov_type(settings, prepared) is not None
+    return is_wanted and not _is_wide(prepared)
+
+
 def solve(settings: Settings, prepared: Prepared, one_round: OneRound | None = None) -> Solution:
     """``one_round`` stands in for that of a method that averages."""
-    needs_sandwich = _cov_type(settings, prepared) is not None and not _is_wide(prepared)
+    needs_sandwich = _has_sums(settings, prepared)
     goal = Goal(tol=settings.tol, max_iter=settings.max_iter, needs_sandwich=needs_sandwich)
     route = choose_route(prepared.problem, settings.method)
     route = replace(route, polish=route.polish and settings.may_polish)
@@ -301,6 +309,8 @@ def conclude(
     estimates = Estimates.of(
         solution, objective, root, counts, covariance.df if covariance else None
     )
+    can_grow = _has_sums(settings, prepared) and not source.n_clusterings
+    digest = Digest.of_solution(objective, solution) if can_grow else None
     return Fitted(
         dataset.schema,
         objective.model.loss,
@@ -316,4 +326,5 @@ def conclude(
         numbering=source.table.numbering,
         na_values=source.table.na_values,
         is_repaired=covariance is not None and covariance.is_repaired,
+        ledger=None if digest is None else Ledger(digest),
     )

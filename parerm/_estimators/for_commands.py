@@ -5,7 +5,9 @@ from typing import IO
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
 from parerm._estimators.settings import Settings
+from parerm._estimators.sharing import Share
 from parerm._inference.prediction import Predictor
+from parerm._storage.shares import write_share
 
 
 def settings_of(estimator: ShardedEstimator) -> Settings:
@@ -17,6 +19,22 @@ def fit_and_write(estimator: ShardedEstimator, call: Call, file: IO[bytes] | Non
     estimator._fit(call)
     if file is not None:
         estimator._write(file)
+
+
+def update_and_write(estimator: ShardedEstimator, call: Call, file: IO[bytes]) -> None:
+    estimator._add_rows(call)._write(file)
+
+
+def share_and_write(
+    estimator: ShardedEstimator,
+    call: Call,
+    at: ShardedEstimator | None,
+    limits: tuple[int, float],
+    file: IO[bytes],
+) -> Share:
+    share = estimator._share(call, at, *limits)
+    write_share(share._estimator, share._sums, file)
+    return share
 
 
 def predictor_of(estimator: ShardedEstimator) -> Predictor:

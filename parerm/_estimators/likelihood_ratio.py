@@ -16,7 +16,7 @@ from parerm._data.inputs import open_input
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.fitting import Call, Prepared, prepare, solve
-from parerm._estimators.new_files import read_as_fitted
+from parerm._estimators.new_rows import with_fitted_columns
 from parerm._estimators.settings import Settings
 from parerm._inference.anova import TermGroup, anova_table, term_groups
 from parerm._inference.fitted import Fitted
@@ -100,26 +100,13 @@ def _as_fitted(fitted: Fitted, call: Call) -> Call:
     """With the columns that the fit was given by name, in place of arguments left out."""
     if call.X is None:
         raise ValueError('test="lr" refits the model, so it needs the rows that it was fitted on.')
-    arguments, schema = dict(call.arguments), fitted.schema
-    has_offset = arguments["offset"] is not None or arguments["exposure"] is not None
-    for role in ("y", "sample_weight", *(() if has_offset else ("offset", "exposure"))):
-        arguments[role] = fitted.named.get(role) if arguments[role] is None else arguments[role]
-    X = read_as_fitted(call.X, fitted, arguments["y"], False)
-    table = open_input(X)
+    call = with_fitted_columns(fitted, call)
+    table = open_input(call.X)
     if not table.is_table:
-        return Call(X, arguments)
+        return call
     # The fit dropped the rows that lack a cluster.
     ways = [fitted.named[r] for r in CLUSTER_ROLES if fitted.named.get(r) in table.columns]
-    arguments["clusters"] = ways or None
-    if fitted.formula is not None:
-        is_on_left = fitted.target is not None and arguments["y"] == fitted.named.get("y")
-        has_response = not fitted.formula.text.lstrip().startswith("~")
-        return Call(X, {**arguments, "y": None} if is_on_left and has_response else arguments)
-    if not (schema.has_names and table.has_names):
-        return Call(X, arguments)
-    if absent := [name for name in schema.features if name not in table.columns]:
-        raise ValueError(f"X lacks columns that the model was fitted on: {listed(absent)}.")
-    return Call(X, arguments, schema.features)
+    return replace(call, arguments={**call.arguments, "clusters": ways or None})
 
 
 def _check_rows(fitted: Fitted, prepared: Prepared, statistics: Statistics) -> None:

@@ -53,7 +53,7 @@ def objective_of(
     return objective.starting_from(np.array([known.get(term, zeros) for term in schema.terms]))
 
 
-def _checked_loss(settings: Settings, source: Source, schema: Schema) -> tuple[Loss, int]:
+def checked_loss(settings: Settings, source: Source, schema: Schema) -> tuple[Loss, int]:
     """The loss and its number of outputs, unless the model is refused."""
     loss = settings.loss_for(schema.classes)
     n_outputs = len(schema.classes or ()) if family_of(loss).has_output_per_class else 1
@@ -67,7 +67,7 @@ def measure_shards(
     settings: Settings, source: Source, engine: Engine, schema: Schema
 ) -> tuple[Weighting | None, FirstRead]:
     """The moments of shards that are ready, and where reads are dear a sample too."""
-    loss, n_outputs = _checked_loss(settings, source, schema)
+    loss, n_outputs = checked_loss(settings, source, schema)
     weighting = choose_weighting(settings, engine, schema)
     engine = engine if weighting is None else engine.through(weighting)
     # Cross-validation draws its own sample, which records the folds.
@@ -143,7 +143,7 @@ class _Guess:
     def of(
         cls, settings: Settings, source: Source, schema: Schema, found: Findings, n_pieces: int
     ) -> _Guess:
-        loss, n_outputs = _checked_loss(settings, source, schema)
+        loss, n_outputs = checked_loss(settings, source, schema)
         weighting = choose_weighting(settings, None, schema)
         examination = Examination(
             loss, n_outputs, n_pieces, settings.seed, not settings.varies_alpha

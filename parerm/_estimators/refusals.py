@@ -147,7 +147,8 @@ def check_size(settings: Settings, schema: Schema, n_outputs: int, has_clusters:
         )
 
 
-def check_moments(moments: Moments, source: Source, schema: Schema) -> None:
+def check_values(moments: Moments, source: Source, schema: Schema) -> None:
+    """Of any rows, even if they are only some of a model's."""
     target = source.roles.describe("y")
     if not moments.n_rows:
         raise ValueError("All sample weights are zero: at least one must be above zero.")
@@ -170,6 +171,11 @@ def check_moments(moments: Moments, source: Source, schema: Schema) -> None:
     is_zero = not (moments.target.mean.any() or moments.target.variance.any())
     if (moments.target.rms() < 1e-140).all() and not (is_zero or is_scale_free):
         raise ValueError(f"The values of {target} are too small to be squared. Rescale them.")
+
+
+def check_moments(moments: Moments, source: Source, schema: Schema) -> None:
+    check_values(moments, source, schema)
+    target = source.roles.describe("y")
     if schema.classes is None:
         return
     if not moments.target.variance.any():

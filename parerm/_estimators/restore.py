@@ -6,6 +6,7 @@ from typing import Any
 from parerm._estimators.glm import GLM, GLMCV
 from parerm._estimators.logistic import LogisticRegression
 from parerm._estimators.regressors import LinearRegression, Ridge
+from parerm._storage import records
 from parerm._storage.file import opened
 from parerm._storage.records import DamageError, require
 from parerm._text import listed
@@ -44,12 +45,21 @@ def load(path: str | os.PathLike[str], family: Loss | None = None) -> Any:
     if family is not None and not isinstance(family, Loss):
         raise TypeError(f"family must be an instance of your own Loss, not {family!r}.")
     with opened(path, family) as (saved, fitted):
-        name = saved.class_name
-        require(name in _CLASSES, "estimator.class", f"one of {listed(_CLASSES)}")
         is_selected = fitted.selection is not None
-        require((name == "GLMCV") == is_selected, "estimator.class", "the one that was fitted")
-        try:
-            estimator = _CLASSES[name]._from_parameters(saved.parameters)
-        except (TypeError, ValueError) as error:
-            raise DamageError(f"estimator.parameters must be valid for {name} ({error})") from None
+        estimator = restored(saved)
+        require(
+            saved.class_name.endswith("CV") == is_selected,
+            "estimator.class",
+            "the one that was fitted",
+        )
         return estimator._set_fitted(fitted, saved.n_iter)
+
+
+def restored(saved: records.Estimator) -> Any:
+    """The estimator of a file, not yet fitted."""
+    name = saved.class_name
+    require(name in _CLASSES, "estimator.class", f"one of {listed(_CLASSES)}")
+    try:
+        return _CLASSES[name]._from_parameters(saved.parameters)
+    except (TypeError, ValueError) as error:
+        raise DamageError(f"estimator.parameters must be valid for {name} ({error})") from None

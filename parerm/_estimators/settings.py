@@ -59,6 +59,7 @@ class Settings:
     many_classes: Loss | None = None  # the loss to use if the target has over two
     varies_alpha: bool = False  # then the strength's value only says that there is a penalty
     earlier: Fitted | None = None  # the model from which to start
+    keeps_sums: bool = False  # whether rows will be added, even if there is no covariance
     may_polish: bool = True  # whether refine may go on past tol on a small problem
 
     @property

@@ -8,6 +8,7 @@ from parerm._inference.clustered import clustered_meat, leverage_adjusted_meat, 
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.effective_counts import effective_counts
 from parerm._shard.meats import Whitening, leverage_meat
+from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
 from parerm._text import counted
 from parerm._typing import Array
@@ -74,9 +75,7 @@ def estimate_covariance(
     elif at is not None and kind.meat == "leverages":
         meat = _leverage_adjusted(problem, at, cov_type)
     elif kind.meat == "information":
-        assert dispersion is not None
-        information = np.eye(len(meat)) - (whitener.T * objective.penalty.ridge) @ whitener
-        meat = information * (dispersion / objective.model.total_weight)
+        meat = _information(objective, whitener, dispersion)
     if kind.correction:
         meat = meat * kind.correction(n, n - n_fitted, n_clusters)
     counts, repaired = None, None
@@ -96,6 +95,43 @@ def estimate_covariance(
         df=df if use_t else None,
         is_repaired=repaired is not None,
     )
+
+
+def covariance_from_sums(
+    objective: Objective,
+    solution: Solution,
+    cov_type: str,
+    dispersion: float | None,
+    counts: Array,
+    *,
+    use_t: bool,
+) -> Covariance:
+    """Of a kind that needs no sweep of its own. ``counts`` stand in for the effective ones."""
+    sandwich, kind = solution.sandwich, COV_TYPES[cov_type]
+    assert sandwich is not None
+    n, n_fitted = objective.moments.targets.n_observations, solution.n_fitted(objective)
+    check_residual_df(cov_type, n, n_fitted, use_t=use_t)
+    meat = plain = np.asarray(sandwich.meat)
+    if is_model_based := kind.meat == "information":
+        meat = _information(objective, sandwich.bread.whitener, dispersion)
+    if kind.correction:
+        meat = meat * kind.correction(n, n - n_fitted, 0)
+    has_error = objective.free & ~(solution.aliased | solution.separated)
+    return Covariance(
+        root=sandwich.bread.around(meat),
+        gap=float(plain.trace()),
+        cluster_counts=(),
+        counts=None if is_model_based else np.where(has_error, counts, np.inf),
+        df=np.full(len(counts), float(n - n_fitted)) if use_t else None,
+        is_repaired=False,
+    )
+
+
+def _information(objective: Objective, whitener: Array, dispersion: float | None) -> Array:
+    """The whitened meat that the model's own variance would give."""
+    assert dispersion is not None
+    own = np.eye(whitener.shape[1]) - (whitener.T * objective.penalty.ridge) @ whitener
+    return np.asarray(own * (dispersion / objective.model.total_weight))
 
 
 def check_residual_df(cov_type: str, n: float, n_fitted: int, *, use_t: bool) -> None:

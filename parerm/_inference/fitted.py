@@ -13,6 +13,7 @@ from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
 from parerm._inference.estimability import probes_of
+from parerm._inference.ledger import Ledger
 from parerm._inference.report import Report
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
@@ -110,6 +111,7 @@ class Fitted:
     is_repaired : whether the covariance had negative eigenvalues, which were set to 0
     na_values : the user's own spellings of a missing value in the files that the fit read
     effects : of absorbed factors. Their mean is the first coefficient, which is then no term.
+    ledger : the sums to which ``partial_fit`` adds, if the fit formed them
     """
 
     schema: Schema
@@ -129,6 +131,7 @@ class Fitted:
     is_assigned: bool = False
     is_repaired: bool = False
     effects: Effects | None = None
+    ledger: Ledger | None = None
 
     @property
     def formula(self) -> FormulaPlan | None:

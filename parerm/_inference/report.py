@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 # Up to this distance from the pooled fit, intervals were seen to cover.
 SAFE_DISTANCE = 0.5
+# The route of a model that was saved in format version 1.
+UNRECORDED_ROUTE = "not recorded"
 
 
 @dataclass(frozen=True)

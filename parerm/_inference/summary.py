@@ -1,6 +1,7 @@
 """The table, the report and the caveats of a fit, for reading."""
 
 import html
+import math
 from dataclasses import dataclass
 
 import pandas as pd
@@ -12,6 +13,7 @@ from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted
 from parerm._inference.formatting import aligned, formatted
 from parerm._inference.markup import without_mathematics
+from parerm._inference.report import UNRECORDED_ROUTE
 from parerm._text import counted, printable, quoted
 from parerm.losses import Loss
 from parerm.losses._family import family_of
@@ -139,15 +141,17 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
     if known := [f"{name} {value:,.8g}" for name, value in figures if value is not None]:
         facts.append(("Fit", ", ".join(known)))
     about = "about " if report.distance_is_estimate else ""
+    distance = f"{about}{report.distance:.2g} standard errors from the pooled fit"
+    shard = "site" if report.method == "combine" else "shard"
     cost = (
         f"{counted(report.rounds, 'round')}, {counted(report.data_reads, 'read')} of the data, "
         f"{report.bytes_sent:,} bytes sent, {report.seconds:.2f} s"
     )
     facts += [
-        ("Method", f"{report.method}, on {counted(report.n_shards, 'shard')}"),
-        ("Route", report.route or "not recorded"),
+        ("Method", f"{report.method}, on {counted(report.n_shards, shard)}"),
+        ("Route", report.route or UNRECORDED_ROUTE),
         ("Converged", "yes" if report.converged else "NO"),
-        ("Distance", f"{about}{report.distance:.2g} standard errors from the pooled fit"),
+        ("Distance", distance if math.isfinite(report.distance) else "not known"),
         ("Cost", cost),
     ]
     if fitted.cov_type is not None:
@@ -172,7 +176,8 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
     if message := thin.thin_errors(fitted):
         notes.append(f'Marked "{_MARK}": {message}')
     if report.is_far:
-        notes.append("This estimate is far from the pooled fit, and its intervals may not cover.")
+        far = "This estimate is far from the pooled fit, and its intervals may not cover."
+        notes.append(far if report.method == "average" else report.doubt or far)
     if fitted.cov_type is None:
         notes.append(diagnoses.no_covariance(fitted))
     elif fitted.alpha:

@@ -162,4 +162,5 @@ class Curvature(ABC):
             remainder=np.zeros_like(theta),
             aliased=none,
             separated=none,
+            means=self.means,
         )

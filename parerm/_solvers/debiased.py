@@ -2,7 +2,7 @@
 
 A shard's minimiser is biased for two reasons, both of order 1 / its rows: its Hessian varies with
 its gradient, and its loss is not quadratic. Weighting by the Hessians removes the first exactly.
-Each shard estimates the second from its third derivatives and its sandwich.
+Each shard estimates the second as what its gradient gains over the spread of its own sandwich.
 """
 
 from __future__ import annotations
@@ -14,15 +14,18 @@ import numpy as np
 from parerm._design import Basis
 from parerm._memory import count_bytes
 from parerm._sandwich import Bread
+from parerm._shard.nonlinearity import skew_sums, unshrunk_meat
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
-from parerm._shard.third_order import skew_sums
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.local import Flaw, LocalFit, Round, fit_shard, sound_fits
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._typing import Array
 from parerm.losses._family import family_of
+
+# In the coverage study, fits shifted further were rare where intervals held, and usual elsewhere.
+SAFE_SHIFT = 0.7
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ def debiased_mean(total: Contribution, objective: Objective) -> Round:
         bread.to_coefficients(bread.to_whitened(np.asarray(gradient)))
         for gradient in (total.pull - hessian @ plain.theta, -total.skew)
     )
+    # A shard that barely determines a term may overflow. The distance then shows what is left.
+    correction = correction if np.isfinite(correction).all() else np.zeros_like(correction)
     stage = "their mean by Hessians, less its bias"
     return Round(plain.fits, plain.theta + weighting + correction, stage, correction)
 
@@ -72,17 +77,20 @@ def contribute(shard: Shard, objective: Objective, tol: float) -> Contribution:
 
 def contribution_of(shard: Shard, objective: Objective, fit: LocalFit) -> Contribution:
     # Rows are dealt to shards whole, so a frequency weight does not make a shard's fit steadier.
-    problem = Problem.local(objective, replace(shard, repeats=None))
-    goal, basis = Goal(tol=np.inf, max_iter=0, needs_sandwich=True), Basis.identity(objective.free)
-    here = ExactCurvature.at(problem, goal, fit.theta, basis, meat=True)
+    problem, theta = Problem.local(objective, replace(shard, repeats=None)), fit.theta
+    goal, basis = Goal(tol=np.inf, max_iter=0, confirms=False), Basis.identity(objective.free)
+    here = ExactCurvature.at(problem, goal, theta, basis, meat=False)
     hessian = np.diag(objective.penalty.ridge) + here.point.sums.hessian
-    share, skew = fit.weight / objective.moments.weight, np.zeros(len(fit.theta))
+    share, skew = fit.weight / objective.moments.weight, np.zeros(len(theta))
     if not family_of(objective.model.loss).is_quadratic:
-        sandwich = here.confirmed().sandwich
+        bread = here.confirmed().metric
+        mean = bread.to_whitened(here.point.gradient)
+        meat = problem.total("meat", unshrunk_meat, theta, bread.whitener, mean)
         # The pooled fit follows this shard by its share, which narrows the gap between them.
-        root = sandwich.bread.around(np.asarray(sandwich.meat)) * np.sqrt(max(1.0 - share, 0.0))
-        skew = problem.total("skew", skew_sums, fit.theta, root)
-    return Contribution((fit,), share * hessian, share * (hessian @ fit.theta), share * skew)
+        root = bread.around(meat * max(1.0 - share, 0.0))
+        with np.errstate(over="ignore", invalid="ignore"):
+            skew = problem.total("skew", skew_sums, theta, root)
+    return Contribution((fit,), share * hessian, share * (hessian @ theta), share * skew)
 
 
 def largest_shift(solution: Solution, objective: Objective) -> float:

@@ -31,14 +31,14 @@ def null_loss(engine: Engine, objective: Objective) -> float | None:
     """The null model's mean loss, or None where its intercept lies at infinity."""
     if not objective.has_finite_start:
         return None
-    known = _closed_form(objective)
+    known = closed_form(objective)
     return null_fit(Problem.pooled(objective, engine))[1] if known is None else known
 
 
 def with_null_loss(problem: Problem, solve: Callable[[Problem], Solution]) -> Solution:
     """The solution. Where a sweep is a read, the null model is fitted within the same reads."""
     engine, objective = problem.engine, problem.objective
-    if engine.is_cached or _closed_form(objective) is not None:
+    if engine.is_cached or closed_form(objective) is not None:
         return replace(solve(problem), null_loss=null_loss(engine, objective))
     # The last step's promise is exact to the third order, so a loose tol will do.
     tol, start, rows = 1e-4 * problem.n_effective**0.5, None, problem.sample
@@ -85,7 +85,7 @@ class NullAnchor:
     @classmethod
     def of(cls, sample: Problem) -> NullAnchor | None:
         """None if the null model needs no sums."""
-        if _closed_form(sample.objective) is not None:
+        if closed_form(sample.objective) is not None:
             return None
         bare = _bare(sample).objective
         return cls(bare.model, null_fit(sample)[0], Basis.identity(bare.free))
@@ -109,7 +109,7 @@ def _bare(problem: Problem) -> Problem:
     return replace(problem, objective=bare, view=_without_columns)
 
 
-def _closed_form(objective: Objective) -> float | None:
+def closed_form(objective: Objective) -> float | None:
     moments, loss, family = objective.moments, objective.model.loss, family_of(objective.model.loss)
     mean, has_intercept = np.atleast_1d(moments.target.mean), objective.free[: len(objective.null)]
     if moments.offset.rms() > 0:

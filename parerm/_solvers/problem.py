@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from parerm._design import Basis
@@ -13,7 +13,7 @@ from parerm._sandwich import Sandwich
 from parerm._shard.expansion import Expansion, Request
 from parerm._shard.grams import expand
 from parerm._shard.rows import Shard
-from parerm._shard.sums import GradientSums, gradient_sums
+from parerm._shard.sums import GradientSums, RowMeans, gradient_sums
 from parerm._solvers.objective import Objective
 from parerm._solvers.sharing import Sweep
 from parerm._typing import Array
@@ -134,6 +134,7 @@ class Solution:
     Attributes
     ----------
     loss, pearson : the means of the loss and, if it was formed, of the squared Pearson residual
+    means : the rows' means there
     n_flat : the rows whose loss is flat there, if they were counted
     remainder : the Newton step that is left, if there is a sandwich
     aliased : the coefficients dropped as combinations of earlier ones, as a mask
@@ -160,6 +161,7 @@ class Solution:
     null_directions: tuple[Array, ...] = ()
     is_complete: bool = False
     pearson: float = float("nan")
+    means: RowMeans = field(default_factory=RowMeans)
     n_flat: int = 0
     sample: Shard | None = None
     stages: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""What a model file may hold, for msgspec to check, and the migrations from earlier versions.
+"""What the files may hold, for msgspec to check, and the migrations from earlier versions.
 
 A field that is added to a version needs a default, which the files without it then get.
 """
@@ -7,7 +7,7 @@ import re
 import sys
 from dataclasses import MISSING, fields
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta, field
@@ -17,13 +17,16 @@ from parerm._data.formula_schema import MOST_COLUMNS
 from parerm._files.libsvm import MAX_FEATURES
 from parerm._formula.algebra import MOST_ORDER
 from parerm._formula.variables import VariableKind
-from parerm._inference.report import Report
+from parerm._inference.report import UNRECORDED_ROUTE, Report
 from parerm._text import printable
 
 FORMAT = "parerm-model"
 
+R = TypeVar("R")
+
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 Role = Literal[
     "y",
     "sample_weight",
@@ -152,7 +155,7 @@ class Estimates(Record):
     covariance_root: Matrix | None
     effective_counts: list[Annotated[float, Meta(ge=0)] | None] | None = None
     probes: Matrix | None = None
-    degrees_of_freedom: list[Annotated[float, Meta(gt=0, le=sys.float_info.max)]] | None = None
+    degrees_of_freedom: list[Positive] | None = None
     with_errors: list[Count] | None = None
 
 
@@ -174,7 +177,75 @@ class AbsorbedFactor(Record):
 class Absorbed(Record):
     factors: Annotated[list[AbsorbedFactor], Meta(min_length=1)]
     diverging: dict[str, Count]
-    trials: Annotated[float, Meta(gt=0, le=sys.float_info.max)] | None
+    trials: Positive | None
+
+
+class Spread(Record):
+    mean: list[Finite]
+    variance: list[Annotated[float, Meta(ge=0, le=sys.float_info.max)]]
+
+
+class Digest(Record):
+    n_rows: Annotated[int, Meta(ge=1, le=2**63 - 1)]
+    weight: Positive
+    n_effective: Positive
+    least_weight: Positive
+    terms: Spread
+    target: Spread
+    offset: Spread
+    single_precision: list[Count]
+    target_sums: dict[str, Finite | None]
+    is_centred: bool
+    axes: Matrix
+    origin: list[Finite]
+    loss: Finite
+    gradient: list[Finite]
+    hessian: Matrix | None
+    meat: Matrix
+    meat_gradient: list[Finite]
+    means: dict[str, Finite | None]
+
+
+class Travel(Record):
+    first: list[Finite]
+    second: Finite | None
+    by_level: list[Finite]
+
+
+class Ledger(Record):
+    sums: Digest
+    travel: Travel | None
+    batches: tuple[str, ...]
+    last_distance: Finite | None
+
+
+class Site(Record):
+    n_dropped: Count
+    missing_by_column: dict[str, Count]
+    named: dict[Role, str] = field(name="columns")
+    has_offset: bool
+    numbering: Libsvm | None = field(name="libsvm")
+    na_values: tuple[str, ...]
+
+
+class Meeting(Record):
+    fingerprint: str
+    coefficients: dict[str, list[Finite]]
+    round: Count
+    n_rows: Count | None
+    last_distance: Finite | None
+
+
+class Share(Record):
+    format: str
+    version: int
+    written_by: str
+    estimator: Estimator
+    loss: Loss
+    coding: Coding
+    site: Site
+    at: Meeting | None
+    sums: Digest
 
 
 class Document(Record):
@@ -189,11 +260,12 @@ class Document(Record):
     estimates: Estimates
     cross_validation: CrossValidation | None
     absorbed: Absorbed | None = None
+    ledger: Ledger | None = None
 
 
 def _from_version_1(document: dict[str, Any]) -> None:
     if isinstance(document.get("report"), dict):
-        document["report"]["route"] = "not recorded"
+        document["report"]["route"] = UNRECORDED_ROUTE
 
 
 # Each turns the unchecked JSON of its version into that of the next.
@@ -204,8 +276,12 @@ VERSION = len(_MIGRATIONS) + 1
 def checked(document: dict[str, Any]) -> Document:
     for version in range(document["version"], VERSION):
         _MIGRATIONS[version](document)
+    return converted(document, Document)
+
+
+def converted(document: dict[str, Any], kind: type[R]) -> R:
     try:
-        return msgspec.convert(document, Document)
+        return msgspec.convert(document, kind)
     except UnicodeError as error:
         raise DamageError(f"a key or a word is no valid text ({error})") from None
     except msgspec.ValidationError as error:

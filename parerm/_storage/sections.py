@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.estimability import mixed
@@ -16,6 +17,8 @@ from parerm._inference.fitted import Estimates, Fitted, Selection
 from parerm._inference.report import Report
 from parerm._storage import records
 from parerm._storage.absorbed import read_effects, write_effects
+from parerm._storage.digests import read_ledger, write_ledger
+from parerm._storage.matrices import read_matrix, write_matrix
 from parerm._storage.records import DamageError, require
 from parerm._storage.terms import read_schema, write_schema
 from parerm._storage.values import read_value, write_value
@@ -32,17 +35,12 @@ _THE_LOSS = {"loss": None}
 def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Document:
     estimates, root = fitted.estimates, fitted.estimates.covariance_root
     counts, probes = estimates.effective_counts, estimates.probes
-    parameters = {
-        name: _THE_LOSS if isinstance(value, Loss) else write_value(value, f"the parameter {name}")
-        for name, value in estimator.parameters.items()
-    }
-    _read_parameters(parameters, fitted.loss)  # refuses what could not be read back
     return records.Document(
         format=records.FORMAT,
         version=records.VERSION,
         written_by=f"parerm {__version__}",
-        estimator=replace(estimator, parameters=parameters),
-        loss=_write_loss(fitted.loss),
+        estimator=write_estimator(estimator, fitted.loss),
+        loss=write_loss(fitted.loss),
         fit=records.Fit(**{name: getattr(fitted, name) for name in records.Fit.__struct_fields__}),
         report={name: _spelled(value) for name, value in vars(fitted.report).items()},
         coding=write_schema(fitted.schema),
@@ -51,11 +49,11 @@ def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Documen
             aliased=np.flatnonzero(estimates.aliased).tolist(),
             separated=np.flatnonzero(estimates.separated).tolist(),
             complete_separation=estimates.is_complete,
-            covariance_root=None if root is None else _write_matrix(root),
+            covariance_root=None if root is None else write_matrix(root),
             effective_counts=None
             if counts is None
             else [c if c < math.inf else None for c in counts.tolist()],
-            probes=None if probes is None else _write_matrix(probes),
+            probes=None if probes is None else write_matrix(probes),
             degrees_of_freedom=None if estimates.df is None else estimates.df.tolist(),
             with_errors=None
             if estimates.has_error is None
@@ -63,6 +61,7 @@ def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Documen
         ),
         cross_validation=None if fitted.selection is None else _write_selection(fitted.selection),
         absorbed=None if fitted.effects is None else write_effects(fitted.effects),
+        ledger=None if fitted.ledger is None else write_ledger(fitted.ledger),
     )
 
 
@@ -74,12 +73,9 @@ def _spelled(value: Any) -> Any:
 
 
 def from_document(document: records.Document, own: Loss | None) -> tuple[records.Estimator, Fitted]:
-    fit, loss, schema = document.fit, _read_loss(document.loss, own), read_schema(document.coding)
-    n_classes, is_per_class = len(schema.classes or ()), family_of(loss).has_output_per_class
-    # A binomial target may hold proportions, and then has no classes.
-    suits = n_classes > 0 if is_per_class else n_classes in (0, 2 * family_of(loss).takes_labels)
-    require(suits, "coding.classes", "those that suit the loss")
-    size = schema.n_terms * (n_classes if is_per_class else 1)
+    fit, loss, schema = document.fit, read_loss(document.loss, own), read_schema(document.coding)
+    n_outputs = count_outputs(loss, schema)
+    size = schema.n_terms * n_outputs
     estimates = _read_estimates(document.estimates, size)
     cov_types = [None] if estimates.covariance_root is None else list(COV_TYPES)
     require(fit.cov_type in cov_types, "fit.cov_type", f"one of {listed(cov_types)}")
@@ -98,20 +94,41 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
         report=msgspec.convert(asdict(document.report), Report, strict=False),
         selection=None if selection is None else _read_selection(selection),
         effects=None if document.absorbed is None else read_effects(document.absorbed),
+        ledger=None
+        if document.ledger is None
+        else read_ledger(document.ledger, schema.n_terms, n_outputs),
         **copied,
     )
-    parameters = _read_parameters(document.estimator.parameters, loss)
-    return replace(document.estimator, parameters=parameters), fitted
+    return read_estimator(document.estimator, loss), fitted
 
 
-def _read_parameters(stored: dict[str, Any], loss: Loss) -> dict[str, Any]:
-    return {
-        name: loss if value == _THE_LOSS else read_value(value, f"estimator.parameters.{name}")
-        for name, value in stored.items()
+def count_outputs(loss: Loss, schema: Schema) -> int:
+    n_classes, is_per_class = len(schema.classes or ()), family_of(loss).has_output_per_class
+    # A binomial target may hold proportions, and then has no classes.
+    suits = n_classes > 0 if is_per_class else n_classes in (0, 2 * family_of(loss).takes_labels)
+    require(suits, "coding.classes", "those that suit the loss")
+    return n_classes if is_per_class else 1
+
+
+def write_estimator(estimator: records.Estimator, loss: Loss) -> records.Estimator:
+    parameters = {
+        name: _THE_LOSS if isinstance(value, Loss) else write_value(value, f"the parameter {name}")
+        for name, value in estimator.parameters.items()
     }
+    stored = replace(estimator, parameters=parameters)
+    read_estimator(stored, loss)  # refuses what could not be read back
+    return stored
 
 
-def _write_loss(loss: Loss) -> records.Loss:
+def read_estimator(stored: records.Estimator, loss: Loss) -> records.Estimator:
+    parameters = {
+        name: loss if value == _THE_LOSS else read_value(value, f"estimator.parameters.{name}")
+        for name, value in stored.parameters.items()
+    }
+    return replace(stored, parameters=parameters)
+
+
+def write_loss(loss: Loss) -> records.Loss:
     if is_dataclass(loss):
         given = {field.name: getattr(loss, field.name) for field in fields(loss) if field.init}
     else:
@@ -125,12 +142,12 @@ def _write_loss(loss: Loss) -> records.Loss:
     return records.Loss(type(loss).__name__, is_built_in, parameters)
 
 
-def _read_loss(record: records.Loss, family: Loss | None) -> Loss:
+def read_loss(record: records.Loss, family: Loss | None) -> Loss:
     """A user's own loss is never imported, and must be passed in."""
     parameters = {k: read_value(v, f"loss.parameters.{k}") for k, v in record.parameters.items()}
     call = printable(f"{record.name}({', '.join(f'{k}={v!r}' for k, v in parameters.items())})")
     if family is not None:
-        if _write_loss(family) != record:
+        if write_loss(family) != record:
             raise ValueError(
                 f"the model was fitted with the loss {call}, and family= is another: {family!r}. "
                 f"{'Leave family out' if record.built_in else 'Pass the same one'}."
@@ -163,13 +180,13 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
     df = record.degrees_of_freedom
     require(df is None or len(df) == size, "estimates.degrees_of_freedom", f"{size:,} numbers")
     if record.probes is not None:
-        probes = _read_matrix(record.probes, size, "estimates.probes")
+        probes = read_matrix(record.probes, size, "estimates.probes")
     elif len(separated := np.flatnonzero(mask("separated"))):
         # Version 1 says only which terms are separated, so any row that has one is in doubt.
         probes = mixed(1e12 * (np.arange(size)[:, None] == separated))
     return Estimates(
         coef=np.array(record.coefficients),
-        covariance_root=None if root is None else _read_matrix(root, size, place),
+        covariance_root=None if root is None else read_matrix(root, size, place),
         aliased=mask("aliased"),
         separated=mask("separated"),
         is_complete=record.complete_separation,
@@ -184,24 +201,11 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
 
 def _write_selection(selection: Selection) -> records.CrossValidation:
     alphas, shares = selection.alphas.tolist(), selection.fold_shares.tolist()
-    return records.CrossValidation(alphas, shares, _write_matrix(selection.losses))
+    return records.CrossValidation(alphas, shares, write_matrix(selection.losses))
 
 
 def _read_selection(record: records.CrossValidation) -> Selection:
-    losses = _read_matrix(record.losses, len(record.alphas), "cross_validation.losses")
+    losses = read_matrix(record.losses, len(record.alphas), "cross_validation.losses")
     shares = np.array(record.fold_shares)
     require(len(shares) == losses.shape[1], "cross_validation.fold_shares", "one for each fold")
     return Selection(alphas=np.array(record.alphas), losses=losses, fold_shares=shares)
-
-
-def _write_matrix(matrix: Array) -> records.Matrix:
-    # The order is kept, since it decides how sums are rounded.
-    order: Any = "F" if abs(matrix.strides[0]) < abs(matrix.strides[1]) else "C"
-    return records.Matrix(matrix.shape[1], order, matrix.astype("<f8", copy=False).tobytes(order))
-
-
-def _read_matrix(record: records.Matrix, n_rows: int, place: str) -> Array:
-    is_whole = len(record.float64) == 8 * n_rows * record.columns
-    require(is_whole, f"{place}.float64", f"{n_rows:,} x {record.columns:,} numbers in base64")
-    values = np.frombuffer(record.float64, "<f8")
-    return values.reshape((n_rows, record.columns), order=record.order).astype(np.float64)

@@ -1,0 +1,97 @@
+"""Shares that must not be combined: of different models or rounds, or of the same rows."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any, TypeAlias
+
+from parerm._data.formula_schema import FormulaSchema
+from parerm._data.uniting import refuse_other_kinds
+from parerm._estimators import pooling
+from parerm._estimators.restore import restored
+from parerm._estimators.settings import Settings
+from parerm._inference.share import SiteSums
+from parerm._storage import records
+from parerm._storage.sections import write_loss
+from parerm._text import printable
+
+Named: TypeAlias = tuple[str, records.Estimator, SiteSums]
+
+_MOST_SHOWN = 200
+_SETTINGS = ("fit_intercept", "reference", "drop_first", "class_weight", "cov_type", "use_t")
+_FOR_CLASSES = "If a site lacks a class, have all pass as at= (--at) the model of one that has all."
+
+
+def refuse_disagreement(shares: Sequence[Named]) -> None:
+    (name, estimator, sums), *others = shares
+    ours = _model_of(estimator, sums)
+    for other, their_estimator, their_sums in others:
+        theirs = _model_of(their_estimator, their_sums)
+        for fact in (fact for fact in ours if ours[fact] != theirs[fact]):
+            one, another = (printable(repr(m[fact]))[:_MOST_SHOWN] for m in (ours, theirs))
+            remedy = (
+                _FOR_CLASSES if fact == "the classes" else "Every site must fit the same model."
+            )
+            raise ValueError(
+                f"The shares are of different models. They differ in {fact}: {name} has {one}, and "
+                f"{other} has {another}. {remedy}"
+            )
+        refuse_other_kinds(list(sums.schema.factors), list(their_sums.schema.factors), name, other)
+        _refuse_other_round(name, sums, other, their_sums)
+    prints = [pooling.fingerprint(sums.digest.moments) for _, _, sums in shares]
+    for j, k in combinations(range(len(shares)), 2):
+        losses = shares[j][2].digest.loss, shares[k][2].digest.loss
+        if prints[j] == prints[k] and math.isclose(*losses):
+            raise ValueError(
+                f"The same rows are given twice, in {shares[j][0]} and in {shares[k][0]}. Give one "
+                "share from each site."
+            )
+
+
+def differing_settings(ours: Settings, theirs: Settings) -> list[str]:
+    one, another = _of_settings(ours), _of_settings(theirs)
+    return [fact for fact in one if one[fact] != another[fact]]
+
+
+def _of_settings(settings: Settings) -> dict[str, Any]:
+    """All that decides the pooled fit and its errors, and nothing of how a site runs."""
+    loss = write_loss(settings.loss)
+    return {
+        "the family": " ".join([loss.name, *(f"{k}={v}" for k, v in loss.parameters.items())]),
+        "the formula": settings.formula and "".join(settings.formula.text.split()),
+        "the penalty": settings.strength.value,
+        "frequency weights": settings.is_frequency,
+        **{name: getattr(settings, name) for name in _SETTINGS},
+    }
+
+
+def _model_of(estimator: records.Estimator, sums: SiteSums) -> dict[str, Any]:
+    schema = sums.schema
+    variables = schema.plan.variables if isinstance(schema, FormulaSchema) else {}
+    return {
+        "the estimator": estimator.class_name,
+        **_of_settings(restored(estimator)._settings()),
+        "the features": sorted(schema.features),
+        "the formula's columns of truth values": {
+            n for n, v in variables.items() if v.kind == "boolean"
+        },
+        "the columns of the target, weights and offset": dict(sums.named),
+        "having an offset": sums.has_offset,
+        "the classes": schema.classes,
+        "the numbering of LIBSVM files": sums.numbering,
+    }
+
+
+def _refuse_other_round(name: str, sums: SiteSums, other: str, theirs: SiteSums) -> None:
+    def made(site: SiteSums) -> str:
+        if site.meeting is None:
+            return "at the site's own fit"
+        return f"in round {site.meeting.round}, at the model {site.meeting.fingerprint[:8]}"
+
+    if (sums.meeting and sums.meeting.fingerprint) != (
+        theirs.meeting and theirs.meeting.fingerprint
+    ):
+        raise ValueError(
+            f"The shares are of different rounds: {name} was made {made(sums)}, and {other} "
+            f"{made(theirs)}. Every site must pass the same model as at= (--at), or none."
+        )

@@ -1,0 +1,25 @@
+"""What a model keeps of its rows, so that more can be added without them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from parerm._solvers.digest import Digest
+from parerm._solvers.drift import Travel
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Sums over all rows at the fit.
+
+    Attributes
+    ----------
+    travel : None until a batch has been added
+    batches : a fingerprint of each batch that was, by which one that comes twice is known
+    last_distance : for combined shares, the exact distance of the point that they were made at
+    """
+
+    digest: Digest
+    travel: Travel | None = None
+    batches: tuple[str, ...] = ()
+    last_distance: float | None = None
