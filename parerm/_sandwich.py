@@ -87,6 +87,38 @@ class Bread:
         return self.basis.replacing(columns, self.root[:, columns] / self.root[columns, columns])
 
 
+@dataclass(frozen=True)
+class Border:
+    """One more parameter beside the whitened coefficients, in multiples of its own value.
+
+    Attributes
+    ----------
+    cross, curvature : its row of H, and its own entry less what the coefficients explain of it
+    meat, mean_gradient : M and the rows' mean gradient, with this parameter last
+    """
+
+    value: float
+    cross: Array
+    curvature: float
+    meat: Array
+    mean_gradient: Array
+
+    @property
+    def hessian(self) -> Array:
+        hessian = np.eye(len(self.meat))
+        hessian[-1] = hessian[:, -1] = [*self.cross, self.curvature + self.cross @ self.cross]
+        return hessian
+
+    def eliminated(self, meat: Array) -> tuple[Array, float | None]:
+        """The coefficients' whitened covariance, and this parameter's error if it has one."""
+        if not self.curvature > 0:
+            return meat[:-1, :-1], None
+        own = np.append(-self.cross, 1.0) / self.curvature
+        others = np.eye(len(self.cross), len(meat)) - np.outer(self.cross, own)
+        variance = float(own @ meat @ own)
+        return others @ meat @ others.T, self.value * variance**0.5 if variance > 0 else None
+
+
 def factorise(matrix: Array) -> Array:
     """Cholesky's upper triangle, after adding the least to the diagonal that rounding requires."""
     diagonal = np.abs(matrix.diagonal())

@@ -21,6 +21,7 @@ CASES = [
     (losses.Huber(0.7), AMOUNTS - 2),
     (losses.Binomial(), SHARES),
     (losses.Probit(), SHARES),
+    (losses.CLogLog(), SHARES),
     (losses.Poisson(), COUNTS),
     (losses.NegativeBinomial(0.4), COUNTS),
     (losses.Gamma(), AMOUNTS),

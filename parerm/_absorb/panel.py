@@ -143,11 +143,11 @@ class Outline:
 def outline_of(piece: Piece, recipe: Recipe) -> Outline:
     family, y = family_of(recipe.loss), piece.batch.vectors["y"]
     outcomes, flags = piece.census.classes if len(piece.census.classes) <= 2 else [], None
-    if family.link_name in ("logit", "probit") and outcomes:
+    if family.name == "binomial" and outcomes:
         is_label = isinstance(y, Labels)
         is_first = y.codes == y.values.index(outcomes[0]) if is_label else y == outcomes[0]
         flags = np.where(is_first, np.uint8(NOT_LOWEST), np.uint8(NOT_HIGHEST))
-    elif family.link_name in ("logit", "probit"):
+    elif family.name == "binomial":
         flags = flags_of(y if isinstance(y, np.ndarray) else np.array(y.values).take(y.codes))
     elif family.link_name == "log":
         flags = (y != 0).astype(np.uint8) | np.uint8(NOT_HIGHEST)

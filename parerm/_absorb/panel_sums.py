@@ -168,7 +168,7 @@ def _sweep(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, Cluster
         once = scores if rows.repeats is None else scores / rows.repeats
         meat += _inner(once[:width], scores[:width])
         leverages += partial.sum(axis=1), np.einsum("ij,ij->i", once[width:], partial)
-        if family.has_dispersion and not family.is_quadratic:
+        if family.needs_pearson:
             squares = family.pearson(rows.target, eta)
             pearson += np.nan if squares is None else np.dot(scores[width - 1], squares)
         if by_cluster is not None and factor is not None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from parerm._estimators.declaration import declared
+from parerm._estimators.declaration import declared, number_or
 from parerm._estimators.parameters import GLMCVParameters, GLMParameters
 from parerm.losses import _BUILT_IN
 from parerm.losses._family import family_of
@@ -107,7 +107,9 @@ def model_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
     for name, kind in LOSS_FLAGS.items():
         family, default = family_of(kind()), getattr(kind, name)
         help = f"Of the {family.name} family, {family.parameter_help[name]} [{default:g}]."
-        flags.append(click.option(f"--{name.replace('_', '-')}", type=float, help=help))
+        read = partial(_read, number_or("estimate"))
+        how: Any = {"callback": read, "metavar": "X"} if family.can_estimate else {"type": float}
+        flags.append(click.option(f"--{name.replace('_', '-')}", help=help, **how))
     return group(*flags)
 
 

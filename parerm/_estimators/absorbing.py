@@ -161,7 +161,7 @@ def _conclude(settings: Settings, source: Source, loaded: Loaded, fit: PanelFit)
         df=covariance.df if covariance else None,
     )
     trials = None
-    if family_of(settings.loss).link_name in ("logit", "probit"):
+    if family_of(settings.loss).name == "binomial":
         trials = moments.weight if loaded.schema.classes is None else moments.targets.n_observations
     return Fitted(
         schema=loaded.schema,

@@ -46,6 +46,8 @@ _ATTRIBUTES = """
     covariance_ : DataFrame of shape (n_terms, n_terms)
     effects_ : dict of str to Series
         With ``absorb``: each factor's effects by level, as differences from ``intercept_``.
+    family_ : parerm.losses.Loss
+        ``GLM`` and ``GLMCV``: the loss that was fitted, with any estimated dispersion.
     report_ : Report
         The rows used, the cost, the distance from the pooled fit, and whether it converged.
     n_iter_ : int or ndarray

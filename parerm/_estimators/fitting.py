@@ -23,7 +23,7 @@ from parerm._data.source import (
 from parerm._data.split import Layout
 from parerm._engine.meter import Meter, metered
 from parerm._engine.threads import single_blas_thread
-from parerm._estimators import absorb_refusals, refusals
+from parerm._estimators import absorb_refusals, dispersion_refusals, refusals
 from parerm._estimators.absorbing import fit_absorbed
 from parerm._estimators.measuring import measure_shards, objective_of, survey_pieces
 from parerm._estimators.ordered_labels import warn_of_ordered_labels
@@ -37,6 +37,7 @@ from parerm._inference.statistics import fit_statistics
 from parerm._shard.weighting import Weighting
 from parerm._solvers.admm import admm
 from parerm._solvers.average import NoLocalMinimiserError, average, shards_differ
+from parerm._solvers.dispersion import estimate_dispersion
 from parerm._solvers.first_read import FirstRead
 from parerm._solvers.null import with_null_loss
 from parerm._solvers.problem import Goal, Problem, Solution
@@ -49,6 +50,8 @@ from parerm._warnings import (
     StandardErrorWarning,
     warn,
 )
+from parerm.losses import NegativeBinomial, Poisson
+from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
 
 
@@ -86,6 +89,8 @@ class Prepared:
 def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
     """The fitted model, and the number of global updates."""
     with single_blas_thread(), metered(settings.progress) as meter:
+        if is_to_estimate(settings.loss):
+            return _fit_with_dispersion(settings, call, meter)
         if not settings.absorb:
             return fit_prepared(settings, prepare(settings, call, meter))
         fitted, n_iter = fit_absorbed(settings, *open_source(settings, call), meter)
@@ -105,6 +110,29 @@ def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
     return fitted, solution.n_iter
 
 
+def _fit_with_dispersion(settings: Settings, call: Call, meter: Meter) -> tuple[Fitted, int]:
+    """Poisson's fit first, and from there the negative binomial's on the same shards."""
+    dispersion_refusals.check_call(settings)
+    earlier, guess = settings.earlier, None
+    if earlier is not None and isinstance(earlier.loss, NegativeBinomial):
+        earlier, guess = replace(earlier, loss=Poisson()), float(earlier.loss.dispersion)
+    settings = replace(settings, loss=Poisson(), earlier=earlier)
+    prepared = prepare(settings, call, meter)
+    dispersion_refusals.check_rows(prepared.problem.objective, prepared.source)
+    poisson = solve(replace(settings, cov_type="HC0"), prepared)
+    goal = Goal(tol=settings.tol, max_iter=settings.max_iter)
+    problem, solution = estimate_dispersion(prepared.problem, poisson, goal, guess)
+    fitted = conclude(settings, replace(prepared, problem=problem), solution)
+    report = replace(
+        fitted.report,
+        estimated_dispersion=0.0 if solution.border is None else solution.border.value,
+        aic=None if fitted.report.aic is None else fitted.report.aic + 2.0,
+    )
+    fitted = replace(fitted, report=report)
+    _warn_of_caveats(settings, fitted, solution.n_iter)
+    return fitted, solution.n_iter
+
+
 def _warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
     if message := diagnoses.unjudged(fitted) or absorbed_notes.incidental_parameters(fitted):
         warn(message)
@@ -121,6 +149,8 @@ def _warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
 
 
 def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
+    if is_to_estimate(settings.loss):
+        dispersion_refusals.check_call(settings)
     if settings.absorb:
         absorb_refusals.check_call(settings)
     refusals.check_call(settings, call.arguments)
@@ -164,6 +194,8 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
         raise ValueError(
             "The studies compare methods, and absorbed factors (absorb) have only one."
         )
+    if is_to_estimate(settings.loss):
+        raise dispersion_refusals.refusal("Anything but a plain fit, such as a study,")
     warn_of_merged_labels(source)
     is_average = settings.method == "average"
     shuffle = settings.shuffle
@@ -275,6 +307,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         tic=None if gap is None else float(solution.loss) + gap,
         primal_residuals=tuple(residuals[0]) if residuals else None,
         dual_residuals=tuple(residuals[1]) if residuals else None,
+        dispersion_std_error=covariance.of_dispersion if covariance else None,
     )
     root, counts = (covariance.root, covariance.counts) if covariance else (None, None)
     estimates = Estimates.of(

@@ -33,6 +33,10 @@ class FamilyModel(FamilyParameters, Regressor):
         strength = Strength(checked.get("alpha", 1.0), on_sum=False, l1_ratio=checked["l1_ratio"])
         return choose_loss(self.family, self.link), strength
 
+    def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
+        self.family_ = fitted.loss
+        return super()._set_fitted(fitted, n_iter)
+
     def score(
         self,
         X: Any,

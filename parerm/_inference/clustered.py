@@ -1,13 +1,15 @@
 """The clustered meats, and the repair of a covariance that has a negative variance."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg
 
 from parerm._engine.exchange import MostBytes
 from parerm._inference.fitted import unit_rows
+from parerm._sandwich import Border
 from parerm._shard.cluster_sums import cluster_gradients, cluster_meat, crossings_of
+from parerm._shard.dispersion_sums import joint_cluster_gradients
 from parerm._shard.few_clusters import (
     Adjustment,
     adjusted_meat,
@@ -39,11 +41,18 @@ class Clustered:
     df: Array | None = None
 
 
-def clustered_meat(problem: Problem, at: Whitening, n_ways: int) -> Clustered:
-    most_bytes = _most_bytes(problem, len(at.theta), n_ways)
-    buckets = problem.engine.exchange("clusters", most_bytes, cluster_gradients, at.model, at.theta)
+def clustered_meat(
+    problem: Problem, at: Whitening, n_ways: int, border: Border | None = None
+) -> Clustered:
+    gradients = cluster_gradients
+    if border is not None:
+        gradients, whitener = joint_cluster_gradients, linalg.block_diag(at.whitener, [[1.0]])
+        at = replace(at, whitener=whitener, mean_gradient=border.mean_gradient)
+    most_bytes = _most_bytes(problem, len(at.whitener), n_ways)
+    buckets = problem.engine.exchange("clusters", most_bytes, gradients, at.model, at.theta)
     sums = buckets.total(cluster_meat, at, n_ways)
-    return Clustered(sums.outer, checked_counts(sums.counts.tolist()), float(sums.outer.trace()))
+    trace = float(sums.outer.diagonal()[: None if border is None else -1].sum())
+    return Clustered(sums.outer, checked_counts(sums.counts.tolist()), trace)
 
 
 def leverage_adjusted_meat(

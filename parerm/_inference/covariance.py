@@ -29,6 +29,7 @@ class Covariance:
     df : each coefficient's degrees of freedom, if Student's t is to be used
     is_repaired : whether negative eigenvalues were set to 0
     has_error : a mask of the coefficients that it covers, unless it covers all
+    of_dispersion : the standard error of an estimated dispersion
     """
 
     root: Array
@@ -38,6 +39,7 @@ class Covariance:
     df: Array | None
     is_repaired: bool
     has_error: Array | None = None
+    of_dispersion: float | None = None
 
     @property
     def n_clusters(self) -> int | None:
@@ -61,12 +63,13 @@ def estimate_covariance(
     check_residual_df(cov_type, n, n_fitted, use_t=use_t)
     warn_of_few_curved_rows(objective.model.loss, problem.n_rows, solution.n_flat, n_fitted)
     at = _whitening(problem, solution) if n_clusterings or kind.meat == "leverages" else None
-    clustered, meat = None, sandwich.meat
+    border, of_dispersion = solution.border, None
+    clustered, meat = None, sandwich.meat if border is None else border.meat
     if at is not None and kind.suits_few_clusters:
         with_df = use_t and kind.has_satterthwaite_df
         clustered = leverage_adjusted_meat(problem, at, kind.leverage_power, with_df=with_df)
     elif at is not None and n_clusterings:
-        clustered = clustered_meat(problem, at, n_clusterings)
+        clustered = clustered_meat(problem, at, n_clusterings, border)
     cluster_counts = clustered.counts if clustered else ()
     n_clusters = min(cluster_counts, default=0)
     if clustered and kind.meat == "clusters":
@@ -75,10 +78,16 @@ def estimate_covariance(
         meat = _leverage_adjusted(problem, at, cov_type)
     elif kind.meat == "information":
         assert dispersion is not None
-        information = np.eye(len(meat)) - (whitener.T * objective.penalty.ridge) @ whitener
+        size, information = (
+            whitener.shape[1],
+            np.eye(len(meat)) if border is None else border.hessian,
+        )
+        information[:size, :size] -= (whitener.T * objective.penalty.ridge) @ whitener
         meat = information * (dispersion / objective.model.total_weight)
     if kind.correction:
         meat = meat * kind.correction(n, n - n_fitted, n_clusters)
+    if border is not None:
+        meat, of_dispersion = border.eliminated(meat)
     counts, repaired = None, None
     if kind.meat != "information":
         counts = effective_counts(problem, solution, cluster_counts if kind.needs_clusters else ())
@@ -95,6 +104,7 @@ def estimate_covariance(
         counts=counts,
         df=df if use_t else None,
         is_repaired=repaired is not None,
+        of_dispersion=of_dispersion,
     )
 
 

@@ -57,6 +57,12 @@ class Report:
     connected_groups : dict of str to int, or None
         For each pair of absorbed factors whose levels fall into several groups that share no rows,
         the number of groups.
+    pearson_dispersion : float or None
+        Of a count model: Pearson's statistic over the residual degrees of freedom. It is near 1 if
+        the family's variance is right, and well above 1 under over-dispersion.
+    estimated_dispersion, dispersion_std_error : float or None
+        Under ``NegativeBinomial("estimate")``: the estimate, and its error by ``cov_type``. An
+        estimate of 0 has no error.
     """
 
     method: str
@@ -89,3 +95,6 @@ class Report:
     n_singletons: int = 0
     n_uninformative: int = 0
     connected_groups: dict[str, int] | None = None
+    pearson_dispersion: float | None = None
+    estimated_dispersion: float | None = None
+    dispersion_std_error: float | None = None

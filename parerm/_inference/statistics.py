@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from parerm._shard.model import Model
 from parerm._shard.moments import Moments
-from parerm._shard.rows import Shard
+from parerm._shard.sums import mean_pearson
 from parerm._solvers.problem import Problem, Solution
-from parerm._typing import Array
 from parerm.losses import Loss
 from parerm.losses._family import FitTotals, family_of
 
@@ -19,22 +17,15 @@ class Statistics:
     null_deviance: float
     dispersion: float | None
     aic: float | None
-
-
-def _mean_pearson(shard: Shard, model: Model, theta: Array) -> float:
-    total, family = 0.0, family_of(model.loss)
-    for block in shard.blocks(model.sweep_centre):
-        squares = family.pearson(block.target, block.predictor(model.sweep_coef(theta)))
-        total += math.nan if squares is None else block.shares(model.total_weight).dot(squares)
-    return total
+    pearson_dispersion: float | None
 
 
 def fit_statistics(problem: Problem, solution: Solution) -> Statistics:
     objective = problem.objective
     family, pearson = family_of(objective.model.loss), solution.pearson
-    if family.has_dispersion and not family.is_quadratic and math.isnan(pearson):
+    if family.needs_pearson and math.isnan(pearson):
         # Only the sweep for the meat forms it on the way.
-        pearson = problem.total("dispersion", _mean_pearson, solution.theta)
+        pearson = problem.total("dispersion", mean_pearson, solution.theta)
     return statistics_of(
         objective.model.loss,
         objective.moments,
@@ -71,14 +62,16 @@ def statistics_of(
 
     dispersion = 1.0 if family.is_likelihood and not family.has_dispersion else None
     pearson = totals.deviance if family.is_quadratic else pearson
-    if family.has_dispersion and totals.n_observations > n_fitted and not math.isnan(pearson):
-        dispersion = pearson / (totals.n_observations - n_fitted)
+    by_pearson = None
+    if totals.n_observations > n_fitted and not math.isnan(pearson):
+        by_pearson = float(pearson / (totals.n_observations - n_fitted))
     # A penalised fit spends fewer degrees of freedom than it has terms; TIC allows for that.
     has_aic = has_likelihood and not is_penalised
     return Statistics(
         log_likelihood=log_likelihood if has_likelihood else None,
         deviance=totals.deviance,
         null_deviance=null_totals.deviance,
-        dispersion=dispersion,
+        dispersion=by_pearson if family.has_dispersion else dispersion,
         aic=2.0 * (n_fitted + family.has_dispersion - log_likelihood) if has_aic else None,
+        pearson_dispersion=by_pearson if family.is_count else None,
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from parerm._columns import level_name
-from parerm._inference import absorbed_notes, diagnoses, thin
+from parerm._inference import absorbed_notes, count_notes, diagnoses, thin
 from parerm._inference.coefficients import TableTerms, coefficient_table
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted
@@ -138,6 +138,7 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
     ]
     if known := [f"{name} {value:,.8g}" for name, value in figures if value is not None]:
         facts.append(("Fit", ", ".join(known)))
+    facts += count_notes.facts(fitted)
     about = "about " if report.distance_is_estimate else ""
     cost = (
         f"{counted(report.rounds, 'round')}, {counted(report.data_reads, 'read')} of the data, "
@@ -168,6 +169,7 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
         absorbed_notes.disconnected(fitted),
         thin.ignored_clusters(fitted),
         thin.repaired_covariance(fitted),
+        count_notes.overdispersion(fitted),
     ]
     if message := thin.thin_errors(fitted):
         notes.append(f'Marked "{_MARK}": {message}')

@@ -71,6 +71,8 @@ static TARGET void NAME(expand)(const struct sweep *s, const double *coef, int l
             part[LOSS] += share * AT(values + i), part[SIZE] += share * NAME(abs)(AT(values + i));
             part[SLOPE_SQUARE] += share * slope * slope, part[CURVATURE] += share * curvature;
             part[N_FLAT] += flat, part[MEAT_WEIGHT] += meat_share;
+            /* Poisson's variance is its curvature, which may have underflowed. */
+            if (loss == POISSON) part[PEARSON] += share * slope * (slope / (curvature + 1e-300));
             if (plan->counts_live_rows) curvature = one - flat;
             AT(curvatures + i) = share * curvature;
             AT(slopes + i) = share * slope, AT(meat_slopes + i) = meat_share * slope;

@@ -63,6 +63,8 @@ def expand_fused(
             shard, model, theta, request, sampler, mean_weight
         )
         loss, size, slope_square, curvature = (share * totals[:4]).tolist()
+        # The loop leaves Pearson's statistic at 0 for the losses that it does not form it for.
+        pearson = share * totals[6] or np.nan
         hessian = meat = None
         if request.hessian:
             hessian = np.multiply(matrices[0], share, out=matrices[0])
@@ -78,7 +80,7 @@ def expand_fused(
             hessian=hessian,
             plain_diagonal=None if hessian is None else hessian.diagonal().copy(),
             meat=meat,
-            means=RowMeans(size, slope_square, curvature, np.nan, int(totals[4])),
+            means=RowMeans(size, slope_square, curvature, pearson, int(totals[4])),
         )
 
 
@@ -107,7 +109,7 @@ def _sums(
         *((0.0, 0.0) if sampler is None else (sampler.slope_factor, sampler.least_size)),
     )
     kinds = np.flatnonzero([plan.has_hessian, plan.has_meat]).tolist()
-    shapes = (6,), (len(kinds), len(positions), len(positions)), (2, len(positions))
+    shapes = (7,), (len(kinds), len(positions), len(positions)), (2, len(positions))
     totals, grams, own_products = sums = [np.zeros(shape) for shape in shapes]
     size = max(_BLOCK_CELLS // (len(positions) + 8 * len(shard.design.parts)), 1)
     for start in range(0, len(shard), size):

@@ -70,6 +70,7 @@ class GradientSums(Sums):
     weight: float
     value: float
     gradient: Array
+    pearson: float = np.nan
 
 
 @dataclass(frozen=True)
@@ -90,14 +91,27 @@ class BlockSums(Sums):
     means: RowMeans
 
 
-def gradient_sums(shard: Shard, model: Model, theta: Array) -> GradientSums:
+def gradient_sums(
+    shard: Shard, model: Model, theta: Array, with_pearson: bool = False
+) -> GradientSums:
     total, coef = model.total_weight, model.sweep_coef(theta)
     # A trial step may overflow the loss; the line search then rejects it.
     with np.errstate(over="ignore", invalid="ignore"):
         value, gradient = model.backend.loss_and_gradient(
             shard, model.sweep_centre, model.loss, coef
         )
-        return GradientSums(shard.weight / total, value / total, model.from_sweep(gradient) / total)
+        pearson = mean_pearson(shard, model, theta) if with_pearson else np.nan
+        gradient = model.from_sweep(gradient)
+        return GradientSums(shard.weight / total, value / total, gradient / total, pearson)
+
+
+def mean_pearson(shard: Shard, model: Model, theta: Array) -> float:
+    total, family = 0.0, family_of(model.loss)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for block in shard.blocks(model.sweep_centre):
+            squares = family.pearson(block.target, block.predictor(model.sweep_coef(theta)))
+            total += np.nan if squares is None else block.shares(model.total_weight).dot(squares)
+    return total
 
 
 def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Array) -> Array:

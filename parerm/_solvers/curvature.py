@@ -162,4 +162,5 @@ class Curvature(ABC):
             remainder=np.zeros_like(theta),
             aliased=none,
             separated=none,
+            pearson=self.point.pearson,
         )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from parerm._design import Basis
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
-from parerm._sandwich import Sandwich
+from parerm._sandwich import Border, Sandwich
 from parerm._shard.expansion import Expansion, Request
 from parerm._shard.grams import expand
 from parerm._shard.rows import Shard
@@ -17,6 +17,7 @@ from parerm._shard.sums import GradientSums, gradient_sums
 from parerm._solvers.objective import Objective
 from parerm._solvers.sharing import Sweep
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ class Point:
     theta: Array
     loss: float
     gradient: Array
+    pearson: float = field(default=float("nan"), kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,10 @@ class Problem:
         return cast(T, sweep.run(self.engine) if self.share is None else self.share(sweep))
 
     def evaluate(self, theta: Array) -> Point:
-        sums: GradientSums = self.total("gradient", gradient_sums, theta)
-        return Point(theta, sums.value, sums.gradient)
+        # Any point may be the last, and a sweep for Pearson's statistic alone would be a read.
+        with_pearson = not self.engine.is_cached and family_of(self.objective.model.loss).is_count
+        sums: GradientSums = self.total("gradient", gradient_sums, theta, with_pearson)
+        return Point(theta, sums.value, sums.gradient, pearson=sums.pearson)
 
     def expand(self, theta: Array, request: Request) -> Expansion:
         return self.total("curvature", expand, theta, request)
@@ -144,6 +148,7 @@ class Solution:
     stages : the start and the kinds of step that ran, for the report
     residuals : ADMM's primal and dual residuals, with a row for each iteration
     null_loss : the mean loss of the model without features, if that has a minimiser
+    border : what an estimated dispersion adds to the sandwich
     """
 
     theta: Array
@@ -164,6 +169,7 @@ class Solution:
     stages: tuple[str, ...] = ()
     residuals: Array | None = None
     null_loss: float | None = None
+    border: Border | None = None
 
     def with_aliased(self, aliased: Array, directions: Array) -> Solution:
         return replace(self, aliased=aliased, null_directions=(*self.null_directions, directions))

@@ -22,20 +22,20 @@ from parerm._storage.values import read_value, write_value
 from parerm._text import listed, printable, quoted
 from parerm._typing import Array
 from parerm._version import __version__
-from parerm.losses import _BUILT_IN, Loss
+from parerm.losses import _BUILT_IN, Loss, NegativeBinomial
+from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
 
 # Among the parameters, this stands for the model's loss where it was given as an object.
 _THE_LOSS = {"loss": None}
+# And this for the one whose estimate the model's loss is.
+_TO_ESTIMATE = {"loss": "estimate"}
 
 
 def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Document:
     estimates, root = fitted.estimates, fitted.estimates.covariance_root
     counts, probes = estimates.effective_counts, estimates.probes
-    parameters = {
-        name: _THE_LOSS if isinstance(value, Loss) else write_value(value, f"the parameter {name}")
-        for name, value in estimator.parameters.items()
-    }
+    parameters = {name: _write_parameter(name, v) for name, v in estimator.parameters.items()}
     _read_parameters(parameters, fitted.loss)  # refuses what could not be read back
     return records.Document(
         format=records.FORMAT,
@@ -75,6 +75,7 @@ def _spelled(value: Any) -> Any:
 
 def from_document(document: records.Document, own: Loss | None) -> tuple[records.Estimator, Fitted]:
     fit, loss, schema = document.fit, _read_loss(document.loss, own), read_schema(document.coding)
+    require(not is_to_estimate(loss), "loss.parameters", "numbers")
     n_classes, is_per_class = len(schema.classes or ()), family_of(loss).has_output_per_class
     # A binomial target may hold proportions, and then has no classes.
     suits = n_classes > 0 if is_per_class else n_classes in (0, 2 * family_of(loss).takes_labels)
@@ -104,11 +105,19 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
     return replace(document.estimator, parameters=parameters), fitted
 
 
+def _write_parameter(name: str, value: Any) -> Any:
+    if isinstance(value, Loss):
+        return _TO_ESTIMATE if is_to_estimate(value) else _THE_LOSS
+    return write_value(value, f"the parameter {name}")
+
+
 def _read_parameters(stored: dict[str, Any], loss: Loss) -> dict[str, Any]:
-    return {
-        name: loss if value == _THE_LOSS else read_value(value, f"estimator.parameters.{name}")
-        for name, value in stored.items()
-    }
+    def read(name: str, value: Any) -> Any:
+        if value == _TO_ESTIMATE:
+            return NegativeBinomial("estimate")
+        return loss if value == _THE_LOSS else read_value(value, f"estimator.parameters.{name}")
+
+    return {name: read(name, value) for name, value in stored.items()}
 
 
 def _write_loss(loss: Loss) -> records.Loss:

@@ -1,7 +1,7 @@
 """The loss of one row, as a function of its target and its linear predictor."""
 
 from parerm.losses._base import Loss
-from parerm.losses._binomial import Binomial, Probit
+from parerm.losses._binomial import Binomial, CLogLog, Probit
 from parerm.losses._counts import NegativeBinomial, Poisson
 from parerm.losses._multinomial import Multinomial
 from parerm.losses._positive import Gamma, Tweedie
@@ -9,6 +9,7 @@ from parerm.losses._real import Gaussian, Huber
 
 __all__ = [
     "Binomial",
+    "CLogLog",
     "Gamma",
     "Gaussian",
     "Huber",
@@ -25,6 +26,7 @@ _BUILT_IN = (
     Gaussian,
     Binomial,
     Probit,
+    CLogLog,
     Multinomial,
     Poisson,
     NegativeBinomial,

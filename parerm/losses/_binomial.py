@@ -79,6 +79,39 @@ class Probit(_Proportion):
         return np.asarray(special.ndtr(eta))
 
 
+@dataclass(frozen=True)
+class CLogLog(_Proportion):
+    """The binomial loss whose mean is ``1 - exp(-exp(eta))``, so that eta is a log hazard."""
+
+    def _declare_family(self) -> Family:
+        return self._with_link("cloglog", lambda mean: np.log(-np.log1p(-mean)))
+
+    def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        hazard = _hazard(eta)
+        # Each form keeps its digits in its own tail.
+        log_mean = np.where(
+            eta < 0,
+            eta + np.log(special.exprel(-hazard)),
+            np.log1p(-np.exp(-np.maximum(hazard, 1.0))),
+        )
+        of_failures = (1.0 - y) * hazard
+        return of_failures - y * log_mean, of_failures - y / special.exprel(hazard)
+
+    def hessian(self, y: Array, eta: Array) -> Array:
+        hazard = _hazard(eta)
+        ratio, small = 1.0 / special.exprel(hazard), np.minimum(hazard, 1e-3)
+        excess = np.where(hazard < 1e-3, small * (0.5 + small / 12.0), hazard + ratio - 1.0)
+        return np.asarray((1.0 - y) * hazard + y * ratio * excess)
+
+    def mean(self, eta: Array) -> Array:
+        return np.asarray(-np.expm1(-_hazard(eta)))
+
+
+def _hazard(eta: Array) -> Array:
+    """Held finite, so that a success far out has a loss of 0 and not 0 times infinity."""
+    return np.asarray(np.exp(np.minimum(eta, 700.0)))
+
+
 def _mills(eta: Array) -> Array:
     """The inverse Mills ratio: the normal density over the distribution function."""
     return np.asarray(math.sqrt(2.0 / math.pi) / special.erfcx(-eta / math.sqrt(2.0)))

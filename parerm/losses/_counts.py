@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from parerm._lazy import Array, np, special
 from parerm.losses._base import LogLinkLoss, check_parameter
 from parerm.losses._family import Family
+from parerm.losses._gamma_ratios import log_rising
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class Poisson(LogLinkLoss):
         return self._with_log_link(
             name="poisson",
             compiled_as="poisson",
+            is_count=True,
+            pearson=lambda y, eta: _squared_residuals(y, eta, 0.0),
             lowest_value=lambda y: y - special.xlogy(y, y),
             constants=lambda y, prior: -prior * _log_factorial(y),
         )
@@ -34,40 +38,71 @@ class NegativeBinomial(LogLinkLoss):
 
     Parameters
     ----------
-    dispersion : float, default=1.0
-        Given, not estimated. It is statsmodels' ``alpha``, and 1 over R's ``theta``.
+    dispersion : float or "estimate", default=1.0
+        It is statsmodels' ``alpha``, and 1 over R's ``theta``. "estimate" fits it with the
+        coefficients, by maximum likelihood. The model's ``family_`` is then the loss at that
+        estimate, or ``Poisson()`` if it is 0.
     """
 
-    dispersion: float = 1.0
+    dispersion: float | Literal["estimate"] = 1.0
 
     def __post_init__(self) -> None:
-        check_parameter(self, "dispersion", 0.0)
+        if not isinstance(self.dispersion, str):
+            check_parameter(self, "dispersion", 0.0)
+        elif self.dispersion != "estimate":
+            raise TypeError(
+                'NegativeBinomial\'s dispersion must be a number or "estimate", but it is '
+                f"{self.dispersion!r}."
+            )
+
+    @property
+    def _size(self) -> float:
+        """R's ``theta``."""
+        if isinstance(self.dispersion, str):
+            raise ValueError(
+                'NegativeBinomial("estimate") has no dispersion until GLM.fit estimates it. Use '
+                "the fitted model's family_, or give a number."
+            )
+        return 1.0 / self.dispersion
 
     def _declare_family(self) -> Family:
         return self._with_log_link(
             name="negative_binomial",
-            parameter_help={"dispersion": "above 0"},
+            parameter_help={"dispersion": "above 0, or estimate"},
+            can_estimate=True,
+            is_count=True,
+            pearson=lambda y, eta: _squared_residuals(y, eta, 1.0 / self._size),
             lowest_value=self._saturated_value,
-            constants=lambda y, prior: prior * _log_coefficient(y, 1.0 / self.dispersion),
+            constants=lambda y, prior: prior * _log_coefficient(y, self._size),
         )
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
-        log_odds, size = eta + math.log(self.dispersion), 1.0 / self.dispersion
+        log_odds, size = eta - math.log(self._size), self._size
         value = -y * special.log_expit(log_odds) - size * special.log_expit(-log_odds)
         return value, size * special.expit(log_odds) - y * special.expit(-log_odds)
 
     def hessian(self, y: Array, eta: Array) -> Array:
-        log_odds = eta + math.log(self.dispersion)
+        log_odds = eta - math.log(self._size)
         variance = special.expit(log_odds) * special.expit(-log_odds)
-        return np.asarray((y + 1.0 / self.dispersion) * variance)
+        return np.asarray((y + self._size) * variance)
 
     def _saturated_value(self, y: Array) -> Array:
-        odds = self.dispersion * y
-        return np.asarray((y + 1.0 / self.dispersion) * np.log1p(odds) - special.xlogy(y, odds))
+        odds = y / self._size
+        return np.asarray((y + self._size) * np.log1p(odds) - special.xlogy(y, odds))
+
+
+def is_to_estimate(loss: object) -> bool:
+    return isinstance(loss, NegativeBinomial) and loss.dispersion == "estimate"
+
+
+def _squared_residuals(y: Array, eta: Array, dispersion: float) -> Array:
+    mean = np.exp(eta)
+    # A separated row's mean may have underflowed.
+    return np.asarray((y - mean) / (mean + 1e-300) * ((y - mean) / (1.0 + dispersion * mean)))
 
 
 def _log_coefficient(y: Array, size: float) -> Array:
-    return np.asarray(special.gammaln(y + size) - math.lgamma(size) - _log_factorial(y))
+    return np.asarray(log_rising(y, size) + y * math.log(size) - _log_factorial(y))
 
 
 def _log_factorial(y: Array) -> Array:

@@ -35,6 +35,7 @@ class Family(NamedTuple):
     name: str = ""  # as family= and --family take it
     link_name: str = ""  # as link= and --link take it
     parameter_help: Mapping[str, str] = {}  # for the flag of each of the loss's fields
+    can_estimate: bool = False  # whether its parameter may be "estimate"
     valid_targets: str = "a value that the loss's is_valid accepts"  # in words, for errors
     is_built_in: bool = True  # if not, a fit checks the derivatives
     takes_labels: bool = False  # the target may be class labels
@@ -44,6 +45,7 @@ class Family(NamedTuple):
     is_likelihood: bool = False  # a negative log-likelihood, up to a dispersion and constants
     is_affine_in_target: bool = False  # so the mean target gives a constant model's mean loss
     has_dispersion: bool = False  # one that is estimated from the residuals
+    is_count: bool = False  # so Pearson's dispersion is reported, though the likelihood has none
     compiled_as: str = ""  # its name among the compiled loops, if it has one
     # The eta at which to start a fit whose targets have this mean.
     link: Callable[[Array], Array] = lambda mean: np.zeros_like(mean)
@@ -51,12 +53,16 @@ class Family(NamedTuple):
     lowest_value: Callable[[Array], Array] = lambda y: np.zeros_like(y)
     # The rows whose curvature may vanish as eta grows, as it does under separation.
     can_flatten: Callable[[Array], Array] = lambda y: np.ones(len(y), dtype=bool)
-    # The squared Pearson residuals, if they and not the deviance estimate the dispersion.
+    # The squared Pearson residuals: of counts, or if they and not the deviance give the dispersion.
     pearson: Callable[[Array, Array], Array | None] = lambda y, eta: None
     # The part of a row's log-likelihood, at this prior weight, that is free of eta.
     constants: Callable[[Array, Array | float], Array | float] = lambda y, prior: 0.0
     # The maximised log-likelihood where is_likelihood, or NaN if it has no closed form.
     log_likelihood: Callable[[FitTotals], float] = lambda totals: totals.constant - totals.loss
+
+    @property
+    def needs_pearson(self) -> bool:
+        return self.is_count or (self.has_dispersion and not self.is_quadratic)
 
 
 class _DeclaresFamily(Protocol):
