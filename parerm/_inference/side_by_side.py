@@ -73,6 +73,8 @@ def _facts(exponentiate: bool) -> dict[str, Callable[[Fitted], str | None]]:
         "Errors": errors_of,
         "Clusters": lambda f: ", ".join(f.named[r] for r in CLUSTER_ROLES if r in f.named),
         "Rows": lambda f: f"{f.report.n_rows:,}",
+        "Dispersion": _estimated_dispersion,
+        "Pearson's dispersion": figure("pearson_dispersion"),
         "Deviance": figure("deviance"),
         "Log-likelihood": figure("log_likelihood"),
         "AIC": figure("aic"),
@@ -84,6 +86,13 @@ def _two_places(value: float) -> str:
     return f"{value:,.2f}" if 100 <= abs(value) < 1e15 else format_number(value)
 
 
+def _estimated_dispersion(fitted: Fitted) -> str | None:
+    estimate, error = fitted.report.estimated_dispersion, fitted.report.dispersion_std_error
+    if estimate is None:
+        return None
+    return format_number(estimate) + ("" if error is None else f" ({format_number(error)})")
+
+
 def _baselines(fitted: Fitted) -> str:
     return ", ".join(f.baseline for f in fitted.schema.factors.values() if f.baseline is not None)
 
@@ -92,6 +101,8 @@ def _caveats(models: Mapping[str, Fitted]) -> list[str]:
     reports, notes = {name: fitted.report for name, fitted in models.items()}, []
     if len({(fitted.report.n_rows, fitted.target) for fitted in models.values()}) > 1:
         notes.append("The rows or targets differ, so deviances and AICs cannot be compared.")
+    elif any(report.estimated_dispersion for report in reports.values()):
+        notes.append("Each deviance is at its own model's dispersion: compare the AICs instead.")
     if names := [name for name, report in reports.items() if not report.converged]:
         notes.append(f"Did not converge: {listed(names)}.")
     if names := [name for name, report in reports.items() if report.distance > SAFE_DISTANCE]:

@@ -79,8 +79,9 @@ def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
 
 
 def model_name(fitted: Fitted) -> str:
-    is_built_in = family_of(fitted.loss).is_built_in
-    return repr(fitted.loss).removesuffix("()") if is_built_in else type(fitted.loss).__name__
+    if family_of(fitted.loss).is_built_in and not fitted.report.estimated_dispersion:
+        return repr(fitted.loss).removesuffix("()")
+    return type(fitted.loss).__name__
 
 
 def ratio_name(loss: Loss) -> str:
