@@ -17,11 +17,9 @@ class Penalty:
     lasso: Array | None = None
 
     @classmethod
-    def sparing_intercept(
-        cls, alpha: float, l1_ratio: float, n_terms: int, n_outputs: int
-    ) -> Penalty:
-        strength = np.full(n_terms * n_outputs, alpha)
-        strength[:n_outputs] = 0.0
+    def of(cls, alpha: float, l1_ratio: float, factors: Array, n_outputs: int) -> Penalty:
+        """``factors`` multiply each term's strength. The intercept's is 0."""
+        strength = np.repeat(alpha * factors, n_outputs)
         return cls((1.0 - l1_ratio) * strength, l1_ratio * strength if alpha * l1_ratio else None)
 
     @property

@@ -36,13 +36,13 @@ class PanelProblem:
 
     Attributes
     ----------
-    alpha : gives the ridge on the mean loss, from the total weight
+    alpha : gives each slope's ridge on the mean loss, from the total weight
     check : is shown the moments and the nested factors, before the first step
     warm : an earlier model's coefficients, and its effects by the graph's levels
     """
 
     loss: Loss
-    alpha: Callable[[float], float]
+    alpha: Callable[[float], Array]
     tol: float
     max_iter: int
     has_keyed_clusters: bool

@@ -92,18 +92,18 @@ def score_weights(whitener: Array, basis: Array, penalty_gradient: Array) -> Arr
 
 @dataclass(frozen=True, kw_only=True)
 class Assessor:
-    """``alpha`` is the ridge on the mean loss, and ``least_target`` is as in an outline."""
+    """``alpha`` is each slope's ridge on the mean loss. ``least_target`` is as in an outline."""
 
     loss: Loss
     moments: Moments
-    alpha: float
+    alpha: Array
     tol: float
     least_target: float
     eliminator: Eliminator
 
     def objective(self, columns: Columns, totals: Totals) -> float:
         slopes = columns.coef[1:, 0]
-        return float(totals.loss + 0.5 * self.alpha * self.moments.weight * (slopes @ slopes))
+        return float(totals.loss + 0.5 * self.moments.weight * (self.alpha * slopes @ slopes))
 
     def assess(self, columns: Columns, swept: Swept, last: Assessment | None) -> Assessment:
         totals, moments, is_quadratic = (
@@ -133,7 +133,7 @@ class Assessor:
             gradient,
             sizes=within[1:] + 1e-4 * squares[1:],
             floors=np.square(aliased_norms(moments, basis)) * total_curvature,
-            most_gain=0.0 if ridge else self._faded_gain(dispersion, total_curvature),
+            most_gain=0.0 if ridge.all() else self._faded_gain(dispersion, total_curvature),
         )
         mixing = np.eye(len(columns.coef))
         mixing[1:, 1:] = orthogonal.combinations

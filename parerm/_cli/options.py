@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from parerm._estimators.declaration import declared, number_or
+from parerm._estimators.declaration import Pairs, declared, number_or
 from parerm._estimators.parameters import GLMCVParameters, GLMParameters
 from parerm.losses import _BUILT_IN
 from parerm.losses._family import family_of
@@ -59,15 +59,17 @@ def names(flag: str, help: str, *aliases: str) -> Callable[[F], F]:
     return click.option(flag, *aliases, metavar="A,B", multiple=True, callback=split, help=help)
 
 
-def _pairs(_: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> Any:
+def _pairs(read: Pairs, _: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> Any:
     for value in values:
         if "=" not in value:
             raise click.BadParameter(f"expected {flag.metavar}, found {value!r}.")
     pairs = [value.split("=", 1) for value in values]
+    if read.value is not str:  # a term's name may hold the sign, and a number cannot
+        pairs = [value.rsplit("=", 1) for value in values]
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
             raise click.BadParameter(f"{key!r} is given {count} times. Give it once.")
-    return dict(pairs) or None
+    return {key: _read(read.value, _, flag, text) for key, text in pairs} or None
 
 
 def _read(read: Callable[[str], Any], _: click.Context, __: click.Parameter, text: Any) -> Any:
@@ -90,8 +92,10 @@ def parameter_flag(name: str, help: str | None = None) -> Callable[[F], F]:
     option = partial(click.option, *flags, name, metavar=parameter.metavar, help=help)
     if read is list:
         return names(flags[0], help, *flags[1:], name)
-    if read is dict:
-        return option(multiple=True, callback=_pairs, help=f"{help} May be repeated.")
+    if isinstance(read, Pairs):
+        return option(
+            multiple=True, callback=partial(_pairs, read), help=f"{help} May be repeated."
+        )
     if read in (bool, int, float):
         return option(type=read, default=parameter.flag_default)
     if isinstance(read, dict):

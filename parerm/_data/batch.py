@@ -147,8 +147,9 @@ def _clean_variables(chunk: Chunk, roles: Roles, plan: FormulaPlan) -> Batch:
     if repeats is not None and not plan.weights_repeat_rows:
         repeats = None if repeats.all() else np.sign(repeats)
     measured = {name for variable in plan.variables.values() for name in variable.measured}
+    ranked = {v.value.name for v in plan.variables.values() if v.basis and v.basis.n_quantiles}
     extents = {
-        name: Extent.of(batch.numbers[:, j], repeats)
+        name: Extent.of(batch.numbers[:, j], repeats, with_quantiles=name in ranked)
         for j, name in enumerate(strict.features)
         if name in measured
     }

@@ -33,6 +33,7 @@ class Coding:
     ----------
     asked_factors : the factors that the user named, which are not checked for being identifiers
     positive : the label, or the name, of the class to put last
+    unpenalised : the columns, or the formula's terms, that the penalty leaves alone
     """
 
     asked_factors: frozenset[str] = frozenset()
@@ -42,6 +43,7 @@ class Coding:
     fit_intercept: bool = True
     positive: Any = None
     accepts: Accepts = "two labels"
+    unpenalised: frozenset[str] = frozenset()
 
     @property
     def drops_baselines(self) -> bool:
@@ -146,18 +148,25 @@ def _formula_reference(plan: FormulaPlan, coding: Coding) -> dict[str, str]:
 def _reduced_factors(names: Sequence[str], coding: Coding) -> set[str]:
     """The factors whose baseline gets no term."""
     if not coding.drops_baselines:
-        return set()
+        names = [n for n in names if n in coding.unpenalised and coding.drop_first == "auto"]
     # As in R, the first factor stands in for a missing intercept.
     return set(names if coding.fit_intercept or coding.drop_first is True else names[1:])
 
 
 def _formula_blocks(plan: FormulaPlan, coding: Coding) -> tuple[tuple[Block, ...], ...]:
-    spans = {
-        name: coding.drops_baselines if variable.kind == "factor" else variable.spans_intercept
-        for name, variable in plan.variables.items()
-    }
-    blocks = full_rank_blocks(plan.terms, spans, coding.fit_intercept or coding.drop_first is True)
-    return tuple(map(tuple, blocks))
+    def coded(terms: Sequence[tuple[str, ...]], drops: bool) -> dict[tuple[str, ...], list[Block]]:
+        spans = {
+            name: drops if variable.kind == "factor" else variable.spans_intercept
+            for name, variable in plan.variables.items()
+        }
+        blocks = full_rank_blocks(terms, spans, coding.fit_intercept or coding.drop_first is True)
+        return dict(zip(terms, blocks, strict=True))
+
+    blocks = coded(plan.terms, coding.drops_baselines)
+    if coding.drop_first == "auto" and coding.unpenalised:
+        # Only the rows determine these terms, so they need full rank among themselves.
+        blocks |= coded([t for t in plan.terms if ":".join(t) in coding.unpenalised], True)
+    return tuple(map(tuple, blocks.values()))
 
 
 def _declared_order(source: Source, factor: str) -> Sequence[Any] | None:
@@ -221,10 +230,18 @@ def _baseline(
 
 
 def _constants(variable: Variable, extents: Mapping[str, Extent]) -> tuple[float, ...]:
-    """A spline's bounds, or else the shift and the divisor of each scaling."""
+    """A spline's bounds and any knots at quantiles, or else the shift and the divisor of each scaling."""
     if variable.basis is not None and variable.basis.needs_range:
-        extent = extents[variable.value.name]
-        return variable.basis.bounds(extent.lowest, extent.highest)
+        basis, extent = variable.basis, extents[variable.value.name]
+        bounds, knots = basis.bounds(extent.lowest, extent.highest), []
+        if basis.n_quantiles:
+            assert extent.histogram is not None
+            is_cr = basis.function == "cr"
+            knots = extent.histogram.quantiles(
+                basis.n_quantiles, *bounds, of_distinct=is_cr
+            ).tolist()
+        basis.placed((*bounds, *knots))  # refuses tied knots
+        return (*bounds, *knots)
     constants: list[float] = []
     for scaling in variable.scalings:
         extent = extents[scaling.argument.name]

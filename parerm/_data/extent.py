@@ -1,4 +1,4 @@
-"""What center, scale and a spline's bounds need to know of all rows."""
+"""What center, scale and a spline's knots need to know of all rows."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parerm._data.histogram import Histogram
 from parerm._typing import Array
 
 
@@ -18,9 +19,10 @@ class Extent:
     squares: float = 0.0
     lowest: float = np.inf
     highest: float = -np.inf
+    histogram: Histogram | None = None
 
     @classmethod
-    def of(cls, values: Array, repeats: Array | None) -> Extent:
+    def of(cls, values: Array, repeats: Array | None, *, with_quantiles: bool = False) -> Extent:
         if repeats is not None:
             values, repeats = values[repeats > 0], repeats[repeats > 0]
         if not len(values):
@@ -32,7 +34,9 @@ class Extent:
             variance = np.average(np.square(gaps - shift), weights=repeats)
         count = float(len(values) if repeats is None else repeats.sum())
         mean = float(values[0]) + float(shift)
-        return cls(count, mean, count * float(variance), float(values.min()), float(values.max()))
+        histogram = Histogram.of(values, repeats) if with_quantiles else None
+        lowest, highest = float(values.min()), float(values.max())
+        return cls(count, mean, count * float(variance), lowest, highest, histogram)
 
     def __add__(self, other: Extent) -> Extent:
         if not (self.count and other.count):
@@ -44,4 +48,5 @@ class Extent:
             self.squares + other.squares + gap * gap * (self.count * other.count / count),
             min(self.lowest, other.lowest),
             max(self.highest, other.highest),
+            self.histogram + other.histogram if self.histogram and other.histogram else None,
         )

@@ -32,7 +32,8 @@ class FormulaSchema(Schema):
     Attributes
     ----------
     blocks : those of each of the plan's terms
-    constants : for a spline, its bounds; otherwise the shift and divisor of each scaling
+    constants : for a spline, its bounds and any knots at quantiles; otherwise the shift and
+        divisor of each scaling
     """
 
     plan: FormulaPlan

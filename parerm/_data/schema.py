@@ -1,6 +1,6 @@
 """One coding of columns, levels and classes for every shard."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -77,6 +77,11 @@ class Schema:
     def terms_of(self, feature: str) -> Array:
         position = self.features.index(feature)
         return np.arange(self._starts[position], self._starts[position + 1])
+
+    def terms_of_each(self, features: Sequence[str]) -> list[Array]:
+        """As ``terms_of``, with one search for all."""
+        position = {name: k for k, name in enumerate(self.features)}
+        return [np.arange(*self._starts[position[n] : position[n] + 2]) for n in features]
 
     def members(self, name: str) -> list[str]:
         """The terms that together make up the factor of this name, if there is one."""

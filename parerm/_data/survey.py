@@ -173,6 +173,7 @@ def _findings(
 ) -> Findings:
     batch, position = numbered
     rows, chances, sums = examine(batch, position)
-    sample = ((batch.take(rows), chances),) if len(rows) else ()
+    # The census has the extents, whose histograms may outweigh the sample.
+    sample = ((replace(batch.take(rows), extents={}), chances),) if len(rows) else ()
     checksums = (checksum(batch),) if with_checksum else ()
     return Findings(count_batch(batch, has_labels), checksums, sample, sums)

@@ -13,6 +13,7 @@ from parerm._absorb.panel import Recipe, rows_of
 from parerm._absorb.panel_loading import Loaded, load_panels
 from parerm._absorb.panel_newton import PanelFit, PanelProblem, fit_panels
 from parerm._data.coding import Coding
+from parerm._data.penalty_names import check_terms, term_factors
 from parerm._data.source import ABSORBED_ROLE, Source, warn_of_merged_labels
 from parerm._data.split import Layout
 from parerm._engine.meter import Meter
@@ -44,6 +45,8 @@ def fit_absorbed(
     check = partial(absorb_refusals.check_size, settings)
     loaded = load_panels(source, coding, layout, _recipe(settings, source), meter, check)
     warn_of_ordered_labels(settings, source, loaded.schema)
+    check_terms(loaded.schema, settings.penalty_factor)
+    factors = term_factors(loaded.schema, settings.penalty_factor)
 
     def check_first_sweep(moments: Moments, nested: frozenset[int]) -> None:
         refusals.check_moments(moments, source, loaded.schema)
@@ -51,7 +54,7 @@ def fit_absorbed(
 
     problem = PanelProblem(
         loss=settings.loss,
-        alpha=settings.strength.alpha,
+        alpha=lambda weight: settings.strength.alpha(weight) * factors[1:],
         tol=settings.tol,
         max_iter=settings.max_iter,
         has_keyed_clusters=source.has("clusters") and loaded.panels.cluster_factor is None,
@@ -106,11 +109,14 @@ def _conclude(settings: Settings, source: Source, loaded: Loaded, fit: PanelFit)
         cov_type = "cluster" if source.has("clusters") else "HC0"
     if cov_type is not None:
         warn_of_few_curved_rows(settings.loss, moments.n_rows, fit.end.totals.n_flat, n_fitted)
+        factors = term_factors(loaded.schema, settings.penalty_factor)
         errors = AbsorbedErrors(
             loaded=loaded,
             fit=fit,
-            objective=Objective.of(settings.loss, moments, alpha, False, settings.seed),
-            alpha=alpha,
+            objective=Objective.of(
+                settings.loss, moments, alpha, False, settings.seed, factors=factors
+            ),
+            alpha=alpha * factors[1:],
             n_parameters=estimate.n_parameters,
             dispersion=statistics.dispersion,
         )
@@ -174,6 +180,7 @@ def _conclude(settings: Settings, source: Source, loaded: Loaded, fit: PanelFit)
         named={r: c for r, c in source.roles.named.items() if not r.startswith(ABSORBED_ROLE)},
         has_offset=source.has_offset,
         l1_ratio=settings.strength.l1_ratio,
+        penalty_factor=dict(settings.penalty_factor),
         is_frequency=settings.is_frequency,
         numbering=source.table.numbering,
         na_values=source.table.na_values,

@@ -15,9 +15,16 @@ class Values:
 
     text: str  # as the docstring names them
     check: Callable[[str, Any], Any] = lambda name, value: value  # gives the value for Settings
-    # How a flag is read: bool for an on/off pair, list for A,B, dict for repeated KEY=VALUE,
+    # How a flag is read: bool for an on/off pair, list for A,B, Pairs for repeated KEY=VALUE,
     # a dict of words and their values, or a function of the text.
     read: Any = str
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """A flag that is repeated as KEY=VALUE. ``value`` reads each value."""
+
+    value: Callable[[str], Any]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from functools import partial
 from sklearn.exceptions import ConvergenceWarning
 
 from parerm._absorb.factor_spec import resolve, roles_of
+from parerm._data import penalty_names
 from parerm._data.coding import Coding
 from parerm._data.formula_binding import bind, target_argument
 from parerm._data.inputs import open_input
@@ -174,6 +175,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
     roles = Roles(
         features, factors, named, is_labels, settings.drop_missing, False, settings.loss, plan
     )
+    penalty_names.check_columns(features, plan, settings.penalty_factor)
     coding = Coding(
         asked,
         settings.reference,
@@ -184,6 +186,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         "labels"
         if settings.many_classes or family_of(settings.loss).has_output_per_class
         else "two labels",
+        frozenset(penalty_names.unpenalised_groups(features, plan, settings.penalty_factor)),
     )
     return Source(table, roles, vectors, absorbed), coding
 
@@ -218,12 +221,14 @@ def set_up(
     """Set the objective on shards that are loaded, after a first round if they have had none."""
     weighting, read = first or measure_shards(settings, source, dataset.engine, dataset.schema)
     refusals.check_moments(read.moments, source, dataset.schema)
+    penalty_names.check_terms(dataset.schema, settings.penalty_factor)
     refusals.check_memory(read.moments, dataset.engine.n_shards)
     centre = None if read.reading is None else read.reading.sums.centre
     objective = objective_of(settings, dataset.schema, read.moments, centre)
     refusals.check_start(objective, source)
     engine = dataset.engine if weighting is None else dataset.engine.through(weighting)
     problem = read.added_to(Problem.pooled(objective, engine))
+    refusals.check_unpenalised(settings, problem, dataset.schema)
     return Prepared(source, dataset, problem, settings.strength.alpha(read.moments.weight), shuffle)
 
 
@@ -324,6 +329,7 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         dict(source.roles.named),
         has_offset=source.has_offset,
         l1_ratio=settings.strength.l1_ratio,
+        penalty_factor=dict(settings.penalty_factor),
         is_frequency=settings.is_frequency,
         numbering=source.table.numbering,
         na_values=source.table.na_values,

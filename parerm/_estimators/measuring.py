@@ -16,6 +16,7 @@ import numpy as np
 from parerm._data.batch import Batch
 from parerm._data.coding import Coding, decide_schema
 from parerm._data.loading import Dataset
+from parerm._data.penalty_names import term_factors
 from parerm._data.schema import Schema
 from parerm._data.source import Source
 from parerm._data.survey import EvenDraw, Findings, Survey
@@ -39,9 +40,9 @@ def objective_of(
     settings: Settings, schema: Schema, moments: Moments, centre: Array | None = None
 ) -> Objective:
     alpha, loss = settings.strength.alpha(moments.weight), settings.loss_for(schema.classes)
-    l1_ratio = settings.strength.l1_ratio
+    l1_ratio, factors = settings.strength.l1_ratio, term_factors(schema, settings.penalty_factor)
     objective = Objective.of(
-        loss, moments, alpha, settings.fit_intercept, settings.seed, l1_ratio, centre
+        loss, moments, alpha, settings.fit_intercept, settings.seed, l1_ratio, centre, factors
     )
     earlier = settings.earlier
     if earlier is None or (earlier.loss, earlier.schema.classes) != (loss, schema.classes):

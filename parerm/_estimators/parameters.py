@@ -11,6 +11,7 @@ from parerm._estimators.declaration import (
     BOOL_OR_AUTO,
     NOT_NEGATIVE,
     POSITIVE,
+    Pairs,
     Values,
     at_least,
     number_or,
@@ -74,6 +75,21 @@ def _class_weights(name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         return {label: number(f"A {name}", weight) for label, weight in value.items()}
     return choice(f"{name}, if it is no dict,", value, ("balanced", None))
+
+
+def _factors(name: str, value: Any) -> Mapping[str, float]:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f'{name} must be a dict like {{"column": 0}}, not {value!r}.')
+    return {str(key): number(f"{name}[{key!r}]", x) for key, x in (value or {}).items()}
+
+
+def _penalty_factor() -> Any:
+    return parameter(
+        None,
+        Values("dict", _factors, Pairs(float)),
+        "Multiplies the penalty of a column or term; 1 where not given. 0 leaves it unpenalised.",
+        metavar="TERM=X",
+    )
 
 
 def _label(name: str, value: Any) -> Any:
@@ -214,7 +230,7 @@ class SharedParameters:
     )
     reference: Mapping[str, Any] | None = parameter(
         None,
-        Values("dict", _levels, dict),
+        Values("dict", _levels, Pairs(str)),
         "The baseline level of a factor, by column. By default, its first level.",
         metavar="COLUMN=LEVEL",
     )
@@ -247,6 +263,7 @@ class FamilyParameters(SharedParameters):
         None, Values("str"), f"The family's usual link by default. {_OTHER_LINKS}", metavar="NAME"
     )
     l1_ratio: float = parameter(0.0, Values("float", _share, float), _ELASTIC_NET)
+    penalty_factor: Mapping[Any, float] | None = _penalty_factor()
     pos_label: Any = _pos_label()
 
 
@@ -289,6 +306,7 @@ class LogisticParameters(SharedParameters):
     )
     _: KW_ONLY
     l1_ratio: float = parameter(0.0, Values("float", _share), _ELASTIC_NET)
+    penalty_factor: Mapping[Any, float] | None = _penalty_factor()
     class_weight: Mapping[Any, float] | Literal["balanced"] | None = parameter(
         None,
         Values('dict or "balanced"', _class_weights),
@@ -304,3 +322,5 @@ class RidgeParameters(SharedParameters):
         NOT_NEGATIVE,
         "Multiplies ``|coef|**2``, beside the sum of the weighted squared errors.",
     )
+    _: KW_ONLY
+    penalty_factor: Mapping[Any, float] | None = _penalty_factor()

@@ -96,7 +96,8 @@ def coefficient_path(settings: Settings, call: Call, alphas: int | Array) -> pd.
     coef = model.uncentred(path.thetas[:, 0].T).reshape(schema.n_terms, model.n_outputs, -1)
     labels: pd.Index[Any] = pd.Index(schema.terms, name="term")
     if model.n_outputs > 1:
-        coef[0] -= coef[0].mean(axis=0)
+        is_free = prepared.problem.objective.factors == 0
+        coef[is_free] -= coef[is_free].mean(axis=1, keepdims=True)
         labels = pd.MultiIndex.from_product([schema.classes or (), labels], names=["class", "term"])
     rows = coef.transpose(2, 1, 0).reshape(len(grid), -1)
     table = pd.DataFrame(rows, index=pd.Index(grid, name="alpha"), columns=labels)

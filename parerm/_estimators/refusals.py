@@ -15,11 +15,14 @@ from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
 from parerm._inference.chosen import chosen_terms
 from parerm._inference.cov_types import COV_TYPES
+from parerm._inference.fitted import term_names
 from parerm._inference.prediction import check_exposure
 from parerm._shard.model import block_rows
 from parerm._shard.moments import Moments
 from parerm._solvers.objective import Objective
+from parerm._solvers.problem import Problem
 from parerm._solvers.route import MOST_DENSE_TERMS
+from parerm._solvers.unpenalised import undetermined
 from parerm._text import counted, listed
 from parerm.losses import Loss
 from parerm.losses._family import family_of
@@ -193,6 +196,23 @@ def check_memory(moments: Moments, n_shards: int) -> None:
             f"A model of {counted(n_terms, 'term')}{classes} needs about {size / 1e9:,.1f} GB to "
             f"fit, and this machine has {memory / 1e9:,.1f} GB. {remedy}, or use fewer columns."
         )
+
+
+def check_unpenalised(settings: Settings, problem: Problem, schema: Schema) -> None:
+    """For the solvers that rely on the penalty to make the fit unique and finite."""
+    if not (settings.penalty_factor and problem.objective.has_unpenalised_slopes):
+        return
+    is_wide = len(problem.objective.free) > MOST_DENSE_TERMS
+    if not (settings.has_lasso or settings.varies_alpha or is_wide):
+        return
+    faults = ("are combinations of other unpenalised terms", "predict some rows perfectly")
+    for mask, fault in zip(undetermined(problem), faults, strict=True):
+        if mask.any():
+            names = [name for name in term_names(schema, mask) if name != schema.terms[0]]
+            raise ValueError(
+                f"The terms {listed(names)} have a penalty_factor of 0 and {fault}, so they have "
+                "no estimate. Give them a factor above 0, or leave them out."
+            )
 
 
 def check_start(objective: Objective, source: Source) -> None:

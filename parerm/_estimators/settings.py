@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from parerm._estimators.parameters import METHODS, seed_from
@@ -52,6 +52,7 @@ class Settings:
     admm_rho: float | None
     is_frequency: bool
     class_weight: Any = None
+    penalty_factor: Mapping[str, float] = field(default_factory=dict)
     pos_label: Any = None
     use_t: Any = "auto"
     errors_for: tuple[str, ...] = ()
@@ -82,6 +83,8 @@ class Settings:
         if strength.l1_ratio and not strength.value:
             warn("l1_ratio has no effect, because there is no penalty. Set its strength too.")
         values = {f.name: checked[f.name] for f in fields(cls) if f.name in checked}
+        if not strength.value and values.pop("penalty_factor", None):
+            warn("penalty_factor has no effect, because there is no penalty. Set its strength too.")
         if values["formula"] is not None:
             values["formula"] = formula = Formula.parse(values["formula"])
             values["fit_intercept"] &= formula.has_intercept

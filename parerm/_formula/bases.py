@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -25,7 +25,10 @@ _MOST_KNOTS = 200
 
 @dataclass(frozen=True)
 class BasisCall:
-    """A call of one of ``ARGUMENTS``. A bound of None is that of all rows."""
+    """A call of one of ``ARGUMENTS``. A bound of None is that of all rows.
+
+    ``n_quantiles`` is the number of knots that ``df=`` leaves to the rows' quantiles.
+    """
 
     text: str
     function: str
@@ -35,6 +38,7 @@ class BasisCall:
     upper: float | None = None
     spans_intercept: bool = False
     extrapolation: str = "raise"
+    n_quantiles: int = 0
 
     @classmethod
     def checked(cls, text: str, function: str, given: Mapping[str, Any]) -> BasisCall:
@@ -65,22 +69,25 @@ class BasisCall:
         lower, upper = (None if bound is None else float(bound) for bound in bounds)
         inner = tuple(sorted(map(float, knots)))
         basis = cls(text, function, degree, inner, lower, upper, spans_intercept, extrapolation)
-        if given.get("df") not in (None, basis.width):
-            raise refusal(
-                text,
-                f"{function} with df= puts its knots at quantiles, which cannot be made exact "
-                "across shards. Give the knots, as in knots=[10, 20].",
-            )
-        return basis
+        df, least = given.get("df"), basis.width
+        if df is None or (df == least and not isinstance(df, bool)):
+            return basis
+        if knots:
+            raise refusal(text, f"these knots make df={least}. Give df= or knots=, not both.")
+        if type(df) is not int or not least <= df <= least + _MOST_KNOTS:
+            raise refusal(text, f"df must be a whole number from {least} to {least + _MOST_KNOTS}.")
+        return replace(basis, n_quantiles=df - least)
 
     @property
     def width(self) -> int:
         least = self.degree if self.function in ("bs", "poly") else 1
-        return least + len(self.knots) + self.spans_intercept
+        return least + len(self.knots) + self.n_quantiles + self.spans_intercept
 
     @property
     def needs_range(self) -> bool:
-        return self.function != "poly" and None in (self.lower, self.upper)
+        return self.function != "poly" and (
+            None in (self.lower, self.upper) or self.n_quantiles > 0
+        )
 
     def bounds(self, lowest: float, highest: float) -> tuple[float, float]:
         """The outer knots, for rows with this range."""
@@ -94,13 +101,28 @@ class BasisCall:
             )
         return lower, upper
 
-    def columns(self, x: Array, bounds: tuple[float, ...]) -> Array:
+    def placed(self, constants: tuple[float, ...]) -> BasisCall:
+        """With its knots, from the two bounds and then the quantiles."""
+        if not self.n_quantiles:
+            return self
+        lower, upper, *knots = constants
+        if not (np.diff([lower, *knots, upper]) > 0).all():
+            raise refusal(
+                self.text,
+                f"so many values are tied that its knots, at {', '.join(f'{k:g}' for k in knots)}, "
+                f"meet each other or the bounds, {lower:g} and {upper:g}. Lower df, or give knots=.",
+            )
+        return replace(self, knots=tuple(knots), n_quantiles=0)
+
+    def columns(self, x: Array, constants: tuple[float, ...]) -> Array:
         """Of shape (n_rows, width)."""
         from scipy.interpolate import BSpline, CubicSpline
 
         if self.function == "poly":
             return np.power(x[:, None], np.arange(1, self.degree + 1))
-        lower, upper = self.bounds(*(bounds or (np.nan, np.nan)))
+        if self.n_quantiles:
+            return self.placed(constants).columns(x, constants[:2])
+        lower, upper = self.bounds(*(constants or (np.nan, np.nan)))
         inside = np.clip(x, lower, upper)
         if self.extrapolation == "raise" and (inside != x).any():
             raise refusal(

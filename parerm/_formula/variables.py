@@ -126,6 +126,8 @@ def parse_variable(text: str) -> Variable:
         given = arguments(tokens, bases.ARGUMENTS[function])
         value, scalings = _with_scalings(given.pop("x"))
         basis = BasisCall.checked(text, function, {k: constant(v) for k, v in given.items()})
+        if scalings and basis.n_quantiles:
+            raise refusal(text, "with df=, center and scale change nothing. Leave them out.")
         if scalings and basis.needs_range:
             raise refusal(text, "a spline of center or scale needs lower_bound= and upper_bound=.")
         return Variable(text, text, value, "number", scalings, basis)
@@ -167,7 +169,7 @@ def _check_function(text: str, function: str, place: str) -> None:
     elif short.rpartition(".")[2] in _NEED_ALL_ROWS:
         problem = (
             f"{function} depends on other rows, and cannot be made exact across shards. Use "
-            "center, scale or a spline with given knots, or add the column to the data."
+            "center, scale or a spline, or add the column to the data."
         )
     else:
         problem = f"{function} is not allowed. The functions are {_ALLOWED}."

@@ -34,13 +34,14 @@ class AbsorbedErrors:
     Attributes
     ----------
     objective : of the slopes alone, with no centre
+    alpha : each slope's ridge on the mean loss
     n_parameters : what each factor adds to the rank, beside one constant
     """
 
     loaded: Loaded
     fit: PanelFit
     objective: Objective
-    alpha: float
+    alpha: Array
     n_parameters: list[int]
     dispersion: float | None
 
@@ -69,7 +70,7 @@ class AbsorbedErrors:
             meat = self._leverage_adjusted(cov_type)
         elif kind.meat == "information":
             assert self.dispersion is not None
-            ridge = self.alpha * fit.moments.weight * self._whitener.T @ self._whitener
+            ridge = fit.moments.weight * (self._whitener[1:].T * self.alpha) @ self._whitener[1:]
             meat = (np.eye(len(meat)) - ridge) * self.dispersion
             if not family_of(self.objective.model.loss).has_dispersion:
                 meat *= (n - 1) / (n - n_fitted)
@@ -118,7 +119,10 @@ class AbsorbedErrors:
         coef = np.column_stack([end.columns.coef[:, 0], whitener, np.zeros(len(whitener))])
         levels = (end.columns.table[:, 0], end.columns.table[:, 1:] @ self._scales)
         table = np.column_stack([*levels, 1.0 / end.curvatures])
-        gradient, power = self.alpha * coef[:, 0] @ whitener, COV_TYPES[cov_type].leverage_power
+        gradient, power = (
+            self.alpha * coef[1:, 0] @ whitener[1:],
+            COV_TYPES[cov_type].leverage_power,
+        )
         arguments = (coef, self.objective.model.loss, gradient, power)
         with self.loaded.panels.engine(leverage_meat_of, table, *arguments) as engine:
             sums = engine.total("leverages", _as_it_is)

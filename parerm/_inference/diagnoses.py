@@ -59,7 +59,7 @@ def no_covariance(fitted: Fitted) -> str:
 
 
 def unjudged(fitted: Fitted) -> str | None:
-    if fitted.alpha or len(fitted.estimates.coef) <= MOST_DENSE_TERMS:
+    if (~fitted.is_penalised).sum() * fitted.n_outputs <= MOST_DENSE_TERMS:
         return None
     return (
         f"With over {MOST_DENSE_TERMS:,} terms, collinearity and separation are not diagnosed, and "

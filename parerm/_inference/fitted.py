@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from parerm._absorb.effects import Effects
 from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import FormulaSchema
+from parerm._data.penalty_names import term_factors
 from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
 from parerm._inference.estimability import probes_of
@@ -103,6 +104,7 @@ class Fitted:
     Attributes
     ----------
     alpha : the penalty on the scale of the mean loss
+    penalty_factor : what multiplies it, by the names that the user gave
     cov_type : the covariance that was formed, or None
     named : the column of each argument, such as "y" or "offset", that was given by name
     numbering : that of the LIBSVM files, if the fit read any
@@ -129,6 +131,12 @@ class Fitted:
     is_assigned: bool = False
     is_repaired: bool = False
     effects: Effects | None = None
+    penalty_factor: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def is_penalised(self) -> Array:
+        """A mask of the terms."""
+        return np.asarray(self.alpha * term_factors(self.schema, self.penalty_factor) > 0)
 
     @property
     def formula(self) -> FormulaPlan | None:
@@ -156,9 +164,7 @@ class Fitted:
         coef = self.coef
         if coef.ndim == 1 or self.is_assigned:
             return coef
-        is_arbitrary = np.arange(len(coef))[:, None] < (
-            1 if self.alpha * self.l1_ratio else len(coef)
-        )
+        is_arbitrary = ~(self.is_penalised[:, None] & (self.l1_ratio > 0))
         return np.asarray(coef - is_arbitrary * coef.mean(axis=1, keepdims=True))
 
 

@@ -12,7 +12,13 @@ from parerm._inference.diagnoses import SAFE_DISTANCE
 from parerm._inference.fitted import Fitted
 from parerm._inference.formatting import format_number
 from parerm._inference.markup import TextTable
-from parerm._inference.summary import errors_of, model_name, penalty_of, ratio_name
+from parerm._inference.summary import (
+    errors_of,
+    model_name,
+    penalty_factors_of,
+    penalty_of,
+    ratio_name,
+)
 from parerm._text import listed
 
 _STARS = (0.05, 0.01, 0.001)
@@ -70,6 +76,7 @@ def _facts(exponentiate: bool) -> dict[str, Callable[[Fitted], str | None]]:
         "Absorbed": lambda f: ", ".join(f.report.absorbed_levels or ()),
         "Weights": lambda f: f.named.get("sample_weight"),
         "Penalty": penalty_of,
+        "Penalty factors": penalty_factors_of,
         "Errors": errors_of,
         "Clusters": lambda f: ", ".join(f.named[r] for r in CLUSTER_ROLES if r in f.named),
         "Rows": lambda f: f"{f.report.n_rows:,}",

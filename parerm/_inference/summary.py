@@ -98,6 +98,11 @@ def penalty_of(fitted: Fitted) -> str | None:
     return f"{kind}, alpha = {fitted.alpha:.6g}" if fitted.alpha else None
 
 
+def penalty_factors_of(fitted: Fitted) -> str:
+    named = [f"{name} = {factor:g}" for name, factor in fitted.penalty_factor.items()]
+    return ", ".join(named[:10]) + (f" and {len(named) - 10:,} more" if len(named) > 10 else "")
+
+
 def errors_of(fitted: Fitted) -> str | None:
     report = fitted.report
     each = " by ".join(f"{n:,}" for n in report.cluster_counts or [report.n_clusters or 0])
@@ -123,6 +128,8 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
         facts.append(("Baselines", ", ".join(baselines)))
     if fitted.alpha:
         facts.append(("Penalty", f"{penalty_of(fitted)} on the mean loss"))
+    if factors := penalty_factors_of(fitted):
+        facts.append(("Penalty factors", factors))
     if fitted.selection is not None:
         n_alphas, n_folds = fitted.selection.losses.shape
         alphas = fitted.selection.alphas

@@ -26,6 +26,7 @@ class Objective:
     free : the coefficients that are fitted, as a mask; the others stay at 0
     moments : those of all rows, even where F is taken over some of them
     warm : an earlier model's coefficients, from which to start if they suit these rows
+    factors : what multiplies each term's penalty, if alpha may be set anew
     """
 
     model: Model
@@ -34,6 +35,7 @@ class Objective:
     moments: Moments
     seed: int
     warm: Array | None = None
+    factors: Array | None = None
 
     @classmethod
     def of(
@@ -45,6 +47,7 @@ class Objective:
         seed: int,
         l1_ratio: float = 0.0,
         centre: Array | None = None,
+        factors: Array | None = None,
     ) -> Objective:
         mean, spread = moments.terms.mean, np.sqrt(moments.terms.variance)
         if centre is None:
@@ -57,13 +60,15 @@ class Objective:
         q = moments.target.mean.size
         free = np.ones((len(centre), q), dtype=bool)
         free[0] = fit_intercept
+        if factors is None:
+            factors = np.append(0.0, np.ones(len(centre) - 1))
         if q > 1:
             # Only differences between classes matter, so pin what no penalty pins.
-            free[: 1 if alpha else None, 0] = False
+            free[alpha * factors == 0, 0] = False
         backend = choose_backend(q)
         model = Model(loss, moments.weight, centre, centre_rows, q, backend)
-        penalty = Penalty.sparing_intercept(alpha, l1_ratio, len(centre), q)
-        return cls(model, penalty, free.ravel(), moments, seed)
+        penalty = Penalty.of(alpha, l1_ratio, factors, q)
+        return cls(model, penalty, free.ravel(), moments, seed, factors=factors)
 
     def starting_from(self, coef: Array) -> Objective:
         """``coef`` is of the user's columns, with a row for each term."""

@@ -21,6 +21,7 @@ from parerm._solvers.route import Route, Steps
 from parerm._solvers.sampler import draw_sample, sample_problem
 from parerm._solvers.sharing import Sweep, interleave, sweep_all
 from parerm._solvers.start import Start, fit_sample
+from parerm._solvers.unpenalised import fit_unpenalised
 from parerm._typing import Array
 
 # The fits that run together hold this many numbers on the driver, at most.
@@ -50,24 +51,31 @@ class Path:
 def alpha_grid(problem: Problem, l1_ratio: float, count: int) -> Array:
     """From an alpha that leaves next to nothing of the slopes, to one that hardly matters."""
     objective, q = problem.objective, problem.objective.model.n_outputs
-    variances = objective.moments.terms.variance[1:]
+    assert objective.factors is not None
+    is_penalised = objective.factors > 0
+    variances = objective.moments.terms.variance[is_penalised] / objective.factors[is_penalised]
     if not variances.any():
         raise ValueError(
-            f"No feature varies (n_samples={problem.n_rows}), so there is no alpha to choose."
+            f"No penalised feature varies (n_samples={problem.n_rows}), so there is no alpha to choose."
         )
     if not l1_ratio:
         curvatures = objective.typical_curvature * variances[variances > 0]
         return np.geomspace(100.0 * curvatures.max(), 1e-6 * np.median(curvatures), count)
-    theta = objective.start
-    theta[:q] = null_fit(problem)[0]
+    if objective.has_unpenalised_slopes:
+        theta = fit_unpenalised(problem)
+    else:
+        theta = objective.start
+        theta[:q] = null_fit(problem)[0]
+    slopes = np.abs(problem.evaluate(theta).gradient).reshape(-1, q).max(axis=1)[is_penalised]
     # A hair more, so that rounding lets no coefficient in at the first alpha.
-    top = (1.0 + 1e-9) * np.abs(problem.evaluate(theta).gradient[q:]).max() / l1_ratio or 1.0
+    top = (1.0 + 1e-9) * (slopes / objective.factors[is_penalised]).max() / l1_ratio or 1.0
     return np.geomspace(top, top * (1e-4 if problem.n_rows > len(theta) else 1e-2), count)
 
 
 def with_alpha(objective: Objective, alpha: float, l1_ratio: float) -> Objective:
-    shape = len(objective.model.centre), objective.model.n_outputs
-    return replace(objective, penalty=Penalty.sparing_intercept(alpha, l1_ratio, *shape))
+    assert objective.factors is not None
+    penalty = Penalty.of(alpha, l1_ratio, objective.factors, objective.model.n_outputs)
+    return replace(objective, penalty=penalty)
 
 
 def solve_path(

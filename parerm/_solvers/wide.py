@@ -51,7 +51,12 @@ class WideCurvature(Curvature):
         objective = problem.objective
         is_full = objective.moments.is_dense | (objective.moments.typical != 0)
         most = min(_MOST_BLOCK_TERMS, int(_MOST_BLOCK_CELLS // len(objective.free)))
-        block = np.append(0, np.flatnonzero(is_full)[:most])
+        # No ridge bounds the error of an unpenalised term, so those come first.
+        is_spared = objective.penalty.spared[:: objective.model.n_outputs].copy()
+        is_spared[0] = False
+        is_spared &= is_spared.sum() <= most
+        wanted = np.append(np.flatnonzero(is_spared), np.flatnonzero(is_full & ~is_spared))
+        block = np.append(0, np.sort(wanted[:most]))
         sums = problem.total("diagonals", block_sums, point.theta, block)
         diagonal = sums.hessian_diagonal.ravel() + 1e-30 * objective.typical_diagonal
         state: Any = {"means": sums.means, "diagonal": diagonal, "block": block, "sums": sums}

@@ -84,6 +84,7 @@ class Fit(Record):
     na_values: tuple[str, ...]
     is_assigned: bool = field(name="assigned", default=False)
     is_repaired: bool = field(name="repaired_covariance", default=False)
+    penalty_factor: dict[str, Annotated[float, Meta(ge=0, le=sys.float_info.max)]] = {}
 
 
 def _as_stored(hint: Any) -> Any:

@@ -115,13 +115,14 @@ def _read_variable(record: records.Variable, place: str) -> Variable:
     require((text is None) != (column is None), place, "a text or a column")
     try:
         variable = Variable.of_column(column or "") if text is None else parse_variable(text)
-        if variable.basis is not None and variable.basis.needs_range and len(constants) == 2:
-            variable.basis.bounds(*constants)
+        basis = variable.basis
+        n_constants = 2 * len(variable.measured) + (basis.n_quantiles if basis else 0)
+        if basis is not None and basis.needs_range and len(constants) == n_constants:
+            basis.placed(constants).bounds(*constants[:2])
     except ValueError as error:
         raise DamageError(f"{place}.text must be a valid variable ({error})") from None
     kinds = [variable.kind] if variable.kind else ["number", "boolean"] if variable.scalings else []
     require(not kinds or record.kind in kinds, f"{place}.kind", f"one of {listed(kinds)}")
-    n_constants = 2 * len(variable.measured)
     require(len(constants) == n_constants, f"{place}.constants", f"{n_constants} numbers")
     if variable.scalings:
         require(min(constants[1::2]) > 0, f"{place}.constants", "shifts and positive divisors")

@@ -124,6 +124,11 @@ def built_in(
     settings: Settings, name: str | None, n_rows: int | None, n_features: int | None
 ) -> Population:
     name = _suited_to(settings) if name is None else choice("population", name, list(BUILT_IN))
+    if settings.penalty_factor:
+        raise ValueError(
+            "A built-in population's truth is known for an even penalty only. Leave out "
+            "penalty_factor (--penalty-factor), or pass a table."
+        )
     kind, n_rows = BUILT_IN[name], n_rows or _USUAL_ROWS
     rows = kind(n_features or kind.usual_features)
     settings = _with_intervals(settings, has_clusters=rows.clusters(n_rows) is not None)
