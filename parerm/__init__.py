@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from parerm import bounds, losses
     from parerm._estimators.glm import GLM, GLMCV
     from parerm._estimators.logistic import LogisticRegression
+    from parerm._estimators.logistic_cv import LogisticRegressionCV
     from parerm._estimators.model_tables import model_table
     from parerm._estimators.regressors import LinearRegression, Ridge
     from parerm._estimators.restore import load
@@ -30,6 +31,7 @@ __all__ = [
     "CollinearityWarning",
     "LinearRegression",
     "LogisticRegression",
+    "LogisticRegressionCV",
     "PredictionWarning",
     "Ridge",
     "SeparationWarning",
@@ -50,6 +52,7 @@ _HOMES = {
     "GLMCV": "_estimators.glm",
     "LinearRegression": "_estimators.regressors",
     "LogisticRegression": "_estimators.logistic",
+    "LogisticRegressionCV": "_estimators.logistic_cv",
     "Ridge": "_estimators.regressors",
     "load": "_estimators.restore",
     "model_table": "_estimators.model_tables",

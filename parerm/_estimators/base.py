@@ -331,7 +331,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
             fitted=self._model,
             owner=type(self).__name__,
             drop_missing=self._check("missing") == "drop",
-            allow_unseen=self._check("handle_unknown") == "baseline",
+            allow_unseen=self._check("handle_unknown") != "error",
             adapt_input=read_as_fitted,
         )
 

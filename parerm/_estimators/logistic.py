@@ -12,9 +12,11 @@ from sklearn.base import ClassifierMixin
 from parerm._columns import sort_levels
 from parerm._engine.tasks import Task
 from parerm._estimators.base import ShardedEstimator, public_estimator
+from parerm._estimators.borrowed import BorrowedByLogistic
 from parerm._estimators.parameters import (
     LogisticParameters,
 )
+from parerm._estimators.scorers import probabilities
 from parerm._estimators.settings import Settings, Strength
 from parerm._inference.fitted import Fitted
 from parerm._inference.prediction import likeliest
@@ -25,31 +27,16 @@ from parerm._warnings import warn
 from parerm.losses import Binomial, Loss, Multinomial
 
 
-@public_estimator
-class LogisticRegression(LogisticParameters, ClassifierMixin, ShardedEstimator):  # type: ignore[misc]
-    """Logistic regression, multinomial for over two classes, with scikit-learn's objective.
-
-    Predictions are Dask arrays if X is lazy. A table's columns are found by name. An offset
-    column that the fit was given by name is used again; any other offset must be passed.
-
-    Parameters
-    ----------
-    {parameters}
-
-    Examples
-    --------
-    >>> from parerm import LogisticRegression
-    >>> X, y = [[0.0], [1.0], [2.0], [3.0]] * 10, ["no", "no", "yes", "yes"] * 10
-    >>> model = LogisticRegression().fit(X, y)
-    >>> model.predict([[0.5], [2.5]]).tolist()
-    ['no', 'yes']
-    """
-
-    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
-        return Binomial(), Strength(1.0 / checked["C"], on_sum=True, l1_ratio=checked["l1_ratio"])
-
+class Classifier(BorrowedByLogistic, ClassifierMixin, ShardedEstimator):  # type: ignore[misc]
     def _settings(self, **fixed: Any) -> Settings:
-        return replace(super()._settings(**fixed), many_classes=Multinomial())
+        settings = super()._settings(**fixed)
+        if self.solver == "liblinear" and settings.fit_intercept and settings.strength.value:
+            warn(
+                'In scikit-learn, solver="liblinear" penalises the intercept too. Here it is never '
+                "penalised, so the fit is that of its other solvers. Leave solver out."
+            )
+        progress = settings.progress or self.verbose > 0
+        return replace(settings, many_classes=Multinomial(), progress=progress)
 
     def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
         super()._set_fitted(fitted, n_iter)
@@ -84,7 +71,7 @@ class LogisticRegression(LogisticParameters, ClassifierMixin, ShardedEstimator):
     def predict_proba(self, X: Any, *, offset: Any = None) -> Any:
         """Each class's probability, of shape (n_rows, n_classes)."""
         self._warn_scorers()
-        return self._predictor.apply(X, offset, _probabilities)
+        return self._predictor.apply(X, offset, probabilities)
 
     def predict(self, X: Any, *, offset: Any = None) -> Any:
         """The likeliest label, of shape (n_rows,). None for a row that is dropped as incomplete."""
@@ -97,10 +84,47 @@ class LogisticRegression(LogisticParameters, ClassifierMixin, ShardedEstimator):
         return score(self._predictor, X, y, sample_weight, offset).accuracy
 
 
-def _probabilities(eta: Array) -> Array:
-    if eta.ndim == 2:
-        return np.asarray(special.softmax(eta, axis=1))
-    return np.asarray(special.expit(np.column_stack([-eta, eta])))
+@public_estimator
+class LogisticRegression(LogisticParameters, Classifier):
+    """Logistic regression, multinomial for over two classes, with scikit-learn's objective.
+
+    Predictions are Dask arrays if X is lazy. A table's columns are found by name. An offset
+    column that the fit was given by name is used again; any other offset must be passed.
+
+    Parameters
+    ----------
+    {parameters}
+
+    Examples
+    --------
+    >>> from parerm import LogisticRegression
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]] * 10, ["no", "no", "yes", "yes"] * 10
+    >>> model = LogisticRegression().fit(X, y)
+    >>> model.predict([[0.5], [2.5]]).tolist()
+    ['no', 'yes']
+    """
+
+    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
+        C, l1_ratio = checked["C"], checked["l1_ratio"]
+        if self.penalty in (None, "none"):
+            if C not in (1.0, np.inf) or l1_ratio:
+                warn("With penalty=None, C and l1_ratio have no effect.")
+            return Binomial(), Strength(0.0, on_sum=True)
+        given = None if l1_ratio is None else (l1_ratio,)
+        (l1_ratio,) = l1_ratios_under(self.penalty, given, "l1_ratio")
+        return Binomial(), Strength(1.0 / C, on_sum=True, l1_ratio=l1_ratio)
+
+
+def l1_ratios_under(penalty: Any, given: tuple[float, ...] | None, name: str) -> tuple[float, ...]:
+    """As in scikit-learn, a penalty that is named overrides the shares of L1."""
+    if penalty == "elasticnet" and given is None:
+        raise ValueError(f'penalty="elasticnet" needs {name}, the share of L1.')
+    if penalty not in ("l1", "l2"):
+        return given or (0.0,)
+    meant = (float(penalty == "l1"),)
+    if given not in (None, (0.0,), meant):
+        warn(f'{name} has no effect, because penalty="{penalty}". Use penalty="elasticnet".')
+    return meant
 
 
 def _log_probabilities(eta: Array) -> Array:

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from numbers import Integral
 from typing import Any, Literal
 
 from parerm._checks import choice, number, whole_number
+from parerm._estimators.borrowed import only
 from parerm._estimators.declaration import (
     BOOL,
     BOOL_OR_AUTO,
@@ -25,6 +27,7 @@ from parerm._lazy import np
 from parerm.losses import Loss
 
 METHODS = ("refine", "average", "admm")
+_MAX_ITER = 100
 _OTHER_LINKS = " ".join(
     f'The {name} family also has "{link}".' for name in FAMILIES for link in [*FAMILIES[name]][1:]
 )
@@ -50,6 +53,26 @@ def _share(name: str, value: Any) -> float:
     if number(name, value) > 1:
         raise ValueError(f"{name} must lie between 0 and 1, but it is {value}.")
     return float(value)
+
+
+def _max_iter(name: str, value: Any) -> int:
+    return _MAX_ITER if value is None else whole_number(name, value, 1)
+
+
+def _listed(name: str, value: Any) -> Any:
+    if np.ndim(value) != 1 or not len(value):
+        raise TypeError(f"{name} must be a list of numbers, but it is {value!r}.")
+    return value
+
+
+def _shares(name: str, value: Any) -> tuple[float, ...]:
+    return tuple(_share(f"Each of {name}", share) for share in _listed(name, value))
+
+
+def _inverse_strengths(name: str, value: Any) -> list[float]:
+    if isinstance(value, Integral):
+        value = np.logspace(-4, 4, whole_number(name, value, 1))
+    return [number(f"Each of {name}", C, above=0.0) for C in _listed(name, value)]
 
 
 def _columns(name: str, value: Any) -> tuple[Any, ...]:
@@ -148,7 +171,9 @@ class SharedParameters:
     tol: float = parameter(
         0.01, POSITIVE, "The distance from the pooled fit to reach, in standard errors."
     )
-    max_iter: int = parameter(100, at_least(1), "The limit on global updates.")
+    max_iter: int | None = parameter(
+        _MAX_ITER, Values("int or None", _max_iter, int), "The limit on global updates."
+    )
     cov_type: str | None = parameter(
         "auto",
         one_of("auto", *COV_TYPES, None, read=str),
@@ -241,8 +266,8 @@ class SharedParameters:
     )
     handle_unknown: str = parameter(
         "error",
-        one_of("error", "baseline"),
-        '"baseline" gives a level that the fit did not see no effect in predictions.',
+        one_of("error", "baseline", "ignore"),
+        '"baseline" or "ignore" gives a level that the fit did not see no effect in predictions.',
     )
 
 
@@ -297,22 +322,56 @@ class GLMCVParameters(FamilyParameters):
     )
 
 
-@dataclass(eq=False, repr=False)
-class LogisticParameters(SharedParameters):
-    C: float = parameter(
-        1.0,
-        Values("float", partial(number, above=0.0, infinite=True)),
-        "Multiplies the sum of the weighted losses, beside the penalty. ``np.inf`` means none.",
-    )
-    _: KW_ONLY
-    l1_ratio: float = parameter(0.0, Values("float", _share), _ELASTIC_NET)
-    penalty_factor: Mapping[Any, float] | None = _penalty_factor()
+@dataclass(kw_only=True, eq=False, repr=False)
+class ClassifierParameters(SharedParameters):
     class_weight: Mapping[Any, float] | Literal["balanced"] | None = parameter(
         None,
         Values('dict or "balanced"', _class_weights),
         'Multiplies the weight of each class\'s rows. "balanced" gives all classes the same total.',
     )
     pos_label: Any = _pos_label()
+    penalty_factor: Mapping[Any, float] | None = _penalty_factor()
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class LogisticCVParameters(ClassifierParameters):
+    Cs: int | Sequence[float] = parameter(
+        10,
+        Values("int or list of float", _inverse_strengths),
+        "The values of ``C`` to try, or how many to spread from 1e-4 to 1e4 on a log scale.",
+    )
+    l1_ratios: Sequence[float] | None = parameter(
+        None, optional(Values("list of float", _shares)), "The values of ``l1_ratio`` to try."
+    )
+    cv: Any = parameter(
+        None,
+        Values("int, splitter or list of (train, test) positions"),
+        "The number of folds, 5 by default. Rows in memory are split as by ``StratifiedKFold``; "
+        "lazy rows are dealt at random, and clusters whole. Given splits must hold out each row "
+        "once.",
+    )
+    scoring: Any = parameter(
+        None,
+        Values("str or scorer"),
+        'Accuracy by default. Any scorer of scikit-learn\'s, such as "neg_log_loss" or "roc_auc".',
+    )
+    refit: bool = parameter(
+        True, only(True, "a mean of the folds' fits minimises nothing."), "False is refused."
+    )
+    use_legacy_attributes: bool = parameter(
+        True, BOOL, "As in scikit-learn: False makes ``C_`` a number and ``scores_`` an array."
+    )
+
+
+@dataclass(eq=False, repr=False)
+class LogisticParameters(ClassifierParameters):
+    C: float = parameter(
+        1.0,
+        Values("float", partial(number, above=0.0, infinite=True)),
+        "Multiplies the sum of the weighted losses, beside the penalty. ``np.inf`` means none.",
+    )
+    _: KW_ONLY
+    l1_ratio: float | None = parameter(0.0, optional(Values("float", _share)), _ELASTIC_NET)
 
 
 @dataclass(eq=False, repr=False)

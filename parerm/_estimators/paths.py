@@ -91,7 +91,7 @@ def coefficient_path(settings: Settings, call: Call, alphas: int | Array) -> pd.
         raise ValueError("A path has no intervals, so use_t would have no effect. Leave it out.")
     with single_blas_thread(), metered(settings.progress) as meter:
         prepared = prepare(settings, call, meter)
-        grid, path = _solve(settings, prepared, alphas, None)
+        grid, path = solved_path(settings, prepared, alphas, None)
     schema, model = prepared.dataset.schema, prepared.problem.objective.model
     coef = model.uncentred(path.thetas[:, 0].T).reshape(schema.n_terms, model.n_outputs, -1)
     labels: pd.Index[Any] = pd.Index(schema.terms, name="term")
@@ -110,35 +110,40 @@ def fit_cross_validated(
 ) -> tuple[Fitted, int]:
     with single_blas_thread(), metered(settings.progress) as meter:
         prepared = prepare(settings, call, meter)
-        folds = Folds(n_folds, settings.seed)
-        if prepared.source.has("clusters"):
-            folds = replace(
-                folds, clusters=prepared.problem.engine.total("folds", FewClusters.of).all
-            )
-        grid, path = _solve(settings, prepared, alphas, folds)
+        folds = folds_of(settings, prepared, n_folds)
+        grid, path = solved_path(settings, prepared, alphas, folds)
         selection = Selection(grid, path.held_out, path.fold_shares)
         alpha = float(grid[np.nanargmin(selection.mean_loss)])
-        objective = with_alpha(prepared.problem.objective, alpha, settings.strength.l1_ratio)
-        chosen = replace(
-            prepared, problem=replace(prepared.problem, objective=objective), alpha=alpha
-        )
+        chosen = at_strength(prepared, alpha, settings.strength.l1_ratio)
         fitted, n_iter = fit_prepared(settings, chosen)
     return replace(fitted, selection=selection), n_iter
 
 
-def _solve(
+def folds_of(settings: Settings, prepared: Prepared, count: int) -> Folds:
+    if not prepared.source.has("clusters"):
+        return Folds(count, settings.seed)
+    return Folds(count, settings.seed, prepared.problem.engine.total("folds", FewClusters.of).all)
+
+
+def at_strength(prepared: Prepared, alpha: float, l1_ratio: float) -> Prepared:
+    objective = with_alpha(prepared.problem.objective, alpha, l1_ratio)
+    return replace(prepared, problem=replace(prepared.problem, objective=objective), alpha=alpha)
+
+
+def solved_path(
     settings: Settings, prepared: Prepared, alphas: int | Array, folds: Folds | None
 ) -> tuple[Array, Path]:
     problem, l1_ratio = prepared.problem, settings.strength.l1_ratio
     grid = alpha_grid(problem, l1_ratio, alphas) if isinstance(alphas, int) else alphas
     goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
-    path = solve_path(problem, choose_route(problem, "path"), goal, grid, l1_ratio, folds)
+    route, on_sum = choose_route(problem, "path"), settings.strength.on_sum
+    path = solve_path(problem, route, goal, grid, l1_ratio, folds, on_sum=on_sum)
     if not path.converged.all():
         missed = grid[~path.converged]
         warn(
             f"The fits at {len(missed)} of {len(grid)} alphas, from {missed.max():.3g} to "
             f"{missed.min():.3g}, did not reach tol={settings.tol:g}. Raise max_iter (--max-iter), "
-            "or give larger alphas.",
+            + ("or give smaller Cs." if on_sum else "or give larger alphas."),
             ConvergenceWarning,
         )
     return grid, path

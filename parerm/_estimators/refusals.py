@@ -120,9 +120,23 @@ def check_degrees_of_freedom(settings: Settings, size: int) -> None:
         )
 
 
+def check_multi_class(settings: Settings, n_outputs: int) -> None:
+    if settings.multi_class == "ovr" and n_outputs > 1:
+        raise ValueError(
+            'multi_class="ovr" is not supported for over two classes. Leave it out for the '
+            "multinomial model, or wrap the estimator in scikit-learn's OneVsRestClassifier."
+        )
+    if settings.multi_class == "multinomial" and n_outputs == 1 and settings.strength.value:
+        raise ValueError(
+            'multi_class="multinomial" is not supported for two classes under a penalty. Leave it '
+            "out: with twice the C, an L2 fit has the same probabilities."
+        )
+
+
 def check_size(settings: Settings, schema: Schema, n_outputs: int, has_clusters: bool) -> None:
     """Once the terms are known."""
     size = schema.n_terms * n_outputs
+    check_multi_class(settings, n_outputs)
     if schema.n_terms == 1 and not settings.fit_intercept:
         raise ValueError("The model has no terms: there are no features, and no intercept.")
     kind = COV_TYPES.get(settings.cov_type or "")

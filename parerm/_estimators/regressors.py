@@ -6,6 +6,7 @@ from typing import Any
 from sklearn.base import RegressorMixin
 
 from parerm._estimators.base import ShardedEstimator, public_estimator
+from parerm._estimators.borrowed import BorrowedByLinear, BorrowedByRidge
 from parerm._estimators.parameters import (
     RidgeParameters,
 )
@@ -38,7 +39,7 @@ class Regressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
 
 
 @public_estimator
-class LinearRegression(Regressor):
+class LinearRegression(BorrowedByLinear, Regressor):
     """Least squares. Collinear columns are dropped as R's ``lm`` drops them.
 
     Parameters
@@ -58,7 +59,7 @@ class LinearRegression(Regressor):
 
 
 @public_estimator
-class Ridge(RidgeParameters, Regressor):
+class Ridge(BorrowedByRidge, RidgeParameters, Regressor):
     """Least squares with an L2 penalty: scikit-learn's objective, for one target.
 
     Parameters

@@ -5,6 +5,7 @@ from typing import Any
 
 from parerm._estimators.glm import GLM, GLMCV
 from parerm._estimators.logistic import LogisticRegression
+from parerm._estimators.logistic_cv import LogisticRegressionCV
 from parerm._estimators.regressors import LinearRegression, Ridge
 from parerm._storage.file import opened
 from parerm._storage.records import DamageError, require
@@ -12,7 +13,8 @@ from parerm._text import listed
 from parerm.losses import Loss
 
 _CLASSES: dict[str, Any] = {
-    kind.__name__: kind for kind in (GLM, GLMCV, LinearRegression, LogisticRegression, Ridge)
+    kind.__name__: kind
+    for kind in (GLM, GLMCV, LinearRegression, LogisticRegression, LogisticRegressionCV, Ridge)
 }
 
 
@@ -46,8 +48,12 @@ def load(path: str | os.PathLike[str], family: Loss | None = None) -> Any:
     with opened(path, family) as (saved, fitted):
         name = saved.class_name
         require(name in _CLASSES, "estimator.class", f"one of {listed(_CLASSES)}")
-        is_selected = fitted.selection is not None
-        require((name == "GLMCV") == is_selected, "estimator.class", "the one that was fitted")
+        chose = (fitted.selection is not None, fitted.search is not None)
+        require(
+            chose == (name == "GLMCV", name == "LogisticRegressionCV"),
+            "estimator.class",
+            "the one that was fitted",
+        )
         try:
             estimator = _CLASSES[name]._from_parameters(saved.parameters)
         except (TypeError, ValueError) as error:

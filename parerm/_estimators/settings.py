@@ -58,6 +58,7 @@ class Settings:
     errors_for: tuple[str, ...] = ()
     absorb: tuple[str | tuple[str, ...], ...] = ()  # as written, or a formula's columns
     many_classes: Loss | None = None  # the loss to use if the target has over two
+    multi_class: str = "auto"
     varies_alpha: bool = False  # then the strength's value only says that there is a penalty
     earlier: Fitted | None = None  # the model from which to start
     may_polish: bool = True  # whether refine may go on past tol on a small problem

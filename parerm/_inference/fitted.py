@@ -98,6 +98,16 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class Search:
+    """The cross-validation that chose C. ``scores`` is by fold, share of L1 and C."""
+
+    C: float
+    Cs: list[float]
+    l1_ratios: list[float]
+    scores: list[list[list[float]]]
+
+
+@dataclass(frozen=True)
 class Fitted:
     """All that prediction and inference need.
 
@@ -132,6 +142,7 @@ class Fitted:
     is_repaired: bool = False
     effects: Effects | None = None
     penalty_factor: Mapping[str, float] = field(default_factory=dict)
+    search: Search | None = None
 
     @property
     def is_penalised(self) -> Array:

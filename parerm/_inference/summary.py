@@ -136,6 +136,9 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
         edge = {alphas[0]: "; it is the largest", alphas[-1]: "; it is the smallest"}
         chosen = f"the best of {n_alphas} on {n_folds} folds{edge.get(fitted.alpha, '')}"
         facts.append(("Alpha", chosen))
+    if (search := fitted.search) is not None:
+        tried = f"the best of {len(search.Cs)} on {len(search.scores)} folds"
+        facts.append(("C", f"{search.C:.6g}, {tried}"))
     if "sample_weight" in fitted.named or fitted.is_frequency:
         facts.append(("Weights", "frequency" if fitted.is_frequency else "sampling"))
     facts.append(("Deviance", f"{report.deviance:,.8g} (null {report.null_deviance:,.8g})"))

@@ -79,8 +79,16 @@ def with_alpha(objective: Objective, alpha: float, l1_ratio: float) -> Objective
 
 
 def solve_path(
-    problem: Problem, route: Route, goal: Goal, alphas: Array, l1_ratio: float, folds: Folds | None
+    problem: Problem,
+    route: Route,
+    goal: Goal,
+    alphas: Array,
+    l1_ratio: float,
+    folds: Folds | None,
+    *,
+    on_sum: bool = False,
 ) -> Path:
+    """``on_sum`` keeps the penalty beside the summed loss as it is when a fold is left out."""
     shares, fold_problems = np.zeros(1), [problem]
     if folds is not None:
         shares = _fold_shares(problem, folds)
@@ -98,7 +106,11 @@ def solve_path(
             if rows is not None:
                 whole = _guide(problem, rows).with_penalty(penalty)
                 pilot = fit_sample(whole, problem.objective.start, pilot)
-            for fit, guide, theta in zip(fold_problems, guides, thetas[-1], strict=True):
+            for fit, guide, theta, share in zip(
+                fold_problems, guides, thetas[-1], shares, strict=True
+            ):
+                if on_sum:
+                    penalty = with_alpha(problem.objective, alpha / (1.0 - share), l1_ratio).penalty
                 start = Start("path", fit.with_penalty(penalty), route, theta)
                 if pilot is not None and guide is not None:
                     own = replace(pilot, problem=guide.with_penalty(penalty))

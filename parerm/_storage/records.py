@@ -70,6 +70,13 @@ class Libsvm(Record):
     zero_based: bool
 
 
+class Search(Record):
+    C: Finite
+    Cs: list[Finite]
+    l1_ratios: list[Finite]
+    scores: Annotated[list[list[list[Finite]]], Meta(min_length=2)]
+
+
 class Fit(Record):
     """Each field is copied to and from the attribute of ``Fitted`` that has its name."""
 
@@ -85,6 +92,7 @@ class Fit(Record):
     is_assigned: bool = field(name="assigned", default=False)
     is_repaired: bool = field(name="repaired_covariance", default=False)
     penalty_factor: dict[str, Annotated[float, Meta(ge=0, le=sys.float_info.max)]] = {}
+    search: Search | None = None
 
 
 def _as_stored(hint: Any) -> Any:

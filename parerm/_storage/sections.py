@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from parerm._files.libsvm import Numbering
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.estimability import mixed
-from parerm._inference.fitted import Estimates, Fitted, Selection
+from parerm._inference.fitted import Estimates, Fitted, Search, Selection
 from parerm._inference.report import Report
 from parerm._storage import records
 from parerm._storage.absorbed import read_effects, write_effects
@@ -92,6 +92,10 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
     copied, selection = asdict(fit), document.cross_validation
     if fit.numbering is not None:
         copied["numbering"] = Numbering(**asdict(fit.numbering))
+    if (search := fit.search) is not None:
+        shapes = {(len(fold), len(row)) for fold in search.scores for row in fold or [[]]}
+        require(shapes == {(len(search.l1_ratios), len(search.Cs))}, "fit.search.scores", "a grid")
+        copied["search"] = Search(**asdict(search))
     fitted = Fitted(
         schema=schema,
         loss=loss,

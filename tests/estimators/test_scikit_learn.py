@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import parerm
-from parerm import GLM, GLMCV, LinearRegression, LogisticRegression, Ridge
+from parerm import GLM, GLMCV, LinearRegression, LogisticRegression, LogisticRegressionCV, Ridge
 from tests.support import coefficients, make_rows
 
 
@@ -21,7 +21,14 @@ from tests.support import coefficients, make_rows
     "ignore::parerm.StandardErrorWarning",
 )
 @parametrize_with_checks(
-    [LogisticRegression(), Ridge(), LinearRegression(), GLM(), GLMCV(alphas=4, cv=2)]
+    [
+        LogisticRegression(),
+        Ridge(),
+        LinearRegression(),
+        GLM(),
+        GLMCV(alphas=4, cv=2),
+        LogisticRegressionCV(Cs=[0.1, 1.0], cv=2),
+    ]
 )
 def test_estimator_checks(estimator, check):
     check(estimator)
