@@ -14,8 +14,10 @@ from sklearn.base import BaseEstimator
 import parerm
 from parerm import bounds, losses
 from parerm._cli import main
+from parerm._estimators.borrowed import BorrowedByLinear, BorrowedByLogistic, BorrowedByRidge
 from parerm._estimators.declaration import declared
 from parerm._estimators.families import FAMILIES
+from parerm._estimators.parameters import SharedParameters
 from parerm._files.table import FileTable, SparseTable
 from parerm._inference.report import Report
 from parerm._inference.summary import Summary
@@ -26,7 +28,10 @@ from parerm._studies.coverage_result import Coverage
 PAGE = (Path(__file__).parent.parent / "docs" / "api.md").read_text(encoding="utf-8")
 PUBLIC = {name: getattr(home, name) for home in (parerm, losses, bounds) for name in home.__all__}
 ESTIMATORS = [c for c in PUBLIC.values() if inspect.isclass(c) and issubclass(c, BaseEstimator)]
-SHARED = inspect.signature(parerm.LinearRegression).parameters
+SHARED = inspect.signature(SharedParameters).parameters
+BORROWED = {
+    n for kind in (BorrowedByLinear, BorrowedByRidge, BorrowedByLogistic) for n in declared(kind)
+}
 
 
 def code_in(text):
@@ -64,7 +69,7 @@ def test_a_public_name_is_there_with_its_signature(name):
 
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_an_estimator_is_there_with_its_parameters_methods_and_attributes(kind):
-    own = as_call(kind.__name__, kind, without=SHARED).removesuffix(")")
+    own = as_call(kind.__name__, kind, without={*SHARED, *BORROWED}).removesuffix(")")
     own += ", ...)" if "*" in own else "*, ...)" if own.endswith("(") else ", *, ...)"
     table = pd.DataFrame({"x": np.sin(np.arange(30)), "y": np.arange(30) % 2})
     model = kind().fit(table, "y")
@@ -77,6 +82,10 @@ def test_an_estimator_is_there_with_its_parameters_methods_and_attributes(kind):
 def test_a_result_has_the_attributes_in_its_row_and_no_others(kind):
     (row,) = re.findall(rf"^\| `{kind.__name__}` \|(.*)", PAGE, re.MULTILINE)
     assert members(kind) == code_in(row)
+
+
+def test_the_parameters_borrowed_from_scikit_learn_are_there():
+    assert code_in(PAGE) >= BORROWED
 
 
 def test_subclasses_add_only_their_parameters():

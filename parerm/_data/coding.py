@@ -230,7 +230,7 @@ def _baseline(
 
 
 def _constants(variable: Variable, extents: Mapping[str, Extent]) -> tuple[float, ...]:
-    """A spline's bounds and any knots at quantiles, or else the shift and the divisor of each scaling."""
+    """A spline's bounds and any quantiles, or else the shift and the divisor of each scaling."""
     if variable.basis is not None and variable.basis.needs_range:
         basis, extent = variable.basis, extents[variable.value.name]
         bounds, knots = basis.bounds(extent.lowest, extent.highest), []

@@ -123,11 +123,13 @@ class Design:
         return product
 
     def columns(self, terms: Array) -> Array:
-        """Some columns as a dense matrix. Each is the constant, or a dense or sparse term."""
+        """Some columns as a dense matrix."""
         chosen = np.ones((self.n_rows, len(terms)))
         for part in self.parts:
             _, own, positions = np.intersect1d(part.terms, terms, True, return_indices=True)
-            if len(own):
+            if len(own) and isinstance(part, Codes):
+                chosen[:, positions] = part.values[:, None] == own + 1
+            elif len(own):
                 chosen[:, positions] = as_array(part.values[:, own])
         return chosen
 

@@ -33,7 +33,7 @@ class Candidates:
 
 
 class Stratified(BaseCrossValidator):  # type: ignore[misc]
-    """``StratifiedKFold`` for any labels, so that the fit itself reports what is wrong with them."""
+    """``StratifiedKFold`` for any labels, so that the fit itself reports their faults."""
 
     def __init__(self, n_splits: int) -> None:
         self.n_splits = n_splits
@@ -70,7 +70,7 @@ def search(
         # Among equals scikit-learn takes the first C, and then the first share.
         by_c = scores.sum(axis=0).T
         best_c, best_ratio = np.unravel_index(by_c.argmax(), by_c.shape)
-        settings = _with_ratio(settings, candidates.l1_ratios[best_ratio])
+        settings = _with_ratio(settings, float(candidates.l1_ratios[best_ratio]))
         chosen = at_strength(prepared, float(alphas[best_c]), settings.strength.l1_ratio)
         fitted, n_iter = fit_prepared(settings, chosen)
     coef = model.uncentred(thetas.reshape(-1, thetas.shape[-1]).T)

@@ -116,7 +116,8 @@ def _fit_with_dispersion(settings: Settings, call: Call, meter: Meter) -> tuple[
     dispersion_refusals.check_call(settings)
     earlier, guess = settings.earlier, None
     if earlier is not None and isinstance(earlier.loss, NegativeBinomial):
-        earlier, guess = replace(earlier, loss=Poisson()), float(earlier.loss.dispersion)
+        guess = float(earlier.loss.dispersion)
+        earlier = replace(earlier, loss=Poisson())
     settings = replace(settings, loss=Poisson(), earlier=earlier)
     prepared = prepare(settings, call, meter)
     dispersion_refusals.check_rows(prepared.problem.objective, prepared.source)

@@ -110,7 +110,7 @@ class BasisCall:
             raise refusal(
                 self.text,
                 f"so many values are tied that its knots, at {', '.join(f'{k:g}' for k in knots)}, "
-                f"meet each other or the bounds, {lower:g} and {upper:g}. Lower df, or give knots=.",
+                f"meet each other or a bound, {lower:g} and {upper:g}. Lower df, or give knots=.",
             )
         return replace(self, knots=tuple(knots), n_quantiles=0)
 

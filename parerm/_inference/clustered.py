@@ -46,7 +46,7 @@ def clustered_meat(
 ) -> Clustered:
     gradients = cluster_gradients
     if border is not None:
-        gradients, whitener = joint_cluster_gradients, linalg.block_diag(at.whitener, [[1.0]])
+        gradients, whitener = joint_cluster_gradients, linalg.block_diag(at.whitener, np.eye(1))
         at = replace(at, whitener=whitener, mean_gradient=border.mean_gradient)
     most_bytes = _most_bytes(problem, len(at.whitener), n_ways)
     buckets = problem.engine.exchange("clusters", most_bytes, gradients, at.model, at.theta)

@@ -6,6 +6,7 @@ Derivatives are of minus the log-likelihood, in the dispersion as a multiple of 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -99,8 +100,8 @@ def joint_cluster_gradients(shard: Shard, model: Model, theta: Array) -> Cluster
         for _, keys in crossings_of(block.clusters):
             np.add.at(column[:, 0], np.searchsorted(sums.keys, keys), scores)
     if sparse.issparse(sums.values):
-        both = sparse.hstack([sums.values, sparse.csr_array(column)], format="csr")
-        return replace(sums, values=both)
+        both: list[Any] = [sums.values, sparse.csr_array(column)]
+        return replace(sums, values=sparse.hstack(both, format="csr"))
     return replace(sums, values=np.hstack([sums.values, column]))
 
 

@@ -40,7 +40,7 @@ class HeldOut(Sums):
 def held_out(
     shard: Shard, model: Model, thetas: Array, folds: Folds, by_class: Array | None, chance: float
 ) -> HeldOut:
-    """``thetas`` is by fold and candidate. The class weights ``by_class`` do not count in scores."""
+    """``thetas`` is by fold and candidate. The class weights ``by_class`` do not count here."""
     shard, (n_folds, n_fits, _), q = folds.assigned(shard), thetas.shape, model.n_outputs
     if by_class is not None:
         shard = Weighting(False, 1.0 / np.where(by_class > 0, by_class, 1.0))(shard)

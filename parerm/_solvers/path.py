@@ -56,7 +56,8 @@ def alpha_grid(problem: Problem, l1_ratio: float, count: int) -> Array:
     variances = objective.moments.terms.variance[is_penalised] / objective.factors[is_penalised]
     if not variances.any():
         raise ValueError(
-            f"No penalised feature varies (n_samples={problem.n_rows}), so there is no alpha to choose."
+            f"No penalised feature varies (n_samples={problem.n_rows}), so there is no alpha to "
+            "choose."
         )
     if not l1_ratio:
         curvatures = objective.typical_curvature * variances[variances > 0]
