@@ -107,7 +107,7 @@ def test_weights_must_leave_two_classes():
         ({"shuffle": "yes"}, ValueError, "shuffle"),
         ({"fit_intercept": 1}, TypeError, "fit_intercept"),
         ({"missing": "ignore"}, ValueError, "missing"),
-        ({"handle_unknown": "ignore"}, ValueError, "handle_unknown"),
+        ({"handle_unknown": "skip"}, ValueError, "handle_unknown"),
         ({"random_state": -1}, ValueError, "random_state"),
         ({"categorical": ["cont"]}, ValueError, 'no column "cont".*"count"'),
         ({"reference": {"color": "red"}}, ValueError, 'no column "color".*"colour"'),

@@ -94,7 +94,7 @@ def test_beside_absorbed_factors(cov_type):
 @pytest.mark.parametrize("l1_ratio", [0, 0.5])
 def test_one_large_factor_is_shrunk_and_the_rest_left_free(l1_ratio):
     table = make_table(30_000)[["size", "colour", "y"]].assign(shop=np.arange(30_000) % 5000)
-    model = GLM("binomial", alpha=1e-4, l1_ratio=l1_ratio, categorical=["shop"], tol=1e-3)
+    model = GLM("binomial", alpha=1e-4, l1_ratio=l1_ratio, categorical=["shop"], tol=1e-6)
     model.set_params(penalty_factor={"size": 0, "colour": 0}).fit(table, "y")
     shops = sparse.csr_array((np.ones(30_000), (np.arange(30_000), table.shop)))
     free = sparse.csr_array(design(table.assign(count=0, flag=0))[:, [0, 1, 3, 4]])

@@ -82,4 +82,4 @@ def test_beside_absorbed_factors(is_lazy):
 
 def test_tied_knots_are_refused():
     with pytest.raises(ValueError, match=r"tied.*Lower df"):
-        GLM(formula="y ~ ns(x, df=5)").fit(rows(300).clip(lower=0))
+        GLM(formula="y ~ ns(x, df=5)").fit(rows(300).clip(lower=1))
