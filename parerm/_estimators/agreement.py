@@ -18,7 +18,15 @@ from parerm._text import printable
 Named: TypeAlias = tuple[str, records.Estimator, SiteSums]
 
 _MOST_SHOWN = 200
-_SETTINGS = ("fit_intercept", "reference", "drop_first", "class_weight", "cov_type", "use_t")
+_SETTINGS = (
+    "fit_intercept",
+    "reference",
+    "drop_first",
+    "class_weight",
+    "penalty_factor",
+    "cov_type",
+    "use_t",
+)
 _FOR_CLASSES = "If a site lacks a class, have all pass as at= (--at) the model of one that has all."
 
 

@@ -47,6 +47,8 @@ _ATTRIBUTES = """
     covariance_ : DataFrame of shape (n_terms, n_terms)
     effects_ : dict of str to Series
         With ``absorb``: each factor's effects by level, as differences from ``intercept_``.
+    family_ : parerm.losses.Loss
+        ``GLM`` and ``GLMCV``: the loss that was fitted, with any estimated dispersion.
     report_ : Report
         The rows used, the cost, the distance from the pooled fit, and whether it converged.
     n_iter_ : int or ndarray
@@ -333,7 +335,7 @@ class ShardedEstimator(SharedParameters, PoolingMixin, BaseEstimator, ABC):  # t
             fitted=self._model,
             owner=type(self).__name__,
             drop_missing=self._check("missing") == "drop",
-            allow_unseen=self._check("handle_unknown") == "baseline",
+            allow_unseen=self._check("handle_unknown") != "error",
             adapt_input=read_as_fitted,
         )
 

@@ -158,6 +158,7 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
         is_frequency=settings.is_frequency,
         numbering=first.numbering,
         na_values=first.na_values,
+        penalty_factor=settings.penalty_factor,
         ledger=Ledger(digest, travel, last_distance=distance),
     )
     if meeting is not None and meeting.n_rows not in (None, moments.n_rows):

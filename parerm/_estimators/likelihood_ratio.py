@@ -146,7 +146,7 @@ def _warn_of_wrong_variance(
     for group in groups:
         rows = _mask(fitted, group.own) & sandwich.bread.basis.free & ~full.separated
         if rows.any() and variance > 0:
-            triangle = np.linalg.qr(whitener[rows].T, mode="r")
+            triangle = np.linalg.qr(whitener[rows].T).R
             scaled = np.linalg.solve(triangle.T, root[rows])
             effects[group.name] = float(np.square(scaled).sum() / rows.sum() / variance)
     lowest, highest = _USUAL_DESIGN_EFFECTS

@@ -33,6 +33,7 @@ from parerm._solvers.null import closed_form
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._typing import Array
+from parerm.losses._counts import is_to_estimate
 
 CLUSTERS = "clustered errors need each cluster's rows together, which sums cannot show"
 
@@ -42,6 +43,8 @@ def obstacle(settings: Settings) -> str | None:
     kind = COV_TYPES.get(settings.cov_type or "")
     if settings.has_lasso:
         return "an L1 penalty has no Hessian to sum. Use l1_ratio=0"
+    if is_to_estimate(settings.loss):
+        return "estimating the dispersion needs every row again. Give it as a number"
     if settings.absorb:
         return "absorbed factors need every row again. Make them ordinary factors"
     if kind and kind.needs_clusters:

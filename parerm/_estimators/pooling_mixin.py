@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from parerm._checks import number, whole_number
 from parerm._estimators import pooling
 from parerm._estimators.fitting import Call
-from parerm._estimators.settings import Settings, Strength
+from parerm._estimators.settings import Settings
 from parerm._estimators.sharing import Share, site_sums
 from parerm._estimators.updating import add_rows
 from parerm._inference.fitted import Fitted
@@ -74,11 +73,8 @@ class PoolingMixin:
         settings, earlier = self._settings(), self._model if hasattr(self, "_fitted") else None
         if cause := pooling.obstacle(settings):
             raise ValueError(f"Rows cannot be added to this model, because {cause}.")
-        if settings.varies_alpha:
-            if earlier is None:
-                return self._fit(call)
-            # The strength that cross-validation chose on the first rows stays.
-            settings = replace(settings, strength=Strength(earlier.alpha, on_sum=False))
+        if settings.varies_alpha and earlier is None:
+            return self._fit(call)
         fitted, n_iter = add_rows(settings, earlier, call, type(self).__name__)
         known = fitted.schema.classes
         if classes is not None and known is not None and set(classes) != set(known):

@@ -5,6 +5,7 @@ from typing import Any
 
 from parerm._estimators.glm import GLM, GLMCV
 from parerm._estimators.logistic import LogisticRegression
+from parerm._estimators.logistic_cv import LogisticRegressionCV
 from parerm._estimators.regressors import LinearRegression, Ridge
 from parerm._storage import records
 from parerm._storage.file import opened
@@ -13,7 +14,8 @@ from parerm._text import listed
 from parerm.losses import Loss
 
 _CLASSES: dict[str, Any] = {
-    kind.__name__: kind for kind in (GLM, GLMCV, LinearRegression, LogisticRegression, Ridge)
+    kind.__name__: kind
+    for kind in (GLM, GLMCV, LinearRegression, LogisticRegression, LogisticRegressionCV, Ridge)
 }
 
 
@@ -45,13 +47,10 @@ def load(path: str | os.PathLike[str], family: Loss | None = None) -> Any:
     if family is not None and not isinstance(family, Loss):
         raise TypeError(f"family must be an instance of your own Loss, not {family!r}.")
     with opened(path, family) as (saved, fitted):
-        is_selected = fitted.selection is not None
-        estimator = restored(saved)
-        require(
-            saved.class_name.endswith("CV") == is_selected,
-            "estimator.class",
-            "the one that was fitted",
-        )
+        estimator, name = restored(saved), saved.class_name
+        chose = (fitted.selection is not None, fitted.search is not None)
+        is_fitted_by = chose == (name == "GLMCV", name == "LogisticRegressionCV")
+        require(is_fitted_by, "estimator.class", "the one that was fitted")
         return estimator._set_fitted(fitted, saved.n_iter)
 
 

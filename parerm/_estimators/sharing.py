@@ -91,7 +91,8 @@ def site_sums(
         _refuse_many_terms(
             schema, full, counts, settings, moments.target.mean.size, min_rows_per_term
         )
-        objective = objective_of(settings, full, moments)
+        # The penalty only chooses the point, and its factors may name levels that are not here.
+        objective = objective_of(replace(settings, penalty_factor={}), full, moments)
         problem = Problem.pooled(objective, engine)
         if at is None:
             refusals.check_moments(moments, source, schema)

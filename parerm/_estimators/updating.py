@@ -49,6 +49,12 @@ def add_rows(
     ledger = _ledger_of(earlier)
     refuse_changes(settings, earlier)
     settings = replace(settings, earlier=earlier)
+    if settings.varies_alpha:
+        # The strength that cross-validation chose on the first rows stays.
+        chosen = earlier.alpha / replace(settings.strength, value=1.0).alpha(
+            ledger.digest.moments.weight
+        )
+        settings = replace(settings, strength=replace(settings.strength, value=chosen))
     with single_blas_thread(), metered(settings.progress) as meter:
         source, coding = open_source(settings, like_the_fit(earlier, call))
         if not source.table.is_table and (width := len(source.roles.features)) != len(
@@ -105,6 +111,7 @@ def add_rows(
         report=report,
         cov_type=cov_type,
         alpha=settings.strength.alpha(objective.moments.weight),
+        penalty_factor=settings.penalty_factor,
         ledger=Ledger(digest, travel, (*batches, batch)),
     )
     if batch in batches and added.n_rows >= _FEWEST_RECOGNISED:

@@ -7,6 +7,7 @@ import numpy as np
 from parerm._inference.clustered import clustered_meat, leverage_adjusted_meat, repaired_root
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.effective_counts import effective_counts
+from parerm._sandwich import Border
 from parerm._shard.meats import Whitening, leverage_meat
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
@@ -30,6 +31,7 @@ class Covariance:
     df : each coefficient's degrees of freedom, if Student's t is to be used
     is_repaired : whether negative eigenvalues were set to 0
     has_error : a mask of the coefficients that it covers, unless it covers all
+    of_dispersion : the standard error of an estimated dispersion
     """
 
     root: Array
@@ -39,6 +41,7 @@ class Covariance:
     df: Array | None
     is_repaired: bool
     has_error: Array | None = None
+    of_dispersion: float | None = None
 
     @property
     def n_clusters(self) -> int | None:
@@ -62,12 +65,13 @@ def estimate_covariance(
     check_residual_df(cov_type, n, n_fitted, use_t=use_t)
     warn_of_few_curved_rows(objective.model.loss, problem.n_rows, solution.n_flat, n_fitted)
     at = _whitening(problem, solution) if n_clusterings or kind.meat == "leverages" else None
-    clustered, meat = None, sandwich.meat
+    border, of_dispersion = solution.border, None
+    clustered, meat = None, sandwich.meat if border is None else border.meat
     if at is not None and kind.suits_few_clusters:
         with_df = use_t and kind.has_satterthwaite_df
         clustered = leverage_adjusted_meat(problem, at, kind.leverage_power, with_df=with_df)
     elif at is not None and n_clusterings:
-        clustered = clustered_meat(problem, at, n_clusterings)
+        clustered = clustered_meat(problem, at, n_clusterings, border)
     cluster_counts = clustered.counts if clustered else ()
     n_clusters = min(cluster_counts, default=0)
     if clustered and kind.meat == "clusters":
@@ -75,9 +79,11 @@ def estimate_covariance(
     elif at is not None and kind.meat == "leverages":
         meat = _leverage_adjusted(problem, at, cov_type)
     elif kind.meat == "information":
-        meat = _information(objective, whitener, dispersion)
+        meat = _information(objective, whitener, dispersion, border)
     if kind.correction:
         meat = meat * kind.correction(n, n - n_fitted, n_clusters)
+    if border is not None:
+        meat, of_dispersion = border.eliminated(meat)
     counts, repaired = None, None
     if kind.meat != "information":
         counts = effective_counts(problem, solution, cluster_counts if kind.needs_clusters else ())
@@ -94,6 +100,7 @@ def estimate_covariance(
         counts=counts,
         df=df if use_t else None,
         is_repaired=repaired is not None,
+        of_dispersion=of_dispersion,
     )
 
 
@@ -127,11 +134,15 @@ def covariance_from_sums(
     )
 
 
-def _information(objective: Objective, whitener: Array, dispersion: float | None) -> Array:
+def _information(
+    objective: Objective, whitener: Array, dispersion: float | None, border: Border | None = None
+) -> Array:
     """The whitened meat that the model's own variance would give."""
     assert dispersion is not None
-    own = np.eye(whitener.shape[1]) - (whitener.T * objective.penalty.ridge) @ whitener
-    return np.asarray(own * (dispersion / objective.model.total_weight))
+    size = whitener.shape[1]
+    information = np.eye(size) if border is None else border.hessian.copy()
+    information[:size, :size] -= (whitener.T * objective.penalty.ridge) @ whitener
+    return information * (dispersion / objective.model.total_weight)
 
 
 def check_residual_df(cov_type: str, n: float, n_fitted: int, *, use_t: bool) -> None:

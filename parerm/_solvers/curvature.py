@@ -163,4 +163,5 @@ class Curvature(ABC):
             aliased=none,
             separated=none,
             means=self.means,
+            pearson=self.point.pearson,
         )

@@ -13,7 +13,7 @@ from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.estimability import mixed
-from parerm._inference.fitted import Estimates, Fitted, Selection
+from parerm._inference.fitted import Estimates, Fitted, Search, Selection
 from parerm._inference.report import Report
 from parerm._storage import records
 from parerm._storage.absorbed import read_effects, write_effects
@@ -25,11 +25,14 @@ from parerm._storage.values import read_value, write_value
 from parerm._text import listed, printable, quoted
 from parerm._typing import Array
 from parerm._version import __version__
-from parerm.losses import _BUILT_IN, Loss
+from parerm.losses import _BUILT_IN, Loss, NegativeBinomial
+from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
 
 # Among the parameters, this stands for the model's loss where it was given as an object.
 _THE_LOSS = {"loss": None}
+# And this for the one whose estimate the model's loss is.
+_TO_ESTIMATE = {"loss": "estimate"}
 
 
 def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Document:
@@ -74,6 +77,7 @@ def _spelled(value: Any) -> Any:
 
 def from_document(document: records.Document, own: Loss | None) -> tuple[records.Estimator, Fitted]:
     fit, loss, schema = document.fit, read_loss(document.loss, own), read_schema(document.coding)
+    require(not is_to_estimate(loss), "loss.parameters", "numbers")
     n_outputs = count_outputs(loss, schema)
     size = schema.n_terms * n_outputs
     estimates = _read_estimates(document.estimates, size)
@@ -87,6 +91,10 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
     copied, selection = asdict(fit), document.cross_validation
     if fit.numbering is not None:
         copied["numbering"] = Numbering(**asdict(fit.numbering))
+    if (search := fit.search) is not None:
+        shapes = {(len(fold), len(row)) for fold in search.scores for row in fold or [[]]}
+        require(shapes == {(len(search.l1_ratios), len(search.Cs))}, "fit.search.scores", "a grid")
+        copied["search"] = Search(**asdict(search))
     fitted = Fitted(
         schema=schema,
         loss=loss,
@@ -111,21 +119,25 @@ def count_outputs(loss: Loss, schema: Schema) -> int:
 
 
 def write_estimator(estimator: records.Estimator, loss: Loss) -> records.Estimator:
-    parameters = {
-        name: _THE_LOSS if isinstance(value, Loss) else write_value(value, f"the parameter {name}")
-        for name, value in estimator.parameters.items()
-    }
+    parameters = {name: _write_parameter(name, v) for name, v in estimator.parameters.items()}
     stored = replace(estimator, parameters=parameters)
     read_estimator(stored, loss)  # refuses what could not be read back
     return stored
 
 
+def _write_parameter(name: str, value: Any) -> Any:
+    if isinstance(value, Loss):
+        return _TO_ESTIMATE if is_to_estimate(value) else _THE_LOSS
+    return write_value(value, f"the parameter {name}")
+
+
 def read_estimator(stored: records.Estimator, loss: Loss) -> records.Estimator:
-    parameters = {
-        name: loss if value == _THE_LOSS else read_value(value, f"estimator.parameters.{name}")
-        for name, value in stored.parameters.items()
-    }
-    return replace(stored, parameters=parameters)
+    def read(name: str, value: Any) -> Any:
+        if value == _TO_ESTIMATE:
+            return NegativeBinomial("estimate")
+        return loss if value == _THE_LOSS else read_value(value, f"estimator.parameters.{name}")
+
+    return replace(stored, parameters={k: read(k, value) for k, value in stored.parameters.items()})
 
 
 def write_loss(loss: Loss) -> records.Loss:
