@@ -202,7 +202,9 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         "labels"
         if settings.many_classes or family_of(settings.loss).has_output_per_class
         else "two labels",
-        frozenset(penalty_names.unpenalised_groups(features, plan, settings.penalty_factor)),
+        unpenalised=frozenset(
+            penalty_names.unpenalised_groups(features, plan, settings.penalty_factor)
+        ),
     )
     return Source(table, roles, vectors, absorbed), coding
 
