@@ -65,13 +65,30 @@ class FormulaSchema(Schema):
             start, stop = stop, stop + math.prod(self._width(*part) for part in block)
             yield block, range(start, stop)
 
-    @cached_property
-    def terms(self) -> list[str]:
-        terms = [INTERCEPT]
+    def products(self) -> Iterator[tuple[list[tuple[str, int, bool]], Array]]:
+        """Each block's variables, as name, width and whether they sum to 1, and its terms."""
+        for block, terms in self._placed():
+            if terms:
+                parts = [(p[0], self._width(*p), self._sums_to_one(*p)) for p in block]
+                yield parts, np.arange(terms.start, terms.stop)
+
+    def _sums_to_one(self, name: str, is_reduced: bool) -> bool:
+        variable = self.plan.variables[name]
+        if (basis := variable.basis) is not None:
+            return basis.spans_intercept and basis.function != "ns" and not is_reduced
+        return variable.kind != "number" and not is_reduced
+
+    @property
+    def parts(self) -> Iterator[tuple[str, ...]]:
+        """What each term is the product of."""
+        yield (INTERCEPT,)
         for block, _ in self._placed():
             labels = [self._labels(*part) for part in reversed(block)]
-            terms += [":".join(reversed(names)) for names in itertools.product(*labels)]
-        return terms
+            yield from (names[::-1] for names in itertools.product(*labels))
+
+    @cached_property
+    def terms(self) -> list[str]:
+        return [":".join(names) for names in self.parts]
 
     @cached_property
     def n_terms(self) -> int:

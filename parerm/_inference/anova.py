@@ -10,8 +10,9 @@ from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
 from parerm._inference.coefficients import TableTerms
 from parerm._inference.fitted import Fitted, unit_rows
-from parerm._inference.wald import WaldTest, joint_test, testable
-from parerm._text import listed
+from parerm._inference.overlap import Overlap
+from parerm._inference.wald import WaldTest, chi_square, joint_test, testable
+from parerm._text import listed, quoted
 from parerm._typing import Array
 from parerm._warnings import StandardErrorWarning, warn
 
@@ -48,18 +49,34 @@ def wald_anova(fitted: Fitted) -> pd.DataFrame:
     # The term of each of the table's rows, which repeat for each class.
     first = int(not fitted.fit_intercept)
     terms = first + np.arange(len(table.labels)) % (fitted.schema.n_terms - first)
-    rows, untested = [], dict[str, list[str]]()
+    overlap, rows, untested = Overlap(fitted), [], dict[str, list[str]]()
+
+    def contrasts(group: TermGroup) -> Array:
+        own = np.array(testable(table, np.isin(terms, group.own)), dtype=np.intp)
+        unshared = overlap.unshared(group.own, group.containing, own)
+        assert table.root is not None
+        if len(unshared) < len(own) and not table.root[own].any(axis=1).all():
+            raise ValueError(
+                f"Some levels of {quoted(group.name)} never occur together, so under the penalty "
+                "it cannot be told from its parts. Fit without a penalty."
+            )
+        matrix = np.zeros((len(unshared), len(terms)))
+        matrix[:, own] = unshared
+        return matrix
+
+    contained = {term for group in groups for term in group.containing.tolist()}
+    interactions = [group for group in groups if contained.intersection(group.own.tolist())]
     for group in groups:
-        own, containing = np.isin(terms, group.own), np.isin(terms, group.containing)
-        if table.aliased[own].all():
-            rows.append((0, np.nan, np.nan, np.nan))
-            continue
+        df = int((np.isin(terms, group.own) & ~table.aliased).sum())
         try:
-            test = _test_after_others(fitted, table, own, containing)
-            rows.append((test.df, test.statistic, test.p_value, test.df_denominator or np.nan))
+            if df and (df := len(own := contrasts(group))):
+                above = [g for g in interactions if np.isin(g.own, group.containing).any()]
+                test = _test_after_others(fitted, table, own, [*map(contrasts, above)])
+                rows.append((test.df, test.statistic, test.p_value, test.df_denominator or np.nan))
+                continue
         except ValueError as error:
             untested.setdefault(str(error), []).append(group.name)
-            rows.append((int((own & ~table.aliased).sum()), np.nan, np.nan, np.nan))
+        rows.append((df, np.nan, np.nan, np.nan))
     if untested:
         names = listed(name for names in untested.values() for name in names)
         warn(f"There is no Wald test of {names}. {next(iter(untested))}", StandardErrorWarning)
@@ -75,18 +92,22 @@ def anova_table(
 
 
 def _test_after_others(
-    fitted: Fitted, table: TableTerms, own: Array, containing: Array
+    fitted: Fitted, table: TableTerms, own: Array, containing: Sequence[Array]
 ) -> WaldTest:
     """Beside an interaction, a coefficient is an effect at the baseline, which is arbitrary.
 
     What is left of it, less its regression on the interaction's estimates, is not.
     """
     assert table.root is not None
-    rows, others = testable(table, own), testable(table, containing)
-    matrix = np.zeros((len(rows), len(own)))
-    matrix[np.arange(len(rows)), rows] = 1.0
-    if others:
-        unit, sizes = unit_rows(table.root[others])
-        weights = np.linalg.lstsq(unit.T, table.root[rows].T, rcond=1e-8)[0]
-        matrix[:, others] = -weights.T / np.where(sizes > 0, sizes, 1.0)
-    return joint_test(fitted, table, matrix, 0.0)
+    others = np.vstack([own[:0], *containing])
+    others = others[~others[:, table.undetermined].any(axis=1)]
+    if len(others) and not own[:, table.undetermined].any():
+        both = np.vstack([own, others])
+        used = both.any(axis=0)
+        root = both[:, used] @ table.root[used]
+        # This refuses a singular covariance, of which the regression would leave only rounding.
+        chi_square(both @ table.coef, root, is_penalised=fitted.alpha > 0)
+        unit, sizes = unit_rows(root[len(own) :])
+        weights = np.linalg.lstsq(unit.T, root[: len(own)].T, rcond=1e-13)[0]
+        own = own - weights.T / sizes @ others
+    return joint_test(fitted, table, own, 0.0)

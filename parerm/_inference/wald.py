@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import linalg, special
 
 from parerm._data.formula_plan import columns_of
 from parerm._data.formula_schema import FormulaSchema
@@ -15,9 +15,19 @@ from parerm._inference.coefficients import TableTerms
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted, unit_rows
 from parerm._inference.formatting import format_number, format_p_value
+from parerm._inference.overlap import Overlap
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
 from parerm._warnings import SeparationWarning, StandardErrorWarning, warn
+
+# Of the greatest singular value of a correlation's root. A variance that is really 0 falls below
+# the first, and so may those of powers of a year, which have no digits left below the second.
+_SLIGHT, _LOST = 1e-6, 1e-13
+_SINGULAR = (
+    "The covariance of what is to be tested is singular: the contrasts contradict each other, or "
+    "there are too few rows or clusters for this many, or the columns are all but collinear. Test "
+    "fewer at once, or centre the columns."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,7 +111,8 @@ def joint_test(fitted: Fitted, table: TableTerms, matrix: Array, value: Any) -> 
             "few rows or clusters. Leave them out of the test. The summary has other remedies.",
             StandardErrorWarning,
         )
-    statistic, df = _statistic(estimate - value, root, std_error)
+    rows = _distinct(matrix[:, used], value, Overlap(fitted).ties(used))
+    statistic, df = chi_square((estimate - value)[rows], root[rows], is_penalised=fitted.alpha > 0)
     p_value, below = special.chdtrc(df, statistic), None
     if table.df is not None:
         statistic, below = as_f(fitted, statistic, df, float(table.df[used].min()))
@@ -132,21 +143,48 @@ def _require_covered(table: TableTerms, tested: Array) -> None:
         )
 
 
-def _statistic(gap: Array, root: Array, std_error: Array) -> tuple[float, int]:
-    """Contrasts that repeat others add no degrees of freedom, as long as they agree with them."""
-    if std_error.all():
-        scores = gap / std_error
-        left, singular, _ = np.linalg.svd(root / std_error[:, None], full_matrices=False)
-        nonzero = singular > 1e-6 * singular[0]
-        inside = scores @ left[:, nonzero]
-        if np.linalg.norm(scores - left[:, nonzero] @ inside) <= 1e-4 * (
-            1 + np.linalg.norm(scores)
-        ):
-            return float(np.sum(np.square(inside / singular[nonzero]))), int(nonzero.sum())
-    raise ValueError(
-        "The covariance of what is to be tested is singular: the contrasts contradict each other, "
-        "or there are too few rows or clusters for this many. Test fewer at once."
-    )
+def _distinct(matrix: Array, value: Array, ties: Array) -> Array:
+    """The contrasts that do not follow from the others. Those that do must agree with them."""
+    unit, sizes = unit_rows(matrix)
+    if len(ties):
+        basis = linalg.orth(unit_rows(ties)[0].T)
+        unit = unit - unit @ basis @ basis.T
+    triangle, order = linalg.qr(unit.T, mode="r", pivoting=True)
+    rank = int((np.abs(triangle.diagonal()) > 1e-12).sum())
+    if not rank:
+        raise ValueError(_SINGULAR)
+    weights = linalg.solve_triangular(triangle[:rank, :rank], triangle[:rank, rank:])
+    targets = (value / sizes)[order]
+    if (np.abs(targets[rank:] - targets[:rank] @ weights) > 1e-6 * np.abs(targets).max()).any():
+        raise ValueError(_SINGULAR)
+    return np.sort(order[:rank])
+
+
+def chi_square(gap: Array, root: Array, *, is_penalised: bool) -> tuple[float, int]:
+    """Of distinct contrasts, with its degrees of freedom."""
+    unit, std_error = unit_rows(root)
+    if not std_error.all():
+        raise ValueError(_SINGULAR)
+    scores = gap / std_error
+    left, singular, _ = np.linalg.svd(unit, full_matrices=False)
+    inside, is_firm = scores @ left, singular > _SLIGHT * singular[0]
+    # Where there is no variance for want of rows or clusters, there is still an estimate.
+    outside = np.linalg.norm(scores - left[:, is_firm] @ inside[is_firm])
+    if outside > 1e-4 * (1 + np.linalg.norm(scores)):
+        raise ValueError(_SINGULAR)
+    is_kept = singular > _LOST * singular[0]
+    if is_penalised:
+        # The penalty ties the coefficients of collinear columns, which then repeat each other.
+        if (is_kept & ~is_firm & (np.abs(inside) > 2 * singular)).any():
+            warn(
+                f"These columns are all but collinear, so the test has {is_firm.sum():,} degrees "
+                f"of freedom and not {len(gap):,}, and may miss an effect. Centre the columns.",
+                StandardErrorWarning,
+            )
+        is_kept = is_firm
+    elif is_kept.sum() < len(gap):
+        raise ValueError(_SINGULAR)
+    return float(np.sum(np.square(inside[is_kept] / singular[is_kept]))), int(is_kept.sum())
 
 
 def _selection(fitted: Fitted, table: TableTerms, terms: Any) -> Array:

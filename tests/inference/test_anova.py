@@ -206,3 +206,67 @@ def test_the_command(tmp_path, monkeypatch):
     assert row["statistic"] == pytest.approx(2 * (full.llf - without.llf))
     assert "Wald tests" in CliRunner().invoke(main, ["anova", "m.json"]).stderr
     assert CliRunner().invoke(main, ["anova", "m.json", "--test", "lr"]).exit_code == 2
+
+
+def crossed_table():
+    rng, n = np.random.default_rng(6), 2000
+    table = pd.DataFrame({"x": rng.normal(size=n), "on": rng.random(n) < 0.4})
+    table["g"], table["h"] = rng.choice(list("abc"), n), rng.choice(list("uvwz"), n)
+    eta = 0.4 * table.x + 0.3 * (table.g == "b") + rng.logistic(size=n)
+    return table.assign(y=eta > 0, grade=np.digitize(eta, [-0.5, 1]), size=eta)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "y ~ g + h + x",
+        "y ~ g * h + x",
+        "y ~ g * x * on",
+        "y ~ g:h + x",
+        "y ~ g + g:x",
+        "y ~ g * cr(x, df=3)",
+        "grade ~ g * x",
+    ],
+)
+def test_a_slight_ridge_hardly_changes_the_tests_though_it_keeps_every_level(formula):
+    table = crossed_table()
+    ridge, plain = (LogisticRegression(C, formula=formula).fit(table) for C in (1e3, np.inf))
+    pd.testing.assert_frame_equal(ridge.anova(), plain.anova(), rtol=2e-3, atol=1e-3)
+    assert ridge.wald_test().df == plain.wald_test().df
+    assert ridge.wald_test().statistic == pytest.approx(plain.wald_test().statistic, rel=1e-3)
+
+
+@pytest.mark.parametrize("penalty_factor", [None, {"g[a]": 3.0}])
+def test_a_penalised_factor_has_one_degree_of_freedom_fewer_than_levels(penalty_factor):
+    table = crossed_table()[["g", "x", "y"]]
+    ridge = LogisticRegression(100.0, penalty_factor=penalty_factor).fit(table, "y")
+    expected = LogisticRegression(np.inf).fit(table, "y").wald_test("g").statistic
+    assert (ridge.wald_test("g").df, ridge.anova().df["g"]) == (2, 2)
+    assert ridge.wald_test("g").statistic == pytest.approx(expected, rel=1e-3)
+    assert ridge.anova().statistic["g"] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:The standard errors of 1 term")
+def test_a_penalised_interaction_with_an_empty_cell_is_not_tested():
+    table = crossed_table().query("g != 'a' or h != 'u'")
+    model = LogisticRegression(formula="y ~ g * h + x").fit(table)
+    with pytest.warns(StandardErrorWarning, match="never occur together"):
+        assert model.anova().p_value.isna().tolist() == [True, True, False, True]
+
+
+@pytest.mark.parametrize("formula", ["size ~ poly(x, 3, raw=True)", "size ~ g * x"])
+def test_wald_tests_do_not_depend_on_a_columns_origin(formula):
+    table = crossed_table()
+    shifted = table.assign(x=3 * table.x + (2010 if "poly" in formula else 1e7))
+    near, far = (GLM(formula=formula).fit(rows) for rows in (table, shifted))
+    pd.testing.assert_frame_equal(far.anova(), near.anova(), rtol=1e-4)
+    assert far.wald_test().df == near.wald_test().df
+    assert far.wald_test().statistic == pytest.approx(near.wald_test().statistic, rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:(With only 5 clusters|This test cannot be trusted)")
+def test_too_few_clusters_for_an_interaction_leave_its_parts_untested():
+    table = crossed_table().assign(firm=lambda t: t.index % 5)
+    model = GLM(formula="size ~ g * h + x").fit(table, clusters="firm")
+    with pytest.warns(StandardErrorWarning, match='no Wald test of "g", "h", "g:h"'):
+        assert model.anova().p_value.isna().tolist() == [True, True, False, True]
