@@ -50,4 +50,5 @@ def aligned(text: pd.DataFrame) -> str:
         table.add_row(*(Text(format_number(cell)) for cell in row))
     output = io.StringIO()
     Console(file=output, width=100_000, color_system=None, force_jupyter=False).print(table)
-    return "\n".join(line.rstrip() for line in output.getvalue().replace("─", "-").splitlines())
+    header, rule, *body = (line.rstrip() for line in output.getvalue().splitlines())
+    return "\n".join([header, rule.replace("─", "-"), *body])

@@ -1,12 +1,15 @@
 """Several fitted models in one table."""
 
-from collections.abc import Callable, Mapping
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from parerm._columns import level_name
 from parerm._data.clusters import CLUSTER_ROLES
+from parerm._data.formula_schema import FormulaSchema
 from parerm._inference.coefficients import TableTerms, coefficient_table
 from parerm._inference.fitted import Fitted
 from parerm._inference.formatting import format_number
@@ -32,9 +35,9 @@ _NOTES = {
 def compared(models: Mapping[str, Fitted], level: float, exponentiate: bool) -> TextTable:
     cells = [_cells(fitted, level, exponentiate) for fitted in models.values()]
     body = []
-    for term in dict.fromkeys(term for column in cells for term in column):
-        upper, lower = zip(*(column.get(term, ("", "")) for column in cells), strict=True)
-        body += [[term, *upper], *([["", *lower]] if any(lower) else [])]
+    for key in dict.fromkeys(key for column in cells for key in column):
+        names, upper, lower = zip(*(column.get(key, ("",) * 3) for column in cells), strict=True)
+        body += [[next(filter(None, names), ""), *upper], *([["", *lower]] if any(lower) else [])]
     facts = [
         [name, *values]
         for name, fact in _facts(exponentiate).items()
@@ -47,18 +50,24 @@ def compared(models: Mapping[str, Fitted], level: float, exponentiate: bool) -> 
     return TextTable(["term", *models], [body, facts], [*notes, *_caveats(models)])
 
 
-def _cells(fitted: Fitted, level: float, exponentiate: bool) -> dict[str, tuple[str, str]]:
-    """Each term's estimate, and what stands below it."""
-    terms, cells = TableTerms.of(fitted), {}
+def _cells(fitted: Fitted, level: float, exponentiate: bool) -> dict[Any, tuple[str, str, str]]:
+    """Each term's name, its estimate, and what stands below it."""
+    terms, cells, schema = TableTerms.of(fitted), {}, fitted.schema
+    # So that "a:b" and "b:a" share a row.
+    parts = schema.parts if isinstance(schema, FormulaSchema) else [(t,) for t in schema.terms]
+    keys = dict(zip(schema.terms, map(frozenset, parts), strict=True))
     rows: Any = coefficient_table(fitted, level, exponentiate).itertuples()
     for row, mark, is_thin in zip(rows, terms.marks, terms.thin, strict=True):
-        name = row.Index if fitted.n_outputs == 1 else f"{level_name(row.Index[0])}: {row.Index[1]}"
+        of_class, term = "", row.Index
+        if fitted.n_outputs > 1:
+            of_class, term = f"{level_name(row.Index[0])}: ", row.Index[1]
         stars = "*" * sum(row.p_value < p for p in _STARS)
         upper = format_number(row.estimate) + (f" {_THIN}" if is_thin else stars)
         lower = f"({format_number(row.std_error)})"
         if exponentiate:
             lower = f"[{format_number(row.ci_lower)}, {format_number(row.ci_upper)}]"
-        cells[name] = (mark or upper, "" if np.isnan(row.std_error) else lower)
+        lower = "" if np.isnan(row.std_error) else lower
+        cells[of_class, keys[term]] = (of_class + term, mark or upper, lower)
     return cells
 
 
@@ -74,6 +83,8 @@ def _facts(exponentiate: bool) -> dict[str, Callable[[Fitted], str | None]]:
         "Baselines": _baselines,
         "Absorbed": lambda f: ", ".join(f.report.absorbed_levels or ()),
         "Weights": lambda f: f.named.get("sample_weight"),
+        "Exposure": lambda f: f.named.get("exposure"),
+        "Offset": _offset,
         "Penalty": penalty_of,
         "Penalty factors": penalty_factors_of,
         "Errors": errors_of,
@@ -99,14 +110,36 @@ def _estimated_dispersion(fitted: Fitted) -> str | None:
     return format_number(estimate) + ("" if error is None else f" ({format_number(error)})")
 
 
+def _offset(fitted: Fitted) -> str | None:
+    is_unnamed = fitted.has_offset and "exposure" not in fitted.named
+    return fitted.named.get("offset", "yes" if is_unnamed else None)
+
+
 def _baselines(fitted: Fitted) -> str:
-    return ", ".join(f.baseline for f in fitted.schema.factors.values() if f.baseline is not None)
+    factors = fitted.schema.factors.items()
+    return ", ".join(f"{name}[{f.baseline}]" for name, f in factors if f.baseline is not None)
+
+
+def _have_other_data(models: Collection[Fitted]) -> bool:
+    if len({(f.report.n_rows, f.named.get("sample_weight")) for f in models}) > 1:
+        return True
+    if len({f.target for f in models} - {None}) > 1:
+        return True
+    # Targets and weights that were given as values have no names, but show in the null model.
+    plain = [f for f in models if f.fit_intercept and not f.has_offset and f.effects is None]
+    return any(
+        a.loss == b.loss
+        and not math.isclose(a.report.null_deviance, b.report.null_deviance, rel_tol=1e-6)
+        for a, b in itertools.combinations(plain, 2)
+    )
 
 
 def _caveats(models: Mapping[str, Fitted]) -> list[str]:
     reports, notes = {name: fitted.report for name, fitted in models.items()}, []
-    if len({(fitted.report.n_rows, fitted.target) for fitted in models.values()}) > 1:
-        notes.append("The rows or targets differ, so deviances and AICs cannot be compared.")
+    if _have_other_data(models.values()):
+        notes.append(
+            "The rows, weights or targets differ, so deviances and AICs cannot be compared."
+        )
     elif any(report.estimated_dispersion for report in reports.values()):
         notes.append("Each deviance is at its own model's dispersion: compare the AICs instead.")
     if names := [name for name, report in reports.items() if not report.converged]:

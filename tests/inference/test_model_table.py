@@ -128,3 +128,38 @@ def test_the_command_takes_several_models(models, tmp_path):
         == ["small"] * 2 + ["large"] * 4
     )
     assert list(json.loads(run("--format", "json"))["models"]) == ["small", "large"]
+
+
+def test_an_interaction_has_one_row_in_either_order():
+    table = make_table()
+    models = [GLM(formula=f"y ~ {f}").fit(table) for f in ("size * colour", "colour * size")]
+    rows = {row[0]: row[1:] for row in cells_of(model_table(models, format="html"))}
+    estimate = models[0].coef_table().estimate["size:colour[red]"]
+    assert [cell.rstrip("*") for cell in rows["size:colour[red]"]] == [f"{estimate:#.5g}"] * 2
+    assert "colour[red]:size" not in rows
+    assert rows["Baselines"] == ["colour[blue]"] * 2
+
+
+def test_exposures_and_offsets_are_shown():
+    table = make_table().assign(time=2.0)
+    calls = [{}, {"exposure": "time"}, {"offset": table.time.to_numpy()}]
+    models = [GLM("poisson", formula="count ~ size").fit(table, **call) for call in calls]
+    rows = cells_of(model_table(models, format="html"))
+    assert ["Exposure", "", "time", ""] in rows
+    assert ["Offset", "", "", "yes"] in rows
+
+
+def test_other_weights_or_targets_are_noted_even_without_names():
+    table = make_table()
+    X, y = table[["size"]].to_numpy(), table["count"].to_numpy()
+    first, same = GLM().fit(X, y), GLM().fit(X**2, table["count"])
+    assert "cannot be compared" not in model_table([first, same])
+    for other in (GLM().fit(X, y**2), GLM().fit(X, y, 1 + table.y.to_numpy())):
+        assert "cannot be compared" in model_table([first, other])
+
+
+def test_a_name_keeps_the_sign_that_rules_are_drawn_with():
+    table = make_table()
+    model = GLM().fit(table[["size"]].set_axis(["a─b"], axis=1), table.y)
+    assert "a─b" in model_table(model)
+    assert "a─b" in str(model.summary())
