@@ -5,6 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import IO, Any, Self, TypeVar
 
 import numpy as np
@@ -233,6 +234,9 @@ class ShardedEstimator(SharedParameters, PoolingMixin, BaseEstimator, ABC):  # t
         parameters = {name: getattr(self, name) for name in sorted(declared(kind))}
         if isinstance(self.random_state, np.random.Generator | np.random.RandomState):
             parameters["random_state"] = None
+        if not isinstance(parameters.get("cv"), Integral | None):
+            # A splitter is code, and its splits are about the rows.
+            parameters["cv"] = self._fitted.n_folds
         # Parameters may have been set since the fit, and a file that cannot be opened is of no use.
         kind._from_parameters(parameters)
         return records.Estimator(kind.__name__, parameters, n_iter)

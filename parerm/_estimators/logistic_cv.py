@@ -104,6 +104,8 @@ class LogisticRegressionCV(LogisticCVParameters, Classifier):
             return super().score(X, y, sample_weight, offset=offset)
         if self.scoring == "neg_log_loss":
             return -score(self._predictor, X, y, sample_weight, offset).loss
+        if y is None and self._fitted.target in getattr(X, "columns", ()):
+            y = self._fitted.target
         if y is None or offset is not None or open_input(X).is_lazy:
             raise ValueError(
                 f"score with scoring={self.scoring!r} needs X in memory, y, and no offset=. Apply "

@@ -153,6 +153,12 @@ class Fitted:
         return np.asarray(self.alpha * term_factors(self.schema, self.penalty_factor) > 0)
 
     @property
+    def n_folds(self) -> int | None:
+        if self.search is not None:
+            return len(self.search.scores)
+        return None if self.selection is None else len(self.selection.fold_shares)
+
+    @property
     def formula(self) -> FormulaPlan | None:
         return self.schema.plan if isinstance(self.schema, FormulaSchema) else None
 

@@ -181,3 +181,19 @@ def test_lazy_rows_scored_on_a_sample(cache, anywhere, monkeypatch):
     assert 0 < np.abs(on_half - on_all).max() < 0.03
     assert model.C_ == [1.0]
     assert_allclose(model.decision_function(table), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [LogisticRegressionCV, parerm.GLMCV])
+@pytest.mark.parametrize("cv", [KFold(3), list(KFold(3).split(X))])
+def test_a_search_with_given_splits_can_be_saved(kind, cv, tmp_path):
+    model = kind(cv=cv).fit(X, Y)
+    model.save(tmp_path / "model.json")
+    loaded = parerm.load(tmp_path / "model.json")
+    assert loaded.cv == 3
+    assert_array_equal(loaded.coef_, model.coef_)
+
+
+def test_any_score_finds_the_fits_target():
+    table = make_table()
+    model = LogisticRegressionCV(Cs=CS, scoring="roc_auc", formula="y ~ size + colour").fit(table)
+    assert model.score(table) == roc_auc_score(table.y, model.decision_function(table))
