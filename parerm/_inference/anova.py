@@ -60,6 +60,10 @@ def wald_anova(fitted: Fitted) -> pd.DataFrame:
                 f"Some levels of {quoted(group.name)} never occur together, so under the penalty "
                 "it cannot be told from its parts. Fit without a penalty."
             )
+        if overlap.is_replaced(group.own):
+            raise ValueError(
+                f"An unpenalised interaction takes the effect of {quoted(group.name)}."
+            )
         matrix = np.zeros((len(unshared), len(terms)))
         matrix[:, own] = unshared
         return matrix

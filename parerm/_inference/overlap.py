@@ -8,6 +8,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
@@ -43,6 +44,7 @@ class Overlap:
 
     def __init__(self, fitted: Fitted) -> None:
         self._fitted, self._first = fitted, int(not fitted.fit_intercept)
+        self._factors = term_factors(fitted.schema, fitted.penalty_factor)
         self._alike: dict[frozenset[str], list[_Margin]] = defaultdict(list)
         if fitted.alpha:
             if fitted.fit_intercept or fitted.effects is not None:
@@ -52,13 +54,16 @@ class Overlap:
 
     def ties(self, used: Array) -> Array:
         """Contrasts of the used rows that are 0 whatever the data."""
-        schema, rows = self._fitted.schema, []
-        for first, *others in self._alike.values():
-            base = first.matrix(schema.n_terms)
-            rows += [m.matrix(schema.n_terms) - base for m in others if m.kept == first.kept]
+        schema, factors, rows = self._fitted.schema, self._factors, []
+        for margins in self._alike.values():
+            first, *others = margins
+            if any(not factors[m.terms].any() for m in margins):  # which take the whole effect
+                rows += [m.matrix(schema.n_terms) for m in margins if factors[m.terms].any()]
+            else:
+                base = first.matrix(schema.n_terms)
+                rows += [m.matrix(schema.n_terms) - base for m in others if m.kept == first.kept]
         if not rows:
             return np.empty((0, int(used.sum())))
-        factors = term_factors(schema, self._fitted.penalty_factor)
         ties = self._in_table(sparse.vstack(rows).multiply(factors))
         return np.asarray(ties[abs(ties) @ ~used == 0][:, used].toarray())
 
@@ -76,7 +81,19 @@ class Overlap:
         sums = sparse.vstack([margin.matrix(self._fitted.schema.n_terms) for margin in shared])
         return np.asarray(linalg.null_space(self._in_table(sums)[:, rows].toarray()).T)
 
-    def _in_table(self, matrix: sparse.sparray) -> sparse.csr_array:
+    def is_replaced(self, own: Array) -> bool:
+        """Whether unpenalised terms take all of the effect of these, which leaves them at 0."""
+        factors = self._factors
+        return any(
+            len(m.terms) == m.sums.max() + 1
+            and m.terms[0] in own
+            and factors[m.terms].any()
+            and any(not factors[other.terms].any() for other in margins)
+            for margins in self._alike.values()
+            for m in margins
+        )
+
+    def _in_table(self, matrix: Any) -> sparse.csr_array:
         each_class = [sparse.csr_array(matrix)[:, self._first :]]
         return sparse.csr_array(sparse.block_diag(each_class * max(self._fitted.n_outputs - 1, 1)))
 

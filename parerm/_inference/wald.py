@@ -178,7 +178,8 @@ def chi_square(gap: Array, root: Array, *, is_penalised: bool) -> tuple[float, i
         if (is_kept & ~is_firm & (np.abs(inside) > 2 * singular)).any():
             warn(
                 f"These columns are all but collinear, so the test has {is_firm.sum():,} degrees "
-                f"of freedom and not {len(gap):,}, and may miss an effect. Centre the columns.",
+                f"of freedom and not {len(gap):,}, and may miss an effect. Centre them, or leave "
+                "out any that the others add up to.",
                 StandardErrorWarning,
             )
         is_kept = is_firm

@@ -270,3 +270,15 @@ def test_too_few_clusters_for_an_interaction_leave_its_parts_untested():
     model = GLM(formula="size ~ g * h + x").fit(table, clusters="firm")
     with pytest.warns(StandardErrorWarning, match='no Wald test of "g", "h", "g:h"'):
         assert model.anova().p_value.isna().tolist() == [True, True, False, True]
+
+
+def test_unpenalised_terms_take_the_effects_that_they_share():
+    table = crossed_table()
+    ridge = GLM(formula="size ~ g * h", alpha=1e-7, penalty_factor={"g": 0, "h": 0}).fit(table)
+    plain = GLM(formula="size ~ g * h").fit(table)
+    pd.testing.assert_frame_equal(ridge.anova(), plain.anova(), rtol=1e-4)
+    assert ridge.wald_test().df == 11
+    assert ridge.wald_test("g:h").statistic == pytest.approx(plain.anova().statistic["g:h"], 1e-4)
+    slopes = GLM(formula="size ~ g * x", alpha=0.01, penalty_factor={"g:x": 0}).fit(table)
+    with pytest.warns(StandardErrorWarning, match='takes the effect of "x"'):
+        assert slopes.anova().p_value.isna().tolist() == [False, True, False]
