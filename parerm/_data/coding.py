@@ -34,10 +34,10 @@ class Coding:
     ----------
     asked_factors : the factors that the user named, which are not checked for being identifiers
     positive : the label, or the name, of the class to put last
+    unpenalised : the columns, or the formula's terms, that the penalty leaves alone
     earlier : a model's schema, to which these rows can only add levels
     is_partial : whether other rows will join these, and may bring the baseline that was asked for
     recoded : makes the coding that the shards get, from the one that is decided
-    unpenalised : the columns, or the formula's terms, that the penalty leaves alone
     """
 
     asked_factors: frozenset[str] = frozenset()
@@ -47,10 +47,10 @@ class Coding:
     fit_intercept: bool = True
     positive: Any = None
     accepts: Accepts = "two labels"
+    unpenalised: frozenset[str] = frozenset()
     earlier: Schema | None = None
     is_partial: bool = False
     recoded: Callable[[Schema], Schema] | None = None
-    unpenalised: frozenset[str] = frozenset()
 
     @property
     def drops_baselines(self) -> bool:

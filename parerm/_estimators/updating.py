@@ -186,7 +186,7 @@ def _grown_counts(earlier: Fitted, positions: Array, old: Digest, objective: Obj
         counts[positions] = earlier.estimates.effective_counts
     then, now = (m.weight * m.terms.variance for m in (old.moments, objective.moments))
     growth = np.divide(now, then, out=np.full_like(now, np.inf), where=then > 0)
-    return np.multiply(np.where(counts > 0, counts, np.inf), np.repeat(growth, earlier.n_outputs))
+    return np.asarray(np.where(counts > 0, counts, np.inf) * np.repeat(growth, earlier.n_outputs))
 
 
 def _drift_warning(drift: float) -> str | None:
