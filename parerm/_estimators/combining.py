@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import os
 from collections import Counter
@@ -26,7 +25,7 @@ from parerm._estimators.restore import restored
 from parerm._estimators.settings import Settings
 from parerm._estimators.sharing import Share
 from parerm._inference.fitted import Fitted, term_names
-from parerm._inference.ledger import Ledger
+from parerm._inference.ledger import NEXT_ROUND, Ledger
 from parerm._inference.share import SiteSums
 from parerm._memory import count_bytes
 from parerm._solvers.digest import Digest
@@ -37,16 +36,8 @@ from parerm._solvers.problem import Solution
 from parerm._storage.shares import opened_share
 from parerm._text import counted, listed, printable
 from parerm._typing import Array
-from parerm._warnings import AveragingWarning, StandardErrorWarning, warn
+from parerm._warnings import AveragingWarning, warn
 from parerm.losses import Loss
-from parerm.losses._family import family_of
-
-# The share by which the sites' squared residuals may grow before their meats are in doubt.
-_MOST_GROWTH = 0.02
-_NEXT_ROUND = (
-    "have each site share again at this model (at=, or parerm share FILE... --at MODEL.json "
-    "--output SHARE.json), and combine those shares"
-)
 
 
 def combine(shares: Iterable[Any], *, family: Loss | None = None) -> Any:
@@ -144,7 +135,8 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
     estimates, report, cov_type = pooling.results_of(settings, objective, solution, counts, facts)
     digest = Digest.of_solution(objective, solution)
     assert digest is not None
-    travel = replace(Travel.none(len(counts)), second=math.inf) if doubt else None
+    still, no_step = Travel.none(len(counts)), np.zeros(len(counts))
+    travel = sum((still.after(own, objective, solution.theta, no_step) for own in digests), still)
     fitted = Fitted(
         schema,
         first.loss,
@@ -170,21 +162,7 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
     warn_of_caveats(settings, replace(fitted, report=replace(report, converged=True)), n_rounds)
     if doubt:
         warn(doubt, AveragingWarning)
-    elif cov_type in ("HC0", "HC1") and _residuals_grew(objective, digests, solution):
-        warn(
-            "The coefficients are exact, but the standard errors are approximate: the sites took "
-            f"their residuals at other coefficients. For the pooled sandwich, {_NEXT_ROUND}.",
-            StandardErrorWarning,
-        )
     return fitted
-
-
-def _residuals_grew(objective: Objective, digests: Sequence[Digest], solution: Solution) -> bool:
-    """Of least squares, which alone can end a round far from where its sums were taken."""
-    if not family_of(objective.model.loss).is_quadratic:
-        return False
-    then = sum(digest.moments.weight * digest.loss for digest in digests) / objective.moments.weight
-    return abs(solution.loss - then) > _MOST_GROWTH * then
 
 
 def _doubt(
@@ -200,11 +178,11 @@ def _doubt(
     if point is None or distance is None:
         return (
             "Another round is needed: after the first, the distance from the pooled fit is not "
-            f"known, and the intervals may not cover. To go on, {_NEXT_ROUND}."
+            f"known, and the intervals may not cover. To go on, {NEXT_ROUND}."
         )
     lead = (
         f"Another round is needed: the model that the sites were given lay {distance:.3g} standard "
-        f"errors from the pooled fit, and this one is a step nearer. To go on, {_NEXT_ROUND}."
+        f"errors from the pooled fit, and this one is a step nearer. To go on, {NEXT_ROUND}."
     )
     # A separated term moves by about 1 in every round, and keeps the distance at 1 or more.
     sizes = np.where(indicators(objective.moments), 1.0, np.sqrt(objective.moments.terms.variance))

@@ -157,7 +157,12 @@ def warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
         warn(message, CollinearityWarning)
     if message := diagnoses.separation(fitted) or absorbed_notes.diverging(fitted):
         warn(message, SeparationWarning)
-    for caveat in (thin.thin_errors, thin.ignored_clusters, thin.repaired_covariance):
+    for caveat in (
+        thin.thin_errors,
+        thin.ignored_clusters,
+        thin.repaired_covariance,
+        thin.stale_sandwich,
+    ):
         if message := caveat(fitted):
             warn(message, StandardErrorWarning)
     if not fitted.report.converged:

@@ -91,8 +91,11 @@ def site_sums(
         _refuse_many_terms(
             schema, full, counts, settings, moments.target.mean.size, min_rows_per_term
         )
+        # Means, unlike a fit's usual centres, give the same share for any order of the rows.
+        can_centre = (moments.is_dense | (moments.typical != 0)) & settings.fit_intercept
+        centre = np.where(can_centre, moments.terms.mean, 0.0)
         # The penalty only chooses the point, and its factors may name levels that are not here.
-        objective = objective_of(replace(settings, penalty_factor={}), full, moments)
+        objective = objective_of(replace(settings, penalty_factor={}), full, moments, centre)
         problem = Problem.pooled(objective, engine)
         if at is None:
             refusals.check_moments(moments, source, schema)

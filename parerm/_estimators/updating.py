@@ -18,7 +18,7 @@ from parerm._estimators.new_rows import like_the_fit, refuse_changes
 from parerm._estimators.settings import Settings
 from parerm._inference.diagnoses import ASSIGNED
 from parerm._inference.fitted import Fitted
-from parerm._inference.ledger import Ledger
+from parerm._inference.ledger import REFIT, Ledger
 from parerm._inference.report import UNRECORDED_ROUTE
 from parerm._shard.moments import Moments
 from parerm._solvers.digest import Digest, with_digests
@@ -36,14 +36,13 @@ from parerm._warnings import AveragingWarning, warn
 _MOST_DRIFT = 0.1
 # Fewer rows may well have the moments of as many others.
 _FEWEST_RECOGNISED = 20
-_REFIT = "fit all rows again with warm_start=True (parerm fit --start MODEL.json)"
 
 
 def add_rows(
     settings: Settings, earlier: Fitted | None, call: Call, owner: str
 ) -> tuple[Fitted, int]:
     if call.arguments["clusters"] is not None or (earlier and earlier.report.n_clusters):
-        raise ValueError(f"Rows cannot be added, because {pooling.CLUSTERS}. Instead, {_REFIT}.")
+        raise ValueError(f"Rows cannot be added, because {pooling.CLUSTERS}. Instead, {REFIT}.")
     if earlier is None:
         return fit_model(replace(settings, keeps_sums=True), call)
     ledger = _ledger_of(earlier)
@@ -80,7 +79,9 @@ def add_rows(
         digest = Digest.of_solution(objective, solution)
         assert digest is not None
         travel = (ledger.travel or Travel.none(len(positions))).widened(positions, len(before))
-        travel = travel.after(old, objective.model.uncentred(solution.theta) - before)
+        travel = travel.after(
+            old, objective, solution.theta, objective.model.uncentred(solution.theta) - before
+        )
         # The rows that were predicted perfectly left no curvature, and now they would have some.
         if ((was_separated > 0) & ~solution.separated).any():
             travel = replace(travel, second=math.inf)
@@ -139,7 +140,7 @@ def _ledger_of(earlier: Fitted) -> Ledger:
     else:
         cause = "its fit did not keep the sums of its rows"
     raise ValueError(
-        f"Rows cannot be added to this model, because {cause}. Once, {_REFIT}, and leave cov_type "
+        f"Rows cannot be added to this model, because {cause}. Once, {REFIT}, and leave cov_type "
         "at its default."
     )
 
@@ -195,5 +196,5 @@ def _drift_warning(drift: float) -> str | None:
     size = f"about {drift:.2g} standard errors" if math.isfinite(drift) else "an unknown distance"
     return (
         f"The model may have drifted {size} from the pooled fit of all its rows, because its "
-        f"coefficients have moved since the earlier ones were added. To remove that, {_REFIT}."
+        f"coefficients have moved since the earlier ones were added. To remove that, {REFIT}."
     )

@@ -7,6 +7,12 @@ from dataclasses import dataclass
 from parerm._solvers.digest import Digest
 from parerm._solvers.drift import Travel
 
+REFIT = "fit all rows again with warm_start=True (parerm fit --start MODEL.json)"
+NEXT_ROUND = (
+    "have each site share again at this model (at=, or parerm share FILE... --at MODEL.json "
+    "--output SHARE.json), and combine those shares"
+)
+
 
 @dataclass(frozen=True)
 class Ledger:
@@ -14,7 +20,7 @@ class Ledger:
 
     Attributes
     ----------
-    travel : None until a batch has been added
+    travel : None if all sums were taken at this fit
     batches : a fingerprint of each batch that was, by which one that comes twice is known
     last_distance : for combined shares, the exact distance of the point that they were made at
     """

@@ -184,6 +184,7 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
         absorbed_notes.disconnected(fitted),
         thin.ignored_clusters(fitted),
         thin.repaired_covariance(fitted),
+        thin.stale_sandwich(fitted),
         count_notes.overdispersion(fitted),
     ]
     if message := thin.thin_errors(fitted):

@@ -4,8 +4,11 @@ import numpy as np
 
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import FEWEST_EFFECTIVE, Fitted, terms_in
+from parerm._inference.ledger import NEXT_ROUND, REFIT
+from parerm._solvers.drift import residual_growth
 from parerm._text import counted, quoted
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 # With fewer, a 5% test of a column that varies between clusters rejects about twice as often.
 FEWEST_CLUSTERS = 20
@@ -14,6 +17,9 @@ _FEWEST_ROWS_PER_TERM = 3
 # CR2 and CR3 with Student's t allow for few clusters, but not for a term that one alone decides.
 _FEWEST_ADJUSTED = 2.5
 _MOST_NAMED = 10
+# Of squared residuals. An error changes by about half as much, and most of the first is allowed for.
+_MOST_GROWTH = 0.04
+_MOST_GROWTH_OF_LEVEL = 0.15
 
 
 def is_clustered(fitted: Fitted) -> bool:
@@ -104,6 +110,21 @@ def repaired_covariance(fitted: Fitted) -> str | None:
         "eigenvalues were set to 0. Errors that this changed much cannot be trusted. The usual "
         "causes are few clusters in one way, and terms that are constant within its clusters, "
         "such as its own dummies. Compare with the errors clustered in each way alone."
+    )
+
+
+def stale_sandwich(fitted: Fitted) -> str | None:
+    """Of least squares, whose exact fit may lie far from where some rows' meat was summed."""
+    ledger, is_quadratic = fitted.ledger, family_of(fitted.loss).is_quadratic
+    if not (ledger and ledger.travel and is_quadratic and fitted.cov_type in ("HC0", "HC1")):
+        return None
+    in_all, in_a_level = residual_growth(ledger.travel, ledger.digest)
+    if in_all <= _MOST_GROWTH and in_a_level <= _MOST_GROWTH_OF_LEVEL:
+        return None
+    return (
+        "The coefficients are exact, but the standard errors are approximate, because some rows' "
+        "residuals were summed at other coefficients. For the pooled sandwich, "
+        f"{NEXT_ROUND if fitted.report.method == 'combine' else REFIT}."
     )
 
 

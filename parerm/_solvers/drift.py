@@ -12,7 +12,9 @@ import numpy as np
 
 from parerm._shard.moments import Moments
 from parerm._shard.nonlinearity import bend_sums
+from parerm._shard.sums import Sums
 from parerm._solvers.digest import Digest
+from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
 from parerm._typing import Array
 from parerm.losses._family import family_of
@@ -22,7 +24,7 @@ _TAILS = np.sqrt(3.0)
 
 
 @dataclass(frozen=True)
-class Travel:
+class Travel(Sums):
     """Sums over rows, by weight and curvature, of how far each one's eta has moved.
 
     Attributes
@@ -45,14 +47,38 @@ class Travel:
         first[positions], by_level[positions] = self.first, self.by_level
         return Travel(first, self.second, by_level)
 
-    def after(self, digest: Digest, step: Array) -> Travel:
-        """Once the coefficients of the user's columns have moved on, for the digest's rows."""
-        axes, weight = digest.centred_at(np.zeros_like(digest.centre)).axes, digest.moments.weight
-        curved = weight * digest.times_hessian(axes)
-        pull, diagonal = (axes @ step) @ curved, (axes * curved).sum(axis=0)
-        moves = np.divide(pull, diagonal, out=np.zeros_like(pull), where=diagonal > 0)
-        rise = 2.0 * self.first + pull
-        return Travel(self.first + pull, self.second + step @ rise, self.by_level + moves * rise)
+    def after(self, digest: Digest, objective: Objective, theta: Array, step: Array) -> Travel:
+        """Once the digest's rows have moved on to ``theta``, by ``step`` in the user's columns."""
+        move = digest.centred_at(objective.model.centre).axes @ theta - digest.origin
+        curved, diagonal = _of_users_columns(digest)
+        weight, pull = digest.moments.weight, move @ curved
+        by_level = np.divide(pull, diagonal, out=np.zeros_like(pull), where=diagonal > 0)
+        second = weight * move @ digest.times_hessian(move) + 2.0 * step @ self.first
+        rise = by_level * (2.0 * self.first + weight * pull)
+        return Travel(self.first + weight * pull, self.second + second, self.by_level + rise)
+
+
+def _of_users_columns(digest: Digest) -> tuple[Array, Array]:
+    """The Hessian between the coordinates and the columns, and its diagonal in the columns."""
+    axes = digest.centred_at(np.zeros_like(digest.centre)).axes
+    curved = digest.times_hessian(axes)
+    return curved, (axes * curved).sum(axis=0)
+
+
+def _of_levels(travel: Travel, digest: Digest) -> tuple[Array, Array]:
+    """Each level's mean squared move, and its share of the curvature."""
+    diagonal = _of_users_columns(digest)[1]
+    levels = np.repeat(indicators(digest.moments), digest.n_outputs) & (diagonal > 0)
+    return travel.by_level[levels] / digest.moments.weight / diagonal[levels], diagonal[levels]
+
+
+def residual_growth(travel: Travel, digest: Digest) -> tuple[float, float]:
+    """The share of least squares' squared residuals that moves made: in all, and in any level."""
+    square = 2.0 * digest.loss
+    if not square > 1e-12 * digest.moments.target.variance:
+        return 0.0, 0.0
+    of_level = _of_levels(travel, digest)[0].max(initial=0.0)
+    return travel.second / digest.moments.weight / square, float(of_level / square)
 
 
 def indicators(moments: Moments) -> Array:
@@ -75,9 +101,6 @@ def estimate_drift(travel: Travel, rows: Problem, solution: Solution, digest: Di
         step = max(np.sqrt(mean_square / means.curvature), 1e-6)
         third, second = replace(rows, share=None).total("bend", bend_sums, solution.theta, step)
         bend = third / second if second > 0 else 1.0 / step
-    axes = digest.centred_at(np.zeros_like(digest.centre)).axes
-    diagonal = (axes * digest.times_hessian(axes)).sum(axis=0)
-    levels = np.repeat(indicators(moments), q) & (diagonal > 0)
-    by_level = np.square(travel.by_level[levels] / moments.weight) / diagonal[levels]
-    whitened = _TAILS * np.sqrt(mean_square**2 / means.curvature + by_level.sum())
+    moves, curvatures = _of_levels(travel, digest)
+    whitened = _TAILS * np.sqrt(mean_square**2 / means.curvature + np.dot(moves**2, curvatures))
     return float(0.5 * bend * whitened * np.sqrt(moments.n_effective / means.dispersion))
