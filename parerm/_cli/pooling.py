@@ -70,7 +70,8 @@ def share(files: tuple[str, ...], **flags: Any) -> None:
         else:
             at = estimator = load(flags["at"])
             _refuse_other_model(at, flags)
-            call = _call_for(at, files, flags)
+            call = _call_for(files, flags)
+            at.set_params(**_own(flags))
         refuse_overwriting(flags["output"], call.X, *filter(None, [flags["at"]]))
         with replacing(flags["output"]) as file:
             limits = (flags["min_count"], flags["min_rows_per_term"])
@@ -110,10 +111,13 @@ def _refuse_other_model(at: ShardedEstimator, flags: Mapping[str, Any]) -> None:
         )
 
 
-def _call_for(model: ShardedEstimator, files: Sequence[str], flags: Mapping[str, Any]) -> Call:
+def _own(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: flags[name] for name in _OWN if flags.get(name) is not None}
+
+
+def _call_for(files: Sequence[str], flags: Mapping[str, Any]) -> Call:
     from parerm._estimators.fitting import Call
 
-    model.set_params(**{name: flags[name] for name in _OWN if flags.get(name) is not None})
     arguments = {role: flags[flag] for role, flag in _ROLES.items()}
     return Call(open_files(files, flags), {**arguments, "clusters": flags.get("clusters") or None})
 
@@ -181,10 +185,10 @@ def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
     with session(flags["workers"], flags["scheduler"]):
         estimator, output = load(model), flags["output"] or model
         before = estimator.report_.n_rows
-        call = _call_for(estimator, files, {**flags, "progress": wants_progress(flags["progress"])})
+        call, flags["progress"] = _call_for(files, flags), wants_progress(flags["progress"])
         refuse_overwriting(output, call.X)
         with replacing(output) as file:
-            update_and_write(estimator, call, file)
+            update_and_write(estimator, call, _own(flags), file)
         added = counted(estimator.report_.n_rows - before, "row")
         note(f"Added {added} to {before:,}, and saved the model to {output}.")
         print_model(estimator, flags["output_format"], flags["level"], flags["exponentiate"])

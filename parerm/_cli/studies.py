@@ -63,6 +63,8 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
     metavar="SHARE",
     help="The share of rows that a second fit is scored on; 0 for none [0.2].",
 )
+@click.option("--delay", type=float, metavar="SECONDS", help="Give times with this round trip too.")
+@click.option("--bandwidth", type=float, metavar="BYTES", help="And at so many bytes a second.")
 def compare(files: tuple[str, ...], **flags: Any) -> None:
     """Compare the methods' cost and accuracy on your files.
 
@@ -78,7 +80,8 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
             flags, flags["methods"] or COMPARED_METHODS, comparison.USUAL_SHARDS
         )
         call = build_call(estimator, files, flags)
-        _print_result(comparison.run_comparison(plan, call, flags["holdout"]), flags)
+        asked = (flags[name] for name in ("holdout", "delay", "bandwidth"))
+        _print_result(comparison.run_comparison(plan, call, *asked), flags)
 
 
 @click.command(cls=options.Command)
@@ -99,7 +102,8 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
     """Check by simulation that the intervals cover.
 
     Replicates are drawn with replacement from the files' rows, whose pooled fit is the truth, or
-    else from a built-in population. They run faster with --workers than on threads, so 100 or more
+    else from a built-in population. Of files too large for memory, one read draws a sample.
+    Replicates run faster with --workers than on threads, so 100 or more
     from a built-in population get a worker for each core.
 
     \b

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from parerm._columns import Labels
+from parerm._random import stream
 from parerm._typing import Array
 
 # The role of each clustering. Every set of them has sums of its own, so there cannot be many.
@@ -40,3 +41,9 @@ def cluster_keys(labels: Array | Labels) -> Array:
     is_whole = (labels == np.rint(labels)) & (np.abs(labels) < 2.0**63)
     whole = np.where(is_whole, labels, 0.0).astype(np.int64)
     return np.asarray(pd.util.hash_array(np.where(is_whole, whole, labels.view(np.int64))))
+
+
+def chosen_clusters(keys: Array, share: float, seed: int, purpose: str) -> Array:
+    """A mask of the rows of a random share of the clusters, on which every shard agrees."""
+    salt = stream(seed, purpose).integers(2**64, dtype=np.uint64)
+    return np.asarray(pd.util.hash_array(keys ^ salt) < share * 2.0**64)

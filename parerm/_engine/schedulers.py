@@ -124,3 +124,9 @@ def _after_fork() -> None:
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def count_threads() -> int:
+    """How many tasks may run at once."""
+    client = current_client()
+    return max(sum(client.nthreads().values()), 1) if client else int(CPU_COUNT)

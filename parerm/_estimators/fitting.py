@@ -212,14 +212,19 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
     return Source(table, roles, vectors, absorbed), coding
 
 
-def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
-    source, coding = open_source(settings, call)
+def refuse_for_studies(settings: Settings) -> None:
+    """Models whose plain fit takes a way of its own."""
     if settings.absorb:
         raise ValueError(
             "The studies compare methods, and absorbed factors (absorb) have only one."
         )
     if is_to_estimate(settings.loss):
         raise dispersion_refusals.refusal("Anything but a plain fit, such as a study,")
+
+
+def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
+    source, coding = open_source(settings, call)
+    refuse_for_studies(settings)
     warn_of_merged_labels(source)
     shuffle = settings.shuffle
     if shuffle == "auto":

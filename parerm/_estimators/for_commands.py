@@ -1,6 +1,7 @@
 """All that the commands need of an estimator beyond its public methods."""
 
-from typing import IO
+from collections.abc import Mapping
+from typing import IO, Any
 
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
@@ -21,8 +22,12 @@ def fit_and_write(estimator: ShardedEstimator, call: Call, file: IO[bytes] | Non
         estimator._write(file)
 
 
-def update_and_write(estimator: ShardedEstimator, call: Call, file: IO[bytes]) -> None:
-    estimator._add_rows(call)._write(file)
+def update_and_write(
+    estimator: ShardedEstimator, call: Call, passing: Mapping[str, Any], file: IO[bytes]
+) -> None:
+    """The ``passing`` parameters hold for this update, and are not saved."""
+    saved = {name: getattr(estimator, name) for name in passing}
+    estimator.set_params(**passing)._add_rows(call).set_params(**saved)._write(file)
 
 
 def share_and_write(

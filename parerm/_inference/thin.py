@@ -17,7 +17,7 @@ _FEWEST_ROWS_PER_TERM = 3
 # CR2 and CR3 with Student's t allow for few clusters, but not for a term that one alone decides.
 _FEWEST_ADJUSTED = 2.5
 _MOST_NAMED = 10
-# Of squared residuals. An error changes by about half as much, and most of the first is allowed for.
+# Of squared residuals. An error is off by half as much at the most.
 _MOST_GROWTH = 0.04
 _MOST_GROWTH_OF_LEVEL = 0.15
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from parerm._checks import number
 from parerm._engine.meter import Meter, metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
-from parerm._estimators.fitting import Call, conclude, prepare, solve
+from parerm._estimators.fitting import Call, conclude, doubt_of_average, prepare, solve
 from parerm._estimators.parameters import COMPARED_METHODS
 from parerm._estimators.refusals import check_call
 from parerm._estimators.settings import Settings
@@ -43,6 +44,7 @@ _COLUMNS = {
     "held_out_loss": "float64",
     "converged": "bool",
     "failure": "str",
+    "doubt": "str",
 }
 _PATH_COLUMNS = [*_RUN, "rounds", "seconds", "bytes_sent", "objective_gap", "distance"]
 
@@ -58,12 +60,15 @@ class Comparison(Result):
         ``bytes_sent``, ``n_iter`` and ``converged`` are the fit's own. ``objective_gap`` is the
         objective less the pooled fit's, and ``distance`` is in the pooled fit's standard errors.
         ``held_out_loss`` is a weighted mean, without the penalty. ``failure`` says why a row
-        lacks some of these, and is otherwise empty.
+        lacks some of these, and is otherwise empty. ``doubt`` says why an average is far off, as
+        its fit would warn. Given a link, ``seconds_on_link`` is ``seconds``, plus ``delay`` for
+        each round, plus the bytes sent over ``bandwidth``.
     paths : DataFrame
         A row for each point that a method passed, with its gap, its distance and the cost so
         far. The last row of each run is the finished fit.
     n_rows, n_terms : int
     tol, holdout : float
+    delay, bandwidth : float or None
     """
 
     table: pd.DataFrame
@@ -72,6 +77,8 @@ class Comparison(Result):
     n_terms: int
     tol: float
     holdout: float
+    delay: float | None = None
+    bandwidth: float | None = None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the distance against rounds and against time, and save it to ``path`` if given."""
@@ -84,6 +91,7 @@ class Comparison(Result):
         )
         cells: dict[str, Any] = {
             "seconds": lambda run: f"{run.seconds:.3f}",
+            "on the link": lambda run: f"{run.seconds_on_link:.3f}",
             "rounds": lambda run: f"{run.rounds:,}",
             "reads": lambda run: f"{run.data_reads:,}",
             "bytes sent": lambda run: f"{run.bytes_sent:,}",
@@ -94,7 +102,12 @@ class Comparison(Result):
         }
         if not self.holdout:
             del cells["held-out loss"]
+        if not (has_link := "seconds_on_link" in self.table):
+            del cells["on the link"]
         yield spelled(self.table, cells)
+        if has_link:
+            rate = f", and a second for {self.bandwidth:,.0f} bytes" if self.bandwidth else ""
+            yield f"On the link, each time has {self.delay or 0:g} s added for a round{rate}."
         if self.holdout:
             yield (
                 f"The held-out loss is that of a second fit, on the {100 * self.holdout:g}% of "
@@ -102,11 +115,13 @@ class Comparison(Result):
             )
 
     def _remarks(self) -> Iterator[str]:
-        for run in self.table[self.table["failure"] != ""].to_dict("records"):
-            yield f"{run['method']}, K = {run['n_shards']}: {run['failure']}"
+        for run in self.table.to_dict("records"):
+            for remark in filter(None, (run["failure"], run["doubt"])):
+                yield f"{run['method']}, K = {run['n_shards']}: {remark}"
 
     def _details(self) -> dict[str, Any]:
-        facts = {name: getattr(self, name) for name in ("n_rows", "n_terms", "tol", "holdout")}
+        names = ("n_rows", "n_terms", "tol", "holdout", "delay", "bandwidth")
+        facts = {name: getattr(self, name) for name in names}
         return {**facts, "paths": self.paths.to_dict("records")}
 
 
@@ -118,6 +133,8 @@ def compare(
     methods: str | Sequence[str] = COMPARED_METHODS,
     n_shards: int | Sequence[int] | None = None,
     holdout: float = 0.2,
+    delay: float | None = None,
+    bandwidth: float | None = None,
     random_state: Any = None,
     progress: bool | None = None,
     **fit_params: Any,
@@ -140,6 +157,9 @@ def compare(
     holdout : float, default=0.2
         The share of the rows, the same for every run, that a second fit leaves out and is scored
         on. 0 skips those fits.
+    delay, bandwidth : float, optional
+        A link to the workers: the seconds of a round trip, and the bytes a second that all share.
+        Each method's time on it is worked out from its rounds and bytes, and nothing waits.
     random_state, progress : optional
         In place of the estimator's.
     **fit_params
@@ -163,10 +183,14 @@ def compare(
     """
     overrides = {"random_state": random_state, "progress": progress}
     plan = StudyPlan.checked(estimator, methods, n_shards, USUAL_SHARDS, **overrides)
-    return run_comparison(plan, fit_call(estimator, X, y, fit_params), holdout)
+    return run_comparison(plan, fit_call(estimator, X, y, fit_params), holdout, delay, bandwidth)
 
 
-def run_comparison(plan: StudyPlan, call: Call, holdout: float) -> Comparison:
+def run_comparison(
+    plan: StudyPlan, call: Call, holdout: float, delay: float | None, bandwidth: float | None
+) -> Comparison:
+    delay = None if delay is None else number("delay", delay)
+    bandwidth = None if bandwidth is None else number("bandwidth", bandwidth, above=0.0)
     if number("holdout", holdout) >= 1:
         raise ValueError(f"holdout must be a share below 1, as 0.2 is, but it is {holdout}.")
     check_call(plan.base, call.arguments)
@@ -187,13 +211,20 @@ def run_comparison(plan: StudyPlan, call: Call, holdout: float) -> Comparison:
             paths += path
             bar.task_done()
     yardstick.warn_of_flaws()
+    table = pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
+    points = pd.DataFrame(paths, columns=_PATH_COLUMNS)
+    for costs in (table, points) if (delay, bandwidth) != (None, None) else ():
+        waits = costs["rounds"] * (delay or 0.0) + costs["bytes_sent"] / (bandwidth or math.inf)
+        costs["seconds_on_link"] = costs["seconds"] + waits
     return Comparison(
-        pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS),
-        pd.DataFrame(paths, columns=_PATH_COLUMNS),
+        table,
+        points,
         yardstick.fitted.report.n_rows,
         int(yardstick.prepared.problem.objective.free.sum()),
         plan.base.tol,
         float(holdout),
+        delay,
+        bandwidth,
     )
 
 
@@ -225,8 +256,9 @@ def _run(
             solution = solve(settings, prepared)
         except ValueError as error:
             # The pooled fit has accepted the input, so this is the method's own failure.
-            failed = {"n_iter": 0, "converged": False, "failure": str(error)}
+            failed = {"n_iter": 0, "converged": False, "failure": str(error), "doubt": ""}
             return {**run, **meter.cost(), **failed}, []
+        doubt = doubt_of_average(settings, prepared, solution)
         conclude(settings, prepared, solution)
         meter.reached(solution.theta, solution.distance)
     model, shuffle = prepared.problem.objective.model, prepared.is_shuffled
@@ -239,6 +271,7 @@ def _run(
         )
     ]
     row = {**path[-1], "n_iter": solution.n_iter, "converged": solution.converged, "failure": ""}
+    row["doubt"] = doubt or ""
     if aside is not None:
         try:
             row["held_out_loss"] = aside.loss(settings, shuffle)

@@ -58,8 +58,8 @@ def coverage(
         Ridge's ``alpha``, is taken at the strength that it has on ``n_rows`` rows.
     X, y : optional
         A table to draw from with replacement, as for ``estimator.fit``. Its pooled fit is the
-        truth. With ``clusters``, whole clusters are drawn. It must fit in the memory of one
-        process. The rows drawn keep its order, which matters to averaging with
+        truth. With ``clusters``, whole clusters are drawn. Of lazy input that is too large
+        for memory, a random sample stands in, and the result says so. The rows drawn keep its order, which matters to averaging with
         ``shuffle=False``.
     population : str, optional
         In place of a table: "logistic", "ridge", "heteroscedastic", "overdispersed" (counts),

@@ -78,7 +78,8 @@ def draw_comparison(figure: Figure, paths: pd.DataFrame, tol: float) -> None:
     by_rounds, by_time = figure.subplots(1, 2, sharey=True)
     # A fit that is exact to rounding would otherwise squeeze the rest into a corner.
     floor, counts = tol / 1000, sorted(set(paths["n_shards"]))
-    for axes, cost in ((by_rounds, "rounds"), (by_time, "seconds")):
+    clock = "seconds_on_link" if "seconds_on_link" in paths else "seconds"
+    for axes, cost in ((by_rounds, "rounds"), (by_time, clock)):
         for _, run in paths.groupby(["method", "n_shards"], sort=False):
             method, count = run["method"].iloc[0], run["n_shards"].iloc[0]
             place = counts.index(count)
@@ -97,7 +98,7 @@ def draw_comparison(figure: Figure, paths: pd.DataFrame, tol: float) -> None:
         axes.set_xlim(left=0)
     by_rounds.locator_params(axis="x", integer=True)
     by_rounds.set(xlabel="Rounds", ylabel="Distance from the pooled fit, in standard errors")
-    by_time.set_xlabel("Seconds")
+    by_time.set_xlabel("Seconds" if clock == "seconds" else "Seconds on the link")
     is_cut = (paths["distance"] < floor).any()
     cut = f" Distances below {floor:g} are drawn at {floor:g}." if is_cut else ""
     figure.suptitle(f"A marker is a finished fit, with its standard errors.{cut}", size="medium")

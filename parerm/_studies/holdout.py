@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
+from parerm._data.clusters import chosen_clusters
 from parerm._data.split import Layout, split_lazily
 from parerm._engine.shards import Engine
 from parerm._engine.tasks import Runner, Task
@@ -68,11 +68,9 @@ class _Draw:
     def _side(self, shard: Shard, position: int, is_held_out: bool) -> Shard:
         rng = stream(self.seed, "holdout", position)
         if shard.clusters is not None:
-            # Whole clusters, by a hash, so that every shard decides alike. Of several
-            # clusterings only one can be kept whole, and that is the first.
+            # Of several clusterings only one can be kept whole, and that is the first.
             keys = shard.clusters if shard.clusters.ndim == 1 else shard.clusters[:, 0]
-            salt = stream(self.seed, "holdout salt").integers(2**64, dtype=np.uint64)
-            chosen = pd.util.hash_array(keys ^ salt) < self.share * 2.0**64
+            chosen = chosen_clusters(keys, self.share, self.seed, "holdout salt")
         else:
             chosen = rng.random(len(shard)) < self.share
         if shard.clusters is not None or shard.weights is None or not self.is_frequency:

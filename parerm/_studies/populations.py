@@ -18,14 +18,23 @@ from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
 from parerm._estimators.families import choose_loss
-from parerm._estimators.fitting import Call, Prepared, prepare, set_up
+from parerm._estimators.fitting import (
+    Call,
+    Prepared,
+    open_source,
+    prepare,
+    refuse_for_studies,
+    set_up,
+)
 from parerm._estimators.settings import Settings
 from parerm._inference import diagnoses
 from parerm._inference.coefficients import coefficient_table, covariance_table
+from parerm._inference.thin import FEWEST_CLUSTERS
 from parerm._memory import count_bytes
 from parerm._random import stream
 from parerm._shard.rows import Shard
 from parerm._studies.builtin import BUILT_IN, BuiltIn
+from parerm._studies.drawing import FEW_CLUSTERS, draw_population
 from parerm._studies.plan import at_alpha
 from parerm._studies.resampling import TableRows
 from parerm._studies.yardstick import Yardstick
@@ -179,9 +188,18 @@ def from_table(settings: Settings, call: Call, n_rows: int | None, meter: Meter)
             "A table that is clustered in several ways has no independent units to draw. Give one "
             'clustering, or study the built-in "two-way" population (--population).'
         )
-    loaded = prepare(settings, call, meter)
-    table = Shard.stack(loaded.dataset.engine.gather("collecting", Shard.with_weight))
+    source, coding = open_source(settings, call)
+    if source.is_lazy:
+        refuse_for_studies(settings)
+        drawn = draw_population(source, coding, n_rows, settings.seed, meter)
+        loaded = set_up(settings, source, drawn.dataset, shuffle=False)
+        table, n_read = drawn.rows, drawn.n_read
+    else:
+        loaded, n_read = prepare(settings, call, meter), None
+        table = Shard.stack(loaded.dataset.engine.gather("collecting", Shard.with_weight))
     rows = TableRows.of(table, settings.is_frequency)
+    if n_read and rows.sizes is not None and len(rows.sizes) < FEWEST_CLUSTERS:
+        raise ValueError(FEW_CLUSTERS)
     n_rows = n_rows or round(rows.n_rows)
     share = rows.share(n_rows)
 
@@ -195,6 +213,8 @@ def from_table(settings: Settings, call: Call, n_rows: int | None, meter: Meter)
     description = f"a table of {counted(round(rows.n_rows), 'row')}"
     if rows.sizes is not None:
         description += f" in {len(rows.sizes):,} clusters, drawn whole"
+    if n_read:
+        description += f" (a random sample, in one read, of {n_read:,} that do not fit in memory)"
     return Population.of(description, rows, n_rows, yardstick.prepared, truth, settings)
 
 
