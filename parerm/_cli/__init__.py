@@ -3,7 +3,7 @@
 import click
 
 from parerm._cli.fit import fit
-from parerm._cli.pooling import combine, share, update
+from parerm._cli.from_sums import combine, share, update
 from parerm._cli.saved import predict, score
 from parerm._cli.studies import compare, coverage
 from parerm._cli.tables import anova, summary

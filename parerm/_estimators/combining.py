@@ -23,7 +23,7 @@ from parerm._estimators.fitting import warn_of_caveats
 from parerm._estimators.measuring import objective_of
 from parerm._estimators.restore import restored
 from parerm._estimators.settings import Settings
-from parerm._estimators.sharing import Share
+from parerm._estimators.site_sums import Share
 from parerm._inference.fitted import Fitted, term_names
 from parerm._inference.ledger import NEXT_ROUND, Ledger
 from parerm._inference.share import SiteSums

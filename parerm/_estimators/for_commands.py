@@ -6,7 +6,7 @@ from typing import IO, Any
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
 from parerm._estimators.settings import Settings
-from parerm._estimators.sharing import Share
+from parerm._estimators.site_sums import Share
 from parerm._inference.prediction import Predictor
 from parerm._storage.shares import write_share
 

@@ -9,7 +9,7 @@ from parerm._checks import number, whole_number
 from parerm._estimators import pooling
 from parerm._estimators.fitting import Call
 from parerm._estimators.settings import Settings
-from parerm._estimators.sharing import Share, site_sums
+from parerm._estimators.site_sums import Share, site_sums
 from parerm._estimators.updating import add_rows
 from parerm._inference.fitted import Fitted
 from parerm._storage import records

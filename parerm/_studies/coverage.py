@@ -59,8 +59,8 @@ def coverage(
     X, y : optional
         A table to draw from with replacement, as for ``estimator.fit``. Its pooled fit is the
         truth. With ``clusters``, whole clusters are drawn. Of lazy input that is too large
-        for memory, a random sample stands in, and the result says so. The rows drawn keep its order, which matters to averaging with
-        ``shuffle=False``.
+        for memory, a random sample stands in, and the result says so. The rows drawn keep its
+        order, which matters to averaging with ``shuffle=False``.
     population : str, optional
         In place of a table: "logistic", "ridge", "heteroscedastic", "overdispersed" (counts),
         "clustered", "two-way" or "few-clusters". By default, the first of these that goes with

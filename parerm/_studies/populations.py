@@ -34,8 +34,8 @@ from parerm._memory import count_bytes
 from parerm._random import stream
 from parerm._shard.rows import Shard
 from parerm._studies.builtin import BUILT_IN, BuiltIn
-from parerm._studies.drawing import FEW_CLUSTERS, draw_population
 from parerm._studies.plan import at_alpha
+from parerm._studies.population_rows import FEW_CLUSTERS, draw_population
 from parerm._studies.resampling import TableRows
 from parerm._studies.yardstick import Yardstick
 from parerm._text import counted, listed

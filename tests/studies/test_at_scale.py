@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 import parerm
 from parerm import GLM
 from parerm._engine import capacity
-from parerm._studies import drawing, replicate_fits
+from parerm._studies import population_rows, replicate_fits
 from tests.support import make_rows, make_table
 
 STUDY = {"n_replicates": 4, "n_shards": 2}
@@ -13,7 +13,7 @@ STUDY = {"n_replicates": 4, "n_shards": 2}
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(drawing, "_SAMPLE_BYTES", 200_000)
+    monkeypatch.setattr(population_rows, "_SAMPLE_BYTES", 200_000)
     monkeypatch.setattr(capacity, "_ALWAYS_FITS", 0)
     monkeypatch.setattr(capacity, "machine_memory", lambda: 1_000_000)
 
