@@ -15,6 +15,7 @@ from parerm._warnings import (
 if TYPE_CHECKING:
     from parerm import bounds, losses
     from parerm._estimators.glm import GLM, GLMCV
+    from parerm._estimators.interval_plots import plot_intervals
     from parerm._estimators.logistic import LogisticRegression
     from parerm._estimators.model_tables import model_table
     from parerm._estimators.regressors import LinearRegression, Ridge
@@ -40,6 +41,7 @@ __all__ = [
     "load",
     "losses",
     "model_table",
+    "plot_intervals",
     "read",
 ]
 
@@ -53,6 +55,7 @@ _HOMES = {
     "Ridge": "_estimators.regressors",
     "load": "_estimators.restore",
     "model_table": "_estimators.model_tables",
+    "plot_intervals": "_estimators.interval_plots",
     "read": "_files",
     "compare": "_studies.comparison",
     "coverage": "_studies.coverage",

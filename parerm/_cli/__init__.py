@@ -3,6 +3,7 @@
 import click
 
 from parerm._cli.fit import fit
+from parerm._cli.marginal import effects
 from parerm._cli.saved import predict, score
 from parerm._cli.studies import compare, coverage
 from parerm._cli.tables import anova, summary
@@ -15,5 +16,5 @@ def main() -> None:
     """Fit convex models on sharded data, with standard errors that can be trusted."""
 
 
-for command in (fit, predict, score, summary, anova, compare, coverage):
+for command in (fit, predict, score, summary, anova, effects, compare, coverage):
     main.add_command(command)

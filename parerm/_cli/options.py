@@ -39,6 +39,12 @@ class Command(click.Command):
             ctx.exit(130)
 
 
+def is_given(name: str) -> bool:
+    """Whether the user typed this flag of the running command."""
+    source = click.get_current_context().get_parameter_source(name)
+    return source is not click.core.ParameterSource.DEFAULT
+
+
 def group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def apply(command: F) -> F:
         for option in reversed(options):
@@ -164,3 +170,5 @@ exponentiate_option = click.option(
 )
 
 table_options = group(format_option, level_option, exponentiate_option)
+
+plot_option = click.option("--plot", metavar="FILE", help="Draw the figure, as .png, .svg or .pdf.")

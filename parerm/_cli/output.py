@@ -9,8 +9,10 @@ from typing import Any
 import click
 import pandas as pd
 
+from parerm._cli.session import note
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.model_tables import model_table
+from parerm._inference.drawing import check_target
 from parerm._inference.formatting import as_text
 from parerm._text import printable
 
@@ -19,7 +21,7 @@ _NEGATIVE = re.compile(r"-[0-9.,]+([eE][-+]?[0-9]+)?")
 
 def print_json(document: Any) -> None:
     """With null in place of NaN and infinity, which JSON lacks."""
-    finite = json.loads(json.dumps(document), parse_constant=lambda _: None)
+    finite = json.loads(json.dumps(document, default=str), parse_constant=lambda _: None)
     click.echo(json.dumps(finite, indent=2))
 
 
@@ -66,9 +68,25 @@ def print_table(table: pd.DataFrame, output_format: str) -> None:
     if output_format == "table":
         click.echo(as_text(table))
     elif output_format == "csv":
-        print_csv(table.reset_index())
+        print_csv(flattened(table))
     else:
-        print_json({"terms": table.reset_index().to_dict("records")})
+        print_json({"terms": flattened(table).to_dict("records")})
+
+
+def flattened(table: pd.DataFrame) -> pd.DataFrame:
+    """With the index as columns. A user's column may have the name of a figure, such as z."""
+    names = [f"column {name}" if name in table.columns else name for name in table.index.names]
+    return table.rename_axis(names).reset_index()
+
+
+def check_plot(path: str | None) -> None:
+    """Refuse a figure that cannot be saved, before any rows are read."""
+    if path is not None:
+        check_target(path)
+
+
+def wrote_figure(path: str) -> None:
+    note(f"Wrote the figure to {path}.")
 
 
 def _document(model: ShardedEstimator, table: pd.DataFrame) -> dict[str, Any]:

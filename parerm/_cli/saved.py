@@ -16,24 +16,28 @@ from parerm._text import counted, quoted
 if TYPE_CHECKING:
     from parerm._inference.prediction import Predictor
 
-_model_and_files = options.group(
+model_and_files = options.group(
     click.argument("model", metavar="MODEL.json"),
     click.argument("files", metavar="FILE...", nargs=-1, required=True),
 )
-_row_options = options.group(
+row_options = options.group(
     click.option("--offset", metavar="COLUMN", help="The offset [the fit's column]."),
     click.option("--exposure", metavar="COLUMN", help="The exposure [the fit's column]."),
-    options.parameter_flag("missing", "Give an incomplete row no prediction, or raise [drop]."),
+    options.parameter_flag("missing", "Pass over an incomplete row, or raise [drop]."),
     options.parameter_flag("handle_unknown", "What to do about an unseen level [as saved]."),
 )
 
 
 @click.command(cls=options.Command)
-@_model_and_files
+@model_and_files
 @click.option("--target", metavar="COLUMN", help="The observed values [the fit's target].")
 @click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column, if there].")
-@_row_options
+@options.names("--by", "Give observed and predicted means for the groups of these columns.")
+@click.option("--n-bins", type=int, metavar="N", help="Give them by quantile, in N bins [10].")
+@row_options
+@options.level_option
 @options.format_option
+@options.plot_option
 @options.cluster_options
 @read_options
 def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
@@ -41,19 +45,21 @@ def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
 
     \b
     Example:
-      parerm score model.json flights.parquet --where "month > 9"
+      parerm score model.json flights.parquet --where "month > 9" --by origin --plot origins.png
     """
     from parerm._cli.scoring import print_score
 
     with session(flags["workers"], flags["scheduler"]):
-        print_score(_load_predictor(model, flags), open_files(files, flags), flags)
+        print_score(load_predictor(model, flags), open_files(files, flags), flags)
 
 
 @click.command(cls=options.Command)
-@_model_and_files
+@model_and_files
 @options.names("--keep", "Columns to copy to the output, such as keys.")
 @click.option("--output", metavar="FILE", help="A .csv or .parquet file [CSV on standard output].")
-@_row_options
+@click.option("--intervals", is_flag=True, help="Add each mean's confidence interval.")
+@options.level_option
+@row_options
 @options.cluster_options
 @read_options
 def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
@@ -66,18 +72,21 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     from parerm._cli.sinks import open_sink
     from parerm._cli.streaming import predicted_tables
 
+    level = flags["level"] if flags["intervals"] else None
+    if level is None and options.is_given("level"):
+        raise click.UsageError("--level needs --intervals.")
     with session(flags["workers"], flags["scheduler"]), ExitStack() as stack:
-        predictor, table = _load_predictor(model, flags), open_files(files, flags)
+        predictor, table = load_predictor(model, flags), open_files(files, flags)
         refuse_overwriting(flags["output"], table, model)
         sink = stack.enter_context(open_sink(flags["output"]))
         n_rows = n_incomplete = 0
         undetermined: list[int] = []
         predictor = replace(predictor, on_undetermined=undetermined.append)
         keep = tuple(dict.fromkeys(flags["keep"] or ()))
-        for rows in predicted_tables(predictor, table, flags["offset"], keep, sink.is_typed):
+        for rows in predicted_tables(predictor, table, flags["offset"], keep, sink.is_typed, level):
             sink.write(rows)
             n_rows += rows.num_rows
-            n_incomplete += rows.columns[-1].null_count
+            n_incomplete += rows.columns[len(keep)].null_count
         predictor.warn_of_undetermined(sum(undetermined))
     classes = predictor.fitted.schema.classes or ()
     if len(classes) == 2:
@@ -89,7 +98,7 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     note(f"Wrote {counted(n_rows, 'row')}{empty}.")
 
 
-def _load_predictor(path: str, flags: dict[str, Any]) -> Predictor:
+def load_predictor(path: str, flags: dict[str, Any]) -> Predictor:
     from parerm._estimators.for_commands import predictor_of
     from parerm._estimators.restore import load
 

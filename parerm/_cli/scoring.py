@@ -1,16 +1,19 @@
 """The figures of ``parerm score``."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import click
 import pandas as pd
 
-from parerm._cli.output import print_csv, print_json
+from parerm._cli.options import is_given
+from parerm._cli.output import check_plot, flattened, print_csv, print_json, wrote_figure
 from parerm._cli.session import note
 from parerm._files import FileTable
 from parerm._files.libsvm import LABEL
 from parerm._inference.assessment import assess
+from parerm._inference.calibration import Calibration, calibrate
 from parerm._inference.formatting import format_number
 from parerm._inference.prediction import Predictor
 from parerm._text import quoted
@@ -40,8 +43,39 @@ def print_score(predictor: Predictor, table: FileTable, flags: Mapping[str, Any]
         weights = column if column in table.columns else None
         used = "Weighted by" if weights else "Not weighted, as the files have no column"
         note(f"{used} {quoted(column)}.")
-    figures = assess(predictor, table, target, weights, flags["offset"])
-    if flags["output_format"] == "json":
+    check_plot(flags["plot"])
+    calibration = _calibration(predictor, table, target, weights, flags)
+    if calibration is not None and flags["output_format"] == "csv":
+        print_csv(flattened(calibration.table))
+    else:
+        figures = assess(predictor, table, target, weights, flags["offset"])
+        _print_figures(figures, calibration, flags["output_format"])
+    if calibration is not None and flags["plot"] is not None:
+        calibration.plot(flags["plot"])
+        wrote_figure(flags["plot"])
+
+
+def _calibration(
+    predictor: Predictor, table: FileTable, target: Any, weights: Any, flags: Mapping[str, Any]
+) -> Calibration | None:
+    if all(flags[name] is None for name in ("by", "n_bins", "plot")):
+        if is_given("level"):
+            raise click.UsageError("--level needs --by, --n-bins or --plot.")
+        return None
+    # The command has chosen the weights, and has said so.
+    named = {role: c for role, c in predictor.fitted.named.items() if role != "sample_weight"}
+    predictor = replace(predictor, fitted=replace(predictor.fitted, named=named))
+    rows = {"y": target, "sample_weight": weights, "offset": flags["offset"]}
+    n_bins = 10 if flags["n_bins"] is None else flags["n_bins"]
+    return calibrate(predictor, table, rows, flags["by"], n_bins, flags["level"])
+
+
+def _print_figures(
+    figures: dict[str, Any], calibration: Calibration | None, output_format: str
+) -> None:
+    if output_format == "json":
+        if calibration is not None:
+            figures = {**figures, "calibration": flattened(calibration.table).to_dict("records")}
         print_json(figures)
         return
     flat: dict[str, tuple[str, Any]] = {}
@@ -50,9 +84,11 @@ def print_score(predictor: Predictor, table: FileTable, flags: Mapping[str, Any]
             flat |= {f"{key}[{c}]": (f"{_WORDS[key]} of {quoted(c)}", v) for c, v in figure.items()}
         else:
             flat[key] = _WORDS[key], figure
-    if flags["output_format"] == "csv":
+    if output_format == "csv":
         print_csv(pd.DataFrame([{key: figure for key, (_, figure) in flat.items()}]))
         return
     width = max(len(words) for words, _ in flat.values()) + 1
     for words, figure in flat.values():
         click.echo(f"{words + ':':<{width}} {format_number(figure) or 'undefined on these rows'}")
+    if calibration is not None:
+        click.echo(f"\n{calibration}")

@@ -18,8 +18,10 @@ from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
 from parerm._files import FileTable, Piece
 from parerm._files.passthrough import passthrough_columns
+from parerm._inference.intervals import with_intervals
 from parerm._inference.prediction import Predictor, predict_chunk
 from parerm._text import listed, quoted, unknown_column
+from parerm._typing import Array
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,16 +31,26 @@ _MOST_THREADS = 4
 
 
 def predicted_tables(
-    predictor: Predictor, files: FileTable, offset: str | None, keep: Sequence[str], is_typed: bool
+    predictor: Predictor,
+    files: FileTable,
+    offset: str | None,
+    keep: Sequence[str],
+    is_typed: bool,
+    level: float | None = None,
 ) -> Iterator[pa.Table]:
     """The kept columns and the predictions, in row order. There is always a first table.
 
     Cells of delimited text are kept as they were written, or with ``is_typed`` as numbers where
-    that loses nothing.
+    that loses nothing. With a ``level``, each prediction has its interval.
     """
+    names = _output_names(predictor)
+    finish: Callable[[Array], Array] = predictor.fitted.loss.mean
+    if level is not None:
+        predictor, finish = with_intervals(predictor, level, "--intervals")
+        names += ["ci_lower", "ci_upper"]
     source = predictor.open(files, {"offset": offset})
     assert isinstance(source.table, FileInput)
-    table, names = source.table.files, _output_names(predictor)
+    table = source.table.files
     for name in keep:
         if name not in table.columns:
             raise unknown_column(name, table.columns, "--keep")
@@ -52,7 +64,7 @@ def predicted_tables(
     def predict(piece: Piece) -> pa.Table:
         rows = read_piece(piece)
         chunk = Chunk(rows.rows, {}, rows.locate)
-        means = predict_chunk(chunk, source.roles, predictor, predictor.fitted.loss.mean)
+        means = predict_chunk(chunk, source.roles, predictor, finish)
         means = means[:, None] if means.ndim == 1 else means[:, -len(names) :]
         columns = [pa.array(column, from_pandas=True) for column in means.T]
         kept = passthrough_columns(piece, rows.rows, kinds, is_typed)

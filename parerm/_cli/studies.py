@@ -48,7 +48,7 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
         ),
         options.cluster_options,
         options.format_option,
-        click.option("--plot", metavar="FILE", help="Draw the figure, as .png, .svg or .pdf."),
+        options.plot_option,
         read_options,
     )
 
@@ -143,7 +143,7 @@ def _plan(
     flags: Mapping[str, Any], methods: Any, usual_shards: Sequence[int]
 ) -> tuple[FamilyModel, StudyPlan]:
     from parerm._cli.job import build_estimator
-    from parerm._studies.figures import check_target
+    from parerm._inference.drawing import check_target
     from parerm._studies.plan import StudyPlan
 
     if flags["plot"] is not None:

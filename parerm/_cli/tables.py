@@ -16,23 +16,31 @@ from parerm._cli.session import session
 @options.format_flag("markdown", "latex", "html")
 @options.level_option
 @options.exponentiate_option
-def summary(models: tuple[str, ...], output_format: str, level: float, exponentiate: bool) -> None:
+@options.plot_option
+def summary(
+    models: tuple[str, ...], output_format: str, level: float, exponentiate: bool, plot: str | None
+) -> None:
     """Print a saved model's coefficients and report, or several models side by side.
 
     \b
     Example:
       parerm summary small.json large.json --format latex
     """
-    from parerm._cli.output import print_model, print_models
+    from parerm._cli.output import check_plot, print_model, print_models, wrote_figure
+    from parerm._estimators.interval_plots import plot_intervals
     from parerm._estimators.restore import load
 
     with session():
-        if len(models) == 1 and output_format in options.FORMATS:
-            print_model(load(models[0]), output_format, level, exponentiate)
-            return
+        check_plot(plot)
         stems = Counter(Path(path).stem for path in set(models))
         named = {Path(p).stem if stems[Path(p).stem] == 1 else p: load(p) for p in models}
-        print_models(named, output_format, level, exponentiate)
+        if len(models) == 1 and output_format in options.FORMATS:
+            print_model(next(iter(named.values())), output_format, level, exponentiate)
+        else:
+            print_models(named, output_format, level, exponentiate)
+        if plot is not None:
+            plot_intervals(named, plot, level=level, exponentiate=exponentiate)
+            wrote_figure(plot)
 
 
 @click.command(cls=options.Command)

@@ -14,7 +14,7 @@ from parerm._columns import Kind, Labels, Locate, as_numbers, empty_frame, kind_
 from parerm._data.chunks import Chunk
 from parerm._data.extent import Extent
 from parerm._data.formula_plan import FormulaPlan
-from parerm._data.source import ABSORBED_ROLE, Roles
+from parerm._data.source import ABSORBED_ROLE, GROUP_ROLE, Roles
 from parerm._engine.tasks import Task
 from parerm._files.libsvm import SparseColumns
 from parerm._formula.variables import Value
@@ -119,14 +119,14 @@ def _clean_columns(chunk: Chunk, roles: Roles) -> Batch:
 
 def _clean_variables(chunk: Chunk, roles: Roles, plan: FormulaPlan) -> Batch:
     """Drop the incomplete rows, and only then evaluate the formula's variables."""
-    table = _plain_columns(chunk.features, [*plan.columns, *roles.named.values()])
+    table = plain_columns(chunk.features, [*plan.columns, *roles.named.values()])
     with_gaps = tuple(name for name in plan.columns if _has_gaps(table[name]))
     not_floats = frozenset(name for name in with_gaps if table[name].dtype.kind != "f")
     rows = _clean_columns(
         replace(chunk, features=table),
         replace(roles, features=with_gaps, factors=not_floats, check_features=True, formula=None),
     )
-    table, locate = _plain_columns(table, plan.columns), chunk.locate
+    table, locate = plain_columns(table, plan.columns), chunk.locate
     if rows.complete is not None:
         table = table[rows.complete].reset_index(drop=True)
         locate = Task(_locate_complete, rows.complete, chunk.locate)
@@ -169,7 +169,7 @@ def _evaluate(value: Value, table: pd.DataFrame, kinds: Mapping[str, Kind], loca
     return result.astype(bool) if result.dtype == "boolean" else result
 
 
-def _plain_columns(table: Any, names: Sequence[str]) -> pd.DataFrame:
+def plain_columns(table: Any, names: Sequence[str]) -> pd.DataFrame:
     """These columns, with text for labels, rows numbered from 0, and none of them sparse."""
     if not isinstance(table, pd.DataFrame):
         return pd.DataFrame({name: table[name] for name in names}, index=range(table.shape[0]))
@@ -271,7 +271,8 @@ def _array_of_numbers(array: Any) -> Any:
 
 
 def _vector(values: Any, role: str, roles: Roles, locate: Locate) -> Array | Labels:
-    if role.startswith(("clusters", ABSORBED_ROLE)) or (role == "y" and roles.target_is_labels):
+    is_grouping = role.startswith(("clusters", ABSORBED_ROLE, GROUP_ROLE))
+    if is_grouping or (role == "y" and roles.target_is_labels):
         is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiubc"
         if not is_plain and values.dtype.kind != "f":
             return Labels.of(values)

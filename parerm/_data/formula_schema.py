@@ -110,13 +110,21 @@ class FormulaSchema(Schema):
         return bool(self.factors or self.constants)
 
     def design(self, batch: Batch, *, allow_unseen: bool = False) -> Design:
-        n_rows = len(batch)
+        return self.design_from(batch, self.numbers(batch), allow_unseen)
+
+    def numbers(self, batch: Batch) -> dict[str, list[Array]]:
+        """The columns of each variable that is no factor."""
         inputs = dict(zip(self.plan.inputs("number", "boolean"), batch.numbers.T, strict=True))
-        numbers = {
+        return {
             name: self._columns(variable, inputs)
             for name, variable in self.plan.variables.items()
             if variable.kind in ("number", "boolean")
         }
+
+    def design_from(
+        self, batch: Batch, numbers: Mapping[str, list[Array]], allow_unseen: bool
+    ) -> Design:
+        n_rows = len(batch)
         levels = {
             name: recode(batch.factors[name], name, Factor(factor.levels, None), allow_unseen)
             for name, factor in self.factors.items()

@@ -23,6 +23,8 @@ from parerm.losses import Loss
 
 # Each column of an absorbed factor has a role that starts with this.
 ABSORBED_ROLE = "absorbed column "
+# So has each column by which results are grouped.
+GROUP_ROLE = "by"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from parerm._atomic import replacing
 from parerm._checks import choice
+from parerm._estimators.after_fit import AfterFit
 from parerm._estimators.attributes import by_column, with_assigned
 from parerm._estimators.declaration import declared
 from parerm._estimators.fitting import Call, fit_model
@@ -63,7 +64,7 @@ def public_estimator(kind: T) -> T:
     return kind
 
 
-class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[misc]
+class ShardedEstimator(SharedParameters, AfterFit, BaseEstimator, ABC):  # type: ignore[misc]
     @abstractmethod
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         """The loss and the penalty that this estimator's own parameters stand for."""
@@ -315,7 +316,6 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
             ``mean``, ``ci_lower`` and ``ci_upper``. The interval is for the mean, not for a new
             target, and is NaN where the fit does not determine the mean.
         """
-        self._with_covariance("mean_interval")
         return mean_interval(self._predictor, X, offset, exposure, level)
 
     def _with_covariance(self, purpose: str) -> Fitted:

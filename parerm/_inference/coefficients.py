@@ -78,11 +78,24 @@ def critical_value(level: float, df: Array | float | None = None) -> Any:
 
 def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:
     listed = TableTerms.of(fitted)
-    df, critical = listed.df, critical_value(level, listed.df)
     estimate = np.where(listed.aliased, np.nan, listed.coef)
     std_error = np.full(len(estimate), np.nan)
     if listed.root is not None:
         std_error = np.where(listed.undetermined, np.nan, unit_rows(listed.root)[1])
+    df = None if listed.df is None else np.where(listed.undetermined, np.nan, listed.df)
+    return estimate_table(estimate, std_error, df, level, listed.labels, exponentiate=exponentiate)
+
+
+def estimate_table(
+    estimate: Array,
+    std_error: Array,
+    df: Array | None,
+    level: float,
+    labels: pd.Index[Any],
+    *,
+    exponentiate: bool = False,
+) -> pd.DataFrame:
+    critical = critical_value(level, df)
     lower, upper = estimate - critical * std_error, estimate + critical * std_error
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         z = estimate / std_error
@@ -98,8 +111,8 @@ def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.Da
         "ci_upper": upper,
     }
     if df is not None:
-        columns["df"] = np.where(listed.undetermined, np.nan, df)
-    return pd.DataFrame(columns, index=listed.labels)
+        columns["df"] = df
+    return pd.DataFrame(columns, index=labels)
 
 
 def covariance_table(fitted: Fitted) -> pd.DataFrame:

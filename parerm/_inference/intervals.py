@@ -10,7 +10,8 @@ from parerm._data.batch import Batch
 from parerm._engine.graph import as_lazy_frame
 from parerm._engine.tasks import Task
 from parerm._inference.coefficients import TableTerms, critical_value
-from parerm._inference.fitted import term_names, unit_rows
+from parerm._inference.diagnoses import no_covariance
+from parerm._inference.fitted import Fitted, term_names, unit_rows
 from parerm._inference.prediction import Predictor
 from parerm._inference.thin import thin_coefficients
 from parerm._shard.rows import Shard
@@ -41,31 +42,41 @@ class _WithErrors(Predictor):
         return np.column_stack([super().predict(batch), errors])
 
 
-def mean_interval(predictor: Predictor, X: Any, offset: Any, exposure: Any, level: float) -> Any:
-    if predictor.fitted.effects is not None:
+def require_all_errors(fitted: Fitted, purpose: str) -> None:
+    if fitted.cov_type is None:
+        raise ValueError(f"{purpose} needs the covariance. {no_covariance(fitted)}")
+    if fitted.effects is not None:
         raise ValueError(
-            "mean_interval needs the errors of all terms, and absorbed effects have none. Make the "
+            f"{purpose} needs the errors of all terms, and absorbed effects have none. Make the "
             "factors ordinary terms (categorical=, or C(column) in a formula)."
         )
-    if predictor.fitted.estimates.has_error is not None:
+    if fitted.estimates.has_error is not None:
         raise ValueError(
-            "mean_interval needs the errors of all terms, and only those in errors_for have any."
+            f"{purpose} needs the errors of all terms, and only those in errors_for have any."
         )
+
+
+def with_intervals(predictor: Predictor, level: float, purpose: str) -> tuple[Predictor, Task]:
+    """A predictor, and the step that turns its rows into a mean and the ends of its interval."""
+    require_all_errors(predictor.fitted, purpose)
     if predictor.fitted.n_outputs > 1:
-        raise ValueError(
-            "mean_interval is for one mean a row, and a multinomial model has several."
-        )
+        raise ValueError(f"{purpose} is for one mean a row, and a multinomial model has several.")
     table = TableTerms.of(predictor.fitted)
     # A row mixes the terms, so under CR2 it gets the fewest degrees of freedom that any has.
     df = None if table.df is None else table.df[~table.undetermined].min(initial=table.df.max())
     finish = Task(_interval, predictor.fitted.loss, float(critical_value(level, df)))
-    columns = _WithErrors(**vars(predictor)).apply(X, offset, finish, exposure)
     if thin := term_names(predictor.fitted.schema, thin_coefficients(predictor.fitted)):
         warn(
             f"The intervals of rows that depend on {listed(thin)} are too narrow, because those "
             "terms rest on too few rows or clusters. The summary has the remedy.",
             StandardErrorWarning,
         )
+    return _WithErrors(**vars(predictor)), finish
+
+
+def mean_interval(predictor: Predictor, X: Any, offset: Any, exposure: Any, level: float) -> Any:
+    predictor, finish = with_intervals(predictor, level, "mean_interval")
+    columns = predictor.apply(X, offset, finish, exposure)
     if isinstance(columns, np.ndarray):
         index = X.index if isinstance(X, pd.DataFrame) else None
         return pd.DataFrame(columns, index=index, columns=_COLUMNS)

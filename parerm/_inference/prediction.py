@@ -40,11 +40,17 @@ class Predictor:
     adapt_input: Callable[[Any, Fitted, object, bool], Any]  # of X, fitted, y and allow_unseen
     on_undetermined: Callable[[int], None] | None = None  # is told each batch's count of such rows
 
-    def open(self, X: Any, arguments: Mapping[str, Any]) -> Source:
-        """New rows, with their columns matched to the model's features."""
+    def open(
+        self, X: Any, arguments: Mapping[str, Any], *, every_row: bool | None = None
+    ) -> Source:
+        """New rows, with their columns matched to the model's features.
+
+        ``every_row`` keeps those that a fit takes for blank lines: by default, unless y is wanted.
+        """
         fitted, schema = self.fitted, self.fitted.schema
         table = open_input(self.adapt_input(X, fitted, arguments.get("y"), self.allow_unseen))
-        table = table if "y" in arguments else table.with_every_row()
+        if "y" not in arguments if every_row is None else every_row:
+            table = table.with_every_row()
         arguments = {
             **arguments,
             **self._offset(table, arguments.get("offset"), arguments.get("exposure")),

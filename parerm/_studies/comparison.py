@@ -16,6 +16,7 @@ from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call, conclude, prepare, solve
 from parerm._estimators.refusals import check_call
 from parerm._estimators.settings import METHODS, Settings
+from parerm._inference.drawing import render
 from parerm._studies import figures
 from parerm._studies.holdout import Holdout
 from parerm._studies.plan import StudyPlan, fit_call
@@ -74,7 +75,7 @@ class Comparison(Result):
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the distance against rounds and against time, and save it to ``path`` if given."""
-        return figures.render(path, figures.draw_comparison, self.paths, self.tol)
+        return render(path, figures.draw_comparison, self.paths, self.tol)
 
     def _sections(self) -> Iterator[str | pd.DataFrame]:
         yield (

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from parerm._inference.diagnoses import SAFE_DISTANCE
+from parerm._inference.drawing import render
 from parerm._studies import figures
 from parerm._studies.result import Result, shown, spelled
 from parerm._text import counted
@@ -94,7 +95,7 @@ class Coverage(Result):
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw coverage against K and the Q-Q plots, and save them to ``path`` if given."""
         drawn = (self.table, self._standardised, self.level, self._title(), self.n_replicates)
-        return figures.render(path, figures.draw_coverage, *drawn)
+        return render(path, figures.draw_coverage, *drawn)
 
     def _title(self) -> str:
         penalty = f", alpha = {self.alpha:.3g}" if self.alpha else ""

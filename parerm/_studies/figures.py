@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from parerm._atomic import replacing
 from parerm._typing import Array
 
 if TYPE_CHECKING:
@@ -31,46 +28,6 @@ _SHARD_MARKERS = "os^Dvp<>"
 _DASHES = ("-", "--", ":", "-.")
 _MOST_QUANTILES = 150
 _PANELS_A_ROW = 4
-
-
-def check_target(path: str | os.PathLike[str] | None) -> None:
-    """Raise now whatever would keep a figure from being drawn, or saved there."""
-    try:
-        from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError:
-        raise ImportError(
-            "Figures need matplotlib, which is not installed. Run: pip install matplotlib"
-        ) from None
-    if path is None:
-        return
-    target, formats = Path(path), FigureCanvasBase.get_supported_filetypes()
-    if target.suffix.lower().lstrip(".") not in formats:
-        raise ValueError(f"Cannot tell the format of {target}. End it in .png, .svg or .pdf.")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {target}: there is no folder {target.parent}.")
-    if target.is_dir() or not os.access(target if target.exists() else target.parent, os.W_OK):
-        raise PermissionError(f"Cannot write {target}. Choose another place.")
-
-
-def render(path: str | os.PathLike[str] | None, draw: Callable[..., None], *data: Any) -> Figure:
-    check_target(path)
-    if path is None:
-        from matplotlib import pyplot
-
-        # Only a figure that pyplot knows of appears in a notebook, or on show().
-        figure = pyplot.figure(layout="constrained")
-    else:
-        from matplotlib.figure import Figure
-
-        figure = Figure(layout="constrained")
-    draw(figure, *data)
-    for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25, linewidth=0.5)
-    if path is not None:
-        with replacing(path) as file:
-            figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=110)
-    return figure
 
 
 def draw_comparison(figure: Figure, paths: pd.DataFrame, tol: float) -> None:

@@ -1,0 +1,121 @@
+"""``plot_intervals``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from parerm._checks import choice
+from parerm._estimators.base import ShardedEstimator
+from parerm._inference.coefficients import TableTerms
+from parerm._inference.drawing import render
+from parerm._inference.interval_figure import draw_intervals
+from parerm._inference.margins import PREDICTION
+from parerm._inference.summary import ratio_name
+from parerm._text import listed
+from parerm._warnings import StandardErrorWarning, warn
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_ROWS = 300
+
+
+def plot_intervals(
+    results: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    level: float = 0.95,
+    exponentiate: bool = False,
+) -> Figure:
+    """Draw coefficients or effects with their intervals. Names stay text.
+
+    Parameters
+    ----------
+    results : fitted estimator or DataFrame, or a list or dict of them
+        Of an estimator, all terms but the intercept are drawn. A frame is one from
+        ``coef_table``, ``marginal_effects`` or ``average_prediction``, or some rows of one.
+    path : str or Path, optional
+        Where to save the figure, as .png, .svg or .pdf.
+    level, exponentiate
+        For estimators, as in ``coef_table``. A frame has its own.
+
+    Examples
+    --------
+    >>> from parerm import LinearRegression
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]] * 5, [1.0, 3.5, 4.5, 7.0] * 5
+    >>> figure = plot_intervals(LinearRegression().fit(X, y), "slopes.png")  # doctest: +SKIP
+    """
+    exponentiate = choice("exponentiate", exponentiate, (True, False))
+    if not isinstance(results, Mapping):
+        each = results if isinstance(results, list | tuple) else [results]
+        results = {f"({k})": result for k, result in enumerate(each, start=1)}
+    tables = {str(name): _table_of(item, level, exponentiate) for name, item in results.items()}
+    if len(tables) < len(results):
+        raise ValueError("Two results have the same name.")
+    n_rows = len({key for table in tables.values() for key in table.index})
+    if not n_rows:
+        raise ValueError("There is nothing to draw: no row, or none but the intercept.")
+    if n_rows > _MOST_ROWS:
+        raise ValueError(
+            f"A figure has room for {_MOST_ROWS} rows, not {n_rows:,}. Pass some rows of the table "
+            "to parerm.plot_intervals."
+        )
+    lines = {_no_effect(table) for table in tables.values()}
+    if lines >= {0.0, 1.0}:
+        raise ValueError("Some of these results are ratios and some are not. Draw them apart.")
+    estimands = {table.attrs.get("estimand", "Estimate") for table in tables.values()}
+    heading = estimands.pop() if len(estimands) == 1 else "Estimate"
+    levels = {table.attrs.get("level") for table in tables.values()}
+    if any(table["ci_lower"].notna().any() for table in tables.values()):
+        common = levels.pop() if len(levels) == 1 else None
+        heading += ", with its interval" if common is None else f", with {100 * common:g}% interval"
+    return render(path, draw_intervals, tables, heading, lines.pop() if len(lines) == 1 else None)
+
+
+def _table_of(result: Any, level: float, exponentiate: bool) -> pd.DataFrame:
+    if isinstance(result, pd.DataFrame):
+        if absent := [c for c in ("estimate", "ci_lower", "ci_upper") if c not in result.columns]:
+            raise ValueError(f"The table lacks the columns {listed(absent)}.")
+        if exponentiate or level not in (0.95, result.attrs.get("level")):
+            raise ValueError(
+                "level and exponentiate are for estimators. A table is drawn as it is."
+            )
+        if result.index.has_duplicates:
+            raise ValueError("The table has several rows with one label. Draw them as a list.")
+        return result
+    if not isinstance(result, ShardedEstimator):
+        raise TypeError(
+            f"plot_intervals takes fitted parerm estimators or their tables, not "
+            f"{type(result).__name__}. Open a saved model with parerm.load."
+        )
+    fitted = result._as_fitted
+    table, terms = result.coef_table(level, exponentiate), TableTerms.of(fitted)
+    table.loc[terms.separated, "estimate"] = np.nan
+    is_shown = (table.index.get_level_values("term") != "intercept") | (not fitted.fit_intercept)
+    if (thin := terms.thin & is_shown).any():
+        warn(
+            f"The intervals of {listed(table.index[thin])} are too narrow, because those terms "
+            "rest on too few rows or clusters. The summary has the remedy.",
+            StandardErrorWarning,
+        )
+    table = table.loc[is_shown]
+    heading = ratio_name(fitted.loss).capitalize() if exponentiate else "Coefficient"
+    table.attrs = {"estimand": heading, "level": level, "no_effect": float(exponentiate)}
+    return table
+
+
+def _no_effect(table: pd.DataFrame) -> float | None:
+    """0 for differences, 1 for ratios, and None where no value stands for no effect."""
+    if "no_effect" in table.attrs:
+        return float(table.attrs["no_effect"])
+    if table.attrs.get("estimand") == PREDICTION or not {"z", "std_error"} <= set(table.columns):
+        return None
+    # With exponentiate, coef_table keeps z and the error on the scale of the linear predictor.
+    known = table[np.isfinite(table["z"])]
+    linear = known["z"] * known["std_error"]
+    return float(not np.allclose(linear, known["estimate"])) if len(known) else None

@@ -1,0 +1,266 @@
+"""What an effect or an average prediction asks of the rows, decided before any is read."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from parerm._columns import is_numeral, level_name
+from parerm._data.formula_plan import columns_of
+from parerm._data.formula_schema import FormulaSchema
+from parerm._data.formula_slopes import is_smooth_in, jumps_in
+from parerm._data.schema import Factor, Schema
+from parerm._formula.variables import Variable
+from parerm._text import listed, quoted, unknown_column
+from parerm._typing import Array
+from parerm._warnings import warn
+
+_MOST_COMBINATIONS = 10_000
+_COMPARE = "Compare values with average_prediction(at=) (--at)."
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """The mean, with some values given to every row.
+
+    Attributes
+    ----------
+    cleared, entries : terms that are the same in every row, and those of them that are not 0.
+        Columns that act alone are set this way, which needs no new design.
+    offset : in place of the rows' own
+    columns, variables : values from which a formula's terms are made anew
+    """
+
+    cleared: tuple[Array, ...] = ()
+    entries: Mapping[int, float] = field(default_factory=dict)
+    offset: float | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+    def __or__(self, other: Scenario) -> Scenario:
+        return Scenario(
+            self.cleared + other.cleared,
+            {**self.entries, **other.entries},
+            other.offset if self.offset is None else self.offset,
+            {**self.columns, **other.columns},
+            {**self.variables, **other.variables},
+        )
+
+
+@dataclass(frozen=True)
+class Slope:
+    """The mean's derivative in a column, or without one in the linear predictor.
+
+    Attributes
+    ----------
+    term : the column's own, if it is one term and enters no other
+    offset_role : "offset" or "exposure", if the column is that too
+    """
+
+    column: str | None = None
+    term: int | None = None
+    offset_role: str | None = None
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A row of the result: one average over the rows, or the difference of two.
+
+    Attributes
+    ----------
+    average, baseline : positions among the plan's averages
+    term : of a column that is one term. With ``Slope()``, its coefficient multiplies the average.
+    """
+
+    label: tuple[Any, ...]
+    average: int
+    baseline: int | None = None
+    term: int | None = None
+
+
+class Planner:
+    """Collects the averages that a sweep must form, and the effects that are made of them."""
+
+    def __init__(
+        self, schema: Schema, n_outputs: int, booleans: set[str], offsets: Mapping[str, str]
+    ) -> None:
+        self.averages: list[Scenario | Slope] = []
+        self.effects: list[Effect] = []
+        self._schema, self._n_outputs = schema, n_outputs
+        self._booleans, self._offsets = booleans, offsets
+        self._formula = schema if isinstance(schema, FormulaSchema) else None
+        self._steps: set[str] = set()
+        self._users: dict[str, list[Variable]] = {name: [] for name in schema.features}
+        for variable in self._formula.plan.variables.values() if self._formula else ():
+            for name in columns_of(variable.inputs):
+                self._users[name].append(variable)
+
+    def add_predictions(self, at: Any) -> list[str]:
+        """One for each combination of the values. Returns the names of their columns."""
+        if not isinstance(at, Mapping | None):
+            raise TypeError('at must be a dict of columns and values, as {"plan": ["a", "b"]} is.')
+        choices = {}
+        for key, given in (at or {}).items():
+            name = self._column(key, "a key of at", self._offsets)
+            is_many = isinstance(given, Iterable) and not isinstance(given, str)
+            values = [self._checked(name, value) for value in (given if is_many else [given])]
+            if not values:
+                raise ValueError(f"at has no value for column {quoted(name)}.")
+            choices[name] = list(dict.fromkeys(values))
+        if (count := math.prod(map(len, choices.values()))) > _MOST_COMBINATIONS:
+            raise ValueError(
+                f"at makes {count:,} combinations, and the limit is {_MOST_COMBINATIONS:,}."
+            )
+        for combination in itertools.product(*choices.values()):
+            scenario = Scenario()
+            for name, value in zip(choices, combination, strict=True):
+                scenario |= self._scenario(name, value)
+            self.effects.append(Effect(combination, self._add(scenario)))
+        return list(choices)
+
+    def add_effects(self, columns: Any) -> None:
+        if columns is None:
+            names = [
+                name
+                for name, users in self._users.items()
+                if not users or any(variable.kind != "offset" for variable in users)
+            ]
+        else:
+            is_many = isinstance(columns, Iterable) and not isinstance(columns, str)
+            each = columns if is_many else [columns]
+            names = list(dict.fromkeys(self._column(c, "one of columns", ()) for c in each))
+        stepped = [name for name in names if not self._add_effect(name)]
+        if stepped:
+            problem = (
+                f"The formula uses {listed(stepped)} only in steps, which have no derivative and "
+                "cannot be taken one at a time"
+            )
+            if columns is not None or not self.effects:
+                raise ValueError(f"{problem}. {_COMPARE}")
+            warn(f"{problem}, so the table leaves that out. {_COMPARE}")
+        if not self.effects:
+            raise ValueError("There is no effect to give: no column has a term or a second level.")
+
+    def _add(self, average: Scenario | Slope) -> int:
+        self.averages.append(average)
+        return len(self.averages) - 1
+
+    @cached_property
+    def _shared_slope(self) -> int:
+        """One average serves all the columns that are one term each."""
+        return self._add(Slope())
+
+    def _column(self, given: Any, role: str, others: Iterable[str]) -> str:
+        name, features = str(given), self._schema.features
+        if name in self._users or name in others:
+            return name
+        is_position = type(given) is int or isinstance(given, np.integer)
+        if is_position and not self._schema.has_names and 0 <= given < len(features):
+            return features[int(given)]
+        raise unknown_column(given, features, f"{role}, among those of the model")
+
+    def _add_effect(self, name: str) -> bool:
+        users = self._users[name]
+        if (factor := self._schema.factors.get(name)) or name in self._booleans:
+            self._add_changes(name, {v: self._scenario(name, v) for v in _baseline_first(factor)})
+        elif (term := self._own_term(name)) is not None and name not in self._offsets:
+            average = self._add(Slope(name, term)) if self._n_outputs > 1 else self._shared_slope
+            self.effects.append(Effect((name,), average, term=term))
+        elif self._formula is None or any(is_smooth_in(variable, name) for variable in users):
+            if jumping := [variable.name for variable in users if jumps_in(variable, name)]:
+                warn(
+                    f"The effect of {quoted(name)} is a derivative, and leaves out any jumps of "
+                    f"{listed(jumping)}. {_COMPARE}"
+                )
+            slope = Slope(name, term, self._offsets.get(name))
+            self.effects.append(Effect((name,), self._add(slope), term=term))
+        elif self._is_lone_step(users[0]):
+            if (step := users[0].name) not in self._steps:
+                self._steps.add(step)
+                levels = _baseline_first(self._schema.factors.get(step))
+                self._add_changes(step, {v: Scenario(variables={step: v}) for v in levels})
+        else:
+            return False
+        return True
+
+    def _add_changes(self, name: str, scenarios: Mapping[Any, Scenario]) -> None:
+        (_, baseline), *others = [(level, self._add(s)) for level, s in scenarios.items()]
+        self.effects += [Effect((f"{name}[{level}]",), k, baseline) for level, k in others]
+
+    def _is_lone_step(self, variable: Variable) -> bool:
+        """Whether it is a condition or a factor that can change while all else stays."""
+        is_alone = all(
+            len(self._users[name]) == 1 and name not in self._offsets
+            for name in columns_of(variable.inputs)
+        )
+        return is_alone and variable.kind in ("factor", "boolean")
+
+    def _own_terms(self, name: str) -> Array | None:
+        """The column's terms, if it stands as it is and in no interaction."""
+        if self._formula is None:
+            return self._schema.terms_of(name)
+        variable, *others = self._users[name]
+        is_bare = variable.name == name and variable.value.expression is None and not others
+        is_alone = [term for term in self._formula.plan.terms if name in term] == [(name,)]
+        return self._formula.terms_of(name) if is_bare and is_alone else None
+
+    def _own_term(self, name: str) -> int | None:
+        terms = self._own_terms(name)
+        return int(terms[0]) if terms is not None and len(terms) == 1 else None
+
+    def _scenario(self, name: str, value: Any) -> Scenario:
+        role = self._offsets.get(name)
+        if self._formula is not None and (role or self._own_terms(name) is None):
+            return Scenario(columns={name: value})
+        offset = None if role is None else math.log(value) if role == "exposure" else float(value)
+        if name not in self._users:
+            return Scenario(offset=offset)
+        terms, factor = self._own_terms(name), self._schema.factors.get(name)
+        assert terms is not None
+        if factor is not None:
+            coded = factor.levels if len(terms) == len(factor.levels) else factor.coded
+            level = level_name(value)
+            entries = {int(terms[coded.index(level)]): 1.0} if level in coded else {}
+        elif len(terms) == 2:  # a boolean that stands in for the intercept
+            entries = {int(terms[int(value)]): 1.0}
+        else:
+            entries = {int(terms[0]): float(value)}
+        return Scenario((terms,), entries, offset)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        """A value of ``at``. Text is read as the column's kind, as a command gives it."""
+        value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
+        wrong = f"at gives column {quoted(name)} the value {quoted(value)}"
+        if (factor := self._schema.factors.get(name)) is not None:
+            if level_name(value) not in factor.levels:
+                raise ValueError(f"{wrong}, but its levels are {listed(factor.levels)}.")
+            return value
+        if name in self._booleans:
+            if level_name(value).lower() not in ("false", "true", "0", "1"):
+                raise ValueError(f"{wrong}, but it holds True and False.")
+            return level_name(value).lower() in ("true", "1")
+        if self._formula and self._formula.plan.kinds.get(name) in ("text", "date"):
+            if value is None or value != value:
+                raise ValueError(f"{wrong}, which is missing.")
+            return value
+        if isinstance(value, str) and is_numeral(value):
+            value = int(value) if value.lstrip("-").isdecimal() else float(value)
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise ValueError(f"{wrong}, where a finite number is needed.")
+        if self._offsets.get(name) == "exposure" and value <= 0:
+            raise ValueError(f"{wrong}, but an exposure must be above 0.")
+        return value
+
+
+def _baseline_first(factor: Factor | None) -> list[Any]:
+    """The levels of a factor, or else of a boolean."""
+    if factor is None:
+        return [False, True]
+    return list(factor.levels) if factor.baseline is None else [factor.baseline, *factor.coded]

@@ -1,0 +1,82 @@
+"""Sums by the value of a number, in bounded memory, whatever the shards.
+
+A cell holds the values whose leading bits agree. The result keeps as many bits as fit in
+``MOST_CELLS`` cells, which depends on the set of values alone. So it has exact quantiles up to
+that many different values, and close ones beyond.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from parerm._typing import Array
+
+MOST_CELLS = 2**14
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Cells in rising order, each with its least and greatest value, and a row of sums."""
+
+    keys: Array
+    n_dropped_bits: int
+    lowest: Array
+    highest: Array
+    sums: Array
+
+    @classmethod
+    def of(cls, values: Array, sums: Array, noisy_bits: int = 0) -> Histogram:
+        """``noisy_bits`` are rounded away, so that rounding errors do not break ties."""
+        bits = np.abs(values).view(np.int64)
+        keys = np.where(values < 0, -bits, bits) + (1 << noisy_bits) // 2
+        return cls(keys >> noisy_bits, noisy_bits, values, values, sums)._merged()
+
+    def __add__(self, other: Histogram) -> Histogram:
+        both, n_bits = (self, other), max(self.n_dropped_bits, other.n_dropped_bits)
+        return Histogram(
+            np.concatenate([h.keys >> (n_bits - h.n_dropped_bits) for h in both]),
+            n_bits,
+            np.concatenate([h.lowest for h in both]),
+            np.concatenate([h.highest for h in both]),
+            np.concatenate([h.sums for h in both]),
+        )._merged()
+
+    def __sizeof__(self) -> int:
+        return self.sums.nbytes + 3 * self.keys.nbytes
+
+    def _merged(self) -> Histogram:
+        if not len(self.keys):
+            return self
+        order = np.argsort(self.keys)
+        keys, n_bits = self.keys[order], 0
+        # Neighbours share a cell once their highest differing bit is dropped.
+        differences = (keys[1:] ^ keys[:-1]).view(np.uint64)
+        if len(differences) >= MOST_CELLS:
+            n_bits = int(np.partition(differences, -MOST_CELLS)[-MOST_CELLS]).bit_length()
+        ordered = Histogram(
+            keys >> n_bits,
+            self.n_dropped_bits + n_bits,
+            self.lowest[order],
+            self.highest[order],
+            self.sums[order],
+        )
+        return ordered._runs(ordered.keys)
+
+    def _runs(self, labels: Array) -> Histogram:
+        """With each run of equal labels as one cell."""
+        starts = np.flatnonzero(np.r_[True, labels[1:] != labels[:-1]])
+        return Histogram(
+            labels[starts],
+            self.n_dropped_bits,
+            np.minimum.reduceat(self.lowest, starts),
+            np.maximum.reduceat(self.highest, starts),
+            np.add.reduceat(self.sums, starts),
+        )
+
+    def quantile_bins(self, weights: Array, n_bins: int) -> Histogram:
+        """Bins of nearly equal weight. A cell goes whole to the bin that its middle is in."""
+        middles = (np.cumsum(weights) - weights / 2) / weights.sum()
+        # The margin keeps a middle that lies on an edge from depending on the order of sums.
+        return self._runs(np.minimum(np.floor(n_bins * middles + 1e-9), n_bins - 1))
