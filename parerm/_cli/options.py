@@ -155,7 +155,9 @@ def format_flag(*others: str) -> Callable[[F], F]:
     )
 
 
-format_option: Any = format_flag()
+def format_option(command: F) -> F:
+    return format_flag()(command)
+
 
 level_option = click.option(
     "--level",

@@ -46,9 +46,13 @@ def plot_intervals(
 
     Examples
     --------
+    >>> from tempfile import TemporaryDirectory
     >>> from parerm import LinearRegression
     >>> X, y = [[0.0], [1.0], [2.0], [3.0]] * 5, [1.0, 3.5, 4.5, 7.0] * 5
-    >>> figure = plot_intervals(LinearRegression().fit(X, y), "slopes.png")  # doctest: +SKIP
+    >>> with TemporaryDirectory() as folder:
+    ...     figure = plot_intervals(LinearRegression().fit(X, y), f"{folder}/slopes.png")
+    >>> figure.axes[0].get_xlabel()
+    'Coefficient, with 95% interval'
     """
     exponentiate = choice("exponentiate", exponentiate, (True, False))
     if not isinstance(results, Mapping):

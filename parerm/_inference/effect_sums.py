@@ -79,10 +79,14 @@ def sum_effects(
     check_size(len(groups), width)
     totals = np.zeros((len(groups), width))
     sums = EffectSums.within(totals, predictor, len(averages))
+    places = None if batch.complete is None else np.flatnonzero(batch.complete)
     # What overflows is refused once the sums are whole.
     with np.errstate(over="ignore", invalid="ignore"):
         for rows in _runs(batch, predictor.fitted.n_outputs):
-            block = _Block(chunk, roles, predictor, batch, rows, codes[rows], len(groups))
+            in_chunk = rows if places is None else places[rows]
+            block = _Block(
+                chunk, in_chunk, batch.take(rows), roles, predictor, codes[rows], len(groups)
+            )
             block.add_to(sums, averages)
     return Grouped(groups, totals, batch.n_dropped)
 
@@ -113,20 +117,22 @@ class _Rows:
 
 
 class _Block:
+    """Some complete rows of a chunk, as a batch, each with the code of its group."""
+
     def __init__(
         self,
         chunk: Chunk,
+        in_chunk: Rows,
+        batch: Batch,
         roles: Roles,
         predictor: Predictor,
-        whole: Batch,
-        rows: Rows,
         codes: Array,
         n_groups: int,
     ) -> None:
-        self._chunk, self._roles, self._whole, self._rows = chunk, roles, whole, rows
+        self._chunk, self._roles, self._in_chunk = chunk, roles, in_chunk
         self._codes, self._n_groups = codes, n_groups
         self._fitted, self._allow_unseen = predictor.fitted, predictor.allow_unseen
-        self._schema, self._batch = self._fitted.schema, whole.take(rows)
+        self._schema, self._batch = self._fitted.schema, batch
         self._coef = self._fitted.coef.reshape(self._schema.n_terms, -1)
         self._weights = self._batch.vectors.get("sample_weight", np.ones(len(codes)))
         self._all_terms = np.ones(self._schema.n_terms, dtype=bool)
@@ -181,7 +187,7 @@ class _Block:
             assert slope.column is not None
             # The probes judge a change of the predictor, so take a step of the column's size.
             step = np.abs(self._numbers_of(slope.column)).max() or 1.0
-            moves = step * sum(part.times(self._probes) for part in parts)
+            moves = step * np.sum([part.times(self._probes) for part in parts], axis=0)
             masks = masks[0] | (_is_moved(moves) & ~masks[1]), masks[1]
         return values, gradient, masks
 
@@ -260,11 +266,6 @@ class _Block:
     @cached_property
     def _numbers(self) -> dict[str, list[Array]]:
         return self._formula.numbers(self._batch)
-
-    @cached_property
-    def _in_chunk(self) -> Rows:
-        complete = self._whole.complete
-        return self._rows if complete is None else np.flatnonzero(complete)[self._rows]
 
     @cached_property
     def _offset_columns(self) -> dict[str, str]:

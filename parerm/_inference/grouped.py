@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from parerm._columns import Labels, level_name, sort_levels
+from parerm._data import arrow
 from parerm._data.batch import Batch
 from parerm._data.chunks import UnevenPiecesError, pair
 from parerm._data.inputs import FileInput, open_input
@@ -41,6 +42,8 @@ def open_rows(
 ) -> Source:
     """New rows with their groups. The fit's columns stand in for the target and the weights."""
     fitted, arguments = predictor.fitted, dict(arguments)
+    if arrow.is_arrow_table(X) and not arrow.is_polars(X, "DataFrame", "LazyFrame"):
+        X = arrow.as_table(X)  # a stream could not be opened twice
     if "y" in arguments and arguments["y"] is None:
         arguments["y"] = fitted.named.get("y")
         if fitted.target is None:
@@ -178,7 +181,8 @@ def index_of(labels: Sequence[tuple[Any, ...]], names: Sequence[str]) -> pd.Inde
     if not names:
         return pd.Index(["all"], name="rows")
     if len(names) == 1:
-        return pd.Index([label for (label,) in labels], name=names[0], tupleize_cols=False)
+        index: pd.Index[Any] = pd.Index([label for (label,) in labels], tupleize_cols=False)
+        return index.rename(names[0])
     # Levels in the order of the rows, so that pandas takes the index for sorted where it can.
     columns = [pd.Index(list(column), tupleize_cols=False) for column in zip(*labels, strict=True)]
     codes, levels = zip(*(column.factorize() for column in columns), strict=True)

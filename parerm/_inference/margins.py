@@ -84,7 +84,10 @@ def _table(
             "The predicted mean overflows on some rows. Look for extreme values in X or in at."
         )
     sums = EffectSums.within(totals, predictor, n_averages)
-    found = [_estimate(fitted, planner, sums, effect) for effect in planner.effects]
+    thin, root = thin_coefficients(fitted), fitted.estimates.covariance_root
+    assert root is not None
+    thin_errors = thin, unit_rows(root[thin])[1]
+    found = [_estimate(fitted, planner, sums, effect, thin_errors) for effect in planner.effects]
     # Each figure, in the order of class, group and effect.
     estimate, std_error, df, is_arbitrary, has_limits, is_thin = (
         np.stack(figure, axis=2).swapaxes(0, 1).ravel() for figure in zip(*found, strict=True)
@@ -105,8 +108,14 @@ def _table(
     return table
 
 
-def _estimate(fitted: Fitted, planner: Planner, sums: EffectSums, effect: Effect) -> list[Array]:
-    """The figures of ``_table``, by group and class."""
+def _estimate(
+    fitted: Fitted,
+    planner: Planner,
+    sums: EffectSums,
+    effect: Effect,
+    thin_errors: tuple[Array, Array],
+) -> list[Array]:
+    """The figures of ``_table``, by group and class. ``thin_errors`` is a mask and the errors."""
     estimates, k = fitted.estimates, effect.average
     value, gradient = sums.values[:, k], sums.gradients[:, k]
     used = [k] if effect.baseline is None else [k, effect.baseline]
@@ -135,9 +144,8 @@ def _estimate(fitted: Fitted, planner: Planner, sums: EffectSums, effect: Effect
         is_involved = (gradient != 0) & ~estimates.undetermined
         is_involved[:, : fitted.n_outputs] &= fitted.fit_intercept
         df = np.where(is_involved, estimates.df, np.nanmax(estimates.df)).min(axis=1)
-    thin = thin_coefficients(fitted)
-    reach = np.abs(gradient[:, thin])
-    share = reach @ unit_rows(estimates.covariance_root[thin])[1]
+    reach = np.abs(gradient[:, thin_errors[0]])
+    share = reach @ thin_errors[1]
     is_thin = (reach.any(axis=1) & (share >= _THIN_SHARE * std_error)).reshape(value.shape)
     by_group = (np.broadcast_to(m[:, None], value.shape) for m in (is_arbitrary, n_at_limit > 0))
     figures = [value, std_error.reshape(value.shape), df.reshape(value.shape)]
