@@ -17,6 +17,7 @@ from parerm._cli import main
 from parerm._estimators.declaration import declared
 from parerm._estimators.families import FAMILIES
 from parerm._files.table import FileTable, SparseTable
+from parerm._inference.calibration import Calibration
 from parerm._inference.report import Report
 from parerm._inference.summary import Summary
 from parerm._inference.wald import WaldTest
@@ -73,7 +74,9 @@ def test_an_estimator_is_there_with_its_parameters_methods_and_attributes(kind):
     assert expected - set(model.get_params()) <= code_in(PAGE)
 
 
-@pytest.mark.parametrize("kind", [Report, Summary, WaldTest, FileTable, Comparison, Coverage])
+@pytest.mark.parametrize(
+    "kind", [Report, Summary, WaldTest, Calibration, FileTable, Comparison, Coverage]
+)
 def test_a_result_has_the_attributes_in_its_row_and_no_others(kind):
     (row,) = re.findall(rf"^\| `{kind.__name__}` \|(.*)", PAGE, re.MULTILINE)
     assert members(kind) == code_in(row)

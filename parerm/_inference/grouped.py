@@ -146,7 +146,7 @@ class Grouped:
         ranks, shown = [present], []
         for k, role in enumerate(group_roles(source)):
             values = [labels[row][k] for row in present]
-            declared = _declared_order(source, predictor, source.roles.named.get(role))
+            declared = _declared_order(source, predictor, role)
             order = dict.fromkeys(map(level_name, [*declared, *sort_levels(values)]))
             rank = {name: place for place, name in enumerate(order)}
             ranks.insert(1, np.array([rank[level_name(value)] for value in values]))
@@ -161,9 +161,10 @@ def whole_if_all_are(values: list[Any]) -> list[Any]:
     return list(map(int, values)) if are_numbers and all(v == int(v) for v in values) else values
 
 
-def _declared_order(source: Source, predictor: Predictor, column: str | None) -> Sequence[Any]:
-    if column is None:
-        return ()
+def _declared_order(source: Source, predictor: Predictor, role: str) -> Sequence[Any]:
+    if (column := source.roles.named.get(role)) is None:
+        dtype = source.vectors[role].dtype
+        return list(dtype.categories) if isinstance(dtype, pd.CategoricalDtype) else ()
     if column in predictor.fitted.schema.factors:
         return predictor.fitted.schema.factors[column].levels
     # A Dask frame might have to be read for it.

@@ -118,6 +118,24 @@ def test_bins_of_many_values_do_not_depend_on_the_shards(anywhere, shift, monkey
         np.testing.assert_allclose(found, expected, rtol=1e-9)
 
 
+def test_empty_partitions_count_for_nothing():
+    model, lazy = (
+        GLM("binomial", formula="y ~ ns(x, knots=[3]) * g").fit(ROWS),
+        dd.from_pandas(ROWS.assign(row=ROWS.index), 4),
+    )
+    lazy, rows = lazy[lazy.row > 500], ROWS.iloc[501:]
+    for by in (None, "g", "u"):
+        pd.testing.assert_frame_equal(*(model.calibration(X, by=by).table for X in (lazy, rows)))
+    np.testing.assert_allclose(model.residuals(lazy).compute(), model.residuals(rows))
+
+
+def test_groups_keep_their_declared_order():
+    model, order = GLM("binomial", formula="y ~ x").fit(ROWS), ["c", "a", "b"]
+    rows = ROWS.assign(g=pd.Categorical(ROWS.g, order))
+    for by in ("g", rows.g):
+        assert model.calibration(rows, by=by).table.index.tolist() == order
+
+
 def test_ties_share_a_bin():
     model = GLM("binomial", formula="y ~ g").fit(ROWS)
     table = model.calibration(dd.from_pandas(ROWS, 7)).table
