@@ -14,9 +14,11 @@ from parerm._warnings import (
 
 if TYPE_CHECKING:
     from parerm import bounds, losses
+    from parerm._estimators.combining import combine
     from parerm._estimators.glm import GLM, GLMCV
     from parerm._estimators.interval_plots import plot_intervals
     from parerm._estimators.logistic import LogisticRegression
+    from parerm._estimators.logistic_cv import LogisticRegressionCV
     from parerm._estimators.model_tables import model_table
     from parerm._estimators.regressors import LinearRegression, Ridge
     from parerm._estimators.restore import load
@@ -31,11 +33,13 @@ __all__ = [
     "CollinearityWarning",
     "LinearRegression",
     "LogisticRegression",
+    "LogisticRegressionCV",
     "PredictionWarning",
     "Ridge",
     "SeparationWarning",
     "StandardErrorWarning",
     "bounds",
+    "combine",
     "compare",
     "coverage",
     "load",
@@ -52,11 +56,13 @@ _HOMES = {
     "GLMCV": "_estimators.glm",
     "LinearRegression": "_estimators.regressors",
     "LogisticRegression": "_estimators.logistic",
+    "LogisticRegressionCV": "_estimators.logistic_cv",
     "Ridge": "_estimators.regressors",
     "load": "_estimators.restore",
     "model_table": "_estimators.model_tables",
     "plot_intervals": "_estimators.interval_plots",
     "read": "_files",
+    "combine": "_estimators.combining",
     "compare": "_studies.comparison",
     "coverage": "_studies.coverage",
 }

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from parerm._columns import is_numeral, level_name, lookalikes, sort_levels
@@ -14,6 +14,7 @@ from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import MOST_COLUMNS, FormulaSchema
 from parerm._data.schema import INTERCEPT, Factor, Schema
 from parerm._data.source import Roles, Source
+from parerm._data.uniting import extended, merged
 from parerm._formula.algebra import Block, full_rank_blocks
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import Value, Variable
@@ -33,6 +34,10 @@ class Coding:
     ----------
     asked_factors : the factors that the user named, which are not checked for being identifiers
     positive : the label, or the name, of the class to put last
+    earlier : a model's schema, to which these rows can only add levels
+    is_partial : whether other rows will join these, and may bring the baseline that was asked for
+    recoded : makes the coding that the shards get, from the one that is decided
+    unpenalised : the columns, or the formula's terms, that the penalty leaves alone
     """
 
     asked_factors: frozenset[str] = frozenset()
@@ -42,6 +47,10 @@ class Coding:
     fit_intercept: bool = True
     positive: Any = None
     accepts: Accepts = "two labels"
+    earlier: Schema | None = None
+    is_partial: bool = False
+    recoded: Callable[[Schema], Schema] | None = None
+    unpenalised: frozenset[str] = frozenset()
 
     @property
     def drops_baselines(self) -> bool:
@@ -50,6 +59,32 @@ class Coding:
 
 def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
     _check_rows(census)
+    if coding.earlier is None:
+        schema = _from_census(source, census, coding)
+    else:
+        schema = extended(coding.earlier, source, census)
+    return schema if coding.recoded is None else coding.recoded(schema)
+
+
+def united(schemas: Sequence[Schema], reference: Mapping[Any, Any] | None) -> Schema:
+    """With the levels of all. Given a ``reference``, the baselines are chosen anew."""
+    first, coding = schemas[0], Coding(reference=reference or {})
+    if isinstance(first, FormulaSchema):
+        chosen = _formula_reference(first.plan, coding)
+    else:
+        chosen = {str(column): level_name(level) for column, level in coding.reference.items()}
+    factors = {}
+    for name, factor in first.factors.items():
+        # The fullest list says most about their order.
+        orders = sorted((schema.factors[name].levels for schema in schemas), key=len, reverse=True)
+        levels, baseline = merged(name, orders), factor.baseline
+        if reference is not None and baseline is not None:
+            baseline = _baseline(name, levels, chosen, is_reduced=True)
+        factors[name] = Factor(levels, baseline)
+    return replace(first, factors=factors)
+
+
+def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
     roles, plan, has_names = source.roles, source.roles.formula, source.table.has_names
     reference = _reference(roles, coding) if plan is None else _formula_reference(plan, coding)
     blocks = () if plan is None else _formula_blocks(plan, coding)
@@ -63,6 +98,8 @@ def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
         if order is None and name not in coding.asked_factors:
             _refuse_accidental_factor(name, values, census.n_rows)
         levels = _ordered_levels(name, values, order)
+        if coding.is_partial and reference.get(name, levels[0]) not in levels:
+            del reference[name]
         factors[name] = Factor(levels, _baseline(name, levels, reference, name in reduced))
     classes = None
     if roles.target_is_labels:
@@ -146,18 +183,25 @@ def _formula_reference(plan: FormulaPlan, coding: Coding) -> dict[str, str]:
 def _reduced_factors(names: Sequence[str], coding: Coding) -> set[str]:
     """The factors whose baseline gets no term."""
     if not coding.drops_baselines:
-        return set()
+        names = [n for n in names if n in coding.unpenalised and coding.drop_first == "auto"]
     # As in R, the first factor stands in for a missing intercept.
     return set(names if coding.fit_intercept or coding.drop_first is True else names[1:])
 
 
 def _formula_blocks(plan: FormulaPlan, coding: Coding) -> tuple[tuple[Block, ...], ...]:
-    spans = {
-        name: coding.drops_baselines if variable.kind == "factor" else variable.spans_intercept
-        for name, variable in plan.variables.items()
-    }
-    blocks = full_rank_blocks(plan.terms, spans, coding.fit_intercept or coding.drop_first is True)
-    return tuple(map(tuple, blocks))
+    def coded(terms: Sequence[tuple[str, ...]], drops: bool) -> dict[tuple[str, ...], list[Block]]:
+        spans = {
+            name: drops if variable.kind == "factor" else variable.spans_intercept
+            for name, variable in plan.variables.items()
+        }
+        blocks = full_rank_blocks(terms, spans, coding.fit_intercept or coding.drop_first is True)
+        return dict(zip(terms, blocks, strict=True))
+
+    blocks = coded(plan.terms, coding.drops_baselines)
+    if coding.drop_first == "auto" and coding.unpenalised:
+        # Only the rows determine these terms, so they need full rank among themselves.
+        blocks |= coded([t for t in plan.terms if ":".join(t) in coding.unpenalised], True)
+    return tuple(map(tuple, blocks.values()))
 
 
 def _declared_order(source: Source, factor: str) -> Sequence[Any] | None:
@@ -221,10 +265,18 @@ def _baseline(
 
 
 def _constants(variable: Variable, extents: Mapping[str, Extent]) -> tuple[float, ...]:
-    """A spline's bounds, or else the shift and the divisor of each scaling."""
+    """A spline's bounds and any quantiles, or else the shift and the divisor of each scaling."""
     if variable.basis is not None and variable.basis.needs_range:
-        extent = extents[variable.value.name]
-        return variable.basis.bounds(extent.lowest, extent.highest)
+        basis, extent = variable.basis, extents[variable.value.name]
+        bounds, knots = basis.bounds(extent.lowest, extent.highest), []
+        if basis.n_quantiles:
+            assert extent.histogram is not None
+            is_cr = basis.function == "cr"
+            knots = extent.histogram.quantiles(
+                basis.n_quantiles, *bounds, of_distinct=is_cr
+            ).tolist()
+        basis.placed((*bounds, *knots))  # refuses tied knots
+        return (*bounds, *knots)
     constants: list[float] = []
     for scaling in variable.scalings:
         extent = extents[scaling.argument.name]

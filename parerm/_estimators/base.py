@@ -21,6 +21,7 @@ from parerm._estimators.fitting import Call, fit_model
 from parerm._estimators.likelihood_ratio import likelihood_ratio_anova
 from parerm._estimators.new_files import read_as_fitted
 from parerm._estimators.parameters import SharedParameters
+from parerm._estimators.pooling_mixin import PoolingMixin
 from parerm._estimators.settings import Settings, Strength
 from parerm._inference.anova import wald_anova
 from parerm._inference.coefficients import coefficient_table, covariance_table
@@ -47,6 +48,8 @@ _ATTRIBUTES = """
     covariance_ : DataFrame of shape (n_terms, n_terms)
     effects_ : dict of str to Series
         With ``absorb``: each factor's effects by level, as differences from ``intercept_``.
+    family_ : parerm.losses.Loss
+        ``GLM`` and ``GLMCV``: the loss that was fitted, with any estimated dispersion.
     report_ : Report
         The rows used, the cost, the distance from the pooled fit, and whether it converged.
     n_iter_ : int or ndarray
@@ -64,7 +67,7 @@ def public_estimator(kind: T) -> T:
     return kind
 
 
-class ShardedEstimator(SharedParameters, AfterFit, BaseEstimator, ABC):  # type: ignore[misc]
+class ShardedEstimator(SharedParameters, AfterFit, PoolingMixin, BaseEstimator, ABC):  # type: ignore[misc]
     @abstractmethod
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         """The loss and the penalty that this estimator's own parameters stand for."""
@@ -222,15 +225,18 @@ class ShardedEstimator(SharedParameters, AfterFit, BaseEstimator, ABC):  # type:
             self._write(file)
 
     def _write(self, file: IO[bytes]) -> None:
+        fitted = self._model
+        write(self._record(int(np.max(self.n_iter_))), fitted, file)
+
+    def _record(self, n_iter: int) -> records.Estimator:
         # A user's subclass is saved as the estimator that it extends.
         kind: Any = next(c for c in type(self).__mro__ if c.__module__.startswith("parerm."))
-        fitted = self._model
         parameters = {name: getattr(self, name) for name in sorted(declared(kind))}
         if isinstance(self.random_state, np.random.Generator | np.random.RandomState):
             parameters["random_state"] = None
         # Parameters may have been set since the fit, and a file that cannot be opened is of no use.
         kind._from_parameters(parameters)
-        write(records.Estimator(kind.__name__, parameters, int(np.max(self.n_iter_))), fitted, file)
+        return records.Estimator(kind.__name__, parameters, n_iter)
 
     def wald_test(self, terms: Any = None, *, contrast: Any = None, value: Any = 0) -> WaldTest:
         """Test that some coefficients, or contrasts of them, jointly equal ``value``.
@@ -329,7 +335,7 @@ class ShardedEstimator(SharedParameters, AfterFit, BaseEstimator, ABC):  # type:
             fitted=self._model,
             owner=type(self).__name__,
             drop_missing=self._check("missing") == "drop",
-            allow_unseen=self._check("handle_unknown") == "baseline",
+            allow_unseen=self._check("handle_unknown") != "error",
             adapt_input=read_as_fitted,
         )
 

@@ -9,6 +9,7 @@ from functools import partial
 from sklearn.exceptions import ConvergenceWarning
 
 from parerm._absorb.factor_spec import resolve, roles_of
+from parerm._data import penalty_names
 from parerm._data.coding import Coding
 from parerm._data.formula_binding import bind, target_argument
 from parerm._data.inputs import open_input
@@ -23,7 +24,7 @@ from parerm._data.source import (
 from parerm._data.split import Layout
 from parerm._engine.meter import Meter, metered
 from parerm._engine.threads import single_blas_thread
-from parerm._estimators import absorb_refusals, refusals
+from parerm._estimators import absorb_refusals, dispersion_refusals, refusals
 from parerm._estimators.absorbing import fit_absorbed
 from parerm._estimators.measuring import measure_shards, objective_of, survey_pieces
 from parerm._estimators.ordered_labels import warn_of_ordered_labels
@@ -32,12 +33,17 @@ from parerm._inference import absorbed_notes, diagnoses, thin
 from parerm._inference.chosen import chosen_covariance, chosen_terms
 from parerm._inference.covariance import estimate_covariance
 from parerm._inference.fitted import Estimates, Fitted
-from parerm._inference.report import Report
+from parerm._inference.ledger import Ledger
+from parerm._inference.report import SAFE_DISTANCE, Report
 from parerm._inference.statistics import fit_statistics
 from parerm._shard.weighting import Weighting
 from parerm._solvers.admm import admm
-from parerm._solvers.average import NoLocalMinimiserError, average, shards_differ
+from parerm._solvers.average import OneRound, average, plain_round, shards_differ
+from parerm._solvers.debiased import SAFE_SHIFT, debiased_round, largest_shift
+from parerm._solvers.digest import Digest
+from parerm._solvers.dispersion import estimate_dispersion
 from parerm._solvers.first_read import FirstRead
+from parerm._solvers.local import NoLocalMinimiserError
 from parerm._solvers.null import with_null_loss
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.refine import refine
@@ -49,6 +55,8 @@ from parerm._warnings import (
     StandardErrorWarning,
     warn,
 )
+from parerm.losses import NegativeBinomial, Poisson
+from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
 
 
@@ -86,26 +94,63 @@ class Prepared:
 def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
     """The fitted model, and the number of global updates."""
     with single_blas_thread(), metered(settings.progress) as meter:
+        if is_to_estimate(settings.loss):
+            return _fit_with_dispersion(settings, call, meter)
         if not settings.absorb:
             return fit_prepared(settings, prepare(settings, call, meter))
         fitted, n_iter = fit_absorbed(settings, *open_source(settings, call), meter)
-        _warn_of_caveats(settings, fitted, n_iter)
+        warn_of_caveats(settings, fitted, n_iter)
         return fitted, n_iter
 
 
 def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
     solution = solve(settings, prepared)
-    is_far = settings.method == "average" and solution.distance > diagnoses.SAFE_DISTANCE
-    is_ordered = is_far and not prepared.is_shuffled and shards_differ(prepared.problem, solution)
-    fitted = conclude(settings, prepared, solution)
-    _warn_of_caveats(settings, fitted, solution.n_iter)
-    if is_far:
-        n_terms = int(prepared.problem.objective.free.sum())
-        warn(diagnoses.far_average(fitted.report, n_terms, is_ordered), AveragingWarning)
+    doubt = doubt_of_average(settings, prepared, solution)
+    fitted = conclude(settings, prepared, solution, doubt)
+    warn_of_caveats(settings, fitted, solution.n_iter)
+    if doubt:
+        warn(doubt, AveragingWarning)
     return fitted, solution.n_iter
 
 
-def _warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
+def _fit_with_dispersion(settings: Settings, call: Call, meter: Meter) -> tuple[Fitted, int]:
+    """Poisson's fit first, and from there the negative binomial's on the same shards."""
+    dispersion_refusals.check_call(settings)
+    earlier, guess = settings.earlier, None
+    if earlier is not None and isinstance(earlier.loss, NegativeBinomial):
+        guess = float(earlier.loss.dispersion)
+        earlier = replace(earlier, loss=Poisson())
+    settings = replace(settings, loss=Poisson(), earlier=earlier)
+    prepared = prepare(settings, call, meter)
+    dispersion_refusals.check_rows(prepared.problem.objective, prepared.source)
+    poisson = solve(replace(settings, cov_type="HC0"), prepared)
+    goal = Goal(tol=settings.tol, max_iter=settings.max_iter)
+    problem, solution = estimate_dispersion(prepared.problem, poisson, goal, guess)
+    fitted = conclude(settings, replace(prepared, problem=problem), solution)
+    report = replace(
+        fitted.report,
+        estimated_dispersion=0.0 if solution.border is None else solution.border.value,
+        aic=None if fitted.report.aic is None else fitted.report.aic + 2.0,
+    )
+    fitted = replace(fitted, report=report)
+    warn_of_caveats(settings, fitted, solution.n_iter)
+    return fitted, solution.n_iter
+
+
+def doubt_of_average(settings: Settings, prepared: Prepared, solution: Solution) -> str | None:
+    """Why a one-round method's intervals may not cover. Finding the cause may take a round."""
+    if not (settings.averages and solution.distance > SAFE_DISTANCE):
+        return None
+    problem, is_debiased = prepared.problem, settings.method == "debiased"
+    is_ordered = not prepared.is_shuffled and shards_differ(problem, solution)
+    is_noise = is_debiased and largest_shift(solution, problem.objective) <= SAFE_SHIFT
+    if is_noise and not is_ordered:
+        return None
+    shape = (problem.n_rows, int(problem.objective.free.sum()), problem.engine.n_shards)
+    return diagnoses.far_average(solution.distance, *shape, is_ordered, is_debiased)
+
+
+def warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
     if message := diagnoses.unjudged(fitted) or absorbed_notes.incidental_parameters(fitted):
         warn(message)
     if message := diagnoses.collinearity(fitted):
@@ -121,6 +166,8 @@ def _warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
 
 
 def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
+    if is_to_estimate(settings.loss):
+        dispersion_refusals.check_call(settings)
     if settings.absorb:
         absorb_refusals.check_call(settings)
     refusals.check_call(settings, call.arguments)
@@ -144,6 +191,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
     roles = Roles(
         features, factors, named, is_labels, settings.drop_missing, False, settings.loss, plan
     )
+    penalty_names.check_columns(features, plan, settings.penalty_factor)
     coding = Coding(
         asked,
         settings.reference,
@@ -154,6 +202,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         "labels"
         if settings.many_classes or family_of(settings.loss).has_output_per_class
         else "two labels",
+        frozenset(penalty_names.unpenalised_groups(features, plan, settings.penalty_factor)),
     )
     return Source(table, roles, vectors, absorbed), coding
 
@@ -164,12 +213,13 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
         raise ValueError(
             "The studies compare methods, and absorbed factors (absorb) have only one."
         )
+    if is_to_estimate(settings.loss):
+        raise dispersion_refusals.refusal("Anything but a plain fit, such as a study,")
     warn_of_merged_labels(source)
-    is_average = settings.method == "average"
     shuffle = settings.shuffle
     if shuffle == "auto":
-        shuffle = is_average and not source.is_lazy
-    layout = Layout(settings.n_shards, shuffle, settings.seed, is_average, settings.cache)
+        shuffle = settings.averages and not source.is_lazy
+    layout = Layout(settings.n_shards, shuffle, settings.seed, settings.averages, settings.cache)
     survey = partial(survey_pieces, settings, source, coding)
     dataset, first = load(source, coding, layout, meter, survey)
     warn_of_ordered_labels(settings, source, dataset.schema)
@@ -186,12 +236,14 @@ def set_up(
     """Set the objective on shards that are loaded, after a first round if they have had none."""
     weighting, read = first or measure_shards(settings, source, dataset.engine, dataset.schema)
     refusals.check_moments(read.moments, source, dataset.schema)
+    penalty_names.check_terms(dataset.schema, settings.penalty_factor)
     refusals.check_memory(read.moments, dataset.engine.n_shards)
     centre = None if read.reading is None else read.reading.sums.centre
     objective = objective_of(settings, dataset.schema, read.moments, centre)
     refusals.check_start(objective, source)
     engine = dataset.engine if weighting is None else dataset.engine.through(weighting)
     problem = read.added_to(Problem.pooled(objective, engine))
+    refusals.check_unpenalised(settings, problem, dataset.schema)
     return Prepared(source, dataset, problem, settings.strength.alpha(read.moments.weight), shuffle)
 
 
@@ -207,13 +259,25 @@ def _cov_type(settings: Settings, prepared: Prepared) -> str | None:
     return "cluster" if prepared.source.has("clusters") else "HC0"
 
 
-def solve(settings: Settings, prepared: Prepared) -> Solution:
-    needs_sandwich = _cov_type(settings, prepared) is not None and not _is_wide(prepared)
+def _has_sums(settings: Settings, prepared: Prepared) -> bool:
+    """Whether the fit ends with the Hessian and the meat of all rows."""
+    is_wanted = settings.keeps_sums or _cov_type(settings, prepared) is not None
+    return is_wanted and not _is_wide(prepared)
+
+
+def solve(settings: Settings, prepared: Prepared, one_round: OneRound | None = None) -> Solution:
+    """``one_round`` stands in for that of a method that averages."""
+    needs_sandwich = _has_sums(settings, prepared)
     goal = Goal(tol=settings.tol, max_iter=settings.max_iter, needs_sandwich=needs_sandwich)
     route = choose_route(prepared.problem, settings.method)
     route = replace(route, polish=route.polish and settings.may_polish)
-    methods: dict[str, Callable[..., Solution]] = {"refine": refine, "average": average}
-    method = methods.get(settings.method) or partial(admm, rho=settings.admm_rho)
+    methods: dict[str, Callable[..., Solution]] = {
+        "refine": refine,
+        "average": partial(average, one_round=one_round or plain_round),
+        "debiased": partial(average, one_round=one_round or debiased_round),
+        "admm": partial(admm, rho=settings.admm_rho),
+    }
+    method = methods[settings.method]
     try:
         return with_null_loss(prepared.problem, partial(method, route=route, goal=goal))
     except NoLocalMinimiserError as error:
@@ -224,7 +288,9 @@ def solve(settings: Settings, prepared: Prepared) -> Solution:
         raise ValueError(message) from None
 
 
-def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitted:
+def conclude(
+    settings: Settings, prepared: Prepared, solution: Solution, doubt: str | None = None
+) -> Fitted:
     dataset, problem, source = prepared.dataset, prepared.problem, prepared.source
     objective, meter = problem.objective, problem.engine.meter
     cov_type, statistics = _cov_type(settings, prepared), fit_statistics(problem, solution)
@@ -270,16 +336,20 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         distance_is_estimate=solution.distance_is_estimate,
         converged=bool(solution.converged),
         seconds=meter.seconds,
+        doubt=doubt,
         **asdict(statistics),
         generalization_gap=gap,
         tic=None if gap is None else float(solution.loss) + gap,
         primal_residuals=tuple(residuals[0]) if residuals else None,
         dual_residuals=tuple(residuals[1]) if residuals else None,
+        dispersion_std_error=covariance.of_dispersion if covariance else None,
     )
     root, counts = (covariance.root, covariance.counts) if covariance else (None, None)
     estimates = Estimates.of(
         solution, objective, root, counts, covariance.df if covariance else None
     )
+    can_grow = _has_sums(settings, prepared) and not (source.n_clusterings or solution.border)
+    digest = Digest.of_solution(objective, solution) if can_grow else None
     return Fitted(
         dataset.schema,
         objective.model.loss,
@@ -291,8 +361,10 @@ def conclude(settings: Settings, prepared: Prepared, solution: Solution) -> Fitt
         dict(source.roles.named),
         has_offset=source.has_offset,
         l1_ratio=settings.strength.l1_ratio,
+        penalty_factor=dict(settings.penalty_factor),
         is_frequency=settings.is_frequency,
         numbering=source.table.numbering,
         na_values=source.table.na_values,
         is_repaired=covariance is not None and covariance.is_repaired,
+        ledger=None if digest is None else Ledger(digest),
     )

@@ -16,6 +16,7 @@ import numpy as np
 from parerm._data.batch import Batch
 from parerm._data.coding import Coding, decide_schema
 from parerm._data.loading import Dataset
+from parerm._data.penalty_names import term_factors
 from parerm._data.schema import Schema
 from parerm._data.source import Source
 from parerm._data.survey import EvenDraw, Findings, Survey
@@ -39,9 +40,9 @@ def objective_of(
     settings: Settings, schema: Schema, moments: Moments, centre: Array | None = None
 ) -> Objective:
     alpha, loss = settings.strength.alpha(moments.weight), settings.loss_for(schema.classes)
-    l1_ratio = settings.strength.l1_ratio
+    l1_ratio, factors = settings.strength.l1_ratio, term_factors(schema, settings.penalty_factor)
     objective = Objective.of(
-        loss, moments, alpha, settings.fit_intercept, settings.seed, l1_ratio, centre
+        loss, moments, alpha, settings.fit_intercept, settings.seed, l1_ratio, centre, factors
     )
     earlier = settings.earlier
     if earlier is None or (earlier.loss, earlier.schema.classes) != (loss, schema.classes):
@@ -53,7 +54,7 @@ def objective_of(
     return objective.starting_from(np.array([known.get(term, zeros) for term in schema.terms]))
 
 
-def _checked_loss(settings: Settings, source: Source, schema: Schema) -> tuple[Loss, int]:
+def checked_loss(settings: Settings, source: Source, schema: Schema) -> tuple[Loss, int]:
     """The loss and its number of outputs, unless the model is refused."""
     loss = settings.loss_for(schema.classes)
     n_outputs = len(schema.classes or ()) if family_of(loss).has_output_per_class else 1
@@ -67,7 +68,7 @@ def measure_shards(
     settings: Settings, source: Source, engine: Engine, schema: Schema
 ) -> tuple[Weighting | None, FirstRead]:
     """The moments of shards that are ready, and where reads are dear a sample too."""
-    loss, n_outputs = _checked_loss(settings, source, schema)
+    loss, n_outputs = checked_loss(settings, source, schema)
     weighting = choose_weighting(settings, engine, schema)
     engine = engine if weighting is None else engine.through(weighting)
     # Cross-validation draws its own sample, which records the folds.
@@ -143,7 +144,7 @@ class _Guess:
     def of(
         cls, settings: Settings, source: Source, schema: Schema, found: Findings, n_pieces: int
     ) -> _Guess:
-        loss, n_outputs = _checked_loss(settings, source, schema)
+        loss, n_outputs = checked_loss(settings, source, schema)
         weighting = choose_weighting(settings, None, schema)
         examination = Examination(
             loss, n_outputs, n_pieces, settings.seed, not settings.varies_alpha

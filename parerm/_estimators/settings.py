@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from parerm._estimators.parameters import METHODS, seed_from
+from parerm._estimators.parameters import seed_from
 from parerm._formula.algebra import Formula
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted
 from parerm._warnings import warn
 from parerm.losses import Loss
 
-__all__ = ["METHODS", "Settings", "Strength", "seed_from"]
+__all__ = ["Settings", "Strength", "seed_from"]
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,22 @@ class Settings:
     admm_rho: float | None
     is_frequency: bool
     class_weight: Any = None
+    penalty_factor: Mapping[str, float] = field(default_factory=dict)
     pos_label: Any = None
     use_t: Any = "auto"
     errors_for: tuple[str, ...] = ()
     absorb: tuple[str | tuple[str, ...], ...] = ()  # as written, or a formula's columns
     many_classes: Loss | None = None  # the loss to use if the target has over two
+    multi_class: str = "auto"
     varies_alpha: bool = False  # then the strength's value only says that there is a penalty
     earlier: Fitted | None = None  # the model from which to start
+    keeps_sums: bool = False  # whether rows will be added, even if there is no covariance
     may_polish: bool = True  # whether refine may go on past tol on a small problem
+
+    @property
+    def averages(self) -> bool:
+        """Whether the method is a mean of the shards' own fits."""
+        return self.method in ("average", "debiased")
 
     @property
     def has_lasso(self) -> bool:
@@ -82,6 +90,8 @@ class Settings:
         if strength.l1_ratio and not strength.value:
             warn("l1_ratio has no effect, because there is no penalty. Set its strength too.")
         values = {f.name: checked[f.name] for f in fields(cls) if f.name in checked}
+        if not strength.value and values.pop("penalty_factor", None):
+            warn("penalty_factor has no effect, because there is no penalty. Set its strength too.")
         if values["formula"] is not None:
             values["formula"] = formula = Formula.parse(values["formula"])
             values["fit_intercept"] &= formula.has_intercept

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from parerm._absorb.effects import Effects
 from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import FormulaSchema
+from parerm._data.penalty_names import term_factors
 from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
 from parerm._inference.estimability import probes_of
+from parerm._inference.ledger import Ledger
 from parerm._inference.report import Report
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
@@ -97,12 +99,23 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class Search:
+    """The cross-validation that chose C. ``scores`` is by fold, share of L1 and C."""
+
+    C: float
+    Cs: list[float]
+    l1_ratios: list[float]
+    scores: list[list[list[float]]]
+
+
+@dataclass(frozen=True)
 class Fitted:
     """All that prediction and inference need.
 
     Attributes
     ----------
     alpha : the penalty on the scale of the mean loss
+    penalty_factor : what multiplies it, by the names that the user gave
     cov_type : the covariance that was formed, or None
     named : the column of each argument, such as "y" or "offset", that was given by name
     numbering : that of the LIBSVM files, if the fit read any
@@ -110,6 +123,7 @@ class Fitted:
     is_repaired : whether the covariance had negative eigenvalues, which were set to 0
     na_values : the user's own spellings of a missing value in the files that the fit read
     effects : of absorbed factors. Their mean is the first coefficient, which is then no term.
+    ledger : the sums to which ``partial_fit`` adds, if the fit formed them
     """
 
     schema: Schema
@@ -129,6 +143,14 @@ class Fitted:
     is_assigned: bool = False
     is_repaired: bool = False
     effects: Effects | None = None
+    ledger: Ledger | None = None
+    penalty_factor: Mapping[str, float] = field(default_factory=dict)
+    search: Search | None = None
+
+    @property
+    def is_penalised(self) -> Array:
+        """A mask of the terms."""
+        return np.asarray(self.alpha * term_factors(self.schema, self.penalty_factor) > 0)
 
     @property
     def formula(self) -> FormulaPlan | None:
@@ -156,9 +178,7 @@ class Fitted:
         coef = self.coef
         if coef.ndim == 1 or self.is_assigned:
             return coef
-        is_arbitrary = np.arange(len(coef))[:, None] < (
-            1 if self.alpha * self.l1_ratio else len(coef)
-        )
+        is_arbitrary = ~(self.is_penalised[:, None] & (self.l1_ratio > 0))
         return np.asarray(coef - is_arbitrary * coef.mean(axis=1, keepdims=True))
 
 

@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+# Up to this distance from the pooled fit, intervals were seen to cover.
+SAFE_DISTANCE = 0.5
+# The route of a model that was saved in format version 1.
+UNRECORDED_ROUTE = "not recorded"
+
 
 @dataclass(frozen=True)
 class Report:
@@ -40,6 +45,11 @@ class Report:
         Takeuchi's criterion: the mean training loss plus that gap.
     primal_residuals, dual_residuals : tuple of float, or None
         ADMM's, for each iteration.
+    doubt : str or None
+        Why the intervals may not cover, where an average, an update or combined shares may be too
+        far from the pooled fit. It is the text of the fit's ``AveragingWarning``.
+    is_far : bool
+        Whether there is such a doubt, or the distance is over 0.5 for a fit that stopped short.
     route : str
         The start, the steps and the back end that ran, as a short text for people to read.
     bytes_read : int or None
@@ -57,6 +67,12 @@ class Report:
     connected_groups : dict of str to int, or None
         For each pair of absorbed factors whose levels fall into several groups that share no rows,
         the number of groups.
+    pearson_dispersion : float or None
+        Of a count model: Pearson's statistic over the residual degrees of freedom. It is near 1 if
+        the family's variance is right, and well above 1 under over-dispersion.
+    estimated_dispersion, dispersion_std_error : float or None
+        Under ``NegativeBinomial("estimate")``: the estimate, and its error by ``cov_type``. An
+        estimate of 0 has no error.
     """
 
     method: str
@@ -89,3 +105,13 @@ class Report:
     n_singletons: int = 0
     n_uninformative: int = 0
     connected_groups: dict[str, int] | None = None
+    pearson_dispersion: float | None = None
+    estimated_dispersion: float | None = None
+    dispersion_std_error: float | None = None
+    doubt: str | None = None
+
+    @property
+    def is_far(self) -> bool:
+        """Whether the estimate may be too far from the pooled fit for its intervals to cover."""
+        # A debiased mean's distance is mostly noise, which its own rule allows for.
+        return bool(self.doubt) or (self.distance > SAFE_DISTANCE and self.method != "debiased")

@@ -8,11 +8,16 @@ import numpy as np
 from parerm._columns import level_name
 from parerm._data.clusters import CLUSTER_ROLES
 from parerm._inference.coefficients import TableTerms, coefficient_table
-from parerm._inference.diagnoses import SAFE_DISTANCE
 from parerm._inference.fitted import Fitted
 from parerm._inference.formatting import format_number
 from parerm._inference.markup import TextTable
-from parerm._inference.summary import errors_of, model_name, penalty_of, ratio_name
+from parerm._inference.summary import (
+    errors_of,
+    model_name,
+    penalty_factors_of,
+    penalty_of,
+    ratio_name,
+)
 from parerm._text import listed
 
 _STARS = (0.05, 0.01, 0.001)
@@ -70,9 +75,12 @@ def _facts(exponentiate: bool) -> dict[str, Callable[[Fitted], str | None]]:
         "Absorbed": lambda f: ", ".join(f.report.absorbed_levels or ()),
         "Weights": lambda f: f.named.get("sample_weight"),
         "Penalty": penalty_of,
+        "Penalty factors": penalty_factors_of,
         "Errors": errors_of,
         "Clusters": lambda f: ", ".join(f.named[r] for r in CLUSTER_ROLES if r in f.named),
         "Rows": lambda f: f"{f.report.n_rows:,}",
+        "Dispersion": _estimated_dispersion,
+        "Pearson's dispersion": figure("pearson_dispersion"),
         "Deviance": figure("deviance"),
         "Log-likelihood": figure("log_likelihood"),
         "AIC": figure("aic"),
@@ -84,6 +92,13 @@ def _two_places(value: float) -> str:
     return f"{value:,.2f}" if 100 <= abs(value) < 1e15 else format_number(value)
 
 
+def _estimated_dispersion(fitted: Fitted) -> str | None:
+    estimate, error = fitted.report.estimated_dispersion, fitted.report.dispersion_std_error
+    if estimate is None:
+        return None
+    return format_number(estimate) + ("" if error is None else f" ({format_number(error)})")
+
+
 def _baselines(fitted: Fitted) -> str:
     return ", ".join(f.baseline for f in fitted.schema.factors.values() if f.baseline is not None)
 
@@ -92,8 +107,10 @@ def _caveats(models: Mapping[str, Fitted]) -> list[str]:
     reports, notes = {name: fitted.report for name, fitted in models.items()}, []
     if len({(fitted.report.n_rows, fitted.target) for fitted in models.values()}) > 1:
         notes.append("The rows or targets differ, so deviances and AICs cannot be compared.")
+    elif any(report.estimated_dispersion for report in reports.values()):
+        notes.append("Each deviance is at its own model's dispersion: compare the AICs instead.")
     if names := [name for name, report in reports.items() if not report.converged]:
         notes.append(f"Did not converge: {listed(names)}.")
-    if names := [name for name, report in reports.items() if report.distance > SAFE_DISTANCE]:
+    if names := [name for name, report in reports.items() if report.is_far]:
         notes.append(f"Far from the pooled fit, so that intervals may not cover: {listed(names)}.")
     return notes

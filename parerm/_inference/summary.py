@@ -1,17 +1,19 @@
 """The table, the report and the caveats of a fit, for reading."""
 
 import html
+import math
 from dataclasses import dataclass
 
 import pandas as pd
 
 from parerm._columns import level_name
-from parerm._inference import absorbed_notes, diagnoses, thin
+from parerm._inference import absorbed_notes, count_notes, diagnoses, thin
 from parerm._inference.coefficients import TableTerms, coefficient_table
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import Fitted
 from parerm._inference.formatting import aligned, formatted
 from parerm._inference.markup import without_mathematics
+from parerm._inference.report import UNRECORDED_ROUTE
 from parerm._text import counted, printable, quoted
 from parerm.losses import Loss
 from parerm.losses._family import family_of
@@ -79,8 +81,9 @@ def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
 
 
 def model_name(fitted: Fitted) -> str:
-    is_built_in = family_of(fitted.loss).is_built_in
-    return repr(fitted.loss).removesuffix("()") if is_built_in else type(fitted.loss).__name__
+    if family_of(fitted.loss).is_built_in and not fitted.report.estimated_dispersion:
+        return repr(fitted.loss).removesuffix("()")
+    return type(fitted.loss).__name__
 
 
 def ratio_name(loss: Loss) -> str:
@@ -95,6 +98,11 @@ def penalty_of(fitted: Fitted) -> str | None:
     mixed = f"elastic net, l1_ratio = {fitted.l1_ratio:g}"
     kind = {0.0: "L2", 1.0: "L1"}.get(fitted.l1_ratio, mixed)
     return f"{kind}, alpha = {fitted.alpha:.6g}" if fitted.alpha else None
+
+
+def penalty_factors_of(fitted: Fitted) -> str:
+    named = [f"{name} = {factor:g}" for name, factor in fitted.penalty_factor.items()]
+    return ", ".join(named[:10]) + (f" and {len(named) - 10:,} more" if len(named) > 10 else "")
 
 
 def errors_of(fitted: Fitted) -> str | None:
@@ -122,12 +130,17 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
         facts.append(("Baselines", ", ".join(baselines)))
     if fitted.alpha:
         facts.append(("Penalty", f"{penalty_of(fitted)} on the mean loss"))
+    if factors := penalty_factors_of(fitted):
+        facts.append(("Penalty factors", factors))
     if fitted.selection is not None:
         n_alphas, n_folds = fitted.selection.losses.shape
         alphas = fitted.selection.alphas
         edge = {alphas[0]: "; it is the largest", alphas[-1]: "; it is the smallest"}
         chosen = f"the best of {n_alphas} on {n_folds} folds{edge.get(fitted.alpha, '')}"
         facts.append(("Alpha", chosen))
+    if (search := fitted.search) is not None:
+        tried = f"the best of {len(search.Cs)} on {len(search.scores)} folds"
+        facts.append(("C", f"{search.C:.6g}, {tried}"))
     if "sample_weight" in fitted.named or fitted.is_frequency:
         facts.append(("Weights", "frequency" if fitted.is_frequency else "sampling"))
     facts.append(("Deviance", f"{report.deviance:,.8g} (null {report.null_deviance:,.8g})"))
@@ -138,16 +151,19 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
     ]
     if known := [f"{name} {value:,.8g}" for name, value in figures if value is not None]:
         facts.append(("Fit", ", ".join(known)))
+    facts += count_notes.facts(fitted)
     about = "about " if report.distance_is_estimate else ""
+    distance = f"{about}{report.distance:.2g} standard errors from the pooled fit"
+    shard = "site" if report.method == "combine" else "shard"
     cost = (
         f"{counted(report.rounds, 'round')}, {counted(report.data_reads, 'read')} of the data, "
         f"{report.bytes_sent:,} bytes sent, {report.seconds:.2f} s"
     )
     facts += [
-        ("Method", f"{report.method}, on {counted(report.n_shards, 'shard')}"),
-        ("Route", report.route or "not recorded"),
+        ("Method", f"{report.method}, on {counted(report.n_shards, shard)}"),
+        ("Route", report.route or UNRECORDED_ROUTE),
         ("Converged", "yes" if report.converged else "NO"),
-        ("Distance", f"{about}{report.distance:.2g} standard errors from the pooled fit"),
+        ("Distance", distance if math.isfinite(report.distance) else "not known"),
         ("Cost", cost),
     ]
     if fitted.cov_type is not None:
@@ -168,11 +184,13 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
         absorbed_notes.disconnected(fitted),
         thin.ignored_clusters(fitted),
         thin.repaired_covariance(fitted),
+        count_notes.overdispersion(fitted),
     ]
     if message := thin.thin_errors(fitted):
         notes.append(f'Marked "{_MARK}": {message}')
-    if report.distance > diagnoses.SAFE_DISTANCE:
-        notes.append("This estimate is far from the pooled fit, and its intervals may not cover.")
+    if report.is_far:
+        far = "This estimate is far from the pooled fit, and its intervals may not cover."
+        notes.append(far if report.method == "average" else report.doubt or far)
     if fitted.cov_type is None:
         notes.append(diagnoses.no_covariance(fitted))
     elif fitted.alpha:

@@ -162,4 +162,6 @@ class Curvature(ABC):
             remainder=np.zeros_like(theta),
             aliased=none,
             separated=none,
+            means=self.means,
+            pearson=self.point.pearson,
         )

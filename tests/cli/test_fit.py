@@ -77,7 +77,10 @@ def test_the_three_formats_agree(path):
     line = next(
         x for x in fit(path, BINOMIAL.replace("json", "table")).stdout.splitlines() if "[red]" in x
     )
-    assert_allclose([float(x) for x in line.split()[1:]], expected.loc["colour[red]"], rtol=1e-4)
+    printed = pd.Series(line.split()[1:], expected.columns)
+    assert expected.loc["colour[red]", "p_value"] < 1e-4
+    assert printed.pop("p_value") == "<0.0001"
+    assert_allclose(printed.astype(float), expected.loc["colour[red]", printed.index], rtol=1e-4)
     assert estimates(fit(path, f"{BINOMIAL} --cov-type none")).std_error.isna().all()
 
 

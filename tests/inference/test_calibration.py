@@ -25,6 +25,7 @@ families, links = sm.families, sm.families.links
         (GLM(), families.Gaussian(), "amount"),
         (GLM("binomial"), families.Binomial(), "y"),
         (GLM("binomial", link="probit"), families.Binomial(links.Probit()), "y"),
+        (GLM("binomial", link="cloglog"), families.Binomial(links.CLogLog()), "y"),
         (GLM("poisson"), families.Poisson(), "count"),
         (GLM(NegativeBinomial(0.5)), families.NegativeBinomial(alpha=0.5), "count"),
         (GLM("gamma"), families.Gamma(links.Log()), "amount"),

@@ -14,7 +14,7 @@ from scipy import sparse, special, stats
 import parerm
 from parerm import GLM, LogisticRegression
 from parerm._inference import effect_sums, grouped
-from parerm.losses import Poisson
+from parerm.losses import CLogLog, NegativeBinomial, Poisson
 from tests.support import make_rows, peak_bytes
 
 
@@ -124,6 +124,8 @@ def test_multinomial_effects_match_statsmodels():
         ("poisson", "count ~ x + g + flag + offset(log(x * years))"),
         ("multinomial", "pick ~ ns(x, knots=[3]) + g + flag + flag:u"),
         ("multinomial", "pick ~ x + g + flag"),
+        (CLogLog(), "y ~ bs(x, df=5) + g + flag"),
+        (NegativeBinomial("estimate"), "count ~ ns(x, df=3) * flag + g"),
     ],
 )
 def test_effects_through_a_formula_match_differences_of_predictions(family, formula):
