@@ -17,5 +17,17 @@ def main() -> None:
     """Fit convex models on sharded data, with standard errors that can be trusted."""
 
 
-for command in (fit, predict, score, summary, anova, effects, update, share, combine, compare, coverage):
+for command in (
+    fit,
+    predict,
+    score,
+    summary,
+    anova,
+    effects,
+    update,
+    share,
+    combine,
+    compare,
+    coverage,
+):
     main.add_command(command)

@@ -32,9 +32,9 @@ from parerm._inference.grouped import (
     sweep,
     whole_if_all_are,
 )
-from parerm._inference.histogram import Histogram
 from parerm._inference.prediction import Predictor
 from parerm._inference.residuals import observed
+from parerm._inference.value_cells import ValueCells
 from parerm._shard.sums import Several, Sums
 from parerm._text import counted
 from parerm._typing import Array
@@ -83,7 +83,7 @@ class Calibration:
 
 @dataclass(frozen=True)
 class _Totals(Sums):
-    by_class: Several  # of a Histogram or a Grouped
+    by_class: Several  # of a ValueCells or a Grouped
     n_dropped: int
     n_undetermined: int
     n_without_effect: int
@@ -131,7 +131,7 @@ def _is_by_number(source: Source, predictor: Predictor) -> bool:
     return source.table.kind(column) == "number" and column not in predictor.fitted.schema.factors
 
 
-def _has_few_values(cells: Histogram, n_bins: int) -> bool:
+def _has_few_values(cells: ValueCells, n_bins: int) -> bool:
     """Whole numbers may be codes, such as months, which bins would mix up."""
     are_whole = bool((cells.lowest == np.rint(cells.lowest)).all())
     return not cells.n_dropped_bits and (are_whole or len(cells.keys) <= n_bins)
@@ -169,9 +169,9 @@ def _sum_block(whole: Batch, start: int, predictor: Predictor, is_ranked: bool) 
             by_class.append(Grouped(groups, sums, 0))
         elif GROUP_ROLE in batch.vectors:
             values = _as_floats(batch.vectors[GROUP_ROLE])
-            by_class.append(Histogram.of(values, np.column_stack(columns)))
+            by_class.append(ValueCells.of(values, np.column_stack(columns)))
         else:
-            by_class.append(Histogram.of(mean, np.column_stack(columns), _NOISY_BITS))
+            by_class.append(ValueCells.of(mean, np.column_stack(columns), _NOISY_BITS))
     n_undetermined = int(predictor.undetermined(batch).sum())
     return _Totals(Several(by_class), 0, n_undetermined, int(is_left_out.sum()))
 

@@ -17,7 +17,7 @@ MOST_CELLS = 2**14
 
 
 @dataclass(frozen=True)
-class Histogram:
+class ValueCells:
     """Cells in rising order, each with its least and greatest value, and a row of sums."""
 
     keys: Array
@@ -27,15 +27,15 @@ class Histogram:
     sums: Array
 
     @classmethod
-    def of(cls, values: Array, sums: Array, noisy_bits: int = 0) -> Histogram:
+    def of(cls, values: Array, sums: Array, noisy_bits: int = 0) -> ValueCells:
         """``noisy_bits`` are rounded away, so that rounding errors do not break ties."""
         bits = np.abs(values).view(np.int64)
         keys = np.where(values < 0, -bits, bits) + (1 << noisy_bits) // 2
         return cls(keys >> noisy_bits, noisy_bits, values, values, sums)._merged()
 
-    def __add__(self, other: Histogram) -> Histogram:
+    def __add__(self, other: ValueCells) -> ValueCells:
         both, n_bits = (self, other), max(self.n_dropped_bits, other.n_dropped_bits)
-        return Histogram(
+        return ValueCells(
             np.concatenate([h.keys >> (n_bits - h.n_dropped_bits) for h in both]),
             n_bits,
             np.concatenate([h.lowest for h in both]),
@@ -46,7 +46,7 @@ class Histogram:
     def __sizeof__(self) -> int:
         return self.sums.nbytes + 3 * self.keys.nbytes
 
-    def _merged(self) -> Histogram:
+    def _merged(self) -> ValueCells:
         if not len(self.keys):
             return self
         order = np.argsort(self.keys)
@@ -55,7 +55,7 @@ class Histogram:
         differences = (keys[1:] ^ keys[:-1]).view(np.uint64)
         if len(differences) >= MOST_CELLS:
             n_bits = int(np.partition(differences, -MOST_CELLS)[-MOST_CELLS]).bit_length()
-        ordered = Histogram(
+        ordered = ValueCells(
             keys >> n_bits,
             self.n_dropped_bits + n_bits,
             self.lowest[order],
@@ -64,10 +64,10 @@ class Histogram:
         )
         return ordered._runs(ordered.keys)
 
-    def _runs(self, labels: Array) -> Histogram:
+    def _runs(self, labels: Array) -> ValueCells:
         """With each run of equal labels as one cell."""
         starts = np.flatnonzero(np.r_[True, labels[1:] != labels[:-1]])
-        return Histogram(
+        return ValueCells(
             labels[starts],
             self.n_dropped_bits,
             np.minimum.reduceat(self.lowest, starts),
@@ -75,7 +75,7 @@ class Histogram:
             np.add.reduceat(self.sums, starts),
         )
 
-    def quantile_bins(self, weights: Array, n_bins: int) -> Histogram:
+    def quantile_bins(self, weights: Array, n_bins: int) -> ValueCells:
         """Bins of nearly equal weight. A cell goes whole to the bin that its middle is in."""
         middles = (np.cumsum(weights) - weights / 2) / weights.sum()
         # The margin keeps a middle that lies on an edge from depending on the order of sums.
