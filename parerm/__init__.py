@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from parerm import bounds, losses
     from parerm._estimators.combining import combine
     from parerm._estimators.glm import GLM, GLMCV
+    from parerm._estimators.interval_plots import plot_intervals
     from parerm._estimators.logistic import LogisticRegression
     from parerm._estimators.logistic_cv import LogisticRegressionCV
     from parerm._estimators.model_tables import model_table
@@ -44,6 +45,7 @@ __all__ = [
     "load",
     "losses",
     "model_table",
+    "plot_intervals",
     "read",
 ]
 
@@ -58,6 +60,7 @@ _HOMES = {
     "Ridge": "_estimators.regressors",
     "load": "_estimators.restore",
     "model_table": "_estimators.model_tables",
+    "plot_intervals": "_estimators.interval_plots",
     "read": "_files",
     "combine": "_estimators.combining",
     "compare": "_studies.comparison",

@@ -18,6 +18,7 @@ from parerm._estimators.fitting import Call, conclude, doubt_of_average, prepare
 from parerm._estimators.parameters import COMPARED_METHODS
 from parerm._estimators.refusals import check_call
 from parerm._estimators.settings import Settings
+from parerm._inference.drawing import render
 from parerm._studies import figures
 from parerm._studies.holdout import Holdout
 from parerm._studies.plan import StudyPlan, fit_call
@@ -82,7 +83,7 @@ class Comparison(Result):
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the distance against rounds and against time, and save it to ``path`` if given."""
-        return figures.render(path, figures.draw_comparison, self.paths, self.tol)
+        return render(path, figures.draw_comparison, self.paths, self.tol)
 
     def _sections(self) -> Iterator[str | pd.DataFrame]:
         yield (
