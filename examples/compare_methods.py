@@ -12,6 +12,8 @@ import pandas as pd
 
 import parerm
 
+METHODS = ["refine", "average", "debiased", "admm"]
+
 
 def make_loans(n_rows: int) -> pd.DataFrame:
     """Simulated loans, with correlated columns on different scales."""
@@ -36,7 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     # Without shuffle=False, averaging would shuffle rows that are in memory.
     model = parerm.GLM("binomial", shuffle=False)
     for title, rows in (("Shuffled", loans), ("Sorted by income", loans.sort_values("income"))):
-        study = parerm.compare(model, rows, "default", n_shards=arguments.shards)
+        study = parerm.compare(model, rows, "default", methods=METHODS, n_shards=arguments.shards)
         print(f"{title}: {study}\n")
     if arguments.plot:
         study.plot(arguments.plot)

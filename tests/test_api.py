@@ -18,6 +18,7 @@ from parerm._estimators.borrowed import BorrowedByLinear, BorrowedByLogistic, Bo
 from parerm._estimators.declaration import declared
 from parerm._estimators.families import FAMILIES
 from parerm._estimators.parameters import SharedParameters
+from parerm._estimators.site_sums import Share
 from parerm._files.table import FileTable, SparseTable
 from parerm._inference.calibration import Calibration
 from parerm._inference.report import Report
@@ -80,7 +81,7 @@ def test_an_estimator_is_there_with_its_parameters_methods_and_attributes(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [Report, Summary, WaldTest, Calibration, FileTable, Comparison, Coverage]
+    "kind", [Report, Summary, WaldTest, Calibration, Share, FileTable, Comparison, Coverage]
 )
 def test_a_result_has_the_attributes_in_its_row_and_no_others(kind):
     (row,) = re.findall(rf"^\| `{kind.__name__}` \|(.*)", PAGE, re.MULTILINE)
