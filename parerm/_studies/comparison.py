@@ -23,6 +23,7 @@ from parerm._studies import figures
 from parerm._studies.holdout import Holdout
 from parerm._studies.plan import StudyPlan, fit_call
 from parerm._studies.result import Result, shown, spelled
+from parerm._studies.shard_room import fewest_shards, no_room, with_room
 from parerm._studies.yardstick import Yardstick
 from parerm._text import counted
 from parerm._typing import Array
@@ -154,7 +155,8 @@ def compare(
         As for ``estimator.fit``.
     methods : str or sequence of str, default=("refine", "average", "admm")
     n_shards : int or sequence of int, optional
-        By default the estimator's, or 4 and 16 if it has none.
+        By default the estimator's, or else 4 and 16, or multiples of those if shards so large
+        would not fit in memory.
     holdout : float, default=0.2
         The share of the rows, the same for every run, that a second fit leaves out and is scored
         on. 0 skips those fits.
@@ -200,6 +202,8 @@ def run_comparison(
         # Going first, this fit also warms every cache, so that no method pays for being first.
         pooled = replace(plan.pooled, cov_type=plan.base.cov_type or "auto")
         yardstick = Yardstick.fit(pooled, prepare(pooled, call, unseen))
+        fewest = fewest_shards(yardstick.prepared, unseen)
+        plan = with_room(plan, fewest)
         plan.refuse_empty_shards(yardstick.fitted.report.n_rows)
         aside = Holdout.drawn(yardstick.prepared, holdout, pooled) if holdout else None
         bar.show("Comparing", len(plan.runs))
@@ -207,7 +211,7 @@ def run_comparison(
         for settings in plan.runs:
             # Whatever there is to warn of in the input, the pooled fit has said once.
             with silence():
-                row, path = _run(settings, call, yardstick, aside)
+                row, path = _run(settings, call, yardstick, aside, fewest)
             rows.append(row)
             paths += path
             bar.task_done()
@@ -247,12 +251,14 @@ class _Recorder(Meter):
 
 
 def _run(
-    settings: Settings, call: Call, yardstick: Yardstick, aside: Holdout | None
+    settings: Settings, call: Call, yardstick: Yardstick, aside: Holdout | None, fewest: int
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """One row of the table, and the path that led to it."""
     run = {"method": settings.method, "n_shards": settings.n_shards}
     with _Recorder() as meter:
         try:
+            if (n_shards := settings.n_shards or 1) < fewest:
+                raise ValueError(no_room(n_shards, fewest))
             prepared = prepare(settings, call, meter)
             solution = solve(settings, prepared)
         except ValueError as error:

@@ -28,10 +28,12 @@ class StudyPlan:
     ----------
     base : the estimator's settings, with the method that suits every model
     runs : those for each method and K, by method and then by K
+    has_usual_shards : whether the user has left K to the study
     """
 
     base: Settings
     runs: tuple[Settings, ...]
+    has_usual_shards: bool
 
     @classmethod
     def checked(
@@ -67,9 +69,11 @@ class StudyPlan:
         by_method = {s.method: s for s in map(settings_for, _several("methods", methods))}
         if rho != "auto" and "admm" not in by_method:
             raise ValueError('admm_rho (--admm-rho) needs "admm" among the methods.')
+        is_usual = n_shards is None and base.n_shards is None
         n_shards = (base.n_shards or usual_shards) if n_shards is None else n_shards
         counts = sorted({whole_number("n_shards", k, 1) for k in _several("n_shards", n_shards)})
-        return cls(base, tuple(replace(s, n_shards=k) for s in by_method.values() for k in counts))
+        runs = (replace(s, n_shards=k) for s in by_method.values() for k in counts)
+        return cls(base, tuple(runs), is_usual)
 
     @property
     def pooled(self) -> Settings:

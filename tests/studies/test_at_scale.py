@@ -1,3 +1,4 @@
+import dask.dataframe as dd
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -5,7 +6,7 @@ from numpy.testing import assert_allclose
 import parerm
 from parerm import GLM
 from parerm._engine import capacity
-from parerm._studies import population_rows, replicate_fits
+from parerm._studies import population_rows, replicate_fits, shard_room
 from tests.support import make_rows, make_table
 
 STUDY = {"n_replicates": 4, "n_shards": 2}
@@ -34,8 +35,6 @@ def test_files_that_fit_are_the_population_whole(tmp_path, anywhere):
 
 @pytest.mark.usefixtures("little_memory")
 def test_a_table_that_does_not_fit_is_sampled_evenly_in_one_read():
-    import dask.dataframe as dd
-
     table, reads = make_table(60_000).sort_values("y").astype({"colour": object}), []
     table.iloc[0, 1] = "a rare one"
 
@@ -110,3 +109,16 @@ def test_compare_gives_the_times_on_a_link():
     assert "on the link" in str(study)
     with pytest.raises(ValueError, match="bandwidth must be finite and above 0"):
         parerm.compare(GLM("binomial"), X, y, bandwidth=0)
+
+
+@pytest.mark.usefixtures("little_memory")
+def test_compare_cuts_no_shard_too_large_for_memory(monkeypatch):
+    monkeypatch.setattr(shard_room, "count_threads", lambda: 2)
+    table = make_table(40_000).drop(columns="colour")
+    rows, model = dd.from_pandas(table, npartitions=20), GLM("binomial")
+    study = parerm.compare(model, rows, "y", methods="refine")
+    assert study.table["n_shards"].tolist() == [16, 64]
+    assert (study.table["distance"] < 0.01).all()
+    few, enough = parerm.compare(model, rows, "y", methods="refine", n_shards=[4, 16]).table.failure
+    assert "too large" in few
+    assert not enough
