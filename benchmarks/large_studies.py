@@ -22,7 +22,7 @@ def main() -> None:
     folder = parser.parse_args().folder
     write_files(folder)
     rows = parerm.read(folder, columns=[*(f"x{j}" for j in range(N_FEATURES)), "y"])
-    for study in (partial(parerm.coverage, n_replicates=20), parerm.compare):
+    for study in (parerm.compare, partial(parerm.coverage, n_replicates=20)):
         with clusters.two_workers("1GB") as client:
             workers, started = client.run(os.getpid), time.perf_counter()
             print(study(parerm.GLM("binomial"), rows, "y"))

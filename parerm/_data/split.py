@@ -11,7 +11,7 @@ import numpy as np
 
 from parerm._data.chunks import overlaps
 from parerm._engine.runners import InlineRunner
-from parerm._engine.tasks import Runner, Task
+from parerm._engine.tasks import Deferred, Runner, Task
 from parerm._random import stream
 from parerm._shard.rows import Shard
 from parerm._typing import Array
@@ -80,7 +80,13 @@ def split_lazily(
             [runner.defer(Task(Shard.take, rows), pieces[k]) for k, rows in run]
             for run in overlaps(lengths, even_sizes(sum(lengths), n_shards))
         ]
-    return [runner.defer(Task(_assemble, k), *group) for k, group in enumerate(groups)]
+    shards = [runner.defer(Task(_assemble, k), *group) for k, group in enumerate(groups)]
+    # Dask would read ahead on all workers and then move the pieces together, which fills their
+    # memory. Reading twice the piece in which two shards meet costs less.
+    for shard in shards if not layout.shuffle and n_shards < len(pieces) else ():
+        if isinstance(shard, Deferred):
+            shard.reads_alone = True
+    return shards
 
 
 def even_sizes(n_rows: int, n_shards: int) -> list[int]:

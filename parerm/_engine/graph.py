@@ -79,9 +79,10 @@ def _inlined(steps: Sequence[Deferred], outputs: Sequence[Deferred]) -> set[int]
 
 def _folded(outputs: list[Deferred], fewest_tasks: int) -> list[Deferred]:
     """The same results, with each low branch of their trees of sums as one opaque step."""
-    if not any(output.n_peers for output in outputs):
+    steps = [item for item in ancestry(outputs) if isinstance(item, Deferred)]
+    if not any(step.n_peers or step.reads_alone for step in steps):
         return outputs
-    uses = _uses([item for item in ancestry(outputs) if isinstance(item, Deferred)], outputs)
+    uses = _uses(steps, outputs)
     folded: dict[int, Deferred] = {}
 
     def is_self_contained(item: Any) -> bool:
@@ -91,7 +92,8 @@ def _folded(outputs: list[Deferred], fewest_tasks: int) -> list[Deferred]:
 
     def fold(item: Any) -> Any:
         if isinstance(item, Deferred) and id(item) not in folded:
-            if item.n_peers >= fewest_tasks and all(map(is_self_contained, item.inputs)):
+            is_low = item.n_peers >= fewest_tasks and all(map(is_self_contained, item.inputs))
+            if is_low or (item.reads_alone and _is_read_from_files(item)):
                 folded[id(item)] = Deferred(Task(_fold, item))
             else:
                 folded[id(item)] = Deferred(item.task, *map(fold, item.inputs))
@@ -100,6 +102,10 @@ def _folded(outputs: list[Deferred], fewest_tasks: int) -> list[Deferred]:
     outputs = [fold(output) for output in outputs]
     folded.clear()  # fold is in a cycle with itself, and would keep held rows alive
     return outputs
+
+
+def _is_read_from_files(step: Deferred) -> bool:
+    return all(isinstance(item, Deferred) for item in ancestry([step]))
 
 
 def _fold(step: Deferred) -> Any:

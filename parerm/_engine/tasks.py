@@ -27,13 +27,14 @@ class Task:
 class Deferred:
     """The result of a task on other references, computed anew whenever it is asked for.
 
-    A branch of a tree of sums has ``n_peers``: the number of branches at its height.
+    A branch of a tree of sums has ``n_peers``: the number of branches at its height. A step that
+    ``reads_alone`` reads its inputs in its own task, even those that another step reads too.
     """
 
-    __slots__ = ("inputs", "n_peers", "task")
+    __slots__ = ("inputs", "n_peers", "reads_alone", "task")
 
     def __init__(self, task: Task, *inputs: Any) -> None:
-        self.task, self.inputs, self.n_peers = task, inputs, 0
+        self.task, self.inputs, self.n_peers, self.reads_alone = task, inputs, 0, False
 
 
 class Held:

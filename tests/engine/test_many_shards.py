@@ -146,3 +146,21 @@ def test_an_exchange_in_stages_bounds_its_parts_and_changes_no_bit(cov_type, clu
     assert model.report_.n_clusters == len(set(groups))
     with Client(cluster):
         assert_array_equal(model.fit(X, y, clusters=groups).coef_table(), staged)
+
+
+def test_a_shard_of_many_pieces_is_read_in_its_own_task(tmp_path, monkeypatch):
+    X, y = make_rows(2_000, 1, "gaussian")
+    table = pd.DataFrame({"x": X[:, 0], "y": y})
+    table.to_parquet(tmp_path / "rows.parquet", row_group_size=100)
+    monkeypatch.setattr(parquet, "PIECE_BYTES", 1)
+    sizes = []
+
+    def get(graph, keys, **options):
+        sizes.append(len(graph))
+        return dask.get(graph, keys, **options)
+
+    with dask.config.set(scheduler=get):
+        model = GLM(method="average", n_shards=3, cache=False).fit(read(tmp_path), "y")
+    assert sizes[-1] <= 4 < 20 <= max(sizes)
+    slopes = [np.polyfit(X[rows, 0], y[rows], 1)[0] for rows in np.array_split(range(2_000), 3)]
+    assert_allclose(model.coef_, np.average(slopes, weights=[667, 667, 666]), rtol=1e-5)
