@@ -39,6 +39,7 @@ from parerm._shard.sums import Several, Sums
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import PredictionWarning, warn
+from parerm.losses._family import family_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,6 +49,7 @@ _BLOCK_ROWS = 131_072
 # Equal rows may get predictions that differ in their last bits, by their place in a block.
 _NOISY_BITS = 10
 _N_SUMS = 7
+_CHANCE_LINKS = ("logit", "probit", "cloglog")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -159,6 +161,9 @@ def _sum_block(whole: Batch, start: int, predictor: Predictor, is_ranked: bool) 
     squares = weights if fitted.is_frequency else np.square(weights)
     codes, groups = (np.empty(0), {}) if is_ranked else groups_of(batch)
     check_size(len(groups), _N_SUMS * fitted.n_outputs)
+    family = family_of(fitted.loss)
+    is_chance = fitted.n_outputs > 1 or (family.is_built_in and family.link_name in _CHANCE_LINKS)
+    cells_of = ValueCells.of_probabilities if is_chance else ValueCells.of
     by_class: list[Any] = []
     for mean, y in zip(predicted.T, observed(predictor, batch).reshape(shape).T, strict=True):
         gap = y - mean
@@ -171,7 +176,7 @@ def _sum_block(whole: Batch, start: int, predictor: Predictor, is_ranked: bool) 
             values = _as_floats(batch.vectors[GROUP_ROLE])
             by_class.append(ValueCells.of(values, np.column_stack(columns)))
         else:
-            by_class.append(ValueCells.of(mean, np.column_stack(columns), _NOISY_BITS))
+            by_class.append(cells_of(mean, np.column_stack(columns), _NOISY_BITS))
     n_undetermined = int(predictor.undetermined(batch).sum())
     return _Totals(Several(by_class), 0, n_undetermined, int(is_left_out.sum()))
 

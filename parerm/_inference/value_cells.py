@@ -29,9 +29,15 @@ class ValueCells:
     @classmethod
     def of(cls, values: Array, sums: Array, noisy_bits: int = 0) -> ValueCells:
         """``noisy_bits`` are rounded away, so that rounding errors do not break ties."""
-        bits = np.abs(values).view(np.int64)
-        keys = np.where(values < 0, -bits, bits) + (1 << noisy_bits) // 2
-        return cls(keys >> noisy_bits, noisy_bits, values, values, sums)._merged()
+        return cls(_keys(values, noisy_bits), noisy_bits, values, values, sums)._merged()
+
+    @classmethod
+    def of_probabilities(cls, values: Array, sums: Array, noisy_bits: int) -> ValueCells:
+        """Keyed by the odds, since floats are far coarser near 1 than near 0."""
+        rounded = (_keys(values, noisy_bits) << noisy_bits).view(np.float64)
+        with np.errstate(divide="ignore"):
+            odds = rounded / (1.0 - rounded)
+        return cls(_keys(odds, 0), 0, values, values, sums)._merged()
 
     def __add__(self, other: ValueCells) -> ValueCells:
         both, n_bits = (self, other), max(self.n_dropped_bits, other.n_dropped_bits)
@@ -80,3 +86,9 @@ class ValueCells:
         middles = (np.cumsum(weights) - weights / 2) / weights.sum()
         # The margin keeps a middle that lies on an edge from depending on the order of sums.
         return self._runs(np.minimum(np.floor(n_bins * middles + 1e-9), n_bins - 1))
+
+
+def _keys(values: Array, n_bits: int) -> Array:
+    """Integers in the order of the values, with their last bits rounded away."""
+    bits = np.abs(values).view(np.int64)
+    return (np.where(values < 0, -bits, bits) + (1 << n_bits) // 2) >> n_bits

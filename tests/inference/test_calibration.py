@@ -202,3 +202,16 @@ def test_bad_arguments_are_named():
         model.calibration(X, ROWS.amount, sample_weight=0 * ROWS.w)
     with pytest.raises(ValueError, match="too large to tell apart"):
         model.calibration(X, ROWS.amount, by=ROWS.k + 2**60)
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_bins_are_as_even_near_1_as_near_0(n_classes):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-26, 26, (60_000, 1))
+    edges = [0.0] if n_classes == 2 else [-1.0, 1.0]
+    y = np.digitize(X[:, 0] + rng.logistic(size=len(X)), edges)
+    model = LogisticRegression().fit(X, y)
+    table = model.calibration(X, y).table
+    np.testing.assert_allclose(table.n_rows, 6000, rtol=0.01)
+    in_shards = model.calibration(da.from_array(X, 7000), y).table
+    assert in_shards.n_rows.tolist() == table.n_rows.tolist()
