@@ -37,8 +37,8 @@ class AfterFit(ABC):
         X : array or table of shape (n_rows, n_features)
             It is read once.
         columns : str or list of str, optional
-            By default, all that have a term.
-        by : str, list of str or array of shape (n_rows,), optional
+            By default, all that have a term. The offset's or exposure's column may be named too.
+        by : str or array of shape (n_rows,), or a list or table of them, optional
             Average within these groups.
         sample_weight, offset, exposure : array of shape (n_rows,), or str
             Columns that the fit named are used again.
@@ -154,7 +154,7 @@ class AfterFit(ABC):
         ----------
         X, y, sample_weight, offset, exposure
             As in ``fit``. Columns that it named are used again. The rows are read once.
-        by : str, list of str or array of shape (n_rows,), optional
+        by : str or array of shape (n_rows,), or a list or table of them, optional
             Group by these values. One column of many fractions is cut into ``n_bins`` bins.
         n_bins : int
             Bins of equal weight. Ties stay together, so there may be fewer.

@@ -11,6 +11,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from parerm._columns import is_numeral, level_name
 from parerm._data.formula_plan import columns_of
@@ -62,11 +63,13 @@ class Slope:
     ----------
     term : the column's own, if it is one term and enters no other
     offset_role : "offset" or "exposure", if the column is that too
+    output : which of the linear predictors, if there is no column
     """
 
     column: str | None = None
     term: int | None = None
     offset_role: str | None = None
+    output: int = 0
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,8 @@ class Effect:
     Attributes
     ----------
     average, baseline : positions among the plan's averages
-    term : of a column that is one term. With ``Slope()``, its coefficient multiplies the average.
+    term : of a column that is one term. If the average is a slope without a column, it is the
+        first of one for each output, and the term's coefficients multiply them.
     """
 
     label: tuple[Any, ...]
@@ -97,6 +101,7 @@ class Planner:
         self._booleans, self._offsets = booleans, offsets
         self._formula = schema if isinstance(schema, FormulaSchema) else None
         self._steps: set[str] = set()
+        self._shares_slopes = False
         self._users: dict[str, list[Variable]] = {name: [] for name in schema.features}
         for variable in self._formula.plan.variables.values() if self._formula else ():
             for name in columns_of(variable.inputs):
@@ -108,9 +113,10 @@ class Planner:
             raise TypeError('at must be a dict of columns and values, as {"plan": ["a", "b"]} is.')
         choices = {}
         for key, given in (at or {}).items():
-            name = self._column(key, "a key of at", self._offsets)
-            is_many = isinstance(given, Iterable) and not isinstance(given, str)
-            values = [self._checked(name, value) for value in (given if is_many else [given])]
+            name = self._column(key, "a key of at")
+            if name in choices:
+                raise ValueError(f"at names column {quoted(name)} twice.")
+            values = [self._checked(name, value) for value in _one_or_many(given)]
             if not values:
                 raise ValueError(f"at has no value for column {quoted(name)}.")
             choices[name] = list(dict.fromkeys(values))
@@ -133,9 +139,9 @@ class Planner:
                 if not users or any(variable.kind != "offset" for variable in users)
             ]
         else:
-            is_many = isinstance(columns, Iterable) and not isinstance(columns, str)
-            each = columns if is_many else [columns]
-            names = list(dict.fromkeys(self._column(c, "one of columns", ()) for c in each))
+            each = _one_or_many(columns)
+            names = list(dict.fromkeys(self._column(c, "one of columns") for c in each))
+        self._shares_slopes = sum(map(self._is_plain, names)) >= self._n_outputs
         stepped = [name for name in names if not self._add_effect(name)]
         if stepped:
             problem = (
@@ -154,12 +160,18 @@ class Planner:
 
     @cached_property
     def _shared_slope(self) -> int:
-        """One average serves all the columns that are one term each."""
-        return self._add(Slope())
+        """One average for each output serves all the columns that are one term each."""
+        first = len(self.averages)
+        self.averages += [Slope(output=output) for output in range(self._n_outputs)]
+        return first
 
-    def _column(self, given: Any, role: str, others: Iterable[str]) -> str:
+    def _is_plain(self, name: str) -> bool:
+        is_number = name not in self._schema.factors and name not in self._booleans
+        return is_number and name not in self._offsets and self._own_term(name) is not None
+
+    def _column(self, given: Any, role: str) -> str:
         name, features = str(given), self._schema.features
-        if name in self._users or name in others:
+        if name in self._users or name in self._offsets:
             return name
         is_position = type(given) is int or isinstance(given, np.integer)
         if is_position and not self._schema.has_names and 0 <= given < len(features):
@@ -167,11 +179,14 @@ class Planner:
         raise unknown_column(given, features, f"{role}, among those of the model")
 
     def _add_effect(self, name: str) -> bool:
-        users = self._users[name]
-        if (factor := self._schema.factors.get(name)) or name in self._booleans:
+        users = self._users.get(name, [])
+        if name not in self._users:
+            slope = Slope(name, offset_role=self._offsets[name])
+            self.effects.append(Effect((name,), self._add(slope)))
+        elif (factor := self._schema.factors.get(name)) or name in self._booleans:
             self._add_changes(name, {v: self._scenario(name, v) for v in _baseline_first(factor)})
         elif (term := self._own_term(name)) is not None and name not in self._offsets:
-            average = self._add(Slope(name, term)) if self._n_outputs > 1 else self._shared_slope
+            average = self._shared_slope if self._shares_slopes else self._add(Slope(name, term))
             self.effects.append(Effect((name,), average, term=term))
         elif self._formula is None or any(is_smooth_in(variable, name) for variable in users):
             if jumping := [variable.name for variable in users if jumps_in(variable, name)]:
@@ -237,6 +252,7 @@ class Planner:
     def _checked(self, name: str, value: Any) -> Any:
         """A value of ``at``. Text is read as the column's kind, as a command gives it."""
         value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
+        value = pd.Timestamp(value) if isinstance(value, np.datetime64) else value
         wrong = f"at gives column {quoted(name)} the value {quoted(value)}"
         if (factor := self._schema.factors.get(name)) is not None:
             if level_name(value) not in factor.levels:
@@ -257,6 +273,11 @@ class Planner:
         if self._offsets.get(name) == "exposure" and value <= 0:
             raise ValueError(f"{wrong}, but an exposure must be above 0.")
         return value
+
+
+def _one_or_many(given: Any) -> Iterable[Any]:
+    given = given[()] if isinstance(given, np.ndarray) else given  # which opens a 0-d array
+    return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _baseline_first(factor: Factor | None) -> list[Any]:

@@ -194,15 +194,17 @@ class _Block:
     def _derivative(self, slope: Slope) -> tuple[list[_Rows], Array]:
         """The design's derivative, as parts that add up, and the offset's."""
         n_rows, column = len(self._codes), slope.column
-        rates = np.full((n_rows, 1), float(column is None or slope.offset_role == "offset"))
         if column is None:
-            return [], rates
+            return [], np.tile(np.eye(self._fitted.n_outputs)[slope.output], (n_rows, 1))
+        rates = np.full((n_rows, 1), float(slope.offset_role == "offset"))
         if slope.offset_role == "exposure":
             rates += 1.0 / self._numbers_of(column)[:, None]
         if slope.term is not None:
             constant = Design(n_rows, self._schema.n_terms, ())
             return [_Rows(constant, ~self._all_terms, {slope.term: 1.0})], rates
-        schema, parts = self._formula, []
+        if not isinstance(self._schema, FormulaSchema):
+            return [], rates
+        schema, parts = self._schema, []
         for name, variable in schema.plan.variables.items():
             if not is_smooth_in(variable, column):
                 continue

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from parerm._columns import Labels, level_name, sort_levels
 from parerm._data import arrow
 from parerm._data.batch import Batch
 from parerm._data.chunks import UnevenPiecesError, pair
+from parerm._data.clusterings import clusterings
 from parerm._data.inputs import FileInput, open_input
 from parerm._data.loading import reader_for
 from parerm._data.source import GROUP_ROLE, Source
@@ -57,16 +58,31 @@ def open_rows(
                 f"The fit was weighted by column {quoted(column)}, which X lacks, so these rows "
                 "count equally. Pass sample_weight= (--weights) to weight them."
             )
-    is_text = isinstance(by, list | tuple) and all(isinstance(name, str) for name in by)
-    # A list of text with repeats is the rows' labels, unless all of it names columns.
-    are_names = is_text and (len(set(by)) == len(by) or set(by) <= set(open_input(X).columns))
-    each = [] if by is None else list(dict.fromkeys(by)) if are_names else [by]
+    each = _groupings(X, by)
     roles = {GROUP_ROLE + (f" {k + 1}" if k else ""): given for k, given in enumerate(each)}
     return predictor.open(X, arguments | roles, every_row=every_row)
 
 
+def _groupings(X: Any, by: Any) -> list[Any]:
+    """Each as a column's name or as a vector."""
+    if by is None or isinstance(by, str):
+        return [] if by is None else [by]
+    if not (isinstance(by, list | tuple | pd.Index) and all(isinstance(name, str) for name in by)):
+        return clusterings(open_input(X), by)
+    # Text may be the rows' labels, unless all of it names columns.
+    table = open_input(X)
+    is_distinct = len(set(by)) == len(by) and not isinstance(by, pd.Index)
+    are_names = not len(by) or (table.is_table and (is_distinct or set(by) <= set(table.columns)))
+    return list(dict.fromkeys(by)) if are_names else [by]
+
+
 def group_roles(source: Source) -> list[str]:
-    return [role for role in (*source.roles.named, *source.vectors) if role.startswith(GROUP_ROLE)]
+    return _as_given([*source.roles.named, *source.vectors])
+
+
+def _as_given(roles: Iterable[str]) -> list[str]:
+    """The roles of the groupings, in the order of ``by``, which may mix names and vectors."""
+    return sorted((r for r in roles if r.startswith(GROUP_ROLE)), key=lambda r: (len(r), r))
 
 
 def sweep(source: Source, task: Task) -> Any:
@@ -88,7 +104,7 @@ def sweep(source: Source, task: Task) -> Any:
 
 def groups_of(batch: Batch) -> tuple[Array, dict[tuple[str, ...], tuple[Any, ...]]]:
     """Each row's group, and the groups' labels under their names, as types drift between files."""
-    given = [v for role, v in batch.vectors.items() if role.startswith(GROUP_ROLE)]
+    given = [batch.vectors[role] for role in _as_given(batch.vectors)]
     if not given:
         return np.zeros(len(batch), dtype=np.uint8), {(): ()}
     columns = [v if isinstance(v, Labels) else Labels.of(v) for v in given]

@@ -45,15 +45,28 @@ class _WithErrors(Predictor):
 def require_all_errors(fitted: Fitted, purpose: str) -> None:
     if fitted.cov_type is None:
         raise ValueError(f"{purpose} needs the covariance. {no_covariance(fitted)}")
+    refuse_absorbed(fitted, purpose)
+    if fitted.estimates.has_error is not None:
+        raise ValueError(
+            f"{purpose} needs the errors of all terms, and only those in errors_for have any."
+        )
+
+
+def refuse_absorbed(fitted: Fitted, purpose: str) -> None:
     if fitted.effects is not None:
         raise ValueError(
             f"{purpose} needs the errors of all terms, and absorbed effects have none. Make the "
             "factors ordinary terms (categorical=, or C(column) in a formula)."
         )
+
+
+def why_no_errors(fitted: Fitted) -> str | None:
+    """Why a mixture of all the coefficients has no error, if it has none."""
+    if fitted.cov_type is None:
+        return no_covariance(fitted)
     if fitted.estimates.has_error is not None:
-        raise ValueError(
-            f"{purpose} needs the errors of all terms, and only those in errors_for have any."
-        )
+        return "They need the errors of all terms, and only those in errors_for have any."
+    return None
 
 
 def with_intervals(predictor: Predictor, level: float, purpose: str) -> tuple[Predictor, Task]:

@@ -20,7 +20,7 @@ from parerm._inference.grouped import (
     open_rows,
     sweep,
 )
-from parerm._inference.intervals import require_all_errors
+from parerm._inference.intervals import refuse_absorbed, why_no_errors
 from parerm._inference.prediction import Predictor
 from parerm._inference.thin import thin_coefficients
 from parerm._text import listed
@@ -31,6 +31,7 @@ from parerm._warnings import PredictionWarning, SeparationWarning, StandardError
 EFFECT, PREDICTION = "Average marginal effect", "Average prediction"
 # Thin terms that bring less than this share of an error cannot make it much too small.
 _THIN_SHARE = 0.25
+_GRADIENT_CELLS = 2**19
 
 
 def marginal_effects(
@@ -53,7 +54,7 @@ def _prepare(
     purpose: str, predictor: Predictor, X: Any, by: Any, rows: Mapping[str, Any], level: float
 ) -> tuple[Source, Planner]:
     fitted = predictor.fitted
-    require_all_errors(fitted, purpose)
+    refuse_absorbed(fitted, purpose)
     critical_value(level)  # refuses a bad level before the rows are read
     source = open_rows(predictor, X, rows, by)
     if fitted.formula is not None:
@@ -84,14 +85,10 @@ def _table(
             "The predicted mean overflows on some rows. Look for extreme values in X or in at."
         )
     sums = EffectSums.within(totals, predictor, n_averages)
-    thin, root = thin_coefficients(fitted), fitted.estimates.covariance_root
-    assert root is not None
-    thin_errors = thin, unit_rows(root[thin])[1]
-    found = [_estimate(fitted, planner, sums, effect, thin_errors) for effect in planner.effects]
-    # Each figure, in the order of class, group and effect.
-    estimate, std_error, df, is_arbitrary, has_limits, is_thin = (
-        np.stack(figure, axis=2).swapaxes(0, 1).ravel() for figure in zip(*found, strict=True)
-    )
+    figures = [*_estimates(fitted, planner, sums), *_errors(fitted, planner, sums)]
+    # Each in the order of class, group and effect.
+    estimate, is_arbitrary, has_limits, std_error, df, is_thin = (f.T.flatten() for f in figures)
+    is_thin &= ~is_arbitrary
     classes = [(c,) for c in fitted.schema.classes or ()] if fitted.n_outputs > 1 else [()]
     first = ["class"] if fitted.n_outputs > 1 else []
     names = [f"at {name}" if name in first else name for name in names]
@@ -108,48 +105,67 @@ def _table(
     return table
 
 
-def _estimate(
-    fitted: Fitted,
-    planner: Planner,
-    sums: EffectSums,
-    effect: Effect,
-    thin_errors: tuple[Array, Array],
-) -> list[Array]:
-    """The figures of ``_table``, by group and class. ``thin_errors`` is a mask and the errors."""
-    estimates, k = fitted.estimates, effect.average
-    value, gradient = sums.values[:, k], sums.gradients[:, k]
-    used = [k] if effect.baseline is None else [k, effect.baseline]
-    if effect.baseline is not None:
-        value = value - sums.values[:, effect.baseline]
-        gradient = gradient - sums.gradients[:, effect.baseline]
-    if isinstance(slope := planner.averages[k], Slope) and slope.column is None:
-        gradient = gradient * estimates.coef[effect.term]
-        gradient[:, 0, effect.term, 0] += value[:, 0]
-        value = value * estimates.coef[effect.term]
-    value = value / sums.weight[:, None]
-    gradient = gradient.reshape(value.size, -1) / np.repeat(sums.weight, value.shape[1])[:, None]
-    assert estimates.covariance_root is not None
-    std_error = unit_rows(gradient @ estimates.covariance_root)[1]
+def _estimates(fitted: Fitted, planner: Planner, sums: EffectSums) -> list[Array]:
+    """The estimates and two masks, by effect, group and class: arbitrary, and at a limit."""
+    probes, found = fitted.estimates.probes, []
+    for effect in planner.effects:
+        factors = _factors(fitted, planner, effect)
+        value = sum(factor * sums.values[:, k] for k, factor in factors.items())
+        n_at_limit = sums.n_at_limit[:, list(factors)].max(axis=1)
+        is_arbitrary = sums.n_arbitrary[:, list(factors)].any(axis=1) | (n_at_limit == sums.n_rows)
+        if effect.term is not None and probes is not None:
+            step = np.sqrt(sums.squares[:, effect.term].sum() / sums.weight.sum()) or 1.0
+            own = probes.reshape(fitted.schema.n_terms, -1)[effect.term]
+            is_arbitrary |= step * np.abs(own).max() > 1.0
+        found.append((value / sums.weight[:, None], is_arbitrary[:, None], n_at_limit[:, None] > 0))
+    return list(np.broadcast_arrays(*map(np.array, zip(*found, strict=True))))
 
-    n_at_limit = sums.n_at_limit[:, used].max(axis=1)
-    is_arbitrary = sums.n_arbitrary[:, used].any(axis=1) | (n_at_limit == sums.n_rows)
-    if effect.term is not None and estimates.probes is not None:
-        step = np.sqrt(sums.squares[:, effect.term].sum() / sums.weight.sum()) or 1.0
-        probes = estimates.probes.reshape(fitted.schema.n_terms, -1)[effect.term]
-        is_arbitrary |= step * np.abs(probes).max() > 1.0
 
-    df = np.full(value.size, np.nan)
-    if estimates.df is not None:
-        # As in wald_test: the fewest that any term involved has.
-        is_involved = (gradient != 0) & ~estimates.undetermined
-        is_involved[:, : fitted.n_outputs] &= fitted.fit_intercept
-        df = np.where(is_involved, estimates.df, np.nanmax(estimates.df)).min(axis=1)
-    reach = np.abs(gradient[:, thin_errors[0]])
-    share = reach @ thin_errors[1]
-    is_thin = (reach.any(axis=1) & (share >= _THIN_SHARE * std_error)).reshape(value.shape)
-    by_group = (np.broadcast_to(m[:, None], value.shape) for m in (is_arbitrary, n_at_limit > 0))
-    figures = [value, std_error.reshape(value.shape), df.reshape(value.shape)]
-    return [*figures, *by_group, is_thin & ~is_arbitrary[:, None]]
+def _is_shared(planner: Planner, effect: Effect) -> bool:
+    return isinstance(slope := planner.averages[effect.average], Slope) and slope.column is None
+
+
+def _factors(fitted: Fitted, planner: Planner, effect: Effect) -> dict[int, float]:
+    """The effect as a sum of multiples of the plan's averages."""
+    if _is_shared(planner, effect):
+        coef = fitted.coef.reshape(-1, fitted.n_outputs)[effect.term]
+        return dict(enumerate(coef, start=effect.average))
+    return {effect.average: 1.0} | ({} if effect.baseline is None else {effect.baseline: -1.0})
+
+
+def _gradient(fitted: Fitted, planner: Planner, sums: EffectSums, effect: Effect) -> Array:
+    """In the coefficients, with a row for each group and class."""
+    factors, q = _factors(fitted, planner, effect), fitted.n_outputs
+    gradient = np.asarray(sum(factor * sums.gradients[:, k] for k, factor in factors.items()))
+    if _is_shared(planner, effect):
+        gradient[:, :, effect.term] += sums.values[:, list(factors)].swapaxes(1, 2)
+    return np.asarray(gradient.reshape(len(gradient) * q, -1) / np.repeat(sums.weight, q)[:, None])
+
+
+def _errors(fitted: Fitted, planner: Planner, sums: EffectSums) -> list[Array]:
+    """The errors, their degrees of freedom and a mask of thin ones, by effect, group and class."""
+    estimates, shape = fitted.estimates, (len(planner.effects), *sums.values[:, 0].shape)
+    std_error, df, is_thin = np.full(shape, np.nan), np.full(shape, np.nan), np.zeros(shape, bool)
+    if (reason := why_no_errors(fitted)) is not None:
+        warn(f"These estimates have no intervals. {reason}", StandardErrorWarning)
+        return [std_error, df, is_thin]
+    root, thin = estimates.covariance_root, thin_coefficients(fitted)
+    assert root is not None
+    thin_errors = unit_rows(root[thin])[1]
+    # Many effects share each pass over the covariance.
+    size = max(_GRADIENT_CELLS // sums.gradients[:, 0].size, 1)
+    for start in range(0, len(planner.effects), size):
+        run = slice(start, start + size)
+        gradient = np.vstack([_gradient(fitted, planner, sums, e) for e in planner.effects[run]])
+        errors, reach = unit_rows(gradient @ root)[1], np.abs(gradient[:, thin])
+        std_error[run].flat = errors
+        is_thin[run].flat = reach.any(axis=1) & (reach @ thin_errors >= _THIN_SHARE * errors)
+        if estimates.df is not None:
+            # As in wald_test: the fewest that any term involved has.
+            is_involved = (gradient != 0) & ~estimates.undetermined
+            is_involved[:, : fitted.n_outputs] &= fitted.fit_intercept
+            df[run].flat = np.where(is_involved, estimates.df, np.nanmax(estimates.df)).min(axis=1)
+    return [std_error, df, is_thin]
 
 
 def _warn(fitted: Fitted, arbitrary: Any, at_limit: Any, thin: Any) -> None:

@@ -56,6 +56,10 @@ def test_a_ridge_on_thousands_of_products(tmp_path):
             refused()
     with pytest.raises(ValueError, match="errors of all terms"):
         model.mean_interval(sales)
+    with pytest.warns(StandardErrorWarning, match="no intervals.*errors_for"):
+        effect = model.marginal_effects(sales, "price").loc["price"]
+    assert effect.estimate == pytest.approx(coef[1])
+    assert effect.drop("estimate").isna().all()
     with pytest.raises(ValueError, match=r"errors_for=.*absorb="):
         model.set_params(errors_for=None, cov_type="HC0").fit(sales)
 

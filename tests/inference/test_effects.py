@@ -13,7 +13,7 @@ from scipy import sparse, special, stats
 
 import parerm
 from parerm import GLM, LogisticRegression
-from parerm._inference import effect_sums, grouped
+from parerm._inference import effect_sums, grouped, margins
 from parerm.losses import CLogLog, NegativeBinomial, Poisson
 from tests.support import make_rows, peak_bytes
 
@@ -390,19 +390,29 @@ def test_a_weighted_fit_says_when_its_weights_are_absent():
         model.marginal_effects(ROWS[["x"]])
 
 
+@pytest.mark.parametrize("method", ["marginal_effects", "average_prediction"])
+def test_a_model_with_absorbed_factors_is_refused(method):
+    model = GLM("binomial", absorb=["g"]).fit(PLAIN, "y")
+    with pytest.raises(ValueError, match=f"{method}.*absorbed effects have none"):
+        getattr(model, method)(PLAIN)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
-    [
-        ({"cov_type": None}, "needs the covariance"),
-        ({"alpha": 0.01, "l1_ratio": 1.0}, "needs the covariance"),
-        ({"absorb": ["g"]}, "absorbed effects have none"),
-    ],
+    [({"cov_type": None}, "cov_type=None"), ({"alpha": 0.01, "l1_ratio": 1.0}, "An L1 penalty")],
 )
-@pytest.mark.parametrize("method", ["marginal_effects", "average_prediction"])
-def test_a_model_without_all_its_errors_is_refused(options, message, method):
+def test_a_model_without_all_its_errors_gives_the_estimates_alone(options, message):
     model = GLM("binomial", **options).fit(PLAIN, "y")
-    with pytest.raises(ValueError, match=f"{method}.*{message}"):
-        getattr(model, method)(PLAIN)
+    with pytest.warns(parerm.StandardErrorWarning, match=f"no intervals.*{message}"):
+        effects = model.marginal_effects(PLAIN)
+    with pytest.warns(parerm.StandardErrorWarning, match="no intervals"):
+        means = model.average_prediction(PLAIN, at={"g": ["a", "c"]})
+    a, c = (model.predict(PLAIN.assign(g=level)).mean() for level in "ac")
+    low, high = (model.predict(PLAIN.assign(x=PLAIN.x + h)).mean() for h in (-1e-5, 1e-5))
+    np.testing.assert_allclose(means.estimate, [a, c])
+    np.testing.assert_allclose(effects.estimate[["g[c]", "x"]], [c - a, (high - low) / 2e-5])
+    for table in (effects, means):
+        assert table.drop(columns="estimate").isna().all(axis=None)
 
 
 @pytest.mark.parametrize(
@@ -431,3 +441,59 @@ def test_bad_arguments_are_named(arguments, message, monkeypatch):
     method = model.average_prediction if "at" in arguments else model.marginal_effects
     with pytest.raises(ValueError, match=message):
         method(rows, **({} if "at" in arguments else {"columns": "x"}) | arguments)
+
+
+@pytest.mark.parametrize("cells", [1, 2**19])
+def test_many_columns_of_a_multinomial_model_share_their_sums(cells, monkeypatch):
+    monkeypatch.setattr(margins, "_GRADIENT_CELLS", cells)
+    columns = ["x", "u", "k", "years", "amount"]
+    model = GLM("multinomial").fit(ROWS[[*columns, "g", "w", "pick"]], "pick", "w")
+    alone = pd.concat([model.marginal_effects(ROWS, name, by="flag") for name in columns])
+    # The sums of three averages fit, and those of five would not.
+    monkeypatch.setattr(grouped, "MOST_SUMS", 2 * effect_sums.EffectSums.width(model._predictor, 3))
+    together = model.marginal_effects(ROWS, columns, by="flag")
+    np.testing.assert_allclose(together.loc[alone.index, COLUMNS], alone[COLUMNS], rtol=1e-9)
+
+
+@pytest.mark.parametrize("formula", [None, "count ~ x + g"])
+@pytest.mark.parametrize("role", ["offset", "exposure"])
+def test_the_offsets_own_column_has_an_effect_if_it_is_named(formula, role):
+    rows = ROWS[["x", "g", "years", "count"]]
+    model = GLM("poisson", formula=formula).fit(
+        rows, None if formula else "count", **{role: "years"}
+    )
+    assert "years" not in model.marginal_effects(rows).index
+    rate = 1.0 if role == "offset" else 1.0 / rows.years
+    expected = by_differences(model, lambda: np.mean(rate * model.predict(rows)))
+    found = model.marginal_effects(rows, ["x", "years"]).loc["years", COLUMNS]
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_several_groupings_may_be_given_as_values():
+    model = GLM("binomial", formula="y ~ x * g").fit(ROWS)
+    expected = ROWS.assign(p=model.predict(ROWS)).groupby(["g", "k"]).p.mean()
+    both, lazy = ROWS[["g", "k"]], dd.from_pandas(ROWS, 4)
+    for X, by in [
+        (ROWS, [ROWS.g, ROWS.k]),
+        (ROWS, ["g", ROWS.k.to_numpy()]),
+        (ROWS, both),
+        (ROWS, both.columns),
+        (ROWS, pl.from_pandas(both)),
+        (lazy, [lazy.g, lazy.k]),
+        (lazy, lazy[["g", "k"]]),
+    ]:
+        found = model.average_prediction(X, by=by).estimate
+        assert found.to_dict() == pytest.approx(expected.to_dict())
+        found = model.calibration(X, by=by).table.predicted
+        assert found.to_dict() == pytest.approx(expected.to_dict())
+
+
+def test_at_takes_numpys_dates_and_scalars_and_each_column_once():
+    rows = ROWS.assign(day=pd.Timestamp("2024-01-01") + pd.to_timedelta(ROWS.k, "D"))
+    model = GLM("binomial", formula="y ~ C(day) * x").fit(rows)
+    found = model.average_prediction(rows, at={"day": np.unique(rows.day), "x": np.array(2.0)})
+    expected = [model.predict(rows.assign(day=d, x=2.0)).mean() for d in sorted(set(rows.day))]
+    np.testing.assert_allclose(found.estimate, expected)
+    X = ROWS[["x"]].to_numpy()
+    with pytest.raises(ValueError, match='"x0" twice'):
+        GLM().fit(X, ROWS.u).average_prediction(X, at={0: 1, "x0": 2})
