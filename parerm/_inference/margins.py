@@ -158,13 +158,14 @@ def _errors(fitted: Fitted, planner: Planner, sums: EffectSums) -> list[Array]:
         run = slice(start, start + size)
         gradient = np.vstack([_gradient(fitted, planner, sums, e) for e in planner.effects[run]])
         errors, reach = unit_rows(gradient @ root)[1], np.abs(gradient[:, thin])
-        std_error[run].flat = errors
-        is_thin[run].flat = reach.any(axis=1) & (reach @ thin_errors >= _THIN_SHARE * errors)
+        std_error[run].flat[:] = errors
+        is_thin[run].flat[:] = reach.any(axis=1) & (reach @ thin_errors >= _THIN_SHARE * errors)
         if estimates.df is not None:
             # As in wald_test: the fewest that any term involved has.
             is_involved = (gradient != 0) & ~estimates.undetermined
             is_involved[:, : fitted.n_outputs] &= fitted.fit_intercept
-            df[run].flat = np.where(is_involved, estimates.df, np.nanmax(estimates.df)).min(axis=1)
+            by_term = np.where(is_involved, estimates.df, np.nanmax(estimates.df))
+            df[run].flat[:] = by_term.min(axis=1)
     return [std_error, df, is_thin]
 
 

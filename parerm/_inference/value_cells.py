@@ -91,4 +91,4 @@ class ValueCells:
 def _keys(values: Array, n_bits: int) -> Array:
     """Integers in the order of the values, with their last bits rounded away."""
     bits = np.abs(values).view(np.int64)
-    return (np.where(values < 0, -bits, bits) + (1 << n_bits) // 2) >> n_bits
+    return np.asarray((np.where(values < 0, -bits, bits) + (1 << n_bits) // 2) >> n_bits)
