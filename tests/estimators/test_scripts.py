@@ -181,3 +181,18 @@ def test_lazy_rows_scored_on_a_sample(cache, anywhere, monkeypatch):
     assert 0 < np.abs(on_half - on_all).max() < 0.03
     assert model.C_ == [1.0]
     assert_allclose(model.decision_function(table), expected, atol=1e-3)
+
+
+def test_lasso_paths_are_each_folds_optimum():
+    # saga is no reference where all slopes are 0: it stops before its intercept has converged.
+    Cs, cv = [0.001, 0.05, 10.0], KFold(3)
+    model = LogisticRegressionCV(Cs=Cs, cv=cv, l1_ratios=[1], tol=1e-8, use_legacy_attributes=False)
+    paths = model.fit(X, Y).coefs_paths_[:, 0, :, 0]
+    assert not paths[:, 0, :-1].any()
+    for path, (train, _) in zip(paths, cv.split(X), strict=True):
+        design = np.column_stack([X[train], np.ones(len(train))])
+        for C, coef in zip(Cs, path, strict=True):
+            score = design.T @ (Y[train] - 1 / (1 + np.exp(-design @ coef)))
+            bound = np.r_[np.full(X.shape[1], 1 / C), 0]
+            expected = np.where(coef == 0, score.clip(-bound, bound), np.sign(coef) * bound)
+            assert_allclose(score, expected, atol=1e-6)
