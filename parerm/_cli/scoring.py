@@ -16,7 +16,7 @@ from parerm._inference.assessment import assess
 from parerm._inference.calibration import Calibration, calibrate
 from parerm._inference.formatting import format_number
 from parerm._inference.prediction import Predictor
-from parerm._text import quoted
+from parerm._text import counted, quoted
 
 _WORDS = {
     "n_rows": "Rows",
@@ -67,7 +67,15 @@ def _calibration(
     predictor = replace(predictor, fitted=replace(predictor.fitted, named=named))
     rows = {"y": target, "sample_weight": weights, "offset": flags["offset"]}
     n_bins = 10 if flags["n_bins"] is None else flags["n_bins"]
-    return calibrate(predictor, table, rows, flags["by"], n_bins, flags["level"])
+    calibration = calibrate(predictor, table, rows, flags["by"], n_bins, flags["level"])
+    if calibration.n_dropped:  # which may be more than the scores drop, since --by needs a value
+        note(f"The calibration leaves out {counted(calibration.n_dropped, 'incomplete row')}.")
+    if flags["n_bins"] is not None and "lowest" not in calibration.table:
+        note(
+            "Warning: --n-bins has no effect, and each value has a row. --by is cut into bins "
+            "only if it is one column, of many fractions."
+        )
+    return calibration
 
 
 def _print_figures(

@@ -14,7 +14,7 @@ from parerm._estimators.base import ShardedEstimator
 from parerm._inference.coefficients import TableTerms
 from parerm._inference.drawing import render
 from parerm._inference.interval_figure import draw_intervals
-from parerm._inference.margins import PREDICTION
+from parerm._inference.margins import EFFECT, PREDICTION
 from parerm._inference.summary import ratio_name
 from parerm._text import listed
 from parerm._warnings import StandardErrorWarning, warn
@@ -117,6 +117,8 @@ def _no_effect(table: pd.DataFrame) -> float | None:
     """0 for differences, 1 for ratios, and None where no value stands for no effect."""
     if "no_effect" in table.attrs:
         return float(table.attrs["no_effect"])
+    if table.attrs.get("estimand") == EFFECT:
+        return 0.0
     if table.attrs.get("estimand") == PREDICTION or not {"z", "std_error"} <= set(table.columns):
         return None
     # With exponentiate, coef_table keeps z and the error on the scale of the linear predictor.

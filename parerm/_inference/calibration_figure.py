@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from parerm._inference.drawing import COLOURS, LITERAL, label_of
+from parerm._inference.formatting import format_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,14 +49,16 @@ def draw_calibration(
 
 
 def _place_groups(axes: Axes, table: pd.DataFrame) -> np.ndarray:
-    """Numbers lie where their values put them, and labels are spread evenly."""
-    if "lowest" in table:
-        return ((table["lowest"] + table["highest"]) / 2).to_numpy()
-    if table.index.dtype.kind in "fiu":
+    """Numbers lie where their values put them. Labels are spread evenly, and so are bins."""
+    keys = list(table.index)
+    if "lowest" in table:  # one far value would move the middle of its bin away from all the rest
+        ends = table[["lowest", "highest"]].map(format_number)
+        keys = list(ends["lowest"] + " to " + ends["highest"])
+    elif table.index.dtype.kind in "fiu":
         axes.locator_params(axis="x", integer=table.index.dtype.kind != "f")
         return table.index.to_numpy()
     places, step = np.arange(len(table)), -(-len(table) // _MOST_LABELS)
-    labels = [label_of(label) for label in table.index[::step]]
+    labels = [label_of(key) for key in keys[::step]]
     is_crowded = len(labels) * max(map(len, labels)) > 50
     axes.set_xticks(places[::step], labels, rotation=90 if is_crowded else 0, **LITERAL)
     axes.set_xlim(-0.5, len(table) - 0.5)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parerm._atomic import replacing
-from parerm._text import printable
+from parerm._inference.formatting import format_label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,7 +21,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 
 def label_of(key: object) -> str:
     """A label of an index, of one level or of several."""
-    return printable(", ".join(map(str, key)) if isinstance(key, tuple) else key)
+    return ", ".join(map(format_label, key)) if isinstance(key, tuple) else format_label(key)
 
 
 def check_target(path: str | os.PathLike[str] | None) -> None:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from parerm._columns import level_name
 from parerm._text import printable
 
 
@@ -20,6 +21,15 @@ def format_number(value: object) -> str:
     if isinstance(value, float | np.floating):
         return "" if np.isnan(value) else f"{value:#.5g}".rstrip(".")
     return "" if value is None else printable(value)
+
+
+def format_label(value: object) -> str:
+    """A class, a group or a value of ``at`` is a name: 2013 is not 2,013, nor is True "yes"."""
+    if isinstance(value, float) and not value.is_integer():
+        return f"{value:.12g}"
+    if isinstance(value, pd.Timestamp):
+        return str(value).removesuffix(" 00:00:00")
+    return printable(level_name(value))
 
 
 def format_p_value(value: float) -> str:
@@ -46,8 +56,10 @@ def aligned(text: pd.DataFrame) -> str:
         table.add_column(Text(printable(name)), no_wrap=True)
     for name in text.columns:
         table.add_column(Text(printable(name)), justify="right", no_wrap=True)
+    depth = text.index.nlevels
     for row in text.reset_index(allow_duplicates=True).itertuples(index=False):
-        table.add_row(*(Text(format_number(cell)) for cell in row))
+        cells = [*map(format_label, row[:depth]), *map(format_number, row[depth:])]
+        table.add_row(*map(Text, cells))
     output = io.StringIO()
     Console(file=output, width=100_000, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in output.getvalue().replace("─", "-").splitlines())

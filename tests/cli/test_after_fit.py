@@ -101,3 +101,28 @@ def test_plot_writes_a_figure_or_refuses_before_any_result(command):
 def test_bad_flags_are_named(command, message):
     GLM("multinomial", formula="pick ~ x").fit(ROWS).save("classes.json")
     assert message in run(command, status=2).stderr
+
+
+def test_score_says_what_its_calibration_leaves_out_or_ignores():
+    ROWS.assign(region=ROWS.g.where(ROWS.index >= 30)).to_csv("gaps.csv", index=False)
+    assert "leaves out 30 incomplete rows" in run("score m.json gaps.csv --by region").stderr
+    assert "--n-bins has no effect" in run("score m.json rows.csv --by k --n-bins 2").stderr
+    notes = run("score m.json rows.csv --by u --n-bins 2").stderr
+    assert "leaves out" not in notes
+    assert "no effect" not in notes
+
+
+@pytest.mark.parametrize("command", ["score", "effects --predictions"])
+@pytest.mark.parametrize(
+    ("values", "labels"),
+    [
+        (ROWS.k + 2012, ["2013", "2014", "2015"]),
+        (ROWS.k / 100 + 1234.5, ["1234.51", "1234.52", "1234.53"]),
+        (ROWS.flag, ["False", "True"]),
+        (pd.to_datetime(ROWS.k, unit="D"), ["1970-01-02", "1970-01-03", "1970-01-04"]),
+    ],
+)
+def test_groups_are_printed_by_their_names(command, values, labels):
+    ROWS.assign(group=values).to_parquet("groups.parquet")
+    lines = run(f"{command} m.json groups.parquet --by group").stdout.splitlines()
+    assert [line.split("  ")[0] for line in lines[-len(labels) :]] == labels

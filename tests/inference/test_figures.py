@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from parerm import GLM, SeparationWarning, plot_intervals
+from parerm import GLM, SeparationWarning, StandardErrorWarning, plot_intervals
 from tests.inference.test_effects import ROWS
 
 # As maths it is not well formed, so drawing it that way would raise.
@@ -55,3 +55,18 @@ def test_what_cannot_be_drawn_is_refused(tmp_path):
         plot_intervals(model.marginal_effects(ROWS), path, exponentiate=True)
     with pytest.raises(ValueError, match="lacks the columns"):
         plot_intervals(model.anova(), path)
+
+
+def test_effects_without_errors_keep_the_line_at_zero(tmp_path):
+    with pytest.warns(StandardErrorWarning):
+        effects = GLM(formula="y ~ x", cov_type=None).fit(ROWS).marginal_effects(ROWS)
+    (axes,) = plot_intervals(effects, tmp_path / "a.png").axes
+    assert (axes.get_xlabel(), axes.lines[1].get_xdata()[0]) == ("Average marginal effect", 0)
+
+
+def test_a_far_value_does_not_move_its_bin(tmp_path):
+    by = np.r_[np.arange(899) + 0.5, 1e6]
+    result = GLM(formula="y ~ x").fit(ROWS).calibration(ROWS, by=by, n_bins=3)
+    (axes,) = result.plot(tmp_path / "a.png").axes
+    assert axes.lines[1].get_xdata().tolist() == [0, 1, 2]
+    assert axes.get_xticklabels()[1].get_text() == "300.50 to 599.50"
