@@ -217,10 +217,15 @@ class Planner:
         )
         return is_alone and variable.kind in ("factor", "boolean")
 
+    @cached_property
+    def _terms_by_column(self) -> dict[str, Array]:
+        features = self._schema.features
+        return dict(zip(features, self._schema.terms_of_each(features), strict=True))
+
     def _own_terms(self, name: str) -> Array | None:
         """The column's terms, if it stands as it is and in no interaction."""
         if self._formula is None:
-            return self._schema.terms_of(name)
+            return self._terms_by_column[name]
         variable, *others = self._users[name]
         is_bare = variable.name == name and variable.value.expression is None and not others
         is_alone = [term for term in self._formula.plan.terms if name in term] == [(name,)]
