@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 _OF_NO_USE = ("method", "admm_rho", "shuffle", "cv", "alphas", "absorb", "errors_for", "max_iter")
 # How a site runs is its own affair. All else is the model's.
-_OWN = ("n_shards", "cache", "progress", "random_state")
+_OWN = ("n_shards", "cache", "progress", "random_state", "max_iter")
+# Flags that sites need not agree on, but that a model given as --at settles too.
+_SETTLED = ("missing", "handle_unknown", "tol")
 _ROLES = {"y": "target", "sample_weight": "weights", "offset": "offset", "exposure": "exposure"}
 
 
@@ -84,7 +86,7 @@ def _refuse_other_model(at: ShardedEstimator, flags: Mapping[str, Any]) -> None:
     """The first round's flags may be repeated, but must then say what the model does."""
     from parerm._cli.job import build_estimator
     from parerm._estimators.agreement import differing_settings
-    from parerm._estimators.for_commands import settings_of
+    from parerm._estimators.for_commands import schema_of, settings_of
 
     context, saved = click.get_current_context(), at.get_params()
     typed = {
@@ -102,8 +104,16 @@ def _refuse_other_model(at: ShardedEstimator, flags: Mapping[str, Any]) -> None:
         known = {name: value for name, value in saved.items() if name != "cov_type"}
         asked = build_estimator({**known, "cov_type": str(at.cov_type), **typed})
         differing = differing_settings(settings_of(at), settings_of(asked))
-    if flags["features"] and set(flags["features"]) != set(getattr(at, "feature_names_in_", ())):
+        # The share itself refuses a positive class other than the model's.
+        at.set_params(pos_label=asked.pos_label)
+        differing += [name for name in _SETTLED if name in typed and typed[name] != saved[name]]
+    schema = schema_of(at)
+    if flags["features"] and set(flags["features"]) != set(schema.features):
         differing.append("features")
+    if set(flags["exclude"] or ()) & set(schema.features):
+        differing.append("exclude")
+    if set(flags["categorical"] or ()) - set(schema.factors):
+        differing.append("categorical")
     if differing:
         raise ValueError(
             f"The flags differ from the model in {', '.join(differing)}. With --at the model says "
@@ -165,14 +175,14 @@ def combine(shares: tuple[str, ...], **flags: Any) -> None:
 @click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column].")
 @click.option("--offset", metavar="COLUMN", help="The offset [the fit's column].")
 @click.option("--exposure", metavar="COLUMN", help="The exposure [the fit's column].")
-@options.group(*(options.parameter_flag(name) for name in ("n_shards", "cache", "progress")))
+@options.group(*(options.parameter_flag(name) for name in _OWN if name != "random_state"))
 @options.cluster_options
 @options.table_options
 @read_options
 def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
     """Add the rows of some files to a saved model, without its earlier rows.
 
-    Exits with 1 if the fit did not converge, and with 2 on bad input.
+    Exits with 1 if it saved a fit that did not converge, and with 2 if it saved nothing.
 
     \b
     Example:
@@ -188,7 +198,14 @@ def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
         call, flags["progress"] = _call_for(files, flags), wants_progress(flags["progress"])
         refuse_overwriting(output, call.X)
         with replacing(output) as file:
-            update_and_write(estimator, call, _own(flags), file)
+            is_repeat = update_and_write(estimator, call, _own(flags), file)
+            # Rows cannot be taken out again, and this may be the only copy of the model.
+            if flags["output"] is None and (is_repeat or not estimator.report_.converged):
+                cause = "it seems to have these rows" if is_repeat else "the fit did not converge"
+                raise ValueError(
+                    f"{model} stays as it was, because {cause}. To save the result anyway, pass "
+                    "--output."
+                )
         added = counted(estimator.report_.n_rows - before, "row")
         note(f"Added {added} to {before:,}, and saved the model to {output}.")
         print_model(estimator, flags["output_format"], flags["level"], flags["exponentiate"])

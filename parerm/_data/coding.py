@@ -14,7 +14,7 @@ from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import MOST_COLUMNS, FormulaSchema
 from parerm._data.schema import INTERCEPT, Factor, Schema
 from parerm._data.source import Roles, Source
-from parerm._data.uniting import extended, merged
+from parerm._data.uniting import AT_ONE_MODEL, extended, merged
 from parerm._formula.algebra import Block, full_rank_blocks
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import Value, Variable
@@ -63,7 +63,38 @@ def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
         schema = _from_census(source, census, coding)
     else:
         schema = extended(coding.earlier, source, census)
+        _refuse_other_coding(schema, source.roles, coding)
     return schema if coding.recoded is None else coding.recoded(schema)
+
+
+def _refuse_other_coding(schema: Schema, roles: Roles, coding: Coding) -> None:
+    """A model's coding stays, so parameters that ask for another would go unheeded."""
+    baselines = {n: f.baseline for n, f in schema.factors.items() if f.baseline is not None}
+    if isinstance(schema, FormulaSchema):
+        reference = _formula_reference(schema.plan, coding)
+        is_alike = _formula_blocks(schema.plan, coding) == schema.blocks
+    else:
+        reference = _reference(roles, coding)
+        factors = [name for name in schema.features if name in schema.factors]
+        is_alike = _reduced_factors(factors, coding) == set(baselines)
+    if not is_alike:
+        raise ValueError(
+            "The model gives other levels a term than these parameters ask for. Use the penalty "
+            "that it was fitted with, or set drop_first (--drop-first) to what it did."
+        )
+    for name, level in reference.items():
+        if baselines.get(name, level) != level:
+            raise ValueError(
+                f"reference asks for the baseline {quoted(level)} of column {quoted(name)}, and "
+                f"the model's is {quoted(baselines[name])}. Use the one that it was fitted with."
+            )
+    if (classes := schema.classes) and classes != decide_classes(
+        classes, roles.describe("y"), coding.accepts, coding.positive
+    ):
+        raise ValueError(
+            f"The model's positive class is {quoted(level_name(classes[-1]))}, and these "
+            "parameters make it the other. Use the pos_label (--positive) that it was fitted with."
+        )
 
 
 def united(schemas: Sequence[Schema], reference: Mapping[Any, Any] | None) -> Schema:
@@ -104,7 +135,12 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
     classes = None
     if roles.target_is_labels:
         target = roles.describe("y")
-        classes = decide_classes(census.classes, target, coding.accepts, coding.positive)
+        try:
+            classes = decide_classes(census.classes, target, coding.accepts, coding.positive)
+        except ValueError as error:
+            if coding.is_partial and len(census.classes) == 1:
+                raise ValueError(f"{error} {AT_ONE_MODEL}") from None
+            raise
     if plan is None:
         schema = Schema(roles.features, factors, has_names, classes)
     else:

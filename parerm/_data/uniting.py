@@ -1,5 +1,6 @@
 """One coding for rows that were read at different times, or in different places."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,21 +14,37 @@ from parerm._data.source import Source
 from parerm._text import listed, quoted
 from parerm._warnings import warn
 
+AT_ONE_MODEL = (
+    "For this site to take part, have every site pass another's fitted model as at= (--at)."
+)
+
+
+def in_the_order_of(schema: Schema, source: Source) -> Source:
+    """With the model's order of a formula's terms. A dot takes it from the table's columns."""
+    plan = source.roles.formula
+    if plan is None or not isinstance(schema, FormulaSchema):
+        return source
+    own = schema.plan
+    if _meaning(own) != _meaning(plan):
+        return source
+    plan = replace(plan, variables={n: plan.variables[n] for n in own.variables}, terms=own.terms)
+    return replace(source, roles=replace(source.roles, features=plan.features, formula=plan))
+
 
 def extended(schema: Schema, source: Source, census: Census) -> Schema:
     """A model's schema with the levels of new rows. Its baselines and constants stay."""
     plan, features = source.roles.formula, source.roles.features
-    if features != schema.features:
+    if features != schema.features and (plan is None or set(features) != set(schema.features)):
         raise ValueError(
             f"The rows have the features {listed(features)}, and the model has "
             f"{listed(schema.features)}."
         )
     refuse_other_kinds(list(schema.factors), list(census.levels), "the model's rows", "these")
     own = schema.plan if isinstance(schema, FormulaSchema) else None
+    refuse_other_truth_values(own, plan, "the model's rows", "these")
     if (own and _meaning(own)) != (plan and _meaning(plan)):
         raise ValueError(
-            "The formula has other terms on these rows than the model has. Keep the formula, and "
-            "the types of its columns, as they were."
+            "The formula has other terms, or another target, than the model has. Keep it as it was."
         )
     factors = {
         name: replace(f, levels=merged(name, [f.levels, [*map(level_name, census.levels[name])]]))
@@ -37,7 +54,24 @@ def extended(schema: Schema, source: Source, census: Census) -> Schema:
 
 
 def _meaning(plan: FormulaPlan) -> object:
-    return plan.terms, {name: variable.kind for name, variable in plan.variables.items()}
+    kinds = {name: variable.kind for name, variable in plan.variables.items()}
+    return set(map(frozenset, plan.terms)), kinds, plan.response and plan.response.name
+
+
+def refuse_other_truth_values(
+    ours: FormulaPlan | None, theirs: FormulaPlan | None, here: str, there: str
+) -> None:
+    """A formula codes them as a factor of two levels, and 0 and 1 as a number."""
+    if ours is None or theirs is None:
+        return
+    for name in sorted(ours.variables.keys() & theirs.variables.keys()):
+        is_ours, is_theirs = (plan.variables[name].kind == "boolean" for plan in (ours, theirs))
+        if is_ours != is_theirs:
+            first, second = (here, there) if is_ours else (there, here)
+            raise ValueError(
+                f"Column {quoted(name)} holds True and False in {first}, and numbers in {second}. "
+                "In a formula it needs one type everywhere."
+            )
 
 
 def refuse_other_kinds(ours: Sequence[str], theirs: Sequence[str], here: str, there: str) -> None:
@@ -59,11 +93,38 @@ def merged(name: str, orders: Sequence[Sequence[str]]) -> tuple[str, ...]:
             f"Column {quoted(name)} has levels that differ only in case or spaces: "
             f"{listed(similar)}. Each is fitted as a level of its own."
         )
+    if respelt := _respelt(levels, orders):
+        warn(
+            f"Column {quoted(name)} has levels that are one number, spelt otherwise in some rows "
+            f"than in others: {listed(respelt)}. Each is fitted as a level of its own. If they are "
+            "the same, read the column as text everywhere (text=, --text), and start again."
+        )
     keys: list[Any] = [float, str] if all(map(is_numeral, levels)) else [str]
     for key in keys:
         if sorted(orders[0], key=key) == list(orders[0]):
             return tuple(sorted(levels, key=key))
     return tuple(levels)
+
+
+def _respelt(levels: Sequence[str], orders: Sequence[Sequence[str]]) -> list[str]:
+    """Codes such as 01 are 1 where they were read as numbers."""
+    by_value = defaultdict(list)
+    for level in filter(is_numeral, levels):
+        by_value[float(level)].append(level)
+    lists = [set(order) for order in orders]
+    # Spellings that the same rows have side by side are meant to differ.
+    return [
+        level
+        for value, spellings in by_value.items()
+        if level_name(value) in spellings and not any(own >= set(spellings) for own in lists)
+        for level in spellings
+    ]
+
+
+def parts_of(schema: Schema) -> list[frozenset[str]]:
+    """What each term is the product of, which is the same for a:b and b:a."""
+    parts = schema.parts if isinstance(schema, FormulaSchema) else zip(schema.terms)
+    return list(map(frozenset, parts))
 
 
 def with_every_level(schema: Schema) -> Schema:

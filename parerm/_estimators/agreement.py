@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any, TypeAlias
 
 from parerm._data.formula_schema import FormulaSchema
-from parerm._data.uniting import refuse_other_kinds
+from parerm._data.schema import Schema
+from parerm._data.uniting import refuse_other_kinds, refuse_other_truth_values, with_every_level
 from parerm._estimators import pooling
 from parerm._estimators.restore import restored
 from parerm._estimators.settings import Settings
@@ -45,6 +46,7 @@ def refuse_disagreement(shares: Sequence[Named]) -> None:
                 f"{other} has {another}. {remedy}"
             )
         refuse_other_kinds(list(sums.schema.factors), list(their_sums.schema.factors), name, other)
+        _refuse_other_terms(name, sums.schema, other, their_sums.schema)
         _refuse_other_round(name, sums, other, their_sums)
     prints = [pooling.fingerprint(sums.digest.moments) for _, _, sums in shares]
     for j, k in combinations(range(len(shares)), 2):
@@ -75,19 +77,28 @@ def _of_settings(settings: Settings) -> dict[str, Any]:
 
 def _model_of(estimator: records.Estimator, sums: SiteSums) -> dict[str, Any]:
     schema = sums.schema
-    variables = schema.plan.variables if isinstance(schema, FormulaSchema) else {}
     return {
         "the estimator": estimator.class_name,
         **_of_settings(restored(estimator)._settings()),
         "the features": sorted(schema.features),
-        "the formula's columns of truth values": {
-            n for n, v in variables.items() if v.kind == "boolean"
-        },
         "the columns of the target, weights and offset": dict(sums.named),
         "having an offset": sums.has_offset,
         "the classes": schema.classes,
         "the numbering of LIBSVM files": sums.numbering,
     }
+
+
+def _refuse_other_terms(name: str, ours: Schema, other: str, theirs: Schema) -> None:
+    ours, theirs = with_every_level(ours), with_every_level(theirs)
+    if not (isinstance(ours, FormulaSchema) and isinstance(theirs, FormulaSchema)):
+        return
+    refuse_other_truth_values(ours.plan, theirs.plan, name, other)
+    one, another = ({*map(frozenset, chain(*schema.blocks))} for schema in (ours, theirs))
+    if one != another:
+        raise ValueError(
+            f"The formula makes other terms in {name} than in {other}, because its dot follows the "
+            "order of their columns. Write the columns out."
+        )
 
 
 def _refuse_other_round(name: str, sums: SiteSums, other: str, theirs: SiteSums) -> None:

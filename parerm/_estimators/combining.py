@@ -14,7 +14,7 @@ import numpy as np
 
 from parerm._data.coding import united
 from parerm._data.schema import Schema
-from parerm._data.uniting import with_every_level
+from parerm._data.uniting import parts_of, with_every_level
 from parerm._engine.meter import Meter
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators import pooling
@@ -102,7 +102,8 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
     # A model that the sites met at has chosen the baselines, and they stay.
     schema = united([site.schema for site in sites], None if meeting else settings.reference)
     pooling.refuse_too_many(schema.n_terms * first.digest.n_outputs)
-    digests = [s.digest.in_terms(with_every_level(s.schema).terms, schema.terms) for s in sites]
+    terms = parts_of(schema)
+    digests = [s.digest.in_terms(parts_of(with_every_level(s.schema)), terms) for s in sites]
     moments = reduce(operator.add, (digest.moments for digest in digests))
     centre = np.where(
         (np.arange(schema.n_terms) > 0) & settings.fit_intercept, moments.terms.mean, 0.0
@@ -158,6 +159,8 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
             f"These shares have {counted(moments.n_rows, 'row')}, and the last round's had "
             f"{meeting.n_rows:,}. If a site is missing, so are its rows from the model."
         )
+    if "sample_weight" not in first.named:
+        pooling.warn_of_missing_weights(settings, [digest.moments for digest in digests])
     # That the rounds are not over is said below, with its own remedy.
     warn_of_caveats(settings, replace(fitted, report=replace(report, converged=True)), n_rounds)
     if doubt:
@@ -189,7 +192,8 @@ def _doubt(
     moving = np.abs(solution.theta - point) * np.repeat(sizes, objective.model.n_outputs) > 0.3
     if last_distance and distance > 0.5 * last_distance and objective.may_separate and moving.any():
         return (
-            f"{lead} But {listed(term_names(schema, moving))} keep moving, as separated terms do "
-            "for ever. If so, merge rare levels or add a penalty, and start again."
+            f"{lead} But some terms keep moving, as separated ones do for ever: "
+            f"{listed(term_names(schema, moving))}. If they are, merge rare levels or add a "
+            "penalty, and start again."
         )
     return lead

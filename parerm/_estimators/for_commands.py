@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import IO, Any
 
+from parerm._data.schema import Schema
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.fitting import Call
 from parerm._estimators.settings import Settings
@@ -15,6 +16,10 @@ def settings_of(estimator: ShardedEstimator) -> Settings:
     return estimator._settings()
 
 
+def schema_of(estimator: ShardedEstimator) -> Schema:
+    return estimator._model.schema
+
+
 def fit_and_write(estimator: ShardedEstimator, call: Call, file: IO[bytes] | None) -> None:
     """Fit with the roles that only flags can give, and save to a file that is already open."""
     estimator._fit(call)
@@ -24,10 +29,12 @@ def fit_and_write(estimator: ShardedEstimator, call: Call, file: IO[bytes] | Non
 
 def update_and_write(
     estimator: ShardedEstimator, call: Call, passing: Mapping[str, Any], file: IO[bytes]
-) -> None:
-    """The ``passing`` parameters hold for this update, and are not saved."""
+) -> bool:
+    """Whether the rows look like earlier ones. The ``passing`` parameters are not saved."""
     saved = {name: getattr(estimator, name) for name in passing}
     estimator.set_params(**passing)._add_rows(call).set_params(**saved)._write(file)
+    ledger = estimator._model.ledger
+    return ledger is not None and ledger.ends_with_a_repeat
 
 
 def share_and_write(

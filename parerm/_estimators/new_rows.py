@@ -1,7 +1,12 @@
 """Further rows for a fitted model, in the roles that its own had."""
 
+from dataclasses import replace
+
+from parerm._data.coding import Coding
 from parerm._data.inputs import open_input
-from parerm._estimators.fitting import Call
+from parerm._data.source import Source
+from parerm._data.uniting import in_the_order_of
+from parerm._estimators.fitting import Call, open_source
 from parerm._estimators.new_files import read_as_fitted
 from parerm._estimators.settings import Settings
 from parerm._inference.fitted import Fitted
@@ -29,8 +34,9 @@ def with_fitted_columns(fitted: Fitted, call: Call) -> Call:
     return Call(X, arguments, schema.features)
 
 
-def like_the_fit(fitted: Fitted, call: Call) -> Call:
-    """As above, for rows that are to join the fit's."""
+def open_like(fitted: Fitted, settings: Settings, call: Call) -> tuple[Source, Coding]:
+    """Rows that are to join the fit's, in its roles and with its coding."""
+    _refuse_changes(settings, fitted)
     call = with_fitted_columns(fitted, call)
     has_offset = any(call.arguments[role] is not None for role in ("offset", "exposure"))
     if has_offset != fitted.has_offset:
@@ -39,10 +45,11 @@ def like_the_fit(fitted: Fitted, call: Call) -> Call:
             if fitted.has_offset
             else "The model was fitted without an offset or an exposure, so these rows take none."
         )
-    return call
+    source, coding = open_source(settings, call)
+    return in_the_order_of(fitted.schema, source), replace(coding, earlier=fitted.schema)
 
 
-def refuse_changes(settings: Settings, fitted: Fitted) -> None:
+def _refuse_changes(settings: Settings, fitted: Fitted) -> None:
     """Of parameters that were set since the fit, and that change what its sums mean."""
     changes = {
         "The family or link": settings.loss_for(fitted.schema.classes) != fitted.loss,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -33,6 +33,7 @@ from parerm._solvers.null import closed_form
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._typing import Array
+from parerm._warnings import warn
 from parerm.losses._counts import is_to_estimate
 
 CLUSTERS = "clustered errors need each cluster's rows together, which sums cannot show"
@@ -83,6 +84,19 @@ def refuse_too_many(size: int) -> None:
         raise ValueError(
             f"Shares and updates take at most {MOST_DIGEST_TERMS:,} coefficients, and this model "
             f"has {size:,}. Merge levels, or fit all rows together."
+        )
+
+
+def warn_of_missing_weights(settings: Settings, parts: Sequence[Moments]) -> None:
+    """Weights that were given as values, and not by name, are easily left out later."""
+    are_plain = {
+        math.isclose(part.weight, part.n_rows) and math.isclose(part.least_weight, 1.0)
+        for part in parts
+    }
+    if len(are_plain) > 1 and settings.class_weight is None:
+        warn(
+            "Some of the rows were given weights, and others none, so each of those counts with a "
+            "weight of 1. If that is not meant, pass sample_weight (--weights) for all."
         )
 
 

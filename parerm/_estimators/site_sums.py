@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 
@@ -12,13 +14,13 @@ from parerm._atomic import replacing
 from parerm._columns import level_name
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
-from parerm._data.uniting import with_every_level
+from parerm._data.uniting import AT_ONE_MODEL, parts_of, with_every_level
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators import pooling, refusals
 from parerm._estimators.fitting import Call, open_source
 from parerm._estimators.measuring import objective_of
-from parerm._estimators.new_rows import like_the_fit, refuse_changes
+from parerm._estimators.new_rows import open_like
 from parerm._estimators.settings import Settings
 from parerm._inference.fitted import Fitted
 from parerm._inference.share import Meeting, SiteSums
@@ -67,21 +69,16 @@ def site_sums(
         cause = "cross-validation needs all rows. Choose alpha, and give it to GLM (--alpha)"
     if cause:
         raise ValueError(f"There is no share of this model, because {cause}.")
-    if at is not None:
-        refuse_changes(settings, at)
-        call = like_the_fit(at, call)
     settings = replace(settings, earlier=None)
     with single_blas_thread(), metered(settings.progress) as meter:
-        source, coding = open_source(settings, call)
+        source, coding = open_like(at, settings, call) if at else open_source(settings, call)
         decided: list[Schema] = []
 
         def recoded(schema: Schema) -> Schema:
             decided.append(schema)
             return with_every_level(schema)
 
-        coding = replace(
-            coding, earlier=at.schema if at else None, is_partial=True, recoded=recoded
-        )
+        coding = replace(coding, is_partial=True, recoded=recoded)
         dataset, moments = pooling.load_rows(settings, source, coding, meter)
         schema, full, engine = decided[-1], dataset.schema, dataset.engine
         if at is None:
@@ -99,7 +96,10 @@ def site_sums(
         problem = Problem.pooled(objective, engine)
         if at is None:
             refusals.check_moments(moments, source, schema)
-            refusals.check_start(objective, source)
+            try:
+                refusals.check_start(objective, source)
+            except ValueError as error:
+                raise ValueError(f"{error} {AT_ONE_MODEL}") from None
             # Any point near the site's minimiser will do, and this one exists under separation too.
             theta, meeting = fit_ridged(problem).point.theta, None
         else:
@@ -148,11 +148,14 @@ def _refuse_own_constants(schema: Schema) -> None:
 
 
 def _refuse_small_groups(schema: Schema, counts: LevelCounts, least: int) -> None:
-    # Of a column of 0 and 1, either value is a level.
-    zeros = np.where(counts.ones == counts.not_zero, counts.n_rows - counts.ones, 0.0)
+    if counts.n_rows < least:
+        raise ValueError(
+            f"The share is refused, because it has fewer than {least} rows, and its sums would all "
+            "but show them. Add rows, or lower min_count (--min-count)."
+        )
     groups = [
         *zip(map(quoted, schema.terms), counts.not_zero, strict=True),
-        *zip((f"not {quoted(term)}" for term in schema.terms), zeros, strict=True),
+        *_cells_with_zeros(schema, counts),
         *zip(
             (f"the class {quoted(level_name(c))}" for c in schema.classes or ()),
             counts.classes,
@@ -167,6 +170,26 @@ def _refuse_small_groups(schema: Schema, counts: LevelCounts, least: int) -> Non
             f"{more}, and its sums would all but show them. Merge rare levels, leave those rows "
             "out, or lower min_count (--min-count)."
         )
+
+
+def _cells_with_zeros(schema: Schema, counts: LevelCounts) -> Iterator[tuple[str, float]]:
+    """Of a column of 0 and 1, either value is a level, in interactions too."""
+    terms = parts_of(schema)
+    rows = {frozenset[str](): counts.n_rows, **dict(zip(terms, counts.not_zero, strict=True))}
+    is_binary = dict(zip(terms[1:], (counts.ones == counts.not_zero)[1:], strict=True))
+    for term in terms[1:]:
+        for zeros in _subsets({part for part in term if is_binary.get(frozenset([part]))})[1:]:
+            # By inclusion and exclusion, as a reader of the share could.
+            signs = {term - zeros | ones: (-1) ** len(ones) for ones in _subsets(zeros)}
+            if signs.keys() <= rows.keys():
+                names = (f"not {quoted(p)}" if p in zeros else quoted(p) for p in sorted(term))
+                yield " and ".join(names), sum(sign * rows[cell] for cell, sign in signs.items())
+
+
+def _subsets(parts: Collection[str]) -> list[frozenset[str]]:
+    return [
+        frozenset(c) for size in range(len(parts) + 1) for c in combinations(sorted(parts), size)
+    ]
 
 
 def _refuse_many_terms(

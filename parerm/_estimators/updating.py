@@ -12,9 +12,9 @@ from parerm._data.schema import Schema
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators import pooling
-from parerm._estimators.fitting import Call, fit_model, open_source, warn_of_caveats
+from parerm._estimators.fitting import Call, fit_model, warn_of_caveats
 from parerm._estimators.measuring import objective_of
-from parerm._estimators.new_rows import like_the_fit, refuse_changes
+from parerm._estimators.new_rows import open_like
 from parerm._estimators.settings import Settings
 from parerm._inference.diagnoses import ASSIGNED
 from parerm._inference.fitted import Fitted
@@ -46,16 +46,9 @@ def add_rows(
     if earlier is None:
         return fit_model(replace(settings, keeps_sums=True), call)
     ledger = _ledger_of(earlier)
-    refuse_changes(settings, earlier)
     settings = replace(settings, earlier=earlier)
-    if settings.varies_alpha:
-        # The strength that cross-validation chose on the first rows stays.
-        chosen = earlier.alpha / replace(settings.strength, value=1.0).alpha(
-            ledger.digest.moments.weight
-        )
-        settings = replace(settings, strength=replace(settings.strength, value=chosen))
     with single_blas_thread(), metered(settings.progress) as meter:
-        source, coding = open_source(settings, like_the_fit(earlier, call))
+        source, coding = open_like(earlier, settings, call)
         if not source.table.is_table and (width := len(source.roles.features)) != len(
             earlier.schema.features
         ):
@@ -63,9 +56,13 @@ def add_rows(
                 f"X has {width} features, but {owner} is expecting {len(earlier.schema.features)} "
                 "features as input."
             )
-        dataset, added = pooling.load_rows(
-            settings, source, replace(coding, earlier=earlier.schema), meter
-        )
+        dataset, added = pooling.load_rows(settings, source, coding, meter)
+        if settings.varies_alpha:
+            # The strength that cross-validation chose on the first rows stays.
+            chosen = earlier.alpha / replace(settings.strength, value=1.0).alpha(
+                ledger.digest.moments.weight
+            )
+            settings = replace(settings, strength=replace(settings.strength, value=chosen))
         schema = dataset.schema
         old = ledger.digest.in_terms(earlier.schema.terms, schema.terms)
         objective = _objective(settings, schema, added, old)
@@ -104,7 +101,7 @@ def add_rows(
     solution = replace(solution, distance=solved + drift, distance_is_estimate=drift > 0)
     estimates, report, cov_type = pooling.results_of(settings, objective, solution, counts, facts)
     batches = ledger.batches or (pooling.fingerprint(ledger.digest.moments),)
-    batch = pooling.fingerprint(added)
+    batch = pooling.fingerprint(added) if added.n_rows >= _FEWEST_RECOGNISED else ""
     fitted = replace(
         earlier,
         schema=schema,
@@ -115,12 +112,14 @@ def add_rows(
         penalty_factor=settings.penalty_factor,
         ledger=Ledger(digest, travel, (*batches, batch)),
     )
-    if batch in batches and added.n_rows >= _FEWEST_RECOGNISED:
+    if fitted.ledger and fitted.ledger.ends_with_a_repeat:
         warn(
             f"These {added.n_rows:,} rows have the same means and variances as some that the model "
             "already has. If they are the same rows, they now count twice, and the standard errors "
             "are too small: one pass is enough."
         )
+    if "sample_weight" not in earlier.named:
+        pooling.warn_of_missing_weights(settings, [old.moments, added])
     warn_of_caveats(settings, fitted, solution.n_iter)
     if report.doubt:
         warn(report.doubt, AveragingWarning)

@@ -21,7 +21,7 @@ class Ledger:
     Attributes
     ----------
     travel : None if all sums were taken at this fit
-    batches : a fingerprint of each batch that was, by which one that comes twice is known
+    batches : a fingerprint of each, by which one that comes twice is known. Empty for a few rows.
     last_distance : for combined shares, the exact distance of the point that they were made at
     """
 
@@ -29,3 +29,7 @@ class Ledger:
     travel: Travel | None = None
     batches: tuple[str, ...] = ()
     last_distance: float | None = None
+
+    @property
+    def ends_with_a_repeat(self) -> bool:
+        return any(batch and batch == self.batches[-1] for batch in self.batches[:-1])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -117,7 +117,7 @@ class Digest:
         shifted = by_term + (self.centre - centre)[:, None] * by_term[:, :1]
         return replace(self, centre=centre, axes=shifted.reshape(self.axes.shape))
 
-    def in_terms(self, own: Sequence[str], terms: Sequence[str]) -> Digest:
+    def in_terms(self, own: Sequence[Hashable], terms: Sequence[Hashable]) -> Digest:
         """For a model of these terms. One that is not among its ``own`` is 0 on its rows."""
         position = {term: j for j, term in enumerate(own)}
         taken = np.array([position.get(term, len(own)) for term in terms])

@@ -60,8 +60,11 @@ def write(estimator: Estimator, fitted: Fitted, file: IO[bytes]) -> None:
 
 
 def write_json(document: Record, file: IO[bytes]) -> None:
-    plain = msgspec.to_builtins(document, enc_hook=_as_builtin)
-    file.write(f"{_as_json(plain, 0)}\n".encode())
+    file.write(f"{_as_json(as_plain(document), 0)}\n".encode())
+
+
+def as_plain(document: Record) -> Any:
+    return msgspec.to_builtins(document, enc_hook=_as_builtin)
 
 
 def _as_builtin(value: Any) -> Any:

@@ -255,6 +255,7 @@ class Share(Record):
     site: Site
     at: Meeting | None
     sums: Digest
+    checksum: str
 
 
 class Document(Record):

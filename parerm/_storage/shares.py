@@ -1,5 +1,7 @@
 """A site's sums as a file."""
 
+import hashlib
+import json
 import os
 from typing import IO, Any
 
@@ -10,7 +12,7 @@ from parerm._files.libsvm import Numbering
 from parerm._inference.share import Meeting, SiteSums
 from parerm._storage import records
 from parerm._storage.digests import read_digest, write_digest
-from parerm._storage.file import SHARE, opened_json, write_json
+from parerm._storage.file import SHARE, as_plain, opened_json, write_json
 from parerm._storage.records import require
 from parerm._storage.sections import (
     count_outputs,
@@ -43,7 +45,9 @@ def write_share(estimator: records.Estimator, sums: SiteSums, file: IO[bytes]) -
         ),
         at=None if sums.meeting is None else records.Meeting(**vars(sums.meeting)),
         sums=write_digest(sums.digest),
+        checksum="",
     )
+    document.checksum = _checksum(as_plain(document))
     write_json(document, file)
 
 
@@ -61,4 +65,18 @@ def opened_share(
             require(len(values) == n_outputs, "at.coefficients", f"lists of {n_outputs}")
         digest = read_digest(document.sums, with_every_level(schema).n_terms, n_outputs, "sums")
         sums = SiteSums(schema=schema, loss=loss, digest=digest, meeting=meeting, **site)
-        return read_estimator(document.estimator, loss), sums
+        estimator = read_estimator(document.estimator, loss)
+        if document.checksum != _checksum(plain):
+            raise records.DamageError("it was changed after it was written, as its checksum shows")
+        return estimator, sums
+
+
+def _checksum(plain: dict[str, Any]) -> str:
+    """The same however a JSON tool lays the file out, orders its keys or writes whole numbers."""
+    content = json.dumps({**plain, "checksum": ""})
+    canonical = json.loads(content, parse_int=_number, parse_float=_number)
+    return hashlib.sha256(json.dumps(canonical, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _number(text: str) -> float:
+    return float(text) + 0.0  # without the sign of a zero

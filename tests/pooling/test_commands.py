@@ -55,11 +55,14 @@ def test_the_command_that_combine_prints_leads_to_the_pooled_fit(tables):
 def test_the_first_rounds_flags_may_be_repeated_but_not_changed():
     first_round()
     line = "share 0.csv --at 'our model.json' --output 0.json"
-    run(f"{line} {MODEL}")
+    run(f"{line} {MODEL} --categorical ward --missing drop --tol 0.01")
     for flags, cause in [
         ("--alpha 1", "penalty"),
         ("--family gamma", "family"),
         ("--features age", "features"),
+        ("--exclude age", "exclude"),
+        ("--categorical years", "categorical"),
+        ("--missing raise", "missing"),
     ]:
         assert cause in run(f"{line} {flags}", 2).stderr
 
@@ -90,6 +93,23 @@ def test_update_saves_in_place_or_elsewhere_and_keeps_the_parameters(tables):
     model, exact = parerm.load("later.json"), GLM(cov_type="model").fit(pool(tables), "y", "years")
     assert_allclose(model.coef_table(), exact.coef_table(), rtol=1e-7)
     assert model.get_params() == parameters
+
+
+def test_another_positive_class_than_the_models_is_refused():
+    make_site(0).to_csv("0.csv", index=False)
+    run("fit 0.csv --target y --family binomial --output model.json")
+    run("share 0.csv --at model.json --positive 1 --output 0.json")
+    assert "positive" in run("share 0.csv --at model.json --positive 0 --output 0.json", 2).stderr
+
+
+def test_a_doubtful_update_does_not_replace_the_model(tmp_path):
+    run(f"fit 0.csv {MODEL} --output model.json")
+    run("update model.json 1.csv")
+    before = (tmp_path / "model.json").read_bytes()
+    for flags, cause, status in [("1.csv", "these rows", 0), ("2.csv --max-iter 1", "converge", 1)]:
+        assert re.search(f"stays as it was.*{cause}", run(f"update model.json {flags}", 2).stderr)
+        run(f"update model.json {flags} --output other.json", status)
+    assert (tmp_path / "model.json").read_bytes() == before
 
 
 def figures(output):

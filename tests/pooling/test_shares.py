@@ -286,3 +286,104 @@ def test_a_damaged_or_foreign_file_is_refused(tmp_path):
     GLM().fit(make_site(0), "y").save(path)
     with pytest.raises(ValueError, match="no parerm share"):
         combine([path])
+
+
+def reversed_at_every_other(tables):
+    return [t[t.columns[::-1]] if k % 2 else t for k, t in enumerate(tables)]
+
+
+@pytest.mark.parametrize("formula", ["y ~ .", "y ~ .^2", "y ~ smokes + .^2"])
+@pytest.mark.parametrize(("family", "count"), [("gaussian", 1), ("binomial", 4)])
+def test_a_dot_means_the_same_for_any_order_of_the_columns(formula, family, count):
+    estimator, tables = GLM(family, formula=formula), sites(family)
+    model = rounds(estimator, reversed_at_every_other(tables), count)
+    assert distance(model, clone(estimator).fit(pool(tables))) < 1e-3
+
+
+def test_a_dot_whose_coding_follows_the_order_of_the_columns_is_refused():
+    with pytest.raises(ValueError, match="dot follows the order"):
+        one_round(GLM(formula="y ~ 0 + ."), reversed_at_every_other(sites("gaussian")))
+
+
+def test_truth_values_at_one_site_and_numbers_at_another_are_named():
+    tables = [make_site(0), make_site(1).astype({"smokes": int})]
+    with pytest.raises(ValueError, match=r"smokes. holds True and False in share 1"):
+        one_round(GLM(formula="y ~ smokes"), tables)
+
+
+@pytest.mark.parametrize("formula", [None, "~ age + dose + ward + smokes"])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"pos_label": 0}, "positive class"),
+        ({"alpha": 0.1}, "other levels a term"),
+        ({"reference": {"ward": "c"}}, "baseline .c"),
+    ],
+)
+def test_a_model_to_start_at_cannot_overrule_the_parameters(formula, change, cause):
+    at = GLM("binomial", formula=formula).fit(make_site(0), "y")
+    with pytest.raises(ValueError, match=cause):
+        clone(at).set_params(**change).share(make_site(1), at=at)
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+def test_a_site_without_events_is_told_how_to_take_part(family):
+    estimator, tables = GLM(family), [make_site(0, family), make_site(1).assign(y=0)]
+    with pytest.raises(ValueError, match="--at"):
+        estimator.share(tables[1], "y")
+    model = clone(estimator).fit(tables[0], "y")
+    for _ in range(5):
+        model = one_round(estimator, tables, model)
+    assert distance(model, clone(estimator).fit(pool(tables), "y")) < 0.01
+
+
+@pytest.mark.parametrize("kind", [bool, int])
+def test_small_cells_of_an_interaction_count_where_a_column_is_0(kind):
+    table = make_site(0)
+    table.loc[table.index[table.ward == "a"][2:], "smokes"] = True
+    table.loc[table.index[table.ward == "a"][:2], "smokes"] = False
+    table = table.assign(other=table.ward != "a").astype({"smokes": kind, "other": kind})
+    with pytest.raises(ValueError, match=r'have not "smokes" and "ward\[a\]" \(2\)'):
+        GLM(formula="y ~ ward * smokes").share(table)
+    with pytest.raises(ValueError, match=r'have not "other" and not "smokes" \(2\)'):
+        GLM(formula="y ~ other * smokes").share(table)
+    with pytest.raises(ValueError, match="it has fewer than 5 rows"):
+        GLM(formula="y ~ 1").share(table.head(4))
+
+
+def test_codes_that_one_site_read_as_numbers_are_warned_of():
+    codes = [{"a": "01", "b": "02", "c": "X"}, {"b": 1, "c": 2}]
+    tables = [make_site(k).assign(ward=lambda t, k=k: t.ward.map(codes[k])) for k in range(2)]
+    with pytest.warns(UserWarning, match='one number.*"01", "1"'):
+        one_round(GLM(categorical=["ward"]), tables, y="y")
+
+
+def test_weights_that_one_site_left_out_are_warned_of():
+    estimator, weights = GLM(cov_type="model"), np.full(3000, 50.0)
+    with pytest.warns(UserWarning, match="given weights, and others none"):
+        combine([estimator.share(make_site(0), "y", weights), estimator.share(make_site(1), "y")])
+
+
+@pytest.mark.parametrize("formula", [None, "~ ward * age + C(smokes)"])
+def test_a_share_may_be_laid_out_anew_but_not_edited(tmp_path, formula):
+    def reordered(pairs):
+        return dict(reversed(pairs))
+
+    def whole(text):
+        return int(float(text)) if float(text).is_integer() else float(text)
+
+    estimator = GLM(formula=formula, categorical=None if formula else ["smokes"])
+    share, path = estimator.share(make_site(0), "y"), tmp_path / "share.json"
+    share.save(path)
+    text = path.read_text()
+    plain = json.loads(text, object_pairs_hook=reordered, parse_float=whole)
+    path.write_text(json.dumps(plain, indent=1), encoding="utf-8-sig", newline="\r\n")
+    assert_allclose(combine([path]).coef_table(), combine([share]).coef_table(), rtol=1e-9)
+    for edited in (
+        text.replace('"weight": 3000', '"weight": 6000'),
+        text.replace('["a", "b", "c"]', '["a", "c", "b"]'),
+        json.dumps(json.loads(text, parse_float=lambda x: round(float(x), 4))),
+    ):
+        path.write_text(edited)
+        with pytest.raises(ValueError, match=r"share\.json.*changed after it was written"):
+            combine([path])

@@ -238,3 +238,33 @@ def test_a_version_1_model_says_what_it_lacks():
     model = next(m for m in map(parerm.load, paths) if m._fitted.cov_type == "HC0")
     with pytest.raises(ValueError, match=r"version 1.*warm_start"):
         model.partial_fit(pd.DataFrame({"y": [1]}))
+
+
+def test_a_dot_takes_new_rows_with_their_columns_in_another_order():
+    first, day = alike("gaussian", 2)
+    model = GLM(formula="y ~ .^2", cov_type="model").fit(first).partial_fit(day[day.columns[::-1]])
+    assert distance(model, GLM(formula="y ~ .^2").fit(pool([first, day]))) < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"formula": "sqrt(dose) ~ ward"}, "another target"),
+        ({"formula": "dose ~ ward"}, "another target"),
+        ({"alpha": 0.1}, "other levels a term"),
+        ({"reference": {"ward": "c"}}, "baseline .c"),
+    ],
+)
+def test_parameters_that_the_earlier_rows_cannot_follow_are_refused(tmp_path, change, cause):
+    first, day = alike("gaussian", 2)
+    GLM(formula="log(dose) ~ ward").fit(first).save(tmp_path / "model.json")
+    assert parerm.load(tmp_path / "model.json").partial_fit(day).report_.converged
+    with pytest.raises(ValueError, match=cause):
+        parerm.load(tmp_path / "model.json").set_params(**change).partial_fit(day)
+
+
+def test_weights_that_are_left_out_later_are_warned_of():
+    first, day = alike("gaussian", 2)
+    model = GLM(cov_type="model").fit(first, "y", first.dose.to_numpy())
+    with pytest.warns(UserWarning, match="given weights, and others none"):
+        model.partial_fit(day)
