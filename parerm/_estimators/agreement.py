@@ -28,7 +28,12 @@ _SETTINGS = (
     "cov_type",
     "use_t",
 )
-_FOR_CLASSES = "If a site lacks a class, have all pass as at= (--at) the model of one that has all."
+_REMEDIES = {
+    "the classes": "If a site lacks a class, have all pass as at= (--at) the model of one that has "
+    "all.",
+    "the numbering of LIBSVM files": "Give every site the same n_features (--n-features) and "
+    "zero_based (--zero-based).",
+}
 
 
 def refuse_disagreement(shares: Sequence[Named]) -> None:
@@ -38,9 +43,7 @@ def refuse_disagreement(shares: Sequence[Named]) -> None:
         theirs = _model_of(their_estimator, their_sums)
         for fact in (fact for fact in ours if ours[fact] != theirs[fact]):
             one, another = (printable(repr(m[fact]))[:_MOST_SHOWN] for m in (ours, theirs))
-            remedy = (
-                _FOR_CLASSES if fact == "the classes" else "Every site must fit the same model."
-            )
+            remedy = _REMEDIES.get(fact, "Every site must fit the same model.")
             raise ValueError(
                 f"The shares are of different models. They differ in {fact}: {name} has {one}, and "
                 f"{other} has {another}. {remedy}"
@@ -80,11 +83,11 @@ def _model_of(estimator: records.Estimator, sums: SiteSums) -> dict[str, Any]:
     return {
         "the estimator": estimator.class_name,
         **_of_settings(restored(estimator)._settings()),
+        "the numbering of LIBSVM files": sums.numbering,
         "the features": sorted(schema.features),
         "the columns of the target, weights and offset": dict(sums.named),
         "having an offset": sums.has_offset,
         "the classes": schema.classes,
-        "the numbering of LIBSVM files": sums.numbering,
     }
 
 

@@ -25,7 +25,7 @@ from parerm._estimators.restore import restored
 from parerm._estimators.settings import Settings
 from parerm._estimators.site_sums import Share
 from parerm._inference.fitted import Fitted, term_names
-from parerm._inference.ledger import NEXT_ROUND, Ledger
+from parerm._inference.ledger import NEXT_ROUND, Ledger, groups_of
 from parerm._inference.share import SiteSums
 from parerm._memory import count_bytes
 from parerm._solvers.digest import Digest
@@ -136,8 +136,9 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
     estimates, report, cov_type = pooling.results_of(settings, objective, solution, counts, facts)
     digest = Digest.of_solution(objective, solution)
     assert digest is not None
-    still, no_step = Travel.none(len(counts)), np.zeros(len(counts))
-    travel = sum((still.after(own, objective, solution.theta, no_step) for own in digests), still)
+    groups, no_step = groups_of(schema), np.zeros(len(counts))
+    still = Travel.none(len(counts), len(groups) * digest.n_outputs)
+    moved = (still.after(own, groups, objective, solution.theta, no_step) for own in digests)
     fitted = Fitted(
         schema,
         first.loss,
@@ -152,7 +153,7 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
         numbering=first.numbering,
         na_values=first.na_values,
         penalty_factor=settings.penalty_factor,
-        ledger=Ledger(digest, travel, last_distance=distance),
+        ledger=Ledger(digest, sum(moved, still), last_distance=distance),
     )
     if meeting is not None and meeting.n_rows not in (None, moments.n_rows):
         warn(

@@ -15,12 +15,16 @@ from parerm._inference.fitted import Fitted
 from parerm._text import counted, listed
 from parerm._warnings import warn
 
+_IGNORE = 'Pass handle_unknown="baseline" (--handle-unknown baseline) to give the others no effect.'
 
-def read_as_fitted(table: object, fitted: Fitted, target: object, allow_unseen: bool) -> object:
+
+def read_as_fitted(
+    table: object, fitted: Fitted, target: object, allow_unseen: bool, if_wider: str = _IGNORE
+) -> object:
     if not isinstance(table, FileTable):
         return table
     if isinstance(table, SparseTable):
-        return _numbered_alike(table, fitted, allow_unseen)
+        return _numbered_alike(table, fitted, allow_unseen, if_wider)
     if table._na_values is not None and (forgotten := set(fitted.na_values) - {*table._na_values}):
         warn(
             f"The fit took {listed(sorted(forgotten))} for a missing value, and these files are "
@@ -50,7 +54,9 @@ def read_as_fitted(table: object, fitted: Fitted, target: object, allow_unseen: 
     return table._with_text(changed) if changed else table
 
 
-def _numbered_alike(table: SparseTable, fitted: Fitted, allow_unseen: bool) -> FileTable:
+def _numbered_alike(
+    table: SparseTable, fitted: Fitted, allow_unseen: bool, if_wider: str
+) -> FileTable:
     """A file that happens not to use the first or the last index must not shift its columns."""
     if fitted.numbering is None and fitted.schema.has_names:
         return table
@@ -60,8 +66,7 @@ def _numbered_alike(table: SparseTable, fitted: Fitted, allow_unseen: bool) -> F
     if needed > numbering.n_features and not allow_unseen:
         raise ValueError(
             f"The files use the index {needed - zero_based:,}, but the model was fitted on "
-            f'{counted(numbering.n_features, "feature")}. Pass handle_unknown="baseline" '
-            "(--handle-unknown baseline) to give the others no effect."
+            f"{counted(numbering.n_features, 'feature')}. {if_wider}"
         )
     return table._with_width(max(needed, numbering.n_features), zero_based)
 

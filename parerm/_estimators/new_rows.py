@@ -19,7 +19,8 @@ def with_fitted_columns(fitted: Fitted, call: Call) -> Call:
     has_offset = arguments["offset"] is not None or arguments["exposure"] is not None
     for role in ("y", "sample_weight", *(() if has_offset else ("offset", "exposure"))):
         arguments[role] = fitted.named.get(role) if arguments[role] is None else arguments[role]
-    X = read_as_fitted(call.X, fitted, arguments["y"], False)
+    if_wider = "Fit it with room for them all, by n_features (--n-features)."
+    X = read_as_fitted(call.X, fitted, arguments["y"], False, if_wider)
     table = open_input(X)
     if not table.is_table:
         return Call(X, arguments)

@@ -18,7 +18,7 @@ from parerm._estimators.new_rows import open_like
 from parerm._estimators.settings import Settings
 from parerm._inference.diagnoses import ASSIGNED
 from parerm._inference.fitted import Fitted
-from parerm._inference.ledger import REFIT, Ledger
+from parerm._inference.ledger import REFIT, Ledger, groups_of
 from parerm._inference.report import UNRECORDED_ROUTE
 from parerm._shard.moments import Moments
 from parerm._solvers.digest import Digest, with_digests
@@ -75,14 +75,14 @@ def add_rows(
 
         digest = Digest.of_solution(objective, solution)
         assert digest is not None
-        travel = (ledger.travel or Travel.none(len(positions))).widened(positions, len(before))
-        travel = travel.after(
-            old, objective, solution.theta, objective.model.uncentred(solution.theta) - before
-        )
+        groups, step = groups_of(schema), objective.model.uncentred(solution.theta) - before
+        travel = ledger.travel or Travel.none(len(positions), len(groups) * earlier.n_outputs)
+        travel = travel.widened(positions, len(before))
+        travel = travel.after(old, groups, objective, solution.theta, step)
         # The rows that were predicted perfectly left no curvature, and now they would have some.
         if ((was_separated > 0) & ~solution.separated).any():
             travel = replace(travel, second=math.inf)
-        drift = estimate_drift(travel, problem, solution, digest)
+        drift = estimate_drift(travel, problem, solution, digest, groups)
         report, census = earlier.report, dataset.census
         missing = Counter(report.missing_by_column) + Counter(census.missing_by_column)
         facts = {

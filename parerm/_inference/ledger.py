@@ -4,14 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from parerm._data.formula_schema import FormulaSchema
+from parerm._data.schema import Schema
 from parerm._solvers.digest import Digest
 from parerm._solvers.drift import Travel
+from parerm._typing import Array
 
 REFIT = "fit all rows again with warm_start=True (parerm fit --start MODEL.json)"
 NEXT_ROUND = (
     "have each site share again at this model (at=, or parerm share FILE... --at MODEL.json "
     "--output SHARE.json), and combine those shares"
 )
+
+
+def groups_of(schema: Schema) -> list[Array]:
+    """The terms that each feature, or each term of a formula, makes."""
+    names = list(schema.groups) if isinstance(schema, FormulaSchema) else schema.features
+    return [schema.terms_of(name) for name in names]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from parerm._inference.cov_types import COV_TYPES
 from parerm._inference.fitted import FEWEST_EFFECTIVE, Fitted, terms_in
-from parerm._inference.ledger import NEXT_ROUND, REFIT
+from parerm._inference.ledger import NEXT_ROUND, REFIT, groups_of
 from parerm._solvers.drift import residual_growth
 from parerm._text import counted, quoted
 from parerm._typing import Array
@@ -118,7 +118,7 @@ def stale_sandwich(fitted: Fitted) -> str | None:
     ledger, is_quadratic = fitted.ledger, family_of(fitted.loss).is_quadratic
     if not (ledger and ledger.travel and is_quadratic and fitted.cov_type in ("HC0", "HC1")):
         return None
-    in_all, in_a_level = residual_growth(ledger.travel, ledger.digest)
+    in_all, in_a_level = residual_growth(ledger.travel, ledger.digest, groups_of(fitted.schema))
     if in_all <= _MOST_GROWTH and in_a_level <= _MOST_GROWTH_OF_LEVEL:
         return None
     return (

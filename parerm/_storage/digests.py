@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from parerm._inference.ledger import Ledger
+from parerm._data.schema import Schema
+from parerm._inference.ledger import Ledger, groups_of
 from parerm._shard.expansion import Meat
 from parerm._shard.moments import Moments, Spread
 from parerm._shard.sums import RowMeans
@@ -27,20 +28,24 @@ def write_ledger(ledger: Ledger) -> records.Ledger:
             ledger.travel.first.tolist(),
             _or_null(ledger.travel.second),
             ledger.travel.by_level.tolist(),
+            ledger.travel.by_baseline.tolist(),
         )
     )
     last = None if ledger.last_distance is None else _or_null(ledger.last_distance)
     return records.Ledger(write_digest(ledger.digest), travel, ledger.batches, last)
 
 
-def read_ledger(record: records.Ledger, n_terms: int, n_outputs: int) -> Ledger:
-    travel = None
+def read_ledger(record: records.Ledger, schema: Schema, n_outputs: int) -> Ledger:
+    travel, n_terms = None, schema.n_terms
     if (stored := record.travel) is not None:
         first, by_level = (
             _vector(v, n_terms * n_outputs, "ledger.travel")
             for v in (stored.first, stored.by_level)
         )
-        travel = Travel(first, math.inf if stored.second is None else stored.second, by_level)
+        n_baselines = len(groups_of(schema)) * n_outputs
+        by_baseline = _vector(stored.by_baseline, n_baselines, "ledger.travel.by_baseline")
+        second = math.inf if stored.second is None else stored.second
+        travel = Travel(first, second, by_level, by_baseline)
     digest = read_digest(record.sums, n_terms, n_outputs, "ledger.sums")
     return Ledger(digest, travel, record.batches, record.last_distance)
 

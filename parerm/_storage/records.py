@@ -219,6 +219,7 @@ class Travel(Record):
     first: list[Finite]
     second: Finite | None
     by_level: list[Finite]
+    by_baseline: list[Finite]
 
 
 class Ledger(Record):

@@ -102,9 +102,7 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
         report=msgspec.convert(asdict(document.report), Report, strict=False),
         selection=None if selection is None else _read_selection(selection),
         effects=None if document.absorbed is None else read_effects(document.absorbed),
-        ledger=None
-        if document.ledger is None
-        else read_ledger(document.ledger, schema.n_terms, n_outputs),
+        ledger=None if document.ledger is None else read_ledger(document.ledger, schema, n_outputs),
         **copied,
     )
     return read_estimator(document.estimator, loss), fitted

@@ -268,3 +268,48 @@ def test_weights_that_are_left_out_later_are_warned_of():
     model = GLM(cov_type="model").fit(first, "y", first.dose.to_numpy())
     with pytest.warns(UserWarning, match="given weights, and others none"):
         model.partial_fit(day)
+
+
+def with_a_rare_level(level, draw):
+    """Two days, between which only that level changes."""
+    rng, days = np.random.default_rng(0), []
+    for day in range(2):
+        ward = rng.choice([level, "m", "n"], 20_000, p=[0.01, 0.5, 0.49])
+        days.append(pd.DataFrame({"ward": ward, "y": draw(rng, day * (ward == level))}))
+    return days
+
+
+@pytest.mark.parametrize("level", ["a", "z"])
+def test_the_drift_of_a_rare_level_is_seen_if_it_is_the_baseline_too(tmp_path, level):
+    days = with_a_rare_level(level, lambda rng, moved: rng.poisson(np.exp(0.5 * moved)))
+    GLM("poisson").fit(days[0], "y").save(tmp_path / "model.json")
+    with pytest.warns(parerm.AveragingWarning, match="drifted"):
+        model = parerm.load(tmp_path / "model.json").partial_fit(days[1])
+    true = distance(model, GLM("poisson").fit(pool(days), "y"))
+    assert 0.1 < true < model.report_.distance < 3 * true
+
+
+@pytest.mark.parametrize("level", ["a", "z"])
+@pytest.mark.parametrize("size", [1.0, 0.01])
+def test_a_levels_stale_residuals_are_measured_against_its_own(level, size):
+    days = with_a_rare_level(level, lambda rng, moved: rng.normal(2.0 * moved))
+    days = [day.assign(y=day.y * np.where(day.ward == level, size, 1.0)) for day in days]
+    with pytest.warns(parerm.StandardErrorWarning, match="coefficients are exact"):
+        added(GLM(), days)
+    with pytest.warns(parerm.StandardErrorWarning, match="coefficients are exact"):
+        parerm.combine([GLM().share(day, "y") for day in days])
+
+
+def test_libsvm_files_of_other_widths_get_a_remedy_that_works(tmp_path):
+    rows = [f"{k % 7} 1:{k % 5 + 1} 2:{k % 3 + 1}" for k in range(60)]
+    narrow, wide = tmp_path / "narrow.svm", tmp_path / "wide.svm"
+    narrow.write_text("\n".join(rows))
+    wide.write_text("\n".join(f"{row} 3:{k % 4 + 1}" for k, row in enumerate(rows)))
+    estimator = GLM(alpha=0.1, cov_type="model")
+    with pytest.raises(ValueError, match="--n-features"):
+        parerm.combine([estimator.share(parerm.read(path)) for path in (narrow, wide)])
+    with pytest.raises(ValueError, match="--n-features"):
+        estimator.fit(parerm.read(narrow)).partial_fit(parerm.read(wide))
+    shares = [estimator.share(parerm.read(path, n_features=3)) for path in (narrow, wide)]
+    estimator.fit(parerm.read(narrow, n_features=3)).partial_fit(parerm.read(wide))
+    assert_allclose(estimator.coef_, parerm.combine(shares).coef_)
