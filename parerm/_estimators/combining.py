@@ -14,7 +14,7 @@ import numpy as np
 
 from parerm._data.coding import united
 from parerm._data.schema import Schema
-from parerm._data.uniting import with_every_level
+from parerm._data.uniting import parts_of, with_every_level
 from parerm._engine.meter import Meter
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators import pooling
@@ -25,7 +25,7 @@ from parerm._estimators.restore import restored
 from parerm._estimators.settings import Settings
 from parerm._estimators.site_sums import Share
 from parerm._inference.fitted import Fitted, term_names
-from parerm._inference.ledger import NEXT_ROUND, Ledger
+from parerm._inference.ledger import NEXT_ROUND, Ledger, groups_of
 from parerm._inference.share import SiteSums
 from parerm._memory import count_bytes
 from parerm._solvers.digest import Digest
@@ -102,7 +102,8 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
     # A model that the sites met at has chosen the baselines, and they stay.
     schema = united([site.schema for site in sites], None if meeting else settings.reference)
     pooling.refuse_too_many(schema.n_terms * first.digest.n_outputs)
-    digests = [s.digest.in_terms(with_every_level(s.schema).terms, schema.terms) for s in sites]
+    terms = parts_of(schema)
+    digests = [s.digest.in_terms(parts_of(with_every_level(s.schema)), terms) for s in sites]
     moments = reduce(operator.add, (digest.moments for digest in digests))
     centre = np.where(
         (np.arange(schema.n_terms) > 0) & settings.fit_intercept, moments.terms.mean, 0.0
@@ -135,8 +136,9 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
     estimates, report, cov_type = pooling.results_of(settings, objective, solution, counts, facts)
     digest = Digest.of_solution(objective, solution)
     assert digest is not None
-    still, no_step = Travel.none(len(counts)), np.zeros(len(counts))
-    travel = sum((still.after(own, objective, solution.theta, no_step) for own in digests), still)
+    groups, no_step = groups_of(schema), np.zeros(len(counts))
+    still = Travel.none(len(counts), len(groups) * digest.n_outputs)
+    moved = (still.after(own, groups, objective, solution.theta, no_step) for own in digests)
     fitted = Fitted(
         schema,
         first.loss,
@@ -151,13 +153,15 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
         numbering=first.numbering,
         na_values=first.na_values,
         penalty_factor=settings.penalty_factor,
-        ledger=Ledger(digest, travel, last_distance=distance),
+        ledger=Ledger(digest, sum(moved, still), last_distance=distance),
     )
     if meeting is not None and meeting.n_rows not in (None, moments.n_rows):
         warn(
             f"These shares have {counted(moments.n_rows, 'row')}, and the last round's had "
             f"{meeting.n_rows:,}. If a site is missing, so are its rows from the model."
         )
+    if "sample_weight" not in first.named:
+        pooling.warn_of_missing_weights(settings, [digest.moments for digest in digests])
     # That the rounds are not over is said below, with its own remedy.
     warn_of_caveats(settings, replace(fitted, report=replace(report, converged=True)), n_rounds)
     if doubt:
@@ -189,7 +193,8 @@ def _doubt(
     moving = np.abs(solution.theta - point) * np.repeat(sizes, objective.model.n_outputs) > 0.3
     if last_distance and distance > 0.5 * last_distance and objective.may_separate and moving.any():
         return (
-            f"{lead} But {listed(term_names(schema, moving))} keep moving, as separated terms do "
-            "for ever. If so, merge rare levels or add a penalty, and start again."
+            f"{lead} But some terms keep moving, as separated ones do for ever: "
+            f"{listed(term_names(schema, moving))}. If they are, merge rare levels or add a "
+            "penalty, and start again."
         )
     return lead

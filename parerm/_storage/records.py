@@ -219,6 +219,7 @@ class Travel(Record):
     first: list[Finite]
     second: Finite | None
     by_level: list[Finite]
+    by_baseline: list[Finite]
 
 
 class Ledger(Record):
@@ -255,6 +256,7 @@ class Share(Record):
     site: Site
     at: Meeting | None
     sums: Digest
+    checksum: str
 
 
 class Document(Record):
