@@ -26,7 +26,7 @@ from distributed import Client
 
 from benchmarks import clusters, harness
 from parerm import GLM, AveragingWarning, read
-from parerm._estimators.settings import METHODS
+from parerm._estimators.parameters import METHODS
 
 # Addresses reserved for documentation, which exist only inside the namespaces.
 HOSTS = {"scheduler": "192.0.2.1", "a": "192.0.2.2", "b": "192.0.2.3", "driver": "192.0.2.4"}

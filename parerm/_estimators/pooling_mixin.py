@@ -63,8 +63,10 @@ class PoolingMixin:
         --------
         >>> from parerm import LinearRegression
         >>> model = LinearRegression().fit([[0.0], [1.0], [2.0]] * 9, [1.0, 3.5, 5.0] * 9)
-        >>> model.partial_fit([[1.0], [2.0], [3.0]] * 9, [2.5, 5.0, 7.0] * 9).coef_.round(2)
+        >>> model.partial_fit([[1.0], [2.0], [3.0]] * 9, [3.0, 5.5, 7.0] * 9).coef_.round(2)
         array([2.])
+        >>> model.report_.n_rows
+        54
         """
         roles = {"offset": offset, "exposure": exposure, "clusters": clusters}
         return self._add_rows(Call.of(X, y, sample_weight=sample_weight, **roles), classes)

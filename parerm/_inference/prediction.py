@@ -74,6 +74,13 @@ class Predictor:
         return Source(table, roles, vectors)
 
     def _offset(self, table: Input, offset: Any, exposure: Any) -> dict[str, Any]:
+        for column, given, role in (offset, "offset", "exposure"), (exposure, "exposure", "offset"):
+            if isinstance(column, str) and column == self.fitted.named.get(role):
+                warn(
+                    f"Column {quoted(column)} is given as the {given}, but was the fit's {role}. "
+                    f"An offset is the logarithm of an exposure. Did you mean {role}=?",
+                    PredictionWarning,
+                )
         if exposure is not None:
             if offset is not None:
                 raise ValueError("Give offset= or exposure=, not both.")

@@ -45,7 +45,7 @@ def target_sums(shard: Shard, loss: Loss) -> TargetSums:
         values = np.broadcast_to(values, y.shape)
         return float(values.sum() if by is None else np.dot(by, values))
 
-    n_observations = len(y) if repeats is None else float(repeats.sum())
+    n_observations = float(len(y) if repeats is None else repeats.sum())
     # Labels can be fitted exactly, and their likelihood has no constant.
     if family_of(loss).takes_labels and (y == y.astype(np.int16)).all():
         return TargetSums(n_observations, exposure=np.nan)

@@ -102,10 +102,11 @@ class Digest:
         ).about_means(objective)
 
     def about_means(self, objective: Objective) -> Digest:
-        """Without the values of single rows that a fit takes as centres."""
+        """Without the values of single rows that a fit takes as centres, or their layout."""
         mean, has_intercept = self.moments.terms.mean, objective.free[: self.n_outputs].any()
         centre = np.where((np.arange(len(mean)) > 0) & has_intercept, mean, 0.0)
-        moments = replace(self.moments, typical=centre)
+        is_dense = np.ones(len(mean), dtype=bool)
+        moments = replace(self.moments, typical=centre, row_cost=1.0 * len(mean), is_dense=is_dense)
         return replace(self.centred_at(centre), moments=moments)
 
     @property

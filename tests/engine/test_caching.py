@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from parerm import GLM, CollinearityWarning, LogisticRegression, SeparationWarning
 from parerm._cli import main
 from parerm._engine import capacity
-from parerm._estimators.settings import METHODS
+from parerm._estimators.parameters import METHODS
 from parerm._files import parquet, read
 from tests.support import coefficients, dummies, make_rows, make_table, pooled
 

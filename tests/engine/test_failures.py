@@ -30,7 +30,7 @@ from parerm import GLM, LogisticRegression
 from parerm._cli import main
 from parerm._engine import health
 from parerm._engine.meter import Meter
-from parerm._estimators.settings import METHODS
+from parerm._estimators.parameters import METHODS
 from parerm._files import parquet, read
 from tests.support import make_rows
 

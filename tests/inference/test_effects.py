@@ -497,3 +497,11 @@ def test_at_takes_numpys_dates_and_scalars_and_each_column_once():
     X = ROWS[["x"]].to_numpy()
     with pytest.raises(ValueError, match='"x0" twice'):
         GLM().fit(X, ROWS.u).average_prediction(X, at={0: 1, "x0": 2})
+
+
+@pytest.mark.parametrize(("role", "given"), [("offset", "exposure"), ("exposure", "offset")])
+def test_the_fits_column_in_the_other_role_draws_a_warning(role, given):
+    model = GLM("poisson", formula="count ~ x").fit(ROWS, **{role: "years"})
+    for method in (model.predict, model.average_prediction):
+        with pytest.warns(parerm.PredictionWarning, match=f"was the fit's {role}"):
+            method(ROWS, **{given: "years"})
