@@ -80,13 +80,20 @@ def split_lazily(
             [runner.defer(Task(Shard.take, rows), pieces[k]) for k, rows in run]
             for run in overlaps(lengths, even_sizes(sum(lengths), n_shards))
         ]
-    shards = [runner.defer(Task(_assemble, k), *group) for k, group in enumerate(groups)]
-    # Dask would read ahead on all workers and then move the pieces together, which fills their
-    # memory. Reading twice the piece in which two shards meet costs less.
-    for shard in shards if not layout.shuffle and n_shards < len(pieces) else ():
-        if isinstance(shard, Deferred):
-            shard.reads_alone = True
-    return shards
+    return [runner.defer(Task(_assemble, k), *group) for k, group in enumerate(groups)]
+
+
+def read_apart(shards: Sequence[Any], n_pieces: int, layout: Layout) -> float:
+    """Let each shard read its own pieces. Gives the share of them that is then read twice.
+
+    Dask would read ahead on all workers and then move the pieces together. Where the rows do not
+    fit in memory, it is safer to read twice the piece in which two shards meet.
+    """
+    if layout.shuffle or len(shards) >= n_pieces or not isinstance(shards[0], Deferred):
+        return 0.0
+    for shard in shards:
+        shard.reads_alone = True
+    return sum(len(shard.inputs) for shard in shards) / n_pieces - 1.0
 
 
 def even_sizes(n_rows: int, n_shards: int) -> list[int]:

@@ -15,7 +15,7 @@ from parerm._data.census import Census, count_batch
 from parerm._data.checksum import checksum
 from parerm._data.schema import Schema
 from parerm._data.source import Source
-from parerm._data.split import Layout, split_lazily
+from parerm._data.split import Layout, read_apart, split_lazily
 from parerm._engine.meter import Meter
 from parerm._engine.rereading import Rereader, check_unchanged
 from parerm._engine.shards import Engine
@@ -160,7 +160,10 @@ class Survey:
         read = list(compress(self._batches, census.lengths))
         checksums = [runner.defer(Task(checksum), batch) for batch in read if self._compares]
         expected = tuple(compress(self._checksums or (), census.lengths))
-        rereader = Rereader(runner, self._meter, read, checksums, expected)
+        n_bytes = self._source.table.estimate_bytes(self._source.column_names)
+        is_large = not self._compares and not runner.can_cache(n_bytes or 0)
+        surplus = read_apart(shards, len(read), self._layout) if is_large else 0.0
+        rereader = Rereader(runner, self._meter, read, checksums, expected, surplus)
         return Engine(shards, rereader, self._meter, is_cached=False)
 
 

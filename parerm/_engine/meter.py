@@ -20,7 +20,7 @@ class Meter:
 
     Attributes
     ----------
-    partial_reads : the share of the input that a pilot has read without holding it
+    partial_reads : the share of the input that was read besides, as by a pilot
     at_close : what to undo when the work ends, well or badly, such as data on the workers
     """
 

@@ -11,6 +11,7 @@ class Rereader:
     """A runner that counts the reads of some pieces, and refuses them if they have changed.
 
     ``checksums`` are references, computed in each read, whose values must be the ``expected``.
+    ``surplus`` is the share of the pieces that each read takes twice.
     """
 
     def __init__(
@@ -20,11 +21,12 @@ class Rereader:
         pieces: Sequence[Any],
         checksums: Sequence[Any] = (),
         expected: Sequence[int] = (),
+        surplus: float = 0.0,
     ) -> None:
         self._runner, self._meter = runner, meter
         self.can_spill = runner.can_spill
         self._pieces = {id(piece): piece for piece in pieces}
-        self._checksums, self._expected = checksums, expected
+        self._checksums, self._expected, self._surplus = checksums, expected, surplus
 
     def defer(self, task: Task, *inputs: Any) -> Any:
         return self._runner.defer(task, *inputs)
@@ -56,6 +58,7 @@ class Rereader:
 
     def _note(self, checksums: list[int]) -> None:
         self._meter.data_reads += 1
+        self._meter.partial_reads += self._surplus
         check_unchanged(checksums, self._expected)
 
 

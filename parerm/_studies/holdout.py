@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from parerm._data.clusters import chosen_clusters
-from parerm._data.split import Layout, split_lazily
+from parerm._data.split import Layout, read_apart, split_lazily
 from parerm._engine.shards import Engine
 from parerm._engine.tasks import Runner, Task
 from parerm._estimators.fitting import Prepared, set_up, solve
@@ -44,9 +45,14 @@ class Holdout:
     def loss(self, settings: Settings, shuffle: bool) -> float:
         """The mean loss on the held-out rows, of a fit on the others at the same alpha."""
         layout = Layout(settings.n_shards, shuffle, settings.seed, settings.averages)
-        engine = self.training.regrouped(
-            lambda pieces, runner: split_lazily(pieces, self.training_lengths, layout, runner)
-        )
+
+        def split(pieces: Sequence[Any], runner: Runner) -> list[Any]:
+            shards = split_lazily(pieces, self.training_lengths, layout, runner)
+            if not self.training.is_cached:
+                read_apart(shards, len(pieces), layout)
+            return shards
+
+        engine = self.training.regrouped(split)
         settings = at_alpha(settings, self.whole.alpha)
         dataset = replace(self.whole.dataset, engine=engine)
         prepared = set_up(settings, self.whole.source, dataset, shuffle)

@@ -11,7 +11,7 @@ from distributed import Client
 from numpy.testing import assert_allclose, assert_array_equal
 
 from parerm import GLM
-from parerm._engine import exchange
+from parerm._engine import capacity, exchange
 from parerm._engine import graph as graph_module
 from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
@@ -153,14 +153,19 @@ def test_a_shard_of_many_pieces_is_read_in_its_own_task(tmp_path, monkeypatch):
     table = pd.DataFrame({"x": X[:, 0], "y": y})
     table.to_parquet(tmp_path / "rows.parquet", row_group_size=100)
     monkeypatch.setattr(parquet, "PIECE_BYTES", 1)
-    sizes = []
+    monkeypatch.setattr(capacity, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(capacity, "machine_memory", lambda: 10_000)
+    files, sizes = read(tmp_path), []
 
     def get(graph, keys, **options):
         sizes.append(len(graph))
         return dask.get(graph, keys, **options)
 
     with dask.config.set(scheduler=get):
-        model = GLM(method="average", n_shards=3, cache=False).fit(read(tmp_path), "y")
+        model = GLM(method="average", n_shards=3).fit(files, "y")
     assert sizes[-1] <= 4 < 20 <= max(sizes)
+    # After the first read, two of the 20 pieces are read by both of their shards.
+    reads = model.report_.data_reads
+    assert model.report_.bytes_read / files.n_bytes == pytest.approx(1.1 * reads - 0.1, rel=0.02)
     slopes = [np.polyfit(X[rows, 0], y[rows], 1)[0] for rows in np.array_split(range(2_000), 3)]
     assert_allclose(model.coef_, np.average(slopes, weights=[667, 667, 666]), rtol=1e-5)
