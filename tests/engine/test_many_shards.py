@@ -166,6 +166,7 @@ def test_a_shard_of_many_pieces_is_read_in_its_own_task(tmp_path, monkeypatch):
     assert sizes[-1] <= 4 < 20 <= max(sizes)
     # After the first read, two of the 20 pieces are read by both of their shards.
     reads = model.report_.data_reads
-    assert model.report_.bytes_read / files.n_bytes == pytest.approx(1.1 * reads - 0.1, rel=0.02)
+    stored = (tmp_path / "rows.parquet").stat().st_size
+    assert model.report_.bytes_read == pytest.approx((1.1 * reads - 0.1) * stored, abs=1)
     slopes = [np.polyfit(X[rows, 0], y[rows], 1)[0] for rows in np.array_split(range(2_000), 3)]
     assert_allclose(model.coef_, np.average(slopes, weights=[667, 667, 666]), rtol=1e-5)
