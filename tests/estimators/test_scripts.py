@@ -141,11 +141,13 @@ def test_the_share_of_l1_is_chosen_too(is_legacy, tmp_path):
         pytest.skip("an older scikit-learn")
     ours, theirs = assert_the_same_search(
         Y,
-        tight={"solver": "saga", "tol": 1e-12, "max_iter": 10_000},
+        tight={"solver": "saga", "tol": 1e-12, "max_iter": 10_000, "random_state": 0},
         l1_ratios=[0.0, 0.2],
         scoring="neg_log_loss",
         use_legacy_attributes=is_legacy,
     )
+    # With some seeds saga's first pass leaves all slopes at 0, and it stops there.
+    assert theirs.n_iter_.min() > 1
     ours.save(tmp_path / "m.json")
     loaded = parerm.load(tmp_path / "m.json")
     assert_array_equal(loaded.l1_ratio_, theirs.l1_ratio_, strict=True)

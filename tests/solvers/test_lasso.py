@@ -58,7 +58,8 @@ def test_the_classifier_equals_its_namesake(n_classes):
     X = rng.normal(size=(300, 8))
     y = np.argmax(X[:, :n_classes] + rng.gumbel(size=(300, n_classes)), axis=1)
     options = {"C": 0.05, "l1_ratio": 0.8}
-    theirs = linear_model.LogisticRegression(**options, solver="saga", tol=1e-12, max_iter=10**5)
+    tight = {"solver": "saga", "tol": 1e-12, "max_iter": 10**5, "random_state": 0}
+    theirs = linear_model.LogisticRegression(**options, **tight)
     if theirs.get_params().get("penalty") == "l2":  # older releases then ignore l1_ratio
         theirs.set_params(penalty="elasticnet")
     assert_same_solution(LogisticRegression(**options, n_shards=3).fit(X, y), theirs.fit(X, y))
