@@ -147,6 +147,7 @@ def combine(shares: tuple[str, ...], **flags: Any) -> None:
     """
     from parerm._cli.output import print_model
     from parerm._estimators import combining
+    from parerm._estimators.for_commands import has_approximate_errors
 
     with session():
         output = flags["output"]
@@ -157,14 +158,21 @@ def combine(shares: tuple[str, ...], **flags: Any) -> None:
             model.save(output)
             note(f"Saved the model to {output}.")
         print_model(model, flags["output_format"], flags["level"], flags["exponentiate"])
-    if model.report_.converged:
+    if is_done := model.report_.converged:
         note("The coefficients are the pooled fit's, and need no further round.")
-        return
+        if not has_approximate_errors(model):
+            return
     saved = shlex.quote(output or "model.json")
     first = "" if output else f"Run this again with --output {saved}. "
-    note(f"Another round is needed. {first}Send {saved} to each site, which runs:")
+    lead = (
+        "The standard errors are approximate, and one more round makes them exact."
+        if is_done
+        else "Another round is needed."
+    )
+    note(f"{lead} {first}Send {saved} to each site, which runs:")
     note(f"  parerm share FILE... --at {saved} --output SHARE.json")
-    raise click.exceptions.Exit(1)
+    if not is_done:
+        raise click.exceptions.Exit(1)
 
 
 @click.command(cls=options.Command)

@@ -9,6 +9,7 @@ from parerm._estimators.fitting import Call
 from parerm._estimators.settings import Settings
 from parerm._estimators.site_sums import Share
 from parerm._inference.prediction import Predictor
+from parerm._inference.thin import is_meat_moved
 from parerm._storage.shares import write_share
 
 
@@ -47,6 +48,10 @@ def share_and_write(
     share = estimator._share(call, at, *limits)
     write_share(share._estimator, share._sums, file)
     return share
+
+
+def has_approximate_errors(estimator: ShardedEstimator) -> bool:
+    return is_meat_moved(estimator._model)
 
 
 def predictor_of(estimator: ShardedEstimator) -> Predictor:

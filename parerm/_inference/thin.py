@@ -20,6 +20,7 @@ _MOST_NAMED = 10
 # Of squared residuals. An error is off by half as much at the most.
 _MOST_GROWTH = 0.04
 _MOST_GROWTH_OF_LEVEL = 0.15
+_ROUNDING_GROWTH = 1e-12
 
 
 def is_clustered(fitted: Fitted) -> bool:
@@ -113,12 +114,21 @@ def repaired_covariance(fitted: Fitted) -> str | None:
     )
 
 
-def stale_sandwich(fitted: Fitted) -> str | None:
-    """Of least squares, whose exact fit may lie far from where some rows' meat was summed."""
+def _meat_growth(fitted: Fitted) -> tuple[float, float]:
     ledger, is_quadratic = fitted.ledger, family_of(fitted.loss).is_quadratic
     if not (ledger and ledger.travel and is_quadratic and fitted.cov_type in ("HC0", "HC1")):
-        return None
-    in_all, in_a_level = residual_growth(ledger.travel, ledger.digest, groups_of(fitted.schema))
+        return 0.0, 0.0
+    return residual_growth(ledger.travel, ledger.digest, groups_of(fitted.schema))
+
+
+def is_meat_moved(fitted: Fitted) -> bool:
+    """Whether least squares' meat was summed away from its fit, by more than rounding."""
+    return max(_meat_growth(fitted)) > _ROUNDING_GROWTH
+
+
+def stale_sandwich(fitted: Fitted) -> str | None:
+    """Of least squares, whose exact fit may lie far from where some rows' meat was summed."""
+    in_all, in_a_level = _meat_growth(fitted)
     if in_all <= _MOST_GROWTH and in_a_level <= _MOST_GROWTH_OF_LEVEL:
         return None
     return (

@@ -3,6 +3,7 @@ import re
 import shlex
 
 import pytest
+import statsmodels.formula.api as smf
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
 
@@ -50,6 +51,25 @@ def test_the_command_that_combine_prints_leads_to_the_pooled_fit(tables):
     assert json.loads(result.stdout)["report"]["converged"]
     exact = GLM("poisson").fit(pool(tables), "y", exposure="years")
     assert distance(parerm.load("our model.json"), exact) < 0.01
+
+
+def test_least_squares_offers_the_round_that_makes_its_errors_exact(tables):
+    def first(flags=""):
+        for k in range(3):
+            run(f"share {k}.csv --formula 'y ~ age' {flags} --output {k}.json")
+        return run(line).stderr
+
+    line = "combine 0.json 1.json 2.json --output model.json"
+    assert "approximate" not in first("--cov-type model")
+    said = first()
+    assert "one more round makes them exact" in said
+    exact = smf.ols("y ~ age", pool(tables)).fit(cov_type="HC0").bse.to_numpy()
+    assert parerm.load("model.json").coef_table()["std_error"].to_numpy() != pytest.approx(exact)
+    command = re.search(r"^  parerm (.*)$", said, re.MULTILINE)[1]
+    for k in range(3):
+        run(command.replace("FILE...", f"{k}.csv").replace("SHARE", str(k)))
+    assert "approximate" not in run(line).stderr
+    assert_allclose(parerm.load("model.json").coef_table()["std_error"], exact, rtol=1e-9)
 
 
 def test_the_first_rounds_flags_may_be_repeated_but_not_changed():
