@@ -7,6 +7,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+_WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
+# With Dask's setting, glibc hands every array of over 128 KB back to the system, and page faults
+# take a third of a study's time. Variables in the user's own environment come before these.
+_REUSED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 64 * 2**20}
+
 
 def count_cores() -> int:
     """Those that this process may use, within any container's limit."""
@@ -44,7 +49,8 @@ def connected(workers: int | None, scheduler: str | None) -> Iterator[None]:
         logger.setLevel(logging.CRITICAL)
         address: Any = scheduler
         if workers:
-            with _interrupts_held():
+            environment = {**dask.config.get(_WORKER_ENVIRONMENT), **_REUSED_MEMORY}
+            with _interrupts_held(), dask.config.set({_WORKER_ENVIRONMENT: environment}):
                 cluster = LocalCluster(
                     n_workers=workers,
                     threads_per_worker=1,
