@@ -14,6 +14,8 @@ from scipy import sparse
 from parerm._typing import Array
 
 _NUMBERS = (int, float, np.generic)
+# The metadata of a dataclass's field that is left out when it is pickled, and so is not counted.
+NOT_SENT = {"is_sent": False}
 
 
 def reused_array(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
@@ -58,4 +60,5 @@ def count_bytes(item: Any) -> int:
 
 @lru_cache(maxsize=256)
 def _field_names(kind: type) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(kind)) if is_dataclass(kind) else ()
+    own = fields(kind) if is_dataclass(kind) else ()
+    return tuple(field.name for field in own if field.metadata != NOT_SENT)

@@ -17,6 +17,8 @@ from parerm._shard.rows import Shard
 T = TypeVar("T")
 
 _LOCAL_PIECES = 2
+# A scheduler copies the arguments into each task's message, and holds all of those at once.
+_MOST_COPIED_BYTES = 64 * 2**20
 
 
 class Engine:
@@ -109,16 +111,26 @@ class Engine:
         each: Sequence[Any] | None,
     ) -> list[Any]:
         self.meter.start_round(label, self.n_shards)
-        self.meter.bytes_sent += self.n_shards * count_bytes(arguments)
+        n_bytes, constants = self.n_shards * count_bytes(arguments), self._constants
+        self.meter.bytes_sent += n_bytes
+        # Uncached shards are folded into few tasks, which a value on some worker would prevent.
+        if self.is_cached and n_bytes > _MOST_COPIED_BYTES:
+            constants = (*constants, *self._runner.place([Task(function, *arguments)]))
+            function, arguments = _with_placed, (len(self._constants),)
         if each is None:
             tasks = [self._task(Task(function, *arguments))] * self.n_shards
         else:
             tasks = [self._task(Task(function, item, *arguments)) for item in each]
             self.meter.bytes_sent += count_bytes(list(each))
         return [
-            self._runner.defer(*pair, *self._constants)
-            for pair in zip(tasks, self._shards, strict=True)
+            self._runner.defer(*pair, *constants) for pair in zip(tasks, self._shards, strict=True)
         ]
+
+
+def _with_placed(shard: Shard, *arguments: Any) -> Any:
+    *rest, n_constants = arguments
+    task = rest.pop(n_constants)
+    return task(shard, *rest)
 
 
 def _viewing(shard: Shard, *arguments: Any) -> Any:

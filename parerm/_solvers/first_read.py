@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from parerm._engine.shards import Engine
-from parerm._memory import count_bytes
+from parerm._memory import NOT_SENT, count_bytes
 from parerm._shard.backends import choose_backend
 from parerm._shard.expansion import Expansion
 from parerm._shard.grams import expand
@@ -103,9 +103,9 @@ class Examination:
     draws: bool
     anchor: Anchor | None = None
     null: NullAnchor | None = None
-    reach: Array | None = None
+    reach: Array | None = field(default=None, metadata=NOT_SENT)
     start: str = "pilot"
-    pilot: _Pilot | None = None
+    pilot: _Pilot | None = field(default=None, metadata=NOT_SENT)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"reach": None, "pilot": None}

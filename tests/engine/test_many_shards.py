@@ -1,6 +1,7 @@
 import weakref
 from typing import ClassVar
 
+import cloudpickle
 import dask
 import dask.array as da
 import numpy as np
@@ -10,8 +11,8 @@ import statsmodels.api as sm
 from distributed import Client
 from numpy.testing import assert_allclose, assert_array_equal
 
-from parerm import GLM
-from parerm._engine import capacity, exchange
+from parerm import GLM, LogisticRegression
+from parerm._engine import capacity, exchange, shards
 from parerm._engine import graph as graph_module
 from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
@@ -170,3 +171,33 @@ def test_a_shard_of_many_pieces_is_read_in_its_own_task(tmp_path, monkeypatch):
     assert model.report_.bytes_read == pytest.approx((1.1 * reads - 0.1) * stored, abs=1)
     slopes = [np.polyfit(X[rows, 0], y[rows], 1)[0] for rows in np.array_split(range(2_000), 3)]
     assert_allclose(model.coef_, np.average(slopes, weights=[667, 667, 666]), rtol=1e-5)
+
+
+def test_a_large_argument_is_not_copied_into_each_task(client, monkeypatch):
+    sizes, get = [], client.get
+
+    def measured(graph, *arguments, **options):
+        sizes.append(sum(len(cloudpickle.dumps(task)) for task in graph.values()))
+        return get(graph, *arguments, **options)
+
+    monkeypatch.setattr(client, "get", measured)
+    matrix = np.ones((500, 500))
+    assert engine_over(range(40)).total("terms", lambda k, m: k * m.trace(), matrix) == 500 * 780
+    assert 0 < sum(sizes) < matrix.nbytes
+
+
+@pytest.mark.parametrize("method", ["refine", "admm"])
+def test_arguments_that_are_sent_once_change_no_bit(method, client, monkeypatch):
+    X, y = make_rows(3_000, 3)
+    model = LogisticRegression(method=method, n_shards=3, class_weight="balanced")
+    expected = model.fit(X, y).coef_table()
+    monkeypatch.setattr(shards, "_MOST_COPIED_BYTES", 0)
+    assert_array_equal(model.fit(X, y).coef_table(), expected)
+
+
+def test_the_pilots_rows_are_not_counted_as_sent_to_each_piece():
+    X, y = make_rows(400_000, 3)
+    lazy = da.from_array(X, chunks=(4_000, 3)), da.from_array(y, chunks=4_000)
+    report = GLM("binomial", cache=False).fit(*lazy).report_
+    # About a quarter of the rows are sampled, with their targets and chances.
+    assert X.nbytes / 4 < report.bytes_sent < X.nbytes
