@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,13 @@ COVERAGES = {
 }
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 _COLOURS = {"average": "#D55E00", "debiased": "#CC79A7", "refine": "#0072B2", "admm": "#009E73"}
-_METHOD_MARKERS = {"average": "o", "debiased": "D", "refine": "s", "admm": "^"}
+# Good methods lie on top of each other, so the larger markers are hollow.
+_METHOD_MARKERS: dict[str, dict[str, Any]] = {
+    "average": {"marker": "o", "markersize": 4},
+    "debiased": {"marker": "D", "markersize": 9, "fillstyle": "none"},
+    "refine": {"marker": "s", "markersize": 3},
+    "admm": {"marker": "o", "markersize": 7, "fillstyle": "none"},
+}
 _SHARD_MARKERS = "os^Dvp<>"
 _DASHES = ("-", "--", ":", "-.")
 _MOST_QUANTILES = 150
@@ -90,7 +96,7 @@ def draw_coverage(
         axes.set_ylabel("Standardised errors", size="small")
     for axes in below[len(counts) :]:
         axes.remove()
-    figure.legend(handles=above[0].get_lines(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(handles=above[0].get_lines(), loc="outside lower center", ncols=5, frameon=False)
 
 
 def _draw_against_k(axes: Axes, table: pd.DataFrame, column: str, level: float) -> None:
@@ -99,7 +105,7 @@ def _draw_against_k(axes: Axes, table: pd.DataFrame, column: str, level: float) 
         share, reach = 100 * runs[column], 200 * runs[f"{column}_error"]
         band = ((share - reach).clip(lower=0), (share + reach).clip(upper=100))
         colour, marker = _COLOURS[method], _METHOD_MARKERS[method]
-        axes.plot(counts, share, color=colour, marker=marker, markersize=4, label=method)
+        axes.plot(counts, share, color=colour, label=method, **marker)
         axes.fill_between(counts, *band, color=colour, alpha=0.2, linewidth=0)
         # A band needs two points, so a lone one would have none.
         axes.vlines(counts, *band, color=colour, alpha=0.4, linewidth=1)
