@@ -38,7 +38,13 @@ from parerm._inference.report import SAFE_DISTANCE, Report
 from parerm._inference.statistics import fit_statistics
 from parerm._shard.weighting import Weighting
 from parerm._solvers.admm import admm
-from parerm._solvers.average import OneRound, average, plain_round, shards_differ
+from parerm._solvers.average import (
+    OneRound,
+    average,
+    checked_against_null,
+    plain_round,
+    shards_differ,
+)
 from parerm._solvers.debiased import SAFE_SHIFT, debiased_round, largest_shift
 from parerm._solvers.digest import Digest
 from parerm._solvers.dispersion import estimate_dispersion
@@ -147,7 +153,10 @@ def doubt_of_average(settings: Settings, prepared: Prepared, solution: Solution)
     if is_noise and not is_ordered:
         return None
     shape = (problem.n_rows, int(problem.objective.free.sum()), problem.engine.n_shards)
-    return diagnoses.far_average(solution.distance, *shape, is_ordered, is_debiased)
+    message = diagnoses.far_average(solution.distance, *shape, is_ordered, is_debiased)
+    if solution.null_loss is not None and solution.loss > solution.null_loss:
+        message += " It fits worse than a model with no features, as extreme values can cause."
+    return message
 
 
 def warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
@@ -291,13 +300,14 @@ def solve(settings: Settings, prepared: Prepared, one_round: OneRound | None = N
     }
     method = methods[settings.method]
     try:
-        return with_null_loss(prepared.problem, partial(method, route=route, goal=goal))
+        solution = with_null_loss(prepared.problem, partial(method, route=route, goal=goal))
     except NoLocalMinimiserError as error:
         dataset = prepared.dataset
         message = diagnoses.flawed_shards(
             error.flaws, dataset.engine.n_shards, dataset.schema, prepared.is_shuffled
         )
         raise ValueError(message) from None
+    return checked_against_null(prepared.problem, solution) if settings.averages else solution
 
 
 def conclude(

@@ -163,7 +163,7 @@ def undetermined_predictions(fitted: Fitted, n_rows: int | None) -> str:
 
 def non_convergence(report: Report, n_iter: int, tol: float, max_iter: int) -> str:
     if report.method in ("average", "debiased"):
-        return f"Some shard's fit did not reach tol={tol:g}. Loosen tol, or {_USE_REFINE}."
+        return f"Some shard's fit may not have reached tol={tol:g}. Loosen tol, or {_USE_REFINE}."
     remedy = (
         "Raise max_iter (--max-iter)."
         if n_iter >= max_iter

@@ -21,6 +21,8 @@ from parerm._solvers.sampler import draw_sample, sample_problem
 from parerm._typing import Array
 
 _MOST_ATTEMPTS = 3
+# Unequal variances alone can put the two measures of distance a few times apart.
+_MOST_UNDERSTATED = 3.0
 
 
 OneRound: TypeAlias = Callable[[Problem, float], Round]
@@ -86,6 +88,23 @@ def _locate(problem: Problem, route: Route, goal: Goal, theta: Array) -> Solutio
             'shards have no rows like them. Look for extreme values, or use method="refine".'
         )
     return exact.confirmed().solution(1)
+
+
+def checked_against_null(problem: Problem, solution: Solution) -> Solution:
+    """An average that fits worse than the null model is far off, whatever its own sandwich says.
+
+    A few rows with huge losses inflate that sandwich, so it cannot vouch for the local fits either.
+    """
+    moments = problem.objective.moments
+    lowest = moments.targets.lowest / moments.weight
+    if solution.null_loss is None or not solution.loss > solution.null_loss > lowest:
+        return solution
+    # The root of a likelihood-ratio statistic, which against the pooled fit would be larger still.
+    ratio = (solution.loss - lowest) / (solution.null_loss - lowest)
+    least = float(np.sqrt(problem.n_effective * np.log(ratio)))
+    if least <= max(_MOST_UNDERSTATED * solution.distance, 1.0):
+        return solution
+    return replace(solution, distance=least, distance_is_estimate=True, converged=False)
 
 
 def shards_differ(problem: Problem, solution: Solution) -> bool:

@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 from scipy import sparse, special
 
-from parerm import LogisticRegression
+from parerm import AveragingWarning, LogisticRegression
 from tests.hard_cases import Case, judge
+from tests.newton import Reference
 
 QUICK = [c for c in map(Case.drawn, range(80)) if not (c.flaw == "wide" and c.method == "admm")]
 QUICK = [c for c in QUICK if not (c.flaw == "wide" and c.l1_ratio)]
@@ -77,3 +78,17 @@ def test_a_weak_lasso_on_word_counts_converges_by_default():
     coef, gradient = model.coef_[0], 10 * (model.predict_proba(X)[:, 1] - y) @ X
     assert np.abs(gradient + np.sign(coef))[coef != 0].max() < 1e-4
     assert np.abs(gradient).max() < 1 + 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.filterwarnings("ignore::parerm.StandardErrorWarning")
+@pytest.mark.parametrize("cov_type", [None, "auto"])
+def test_an_average_whose_own_sandwich_hides_its_distance_warns(cov_type):
+    case = replace(Case.drawn(1413), cov_type=cov_type)
+    table, y, weights = case.rows()
+    with pytest.warns(AveragingWarning, match="worse than a model with no features"):
+        model = case.estimator().fit(table, y, weights)
+    pooled = Reference("gamma", table.to_numpy(), y, weights, case.alpha, 0.0)
+    found = np.r_[model.intercept_, model.coef_][:, None]
+    assert pooled.distance(found, pooled.minimiser(0 * found), 8) > model.report_.distance > 10
+    assert not model.report_.converged
