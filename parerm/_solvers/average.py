@@ -66,6 +66,7 @@ def _average(problem: Problem, route: Route, goal: Goal, one_round: OneRound) ->
         converged=is_solved and worst <= goal.tol,
         stages=("local fits by L-BFGS-B", mean.stage),
         correction=mean.correction,
+        local_gap=worst / goal.tol,
     )
 
 
@@ -93,7 +94,7 @@ def _locate(problem: Problem, route: Route, goal: Goal, theta: Array) -> Solutio
 def checked_against_null(problem: Problem, solution: Solution) -> Solution:
     """An average that fits worse than the null model is far off, whatever its own sandwich says.
 
-    A few rows with huge losses inflate that sandwich, so it cannot vouch for the local fits either.
+    A few rows with huge losses inflate that sandwich, which then flatters the local fits as much.
     """
     moments = problem.objective.moments
     lowest = moments.targets.lowest / moments.weight
@@ -104,7 +105,8 @@ def checked_against_null(problem: Problem, solution: Solution) -> Solution:
     least = float(np.sqrt(problem.n_effective * np.log(ratio)))
     if least <= max(_MOST_UNDERSTATED * solution.distance, 1.0):
         return solution
-    return replace(solution, distance=least, distance_is_estimate=True, converged=False)
+    converged = solution.converged and bool(solution.local_gap * least <= solution.distance)
+    return replace(solution, distance=least, distance_is_estimate=True, converged=converged)
 
 
 def shards_differ(problem: Problem, solution: Solution) -> bool:

@@ -150,6 +150,7 @@ class Solution:
     residuals : ADMM's primal and dual residuals, with a row for each iteration
     null_loss : the mean loss of the model without features, if that has a minimiser
     correction : what a debiased mean added against its bias
+    local_gap : how far the worst of an average's local fits is from its minimiser, over tol
     border : what an estimated dispersion adds to the sandwich
     """
 
@@ -173,6 +174,7 @@ class Solution:
     residuals: Array | None = None
     null_loss: float | None = None
     correction: Array | None = None
+    local_gap: float = 0.0
     border: Border | None = None
 
     def with_aliased(self, aliased: Array, directions: Array) -> Solution:
