@@ -16,10 +16,8 @@ if TYPE_CHECKING:
     from parerm import bounds, losses
     from parerm._estimators.combining import combine
     from parerm._estimators.glm import GLM, GLMCV
-    from parerm._estimators.interval_plots import plot_intervals
-    from parerm._estimators.logistic import LogisticRegression
-    from parerm._estimators.logistic_cv import LogisticRegressionCV
-    from parerm._estimators.model_tables import model_table
+    from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
+    from parerm._estimators.presenting import model_table, plot_intervals
     from parerm._estimators.regressors import LinearRegression, Ridge
     from parerm._estimators.restore import load
     from parerm._files import read
@@ -56,11 +54,11 @@ _HOMES = {
     "GLMCV": "_estimators.glm",
     "LinearRegression": "_estimators.regressors",
     "LogisticRegression": "_estimators.logistic",
-    "LogisticRegressionCV": "_estimators.logistic_cv",
+    "LogisticRegressionCV": "_estimators.logistic",
     "Ridge": "_estimators.regressors",
     "load": "_estimators.restore",
-    "model_table": "_estimators.model_tables",
-    "plot_intervals": "_estimators.interval_plots",
+    "model_table": "_estimators.presenting",
+    "plot_intervals": "_estimators.presenting",
     "read": "_files",
     "combine": "_estimators.combining",
     "compare": "_studies.comparison",

@@ -227,3 +227,12 @@ class Sandwich:
             return False
         has_curvature = self.meat.diagonal().max(initial=0.0) <= 1e7 * self.expected
         return bool(has_curvature) and not lapack.dpotrf(self._shifted(-10.0 * MEAT_RIDGE))[1]
+
+
+def unit_rows(matrix: Array) -> tuple[Array, Array]:
+    """The rows scaled to length 1, and their lengths, even where their squares would underflow."""
+    largest = np.abs(matrix).max(axis=1, initial=0.0)
+    scaled = matrix / np.where(largest > 0, largest, 1.0)[:, None]
+    lengths = np.linalg.norm(scaled, axis=1)
+    scaled /= np.maximum(lengths, 1.0)[:, None]
+    return scaled, largest * lengths

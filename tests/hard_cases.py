@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse, special
 
 from parerm import GLM, StandardErrorWarning, losses
-from parerm._estimators import measuring
+from parerm._fitting import measuring
 from parerm._solvers.route import PilotPlan, plan_pilot
 from tests.newton import Reference
 

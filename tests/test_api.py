@@ -14,16 +14,20 @@ from sklearn.base import BaseEstimator
 import parerm
 from parerm import bounds, losses
 from parerm._cli import main
-from parerm._estimators.borrowed import BorrowedByLinear, BorrowedByLogistic, BorrowedByRidge
 from parerm._estimators.declaration import declared
-from parerm._estimators.families import FAMILIES
-from parerm._estimators.parameters import SharedParameters
-from parerm._estimators.site_sums import Share
+from parerm._estimators.parameters import (
+    FAMILIES,
+    BorrowedByLinear,
+    BorrowedByLogistic,
+    BorrowedByRidge,
+    SharedParameters,
+)
 from parerm._files.table import FileTable, SparseTable
-from parerm._inference.calibration import Calibration
-from parerm._inference.report import Report
-from parerm._inference.summary import Summary
-from parerm._inference.wald import WaldTest
+from parerm._pooling.site_sums import Share
+from parerm._postfit.calibration import Calibration
+from parerm._postfit.wald import WaldTest
+from parerm._reporting.summary import Summary
+from parerm._results.report import Report
 from parerm._studies.comparison import Comparison
 from parerm._studies.coverage_result import Coverage
 

@@ -16,7 +16,7 @@ from parerm._text import counted
 
 if TYPE_CHECKING:
     from parerm._estimators.base import ShardedEstimator
-    from parerm._estimators.fitting import Call
+    from parerm._fitting.opening import Call
 
 _OF_NO_USE = ("method", "admm_rho", "shuffle", "cv", "alphas", "absorb", "errors_for", "max_iter")
 # How a site runs is its own affair. All else is the model's.
@@ -126,7 +126,7 @@ def _own(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _call_for(files: Sequence[str], flags: Mapping[str, Any]) -> Call:
-    from parerm._estimators.fitting import Call
+    from parerm._fitting.opening import Call
 
     arguments = {role: flags[flag] for role, flag in _ROLES.items()}
     return Call(open_files(files, flags), {**arguments, "clusters": flags.get("clusters") or None})

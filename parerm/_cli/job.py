@@ -11,12 +11,12 @@ from parerm._cli.reading import open_files
 from parerm._cli.session import note
 from parerm._data.formula_binding import target_argument
 from parerm._data.source import refuse_unsuitable
-from parerm._estimators.families import choose_loss
-from parerm._estimators.fitting import Call, open_source
 from parerm._estimators.for_commands import settings_of
 from parerm._estimators.glm import GLM, GLMCV, FamilyModel
+from parerm._estimators.parameters import choose_loss
 from parerm._files import FileTable
 from parerm._files.libsvm import LABEL
+from parerm._fitting.opening import Call, open_source
 from parerm._text import listed, quoted, unknown_column
 from parerm.losses._family import family_of
 

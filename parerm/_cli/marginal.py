@@ -51,8 +51,8 @@ def effects(model: str, files: tuple[str, ...], **flags: Any) -> None:
       parerm effects model.json flights.parquet --at hour=6,12,18 --plot hours.png
     """
     from parerm._cli.output import check_plot, print_table, wrote_figure
-    from parerm._estimators.interval_plots import plot_intervals
-    from parerm._inference.margins import average_prediction, marginal_effects
+    from parerm._estimators.presenting import plot_intervals
+    from parerm._postfit.margins import average_prediction, marginal_effects
 
     are_predictions = flags["predictions"] or flags["at"] is not None
     if are_predictions and flags["effects_of"] is not None:

@@ -11,9 +11,9 @@ import pandas as pd
 
 from parerm._cli.session import note
 from parerm._estimators.base import ShardedEstimator
-from parerm._estimators.model_tables import model_table
-from parerm._inference.drawing import check_target
-from parerm._inference.formatting import as_text
+from parerm._estimators.presenting import model_table
+from parerm._reporting.drawing import check_target
+from parerm._reporting.formatting import as_text
 from parerm._text import printable
 
 _NEGATIVE = re.compile(r"-[0-9.,]+([eE][-+]?[0-9]+)?")

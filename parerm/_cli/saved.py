@@ -14,7 +14,7 @@ from parerm._cli.session import note, session
 from parerm._text import counted, quoted
 
 if TYPE_CHECKING:
-    from parerm._inference.prediction import Predictor
+    from parerm._postfit.prediction import Predictor
 
 model_and_files = options.group(
     click.argument("model", metavar="MODEL.json"),

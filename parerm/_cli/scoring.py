@@ -12,10 +12,10 @@ from parerm._cli.output import check_plot, flattened, print_csv, print_json, wro
 from parerm._cli.session import note
 from parerm._files import FileTable
 from parerm._files.libsvm import LABEL
-from parerm._inference.assessment import assess
-from parerm._inference.calibration import Calibration, calibrate
-from parerm._inference.formatting import format_number
-from parerm._inference.prediction import Predictor
+from parerm._postfit.calibration import Calibration, calibrate
+from parerm._postfit.prediction import Predictor
+from parerm._postfit.scores import assess
+from parerm._reporting.formatting import format_number
 from parerm._text import counted, quoted
 
 _WORDS = {

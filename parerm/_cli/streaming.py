@@ -18,8 +18,7 @@ from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
 from parerm._files import FileTable, Piece
 from parerm._files.passthrough import passthrough_columns
-from parerm._inference.intervals import with_intervals
-from parerm._inference.prediction import Predictor, predict_chunk
+from parerm._postfit.prediction import Predictor, predict_chunk, with_intervals
 from parerm._text import listed, quoted, unknown_column
 from parerm._typing import Array
 

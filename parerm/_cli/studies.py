@@ -149,7 +149,7 @@ def _plan(
     flags: Mapping[str, Any], methods: Any, usual_shards: Sequence[int]
 ) -> tuple[FamilyModel, StudyPlan]:
     from parerm._cli.job import build_estimator
-    from parerm._inference.drawing import check_target
+    from parerm._reporting.drawing import check_target
     from parerm._studies.plan import StudyPlan
 
     if flags["plot"] is not None:

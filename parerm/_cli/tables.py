@@ -27,7 +27,7 @@ def summary(
       parerm summary small.json large.json --format latex
     """
     from parerm._cli.output import check_plot, print_model, print_models, wrote_figure
-    from parerm._estimators.interval_plots import plot_intervals
+    from parerm._estimators.presenting import plot_intervals
     from parerm._estimators.restore import load
 
     with session():

@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from parerm._inference.calibration import Calibration, calibrate
-from parerm._inference.margins import average_prediction, marginal_effects
-from parerm._inference.prediction import Predictor
-from parerm._inference.residuals import residuals
+from parerm._postfit.calibration import Calibration, calibrate
+from parerm._postfit.margins import average_prediction, marginal_effects
+from parerm._postfit.prediction import Predictor
+from parerm._postfit.residuals import residuals
 
 
 class AfterFit(ABC):

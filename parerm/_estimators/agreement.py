@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
 from parerm._data.uniting import refuse_other_kinds, refuse_other_truth_values, with_every_level
-from parerm._estimators import pooling
 from parerm._estimators.restore import restored
-from parerm._estimators.settings import Settings
-from parerm._inference.share import SiteSums
+from parerm._fitting.settings import Settings
+from parerm._pooling import pooling
+from parerm._results.share import SiteSums
 from parerm._storage import records
 from parerm._storage.sections import write_loss
 from parerm._text import printable

@@ -16,22 +16,21 @@ from sklearn.utils.validation import check_is_fitted
 from parerm._atomic import replacing
 from parerm._checks import choice
 from parerm._estimators.after_fit import AfterFit
-from parerm._estimators.attributes import by_column, with_assigned
 from parerm._estimators.declaration import declared
-from parerm._estimators.fitting import Call, fit_model
-from parerm._estimators.likelihood_ratio import likelihood_ratio_anova
-from parerm._estimators.new_files import read_as_fitted
 from parerm._estimators.parameters import SharedParameters
 from parerm._estimators.pooling_mixin import PoolingMixin
-from parerm._estimators.settings import Settings, Strength
-from parerm._inference.anova import wald_anova
-from parerm._inference.coefficients import coefficient_table, covariance_table
-from parerm._inference.diagnoses import ASSIGNED, no_covariance
-from parerm._inference.fitted import Fitted
-from parerm._inference.intervals import mean_interval
-from parerm._inference.prediction import Predictor
-from parerm._inference.summary import Summary, summarise
-from parerm._inference.wald import WaldTest, wald_test
+from parerm._fitting.likelihood_ratio import likelihood_ratio_anova
+from parerm._fitting.opening import Call
+from parerm._fitting.settings import Settings, Strength
+from parerm._fitting.steps import fit_model
+from parerm._postfit.anova import wald_anova
+from parerm._postfit.new_files import read_as_fitted
+from parerm._postfit.prediction import Predictor, mean_interval
+from parerm._postfit.wald import WaldTest, wald_test
+from parerm._reporting.summary import Summary, summarise
+from parerm._results.coefficients import coefficient_table, covariance_table
+from parerm._results.diagnoses import ASSIGNED, no_covariance
+from parerm._results.fitted import Fitted
 from parerm._storage import records
 from parerm._storage.file import write
 from parerm._typing import Array
@@ -39,7 +38,6 @@ from parerm._warnings import silence
 from parerm.losses import Loss
 
 T = TypeVar("T", bound=type)
-
 _ATTRIBUTES = """
     Attributes
     ----------
@@ -58,6 +56,38 @@ _ATTRIBUTES = """
     feature_names_in_ : ndarray of shape (n_features_in_,)
     classes_ : ndarray
         The labels, if the target has labels. Of two, the second is the positive one."""
+
+
+def with_assigned(fitted: Fitted, intercept: Any, coef: Any) -> Fitted:
+    """The model with these coefficients. If they are not the fit's, it has no covariance."""
+    own, q = fitted.centred, fitted.n_outputs
+    first, rest = np.asarray(intercept, dtype=np.float64), np.asarray(coef, dtype=np.float64)
+    if first.size != q or np.atleast_2d(rest).shape != (q, len(own) - 1):
+        raise ValueError(
+            f"intercept_ and coef_ must keep their shapes, {own[0].shape} and {own[1:].T.shape}, "
+            f"but they have {first.shape} and {rest.shape}."
+        )
+    given = np.vstack([first.ravel(), np.atleast_2d(rest).T]).ravel()
+    if np.array_equal(given, own.ravel()):
+        return fitted
+    if not np.isfinite(given).all():
+        raise ValueError("intercept_ and coef_ must be finite. Set a term to 0 to leave it out.")
+    estimates = replace(fitted.estimates, coef=given, covariance_root=None, effective_counts=None)
+    return replace(fitted, estimates=estimates, cov_type=None, is_assigned=True)
+
+
+def by_column(fitted: Fitted, coef: Array) -> Array:
+    """``coef`` with each factor's terms replaced by the largest of their sizes."""
+    schema = fitted.schema
+    if fitted.formula is not None:
+        raise ValueError(
+            "A model with a formula has no coefficient for each column of X, so it cannot select "
+            "columns. Fit without the formula, or test its terms with wald_test."
+        )
+    if not schema.factors:
+        return coef
+    sizes = [np.abs(coef[..., schema.terms_of(name) - 1]) for name in schema.features]
+    return np.stack([size.max(axis=-1, initial=0.0) for size in sizes], axis=-1)
 
 
 def public_estimator(kind: T) -> T:

@@ -17,17 +17,16 @@ from parerm._data.schema import Schema
 from parerm._data.uniting import parts_of, with_every_level
 from parerm._engine.meter import Meter
 from parerm._engine.threads import single_blas_thread
-from parerm._estimators import pooling
 from parerm._estimators.agreement import refuse_disagreement
-from parerm._estimators.fitting import warn_of_caveats
-from parerm._estimators.measuring import objective_of
 from parerm._estimators.restore import restored
-from parerm._estimators.settings import Settings
-from parerm._estimators.site_sums import Share
-from parerm._inference.fitted import Fitted, term_names
-from parerm._inference.ledger import NEXT_ROUND, Ledger, groups_of
-from parerm._inference.share import SiteSums
+from parerm._fitting.finishing import warn_of_caveats
+from parerm._fitting.measuring import objective_of
+from parerm._fitting.settings import Settings
 from parerm._memory import count_bytes
+from parerm._pooling import pooling
+from parerm._pooling.site_sums import Share
+from parerm._results.fitted import NEXT_ROUND, Fitted, Ledger, groups_of, term_names
+from parerm._results.share import SiteSums
 from parerm._solvers.digest import Digest
 from parerm._solvers.drift import Travel, indicators
 from parerm._solvers.meeting import meet

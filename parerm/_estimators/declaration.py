@@ -85,6 +85,9 @@ def number_or(word: str) -> Callable[[str], float | str]:
 
 
 BOOL = Values("bool", partial(choice, choices=(True, False)), bool)
+
 BOOL_OR_AUTO = Values('bool or "auto"', partial(choice, choices=("auto", True, False)), bool)
+
 NOT_NEGATIVE = Values("float", number, float)
+
 POSITIVE = Values("float", partial(number, above=0.0), float)

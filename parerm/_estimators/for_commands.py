@@ -5,11 +5,11 @@ from typing import IO, Any
 
 from parerm._data.schema import Schema
 from parerm._estimators.base import ShardedEstimator
-from parerm._estimators.fitting import Call
-from parerm._estimators.settings import Settings
-from parerm._estimators.site_sums import Share
-from parerm._inference.prediction import Predictor
-from parerm._inference.thin import is_meat_moved
+from parerm._fitting.opening import Call
+from parerm._fitting.settings import Settings
+from parerm._pooling.site_sums import Share
+from parerm._postfit.prediction import Predictor
+from parerm._results.thin import is_meat_moved
 from parerm._storage.shares import write_share
 
 

@@ -8,23 +8,23 @@ import numpy as np
 import pandas as pd
 
 from parerm._estimators.base import public_estimator
-from parerm._estimators.families import choose_loss
-from parerm._estimators.fitting import Call
 from parerm._estimators.parameters import (
     FamilyParameters,
     GLMCVParameters,
     GLMParameters,
+    choose_loss,
 )
-from parerm._estimators.paths import (
+from parerm._estimators.regressors import Regressor
+from parerm._fitting.cross_validation import (
     checked_alphas,
     coefficient_path,
     fit_cross_validated,
     with_folds,
 )
-from parerm._estimators.regressors import Regressor
-from parerm._estimators.settings import Settings, Strength
-from parerm._inference.fitted import Fitted
-from parerm._inference.scores import score
+from parerm._fitting.opening import Call
+from parerm._fitting.settings import Settings, Strength
+from parerm._postfit.scores import score
+from parerm._results.fitted import Fitted
 from parerm.losses import Loss
 
 

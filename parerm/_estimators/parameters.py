@@ -1,13 +1,13 @@
 """Every estimator's parameters. ``parerm --help`` reads this, so it imports nothing heavy."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any, Literal
 
 from parerm._checks import choice, number, whole_number
-from parerm._estimators.borrowed import only
+from parerm._covariance.cov_types import COV_TYPES
 from parerm._estimators.declaration import (
     BOOL,
     BOOL_OR_AUTO,
@@ -21,11 +21,12 @@ from parerm._estimators.declaration import (
     optional,
     parameter,
 )
-from parerm._estimators.families import FAMILIES
-from parerm._inference.cov_types import COV_TYPES
 from parerm._lazy import np
-from parerm.losses import Loss
+from parerm.losses import _BUILT_IN, Loss
+from parerm.losses._family import family_of
 
+FAMILIES: dict[str, dict[str, Callable[..., Loss]]] = {}
+NO_EFFECT = "As in scikit-learn. It cannot change the answer."
 METHODS = ("refine", "average", "debiased", "admm")
 COMPARED_METHODS = ("refine", "average", "admm")
 _MAX_ITER = 100
@@ -33,6 +34,90 @@ _OTHER_LINKS = " ".join(
     f'The {name} family also has "{link}".' for name in FAMILIES for link in [*FAMILIES[name]][1:]
 )
 _ELASTIC_NET = "The penalty is ``l1_ratio * sum(|coef|) + (1 - l1_ratio) * sum(coef**2) / 2``."
+
+
+for _kind in _BUILT_IN:
+    FAMILIES.setdefault(family_of(_kind()).name, {})[family_of(_kind()).link_name] = _kind
+
+
+def choose_loss(family: str | Loss, link: str | None) -> Loss:
+    if isinstance(family, Loss):
+        if link is not None:
+            raise ValueError("link goes with a family's name. A Loss carries its own link.")
+        return family
+    if isinstance(family, type) and issubclass(family, Loss):
+        raise TypeError(f"family takes an instance of a loss: pass {family.__name__}().")
+    if not isinstance(family, str):
+        raise TypeError(f"family must be a name or a parerm.losses.Loss, but it is {family!r}.")
+    links = FAMILIES[choice("family", family.replace("-", "_"), list(FAMILIES))]
+    if link is None:
+        return next(iter(links.values()))()
+    return links[choice(f"The link of the {family} family", link, list(links))]()
+
+
+def only(allowed: bool, reason: str) -> Values:
+    """A switch whose other position is refused."""
+
+    def check(name: str, value: Any) -> bool:
+        if choice(name, value, (True, False)) != allowed:
+            raise ValueError(f"{name}={value} is not supported: {reason}")
+        return allowed
+
+    return Values("bool", check)
+
+
+def _verbosity(name: str, value: Any) -> int:
+    return int(value) if isinstance(value, bool) else whole_number(name, value, 0)
+
+
+def _solver(default: str, *others: str, doc: str = "") -> Any:
+    return parameter(default, one_of(default, *others), f"{NO_EFFECT} ``method`` chooses how.{doc}")
+
+
+def _n_jobs() -> Any:
+    count: Callable[[str, Any], int] = partial(whole_number, least=-(2**31))
+    return parameter(None, optional(Values("int", count)), f"{NO_EFFECT} Dask sets the threads.")
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BorrowedByLeastSquares:
+    copy_X: bool = parameter(True, BOOL, f"{NO_EFFECT} X is never overwritten.")
+    positive: bool = parameter(
+        False, only(False, "coefficients cannot be constrained."), "True is refused."
+    )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BorrowedByLinear(BorrowedByLeastSquares):
+    n_jobs: int | None = _n_jobs()
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BorrowedByRidge(BorrowedByLeastSquares):
+    solver: str = _solver("auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs")
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BorrowedByLogistic:
+    penalty: str | None = parameter(
+        "auto",
+        one_of("auto", "l2", "l1", "elasticnet", "none", "deprecated", None),
+        '"l2" and "l1" set the share of L1 to 0 and 1, and None removes the penalty.',
+    )
+    solver: str = _solver(
+        "lbfgs",
+        *("liblinear", "newton-cg", "newton-cholesky", "sag", "saga"),
+        doc=' "liblinear" draws a warning, since in scikit-learn it penalises the intercept.',
+    )
+    dual: bool = parameter(False, BOOL, NO_EFFECT)
+    intercept_scaling: float = parameter(1.0, POSITIVE, f"{NO_EFFECT} The intercept is free.")
+    multi_class: str = parameter(
+        "auto",
+        one_of("auto", "multinomial", "ovr", "deprecated"),
+        'Refused where it means another model: "ovr" of over two classes, or "multinomial" of two.',
+    )
+    n_jobs: int | None = _n_jobs()
+    verbose: int = parameter(0, Values("int", _verbosity), "Above 0, the same as ``progress``.")
 
 
 def seed_from(random_state: Any) -> int:

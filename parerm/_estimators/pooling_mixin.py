@@ -6,12 +6,12 @@ import os
 from typing import TYPE_CHECKING, Any, Self
 
 from parerm._checks import number, whole_number
-from parerm._estimators import pooling
-from parerm._estimators.fitting import Call
-from parerm._estimators.settings import Settings
-from parerm._estimators.site_sums import Share, site_sums
-from parerm._estimators.updating import add_rows
-from parerm._inference.fitted import Fitted
+from parerm._fitting.opening import Call
+from parerm._fitting.settings import Settings
+from parerm._pooling import pooling
+from parerm._pooling.site_sums import Share, site_sums
+from parerm._pooling.updating import add_rows
+from parerm._results.fitted import Fitted
 from parerm._storage import records
 from parerm._storage.file import opened
 from parerm._text import listed

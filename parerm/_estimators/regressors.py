@@ -6,12 +6,13 @@ from typing import Any
 from sklearn.base import RegressorMixin
 
 from parerm._estimators.base import ShardedEstimator, public_estimator
-from parerm._estimators.borrowed import BorrowedByLinear, BorrowedByRidge
 from parerm._estimators.parameters import (
+    BorrowedByLinear,
+    BorrowedByRidge,
     RidgeParameters,
 )
-from parerm._estimators.settings import Strength
-from parerm._inference.scores import score
+from parerm._fitting.settings import Strength
+from parerm._postfit.scores import score
 from parerm.losses import Gaussian, Loss
 
 

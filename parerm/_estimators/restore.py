@@ -4,8 +4,7 @@ import os
 from typing import Any
 
 from parerm._estimators.glm import GLM, GLMCV
-from parerm._estimators.logistic import LogisticRegression
-from parerm._estimators.logistic_cv import LogisticRegressionCV
+from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
 from parerm._estimators.regressors import LinearRegression, Ridge
 from parerm._storage import records
 from parerm._storage.file import opened

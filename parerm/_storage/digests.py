@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parerm._data.schema import Schema
-from parerm._inference.ledger import Ledger, groups_of
+from parerm._results.fitted import Ledger, groups_of
 from parerm._shard.expansion import Meat
 from parerm._shard.moments import Moments, Spread
 from parerm._shard.sums import RowMeans

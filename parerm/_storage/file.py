@@ -10,7 +10,7 @@ from typing import IO, Any
 import msgspec
 
 from parerm._atomic import local_path
-from parerm._inference.fitted import Fitted
+from parerm._results.fitted import Fitted
 from parerm._storage.records import (
     FORMAT,
     VERSION,

@@ -17,7 +17,7 @@ from parerm._data.formula_schema import MOST_COLUMNS
 from parerm._files.libsvm import MAX_FEATURES
 from parerm._formula.algebra import MOST_ORDER
 from parerm._formula.variables import VariableKind
-from parerm._inference.report import UNRECORDED_ROUTE, Report
+from parerm._results.report import UNRECORDED_ROUTE, Report
 from parerm._text import printable
 
 FORMAT = "parerm-model"

@@ -9,12 +9,12 @@ import msgspec
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from parerm._covariance.cov_types import COV_TYPES
 from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
-from parerm._inference.cov_types import COV_TYPES
-from parerm._inference.estimability import mixed
-from parerm._inference.fitted import Estimates, Fitted, Search, Selection
-from parerm._inference.report import Report
+from parerm._results.estimability import mixed
+from parerm._results.fitted import Estimates, Fitted, Search, Selection
+from parerm._results.report import Report
 from parerm._storage import records
 from parerm._storage.absorbed import read_effects, write_effects
 from parerm._storage.digests import read_ledger, write_ledger

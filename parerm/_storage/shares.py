@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from parerm._data.uniting import with_every_level
 from parerm._files.libsvm import Numbering
-from parerm._inference.share import Meeting, SiteSums
+from parerm._results.share import Meeting, SiteSums
 from parerm._storage import records
 from parerm._storage.digests import read_digest, write_digest
 from parerm._storage.file import SHARE, as_plain, opened_json, write_json

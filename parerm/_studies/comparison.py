@@ -14,11 +14,14 @@ from parerm._checks import number
 from parerm._engine.meter import Meter, metered
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
-from parerm._estimators.fitting import Call, conclude, doubt_of_average, prepare, solve
 from parerm._estimators.parameters import COMPARED_METHODS
-from parerm._estimators.refusals import check_call
-from parerm._estimators.settings import Settings
-from parerm._inference.drawing import render
+from parerm._fitting.finishing import conclude
+from parerm._fitting.opening import Call
+from parerm._fitting.preparing import prepare
+from parerm._fitting.refusals import check_call
+from parerm._fitting.settings import Settings
+from parerm._fitting.solving import doubt_of_average, solve
+from parerm._reporting.drawing import render
 from parerm._studies import figures
 from parerm._studies.holdout import Holdout
 from parerm._studies.plan import StudyPlan, fit_call

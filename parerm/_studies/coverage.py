@@ -13,9 +13,9 @@ from parerm._engine.runners import choose_runner
 from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
-from parerm._estimators.fitting import Call
-from parerm._inference.coefficients import critical_value
-from parerm._inference.report import SAFE_DISTANCE
+from parerm._fitting.opening import Call
+from parerm._results.coefficients import critical_value
+from parerm._results.report import SAFE_DISTANCE
 from parerm._studies.coverage_result import Coverage, least_coverage
 from parerm._studies.plan import StudyPlan, fit_call
 from parerm._studies.populations import Population, built_in, from_table

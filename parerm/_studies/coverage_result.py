@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from parerm._inference.drawing import render
-from parerm._inference.report import SAFE_DISTANCE
+from parerm._reporting.drawing import render
+from parerm._results.report import SAFE_DISTANCE
 from parerm._studies import figures
 from parerm._studies.result import Result, shown, spelled
 from parerm._text import counted

@@ -13,8 +13,9 @@ from parerm._data.clusters import chosen_clusters
 from parerm._data.split import Layout, read_apart, split_lazily
 from parerm._engine.shards import Engine
 from parerm._engine.tasks import Runner, Task
-from parerm._estimators.fitting import Prepared, set_up, solve
-from parerm._estimators.settings import Settings
+from parerm._fitting.preparing import Prepared, set_up
+from parerm._fitting.settings import Settings
+from parerm._fitting.solving import solve
 from parerm._random import stream
 from parerm._shard.rows import Shard
 from parerm._shard.sums import gradient_sums

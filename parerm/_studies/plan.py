@@ -11,8 +11,9 @@ from sklearn.base import clone
 
 from parerm._checks import whole_number
 from parerm._estimators.base import ShardedEstimator
-from parerm._estimators.fitting import Call
-from parerm._estimators.settings import Settings, seed_from
+from parerm._estimators.parameters import seed_from
+from parerm._fitting.opening import Call
+from parerm._fitting.settings import Settings
 from parerm._text import counted
 
 # So tight that the pooled fit's own error shows in no figure of a study.

@@ -17,21 +17,16 @@ from parerm._data.source import Source
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
-from parerm._estimators.families import choose_loss
-from parerm._estimators.fitting import (
-    Call,
-    Prepared,
-    open_source,
-    prepare,
-    refuse_for_studies,
-    set_up,
-)
-from parerm._estimators.settings import Settings
-from parerm._inference import diagnoses
-from parerm._inference.coefficients import coefficient_table, covariance_table
-from parerm._inference.thin import FEWEST_CLUSTERS
+from parerm._estimators.parameters import choose_loss
+from parerm._fitting.opening import Call, open_source
+from parerm._fitting.preparing import Prepared, prepare, set_up
+from parerm._fitting.refusals import refuse_for_studies
+from parerm._fitting.settings import Settings
 from parerm._memory import count_bytes
 from parerm._random import stream
+from parerm._results import diagnoses
+from parerm._results.coefficients import coefficient_table, covariance_table
+from parerm._results.thin import FEWEST_CLUSTERS
 from parerm._shard.rows import Shard
 from parerm._studies.builtin import BUILT_IN, BuiltIn
 from parerm._studies.plan import at_alpha

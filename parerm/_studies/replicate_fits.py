@@ -10,9 +10,11 @@ from parerm._data.split import Layout, split_in_memory
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
-from parerm._estimators.fitting import Prepared, conclude, doubt_of_average, set_up, solve
-from parerm._estimators.settings import Settings
-from parerm._inference.fitted import Fitted
+from parerm._fitting.finishing import conclude
+from parerm._fitting.preparing import Prepared, set_up
+from parerm._fitting.settings import Settings
+from parerm._fitting.solving import doubt_of_average, solve
+from parerm._results.fitted import Fitted
 from parerm._shard.rows import Shard
 from parerm._solvers.debiased import contribution_of, debiased_mean
 from parerm._solvers.local import Round

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
-from parerm._estimators.settings import Settings
-from parerm._inference.coefficients import coefficient_table, covariance_table
-from parerm._inference.fitted import Fitted
-from parerm._inference.wald import as_f
+from parerm._fitting.settings import Settings
+from parerm._postfit.wald import as_f
 from parerm._random import stream
+from parerm._results.coefficients import coefficient_table, covariance_table
+from parerm._results.fitted import Fitted
 from parerm._studies.plan import StudyPlan
 from parerm._studies.populations import Population, Truth
 from parerm._studies.replicate_fits import POOLED_TOL, ReplicateFits

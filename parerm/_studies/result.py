@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from parerm._inference.formatting import as_text
+from parerm._reporting.formatting import as_text
 from parerm._text import printable
 
 if TYPE_CHECKING:

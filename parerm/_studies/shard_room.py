@@ -5,7 +5,7 @@ from dataclasses import replace
 from parerm._data.loading import reader_for
 from parerm._engine.meter import Meter
 from parerm._engine.schedulers import count_threads
-from parerm._estimators.fitting import Prepared
+from parerm._fitting.preparing import Prepared
 from parerm._studies.plan import StudyPlan
 
 # A shard is put together from its pieces, which for a moment lie beside it.

@@ -9,10 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from parerm._design import Basis
-from parerm._estimators.fitting import Prepared, conclude, solve
-from parerm._estimators.settings import Settings
-from parerm._inference import diagnoses
-from parerm._inference.fitted import Fitted
+from parerm._fitting.finishing import conclude
+from parerm._fitting.preparing import Prepared
+from parerm._fitting.settings import Settings
+from parerm._fitting.solving import solve
+from parerm._results import diagnoses
+from parerm._results.fitted import Fitted
 from parerm._shard.expansion import Request
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard

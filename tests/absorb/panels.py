@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.testing import assert_allclose
 from scipy import linalg, special
 
-from parerm._estimators.families import choose_loss
+from parerm._estimators.parameters import choose_loss
 
 SLOPES = ["x", "z"]
 

@@ -17,7 +17,7 @@ from sklearn import metrics
 import parerm
 from parerm._cli import main, streaming
 from parerm._files import Piece, blocks, delimited
-from parerm._inference import assessment
+from parerm._postfit import scores
 from tests.support import dummies, make_table, pooled
 
 TABLE = make_table()
@@ -222,7 +222,7 @@ def test_score_has_scikit_learns_figures(model, small_pieces, monkeypatch):
         rel=1e-9,
     )
     exact = as_frame(run("score model.json rows.csv --format csv")).auc[0]
-    monkeypatch.setattr(assessment, "MOST_RANKED_ROWS", 0)
+    monkeypatch.setattr(scores, "MOST_RANKED_ROWS", 0)
     assert as_frame(run("score model.json rows.csv --format csv")).auc[0] == pytest.approx(
         exact, 1e-5
     )

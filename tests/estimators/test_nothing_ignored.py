@@ -189,7 +189,7 @@ def test_the_dispersion_without_a_covariance(family, power, options):
 
 
 def test_a_model_too_large_for_memory_is_refused(monkeypatch):
-    monkeypatch.setattr("parerm._estimators.refusals.machine_memory", lambda: 16e9)
+    monkeypatch.setattr("parerm._fitting.refusals.machine_memory", lambda: 16e9)
     rows = np.random.default_rng(0).normal(size=(30_000, 3))
     with pytest.raises(
         ValueError, match=r"4 terms and 1,000 classes needs about \d+.*16.0 GB. Merge"

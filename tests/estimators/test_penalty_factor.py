@@ -13,7 +13,7 @@ from sklearn.model_selection import KFold
 import parerm
 from parerm import GLM, GLMCV, LogisticRegression, Ridge
 from parerm._cli import main
-from parerm._estimators import fitting
+from parerm._fitting import solving
 from parerm._solvers.route import Route, Steps
 from tests.support import coefficients, make_rows, make_table
 
@@ -47,7 +47,7 @@ def logistic_violation(table, coef, alpha, l1_ratio):
 )
 def test_every_route(monkeypatch, steps, l1_ratio, method):
     route = Route(steps=steps, sample_size=0 if steps == Steps.NEWTON_CG else 2000)
-    monkeypatch.setattr(fitting, "choose_route", lambda *_: route)
+    monkeypatch.setattr(solving, "choose_route", lambda *_: route)
     table = make_table(8000)
     model = GLM("binomial", alpha=0.01, l1_ratio=l1_ratio, penalty_factor=GIVEN, cov_type=None)
     model.set_params(method=method, n_shards=2, tol=1e-5, max_iter=500).fit(table, "y")

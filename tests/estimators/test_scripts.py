@@ -10,7 +10,7 @@ from sklearn.model_selection import KFold, cross_val_score
 
 import parerm
 from parerm import LinearRegression, LogisticRegression, LogisticRegressionCV, Ridge
-from parerm._estimators import c_search
+from parerm._fitting import cross_validation
 from tests.support import coefficients, make_rows, make_table
 
 X, Y = make_rows(500)
@@ -178,7 +178,7 @@ def test_lazy_rows_scored_on_a_sample(cache, anywhere, monkeypatch):
     on_all = model.fit(dd.from_pandas(table, npartitions=4), "y").scores_[1]
     expected = LogisticRegression().fit(table, "y").decision_function(table)
     assert on_all[:, 1].mean() == pytest.approx(roc_auc_score(table.y, expected), abs=0.002)
-    monkeypatch.setattr(c_search, "_MOST_PREDICTIONS", 20_000)
+    monkeypatch.setattr(cross_validation, "_MOST_PREDICTIONS", 20_000)
     on_half = model.fit(dd.from_pandas(table, npartitions=4), "y").scores_[1]
     assert 0 < np.abs(on_half - on_all).max() < 0.03
     assert model.C_ == [1.0]

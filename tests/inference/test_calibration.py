@@ -12,7 +12,7 @@ from statsmodels.stats.proportion import proportion_confint
 
 import parerm
 from parerm import GLM, LogisticRegression
-from parerm._inference import calibration, value_cells
+from parerm._postfit import calibration
 from parerm.losses import NegativeBinomial, Tweedie
 from tests.inference.test_effects import ROWS, make_frame
 
@@ -104,7 +104,7 @@ def test_calibration_by_quantile_matches_pandas():
 
 @pytest.mark.parametrize("shift", [0.0, 1e6])
 def test_bins_of_many_values_do_not_depend_on_the_shards(anywhere, shift, monkeypatch):
-    rows = make_frame(3 * value_cells.MOST_CELLS)[["u", "w", "amount"]]
+    rows = make_frame(3 * calibration.MOST_CELLS)[["u", "w", "amount"]]
     rows["amount"] += shift - rows.amount.mean() + rows.u
     model = GLM().fit(rows, "amount", "w")
     expected = model.calibration(rows).table

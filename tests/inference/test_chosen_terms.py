@@ -9,7 +9,7 @@ from scipy.sparse.linalg import splu
 
 import parerm
 from parerm import GLM, CollinearityWarning, StandardErrorWarning
-from parerm._estimators import fitting, refusals
+from parerm._fitting import refusals, solving
 from tests.support import peak_bytes
 
 
@@ -69,7 +69,7 @@ TERMS = "price + advert + shop + C(product)"
 
 
 def as_if_wide(monkeypatch):
-    for module in (fitting, refusals):
+    for module in (solving, refusals):
         monkeypatch.setattr(module, "MOST_DENSE_TERMS", 20)
 
 

@@ -13,7 +13,8 @@ from scipy import sparse, special, stats
 
 import parerm
 from parerm import GLM, LogisticRegression
-from parerm._inference import effect_sums, grouped, margins
+from parerm._files.layout import grouped
+from parerm._postfit import effect_sums, margins
 from parerm.losses import CLogLog, NegativeBinomial, Poisson
 from tests.support import make_rows, peak_bytes
 

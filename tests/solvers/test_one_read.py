@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 from parerm import GLM, CollinearityWarning, LogisticRegression, SeparationWarning
-from parerm._estimators import measuring
+from parerm._fitting import measuring
 from parerm._solvers.route import PilotPlan
 from tests.support import pooled
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from parerm._estimators import fitting
+from parerm._fitting import solving
 from parerm._solvers.route import Route, Steps
 from tests.hard_cases import Case, judge
 
@@ -41,7 +41,7 @@ TABLE = [
 @pytest.mark.parametrize("method", ["refine", "admm"])
 @pytest.mark.parametrize(("problem", "route"), TABLE)
 def test_the_route_reaches_the_minimiser(monkeypatch, problem, route, method):
-    monkeypatch.setattr(fitting, "choose_route", lambda *_: ROUTES[route])
+    monkeypatch.setattr(solving, "choose_route", lambda *_: ROUTES[route])
     case = replace(PROBLEMS[problem], n_rows=8000, cov_type=None, method=method, n_shards=2)
     outcome = judge(case)
     if method == "admm" and outcome.complaint.startswith("ConvergenceWarning"):

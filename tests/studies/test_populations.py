@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 
 from parerm import GLM, Ridge, losses
 from parerm._engine.meter import Meter
-from parerm._estimators.fitting import Call
+from parerm._fitting.opening import Call
 from parerm._studies.builtin import BUILT_IN
 from parerm._studies.populations import built_in, from_table
 from tests.support import coefficients, make_rows, pooled

@@ -1,0 +1,1 @@
+"""From the rows' influence on an estimate to its covariance."""

@@ -1,0 +1,1 @@
+"""The steps of a fit: open, check, load, solve and finish."""

@@ -1,0 +1,162 @@
+"""Likelihood-ratio tests of a fitted model's terms, by refitting it without each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import special
+from sklearn.exceptions import ConvergenceWarning
+
+from parerm._data.clusters import CLUSTER_ROLES
+from parerm._data.inputs import open_input
+from parerm._engine.meter import metered
+from parerm._engine.threads import single_blas_thread
+from parerm._fitting.opening import Call, with_fitted_columns
+from parerm._fitting.preparing import Prepared, prepare
+from parerm._fitting.settings import Settings
+from parerm._fitting.solving import solve
+from parerm._postfit.anova import TermGroup, anova_table, term_groups
+from parerm._results.fitted import Fitted
+from parerm._results.report import Statistics, fit_statistics
+from parerm._solvers.nested import fit_nested
+from parerm._solvers.problem import Goal, Solution
+from parerm._solvers.route import MOST_DENSE_TERMS
+from parerm._text import listed, quoted
+from parerm._typing import Array
+from parerm._warnings import StandardErrorWarning, silence, warn
+from parerm.losses._family import family_of
+
+# A statistic is off by about the square of this.
+_TOL = 1e-3
+# The sandwich's variance over the model's. Above 1.5, a 5% test rejects over 11% of the time.
+_USUAL_DESIGN_EFFECTS = (0.2, 1.5)
+_USE_WALD = 'Use test="wald" (--test wald).'
+
+
+def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd.DataFrame:
+    _check_model(fitted)
+    call = _as_fitted(fitted, call)
+    settings = replace(
+        settings,
+        loss=fitted.loss if fitted.n_outputs == 1 else settings.loss,
+        method="refine",
+        cov_type="auto",
+        tol=min(settings.tol, _TOL),
+        earlier=fitted,
+    )
+    groups = term_groups(fitted.schema)
+    with single_blas_thread(), metered(settings.progress) as meter:
+        with silence():  # the fit has given these warnings
+            prepared = prepare(settings, call, meter)
+        problem, full = prepared.problem, solve(settings, prepared)
+        statistics = fit_statistics(problem, full)
+        _check_rows(fitted, prepared, statistics)
+        pairs = [(g.containing, np.concatenate([g.own, g.containing])) for g in groups]
+        keys = list(dict.fromkeys(tuple(terms) for pair in pairs for terms in pair))
+        goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
+        masks = [_mask(fitted, key) for key in keys]
+        fits = dict(zip(keys, fit_nested(problem, full, masks, goal), strict=True))
+    moments, rows, unconverged = problem.objective.moments, [], []
+    for group, pair in zip(groups, pairs, strict=True):
+        larger, smaller = (fits[tuple(terms)] for terms in pair)
+        df, rise = larger.n_fitted - smaller.n_fitted, max(smaller.loss - larger.loss, 0.0)
+        if not df:
+            statistic = math.nan
+        elif family_of(fitted.loss).is_quadratic:
+            ratio = rise / larger.loss if larger.loss > 0 else math.inf
+            statistic = moments.targets.n_observations * math.log1p(ratio)
+        else:
+            statistic = 2.0 * moments.weight * rise / (statistics.dispersion or math.nan)
+        rows.append((df, statistic, float(special.chdtrc(df, statistic))))
+        unconverged += [group.name] * (not (larger.converged and smaller.converged))
+    if unconverged:
+        warn(
+            f"The refits for {listed(unconverged)} did not converge, so their statistics are "
+            "inexact. Raise max_iter.",
+            ConvergenceWarning,
+        )
+    _warn_of_wrong_variance(fitted, groups, full, (statistics.dispersion or 0.0) / moments.weight)
+    return anova_table(groups, rows)
+
+
+def _check_model(fitted: Fitted) -> None:
+    if not family_of(fitted.loss).is_likelihood:
+        cause = f"the {type(fitted.loss).__name__} loss is no likelihood"
+    elif fitted.alpha:
+        cause = "a penalised fit does not maximise the likelihood"
+    elif fitted.effects is not None:
+        cause = "models with absorbed factors are not refitted"
+    elif len(fitted.estimates.coef) > MOST_DENSE_TERMS:
+        cause = f"the degrees of freedom of over {MOST_DENSE_TERMS:,} terms are not known"
+    else:
+        return
+    raise ValueError(f"There is no likelihood-ratio test, because {cause}. {_USE_WALD}")
+
+
+def _as_fitted(fitted: Fitted, call: Call) -> Call:
+    """With the columns that the fit was given by name, in place of arguments left out."""
+    if call.X is None:
+        raise ValueError('test="lr" refits the model, so it needs the rows that it was fitted on.')
+    call = with_fitted_columns(fitted, call)
+    table = open_input(call.X)
+    if not table.is_table:
+        return call
+    # The fit dropped the rows that lack a cluster.
+    ways = [fitted.named[r] for r in CLUSTER_ROLES if fitted.named.get(r) in table.columns]
+    return replace(call, arguments={**call.arguments, "clusters": ways or None})
+
+
+def _check_rows(fitted: Fitted, prepared: Prepared, statistics: Statistics) -> None:
+    report, n_rows = fitted.report, prepared.problem.objective.moments.n_rows
+    # An average or an unfinished fit has a deviance of its own, but the same null model.
+    is_exact = report.converged and report.method == "refine" and report.distance < 0.1
+    ours, theirs = (s.deviance if is_exact else s.null_deviance for s in (statistics, report))
+    slack = 0.1 * (statistics.dispersion or 0.0) + 1e-5 * statistics.null_deviance
+    if n_rows != report.n_rows:
+        difference = f"there are {n_rows:,} rows, and the fit had {report.n_rows:,}"
+    elif prepared.dataset.schema.terms != fitted.schema.terms:
+        difference = "their terms differ from the fit's"
+    elif not abs(ours - theirs) <= slack:
+        difference = f"their deviance is {ours:,.8g}, and the fit's was {theirs:,.8g}"
+    else:
+        return
+    raise ValueError(
+        f'test="lr" needs the rows that the model was fitted on, but {difference}. Pass the same '
+        "rows and filter, and any target, weights or offset that the fit was given as values."
+    )
+
+
+def _mask(fitted: Fitted, terms: Sequence[int] | Array) -> Array:
+    return np.repeat(np.isin(np.arange(fitted.schema.n_terms), terms), fitted.n_outputs)
+
+
+def _warn_of_wrong_variance(
+    fitted: Fitted, groups: Sequence[TermGroup], full: Solution, variance: float
+) -> None:
+    """By each term's design effect (Rao and Scott, 1981), which is what inflates its statistic."""
+    sandwich, root = full.sandwich, fitted.estimates.covariance_root
+    assert sandwich is not None
+    assert isinstance(sandwich.meat, np.ndarray)
+    if root is None or fitted.cov_type == "model":
+        root = sandwich.bread.around(sandwich.meat)
+    effects, whitener = {}, sandwich.bread.whitener
+    for group in groups:
+        rows = _mask(fitted, group.own) & sandwich.bread.basis.free & ~full.separated
+        if rows.any() and variance > 0:
+            triangle = np.linalg.qr(whitener[rows].T).R
+            scaled = np.linalg.solve(triangle.T, root[rows])
+            effects[group.name] = float(np.square(scaled).sum() / rows.sum() / variance)
+    lowest, highest = _USUAL_DESIGN_EFFECTS
+    if off := {name: effect for name, effect in effects.items() if not lowest <= effect <= highest}:
+        worst = max(off, key=lambda name: max(off[name], 1.0 / max(off[name], 1e-300)))
+        warn(
+            f"The likelihood-ratio tests of {listed(off)} cannot be trusted. They take the rows to "
+            f"be independent, with the family's variance, but the sandwich gives {quoted(worst)} "
+            f"{off[worst]:.3g} times that variance. Over-dispersion, clusters and sampling weights "
+            f"do this. {_USE_WALD}",
+            StandardErrorWarning,
+        )

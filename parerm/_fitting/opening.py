@@ -1,0 +1,170 @@
+"""From the arguments of ``fit`` to a source of rows, with a role for each column."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from parerm._absorb.factor_spec import resolve, roles_of
+from parerm._columns import level_name
+from parerm._data import penalty_names
+from parerm._data.coding import Coding
+from parerm._data.formula_binding import bind, target_argument
+from parerm._data.inputs import open_input
+from parerm._data.schema import Schema
+from parerm._data.source import (
+    Roles,
+    Source,
+    choose_features,
+    split_arguments,
+)
+from parerm._data.uniting import in_the_order_of
+from parerm._fitting import absorb_refusals, dispersion_refusals, refusals
+from parerm._fitting.settings import Settings
+from parerm._postfit.new_files import read_as_fitted
+from parerm._results.fitted import Fitted
+from parerm._text import listed, quoted
+from parerm._warnings import (
+    warn,
+)
+from parerm.losses._counts import is_to_estimate
+from parerm.losses._family import family_of
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of ``fit``.
+
+    Attributes
+    ----------
+    arguments : by role, such as "y" or "offset", a vector, a column's name or None
+    features : the columns to use, if not all that have no other role
+    """
+
+    X: object
+    arguments: Mapping[str, object]
+    features: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, X: object, y: object, **roles: object) -> Call:
+        unused = dict.fromkeys(("sample_weight", "offset", "exposure", "clusters"))
+        return cls(X, {"y": y, **unused, **roles})
+
+
+def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
+    if is_to_estimate(settings.loss):
+        dispersion_refusals.check_call(settings)
+    if settings.absorb:
+        absorb_refusals.check_call(settings)
+    refusals.check_call(settings, call.arguments)
+    table = open_input(call.X)
+    y = target_argument(settings.formula, call.arguments["y"], table.own_target)
+    named, vectors = split_arguments(table, {**call.arguments, "y": y})
+    refusals.check_clusterings(settings, {*named, *vectors})
+    if settings.absorb and not table.is_table:
+        raise TypeError("absorb names columns, so X must be a table, not an array.")
+    absorbed = resolve(settings.absorb, table.columns)
+    named |= roles_of(absorbed)
+    plan = None
+    if settings.formula is None:
+        chosen = call.features
+        features, factors, asked = choose_features(table, named, settings.categorical, chosen)
+    else:
+        plan, asked = bind(settings.formula, table, named, settings.categorical)
+        plan = replace(plan, weights_repeat_rows=settings.is_frequency)
+        features, factors = plan.features, frozenset()
+    is_labels = family_of(settings.loss).takes_labels
+    roles = Roles(
+        features, factors, named, is_labels, settings.drop_missing, False, settings.loss, plan
+    )
+    penalty_names.check_columns(features, plan, settings.penalty_factor)
+    coding = Coding(
+        asked,
+        settings.reference,
+        settings.drop_first,
+        settings.strength.value > 0,
+        settings.fit_intercept,
+        settings.pos_label,
+        "labels"
+        if settings.many_classes or family_of(settings.loss).has_output_per_class
+        else "two labels",
+        unpenalised=frozenset(
+            penalty_names.unpenalised_groups(features, plan, settings.penalty_factor)
+        ),
+    )
+    return Source(table, roles, vectors, absorbed), coding
+
+
+def with_fitted_columns(fitted: Fitted, call: Call) -> Call:
+    """With the columns that the fit was given by name, in place of arguments left out."""
+    arguments, schema = dict(call.arguments), fitted.schema
+    has_offset = arguments["offset"] is not None or arguments["exposure"] is not None
+    for role in ("y", "sample_weight", *(() if has_offset else ("offset", "exposure"))):
+        arguments[role] = fitted.named.get(role) if arguments[role] is None else arguments[role]
+    if_wider = "Fit it with room for them all, by n_features (--n-features)."
+    X = read_as_fitted(call.X, fitted, arguments["y"], False, if_wider)
+    table = open_input(X)
+    if not table.is_table:
+        return Call(X, arguments)
+    if fitted.formula is not None:
+        is_on_left = isinstance(arguments["y"], str) and arguments["y"] == fitted.named.get("y")
+        has_response = not fitted.formula.text.lstrip().startswith("~")
+        return Call(X, {**arguments, "y": None} if is_on_left and has_response else arguments)
+    if not (schema.has_names and table.has_names):
+        return Call(X, arguments)
+    if absent := [name for name in schema.features if name not in table.columns]:
+        raise ValueError(f"X lacks columns that the model was fitted on: {listed(absent)}.")
+    return Call(X, arguments, schema.features)
+
+
+def open_like(fitted: Fitted, settings: Settings, call: Call) -> tuple[Source, Coding]:
+    """Rows that are to join the fit's, in its roles and with its coding."""
+    _refuse_changes(settings, fitted)
+    call = with_fitted_columns(fitted, call)
+    has_offset = any(call.arguments[role] is not None for role in ("offset", "exposure"))
+    if has_offset != fitted.has_offset:
+        raise ValueError(
+            "The model was fitted with an offset or an exposure, so these rows need theirs too."
+            if fitted.has_offset
+            else "The model was fitted without an offset or an exposure, so these rows take none."
+        )
+    source, coding = open_source(settings, call)
+    return in_the_order_of(fitted.schema, source), replace(coding, earlier=fitted.schema)
+
+
+def _refuse_changes(settings: Settings, fitted: Fitted) -> None:
+    """Of parameters that were set since the fit, and that change what its sums mean."""
+    changes = {
+        "The family or link": settings.loss_for(fitted.schema.classes) != fitted.loss,
+        "fit_intercept": settings.fit_intercept != fitted.fit_intercept,
+        "weight_type": settings.is_frequency != fitted.is_frequency,
+    }
+    for name in (name for name, has_changed in changes.items() if has_changed):
+        raise ValueError(f"{name} is not what the model was fitted with. Set it back.")
+
+
+def warn_of_ordered_labels(settings: Settings, source: Source, schema: Schema) -> None:
+    names = [level_name(label) for label in schema.classes or ()]
+    has_positive = len(names) == 2 and not family_of(settings.loss).has_output_per_class
+    if not has_positive or settings.pos_label is not None:
+        return
+    declared = [name for name in map(level_name, _declared_order(source)) if name in names]
+    if declared == names[::-1]:
+        warn(
+            f"The positive class of {source.roles.describe('y')} is {quoted(names[1])}, the later "
+            f"in sorted order, but its declared order ends in {quoted(names[0])}. Say which you "
+            f"mean, as with pos_label={quoted(names[0])} (--positive)."
+        )
+
+
+def _declared_order(source: Source) -> Sequence[Any]:
+    if "y" in source.roles.named:
+        return source.table.level_order(source.roles.named["y"]) or ()
+    dtype = getattr(source.vectors.get("y"), "dtype", None)
+    # Arrow's plain text arrives as categories too, in the order of their first rows.
+    return (
+        list(dtype.categories) if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered else ()
+    )

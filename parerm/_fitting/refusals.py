@@ -1,0 +1,259 @@
+"""Combinations and data that cannot be fitted, refused by name as early as they are known."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from parerm._columns import level_name
+from parerm._covariance.chosen import chosen_terms
+from parerm._covariance.cov_types import COV_TYPES
+from parerm._data.clusters import CLUSTER_ROLES
+from parerm._data.loading import check_features
+from parerm._data.schema import Schema
+from parerm._data.source import (
+    Source,
+)
+from parerm._engine.capacity import machine_memory
+from parerm._fitting import dispersion_refusals
+from parerm._fitting.settings import Settings
+from parerm._postfit.prediction import check_exposure
+from parerm._results import diagnoses
+from parerm._results.fitted import term_names
+from parerm._shard.model import block_rows
+from parerm._shard.moments import Moments
+from parerm._solvers.objective import Objective
+from parerm._solvers.problem import Problem
+from parerm._solvers.route import MOST_DENSE_TERMS
+from parerm._solvers.unpenalised import undetermined
+from parerm._text import counted, listed
+from parerm.losses import Loss
+from parerm.losses._counts import is_to_estimate
+from parerm.losses._family import family_of
+
+# What a sweep holds at once of its rows' second derivatives, and a solver of the coefficients.
+_CURVATURE_COPIES = 5
+_COEFFICIENT_COPIES = 60
+# Satterthwaite's degrees of freedom take a number for every three terms.
+_MOST_SATTERTHWAITE_TERMS = 250
+# Each chosen term has a vector over all terms, which every shard is sent in every round.
+_MOST_CHOSEN_CELLS = 50_000_000
+
+
+def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
+    """Before any row is read."""
+    given = {role for role, value in arguments.items() if value is not None}
+    if settings.has_lasso and settings.averages:
+        raise ValueError(
+            f'method="{settings.method}" cannot take an L1 penalty: an average of sparse fits is '
+            'not sparse. Use method="refine" or "admm".'
+        )
+    cov_type = COV_TYPES.get(settings.cov_type or "")
+    if cov_type and settings.has_lasso:
+        raise ValueError(f'cov_type="{settings.cov_type}" is refused. {diagnoses.NO_LASSO_ERRORS}')
+    if cov_type and cov_type.needs_clusters and "clusters" not in given:
+        raise ValueError(f'cov_type="{settings.cov_type}" needs clusters= (--clusters).')
+    has_covariance = settings.cov_type is not None and not settings.has_lasso
+    if "clusters" in given and not (has_covariance or settings.varies_alpha):
+        raise ValueError(
+            "clusters affect only the covariance, and there is none with cov_type=None or an L1 "
+            "penalty. Leave them out."
+        )
+    if settings.use_t is True and not has_covariance:
+        raise ValueError(
+            "use_t affects only intervals and tests, and there are none with cov_type=None or an "
+            "L1 penalty. Leave it out."
+        )
+    if settings.errors_for and not has_covariance:
+        raise ValueError(
+            "errors_for asks for standard errors, and there are none with cov_type=None or an L1 "
+            "penalty. Leave it out."
+        )
+    if settings.is_frequency and "sample_weight" not in given:
+        raise ValueError('weight_type="frequency" needs sample_weight= (--weights).')
+    if {"offset", "exposure"} <= given:
+        raise ValueError("Give offset= (--offset) or exposure= (--exposure), not both.")
+    family = family_of(settings.loss)
+    if "exposure" in given:
+        check_exposure(settings.loss)
+    if settings.pos_label is not None and (family.has_output_per_class or not family.takes_labels):
+        raise ValueError(
+            "pos_label (--positive) names one of two classes, so it needs the binomial family "
+            "(--family binomial)."
+        )
+    check_loss(settings, settings.loss, bool(given & {"offset", "exposure"}))
+
+
+def check_clusterings(settings: Settings, roles: Collection[str]) -> None:
+    if CLUSTER_ROLES[1] not in roles:
+        return
+    if settings.varies_alpha:
+        raise ValueError(
+            "Cross-validation holds out whole clusters, which several clusterings do not allow. "
+            "Choose alpha with one of them, and then fit at that alpha with all."
+        )
+    if settings.cov_type in COV_TYPES and COV_TYPES[settings.cov_type].suits_few_clusters:
+        raise ValueError(
+            f'cov_type="{settings.cov_type}" is defined for one clustering. Give one, or use '
+            'cov_type="cluster" (--cov-type).'
+        )
+
+
+def check_loss(settings: Settings, loss: Loss, has_offset: bool) -> None:
+    family, name = family_of(loss), settings.cov_type or ""
+    if name in COV_TYPES and COV_TYPES[name].needs_likelihood and not family.is_likelihood:
+        raise ValueError(
+            f'cov_type="{name}" needs a likelihood, and the {type(loss).__name__} loss is none. '
+            'Use "HC0".'
+        )
+    if name in COV_TYPES and COV_TYPES[name].needs_one_output and family.has_output_per_class:
+        raise ValueError(
+            f'cov_type="{name}" needs one leverage a row, which a multinomial model does not have. '
+            f'Use "{"cluster" if COV_TYPES[name].needs_clusters else "HC1"}".'
+        )
+    if family.has_output_per_class and has_offset:
+        raise ValueError("A multinomial model takes no offset: it would cancel between classes.")
+
+
+def check_degrees_of_freedom(settings: Settings, size: int) -> None:
+    kind = COV_TYPES.get(settings.cov_type or "")
+    if kind and kind.has_satterthwaite_df and size > _MOST_SATTERTHWAITE_TERMS:
+        raise ValueError(
+            f'cov_type="{settings.cov_type}" takes at most {_MOST_SATTERTHWAITE_TERMS} terms, and '
+            f'the model has {size:,}. Use "CR3" (--cov-type), or fewer terms.'
+        )
+
+
+def check_multi_class(settings: Settings, n_outputs: int) -> None:
+    if settings.multi_class == "ovr" and n_outputs > 1:
+        raise ValueError(
+            'multi_class="ovr" is not supported for over two classes. Leave it out for the '
+            "multinomial model, or wrap the estimator in scikit-learn's OneVsRestClassifier."
+        )
+    if settings.multi_class == "multinomial" and n_outputs == 1 and settings.strength.value:
+        raise ValueError(
+            'multi_class="multinomial" is not supported for two classes under a penalty. Leave it '
+            "out: with twice the C, an L2 fit has the same probabilities."
+        )
+
+
+def check_size(settings: Settings, schema: Schema, n_outputs: int, has_clusters: bool) -> None:
+    """Once the terms are known."""
+    size = schema.n_terms * n_outputs
+    check_multi_class(settings, n_outputs)
+    if schema.n_terms == 1 and not settings.fit_intercept:
+        raise ValueError("The model has no terms: there are no features, and no intercept.")
+    kind = COV_TYPES.get(settings.cov_type or "")
+    check_degrees_of_freedom(settings, size)
+    n_chosen = n_outputs * chosen_terms(schema, settings.errors_for, settings.fit_intercept).sum()
+    if size <= MOST_DENSE_TERMS:
+        return
+    wants_errors = kind or settings.use_t is True or (has_clusters and not settings.varies_alpha)
+    if wants_errors and not n_chosen:
+        raise ValueError(f"{diagnoses.too_wide(size)} For no errors, pass cov_type=None.")
+    if kind and kind.leverage_power:
+        raise ValueError(
+            f'cov_type="{settings.cov_type}" needs the leverages, which take all {size:,} terms\' '
+            f'covariance. With errors_for, use "{"cluster" if kind.needs_clusters else "HC1"}".'
+        )
+    if n_chosen > MOST_DENSE_TERMS or n_chosen * size > _MOST_CHOSEN_CELLS:
+        raise ValueError(
+            f"errors_for stands for {n_chosen:,} of {size:,} terms, and so wide a model can have "
+            f"errors for {min(_MOST_CHOSEN_CELLS // size, MOST_DENSE_TERMS):,}. Name fewer."
+        )
+    if settings.averages:
+        raise ValueError(
+            f'method="{settings.method}" takes at most {MOST_DENSE_TERMS:,} terms, and the model '
+            f'has {size:,}: no shard could pin them down. Use method="refine".'
+        )
+
+
+def check_values(moments: Moments, source: Source, schema: Schema) -> None:
+    """Of any rows, even if they are only some of a model's."""
+    target = source.roles.describe("y")
+    if not moments.n_rows:
+        raise ValueError("All sample weights are zero: at least one must be above zero.")
+    if not np.isfinite(moments.weight):
+        raise ValueError("The sum of the sample weights overflows. Rescale them.")
+    with np.errstate(over="ignore", invalid="ignore"):
+        sizes = moments.terms.rms()
+        outside = ~(sizes < 1e140) | ((sizes < 1e-140) & (moments.terms.mean != 0))
+    if outside.any():
+        check_features(source)
+        raise ValueError(
+            f"The values of {listed(schema.terms[j] for j in np.flatnonzero(outside))} are too "
+            "large or too small to be squared in floating point. Rescale them."
+        )
+    if not (moments.target.variance < 1e280).all():
+        raise ValueError(f"The values of {target} are too large to be squared. Rescale them.")
+    family = family_of(source.roles.loss) if source.roles.loss else None
+    # Under a log link, a dispersion takes up the target's scale.
+    is_scale_free = family is not None and family.has_dispersion and family.link_name == "log"
+    is_zero = not (moments.target.mean.any() or moments.target.variance.any())
+    if (moments.target.rms() < 1e-140).all() and not (is_zero or is_scale_free):
+        raise ValueError(f"The values of {target} are too small to be squared. Rescale them.")
+
+
+def check_moments(moments: Moments, source: Source, schema: Schema) -> None:
+    check_values(moments, source, schema)
+    target = source.roles.describe("y")
+    if schema.classes is None:
+        return
+    if not moments.target.variance.any():
+        raise ValueError(f"{target} has one class only among the rows with a weight above 0.")
+    if moments.target.mean.ndim and not moments.target.mean.all():
+        absent = [level_name(schema.classes[k]) for k in np.flatnonzero(moments.target.mean == 0)]
+        raise ValueError(f"No row of the classes {listed(absent)} has a weight above 0. Drop them.")
+
+
+def check_memory(moments: Moments, n_shards: int) -> None:
+    """Before the first step. The rows themselves can always be read again, and do not count."""
+    n_terms, q = len(moments.terms.mean), moments.target.mean.size
+    n_at_once = min(n_shards, os.cpu_count() or 1)
+    rows = min(moments.n_rows / n_shards, block_rows(q)) * n_at_once
+    size = 8.0 * (_CURVATURE_COPIES * rows * q * q * (q > 1) + _COEFFICIENT_COPIES * n_terms * q)
+    # Asking for the machine's memory takes longer than a small fit.
+    if size > 1e8 and size > (memory := machine_memory()):
+        classes = f" and {q:,} classes" if q > 1 else ""
+        remedy = "Merge rare classes, fit one class against the rest" if q > 1 else "Merge levels"
+        raise ValueError(
+            f"A model of {counted(n_terms, 'term')}{classes} needs about {size / 1e9:,.1f} GB to "
+            f"fit, and this machine has {memory / 1e9:,.1f} GB. {remedy}, or use fewer columns."
+        )
+
+
+def check_unpenalised(settings: Settings, problem: Problem, schema: Schema) -> None:
+    """For the solvers that rely on the penalty to make the fit unique and finite."""
+    if not (settings.penalty_factor and problem.objective.has_unpenalised_slopes):
+        return
+    is_wide = len(problem.objective.free) > MOST_DENSE_TERMS
+    if not (settings.has_lasso or settings.varies_alpha or is_wide):
+        return
+    faults = ("are combinations of other unpenalised terms", "predict some rows perfectly")
+    for mask, fault in zip(undetermined(problem), faults, strict=True):
+        if mask.any():
+            names = [name for name in term_names(schema, mask) if name != schema.terms[0]]
+            raise ValueError(
+                f"The terms {listed(names)} have a penalty_factor of 0 and {fault}, so they have "
+                "no estimate. Give them a factor above 0, or leave them out."
+            )
+
+
+def check_start(objective: Objective, source: Source) -> None:
+    if not objective.has_finite_start:
+        raise ValueError(
+            f"Every value of {source.roles.describe('y')} is {objective.moments.target.mean:g}, so "
+            "the intercept has no finite estimate."
+        )
+
+
+def refuse_for_studies(settings: Settings) -> None:
+    """Models whose plain fit takes a way of its own."""
+    if settings.absorb:
+        raise ValueError(
+            "The studies compare methods, and absorbed factors (absorb) have only one."
+        )
+    if is_to_estimate(settings.loss):
+        raise dispersion_refusals.refusal("Anything but a plain fit, such as a study,")

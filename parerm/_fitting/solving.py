@@ -1,0 +1,107 @@
+"""Run the method that the settings ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from parerm._engine.meter import Meter
+from parerm._fitting import dispersion_refusals
+from parerm._fitting.opening import Call
+from parerm._fitting.preparing import Prepared, prepare
+from parerm._fitting.settings import Settings
+from parerm._results import diagnoses
+from parerm._results.report import SAFE_DISTANCE
+from parerm._solvers.admm import admm
+from parerm._solvers.average import (
+    OneRound,
+    average,
+    checked_against_null,
+    plain_round,
+    shards_differ,
+)
+from parerm._solvers.debiased import SAFE_SHIFT, debiased_round, largest_shift
+from parerm._solvers.dispersion import estimate_dispersion
+from parerm._solvers.local import NoLocalMinimiserError
+from parerm._solvers.null import with_null_loss
+from parerm._solvers.problem import Goal, Solution
+from parerm._solvers.refine import refine
+from parerm._solvers.route import MOST_DENSE_TERMS, choose_route
+from parerm.losses import NegativeBinomial, Poisson
+
+
+def doubt_of_average(settings: Settings, prepared: Prepared, solution: Solution) -> str | None:
+    """Why a one-round method's intervals may not cover. Finding the cause may take a round."""
+    if not (settings.averages and solution.distance > SAFE_DISTANCE):
+        return None
+    problem, is_debiased = prepared.problem, settings.method == "debiased"
+    is_ordered = not prepared.is_shuffled and shards_differ(problem, solution)
+    is_noise = is_debiased and largest_shift(solution, problem.objective) <= SAFE_SHIFT
+    if is_noise and not is_ordered:
+        return None
+    shape = (problem.n_rows, int(problem.objective.free.sum()), problem.engine.n_shards)
+    message = diagnoses.far_average(solution.distance, *shape, is_ordered, is_debiased)
+    if solution.null_loss is not None and solution.loss > solution.null_loss:
+        message += " It fits worse than a model with no features, as extreme values can cause."
+    return message
+
+
+def is_wide(prepared: Prepared) -> bool:
+    return len(prepared.problem.objective.free) > MOST_DENSE_TERMS
+
+
+def cov_type_of(settings: Settings, prepared: Prepared) -> str | None:
+    if settings.cov_type != "auto":
+        return settings.cov_type
+    if settings.has_lasso or (is_wide(prepared) and not settings.errors_for):
+        return None
+    return "cluster" if prepared.source.has("clusters") else "HC0"
+
+
+def has_sums(settings: Settings, prepared: Prepared) -> bool:
+    """Whether the fit ends with the Hessian and the meat of all rows."""
+    is_wanted = settings.keeps_sums or cov_type_of(settings, prepared) is not None
+    return is_wanted and not is_wide(prepared)
+
+
+def solve(settings: Settings, prepared: Prepared, one_round: OneRound | None = None) -> Solution:
+    """``one_round`` stands in for that of a method that averages."""
+    needs_sandwich = has_sums(settings, prepared)
+    goal = Goal(tol=settings.tol, max_iter=settings.max_iter, needs_sandwich=needs_sandwich)
+    route = choose_route(prepared.problem, settings.method)
+    route = replace(route, polish=route.polish and settings.may_polish)
+    methods: dict[str, Callable[..., Solution]] = {
+        "refine": refine,
+        "average": partial(average, one_round=one_round or plain_round),
+        "debiased": partial(average, one_round=one_round or debiased_round),
+        "admm": partial(admm, rho=settings.admm_rho),
+    }
+    method = methods[settings.method]
+    try:
+        solution = with_null_loss(prepared.problem, partial(method, route=route, goal=goal))
+    except NoLocalMinimiserError as error:
+        dataset = prepared.dataset
+        message = diagnoses.flawed_shards(
+            error.flaws, dataset.engine.n_shards, dataset.schema, prepared.is_shuffled
+        )
+        raise ValueError(message) from None
+    return checked_against_null(prepared.problem, solution) if settings.averages else solution
+
+
+def solve_with_dispersion(
+    settings: Settings, call: Call, meter: Meter
+) -> tuple[Prepared, Solution]:
+    """Poisson's fit first, and from there the negative binomial's on the same shards."""
+    dispersion_refusals.check_call(settings)
+    earlier, guess = settings.earlier, None
+    if earlier is not None and isinstance(earlier.loss, NegativeBinomial):
+        guess = float(earlier.loss.dispersion)
+        earlier = replace(earlier, loss=Poisson())
+    settings = replace(settings, loss=Poisson(), earlier=earlier)
+    prepared = prepare(settings, call, meter)
+    dispersion_refusals.check_rows(prepared.problem.objective, prepared.source)
+    poisson = solve(replace(settings, cov_type="HC0"), prepared)
+    goal = Goal(tol=settings.tol, max_iter=settings.max_iter)
+    problem, solution = estimate_dispersion(prepared.problem, poisson, goal, guess)
+    return replace(prepared, problem=problem), solution

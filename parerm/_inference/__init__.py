@@ -1,1 +1,0 @@
-"""What a fitted model says: its table, tests and diagnoses, and its predictions and scores."""

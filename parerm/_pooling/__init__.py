@@ -1,0 +1,1 @@
+"""Fits from sums, without all their rows: sites' shares, and updates."""

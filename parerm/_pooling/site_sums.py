@@ -1,0 +1,210 @@
+"""A site's sums, and the refusal of those that would say too much of a few rows."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+
+from parerm._atomic import replacing
+from parerm._columns import level_name
+from parerm._data.formula_schema import FormulaSchema
+from parerm._data.schema import Schema
+from parerm._data.uniting import AT_ONE_MODEL, parts_of, with_every_level
+from parerm._engine.meter import metered
+from parerm._engine.threads import single_blas_thread
+from parerm._fitting import refusals
+from parerm._fitting.measuring import objective_of
+from parerm._fitting.opening import Call, open_like, open_source
+from parerm._fitting.settings import Settings
+from parerm._pooling import pooling
+from parerm._results.fitted import Fitted
+from parerm._results.share import Meeting, SiteSums
+from parerm._shard.level_counts import LevelCounts, count_levels
+from parerm._solvers.digest import Digest
+from parerm._solvers.problem import Problem
+from parerm._solvers.start import fit_ridged
+from parerm._storage import records
+from parerm._storage.shares import write_share
+from parerm._text import counted, listed, quoted
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Share:
+    """A site's sums, from an estimator's ``share``, for ``parerm.combine``. It holds no rows."""
+
+    _estimator: records.Estimator
+    _sums: SiteSums
+
+    @property
+    def n_rows(self) -> int:
+        return self._sums.digest.moments.n_rows
+
+    @property
+    def round(self) -> int:
+        """1 at the site's own fit, and else one more than that of the model given as ``at``."""
+        return 1 if self._sums.meeting is None else self._sums.meeting.round
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON. An existing file is replaced only once the new one is whole."""
+        with replacing(path) as file:
+            write_share(self._estimator, self._sums, file)
+
+    def __repr__(self) -> str:
+        terms = counted(self._sums.schema.n_terms, "term")
+        return f"<Share of {counted(self.n_rows, 'row')} and {terms}, round {self.round}>"
+
+
+def site_sums(
+    settings: Settings, call: Call, at: Fitted | None, min_count: int, min_rows_per_term: float
+) -> SiteSums:
+    cause = (
+        pooling.CLUSTERS if call.arguments["clusters"] is not None else pooling.obstacle(settings)
+    )
+    if settings.varies_alpha:
+        cause = "cross-validation needs all rows. Choose alpha, and give it to GLM (--alpha)"
+    if cause:
+        raise ValueError(f"There is no share of this model, because {cause}.")
+    settings = replace(settings, earlier=None)
+    with single_blas_thread(), metered(settings.progress) as meter:
+        source, coding = open_like(at, settings, call) if at else open_source(settings, call)
+        decided: list[Schema] = []
+
+        def recoded(schema: Schema) -> Schema:
+            decided.append(schema)
+            return with_every_level(schema)
+
+        coding = replace(coding, is_partial=True, recoded=recoded)
+        dataset, moments = pooling.load_rows(settings, source, coding, meter)
+        schema, full, engine = decided[-1], dataset.schema, dataset.engine
+        if at is None:
+            _refuse_own_constants(schema)
+        counts = engine.total("counting", count_levels, len(schema.classes or ()))
+        _refuse_small_groups(full, counts, min_count)
+        _refuse_many_terms(
+            schema, full, counts, settings, moments.target.mean.size, min_rows_per_term
+        )
+        # Means, unlike a fit's usual centres, give the same share for any order of the rows.
+        can_centre = (moments.is_dense | (moments.typical != 0)) & settings.fit_intercept
+        centre = np.where(can_centre, moments.terms.mean, 0.0)
+        # The penalty only chooses the point, and its factors may name levels that are not here.
+        objective = objective_of(replace(settings, penalty_factor={}), full, moments, centre)
+        problem = Problem.pooled(objective, engine)
+        if at is None:
+            refusals.check_moments(moments, source, schema)
+            try:
+                refusals.check_start(objective, source)
+            except ValueError as error:
+                raise ValueError(f"{error} {AT_ONE_MODEL}") from None
+            # Any point near the site's minimiser will do, and this one exists under separation too.
+            theta, meeting = fit_ridged(problem).point.theta, None
+        else:
+            meeting = _meeting(at)
+            theta = meeting.theta(full.terms, objective)
+        digest = Digest.of_rows(problem, theta)
+    if not np.isfinite([digest.loss, digest.means.slope_square]).all():
+        raise ValueError(
+            "The loss of some rows overflows at the model given as at (--at). Look for extreme "
+            "values, or for columns in other units than the other sites'."
+        )
+    return SiteSums(
+        schema=schema,
+        loss=objective.model.loss,
+        digest=digest,
+        meeting=meeting,
+        n_dropped=dataset.census.n_dropped,
+        missing_by_column=dict(dataset.census.missing_by_column),
+        named=dict(source.roles.named),
+        has_offset=source.has_offset,
+        numbering=source.table.numbering,
+        na_values=source.table.na_values,
+    )
+
+
+def _meeting(at: Fitted) -> Meeting:
+    coef, report = at.estimates.coef, at.report
+    content = repr(at.schema.terms).encode() + coef.astype("<f8").tobytes()
+    is_combined = report.method == "combine"
+    return Meeting(
+        hashlib.sha256(content).hexdigest()[:16],
+        dict(zip(at.schema.terms, coef.reshape(-1, at.n_outputs).tolist(), strict=True)),
+        report.rounds + 1 if is_combined else 1,
+        report.n_rows if is_combined else None,
+        at.ledger.last_distance if at.ledger else None,
+    )
+
+
+def _refuse_own_constants(schema: Schema) -> None:
+    if isinstance(schema, FormulaSchema) and schema.constants:
+        raise ValueError(
+            f"{listed(schema.constants)} would take its centre, scale or range from this site's "
+            "rows, and so mean something else at each site. Write those numbers into the formula, "
+            "or have every site pass one site's fitted model as at= (--at)."
+        )
+
+
+def _refuse_small_groups(schema: Schema, counts: LevelCounts, least: int) -> None:
+    if counts.n_rows < least:
+        raise ValueError(
+            f"The share is refused, because it has fewer than {least} rows, and its sums would all "
+            "but show them. Add rows, or lower min_count (--min-count)."
+        )
+    groups = [
+        *zip(map(quoted, schema.terms), counts.not_zero, strict=True),
+        *_cells_with_zeros(schema, counts),
+        *zip(
+            (f"the class {quoted(level_name(c))}" for c in schema.classes or ()),
+            counts.classes,
+            strict=True,
+        ),
+    ]
+    small = [f"{name} ({count:g})" for name, count in groups if 1e-9 < count < least - 1e-9]
+    if small:
+        more = f" and {len(small) - 10:,} more" if len(small) > 10 else ""
+        raise ValueError(
+            f"The share is refused, because fewer than {least} rows have {', '.join(small[:10])}"
+            f"{more}, and its sums would all but show them. Merge rare levels, leave those rows "
+            "out, or lower min_count (--min-count)."
+        )
+
+
+def _cells_with_zeros(schema: Schema, counts: LevelCounts) -> Iterator[tuple[str, float]]:
+    """Of a column of 0 and 1, either value is a level, in interactions too."""
+    terms = parts_of(schema)
+    rows = {frozenset[str](): counts.n_rows, **dict(zip(terms, counts.not_zero, strict=True))}
+    is_binary = dict(zip(terms[1:], (counts.ones == counts.not_zero)[1:], strict=True))
+    for term in terms[1:]:
+        for zeros in _subsets({part for part in term if is_binary.get(frozenset([part]))})[1:]:
+            # By inclusion and exclusion, as a reader of the share could.
+            signs = {term - zeros | ones: (-1) ** len(ones) for ones in _subsets(zeros)}
+            if signs.keys() <= rows.keys():
+                names = (f"not {quoted(p)}" if p in zeros else quoted(p) for p in sorted(term))
+                yield " and ".join(names), sum(sign * rows[cell] for cell, sign in signs.items())
+
+
+def _subsets(parts: Collection[str]) -> list[frozenset[str]]:
+    return [
+        frozenset(c) for size in range(len(parts) + 1) for c in combinations(sorted(parts), size)
+    ]
+
+
+def _refuse_many_terms(
+    schema: Schema,
+    full: Schema,
+    counts: LevelCounts,
+    settings: Settings,
+    n_outputs: int,
+    least: float,
+) -> None:
+    present = {term for term, count in zip(full.terms, counts.not_zero, strict=True) if count}
+    n_terms = (len(present & {*schema.terms}) + settings.fit_intercept) * max(n_outputs - 1, 1)
+    if counts.n_rows < least * n_terms:
+        raise ValueError(
+            f"The share is refused, because {counts.n_rows:,.0f} rows are fewer than {least:g} for "
+            f"each of its {counted(n_terms, 'term')}, and its sums would all but show them. Use "
+            "fewer terms, or lower min_rows_per_term (--min-rows-per-term)."
+        )

@@ -1,0 +1,199 @@
+"""Add rows to a fitted model, without the rows that it has."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from parerm._data.schema import Schema
+from parerm._engine.meter import metered
+from parerm._engine.threads import single_blas_thread
+from parerm._fitting.finishing import warn_of_caveats
+from parerm._fitting.measuring import objective_of
+from parerm._fitting.opening import Call, open_like
+from parerm._fitting.settings import Settings
+from parerm._fitting.steps import fit_model
+from parerm._pooling import pooling
+from parerm._results.diagnoses import ASSIGNED
+from parerm._results.fitted import REFIT, Fitted, Ledger, groups_of
+from parerm._results.report import UNRECORDED_ROUTE
+from parerm._shard.moments import Moments
+from parerm._solvers.digest import Digest, with_digests
+from parerm._solvers.drift import Travel, estimate_drift
+from parerm._solvers.objective import Objective
+from parerm._solvers.problem import Goal, Problem, Solution
+from parerm._solvers.rank import moved_by
+from parerm._solvers.refine import refine
+from parerm._solvers.route import Route, Steps, is_small
+from parerm._text import counted
+from parerm._typing import Array
+from parerm._warnings import AveragingWarning, warn
+
+# Drift only grows, so the advice comes well before the intervals suffer.
+_MOST_DRIFT = 0.1
+# Fewer rows may well have the moments of as many others.
+_FEWEST_RECOGNISED = 20
+
+
+def add_rows(
+    settings: Settings, earlier: Fitted | None, call: Call, owner: str
+) -> tuple[Fitted, int]:
+    if call.arguments["clusters"] is not None or (earlier and earlier.report.n_clusters):
+        raise ValueError(f"Rows cannot be added, because {pooling.CLUSTERS}. Instead, {REFIT}.")
+    if earlier is None:
+        return fit_model(replace(settings, keeps_sums=True), call)
+    ledger = _ledger_of(earlier)
+    settings = replace(settings, earlier=earlier)
+    with single_blas_thread(), metered(settings.progress) as meter:
+        source, coding = open_like(earlier, settings, call)
+        if not source.table.is_table and (width := len(source.roles.features)) != len(
+            earlier.schema.features
+        ):
+            raise ValueError(
+                f"X has {width} features, but {owner} is expecting {len(earlier.schema.features)} "
+                "features as input."
+            )
+        dataset, added = pooling.load_rows(settings, source, coding, meter)
+        if settings.varies_alpha:
+            # The strength that cross-validation chose on the first rows stays.
+            chosen = earlier.alpha / replace(settings.strength, value=1.0).alpha(
+                ledger.digest.moments.weight
+            )
+            settings = replace(settings, strength=replace(settings.strength, value=chosen))
+        schema = dataset.schema
+        old = ledger.digest.in_terms(earlier.schema.terms, schema.terms)
+        objective = _objective(settings, schema, added, old)
+        problem = with_digests(Problem.pooled(objective, dataset.engine), [old])
+        positions = _positions(earlier, schema)
+        before, was_separated = np.zeros((2, len(objective.free)))
+        before[positions] = earlier.estimates.coef
+        was_separated[positions] = earlier.estimates.separated
+        solution = _still_separated(objective, _solve(settings, problem), before, was_separated > 0)
+
+        digest = Digest.of_solution(objective, solution)
+        assert digest is not None
+        groups, step = groups_of(schema), objective.model.uncentred(solution.theta) - before
+        travel = ledger.travel or Travel.none(len(positions), len(groups) * earlier.n_outputs)
+        travel = travel.widened(positions, len(before))
+        travel = travel.after(old, groups, objective, solution.theta, step)
+        # The rows that were predicted perfectly left no curvature, and now they would have some.
+        if ((was_separated > 0) & ~solution.separated).any():
+            travel = replace(travel, second=math.inf)
+        drift = estimate_drift(travel, problem, solution, digest, groups)
+        report, census = earlier.report, dataset.census
+        missing = Counter(report.missing_by_column) + Counter(census.missing_by_column)
+        facts = {
+            "method": "update",
+            "route": f"the sums of {counted(report.n_rows, 'earlier row')}; Newton steps",
+            "n_dropped": report.n_dropped + census.n_dropped,
+            "missing_by_column": dict(missing),
+            "n_shards": dataset.engine.n_shards,
+            "doubt": _drift_warning(drift),
+            **{n: getattr(meter, n) for n in ("rounds", "data_reads", "bytes_sent", "seconds")},
+        }
+    counts = np.minimum(
+        pooling.rows_of_levels(objective, schema), _grown_counts(earlier, positions, old, objective)
+    )
+    solved = solution.distance
+    solution = replace(solution, distance=solved + drift, distance_is_estimate=drift > 0)
+    estimates, report, cov_type = pooling.results_of(settings, objective, solution, counts, facts)
+    batches = ledger.batches or (pooling.fingerprint(ledger.digest.moments),)
+    batch = pooling.fingerprint(added) if added.n_rows >= _FEWEST_RECOGNISED else ""
+    fitted = replace(
+        earlier,
+        schema=schema,
+        estimates=estimates,
+        report=report,
+        cov_type=cov_type,
+        alpha=settings.strength.alpha(objective.moments.weight),
+        penalty_factor=settings.penalty_factor,
+        ledger=Ledger(digest, travel, (*batches, batch)),
+    )
+    if fitted.ledger and fitted.ledger.ends_with_a_repeat:
+        warn(
+            f"These {added.n_rows:,} rows have the same means and variances as some that the model "
+            "already has. If they are the same rows, they now count twice, and the standard errors "
+            "are too small: one pass is enough."
+        )
+    if "sample_weight" not in earlier.named:
+        pooling.warn_of_missing_weights(settings, [old.moments, added])
+    warn_of_caveats(settings, fitted, solution.n_iter)
+    if report.doubt:
+        warn(report.doubt, AveragingWarning)
+    return fitted, solution.n_iter
+
+
+def _ledger_of(earlier: Fitted) -> Ledger:
+    if earlier.is_assigned:
+        raise ValueError(ASSIGNED)
+    if earlier.ledger is not None:
+        return earlier.ledger
+    pooling.refuse_too_many(len(earlier.estimates.coef))
+    if earlier.report.route == UNRECORDED_ROUTE:
+        cause = "it was saved in format version 1, which lacks the sums of its rows"
+    elif earlier.cov_type is None:
+        cause = "its fit had no covariance, and so never summed its rows' Hessian and meat"
+    else:
+        cause = "its fit did not keep the sums of its rows"
+    raise ValueError(
+        f"Rows cannot be added to this model, because {cause}. Once, {REFIT}, and leave cov_type "
+        "at its default."
+    )
+
+
+def _objective(settings: Settings, schema: Schema, added: Moments, old: Digest) -> Objective:
+    # Which columns can be centred follows from how the new rows are stored.
+    typical = np.where(added.is_dense | (added.typical != 0), old.moments.terms.mean, 0.0)
+    return objective_of(settings, schema, added + replace(old.moments, typical=typical))
+
+
+def _solve(settings: Settings, problem: Problem) -> Solution:
+    route = Route(steps=Steps.NEWTON, polish=is_small(problem) and problem.engine.is_cached)
+    return refine(
+        problem, route, Goal(tol=settings.tol, max_iter=settings.max_iter, needs_sandwich=True)
+    )
+
+
+def _positions(earlier: Fitted, schema: Schema) -> Array:
+    """Where the earlier coefficients are among the new ones."""
+    position, q = {term: j for j, term in enumerate(schema.terms)}, earlier.n_outputs
+    return np.array([q * position[term] + k for term in earlier.schema.terms for k in range(q)])
+
+
+def _still_separated(
+    objective: Objective, solution: Solution, before: Array, was_separated: Array
+) -> Solution:
+    """A separated term that the new rows lack looks aliased. It keeps its mark and its value."""
+    kept = solution.aliased & was_separated
+    if not kept.any():
+        return solution
+    directions = solution.null_directions[-1][:, kept[solution.aliased]]
+    return replace(
+        solution,
+        theta=solution.theta + directions @ before[kept],
+        aliased=solution.aliased & ~kept,
+        separated=solution.separated | moved_by(objective, directions),
+    )
+
+
+def _grown_counts(earlier: Fitted, positions: Array, old: Digest, objective: Objective) -> Array:
+    """The rows that each error rested on, grown as its column's sum of squares has."""
+    counts = np.full(len(objective.free), np.inf)
+    if earlier.estimates.effective_counts is not None:
+        counts[positions] = earlier.estimates.effective_counts
+    then, now = (m.weight * m.terms.variance for m in (old.moments, objective.moments))
+    growth = np.divide(now, then, out=np.full_like(now, np.inf), where=then > 0)
+    return np.asarray(np.where(counts > 0, counts, np.inf) * np.repeat(growth, earlier.n_outputs))
+
+
+def _drift_warning(drift: float) -> str | None:
+    if drift <= _MOST_DRIFT:
+        return None
+    size = f"about {drift:.2g} standard errors" if math.isfinite(drift) else "an unknown distance"
+    return (
+        f"The model may have drifted {size} from the pooled fit of all its rows, because its "
+        f"coefficients have moved since the earlier ones were added. To remove that, {REFIT}."
+    )

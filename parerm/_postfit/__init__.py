@@ -1,0 +1,1 @@
+"""What follows a fit: predictions, scores, tests, effects and calibration."""

@@ -1,0 +1,352 @@
+"""One chunk's sums of means and of their derivatives, with their gradients in the coefficients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from parerm._columns import Labels, as_numbers, is_numeral
+from parerm._data.batch import Batch, clean, plain_columns
+from parerm._data.chunks import Chunk
+from parerm._data.formula_schema import FormulaSchema
+from parerm._data.formula_slopes import is_smooth_in, slopes_of
+from parerm._data.source import Roles
+from parerm._design import Design
+from parerm._postfit.effect_plan import Scenario, Slope
+from parerm._postfit.grouped import Grouped, check_size, groups_of
+from parerm._postfit.mean_slopes import Means, means_at
+from parerm._postfit.prediction import Predictor
+from parerm._shard.rows import by_row
+from parerm._text import quoted
+from parerm._typing import Array, Rows
+
+_OFFSET_ROLES = ("offset", "exposure")
+_BLOCK_CELLS = 2**21
+_FEWEST_ROWS, _MOST_ROWS = 256, 32_768
+# A separated row is at its limit once its mean moves this much more slowly than its predictor.
+_FLAT = 1e-3
+
+
+@dataclass(frozen=True)
+class EffectSums:
+    """Views of one array of weighted sums, whose first axis is the group.
+
+    Attributes
+    ----------
+    squares : of each term, where the fit has null directions
+    values : by average and class
+    gradients : of those, by term and output
+    n_arbitrary, n_at_limit : by average, the rows whose part the fit does not determine, and
+        those that separation has taken to their limit
+    """
+
+    n_rows: Array
+    weight: Array
+    squares: Array
+    values: Array
+    gradients: Array
+    n_arbitrary: Array
+    n_at_limit: Array
+
+    @staticmethod
+    def shapes(predictor: Predictor, n_averages: int) -> list[tuple[int, ...]]:
+        d, q, k = predictor.fitted.schema.n_terms, predictor.fitted.n_outputs, n_averages
+        return [(), (), (d,), (k, q), (k, q, d, q), (k,), (k,)]
+
+    @classmethod
+    def width(cls, predictor: Predictor, n_averages: int) -> int:
+        return sum(int(np.prod(shape)) for shape in cls.shapes(predictor, n_averages))
+
+    @classmethod
+    def within(cls, sums: Array, predictor: Predictor, n_averages: int) -> EffectSums:
+        shapes = cls.shapes(predictor, n_averages)
+        parts = np.split(sums, np.cumsum([int(np.prod(shape)) for shape in shapes])[:-1], axis=1)
+        return cls(*(p.reshape(len(sums), *s) for p, s in zip(parts, shapes, strict=True)))
+
+
+def sum_effects(
+    chunk: Chunk, roles: Roles, predictor: Predictor, averages: Sequence[Scenario | Slope]
+) -> Grouped:
+    batch = clean(chunk, roles)
+    codes, groups = groups_of(batch)
+    width = EffectSums.width(predictor, len(averages))
+    check_size(len(groups), width)
+    totals = np.zeros((len(groups), width))
+    sums = EffectSums.within(totals, predictor, len(averages))
+    places = None if batch.complete is None else np.flatnonzero(batch.complete)
+    # What overflows is refused once the sums are whole.
+    with np.errstate(over="ignore", invalid="ignore"):
+        for rows in _runs(batch, predictor.fitted.n_outputs):
+            in_chunk = rows if places is None else places[rows]
+            block = _Block(
+                chunk, in_chunk, batch.take(rows), roles, predictor, codes[rows], len(groups)
+            )
+            block.add_to(sums, averages)
+    return Grouped(groups, totals, batch.n_dropped)
+
+
+def _runs(batch: Batch, n_outputs: int) -> Iterator[Rows]:
+    """The rows that have a weight, in blocks whose temporaries are small."""
+    width = batch.numbers.shape[1] if isinstance(batch.numbers, np.ndarray) else 0
+    size = min(max(_BLOCK_CELLS // (width + 4 * n_outputs**2), _FEWEST_ROWS), _MOST_ROWS)
+    kept = batch.weighted_rows
+    for start in range(0, len(batch) if isinstance(kept, slice) else len(kept), size):
+        run = slice(start, start + size)
+        yield run if isinstance(kept, slice) else kept[run]
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Rows of the model's terms: a design's in the kept terms, plus one row for all."""
+
+    design: Design
+    is_kept: Array
+    entries: Mapping[int, float]
+
+    def times(self, coef: Array) -> Array:
+        product = self.design.matvec(by_row(self.is_kept, coef))
+        for term, value in self.entries.items():
+            product += value * coef[term]
+        return product
+
+
+class _Block:
+    """Some complete rows of a chunk, as a batch, each with the code of its group."""
+
+    def __init__(
+        self,
+        chunk: Chunk,
+        in_chunk: Rows,
+        batch: Batch,
+        roles: Roles,
+        predictor: Predictor,
+        codes: Array,
+        n_groups: int,
+    ) -> None:
+        self._chunk, self._roles, self._in_chunk = chunk, roles, in_chunk
+        self._codes, self._n_groups = codes, n_groups
+        self._fitted, self._allow_unseen = predictor.fitted, predictor.allow_unseen
+        self._schema, self._batch = self._fitted.schema, batch
+        self._coef = self._fitted.coef.reshape(self._schema.n_terms, -1)
+        self._weights = self._batch.vectors.get("sample_weight", np.ones(len(codes)))
+        self._all_terms = np.ones(self._schema.n_terms, dtype=bool)
+        probes = self._fitted.estimates.probes
+        self._probes = None if probes is None else probes.reshape(self._schema.n_terms, -1)
+
+    def add_to(self, sums: EffectSums, averages: Sequence[Scenario | Slope]) -> None:
+        sums.n_rows[:] += self._count(np.ones(len(self._codes), dtype=bool))
+        sums.weight[:] += self._total(np.ones(len(self._codes)))
+        if self._probes is not None:
+            design = self._own.design
+            squared = design.squared(np.empty(design.dense.values.size if design.dense else 0))
+            ones = np.ones((len(self._codes), 1, 1))
+            sums.squares[:] += self._gradient(replace(self._own, design=squared), ones)[:, 0, :, 0]
+        for k, average in enumerate(averages):
+            if isinstance(average, Slope):
+                values, gradient, masks = self._slope(average)
+            else:
+                values, gradient, masks = self._scenario(average)
+            sums.values[:, k] += self._total(values)
+            sums.gradients[:, k] += gradient
+            if masks is not None:
+                sums.n_arbitrary[:, k] += self._count(masks[0])
+                sums.n_at_limit[:, k] += self._count(masks[1])
+
+    def _scenario(self, scenario: Scenario) -> tuple[Array, Array, tuple[Array, Array] | None]:
+        batch, design = self._batch, self._own.design
+        if scenario.columns:
+            batch = self._with_columns(scenario.columns)
+            design = self._schema.design(batch, allow_unseen=self._allow_unseen)
+        if scenario.variables:
+            design = self._with_variables(scenario.variables)
+        is_kept = self._all_terms.copy()
+        for terms in scenario.cleared:
+            is_kept[terms] = False
+        rows = _Rows(design, is_kept, scenario.entries)
+        offset = batch.vectors.get("offset") if scenario.offset is None else scenario.offset
+        means = self._means(rows, offset)
+        return means.values, self._gradient(rows, means.jacobian), self._undetermined(rows, means)
+
+    def _slope(self, slope: Slope) -> tuple[Array, Array, tuple[Array, Array] | None]:
+        parts, rates = self._derivative(slope)
+        for part in parts:
+            rates = rates + part.times(self._coef)
+        values, jacobian = self._own_means.along(rates)
+        gradient = self._gradient(self._own, jacobian)
+        for part in parts:
+            gradient += self._gradient(part, self._own_means.jacobian)
+        masks = self._own_masks
+        if masks is not None and parts and slope.term is None:
+            assert self._probes is not None
+            assert slope.column is not None
+            # The probes judge a change of the predictor, so take a step of the column's size.
+            step = np.abs(self._numbers_of(slope.column)).max() or 1.0
+            moves = step * np.sum([part.times(self._probes) for part in parts], axis=0)
+            masks = masks[0] | (_is_moved(moves) & ~masks[1]), masks[1]
+        return values, gradient, masks
+
+    def _derivative(self, slope: Slope) -> tuple[list[_Rows], Array]:
+        """The design's derivative, as parts that add up, and the offset's."""
+        n_rows, column = len(self._codes), slope.column
+        if column is None:
+            return [], np.tile(np.eye(self._fitted.n_outputs)[slope.output], (n_rows, 1))
+        rates = np.full((n_rows, 1), float(slope.offset_role == "offset"))
+        if slope.offset_role == "exposure":
+            rates += 1.0 / self._numbers_of(column)[:, None]
+        if slope.term is not None:
+            constant = Design(n_rows, self._schema.n_terms, ())
+            return [_Rows(constant, ~self._all_terms, {slope.term: 1.0})], rates
+        if not isinstance(self._schema, FormulaSchema):
+            return [], rates
+        schema, parts = self._schema, []
+        for name, variable in schema.plan.variables.items():
+            if not is_smooth_in(variable, column):
+                continue
+            slopes = slopes_of(schema, variable, self._table, column)
+            if variable.kind == "offset":
+                rates += slopes[0][:, None]
+                continue
+            # A term is linear in each of its variables, so this is the product rule.
+            numbers = {**self._numbers, name: slopes}
+            is_kept = ~self._all_terms
+            for term, positions in zip(schema.plan.terms, schema.groups.values(), strict=True):
+                is_kept[positions.start : positions.stop] = name in term
+            design = schema.design_from(self._batch, numbers, self._allow_unseen)
+            parts.append(_Rows(design, is_kept, {}))
+        return parts, rates
+
+    def _undetermined(self, rows: _Rows, means: Means) -> tuple[Array, Array] | None:
+        """Masks of the rows whose means are arbitrary, and of those at a limit of separation."""
+        if self._probes is None:
+            return None
+        moves = rows.times(self._probes)
+        is_moved = _is_moved(moves)
+        if not self._fitted.estimates.separated.any():
+            return is_moved, np.zeros_like(is_moved)
+        by_output = moves.reshape(len(moves), self._fitted.n_outputs, -1)
+        rates = np.abs(means.jacobian @ by_output).max(axis=(1, 2))
+        is_flat = rates <= _FLAT * np.abs(moves).max(axis=1)
+        # A row that a scenario has put among the separated ones has no limit that the data show.
+        is_own = ~_is_moved(moves - self._own.times(self._probes))
+        is_at_limit = is_moved & is_flat & is_own
+        return is_moved & ~is_at_limit, is_at_limit
+
+    @cached_property
+    def _own(self) -> _Rows:
+        if isinstance(self._schema, FormulaSchema):
+            design = self._schema.design_from(self._batch, self._numbers, self._allow_unseen)
+        else:
+            design = self._schema.design(self._batch, allow_unseen=self._allow_unseen)
+        scratch = np.empty(design.dense.values.size if design.dense else 0)
+        return _Rows(design.ready(None, scratch), self._all_terms, {})
+
+    @cached_property
+    def _own_means(self) -> Means:
+        return self._means(self._own, self._batch.vectors.get("offset"))
+
+    @cached_property
+    def _own_masks(self) -> tuple[Array, Array] | None:
+        return self._undetermined(self._own, self._own_means)
+
+    def _means(self, rows: _Rows, offset: Array | float | None) -> Means:
+        eta = rows.times(self._coef)
+        if offset is not None:
+            eta[:, 0] += offset
+        return means_at(self._fitted.loss, eta)
+
+    @property
+    def _formula(self) -> FormulaSchema:
+        assert isinstance(self._schema, FormulaSchema)
+        return self._schema
+
+    @cached_property
+    def _numbers(self) -> dict[str, list[Array]]:
+        return self._formula.numbers(self._batch)
+
+    @cached_property
+    def _offset_columns(self) -> dict[str, str]:
+        return {role: name for role, name in self._roles.named.items() if role in _OFFSET_ROLES}
+
+    @cached_property
+    def _table(self) -> pd.DataFrame:
+        """The block's own values of the columns that a prediction uses."""
+        features = () if self._roles.formula is None else self._roles.features
+        table = plain_columns(self._chunk.features, [*features, *self._offset_columns.values()])
+        return table.iloc[self._in_chunk].reset_index(drop=True)
+
+    def _numbers_of(self, column: str) -> Array:
+        return as_numbers(self._table[column], column, str).astype(np.float64)
+
+    def _with_columns(self, values: Mapping[str, Any]) -> Batch:
+        table = self._table.copy(deep=False)
+        for name, value in values.items():
+            table[name] = _constant(value, table[name])
+        given = {r: v for r, v in self._chunk.vectors.items() if r in _OFFSET_ROLES}
+        vectors = {r: as_numbers(v, r, str)[self._in_chunk] for r, v in given.items()}
+        where = " and ".join(f"{quoted(name)} set to {quoted(v)}" for name, v in values.items())
+        roles = replace(self._roles, named=self._offset_columns, drop_missing=False)
+        return clean(Chunk(table, vectors, lambda _: f"A row with {where}"), roles)
+
+    def _with_variables(self, values: Mapping[str, Any]) -> Design:
+        factors, numbers = dict(self._batch.factors), dict(self._numbers)
+        for name, value in values.items():
+            if name in factors:
+                factors[name] = Labels(np.zeros(len(self._codes), dtype=np.int8), [value])
+            else:
+                numbers[name] = [np.full(len(self._codes), float(v)) for v in (not value, value)]
+        batch = replace(self._batch, factors=factors)
+        return self._formula.design_from(batch, numbers, self._allow_unseen)
+
+    def _count(self, mask: Array) -> Array:
+        if self._n_groups == 1:
+            return np.array([np.count_nonzero(mask)])
+        return np.bincount(self._codes[mask], minlength=self._n_groups)
+
+    @cached_property
+    def _membership(self) -> Any:
+        """A row for each group, with the weights of its members."""
+        n_rows = len(self._codes)
+        cells = (self._weights, self._codes.astype(np.intp), np.arange(n_rows + 1))
+        return sparse.csc_array(cells, shape=(self._n_groups, n_rows)).tocsr()
+
+    def _total(self, values: Array) -> Array:
+        if self._n_groups == 1:
+            return np.asarray(np.dot(self._weights, values))[None]
+        return np.asarray(self._membership @ values)
+
+    def _gradient(self, rows: _Rows, jacobian: Array) -> Array:
+        """The weighted sums of each row times its Jacobian: by group, class, term and output."""
+        n_rows, q, _ = jacobian.shape
+        flat = jacobian.reshape(n_rows, q * q)
+        if self._n_groups == 1:
+            sums = rows.design.rmatvec(by_row(self._weights, flat))[None]
+        else:
+            scaled = (sparse.csr_array(self._membership.multiply(column)) for column in flat.T)
+            sums = np.stack([rows.design.premultiplied(left).toarray() for left in scaled], axis=2)
+        totals = sums[:, 0].copy()
+        sums[:, ~rows.is_kept] = 0.0
+        for term, value in rows.entries.items():
+            sums[:, term] += value * totals
+        return sums.reshape(self._n_groups, -1, q, q).swapaxes(1, 2)
+
+
+def _is_moved(moves: Array) -> Array:
+    return np.asarray((np.abs(moves) > 1.0).any(axis=1))
+
+
+def _constant(value: Any, like: pd.Series[Any]) -> Any:
+    """A column of one value. A level is known by its name, and expressions need its own type."""
+    if not isinstance(value, str):
+        return np.full(len(like), value)
+    first = like.iloc[0]
+    if isinstance(first, bool | np.bool_) and value in ("False", "True"):
+        return np.full(len(like), value == "True")
+    if not isinstance(first, str) and is_numeral(value):
+        return np.full(len(like), int(value) if value.lstrip("-").isdecimal() else float(value))
+    return pd.Categorical.from_codes(np.zeros(len(like), dtype=np.int8), pd.Index([value]))

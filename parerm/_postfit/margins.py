@@ -1,0 +1,192 @@
+"""Marginal effects and average predictions, with errors by the delta method."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from parerm._data.source import Source
+from parerm._engine.tasks import Task
+from parerm._postfit.effect_plan import Effect, Planner, Slope
+from parerm._postfit.effect_sums import EffectSums, sum_effects
+from parerm._postfit.grouped import Grouped, check_size, group_names, index_of, open_rows, sweep
+from parerm._postfit.prediction import Predictor, refuse_absorbed, why_no_errors
+from parerm._results.coefficients import critical_value, estimate_table
+from parerm._results.fitted import Fitted, term_names
+from parerm._results.thin import thin_coefficients
+from parerm._sandwich import unit_rows
+from parerm._text import listed
+from parerm._typing import Array
+from parerm._warnings import PredictionWarning, SeparationWarning, StandardErrorWarning, warn
+
+# What a table holds, under the key "estimand" of its attrs.
+EFFECT, PREDICTION = "Average marginal effect", "Average prediction"
+# Thin terms that bring less than this share of an error cannot make it much too small.
+_THIN_SHARE = 0.25
+_GRADIENT_CELLS = 2**19
+
+
+def marginal_effects(
+    predictor: Predictor, X: Any, columns: Any, by: Any, rows: Mapping[str, Any], level: float
+) -> pd.DataFrame:
+    source, planner = _prepare("marginal_effects", predictor, X, by, rows, level)
+    planner.add_effects(columns)
+    return _table(predictor, source, planner, ["term"], level, EFFECT)
+
+
+def average_prediction(
+    predictor: Predictor, X: Any, at: Any, by: Any, rows: Mapping[str, Any], level: float
+) -> pd.DataFrame:
+    source, planner = _prepare("average_prediction", predictor, X, by, rows, level)
+    names = planner.add_predictions(at)
+    return _table(predictor, source, planner, names, level, PREDICTION)
+
+
+def _prepare(
+    purpose: str, predictor: Predictor, X: Any, by: Any, rows: Mapping[str, Any], level: float
+) -> tuple[Source, Planner]:
+    fitted = predictor.fitted
+    refuse_absorbed(fitted, purpose)
+    critical_value(level)  # refuses a bad level before the rows are read
+    source = open_rows(predictor, X, rows, by)
+    if fitted.formula is not None:
+        booleans = {name for name, kind in fitted.formula.kinds.items() if kind == "boolean"}
+    elif not source.table.is_table:
+        booleans = set(fitted.schema.features if getattr(X, "dtype", None) == np.bool_ else ())
+    else:
+        matched = zip(fitted.schema.features, source.roles.features, strict=True)
+        booleans = {name for name, column in matched if source.table.kind(column) == "boolean"}
+    offsets = {c: role for role, c in source.roles.named.items() if role in ("offset", "exposure")}
+    return source, Planner(fitted.schema, fitted.n_outputs, booleans, offsets)
+
+
+def _table(
+    predictor: Predictor,
+    source: Source,
+    planner: Planner,
+    names: list[str],
+    level: float,
+    estimand: str,
+) -> pd.DataFrame:
+    fitted, n_averages = predictor.fitted, len(planner.averages)
+    check_size(1, EffectSums.width(predictor, n_averages))
+    total: Grouped = sweep(source, Task(sum_effects, source.roles, predictor, planner.averages))
+    groups, totals = total.in_order(source, predictor)
+    if not np.isfinite(totals).all():
+        raise ValueError(
+            "The predicted mean overflows on some rows. Look for extreme values in X or in at."
+        )
+    sums = EffectSums.within(totals, predictor, n_averages)
+    figures = [*_estimates(fitted, planner, sums), *_errors(fitted, planner, sums)]
+    # Each in the order of class, group and effect.
+    estimate, is_arbitrary, has_limits, std_error, df, is_thin = (f.T.flatten() for f in figures)
+    is_thin &= ~is_arbitrary
+    classes = [(c,) for c in fitted.schema.classes or ()] if fitted.n_outputs > 1 else [()]
+    first = ["class"] if fitted.n_outputs > 1 else []
+    names = [f"at {name}" if name in first else name for name in names]
+    index = index_of(
+        [(*c, *g, *effect.label) for c in classes for g in groups for effect in planner.effects],
+        [*first, *group_names(source, [*first, *names]), *names],
+    )
+    _warn(fitted, index[is_arbitrary], index[has_limits & ~is_arbitrary], index[is_thin])
+    estimate[is_arbitrary] = std_error[is_arbitrary] = df[is_arbitrary] = np.nan
+    has_df = fitted.estimates.df is not None
+    table = estimate_table(estimate, std_error, df if has_df else None, level, index)
+    table.attrs = {"estimand": estimand, "level": level}
+    table.attrs |= {"n_rows": int(sums.n_rows.sum()), "n_dropped": total.n_dropped}
+    return table
+
+
+def _estimates(fitted: Fitted, planner: Planner, sums: EffectSums) -> list[Array]:
+    """The estimates and two masks, by effect, group and class: arbitrary, and at a limit."""
+    probes, found = fitted.estimates.probes, []
+    for effect in planner.effects:
+        factors = _factors(fitted, planner, effect)
+        value = sum(factor * sums.values[:, k] for k, factor in factors.items())
+        n_at_limit = sums.n_at_limit[:, list(factors)].max(axis=1)
+        is_arbitrary = sums.n_arbitrary[:, list(factors)].any(axis=1) | (n_at_limit == sums.n_rows)
+        if effect.term is not None and probes is not None:
+            step = np.sqrt(sums.squares[:, effect.term].sum() / sums.weight.sum()) or 1.0
+            own = probes.reshape(fitted.schema.n_terms, -1)[effect.term]
+            is_arbitrary |= step * np.abs(own).max() > 1.0
+        found.append((value / sums.weight[:, None], is_arbitrary[:, None], n_at_limit[:, None] > 0))
+    return list(np.broadcast_arrays(*map(np.array, zip(*found, strict=True))))
+
+
+def _is_shared(planner: Planner, effect: Effect) -> bool:
+    return isinstance(slope := planner.averages[effect.average], Slope) and slope.column is None
+
+
+def _factors(fitted: Fitted, planner: Planner, effect: Effect) -> dict[int, float]:
+    """The effect as a sum of multiples of the plan's averages."""
+    if _is_shared(planner, effect):
+        coef = fitted.coef.reshape(-1, fitted.n_outputs)[effect.term]
+        return dict(enumerate(coef, start=effect.average))
+    return {effect.average: 1.0} | ({} if effect.baseline is None else {effect.baseline: -1.0})
+
+
+def _gradient(fitted: Fitted, planner: Planner, sums: EffectSums, effect: Effect) -> Array:
+    """In the coefficients, with a row for each group and class."""
+    factors, q = _factors(fitted, planner, effect), fitted.n_outputs
+    gradient = np.asarray(sum(factor * sums.gradients[:, k] for k, factor in factors.items()))
+    if _is_shared(planner, effect):
+        gradient[:, :, effect.term] += sums.values[:, list(factors)].swapaxes(1, 2)
+    return np.asarray(gradient.reshape(len(gradient) * q, -1) / np.repeat(sums.weight, q)[:, None])
+
+
+def _errors(fitted: Fitted, planner: Planner, sums: EffectSums) -> list[Array]:
+    """The errors, their degrees of freedom and a mask of thin ones, by effect, group and class."""
+    estimates, shape = fitted.estimates, (len(planner.effects), *sums.values[:, 0].shape)
+    std_error, df, is_thin = np.full(shape, np.nan), np.full(shape, np.nan), np.zeros(shape, bool)
+    if (reason := why_no_errors(fitted)) is not None:
+        warn(f"These estimates have no intervals. {reason}", StandardErrorWarning)
+        return [std_error, df, is_thin]
+    root, thin = estimates.covariance_root, thin_coefficients(fitted)
+    assert root is not None
+    thin_errors = unit_rows(root[thin])[1]
+    # Many effects share each pass over the covariance.
+    size = max(_GRADIENT_CELLS // sums.gradients[:, 0].size, 1)
+    for start in range(0, len(planner.effects), size):
+        run = slice(start, start + size)
+        gradient = np.vstack([_gradient(fitted, planner, sums, e) for e in planner.effects[run]])
+        errors, reach = unit_rows(gradient @ root)[1], np.abs(gradient[:, thin])
+        std_error[run].flat[:] = errors
+        is_thin[run].flat[:] = reach.any(axis=1) & (reach @ thin_errors >= _THIN_SHARE * errors)
+        if estimates.df is not None:
+            # As in wald_test: the fewest that any term involved has.
+            is_involved = (gradient != 0) & ~estimates.undetermined
+            is_involved[:, : fitted.n_outputs] &= fitted.fit_intercept
+            by_term = np.where(is_involved, estimates.df, np.nanmax(estimates.df))
+            df[run].flat[:] = by_term.min(axis=1)
+    return [std_error, df, is_thin]
+
+
+def _warn(fitted: Fitted, arbitrary: Any, at_limit: Any, thin: Any) -> None:
+    def rows(index: Any) -> str:
+        return listed(", ".join(map(str, r)) if isinstance(r, tuple) else r for r in index)
+
+    def terms(mask: Array) -> str:
+        return listed(term_names(fitted.schema, mask))
+
+    if len(arbitrary):
+        warn(
+            f"There is no estimate for {rows(arbitrary)}: the fit does not determine it, because "
+            f"of aliased or separated terms ({terms(fitted.estimates.undetermined)}), as in a cell "
+            "that had no rows. Leave out such terms, add a penalty, or merge rare levels.",
+            PredictionWarning,
+        )
+    if len(at_limit):
+        warn(
+            f"The estimates for {rows(at_limit)} include rows that separated terms "
+            f"({terms(fitted.estimates.separated)}) predict perfectly. The errors take those "
+            "predictions to be certain, and are too small if such rows are many.",
+            SeparationWarning,
+        )
+    if len(thin):
+        warn(
+            f"The intervals for {rows(thin)} are too narrow, because terms that they depend on "
+            f"({terms(thin_coefficients(fitted))}) rest on too few rows or clusters. The summary "
+            "has the remedy.",
+            StandardErrorWarning,
+        )

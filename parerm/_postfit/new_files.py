@@ -1,0 +1,83 @@
+"""Read new files as the model's own were read.
+
+A file's kinds come from its cells. So the codes 01 and 02, which were text beside A3 when the
+model was fitted, would be the numbers 1 and 2 in a file that has no A3.
+"""
+
+from collections.abc import Iterable
+
+from parerm._columns import is_numeral, level_name
+from parerm._files import FileTable
+from parerm._files.layout import option
+from parerm._files.libsvm import Numbering, width_needed
+from parerm._files.table import SparseTable
+from parerm._results.fitted import Fitted
+from parerm._text import counted, listed
+from parerm._warnings import warn
+
+_IGNORE = 'Pass handle_unknown="baseline" (--handle-unknown baseline) to give the others no effect.'
+
+
+def read_as_fitted(
+    table: object, fitted: Fitted, target: object, allow_unseen: bool, if_wider: str = _IGNORE
+) -> object:
+    if not isinstance(table, FileTable):
+        return table
+    if isinstance(table, SparseTable):
+        return _numbered_alike(table, fitted, allow_unseen, if_wider)
+    if table._na_values is not None and (forgotten := set(fitted.na_values) - {*table._na_values}):
+        warn(
+            f"The fit took {listed(sorted(forgotten))} for a missing value, and these files are "
+            f"read without that. If they use it too, pass {option('na_values')} again."
+        )
+    schema, plan = fitted.schema, fitted.formula
+    if schema.has_names:  # a model fitted on all partitions may be given one of them
+        table = table._with_outer_keys()
+    if plan is None:
+        text = [name for name, factor in schema.factors.items() if _are_text(factor.levels)]
+    else:
+        alone = {v.name: name for name, v in plan.inputs("factor").items() if not v.expression}
+        compared = {
+            column
+            for value in [*plan.inputs("number", "boolean", "factor").values(), plan.response]
+            if value is not None and value.expression is not None
+            for column in value.columns
+        }
+        text = [name for name in compared if plan.kinds[name] == "text"]
+        text += [column for column, name in alone.items() if _are_text(schema.factors[name].levels)]
+    for factor in fitted.effects.factors if fitted.effects else ():
+        labels = zip(factor.spec, factor.levels.columns, strict=True)
+        text += [n for n, own in labels if own.dtype == object and _are_text(map(level_name, own))]
+    if isinstance(target, str) and any(isinstance(label, str) for label in schema.classes or ()):
+        text.append(target)
+    changed = [name for name in text if table.kinds.get(name) in ("number", "boolean")]
+    return table._with_text(changed) if changed else table
+
+
+def _numbered_alike(
+    table: SparseTable, fitted: Fitted, allow_unseen: bool, if_wider: str
+) -> FileTable:
+    """A file that happens not to use the first or the last index must not shift its columns."""
+    if fitted.numbering is None and fitted.schema.has_names:
+        return table
+    numbering = fitted.numbering or Numbering(len(fitted.schema.features), table.zero_based)
+    zero_based = table.zero_based if table._is_base_given else numbering.zero_based
+    needed = width_needed(table._rows, zero_based, None)
+    if needed > numbering.n_features and not allow_unseen:
+        raise ValueError(
+            f"The files use the index {needed - zero_based:,}, but the model was fitted on "
+            f"{counted(numbering.n_features, 'feature')}. {if_wider}"
+        )
+    return table._with_width(max(needed, numbering.n_features), zero_based)
+
+
+def _are_text(levels: Iterable[str]) -> bool:
+    """Whether some level is not the name that a number or a truth value would have."""
+    return not all(
+        level in ("False", "True")
+        or (
+            is_numeral(level)
+            and level == level_name(int(level) if level.isdecimal() else float(level))
+        )
+        for level in levels
+    )

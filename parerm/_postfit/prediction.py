@@ -1,0 +1,333 @@
+"""Predictions for new rows, and their intervals: lazy where the rows are."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from parerm._absorb.factor_spec import roles_of
+from parerm._data.batch import Batch, clean
+from parerm._data.chunks import Chunk, pair
+from parerm._data.formula_plan import FormulaPlan
+from parerm._data.inputs import Input, open_input
+from parerm._data.loading import reader_for
+from parerm._data.row_order import warn_of_unknown_order
+from parerm._data.source import Roles, Source, split_arguments
+from parerm._engine.graph import as_lazy_frame, concatenate_lazily
+from parerm._engine.meter import Meter
+from parerm._engine.tasks import Task
+from parerm._engine.threads import single_blas_thread
+from parerm._results import diagnoses
+from parerm._results.coefficients import TableTerms, critical_value
+from parerm._results.diagnoses import no_covariance
+from parerm._results.estimability import undetermined_rows
+from parerm._results.fitted import Fitted, term_names
+from parerm._results.thin import thin_coefficients
+from parerm._sandwich import unit_rows
+from parerm._shard.rows import Shard
+from parerm._text import listed, quoted
+from parerm._typing import Array
+from parerm._warnings import PredictionWarning, StandardErrorWarning, warn
+from parerm.losses import Loss
+from parerm.losses._family import family_of
+
+_COLUMNS = ["mean", "ci_lower", "ci_upper"]
+_ROWS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A fitted model, with what to do about rows that it cannot code."""
+
+    fitted: Fitted
+    owner: str
+    drop_missing: bool
+    allow_unseen: bool
+    adapt_input: Callable[[Any, Fitted, object, bool], Any]  # of X, fitted, y and allow_unseen
+    on_undetermined: Callable[[int], None] | None = None  # is told each batch's count of such rows
+
+    def open(
+        self, X: Any, arguments: Mapping[str, Any], *, every_row: bool | None = None
+    ) -> Source:
+        """New rows, with their columns matched to the model's features.
+
+        ``every_row`` keeps those that a fit takes for blank lines: by default, unless y is wanted.
+        """
+        fitted, schema = self.fitted, self.fitted.schema
+        table = open_input(self.adapt_input(X, fitted, arguments.get("y"), self.allow_unseen))
+        if "y" not in arguments if every_row is None else every_row:
+            table = table.with_every_row()
+        arguments = {
+            **arguments,
+            **self._offset(table, arguments.get("offset"), arguments.get("exposure")),
+        }
+        named, vectors = split_arguments(table, arguments)
+        if fitted.effects is not None:
+            if not table.is_table:
+                raise TypeError("The model has absorbed factors, so X must be a table.")
+            absorbed = roles_of(factor.spec for factor in fitted.effects.factors)
+            _require(list(absorbed.values()), table)
+            named |= absorbed
+        has_labels = "y" in arguments and fitted.schema.classes is not None
+        if fitted.formula is not None:
+            plan = _plan_for(table, fitted.formula, wants_target=arguments.get("y", "") is None)
+            roles = Roles(plan.features, frozenset(), named, has_labels, self.drop_missing)
+            return Source(table, replace(roles, loss=fitted.loss, formula=plan), vectors)
+        columns = self._match_columns(table, set(named.values()))
+        renamed = dict(zip(schema.features, columns, strict=True))
+        factors = frozenset(renamed[name] for name in schema.factors)
+        roles = Roles(columns, factors, named, has_labels, self.drop_missing, loss=fitted.loss)
+        return Source(table, roles, vectors)
+
+    def _offset(self, table: Input, offset: Any, exposure: Any) -> dict[str, Any]:
+        for column, given, role in (offset, "offset", "exposure"), (exposure, "exposure", "offset"):
+            if isinstance(column, str) and column == self.fitted.named.get(role):
+                warn(
+                    f"Column {quoted(column)} is given as the {given}, but was the fit's {role}. "
+                    f"An offset is the logarithm of an exposure. Did you mean {role}=?",
+                    PredictionWarning,
+                )
+        if exposure is not None:
+            if offset is not None:
+                raise ValueError("Give offset= or exposure=, not both.")
+            check_exposure(self.fitted.loss)
+            return {}
+        if offset is not None and self.fitted.n_outputs > 1:
+            raise ValueError("A multinomial model takes no offset.")
+        if offset is not None or not self.fitted.has_offset:
+            return {"offset": offset}
+        role = "exposure" if "exposure" in self.fitted.named else "offset"
+        column = self.fitted.named.get(role)
+        if column is not None and table.is_table and column in table.columns:
+            return {role: column}
+        where = "" if column is None else f", and X has no column {quoted(column)}"
+        if role == "exposure":
+            raise ValueError(
+                f"The model was fitted with an exposure{where}. Pass exposure= (ones, for rates), "
+                "or name its column with --exposure."
+            )
+        raise ValueError(
+            f"The model was fitted with an offset{where}. Pass offset= (zeros, to leave it out), "
+            "or exposure= if that is what the fit was given."
+        )
+
+    def _match_columns(self, table: Input, taken: set[str]) -> tuple[str, ...]:
+        schema = self.fitted.schema
+        were_named = schema.has_names or self.fitted.numbering is not None
+        if (were_named and table.has_names) or table.numbering is not None:
+            _require(schema.features, table)
+            return schema.features
+        columns = tuple(name for name in table.columns if name not in taken)
+        if table.is_table and set(columns) >= set(schema.features) and table.has_names:
+            return schema.features
+        if len(columns) != len(schema.features):
+            raise ValueError(
+                f"X has {len(columns)} features, but {self.owner} is expecting "
+                f"{len(schema.features)} features as input."
+            )
+        if table.is_table and set(columns) == set(schema.features):
+            return schema.features
+        if table.has_names:
+            warn(
+                f"X has feature names, but {self.owner} was fitted without feature names. Its "
+                f"columns {listed(columns)} are matched by position."
+            )
+        if schema.has_names:
+            warn(
+                f"X does not have valid feature names, but {self.owner} was fitted with feature "
+                "names. Its columns are matched by position."
+            )
+        return columns
+
+    def linear(self, batch: Batch) -> Array:
+        """``X coef`` and any effects, without the offset. NaN where a level was dropped."""
+        design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
+        rows = Shard(design, np.empty(len(batch)))
+        coef = self.fitted.coef
+        parts = [block.predictor(coef) for block in rows.blocks()]
+        eta = np.concatenate(parts) if parts else np.empty((0, *coef.shape[1:]))
+        if self.fitted.effects is not None:
+            eta += self.fitted.effects.of_rows(batch, allow_unseen=self.allow_unseen)
+        return eta
+
+    def has_dropped_level(self, batch: Batch) -> Array:
+        """A mask of the rows that get no prediction, because the fit dropped their level."""
+        if self.fitted.effects is None or not self._gives_gaps:
+            return np.zeros(len(batch), dtype=bool)
+        return np.asarray(np.isnan(self.fitted.effects.of_rows(batch, allow_unseen=False)))
+
+    @property
+    def _gives_gaps(self) -> bool:
+        effects = self.fitted.effects
+        return effects is not None and not self.allow_unseen and effects.has_dropped_levels
+
+    @property
+    def _may_be_undetermined(self) -> bool:
+        return self.fitted.estimates.probes is not None or self._gives_gaps
+
+    def undetermined(self, batch: Batch) -> Array:
+        """A mask of the rows whose predictions the fit does not determine."""
+        probes, effects = self.fitted.estimates.probes, self.fitted.effects
+        if probes is None or not len(batch):
+            return self.has_dropped_level(batch)
+        design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
+        blocks = Shard(design, np.empty(len(batch))).blocks()
+        if effects is not None:
+            changes = np.concatenate([block.predictor(probes[:, 0]) for block in blocks])
+            is_moved = np.abs(changes + effects.probed(batch)) > 1.0
+            return np.asarray(is_moved | self.has_dropped_level(batch))
+        return np.concatenate([undetermined_rows(block.design, probes) for block in blocks])
+
+    def warn_of_undetermined(self, n_rows: int | None) -> None:
+        if n_rows != 0 and self._may_be_undetermined:
+            warn(diagnoses.undetermined_predictions(self.fitted, n_rows), PredictionWarning)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.fitted.coef.shape[1:]
+
+    def predict(self, batch: Batch) -> Array:
+        if self.on_undetermined is not None and self._may_be_undetermined:
+            self.on_undetermined(int(self.undetermined(batch).sum()))
+        eta = self.linear(batch)
+        return eta + batch.vectors["offset"] if "offset" in batch.vectors else eta
+
+    def apply(
+        self, X: Any, offset: Any, finish: Callable[[Array], Array], exposure: Any = None
+    ) -> Any:
+        """``finish(eta)`` for every row of X, with NaN for ``eta`` where a row is incomplete."""
+        source = self.open(X, {"offset": offset, "exposure": exposure})
+        warn_of_unknown_order(source.table.reorderings())
+        runner = reader_for(source, Meter())
+        chunks, lengths = pair(source, runner)
+        counts: list[int] = []
+        predictor = self if source.is_lazy else replace(self, on_undetermined=counts.append)
+        task = Task(predict_chunk, source.roles, predictor, finish)
+        with single_blas_thread():
+            pieces = [runner.defer(task, chunk) for chunk in chunks]
+        self.warn_of_undetermined(None if source.is_lazy else sum(counts))
+        if not source.is_lazy:
+            return pieces[0]
+        # An incomplete row may change the type of the result, as it does for labels.
+        has_gaps = self.drop_missing or self._gives_gaps
+        example = finish(np.full((1, *self.row_shape), np.nan if has_gaps else 0.0))
+        return concatenate_lazily(pieces, lengths, example)
+
+
+def check_exposure(loss: Loss) -> None:
+    family = family_of(loss)
+    if family.is_built_in and family.link_name != "log":
+        raise ValueError(
+            "exposure= (--exposure) needs a family with the log link, such as poisson."
+        )
+
+
+def _require(columns: Sequence[str], table: Input) -> None:
+    present = set(table.columns)
+    if absent := [name for name in columns if name not in present]:
+        raise ValueError(f"X lacks columns that the model was fitted on: {listed(absent)}.")
+
+
+def _plan_for(table: Input, plan: FormulaPlan, wants_target: bool) -> FormulaPlan:
+    if not table.is_table:
+        raise TypeError("The model has a formula, so X must be a table, not an array.")
+    plan = plan if wants_target else replace(plan, response=None)
+    _require(plan.columns, table)
+    return plan
+
+
+def predict_chunk(
+    chunk: Chunk, roles: Roles, predictor: Predictor, finish: Callable[[Array], Array]
+) -> Array:
+    batch = clean(chunk, roles)
+    eta = predictor.predict(batch)
+    if batch.complete is not None:
+        complete, eta = eta, np.full((len(batch.complete), *eta.shape[1:]), np.nan)
+        eta[batch.complete] = complete
+    return finish(eta)
+
+
+def likeliest(eta: Array) -> Array:
+    """The position of each row's likeliest class."""
+    return np.asarray(eta > 0 if eta.ndim == 1 else eta.argmax(axis=1), dtype=np.intp)
+
+
+@dataclass(frozen=True)
+class _WithErrors(Predictor):
+    """Gives each row's linear predictor beside its standard error."""
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return (2,)
+
+    def predict(self, batch: Batch) -> Array:
+        estimates = self.fitted.estimates
+        assert estimates.covariance_root is not None
+        design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
+        runs = Shard(design, np.empty(len(batch))).runs(_ROWS_AT_ONCE)
+        parts = (unit_rows(run.design.matvec(estimates.covariance_root))[1] for run in runs)
+        errors = np.where(self.undetermined(batch), np.nan, np.concatenate([np.empty(0), *parts]))
+        return np.column_stack([super().predict(batch), errors])
+
+
+def require_all_errors(fitted: Fitted, purpose: str) -> None:
+    if fitted.cov_type is None:
+        raise ValueError(f"{purpose} needs the covariance. {no_covariance(fitted)}")
+    refuse_absorbed(fitted, purpose)
+    if fitted.estimates.has_error is not None:
+        raise ValueError(
+            f"{purpose} needs the errors of all terms, and only those in errors_for have any."
+        )
+
+
+def refuse_absorbed(fitted: Fitted, purpose: str) -> None:
+    if fitted.effects is not None:
+        raise ValueError(
+            f"{purpose} needs the errors of all terms, and absorbed effects have none. Make the "
+            "factors ordinary terms (categorical=, or C(column) in a formula)."
+        )
+
+
+def why_no_errors(fitted: Fitted) -> str | None:
+    """Why a mixture of all the coefficients has no error, if it has none."""
+    if fitted.cov_type is None:
+        return no_covariance(fitted)
+    if fitted.estimates.has_error is not None:
+        return "They need the errors of all terms, and only those in errors_for have any."
+    return None
+
+
+def with_intervals(predictor: Predictor, level: float, purpose: str) -> tuple[Predictor, Task]:
+    """A predictor, and the step that turns its rows into a mean and the ends of its interval."""
+    require_all_errors(predictor.fitted, purpose)
+    if predictor.fitted.n_outputs > 1:
+        raise ValueError(f"{purpose} is for one mean a row, and a multinomial model has several.")
+    table = TableTerms.of(predictor.fitted)
+    # A row mixes the terms, so under CR2 it gets the fewest degrees of freedom that any has.
+    df = None if table.df is None else table.df[~table.undetermined].min(initial=table.df.max())
+    finish = Task(_interval, predictor.fitted.loss, float(critical_value(level, df)))
+    if thin := term_names(predictor.fitted.schema, thin_coefficients(predictor.fitted)):
+        warn(
+            f"The intervals of rows that depend on {listed(thin)} are too narrow, because those "
+            "terms rest on too few rows or clusters. The summary has the remedy.",
+            StandardErrorWarning,
+        )
+    return _WithErrors(**vars(predictor)), finish
+
+
+def mean_interval(predictor: Predictor, X: Any, offset: Any, exposure: Any, level: float) -> Any:
+    predictor, finish = with_intervals(predictor, level, "mean_interval")
+    columns = predictor.apply(X, offset, finish, exposure)
+    if isinstance(columns, np.ndarray):
+        index = X.index if isinstance(X, pd.DataFrame) else None
+        return pd.DataFrame(columns, index=index, columns=_COLUMNS)
+    return as_lazy_frame(columns, _COLUMNS)
+
+
+def _interval(rows: Array, loss: Loss, critical: float) -> Array:
+    eta, margin = rows[:, 0], critical * rows[:, 1]
+    with np.errstate(over="ignore"):
+        ends = loss.mean(eta - margin), loss.mean(eta + margin)
+    return np.column_stack([loss.mean(eta), np.minimum(*ends), np.maximum(*ends)])

@@ -1,0 +1,101 @@
+"""Each row's residual, lazy where the rows are."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from parerm._checks import choice
+from parerm._data.batch import Batch, clean
+from parerm._data.chunks import Chunk, pair
+from parerm._data.loading import reader_for
+from parerm._data.row_order import warn_of_unknown_order
+from parerm._data.source import Roles
+from parerm._engine.graph import concatenate_lazily
+from parerm._engine.meter import Meter
+from parerm._engine.tasks import Task
+from parerm._engine.threads import single_blas_thread
+from parerm._postfit.grouped import open_rows
+from parerm._postfit.prediction import Predictor
+from parerm._shard.rows import by_row
+from parerm._typing import Array
+from parerm.losses import Loss
+from parerm.losses._family import family_of
+
+
+def residuals(predictor: Predictor, X: Any, rows: Mapping[str, Any], kind: str) -> Any:
+    loss = predictor.fitted.loss
+    kind = choice("kind", kind, ("response", "pearson", "deviance"))
+    if kind != "response" and not family_of(loss).is_likelihood:
+        raise ValueError(
+            f'kind="{kind}" needs a likelihood, and the loss {type(loss).__name__} is none. '
+            'Use kind="response".'
+        )
+    if kind == "response":  # which has no use for weights, so none need be found
+        named = {r: c for r, c in predictor.fitted.named.items() if r != "sample_weight"}
+        predictor = replace(predictor, fitted=replace(predictor.fitted, named=named))
+    source = open_rows(predictor, X, rows, every_row=True)
+    warn_of_unknown_order(source.table.reorderings())
+    runner = reader_for(source, Meter())
+    chunks, lengths = pair(source, runner)
+    counts: list[int] = []
+    own = predictor if source.is_lazy else replace(predictor, on_undetermined=counts.append)
+    task = Task(_residuals_of_chunk, source.roles, own, kind)
+    with single_blas_thread():
+        pieces = [runner.defer(task, chunk) for chunk in chunks]
+    predictor.warn_of_undetermined(None if source.is_lazy else sum(counts))
+    if not source.is_lazy:
+        return pieces[0]
+    return concatenate_lazily(pieces, lengths, np.zeros((1, *_row_shape(predictor, kind))))
+
+
+def _row_shape(predictor: Predictor, kind: str) -> tuple[int, ...]:
+    return () if kind == "deviance" else predictor.row_shape
+
+
+def observed(predictor: Predictor, batch: Batch) -> Array:
+    """The target as a mean predicts it: for a multinomial model, an indicator of each class."""
+    y, q = predictor.fitted.schema.target(batch.vectors["y"]), predictor.fitted.n_outputs
+    return y if q == 1 else (y[:, None] == np.arange(q)).astype(np.float64)
+
+
+def _residuals_of_chunk(chunk: Chunk, roles: Roles, predictor: Predictor, kind: str) -> Array:
+    batch = clean(chunk, roles)
+    places = np.arange(len(batch)) if batch.complete is None else np.flatnonzero(batch.complete)
+    result = np.full((len(batch) + batch.n_dropped, *_row_shape(predictor, kind)), np.nan)
+    if kind != "response":
+        # A row of weight 0 may have a level that the fit never saw.
+        result[places] = 0.0
+        places, batch = places[batch.weighted_rows], batch.take(batch.weighted_rows)
+    if not len(batch):
+        return result
+    eta, y, loss = predictor.predict(batch), observed(predictor, batch), predictor.fitted.loss
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        if kind == "response":
+            result[places] = y - loss.mean(eta)
+        else:
+            scaled = _pearson(loss, y, eta) if kind == "pearson" else _deviance(loss, y, eta)
+            weights = batch.vectors.get("sample_weight")
+            result[places] = scaled if weights is None else by_row(np.sqrt(weights), scaled)
+    return result
+
+
+def _pearson(loss: Loss, y: Array, eta: Array) -> Array:
+    if eta.ndim == 2:
+        gap, variance = y - loss.mean(eta), loss.mean(eta)
+    else:
+        # The score over the root of its variance is the same number, for any link.
+        gap = -loss.gradient(y, eta)
+        if family_of(loss).takes_labels:  # this form stays accurate where the mean rounds to 1
+            variance = -loss.gradient(np.zeros_like(y), eta) * loss.gradient(np.ones_like(y), eta)
+        else:
+            variance = loss.hessian(loss.mean(eta), eta)
+    return np.where(gap == 0, 0.0, gap / np.sqrt(np.abs(variance)))
+
+
+def _deviance(loss: Loss, y: Array, eta: Array) -> Array:
+    if eta.ndim == 2:
+        return np.sqrt(2.0 * loss.value(y.argmax(axis=1), eta))
+    excess = np.maximum(loss.value(y, eta) - family_of(loss).lowest_value(y), 0.0)
+    return np.asarray(np.copysign(np.sqrt(2.0 * excess), -loss.gradient(y, eta)))

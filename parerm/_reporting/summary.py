@@ -1,0 +1,228 @@
+"""The table, the report and the caveats of a fit, for reading."""
+
+import html
+import math
+from dataclasses import dataclass
+
+import pandas as pd
+
+from parerm._columns import level_name
+from parerm._covariance.cov_types import COV_TYPES
+from parerm._reporting.formatting import aligned, formatted, without_mathematics
+from parerm._results import diagnoses, thin
+from parerm._results.coefficients import TableTerms, coefficient_table
+from parerm._results.fitted import Fitted
+from parerm._results.report import UNRECORDED_ROUTE
+from parerm._text import counted, printable, quoted
+from parerm.losses import Loss
+from parerm.losses._family import family_of
+
+_MARK = "thin"
+_FEW_CLUSTERS = 40
+_FEW_ROWS_PER_TERM = 25
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Summary:
+    """Prints as text, and shows as HTML in a notebook."""
+
+    title: str
+    facts: tuple[tuple[str, str], ...]
+    table: pd.DataFrame
+    notes: tuple[str, ...]
+    _thin: tuple[bool, ...] = ()
+    _marks: tuple[str, ...] = ()
+    _heading: str = "estimate"
+
+    @property
+    def _printed(self) -> pd.DataFrame:
+        text = formatted(self.table)
+        if self._marks:
+            text["estimate"] = [m or x for m, x in zip(self._marks, text["estimate"], strict=True)]
+        if any(self._thin):
+            text["caution"] = [_MARK * is_thin for is_thin in self._thin]
+        return text.rename(columns={"estimate": self._heading})
+
+    def __str__(self) -> str:
+        width = max(len(name) for name, _ in self.facts) + 1
+        facts = [f"{name + ':':<{width}} {printable(value)}" for name, value in self.facts]
+        sections = [printable(self.title), "\n".join(facts), aligned(self._printed)]
+        return "\n\n".join([*sections, "\n".join(map(printable, self.notes))]).rstrip()
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        facts = "".join(
+            f"<tr><th>{name}</th><td style='text-align:left'>{html.escape(value)}</td></tr>"
+            for name, value in self.facts
+        )
+        table = self._printed.to_html(escape=True)
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        title = f"<p><b>{html.escape(self.title)}</b></p>"
+        return without_mathematics(f"{title}<table>{facts}</table>{table}{notes}")
+
+
+def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
+    table = coefficient_table(fitted, level, exponentiate)
+    if fitted.cov_type is None:
+        table = table[["estimate"]]
+    target = "" if fitted.target is None else f" of {quoted(fitted.target)}"
+    terms = TableTerms.of(fitted)
+    return Summary(
+        f"{model_name(fitted)} model{target}",
+        _facts(fitted, level),
+        table,
+        _notes(fitted, exponentiate),
+        _thin=tuple(terms.thin.tolist()),
+        _marks=tuple(terms.marks),
+        _heading=ratio_name(fitted.loss) if exponentiate else "estimate",
+    )
+
+
+def model_name(fitted: Fitted) -> str:
+    if family_of(fitted.loss).is_built_in and not fitted.report.estimated_dispersion:
+        return repr(fitted.loss).removesuffix("()")
+    return type(fitted.loss).__name__
+
+
+def ratio_name(loss: Loss) -> str:
+    """What ``exp`` of a slope is."""
+    family = family_of(loss)
+    if family.link_name == "log":
+        return "mean ratio" if family.has_dispersion else "rate ratio"
+    return {"logit": "odds ratio", "cloglog": "hazard ratio"}.get(family.link_name, "exp(estimate)")
+
+
+def penalty_of(fitted: Fitted) -> str | None:
+    mixed = f"elastic net, l1_ratio = {fitted.l1_ratio:g}"
+    kind = {0.0: "L2", 1.0: "L1"}.get(fitted.l1_ratio, mixed)
+    return f"{kind}, alpha = {fitted.alpha:.6g}" if fitted.alpha else None
+
+
+def penalty_factors_of(fitted: Fitted) -> str:
+    named = [f"{name} = {factor:g}" for name, factor in fitted.penalty_factor.items()]
+    return ", ".join(named[:10]) + (f" and {len(named) - 10:,} more" if len(named) > 10 else "")
+
+
+def errors_of(fitted: Fitted) -> str | None:
+    report = fitted.report
+    each = " by ".join(f"{n:,}" for n in report.cluster_counts or [report.n_clusters or 0])
+    return fitted.cov_type and COV_TYPES[fitted.cov_type].label.format(n_clusters=each)
+
+
+def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
+    report, schema = fitted.report, fitted.schema
+    rows = f"{report.n_rows:,}"
+    if report.n_dropped:
+        counts = ", ".join(f"{name}: {n:,}" for name, n in report.missing_by_column.items())
+        rows += f" used, {report.n_dropped:,} dropped for missing values ({counts})"
+    facts = [("Rows", rows), *diagnoses.absorbed_facts(fitted)]
+    if fitted.formula is not None:
+        facts.insert(0, ("Formula", " ".join(fitted.formula.text.split())))
+    if fitted.n_outputs > 1 and schema.classes is not None:
+        facts.append(("Classes", f"each against {quoted(level_name(schema.classes[0]))}"))
+    elif schema.classes is not None:
+        negative, positive = (quoted(level_name(label)) for label in schema.classes)
+        facts.append(("Positive class", f"{positive} (against {negative})"))
+    baselines = [f"{n} = {f.baseline}" for n, f in schema.factors.items() if f.baseline is not None]
+    if baselines:
+        facts.append(("Baselines", ", ".join(baselines)))
+    if fitted.alpha:
+        facts.append(("Penalty", f"{penalty_of(fitted)} on the mean loss"))
+    if factors := penalty_factors_of(fitted):
+        facts.append(("Penalty factors", factors))
+    if fitted.selection is not None:
+        n_alphas, n_folds = fitted.selection.losses.shape
+        alphas = fitted.selection.alphas
+        edge = {alphas[0]: "; it is the largest", alphas[-1]: "; it is the smallest"}
+        chosen = f"the best of {n_alphas} on {n_folds} folds{edge.get(fitted.alpha, '')}"
+        facts.append(("Alpha", chosen))
+    if (search := fitted.search) is not None:
+        tried = f"the best of {len(search.Cs)} on {len(search.scores)} folds"
+        facts.append(("C", f"{search.C:.6g}, {tried}"))
+    if "sample_weight" in fitted.named or fitted.is_frequency:
+        facts.append(("Weights", "frequency" if fitted.is_frequency else "sampling"))
+    facts.append(("Deviance", f"{report.deviance:,.8g} (null {report.null_deviance:,.8g})"))
+    figures = [
+        ("log-likelihood", report.log_likelihood),
+        ("AIC", report.aic),
+        ("dispersion", report.dispersion if family_of(fitted.loss).has_dispersion else None),
+    ]
+    if known := [f"{name} {value:,.8g}" for name, value in figures if value is not None]:
+        facts.append(("Fit", ", ".join(known)))
+    facts += diagnoses.count_facts(fitted)
+    about = "about " if report.distance_is_estimate else ""
+    distance = f"{about}{report.distance:.2g} standard errors from the pooled fit"
+    shard = "site" if report.method == "combine" else "shard"
+    cost = (
+        f"{counted(report.rounds, 'round')}, {counted(report.data_reads, 'read')} of the data, "
+        f"{report.bytes_sent:,} bytes sent, {report.seconds:.2f} s"
+    )
+    facts += [
+        ("Method", f"{report.method}, on {counted(report.n_shards, shard)}"),
+        ("Route", report.route or UNRECORDED_ROUTE),
+        ("Converged", "yes" if report.converged else "NO"),
+        ("Distance", distance if math.isfinite(report.distance) else "not known"),
+        ("Cost", cost),
+    ]
+    if fitted.cov_type is not None:
+        by_t = "" if fitted.estimates.df is None else " by Student's t"
+        facts.append(("Errors", f"{errors_of(fitted)}, {100 * level:g}% intervals{by_t}"))
+    return tuple(facts)
+
+
+def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
+    report = fitted.report
+    notes = [
+        diagnoses.collinearity(fitted),
+        diagnoses.separation(fitted),
+        diagnoses.unjudged(fitted),
+        diagnoses.only_chosen(fitted),
+        diagnoses.diverging(fitted),
+        diagnoses.incidental_parameters(fitted),
+        diagnoses.disconnected(fitted),
+        thin.ignored_clusters(fitted),
+        thin.repaired_covariance(fitted),
+        thin.stale_sandwich(fitted),
+        diagnoses.overdispersion(fitted),
+    ]
+    if message := thin.thin_errors(fitted):
+        notes.append(f'Marked "{_MARK}": {message}')
+    if report.is_far:
+        far = "This estimate is far from the pooled fit, and its intervals may not cover."
+        notes.append(far if report.method == "average" else report.doubt or far)
+    if fitted.cov_type is None:
+        notes.append(diagnoses.no_covariance(fitted))
+    elif fitted.alpha:
+        notes.append(
+            "The fit is penalised: the intervals cover the minimiser of the penalised population "
+            "objective, not the unpenalised coefficients."
+        )
+    notes.append(_advice_on_errors(fitted))
+    if exponentiate:
+        baseline = " The intercept is no ratio, but the baseline itself." * fitted.fit_intercept
+        notes.append(
+            f"Estimates and intervals are exponentiated; std_error and z are not.{baseline}"
+        )
+    return tuple(note for note in notes if note)
+
+
+def _advice_on_errors(fitted: Fitted) -> str | None:
+    report = fitted.report
+    if (
+        thin.is_clustered(fitted)
+        and fitted.estimates.df is None
+        and thin.FEWEST_CLUSTERS <= (report.n_clusters or 0) < _FEW_CLUSTERS
+    ):
+        return (
+            f"With only {report.n_clusters} clusters, the intervals are likely too narrow. "
+            + thin.remedy_for_few_clusters(fitted)
+        )
+    has_few_rows = report.n_rows < _FEW_ROWS_PER_TERM * (fitted.schema.n_terms + report.n_absorbed)
+    if fitted.cov_type == "HC0" and has_few_rows and report.n_absorbed and not fitted.is_frequency:
+        return 'With so few rows a level, HC0 intervals are too narrow: use cov_type="HC1".'
+    suits_hc3 = fitted.n_outputs == 1 and not fitted.is_frequency
+    suits_hc3 &= fitted.estimates.has_error is None
+    if fitted.cov_type == "HC0" and has_few_rows and suits_hc3:
+        return 'With so few rows a term, HC0 intervals are too narrow: use cov_type="HC3".'
+    return None

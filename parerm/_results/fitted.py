@@ -1,0 +1,228 @@
+"""A fitted model, in the user's coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from parerm._absorb.effects import Effects
+from parerm._data.formula_plan import FormulaPlan
+from parerm._data.formula_schema import FormulaSchema
+from parerm._data.penalty_names import term_factors
+from parerm._data.schema import Schema
+from parerm._files.libsvm import Numbering
+from parerm._results.estimability import probes_of
+from parerm._results.report import Report
+from parerm._solvers.digest import Digest
+from parerm._solvers.drift import Travel
+from parerm._solvers.objective import Objective
+from parerm._solvers.problem import Solution
+from parerm._typing import Array
+from parerm.losses import Loss
+
+REFIT = "fit all rows again with warm_start=True (parerm fit --start MODEL.json)"
+NEXT_ROUND = (
+    "have each site share again at this model (at=, or parerm share FILE... --at MODEL.json "
+    "--output SHARE.json), and combine those shares"
+)
+
+
+def groups_of(schema: Schema) -> list[Array]:
+    """The terms that each feature, or each term of a formula, makes."""
+    names = list(schema.groups) if isinstance(schema, FormulaSchema) else schema.features
+    return [schema.terms_of(name) for name in names]
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Sums over all rows at the fit.
+
+    Attributes
+    ----------
+    travel : None if all sums were taken at this fit
+    batches : a fingerprint of each, by which one that comes twice is known. Empty for a few rows.
+    last_distance : for combined shares, the exact distance of the point that they were made at
+    """
+
+    digest: Digest
+    travel: Travel | None = None
+    batches: tuple[str, ...] = ()
+    last_distance: float | None = None
+
+    @property
+    def ends_with_a_repeat(self) -> bool:
+        return any(batch and batch == self.batches[-1] for batch in self.batches[:-1])
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Flat arrays over all coefficients, the intercept first even if it was not fitted.
+
+    With several outputs, those of one term lie side by side.
+
+    Attributes
+    ----------
+    covariance_root : L with covariance L L', or None if no covariance was asked for
+    aliased, separated : masks
+    is_complete : whether the separation predicts every row perfectly
+    effective_counts : the rows or clusters that each sandwich error rests on, or infinity
+    probes : a row's prediction is undetermined if its product with a column is over 1 in size
+    df : each coefficient's degrees of freedom, or None where the normal distribution is used
+    has_error : a mask of the coefficients that the covariance covers, unless it covers all
+    """
+
+    coef: Array
+    covariance_root: Array | None
+    aliased: Array
+    separated: Array
+    is_complete: bool
+    effective_counts: Array | None = None
+    probes: Array | None = None
+    df: Array | None = None
+    has_error: Array | None = None
+
+    @classmethod
+    def of(
+        cls,
+        solution: Solution,
+        objective: Objective,
+        centred_root: Array | None,
+        counts: Array | None,
+        df: Array | None = None,
+    ) -> Estimates:
+        uncentred = objective.model.uncentred
+        root = None if centred_root is None else uncentred(centred_root)
+        return cls(
+            uncentred(solution.theta),
+            root,
+            solution.aliased,
+            solution.separated,
+            solution.is_complete,
+            effective_counts=counts,
+            probes=probes_of(objective, solution.null_directions),
+            df=df,
+        )
+
+    @property
+    def undetermined(self) -> Array:
+        return np.asarray(self.aliased | self.separated)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The cross-validation that chose alpha.
+
+    Attributes
+    ----------
+    losses : the mean held-out loss, of shape (n_alphas, n_folds)
+    fold_shares : each fold's share of the weight
+    """
+
+    alphas: Array
+    losses: Array
+    fold_shares: Array
+
+    @property
+    def mean_loss(self) -> Array:
+        return np.asarray(self.losses @ self.fold_shares)
+
+
+@dataclass(frozen=True)
+class Search:
+    """The cross-validation that chose C. ``scores`` is by fold, share of L1 and C."""
+
+    C: float
+    Cs: list[float]
+    l1_ratios: list[float]
+    scores: list[list[list[float]]]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """All that prediction and inference need.
+
+    Attributes
+    ----------
+    alpha : the penalty on the scale of the mean loss
+    penalty_factor : what multiplies it, by the names that the user gave
+    cov_type : the covariance that was formed, or None
+    named : the column of each argument, such as "y" or "offset", that was given by name
+    numbering : that of the LIBSVM files, if the fit read any
+    is_assigned : whether the user has changed the coefficients since the fit
+    is_repaired : whether the covariance had negative eigenvalues, which were set to 0
+    na_values : the user's own spellings of a missing value in the files that the fit read
+    effects : of absorbed factors. Their mean is the first coefficient, which is then no term.
+    ledger : the sums to which ``partial_fit`` adds, if the fit formed them
+    """
+
+    schema: Schema
+    loss: Loss
+    estimates: Estimates
+    report: Report
+    alpha: float
+    fit_intercept: bool
+    cov_type: str | None
+    named: Mapping[str, str]
+    has_offset: bool
+    l1_ratio: float = 0.0
+    is_frequency: bool = False
+    selection: Selection | None = None
+    numbering: Numbering | None = None
+    na_values: tuple[str, ...] = ()
+    is_assigned: bool = False
+    is_repaired: bool = False
+    effects: Effects | None = None
+    ledger: Ledger | None = None
+    penalty_factor: Mapping[str, float] = field(default_factory=dict)
+    search: Search | None = None
+
+    @property
+    def is_penalised(self) -> Array:
+        """A mask of the terms."""
+        return np.asarray(self.alpha * term_factors(self.schema, self.penalty_factor) > 0)
+
+    @property
+    def n_folds(self) -> int | None:
+        if self.search is not None:
+            return len(self.search.scores)
+        return None if self.selection is None else len(self.selection.fold_shares)
+
+    @property
+    def formula(self) -> FormulaPlan | None:
+        return self.schema.plan if isinstance(self.schema, FormulaSchema) else None
+
+    @property
+    def target(self) -> str | None:
+        """The target's column or expression, unless the fit was given its values."""
+        response = None if self.formula is None else self.formula.response
+        return self.named.get("y") if response is None else response.name
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.estimates.coef) // self.schema.n_terms
+
+    @property
+    def coef(self) -> Array:
+        """The coefficients, of shape (n_terms,) or (n_terms, n_outputs)."""
+        flat = self.estimates.coef
+        return flat if self.n_outputs == 1 else flat.reshape(-1, self.n_outputs)
+
+    @property
+    def centred(self) -> Array:
+        """``coef``, summing to 0 across classes unless an L1 penalty has chosen the constant."""
+        coef = self.coef
+        if coef.ndim == 1 or self.is_assigned:
+            return coef
+        is_arbitrary = ~(self.is_penalised[:, None] & (self.l1_ratio > 0))
+        return np.asarray(coef - is_arbitrary * coef.mean(axis=1, keepdims=True))
+
+
+def terms_in(schema: Schema, mask: Array) -> Array:
+    """A mask of coefficients as a mask of terms."""
+    return np.asarray(mask.reshape(schema.n_terms, -1).any(axis=1))
+
+
+def term_names(schema: Schema, mask: Array) -> list[str]:
+    return [schema.terms[j] for j in np.flatnonzero(terms_in(schema, mask))]

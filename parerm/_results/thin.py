@@ -1,0 +1,171 @@
+"""Say which standard errors rest on too little, and what to do about it."""
+
+import numpy as np
+
+from parerm._covariance.cov_types import COV_TYPES
+from parerm._covariance.effective_counts import FEWEST_EFFECTIVE
+from parerm._results.fitted import NEXT_ROUND, REFIT, Fitted, groups_of, terms_in
+from parerm._solvers.drift import residual_growth
+from parerm._text import counted, quoted
+from parerm._typing import Array
+from parerm.losses._family import family_of
+
+# With fewer, a 5% test of a column that varies between clusters rejects about twice as often.
+FEWEST_CLUSTERS = 20
+# HC0's variance is short by the mean leverage, which is the terms over the rows.
+_FEWEST_ROWS_PER_TERM = 3
+# CR2 and CR3 with Student's t allow for few clusters, but not for a term that one alone decides.
+_FEWEST_ADJUSTED = 2.5
+_MOST_NAMED = 10
+# Of squared residuals. An error is off by half as much at the most.
+_MOST_GROWTH = 0.04
+_MOST_GROWTH_OF_LEVEL = 0.15
+_ROUNDING_GROWTH = 1e-12
+
+
+def is_clustered(fitted: Fitted) -> bool:
+    return fitted.cov_type is not None and COV_TYPES[fitted.cov_type].needs_clusters
+
+
+def allows_for_few_clusters(fitted: Fitted) -> bool:
+    is_adjusted = fitted.cov_type is not None and COV_TYPES[fitted.cov_type].suits_few_clusters
+    return is_adjusted and fitted.estimates.df is not None
+
+
+def _fewest_effective(fitted: Fitted) -> float:
+    return _FEWEST_ADJUSTED if allows_for_few_clusters(fitted) else FEWEST_EFFECTIVE
+
+
+def thin_coefficients(fitted: Fitted) -> Array:
+    """A mask of those whose errors cannot be trusted."""
+    estimates = fitted.estimates
+    if _has_few_clusters(fitted) or _has_few_rows(fitted):
+        has_error = ~estimates.undetermined.reshape(-1, fitted.n_outputs)
+        has_error[0] &= fitted.fit_intercept
+        return has_error.ravel() & (True if estimates.has_error is None else estimates.has_error)
+    if estimates.effective_counts is None:
+        return np.zeros(len(estimates.coef), dtype=bool)
+    # A level of exactly this many rows must not fall short by rounding.
+    return np.asarray(estimates.effective_counts < _fewest_effective(fitted) - 1e-6)
+
+
+def thin_errors(fitted: Fitted) -> str | None:
+    thin = terms_in(fitted.schema, thin_coefficients(fitted))
+    if not thin.any():
+        return None
+    terms = f"{counted(int(thin.sum()), 'term')}"
+    if _has_few_clusters(fitted):
+        return (
+            f"With only {fitted.report.n_clusters} clusters, the standard errors of {terms} are "
+            f"too small, and the p-values cannot be trusted: {_named(fitted, thin)}. Clustered "
+            f"errors need {FEWEST_CLUSTERS} clusters or more. {remedy_for_few_clusters(fitted)}"
+        )
+    if _has_few_rows(fitted):
+        remedy = (
+            "HC1" if fitted.report.n_absorbed or fitted.estimates.has_error is not None else "HC3"
+        )
+        return (
+            f"With {counted(fitted.report.n_rows, 'row')}, the HC0 errors of {terms} are too "
+            f"small, and the p-values cannot be trusted: {_named(fitted, thin)}. Use "
+            f'cov_type="{remedy}" or "model" (--cov-type), or fewer terms.'
+        )
+    unit = "clusters" if is_clustered(fitted) else "rows"
+    lead = (
+        f"The standard errors of {terms} rest on fewer than {_fewest_effective(fitted)} {unit}, "
+        f"so they are too small and their p-values cannot be trusted: {_named(fitted, thin)}."
+    )
+    if is_clustered(fitted):
+        return (
+            f"{lead} The fit absorbs the residuals of a cluster that has a dummy of its own, or is "
+            "one of the few treated. Treat such terms as controls only, or test them by permuting "
+            "clusters. Other terms are not affected."
+        )
+    return (
+        f"{lead} The cause is a rare level or baseline, an extreme value, or too few rows. Merge "
+        'rare levels, choose a common baseline (reference=), or use cov_type="model" (--cov-type) '
+        "if the family's variance is right, or None if you only predict. Other terms are sound."
+    )
+
+
+def remedy_for_few_clusters(fitted: Fitted) -> str:
+    if fitted.n_outputs > 1:
+        return "Cluster at a finer level if those groups are independent, or permute clusters."
+    if len(fitted.report.cluster_counts) > 1:
+        return (
+            'Cluster in that way alone, with cov_type="CR2" or "CR3" (--cov-type), or make it a '
+            "factor of the model and cluster in the other ways."
+        )
+    if COV_TYPES[fitted.cov_type or ""].suits_few_clusters:
+        return 'Leave use_t at "auto", so that Student\'s t allows for them.'
+    return (
+        'Use cov_type="CR2" or "CR3" (--cov-type), which allow for few clusters, and bring '
+        "Student's t (use_t)."
+    )
+
+
+def repaired_covariance(fitted: Fitted) -> str | None:
+    if not fitted.is_repaired:
+        return None
+    return (
+        "The covariance clustered in several ways was not positive semi-definite, so its negative "
+        "eigenvalues were set to 0. Errors that this changed much cannot be trusted. The usual "
+        "causes are few clusters in one way, and terms that are constant within its clusters, "
+        "such as its own dummies. Compare with the errors clustered in each way alone."
+    )
+
+
+def _meat_growth(fitted: Fitted) -> tuple[float, float]:
+    ledger, is_quadratic = fitted.ledger, family_of(fitted.loss).is_quadratic
+    if not (ledger and ledger.travel and is_quadratic and fitted.cov_type in ("HC0", "HC1")):
+        return 0.0, 0.0
+    return residual_growth(ledger.travel, ledger.digest, groups_of(fitted.schema))
+
+
+def is_meat_moved(fitted: Fitted) -> bool:
+    """Whether least squares' meat was summed away from its fit, by more than rounding."""
+    return max(_meat_growth(fitted)) > _ROUNDING_GROWTH
+
+
+def stale_sandwich(fitted: Fitted) -> str | None:
+    """Of least squares, whose exact fit may lie far from where some rows' meat was summed."""
+    in_all, in_a_level = _meat_growth(fitted)
+    if in_all <= _MOST_GROWTH and in_a_level <= _MOST_GROWTH_OF_LEVEL:
+        return None
+    return (
+        "The coefficients are exact, but the standard errors are approximate, because some rows' "
+        "residuals were summed at other coefficients. For the pooled sandwich, "
+        f"{NEXT_ROUND if fitted.report.method == 'combine' else REFIT}."
+    )
+
+
+def ignored_clusters(fitted: Fitted) -> str | None:
+    if fitted.report.n_clusters is None or is_clustered(fitted):
+        return None
+    return (
+        f'cov_type="{fitted.cov_type}" takes the rows to be independent, and makes no use of the '
+        'clusters, so its errors may be far too small. Use cov_type="cluster" (--cov-type), or '
+        "leave the clusters out."
+    )
+
+
+def _has_few_clusters(fitted: Fitted) -> bool:
+    is_few = (fitted.report.n_clusters or 0) < FEWEST_CLUSTERS
+    return is_clustered(fitted) and is_few and not allows_for_few_clusters(fitted)
+
+
+def _has_few_rows(fitted: Fitted) -> bool:
+    if fitted.cov_type != "HC0" or fitted.alpha or fitted.is_frequency or fitted.n_outputs > 1:
+        return False
+    n_terms = int((~fitted.estimates.aliased).sum()) - (not fitted.fit_intercept)
+    return fitted.report.n_rows < _FEWEST_ROWS_PER_TERM * (n_terms + fitted.report.n_absorbed)
+
+
+def _named(fitted: Fitted, thin: Array) -> str:
+    """The first of these terms, each with its effective count."""
+    counts, positions = fitted.estimates.effective_counts, np.flatnonzero(thin)
+    names = [quoted(fitted.schema.terms[j]) for j in positions[:_MOST_NAMED]]
+    if counts is not None:
+        least = counts.reshape(len(thin), -1).min(axis=1)[positions[:_MOST_NAMED]]
+        names = [f"{name} ({count:.1f})" for name, count in zip(names, least, strict=True)]
+    rest = len(positions) - _MOST_NAMED
+    return ", ".join(names) + (f" and {rest:,} more, which the summary marks" if rest > 0 else "")
