@@ -14,7 +14,7 @@ test: $(VENV)/.has-test
 
 # The solvers again, without the compiled loops.
 test-numpy: $(VENV)/.has-test
-	NUMBA_DISABLE_JIT=1 $(BIN)/python -m pytest -n 2 tests/solvers/test_refine.py \
+	PARERM_BACKEND=numpy $(BIN)/python -m pytest -n 2 tests/solvers/test_refine.py \
 		tests/solvers/test_lasso.py tests/solvers/test_one_read.py tests/inference/test_families.py \
 		tests/absorb/test_estimates.py
 

@@ -30,7 +30,7 @@ def main() -> None:
     print("\n| A new process | First fit, s | Later fits, s |\n| --- | ---: | ---: |")
     for name, environment in (
         ("compiled loops", {}),
-        ("NumPy, under `NUMBA_DISABLE_JIT=1`", {"NUMBA_DISABLE_JIT": "1"}),
+        ("NumPy, under `PARERM_BACKEND=numpy`", {"PARERM_BACKEND": "numpy"}),
     ):
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             first, later = pool.submit(first_and_later, environment).result()

@@ -49,7 +49,7 @@ LAYOUTS = {
 
 @pytest.fixture(autouse=True)
 def compiled(monkeypatch):
-    monkeypatch.delenv("NUMBA_DISABLE_JIT", raising=False)
+    monkeypatch.delenv("PARERM_BACKEND", raising=False)
 
 
 @pytest.fixture(params=[2, 4, 8])
@@ -216,12 +216,18 @@ def test_workers_give_the_bits_of_threads(large, cluster):
 def test_both_back_ends_give_one_fit_and_the_route_names_them(monkeypatch, family):
     table = make_table(60_000)
     fast = GLM(family, tol=1e-7).fit(table, "y")
-    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    monkeypatch.setenv("PARERM_BACKEND", "numpy")
     monkeypatch.setattr(Compiled, "_run", None)
     plain = GLM(family, tol=1e-7).fit(table, "y")
     assert fast.report_.route.endswith("compiled back end")
     assert plain.report_.route.endswith("NumPy back end")
     assert_allclose(fast.coef_table().iloc[:, :2], plain.coef_table().iloc[:, :2], rtol=1e-7)
+
+
+def test_an_unknown_back_end_is_refused(monkeypatch):
+    monkeypatch.setenv("PARERM_BACKEND", "numba")
+    with pytest.raises(ValueError, match='PARERM_BACKEND must be "auto" or "numpy", but it is'):
+        GLM().fit(make_table(100), "y")
 
 
 def test_an_install_without_the_loops_uses_numpy():

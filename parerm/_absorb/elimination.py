@@ -75,6 +75,15 @@ class Eliminator:
         self._weights, self._diagonal, self._is_fresh = weights, diagonal, False
         self._inverse, self._ridge = 1.0 / diagonal[:n_first], RIDGE * diagonal[n_first:, None]
 
+    @property
+    def cell_weights(self) -> Array | None:
+        return self._weights
+
+    def solve_closely(self, right: Array) -> Array:
+        """To about 1e-8 of each column's size."""
+        squares = (1.0 / self._diagonal) @ np.square(right)
+        return self.solve(right, 1e-22 * squares, np.zeros(len(squares))).solutions
+
     def explained_by_first(self, right: Array) -> Array:
         """What the first factor alone gives of the diagonal of ``Solved.products``."""
         own = right[: self.graph.n_first]

@@ -1,11 +1,10 @@
 """Gathers and sums by level, compiled or in NumPy. ``codes`` has an int32 row for each factor."""
 
-import os
 from typing import Any
 
 import numpy as np
 
-from parerm._kernels import levels
+from parerm._kernels import allows_compiled, levels
 from parerm._typing import Array
 
 NONE = np.empty(0)  # what the compiled loops take for an array that is left out
@@ -13,7 +12,7 @@ NONE = np.empty(0)  # what the compiled loops take for an array that is left out
 
 def compiled() -> Any:
     """The compiled loops, or None."""
-    return levels if os.environ.get("NUMBA_DISABLE_JIT", "0") == "0" else None
+    return levels if allows_compiled() else None
 
 
 def add_levels(rows: Array, table: Array, codes: Array, start: int = 0) -> Array:

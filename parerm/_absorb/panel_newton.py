@@ -70,6 +70,19 @@ class PanelFit:
     converged: bool
     is_complete: bool
     route: str
+    eliminator: Eliminator
+
+    @property
+    def cell_weights(self) -> Array | None:
+        """The final curvature of each of the graph's cells, or None if all are 1."""
+        return self.eliminator.cell_weights
+
+    def solve_effects(self, right: Array) -> Array:
+        """A solution of D'WD v = right at the final curvatures, with a row for each level.
+
+        D'WD is singular with several factors, so each column must be D' times some vector.
+        """
+        return self.eliminator.solve_closely(right)
 
 
 def fit_panels(loaded: Loaded, problem: PanelProblem) -> PanelFit:
@@ -134,6 +147,7 @@ class _Descent:
             converged=is_complete or (is_settled and (is_within or not here.distance)),
             is_complete=is_complete,
             route="; ".join(filter(None, [route, assessor.eliminator.route])),
+            eliminator=assessor.eliminator,
         )
 
     def _first_sweep(self) -> tuple[Columns, Swept, bool]:

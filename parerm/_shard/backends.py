@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from parerm._design import Compiled, Design, as_doubles
-from parerm._kernels import LOSS_CODES, loops
+from parerm._kernels import LOSS_CODES, allows_compiled, loops
 from parerm._shard.rows import Shard, by_row
 from parerm._typing import Array
 from parerm.losses import Loss
@@ -136,7 +135,7 @@ class CompiledBackend(Backend):
 
 
 def choose_backend(n_outputs: int) -> Backend:
-    is_allowed = n_outputs == 1 and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
+    is_allowed = allows_compiled() and n_outputs == 1
     return CompiledBackend() if is_allowed and loops is not None else Backend()
 
 

@@ -27,7 +27,7 @@ FACTORS = ["worker", "firm"]
 @pytest.fixture(params=["compiled", "NumPy"])
 def either_loops(request, monkeypatch):
     if request.param == "NumPy":
-        monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+        monkeypatch.setenv("PARERM_BACKEND", "numpy")
 
 
 def fit(table, formula="y ~ x + z", family="gaussian", clusters=None, **parameters):

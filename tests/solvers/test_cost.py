@@ -12,10 +12,10 @@ from tests.solvers.test_sparse import make_sparse
 from tests.support import make_rows
 
 
-@pytest.fixture(params=["0", "1"], ids=["compiled", "NumPy"])
+@pytest.fixture(params=["auto", "numpy"], ids=["compiled", "NumPy"])
 def work(request, monkeypatch):
     """The rows whose predictor was formed, and those added to a Gram matrix, on each back end."""
-    monkeypatch.setenv("NUMBA_DISABLE_JIT", request.param)
+    monkeypatch.setenv("PARERM_BACKEND", request.param)
     log, matvec, fused = [], Design.matvec, Design.fused_grams
     add_gram = Design.add_gram
 
