@@ -29,7 +29,7 @@ from parerm._postfit.wald import WaldTest
 from parerm._reporting.summary import Summary
 from parerm._results.report import Report
 from parerm._studies.comparison import Comparison
-from parerm._studies.coverage_result import Coverage
+from parerm._studies.coverage import Coverage
 
 PAGE = (Path(__file__).parent.parent / "docs" / "api.md").read_text(encoding="utf-8")
 PUBLIC = {name: getattr(home, name) for home in (parerm, losses, bounds) for name in home.__all__}

@@ -2,12 +2,9 @@
 
 import click
 
-from parerm._cli.fit import fit
-from parerm._cli.from_sums import combine, share, update
-from parerm._cli.marginal import effects
-from parerm._cli.saved import predict, score
+from parerm._cli.fit import combine, fit, share, update
+from parerm._cli.saved import anova, effects, predict, score, summary
 from parerm._cli.studies import compare, coverage
-from parerm._cli.tables import anova, summary
 from parerm._version import __version__
 
 

@@ -9,8 +9,7 @@ from parerm._absorb.factor_spec import name_of, resolve, roles_of
 from parerm._cli.options import LOSS_FLAGS
 from parerm._cli.reading import open_files
 from parerm._cli.session import note
-from parerm._data.formula_binding import target_argument
-from parerm._data.source import refuse_unsuitable
+from parerm._data.source import refuse_unsuitable, target_argument
 from parerm._estimators.for_commands import settings_of
 from parerm._estimators.glm import GLM, GLMCV, FamilyModel
 from parerm._estimators.parameters import choose_loss

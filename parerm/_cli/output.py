@@ -1,22 +1,40 @@
-"""Results as JSON and CSV."""
+"""Models, tables and scores as text, JSON and CSV."""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
 import pandas as pd
 
+from parerm._cli.options import is_given
 from parerm._cli.session import note
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.presenting import model_table
+from parerm._files import FileTable
+from parerm._files.libsvm import LABEL
+from parerm._postfit.calibration import Calibration, calibrate
+from parerm._postfit.prediction import Predictor
+from parerm._postfit.scores import assess
 from parerm._reporting.drawing import check_target
-from parerm._reporting.formatting import as_text
-from parerm._text import printable
+from parerm._reporting.formatting import as_text, format_number
+from parerm._text import counted, printable, quoted
 
 _NEGATIVE = re.compile(r"-[0-9.,]+([eE][-+]?[0-9]+)?")
+
+_WORDS = {
+    "n_rows": "Rows",
+    "n_dropped": "Dropped as incomplete",
+    "mean_loss": "Mean loss",
+    "null_loss": "Null model's mean loss",
+    "deviance_explained": "Deviance explained",
+    "predicted_mean": "Predicted mean",
+    "observed_mean": "Observed mean",
+    "accuracy": "Accuracy",
+    "auc": "AUC",
+}
 
 
 def print_json(document: Any) -> None:
@@ -91,3 +109,74 @@ def wrote_figure(path: str) -> None:
 
 def _document(model: ShardedEstimator, table: pd.DataFrame) -> dict[str, Any]:
     return {"terms": table.to_dict("records"), "report": asdict(model.report_)}
+
+
+def print_score(predictor: Predictor, table: FileTable, flags: Mapping[str, Any]) -> None:
+    fitted = predictor.fitted
+    target = flags["target"]
+    if target is None and fitted.target is None and table.is_sparse:
+        target = LABEL
+    if target is None and fitted.target is None:
+        raise ValueError("The model's target was given as values. Name its column with --target.")
+    weights = flags["weights"]
+    if weights is None and (column := fitted.named.get("sample_weight")) is not None:
+        weights = column if column in table.columns else None
+        used = "Weighted by" if weights else "Not weighted, as the files have no column"
+        note(f"{used} {quoted(column)}.")
+    check_plot(flags["plot"])
+    calibration = _calibration(predictor, table, target, weights, flags)
+    if calibration is not None and flags["output_format"] == "csv":
+        print_csv(flattened(calibration.table))
+    else:
+        figures = assess(predictor, table, target, weights, flags["offset"])
+        _print_figures(figures, calibration, flags["output_format"])
+    if calibration is not None and flags["plot"] is not None:
+        calibration.plot(flags["plot"])
+        wrote_figure(flags["plot"])
+
+
+def _calibration(
+    predictor: Predictor, table: FileTable, target: Any, weights: Any, flags: Mapping[str, Any]
+) -> Calibration | None:
+    if all(flags[name] is None for name in ("by", "n_bins", "plot")):
+        if is_given("level"):
+            raise click.UsageError("--level needs --by, --n-bins or --plot.")
+        return None
+    # The command has chosen the weights, and has said so.
+    named = {role: c for role, c in predictor.fitted.named.items() if role != "sample_weight"}
+    predictor = replace(predictor, fitted=replace(predictor.fitted, named=named))
+    rows = {"y": target, "sample_weight": weights, "offset": flags["offset"]}
+    n_bins = 10 if flags["n_bins"] is None else flags["n_bins"]
+    calibration = calibrate(predictor, table, rows, flags["by"], n_bins, flags["level"])
+    if calibration.n_dropped:  # which may be more than the scores drop, since --by needs a value
+        note(f"The calibration leaves out {counted(calibration.n_dropped, 'incomplete row')}.")
+    if flags["n_bins"] is not None and "lowest" not in calibration.table:
+        note(
+            "Warning: --n-bins has no effect, and each value has a row. --by is cut into bins "
+            "only if it is one column, of many fractions."
+        )
+    return calibration
+
+
+def _print_figures(
+    figures: dict[str, Any], calibration: Calibration | None, output_format: str
+) -> None:
+    if output_format == "json":
+        if calibration is not None:
+            figures = {**figures, "calibration": flattened(calibration.table).to_dict("records")}
+        print_json(figures)
+        return
+    flat: dict[str, tuple[str, Any]] = {}
+    for key, figure in figures.items():
+        if isinstance(figure, dict):
+            flat |= {f"{key}[{c}]": (f"{_WORDS[key]} of {quoted(c)}", v) for c, v in figure.items()}
+        else:
+            flat[key] = _WORDS[key], figure
+    if output_format == "csv":
+        print_csv(pd.DataFrame([{key: figure for key, (_, figure) in flat.items()}]))
+        return
+    width = max(len(words) for words, _ in flat.values()) + 1
+    for words, figure in flat.values():
+        click.echo(f"{words + ':':<{width}} {format_number(figure) or 'undefined on these rows'}")
+    if calibration is not None:
+        click.echo(f"\n{calibration}")

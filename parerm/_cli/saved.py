@@ -1,9 +1,12 @@
-"""``parerm score`` and ``predict``: a saved model on new rows."""
+"""The commands on saved models: ``summary``, ``anova``, ``score``, ``predict``, ``effects``."""
 
 from __future__ import annotations
 
+import csv
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -29,6 +32,83 @@ row_options = options.group(
 
 
 @click.command(cls=options.Command)
+@click.argument("models", metavar="MODEL.json...", nargs=-1, required=True)
+@options.format_flag("markdown", "latex", "html")
+@options.level_option
+@options.exponentiate_option
+@options.plot_option
+def summary(
+    models: tuple[str, ...], output_format: str, level: float, exponentiate: bool, plot: str | None
+) -> None:
+    """Print a saved model's coefficients and report, or several models side by side.
+
+    \b
+    Example:
+      parerm summary small.json large.json --format latex
+    """
+    from parerm._cli.output import check_plot, print_model, print_models, wrote_figure
+    from parerm._estimators.presenting import plot_intervals
+    from parerm._estimators.restore import load
+
+    with session():
+        check_plot(plot)
+        stems = Counter(Path(path).stem for path in set(models))
+        named = {Path(p).stem if stems[Path(p).stem] == 1 else p: load(p) for p in models}
+        if len(models) == 1 and output_format in options.FORMATS:
+            print_model(next(iter(named.values())), output_format, level, exponentiate)
+        else:
+            print_models(named, output_format, level, exponentiate)
+        if plot is not None:
+            plot_intervals(named, plot, level=level, exponentiate=exponentiate)
+            wrote_figure(plot)
+
+
+@click.command(cls=options.Command)
+@click.argument("model", metavar="MODEL.json")
+@click.argument("files", metavar="[FILE...]", nargs=-1)
+@click.option(
+    "--test",
+    type=click.Choice(["wald", "lr"]),
+    help="Wald tests, or likelihood-ratio tests, which refit [lr if there are files].",
+)
+@click.option("--target", metavar="COLUMN", help="The observed values [the fit's target].")
+@click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column].")
+@click.option("--offset", metavar="COLUMN", help="The offset [the fit's column].")
+@click.option("--exposure", metavar="COLUMN", help="The exposure [the fit's column].")
+@options.format_option
+@options.cluster_options
+@read_options
+def anova(model: str, files: tuple[str, ...], **flags: Any) -> None:
+    """Test each term of a saved model. With the files that it was fitted on, by refitting.
+
+    \b
+    Example:
+      parerm anova model.json flights.parquet --where "month <= 9"
+    """
+    from parerm._cli.output import print_table
+    from parerm._cli.session import note
+    from parerm._estimators.restore import load
+
+    test = flags["test"] or ("lr" if files else "wald")
+    with session(flags["workers"], flags["scheduler"]):
+        estimator = load(model)
+        if not estimator.report_.converged:
+            note("Warning: this model's fit did not converge.")
+        table = estimator.anova(
+            open_files(files, flags) if files and test == "lr" else None,
+            flags["target"],
+            test=test,
+            sample_weight=flags["weights"],
+            offset=flags["offset"],
+            exposure=flags["exposure"],
+        )
+        kind = "Likelihood-ratio" if test == "lr" else "Wald"
+        statistic = "F" if "df_denominator" in table else "chi-square"
+        note(f"{kind} tests ({statistic}) of each term, after all that do not contain it.")
+        print_table(table, flags["output_format"])
+
+
+@click.command(cls=options.Command)
 @model_and_files
 @click.option("--target", metavar="COLUMN", help="The observed values [the fit's target].")
 @click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column, if there].")
@@ -47,7 +127,7 @@ def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
     Example:
       parerm score model.json flights.parquet --where "month > 9" --by origin --plot origins.png
     """
-    from parerm._cli.scoring import print_score
+    from parerm._cli.output import print_score
 
     with session(flags["workers"], flags["scheduler"]):
         print_score(load_predictor(model, flags), open_files(files, flags), flags)
@@ -69,8 +149,7 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     Example:
       parerm predict model.json flights.parquet --keep flight,day --output predictions.parquet
     """
-    from parerm._cli.sinks import open_sink
-    from parerm._cli.streaming import predicted_tables
+    from parerm._cli.streaming import open_sink, predicted_tables
 
     level = flags["level"] if flags["intervals"] else None
     if level is None and options.is_given("level"):
@@ -115,3 +194,72 @@ def load_predictor(path: str, flags: dict[str, Any]) -> Predictor:
         return predictor
     named = {**fitted.named, "exposure": flags["exposure"]}
     return replace(predictor, fitted=replace(fitted, named=named))
+
+
+def _values(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> Any:
+    at: dict[str, list[str]] = {}
+    for text in given:
+        column, sign, values = text.partition("=")
+        if not sign or "\n" in values or "\r" in values:
+            raise click.BadParameter(f"expected COLUMN=A,B, found {text!r}.")
+        at.setdefault(column, []).extend(next(csv.reader([values], skipinitialspace=True)))
+    return at or None
+
+
+@click.command(cls=options.Command)
+@model_and_files
+# The name "columns" is taken by parerm.read, which gets the flags that match its parameters.
+@options.names("--columns", "The columns whose effects to give [all].", "effects_of")
+@click.option("--predictions", is_flag=True, help="Give average predictions in place of effects.")
+@click.option(
+    "--at",
+    metavar="COLUMN=A,B",
+    multiple=True,
+    callback=_values,
+    help="Average predictions with every row given each value. May be repeated.",
+)
+@options.names("--by", "Average within the groups of these columns.")
+@click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column, if there].")
+@row_options
+@options.level_option
+@options.format_option
+@options.plot_option
+@options.cluster_options
+@read_options
+def effects(model: str, files: tuple[str, ...], **flags: Any) -> None:
+    """Say how the predicted mean changes with each column, on average over some rows.
+
+    \b
+    Examples:
+      parerm effects model.json flights.parquet --columns distance,carrier --by origin
+      parerm effects model.json flights.parquet --at hour=6,12,18 --plot hours.png
+    """
+    from parerm._cli.output import check_plot, print_table, wrote_figure
+    from parerm._estimators.presenting import plot_intervals
+    from parerm._postfit.margins import average_prediction, marginal_effects
+
+    are_predictions = flags["predictions"] or flags["at"] is not None
+    if are_predictions and flags["effects_of"] is not None:
+        raise click.UsageError("--columns is for effects, and not for --predictions or --at.")
+    with session(flags["workers"], flags["scheduler"]):
+        predictor, table = load_predictor(model, flags), open_files(files, flags)
+        check_plot(flags["plot"])
+        rows = {"sample_weight": flags["weights"], "offset": flags["offset"]}
+        average = average_prediction if are_predictions else marginal_effects
+        asked = flags["at"] if are_predictions else flags["effects_of"]
+        result = average(predictor, table, asked, flags["by"], rows, flags["level"])
+        facts, classes = result.attrs, predictor.fitted.schema.classes or ()
+        mean = "the probability of each class" if predictor.fitted.n_outputs > 1 else "the mean"
+        if classes and predictor.fitted.n_outputs == 1:
+            mean = f"the probability of {quoted(classes[1])}"
+        weights = flags["weights"] or predictor.fitted.named.get("sample_weight")
+        note(
+            f"{facts['estimand']}s {'of' if are_predictions else 'on'} {mean}, over "
+            + counted(facts["n_rows"], "row")
+            + (f" weighted by {quoted(weights)}" if weights in table.columns else "")
+            + (f" ({facts['n_dropped']:,} dropped as incomplete)." if facts["n_dropped"] else ".")
+        )
+        print_table(result, flags["output_format"])
+        if flags["plot"] is not None:
+            plot_intervals(result, flags["plot"])
+            wrote_figure(flags["plot"])

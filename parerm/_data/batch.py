@@ -13,11 +13,10 @@ from scipy import sparse
 from parerm._columns import Kind, Labels, Locate, as_numbers, empty_frame, kind_of
 from parerm._data.chunks import Chunk
 from parerm._data.extent import Extent
-from parerm._data.formula_plan import FormulaPlan
 from parerm._data.source import ABSORBED_ROLE, GROUP_ROLE, Roles
 from parerm._engine.tasks import Task
 from parerm._files.libsvm import SparseColumns
-from parerm._formula.variables import Value
+from parerm._formula.variables import FormulaPlan, Value
 from parerm._memory import count_bytes, reused_array, side_by_side
 from parerm._text import quoted
 from parerm._typing import Array, Rows

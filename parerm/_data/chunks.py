@@ -1,5 +1,7 @@
 """Pair the rows of X with those of the other arguments, by position."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -9,11 +11,38 @@ import numpy as np
 import pandas as pd
 
 from parerm._columns import Locate
-from parerm._data.index_labels import Labels
 from parerm._data.inputs import Located, Stream
 from parerm._data.source import Source
 from parerm._engine.tasks import Runner, Task
 from parerm._warnings import warn
+
+_MODULUS = 2**64
+
+
+@dataclass(frozen=True)
+class _IndexChecksum:
+    """``in_any_order`` sums the labels' hashes, and ``in_order`` weights each by its position."""
+
+    n_rows: int = 0
+    in_any_order: int = 0
+    in_order: int = 0
+
+    @classmethod
+    def of(cls, rows: Any) -> _IndexChecksum:
+        hashes = pd.util.hash_pandas_object(rows.index).to_numpy()
+        positions = np.arange(len(hashes), dtype=np.uint64)
+        return cls(len(hashes), int(hashes.sum()), int(hashes @ positions))
+
+    def __add__(self, later: _IndexChecksum) -> _IndexChecksum:
+        return _IndexChecksum(
+            self.n_rows + later.n_rows,
+            (self.in_any_order + later.in_any_order) % _MODULUS,
+            (self.in_order + later.in_order + self.n_rows * later.in_any_order) % _MODULUS,
+        )
+
+    def is_permutation_of(self, other: _IndexChecksum) -> bool:
+        """Whether the labels are the same, in another order."""
+        return self.in_any_order == other.in_any_order and self.in_order != other.in_order
 
 
 @dataclass(frozen=True)
@@ -89,7 +118,7 @@ def _with_lengths(
         own = found[start:stop] or [_measure(stream.pieces[0], compares)]
         pieces = held[start:stop] or stream.pieces
         measured.append(replace(stream, pieces=pieces, lengths=[part.n_rows for part in own]))
-        labels.append(sum(own, Labels()))
+        labels.append(sum(own, _IndexChecksum()))
     for role, stream, of_vector in zip(roles, streams[1:], labels[1:], strict=True):
         if of_vector.is_permutation_of(labels[0]):
             problem = f"X and {role} have the same index labels in different orders"
@@ -99,11 +128,11 @@ def _with_lengths(
     return measured
 
 
-def _measure(piece: Any, with_labels: bool) -> Labels:
+def _measure(piece: Any, with_labels: bool) -> _IndexChecksum:
     rows = piece.rows if isinstance(piece, Located) else piece
     if with_labels and isinstance(rows, pd.DataFrame | pd.Series):
-        return Labels.of(rows)
-    return Labels(int(rows.shape[0]))
+        return _IndexChecksum.of(rows)
+    return _IndexChecksum(int(rows.shape[0]))
 
 
 def _name_the_column(role: str) -> str:

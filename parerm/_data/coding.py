@@ -1,29 +1,30 @@
-"""Decide the schema from the census, and refuse what cannot have been meant."""
+"""Decide the levels, baselines and classes from the census, and refuse what cannot be meant."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from parerm._columns import is_numeral, level_name, lookalikes, sort_levels
-from parerm._data.census import Census
-from parerm._data.classes import Accepts, decide_classes
+from parerm._data.census import MOST_CLASSES, Census
 from parerm._data.extent import Extent
-from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import MOST_COLUMNS, FormulaSchema
 from parerm._data.schema import INTERCEPT, Factor, Schema
 from parerm._data.source import Roles, Source
 from parerm._data.uniting import AT_ONE_MODEL, extended, merged
 from parerm._formula.algebra import Block, full_rank_blocks
 from parerm._formula.tokens import refusal
-from parerm._formula.variables import Value, Variable
+from parerm._formula.variables import FormulaPlan, Value, Variable
 from parerm._text import counted, listed, quoted, unknown_column
 from parerm._warnings import warn
 
 MOST_LEVELS = 1_000_000
 # Text with more levels than this is checked for being numbers or an identifier.
 _FEW_LEVELS = 50
+
+# What a model accepts: any number of labels, or else two labels or proportions.
+Accepts: TypeAlias = Literal["labels", "two labels"]
 
 
 @dataclass(frozen=True)
@@ -333,3 +334,76 @@ def _refuse_repeated_terms(terms: Sequence[str]) -> None:
     if repeated:
         hint = " or pass fit_intercept=False" if INTERCEPT in repeated else ""
         raise ValueError(f"Two terms would be named {listed(repeated)}. Rename the column{hint}.")
+
+
+def decide_classes(
+    values: Sequence[Any], description: str, accepts: Accepts, positive: Any
+) -> tuple[Any, ...] | None:
+    """The classes in the order of their codes, or None for proportions."""
+    classes = sort_levels(values)
+    names = [level_name(label) for label in classes]
+    count = f"over {MOST_CLASSES:,}" if len(classes) > MOST_CLASSES else f"{len(classes):,}"
+    if any(isinstance(label, float) and not label.is_integer() for label in classes):
+        if accepts == "labels":
+            raise ValueError(
+                f"Unknown label type: continuous. {description} has fractions, {listed(names)}, "
+                "where classes are needed."
+            )
+        _check_proportions(classes, description, positive)
+        return None
+    if len(classes) == 1:
+        raise ValueError(
+            f"{description} has one class only, {listed(names)}, and at least two are needed."
+        )
+    similar = lookalikes(names)
+    if len(classes) > 2 and accepts == "two labels":
+        hint = f" Of these, {listed(similar)} differ only in case or spaces." if similar else ""
+        raise ValueError(
+            f"A binomial model needs two classes, but {description} has {count}: {listed(names)}."
+            f'{hint} For more classes, use the family "multinomial".'
+        )
+    if len(classes) > MOST_CLASSES:
+        raise ValueError(f"{description} has {count} different labels, which is too many classes.")
+    if similar:
+        warn(f"The classes {listed(similar)} of {description} differ only in case or spaces.")
+    if positive is not None and len(classes) > 2:
+        raise ValueError(
+            f"pos_label (--positive) chooses one of two classes, but {description} has {count}: "
+            f"{listed(names)}. Leave it out."
+        )
+    if positive is not None:
+        classes.append(classes.pop(_position_of(positive, classes, description)))
+    return tuple(classes)
+
+
+def _check_proportions(values: Sequence[Any], description: str, positive: Any) -> None:
+    outside = [v for v in values if not (isinstance(v, int | float) and 0 <= v <= 1)]
+    if outside:
+        raise ValueError(
+            f"A binomial model needs two classes, or proportions from 0 to 1, but {description} "
+            f"has {listed(map(level_name, outside))}."
+        )
+    if positive is not None:
+        raise ValueError(
+            f"pos_label (--positive) names a class, but {description} holds proportions."
+        )
+
+
+def _position_of(given: Any, classes: Sequence[Any], description: str) -> int:
+    if given in classes:
+        return classes.index(given)
+    positive = level_name(given)
+    for position, label in enumerate(classes):
+        if isinstance(label, bool):
+            words = ("true", "t", "yes", "y", "1") if label else ("false", "f", "no", "n", "0")
+            matches = positive.lower() in words
+        elif isinstance(label, int | float):
+            matches = is_numeral(positive) and float(positive) == label
+        else:
+            matches = positive == str(label)
+        if matches:
+            return position
+    raise ValueError(
+        f"The positive class {quoted(positive)} is not among the labels of {description}: "
+        f"{listed(map(level_name, classes))}. Give one of them as pos_label (--positive)."
+    )

@@ -12,12 +12,11 @@ from scipy import sparse
 
 from parerm._columns import code_type
 from parerm._data.batch import Batch
-from parerm._data.formula_plan import FormulaPlan
 from parerm._data.schema import INTERCEPT, Factor, Schema, recode
 from parerm._design import Codes, Dense, Design, Part, Sparse
 from parerm._formula.algebra import Block
 from parerm._formula.tokens import refusal
-from parerm._formula.variables import Variable
+from parerm._formula.variables import FormulaPlan, Variable
 from parerm._typing import Array
 
 MOST_COLUMNS = 10_000_000

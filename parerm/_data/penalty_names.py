@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from parerm._data.formula_plan import FormulaPlan, columns_of
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import INTERCEPT, Schema
+from parerm._formula.variables import FormulaPlan, columns_of
 from parerm._text import listed, quoted, unknown_column
 from parerm._typing import Array
 

@@ -1,10 +1,9 @@
 """Whether two lazy objects can be trusted to give their rows in the same order.
 
 A join, a shuffle or a grouping promises no order, and runs once for each selection that is taken
-from it. No library says whether an object has such a step, so its plan is searched for them.
+from it. A Dask graph is searched for such steps, and other queries are assumed to have one.
 """
 
-import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,14 +17,6 @@ from parerm._warnings import warn
 _DASK_SHUFFLES = {"diskshuffle", "taskshuffle", "simpleshuffle", "p2pshuffle", "hashjoinp2p"}
 # These give the same order each time, as long as the partitions are the same.
 _DASK_REPEATABLE = {"broadcastjoin": "a join", "sample": "a sample"}
-_POLARS_UNORDERED = {
-    r"^\w+ JOIN\b": "a join",
-    r"^(AGGREGATE|UNIQUE)\b(?!\[maintain_order: true)|\.unique\(\)": "a grouping",
-    r"\.(shuffle|sample)\w*\(": "a shuffle",
-}
-_POLARS_SORT = r"^SORT BY.*|\.(sort|sort_by|reverse)\(.*?\)"
-_POLARS_COLUMN = r'col\("(.*?)"\)'
-_DUCKDB_UNORDERED = {"JOIN": "a join", "GROUP.BY|WINDOW": "a grouping", "SAMPLE": "a sample"}
 
 
 @dataclass(frozen=True)
@@ -36,27 +27,20 @@ class Reordering:
     identity: object
     is_repeatable: bool
 
-    @classmethod
-    def unique(cls, what: str) -> "Reordering":
-        """A step that no other object shares."""
-        return cls(what, object(), is_repeatable=False)
-
 
 Steps = frozenset[Reordering]
 
 
+# Polars and DuckDB have no public way to ask whether a query keeps its rows in one order.
+_QUERY = Reordering("a Polars or DuckDB query", None, is_repeatable=False)
+
+
 def reorderings(item: Any) -> Steps:
-    """The steps of a lazy object that move rows. An object in memory has none."""
-    if is_polars(item, "LazyFrame"):
-        return _of_polars(item.explain(optimized=False))
-    if hasattr(type(item), "__dask_graph__"):
-        return _of_dask(item)
+    """The steps of a lazy object that may move rows. An object in memory has none."""
     duckdb = sys.modules.get("duckdb")
-    if duckdb is not None and isinstance(item, duckdb.DuckDBPyRelation):
-        plan = item.explain().upper()
-        found = (what for sign, what in _DUCKDB_UNORDERED.items() if re.search(rf"{sign}\b", plan))
-        return frozenset(map(Reordering.unique, found))
-    return frozenset()
+    if is_polars(item, "LazyFrame") or (duckdb and isinstance(item, duckdb.DuckDBPyRelation)):
+        return frozenset([_QUERY])
+    return _of_dask(item) if hasattr(type(item), "__dask_graph__") else frozenset()
 
 
 def _of_dask(collection: Any) -> Steps:
@@ -73,26 +57,15 @@ def _of_dask(collection: Any) -> Steps:
     return frozenset(steps)
 
 
-def _of_polars(plan: str) -> Steps:
-    """The plan lists the last step first."""
-    steps: set[Reordering] = set()
-    sorted_by: set[str] = set()
-    lines = [line.strip() for line in plan.splitlines()]
-    for line, below in zip(lines, [*lines[1:], ""], strict=True):
-        if sort := re.search(_POLARS_SORT, line):
-            steps.add(Reordering("a sort", sort[0], is_repeatable=True))
-            sorted_by = sorted_by or set(re.findall(_POLARS_COLUMN, sort[0]))
-        if line.startswith("AGGREGATE"):
-            keys = set(re.findall(_POLARS_COLUMN, below.rpartition(" BY ")[2]))
-            if keys and keys <= sorted_by:
-                break  # each group is one row, so sorting by all its keys leaves no ties
-        for pattern, what in _POLARS_UNORDERED.items():
-            if re.search(pattern, line):
-                steps.add(Reordering.unique(what))
-    return frozenset(steps)
-
-
-def warn_of_unknown_pairing(features: Steps, vectors: Mapping[str, Steps]) -> None:
+def check_pairing(features: Steps, vectors: Mapping[str, Steps]) -> None:
+    """Refuse, or warn of, values whose rows may come in another order than those of X."""
+    for role, steps in vectors.items():
+        if _QUERY in features | steps:
+            raise ValueError(
+                f"X and {role} cannot be paired by position, because a Polars LazyFrame or a "
+                "DuckDB relation may give its rows in another order each time. Pass one table "
+                f'that holds all the columns as X, and name the column, as in {role}="name".'
+            )
     differing = {role: steps ^ features for role, steps in vectors.items() if steps != features}
     if not differing:
         return

@@ -7,10 +7,10 @@ from typing import Any
 
 from parerm._columns import is_numeral, level_name, lookalikes
 from parerm._data.census import Census
-from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Factor, Schema
 from parerm._data.source import Source
+from parerm._formula.variables import FormulaPlan
 from parerm._text import listed, quoted
 from parerm._warnings import warn
 

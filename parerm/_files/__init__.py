@@ -1,6 +1,6 @@
 """Parquet, delimited text and LIBSVM files as one lazy table."""
 
-from parerm._files.piece import Piece
+from parerm._files.layout import Piece
 from parerm._files.reader import read
 from parerm._files.table import FileTable
 

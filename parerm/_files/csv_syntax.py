@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from parerm._files.numerals import matching
+from parerm._files.cells import matching
 
 MAX_ROW_BYTES = 8 << 20
 MAX_QUOTED_BYTES = 1 << 20  # binds only on a cell with line ends, at the border of two pieces

@@ -1,41 +1,246 @@
-"""The layout of CSV and TSV files, from a sample of each."""
+"""CSV and TSV files: their layout from a sample of each, and reading their rows.
+
+pyarrow converts a clean block in one go. Only when it refuses are the rows tidied, or the numbers
+read as text and converted here.
+"""
 
 import contextlib
 import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 
-from parerm._files import blocks
-from parerm._files.cells import Missing, stripped
-from parerm._files.csv_syntax import MAX_ROW_BYTES, line_end
-from parerm._files.delimited_rows import DelimitedRows, Dialect
+from parerm._columns import Kind
+from parerm._files import blocks, cells
+from parerm._files.blocks import Block
+from parerm._files.cells import Missing, Numerals, stripped
+from parerm._files.csv_syntax import MAX_ROW_BYTES, Syntax, line_end
 from parerm._files.encoding import Encoding
 from parerm._files.file_source import FileSource
 from parerm._files.guess import guess
 from parerm._files.header import Header, find_header
-from parerm._files.layout import Column, FileLayout, option, repeated_name
-from parerm._files.numerals import Numerals
+from parerm._files.layout import Column, FileLayout, Segment, option, repeated_name
 from parerm._files.read_options import Options
 from parerm._text import counted, listed, quoted
+
+_CODED_BYTES = pa.dictionary(pa.int32(), pa.binary())
+_PARSER_BLOCK_BYTES = 1 << 20
 
 # From 32 MB up, the C library maps fresh pages for every read, which is slow.
 PIECE_BYTES = 16 << 20
 # A process must unpack all that lies before its piece, so small gzip files stay whole.
 _MOST_WHOLE_PIECES = 2
-_HEAD_BYTES = 256 << 10
+_HEAD_BYTES = 512 << 10
 _WINDOW_BYTES = 32 << 10
 _N_WINDOWS = 4
 _FILES_SAMPLED = 8
 _CONTROL = re.compile(rb"[\x02-\x08\x0e-\x19]")
 _MARKUP = re.compile(rb'(?i)[\xef\xbb\xbf \r\n]*(?:\{"|\[\{|<!doc|<\?xml|<html)')
 _DELIMITER_NAMES = {b",": "comma", b";": "semicolon", b"\t": "tab", b"|": "pipe", b" ": "space"}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """All that is needed to read a file's rows."""
+
+    encoding: Encoding
+    syntax: Syntax
+    numerals: Numerals
+    missing: cells.Missing
+    positions: Mapping[str, int]
+    width: int
+    data_start: int
+    skip_footer: int | None
+    is_padded: bool
+    irregular: frozenset[str]
+    guessed_text: frozenset[str]
+
+    def parse(self, data: bytes, types: Mapping[int, pa.DataType]) -> pa.Table:
+        """The columns at these positions, as pyarrow reads them."""
+        named = {str(position): type_ for position, type_ in types.items()}
+        if not data or (data.isspace() and not data.strip(b"\r\n")):
+            return pa.schema(named).empty_table()
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=self.syntax.delimiter.decode(),
+            quote_char=self.syntax.quote.decode() or False,
+            newlines_in_values=self.syntax.has_quotes(data),
+        )
+        converting = pyarrow.csv.ConvertOptions(
+            column_types=named,
+            include_columns=list(named),
+            null_values=self.missing.in_numbers,
+            decimal_point=self.numerals.decimal or ".",
+        )
+        reading = pyarrow.csv.ReadOptions(
+            use_threads=False,  # the pieces are read in parallel already
+            block_size=max(_PARSER_BLOCK_BYTES, 1024 * self.width),
+            column_names=[str(position) for position in range(self.width)],
+        )
+        try:
+            return pyarrow.csv.read_csv(pa.BufferReader(data), reading, parsing, converting)
+        except pa.ArrowInvalid as error:
+            if "straddl" not in str(error):
+                raise
+        reading.block_size = len(data) + 1  # a row is longer than a block
+        return pyarrow.csv.read_csv(pa.BufferReader(data), reading, parsing, converting)
+
+
+@dataclass(frozen=True)
+class DelimitedRows(Segment):
+    """The rows that start between two offsets, give or take the rest of a row."""
+
+    dialect: Dialect
+    start: int
+    stop: int
+    block: Block | None = field(default=None, repr=False)  # the rows, if they are in memory
+    gzip_step: int = 0  # if the offsets are in a gzip file, the bytes between its borders
+
+    is_text = True
+
+    def divided(self) -> Iterator[Self]:
+        source, dialect = self.source, self.dialect
+        if self.block is not None or self.gzip_step or blocks.can_split(source, dialect.encoding):
+            yield self
+            return
+        with source.unchanged():
+            stream = blocks.stream_blocks(source, dialect.encoding, dialect.syntax, self.start)
+            yield from (replace(self, block=block) for block in stream)
+
+    def locate(self, position: int) -> str:
+        for block in (part._block() for part in self.divided()):
+            for offset, _ in self.dialect.syntax.rows(block.data):
+                if (position := position - 1) < 0:
+                    return self._place(block, offset)
+        raise IndexError("the position is past the last row")
+
+    def _block(self) -> Block:
+        dialect, step = self.dialect, self.gzip_step
+        layout = (self.source, dialect.syntax, dialect.data_start)
+        if step:
+            block = blocks.gzip_block(*layout, step, self.start // step)
+        else:
+            block = self.block or blocks.block_between(*layout, self.start, self.stop)
+        if block.is_last and dialect.skip_footer:
+            return replace(block, data=blocks.without_footer(block.data, dialect.skip_footer))
+        return block
+
+    def _place(self, block: Block, offset: int) -> str:
+        line = blocks.line_number(self.source, self.dialect.encoding, block.offset + offset)
+        return f"{self.source.name}, row {line:,}"
+
+    def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
+        syntax, block = self.dialect.syntax, self._block()
+        if block.is_last and self.dialect.skip_footer is None:
+            self._refuse_total(block)
+        is_tidy = self.dialect.is_padded
+        data = syntax.tidied(block.data) if is_tidy else block.data
+        raw = self._parse(data, kinds)
+        if not is_tidy and (raw is None or self._hides_untidy_rows(data, raw)):
+            data = syntax.tidied(data)
+            raw = self._parse(data, kinds)
+        if raw is None or syntax.unclosed_quote(data, raw.num_rows) is not None:
+            raise self._malformed(block)
+        columns = {}
+        for (name, kind), column in zip(kinds.items(), raw.columns, strict=False):
+            try:
+                columns[name] = self._convert(name, kind, column.combine_chunks(), data)
+            except cells.BadCell as bad:
+                offset, _ = next(itertools.islice(syntax.rows(block.data), bad.position, None))
+                place = self._place(block, offset)
+                raise ValueError(f"{place}, column {quoted(name)}: {bad.problem}") from None
+            except UnicodeDecodeError as error:
+                codec = self.dialect.encoding.name
+                place = self._place(block, max(block.data.find(error.object), 0))
+                raise ValueError(
+                    f"{place}, column {quoted(name)}: the cell is not {codec} text. Name the "
+                    f"file's encoding, such as cp1252, with {option('encoding')}, or save all of "
+                    "it in one."
+                ) from None
+        return pa.table(columns) if kinds else raw.select([])
+
+    def _parse(self, data: bytes, kinds: Mapping[str, Kind]) -> pa.Table | None:
+        """None if some row has the wrong number of cells."""
+        dialect, numerals = self.dialect, self.dialect.numerals
+        # While 1.234 could mean either, pyarrow may only convert whole numbers.
+        number = pa.float64() if numerals.decimal or numerals.trusts_point else pa.int64()
+        for as_text in (dialect.irregular, kinds):
+            types = {
+                dialect.positions[name]: (
+                    _CODED_BYTES if kind != "number" else pa.binary() if name in as_text else number
+                )
+                for name, kind in kinds.items()
+            }
+            with contextlib.suppress(pa.ArrowInvalid):
+                return dialect.parse(data, types or {0: pa.binary()})
+        return None
+
+    def _hides_untidy_rows(self, data: bytes, raw: pa.Table) -> bool:
+        """A row of bare delimiters and a padded quote both parse, but wrongly."""
+        syntax = self.dialect.syntax
+        if syntax.has_quotes(data):
+            for column in raw.columns:
+                is_coded = column.type == _CODED_BYTES
+                texts = (chunk.dictionary if is_coded else chunk for chunk in column.chunks)
+                if (is_coded or column.type == pa.binary()) and any(map(syntax.pads_quote, texts)):
+                    return True
+        numbers = (c for c in raw.columns if c.type in (pa.float64(), pa.int64()))
+        return all(column.null_count for column in numbers) and syntax.has_blank_row(data)
+
+    def _convert(self, name: str, kind: Kind, raw: pa.Array, data: bytes) -> pa.Array:
+        dialect = self.dialect
+        if kind == "number":
+            if cells.may_have_lost_digits(raw):
+                as_text = {dialect.positions[name]: pa.binary()}
+                raw = dialect.parse(data, as_text)[0].combine_chunks()
+            if raw.type == pa.binary():
+                text = dialect.encoding.decode_all(raw)
+                raw = cells.to_numbers(name, text, dialect.numerals, dialect.missing)
+            return cells.narrowed(raw, dialect.missing.codes(dialect.numerals.decimal))
+        levels = dialect.encoding.decode_all(raw.dictionary)
+        if kind == "boolean":
+            return cells.to_booleans(name, levels, raw.indices, dialect.missing)
+        column = cells.to_levels(levels, raw.indices, dialect.missing)
+        if name in dialect.guessed_text:
+            cells.refuse_numbers_as_levels(name, column)
+        return column
+
+    def _refuse_total(self, block: Block) -> None:
+        if (offset := blocks.total_row(block.data)) is not None:
+            raise ValueError(
+                f"{self._place(block, offset)}: the last row looks like a total of the others. "
+                f"Pass {option('skip_footer', '1')} to leave it out, or 0 to keep it."
+            )
+
+    def _malformed(self, block: Block) -> ValueError:
+        syntax, width = self.dialect.syntax, self.dialect.width
+        unclosed = syntax.unclosed_quote(block.data, -1)
+        for offset, row in syntax.rows(block.data):
+            if offset == unclosed:
+                return ValueError(
+                    f"{self._place(block, offset)}: a quote opens here and is not closed at the "
+                    "end of a cell within 1 MB. Mend the row, or if quotes are ordinary "
+                    f"characters in this file pass {blocks.NO_QUOTES}."
+                )
+            if (found := len(syntax.cells(row))) != width:
+                text = self.dialect.encoding.decode(row[:80], "replace").strip()
+                is_near_end = block.is_last and len(block.data) - offset < 2000
+                remedy = (
+                    f"leave out notes under the table with {option('skip_footer')}"
+                    if is_near_end and found < width
+                    else f"check {option('delimiter')} and {option('skip_rows')}"
+                )
+                return ValueError(
+                    f"{self._place(block, offset)}: expected {counted(width, 'cell')}, found "
+                    f"{found:,} in {quoted(text)}. Mend the row, or {remedy}."
+                )
+        return self.source.error("it cannot be parsed. Check that it is delimited text.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,12 +281,16 @@ def inspect_delimited(
 ) -> list[DelimitedFile]:
     """Sample some of the files, and every file that does not begin as a sampled one does."""
     sampled = set(np.linspace(0, len(sources) - 1, _FILES_SAMPLED).round().astype(int).tolist())
-    known: dict[bytes, DelimitedFile] = {}
+    known: dict[tuple[bytes, Encoding], DelimitedFile] = {}
     files = []
     for i, (source, start) in enumerate(zip(sources, starts, strict=True)):
-        like = next((file for header, file in known.items() if start.startswith(header)), None)
-        if like is not None and i not in sampled:
-            files.append(_laid_out_like(like, source, start))
+        alike = (
+            file
+            for (header, encoding), file in known.items()
+            if start.startswith(header) and _has_encoding(source, start, encoding)
+        )
+        if i not in sampled and (like := next(alike, None)):
+            files.append(replace(like, source=source, remarks={}, n_bytes=source.n_bytes))
             continue
         file = _inspect(source, options)
         files.append(file)
@@ -89,27 +298,16 @@ def inspect_delimited(
         has_rows = any(column.kind for column in file.columns.values())
         is_whole = len(header) == file.dialect.data_start and header.endswith(b"\n")
         if has_rows and file.dialect.encoding.is_bytewise and (is_whole or options.names):
-            known[header] = file
+            known[header, file.dialect.encoding] = file
             if len(known) > _FILES_SAMPLED:
                 del known[next(iter(known))]
     return _with_shared_decimal(files)
 
 
-def _laid_out_like(like: DelimitedFile, source: FileSource, start: bytes) -> DelimitedFile:
+def _has_encoding(source: FileSource, start: bytes, encoding: Encoding) -> bool:
     """Files with the same header may still differ in their encoding."""
     is_whole = len(start) == source.size and not source.compression
-    lines = start if is_whole else start[: start.rfind(line_end(start)) + 1]
-    known = like.dialect.encoding
-    encoding = Encoding(None).learned(lines) if known.is_detected else known
-    return replace(
-        like,
-        source=source,
-        dialect=replace(like.dialect, encoding=encoding),
-        description=like.description.replace(known.label, encoding.label, 1),
-        remarks={},
-        n_bytes=source.n_bytes,
-        is_encoding_open=not (encoding.name or (is_whole and lines.isascii())),
-    )
+    return not encoding.is_detected or Encoding.detect(start, is_whole) == encoding
 
 
 def _with_shared_decimal(files: list[DelimitedFile]) -> list[DelimitedFile]:
@@ -125,25 +323,29 @@ def _with_shared_decimal(files: list[DelimitedFile]) -> list[DelimitedFile]:
 
 def _head(source: FileSource, options: Options) -> tuple[Encoding, bytes, bool]:
     """The encoding, the first whole lines, and whether they are all there is."""
-    with source.open() as file:
-        named = Encoding(options.encoding, is_detected=False)
-        encoding = named if named.name else Encoding.of_start(file.read(512))
     head = b""
     with source.open() as file:
-        for chunk in encoding.chunks(source, file, _HEAD_BYTES):
+        start = file.read(_HEAD_BYTES)
+        if options.encoding:
+            encoding = Encoding(options.encoding, is_detected=False)
+        else:
+            encoding = Encoding.detect(start, is_whole=len(start) < _HEAD_BYTES)
+        for chunk in encoding.chunks(source, file, _HEAD_BYTES // 2, start):
             head += chunk
-            if len(_CONTROL.findall(head[:512])) > 2 or head[:512].count(0) > 200:
+            first = head[:512]
+            if len(_CONTROL.findall(first)) > 2 or first.count(0) > 0.39 * len(first):
                 raise source.error(
-                    "it is not Parquet, delimited text or LIBSVM. If it is text, name its "
-                    f"encoding with {option('encoding')}."
+                    "it is not Parquet, delimited text or LIBSVM, or it is cut short. If it is "
+                    f"text, name its encoding with {option('encoding')}."
                 )
             end = head.rfind(line_end(head)) + 1
             if len(head) - end > MAX_ROW_BYTES:
                 raise blocks.row_too_long(source)
             n_lines = head.count(line_end(head)) - (options.skip_rows or 0)
-            if len(head) > _HEAD_BYTES and (n_lines > 20 or (n_lines > 2 and end > MAX_ROW_BYTES)):
-                return encoding.learned(head[:end]), head[:end], False
-    return encoding.learned(head), head, True
+            has_enough = n_lines > 20 or (n_lines > 2 and end > MAX_ROW_BYTES)
+            if len(head) > _HEAD_BYTES // 2 and has_enough:
+                return encoding, head[:end], False
+    return encoding, head, True
 
 
 def _inspect(source: FileSource, options: Options) -> DelimitedFile:
@@ -170,7 +372,6 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
         guessed_text=frozenset(),
     )
     samples = [sample] if is_all else [sample, *_windows(source, dialect, len(head))]
-    dialect = replace(dialect, encoding=encoding.learned(b"".join(samples)))
     found = guess(names, _sampled_cells(samples, dialect), dialect.numerals, dialect.missing)
     repeats = Counter(header.names)
     columns: dict[str, Column] = {}
@@ -192,7 +393,6 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
         remarks=found.ambiguous,
         doubts=_doubts(header),
         dialect=dialect,
-        is_encoding_open=not (dialect.encoding.name or (is_all and head.isascii())),
     )
 
 

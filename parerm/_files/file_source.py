@@ -1,6 +1,7 @@
-"""One file: its bytes, decompressed, and whether it is still the file that was listed."""
+"""One file: its decompressed bytes, whether it has changed, and its URL without any secrets."""
 
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -13,11 +14,27 @@ import pyarrow as pa
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from parerm._files.urls import cause, unsigned
 from parerm._text import printable
+
+_QUERY = re.compile(r"""(https?://[^\s?"']*)\?[^\s"']*""", re.IGNORECASE)
+_PASSWORD = re.compile(r"(://)[^\s/:@]*:[^\s/]*@")
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
 _DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+def is_web(path: str) -> bool:
+    return path.lower().startswith(("http://", "https://"))
+
+
+def unsigned(text: object) -> str:
+    """The text with no query, which may be a signature, and no password in any of its URLs."""
+    return _PASSWORD.sub(r"\1", _QUERY.sub(r"\1", str(text)))
+
+
+def cause(error: BaseException, path: str) -> BaseException | None:
+    """The error to chain to another, unless its traceback could show the path's secret."""
+    return error if unsigned(path) == path else None
 
 
 def version_of(info: Mapping[str, Any]) -> str:

@@ -11,9 +11,19 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from parerm._columns import Kind
-from parerm._files.cells import FALSE, TRUE, Missing, ambiguity, is_in
+from parerm._files.cells import (
+    FALSE,
+    INTEGER,
+    NUMERAL,
+    TRUE,
+    WITH_UNIT,
+    Missing,
+    Numerals,
+    ambiguity,
+    is_in,
+    matching,
+)
 from parerm._files.layout import Column
-from parerm._files.numerals import INTEGER, NUMERAL, WITH_UNIT, Numerals, matching
 from parerm._text import quoted
 
 _TIME = r"[0-9]{1,2}:[0-9]{2}(?::[0-9]{2}(?:[.,][0-9]+)?)? ?(?i:[ap]m|z|utc|[-+][0-9:]{2,5})?"

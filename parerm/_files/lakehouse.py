@@ -1,20 +1,148 @@
-"""Folders of Delta Lake, Iceberg and Hudi tables, which keep files that no longer count."""
+"""Delta Lake, Iceberg and Hudi tables, whose folders keep files that no longer count.
 
+A Delta table's current files come from its log, through ``deltalake``. The others are refused.
+"""
+
+import json
+import pathlib
+import pickle
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
-from parerm._files import delta
-from parerm._text import quoted
+import pyarrow as pa
+from fsspec.implementations.local import LocalFileSystem
+
+from parerm._text import listed, printable, quoted
+
+LOG = "_delta_log"
+# With these, the Parquet files still hold the table's rows under the table's names.
+_READABLE_FEATURES = {
+    *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening", "variantType"),
+    *("columnMapping", "deletionVectors"),  # unless they are in use
+}
 
 DELTA = "Delta Lake"
 _MARKS = {
-    DELTA: re.compile(rf"(.*?)/{delta.LOG}/"),
+    DELTA: re.compile(rf"(.*?)/{LOG}/"),
     "Hudi": re.compile(r"(.*?)/\.hoodie/"),
     "Iceberg": re.compile(r"(.*)/metadata/[^/]*\.metadata\.json(\.gz)?$"),
 }
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """``files`` has each current file's partition values by its path, oldest file first."""
+
+    version: int
+    schema: pa.Schema
+    files: Mapping[str, Mapping[str, str | None]]
+
+
+def read_snapshot(filesystem: Any, root: str) -> Snapshot:
+    with _local_log(filesystem, root) as folder:
+        try:
+            return _read_log(folder, root)
+        except BaseException as error:  # a panic in Rust is no Exception
+            if "Forked process" not in str(error):
+                raise
+        # deltalake panics in a forked child of a process that has used it. Such a child is
+        # often a pool's worker, which multiprocessing forbids to have children of its own.
+        command = [sys.executable, "-c", f"import {__name__} as m; m.serve()", folder, root]
+        outcome = pickle.loads(subprocess.check_output(command))
+    if isinstance(outcome, Snapshot):
+        return outcome
+    raise outcome
+
+
+def serve() -> None:
+    """Read a log for the parent process."""
+    outcome: Snapshot | ValueError
+    try:
+        outcome = _read_log(*sys.argv[1:])
+    except ValueError as error:
+        outcome = error
+    pickle.dump(outcome, sys.stdout.buffer)
+
+
+def _read_log(folder: str, root: str) -> Snapshot:
+    try:
+        import deltalake
+    except ImportError:
+        raise ImportError(
+            "it holds a Delta Lake table, and only its log says which files are current. Install "
+            'the extra that reads it: pip install "parerm[delta]".'
+        ) from None
+    try:
+        table = deltalake.DeltaTable(folder)
+        if obstacle := _obstacle(table):
+            raise ValueError(
+                f"The Delta Lake table {quoted(root)} uses {obstacle}, so its Parquet files are "
+                "not its rows. Export it to plain Parquet, or read it with a library that "
+                "supports that, and pass the table."
+            )
+        actions = pa.table(table.get_add_actions(flatten=True))
+        schema, keys = pa.schema(table.schema().to_arrow()), table.metadata().partition_columns
+    except (deltalake.exceptions.DeltaError, OSError) as error:
+        raise ValueError(
+            f"Cannot read the log of the Delta Lake table {quoted(root)} "
+            f"({printable(' '.join(str(error).split())[:300])}). Restore its {LOG} folder, or "
+            "export the table to plain Parquet."
+        ) from error
+    if not actions.num_rows:
+        raise ValueError(f"The Delta Lake table {quoted(root)} holds no rows.")
+    actions = actions.sort_by([("modification_time", "ascending"), ("path", "ascending")])
+    values = {key: actions[f"partition.{key}"].cast(pa.string()).to_pylist() for key in keys}
+    files = {
+        f"{root}/{unquote(path)}": {key: column[i] for key, column in values.items()}
+        for i, path in enumerate(actions["path"].to_pylist())
+    }
+    return Snapshot(table.version(), schema, files)
+
+
+def _obstacle(table: Any) -> str | None:
+    features = set(table.protocol().reader_features or ())
+    if unknown := features - _READABLE_FEATURES:
+        return f"the features {listed(sorted(unknown))}"
+    if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
+        return "column mapping"
+    return "deletion vectors" if "deletionVectors" in features and _deletes(table) else None
+
+
+def _deletes(table: Any) -> bool:
+    from deltalake.exceptions import DeltaError
+
+    try:
+        return bool(pa.table(table.deletion_vectors()).num_rows)
+    except (DeltaError, OSError):  # a vector's own file is not beside a copied log
+        return True
+
+
+@contextmanager
+def _local_log(filesystem: Any, root: str) -> Iterator[str]:
+    """A folder with the log. A remote one is copied, as deltalake takes other storage options."""
+    if isinstance(filesystem, LocalFileSystem):
+        yield pathlib.Path(root).as_uri()
+        return
+    log, checkpoint = f"{root}/{LOG}", 0
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        checkpoint = json.loads(filesystem.cat_file(f"{log}/_last_checkpoint"))["version"]
+    with tempfile.TemporaryDirectory() as folder:
+        for path in filesystem.find(log):
+            name = path[len(log) + 1 :]
+            is_superseded = name[:20].isdecimal() and int(name[:20]) < checkpoint
+            if not is_superseded and ".." not in name.split("/"):
+                copy = pathlib.Path(folder, LOG, name)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                filesystem.get_file(path, str(copy))
+        yield pathlib.Path(folder).as_uri()
 
 
 def tables_among(paths: Iterable[str]) -> dict[str, str]:
@@ -33,7 +161,7 @@ def table_around(filesystem: Any, folder: str) -> dict[str, str]:
         folder = posixpath.dirname(folder)
     # Permission to read some files need not reach to the folders around them.
     with suppress(OSError):
-        for format, name in ((DELTA, delta.LOG), ("Hudi", ".hoodie")):
+        for format, name in ((DELTA, LOG), ("Hudi", ".hoodie")):
             if filesystem.isdir(f"{folder}/{name}"):
                 return {folder: format}
         parent, name = posixpath.split(folder)
@@ -42,7 +170,7 @@ def table_around(filesystem: Any, folder: str) -> dict[str, str]:
     return {}
 
 
-def snapshots(filesystem: Any, tables: Mapping[str, str]) -> dict[str, delta.Snapshot]:
+def snapshots(filesystem: Any, tables: Mapping[str, str]) -> dict[str, Snapshot]:
     for root, format in tables.items():
         if format != DELTA:
             raise ValueError(
@@ -50,14 +178,14 @@ def snapshots(filesystem: Any, tables: Mapping[str, str]) -> dict[str, delta.Sna
                 f"longer count, and parerm does not read {format}'s metadata. Export the table to "
                 f"plain Parquet, or read it with a library for {format} and pass the table."
             )
-    return {root: delta.read_snapshot(filesystem, root) for root in tables}
+    return {root: read_snapshot(filesystem, root) for root in tables}
 
 
 def doubt_of_named_files(filesystem: Any, root: str, format: str, paths: list[str]) -> str | None:
     """Files that are named one by one are read as they are, whether or not they still count."""
     if format == DELTA:
         with suppress(ImportError, ValueError):
-            if delta.read_snapshot(filesystem, root).files.keys() >= set(paths):
+            if read_snapshot(filesystem, root).files.keys() >= set(paths):
                 return None
     remedy = "Give the table's folder instead" if format == DELTA else "Export the table instead"
     return (

@@ -15,8 +15,7 @@ from sklearn.datasets import load_svmlight_file
 
 from parerm._columns import Kind
 from parerm._files.file_source import FileSource
-from parerm._files.layout import Segment, option, rows_only
-from parerm._files.piece import Piece
+from parerm._files.layout import Piece, Segment, option, rows_only
 from parerm._memory import count_bytes
 from parerm._text import quoted
 from parerm._typing import Array

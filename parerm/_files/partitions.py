@@ -8,7 +8,7 @@ from decimal import Decimal
 from urllib.parse import unquote
 
 from parerm._columns import Kind
-from parerm._files.delta import Snapshot
+from parerm._files.lakehouse import Snapshot
 from parerm._files.layout import Column, FileLayout, option
 from parerm._files.listing import Listing, rooted
 from parerm._files.parquet import stored_kind

@@ -12,13 +12,11 @@ from parerm._files import libsvm
 from parerm._files.delimited import inspect_delimited
 from parerm._files.file_source import FileSource
 from parerm._files.layout import FileLayout
-from parerm._files.listing import Listing, list_files, unpack
+from parerm._files.listing import LeftOut, Listing, list_files, suffix_of, unpack
 from parerm._files.parquet import inspect_parquet
 from parerm._files.partitions import with_partitions
 from parerm._files.read_options import Options, checked_options, strings
-from parerm._files.selection import LeftOut, suffix_of
-from parerm._files.table import FileTable, SparseTable
-from parerm._files.table_schema import merged_schema
+from parerm._files.table import FileTable, SparseTable, merged_schema
 from parerm._text import counted, listed, quoted
 from parerm._warnings import warn
 
@@ -140,12 +138,6 @@ def read(
     needed = used.union(condition.columns if condition else ())
     _warn_of_guesses(layouts, {name: why for name, why in schema.doubts.items() if name in needed})
     notes = _detected(layouts, used - set(options.text)) + notes
-    undecided = [layout.source.name for layout in layouts if layout.is_encoding_open]
-    if undecided and any(schema.kinds.get(name) == "text" for name in used):
-        notes.append(
-            f"The sample of {_first_of(undecided)} does not show the encoding: text that is not "
-            "UTF-8 is read as Windows-1252."
-        )
     n_bytes = sum(layout.n_bytes for layout in layouts)
     missing = options.na_values if any(file.format == "csv" for file in files) else None
     read_paths = tuple(layout.source.path for layout in layouts)

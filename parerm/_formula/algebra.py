@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from parerm._expression.lexer import Token
+from parerm._expression import Token
 from parerm._formula.tokens import call_end, group_end, refusal, spelled, split, tokenize
 from parerm._formula.variables import (
     Value,

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from parerm._expression.lexer import Refusal, Token, cannot_use, lex
+from parerm._expression import Refusal, Token, cannot_use, lex
 
 _MOST_DEPTH = 50
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}

@@ -15,8 +15,8 @@ from parerm._shard.targets import TargetSums
 from parerm._solvers.digest import Digest
 from parerm._solvers.drift import Travel
 from parerm._storage import records
-from parerm._storage.matrices import read_matrix, write_matrix
 from parerm._storage.records import require
+from parerm._storage.values import read_matrix, write_matrix
 from parerm._typing import Array
 
 

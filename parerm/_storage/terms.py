@@ -7,11 +7,10 @@ on the version of formulaic.
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Factor, Schema
 from parerm._formula.tokens import tokenize
-from parerm._formula.variables import Variable, parse_value, parse_variable
+from parerm._formula.variables import FormulaPlan, Variable, parse_value, parse_variable
 from parerm._storage import records
 from parerm._storage.records import DamageError, require
 from parerm._storage.values import read_value, write_value

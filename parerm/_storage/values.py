@@ -1,4 +1,8 @@
-"""Labels and parameters as JSON. What JSON lacks is an object whose one key names the type."""
+"""Labels, parameters and matrices as JSON.
+
+A type that JSON lacks is an object whose one key names it. A matrix is the bytes of its numbers,
+so that it comes back to the last bit.
+"""
 
 import datetime
 import decimal
@@ -10,7 +14,9 @@ import msgspec
 import numpy as np
 import pandas as pd
 
+from parerm._storage import records
 from parerm._storage.records import DamageError, require
+from parerm._typing import Array
 
 # Each type's tag, the way to text, and the way back. A subclass comes before its base.
 _TAGGED: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
@@ -55,3 +61,16 @@ def read_value(value: Any, place: str) -> Any:
         return _TAGGED[tag][2](msgspec.convert(content, str))
     except (ValueError, TypeError, ArithmeticError, msgspec.ValidationError):
         raise DamageError(f"{place} must be a valid {tag} value") from None
+
+
+def write_matrix(matrix: Array) -> records.Matrix:
+    # The order is kept, since it decides how sums are rounded.
+    order: Any = "F" if abs(matrix.strides[0]) < abs(matrix.strides[1]) else "C"
+    return records.Matrix(matrix.shape[1], order, matrix.astype("<f8", copy=False).tobytes(order))
+
+
+def read_matrix(record: records.Matrix, n_rows: int, place: str) -> Array:
+    is_whole = len(record.float64) == 8 * n_rows * record.columns
+    require(is_whole, f"{place}.float64", f"{n_rows:,} x {record.columns:,} numbers in base64")
+    values = np.frombuffer(record.float64, "<f8")
+    return values.reshape((n_rows, record.columns), order=record.order).astype(np.float64)

@@ -6,28 +6,35 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from parerm._checks import number
+from parerm._data.clusters import chosen_clusters
+from parerm._data.loading import reader_for
+from parerm._data.split import Layout, read_apart, split_lazily
 from parerm._engine.meter import Meter, metered
+from parerm._engine.schedulers import count_threads
+from parerm._engine.shards import Engine
+from parerm._engine.tasks import Runner, Task
 from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.parameters import COMPARED_METHODS
 from parerm._fitting.finishing import conclude
 from parerm._fitting.opening import Call
-from parerm._fitting.preparing import prepare
+from parerm._fitting.preparing import Prepared, prepare, set_up
 from parerm._fitting.refusals import check_call
 from parerm._fitting.settings import Settings
 from parerm._fitting.solving import doubt_of_average, solve
+from parerm._random import stream
 from parerm._reporting.drawing import render
-from parerm._studies import figures
-from parerm._studies.holdout import Holdout
-from parerm._studies.plan import StudyPlan, fit_call
-from parerm._studies.result import Result, shown, spelled
-from parerm._studies.shard_room import fewest_shards, no_room, with_room
-from parerm._studies.yardstick import Yardstick
+from parerm._shard.rows import Shard
+from parerm._shard.sums import gradient_sums
+from parerm._studies.plan import StudyPlan, Yardstick, at_alpha, fit_call
+from parerm._studies.result import Result, draw_comparison, shown, spelled
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import silence
@@ -52,6 +59,10 @@ _COLUMNS = {
     "doubt": "str",
 }
 _PATH_COLUMNS = [*_RUN, "rounds", "seconds", "bytes_sent", "objective_gap", "distance"]
+
+# A shard is put together from its pieces, which for a moment lie beside it.
+_COPIES = 2
+_STEP = 4
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -87,7 +98,7 @@ class Comparison(Result):
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the distance against rounds and against time, and save it to ``path`` if given."""
-        return render(path, figures.draw_comparison, self.paths, self.tol)
+        return render(path, draw_comparison, self.paths, self.tol)
 
     def _sections(self) -> Iterator[str | pd.DataFrame]:
         yield (
@@ -288,3 +299,99 @@ def _run(
         except ValueError as error:
             row["failure"] = f"No held-out loss, because the fit without those rows failed. {error}"
     return row, path
+
+
+@dataclass(frozen=True)
+class Holdout:
+    whole: Prepared
+    training: Engine
+    training_lengths: list[int]
+    held_out: Engine
+
+    @classmethod
+    def drawn(cls, whole: Prepared, share: float, settings: Settings) -> Holdout:
+        draw = _Draw(share, settings.seed, settings.is_frequency)
+        training = whole.dataset.engine.regrouped(partial(draw.sides, is_held_out=False))
+        # Seen as the objective sees them, with any class weights.
+        held_out = whole.problem.engine.regrouped(partial(draw.sides, is_held_out=True))
+        lengths = training.gather("counting", len)
+        if not sum(lengths) or not held_out.total("counting", len):
+            raise ValueError(
+                f"There are too few rows to hold out a share of {share:g} and fit on the rest. "
+                "Pass holdout=0 (--holdout 0)."
+            )
+        return cls(whole, training, lengths, held_out)
+
+    def loss(self, settings: Settings, shuffle: bool) -> float:
+        """The mean loss on the held-out rows, of a fit on the others at the same alpha."""
+        layout = Layout(settings.n_shards, shuffle, settings.seed, settings.averages)
+
+        def split(pieces: Sequence[Any], runner: Runner) -> list[Any]:
+            shards = split_lazily(pieces, self.training_lengths, layout, runner)
+            if not self.training.is_cached:
+                read_apart(shards, len(pieces), layout)
+            return shards
+
+        engine = self.training.regrouped(split)
+        settings = at_alpha(settings, self.whole.alpha)
+        dataset = replace(self.whole.dataset, engine=engine)
+        prepared = set_up(settings, self.whole.source, dataset, shuffle)
+        theta, model = solve(settings, prepared).theta, prepared.problem.objective.model
+        sums = self.held_out.total("scoring", gradient_sums, model, theta)
+        return float(sums.value / sums.weight)
+
+
+@dataclass(frozen=True)
+class _Draw:
+    share: float
+    seed: int
+    is_frequency: bool
+
+    def sides(self, shards: list[Any], runner: Runner, *, is_held_out: bool) -> list[Any]:
+        tasks = (Task(self._side, k, is_held_out) for k in range(len(shards)))
+        return [runner.defer(*pair) for pair in zip(tasks, shards, strict=True)]
+
+    def _side(self, shard: Shard, position: int, is_held_out: bool) -> Shard:
+        rng = stream(self.seed, "holdout", position)
+        if shard.clusters is not None:
+            # Of several clusterings only one can be kept whole, and that is the first.
+            keys = shard.clusters if shard.clusters.ndim == 1 else shard.clusters[:, 0]
+            chosen = chosen_clusters(keys, self.share, self.seed, "holdout salt")
+        else:
+            chosen = rng.random(len(shard)) < self.share
+        if shard.clusters is not None or shard.weights is None or not self.is_frequency:
+            return shard.take(np.flatnonzero(chosen == is_held_out))
+        # A row stands for several, and each of those is drawn by itself.
+        whole, rest = np.divmod(shard.weights, 1.0)
+        out = rng.binomial(whole.astype(np.int64), self.share) + rest * chosen
+        return replace(shard, weights=out if is_held_out else shard.weights - out).with_weight()
+
+
+def fewest_shards(pooled: Prepared, meter: Meter) -> int:
+    """A power of two, or 1 for input that is in memory."""
+    if not pooled.source.is_lazy:
+        return 1
+    moments, can_hold = pooled.problem.objective.moments, reader_for(pooled.source, meter).can_cache
+    size, count = 8.0 * moments.n_rows * (moments.row_cost + 1.0), 1
+    # No shard is smaller than a piece, and those have been shown to fit.
+    while count < pooled.dataset.engine.n_shards and not can_hold(
+        _COPIES * size * min(count_threads() / count, 1.0)
+    ):
+        count *= 2
+    return min(count, pooled.dataset.engine.n_shards)
+
+
+def with_room(plan: StudyPlan, fewest: int) -> StudyPlan:
+    """With the usual numbers of shards raised until all fit. Those that were asked for stay."""
+    factor, least = 1, min(settings.n_shards or 1 for settings in plan.runs)
+    while plan.has_usual_shards and factor * least < fewest:
+        factor *= _STEP
+    runs = (replace(s, n_shards=factor * (s.n_shards or 1)) for s in plan.runs)
+    return replace(plan, runs=tuple(runs))
+
+
+def no_room(n_shards: int, fewest: int) -> str:
+    return (
+        f"Not run, because each of {n_shards:,} shards would be too large for its worker's memory. "
+        f"Use {fewest:,} or more (--shards)."
+    )

@@ -9,13 +9,19 @@ import numpy as np
 import pandas as pd
 
 from parerm._checks import choice
-from parerm._data.clusterings import clusterings
+from parerm._data.batch import Batch
+from parerm._data.census import count_batch
+from parerm._data.clusters import chosen_clusters, clusterings, keys_of_clusterings
+from parerm._data.coding import Coding, decide_schema
 from parerm._data.inputs import open_input
-from parerm._data.loading import Dataset
+from parerm._data.loading import Dataset, load, reader_for
 from parerm._data.schema import INTERCEPT
-from parerm._data.source import Source
+from parerm._data.source import Source, warn_of_merged_labels
+from parerm._data.split import Layout
+from parerm._data.survey import EvenDraw, Survey
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner
+from parerm._engine.schedulers import count_threads
 from parerm._engine.shards import Engine
 from parerm._estimators.parameters import choose_loss
 from parerm._fitting.opening import Call, open_source
@@ -29,10 +35,7 @@ from parerm._results.coefficients import coefficient_table, covariance_table
 from parerm._results.thin import FEWEST_CLUSTERS
 from parerm._shard.rows import Shard
 from parerm._studies.builtin import BUILT_IN, BuiltIn
-from parerm._studies.plan import at_alpha
-from parerm._studies.population_rows import FEW_CLUSTERS, draw_population
-from parerm._studies.resampling import TableRows
-from parerm._studies.yardstick import Yardstick
+from parerm._studies.plan import Yardstick, at_alpha
 from parerm._text import counted, listed
 from parerm._typing import Array
 from parerm.losses import Binomial
@@ -40,6 +43,14 @@ from parerm.losses._family import family_of
 
 _USUAL_ROWS = 20_000
 _ROWS_FOR_THE_SCHEMA = 200
+
+# Each thread holds the population or a share of it, a replicate, and that replicate's shards.
+_COPIES = 5
+_SAMPLE_BYTES = 48e6
+FEW_CLUSTERS = (
+    "The table does not fit in memory, and a sample that does has too few whole clusters to stand "
+    "for it. Give fewer columns or rows (--features, --where), or workers with more memory."
+)
 
 
 class Rows(Protocol):
@@ -228,3 +239,127 @@ def _pooled_truth(yardstick: Yardstick, share: float) -> Truth:
         n = objective.moments.targets.n_observations
         covariance *= (1 - 1 / n_clusters) * (n - yardstick.solution.n_fitted(objective)) / (n - 1)
     return Truth(coef.iloc[positions], covariance, positions)
+
+
+@dataclass(frozen=True)
+class TableRows:
+    """Draws keep the table's order. ``n_rows`` counts a row as often as a frequency weight says.
+
+    Attributes
+    ----------
+    members, sizes : with clusters, the rows cluster by cluster, and how many each cluster has
+    """
+
+    table: Shard
+    is_frequency: bool
+    members: Array | None = None
+    sizes: Array | None = None
+
+    @classmethod
+    def of(cls, table: Shard, is_frequency: bool) -> TableRows:
+        if table.clusters is None:
+            return cls(table, is_frequency)
+        _, sizes = np.unique(table.clusters, return_counts=True)
+        return cls(table, is_frequency, np.argsort(table.clusters, kind="stable"), sizes)
+
+    @property
+    def n_rows(self) -> float:
+        return self.table.weight if self.is_frequency else len(self.table)
+
+    def share(self, n_rows: int) -> float:
+        """The units of a draw over those of the table. Whole clusters give about ``n_rows``."""
+        if self.sizes is None:
+            return n_rows / self.n_rows
+        return max(round(len(self.sizes) * n_rows / self.n_rows), 2) / len(self.sizes)
+
+    def draw(self, rng: np.random.Generator, n_rows: int) -> Shard:
+        table = self.table
+        if self.members is not None and self.sizes is not None:
+            return self._draw_clusters(rng, self.members, self.sizes, self.share(n_rows))
+        if self.is_frequency:
+            counts = rng.multinomial(n_rows, table.shares(table.weight))
+            return replace(table, weights=counts.astype(np.float64)).with_weight()
+        return table.take(np.sort(rng.integers(len(table), size=n_rows)))
+
+    def _draw_clusters(
+        self, rng: np.random.Generator, members: Array, sizes: Array, share: float
+    ) -> Shard:
+        drawn = rng.integers(len(sizes), size=round(share * len(sizes)))
+        # Each draw is a cluster of its own, or a cluster drawn twice would count as one.
+        label = np.repeat(np.arange(len(drawn)), sizes[drawn])
+        before_end = np.cumsum(sizes[drawn])[label] - np.arange(len(label))
+        rows = members[np.cumsum(sizes)[drawn][label] - before_end]
+        order = np.argsort(rows, kind="stable")
+        return replace(self.table.take(rows[order]), clusters=label[order].astype(np.uint64))
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """``dataset`` has the rows as one shard. ``n_read`` is None unless they are a sample."""
+
+    dataset: Dataset
+    rows: Shard
+    n_read: int | None
+
+
+def draw_population(
+    source: Source, coding: Coding, n_rows: int | None, seed: int, meter: Meter
+) -> Drawn:
+    """A sample has about ``n_rows`` rows at the least."""
+
+    def draw(survey: Survey) -> tuple[Dataset, Drawn]:
+        chance = _chance(source, survey, n_rows, meter)
+        found = survey.read(_UnitDraw(chance, seed))
+        batches, census = [batch for batch, _ in found.sample], found.census
+        if chance < 1 and census.n_rows and not batches:
+            raise ValueError(FEW_CLUSTERS)
+        if chance < 1 and batches:
+            # A level that was not drawn is none of the population's.
+            first, *others = (count_batch(b, source.roles.target_is_labels) for b in batches)
+            own = sum(others, first)
+            census = replace(census, levels=own.levels, classes=own.classes)
+        schema = decide_schema(source, census, coding)
+        rows = Shard.stack([schema.shard(batch) for batch in batches]).with_weight()
+        dataset = Dataset(Engine.local(rows), schema, census)
+        return dataset, Drawn(dataset, rows, census.n_rows if chance < 1 else None)
+
+    warn_of_merged_labels(source)
+    _, drawn = load(source, coding, Layout(None, False, seed, False, cache=False), meter, draw)
+    assert drawn is not None
+    return drawn
+
+
+def _chance(source: Source, survey: Survey, n_rows: int | None, meter: Meter) -> float:
+    """Of each row or cluster, from the size of a few pieces."""
+    n_held = survey.hold_pilot().n_rows
+    size = survey.examine_pilot(_weigh).sums / survey.held_share
+    if not n_held:  # a filter may have emptied them
+        size = source.table.estimate_bytes(source.column_names) or 0
+    can_hold = reader_for(source, meter).can_cache
+    if size <= _SAMPLE_BYTES or can_hold(_COPIES * count_threads() * size):
+        return 1.0
+    asked = (n_rows or 0) * survey.held_share / n_held if n_held else 0.0
+    if asked * size > _SAMPLE_BYTES and not can_hold(_COPIES * count_threads() * asked * size / 2):
+        raise ValueError(
+            f"A replicate of {n_rows:,} rows takes {asked * size / 1e9:.2g} GB, and each thread "
+            "would hold several. Lower n_rows (--rows), or use workers with more memory."
+        )
+    return float(min(max(_SAMPLE_BYTES / size, asked), 1.0))
+
+
+def _weigh(batch: Batch, _: int) -> tuple[Array, Array, int]:
+    return np.empty(0, np.intp), np.empty(0), count_bytes(batch)
+
+
+@dataclass(frozen=True)
+class _UnitDraw:
+    """Rows, or whole clusters if there are any."""
+
+    chance: float
+    seed: int
+
+    def __call__(self, batch: Batch, position: int) -> tuple[Array, Array, None]:
+        if (keys := keys_of_clusterings(batch.vectors)) is None or self.chance == 1:
+            return EvenDraw(self.chance, self.seed)(batch, position)
+        rows = np.flatnonzero(chosen_clusters(keys, self.chance, self.seed, "population"))
+        return rows, np.full(len(rows), self.chance), None

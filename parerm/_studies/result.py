@@ -1,4 +1,4 @@
-"""What the results of both studies share."""
+"""A study's result as text, HTML and figures. matplotlib is imported only for a figure."""
 
 from __future__ import annotations
 
@@ -6,18 +6,42 @@ import html
 import os
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
+from scipy import special
 
 from parerm._reporting.formatting import as_text
 from parerm._text import printable
+from parerm._typing import Array
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _WIDTH = 100
+
+COVERAGES = {
+    "mean": "Mean over the coefficients",
+    "worst": "Worst coefficient",
+    "along_truth": "Along the true slopes",
+    "joint": "Joint ellipsoid",
+}
+# Okabe and Ito's colours, which the colour-blind can tell apart.
+_COLOURS = {"average": "#D55E00", "debiased": "#CC79A7", "refine": "#0072B2", "admm": "#009E73"}
+# Good methods lie on top of each other, so the larger markers are hollow.
+_METHOD_MARKERS: dict[str, dict[str, Any]] = {
+    "average": {"marker": "o", "markersize": 4},
+    "debiased": {"marker": "D", "markersize": 9, "fillstyle": "none"},
+    "refine": {"marker": "s", "markersize": 3},
+    "admm": {"marker": "o", "markersize": 7, "fillstyle": "none"},
+}
+_SHARD_MARKERS = "os^Dvp<>"
+_DASHES = ("-", "--", ":", "-.")
+_MOST_QUANTILES = 150
+_PANELS_A_ROW = 4
 
 
 class Result(ABC):
@@ -69,3 +93,113 @@ def spelled(table: pd.DataFrame, cells: dict[str, Callable[..., str]]) -> pd.Dat
 
 def shown(value: float, form: str) -> str:
     return "" if pd.isna(value) else format(value, form)
+
+
+def draw_comparison(figure: Figure, paths: pd.DataFrame, tol: float) -> None:
+    figure.set_size_inches(10.5, 4.2)
+    by_rounds, by_time = figure.subplots(1, 2, sharey=True)
+    # A fit that is exact to rounding would otherwise squeeze the rest into a corner.
+    floor, counts = tol / 1000, sorted(set(paths["n_shards"]))
+    clock = "seconds_on_link" if "seconds_on_link" in paths else "seconds"
+    for axes, cost in ((by_rounds, "rounds"), (by_time, clock)):
+        for _, run in paths.groupby(["method", "n_shards"], sort=False):
+            method, count = run["method"].iloc[0], run["n_shards"].iloc[0]
+            place = counts.index(count)
+            axes.plot(
+                run[cost],
+                run["distance"].clip(lower=floor),
+                label=f"{method}, K = {count:,}",
+                color=_COLOURS[method],
+                linestyle=_DASHES[place % len(_DASHES)],
+                linewidth=1.4,
+                marker=_SHARD_MARKERS[place % len(_SHARD_MARKERS)],
+                markevery=[-1],
+            )
+        axes.axhline(tol, color="0.3", linewidth=0.8, label=f"tol = {tol:g}")
+        axes.set_yscale("log")
+        axes.set_xlim(left=0)
+    by_rounds.locator_params(axis="x", integer=True)
+    by_rounds.set(xlabel="Rounds", ylabel="Distance from the pooled fit, in standard errors")
+    by_time.set_xlabel("Seconds" if clock == "seconds" else "Seconds on the link")
+    is_cut = (paths["distance"] < floor).any()
+    cut = f" Distances below {floor:g} are drawn at {floor:g}." if is_cut else ""
+    figure.suptitle(f"A marker is a finished fit, with its standard errors.{cut}", size="medium")
+    figure.legend(handles=by_time.get_lines(), loc="outside right center", frameon=False)
+
+
+def draw_coverage(
+    figure: Figure,
+    table: pd.DataFrame,
+    standardised: Mapping[tuple[str, int], Array],
+    level: float,
+    title: str,
+    n_replicates: int,
+) -> None:
+    counts = sorted(set(table["n_shards"]))
+    n_rows = 1 + -(-len(counts) // _PANELS_A_ROW)
+    figure.set_size_inches(11.5, 0.6 + 2.9 * n_rows)
+    figure.suptitle(title)
+    grid = figure.subplots(n_rows, _PANELS_A_ROW).ravel()
+    above, below = grid[:_PANELS_A_ROW], grid[_PANELS_A_ROW:]
+    for axes, (kind, heading) in zip(above, COVERAGES.items(), strict=True):
+        axes.sharey(above[0])
+        _draw_against_k(axes, table, f"coverage_{kind}", level)
+        _draw_failures(axes, table, f"coverage_{kind}", n_replicates)
+        axes.set_title(heading, size="medium")
+        axes.set_xticks(counts, [f"{count:,}" for count in counts])
+    above[0].set_ylabel("Coverage, % (band: 2 Monte Carlo errors)", size="small")
+    for axes, count in zip(below, counts, strict=False):
+        _draw_quantiles(axes, {m: z for (m, k), z in standardised.items() if k == count})
+        axes.set_title(f"Q-Q plot, K = {count:,}", size="medium")
+    for axes in below[::_PANELS_A_ROW]:
+        axes.set_ylabel("Standardised errors", size="small")
+    for axes in below[len(counts) :]:
+        axes.remove()
+    figure.legend(handles=above[0].get_lines(), loc="outside lower center", ncols=5, frameon=False)
+
+
+def _draw_against_k(axes: Axes, table: pd.DataFrame, column: str, level: float) -> None:
+    for _, runs in table.groupby("method", sort=False):
+        method, counts = runs["method"].iloc[0], runs["n_shards"]
+        share, reach = 100 * runs[column], 200 * runs[f"{column}_error"]
+        band = ((share - reach).clip(lower=0), (share + reach).clip(upper=100))
+        colour, marker = _COLOURS[method], _METHOD_MARKERS[method]
+        axes.plot(counts, share, color=colour, label=method, **marker)
+        axes.fill_between(counts, *band, color=colour, alpha=0.2, linewidth=0)
+        # A band needs two points, so a lone one would have none.
+        axes.vlines(counts, *band, color=colour, alpha=0.4, linewidth=1)
+    axes.axhline(100 * level, color="0.3", linewidth=0.8, linestyle="--", label="theory")
+    axes.set_xscale("log")
+    axes.minorticks_off()
+    axes.set_xlabel("Shards, K")
+
+
+def _draw_failures(axes: Axes, table: pd.DataFrame, column: str, n_replicates: int) -> None:
+    """Coverage among the fits that succeeded says nothing of a method that often fails."""
+    failed = table[table["n_failed"] > 0]
+    for method, runs in failed.groupby("method", sort=False):
+        counts, colour = runs["n_shards"], _COLOURS[str(method)]
+        shares = 100 * runs[column].fillna(0.0) * (1 - runs["n_failed"] / n_replicates)
+        axes.plot(counts, shares, "x", color=colour, label=f"{method}, with failures as misses")
+        for count, share, n_failed in zip(counts, shares, runs["n_failed"], strict=True):
+            is_last = count == table["n_shards"].max()
+            axes.annotate(
+                f"{n_failed:,} of {n_replicates:,} failed",
+                (count, share),
+                xytext=(-6 if is_last else 6, 0),
+                textcoords="offset points",
+                ha="right" if is_last else "left",
+                va="center",
+                color=colour,
+                size="x-small",
+            )
+
+
+def _draw_quantiles(axes: Axes, errors: Mapping[str, Array]) -> None:
+    for method, values in errors.items():
+        normal = special.ndtri((np.arange(len(values)) + 0.5) / max(len(values), 1))
+        # Thinned evenly along the axis, which keeps all of the tails.
+        _, shown = np.unique(np.round(normal * _MOST_QUANTILES / 8), return_index=True)
+        axes.plot(normal[shown], np.sort(values)[shown], ".", color=_COLOURS[method], markersize=3)
+    axes.axline((0, 0), slope=1, color="0.3", linewidth=0.8, linestyle="--")
+    axes.set_xlabel("Standard normal quantiles")

@@ -39,6 +39,7 @@ FORMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:X comes from a Polars or DuckDB query")
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("formula", [None, "~ I(size + 0) + colour + count + I(flag or flag)"])
 def test_every_form_of_table_with_gaps_in_every_type(form, formula):

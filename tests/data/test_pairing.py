@@ -115,37 +115,27 @@ def test_predictions_of_a_join_say_how_to_carry_keys_along():
     assert_allclose(model.predict(frame).compute(), frame.y.compute(), atol=0.5)
 
 
-def test_polars_plans():
-    frame, model = pl.from_pandas(ROWS).lazy(), GLM().fit(ROWS[["x"]], ROWS.y)
-    sums = pl.col("x", "y").sum()
-    for moved in [
-        frame.group_by("id").agg(sums),
-        frame.group_by("id", "w").agg(sums).sort("w"),
-        frame.select("id", "x").join(frame.select("id", "y"), on="id"),
-        frame.unique(),
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pl.from_pandas(ROWS).lazy().group_by("id").agg(pl.col("x", "y").sum()),
+        lambda: duckdb.connect().from_df(ROWS).aggregate("id, sum(x) as x, sum(y) as y"),
+    ],
+    ids=["polars", "duckdb"],
+)
+@pytest.mark.filterwarnings("ignore:A column-vector")
+def test_a_query_is_paired_only_with_its_own_named_columns(make):
+    query, model = make(), GLM().fit(ROWS[["x"]], ROWS.y)
+    for X, y in [
+        (query.select("x"), query.select("y")),
+        (query.select("x"), ROWS.y.to_numpy()),
+        (ROWS[["x"]], query.select("y")),
     ]:
-        for y in (moved.select("y").collect().to_series(), ROWS.y.to_numpy()):
-            with pytest.warns(UserWarning, match=DOUBT):
-                slope(moved.select("x"), y)
-        with pytest.warns(UserWarning, match="may not line up"):
-            model.predict(moved)
-        assert slope(moved.select("x", "y"), "y") == pytest.approx(SLOPE)
-    with pytest.warns(UserWarning, match=DOUBT):
-        slope(frame.sort("x").select("x"), ROWS.y.to_numpy())
-    for kept in [
-        frame.filter(pl.col("w") > 0),
-        frame.sort("x"),
-        frame.group_by("id", maintain_order=True).agg(sums),
-        frame.group_by("id").agg(sums).sort("id"),
-    ]:
-        with pytest.warns(UserWarning, match="column-vector"):
-            assert slope(kept.select("x"), kept.select("y")) == pytest.approx(SLOPE)
-        assert_allclose(model.predict(kept), kept.collect()["y"], atol=0.5)
-
-
-def test_duckdb_plans():
-    rows = duckdb.connect().from_df(ROWS)
-    assert slope(rows.select("x"), ROWS.y.to_numpy()) == pytest.approx(SLOPE)
-    grouped = rows.aggregate("id, sum(x) as x, sum(y) as y")
-    with pytest.warns(UserWarning, match=DOUBT):
-        slope(grouped.select("x"), grouped.select("y").fetchnumpy()["y"])
+        with pytest.raises(ValueError, match=r'cannot be paired by position.*y="name"'):
+            slope(X, y)
+    with pytest.raises(ValueError, match='sample_weight="name"'):
+        GLM().fit(query.select("x", "y"), "y", ROWS.w)
+    assert slope(query.select("x", "y"), "y") == pytest.approx(SLOPE)
+    with pytest.warns(UserWarning, match="may not line up"):
+        predictions = model.predict(query)
+    assert_allclose(np.sort(predictions), np.sort(model.predict(ROWS)))

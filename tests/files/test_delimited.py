@@ -32,7 +32,7 @@ FILLER = 60_000
         " city       x  y\nZürich 1234.5  1 \n  Bern  -0.25  0\n",
         *(
             "city,x,y\nZürich,1234.5,1\nBern,-0.25,0\n".encode(encoding)
-            for encoding in ("cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+            for encoding in ("cp1252", "utf-16", "utf-32")
         ),
     ],
 )

@@ -11,9 +11,7 @@ LABELS = {"utf-8-sig": "UTF-8", "cp1252": "Windows-1252"}
 ASCII_ROWS = b"plain,1\n" * 200_000
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"])
 def test_short_tables_of_symbols(write, load, encoding):
     words, rng = WESTERN if encoding == "cp1252" else WESTERN + OTHERS, random.Random(0)
     for cells in [*([word] for word in words), rng.choices(words, k=5), rng.choices(words, k=900)]:
@@ -24,28 +22,38 @@ def test_short_tables_of_symbols(write, load, encoding):
 
 
 @pytest.mark.parametrize("padding", range(4))
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
 def test_a_sample_may_end_inside_a_character(write, load, encoding, padding):
     cells = ["a" * (padding + 1), *["😀" * 40] * 4000]
     assert load(write("\n".join(["t", *cells]).encode(encoding))) == {"t": cells}
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_first_accent_lies_beyond_the_sample(write, load, encoding, pack):
-    path = write(pack(b"t,x\n" + ASCII_ROWS + "£5 é,1\n".encode(encoding) + ASCII_ROWS))
-    assert load(path, ["t"])["t"][200_000] == "£5 é"
-    assert "not UTF-8 is read as Windows-1252" in read(path).notes[1]
-    assert len(read(path, ["x"]).notes) == len(read(path, encoding=encoding).notes) == 1
+def test_an_accent_beyond_the_sample_is_utf_8_or_asks_for_the_encoding(write, load, pack):
+    def late(encoding):
+        return write(pack(b"t,x\n" + ASCII_ROWS + "£5 é,1\n".encode(encoding) + ASCII_ROWS))
+
+    assert load(late("utf-8"), ["t"])["t"][200_000] == "£5 é"
+    with pytest.raises(ValueError, match=r'row 200,002, column "t".*cp1252.*--encoding'):
+        load(late("cp1252"), ["t"])
+    assert load(late("cp1252"), ["t"], encoding="cp1252")["t"][200_000] == "£5 é"
 
 
 def test_a_stray_zero_byte_does_not_make_utf_16(write, load):
     assert load(write(b"a;b\nplain\0;19\n")) == {"a": ["plain"], "b": [19]}
 
 
-def test_an_accent_in_the_last_row_is_sampled(write):
-    table = read(write(b"t,x\n" + ASCII_ROWS + "é,1\n".encode("cp1252")))
-    assert table.notes == ("data.csv: comma-separated Windows-1252.",)
+@pytest.mark.parametrize("n_rows", [1, 1000])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_its_mark_asks_for_the_encoding(write, load, encoding, n_rows):
+    path = write(("t,x\n" + "Zürich,1\n" * n_rows).encode(encoding))
+    with pytest.raises(ValueError, match="name its encoding with --encoding"):
+        read(path)
+    assert load(path, encoding=encoding)["t"] == ["Zürich"] * n_rows
+
+
+def test_a_marked_big_endian_file(write, load):
+    assert load(write("\ufefft,x\nZürich,1\n".encode("utf-16-be"))) == {"t": ["Zürich"], "x": [1]}
 
 
 def test_files_with_one_header_may_differ_in_encoding(write, load, tmp_path):

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import parerm
 from parerm import GLM
-from parerm._data.histogram import MOST_BINS, Histogram
+from parerm._data.extent import MOST_BINS, Histogram
 
 
 def rows(n_rows):

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 import parerm
 from parerm import GLM
 from parerm._engine import capacity
-from parerm._studies import population_rows, replicate_fits, shard_room
+from parerm._studies import comparison, populations, replicates
 from tests.support import make_rows, make_table
 
 STUDY = {"n_replicates": 4, "n_shards": 2}
@@ -14,7 +14,7 @@ STUDY = {"n_replicates": 4, "n_shards": 2}
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(population_rows, "_SAMPLE_BYTES", 200_000)
+    monkeypatch.setattr(populations, "_SAMPLE_BYTES", 200_000)
     monkeypatch.setattr(capacity, "_ALWAYS_FITS", 0)
     monkeypatch.setattr(capacity, "machine_memory", lambda: 1_000_000)
 
@@ -77,10 +77,10 @@ def test_shards_fitted_together_give_what_their_own_fits_do(estimator, roles, mo
     rng = np.random.default_rng(0)
     table = make_table(3001).assign(w=rng.integers(1, 4, 3001), shift=rng.normal(size=3001))
     settings = {"methods": ["average", "debiased"], "n_shards": 7, "n_replicates": 3, **roles}
-    together, used = replicate_fits.fit_together, []
+    together, used = replicates.fit_together, []
 
     def study(fit_together):
-        monkeypatch.setattr(replicate_fits, "fit_together", fit_together)
+        monkeypatch.setattr(replicates, "fit_together", fit_together)
         return parerm.coverage(estimator.set_params(tol=1e-5), table, "y", **settings).estimates
 
     quick = study(lambda *arguments: used.append(together(*arguments)) or used[-1])
@@ -113,7 +113,7 @@ def test_compare_gives_the_times_on_a_link():
 
 @pytest.mark.usefixtures("little_memory")
 def test_compare_cuts_no_shard_too_large_for_memory(monkeypatch):
-    monkeypatch.setattr(shard_room, "count_threads", lambda: 2)
+    monkeypatch.setattr(comparison, "count_threads", lambda: 2)
     table = make_table(40_000).drop(columns="colour")
     rows, model = dd.from_pandas(table, npartitions=20), GLM("binomial")
     study = parerm.compare(model, rows, "y", methods="refine")

@@ -13,7 +13,7 @@ import parerm
 from parerm import GLM, LogisticRegression, compare
 from parerm._random import stream
 from parerm._studies import comparison
-from parerm._studies.yardstick import Yardstick
+from parerm._studies.plan import Yardstick
 from tests.support import coefficients, dummies, make_rows, make_table, pooled
 
 COUNTS = ["rounds", "data_reads", "bytes_sent"]
