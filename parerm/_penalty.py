@@ -1,8 +1,13 @@
-"""The penalty on the coefficients."""
+"""The penalty on the coefficients: a ridge, and any part that is linear between kinks.
+
+The solvers see the kinks only through the methods of ``Penalty``. Between two kinks, a coefficient
+is on one *face* of the penalty, where F is smooth.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,46 +16,104 @@ from parerm._typing import Array
 
 @dataclass(frozen=True)
 class Penalty:
-    """``sum(ridge * theta**2 / 2 + lasso * |theta|)``, with strengths for each coefficient."""
+    """``sum(ridge * theta**2 / 2)``, with a strength for each coefficient. Subclasses add kinks."""
+
+    is_smooth: ClassVar[bool] = True
 
     ridge: Array
-    lasso: Array | None = None
 
-    @classmethod
-    def of(cls, alpha: float, l1_ratio: float, factors: Array, n_outputs: int) -> Penalty:
+    @staticmethod
+    def of(alpha: float, l1_ratio: float, factors: Array, n_outputs: int) -> Penalty:
         """``factors`` multiply each term's strength. The intercept's is 0."""
         strength = np.repeat(alpha * factors, n_outputs)
-        return cls((1.0 - l1_ratio) * strength, l1_ratio * strength if alpha * l1_ratio else None)
-
-    @property
-    def spared(self) -> Array:
-        """The coefficients that only the data can pin down."""
-        return np.asarray((self.ridge if self.lasso is None else self.ridge + self.lasso) == 0)
+        ridge = (1.0 - l1_ratio) * strength
+        return ElasticNet(ridge, l1_ratio * strength) if alpha * l1_ratio else Penalty(ridge)
 
     @property
     def smooth(self) -> Penalty:
         return Penalty(self.ridge)
 
+    @property
+    def spared(self) -> Array:
+        """The coefficients that only the data can pin down."""
+        return np.asarray(self.ridge == 0)
+
     def value(self, theta: Array) -> float:
-        value = 0.5 * float(np.dot(self.ridge * theta, theta))
-        return value if self.lasso is None else value + float(np.dot(self.lasso, np.abs(theta)))
+        return 0.5 * float(np.dot(self.ridge * theta, theta)) + float(self.nonsmooth(theta).sum())
 
     def gradient(self, theta: Array) -> Array:
         """The gradient of the smooth part."""
         return np.multiply(self.ridge, theta)
 
-    def slope(self, theta: Array, step: Array) -> float:
-        kinks = 0.0 if self.lasso is None else self.lasso * np.sign(theta)
-        return float(np.dot(self.gradient(theta) + kinks, step))
+    def nonsmooth(self, theta: Array) -> Array:
+        """The rest of the value, by coefficient."""
+        return np.zeros(1)
+
+    def prox(self, theta: Array, step_sizes: Array) -> Array:
+        """The proximal step of the nonsmooth part."""
+        return theta
 
     def subgradient(self, theta: Array, smooth_gradient: Array) -> Array:
         """The smallest subgradient of F, from the gradient of all its smooth parts."""
-        if self.lasso is None:
-            return smooth_gradient
-        at_zero = soft_threshold(smooth_gradient, self.lasso)
+        return smooth_gradient
+
+    def at_kink(self, theta: Array) -> Array:
+        return np.zeros(len(theta), dtype=bool)
+
+    def face(self, theta: Array, subgradient: Array) -> tuple[Array, Array]:
+        """The ends of each coefficient's face. From a kink, it is the face that lies downhill."""
+        return np.full(len(theta), -np.inf), np.full(len(theta), np.inf)
+
+    @property
+    def jumps(self) -> Array:
+        """How much each coefficient's derivative rises across a kink."""
+        return np.zeros(len(self.ridge))
+
+    def active(self, theta: Array, subgradient: Array) -> Array:
+        """The active set: all coefficients but those that a kink holds."""
+        return np.asarray(~self.at_kink(theta) | (subgradient != 0))
+
+    def nonsmooth_change(self, theta: Array, trial: Array) -> float:
+        """Taken coefficient by coefficient, so that a small step keeps its digits."""
+        return float((self.nonsmooth(trial) - self.nonsmooth(theta)).sum())
+
+    def derivative_along(self, theta: Array, step: Array) -> float:
+        return float(np.dot(self.subgradient(theta, self.gradient(theta)), step))
+
+
+@dataclass(frozen=True)
+class ElasticNet(Penalty):
+    """The ridge plus ``sum(lasso * |theta|)``."""
+
+    is_smooth = False
+
+    lasso: Array
+
+    @property
+    def spared(self) -> Array:
+        return np.asarray(self.ridge + self.lasso == 0)
+
+    def nonsmooth(self, theta: Array) -> Array:
+        return np.multiply(self.lasso, np.abs(theta))
+
+    def prox(self, theta: Array, step_sizes: Array) -> Array:
+        return _soft_threshold(theta, step_sizes * self.lasso)
+
+    def subgradient(self, theta: Array, smooth_gradient: Array) -> Array:
+        at_zero = _soft_threshold(smooth_gradient, self.lasso)
         return np.where(theta == 0, at_zero, smooth_gradient + self.lasso * np.sign(theta))
 
+    def at_kink(self, theta: Array) -> Array:
+        return np.asarray((theta == 0) & (self.lasso > 0))
 
-def soft_threshold(values: Array, amounts: Array) -> Array:
-    """The prox of the L1 norm."""
+    def face(self, theta: Array, subgradient: Array) -> tuple[Array, Array]:
+        sign = np.where(theta == 0, -subgradient, theta) * (self.lasso > 0)
+        return np.where(sign > 0, 0.0, -np.inf), np.where(sign < 0, 0.0, np.inf)
+
+    @property
+    def jumps(self) -> Array:
+        return 2.0 * self.lasso
+
+
+def _soft_threshold(values: Array, amounts: Array) -> Array:
     return np.asarray(np.subtract(values, np.clip(values, -amounts, amounts)))

@@ -19,6 +19,7 @@ from parerm._engine.meter import Meter
 from parerm._engine.runners import ThreadRunner
 from parerm._engine.tasks import Task
 from parerm._engine.trees import sum_of
+from parerm._solvers.conjugate import ConjugateGradients
 from parerm._typing import Array
 
 _MOST_ITERATIONS = 5000
@@ -126,35 +127,27 @@ class Eliminator:
         return residual / self._diagonal[self.graph.n_first :, None]
 
     def _conjugate_gradients(
-        self, residual: Array, targets: Array, gains: Array
+        self, right: Array, targets: Array, gains: Array
     ) -> tuple[Array, Array, Array]:
         """The solution, its residual, and that one's squared length. Each column is on its own."""
-        solution, direction = np.zeros_like(residual), self._precondition(residual)
-        squares = _dots(residual, direction)
-        targets = np.maximum(np.maximum(targets, gains * squares), np.finfo(float).tiny)
+        solver = ConjugateGradients(
+            right, lambda v: self._eliminate(rest=v) + self._ridge * v, self._precondition
+        )
+        targets = np.maximum(np.maximum(targets, gains * solver.squares), np.finfo(float).tiny)
         gaps: list[float] = []
         for _ in range(_MOST_ITERATIONS):
-            if not (is_open := squares > targets).any():
+            if not (is_open := solver.squares > targets).any():
                 break
-            gaps.append(float((np.log(squares[is_open]) - np.log(targets[is_open])).max()))
+            gaps.append(float((np.log(solver.squares[is_open]) - np.log(targets[is_open])).max()))
             if not self._is_fresh and self._is_slow(gaps):
                 self._is_fresh = True
                 if factor := factorised(self.graph, self._weights, self._diagonal):
                     self._factor = factor
-                    direction = self._precondition(residual)
-                    squares = _dots(residual, direction)
+                    solver.restart(self._precondition)
                     continue
-            product = self._eliminate(rest=direction) + self._ridge * direction
-            curvatures = _dots(direction, product)
-            lengths = np.divide(squares, curvatures, np.zeros(4), where=is_open & (curvatures > 0))
-            solution += direction * lengths
-            residual = residual - product * lengths
-            preconditioned, previous = self._precondition(residual), squares
-            squares = _dots(residual, preconditioned)
-            direction *= np.divide(squares, previous, np.zeros(4), where=lengths > 0)
-            direction += preconditioned
+            solver.step(is_open)
             self.n_iterations += 1
-        return solution, residual, squares
+        return solver.solution, solver.residual, solver.squares
 
     def _is_slow(self, gaps: list[float]) -> bool:
         """From the logarithms of how far the last residuals were above their targets."""
@@ -163,7 +156,3 @@ class Eliminator:
         rate = (gaps[-3] - gaps[-1]) / 2.0
         patience = _TOLERATED_ITERATIONS * (2 if self.is_factorised else 1)
         return gaps[-1] > patience * rate or len(gaps) > 2 * patience
-
-
-def _dots(first: Array, second: Array) -> Array:
-    return np.asarray(np.dot(first.T, second).diagonal())

@@ -174,7 +174,7 @@ class _Descent:
         n_terms, graph = self.loaded.schema.n_terms, self.panels.graph
         coef, table = np.eye(n_terms), np.zeros((graph.bounds[-1], n_terms))
         with np.errstate(all="ignore"):
-            constant = self.family.link(np.asarray(self.loaded.target_mean))
+            constant = self.family.link.function(np.asarray(self.loaded.target_mean))
         coef[0, 0], table[: graph.n_first, 0] = 0.0, constant if np.isfinite(constant) else 0.0
         return Columns(coef, table)
 

@@ -201,7 +201,7 @@ def _derivatives(y: Array, eta: Array, sweep: Sweep) -> tuple[Array, Array, Arra
         values, slopes, curvatures = choose_backend(1).derivatives(loss, y, eta, order=2)
         return values, slopes, curvatures
     mean = 0.5 * (y + sweep.start_mean)
-    near = family_of(loss).link(mean)
+    near = family_of(loss).link.function(mean)
     curvatures = loss.hessian(mean, near)
     return np.zeros(1), loss.gradient(y, near) + curvatures * (eta - near), curvatures
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from parerm._penalty import soft_threshold
 from parerm._sandwich import Bread
 from parerm._solvers.consensus import Consensus, LocalProblem
 from parerm._solvers.curvature import Curvature
 from parerm._solvers.metrics import BlockMetric, DiagonalMetric, MatrixMetric, Metric
-from parerm._solvers.orthants import minimise_quadratic
 from parerm._solvers.proximal import ProximalCurvature
+from parerm._solvers.quadratic import minimise_quadratic
 from parerm._solvers.wide import WideCurvature
 from parerm._typing import Array
 
@@ -19,11 +18,11 @@ _RELAXATION = 1.6
 
 def begin(here: Curvature, natural: Metric, theta: Array, rho: float | None) -> Consensus:
     """ADMM from ``theta``: in the natural metric, or with a number for rho in the user's units."""
-    objective, lasso = here.problem.objective, here.problem.objective.penalty.lasso
+    objective, penalty = here.problem.objective, here.problem.objective.penalty
     model, free, q = objective.model, objective.free, objective.model.n_outputs
     if isinstance(natural, Bread):
         natural = MatrixMetric(natural.whitener)
-    elif isinstance(here, WideCurvature) and (lasso is not None or rho is not None):
+    elif isinstance(here, WideCurvature) and (not penalty.is_smooth or rho is not None):
         natural = here.eliminating(1, free)  # the prox needs each penalised term by itself
     metric: Metric = natural
     preconditioner: Metric = DiagonalMetric(np.sqrt(0.5))
@@ -33,20 +32,20 @@ def begin(here: Curvature, natural: Metric, theta: Array, rho: float | None) -> 
         scale[0] = 0.0
         metric = BlockMetric(np.zeros(1, dtype=np.intp), roots, slopes, scale)
         preconditioner = _preconditioner(metric, natural, free)
-    local = LocalProblem(model, objective.penalty.smooth, theta, metric, preconditioner)
+    local = LocalProblem(model, penalty.smooth, theta, metric, preconditioner)
 
     def shrink(position: Array) -> tuple[Array, Array]:
         target = local.theta(position)
-        if lasso is None:
+        if penalty.is_smooth:
             return position, target
         if isinstance(metric, BlockMetric):
             scale = metric.scale.ravel()
-            cut = target - soft_threshold(target, lasso * scale**2)
-            position = position - cut / np.where(scale > 0, scale, 1.0)
-            return position, np.where((cut == target) & (lasso > 0), 0.0, local.theta(position))
+            shrunk = penalty.prox(target, scale**2)
+            position = position - (target - shrunk) / np.where(scale > 0, scale, 1.0)
+            return position, np.where(penalty.at_kink(shrunk), shrunk, local.theta(position))
         assert isinstance(here, ProximalCurvature)
         hessian = here.damped_hessian
-        shrunk = minimise_quadratic(hessian, hessian @ (theta - target), theta, lasso, free)
+        shrunk = minimise_quadratic(hessian, hessian @ (theta - target), theta, penalty, free)
         return here.metric.from_coefficients(shrunk - theta), shrunk
 
     relaxation = _RELAXATION if rho is None else 1.0

@@ -19,6 +19,7 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.local import Flaw, LocalFit, Round, fit_shard, sound_fits
+from parerm._solvers.metrics import precondition
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._typing import Array
@@ -57,7 +58,7 @@ def debiased_mean(total: Contribution, objective: Objective) -> Round:
     bread = Bread.of(basis.restrict(hessian), basis)
     # As a step from the plain mean, so that rounding in the Hessians costs only the step's digits.
     weighting, correction = (
-        bread.to_coefficients(bread.to_whitened(np.asarray(gradient)))
+        precondition(bread, np.asarray(gradient))
         for gradient in (total.pull - hessian @ plain.theta, -total.skew)
     )
     # A shard that barely determines a term may overflow. The distance then shows what is left.

@@ -55,7 +55,7 @@ class Digest:
         sandwich, ridge = solution.sandwich, objective.penalty.ridge
         if sandwich is None or not isinstance(sandwich.meat, np.ndarray):
             return None
-        if len(ridge) > MOST_DIGEST_TERMS or objective.penalty.lasso is not None:
+        if len(ridge) > MOST_DIGEST_TERMS or not objective.penalty.is_smooth:
             return None
         free, whitener = sandwich.bread.basis.free, sandwich.bread.whitener
         root = linalg.solve_triangular(whitener[free], np.eye(free.sum()), check_finite=False)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from parerm._shard.directions import hessian_products
+from parerm._solvers.conjugate import ConjugateGradients, column_dots
+from parerm._solvers.metrics import precondition
 from parerm._solvers.problem import Goal, Point, Problem
 from parerm._solvers.wide import WideCurvature
 from parerm._typing import Array
@@ -32,30 +34,28 @@ def inverse_columns(problem: Problem, theta: Array, contrasts: Array, tol: float
     metric = WideCurvature.at(problem, Goal(tol=tol, max_iter=0), point).metric
     ridge, free = objective.penalty.ridge[:, None], objective.free[:, None]
 
+    is_open = np.ones(contrasts.shape[1], dtype=bool)
+
+    def product(directions: Array) -> Array:
+        products, moves = np.zeros_like(directions), np.ascontiguousarray(directions[:, is_open])
+        of_loss = problem.total("Hessian products", hessian_products, theta, moves)
+        products[:, is_open] = (of_loss + ridge * moves) * free
+        return products
+
     def preconditioned(residuals: Array) -> Array:
-        return np.column_stack([metric.to_coefficients(metric.to_whitened(r)) for r in residuals.T])
+        pairs = zip(residuals.T, is_open, strict=True)
+        return np.column_stack([precondition(metric, r) if own else 0.0 * r for r, own in pairs])
 
-    def dots(first: Array, second: Array) -> Array:
-        return np.asarray(np.einsum("ij,ij->j", first, second))
-
-    columns, residuals = np.zeros(contrasts.shape), contrasts * free
-    directions = preconditioned(residuals)
-    squares = dots(residuals, directions)
+    solver = ConjugateGradients(contrasts * free, product, preconditioned)
     # A residual bounds the error only up to the condition number, so it must be far under tol.
-    targets = squares * max((1e-4 * min(tol, 0.01)) ** 2, 1e-22)
-    alone = dots(contrasts, contrasts / (objective.typical_diagonal[:, None] + ridge))
-    is_unbounded = np.zeros(len(squares), dtype=bool)
+    targets = solver.squares * max((1e-4 * min(tol, 0.01)) ** 2, 1e-22)
+    alone = column_dots(contrasts, contrasts / (objective.typical_diagonal[:, None] + ridge))
+    is_open &= solver.squares > targets
+    is_unbounded = np.zeros_like(is_open)
     for _ in range(MOST_PRODUCTS):
-        if not len(own := np.flatnonzero((squares > targets) & ~is_unbounded)):
+        if not is_open.any():
             break
-        moves = np.ascontiguousarray(directions[:, own])
-        products = problem.total("Hessian products", hessian_products, theta, moves)
-        products = (products + ridge * moves) * free
-        lengths = squares[own] / np.maximum(dots(moves, products), 1e-30 * squares[own])
-        columns[:, own] += lengths * moves
-        residuals[:, own] -= lengths * products
-        fresh, previous = preconditioned(residuals[:, own]), squares[own]
-        squares[own] = dots(residuals[:, own], fresh)
-        directions[:, own] = fresh + squares[own] / previous * moves
-        is_unbounded |= dots(contrasts, columns) > _MOST_INFLATION * alone
-    return InverseColumns(columns, is_unbounded, (squares > targets) & ~is_unbounded)
+        is_unbounded |= is_open & (solver.step(is_open) == 0)
+        is_unbounded |= column_dots(contrasts, solver.solution) > _MOST_INFLATION * alone
+        is_open &= (solver.squares > targets) & ~is_unbounded
+    return InverseColumns(solver.solution, is_unbounded, is_open)

@@ -18,6 +18,11 @@ class Metric(Protocol):
         """W' times a gradient."""
 
 
+def precondition(metric: Metric, gradient: Array) -> Array:
+    """W W' times a gradient: about the inverse Hessian times it."""
+    return metric.to_coefficients(metric.to_whitened(gradient))
+
+
 @dataclass(frozen=True)
 class MatrixMetric:
     whitener: Array
@@ -90,7 +95,7 @@ class Secants:
         for step, change in reversed(self.pairs):
             amounts.append(np.dot(step, vector) / np.dot(step, change))
             vector -= amounts[-1] * change
-        vector = metric.to_coefficients(metric.to_whitened(vector))
+        vector = precondition(metric, vector)
         for step, change in self.pairs[-1:]:
             vector *= np.dot(step, change) / np.square(metric.to_whitened(change)).sum()
         for (step, change), amount in zip(self.pairs, reversed(amounts), strict=True):

@@ -85,7 +85,9 @@ def best_length(
     values, slopes = problem.total("line search", line_sums, theta, step, lengths)
     with np.errstate(over="ignore", invalid="ignore"):
         values = values + [penalty.value(theta + length * step) for length in lengths]
-        slopes = slopes + [penalty.slope(theta + length * step, step) for length in lengths]
+        slopes = slopes + [
+            penalty.derivative_along(theta + length * step, step) for length in lengths
+        ]
     values = np.where(np.isfinite(values), values, np.inf)
     if not values.min() <= highest:
         return 0.0

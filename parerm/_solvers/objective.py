@@ -91,7 +91,7 @@ class Objective:
     def null(self) -> Array:
         """The predictor, for each output, that fits the target's mean."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.atleast_1d(family_of(self.model.loss).link(self.moments.target.mean))
+            return np.atleast_1d(family_of(self.model.loss).link.function(self.moments.target.mean))
 
     @property
     def start(self) -> Array:
@@ -151,4 +151,4 @@ def lacks_intercept(objective: Objective, target: Array) -> bool:
     if target.min() < target.max():
         return False
     with np.errstate(divide="ignore"):
-        return not np.isfinite(family_of(objective.model.loss).link(target[:1])).all()
+        return not np.isfinite(family_of(objective.model.loss).link.function(target[:1])).all()

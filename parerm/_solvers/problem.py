@@ -182,8 +182,6 @@ class Solution:
 
     def n_fitted(self, objective: Objective) -> int:
         """The coefficients that the data had to determine: R's rank."""
-        fitted = objective.free & ~self.aliased
-        if objective.penalty.lasso is not None:
-            fitted &= self.theta != 0
+        fitted = objective.free & ~self.aliased & ~objective.penalty.at_kink(self.theta)
         q = objective.model.n_outputs
         return int(fitted.reshape(-1, q).sum(axis=1).clip(max=max(q - 1, 1)).sum())

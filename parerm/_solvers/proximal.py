@@ -1,4 +1,4 @@
-"""Proximal quasi-Newton steps: each is the exact lasso of a quadratic model."""
+"""Proximal quasi-Newton steps: each minimises a quadratic plus the penalty exactly."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from parerm._design import Basis
 from parerm._sandwich import Bread, factorise
 from parerm._shard.expansion import Request
 from parerm._solvers.curvature import Curvature
-from parerm._solvers.orthants import minimise_quadratic
 from parerm._solvers.problem import Goal, Point, Problem
+from parerm._solvers.quadratic import minimise_quadratic
 from parerm._solvers.route import Steps
 from parerm._solvers.sampler import keeps_its_hessian, meats_of_parts
 from parerm._typing import Array
@@ -80,17 +80,16 @@ class ProximalCurvature(Curvature):
     def step(self) -> Array:
         objective, theta = self.problem.objective, self.point.theta
         hessian = self.hessian + np.diag(objective.penalty.ridge)
-        gradient, lasso = self.smooth_gradient(self.point), objective.penalty.lasso
-        return minimise_quadratic(hessian, gradient, theta, lasso, objective.free) - theta
+        gradient, penalty = self.smooth_gradient(self.point), objective.penalty
+        return minimise_quadratic(hessian, gradient, theta, penalty, objective.free) - theta
 
     def distance_of(self, point: Point) -> float:
-        subgradient = self.subgradient(point)
-        # A coefficient that the penalty holds at 0 has no error to measure.
-        is_active = self.problem.objective.free & ((point.theta != 0) | (subgradient != 0))
-        active = np.flatnonzero(is_active)
+        objective, subgradient = self.problem.objective, self.subgradient(point)
+        # A coefficient that the penalty holds at a kink has no error to measure.
+        active = np.flatnonzero(objective.free & objective.penalty.active(point.theta, subgradient))
         own = np.ix_(active, active)
         variance = max(self.means.dispersion / self.problem.n_effective, 1e-200)
-        ridge = self.problem.objective.meat_ridge * variance
+        ridge = objective.meat_ridge * variance
         roots = (factorise(meat[own] + ridge * self.hessian[own]) for meat in self.meats)
         whitened = (linalg.solve_triangular(root, subgradient[active], "T") for root in roots)
         return float(max(map(np.linalg.norm, whitened)))

@@ -58,7 +58,7 @@ def choose_route(problem: Problem, method: str) -> Route:
     """``method`` is an estimator's, or "path", or "local" for one shard's own fit."""
     objective, size = problem.objective, len(problem.objective.free)
     polish = method == "refine" and is_small(problem) and problem.engine.is_cached
-    is_proximal = objective.penalty.lasso is not None or method == "path"
+    is_proximal = not objective.penalty.is_smooth or method == "path"
     # Where a sweep costs far less than factorising, factorise only for the sandwich at the end.
     is_thin = 20 * objective.moments.row_cost < size and not objective.has_unpenalised_slopes
     avoids_matrices = is_proximal or (is_thin and method == "refine" and problem.engine.is_cached)

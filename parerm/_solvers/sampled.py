@@ -10,7 +10,7 @@ from parerm._sandwich import Bread, Sandwich
 from parerm._shard.expansion import Request
 from parerm._solvers.curvature import Curvature
 from parerm._solvers.exact import ExactCurvature, ExpandedPoint
-from parerm._solvers.metrics import Secants
+from parerm._solvers.metrics import Secants, precondition
 from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.route import Steps, may_round
 from parerm._solvers.sampler import keeps_its_hessian, meats_of_parts
@@ -135,7 +135,5 @@ class SampledCurvature(Curvature):
         return ExpandedPoint.of(self.problem.expand(theta, request), basis)
 
     def solution(self, n_iter: int) -> Solution:
-        step = self.metric.to_coefficients(
-            self.metric.to_whitened(self.smooth_gradient(self.point))
-        )
+        step = precondition(self.metric, self.smooth_gradient(self.point))
         return replace(super().solution(n_iter), sandwich=self.sandwich, remainder=-step)

@@ -17,11 +17,11 @@ from scipy import linalg
 from parerm._design import Basis
 from parerm._sandwich import factorise
 from parerm._shard.sums import BlockSums, block_sums, hessian_product
-from parerm._solvers.conjugate import Quadratic
 from parerm._solvers.curvature import Curvature
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.metrics import BlockMetric, Secants
 from parerm._solvers.problem import Goal, Point, Problem
+from parerm._solvers.quadratic import ImplicitQuadratic
 from parerm._solvers.route import Steps
 from parerm._typing import Array
 
@@ -87,7 +87,7 @@ class WideCurvature(Curvature):
         """The penalty's, and a trace that keeps a step finite along collinear columns."""
         penalty = self.problem.objective.penalty
         damping = np.zeros(self.sums.hessian_diagonal.shape)
-        if penalty.lasso is not None:
+        if not penalty.is_smooth:
             # Until the right terms are found, there may be more of them than the rows determine.
             subgradient = self.subgradient(self.point)[self.problem.objective.free]
             squares = np.sum(np.square(subgradient) / self.diagonal[self.problem.objective.free])
@@ -98,18 +98,18 @@ class WideCurvature(Curvature):
     def _working_set(self) -> Array:
         """The coefficients that a step may move. Under L1, their number at most doubles."""
         objective, theta = self.problem.objective, self.point.theta
-        if objective.penalty.lasso is None:
+        if objective.penalty.is_smooth:
             return objective.free
-        is_in = (theta != 0) | objective.penalty.spared
+        is_in = ~objective.penalty.at_kink(theta)
         urgency = np.where(is_in, 0.0, np.square(self.subgradient(self.point)) / self.diagonal)
         is_in[np.argsort(-urgency)[: max(np.count_nonzero(is_in), _FEWEST_ENTERING)]] = True
         return np.asarray(is_in & objective.free)
 
     def step(self) -> Array:
         problem, theta = self.problem, self.point.theta
-        if problem.objective.penalty.lasso is None and self.n_steps < _QUASI_NEWTON_STEPS:
+        if problem.objective.penalty.is_smooth and self.n_steps < _QUASI_NEWTON_STEPS:
             return -self.secants.solve(self.smooth_gradient(self.point), self.metric)
-        model = Quadratic(
+        model = ImplicitQuadratic(
             product=lambda v: (
                 problem.total("Hessian product", hessian_product, theta, v) + self._ridge * v
             ),
@@ -125,8 +125,7 @@ class WideCurvature(Curvature):
         (n_terms, q), subgradient = sums.hessian_diagonal.shape, self.subgradient(point)
         # With several outputs, a pinned one's gradient shows what the others share.
         is_active = np.repeat(objective.free.reshape(n_terms, q).any(axis=1), q)
-        if objective.penalty.lasso is not None:
-            is_active &= (point.theta != 0) | (subgradient != 0)
+        is_active &= objective.penalty.active(point.theta, subgradient)
         # The block knows nothing of how the outputs depend on each other.
         metric = self.eliminating(len(self.block) if q == 1 else 1, is_active)
         subgradient, block = np.where(is_active, subgradient, 0.0), metric.block
@@ -143,7 +142,7 @@ class WideCurvature(Curvature):
             # The first factor bounds the error in F's own norm. Along a combination that only the
             # ridge curves, standard errors are smaller than that norm says, hence the second.
             flatness = np.minimum(ridge / own, 1.0) * np.minimum(ridge / own.mean(), 1.0)
-            is_smooth = objective.penalty.lasso is None
+            is_smooth = objective.penalty.is_smooth
             least = _LEAST_CURVATURE if is_smooth else _LEAST_CURVATURE_UNDER_L1
             ratios = sums.meat_diagonal.ravel()[rest] / diagonal
             variances = own * np.maximum(ratios * np.maximum(flatness, least), 1e-16 * variance)
@@ -152,7 +151,7 @@ class WideCurvature(Curvature):
 
     def updated(self, point: Point) -> Curvature:
         n_steps = self.n_steps + 1
-        is_smooth = self.problem.objective.penalty.lasso is None
+        is_smooth = self.problem.objective.penalty.is_smooth
         if not is_smooth or n_steps >= _QUASI_NEWTON_STEPS or n_steps == _FIRST_REFRESH:
             return replace(WideCurvature.at(self.problem, self.goal, point), n_steps=n_steps)
         change = self.smooth_gradient(point) - self.smooth_gradient(self.point)

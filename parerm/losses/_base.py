@@ -3,10 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 from parerm._lazy import Array, np
 from parerm.losses._family import Family
+from parerm.losses._links import IDENTITY, LOG, Link
 
 
 class Loss(ABC):
@@ -57,11 +58,21 @@ class Loss(ABC):
 
     def _declare_family(self) -> Family:
         """All else that is known of this loss. Read it through ``family_of``."""
-        return Family(lambda y, eta: (self.value(y, eta), self.gradient(y, eta)))
+        # Nothing says which eta fits a mean, so a fit starts at 0.
+        link = IDENTITY._replace(name="", function=np.zeros_like)
+        return Family(lambda y, eta: (self.value(y, eta), self.gradient(y, eta)), link)
 
 
 class FusedLoss(Loss):
-    """A loss whose value and gradient share most of their work."""
+    """A built-in loss: it has a link, and its value and gradient share most of their work."""
+
+    _link: ClassVar[Link] = IDENTITY
+
+    def mean(self, eta: Array) -> Array:
+        return np.asarray(self._link.inverse(eta))
+
+    def _family(self, **facts: Any) -> Family:
+        return Family(self._fused, self._link, **facts)
 
     def value(self, y: Array, eta: Array) -> Array:
         return self._fused(y, eta)[0]
@@ -76,20 +87,16 @@ class FusedLoss(Loss):
 class LogLinkLoss(FusedLoss):
     """A negative log-likelihood for targets of 0 or more, whose mean is ``exp(eta)``."""
 
+    _link = LOG
+
     def _with_log_link(self, valid_targets: str = "0 or more", **facts: Any) -> Family:
-        return Family(
-            self._fused,
-            link_name="log",
-            link=lambda mean: np.asarray(np.log(mean)),
+        return self._family(
             valid_targets=valid_targets,
             is_likelihood=True,
             is_affine_in_target=True,
             can_flatten=lambda y: np.asarray(y == 0),
             **facts,
         )
-
-    def mean(self, eta: Array) -> Array:
-        return np.asarray(np.exp(eta))
 
     def is_valid(self, y: Array) -> Array:
         return y >= 0

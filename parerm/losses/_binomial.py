@@ -1,23 +1,24 @@
 """Losses for two classes, or for the share of successes in some trials."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from parerm._lazy import Array, np, special
 from parerm.losses._base import FusedLoss
 from parerm.losses._family import Family
+from parerm.losses._links import CLOGLOG, LOGIT, PROBIT
+
+# A chance is kept this far from 0 and 1, so that its logarithms are finite.
+_TINY = 1e-15
 
 
 class _Proportion(FusedLoss):
-    def _with_link(self, name: str, link: Callable[[Array], Any], compiled_as: str = "") -> Family:
-        return Family(
-            self._fused,
+    """The binomial loss under any link. A subclass's own forms keep more digits in the tails."""
+
+    def _declare_family(self) -> Family:
+        return self._family(
             name="binomial",
-            link_name=name,
-            link=link,
-            compiled_as=compiled_as,
+            compiled_as="binomial" if self._link is LOGIT else "",
             valid_targets="from 0 to 1",
             takes_labels=True,
             is_likelihood=True,
@@ -30,13 +31,22 @@ class _Proportion(FusedLoss):
     def is_valid(self, y: Array) -> Array:
         return (y >= 0) & (y <= 1)
 
+    def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        mean, (first, _) = self.mean(eta).clip(_TINY, 1.0 - _TINY), self._link.derivatives(eta)
+        value = -y * np.log(mean) - (1.0 - y) * np.log1p(-mean)
+        return value, first * (mean - y) / (mean * (1.0 - mean))
+
+    def hessian(self, y: Array, eta: Array) -> Array:
+        mean, (first, second) = self.mean(eta).clip(_TINY, 1.0 - _TINY), self._link.derivatives(eta)
+        in_mean = y / np.square(mean) + (1.0 - y) / np.square(1.0 - mean)
+        return np.asarray(np.square(first) * in_mean + second * (mean - y) / (mean * (1.0 - mean)))
+
 
 @dataclass(frozen=True)
 class Binomial(_Proportion):
     """The logistic loss, ``log(1 + exp(eta)) - y * eta``, for ``y`` in [0, 1]."""
 
-    def _declare_family(self) -> Family:
-        return self._with_link("logit", lambda mean: special.logit(mean), compiled_as="binomial")
+    _link = LOGIT
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         # Working from the less likely class avoids overflow, and keeps the relative accuracy
@@ -53,16 +63,12 @@ class Binomial(_Proportion):
         odds = np.exp(-np.abs(eta))
         return np.divide(odds, np.square(1.0 + odds))
 
-    def mean(self, eta: Array) -> Array:
-        return np.asarray(special.expit(eta))
-
 
 @dataclass(frozen=True)
 class Probit(_Proportion):
     """The binomial loss whose mean is the normal distribution function of ``eta``."""
 
-    def _declare_family(self) -> Family:
-        return self._with_link("probit", lambda mean: special.ndtri(mean))
+    _link = PROBIT
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         value = -y * special.log_ndtr(eta) - (1.0 - y) * special.log_ndtr(-eta)
@@ -75,16 +81,12 @@ class Probit(_Proportion):
         failure = np.clip(mirrored * (mirrored - eta), 0, 1)
         return np.asarray(y * success + (1.0 - y) * failure)
 
-    def mean(self, eta: Array) -> Array:
-        return np.asarray(special.ndtr(eta))
-
 
 @dataclass(frozen=True)
 class CLogLog(_Proportion):
     """The binomial loss whose mean is ``1 - exp(-exp(eta))``, so that eta is a log hazard."""
 
-    def _declare_family(self) -> Family:
-        return self._with_link("cloglog", lambda mean: np.log(-np.log1p(-mean)))
+    _link = CLOGLOG
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         hazard = _hazard(eta)
@@ -102,9 +104,6 @@ class CLogLog(_Proportion):
         ratio, small = 1.0 / special.exprel(hazard), np.minimum(hazard, 1e-3)
         excess = np.where(hazard < 1e-3, small * (0.5 + small / 12.0), hazard + ratio - 1.0)
         return np.asarray((1.0 - y) * hazard + y * ratio * excess)
-
-    def mean(self, eta: Array) -> Array:
-        return np.asarray(-np.expm1(-_hazard(eta)))
 
 
 def _hazard(eta: Array) -> Array:

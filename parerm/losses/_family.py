@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from parerm._lazy import Array, np
+from parerm.losses._links import Link
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +33,8 @@ class Family(NamedTuple):
     """
 
     value_and_gradient: Callable[[Array, Array], tuple[Array, Array]]
+    link: Link
     name: str = ""  # as family= and --family take it
-    link_name: str = ""  # as link= and --link take it
     parameter_help: Mapping[str, str] = {}  # for the flag of each of the loss's fields
     can_estimate: bool = False  # whether its parameter may be "estimate"
     valid_targets: str = "a value that the loss's is_valid accepts"  # in words, for errors
@@ -47,8 +48,6 @@ class Family(NamedTuple):
     has_dispersion: bool = False  # one that is estimated from the residuals
     is_count: bool = False  # so Pearson's dispersion is reported, though the likelihood has none
     compiled_as: str = ""  # its name among the compiled loops, if it has one
-    # The eta at which to start a fit whose targets have this mean.
-    link: Callable[[Array], Array] = lambda mean: np.zeros_like(mean)
     # The infimum of each row's loss, from which the deviance is measured.
     lowest_value: Callable[[Array], Array] = lambda y: np.zeros_like(y)
     # The rows whose curvature may vanish as eta grows, as it does under separation.
@@ -61,6 +60,10 @@ class Family(NamedTuple):
     log_likelihood: Callable[[FitTotals], float] = lambda totals: totals.constant - totals.loss
 
     @property
+    def link_name(self) -> str:
+        return self.link.name
+
+    @property
     def needs_pearson(self) -> bool:
         return self.is_count or (self.has_dispersion and not self.is_quadratic)
 
@@ -70,6 +73,7 @@ class _DeclaresFamily(Protocol):
 
     def value(self, y: Array, eta: Array) -> Array: ...
     def gradient(self, y: Array, eta: Array) -> Array: ...
+    def mean(self, eta: Array) -> Array: ...
     def _declare_family(self) -> Family: ...
 
 
@@ -78,13 +82,16 @@ def family_of(loss: _DeclaresFamily) -> Family:
     family = loss._declare_family()
     if _is_built_in(type(loss)):
         return family
-    if not _overrides_objective(type(loss)):
-        return family._replace(is_built_in=False)
+    link = family.link
+    if "mean" in _overridden(type(loss)):
+        link = link._replace(inverse=loss.mean, closed_form=None)
+    if not _overridden(type(loss)) & {"value", "gradient", "hessian"}:
+        return family._replace(is_built_in=False, link=link)
     # The shortcuts of a built-in parent would bypass the override. Its link and targets stay.
     return Family(
         value_and_gradient=lambda y, eta: (loss.value(y, eta), loss.gradient(y, eta)),
         is_built_in=False,
-        link=family.link,
+        link=link._replace(name=""),
         valid_targets=family.valid_targets,
         takes_labels=family.takes_labels,
         has_output_per_class=family.has_output_per_class,
@@ -99,7 +106,6 @@ def _is_built_in(kind: type) -> bool:
 
 
 @lru_cache
-def _overrides_objective(kind: type) -> bool:
-    """Whether a user's class or mixin defines the value or a derivative."""
-    theirs = (vars(base) for base in kind.__mro__ if not _is_built_in(base))
-    return any(names.keys() & {"value", "gradient", "hessian"} for names in theirs)
+def _overridden(kind: type) -> set[str]:
+    """The names that a user's class or mixin defines."""
+    return {name for base in kind.__mro__ if not _is_built_in(base) for name in vars(base)}

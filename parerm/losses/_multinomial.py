@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from parerm._lazy import Array, np, special
+from parerm._lazy import Array, np
 from parerm.losses._base import FusedLoss
 from parerm.losses._family import Family
+from parerm.losses._links import SOFTMAX
 
 
 @dataclass(frozen=True)
@@ -15,15 +16,11 @@ class Multinomial(FusedLoss):
     So has the gradient, and the second derivative has (n_rows, n_classes, n_classes).
     """
 
+    _link = SOFTMAX
+
     def _declare_family(self) -> Family:
-        return Family(
-            self._fused,
-            name="multinomial",
-            link_name="logit",
-            link=lambda mean: np.log(mean / mean[0]),
-            takes_labels=True,
-            has_output_per_class=True,
-            is_likelihood=True,
+        return self._family(
+            name="multinomial", takes_labels=True, has_output_per_class=True, is_likelihood=True
         )
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
@@ -47,9 +44,6 @@ class Multinomial(FusedLoss):
         diagonal[...] = 0.0
         diagonal[...] = -hessian.sum(axis=0)
         return np.asarray(hessian.transpose(2, 0, 1))
-
-    def mean(self, eta: Array) -> Array:
-        return np.asarray(special.softmax(np.asfortranarray(eta), axis=1))
 
 
 def _largest(eta: Array) -> Array:

@@ -13,11 +13,8 @@ class Gaussian(FusedLoss):
     """Half the squared error, ``(y - eta)**2 / 2``."""
 
     def _declare_family(self) -> Family:
-        return Family(
-            self._fused,
+        return self._family(
             name="gaussian",
-            link_name="identity",
-            link=lambda mean: mean,
             can_separate=False,
             is_quadratic=True,
             is_likelihood=True,
@@ -59,13 +56,7 @@ class Huber(FusedLoss):
         check_parameter(self, "delta", 0.0)
 
     def _declare_family(self) -> Family:
-        return Family(
-            self._fused,
-            name="huber",
-            link_name="identity",
-            link=lambda mean: mean,
-            parameter_help={"delta": "in the target's units"},
-        )
+        return self._family(name="huber", parameter_help={"delta": "in the target's units"})
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         error = eta - y
