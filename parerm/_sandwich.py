@@ -89,34 +89,50 @@ class Bread:
 
 @dataclass(frozen=True)
 class Border:
-    """One more parameter beside the whitened coefficients, in multiples of its own value.
+    """A loss's extra parameters, beside the whitened coefficients.
 
     Attributes
     ----------
-    cross, curvature : its row of H, and its own entry less what the coefficients explain of it
-    meat, mean_gradient : M and the rows' mean gradient, with this parameter last
+    values, units : as in ``Extra``
+    cross : their columns of H, in the coefficients' rows
+    curvature : their own block of H, less what the coefficients explain of it
+    meat, mean_gradient : M and the rows' mean gradient, with these parameters last
     """
 
-    value: float
+    values: Array
+    units: Array
     cross: Array
-    curvature: float
+    curvature: Array
     meat: Array
     mean_gradient: Array
 
     @property
     def hessian(self) -> Array:
-        hessian = np.eye(len(self.meat))
-        hessian[-1] = hessian[:, -1] = [*self.cross, self.curvature + self.cross @ self.cross]
-        return hessian
+        own = self.curvature + self.cross.T @ self.cross
+        return np.block([[np.eye(len(self.cross)), self.cross], [self.cross.T, own]])
 
-    def eliminated(self, meat: Array) -> tuple[Array, float | None]:
-        """The coefficients' whitened covariance, and this parameter's error if it has one."""
-        if not self.curvature > 0:
-            return meat[:-1, :-1], None
-        own = np.append(-self.cross, 1.0) / self.curvature
-        others = np.eye(len(self.cross), len(meat)) - np.outer(self.cross, own)
-        variance = float(own @ meat @ own)
-        return others @ meat @ others.T, self.value * variance**0.5 if variance > 0 else None
+    @property
+    def is_convex(self) -> bool:
+        return bool(np.isfinite(self.curvature).all()) and not lapack.dpotrf(self.curvature)[1]
+
+    def marginal(self, meat: Array) -> tuple[Array, Array | None]:
+        """The coefficients' whitened covariance, and these parameters' errors if they have any."""
+        size = len(self.cross)
+        if not self.is_convex:
+            return meat[:size, :size], None
+        own = np.linalg.solve(self.curvature, np.hstack([-self.cross.T, np.eye(len(self.units))]))
+        others = np.eye(size, len(meat)) - self.cross @ own
+        variances = (own @ meat @ own.T).diagonal()
+        errors = self.units * np.sqrt(variances) if (variances > 0).all() else None
+        return others @ meat @ others.T, errors
+
+    @property
+    def value(self) -> float:  # FORWARD
+        return float(self.values[0])
+
+    def eliminated(self, meat: Array) -> tuple[Array, float | None]:  # FORWARD
+        covariance, errors = self.marginal(meat)
+        return covariance, None if errors is None else float(errors[0])
 
 
 def factorise(matrix: Array) -> Array:

@@ -9,6 +9,8 @@ from scipy import optimize
 
 from examples.squared_hinge import SquaredHinge
 from parerm import GLM, losses
+from parerm.losses import _links as links
+from parerm.losses._binomial import _Proportion
 from parerm.losses._family import family_of
 from tests.support import coefficients
 
@@ -149,3 +151,20 @@ def test_what_a_subclass_overrides_is_used(by_mixin):
     shifted = type("Shifted", (Shift, losses.Gaussian), {})() if by_mixin else Shift()
     fits = [coefficients(GLM(loss).fit(COUNTS[:, None], AMOUNTS)) for loss in ("gaussian", shifted)]
     assert_allclose(fits[1] - fits[0], [5, 0], atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "link", [links.IDENTITY, links.LOG, links.LOGIT, links.PROBIT, links.CLOGLOG]
+)
+def test_a_link_inverts_its_function_and_has_its_derivatives(link):
+    eta = np.linspace(-3, 2, 21)
+    assert_allclose(link.function(link.inverse(eta)), eta, atol=1e-12)
+    by_differences = link._replace(closed_form=None).derivatives(eta)
+    assert_allclose(link.derivatives(eta), by_differences, atol=1e-8)
+
+
+@pytest.mark.parametrize("loss", [losses.Binomial(), losses.Probit(), losses.CLogLog()])
+def test_a_link_alone_gives_its_binomial_loss(loss):
+    plain, eta = type("Plain", (_Proportion,), {"_link": loss._link})(), predictors(loss)
+    for name in ("value", "gradient", "hessian"):
+        assert_allclose(getattr(plain, name)(SHARES, eta), getattr(loss, name)(SHARES, eta))

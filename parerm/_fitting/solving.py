@@ -103,5 +103,9 @@ def solve_with_dispersion(
     dispersion_refusals.check_rows(prepared.problem.objective, prepared.source)
     poisson = solve(replace(settings, cov_type="HC0"), prepared)
     goal = Goal(tol=settings.tol, max_iter=settings.max_iter)
-    problem, solution = estimate_dispersion(prepared.problem, poisson, goal, guess)
+    problem = prepared.problem
+    warm_loss = None if guess is None else NegativeBinomial(guess)
+    problem = replace(problem, objective=replace(problem.objective, warm_loss=warm_loss))
+    solution = estimate_dispersion(problem, poisson, goal)
+    problem = replace(problem, objective=solution.objective or problem.objective)
     return replace(prepared, problem=problem), solution

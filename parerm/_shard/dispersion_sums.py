@@ -1,7 +1,4 @@
-"""Sums for the negative binomial's dispersion, as one more parameter beside the coefficients.
-
-Derivatives are of minus the log-likelihood, in the dispersion as a multiple of its present value.
-"""
+"""Sums for a loss's extra parameters, such as the negative binomial's dispersion."""
 
 from __future__ import annotations
 
@@ -19,8 +16,8 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
 from parerm._shard.targets import TargetSums, target_sums
 from parerm._typing import Array
-from parerm.losses import NegativeBinomial
-from parerm.losses._gamma_ratios import digamma_gap, log_rising, trigamma_gap
+from parerm.losses._family import Extra, family_of
+from parerm.losses._gamma_ratios import log_rising
 
 
 @dataclass(frozen=True)
@@ -59,61 +56,59 @@ def scan(shard: Shard, model: Model, theta: Array, dispersions: Array) -> Scan:
 
 @dataclass(frozen=True)
 class JointSums(Sums):
-    """The coefficients' expansion, and the dispersion's row of the gradient, Hessian and meat.
+    """The coefficients' expansion, and the extra parameters' gradient, Hessian and meat.
 
     Attributes
     ----------
-    hessian, outer : that row of each matrix, with the dispersion's own entry last
+    hessian, outer : their rows of each matrix, with their own columns last
     first : as in ``Meat``
     """
 
     expansion: Expansion
     targets: TargetSums
-    gradient: float
+    gradient: Array
     hessian: Array
     outer: Array
-    first: float
+    first: Array
+
+
+def extra_of(model: Model) -> Extra:
+    extra = family_of(model.loss).extra
+    assert extra is not None
+    return extra
 
 
 def joint_sums(shard: Shard, model: Model, theta: Array, request: Request) -> JointSums:
-    (hessian, outer), gradient, first = np.zeros((2, len(theta) + 1)), 0.0, 0.0
+    extra, size = extra_of(model), len(theta)
+    gradient, first = np.zeros((2, k := len(extra.values)))
+    hessian, outer = np.zeros((2, k, size + k))
     with np.errstate(over="ignore", invalid="ignore"):
         for block in shard.blocks(model.centre):
             eta, shares = block.predictor(theta), block.shares(model.total_weight)
-            slopes, scores, cross, curvatures = _derivatives(model, block.target, eta)
-            weighted = block.meat_shares(model.total_weight) * scores
-            gradient, first = gradient + np.dot(shares, scores), first + weighted.sum()
-            hessian += np.append(block.design.rmatvec(shares * cross), np.dot(shares, curvatures))
-            outer += np.append(block.design.rmatvec(weighted * slopes), np.dot(weighted, scores))
+            scores, cross, curvatures, in_eta = extra.derivatives(block.target, eta)
+            weighted = block.meat_shares(model.total_weight) * scores.T
+            gradient += np.dot(shares, scores)
+            first += weighted.sum(axis=1)
+            hessian[:, :size] += [block.design.rmatvec(shares * own) for own in cross.T]
+            hessian[:, size:] += np.tensordot(shares, curvatures, 1)
+            outer[:, :size] += [block.design.rmatvec(own * in_eta) for own in weighted]
+            outer[:, size:] += np.dot(weighted, scores)
     expansion, targets = expand(shard, model, theta, request), target_sums(shard, model.loss)
     return JointSums(expansion, targets, gradient, hessian, outer, first)
 
 
 def joint_cluster_gradients(shard: Shard, model: Model, theta: Array) -> ClusterSums:
-    """As ``cluster_gradients``, with the dispersion's as a last column."""
-    sums = cluster_gradients(shard, model, theta)
-    column = np.zeros((len(sums.keys), 1))
+    """As ``cluster_gradients``, with the extra parameters' as the last columns."""
+    sums, extra = cluster_gradients(shard, model, theta), extra_of(model)
+    column = np.zeros((len(sums.keys), len(extra.values)))
     for block in shard.blocks(model.centre):
         assert block.clusters is not None
-        scores = _derivatives(model, block.target, block.predictor(theta))[1]
-        scores *= block.shares(model.total_weight)
+        scores = extra.derivatives(block.target, block.predictor(theta))[0]
         for _, keys in crossings_of(block.clusters):
-            np.add.at(column[:, 0], np.searchsorted(sums.keys, keys), scores)
+            places = np.searchsorted(sums.keys, keys)
+            for total, own in zip(column.T, scores.T, strict=True):
+                np.add.at(total, places, own * block.shares(model.total_weight))
     if sparse.issparse(sums.values):
         both: list[Any] = [sums.values, sparse.csr_array(column)]
         return replace(sums, values=sparse.hstack(both, format="csr"))
     return replace(sums, values=np.hstack([sums.values, column]))
-
-
-def _derivatives(model: Model, y: Array, eta: Array) -> tuple[Array, Array, Array, Array]:
-    """In eta, in the dispersion, in both, and twice in the dispersion."""
-    assert isinstance(model.loss, NegativeBinomial)
-    size, mean = model.loss._size, np.exp(eta)
-    excess = (y - mean) / (size + mean)
-    log_ratio = np.where(
-        excess > -0.5, np.log1p(excess.clip(min=-0.5)), np.log(size + y) - np.log(size + mean)
-    )
-    scores = size * (digamma_gap(y, size) + (log_ratio - excess))
-    in_size = trigamma_gap(y, size) + np.square(excess) / (y + size)
-    slopes = -size * excess
-    return slopes, scores, -slopes * mean / (size + mean), -2.0 * scores - size**2 * in_size

@@ -10,7 +10,7 @@ from parerm._solvers.admm_metric import begin
 from parerm._solvers.curvature import ESTIMATE_MARGIN, Curvature
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.metrics import Metric
-from parerm._solvers.newton import SHORTER, best_length, descend
+from parerm._solvers.newton import SHORTER
 from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.route import Route
 from parerm._solvers.start import Start, find_start
@@ -82,17 +82,15 @@ def _metric(start: Start, here: Curvature) -> Metric:
 
 def _no_higher(last: Curvature, point: Point) -> Point:
     """The consensus, or if F is higher there than at the last check, the best point between."""
-    theta, highest = last.point.theta, last.value(last.point) + last.value_noise
-    with np.errstate(over="ignore", invalid="ignore"):
-        if last.value(point) <= highest:
-            return point
+    if last.accepts(point):
+        return point
+    theta = last.point.theta
     step = np.nan_to_num(point.theta - theta, posinf=0.0, neginf=0.0)
-    length = best_length(last.problem, theta, step, SHORTER, last.value_noise, highest)
-    return last.problem.evaluate(theta + length * step)
+    return last.problem.evaluate(theta + last.best_of(step, SHORTER) * step)
 
 
 def _diagnosed(here: ExactCurvature) -> Solution | None:
     """Newton's fit if it finds separation, where ADMM's cannot converge."""
     goal = replace(here.goal, max_iter=100, is_quiet=True)
-    newton = descend(replace(here, goal=goal)).solution()
+    newton = replace(here, goal=goal).solved()
     return newton if newton.separated.any() else None

@@ -29,7 +29,6 @@ from parerm._shard.rows import Shard, by_row
 from parerm._shard.sums import line_sums, own_curvatures
 from parerm._solvers.curvature import EPS
 from parerm._solvers.exact import ExactCurvature, ExpandedPoint
-from parerm._solvers.newton import descend
 from parerm._solvers.problem import Goal, Point, Problem, Reading, Solution
 from parerm._solvers.route import FINEST_JUDGED_TOL, Steps, leverage_sample_size, may_round
 from parerm._solvers.sampler import sample_problem
@@ -184,7 +183,7 @@ class CorrectedCurvature(ExactCurvature):
                     **vars(sample), correction=correction, basis=reading.basis
                 )
                 start = ExactCurvature.of(corrected, goal, reading.sums, reading.basis)
-                end = descend(replace(start, is_finite=self.is_finite)).curvature
+                end = replace(start, is_finite=self.is_finite).descended()
                 assert isinstance(end, ExactCurvature)
                 return end if end.is_within_tol else None
         except ValueError:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from abc import abstractmethod
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import cast
 
 import numpy as np
 
 from parerm._shard.sums import RowMeans
 from parerm._solvers.metrics import Metric
-from parerm._solvers.problem import Goal, Point, Problem, Solution
-from parerm._solvers.route import Steps
+from parerm._solvers.newton import SHORTER, Iterate, best_length, descend
+from parerm._solvers.problem import Point, Problem, Solution
 from parerm._typing import Array
 
 EPS = float(np.finfo(float).eps)
@@ -24,8 +24,8 @@ _MOST_ROUNDING = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
-class Curvature(ABC):
-    """A point, with the Hessian and the meat or what stands in for them.
+class Curvature(Iterate):
+    """An iterate of the coefficients, with the Hessian and the meat or their stand-ins.
 
     They may come from an earlier point, and then only guide the steps. A fit is judged by
     ``confirmed()``, whose meat is that of the point itself.
@@ -37,10 +37,9 @@ class Curvature(ABC):
     n_steps : the steps that this kind of curvature has made
     """
 
-    kind: ClassVar[Steps]
+    most_trials = 8
 
     problem: Problem
-    goal: Goal
     point: Point
     means: RowMeans
     diagonal: Array
@@ -77,11 +76,49 @@ class Curvature(ABC):
         """A trial point, with whatever ``updated`` needs of it."""
         return self.problem.evaluate(theta)
 
+    @cached_property
+    def _step(self) -> Array:
+        return self.step()
+
+    @property
+    def _highest(self) -> float:
+        return self.value(self.point) + self.value_noise
+
+    def trial(self, length: float) -> Point:
+        return self.evaluate(self.point.theta + length * self._step)
+
+    def accepts(self, trial: Point) -> bool:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return bool(self.value(trial) <= self._highest and np.isfinite(trial.gradient).all())
+
+    def shortened(self, length: float, trial: Point) -> float:
+        for _ in range(self.most_trials - 1):
+            if best := self.best_of(self._step, length * SHORTER):
+                return best
+            length *= SHORTER[0]
+        return 0.0
+
+    def best_of(self, step: Array, lengths: Array) -> float:
+        """The best of these rising lengths of a step, or 0 if F is higher at all of them."""
+        theta = self.point.theta
+        return best_length(self.problem, theta, step, lengths, self.value_noise, self._highest)
+
+    def show_progress(self) -> None:
+        self.problem.engine.meter.reached(self.point.theta, self.distance)
+
+    def descended(self, n_iter: int = 0) -> Curvature:
+        """Where the Newton loop leads from here, after ``n_iter`` earlier updates."""
+        return cast(Curvature, descend(self, n_iter).end)
+
+    def solved(self, n_iter: int = 0) -> Solution:
+        descent = descend(self, n_iter)
+        solution = cast(Curvature, descent.end).solution(descent.n_iter)
+        return replace(solution, stages=tuple(f"{kind} steps" for kind in descent.kinds))
+
     def confirmed(self) -> Curvature:
         return self.refreshed(self.point) if self.is_stale else self
 
     def fallback(self) -> Curvature | None:
-        """A better model at the same point, for when no length of the step lowers F."""
         return self.refreshed(self.point) if self.is_stale else None
 
     @cached_property
@@ -91,12 +128,7 @@ class Curvature(ABC):
         return 0.0 if is_perfect else self.distance_of(self.point)
 
     @property
-    def is_within_tol(self) -> bool:
-        return self.is_near
-
-    @property
     def is_near(self) -> bool:
-        """Whether the distance alone would let the fit stop."""
         margin = ESTIMATE_MARGIN if self.is_estimate else 1.0
         is_at_limit = self.at_rounding and self.distance <= _MOST_ROUNDING
         return self.distance <= margin * self.goal.tol or is_at_limit
@@ -113,7 +145,6 @@ class Curvature(ABC):
 
     @cached_property
     def at_rounding(self) -> bool:
-        """Whether the gradient is no more than its own rounding error."""
         free = self.problem.objective.free
         noise = self.gradient_noise * np.sqrt(self.diagonal)
         return bool((np.abs(self.subgradient(self.point)) <= noise)[free].all())

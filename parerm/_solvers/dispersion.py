@@ -1,7 +1,8 @@
-"""The negative binomial's coefficients and dispersion together, by Newton steps from Poisson's fit.
+"""Newton steps in the coefficients and a loss's extra parameters together.
 
-The two models have the same aliased and separated terms, so those that Poisson's fit has fixed
-stay fixed. The likelihood is not concave in the dispersion, so a scan chooses where to start.
+The negative binomial's dispersion is estimated in this way, from Poisson's fit. The two models have
+the same aliased and separated terms, so those that Poisson's fit has fixed stay fixed. The
+likelihood is not concave in the dispersion, so a scan chooses where to start.
 """
 
 from __future__ import annotations
@@ -9,74 +10,78 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from parerm._design import Basis
 from parerm._sandwich import Border
-from parerm._shard.dispersion_sums import JointSums, Scan, joint_sums, scan
+from parerm._shard.dispersion_sums import JointSums, Scan, extra_of, joint_sums, scan
 from parerm._shard.expansion import Meat, Request
 from parerm._solvers.curvature import EPS
 from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.newton import Iterate, descend
 from parerm._solvers.null import with_null_loss
-from parerm._solvers.problem import Goal, Problem, Solution
+from parerm._solvers.problem import Goal, Point, Problem, Solution
+from parerm._solvers.proximal import ProximalCurvature
+from parerm._solvers.quadratic import minimise_quadratic
 from parerm._solvers.route import is_small
 from parerm._typing import Array
-from parerm.losses import NegativeBinomial
+from parerm.losses import Loss, NegativeBinomial
 
 # In standard errors. Rounding decides whether a dispersion or a step below this is 0.
 _NEGLIGIBLE = 1e-6
-_POLISHED = 1e-10
-_MOST_LOG_STEP = 1.5
-_MOST_HALVINGS = 12
+_MOST_EXTRA_STEP = 1.5
 _SCAN_RATIO = 4.0
 
 
-def estimate_dispersion(
-    problem: Problem, poisson: Solution, goal: Goal, earlier: float | None
-) -> tuple[Problem, Solution]:
-    """The problem with the fitted loss, and its solution: Poisson's if the best dispersion is 0.
-
-    ``earlier`` is the dispersion that goes with the objective's warm start.
-    """
-    assert poisson.sandwich is not None
-    objective, basis = problem.objective, poisson.sandwich.bread.sharper_basis()
+def estimate_dispersion(problem: Problem, poisson: Solution, goal: Goal) -> Solution:
+    """The solution at the likeliest dispersion: Poisson's if that is 0."""
+    objective, basis = problem.objective, Basis.identity(problem.objective.free)
+    if objective.penalty.is_smooth:
+        assert poisson.sandwich is not None
+        basis = poisson.sandwich.bread.sharper_basis()
     goal = replace(goal, polish=is_small(problem) and problem.engine.is_cached)
     plain = replace(problem, reading=None, null_reading=None)
     # Poisson's F, with the constants that make it comparable.
     to_beat = poisson.loss + objective.penalty.value(poisson.theta)
     to_beat -= objective.moments.targets.constant / objective.model.total_weight
-    start, warm = None, objective.warm
-    if earlier and warm is not None and np.array_equal(basis.free, objective.free):
-        start = _Joint.at(plain, goal, warm, earlier, basis)
+    start, warm, earlier = None, objective.warm, objective.warm_loss
+    is_warm = isinstance(earlier, NegativeBinomial) and np.array_equal(basis.free, objective.free)
+    if is_warm and warm is not None and earlier is not None:
+        start = BorderedCurvature.at(plain, goal, warm, earlier, basis)
     is_doubtful = False
     if start is None or not start.value < to_beat:
         dispersion = _scanned(plain, poisson.theta)
         # A few rows of high leverage can hide a second maximum from a scan at Poisson's fit.
         is_doubtful = dispersion is None
         if is_doubtful and not goal.polish:
-            return problem, poisson
-        start = _Joint.at(plain, goal, poisson.theta, dispersion or 1.0, basis)
-    lowest = 1e-3 / float(objective.moments.target.mean or 1.0) if is_doubtful else 0.0
-    end, n_iter = _descend(start, poisson.n_iter, lowest)
+            return poisson
+        loss = NegativeBinomial(dispersion or 1.0)
+        start = BorderedCurvature.at(plain, goal, poisson.theta, loss, basis)
+    if is_doubtful:
+        start = replace(start, lowest=1e-3 / float(objective.moments.target.mean or 1.0))
+    descent = descend(start, poisson.n_iter)
+    end = cast(BorderedCurvature, descent.end)
     if is_doubtful and not end.value < to_beat - end.value_noise:
-        return problem, poisson
-    own = end.given.solution(n_iter)
+        return poisson
+    own = end.given.solution(descent.n_iter)
     solution = replace(
         poisson,
         theta=own.theta,
         loss=own.loss,
-        n_iter=n_iter,
-        converged=end.distance <= goal.tol or end.is_at_rounding,
+        n_iter=descent.n_iter,
+        converged=end.distance <= goal.tol or end.has_stalled,
         distance=end.distance,
         distance_is_estimate=False,
         remainder=own.remainder,
         sandwich=own.sandwich,
         border=end.border,
-        pearson=own.pearson,
+        objective=end.given.problem.objective,
+        pearson=end.given.means.pearson,
         stages=(*poisson.stages, "Newton steps with the dispersion"),
     )
-    return end.given.problem, with_null_loss(end.given.problem, lambda _: solution)
+    return solution if goal.is_quiet else with_null_loss(end.given.problem, lambda _: solution)
 
 
 def _scanned(problem: Problem, theta: Array) -> float | None:
@@ -97,47 +102,37 @@ def _scanned(problem: Problem, theta: Array) -> float | None:
     return float(grid[best] * _SCAN_RATIO**shift)
 
 
-def _descend(here: _Joint, n_iter: int, lowest: float) -> tuple[_Joint, int]:
-    """Until the goal is met, or the dispersion falls below ``lowest``."""
-    goal = here.given.goal
-    enough = min(goal.tol, _POLISHED) if goal.polish else goal.tol
-    while n_iter < goal.max_iter and here.dispersion > lowest:
-        here.given.problem.engine.meter.reached(here.given.point.theta, here.distance)
-        if here.distance <= enough and not here.given.metric.blurred.any():
-            break
-        for length in 0.5 ** np.arange(_MOST_HALVINGS):
-            trial = here.stepped(length)
-            if trial.value <= here.value + here.value_noise:
-                break
-        else:
-            break
-        if _NEGLIGIBLE >= trial.distance >= 0.5 * here.distance:
-            return replace(trial, is_at_rounding=True), n_iter + 1
-        here, n_iter = trial, n_iter + 1
-    return here, n_iter
+@dataclass(frozen=True, kw_only=True)
+class BorderedCurvature(Iterate):
+    """F at some coefficients and extra parameters.
 
+    Attributes
+    ----------
+    given : the curvature with the extra parameters held fixed
+    lowest : the steps end if an extra parameter falls to this
+    has_stalled : whether rounding kept the last step from halving the distance
+    """
 
-@dataclass(frozen=True)
-class _Joint:
-    """F at some coefficients and a dispersion. ``given`` holds the dispersion fixed."""
-
-    dispersion: float
-    given: ExactCurvature
+    given: ExactCurvature | ProximalCurvature
     sums: JointSums
-    is_at_rounding: bool = False
+    lowest: float = -math.inf
+    has_stalled: bool = False
 
     @classmethod
     def at(
-        cls, problem: Problem, goal: Goal, theta: Array, dispersion: float, basis: Basis
-    ) -> _Joint:
-        objective = problem.objective
-        model = replace(objective.model, loss=NegativeBinomial(dispersion))
-        problem = replace(problem, objective=replace(objective, model=model))
+        cls, problem: Problem, goal: Goal, theta: Array, loss: Loss, basis: Basis
+    ) -> BorderedCurvature:
+        objective = replace(problem.objective, model=replace(problem.objective.model, loss=loss))
+        problem = replace(problem, objective=objective)
         sums = problem.total("curvature", joint_sums, theta, Request(basis=basis))
-        moments = replace(objective.moments, targets=sums.targets)
-        problem = replace(problem, objective=replace(problem.objective, moments=moments))
-        given = ExactCurvature.of(problem, goal, sums.expansion, basis, is_finite=True)
-        return cls(dispersion, given, sums)
+        moments, own = replace(objective.moments, targets=sums.targets), sums.expansion
+        problem = replace(problem, objective=replace(objective, moments=moments))
+        if objective.penalty.is_smooth:
+            exact = ExactCurvature.of(problem, goal, own, basis, is_finite=True)
+            return cls(goal=goal, given=exact, sums=sums)
+        point = Point(theta, own.loss, own.gradient)
+        given = ProximalCurvature.of(problem, goal, point, problem, own)
+        return cls(goal=goal, given=given, sums=sums)
 
     @property
     def value(self) -> float:
@@ -154,39 +149,78 @@ class _Joint:
     def border(self) -> Border:
         sums, own, bread = self.sums, self.sums.expansion, self.given.metric
         assert own.meat is not None
-        cross = bread.to_whitened(sums.hessian[:-1])
-        # The meat's new row is centred as the rest of it is.
-        outer = np.zeros((len(cross) + 1,) * 2)
-        outer[-1] = outer[:, -1] = np.append(bread.to_whitened(sums.outer[:-1]), sums.outer[-1])
+        size, extra = len(own.point), extra_of(self.given.problem.objective.model)
+        cross, margin = (bread.to_whitened(rows[:, :size]) for rows in (sums.hessian, sums.outer))
+        corner = bread.root.T @ bread.basis.restrict(own.meat.outer) @ bread.root
+        outer = np.block([[corner, margin.T], [margin, sums.outer[:, size:]]])
         first = np.append(bread.whiten(own.meat.first), sums.first)
         gradient = np.append(bread.whiten(own.gradient), sums.gradient)
         meat = Meat(outer, first, own.meat.weight).about(gradient)
-        meat[:-1, :-1] = self.given.sandwich.meat
-        curvature = float(sums.hessian[-1] - cross @ cross)
-        return Border(self.dispersion, cross, curvature, meat, gradient)
+        curvature = sums.hessian[:, size:] - cross @ cross.T
+        values, units = np.array(extra.values), np.array(extra.units)
+        return Border(values, units, cross.T, curvature, meat, gradient)
 
     @cached_property
     def distance(self) -> float:
-        """Of all parameters together. Infinite where the point can be no maximum."""
-        border, sandwich = self.border, self.given.sandwich
-        if not border.curvature > 0:
+        """Of all parameters together. Infinite where the point can be no minimum."""
+        border, given, gradient = self.border, self.given, self.sums.gradient
+        if isinstance(given, ProximalCurvature):
+            variances = border.meat.diagonal()[len(border.cross) :]
+            return math.hypot(given.distance, *(gradient / np.sqrt(variances)))
+        if not border.is_convex:
             return math.inf
-        scale = np.append(np.ones(len(border.cross)), border.curvature**-0.5)
-        meat, shares = border.meat * scale * scale[:, None], np.append(sandwich.data_shares, 1.0)
-        gradient = scale * np.append(self.given.whitened, self.sums.gradient)
-        return replace(sandwich, meat=meat, data_shares=shares).distance(gradient)
+        scale = np.append(np.ones(len(border.cross)), border.curvature.diagonal() ** -0.5)
+        shares = np.append(given.sandwich.data_shares, np.ones(len(gradient)))
+        meat = border.meat * scale * scale[:, None]
+        sandwich = replace(given.sandwich, meat=meat, data_shares=shares)
+        return sandwich.distance(scale * np.append(given.whitened, gradient))
 
-    def stepped(self, length: float) -> _Joint:
-        given, border = self.given, self.border
-        slope = self.sums.gradient - border.cross @ given.whitened
-        # The larger of the curvatures in the dispersion and in its logarithm is the safer.
-        curvature = max(border.curvature + max(slope, 0.0), abs(slope) / _MOST_LOG_STEP)
-        log_step = -slope / curvature if slope else 0.0
-        step = -given.metric.to_coefficients(given.whitened + log_step * border.cross)
-        return _Joint.at(
-            given.problem,
-            given.goal,
-            given.point.theta + length * step,
-            self.dispersion * math.exp(length * log_step),
-            given.metric.sharper_basis(),
-        )
+    @cached_property
+    def _step(self) -> tuple[Array, Array]:
+        """In the coefficients, and in the extra parameters."""
+        given, border, point = self.given, self.border, self.given.point
+        whitened = given.metric.whiten(given.subgradient(point))
+        reduced = self.sums.gradient - whitened @ border.cross
+        # The larger of the curvatures in a parameter and in its logarithm is the safer.
+        values, axes = np.linalg.eigh(border.curvature + np.diag(np.maximum(reduced, 0.0)))
+        values = np.maximum(values, np.maximum(np.abs(reduced @ axes) / _MOST_EXTRA_STEP, 1e-300))
+        if isinstance(given, ExactCurvature):
+            extra_step = -axes @ (reduced @ axes / values)
+            return -given.metric.to_coefficients(whitened + border.cross @ extra_step), extra_step
+        # The kinks are the coefficients', so it is the extra parameters that are eliminated.
+        objective, cross = given.problem.objective, self.sums.hessian[:, : len(point.theta)]
+        inverse = np.linalg.inv(axes * values @ axes.T + border.cross.T @ border.cross)
+        hessian = given.hessian + np.diag(objective.penalty.ridge) - cross.T @ inverse @ cross
+        gradient = given.smooth_gradient(point) - self.sums.gradient @ inverse @ cross
+        end = minimise_quadratic(hessian, gradient, point.theta, objective.penalty, objective.free)
+        return end - point.theta, -inverse @ (self.sums.gradient + cross @ (end - point.theta))
+
+    def trial(self, length: float) -> BorderedCurvature:
+        given, (step, extra_step) = self.given, self._step
+        loss = extra_of(given.problem.objective.model).moved(length * extra_step)
+        theta, basis = given.point.theta + length * step, given.metric.basis
+        basis = given.metric.sharper_basis() if self._is_blurred else basis
+        trial = BorderedCurvature.at(given.problem, self.goal, theta, loss, basis)
+        return replace(trial, lowest=self.lowest)
+
+    def accepts(self, trial: BorderedCurvature) -> bool:
+        return trial.value <= self.value + self.value_noise
+
+    def updated(self, trial: BorderedCurvature) -> BorderedCurvature:
+        has_stalled = _NEGLIGIBLE >= trial.distance >= 0.5 * self.distance
+        return replace(trial, has_stalled=True) if has_stalled else trial
+
+    def show_progress(self) -> None:
+        self.given.problem.engine.meter.reached(self.given.point.theta, self.distance)
+
+    @property
+    def _is_blurred(self) -> bool:
+        return isinstance(self.given, ExactCurvature) and bool(self.given.metric.blurred.any())
+
+    @property
+    def is_near(self) -> bool:
+        return self.distance <= self.goal.tol and not self._is_blurred
+
+    @property
+    def is_final(self) -> bool:
+        return self.has_stalled or bool((self.border.values <= self.lowest).any())

@@ -12,7 +12,6 @@ from parerm._design import Basis
 from parerm._sandwich import Bread, Sandwich
 from parerm._shard.expansion import Expansion, Request
 from parerm._solvers.curvature import Curvature
-from parerm._solvers.newton import best_length
 from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.rank import find_rank, moved_by
 from parerm._solvers.route import Steps
@@ -141,12 +140,7 @@ class ExactCurvature(Curvature):
 
     def step(self) -> Array:
         step = -self.point.basis.expand(self.metric.root @ self.whitened)
-        if not self.fell_short:
-            return step
-        theta, highest = self.point.theta, self.value(self.point) + self.value_noise
-        return step * (
-            best_length(self.problem, theta, step, _LONGER, self.value_noise, highest) or 1
-        )
+        return step * (self.best_of(step, _LONGER) or 1) if self.fell_short else step
 
     def evaluate(self, theta: Array) -> ExpandedPoint:
         # Convergence is quadratic, so from this near the next point may well be the last.

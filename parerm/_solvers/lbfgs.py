@@ -19,7 +19,7 @@ _VISIBLE_GAIN = 1e-10
 
 
 @dataclass(frozen=True)
-class Iterate:
+class Visit:
     theta: Array
     value: float
     gradient: Array
@@ -37,7 +37,7 @@ def minimise(
     distance: Callable[[Array], float],
     tol: float,
     max_iter: int,
-) -> tuple[Iterate, int]:
+) -> tuple[Visit, int]:
     """The best point found, and the number of points tried after the start.
 
     Stops when ``distance(gradient)`` is at most ``tol``, or no progress is left.
@@ -67,17 +67,17 @@ class _Search:
         self._tol, self._max_iter = tol, max_iter
         self.n_iter = -1
 
-    def visit(self, theta: Array) -> Iterate:
+    def visit(self, theta: Array) -> Visit:
         self.n_iter += 1
         value, gradient = self._evaluate(theta)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
-            return Iterate(theta, np.inf, gradient, np.inf)
-        return Iterate(theta, value, gradient, self._distance(gradient))
+            return Visit(theta, np.inf, gradient, np.inf)
+        return Visit(theta, value, gradient, self._distance(gradient))
 
-    def is_over(self, point: Iterate) -> bool:
+    def is_over(self, point: Visit) -> bool:
         return point.distance <= self._tol or self.n_iter >= self._max_iter
 
-    def run_from(self, origin: Iterate) -> Iterate:
+    def run_from(self, origin: Visit) -> Visit:
         slope = self._metric.to_whitened(origin.gradient)
         # SciPy's first trial has length 1, which this unit makes the Newton step.
         unit = float(np.linalg.norm(slope))

@@ -9,7 +9,6 @@ import numpy as np
 
 from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
-from parerm._solvers.newton import descend
 from parerm._solvers.objective import Objective, lacks_intercept
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.route import choose_route
@@ -108,4 +107,4 @@ def _solve(problem: Problem, goal: Goal) -> Solution | Flaw:
         return Flaw(problem.n_rows, aliased=start.aliased)
     point, n_iter = start.run_lbfgs(0.7 * goal.tol, _MOST_LBFGS_STEPS)
     # The Newton loop confirms the point, and takes over where L-BFGS-B fell short.
-    return descend(start.curvature(goal, point), max(n_iter, 1)).solution()
+    return start.curvature(goal, point).solved(max(n_iter, 1))

@@ -15,7 +15,6 @@ from parerm._solvers.curvature import ESTIMATE_MARGIN
 from parerm._solvers.digest import Digest, with_digests
 from parerm._solvers.drift import indicators
 from parerm._solvers.exact import ExactCurvature
-from parerm._solvers.newton import descend
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.rank import find_rank
@@ -41,7 +40,7 @@ def meet(
         return here.confirmed()
 
     start = at(objective.start if point is None else rank.without_aliased(point))
-    solution = descend(start).solution()
+    solution = start.solved()
     distance = None if point is None else start.distance
     if not family_of(objective.model.loss).is_quadratic:
         left = math.nan

@@ -19,7 +19,6 @@ from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._solvers.corrected import CorrectedCurvature
 from parerm._solvers.exact import ExactCurvature
-from parerm._solvers.newton import descend
 from parerm._solvers.objective import Objective, lacks_intercept
 from parerm._solvers.problem import Goal, Problem, Reading, Solution
 from parerm._solvers.sharing import Fit, in_one_round, interleave
@@ -68,7 +67,7 @@ def null_fit(
         )
     else:
         here = CorrectedCurvature.after(problem.null_reading, problem, goal)
-    end = descend(here, n_iter=int(problem.null_reading is None)).curvature
+    end = here.descended(n_iter=int(problem.null_reading is None))
     assert isinstance(end, ExactCurvature)
     gain = 0.5 * np.dot(end.whitened, end.whitened) if end.is_within_tol else 0.0
     return end.point.theta, float(end.point.loss - gain)

@@ -27,6 +27,7 @@ class Objective:
     moments : those of all rows, even where F is taken over some of them
     warm : an earlier model's coefficients, from which to start if they suit these rows
     factors : what multiplies each term's penalty, if alpha may be set anew
+    warm_loss : that earlier model's, if its extra parameters are to be estimated again
     """
 
     model: Model
@@ -36,6 +37,7 @@ class Objective:
     seed: int
     warm: Array | None = None
     factors: Array | None = None
+    warm_loss: Loss | None = None
 
     @classmethod
     def of(

@@ -13,7 +13,6 @@ from parerm._penalty import Penalty
 from parerm._shard.folds import Folds, FoldSums, fold_sums, without_fold
 from parerm._shard.rows import Shard
 from parerm._shard.sums import GradientSums, Several, gradient_sums
-from parerm._solvers.newton import descend
 from parerm._solvers.null import null_fit
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Goal, Problem, Solution
@@ -135,7 +134,7 @@ def solve_path(
 def _solve(start: Start, goal: Goal, share: Callable[[Sweep], Any]) -> Solution:
     start = replace(start, problem=replace(start.problem, share=share))
     # Counting the start as an update lets a fit stop there.
-    return descend(start.curvature(replace(goal, max_iter=goal.max_iter + 1)), n_iter=1).solution()
+    return start.curvature(replace(goal, max_iter=goal.max_iter + 1)).solved(n_iter=1)
 
 
 def _fold_shares(problem: Problem, folds: Folds) -> Array:

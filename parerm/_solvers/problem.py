@@ -96,6 +96,11 @@ class Problem:
         model = replace(self.objective.model, total_weight=total_weight)
         return replace(self, objective=replace(self.objective, model=model))
 
+    def starting_from(self, solution: Solution) -> Problem:
+        """With the solution at another penalty as a warm start."""
+        loss = (solution.objective or self.objective).model.loss
+        return replace(self, objective=replace(self.objective, warm=solution.theta, warm_loss=loss))
+
     def total(self, label: str, function: Callable[..., T], *arguments: Any) -> T:
         """The sum over the shards of ``function(shard, model, *arguments)``."""
         sweep = Sweep(label, function, (self.objective.model, *arguments), self.view)
@@ -151,7 +156,9 @@ class Solution:
     null_loss : the mean loss of the model without features, if that has a minimiser
     correction : what a debiased mean added against its bias
     local_gap : how far the worst of an average's local fits is from its minimiser, over tol
-    border : what an estimated dispersion adds to the sandwich
+    border : what the loss's extra parameters add to the sandwich, if they were estimated
+    objective : F at those estimates
+    gradient : of the mean loss, from the fits that a path solves one by one
     """
 
     theta: Array
@@ -176,6 +183,8 @@ class Solution:
     correction: Array | None = None
     local_gap: float = 0.0
     border: Border | None = None
+    objective: Objective | None = None
+    gradient: Array | None = None
 
     def with_aliased(self, aliased: Array, directions: Array) -> Solution:
         return replace(self, aliased=aliased, null_directions=(*self.null_directions, directions))

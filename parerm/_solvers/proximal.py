@@ -10,7 +10,7 @@ from scipy import linalg
 
 from parerm._design import Basis
 from parerm._sandwich import Bread, factorise
-from parerm._shard.expansion import Request
+from parerm._shard.expansion import Expansion, Request
 from parerm._solvers.curvature import Curvature
 from parerm._solvers.problem import Goal, Point, Problem
 from parerm._solvers.quadratic import minimise_quadratic
@@ -44,12 +44,17 @@ class ProximalCurvature(Curvature):
 
     @classmethod
     def at(cls, problem: Problem, goal: Goal, point: Point, guide: Problem) -> ProximalCurvature:
-        objective = problem.objective
-        sums = guide.expand(point.theta, Request(basis=Basis.identity(objective.free)))
+        sums = guide.expand(point.theta, Request(basis=Basis.identity(problem.objective.free)))
+        return cls.of(problem, goal, point, guide, sums)
+
+    @classmethod
+    def of(
+        cls, problem: Problem, goal: Goal, point: Point, guide: Problem, sums: Expansion
+    ) -> ProximalCurvature:
         assert sums.meat is not None
         assert sums.hessian is not None
         # A little curvature for every coefficient, so that an empty column divides by no zero.
-        hessian = sums.hessian + np.diag(1e-30 * objective.typical_diagonal)
+        hessian = sums.hessian + np.diag(1e-30 * problem.objective.typical_diagonal)
         return cls(
             problem=problem,
             goal=goal,

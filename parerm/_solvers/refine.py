@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from parerm._solvers.corrected import CorrectedCurvature
-from parerm._solvers.newton import descend
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.rank import rounding_of_columns
 from parerm._solvers.route import Route, Steps
@@ -17,7 +16,7 @@ def refine(problem: Problem, route: Route, goal: Goal) -> Solution:
     if route.polish:
         goal = replace(goal, polish=True, needs_sandwich=True)
     if (here := _after_first_read(problem, route, goal)) is not None:
-        solution = descend(here).solution()
+        solution = here.solved()
         return replace(solution, stages=(f"{here.reading.start} start", *solution.stages))
     start = find_start(problem, route)
     point, n_iter, stages = None, 0, [f"{start.name} start"]
@@ -26,7 +25,7 @@ def refine(problem: Problem, route: Route, goal: Goal) -> Solution:
         # Far from its minimiser, a loss like Huber's has no curvature for Newton's method to use.
         point, n_iter = start.run_lbfgs(1.0, goal.max_iter // 2)
         stages.append("L-BFGS-B")
-    solution = descend(start.curvature(goal, point), n_iter).solution()
+    solution = start.curvature(goal, point).solved(n_iter)
     return replace(
         start.with_aliased(solution),
         sample=start.sample if solution.sample is None else solution.sample,

@@ -14,7 +14,7 @@ from parerm._solvers import lbfgs
 from parerm._solvers.corrected import CorrectedCurvature, read_at
 from parerm._solvers.curvature import Curvature
 from parerm._solvers.exact import ExactCurvature
-from parerm._solvers.newton import SHORTER, best_length, descend
+from parerm._solvers.newton import SHORTER, best_length
 from parerm._solvers.objective import lacks_intercept
 from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.proximal import ProximalCurvature
@@ -113,11 +113,8 @@ class Start:
 
     def run_lbfgs(self, tol: float, max_iter: int) -> tuple[Point, int]:
         """SciPy's L-BFGS-B from here, whitened by the pilot's Hessian or by the Gram matrix."""
-        problem, objective, penalty = (
-            self.problem,
-            self.problem.objective,
-            self.problem.objective.penalty,
-        )
+        problem, objective = self.problem, self.problem.objective
+        penalty = objective.penalty
         if isinstance(self.pilot, ExactCurvature):
             sandwich = self.pilot.sandwich
         else:
@@ -134,11 +131,8 @@ class Start:
         end, n_iter = lbfgs.minimise(
             evaluate, self.theta, sandwich.bread, sandwich.gradient_distance, tol, max_iter
         )
-        loss, gradient = (
-            end.value - penalty.value(end.theta),
-            end.gradient - penalty.gradient(end.theta),
-        )
-        return Point(end.theta, loss, gradient), n_iter
+        loss = end.value - penalty.value(end.theta)
+        return Point(end.theta, loss, end.gradient - penalty.gradient(end.theta)), n_iter
 
 
 def find_start(problem: Problem, route: Route, *, needs_gram: bool = False) -> Start:
@@ -196,7 +190,7 @@ def fit_sample(sample: Problem, theta: Array, earlier: Curvature | None = None) 
     goal = Goal(tol=tol, max_iter=50, is_quiet=True, confirms=False)
     if not isinstance(earlier, ProximalCurvature):
         earlier = ProximalCurvature.at(sample, goal, sample.evaluate(theta), sample)
-    return descend(replace(earlier, problem=sample, guide=sample), n_iter=1).curvature
+    return replace(earlier, problem=sample, guide=sample).descended(n_iter=1)
 
 
 def fit_pilot(sample: Problem) -> ExactCurvature | None:
@@ -207,7 +201,7 @@ def fit_pilot(sample: Problem) -> ExactCurvature | None:
     point, _ = start.run_lbfgs(0.5 * _PILOT_TOL, max_iter=25)
     # Only the proof that the minimiser is finite needs the meat.
     goal = Goal(tol=_PILOT_TOL, max_iter=6, confirms=sample.objective.may_separate, is_quiet=True)
-    pilot = descend(start.curvature(goal, point), n_iter=1).curvature.confirmed()
+    pilot = start.curvature(goal, point).descended(n_iter=1).confirmed()
     assert isinstance(pilot, ExactCurvature)
     return pilot if pilot.is_within_tol and pilot.separated is None else None
 
@@ -223,6 +217,6 @@ def fit_ridged(sample: Problem) -> ExactCurvature:
     here = ExactCurvature.at(
         ridged, goal, objective.start, Basis.identity(objective.free), meat=False
     )
-    pilot = descend(here).curvature.confirmed()
+    pilot = here.descended().confirmed()
     assert isinstance(pilot, ExactCurvature)
     return pilot

@@ -6,8 +6,8 @@ from typing import Literal
 
 from parerm._lazy import Array, np, special
 from parerm.losses._base import LogLinkLoss, check_parameter
-from parerm.losses._family import Family
-from parerm.losses._gamma_ratios import log_rising
+from parerm.losses._family import Extra, Family
+from parerm.losses._gamma_ratios import digamma_gap, log_rising, trigamma_gap
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class NegativeBinomial(LogLinkLoss):
             name="negative_binomial",
             parameter_help={"dispersion": "above 0, or estimate"},
             can_estimate=True,
+            extra=None if isinstance(self.dispersion, str) else self._extra(self.dispersion),
             is_count=True,
             pearson=lambda y, eta: _squared_residuals(y, eta, 1.0 / self._size),
             lowest_value=self._saturated_value,
@@ -85,6 +86,25 @@ class NegativeBinomial(LogLinkLoss):
         log_odds = eta - math.log(self._size)
         variance = special.expit(log_odds) * special.expit(-log_odds)
         return np.asarray((y + self._size) * variance)
+
+    def _extra(self, dispersion: float) -> Extra:
+        """Derivatives are in multiples of the dispersion. A step is in its logarithm."""
+
+        def moved(step: Array) -> "NegativeBinomial":
+            return NegativeBinomial(dispersion * math.exp(step[0]))
+
+        return Extra((dispersion,), (dispersion,), moved, self._in_dispersion)
+
+    def _in_dispersion(self, y: Array, eta: Array) -> tuple[Array, Array, Array, Array]:
+        size, mean = self._size, np.exp(eta)
+        excess = (y - mean) / (size + mean)
+        log_ratio = np.where(
+            excess > -0.5, np.log1p(excess.clip(min=-0.5)), np.log(size + y) - np.log(size + mean)
+        )
+        first = size * (digamma_gap(y, size) + (log_ratio - excess))
+        second = -2.0 * first - size**2 * (trigamma_gap(y, size) + np.square(excess) / (y + size))
+        cross = size * excess * mean / (size + mean)
+        return first[:, None], cross[:, None], second[:, None, None], -size * excess
 
     def _saturated_value(self, y: Array) -> Array:
         odds = y / self._size

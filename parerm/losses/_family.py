@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from parerm._lazy import Array, np
 from parerm.losses._links import Link
@@ -25,6 +25,20 @@ class FitTotals:
         return 2.0 * gap if gap > 1e-15 * abs(self.lowest) else 0.0
 
 
+class Extra(NamedTuple):
+    """A loss's own parameters, which a fit may estimate beside the coefficients.
+
+    Derivatives are of minus a row's log-likelihood, constants included, in steps of ``units``.
+    """
+
+    values: tuple[float, ...]
+    units: tuple[float, ...]  # how much each value changes with a small step of 1
+    moved: Callable[[Array], Any]  # the loss after a step
+    # From y and eta, with shapes for k parameters: the first derivatives (n, k), those of the
+    # loss's gradient in eta (n, k), the second derivatives (n, k, k), and that gradient itself (n).
+    derivatives: Callable[[Array, Array], tuple[Array, Array, Array, Array]]
+
+
 class Family(NamedTuple):
     """The facts of one loss. The defaults are safe for any convex loss.
 
@@ -37,6 +51,7 @@ class Family(NamedTuple):
     name: str = ""  # as family= and --family take it
     parameter_help: Mapping[str, str] = {}  # for the flag of each of the loss's fields
     can_estimate: bool = False  # whether its parameter may be "estimate"
+    extra: Extra | None = None  # those that may, once they have values
     valid_targets: str = "a value that the loss's is_valid accepts"  # in words, for errors
     is_built_in: bool = True  # if not, a fit checks the derivatives
     takes_labels: bool = False  # the target may be class labels
