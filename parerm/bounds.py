@@ -218,8 +218,8 @@ def vc_gap(vc_dimension: int, n_rows: int, *, delta: float = 0.05) -> float:
     0.138
     """
     d, m = _dimension_and_rows(vc_dimension, n_rows)
-    luck = math.sqrt(-math.log(_fraction("delta", delta)) / (2 * m))
-    return math.sqrt(2 * d * math.log(math.e * m / d) / m) + luck
+    confidence_term = math.sqrt(-math.log(_fraction("delta", delta)) / (2 * m))
+    return math.sqrt(2 * d * math.log(math.e * m / d) / m) + confidence_term
 
 
 def forced_excess_risk(vc_dimension: int, n_rows: int) -> float:

@@ -1,34 +1,31 @@
 """The commands that make a model: ``fit``, and ``share``, ``combine`` and ``update``."""
 
-from __future__ import annotations
-
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from parerm._atomic import local_path, replacing
 from parerm._cli import options
-from parerm._cli.reading import open_files, read_options, refuse_overwriting
 from parerm._cli.session import note, session, wants_progress
 from parerm._text import counted
 
-if TYPE_CHECKING:
-    from parerm._estimators.base import ShardedEstimator
-    from parerm._fitting.opening import Call
-
-_OF_NO_USE = ("method", "admm_rho", "shuffle", "cv", "alphas", "absorb", "errors_for", "max_iter")
-# How a site runs is its own affair. All else is the model's.
-_OWN = ("n_shards", "cache", "progress", "random_state", "max_iter")
-# Flags that sites need not agree on, but that a model given as --at settles too.
-_SETTLED = ("missing", "handle_unknown", "tol")
-_ROLES = {"y": "target", "sample_weight": "weights", "offset": "offset", "exposure": "exposure"}
+_NOT_FOR_SHARES = (
+    "method",
+    "admm_rho",
+    "shuffle",
+    "cv",
+    "alphas",
+    "absorb",
+    "errors_for",
+    "max_iter",
+)
 
 
 @click.command(cls=options.Command)
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@options.files_argument
 @options.column_options
 @options.model_options()
 @options.cluster_options
@@ -40,7 +37,7 @@ _ROLES = {"y": "target", "sample_weight": "weights", "offset": "offset", "exposu
     metavar="MODEL.json",
     help="Start from this saved model. The answer is the same.",
 )
-@read_options
+@options.read_options
 def fit(files: tuple[str, ...], **flags: Any) -> None:
     """Fit a generalised linear model to Parquet, CSV or LIBSVM files.
 
@@ -50,7 +47,7 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
     Example:
       parerm fit flights.parquet --target late --family binomial --features distance,carrier
     """
-    from parerm._cli.job import build_call, build_estimator
+    from parerm._cli.job import build_call, build_estimator, refuse_overwriting
     from parerm._cli.output import print_model
     from parerm._estimators.for_commands import fit_and_write, start_from
     from parerm._estimators.restore import load
@@ -67,13 +64,13 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
             fit_and_write(model, call, file)
         if output is not None:
             note(f"Saved the model to {output}.")
-        print_model(model, flags["output_format"], flags["level"], flags["exponentiate"])
+        print_model(model, flags)
     if not model.report_.converged:
         raise click.exceptions.Exit(1)
 
 
 @click.command(cls=options.Command)
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@options.files_argument
 @click.option("--output", metavar="SHARE.json", required=True, help="Where to write the share.")
 @click.option(
     "--at",
@@ -95,9 +92,9 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
     help="Refuse if there are fewer rows for each term [3].",
 )
 @options.column_options
-@options.model_options(without=_OF_NO_USE)
+@options.model_options(without=_NOT_FOR_SHARES)
 @options.cluster_options
-@read_options
+@options.read_options
 def share(files: tuple[str, ...], **flags: Any) -> None:
     """Write the sums of one site's rows, for parerm combine. They hold no rows.
 
@@ -106,21 +103,21 @@ def share(files: tuple[str, ...], **flags: Any) -> None:
       parerm share visits.csv --target readmitted --family binomial --output north.json
       parerm share visits.csv --at model.json --output north.json
     """
-    from parerm._cli.job import build_call, build_estimator
+    from parerm._cli import job
     from parerm._estimators.for_commands import share_and_write
     from parerm._estimators.restore import load
 
     with session(flags["workers"], flags["scheduler"]):
         flags["progress"] = wants_progress(flags["progress"])
         if flags["at"] is None:
-            at, estimator = None, build_estimator(flags)
-            call = build_call(estimator, files, flags)
+            at, estimator = None, job.build_estimator(flags)
+            call = job.build_call(estimator, files, flags)
         else:
             at = estimator = load(flags["at"])
-            _refuse_other_model(at, flags)
-            call = _call_for(files, flags)
-            at.set_params(**_own(flags))
-        refuse_overwriting(flags["output"], call.X, *filter(None, [flags["at"]]))
+            job.refuse_other_model(at, flags)
+            call = job.call_for_saved(files, flags)
+            at.set_params(**_own_parameters(flags))
+        job.refuse_overwriting(flags["output"], call.X, *filter(None, [flags["at"]]))
         with replacing(flags["output"]) as file:
             limits = (flags["min_count"], flags["min_rows_per_term"])
             made = share_and_write(estimator, call, at, limits, file)
@@ -128,54 +125,8 @@ def share(files: tuple[str, ...], **flags: Any) -> None:
     note(f"Wrote the sums of {rows}, for round {made.round}, to {flags['output']}.")
 
 
-def _refuse_other_model(at: ShardedEstimator, flags: Mapping[str, Any]) -> None:
-    """The first round's flags may be repeated, but must then say what the model does."""
-    from parerm._cli.job import build_estimator
-    from parerm._estimators.agreement import differing_settings
-    from parerm._estimators.for_commands import schema_of, settings_of
-
-    context, saved = click.get_current_context(), at.get_params()
-    typed = {
-        name: value
-        for name, value in flags.items()
-        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
-    }
-    if {"family", "link"} & typed.keys():
-        saved |= {"family": None, "link": None}
-    if type(at).__name__ != "GLM":
-        differing = [
-            name for name in typed if name in build_estimator({}).get_params() and name not in _OWN
-        ]
-    else:
-        known = {name: value for name, value in saved.items() if name != "cov_type"}
-        asked = build_estimator({**known, "cov_type": str(at.cov_type), **typed})
-        differing = differing_settings(settings_of(at), settings_of(asked))
-        # The share itself refuses a positive class other than the model's.
-        at.set_params(pos_label=asked.pos_label)
-        differing += [name for name in _SETTLED if name in typed and typed[name] != saved[name]]
-    schema = schema_of(at)
-    if flags["features"] and set(flags["features"]) != set(schema.features):
-        differing.append("features")
-    if set(flags["exclude"] or ()) & set(schema.features):
-        differing.append("exclude")
-    if set(flags["categorical"] or ()) - set(schema.factors):
-        differing.append("categorical")
-    if differing:
-        raise ValueError(
-            f"The flags differ from the model in {', '.join(differing)}. With --at the model says "
-            "what to fit, so leave them out."
-        )
-
-
-def _own(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: flags[name] for name in _OWN if flags.get(name) is not None}
-
-
-def _call_for(files: Sequence[str], flags: Mapping[str, Any]) -> Call:
-    from parerm._fitting.opening import Call
-
-    arguments = {role: flags[flag] for role, flag in _ROLES.items()}
-    return Call(open_files(files, flags), {**arguments, "clusters": flags.get("clusters") or None})
+def _own_parameters(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: flags[name] for name in options.OWN_PARAMETERS if flags.get(name) is not None}
 
 
 @click.command(cls=options.Command)
@@ -203,7 +154,7 @@ def combine(shares: tuple[str, ...], **flags: Any) -> None:
         if output is not None:
             model.save(output)
             note(f"Saved the model to {output}.")
-        print_model(model, flags["output_format"], flags["level"], flags["exponentiate"])
+        print_model(model, flags)
     if is_done := model.report_.converged:
         note("The coefficients are the pooled fit's, and need no further round.")
         if not has_approximate_errors(model):
@@ -222,17 +173,16 @@ def combine(shares: tuple[str, ...], **flags: Any) -> None:
 
 
 @click.command(cls=options.Command)
-@click.argument("model", metavar="MODEL.json")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@options.model_argument
+@options.files_argument
 @click.option("--output", metavar="MODEL.json", help="Where to save the model [in its own place].")
-@click.option("--target", metavar="COLUMN", help="The column to predict [the fit's].")
-@click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column].")
-@click.option("--offset", metavar="COLUMN", help="The offset [the fit's column].")
-@click.option("--exposure", metavar="COLUMN", help="The exposure [the fit's column].")
-@options.group(*(options.parameter_flag(name) for name in _OWN if name != "random_state"))
+@options.saved_column_options
+@options.group(
+    *(options.parameter_flag(name) for name in options.OWN_PARAMETERS if name != "random_state")
+)
 @options.cluster_options
 @options.table_options
-@read_options
+@options.read_options
 def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
     """Add the rows of some files to a saved model, without its earlier rows.
 
@@ -242,6 +192,7 @@ def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
     Example:
       parerm update model.json february.parquet
     """
+    from parerm._cli.job import call_for_saved, refuse_overwriting
     from parerm._cli.output import print_model
     from parerm._estimators.for_commands import update_and_write
     from parerm._estimators.restore import load
@@ -249,10 +200,10 @@ def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
     with session(flags["workers"], flags["scheduler"]):
         estimator, output = load(model), flags["output"] or model
         before = estimator.report_.n_rows
-        call, flags["progress"] = _call_for(files, flags), wants_progress(flags["progress"])
+        call, flags["progress"] = call_for_saved(files, flags), wants_progress(flags["progress"])
         refuse_overwriting(output, call.X)
         with replacing(output) as file:
-            is_repeat = update_and_write(estimator, call, _own(flags), file)
+            is_repeat = update_and_write(estimator, call, _own_parameters(flags), file)
             # Rows cannot be taken out again, and this may be the only copy of the model.
             if flags["output"] is None and (is_repeat or not estimator.report_.converged):
                 cause = "it seems to have these rows" if is_repeat else "the fit did not converge"
@@ -262,6 +213,6 @@ def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
                 )
         added = counted(estimator.report_.n_rows - before, "row")
         note(f"Added {added} to {before:,}, and saved the model to {output}.")
-        print_model(estimator, flags["output_format"], flags["level"], flags["exponentiate"])
+        print_model(estimator, flags)
     if not estimator.report_.converged:
         raise click.exceptions.Exit(1)

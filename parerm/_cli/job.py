@@ -1,22 +1,27 @@
-"""From the flags of ``fit`` to an estimator and the arguments to fit it on."""
+"""From a command's flags to an estimator or a saved model, and the files to use it on."""
 
+import inspect
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from parerm._absorb.factor_spec import name_of, resolve, roles_of
-from parerm._cli.options import LOSS_FLAGS
-from parerm._cli.reading import open_files
+from parerm._cli.options import LOSS_FLAGS, OWN_PARAMETERS, is_given
 from parerm._cli.session import note
 from parerm._data.source import refuse_unsuitable, target_argument
-from parerm._estimators.for_commands import settings_of
+from parerm._estimators.agreement import differing_settings
+from parerm._estimators.base import ShardedEstimator
+from parerm._estimators.for_commands import predictor_of, schema_of, settings_of
 from parerm._estimators.glm import GLM, GLMCV, FamilyModel
 from parerm._estimators.parameters import choose_loss
-from parerm._files import FileTable
+from parerm._estimators.restore import load
+from parerm._files import FileTable, read
 from parerm._files.libsvm import LABEL
 from parerm._fitting.opening import Call, open_source
-from parerm._text import listed, quoted, unknown_column
+from parerm._postfit.prediction import Predictor
+from parerm._text import listed, printable, quoted, unknown_column
 from parerm.losses._family import family_of
 
 _COLUMN_FLAGS = {
@@ -26,6 +31,8 @@ _COLUMN_FLAGS = {
     "exposure": "exposure",
 }
 _MOST_NAMED = 40
+# Sites need not agree on these, but a model given as --at fixes them too.
+_FIXED_BY_AT = ("missing", "handle_unknown", "tol")
 
 
 def build_estimator(flags: Mapping[str, Any]) -> FamilyModel:
@@ -129,3 +136,82 @@ def _describe_roles(estimator: FamilyModel, call: Call, named: Mapping[str, list
             rest = len(columns) - _MOST_NAMED
             more = f" and {rest:,} more" if rest > 0 else ""
             note(f"{role + ':':<9} {', '.join(columns[:_MOST_NAMED])}{more}")
+
+
+def open_files(files: Sequence[str], flags: Mapping[str, Any]) -> FileTable:
+    """Open the files, and say what was detected."""
+    given = {name: flags.get(name) for name in inspect.signature(read).parameters}
+    table = read(list(files), **{k: v for k, v in given.items() if v is not None and v != ()})
+    for line in table.notes:
+        note(line)
+    if given["where"] is not None:
+        note(f"Where:    {given['where']}")
+    return table
+
+
+def refuse_overwriting(output: str | None, table: Any, *others: str) -> None:
+    inputs = [*table._paths, *others]
+    if output is None or not os.path.isfile(output):
+        return
+    if any(os.path.isfile(path) and os.path.samefile(path, output) for path in inputs):
+        raise ValueError(f"--output {printable(output)} is an input too. Choose another name.")
+
+
+def call_for_saved(files: Sequence[str], flags: Mapping[str, Any]) -> Call:
+    """A saved model knows its columns, so only those named by flags are passed."""
+    arguments = {role: flags[flag] for role, flag in _COLUMN_FLAGS.items()}
+    return Call(open_files(files, flags), {**arguments, "clusters": flags.get("clusters") or None})
+
+
+def refuse_other_model(at: ShardedEstimator, flags: Mapping[str, Any]) -> None:
+    """The first round's flags may be repeated, but must then say what the model does."""
+    saved = at.get_params()
+    typed = {name: value for name, value in flags.items() if is_given(name)}
+    if {"family", "link"} & typed.keys():
+        saved |= {"family": None, "link": None}
+    if type(at).__name__ != "GLM":
+        differing = [
+            name
+            for name in typed
+            if name in build_estimator({}).get_params() and name not in OWN_PARAMETERS
+        ]
+    else:
+        known = {name: value for name, value in saved.items() if name != "cov_type"}
+        asked = build_estimator({**known, "cov_type": str(at.cov_type), **typed})
+        differing = differing_settings(settings_of(at), settings_of(asked))
+        # The share itself refuses a positive class other than the model's.
+        at.set_params(pos_label=asked.pos_label)
+        differing += [name for name in _FIXED_BY_AT if name in typed and typed[name] != saved[name]]
+    schema = schema_of(at)
+    if flags["features"] and set(flags["features"]) != set(schema.features):
+        differing.append("features")
+    if set(flags["exclude"] or ()) & set(schema.features):
+        differing.append("exclude")
+    if set(flags["categorical"] or ()) - set(schema.factors):
+        differing.append("categorical")
+    if differing:
+        raise ValueError(
+            f"The flags differ from the model in {', '.join(differing)}. With --at the model says "
+            "what to fit, so leave them out."
+        )
+
+
+def load_model(path: str) -> ShardedEstimator:
+    model: ShardedEstimator = load(path)
+    if not model.report_.converged:
+        note("Warning: this model's fit did not converge.")
+    return model
+
+
+def load_predictor(path: str, flags: dict[str, Any]) -> Predictor:
+    model = load_model(path)
+    model.set_params(**{k: flags[k] for k in ("missing", "handle_unknown") if flags[k] is not None})
+    predictor = predictor_of(model)
+    fitted = predictor.fitted
+    right, wrong = ("exposure", "offset") if "exposure" in fitted.named else ("offset", "exposure")
+    if flags[wrong] is not None:
+        raise ValueError(f"The model was fitted without --{wrong}. Did you mean --{right}?")
+    if flags["exposure"] is None:
+        return predictor
+    named = {**fitted.named, "exposure": flags["exposure"]}
+    return replace(predictor, fitted=replace(fitted, named=named))

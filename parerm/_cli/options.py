@@ -1,9 +1,10 @@
 """Groups of flags that several commands take."""
 
+import json
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
 import click
 
@@ -12,9 +13,11 @@ from parerm._estimators.parameters import GLMCVParameters, GLMParameters
 from parerm.losses import _BUILT_IN
 from parerm.losses._family import family_of
 
-F = TypeVar("F", bound=Callable[..., Any])
+Decorator: TypeAlias = Callable[[Any], Any]
 
 _PARAMETERS = declared(GLMParameters) | declared(GLMCVParameters)
+# These say how one run is made, and may differ from those of a saved model.
+OWN_PARAMETERS = ("n_shards", "cache", "progress", "random_state", "max_iter")
 # The parameters of losses, such as power, each with the loss that has it.
 LOSS_FLAGS = {name: kind for kind in _BUILT_IN for name in family_of(kind()).parameter_help}
 
@@ -45,8 +48,8 @@ def is_given(name: str) -> bool:
     return source is not click.core.ParameterSource.DEFAULT
 
 
-def group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
-    def apply(command: F) -> F:
+def group(*options: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
         for option in reversed(options):
             command = option(command)
         return command
@@ -54,7 +57,7 @@ def group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
-def names(flag: str, help: str, *aliases: str) -> Callable[[F], F]:
+def names(flag: str, help: str, *aliases: str) -> Decorator:
     """A flag that takes comma-separated names, and may be repeated."""
 
     def split(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> Any:
@@ -85,7 +88,7 @@ def _read(read: Callable[[str], Any], _: click.Context, __: click.Parameter, tex
         raise click.BadParameter(str(error)) from None
 
 
-def parameter_flag(name: str, help: str | None = None) -> Callable[[F], F]:
+def parameter_flag(name: str, help: str | None = None) -> Decorator:
     """The flag of an estimator's parameter. Its value is None where the default is to stand."""
     parameter = _PARAMETERS[name]
     read, words = parameter.values.read, parameter.flags or (name.replace("_", "-"),)
@@ -109,7 +112,7 @@ def parameter_flag(name: str, help: str | None = None) -> Callable[[F], F]:
     return option(callback=partial(_read, read), default=parameter.flag_default)
 
 
-def model_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
+def model_options(*, without: tuple[str, ...] = ()) -> Decorator:
     """A flag for each parameter of GLM, of GLMCV and of the built-in losses."""
     flags: list[Any] = [
         parameter_flag(name) for name in _PARAMETERS if name not in (*without, "warm_start")
@@ -138,6 +141,19 @@ column_options = group(
     ),
 )
 
+files_argument = click.argument("files", metavar="FILE...", nargs=-1, required=True)
+model_argument = click.argument("model", metavar="MODEL.json")
+
+
+# For the rows that a saved model is fitted on again.
+saved_column_options = group(
+    click.option("--target", metavar="COLUMN", help="The observed values [the fit's target]."),
+    click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column]."),
+    click.option("--offset", metavar="COLUMN", help="The offset [the fit's column]."),
+    click.option("--exposure", metavar="COLUMN", help="The exposure [the fit's column]."),
+)
+
+
 cluster_options = group(
     click.option(
         "--workers",
@@ -151,7 +167,7 @@ cluster_options = group(
 FORMATS = ("table", "json", "csv")
 
 
-def format_flag(*others: str) -> Callable[[F], F]:
+def format_flag(*others: str) -> Decorator:
     return click.option(
         "--format",
         "output_format",
@@ -161,9 +177,7 @@ def format_flag(*others: str) -> Callable[[F], F]:
     )
 
 
-def format_option(command: F) -> F:
-    flag: Callable[[F], F] = format_flag()
-    return flag(command)
+format_option = format_flag()
 
 
 level_option = click.option(
@@ -181,3 +195,61 @@ exponentiate_option = click.option(
 table_options = group(format_option, level_option, exponentiate_option)
 
 plot_option = click.option("--plot", metavar="FILE", help="Draw the figure, as .png, .svg or .pdf.")
+
+
+def _as_object(_: click.Context, __: click.Parameter, text: str | None) -> Any:
+    try:
+        value = None if text is None else json.loads(text)
+    except ValueError:
+        value = text
+    if not isinstance(value, dict | None):
+        raise click.BadParameter("expected a JSON object, such as '{\"anon\": true}'.")
+    return value
+
+
+def _all_of(_: click.Context, __: click.Parameter, conditions: tuple[str, ...]) -> str | None:
+    if len(conditions) > 1:
+        return " and ".join(f"({condition})" for condition in conditions)
+    return conditions[0] if conditions else None
+
+
+read_options = group(
+    click.option(
+        "--where",
+        metavar="CONDITION",
+        multiple=True,
+        callback=_all_of,
+        help='The rows to use, as in "month <= 6". If it is repeated, all must hold.',
+    ),
+    click.option(
+        "--input-format",
+        "format",
+        type=click.Choice(["csv", "parquet", "libsvm"]),
+        help="The files' format [detected].",
+    ),
+    click.option("--delimiter", metavar="SIGN", help='Between cells; or "tab" [detected].'),
+    click.option("--quote", metavar="SIGN", help='Around cells; or "none" [detected].'),
+    click.option("--decimal", metavar="SIGN", help="The decimal mark [detected]."),
+    click.option("--thousands", metavar="SIGN", help='Inside numbers; or "none" [detected].'),
+    click.option("--encoding", metavar="NAME", help="The text's encoding [detected]."),
+    click.option("--skip-rows", type=int, metavar="N", help="Lines above the header [detected]."),
+    click.option("--skip-footer", type=int, metavar="N", help="Rows to leave out at each end."),
+    names("--names", "The columns of files that have no header."),
+    click.option(
+        "--na-values",
+        metavar="TEXT",
+        multiple=True,
+        help="Another spelling of a missing value. May be repeated.",
+    ),
+    click.option(
+        "--default-na/--no-default-na", default=None, help="Take NA and its like as missing [yes]."
+    ),
+    names("--text", "Columns to read as text, whatever they look like."),
+    click.option(
+        "--zero-based/--no-zero-based", default=None, help="LIBSVM indices count from 0 [detected]."
+    ),
+    click.option(
+        "--storage-options", metavar="JSON", callback=_as_object, help="Passed to fsspec."
+    ),
+    click.option("--n-features", type=int, metavar="N", help="The width of LIBSVM files."),
+)

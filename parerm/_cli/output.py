@@ -24,7 +24,7 @@ from parerm._text import counted, printable, quoted
 
 _NEGATIVE = re.compile(r"-[0-9.,]+([eE][-+]?[0-9]+)?")
 
-_WORDS = {
+_SCORE_LABELS = {
     "n_rows": "Rows",
     "n_dropped": "Dropped as incomplete",
     "mean_loss": "Mean loss",
@@ -55,22 +55,19 @@ def print_csv(frame: pd.DataFrame) -> None:
     click.echo(frame.map(escape_cell).to_csv(index=False, lineterminator="\n"), nl=False)
 
 
-def print_model(
-    model: ShardedEstimator, output_format: str, level: float, exponentiate: bool
-) -> None:
-    if output_format == "table":
-        click.echo(model.summary(level, exponentiate))
-        return
-    table = model.coef_table(level, exponentiate).reset_index()
-    if output_format == "csv":
-        print_csv(table)
+def print_model(model: ShardedEstimator, flags: Mapping[str, Any]) -> None:
+    asked = (flags["level"], flags["exponentiate"])
+    if flags["output_format"] == "table":
+        click.echo(model.summary(*asked))
+    elif flags["output_format"] == "csv":
+        print_csv(model.coef_table(*asked).reset_index())
     else:
-        print_json(_document(model, table))
+        print_json(_document(model, model.coef_table(*asked).reset_index()))
 
 
-def print_models(
-    models: Mapping[str, ShardedEstimator], output_format: str, level: float, exponentiate: bool
-) -> None:
+def print_models(models: Mapping[str, ShardedEstimator], flags: Mapping[str, Any]) -> None:
+    output_format = flags["output_format"]
+    level, exponentiate = flags["level"], flags["exponentiate"]
     if output_format not in ("csv", "json"):
         markup = "text" if output_format == "table" else output_format
         click.echo(model_table(models, format=markup, level=level, exponentiate=exponentiate))
@@ -92,7 +89,7 @@ def print_table(table: pd.DataFrame, output_format: str) -> None:
 
 
 def flattened(table: pd.DataFrame) -> pd.DataFrame:
-    """With the index as columns. A user's column may have the name of a figure, such as z."""
+    """With the index as columns. A user's column may have the name of a statistic, such as z."""
     names = [f"column {name}" if name in table.columns else name for name in table.index.names]
     return table.rename_axis(names).reset_index()
 
@@ -128,8 +125,8 @@ def print_score(predictor: Predictor, table: FileTable, flags: Mapping[str, Any]
     if calibration is not None and flags["output_format"] == "csv":
         print_csv(flattened(calibration.table))
     else:
-        figures = assess(predictor, table, target, weights, flags["offset"])
-        _print_figures(figures, calibration, flags["output_format"])
+        scores = assess(predictor, table, target, weights, flags["offset"])
+        _print_scores(scores, calibration, flags["output_format"])
     if calibration is not None and flags["plot"] is not None:
         calibration.plot(flags["plot"])
         wrote_figure(flags["plot"])
@@ -158,25 +155,27 @@ def _calibration(
     return calibration
 
 
-def _print_figures(
-    figures: dict[str, Any], calibration: Calibration | None, output_format: str
+def _print_scores(
+    scores: dict[str, Any], calibration: Calibration | None, output_format: str
 ) -> None:
     if output_format == "json":
         if calibration is not None:
-            figures = {**figures, "calibration": flattened(calibration.table).to_dict("records")}
-        print_json(figures)
+            scores = {**scores, "calibration": flattened(calibration.table).to_dict("records")}
+        print_json(scores)
         return
     flat: dict[str, tuple[str, Any]] = {}
-    for key, figure in figures.items():
-        if isinstance(figure, dict):
-            flat |= {f"{key}[{c}]": (f"{_WORDS[key]} of {quoted(c)}", v) for c, v in figure.items()}
+    for key, score in scores.items():
+        if isinstance(score, dict):
+            flat |= {
+                f"{key}[{c}]": (f"{_SCORE_LABELS[key]} of {quoted(c)}", v) for c, v in score.items()
+            }
         else:
-            flat[key] = _WORDS[key], figure
+            flat[key] = _SCORE_LABELS[key], score
     if output_format == "csv":
-        print_csv(pd.DataFrame([{key: figure for key, (_, figure) in flat.items()}]))
+        print_csv(pd.DataFrame([{key: score for key, (_, score) in flat.items()}]))
         return
-    width = max(len(words) for words, _ in flat.values()) + 1
-    for words, figure in flat.values():
-        click.echo(f"{words + ':':<{width}} {format_number(figure) or 'undefined on these rows'}")
+    width = max(len(label) for label, _ in flat.values()) + 1
+    for label, score in flat.values():
+        click.echo(f"{label + ':':<{width}} {format_number(score) or 'undefined on these rows'}")
     if calibration is not None:
         click.echo(f"\n{calibration}")

@@ -1,29 +1,19 @@
 """The commands on saved models: ``summary``, ``anova``, ``score``, ``predict``, ``effects``."""
 
-from __future__ import annotations
-
 import csv
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from parerm._cli import options
-from parerm._cli.reading import open_files, read_options, refuse_overwriting
 from parerm._cli.session import note, session
 from parerm._text import counted, quoted
 
-if TYPE_CHECKING:
-    from parerm._postfit.prediction import Predictor
-
-model_and_files = options.group(
-    click.argument("model", metavar="MODEL.json"),
-    click.argument("files", metavar="FILE...", nargs=-1, required=True),
-)
-row_options = options.group(
+_row_options = options.group(
     click.option("--offset", metavar="COLUMN", help="The offset [the fit's column]."),
     click.option("--exposure", metavar="COLUMN", help="The exposure [the fit's column]."),
     options.parameter_flag("missing", "Pass over an incomplete row, or raise [drop]."),
@@ -37,9 +27,7 @@ row_options = options.group(
 @options.level_option
 @options.exponentiate_option
 @options.plot_option
-def summary(
-    models: tuple[str, ...], output_format: str, level: float, exponentiate: bool, plot: str | None
-) -> None:
+def summary(models: tuple[str, ...], **flags: Any) -> None:
     """Print a saved model's coefficients and report, or several models side by side.
 
     \b
@@ -51,33 +39,30 @@ def summary(
     from parerm._estimators.restore import load
 
     with session():
-        check_plot(plot)
+        check_plot(plot := flags["plot"])
         stems = Counter(Path(path).stem for path in set(models))
         named = {Path(p).stem if stems[Path(p).stem] == 1 else p: load(p) for p in models}
-        if len(models) == 1 and output_format in options.FORMATS:
-            print_model(next(iter(named.values())), output_format, level, exponentiate)
+        if len(models) == 1 and flags["output_format"] in options.FORMATS:
+            print_model(next(iter(named.values())), flags)
         else:
-            print_models(named, output_format, level, exponentiate)
+            print_models(named, flags)
         if plot is not None:
-            plot_intervals(named, plot, level=level, exponentiate=exponentiate)
+            plot_intervals(named, plot, level=flags["level"], exponentiate=flags["exponentiate"])
             wrote_figure(plot)
 
 
 @click.command(cls=options.Command)
-@click.argument("model", metavar="MODEL.json")
+@options.model_argument
 @click.argument("files", metavar="[FILE...]", nargs=-1)
 @click.option(
     "--test",
     type=click.Choice(["wald", "lr"]),
     help="Wald tests, or likelihood-ratio tests, which refit [lr if there are files].",
 )
-@click.option("--target", metavar="COLUMN", help="The observed values [the fit's target].")
-@click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column].")
-@click.option("--offset", metavar="COLUMN", help="The offset [the fit's column].")
-@click.option("--exposure", metavar="COLUMN", help="The exposure [the fit's column].")
+@options.saved_column_options
 @options.format_option
 @options.cluster_options
-@read_options
+@options.read_options
 def anova(model: str, files: tuple[str, ...], **flags: Any) -> None:
     """Test each term of a saved model. With the files that it was fitted on, by refitting.
 
@@ -85,16 +70,12 @@ def anova(model: str, files: tuple[str, ...], **flags: Any) -> None:
     Example:
       parerm anova model.json flights.parquet --where "month <= 9"
     """
+    from parerm._cli.job import load_model, open_files
     from parerm._cli.output import print_table
-    from parerm._cli.session import note
-    from parerm._estimators.restore import load
 
     test = flags["test"] or ("lr" if files else "wald")
     with session(flags["workers"], flags["scheduler"]):
-        estimator = load(model)
-        if not estimator.report_.converged:
-            note("Warning: this model's fit did not converge.")
-        table = estimator.anova(
+        table = load_model(model).anova(
             open_files(files, flags) if files and test == "lr" else None,
             flags["target"],
             test=test,
@@ -109,17 +90,18 @@ def anova(model: str, files: tuple[str, ...], **flags: Any) -> None:
 
 
 @click.command(cls=options.Command)
-@model_and_files
+@options.model_argument
+@options.files_argument
 @click.option("--target", metavar="COLUMN", help="The observed values [the fit's target].")
 @click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column, if there].")
 @options.names("--by", "Give observed and predicted means for the groups of these columns.")
 @click.option("--n-bins", type=int, metavar="N", help="Give them by quantile, in N bins [10].")
-@row_options
+@_row_options
 @options.level_option
 @options.format_option
 @options.plot_option
 @options.cluster_options
-@read_options
+@options.read_options
 def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
     """Say how well a saved model predicts the rows of some files.
 
@@ -127,6 +109,7 @@ def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
     Example:
       parerm score model.json flights.parquet --where "month > 9" --by origin --plot origins.png
     """
+    from parerm._cli.job import load_predictor, open_files
     from parerm._cli.output import print_score
 
     with session(flags["workers"], flags["scheduler"]):
@@ -134,14 +117,15 @@ def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
 
 
 @click.command(cls=options.Command)
-@model_and_files
+@options.model_argument
+@options.files_argument
 @options.names("--keep", "Columns to copy to the output, such as keys.")
 @click.option("--output", metavar="FILE", help="A .csv or .parquet file [CSV on standard output].")
 @click.option("--intervals", is_flag=True, help="Add each mean's confidence interval.")
 @options.level_option
-@row_options
+@_row_options
 @options.cluster_options
-@read_options
+@options.read_options
 def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     """Write the predicted mean, or the probabilities, for every row in order.
 
@@ -149,6 +133,7 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     Example:
       parerm predict model.json flights.parquet --keep flight,day --output predictions.parquet
     """
+    from parerm._cli.job import load_predictor, open_files, refuse_overwriting
     from parerm._cli.streaming import open_sink, predicted_tables
 
     level = flags["level"] if flags["intervals"] else None
@@ -177,26 +162,7 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     note(f"Wrote {counted(n_rows, 'row')}{empty}.")
 
 
-def load_predictor(path: str, flags: dict[str, Any]) -> Predictor:
-    from parerm._estimators.for_commands import predictor_of
-    from parerm._estimators.restore import load
-
-    model = load(path)
-    model.set_params(**{k: flags[k] for k in ("missing", "handle_unknown") if flags[k] is not None})
-    if not model.report_.converged:
-        note("Warning: this model's fit did not converge.")
-    predictor = predictor_of(model)
-    fitted = predictor.fitted
-    right, wrong = ("exposure", "offset") if "exposure" in fitted.named else ("offset", "exposure")
-    if flags[wrong] is not None:
-        raise ValueError(f"The model was fitted without --{wrong}. Did you mean --{right}?")
-    if flags["exposure"] is None:
-        return predictor
-    named = {**fitted.named, "exposure": flags["exposure"]}
-    return replace(predictor, fitted=replace(fitted, named=named))
-
-
-def _values(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> Any:
+def _parse_at(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> Any:
     at: dict[str, list[str]] = {}
     for text in given:
         column, sign, values = text.partition("=")
@@ -207,7 +173,8 @@ def _values(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> An
 
 
 @click.command(cls=options.Command)
-@model_and_files
+@options.model_argument
+@options.files_argument
 # The name "columns" is taken by parerm.read, which gets the flags that match its parameters.
 @options.names("--columns", "The columns whose effects to give [all].", "effects_of")
 @click.option("--predictions", is_flag=True, help="Give average predictions in place of effects.")
@@ -215,17 +182,17 @@ def _values(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> An
     "--at",
     metavar="COLUMN=A,B",
     multiple=True,
-    callback=_values,
+    callback=_parse_at,
     help="Average predictions with every row given each value. May be repeated.",
 )
 @options.names("--by", "Average within the groups of these columns.")
 @click.option("--weights", metavar="COLUMN", help="The rows' weights [the fit's column, if there].")
-@row_options
+@_row_options
 @options.level_option
 @options.format_option
 @options.plot_option
 @options.cluster_options
-@read_options
+@options.read_options
 def effects(model: str, files: tuple[str, ...], **flags: Any) -> None:
     """Say how the predicted mean changes with each column, on average over some rows.
 
@@ -234,6 +201,7 @@ def effects(model: str, files: tuple[str, ...], **flags: Any) -> None:
       parerm effects model.json flights.parquet --columns distance,carrier --by origin
       parerm effects model.json flights.parquet --at hour=6,12,18 --plot hours.png
     """
+    from parerm._cli.job import load_predictor, open_files
     from parerm._cli.output import check_plot, print_table, wrote_figure
     from parerm._estimators.presenting import plot_intervals
     from parerm._postfit.margins import average_prediction, marginal_effects

@@ -28,6 +28,7 @@ from parerm._engine.schedulers import current_client
 from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
 from parerm._files import FileTable, Piece
+from parerm._files.listing import SUFFIX_FORMATS
 from parerm._postfit.prediction import Predictor, predict_chunk, with_intervals
 from parerm._text import listed, printable, quoted, unknown_column
 from parerm._typing import Array
@@ -35,7 +36,7 @@ from parerm._typing import Array
 T = TypeVar("T")
 R = TypeVar("R")
 
-# More would only wait for the one thread that writes.
+# One thread writes the output, so more threads than this would only wait for it.
 _MOST_THREADS = 4
 
 # Spellings that a number would lose: a leading zero or plus, or more digits than a float has.
@@ -212,7 +213,7 @@ def _cells(column: pa.Array) -> pa.Array:
     if is_suspect.true_count:
         escaped = pa.array([escape_cell(cell) for cell in text.filter(is_suspect).to_pylist()])
         text = pc.replace_with_mask(text, is_suspect, escaped)
-    # Semicolons too: where they are the delimiter, a spreadsheet would start a new one there.
+    # Semicolons too: a spreadsheet that splits on them would start a new cell there.
     needs_quotes = pc.match_substring_regex(text, '[,;"]')
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
     return pc.if_else(needs_quotes, quoted, text)
@@ -271,7 +272,7 @@ def open_sink(path: str | None) -> Iterator[CsvSink | ParquetSink]:
         return
     assert path is not None
     suffix = PurePath(path).suffix.lower()
-    if suffix not in ("", ".csv", ".parquet", ".parq", ".pq"):
+    if suffix not in ("", ".csv") and SUFFIX_FORMATS.get(suffix) != "parquet":
         raise ValueError(f"--output {printable(path)}: the name must end in .csv or .parquet.")
     with replacing(path) as file:
         sink = CsvSink(file) if suffix in ("", ".csv") else ParquetSink(file)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from parerm._checks import choice
 from parerm._cli import options
-from parerm._cli.reading import read_options
 from parerm._cli.session import note, session, wants_progress
 from parerm._engine.connection import count_cores
 from parerm._estimators.parameters import COMPARED_METHODS
@@ -22,7 +21,9 @@ if TYPE_CHECKING:
 _REPLICATES_FOR_PROCESSES = 100
 
 
-def _counts(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[int] | None:
+def _parse_counts(
+    _: click.Context, __: click.Parameter, values: tuple[str, ...]
+) -> list[int] | None:
     try:
         return [int(count) for value in values for count in value.split(",")] or None
     except ValueError:
@@ -31,7 +32,7 @@ def _counts(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> l
         ) from None
 
 
-def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F]:
+def _study_options(methods: str, shards: str) -> options.Decorator:
     return options.group(
         options.column_options,
         options.model_options(
@@ -43,18 +44,18 @@ def _study_options(methods: str, shards: str) -> Callable[[options.F], options.F
             "--n-shards",
             metavar="K,K",
             multiple=True,
-            callback=_counts,
+            callback=_parse_counts,
             help=f"The numbers of shards [{shards}].",
         ),
         options.cluster_options,
         options.format_option,
         options.plot_option,
-        read_options,
+        options.read_options,
     )
 
 
 @click.command(cls=options.Command)
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@options.files_argument
 @_study_options(",".join(COMPARED_METHODS), "4,16")
 @click.option(
     "--holdout",
@@ -125,7 +126,7 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
 
 
 def _usual_workers(files: Sequence[str], flags: Mapping[str, Any]) -> int | None:
-    """Small fits hold Python's lock, so processes beat threads. Each would copy a table, though."""
+    """Small fits hold the GIL, so use processes, unless each would have to copy a table."""
     n_cores = count_cores()
     is_worth_it = not files and flags["replicates"] >= _REPLICATES_FOR_PROCESSES and n_cores > 1
     return n_cores if is_worth_it and not flags["scheduler"] else None
@@ -135,7 +136,9 @@ def _for_built_in(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags with the population's own model, where they name no other."""
     from parerm._studies.builtin import BUILT_IN
 
-    for parameter in read_options(options.column_options(click.Command("for-files"))).params:
+    for parameter in options.read_options(
+        options.column_options(click.Command("for-files"))
+    ).params:
         if parameter.name != "n_features" and flags[parameter.name or ""] not in (None, ()):
             raise ValueError(f"{parameter.opts[0]} goes with a file, but none was given.")
     if flags["population"] is None and flags["family"] is not None:
@@ -149,19 +152,18 @@ def _plan(
     flags: Mapping[str, Any], methods: Any, usual_shards: Sequence[int]
 ) -> tuple[FamilyModel, StudyPlan]:
     from parerm._cli.job import build_estimator
-    from parerm._reporting.drawing import check_target
+    from parerm._cli.output import check_plot
     from parerm._studies.plan import StudyPlan
 
-    if flags["plot"] is not None:
-        check_target(flags["plot"])
-    # As ADMM it accepts --admm-rho. The plan gives each run its own method.
+    check_plot(flags["plot"])
+    # Only ADMM accepts --admm-rho. The plan gives each run its own method later.
     own = {"method": "admm", "progress": wants_progress(flags["progress"])}
     estimator = build_estimator({**flags, **own})
     return estimator, StudyPlan.checked(estimator, methods, flags["shards"], usual_shards)
 
 
 def _print_result(result: Result, flags: Mapping[str, Any]) -> None:
-    from parerm._cli.output import print_csv, print_json
+    from parerm._cli.output import print_csv, print_json, wrote_figure
 
     if flags["output_format"] == "table":
         click.echo(result)
@@ -174,4 +176,4 @@ def _print_result(result: Result, flags: Mapping[str, Any]) -> None:
             note(remark)
     if flags["plot"] is not None:
         result.plot(flags["plot"])
-        note(f"Wrote the figure to {flags['plot']}.")
+        wrote_figure(flags["plot"])

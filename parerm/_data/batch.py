@@ -95,35 +95,28 @@ def _clean_columns(chunk: Chunk, roles: Roles) -> Batch:
     checked += [(name, f"column {quoted(name)}", values) for name, values in features]
     missing = {}
     for key, description, values in checked:
-        gaps = _gaps(values, description, roles, locate)
-        if gaps is not None:
-            missing[key] = gaps
+        is_missing = _missing_rows(values, description, roles, locate)
+        if is_missing is not None:
+            missing[key] = is_missing
     _refuse_out_of_range(vectors, roles, locate)
     if "exposure" in vectors:
         vectors["offset"] = np.log(cast(Array, vectors.pop("exposure")))
+    batch = Batch(numbers, factors, vectors)
     if not missing:
-        return Batch(numbers, factors, vectors)
+        return batch
     complete = ~np.logical_or.reduce(list(missing.values()))
-    return Batch(
-        numbers[complete],
-        {name: labels.take(complete) for name, labels in factors.items()},
-        {
-            role: v.take(complete) if isinstance(v, Labels) else v[complete]
-            for role, v in vectors.items()
-        },
-        complete,
-        {key: int(gaps.sum()) for key, gaps in missing.items()},
-    )
+    counts = {key: int(is_missing.sum()) for key, is_missing in missing.items()}
+    return replace(batch.take(complete), complete=complete, missing_by_column=counts)
 
 
 def _clean_variables(chunk: Chunk, roles: Roles, plan: FormulaPlan) -> Batch:
     """Drop the incomplete rows, and only then evaluate the formula's variables."""
     table = plain_columns(chunk.features, [*plan.columns, *roles.named.values()])
-    with_gaps = tuple(name for name in plan.columns if _has_gaps(table[name]))
-    not_floats = frozenset(name for name in with_gaps if table[name].dtype.kind != "f")
+    incomplete = tuple(name for name in plan.columns if _has_missing(table[name]))
+    not_floats = frozenset(name for name in incomplete if table[name].dtype.kind != "f")
     rows = _clean_columns(
         replace(chunk, features=table),
-        replace(roles, features=with_gaps, factors=not_floats, check_features=True, formula=None),
+        replace(roles, features=incomplete, factors=not_floats, check_features=True, formula=None),
     )
     table, locate = plain_columns(table, plan.columns), chunk.locate
     if rows.complete is not None:
@@ -183,7 +176,7 @@ def plain_columns(table: Any, names: Sequence[str]) -> pd.DataFrame:
     return pd.DataFrame(columns, index=table.index, copy=False)
 
 
-def _has_gaps(column: pd.Series[Any]) -> bool:
+def _has_missing(column: pd.Series[Any]) -> bool:
     if column.dtype.kind != "f":
         return bool(column.hasnans)
     # Nullable floats may hold NaN beside their missing values.
@@ -211,14 +204,14 @@ def _as_table(features: Any, roles: Roles) -> Any:
 
 def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
     if isinstance(table, SparseColumns):
-        return _compressed(table.select(names))
+        return _as_csr(table.select(names))
     if not isinstance(table, pd.DataFrame):
-        return _compressed(table) if hasattr(table, "tocsr") else _array_of_numbers(table)
-    # Selected only where that is the result, since before pandas 3 a selection is a copy.
+        return _as_csr(table) if hasattr(table, "tocsr") else _array_of_numbers(table)
+    # Before pandas 3 a selection of columns is a copy, so select only to return it.
     by_name = dict(zip(table.columns.tolist(), table.dtypes.tolist(), strict=True))
     dtypes = {by_name[name] for name in names}
     if dtypes and all(isinstance(d, pd.SparseDtype) and d.fill_value == 0 for d in dtypes):
-        return _compressed(cast(Any, table[list(names)]).sparse.to_coo())
+        return _as_csr(cast(Any, table[list(names)]).sparse.to_coo())
     if (
         len(names) > 1
         and len(dtypes) == 1
@@ -228,8 +221,8 @@ def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
         if first is last:
             return table[list(names)].to_numpy()  # often a view
     columns = [as_numbers(table[name], f"column {quoted(name)}", locate) for name in names]
-    is_single = any(c.dtype == np.float32 for c in columns) and all(map(_fits_single, columns))
-    dtype = np.float32 if is_single else np.float64
+    is_float32 = any(c.dtype == np.float32 for c in columns) and all(map(_fits_float32, columns))
+    dtype = np.float32 if is_float32 else np.float64
     if columns and columns[0].dtype == dtype and (view := side_by_side(columns)) is not None:
         return view
     matrix = reused_array((len(names), len(table)), dtype)
@@ -238,14 +231,14 @@ def _number_matrix(table: Any, names: Sequence[str], locate: Locate) -> Any:
     return matrix.T
 
 
-def _fits_single(column: Array) -> bool:
+def _fits_float32(column: Array) -> bool:
     """Whether float32 holds the column exactly, so that other float32 columns can stay so."""
     if column.dtype.itemsize <= 2 or column.dtype == np.float32 or not len(column):
         return True
     return column.dtype.kind in "iu" and -(2**16) < int(column.min()) <= int(column.max()) < 2**16
 
 
-def _compressed(matrix: Any) -> Any:
+def _as_csr(matrix: Any) -> Any:
     """A CSR array of floats with no repeated entries, sharing the matrix's memory if it can."""
     matrix = sparse.csr_array(matrix.tocsr())
     if matrix.dtype not in (np.float32, np.float64):
@@ -293,28 +286,30 @@ def _columns_not_finite(numbers: Any, names: Sequence[str]) -> Iterator[tuple[st
         yield names[j], numbers[:, j]
 
 
-def _gaps(values: Array | Labels, description: str, roles: Roles, locate: Locate) -> Array | None:
+def _missing_rows(
+    values: Array | Labels, description: str, roles: Roles, locate: Locate
+) -> Array | None:
     """The rows where a value is missing, if there are any and they may be dropped."""
     if isinstance(values, Labels):
-        gaps = values.codes < 0
+        is_missing = values.codes < 0
     elif values.dtype.kind != "f" or np.isfinite(values).all():
         return None
     else:
-        gaps, infinite = np.isnan(values), np.isinf(values)
+        is_missing, infinite = np.isnan(values), np.isinf(values)
         if infinite.any():
             row = int(infinite.argmax())
             raise ValueError(
                 f"{locate(row)}, {description}: found infinity ({values[row]}), where a finite "
                 "number is needed. Correct the value or leave the row out."
             )
-    if not gaps.any():
+    if not is_missing.any():
         return None
     if not roles.drop_missing:
         raise ValueError(
-            f"{locate(int(gaps.argmax()))}, {description}: the value is missing (NaN). "
+            f"{locate(int(is_missing.argmax()))}, {description}: the value is missing (NaN). "
             'Fill it in, or pass missing="drop" (--missing drop) to leave out incomplete rows.'
         )
-    return np.asarray(gaps)
+    return np.asarray(is_missing)
 
 
 def _refuse_out_of_range(vectors: Mapping[str, Any], roles: Roles, locate: Locate) -> None:

@@ -21,7 +21,10 @@ _MODULUS = 2**64
 
 @dataclass(frozen=True)
 class _IndexChecksum:
-    """``in_any_order`` sums the labels' hashes, and ``in_order`` weights each by its position."""
+    """A checksum of a pandas index that adds over pieces, to find rows that are out of order.
+
+    ``in_any_order`` sums the labels' hashes, and ``in_order`` weights each by its position.
+    """
 
     n_rows: int = 0
     in_any_order: int = 0
@@ -196,7 +199,7 @@ def _join(*arguments: Any) -> Chunk:
 
 
 def _has_other_labels(piece: Any, vector: Any) -> bool:
-    """Then only a look at all the pieces can tell whether rows have moved between them."""
+    """If so, all pieces must be compared to tell whether rows have moved between them."""
     if not (isinstance(piece, pd.DataFrame) and isinstance(vector, pd.Series)):
         return False
     are_counted = all(isinstance(rows.index, pd.RangeIndex) for rows in (piece, vector))

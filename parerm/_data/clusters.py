@@ -9,12 +9,12 @@ import pandas as pd
 
 from parerm._columns import Labels
 from parerm._data import arrow
-from parerm._data.inputs import Input, is_dask
+from parerm._data.inputs import Input, is_dask_vector, is_frame
 from parerm._random import stream
 from parerm._text import listed
 from parerm._typing import Array
 
-# The role of each clustering. Every set of them has sums of its own, so there cannot be many.
+# The role of each clustering. Each subset of them needs its own sums, so they are limited.
 CLUSTER_ROLES = ("clusters", *(f"clusters[{way}]" for way in range(1, 6)))
 
 
@@ -44,23 +44,21 @@ def clusterings(table: Input, given: Any) -> list[Any]:
         given = pd.DataFrame(list(given))  # which lets each column keep its own type
     if getattr(given, "ndim", 1) != 2 or not given.shape[1] > 1:
         return [given]
-    is_frame = isinstance(given, pd.DataFrame) or is_dask(given, "dataframe", "DataFrame")
-    return [(given.iloc if is_frame else given)[:, way] for way in range(given.shape[1])]
+    return [(given.iloc if is_frame(given) else given)[:, way] for way in range(given.shape[1])]
 
 
 def _are_columns(values: Sequence[Any]) -> bool:
-    """A list of vectors may also hold each row's labels, which are few."""
+    """Whether a nested list has a vector for each clustering, and not a few labels a row."""
     return len(values) <= 2 * len(CLUSTER_ROLES) and any(map(_is_long_vector, values))
 
 
 def _is_long_vector(value: Any) -> bool:
-    if is_dask(value, "dataframe", "Series") or is_dask(value, "array", "Array"):
-        return True
-    return pd.api.types.is_list_like(value) and len(value) > len(CLUSTER_ROLES)
+    is_list_like = pd.api.types.is_list_like(value)
+    return is_dask_vector(value) or (is_list_like and len(value) > len(CLUSTER_ROLES))
 
 
 def _are_names(table: Input, values: list[Any]) -> bool:
-    """A list of text may also be the rows' own labels."""
+    """Whether a list of text names columns, and is not a label for each row."""
     is_text = all(isinstance(value, str) for value in values)
     if not (table.is_table and is_text and 0 < len(values) <= 2 * len(CLUSTER_ROLES)):
         return False
@@ -97,7 +95,7 @@ def cluster_keys(labels: Array | Labels) -> Array:
     return np.asarray(pd.util.hash_array(np.where(is_whole, whole, labels.view(np.int64))))
 
 
-def chosen_clusters(keys: Array, share: float, seed: int, purpose: str) -> Array:
-    """A mask of the rows of a random share of the clusters, on which every shard agrees."""
+def chosen_clusters(keys: Array, fraction: float, seed: int, purpose: str) -> Array:
+    """A mask of the rows of a random fraction of the clusters, on which every shard agrees."""
     salt = stream(seed, purpose).integers(2**64, dtype=np.uint64)
-    return np.asarray(pd.util.hash_array(keys ^ salt) < share * 2.0**64)
+    return np.asarray(pd.util.hash_array(keys ^ salt) < fraction * 2.0**64)

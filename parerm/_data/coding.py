@@ -12,7 +12,7 @@ from parerm._data.extent import Extent
 from parerm._data.formula_schema import MOST_COLUMNS, FormulaSchema
 from parerm._data.schema import INTERCEPT, Factor, Schema
 from parerm._data.source import Roles, Source
-from parerm._data.uniting import AT_ONE_MODEL, extended, merged
+from parerm._data.uniting import AT_ONE_MODEL, extended, merged, warn_of_lookalikes
 from parerm._formula.algebra import Block, full_rank_blocks
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import FormulaPlan, Value, Variable
@@ -69,7 +69,7 @@ def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
 
 
 def _refuse_other_coding(schema: Schema, roles: Roles, coding: Coding) -> None:
-    """A model's coding stays, so parameters that ask for another would go unheeded."""
+    """An earlier model's coding is kept, so parameters that ask for another are refused."""
     baselines = {n: f.baseline for n, f in schema.factors.items() if f.baseline is not None}
     if isinstance(schema, FormulaSchema):
         reference = _formula_reference(schema.plan, coding)
@@ -107,7 +107,7 @@ def united(schemas: Sequence[Schema], reference: Mapping[Any, Any] | None) -> Sc
         chosen = {str(column): level_name(level) for column, level in coding.reference.items()}
     factors = {}
     for name, factor in first.factors.items():
-        # The fullest list says most about their order.
+        # The longest list of levels decides their order.
         orders = sorted((schema.factors[name].levels for schema in schemas), key=len, reverse=True)
         levels, baseline = merged(name, orders), factor.baseline
         if reference is not None and baseline is not None:
@@ -123,7 +123,9 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
     if plan is None:
         reduced = _reduced_factors(list(census.levels), coding)
     else:
-        reduced = {name for term in blocks for block in term for name, less in block if less}
+        reduced = {
+            name for term in blocks for block in term for name, is_reduced in block if is_reduced
+        }
     factors = {}
     for name, values in census.levels.items():
         order = _declared_order(source, name)
@@ -180,10 +182,10 @@ def _check_rows(census: Census) -> None:
         raise ValueError("The data has no rows (0 samples), so there is nothing to fit.")
     if not all([*census.levels.values(), *(extent.count for extent in census.extents.values())]):
         raise ValueError("All sample weights are zero: at least one must be above zero.")
-    share = census.n_dropped / (census.n_rows + census.n_dropped)
-    if share > 0.1:
+    fraction = census.n_dropped / (census.n_rows + census.n_dropped)
+    if fraction > 0.1:
         warn(
-            f"Dropped {counted(census.n_dropped, 'row')} ({share:.1%}) with missing values "
+            f"Dropped {counted(census.n_dropped, 'row')} ({fraction:.1%}) with missing values "
             f"({counts}). The fit describes the complete rows only."
         )
 
@@ -236,7 +238,7 @@ def _formula_blocks(plan: FormulaPlan, coding: Coding) -> tuple[tuple[Block, ...
 
     blocks = coded(plan.terms, coding.drops_baselines)
     if coding.drop_first == "auto" and coding.unpenalised:
-        # Only the rows determine these terms, so they need full rank among themselves.
+        # No penalty identifies these terms, so they need full rank among themselves.
         blocks |= coded([t for t in plan.terms if ":".join(t) in coding.unpenalised], True)
     return tuple(map(tuple, blocks.values()))
 
@@ -276,11 +278,7 @@ def _ordered_levels(
     present = dict.fromkeys(map(level_name, sort_levels(values)))
     declared = [level for level in map(level_name, order or ()) if level in present]
     levels = tuple(dict.fromkeys([*declared, *present]))
-    if similar := lookalikes(levels):
-        warn(
-            f"Column {quoted(name)} has levels that differ only in case or spaces: "
-            f"{listed(similar)}. Each is fitted as a level of its own."
-        )
+    warn_of_lookalikes(name, levels)
     return levels
 
 

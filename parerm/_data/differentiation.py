@@ -16,7 +16,7 @@ from parerm._formula.variables import Value, Variable
 from parerm._text import quoted
 from parerm._typing import Array
 
-# As a share of the gap between knots. It balances truncation and rounding, at about 1e-10.
+# As a fraction of the knots' spacing. It balances truncation and rounding, at about 1e-10.
 _SPLINE_STEP = 1e-5
 
 # The functions that are not here are constant between their jumps.
@@ -55,8 +55,12 @@ def is_smooth_in(variable: Variable, column: str) -> bool:
     """Whether the variable's derivative in the column need not be 0."""
     if variable.kind in ("factor", "boolean"):
         return False
-    scaled = (s.stand_in for s in variable.scalings if column in _found(s.argument, smooth_columns))
-    return bool({column, *scaled} & _found(variable.value, smooth_columns))
+    scaled = (
+        s.stand_in
+        for s in variable.scalings
+        if column in _columns_found(s.argument, _smooth_columns)
+    )
+    return bool({column, *scaled} & _columns_found(variable.value, _smooth_columns))
 
 
 def jumps_in(variable: Variable, column: str) -> bool:
@@ -65,11 +69,11 @@ def jumps_in(variable: Variable, column: str) -> bool:
         return any(column in value.columns for value in variable.inputs)
     inner = [s for s in variable.scalings if column in s.argument.columns]
     values = [variable.value, *(scaling.argument for scaling in inner)]
-    jumping = (jumping_columns(v.expression) for v in values if v.expression is not None)
+    jumping = (_jumping_columns(v.expression) for v in values if v.expression is not None)
     return any(names & {column, *(scaling.stand_in for scaling in inner)} for names in jumping)
 
 
-def _found(value: Value, search: Callable[[Expression], set[str]]) -> set[str]:
+def _columns_found(value: Value, search: Callable[[Expression], set[str]]) -> set[str]:
     return {value.name} if value.expression is None else search(value.expression)
 
 
@@ -91,18 +95,18 @@ def slopes_of(
         shift, divisor = constants[2 * k : 2 * k + 2]
         rates[scaling.stand_in] = _rate(scaling.argument, frame, {column: 1.0}) / divisor
         frame[scaling.stand_in] = (_value(scaling.argument, frame) - shift) / divisor
-    slopes = _rate(variable.value, frame, rates)[:, None]
+    derivatives = _rate(variable.value, frame, rates)[:, None]
     if variable.basis is not None:
         x, own = _value(variable.value, frame), () if variable.scalings else constants
         with np.errstate(invalid="ignore", over="ignore"):
-            slopes = slopes * _basis_slopes(variable.basis, x, own)
-    if not np.isfinite(slopes).all():
+            derivatives = derivatives * _basis_derivatives(variable.basis, x, own)
+    if not np.isfinite(derivatives).all():
         raise ValueError(
             f"{variable.name} has no finite derivative in {quoted(column)} on some rows, as a "
             "square root has none at 0. Leave those rows or that column out, or compare its values "
             "with average_prediction(at=) (--at)."
         )
-    return list(slopes.T)
+    return list(derivatives.T)
 
 
 def _value(value: Value, frame: pd.DataFrame) -> Array:
@@ -116,48 +120,48 @@ def _rate(value: Value, frame: pd.DataFrame, rates: dict[str, Any]) -> Array:
     return np.full(len(frame), derivative(value.expression, frame, rates))
 
 
-def _basis_slopes(basis: BasisCall, x: Array, constants: tuple[float, ...]) -> Array:
+def _basis_derivatives(basis: BasisCall, x: Array, constants: tuple[float, ...]) -> Array:
     if basis.function == "poly":
         powers = np.arange(basis.degree)
         return np.asarray((powers + 1) * np.power(x[:, None], powers))
     given = [bound for bound in (basis.lower, basis.upper) if bound is not None]
     knots = np.unique([*given, *basis.knots, *constants])
-    gaps = np.pad(np.diff(knots), 2, mode="edge")
+    spacings = np.pad(np.diff(knots), 2, mode="edge")
     # A step may cross a knot, so it must suit the pieces on both sides too.
-    least = np.minimum(gaps[1:-1], np.minimum(gaps[:-2], gaps[2:]))
+    least = np.minimum(spacings[1:-1], np.minimum(spacings[:-2], spacings[2:]))
     beyond = np.abs(x - np.clip(x, knots[0], knots[-1]))
     step = np.maximum(
         _SPLINE_STEP * (least[np.searchsorted(knots, x)] + beyond), np.spacing(abs(x))
     )
     above, below, extended = x + step, x - step, replace(basis, extrapolation="extend")
-    slopes = extended.columns(above, constants) - extended.columns(below, constants)
-    slopes /= (above - below)[:, None]
+    derivatives = extended.columns(above, constants) - extended.columns(below, constants)
+    derivatives /= (above - below)[:, None]
     if basis.extrapolation == "clip":
-        slopes[beyond > 0] = 0.0
-    return slopes
+        derivatives[beyond > 0] = 0.0
+    return derivatives
 
 
-def derivative(expression: Expression, frame: pd.DataFrame, slopes: Mapping[str, Any]) -> Any:
+def derivative(expression: Expression, frame: pd.DataFrame, derivatives: Mapping[str, Any]) -> Any:
     """The expression's rate of change, when these columns change at these rates."""
     evaluation = Evaluation([as_operand(n, frame[n]) for n in expression.columns], len(frame))
 
-    def slope_of(node: ast.expr) -> Any:
+    def derivative_of(node: ast.expr) -> Any:
         if isinstance(node, ast.Name):
-            return slopes.get(expression.columns[int(node.id[1:])], 0.0)
+            return derivatives.get(expression.columns[int(node.id[1:])], 0.0)
         operands, partials = _rule(node)
         total: Any = 0.0
         for operand, partial in zip(operands, partials, strict=True):
-            if np.any(inner := slope_of(operand)):
+            if np.any(inner := derivative_of(operand)):
                 values = [np.asarray(evaluation.of(each), dtype=np.float64) for each in operands]
                 # An infinite partial does no harm on a row where its operand is constant.
                 total = total + np.where(inner == 0, 0.0, partial(*values) * inner)
         return total
 
     with np.errstate(all="ignore"):
-        return slope_of(expression._tree)
+        return derivative_of(expression._tree)
 
 
-def smooth_columns(expression: Expression) -> set[str]:
+def _smooth_columns(expression: Expression) -> set[str]:
     """The columns in which the derivative need not be 0."""
 
     def reached(node: ast.expr) -> Iterator[ast.expr]:
@@ -168,7 +172,7 @@ def smooth_columns(expression: Expression) -> set[str]:
     return _columns(expression, list(reached(expression._tree)))
 
 
-def jumping_columns(expression: Expression) -> set[str]:
+def _jumping_columns(expression: Expression) -> set[str]:
     """The columns inside a comparison, a rounding or a remainder."""
     jumps = [
         node

@@ -13,7 +13,12 @@ MOST_BINS = 16_384
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
-    """The bins that hold a value, in order. ``shift`` is the number of bits left out."""
+    """Quantiles from one read, which are the same however the rows are ordered or sharded.
+
+    Values are binned by their leading bits, dropping the fewest bits (``shift``) that leave at most
+    MOST_BINS bins. A part of the rows never needs coarser bins than all rows do, so the total is
+    always the same. While no bits are dropped, a bin is one value and the quantiles are exact.
+    """
 
     lowest: Array
     highest: Array
@@ -33,10 +38,8 @@ class Histogram:
     def __add__(self, other: Histogram) -> Histogram:
         lowest = np.append(self.lowest, other.lowest)
         order = np.argsort(lowest, kind="stable")
-        highest, counts = (
-            np.append(self.highest, other.highest),
-            np.append(self.counts, other.counts),
-        )
+        highest = np.append(self.highest, other.highest)
+        counts = np.append(self.counts, other.counts)
         shift = max(self.shift, other.shift)
         return Histogram(lowest[order], highest[order], counts[order], shift)._merged()
 
@@ -84,11 +87,11 @@ class Extent:
             values, repeats = values[repeats > 0], repeats[repeats > 0]
         if not len(values):
             return cls()
-        # Measured from one of the values, so that a constant has no spread at all.
-        gaps = np.subtract(values, values[0], dtype=np.float64)
+        # Measured from one of the values, so that a constant's variance is exactly 0.
+        deviations = np.subtract(values, values[0], dtype=np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
-            shift = np.average(gaps, weights=repeats)
-            variance = np.average(np.square(gaps - shift), weights=repeats)
+            shift = np.average(deviations, weights=repeats)
+            variance = np.average(np.square(deviations - shift), weights=repeats)
         count = float(len(values) if repeats is None else repeats.sum())
         mean = float(values[0]) + float(shift)
         histogram = Histogram.of(values, repeats) if with_quantiles else None
@@ -98,11 +101,13 @@ class Extent:
     def __add__(self, other: Extent) -> Extent:
         if not (self.count and other.count):
             return self if self.count else other
-        count, gap = self.count + other.count, other.mean - self.mean
+        count, difference = self.count + other.count, other.mean - self.mean
         return Extent(
             count,
-            self.mean + gap * (other.count / count),
-            self.squares + other.squares + gap * gap * (self.count * other.count / count),
+            self.mean + difference * (other.count / count),
+            self.squares
+            + other.squares
+            + difference * difference * (self.count * other.count / count),
             min(self.lowest, other.lowest),
             max(self.highest, other.highest),
             self.histogram + other.histogram if self.histogram and other.histogram else None,

@@ -172,8 +172,8 @@ class FormulaSchema(Schema):
             assert variable.value.expression is not None
             operands = {value.name: inputs[value.name] for value in variable.inputs}
             for k, scaling in enumerate(variable.scalings):
-                gaps = inputs[scaling.argument.name].astype(np.float64) - constants[2 * k]
-                operands[scaling.stand_in] = gaps / constants[2 * k + 1]
+                deviations = inputs[scaling.argument.name].astype(np.float64) - constants[2 * k]
+                operands[scaling.stand_in] = deviations / constants[2 * k + 1]
             frame = pd.DataFrame(operands, copy=False)
             x = variable.value.expression.evaluate(frame, lambda _: "some row").to_numpy(np.float64)
             constants = ()

@@ -304,7 +304,7 @@ def _locate_in_file(row: int, piece: Piece, positions: Any) -> str:
 def open_input(X: Any) -> Input:
     if isinstance(X, FileTable):
         return FileInput(X)
-    if isinstance(X, pd.DataFrame) or is_dask(X, "dataframe", "DataFrame"):
+    if is_frame(X):
         return _Frame(X)
     if arrow.is_arrow_table(X):
         return _Arrow(X)
@@ -331,9 +331,17 @@ def as_array(values: Any) -> Any:
 
 
 def is_dask(item: Any, module: str, name: str) -> bool:
-    # Asked of sys.modules, since importing these costs more than a small fit.
+    # Looked up in sys.modules, since importing Dask's collections costs more than a small fit.
     loaded = sys.modules.get(f"dask.{module}")
     return loaded is not None and isinstance(item, getattr(loaded, name))
+
+
+def is_frame(item: Any) -> bool:
+    return isinstance(item, pd.DataFrame) or is_dask(item, "dataframe", "DataFrame")
+
+
+def is_dask_vector(item: Any) -> bool:
+    return is_dask(item, "array", "Array") or is_dask(item, "dataframe", "Series")
 
 
 def array_stream(array: Any, *, is_paired: bool) -> Stream:

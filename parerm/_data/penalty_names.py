@@ -56,7 +56,7 @@ def _positions(schema: Schema, given: Mapping[str, float]) -> dict[str, Array]:
 
 
 def term_factors(schema: Schema, given: Mapping[str, float]) -> Array:
-    """What multiplies each term's penalty. A name may be unknown, as a level is to a pilot."""
+    """What multiplies each term's penalty. Unknown names are ignored: a pilot may lack a level."""
     factors = np.ones(schema.n_terms)
     factors[0] = 0.0
     for name, terms in (_positions(schema, given) if given else {}).items():

@@ -13,7 +13,16 @@ from sklearn.exceptions import DataConversionWarning
 from parerm._columns import Kind, empty_frame, kind_of
 from parerm._data import arrow
 from parerm._data.clusters import CLUSTER_ROLES, with_each_clustering
-from parerm._data.inputs import Input, Stream, array_stream, as_array, frame_stream, is_dask
+from parerm._data.inputs import (
+    Input,
+    Stream,
+    array_stream,
+    as_array,
+    frame_stream,
+    is_dask,
+    is_dask_vector,
+    is_frame,
+)
 from parerm._data.row_order import check_pairing, reorderings
 from parerm._engine.schedulers import compute_collection
 from parerm._formula.algebra import Formula
@@ -105,7 +114,7 @@ class Source:
         return role in self.roles.named or role in self.vectors
 
     def streams(self) -> tuple[Stream, dict[str, Stream]]:
-        is_paired = any(_is_lazy(vector) for vector in self.vectors.values())
+        is_paired = any(is_dask_vector(vector) for vector in self.vectors.values())
         vectors = {
             role: frame_stream(vector, is_paired=True)
             if is_dask(vector, "dataframe", "Series")
@@ -125,7 +134,7 @@ def split_arguments(
             continue
         if not isinstance(given, str):
             vectors[role], steps[role] = _as_vector(given, role), reorderings(given)
-            if _is_lazy(vectors[role]) and not table.is_lazy:
+            if is_dask_vector(vectors[role]) and not table.is_lazy:
                 vectors[role] = compute_collection(vectors[role])
         elif not table.is_table:
             raise TypeError(f"{role}={given!r} names a column, but X is an array, not a table.")
@@ -200,10 +209,6 @@ def _column_name(table: Input, features: Sequence[str], column: Any) -> str:
     return name
 
 
-def _is_lazy(vector: Any) -> bool:
-    return is_dask(vector, "array", "Array") or is_dask(vector, "dataframe", "Series")
-
-
 def _as_vector(given: Any, role: str) -> Any:
     if arrow.is_arrow_column(given):
         return arrow.as_series(given)
@@ -211,14 +216,12 @@ def _as_vector(given: Any, role: str) -> Any:
         given = arrow.as_frame(given)
     if isinstance(given, pd.Categorical | pd.api.extensions.ExtensionArray):
         return pd.Series(given)
-    is_frame = isinstance(given, pd.DataFrame) or is_dask(given, "dataframe", "DataFrame")
-    vector = (
-        given if is_frame or _is_lazy(given) or isinstance(given, pd.Series) else as_array(given)
-    )
+    is_kept = is_frame(given) or is_dask_vector(given) or isinstance(given, pd.Series)
+    vector = given if is_kept else as_array(given)
     if vector.ndim == 2 and vector.shape[1] == 1:
         message = f"A column-vector {role} was passed when a 1d array was expected."
         warn(message, DataConversionWarning)
-        return vector[vector.columns[0]] if is_frame else vector[:, 0]
+        return vector[vector.columns[0]] if is_frame(given) else vector[:, 0]
     if vector.ndim != 1:
         raise ValueError(
             f"{role} must be a 1d array with one value for each row, or the name of a column, "
@@ -228,7 +231,7 @@ def _as_vector(given: Any, role: str) -> Any:
 
 
 def target_argument(formula: Formula | None, y: Any, default: str | None = None) -> Any:
-    """The ``y`` of a fit: as given, or the column on the formula's left, or None if it has more."""
+    """A fit's ``y``: as given, or the column left of the ~, or None if that is an expression."""
     if formula is None or formula.response is None:
         y = default if y is None else y
         if y is None:

@@ -26,7 +26,7 @@ from parerm._memory import count_bytes
 from parerm._random import stream
 from parerm._typing import Array
 
-_PILOT_SHARE = 0.04
+_PILOT_FRACTION = 0.04
 _FEWEST_PILOT_PIECES = 2
 # The pilot's pieces are held until the read, so that they are not decoded twice.
 _MOST_PILOT_BYTES = 256e6
@@ -121,7 +121,7 @@ class Survey:
         most = _MOST_PILOT_PIECES_OF_UNKNOWN_SIZE
         if n_bytes is not None:
             most = min(int(self.n_pieces * _MOST_PILOT_BYTES / max(n_bytes, 1)), _MOST_PILOT_PIECES)
-        count = max(min(math.ceil(_PILOT_SHARE * self.n_pieces), most), _FEWEST_PILOT_PIECES)
+        count = max(min(math.ceil(_PILOT_FRACTION * self.n_pieces), most), _FEWEST_PILOT_PIECES)
         count = min(count, self.n_pieces)
         # Evenly spaced from a random start, so that sorted input shows its whole range.
         first = stream(self._layout.seed, "pilot pieces").random()
@@ -129,7 +129,7 @@ class Survey:
 
     def read(self, examine: Examine) -> Findings:
         self._meter.start_round("reading", self.n_pieces)
-        found = self._examine(range(self.n_pieces), examine, with_checksums=self._compares)
+        found = self._examine(range(self.n_pieces), examine, with_checksums=self._needs_checksums)
         self._held = {}
         self._meter.data_reads += 1
         self._meter.bytes_sent += self.n_pieces * count_bytes((examine, found.sums))
@@ -138,7 +138,7 @@ class Survey:
         return found
 
     @property
-    def _compares(self) -> bool:
+    def _needs_checksums(self) -> bool:
         return not self._source.table.notices_changes
 
     def _examine(
@@ -159,10 +159,10 @@ class Survey:
         pieces = [runner.defer(code, batch) for batch in self._batches]
         shards = split_lazily(pieces, census.lengths, self._layout, runner)
         read = list(compress(self._batches, census.lengths))
-        checksums = [runner.defer(Task(checksum), batch) for batch in read if self._compares]
+        checksums = [runner.defer(Task(checksum), batch) for batch in read if self._needs_checksums]
         expected = tuple(compress(self._checksums or (), census.lengths))
         n_bytes = self._source.table.estimate_bytes(self._source.column_names)
-        is_large = not self._compares and not runner.can_cache(n_bytes or 0)
+        is_large = not self._needs_checksums and not runner.can_cache(n_bytes or 0)
         surplus = read_apart(shards, len(read), self._layout) if is_large else 0.0
         rereader = Rereader(runner, self._meter, read, checksums, expected, surplus)
         return Engine(shards, rereader, self._meter, is_cached=False)
@@ -177,17 +177,18 @@ def _findings(
 ) -> Findings:
     batch, position = numbered
     rows, chances, sums = examine(batch, position)
-    # The census has the extents, whose histograms may outweigh the sample.
+    # The census already has the extents, whose histograms may be larger than the sample.
     sample = ((replace(batch.take(rows), extents={}), chances),) if len(rows) else ()
     checksums = (checksum(batch),) if with_checksum else ()
     return Findings(count_batch(batch, has_labels), checksums, sample, sums)
 
 
 def checksum(batch: Batch) -> int:
+    """The same for the rows in any order, since Dask's shuffles and joins keep none."""
     rows = np.ones(len(batch), dtype=np.uint64)
     for values in (batch.numbers, *batch.factors.values(), *batch.vectors.values()):
         rows += _by_row(values)
-        # Mixed, so that values cannot trade rows unnoticed.
+        # Mixing the bits makes the sum change if two rows swap a value.
         rows ^= rows >> np.uint64(31)
         rows *= np.uint64(0x9E3779B97F4A7C15)
     return int((rows ^ (rows >> np.uint64(31))).sum())

@@ -86,13 +86,8 @@ def refuse_other_kinds(ours: Sequence[str], theirs: Sequence[str], here: str, th
 def merged(name: str, orders: Sequence[Sequence[str]]) -> tuple[str, ...]:
     """All levels: sorted if the first list is, and else in the order of their appearance."""
     levels = list(dict.fromkeys(level for order in orders for level in order))
-    if len(levels) > len(orders[0]) and len(similar := lookalikes(levels)) > len(
-        lookalikes(orders[0])
-    ):
-        warn(
-            f"Column {quoted(name)} has levels that differ only in case or spaces: "
-            f"{listed(similar)}. Each is fitted as a level of its own."
-        )
+    if len(levels) > len(orders[0]):
+        warn_of_lookalikes(name, levels, n_known=len(lookalikes(orders[0])))
     if respelt := _respelt(levels, orders):
         warn(
             f"Column {quoted(name)} has levels that are one number, spelt otherwise in some rows "
@@ -104,6 +99,15 @@ def merged(name: str, orders: Sequence[Sequence[str]]) -> tuple[str, ...]:
         if sorted(orders[0], key=key) == list(orders[0]):
             return tuple(sorted(levels, key=key))
     return tuple(levels)
+
+
+def warn_of_lookalikes(name: str, levels: Sequence[str], n_known: int = 0) -> None:
+    """Unless they are only the ``n_known`` that an earlier fit has warned of."""
+    if len(similar := lookalikes(levels)) > n_known:
+        warn(
+            f"Column {quoted(name)} has levels that differ only in case or spaces: "
+            f"{listed(similar)}. Each is fitted as a level of its own."
+        )
 
 
 def _respelt(levels: Sequence[str], orders: Sequence[Sequence[str]]) -> list[str]:
@@ -128,12 +132,15 @@ def parts_of(schema: Schema) -> list[frozenset[str]]:
 
 
 def with_every_level(schema: Schema) -> Schema:
-    """Without baselines. Its terms then hold, by name, those of any choice of baselines."""
+    """The schema without baselines, whose terms include those of any choice of baselines."""
     factors = {name: Factor(factor.levels, None) for name, factor in schema.factors.items()}
     if not isinstance(schema, FormulaSchema):
         return replace(schema, factors=factors)
     blocks = tuple(
-        tuple(tuple((name, less and name not in factors) for name, less in block) for block in term)
+        tuple(
+            tuple((name, is_reduced and name not in factors) for name, is_reduced in block)
+            for block in term
+        )
         for term in schema.blocks
     )
     return replace(schema, factors=factors, blocks=blocks)

@@ -82,7 +82,7 @@ def block_between(
 
 def gzip_block(source: FileSource, syntax: Syntax, data_start: int, step: int, index: int) -> Block:
     """As ``block_between``, with a border after every ``step`` packed bytes."""
-    own = GzipRange(source, step, index)
+    own = _GzipRange(source, step, index)
 
     def ahead(reach: int) -> bytes:
         return own.data[:reach] + (own.after(reach - size) if reach > size else b"")
@@ -190,7 +190,7 @@ def _borders_of(*_file_and_step: object) -> _Borders:
     return _Borders()
 
 
-class GzipRange:
+class _GzipRange:
     """The ``index``-th run of ``step`` packed bytes.
 
     Attributes

@@ -28,7 +28,7 @@ _AMBIGUOUS = _SIGN + "[1-9][0-9]{{0,2}}[{}][0-9]{{3}}"
 _MOST_AMBIGUOUS_PER_CELL = 4
 
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
-# These can be levels of a factor, but among numbers and booleans they can only mean a gap.
+# These can be levels of a factor, but among numbers and booleans they must mean missing.
 _MISSING_NUMBER = ("None", "missing", "n.a.", "#NV", ".", "..", "?", "-", "--", "\u2013", "\u2014")
 TRUE = ("true", "t", "wahr", "vrai", "verdadero")
 FALSE = ("false", "f", "falsch", "faux", "falso")
@@ -156,8 +156,8 @@ def normalized(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip(PADDING)
 
 
-def _without(cells: pa.Array, gaps: NDArray[np.bool_]) -> pa.Array:
-    return pc.if_else(pa.array(gaps), None, cells)
+def _without(cells: pa.Array, is_missing: NDArray[np.bool_]) -> pa.Array:
+    return pc.if_else(pa.array(is_missing), None, cells)
 
 
 def _shown(cell: pa.Scalar) -> str:
@@ -171,8 +171,8 @@ def _as_text(name: str) -> str:
 
 def to_numbers(name: str, cells: pa.Array, numerals: Numerals, missing: Missing) -> pa.Array:
     cells = stripped(cells)
-    gaps = missing.among_numbers(cells)
-    cells = _without(cells, gaps)
+    is_missing = missing.among_numbers(cells)
+    cells = _without(cells, is_missing)
     if numerals.decimal == "." or (numerals.decimal is None and numerals.trusts_point):
         with contextlib.suppress(pa.ArrowInvalid):
             return _cast(cells)
@@ -181,7 +181,7 @@ def to_numbers(name: str, cells: pa.Array, numerals: Numerals, missing: Missing)
     if ambiguous.any():
         position = int(ambiguous.argmax())
         raise BadCell(position, ambiguity(cells[position].as_py()))
-    bad = ~(gaps | numerals.valid(cells))
+    bad = ~(is_missing | numerals.valid(cells))
     if bad.any():
         position = int(bad.argmax())
         raise BadCell(position, _why_no_number(name, cells[position : position + 1], numerals))
@@ -246,9 +246,9 @@ def narrowed(numbers: pa.Array, codes: list[float]) -> pa.Array:
 
 def to_booleans(name: str, levels: pa.Array, codes: pa.Array, missing: Missing) -> pa.Array:
     levels = stripped(levels)
-    lower, gaps = pc.utf8_lower(levels), missing.among_numbers(levels)
+    lower, is_missing = pc.utf8_lower(levels), missing.among_numbers(levels)
     true = is_in(lower, (*TRUE, "yes", "1"))
-    bad = ~(gaps | true | is_in(lower, (*FALSE, "no", "0")))
+    bad = ~(is_missing | true | is_in(lower, (*FALSE, "no", "0")))
     if bad.any():
         position = int(bad[np.asarray(codes)].argmax())
         found = _shown(levels[codes[position].as_py()])
@@ -257,7 +257,7 @@ def to_booleans(name: str, levels: pa.Array, codes: pa.Array, missing: Missing) 
             f"expected true or false, found {found}. Pass {option('na_values', found)} to treat "
             f"it as missing, or {_as_text(name)}.",
         )
-    return _without(pa.array(true), gaps).take(codes)
+    return _without(pa.array(true), is_missing).take(codes)
 
 
 def to_levels(levels: pa.Array, codes: pa.Array, missing: Missing) -> pa.DictionaryArray:

@@ -389,7 +389,7 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
         source=source,
         columns=columns,
         n_bytes=source.n_bytes,
-        description=_describe(header, dialect, found.gaps),
+        description=_describe(header, dialect, found.missing_seen),
         remarks=found.ambiguous,
         doubts=_doubts(header),
         dialect=dialect,
@@ -452,7 +452,7 @@ def _sampled_cells(samples: list[bytes], dialect: Dialect) -> pa.Array:
     return stripped(dialect.encoding.decode_all(cells, "replace"))
 
 
-def _describe(header: Header, dialect: Dialect, gaps: Sequence[str]) -> str:
+def _describe(header: Header, dialect: Dialect, missing_seen: Sequence[str]) -> str:
     delimiter = dialect.syntax.delimiter
     name = _DELIMITER_NAMES.get(delimiter) or quoted(delimiter.decode())
     parts = [f"{name}-separated {dialect.encoding.label}"]
@@ -462,6 +462,6 @@ def _describe(header: Header, dialect: Dialect, gaps: Sequence[str]) -> str:
         parts.append("thousands separators allowed")
     if header.n_titles:
         parts.append(f"{counted(header.n_titles, 'row')} skipped above the header")
-    if gaps:
-        parts.append(f"{listed(gaps)} read as missing")
+    if missing_seen:
+        parts.append(f"{listed(missing_seen)} read as missing")
     return ", ".join(parts)

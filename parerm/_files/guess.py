@@ -56,7 +56,7 @@ class Guess:
     numerals: Numerals
     irregular: frozenset[str]  # columns of numbers that pyarrow cannot convert by itself
     ambiguous: dict[str, str]
-    gaps: list[str]  # the spellings of a missing value that were seen
+    missing_seen: list[str]  # the spellings of a missing value that were seen
     long_codes: frozenset[str]  # columns of whole numbers too long for int64, which are text
 
 
@@ -92,17 +92,19 @@ def guess(names: Sequence[str], cells: pa.Array, numerals: Numerals, missing: Mi
     is_number = np.array([c.kind == "number" for c in columns.values()], dtype=bool)[:, None]
     shows_mark = by_column(np.logical_or(*numerals.evidence(cells))).any(axis=1, keepdims=True)
     numerals = numerals.learned(select(is_number & shows_mark & present & ~integer))
-    doubtful = by_column(numerals.ambiguous(cells)) & is_number
-    plain = by_column(matching(cells, f"[-+0-9eE{numerals.decimal or '.'}]*")) & ~doubtful
+    is_ambiguous = by_column(numerals.ambiguous(cells)) & is_number
+    plain = by_column(matching(cells, f"[-+0-9eE{numerals.decimal or '.'}]*")) & ~is_ambiguous
     in_text = by_column(missing.among_text(cells))
     irregular = (is_number & present & ~plain).any(axis=1)
     ambiguous = {
-        names[j]: ambiguity(cells[j * n_rows + int(doubtful[j].argmax())].as_py())
-        for j in np.flatnonzero(doubtful.any(axis=1)).tolist()
+        names[j]: ambiguity(cells[j * n_rows + int(is_ambiguous[j].argmax())].as_py())
+        for j in np.flatnonzero(is_ambiguous.any(axis=1)).tolist()
     }
-    gaps = set(select(in_text | (is_number & ~present)).unique().to_pylist()) - {""}
-    by_hand = frozenset(compress(names, irregular))
-    return Guess(columns, numerals, by_hand, ambiguous, sorted(gaps), frozenset(long_codes))
+    missing_seen = set(select(in_text | (is_number & ~present)).unique().to_pylist()) - {""}
+    irregular_names = frozenset(compress(names, irregular))
+    return Guess(
+        columns, numerals, irregular_names, ambiguous, sorted(missing_seen), frozenset(long_codes)
+    )
 
 
 def _kind(values: pa.Array, is_numeral: NDArray[np.bool_], is_whole: bool) -> Kind | None:

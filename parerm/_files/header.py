@@ -22,7 +22,7 @@ _ROWS_EXAMINED = 200
 _COLUMNS_EXAMINED = 50
 _is_numeral = re.compile(NUMERAL).fullmatch
 _ALIGNED = re.compile(r"(?:^| )[-+.0-9]+  +[-+.0-9]+(?: |$)")
-_GAPS = frozenset(Missing((), defaults=True).in_numbers)
+_NA = frozenset(Missing((), defaults=True).in_numbers)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Row:
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Split:
     """What the rows look like under one delimiter."""
 
     syntax: Syntax
@@ -52,7 +52,7 @@ class _Reading:
     numeric: list[int]
 
     @classmethod
-    def of(cls, data: bytes, syntax: Syntax, encoding: Encoding) -> _Reading:
+    def of(cls, data: bytes, syntax: Syntax, encoding: Encoding) -> _Split:
         rows = [
             _Row(
                 at,
@@ -70,7 +70,7 @@ class _Reading:
         body = body[len(body) // 2 :]
         filled, numeric = [], []
         for j in range(min(width, _COLUMNS_EXAMINED)):
-            if values := [cells[j] for cells in body if cells[j] not in _GAPS]:
+            if values := [cells[j] for cells in body if cells[j] not in _NA]:
                 filled.append(j)
                 if 2 * sum(map(bool, map(_is_numeral, values))) > len(values):
                     numeric.append(j)
@@ -88,7 +88,7 @@ class _Reading:
         return [*cells, ""] if ends_empty else ["", *cells]
 
     def is_data(self, names: list[str]) -> bool:
-        cells = [names[j] for j in self.numeric if names[j] not in _GAPS]
+        cells = [names[j] for j in self.numeric if names[j] not in _NA]
         if not cells or not all(map(_is_numeral, cells)):
             return False
         counting = [name for name in names if name.isascii() and name.isdigit() and len(name) < 7]
@@ -130,13 +130,13 @@ class _Reading:
         if not self.numeric:
             return sum(map(bool, title.cells)) == 1 < sum(map(bool, names))
         return (
-            all(names[j] not in _GAPS and not _is_numeral(names[j]) for j in self.numeric if j)
+            all(names[j] not in _NA and not _is_numeral(names[j]) for j in self.numeric if j)
             and not self.is_data(names)
-            and any(names[j] not in _GAPS for j in self.numeric)
+            and any(names[j] not in _NA for j in self.numeric)
         )
 
     def _has_no_word(self, row: _Row) -> bool:
-        return all(row.cells[j] in _GAPS or _is_numeral(row.cells[j]) for j in self.numeric)
+        return all(row.cells[j] in _NA or _is_numeral(row.cells[j]) for j in self.numeric)
 
     def _is_title_of_wider_table(self, at: int) -> bool:
         """Whether the header has a title's padding or gap, and another delimiter splits better."""
@@ -159,7 +159,7 @@ class _Reading:
         clean = [not re.search(r"[\t;|,]", cell) or bool(_is_numeral(cell)) for cell in cells]
         is_exact = len(self.rows[at].cells) == self.width
         texts = ["".join(row.cells) for row in body[:20]]
-        # Only tabs tell: a column of tags may well have a semicolon or a pipe on every row.
+        # Only tabs count, since a column of tags may have a semicolon or a pipe on every row.
         hides_tabs = bool(texts) and all("\t" in text for text in texts)
         return (
             True,
@@ -185,60 +185,60 @@ def find_header(source: FileSource, start: bytes, encoding: Encoding, options: O
     for line in itertools.islice(lines, options.skip_rows or 0):
         offset = line.end()
     data = start[offset:]
-    reading = _best_reading(data, delimiter, encoding, options)
-    if reading.width > MAX_COLUMNS:
+    split = _best_split(data, delimiter, encoding, options)
+    if split.width > MAX_COLUMNS:
         raise source.error(
-            f"it has {reading.width:,} columns, and the limit is {MAX_COLUMNS:,}. Save wide data "
+            f"it has {split.width:,} columns, and the limit is {MAX_COLUMNS:,}. Save wide data "
             "as LIBSVM."
         )
     if options.names:
-        if reading.rows and reading.width != len(options.names):
+        if split.rows and split.width != len(options.names):
             raise source.error(
-                f"its rows have {counted(reading.width, 'cell')}, but {option('names')} gives "
+                f"its rows have {counted(split.width, 'cell')}, but {option('names')} gives "
                 f"{counted(len(options.names), 'name')}."
             )
-        return Header(reading.syntax, options.names, offset, 0)
-    if not reading.rows:
+        return Header(split.syntax, options.names, offset, 0)
+    if not split.rows:
         if options.skip_rows:
             raise source.error(f"{option('skip_rows')} leaves no row for the header.")
-        return Header(reading.syntax, (), offset, 0)
-    at = (reading.header() or 0) if options.skip_rows is None else 0
-    row = reading.rows[at]
-    names = reading.names(row) or row.cells
-    if options.skip_rows is None and reading.is_data(names):
+        return Header(split.syntax, (), offset, 0)
+    at = (split.header() or 0) if options.skip_rows is None else 0
+    row = split.rows[at]
+    names = split.names(row) or row.cells
+    if options.skip_rows is None and split.is_data(names):
         raise source.error(
             f"it seems to have no header, since it starts with {listed(names)}. Name the columns "
             f"with {option('names')}, or give the number of lines above the header, perhaps 0, "
             f"with {option('skip_rows')}."
         )
     n_lines = len(start[: offset + row.start].splitlines()) if at else 0
-    skipped = next((r.cells for r in reading.rows[:at] if reading.is_like_a_row(r)), ())
-    return Header(reading.syntax, tuple(names), offset + row.end, n_lines, tuple(skipped))
+    skipped = next((r.cells for r in split.rows[:at] if split.is_like_a_row(r)), ())
+    return Header(split.syntax, tuple(names), offset + row.end, n_lines, tuple(skipped))
 
 
-def _best_reading(
+def _best_split(
     data: bytes, delimiter: bytes | None, encoding: Encoding, options: Options
-) -> _Reading:
+) -> _Split:
     if options.quote is not None:
         quote = options.quote.encode()
     else:
         quote = b"'" if re.match(rb"'[^'\r\n]*'[,;\t|]'", data) else b'"'
 
-    def reading(delimiter: bytes) -> _Reading:
-        return _Reading.of(data, Syntax(delimiter, quote), encoding)
+    def split(delimiter: bytes) -> _Split:
+        return _Split.of(data, Syntax(delimiter, quote), encoding)
 
     if delimiter is not None:
-        return reading(delimiter)
+        return split(delimiter)
     lines = [encoding.decode(line, "replace").strip() for line in data[:4096].splitlines()[:20]]
     present = [d for d in _DELIMITERS if d in data]
     has_one_name = len(lines) > 1 and "," not in lines[0] and not options.names[1:]
-    if has_one_name and present == [b","] and all(c in _GAPS or _is_numeral(c) for c in lines[1:]):
-        return reading(b";")  # one column with decimal commas
-    best = max(map(reading, present or [b","]), key=_Reading.score)
+    if has_one_name and present == [b","] and all(c in _NA or _is_numeral(c) for c in lines[1:]):
+        return split(b";")  # one column with decimal commas
+    best = max(map(split, present or [b","]), key=_Split.score)
     is_too_narrow = best.has_aligned_numbers() or best.width < len(options.names)
     is_mixed = best.syntax.delimiter == b"\t" and is_too_narrow
     if best.width > 1 and not is_mixed:
         return best
-    spaced = reading(b" ")
+    spaced = split(b" ")
     is_table = spaced.numeric and len({len(row.cells) for row in spaced.rows[1:]}) == 1
     return spaced if is_table and spaced.score()[0] and (is_mixed or not best.numeric) else best

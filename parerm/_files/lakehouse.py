@@ -22,16 +22,16 @@ from fsspec.implementations.local import LocalFileSystem
 
 from parerm._text import listed, printable, quoted
 
-LOG = "_delta_log"
+_LOG = "_delta_log"
 # With these, the Parquet files still hold the table's rows under the table's names.
 _READABLE_FEATURES = {
     *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening", "variantType"),
     *("columnMapping", "deletionVectors"),  # unless they are in use
 }
 
-DELTA = "Delta Lake"
+_DELTA = "Delta Lake"
 _MARKS = {
-    DELTA: re.compile(rf"(.*?)/{LOG}/"),
+    _DELTA: re.compile(rf"(.*?)/{_LOG}/"),
     "Hudi": re.compile(r"(.*?)/\.hoodie/"),
     "Iceberg": re.compile(r"(.*)/metadata/[^/]*\.metadata\.json(\.gz)?$"),
 }
@@ -82,9 +82,9 @@ def _read_log(folder: str, root: str) -> Snapshot:
         ) from None
     try:
         table = deltalake.DeltaTable(folder)
-        if obstacle := _obstacle(table):
+        if feature := _unsupported_feature(table):
             raise ValueError(
-                f"The Delta Lake table {quoted(root)} uses {obstacle}, so its Parquet files are "
+                f"The Delta Lake table {quoted(root)} uses {feature}, so its Parquet files are "
                 "not its rows. Export it to plain Parquet, or read it with a library that "
                 "supports that, and pass the table."
             )
@@ -93,7 +93,7 @@ def _read_log(folder: str, root: str) -> Snapshot:
     except (deltalake.exceptions.DeltaError, OSError) as error:
         raise ValueError(
             f"Cannot read the log of the Delta Lake table {quoted(root)} "
-            f"({printable(' '.join(str(error).split())[:300])}). Restore its {LOG} folder, or "
+            f"({printable(' '.join(str(error).split())[:300])}). Restore its {_LOG} folder, or "
             "export the table to plain Parquet."
         ) from error
     if not actions.num_rows:
@@ -107,16 +107,18 @@ def _read_log(folder: str, root: str) -> Snapshot:
     return Snapshot(table.version(), schema, files)
 
 
-def _obstacle(table: Any) -> str | None:
+def _unsupported_feature(table: Any) -> str | None:
     features = set(table.protocol().reader_features or ())
     if unknown := features - _READABLE_FEATURES:
         return f"the features {listed(sorted(unknown))}"
     if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
         return "column mapping"
-    return "deletion vectors" if "deletionVectors" in features and _deletes(table) else None
+    return (
+        "deletion vectors" if "deletionVectors" in features and _has_deleted_rows(table) else None
+    )
 
 
-def _deletes(table: Any) -> bool:
+def _has_deleted_rows(table: Any) -> bool:
     from deltalake.exceptions import DeltaError
 
     try:
@@ -131,7 +133,7 @@ def _local_log(filesystem: Any, root: str) -> Iterator[str]:
     if isinstance(filesystem, LocalFileSystem):
         yield pathlib.Path(root).as_uri()
         return
-    log, checkpoint = f"{root}/{LOG}", 0
+    log, checkpoint = f"{root}/{_LOG}", 0
     with suppress(FileNotFoundError, ValueError, KeyError):
         checkpoint = json.loads(filesystem.cat_file(f"{log}/_last_checkpoint"))["version"]
     with tempfile.TemporaryDirectory() as folder:
@@ -139,7 +141,7 @@ def _local_log(filesystem: Any, root: str) -> Iterator[str]:
             name = path[len(log) + 1 :]
             is_superseded = name[:20].isdecimal() and int(name[:20]) < checkpoint
             if not is_superseded and ".." not in name.split("/"):
-                copy = pathlib.Path(folder, LOG, name)
+                copy = pathlib.Path(folder, _LOG, name)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 filesystem.get_file(path, str(copy))
         yield pathlib.Path(folder).as_uri()
@@ -161,7 +163,7 @@ def table_around(filesystem: Any, folder: str) -> dict[str, str]:
         folder = posixpath.dirname(folder)
     # Permission to read some files need not reach to the folders around them.
     with suppress(OSError):
-        for format, name in ((DELTA, LOG), ("Hudi", ".hoodie")):
+        for format, name in ((_DELTA, _LOG), ("Hudi", ".hoodie")):
             if filesystem.isdir(f"{folder}/{name}"):
                 return {folder: format}
         parent, name = posixpath.split(folder)
@@ -172,7 +174,7 @@ def table_around(filesystem: Any, folder: str) -> dict[str, str]:
 
 def snapshots(filesystem: Any, tables: Mapping[str, str]) -> dict[str, Snapshot]:
     for root, format in tables.items():
-        if format != DELTA:
+        if format != _DELTA:
             raise ValueError(
                 f"{quoted(root)} is an Apache {format} table. Its folder also keeps files that no "
                 f"longer count, and parerm does not read {format}'s metadata. Export the table to "
@@ -183,11 +185,11 @@ def snapshots(filesystem: Any, tables: Mapping[str, str]) -> dict[str, Snapshot]
 
 def doubt_of_named_files(filesystem: Any, root: str, format: str, paths: list[str]) -> str | None:
     """Files that are named one by one are read as they are, whether or not they still count."""
-    if format == DELTA:
+    if format == _DELTA:
         with suppress(ImportError, ValueError):
             if read_snapshot(filesystem, root).files.keys() >= set(paths):
                 return None
-    remedy = "Give the table's folder instead" if format == DELTA else "Export the table instead"
+    remedy = "Give the table's folder instead" if format == _DELTA else "Export the table instead"
     return (
         f"The files belong to the {format} table {quoted(root)}, and may hold rows that it has "
         f"since replaced or deleted. {remedy}."

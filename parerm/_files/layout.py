@@ -41,12 +41,12 @@ class Segment(ABC):
     """Consecutive rows of one file."""
 
     source: FileSource
-    fill: float  # the share of a piece that the rows take up
+    fill: float  # the rows' size, as a fraction of a full piece
 
     is_text: ClassVar[bool] = False  # whether cells are stored as text, whatever their kind
 
     def read(self, kinds: Mapping[str, Kind]) -> list[pa.Table]:
-        """These columns as these kinds, in a table for each part. Even with none, it has rows."""
+        """A table of these columns for each part. With no columns, it still has the rows."""
         partition = self.source.partition
         stored = {name: kind for name, kind in kinds.items() if name not in partition}
         with self.source.unchanged():

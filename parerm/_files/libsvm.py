@@ -124,7 +124,7 @@ class SparseRows(Segment):
             try:
                 return self._parsed(data)
             except (ValueError, OverflowError):
-                raise self._first_fault(data) from None
+                raise self._first_bad_line(data) from None
 
     def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
         if not kinds:
@@ -162,7 +162,7 @@ class SparseRows(Segment):
         matrix = sparse.csr_array((matrix.data, indices, starts), shape=(len(labels), self.width))
         return SparseColumns(matrix, labels, range(len(labels)))
 
-    def _first_fault(self, data: bytes) -> ValueError:
+    def _first_bad_line(self, data: bytes) -> ValueError:
         rows = list(_rows(data))
 
         def fails(last: int) -> bool:

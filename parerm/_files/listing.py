@@ -27,12 +27,14 @@ _COMPRESSIONS = {
 }
 _USUAL_COMPRESSION = 4
 
-START_BYTES = 4096
+_START_BYTES = 4096
 _PACKED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4|zip)$", re.IGNORECASE)
-_TABLE_SUFFIXES = (
-    *(".parquet", ".parq", ".pq", ".csv", ".tsv", ".tab", ".psv"),
-    *(".libsvm", ".svm", ".svmlight"),
-)
+# The suffixes that settle a file's format.
+SUFFIX_FORMATS = {
+    **dict.fromkeys([".parquet", ".parq", ".pq"], "parquet"),
+    **dict.fromkeys([".libsvm", ".svm", ".svmlight"], "libsvm"),
+}
+_TABLE_SUFFIXES = (*SUFFIX_FORMATS, ".csv", ".tsv", ".tab", ".psv")
 # Next to files of the kinds above, these are probably their description.
 _TEXT_SUFFIXES = (".txt", ".dat", ".data")
 _NEVER_DATA = re.compile(
@@ -120,7 +122,7 @@ def _doubts_of_named_files(by_folder: Mapping[tuple[Any, str], list[str]]) -> li
 
 
 def _expand(filesystem: Any, path: str, shown: str, listing: Listing) -> tuple[str, dict[str, Any]]:
-    """The folder that the path fixes, and the files in order."""
+    """The deepest folder before any wildcard, and the path's files in order."""
     filesystem.invalidate_cache()
     if filesystem.exists(path):
         info = filesystem.info(path)
@@ -129,13 +131,13 @@ def _expand(filesystem: Any, path: str, shown: str, listing: Listing) -> tuple[s
             files = _table_files(filesystem, root, {root: info}, listing)
         else:
             root = posixpath.dirname(unsigned(path))
-            files = {path: _of_target(filesystem, path, info)}
+            files = {path: _file_info(filesystem, path, info)}
     elif wildcard := re.search(r"[*?\[]", unsigned(path)):
         fixed = path.rfind("/", 0, wildcard.start()) + 1
         root, matches = path[:fixed].rstrip("/"), filesystem.glob(path, detail=True)
-        if not is_hidden(path[fixed:]):
-            hidden = {name for name in matches if is_hidden(name[fixed:])}
-            listing.left_out += hidden_tables(sorted(name[fixed:] for name in hidden))
+        if not _is_hidden(path[fixed:]):
+            hidden = {name for name in matches if _is_hidden(name[fixed:])}
+            listing.left_out += _hidden_tables(sorted(name[fixed:] for name in hidden))
             matches = {name: info for name, info in matches.items() if name not in hidden}
         files = _table_files(filesystem, root, matches, listing)
     else:
@@ -156,7 +158,7 @@ def _table_files(
 ) -> dict[str, Any]:
     """The files among the matches, and the data in the folders among them."""
     walks = {n: _walk(filesystem, n) for n, i in matches.items() if _is_folder(filesystem, n, i)}
-    files = {n: _of_target(filesystem, n, info) for n, info in matches.items() if n not in walks}
+    files = {n: _file_info(filesystem, n, info) for n, info in matches.items() if n not in walks}
     everything = files | {name: info for walk in walks.values() for name, info in walk.items()}
     tables = lakehouse.tables_among(everything)
     for folder in () if is_web(root) else {root, *map(posixpath.dirname, files)}:
@@ -165,10 +167,10 @@ def _table_files(
     managed = tuple(f"{table}/" for table in tables)
     for folder, walk in walks.items():
         names = [name for name in walk if not name.startswith(managed)]
-        hidden = {name for name in names if is_hidden(name[len(folder) :])}
+        hidden = {name for name in names if _is_hidden(name[len(folder) :])}
         visible = [name for name in names if name not in hidden]
-        data, others = data_among(visible, partial(_read_start, filesystem))
-        listing.left_out += others + hidden_tables(sorted(name[len(folder) :] for name in hidden))
+        data, others = _data_among(visible, partial(_read_start, filesystem))
+        listing.left_out += others + _hidden_tables(sorted(name[len(folder) :] for name in hidden))
         files |= {name: walk[name] for name in data}
     chosen = sorted((name for name in files if not name.startswith(managed)), key=_natural_order)
     folders = tuple(f"{folder}/" for folder in walks)
@@ -183,7 +185,7 @@ def _table_files(
                     f"{quoted(name[len(table) + 1 :])}, which is not in its folder. Restore the "
                     "file, or if this is a shallow clone, make a deep one."
                 )
-    return {name: _of_target(filesystem, name, everything[name]) for name in chosen}
+    return {name: _file_info(filesystem, name, everything[name]) for name in chosen}
 
 
 def _is_folder(filesystem: Any, name: str, info: Any) -> bool:
@@ -193,7 +195,7 @@ def _is_folder(filesystem: Any, name: str, info: Any) -> bool:
 def _walk(filesystem: Any, folder: str) -> dict[str, Any]:
     files: dict[str, Any] = {}
     for name, info in filesystem.find(folder, detail=True).items():
-        is_link = info.get("islink") and not is_hidden(name[len(folder) :])
+        is_link = info.get("islink") and not _is_hidden(name[len(folder) :])
         if is_link and filesystem.isdir(name):
             files |= _walk(filesystem, name)
         elif not name.endswith("/"):
@@ -204,11 +206,11 @@ def _walk(filesystem: Any, folder: str) -> dict[str, Any]:
 def _read_start(filesystem: Any, name: str) -> bytes:
     if not filesystem.isfile(name) or not filesystem.size(name):  # a pipe would never answer
         return b""
-    return bytes(filesystem.cat_file(name, 0, START_BYTES))
+    return bytes(filesystem.cat_file(name, 0, _START_BYTES))
 
 
-def _of_target(filesystem: Any, name: str, info: Any) -> Any:
-    """A listing describes a link itself, and over HTTP gives no sizes."""
+def _file_info(filesystem: Any, name: str, info: Any) -> Any:
+    """The file's own details: a listing has those of a link to it, and no size over HTTP."""
     return filesystem.info(name) if info.get("islink") or info["size"] is None else info
 
 
@@ -237,9 +239,9 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[LeftOut]]:
 
     def read_start(member: str) -> bytes:
         with replace(source, compression="zip", member=member).open() as file:
-            return file.read(START_BYTES)
+            return file.read(_START_BYTES)
 
-    members, left_out = data_among([name for name in sizes if not is_hidden(name)], read_start)
+    members, left_out = _data_among([name for name in sizes if not _is_hidden(name)], read_start)
     if not members:
         raise source.error("the zip file holds no data files.")
     return [
@@ -251,7 +253,7 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[LeftOut]]:
             name=f"{source.name}/{printable(member)}" if len(members) > 1 else source.name,
         )
         for member in sorted(members, key=_natural_order)
-    ], left_out + hidden_tables(filter(is_hidden, sizes))
+    ], left_out + _hidden_tables(filter(_is_hidden, sizes))
 
 
 def suffix_of(path: str) -> str:
@@ -259,13 +261,13 @@ def suffix_of(path: str) -> str:
     return posixpath.splitext(_PACKED.sub("", unsigned(path)))[1].lower()
 
 
-def is_hidden(path: str) -> bool:
+def _is_hidden(path: str) -> bool:
     """Such as _SUCCESS, .part-0.crc, __MACOSX and Excel's lock files, but not _year=2024."""
     return any(part.startswith((".", "_", "~$")) and "=" not in part for part in path.split("/"))
 
 
-def hidden_tables(paths: Iterable[str]) -> list[LeftOut]:
-    """Of hidden paths, those such as _2024.csv, which are no tool's copy or unfinished work."""
+def _hidden_tables(paths: Iterable[str]) -> list[LeftOut]:
+    """The hidden paths that may be data, such as _2024.csv, unlike a tool's temporary files."""
     bookkeeping = re.compile(r"(^|/)([._][^/=]*/|\._|~\$)")
     return [
         LeftOut(path.lstrip("/"), may_be_data=True)
@@ -274,7 +276,7 @@ def hidden_tables(paths: Iterable[str]) -> list[LeftOut]:
     ]
 
 
-def data_among(
+def _data_among(
     names: list[str], read_start: Callable[[str], bytes]
 ) -> tuple[list[str], list[LeftOut]]:
     """The table's files and the others. ``read_start`` is asked where a name does not tell."""

@@ -88,7 +88,7 @@ class ParquetRows(Segment):
             return rows_only(self.stop - self.start)
         coded = [name for name in kinds if name in self.strings]
         buffer_size = 0 if self.batch_rows is None else 1 << 18
-        # Reading ahead saves requests to a server, but takes a local file's bytes out of the cache.
+        # Reading ahead saves requests to a server, but is slower for a local file.
         ahead = not (buffer_size or self.source.is_local)
         with _opened(
             self.source, read_dictionary=coded, buffer_size=buffer_size, pre_buffer=ahead
@@ -97,7 +97,7 @@ class ParquetRows(Segment):
             if table.num_rows != self.stop - self.start:
                 raise OSError(_TOO_FEW_ROWS)
             return pa.table(
-                {name: self._as(name, kind, table[name]) for name, kind in kinds.items()}
+                {name: self._converted(name, kind, table[name]) for name, kind in kinds.items()}
             )
 
     def locate(self, position: int) -> str:
@@ -117,25 +117,25 @@ class ParquetRows(Segment):
         return pa.Table.from_batches(batches)
 
     def _by_column(self, file: pq.ParquetFile, names: list[str]) -> pa.Table:
-        """Each column of floats goes from the cache into a matrix, which a fit need not copy."""
+        """Float columns are read into one matrix, which a fit can then use without a copy."""
         types = dict(zip(file.schema_arrow.names, file.schema_arrow.types, strict=True))
-        places: dict[str, Any] = {}
+        matrix_rows: dict[str, Any] = {}
         for type_ in (pa.float64(), pa.float32()):
             floats = [name for name in names if types.get(name) == type_]
             matrix = reused_array((len(floats), self.stop), type_.to_pandas_dtype())
-            places |= dict(zip(floats, matrix, strict=True))
+            matrix_rows |= dict(zip(floats, matrix, strict=True))
         columns = {}
         for name in names:
             column = file.read_row_groups(self.groups, [name], use_threads=False)[name]
             if len(column) != self.stop:
                 raise OSError(_TOO_FEW_ROWS)
-            if name in places and not column.null_count:
-                np.concatenate([chunk.to_numpy() for chunk in column.chunks], out=places[name])
-                column = pa.array(places[name])
+            if name in matrix_rows and not column.null_count:
+                np.concatenate([chunk.to_numpy() for chunk in column.chunks], out=matrix_rows[name])
+                column = pa.array(matrix_rows[name])
             columns[name] = column
         return pa.table(columns)
 
-    def _as(self, name: str, kind: Kind, column: pa.ChunkedArray) -> pa.ChunkedArray:
+    def _converted(self, name: str, kind: Kind, column: pa.ChunkedArray) -> pa.ChunkedArray:
         if column.null_count == len(column) and (kind == "date" or column.type != pa.float32()):
             column = pa.chunked_array([pa.nulls(len(column))])
         type_ = column.type
@@ -175,20 +175,21 @@ class ParquetFile(FileLayout):
     stored: Mapping[str, int]  # each column's bytes in the first row group
 
     def bytes_to_read(self, names: Iterable[str]) -> float:
-        share = sum(self.stored.get(name, 0) for name in names) / (sum(self.stored.values()) or 1)
+        fraction = sum(self.stored.get(name, 0) for name in names) / (
+            sum(self.stored.values()) or 1
+        )
         # A part of a huge row group is reached by reading the group from its start.
         n_decoded = sum(segment.stop for segment in self.segments())
         repeats = n_decoded / (sum(n_rows for n_rows, _ in self.groups) or 1)
         return self.source.size * (
-            len(self.segments()) if self.source.compression else share * repeats
+            len(self.segments()) if self.source.compression else fraction * repeats
         )
 
     def segments(self) -> list[ParquetRows]:
         segments: list[ParquetRows] = []
-        first_row, strings = (
-            0,
-            self.strings - self.delta_encoded if self.delta_encoded else self.strings,
-        )
+        # The same set where possible, so that pickled segments share it.
+        strings = self.strings - self.delta_encoded if self.delta_encoded else self.strings
+        first_row = 0
         for run in grouped(range(len(self.groups)), lambda i: self.groups[i][1] / PIECE_BYTES):
             n_rows, n_bytes = map(sum, zip(*(self.groups[i] for i in run), strict=True))
             n_parts = min(math.ceil(n_bytes / LARGEST_PART_BYTES), n_rows)
@@ -220,9 +221,8 @@ class ParquetFile(FileLayout):
                 for sample in itertools.islice(file.iter_batches(_SAMPLE_ROWS, columns=judged), 1)
                 for name in judged
             }
-        return {name: reason for name, reason in reasons.items() if reason} | super().unsuitable(
-            names
-        )
+        found = {name: reason for name, reason in reasons.items() if reason}
+        return found | super().unsuitable(names)
 
 
 def inspect_parquet(source: FileSource) -> ParquetFile:

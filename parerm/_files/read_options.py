@@ -3,9 +3,10 @@
 import codecs
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
+from parerm._checks import whole_number
 from parerm._files.layout import option
 
 _SPELLED_OUT = {"tab": "\t", "\\t": "\t", "space": " ", "none": ""}
@@ -45,7 +46,8 @@ def checked_options(arguments: Mapping[str, Any]) -> Options:
     for name in ("delimiter", "quote", "decimal", "thousands"):
         given[name] = _character(name, given[name])
     for name in ("skip_rows", "skip_footer", "n_features"):
-        given[name] = count(name, given[name])
+        if given[name] is not None:
+            given[name] = whole_number(option(name), given[name], 0)
     for name in ("names", "na_values", "text"):
         given[name] = strings(name, given[name])
     for name, allowed in (("default_na", bool), ("zero_based", bool | None)):
@@ -74,16 +76,6 @@ def _character(name: str, value: object) -> str | None:
     if not is_sign or not (character.isascii() or name == "thousands"):
         raise ValueError(f'{option(name)} must be one sign, such as ";" or "tab", not {value!r}.')
     return character
-
-
-def count(name: str, value: object) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{option(name)} must be a whole number, not {value!r}.")
-    if int(value) < 0:
-        raise ValueError(f"{option(name)} must not be negative, but is {value}.")
-    return int(value)
 
 
 def strings(name: str, value: object) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from parerm._files import libsvm
 from parerm._files.delimited import inspect_delimited
 from parerm._files.file_source import FileSource
 from parerm._files.layout import FileLayout
-from parerm._files.listing import LeftOut, Listing, list_files, suffix_of, unpack
+from parerm._files.listing import SUFFIX_FORMATS, LeftOut, Listing, list_files, suffix_of, unpack
 from parerm._files.parquet import inspect_parquet
 from parerm._files.partitions import with_partitions
 from parerm._files.read_options import Options, checked_options, strings
@@ -21,13 +21,9 @@ from parerm._text import counted, listed, quoted
 from parerm._warnings import warn
 
 _Path = str | os.PathLike[str]
-_Result = TypeVar("_Result")
+T = TypeVar("T")
 
 _FORMATS = ("csv", "parquet", "libsvm")
-_SUFFIX_FORMATS = {
-    **dict.fromkeys([".parquet", ".parq", ".pq"], "parquet"),
-    **dict.fromkeys([".libsvm", ".svm", ".svmlight"], "libsvm"),
-}
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"ARROW1": "a Feather file",
@@ -137,19 +133,16 @@ def read(
     used = set(chosen or schema.kinds)
     needed = used.union(condition.columns if condition else ())
     _warn_of_guesses(layouts, {name: why for name, why in schema.doubts.items() if name in needed})
-    notes = _detected(layouts, used - set(options.text)) + notes
-    n_bytes = sum(layout.n_bytes for layout in layouts)
-    missing = options.na_values if any(file.format == "csv" for file in files) else None
-    read_paths = tuple(layout.source.path for layout in layouts)
+    notes = _detection_notes(layouts, used - set(options.text)) + notes
     return FileTable(
-        tuple(notes),
-        n_bytes,
-        read_paths,
-        chosen,
-        condition,
-        tuple(layouts),
-        schema,
-        missing,
+        notes=tuple(notes),
+        n_bytes=sum(layout.n_bytes for layout in layouts),
+        _paths=tuple(layout.source.path for layout in layouts),
+        _chosen=chosen,
+        _where=condition,
+        _files=tuple(layouts),
+        _stored_schema=schema,
+        _na_values=options.na_values if any(file.format == "csv" for file in files) else None,
         _is_delta=bool(listing.snapshots),
         _outer=outer.difference(options.text),
     )
@@ -194,9 +187,7 @@ def _as_paths(paths: Any) -> list[str]:
     return [os.fspath(item) for item in items]
 
 
-def _for_each(
-    function: Callable[[FileSource], _Result], sources: Sequence[FileSource]
-) -> list[_Result]:
+def _for_each(function: Callable[[FileSource], T], sources: Sequence[FileSource]) -> list[T]:
     with ThreadPoolExecutor(_N_THREADS) as pool:
         return list(pool.map(function, sources))
 
@@ -217,7 +208,7 @@ def _identified(source: FileSource, format: str | None) -> _File:
         start = file.read(_START_BYTES)
     if start.startswith(b"PAR1") and b"\0" in start:
         format = format or "parquet"
-    format = format or _SUFFIX_FORMATS.get(suffix_of(source.member or source.path))
+    format = format or SUFFIX_FORMATS.get(suffix_of(source.member or source.path))
     for magic, name in _OTHER_FORMATS.items():
         if start.startswith(magic):
             raise source.error(f"this is {name}. Give the table as CSV or Parquet.")
@@ -248,7 +239,7 @@ def _first_of(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
 
 
-def _detected(layouts: Sequence[FileLayout], columns: set[str]) -> list[str]:
+def _detection_notes(layouts: Sequence[FileLayout], columns: set[str]) -> list[str]:
     common = Counter(layout.description for layout in layouts).most_common(_MOST_NOTES)
     notes = [
         f"{_first_of([f.source.name for f in layouts if f.description == found])}: {found}."

@@ -16,22 +16,17 @@ from parerm._solvers.digest import Digest
 from parerm._solvers.drift import Travel
 from parerm._storage import records
 from parerm._storage.records import require
-from parerm._storage.values import read_matrix, write_matrix
+from parerm._storage.values import finite_or_none, optional, read_matrix, write_matrix
 from parerm._typing import Array
 
 
 def write_ledger(ledger: Ledger) -> records.Ledger:
-    travel = (
-        None
-        if ledger.travel is None
-        else records.Travel(
-            ledger.travel.first.tolist(),
-            _or_null(ledger.travel.second),
-            ledger.travel.by_level.tolist(),
-            ledger.travel.by_baseline.tolist(),
-        )
-    )
-    last = None if ledger.last_distance is None else _or_null(ledger.last_distance)
+    travel = None
+    if (own := ledger.travel) is not None:
+        by_level, by_baseline = own.by_level.tolist(), own.by_baseline.tolist()
+        second = finite_or_none(own.second)
+        travel = records.Travel(own.first.tolist(), second, by_level, by_baseline)
+    last = optional(finite_or_none, ledger.last_distance)
     return records.Ledger(write_digest(ledger.digest), travel, ledger.batches, last)
 
 
@@ -50,12 +45,10 @@ def read_ledger(record: records.Ledger, schema: Schema, n_outputs: int) -> Ledge
     return Ledger(digest, travel, record.batches, record.last_distance)
 
 
-def _or_null(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None
-
-
 def _write_numbers(sums: Any) -> dict[str, float | None]:
-    return {f.name: _or_null(value) for f, value in zip(fields(sums), astuple(sums), strict=True)}
+    return {
+        f.name: finite_or_none(value) for f, value in zip(fields(sums), astuple(sums), strict=True)
+    }
 
 
 def _read_numbers(kind: Any, stored: dict[str, float | None], place: str) -> Any:
@@ -85,7 +78,7 @@ def write_digest(digest: Digest) -> records.Digest:
         origin=digest.origin.tolist(),
         loss=digest.loss,
         gradient=digest.gradient.tolist(),
-        hessian=None if digest.hessian is None else write_matrix(digest.hessian),
+        hessian=optional(write_matrix, digest.hessian),
         meat=write_matrix(digest.meat.outer),
         meat_gradient=digest.meat.first.tolist(),
         means=_write_numbers(digest.means),

@@ -45,7 +45,7 @@ _START_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Kind:
+class _FileKind:
     """A kind of file, with what to say of one that is something else, or is damaged."""
 
     noun: str
@@ -55,31 +55,31 @@ class Kind:
     remedy: str
 
     @property
-    def foreign(self) -> str:
+    def wrong_file(self) -> str:
         return f"this is no parerm {self.noun}. Give a file from {self.source}."
 
 
-MODEL = Kind(
+_MODEL = _FileKind(
     "model",
     FORMAT,
     VERSION,
     "save() or parerm fit --output",
     "Restore it from a copy, or fit the model again.",
 )
-SHARE = Kind(
+_SHARE = _FileKind(
     "share", "parerm-share", 1, "a share's save() or parerm share", "Have the site send it again."
 )
 
 
 def write(estimator: Estimator, fitted: Fitted, file: IO[bytes]) -> None:
-    write_json(to_document(estimator, fitted), file)
+    _write_json(to_document(estimator, fitted), file)
 
 
-def write_json(document: Record, file: IO[bytes]) -> None:
-    file.write(f"{_as_json(as_plain(document), 0)}\n".encode())
+def _write_json(document: Record, file: IO[bytes]) -> None:
+    file.write(f"{_as_json(_as_plain(document), 0)}\n".encode())
 
 
-def as_plain(document: Record) -> Any:
+def _as_plain(document: Record) -> Any:
     return msgspec.to_builtins(document, enc_hook=_as_builtin)
 
 
@@ -100,12 +100,12 @@ def _as_json(item: Any, depth: int) -> str:
 @contextmanager
 def opened(path: str | os.PathLike[str], family: Loss | None) -> Iterator[tuple[Estimator, Fitted]]:
     """The file's contents. Errors get its name, also those of the block that uses them."""
-    with opened_json(path, MODEL) as document:
+    with _opened_json(path, _MODEL) as document:
         yield from_document(checked(document), family)
 
 
 @contextmanager
-def opened_json(path: str | os.PathLike[str], kind: Kind) -> Iterator[dict[str, Any]]:
+def _opened_json(path: str | os.PathLike[str], kind: _FileKind) -> Iterator[dict[str, Any]]:
     location = local_path(path)
     try:
         with location.open("rb") as file:
@@ -122,13 +122,13 @@ def opened_json(path: str | os.PathLike[str], kind: Kind) -> Iterator[dict[str, 
         raise ValueError(f"{printable(path)}: {error}") from None
 
 
-def _parse(file: IO[bytes], kind: Kind) -> dict[str, Any]:
+def _parse(file: IO[bytes], kind: _FileKind) -> dict[str, Any]:
     start = file.read(_START_BYTES)
     if not start.strip():
         raise ValueError(f"the file is empty. {kind.remedy}")
     # A data file given by mistake may be huge, so it is not read to its end.
     if not start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
-        raise ValueError(kind.foreign)
+        raise ValueError(kind.wrong_file)
     try:
         document: dict[str, Any] = json.loads(start + file.read())
     except (ValueError, RecursionError):
@@ -136,9 +136,9 @@ def _parse(file: IO[bytes], kind: Kind) -> dict[str, Any]:
             raise ValueError(
                 f"the {kind.noun} is cut short, or no valid JSON. {kind.remedy}"
             ) from None
-        raise ValueError(kind.foreign) from None
+        raise ValueError(kind.wrong_file) from None
     if document.get("format") != kind.mark:
-        raise ValueError(kind.foreign)
+        raise ValueError(kind.wrong_file)
     version: Any = document.get("version")
     require(type(version) is int and version > 0, "version", "a whole number, 1 or more")
     if version > kind.version:
@@ -153,8 +153,8 @@ def _parse(file: IO[bytes], kind: Kind) -> dict[str, Any]:
 def write_share(estimator: records.Estimator, sums: SiteSums, file: IO[bytes]) -> None:
     numbering: Any = sums.numbering
     document = records.Share(
-        format=SHARE.mark,
-        version=SHARE.version,
+        format=_SHARE.mark,
+        version=_SHARE.version,
         written_by=f"parerm {__version__}",
         estimator=write_estimator(estimator, sums.loss),
         loss=write_loss(sums.loss),
@@ -171,14 +171,14 @@ def write_share(estimator: records.Estimator, sums: SiteSums, file: IO[bytes]) -
         sums=write_digest(sums.digest),
         checksum="",
     )
-    document.checksum = _checksum(as_plain(document))
-    write_json(document, file)
+    document.checksum = _checksum(_as_plain(document))
+    _write_json(document, file)
 
 
 def opened_share(
     path: str | os.PathLike[str], family: Loss | None
 ) -> tuple[records.Estimator, SiteSums]:
-    with opened_json(path, SHARE) as plain:
+    with _opened_json(path, _SHARE) as plain:
         document = records.converted(plain, records.Share)
         loss, schema = read_loss(document.loss, family), read_schema(document.coding)
         n_outputs, site = count_outputs(loss, schema), asdict(document.site)

@@ -22,7 +22,14 @@ from parerm._storage import records
 from parerm._storage.digests import read_ledger, write_ledger
 from parerm._storage.records import DamageError, require
 from parerm._storage.terms import read_schema, write_schema
-from parerm._storage.values import read_matrix, read_value, write_matrix, write_value
+from parerm._storage.values import (
+    finite_or_none,
+    optional,
+    read_matrix,
+    read_value,
+    write_matrix,
+    write_value,
+)
 from parerm._text import listed, printable, quoted
 from parerm._typing import Array
 from parerm._version import __version__
@@ -32,13 +39,11 @@ from parerm.losses._family import family_of
 
 # Among the parameters, this stands for the model's loss where it was given as an object.
 _THE_LOSS = {"loss": None}
-# And this for the one whose estimate the model's loss is.
+# This stands for NegativeBinomial("estimate"), where the model's loss holds the estimate.
 _TO_ESTIMATE = {"loss": "estimate"}
 
 
 def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Document:
-    estimates, root = fitted.estimates, fitted.estimates.covariance_root
-    counts, probes = estimates.effective_counts, estimates.probes
     return records.Document(
         format=records.FORMAT,
         version=records.VERSION,
@@ -48,24 +53,10 @@ def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Documen
         fit=records.Fit(**{name: getattr(fitted, name) for name in records.Fit.__struct_fields__}),
         report={name: _spelled(value) for name, value in vars(fitted.report).items()},
         coding=write_schema(fitted.schema),
-        estimates=records.Estimates(
-            coefficients=estimates.coef.tolist(),
-            aliased=np.flatnonzero(estimates.aliased).tolist(),
-            separated=np.flatnonzero(estimates.separated).tolist(),
-            complete_separation=estimates.is_complete,
-            covariance_root=None if root is None else write_matrix(root),
-            effective_counts=None
-            if counts is None
-            else [c if c < math.inf else None for c in counts.tolist()],
-            probes=None if probes is None else write_matrix(probes),
-            degrees_of_freedom=None if estimates.df is None else estimates.df.tolist(),
-            with_errors=None
-            if estimates.has_error is None
-            else np.flatnonzero(estimates.has_error).tolist(),
-        ),
-        cross_validation=None if fitted.selection is None else _write_selection(fitted.selection),
-        absorbed=None if fitted.effects is None else write_effects(fitted.effects),
-        ledger=None if fitted.ledger is None else write_ledger(fitted.ledger),
+        estimates=_write_estimates(fitted.estimates),
+        cross_validation=optional(_write_selection, fitted.selection),
+        absorbed=optional(_write_effects, fitted.effects),
+        ledger=optional(write_ledger, fitted.ledger),
     )
 
 
@@ -101,9 +92,9 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
         loss=loss,
         estimates=estimates,
         report=msgspec.convert(asdict(document.report), Report, strict=False),
-        selection=None if selection is None else _read_selection(selection),
-        effects=None if document.absorbed is None else read_effects(document.absorbed),
-        ledger=None if document.ledger is None else read_ledger(document.ledger, schema, n_outputs),
+        selection=optional(_read_selection, selection),
+        effects=optional(_read_effects, document.absorbed),
+        ledger=optional(read_ledger, document.ledger, schema, n_outputs),
         **copied,
     )
     return read_estimator(document.estimator, loss), fitted
@@ -177,6 +168,24 @@ def read_loss(record: records.Loss, family: Loss | None) -> Loss:
         raise DamageError(f"loss.parameters must be valid for the loss ({error})") from None
 
 
+def _write_estimates(estimates: Estimates) -> records.Estimates:
+    def positions(mask: Array) -> list[int]:
+        return [int(j) for j in np.flatnonzero(mask)]
+
+    counts = estimates.effective_counts
+    return records.Estimates(
+        coefficients=estimates.coef.tolist(),
+        aliased=positions(estimates.aliased),
+        separated=positions(estimates.separated),
+        complete_separation=estimates.is_complete,
+        covariance_root=optional(write_matrix, estimates.covariance_root),
+        effective_counts=None if counts is None else [*map(finite_or_none, counts)],
+        probes=optional(write_matrix, estimates.probes),
+        degrees_of_freedom=optional(np.ndarray.tolist, estimates.df),
+        with_errors=optional(positions, estimates.has_error),
+    )
+
+
 def _read_estimates(record: records.Estimates, size: int) -> Estimates:
     require(len(record.coefficients) == size, "estimates.coefficients", f"{size:,} finite numbers")
 
@@ -197,7 +206,7 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
         probes = mixed(1e12 * (np.arange(size)[:, None] == separated))
     return Estimates(
         coef=np.array(record.coefficients),
-        covariance_root=None if root is None else read_matrix(root, size, place),
+        covariance_root=optional(read_matrix, root, size, place),
         aliased=mask("aliased"),
         separated=mask("separated"),
         is_complete=record.complete_separation,
@@ -205,7 +214,7 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
         if counts is None
         else np.array([math.inf if c is None else c for c in counts]),
         probes=probes,
-        df=None if df is None else np.array(df),
+        df=optional(np.array, df),
         has_error=None if record.with_errors is None else mask("with_errors"),
     )
 
@@ -222,7 +231,8 @@ def _read_selection(record: records.CrossValidation) -> Selection:
     return Selection(alphas=np.array(record.alphas), losses=losses, fold_shares=shares)
 
 
-def write_effects(effects: Effects) -> records.Absorbed:
+def _write_effects(effects: Effects) -> records.Absorbed:
+    """Levels are stored by label, never by their hashed key."""
     factors = [
         records.AbsorbedFactor(
             columns=factor.spec,
@@ -242,7 +252,7 @@ def _write_labels(labels: Array) -> bytes | list[Any]:
 
 
 def _write_label(label: Any) -> Any:
-    """A level is known by its name, which will do for a label that would not come back the same."""
+    """A label that would not be read back the same is stored as its level's name."""
     try:
         written = write_value(label, "a level")
     except TypeError:
@@ -251,7 +261,7 @@ def _write_label(label: Any) -> Any:
     return written if is_same else level_name(label)
 
 
-def read_effects(record: records.Absorbed) -> Effects:
+def _read_effects(record: records.Absorbed) -> Effects:
     factors = [_read_factor(f, f"absorbed.factors[{k}]") for k, f in enumerate(record.factors)]
     is_distinct = len({factor.name for factor in factors}) == len(factors)
     require(is_distinct, "absorbed.factors", "free of repeats")

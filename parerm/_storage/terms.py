@@ -13,7 +13,7 @@ from parerm._formula.tokens import tokenize
 from parerm._formula.variables import FormulaPlan, Variable, parse_value, parse_variable
 from parerm._storage import records
 from parerm._storage.records import DamageError, require
-from parerm._storage.values import read_value, write_value
+from parerm._storage.values import optional, read_value, write_value
 from parerm._text import listed
 
 
@@ -37,7 +37,7 @@ def read_schema(record: records.Coding) -> Schema:
         is_level = factor.baseline in (*factor.levels, None)
         require(is_level, f"coding.factors.{name}.baseline", "one of the levels")
     labels = read_value(record.classes, "coding.classes")
-    classes = None if labels is None else tuple(labels)
+    classes = optional(tuple, labels)
     are_labels = all(isinstance(label, Hashable) and label is not None for label in classes or ())
     require(are_labels, "coding.classes", "labels")
     _require_distinct(classes or (), "coding.classes")

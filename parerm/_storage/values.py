@@ -8,7 +8,7 @@ import datetime
 import decimal
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -17,6 +17,9 @@ import pandas as pd
 from parerm._storage import records
 from parerm._storage.records import DamageError, require
 from parerm._typing import Array
+
+T = TypeVar("T")
+
 
 # Each type's tag, the way to text, and the way back. A subclass comes before its base.
 _TAGGED: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
@@ -74,3 +77,12 @@ def read_matrix(record: records.Matrix, n_rows: int, place: str) -> Array:
     require(is_whole, f"{place}.float64", f"{n_rows:,} x {record.columns:,} numbers in base64")
     values = np.frombuffer(record.float64, "<f8")
     return values.reshape((n_rows, record.columns), order=record.order).astype(np.float64)
+
+
+def optional(convert: Callable[..., T], value: Any, *arguments: Any) -> T | None:
+    """``convert(value, *arguments)``, or None for None."""
+    return None if value is None else convert(value, *arguments)
+
+
+def finite_or_none(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

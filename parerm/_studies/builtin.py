@@ -35,81 +35,82 @@ class Nodes:
 
     Attributes
     ----------
-    chance, index, scale : the probability, t and s of each node, of shape (n,)
-    target, target_chance : of shapes that broadcast to (n, k)
+    mass, index, scale : the probability, t and s of each node, of shape (n,)
+    target, target_mass : of shapes that broadcast to (n, k)
     """
 
-    chance: Array
+    mass: Array
     index: Array
     scale: Array
     target: Array
-    target_chance: Array
+    target_mass: Array
 
 
-def normal_grid(n_nodes: int) -> tuple[Array, Array]:
-    """Even nodes, which suit a loss with kinks better than Gauss-Hermite's, and their chances."""
+def _normal_grid(n_nodes: int) -> tuple[Array, Array]:
+    """Even nodes and their probabilities. They suit a kinked loss better than Gauss-Hermite's."""
     nodes = np.linspace(-8.0, 8.0, n_nodes)
     return nodes, special.softmax(-0.5 * nodes**2)
 
 
-def shifted_grids(n_grids: int, n_nodes: int) -> tuple[Array, Array]:
+def _shifted_grids(n_grids: int, n_nodes: int) -> tuple[Array, Array]:
     """Rows of such grids, each shifted in its own way, so that their errors at a kink cancel."""
-    nodes, _ = normal_grid(n_nodes)
+    nodes, _ = _normal_grid(n_nodes)
     shifts = np.arange(n_grids) * _GOLDEN_RATIO % 1.0 - 0.5
     grids = nodes + (nodes[1] - nodes[0]) * shifts[:, None]
     return grids, special.softmax(-0.5 * grids**2, axis=1)
 
 
-def minimiser_and_sandwich(
+def _minimiser_and_sandwich(
     nodes: Nodes, direction: Array, loss: Loss, alpha: float, fit_intercept: bool, cluster_size: int
 ) -> tuple[Array, Array]:
     """The coefficients that are fitted, and Sigma: m times the covariance from m rows."""
     fitted = slice(0 if fit_intercept else 1, None)
     design = np.column_stack([np.ones(len(nodes.index)), nodes.index])[:, fitted]
     ridge = np.array([0.0, alpha])[fitted]
-    plane = _minimise(nodes, design, loss, ridge)
+    minimiser = _minimise(nodes, design, loss, ridge)
 
-    _, slope, square, curvature = _expected(nodes, loss, design @ plane)
-    # The rows of a cluster are independent given their node, so their gradients covary by slope**2.
-    scatter = nodes.chance * (square + (cluster_size - 1) * slope**2)
-    mean_gradient = design.T @ (nodes.chance * slope)
-    meat = (design.T * scatter) @ design - cluster_size * np.outer(mean_gradient, mean_gradient)
-    bread = np.linalg.inv((design.T * (nodes.chance * curvature)) @ design + np.diag(ridge))
-    across = scatter @ nodes.scale**2 / ((nodes.chance * curvature) @ nodes.scale**2 + alpha) ** 2
+    _, gradient, square, curvature = _expected(nodes, loss, design @ minimiser)
+    # Given their node, a cluster's rows are independent, so their scores covary by gradient**2.
+    variance = nodes.mass * (square + (cluster_size - 1) * gradient**2)
+    mean_gradient = design.T @ (nodes.mass * gradient)
+    meat = (design.T * variance) @ design - cluster_size * np.outer(mean_gradient, mean_gradient)
+    bread = np.linalg.inv((design.T * (nodes.mass * curvature)) @ design + np.diag(ridge))
+    across = variance @ nodes.scale**2 / ((nodes.mass * curvature) @ nodes.scale**2 + alpha) ** 2
 
     axes = linalg.block_diag(np.ones((1, 1)), direction[:, None])[fitted, fitted]
     sigma = axes @ bread @ meat @ bread @ axes.T + across * (np.eye(len(axes)) - axes @ axes.T)
-    return axes @ plane, sigma
+    return axes @ minimiser, sigma
 
 
 def _expected(nodes: Nodes, loss: Loss, eta: Array) -> list[Array]:
-    """The means at each node of the loss, its slope, the slope's square and its curvature."""
+    """The means at each node of the loss, its gradient, the gradient's square and its curvature."""
     y, grid = np.broadcast_arrays(nodes.target, eta[:, None])
     with np.errstate(over="ignore", invalid="ignore"):
-        value, slope, curvature = (
+        value, gradient, curvature = (
             part(y.ravel(), grid.ravel()).reshape(y.shape)
             for part in (loss.value, loss.gradient, loss.hessian)
         )
         return [
-            (nodes.target_chance * term).sum(axis=1) for term in (value, slope, slope**2, curvature)
+            (nodes.target_mass * term).sum(axis=1)
+            for term in (value, gradient, gradient**2, curvature)
         ]
 
 
 def _minimise(nodes: Nodes, design: Array, loss: Loss, ridge: Array) -> Array:
-    """Damped Newton steps, apart from the solvers that the study is to check."""
+    """Damped Newton steps, independent of the solvers that the study is to check."""
     point, step, lowest = np.zeros(len(ridge)), np.zeros(len(ridge)), np.inf
     for _ in range(_MOST_STEPS):
         trial = point + step
-        values, slope, _, curvature = _expected(nodes, loss, design @ trial)
-        value = nodes.chance @ values + 0.5 * ridge @ trial**2
+        values, gradient, _, curvature = _expected(nodes, loss, design @ trial)
+        value = nodes.mass @ values + 0.5 * ridge @ trial**2
         if not value <= lowest + 1e-13 * abs(lowest):
             step = step / 2
             continue
         point, lowest = trial, value
-        hessian = (design.T * (nodes.chance * curvature)) @ design + np.diag(ridge)
+        hessian = (design.T * (nodes.mass * curvature)) @ design + np.diag(ridge)
         if not np.linalg.eigvalsh(hessian)[0] > 0:
             break
-        step = -np.linalg.solve(hessian, design.T @ (nodes.chance * slope) + ridge * point)
+        step = -np.linalg.solve(hessian, design.T @ (nodes.mass * gradient) + ridge * point)
         if np.abs(step).max() <= 1e-10:
             return np.asarray(point + step)
     raise ValueError(
@@ -156,7 +157,7 @@ class BuiltIn(ABC):
     ) -> tuple[Array, Array]:
         """The minimiser, and ``n_rows`` times the covariance of its estimate."""
         model = (loss, alpha, fit_intercept)
-        return minimiser_and_sandwich(self.nodes(), self.direction, *model, self.cluster_size)
+        return _minimiser_and_sandwich(self.nodes(), self.direction, *model, self.cluster_size)
 
     def draw(self, rng: np.random.Generator, n_rows: int) -> Shard:
         X, y = self.sample(rng, n_rows)
@@ -177,9 +178,9 @@ class Logistic(BuiltIn):
     family = "binomial"
 
     def nodes(self) -> Nodes:
-        index, chance = normal_grid(_FINE)
+        index, mass = _normal_grid(_FINE)
         labels = special.expit(np.outer(self.predictor(index), [-1.0, 1.0]))
-        return Nodes(chance, index, np.ones(_FINE), np.array([0.0, 1.0]), labels)
+        return Nodes(mass, index, np.ones(_FINE), np.array([0.0, 1.0]), labels)
 
     def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
         X, eta = self._columns(rng, n_rows)
@@ -191,17 +192,17 @@ class Linear(BuiltIn):
 
     alpha = 0.1
     scales: ClassVar[Array] = np.array([1.0])
-    shares: ClassVar[Array] = np.array([1.0])
+    proportions: ClassVar[Array] = np.array([1.0])
 
     def nodes(self) -> Nodes:
-        normal, chance = normal_grid(_FINE)
+        normal, mass = _normal_grid(_FINE)
         scale, index = np.repeat(self.scales, _FINE), np.outer(self.scales, normal).ravel()
-        noise, given = shifted_grids(len(index), _FINE)
+        noise, given = _shifted_grids(len(index), _FINE)
         target = self.predictor(index)[:, None] + scale[:, None] * noise
-        return Nodes(np.outer(self.shares, chance).ravel(), index, scale, target, given)
+        return Nodes(np.outer(self.proportions, mass).ravel(), index, scale, target, given)
 
     def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
-        scale = rng.choice(self.scales, n_rows, p=self.shares)
+        scale = rng.choice(self.scales, n_rows, p=self.proportions)
         X = scale[:, None] * rng.standard_normal((n_rows, self.n_features))
         return X, self.predictor(X @ self.direction) + scale * rng.standard_normal(n_rows)
 
@@ -211,7 +212,7 @@ class Heteroscedastic(Linear):
 
     alpha = 0.0
     scales = np.array([1.0, 3.0])
-    shares = np.array([0.9, 0.1])
+    proportions = np.array([0.9, 0.1])
 
 
 class Overdispersed(BuiltIn):
@@ -221,16 +222,16 @@ class Overdispersed(BuiltIn):
     norm = 0.5
 
     def nodes(self) -> Nodes:
-        (index, chance), counts = normal_grid(_FINE), np.arange(_MOST_COUNT, dtype=np.float64)
-        given = stats.nbinom.pmf(counts, *self._law(self.predictor(index)[:, None]))
-        return Nodes(chance, index, np.ones(_FINE), counts, np.asarray(given))
+        (index, mass), counts = _normal_grid(_FINE), np.arange(_MOST_COUNT, dtype=np.float64)
+        given = stats.nbinom.pmf(counts, *self._parameters(self.predictor(index)[:, None]))
+        return Nodes(mass, index, np.ones(_FINE), counts, np.asarray(given))
 
     def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
         X, eta = self._columns(rng, n_rows)
-        return X, rng.negative_binomial(*self._law(eta)).astype(np.float64)
+        return X, rng.negative_binomial(*self._parameters(eta)).astype(np.float64)
 
-    def _law(self, eta: Array) -> tuple[float, Array]:
-        """The size and chance that give the variance ``mean + 2 mean**2``."""
+    def _parameters(self, eta: Array) -> tuple[float, Array]:
+        """The size and probability that give the variance ``mean + 2 mean**2``."""
         return 0.5, 1.0 / (1.0 + 2.0 * np.exp(eta))
 
 
@@ -240,11 +241,11 @@ class Clustered(BuiltIn):
     cluster_size = 5
 
     def nodes(self) -> Nodes:
-        normal, chance = normal_grid(_COARSE)
+        normal, mass = _normal_grid(_COARSE)
         index, shared = np.repeat(normal, _COARSE), np.tile(normal, _COARSE)
-        own, given = shifted_grids(len(index), _COARSE)
+        own, given = _shifted_grids(len(index), _COARSE)
         target = self.predictor(index)[:, None] + (shared[:, None] + own) / np.sqrt(2.0)
-        return Nodes(np.outer(chance, chance).ravel(), index, np.ones(len(index)), target, given)
+        return Nodes(np.outer(mass, mass).ravel(), index, np.ones(len(index)), target, given)
 
     def sample(self, rng: np.random.Generator, n_rows: int) -> tuple[Array, Array]:
         cluster = np.arange(n_rows) // self.cluster_size
@@ -275,7 +276,7 @@ class Grouped(Linear):
     def truth(
         self, loss: Loss, alpha: float, fit_intercept: bool, n_rows: int
     ) -> tuple[Array, Array]:
-        """Two rows with a correlation of r have one of r in residuals, and r**2 in products."""
+        """If two rows have correlation r, their residuals have r, and their slope scores r**2."""
         if loss != Gaussian():
             raise ValueError(
                 'The truth of this population is known for the "gaussian" family only. Use that, '
@@ -283,8 +284,8 @@ class Grouped(Linear):
             )
         coef, sigma = super().truth(loss, alpha, fit_intercept, n_rows)
         ways, whole = self._ways(n_rows), self.shared * len(self._ways(n_rows))
-        first = 1.0 - whole + self.shared * sum(map(_peers, ways))
-        both = sum(_peers(a * n_rows + b) for a, b in product(ways, ways))
+        first = 1.0 - whole + self.shared * sum(map(_mean_cluster_size, ways))
+        both = sum(_mean_cluster_size(a * n_rows + b) for a, b in product(ways, ways))
         second = 1.0 - whole**2 + self.shared**2 * both
         if not fit_intercept:  # then each residual holds it, and multiplies the columns by it
             unfitted = np.eye(len(coef)) * (_INTERCEPT / (1.0 + alpha)) ** 2
@@ -293,7 +294,7 @@ class Grouped(Linear):
         return coef, sigma * np.outer(scales, scales)
 
 
-def _peers(labels: Array) -> float:
+def _mean_cluster_size(labels: Array) -> float:
     """The size of a row's cluster, on average over the rows."""
     return float(np.square(np.unique(labels, return_counts=True)[1]).sum() / len(labels))
 

@@ -33,8 +33,8 @@ from parerm._random import stream
 from parerm._reporting.drawing import render
 from parerm._shard.rows import Shard
 from parerm._shard.sums import gradient_sums
-from parerm._studies.plan import StudyPlan, Yardstick, at_alpha, fit_call
-from parerm._studies.result import Result, draw_comparison, shown, spelled
+from parerm._studies.plan import PooledFit, StudyPlan, at_alpha, fit_call
+from parerm._studies.result import Result, draw_comparison, shown, text_table
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import silence
@@ -60,9 +60,9 @@ _COLUMNS = {
 }
 _PATH_COLUMNS = [*_RUN, "rounds", "seconds", "bytes_sent", "objective_gap", "distance"]
 
-# A shard is put together from its pieces, which for a moment lie beside it.
-_COPIES = 2
-_STEP = 4
+# While a shard is assembled, its pieces are in memory too.
+_SHARD_COPIES = 2
+_SHARDS_FACTOR = 4
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -120,7 +120,7 @@ class Comparison(Result):
             del cells["held-out loss"]
         if not (has_link := "seconds_on_link" in self.table):
             del cells["on the link"]
-        yield spelled(self.table, cells)
+        yield text_table(self.table, cells)
         if has_link:
             rate = f", and a second for {self.bandwidth:,.0f} bytes" if self.bandwidth else ""
             yield f"On the link, each time has {self.delay or 0:g} s added for a round{rate}."
@@ -211,25 +211,25 @@ def run_comparison(
     if number("holdout", holdout) >= 1:
         raise ValueError(f"holdout must be a share below 1, as 0.2 is, but it is {holdout}.")
     check_call(plan.base, call.arguments)
-    with single_blas_thread(), metered(plan.base.progress) as bar, Meter() as unseen:
+    with single_blas_thread(), metered(plan.base.progress) as bar, Meter() as pooled_meter:
         bar.show("The pooled fit", 1)
         # Going first, this fit also warms every cache, so that no method pays for being first.
         pooled = replace(plan.pooled, cov_type=plan.base.cov_type or "auto")
-        yardstick = Yardstick.fit(pooled, prepare(pooled, call, unseen))
-        fewest = fewest_shards(yardstick.prepared, unseen)
-        plan = with_room(plan, fewest)
-        plan.refuse_empty_shards(yardstick.fitted.report.n_rows)
-        aside = Holdout.drawn(yardstick.prepared, holdout, pooled) if holdout else None
+        reference = PooledFit.fit(pooled, prepare(pooled, call, pooled_meter))
+        fewest = _fewest_shards(reference.prepared, pooled_meter)
+        plan = _with_enough_shards(plan, fewest)
+        plan.refuse_empty_shards(reference.fitted.report.n_rows)
+        held_out = _Holdout.drawn(reference.prepared, holdout, pooled) if holdout else None
         bar.show("Comparing", len(plan.runs))
         rows, paths = [], []
         for settings in plan.runs:
-            # Whatever there is to warn of in the input, the pooled fit has said once.
+            # The pooled fit has already given any warnings about the input.
             with silence():
-                row, path = _run(settings, call, yardstick, aside, fewest)
+                row, path = _run(settings, call, reference, held_out, fewest)
             rows.append(row)
             paths += path
             bar.task_done()
-    yardstick.warn_of_flaws()
+    reference.warn_of_diagnoses()
     table = pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
     points = pd.DataFrame(paths, columns=_PATH_COLUMNS)
     for costs in (table, points) if (delay, bandwidth) != (None, None) else ():
@@ -238,8 +238,8 @@ def run_comparison(
     return Comparison(
         table,
         points,
-        yardstick.fitted.report.n_rows,
-        int(yardstick.prepared.problem.objective.free.sum()),
+        reference.fitted.report.n_rows,
+        int(reference.prepared.problem.objective.free.sum()),
         plan.base.tol,
         float(holdout),
         delay,
@@ -265,14 +265,17 @@ class _Recorder(Meter):
 
 
 def _run(
-    settings: Settings, call: Call, yardstick: Yardstick, aside: Holdout | None, fewest: int
+    settings: Settings, call: Call, reference: PooledFit, held_out: _Holdout | None, fewest: int
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """One row of the table, and the path that led to it."""
     run = {"method": settings.method, "n_shards": settings.n_shards}
     with _Recorder() as meter:
         try:
             if (n_shards := settings.n_shards or 1) < fewest:
-                raise ValueError(no_room(n_shards, fewest))
+                raise ValueError(
+                    f"Not run, because each of {n_shards:,} shards would be too large for its "
+                    f"worker's memory. Use {fewest:,} or more (--shards)."
+                )
             prepared = prepare(settings, call, meter)
             solution = solve(settings, prepared)
         except ValueError as error:
@@ -288,36 +291,38 @@ def _run(
     path = [
         {**run, **cost, "objective_gap": gap, "distance": distance}
         for cost, (gap, distance) in zip(
-            meter.costs, yardstick.measure(meter.points, model), strict=True
+            meter.costs, reference.measure(meter.points, model), strict=True
         )
     ]
     row = {**path[-1], "n_iter": solution.n_iter, "converged": solution.converged, "failure": ""}
     row["doubt"] = doubt or ""
-    if aside is not None:
+    if held_out is not None:
         try:
-            row["held_out_loss"] = aside.loss(settings, shuffle)
+            row["held_out_loss"] = held_out.loss(settings, shuffle)
         except ValueError as error:
             row["failure"] = f"No held-out loss, because the fit without those rows failed. {error}"
     return row, path
 
 
 @dataclass(frozen=True)
-class Holdout:
+class _Holdout:
+    """Rows that are set aside once, so that every method and K is scored on the same ones."""
+
     whole: Prepared
     training: Engine
     training_lengths: list[int]
     held_out: Engine
 
     @classmethod
-    def drawn(cls, whole: Prepared, share: float, settings: Settings) -> Holdout:
-        draw = _Draw(share, settings.seed, settings.is_frequency)
+    def drawn(cls, whole: Prepared, fraction: float, settings: Settings) -> _Holdout:
+        draw = _HoldoutDraw(fraction, settings.seed, settings.is_frequency)
         training = whole.dataset.engine.regrouped(partial(draw.sides, is_held_out=False))
         # Seen as the objective sees them, with any class weights.
         held_out = whole.problem.engine.regrouped(partial(draw.sides, is_held_out=True))
         lengths = training.gather("counting", len)
         if not sum(lengths) or not held_out.total("counting", len):
             raise ValueError(
-                f"There are too few rows to hold out a share of {share:g} and fit on the rest. "
+                f"There are too few rows to hold out a share of {fraction:g} and fit on the rest. "
                 "Pass holdout=0 (--holdout 0)."
             )
         return cls(whole, training, lengths, held_out)
@@ -342,8 +347,8 @@ class Holdout:
 
 
 @dataclass(frozen=True)
-class _Draw:
-    share: float
+class _HoldoutDraw:
+    fraction: float
     seed: int
     is_frequency: bool
 
@@ -356,42 +361,35 @@ class _Draw:
         if shard.clusters is not None:
             # Of several clusterings only one can be kept whole, and that is the first.
             keys = shard.clusters if shard.clusters.ndim == 1 else shard.clusters[:, 0]
-            chosen = chosen_clusters(keys, self.share, self.seed, "holdout salt")
+            chosen = chosen_clusters(keys, self.fraction, self.seed, "holdout salt")
         else:
-            chosen = rng.random(len(shard)) < self.share
+            chosen = rng.random(len(shard)) < self.fraction
         if shard.clusters is not None or shard.weights is None or not self.is_frequency:
             return shard.take(np.flatnonzero(chosen == is_held_out))
         # A row stands for several, and each of those is drawn by itself.
         whole, rest = np.divmod(shard.weights, 1.0)
-        out = rng.binomial(whole.astype(np.int64), self.share) + rest * chosen
+        out = rng.binomial(whole.astype(np.int64), self.fraction) + rest * chosen
         return replace(shard, weights=out if is_held_out else shard.weights - out).with_weight()
 
 
-def fewest_shards(pooled: Prepared, meter: Meter) -> int:
-    """A power of two, or 1 for input that is in memory."""
+def _fewest_shards(pooled: Prepared, meter: Meter) -> int:
+    """The least K, a power of two, at which a shard fits in a task's memory."""
     if not pooled.source.is_lazy:
         return 1
     moments, can_hold = pooled.problem.objective.moments, reader_for(pooled.source, meter).can_cache
     size, count = 8.0 * moments.n_rows * (moments.row_cost + 1.0), 1
     # No shard is smaller than a piece, and those have been shown to fit.
     while count < pooled.dataset.engine.n_shards and not can_hold(
-        _COPIES * size * min(count_threads() / count, 1.0)
+        _SHARD_COPIES * size * min(count_threads() / count, 1.0)
     ):
         count *= 2
     return min(count, pooled.dataset.engine.n_shards)
 
 
-def with_room(plan: StudyPlan, fewest: int) -> StudyPlan:
+def _with_enough_shards(plan: StudyPlan, fewest: int) -> StudyPlan:
     """With the usual numbers of shards raised until all fit. Those that were asked for stay."""
     factor, least = 1, min(settings.n_shards or 1 for settings in plan.runs)
     while plan.has_usual_shards and factor * least < fewest:
-        factor *= _STEP
+        factor *= _SHARDS_FACTOR
     runs = (replace(s, n_shards=factor * (s.n_shards or 1)) for s in plan.runs)
     return replace(plan, runs=tuple(runs))
-
-
-def no_room(n_shards: int, fewest: int) -> str:
-    return (
-        f"Not run, because each of {n_shards:,} shards would be too large for its worker's memory. "
-        f"Use {fewest:,} or more (--shards)."
-    )

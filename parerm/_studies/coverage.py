@@ -23,7 +23,7 @@ from parerm._results.report import SAFE_DISTANCE
 from parerm._studies.plan import StudyPlan, fit_call
 from parerm._studies.populations import Population, built_in, from_table
 from parerm._studies.replicates import Replicate, along_truth, run_replicate
-from parerm._studies.result import COVERAGES, Result, draw_coverage, shown, spelled
+from parerm._studies.result import COVERAGES, Result, draw_coverage, shown, text_table
 from parerm._studies.tally import STATISTICS, Tally
 from parerm._text import counted
 from parerm._typing import Array
@@ -128,7 +128,7 @@ class Coverage(Result):
     def _sections(self) -> Iterator[str | pd.DataFrame]:
         yield f"{self._title()}. Coverage in percent, with its Monte Carlo error:"
         kinds = {kind.replace("_", " "): f"coverage_{kind}" for kind in COVERAGES}
-        yield spelled(
+        yield text_table(
             self.table,
             {
                 **{heading: _with_error(name, ".1f", 100) for heading, name in kinds.items()},
@@ -142,7 +142,7 @@ class Coverage(Result):
             "over the pooled fit's; variance over Sigma / m; and the p-values of the tests of "
             "that covariance and of normality:"
         )
-        yield spelled(
+        yield text_table(
             self.table,
             {
                 "bias": lambda run: shown(run.bias, ".2f"),
@@ -311,11 +311,11 @@ def run_coverage(plan: StudyPlan, call: Call | None, experiment: Experiment) -> 
                 population = from_table(plan.pooled, call, experiment.n_rows, meter)
         plan.refuse_empty_shards(population.n_rows)
         contrast = along_truth(population.truth)
-        replicates = _spread(population, plan, experiment, contrast, bar)
-        return _conclude(replicates, population, plan, float(experiment.level), contrast)
+        replicates = _run_replicates(population, plan, experiment, contrast, bar)
+        return _summarise(replicates, population, plan, float(experiment.level), contrast)
 
 
-def _spread(
+def _run_replicates(
     population: Population, plan: StudyPlan, experiment: Experiment, contrast: Array, bar: Meter
 ) -> list[Replicate]:
     runner = choose_runner(bar)
@@ -328,7 +328,7 @@ def _spread(
     return runner.compute(tasks, watched=tasks)
 
 
-def _conclude(
+def _summarise(
     replicates: list[Replicate],
     population: Population,
     plan: StudyPlan,
@@ -349,12 +349,12 @@ def _conclude(
         warned.append(sum(doubts) / len(doubts) if doubts else math.nan)
         rows.append((*run, *(statistics[name] for name in STATISTICS), len(failed)))
         terms[run], standardised[run] = tally.by_term(truth), tally.normals
-        sound = pd.Index(range(len(outcomes)), name="replicate").drop(list(failed))
-        estimates[run] = pd.DataFrame(tally.estimate, sound, truth.coef.index)
+        succeeded = pd.Index(range(len(outcomes)), name="replicate").drop(list(failed))
+        estimates[run] = pd.DataFrame(tally.estimate, succeeded, truth.coef.index)
     table = pd.DataFrame(rows, columns=[*_RUN, *STATISTICS, "n_failed"])
     lowest = table[["coverage_mean", "coverage_along_truth", "coverage_joint"]].min(axis=1)
     lowest *= 1.0 - table["n_failed"] / len(replicates)
-    # Few replicates cannot show that coverage fell, but they can show the shift that makes it.
+    # A few replicates can detect a shift from the pooled fit long before a loss of coverage.
     is_near = table["shift"] <= SAFE_DISTANCE
     table["held"] = (lowest >= least_coverage(level, len(replicates))) & is_near
     table["warned"] = warned

@@ -34,11 +34,11 @@ from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import CollinearityWarning, SeparationWarning, warn
 
-# So tight that the pooled fit's own error shows in no figure of a study.
+# Tight enough that the pooled fit's own error changes no result of a study.
 _POOLED_TOL = 1e-7
 _POOLED_MAX_ITER = 1000
 
-# Rounding may stop the pooled fit short of its own goal. This near, no study can tell.
+# Rounding may stop the pooled fit short of its tolerance. This distance is still accepted.
 _NEAR_ENOUGH = 1e-4
 
 
@@ -140,13 +140,15 @@ def fit_call(estimator: ShardedEstimator, X: Any, y: Any, fit_params: Mapping[st
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class PooledFit:
+    """The fit of all rows to a tight tolerance, and how far other points are from it."""
+
     prepared: Prepared
     solution: Solution
     fitted: Fitted
 
     @classmethod
-    def fit(cls, settings: Settings, prepared: Prepared) -> Yardstick:
+    def fit(cls, settings: Settings, prepared: Prepared) -> PooledFit:
         solution = solve(settings, prepared)
         if not (solution.converged or solution.distance <= _NEAR_ENOUGH):
             raise ValueError(
@@ -156,7 +158,7 @@ class Yardstick:
             )
         return cls(prepared, solution, conclude(settings, prepared, solution))
 
-    def warn_of_flaws(self) -> None:
+    def warn_of_diagnoses(self) -> None:
         if message := diagnoses.collinearity(self.fitted):
             warn(message, CollinearityWarning)
         if message := diagnoses.separation(self.fitted):

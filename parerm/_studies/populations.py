@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -35,7 +34,7 @@ from parerm._results.coefficients import coefficient_table, covariance_table
 from parerm._results.thin import FEWEST_CLUSTERS
 from parerm._shard.rows import Shard
 from parerm._studies.builtin import BUILT_IN, BuiltIn
-from parerm._studies.plan import Yardstick, at_alpha
+from parerm._studies.plan import PooledFit, at_alpha
 from parerm._text import counted, listed
 from parerm._typing import Array
 from parerm.losses import Binomial
@@ -47,14 +46,10 @@ _ROWS_FOR_THE_SCHEMA = 200
 # Each thread holds the population or a share of it, a replicate, and that replicate's shards.
 _COPIES = 5
 _SAMPLE_BYTES = 48e6
-FEW_CLUSTERS = (
+_TOO_FEW_CLUSTERS = (
     "The table does not fit in memory, and a sample that does has too few whole clusters to stand "
     "for it. Give fewer columns or rows (--features, --where), or workers with more memory."
 )
-
-
-class Rows(Protocol):
-    def draw(self, rng: np.random.Generator, n_rows: int) -> Shard: ...
 
 
 @dataclass(frozen=True)
@@ -88,7 +83,7 @@ class Population:
     """
 
     description: str
-    rows: Rows
+    rows: BuiltIn | TableRows
     n_rows: int
     source: Source
     dataset: Dataset
@@ -103,7 +98,7 @@ class Population:
     def of(
         cls,
         description: str,
-        rows: Rows,
+        rows: BuiltIn | TableRows,
         n_rows: int,
         prepared: Prepared,
         truth: Truth,
@@ -138,7 +133,11 @@ def _with_intervals(settings: Settings, has_clusters: bool) -> Settings:
 def built_in(
     settings: Settings, name: str | None, n_rows: int | None, n_features: int | None
 ) -> Population:
-    name = _suited_to(settings) if name is None else choice("population", name, list(BUILT_IN))
+    name = (
+        _default_population(settings)
+        if name is None
+        else choice("population", name, list(BUILT_IN))
+    )
     if settings.penalty_factor:
         raise ValueError(
             "A built-in population's truth is known for an even penalty only. Leave out "
@@ -159,7 +158,7 @@ def built_in(
     return Population.of(f"the {name} population", rows, n_rows, prepared, truth, settings)
 
 
-def _suited_to(settings: Settings) -> str:
+def _default_population(settings: Settings) -> str:
     if isinstance(settings.loss, Binomial):
         return "logistic"
     for name, kind in BUILT_IN.items():
@@ -197,7 +196,7 @@ def from_table(settings: Settings, call: Call, n_rows: int | None, meter: Meter)
     source, coding = open_source(settings, call)
     if source.is_lazy:
         refuse_for_studies(settings)
-        drawn = draw_population(source, coding, n_rows, settings.seed, meter)
+        drawn = _draw_population(source, coding, n_rows, settings.seed, meter)
         loaded = set_up(settings, source, drawn.dataset, shuffle=False)
         table, n_read = drawn.rows, drawn.n_read
     else:
@@ -205,45 +204,45 @@ def from_table(settings: Settings, call: Call, n_rows: int | None, meter: Meter)
         table = Shard.stack(loaded.dataset.engine.gather("collecting", Shard.with_weight))
     rows = TableRows.of(table, settings.is_frequency)
     if n_read and rows.sizes is not None and len(rows.sizes) < FEWEST_CLUSTERS:
-        raise ValueError(FEW_CLUSTERS)
+        raise ValueError(_TOO_FEW_CLUSTERS)
     n_rows = n_rows or round(rows.n_rows)
-    share = rows.share(n_rows)
+    fraction = rows.fraction(n_rows)
 
-    alpha = settings.strength.alpha(share * loaded.problem.objective.moments.weight)
+    alpha = settings.strength.alpha(fraction * loaded.problem.objective.moments.weight)
     exact = _with_intervals(
         replace(at_alpha(settings, alpha), cov_type="auto"), rows.sizes is not None
     )
     dataset = replace(loaded.dataset, engine=Engine.local(table))
-    yardstick = Yardstick.fit(exact, set_up(exact, loaded.source, dataset, shuffle=False))
-    truth = _pooled_truth(yardstick, share)
+    reference = PooledFit.fit(exact, set_up(exact, loaded.source, dataset, shuffle=False))
+    truth = _pooled_truth(reference, fraction)
     description = f"a table of {counted(round(rows.n_rows), 'row')}"
     if rows.sizes is not None:
         description += f" in {len(rows.sizes):,} clusters, drawn whole"
     if n_read:
         description += f" (a random sample, in one read, of {n_read:,} that do not fit in memory)"
-    return Population.of(description, rows, n_rows, yardstick.prepared, truth, settings)
+    return Population.of(description, rows, n_rows, reference.prepared, truth, settings)
 
 
-def _pooled_truth(yardstick: Yardstick, share: float) -> Truth:
-    fitted, objective = yardstick.fitted, yardstick.prepared.problem.objective
+def _pooled_truth(reference: PooledFit, fraction: float) -> Truth:
+    fitted, objective = reference.fitted, reference.prepared.problem.objective
     if message := diagnoses.separation(fitted):
         raise ValueError(f"The table has no finite minimiser for intervals to cover. {message}")
-    yardstick.warn_of_flaws()
+    reference.warn_of_diagnoses()
     coef = coefficient_table(fitted, 0.95, exponentiate=False)["estimate"]
     positions = np.flatnonzero(coef.notna()).tolist()
-    if not positions or yardstick.is_perfect():
+    if not positions or reference.is_perfect():
         raise ValueError("The model fits the table perfectly, so there are no intervals to check.")
-    covariance = covariance_table(fitted).iloc[positions, positions] / share
+    covariance = covariance_table(fitted).iloc[positions, positions] / fraction
     if n_clusters := fitted.report.n_clusters:
         # The table is the whole population, so the correction for a small sample is undone.
         n = objective.moments.targets.n_observations
-        covariance *= (1 - 1 / n_clusters) * (n - yardstick.solution.n_fitted(objective)) / (n - 1)
+        covariance *= (1 - 1 / n_clusters) * (n - reference.solution.n_fitted(objective)) / (n - 1)
     return Truth(coef.iloc[positions], covariance, positions)
 
 
 @dataclass(frozen=True)
 class TableRows:
-    """Draws keep the table's order. ``n_rows`` counts a row as often as a frequency weight says.
+    """A table as a population: its rows or clusters are drawn with replacement, in order.
 
     Attributes
     ----------
@@ -264,9 +263,10 @@ class TableRows:
 
     @property
     def n_rows(self) -> float:
+        """Counting a row as often as a frequency weight says."""
         return self.table.weight if self.is_frequency else len(self.table)
 
-    def share(self, n_rows: int) -> float:
+    def fraction(self, n_rows: int) -> float:
         """The units of a draw over those of the table. Whole clusters give about ``n_rows``."""
         if self.sizes is None:
             return n_rows / self.n_rows
@@ -275,16 +275,16 @@ class TableRows:
     def draw(self, rng: np.random.Generator, n_rows: int) -> Shard:
         table = self.table
         if self.members is not None and self.sizes is not None:
-            return self._draw_clusters(rng, self.members, self.sizes, self.share(n_rows))
+            return self._draw_clusters(rng, self.members, self.sizes, self.fraction(n_rows))
         if self.is_frequency:
             counts = rng.multinomial(n_rows, table.shares(table.weight))
             return replace(table, weights=counts.astype(np.float64)).with_weight()
         return table.take(np.sort(rng.integers(len(table), size=n_rows)))
 
     def _draw_clusters(
-        self, rng: np.random.Generator, members: Array, sizes: Array, share: float
+        self, rng: np.random.Generator, members: Array, sizes: Array, fraction: float
     ) -> Shard:
-        drawn = rng.integers(len(sizes), size=round(share * len(sizes)))
+        drawn = rng.integers(len(sizes), size=round(fraction * len(sizes)))
         # Each draw is a cluster of its own, or a cluster drawn twice would count as one.
         label = np.repeat(np.arange(len(drawn)), sizes[drawn])
         before_end = np.cumsum(sizes[drawn])[label] - np.arange(len(label))
@@ -294,7 +294,7 @@ class TableRows:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class _Drawn:
     """``dataset`` has the rows as one shard. ``n_read`` is None unless they are a sample."""
 
     dataset: Dataset
@@ -302,17 +302,17 @@ class Drawn:
     n_read: int | None
 
 
-def draw_population(
+def _draw_population(
     source: Source, coding: Coding, n_rows: int | None, seed: int, meter: Meter
-) -> Drawn:
-    """A sample has about ``n_rows`` rows at the least."""
+) -> _Drawn:
+    """All rows of lazy input in one read, or a sample of at least ``n_rows`` that fits."""
 
-    def draw(survey: Survey) -> tuple[Dataset, Drawn]:
-        chance = _chance(source, survey, n_rows, meter)
+    def draw(survey: Survey) -> tuple[Dataset, _Drawn]:
+        chance = _sampling_probability(source, survey, n_rows, meter)
         found = survey.read(_UnitDraw(chance, seed))
         batches, census = [batch for batch, _ in found.sample], found.census
         if chance < 1 and census.n_rows and not batches:
-            raise ValueError(FEW_CLUSTERS)
+            raise ValueError(_TOO_FEW_CLUSTERS)
         if chance < 1 and batches:
             # A level that was not drawn is none of the population's.
             first, *others = (count_batch(b, source.roles.target_is_labels) for b in batches)
@@ -321,7 +321,7 @@ def draw_population(
         schema = decide_schema(source, census, coding)
         rows = Shard.stack([schema.shard(batch) for batch in batches]).with_weight()
         dataset = Dataset(Engine.local(rows), schema, census)
-        return dataset, Drawn(dataset, rows, census.n_rows if chance < 1 else None)
+        return dataset, _Drawn(dataset, rows, census.n_rows if chance < 1 else None)
 
     warn_of_merged_labels(source)
     _, drawn = load(source, coding, Layout(None, False, seed, False, cache=False), meter, draw)
@@ -329,10 +329,12 @@ def draw_population(
     return drawn
 
 
-def _chance(source: Source, survey: Survey, n_rows: int | None, meter: Meter) -> float:
-    """Of each row or cluster, from the size of a few pieces."""
+def _sampling_probability(
+    source: Source, survey: Survey, n_rows: int | None, meter: Meter
+) -> float:
+    """The probability of keeping a row or cluster, from the size of a few pieces."""
     n_held = survey.hold_pilot().n_rows
-    size = survey.examine_pilot(_weigh).sums / survey.held_share
+    size = survey.examine_pilot(_count_batch_bytes).sums / survey.held_share
     if not n_held:  # a filter may have emptied them
         size = source.table.estimate_bytes(source.column_names) or 0
     can_hold = reader_for(source, meter).can_cache
@@ -347,7 +349,7 @@ def _chance(source: Source, survey: Survey, n_rows: int | None, meter: Meter) ->
     return float(min(max(_SAMPLE_BYTES / size, asked), 1.0))
 
 
-def _weigh(batch: Batch, _: int) -> tuple[Array, Array, int]:
+def _count_batch_bytes(batch: Batch, _: int) -> tuple[Array, Array, int]:
     return np.empty(0, np.intp), np.empty(0), count_bytes(batch)
 
 

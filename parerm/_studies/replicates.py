@@ -35,8 +35,8 @@ from parerm._warnings import silence
 # A direction with less variance than this, on the scale of correlations, has none.
 _LEAST_VARIANCE = 1e-13
 
-# Any fit this near is the pooled fit, for all that a study can tell.
-POOLED_TOL = 0.01
+# A fit within this distance is taken as the pooled fit.
+_POOLED_TOL = 0.01
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def run_replicate(
     rng = stream(plan.base.seed, "replicate", position)
     seed = int(rng.integers(2**31))
     rows = population.rows.draw(rng, population.n_rows)
-    fits = ReplicateFits(rows, population, plan.base, seed)
+    fits = _ReplicateFits(rows, population, plan.base, seed)
 
     def outcome(settings: Settings) -> Outcome | str:
         try:
@@ -108,17 +108,17 @@ def run_replicate(
                 fitted = fits.fit(settings)
         except ValueError as error:
             return str(error)
-        return _judge(fitted, population.truth, level, contrast)
+        return _outcome_of(fitted, population.truth, level, contrast)
 
     # The shards do not change what refine reaches, so one fit stands for every K.
     refined = outcome(plan.base) if any(s.method == "refine" for s in plan.runs) else ""
     runs = tuple(refined if s.method == "refine" else outcome(s) for s in plan.runs)
-    near = [run for run in runs if isinstance(run, Outcome) and run.distance <= POOLED_TOL]
+    near = [run for run in runs if isinstance(run, Outcome) and run.distance <= _POOLED_TOL]
     pooled = min(near, key=lambda run: run.distance, default=None)
-    return Replicate(pooled or outcome(replace(plan.pooled, tol=POOLED_TOL)), runs)
+    return Replicate(pooled or outcome(replace(plan.pooled, tol=_POOLED_TOL)), runs)
 
 
-def _judge(fitted: Fitted, truth: Truth, level: float, contrast: Array) -> Outcome | str:
+def _outcome_of(fitted: Fitted, truth: Truth, level: float, contrast: Array) -> Outcome | str:
     if not fitted.report.converged:
         return "The fit did not converge. Raise max_iter (--max-iter), or loosen tol (--tol)."
     table = coefficient_table(fitted, level, exponentiate=False).iloc[truth.positions]
@@ -160,8 +160,8 @@ def _as_normal(fitted: Fitted, errors: Array, fewest: float) -> Array:
 
 
 @dataclass(frozen=True)
-class ReplicateFits:
-    """Each fit takes the steps of one on rows in memory, but in this task."""
+class _ReplicateFits:
+    """The fits of one replicate's rows, in one task. They reuse what K does not change."""
 
     rows: Shard
     population: Population
@@ -181,18 +181,18 @@ class ReplicateFits:
         shards = split_in_memory(self.rows, layout)
         if len(shards) != settings.n_shards:
             raise ValueError(f"Only {len(self.rows):,} rows were drawn, fewer than the shards.")
-        if (mean := self._mean_of_small(settings, shards)) is None:
+        if (mean := self._batched_mean(settings, shards)) is None:
             prepared = self._set_up(settings, shards, shuffle)
             solution = solve(settings, prepared)
         else:
-            # What is left to do are sums over all rows, which are the same however they are cut.
+            # Only sums over all rows remain, and those do not depend on the shards.
             prepared = replace(self._whole, is_shuffled=True)
             solution = solve(settings, prepared, lambda *_: mean)
         doubt = doubt_of_average(settings, replace(prepared, is_shuffled=True), solution)
         return conclude(settings, prepared, solution, doubt)
 
     def _own(self, settings: Settings) -> Settings:
-        # Steps past tol are free in one small fit, but not in thousands.
+        # Steps beyond tol cost little in one small fit, but a study makes thousands.
         settings = replace(at_alpha(settings, self.population.alpha), may_polish=False)
         n_shards = None if settings.method == "refine" else settings.n_shards
         return replace(settings, seed=self.seed, n_shards=n_shards)
@@ -213,7 +213,7 @@ class ReplicateFits:
     def _pooled(self) -> Solution:
         return solve(self._pooled_settings, self._whole)
 
-    def _mean_of_small(self, settings: Settings, shards: list[Shard]) -> Round | None:
+    def _batched_mean(self, settings: Settings, shards: list[Shard]) -> Round | None:
         if not settings.averages or settings.class_weight is not None:
             return None
         objective = self._whole.problem.objective

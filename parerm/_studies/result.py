@@ -83,7 +83,7 @@ class Result(ABC):
         return f"<div class='tex2jax_ignore mathjax_ignore'>{body}</div>"
 
 
-def spelled(table: pd.DataFrame, cells: dict[str, Callable[..., str]]) -> pd.DataFrame:
+def text_table(table: pd.DataFrame, cells: dict[str, Callable[..., str]]) -> pd.DataFrame:
     """A row of text for each method and K, from a function of the row for each heading."""
     rows = list(table.itertuples())
     columns = {heading: [cell(row) for row in rows] for heading, cell in cells.items()}

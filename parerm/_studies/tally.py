@@ -56,14 +56,16 @@ class Tally:
         def stacked(name: str) -> Array:
             return np.reshape([getattr(outcome, name) for outcome, _ in pairs], (-1, n_terms))
 
-        beside = [p.estimate if isinstance(p, Outcome) else np.nan * o.estimate for o, p in pairs]
+        pooled_estimates = [
+            p.estimate if isinstance(p, Outcome) else np.nan * o.estimate for o, p in pairs
+        ]
         return cls(
             stacked("estimate"),
             stacked("std_error"),
             stacked("covered"),
             stacked("standardised"),
             np.array([outcome.along for outcome, _ in pairs]),
-            np.reshape(beside, (-1, n_terms)),
+            np.reshape(pooled_estimates, (-1, n_terms)),
         )
 
     @property
@@ -84,10 +86,10 @@ class Tally:
         scale = np.sqrt(covariance.diagonal())
         mean, mean_error = _mean(self.covered.mean(axis=1))
         pairs = (
-            (mean, mean_error or _share(self.covered[:, 0])[1]),
-            _share(self.covered[:, self.covered.mean(axis=0).argmin()]),
-            (np.nan, np.nan) if np.isnan(contrast).any() else _share(along),
-            _share(lengths[~np.isnan(lengths)] <= radius),
+            (mean, mean_error or _proportion(self.covered[:, 0])[1]),
+            _proportion(self.covered[:, self.covered.mean(axis=0).argmin()]),
+            (np.nan, np.nan) if np.isnan(contrast).any() else _proportion(along),
+            _proportion(lengths[~np.isnan(lengths)] <= radius),
             _mean(errors @ contrast),
             _ratio(*(np.square((e - coef) / scale).sum(1) for e in (self.estimate, self.pooled))),
             _variance_ratio(whitened),
@@ -102,7 +104,7 @@ class Tally:
         return dict(zip(STATISTICS, map(float, values), strict=True))
 
     def by_term(self, truth: Truth) -> pd.DataFrame:
-        coverage, coverage_error = np.transpose([_share(column) for column in self.covered.T])
+        coverage, coverage_error = np.transpose([_proportion(column) for column in self.covered.T])
         estimates = pd.DataFrame(self.estimate, columns=truth.coef.index)
         columns = {
             "truth": truth.coef,
@@ -123,21 +125,21 @@ def _mean(values: Array) -> tuple[float, float]:
     return values.mean(), error
 
 
-def _share(hits: Array) -> tuple[float, float]:
+def _proportion(hits: Array) -> tuple[float, float]:
     if not len(hits):
         return np.nan, np.nan
     # With no miss or no hit the usual error is 0, which claims too much: count half of one.
-    share = np.clip(hits.mean(), 0.5 / len(hits), 1.0 - 0.5 / len(hits))
-    return hits.mean(), np.sqrt(share * (1.0 - share) / len(hits))
+    proportion = np.clip(hits.mean(), 0.5 / len(hits), 1.0 - 0.5 / len(hits))
+    return hits.mean(), np.sqrt(proportion * (1.0 - proportion) / len(hits))
 
 
-def _ratio(above: Array, below: Array) -> tuple[float, float]:
+def _ratio(numerator: Array, denominator: Array) -> tuple[float, float]:
     """The ratio of paired means, with the delta method's error."""
-    above, below = above[~np.isnan(below)], below[~np.isnan(below)]
-    if not len(below):
+    numerator, denominator = numerator[~np.isnan(denominator)], denominator[~np.isnan(denominator)]
+    if not len(denominator):
         return np.nan, np.nan
-    ratio = above.mean() / below.mean()
-    return ratio, _mean((above - ratio * below) / below.mean())[1]
+    ratio = numerator.mean() / denominator.mean()
+    return ratio, _mean((numerator - ratio * denominator) / denominator.mean())[1]
 
 
 def _variance_ratio(whitened: Array) -> tuple[float, float]:

@@ -122,7 +122,7 @@ def test_repr(write):
         ({"delimiter": "::"}, ValueError, "must be one sign"),
         ({"decimal": ",", "thousands": ","}, ValueError, "must differ"),
         ({"encoding": "klingon"}, ValueError, "must name a text encoding"),
-        ({"skip_rows": -1}, ValueError, "must not be negative"),
+        ({"skip_rows": -1}, ValueError, "must be at least 0"),
         ({"skip_rows": 9}, ValueError, "leaves no row for the header"),
         ({"skip_rows": "1"}, TypeError, "must be a whole number"),
         ({"names": ["a"]}, ValueError, "2 cells, but --names .* gives 1 name"),

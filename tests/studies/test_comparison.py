@@ -13,7 +13,7 @@ import parerm
 from parerm import GLM, LogisticRegression, compare
 from parerm._random import stream
 from parerm._studies import comparison
-from parerm._studies.plan import Yardstick
+from parerm._studies.plan import PooledFit
 from tests.support import coefficients, dummies, make_rows, make_table, pooled
 
 COUNTS = ["rounds", "data_reads", "bytes_sent"]
@@ -55,14 +55,14 @@ def test_each_row_is_that_of_a_plain_fit(study, rows):
 
 
 def test_the_clock_stands_still_while_the_path_is_measured(rows, monkeypatch):
-    clock, measure = [0.0], Yardstick.measure
+    clock, measure = [0.0], PooledFit.measure
 
     def slow(*arguments):
         clock[0] += 1000.0
         return measure(*arguments)
 
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(Yardstick, "measure", slow)
+    monkeypatch.setattr(PooledFit, "measure", slow)
     study = compare(GLM("binomial"), *rows, n_shards=2, holdout=0)
     assert clock[0] == 3000.0
     assert not study.paths.seconds.any()
