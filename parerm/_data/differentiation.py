@@ -11,8 +11,7 @@ import pandas as pd
 from parerm._columns import as_numbers
 from parerm._data.formula_schema import FormulaSchema
 from parerm._expression import Evaluation, Expression, as_operand
-from parerm._formula.bases import BasisCall
-from parerm._formula.variables import Value, Variable
+from parerm._formula.variables import BasisCall, Value, Variable
 from parerm._text import quoted
 from parerm._typing import Array
 

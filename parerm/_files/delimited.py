@@ -19,12 +19,10 @@ import pyarrow.csv
 
 from parerm._columns import Kind
 from parerm._files import blocks, cells
-from parerm._files.blocks import Block
-from parerm._files.cells import Missing, Numerals, stripped
-from parerm._files.csv_syntax import MAX_ROW_BYTES, Syntax, line_end
+from parerm._files.blocks import MAX_ROW_BYTES, Block, Syntax, line_end
+from parerm._files.cells import Missing, Numerals, guess_columns, stripped
 from parerm._files.encoding import Encoding
 from parerm._files.file_source import FileSource
-from parerm._files.guess import guess
 from parerm._files.header import Header, find_header
 from parerm._files.layout import Column, FileLayout, Segment, option, repeated_name
 from parerm._files.read_options import Options
@@ -372,7 +370,9 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
         guessed_text=frozenset(),
     )
     samples = [sample] if is_all else [sample, *_windows(source, dialect, len(head))]
-    found = guess(names, _sampled_cells(samples, dialect), dialect.numerals, dialect.missing)
+    found = guess_columns(
+        names, _sampled_cells(samples, dialect), dialect.numerals, dialect.missing
+    )
     repeats = Counter(header.names)
     columns: dict[str, Column] = {}
     for given, name in zip(header.names, names, strict=True):

@@ -8,8 +8,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from parerm._files.blocks import Syntax
 from parerm._files.cells import NUMERAL, Missing, normalized
-from parerm._files.csv_syntax import Syntax
 from parerm._files.encoding import Encoding
 from parerm._files.file_source import FileSource
 from parerm._files.layout import option

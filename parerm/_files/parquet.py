@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from parerm._columns import Kind
+from parerm._files.cells import why_unsuitable
 from parerm._files.file_source import FileSource
-from parerm._files.guess import why_unsuitable
 from parerm._files.layout import (
     Column,
     FileLayout,

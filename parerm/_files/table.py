@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from parerm._columns import Kind, empty_frame
 from parerm._expression import Expression
-from parerm._files.guess import HOLDS_DATES
+from parerm._files.cells import HOLDS_DATES
 from parerm._files.layout import Column, FileLayout, Piece, Segment, grouped, option
 from parerm._files.libsvm import LABEL, SparsePiece, SparseRows, width_needed
 from parerm._text import counted, listed, quoted, unknown_column

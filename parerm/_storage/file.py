@@ -17,7 +17,6 @@ from parerm._files.libsvm import Numbering
 from parerm._results.fitted import Fitted
 from parerm._results.share import Meeting, SiteSums
 from parerm._storage import records
-from parerm._storage.digests import read_digest, write_digest
 from parerm._storage.records import (
     FORMAT,
     VERSION,
@@ -30,9 +29,11 @@ from parerm._storage.records import (
 from parerm._storage.sections import (
     count_outputs,
     from_document,
+    read_digest,
     read_estimator,
     read_loss,
     to_document,
+    write_digest,
     write_estimator,
     write_loss,
 )

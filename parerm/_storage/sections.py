@@ -1,8 +1,8 @@
-"""A fitted model to the file's records, and back."""
+"""A fitted model, and its sums over rows, to the files' records and back."""
 
 import contextlib
 import math
-from dataclasses import fields, is_dataclass
+from dataclasses import astuple, fields, is_dataclass
 from typing import Any
 
 import msgspec
@@ -16,10 +16,15 @@ from parerm._covariance.cov_types import COV_TYPES
 from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
 from parerm._results.estimability import mixed
-from parerm._results.fitted import Estimates, Fitted, Search, Selection
+from parerm._results.fitted import Estimates, Fitted, Ledger, Search, Selection, groups_of
 from parerm._results.report import Report
+from parerm._shard.expansion import Meat
+from parerm._shard.moments import Moments, Spread
+from parerm._shard.sums import RowMeans
+from parerm._shard.targets import TargetSums
+from parerm._solvers.digest import Digest
+from parerm._solvers.drift import Travel
 from parerm._storage import records
-from parerm._storage.digests import read_ledger, write_ledger
 from parerm._storage.records import DamageError, require
 from parerm._storage.terms import read_schema, write_schema
 from parerm._storage.values import (
@@ -56,7 +61,7 @@ def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Documen
         estimates=_write_estimates(fitted.estimates),
         cross_validation=optional(_write_selection, fitted.selection),
         absorbed=optional(_write_effects, fitted.effects),
-        ledger=optional(write_ledger, fitted.ledger),
+        ledger=optional(_write_ledger, fitted.ledger),
     )
 
 
@@ -94,7 +99,7 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
         report=msgspec.convert(asdict(document.report), Report, strict=False),
         selection=optional(_read_selection, selection),
         effects=optional(_read_effects, document.absorbed),
-        ledger=optional(read_ledger, document.ledger, schema, n_outputs),
+        ledger=optional(_read_ledger, document.ledger, schema, n_outputs),
         **copied,
     )
     return read_estimator(document.estimator, loss), fitted
@@ -298,3 +303,116 @@ def _read_factor(record: records.AbsorbedFactor, place: str) -> FactorEffects:
         values=values[order],
         probe=None if probe is None else probe[order],
     )
+
+
+def _write_ledger(ledger: Ledger) -> records.Ledger:
+    travel = None
+    if (own := ledger.travel) is not None:
+        by_level, by_baseline = own.by_level.tolist(), own.by_baseline.tolist()
+        second = finite_or_none(own.second)
+        travel = records.Travel(own.first.tolist(), second, by_level, by_baseline)
+    last = optional(finite_or_none, ledger.last_distance)
+    return records.Ledger(write_digest(ledger.digest), travel, ledger.batches, last)
+
+
+def _read_ledger(record: records.Ledger, schema: Schema, n_outputs: int) -> Ledger:
+    travel, n_terms = None, schema.n_terms
+    if (stored := record.travel) is not None:
+        first, by_level = (
+            _vector(v, n_terms * n_outputs, "ledger.travel")
+            for v in (stored.first, stored.by_level)
+        )
+        n_baselines = len(groups_of(schema)) * n_outputs
+        by_baseline = _vector(stored.by_baseline, n_baselines, "ledger.travel.by_baseline")
+        second = math.inf if stored.second is None else stored.second
+        travel = Travel(first, second, by_level, by_baseline)
+    digest = read_digest(record.sums, n_terms, n_outputs, "ledger.sums")
+    return Ledger(digest, travel, record.batches, record.last_distance)
+
+
+def _write_numbers(sums: Any) -> dict[str, float | None]:
+    return {
+        f.name: finite_or_none(value) for f, value in zip(fields(sums), astuple(sums), strict=True)
+    }
+
+
+def _read_numbers(kind: Any, stored: dict[str, float | None], place: str) -> Any:
+    names = [f.name for f in fields(kind)]
+    require(set(stored) == set(names), place, f"an object with {', '.join(names)}")
+    return kind(**{name: math.nan if value is None else value for name, value in stored.items()})
+
+
+def write_digest(digest: Digest) -> records.Digest:
+    moments = digest.moments
+    terms, target, offset = (
+        records.Spread(np.ravel(spread.mean).tolist(), np.ravel(spread.variance).tolist())
+        for spread in (moments.terms, moments.target, moments.offset)
+    )
+    return records.Digest(
+        n_rows=moments.n_rows,
+        weight=moments.weight,
+        n_effective=moments.n_effective,
+        least_weight=moments.least_weight,
+        terms=terms,
+        target=target,
+        offset=offset,
+        single_precision=np.flatnonzero(moments.is_single).tolist(),
+        target_sums=_write_numbers(moments.targets),
+        is_centred=bool(digest.centre.any()),
+        axes=write_matrix(digest.axes),
+        origin=digest.origin.tolist(),
+        loss=digest.loss,
+        gradient=digest.gradient.tolist(),
+        hessian=optional(write_matrix, digest.hessian),
+        meat=write_matrix(digest.meat.outer),
+        meat_gradient=digest.meat.first.tolist(),
+        means=_write_numbers(digest.means),
+    )
+
+
+def read_digest(record: records.Digest, n_terms: int, n_outputs: int, place: str) -> Digest:
+    def spread(key: str, size: int) -> Spread:
+        stored = getattr(record, key)
+        pair = [_vector(v, size, f"{place}.{key}") for v in (stored.mean, stored.variance)]
+        return Spread(*(v if size > 1 or key == "terms" else v.reshape(()) for v in pair))
+
+    def matrix(key: str, n_columns: int) -> Array:
+        values = read_matrix(getattr(record, key), rank, f"{place}.{key}")
+        is_sound = values.shape[1] == n_columns and np.isfinite(values).all()
+        require(is_sound, f"{place}.{key}", f"{rank:,} x {n_columns:,} finite numbers")
+        return values
+
+    terms, rank = spread("terms", n_terms), len(record.origin)
+    centre = np.where((np.arange(n_terms) > 0) & record.is_centred, terms.mean, 0.0)
+    moments = Moments(
+        n_rows=record.n_rows,
+        weight=record.weight,
+        n_effective=record.n_effective,
+        terms=terms,
+        target=spread("target", n_outputs),
+        offset=spread("offset", 1),
+        typical=centre,
+        row_cost=float(n_terms),
+        is_dense=np.ones(n_terms, dtype=bool),
+        is_single=np.isin(np.arange(n_terms), record.single_precision),
+        targets=_read_numbers(TargetSums, record.target_sums, f"{place}.target_sums"),
+        least_weight=record.least_weight,
+    )
+    first = _vector(record.meat_gradient, rank, f"{place}.meat_gradient")
+    means = _read_numbers(RowMeans, {**record.means, "n_flat": 0}, f"{place}.means")
+    return Digest(
+        moments=moments,
+        centre=centre,
+        axes=matrix("axes", n_terms * n_outputs),
+        origin=np.array(record.origin),
+        loss=record.loss,
+        gradient=_vector(record.gradient, rank, f"{place}.gradient"),
+        hessian=None if record.hessian is None else matrix("hessian", rank),
+        meat=Meat(matrix("meat", rank), first, 1.0 / record.n_effective),
+        means=means,
+    )
+
+
+def _vector(values: list[float], size: int, place: str) -> Array:
+    require(len(values) == size, place, f"{size:,} numbers")
+    return np.array(values)

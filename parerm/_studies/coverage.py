@@ -1,4 +1,4 @@
-"""``parerm.coverage``: do the intervals cover?"""
+"""``parerm.coverage``: whether the intervals cover, with the Monte Carlo error of each finding."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
+from scipy import special, stats
 
 from parerm._checks import whole_number
 from parerm._engine.meter import Meter, metered
@@ -21,10 +23,9 @@ from parerm._reporting.drawing import render
 from parerm._results.coefficients import critical_value
 from parerm._results.report import SAFE_DISTANCE
 from parerm._studies.plan import StudyPlan, fit_call
-from parerm._studies.populations import Population, built_in, from_table
-from parerm._studies.replicates import Replicate, along_truth, run_replicate
+from parerm._studies.populations import Population, Truth, built_in, from_table
+from parerm._studies.replicates import Outcome, Replicate, along_truth, inverse_root, run_replicate
 from parerm._studies.result import COVERAGES, Result, draw_coverage, shown, text_table
-from parerm._studies.tally import STATISTICS, Tally
 from parerm._text import counted
 from parerm._typing import Array
 
@@ -38,6 +39,23 @@ USUAL_METHODS = ("average", "refine")
 USUAL_SHARDS = (1, 4, 16, 64)
 USUAL_REPLICATES = 400
 _RUN = ["method", "n_shards"]
+
+_WITH_ERRORS = (
+    "coverage_mean",
+    "coverage_worst",
+    "coverage_along_truth",
+    "coverage_joint",
+    "bias_along_truth",
+    "mse_ratio",
+    "variance_ratio",
+)
+_STATISTICS = (
+    *(f"{name}{suffix}" for name in _WITH_ERRORS for suffix in ("", "_error")),
+    "bias",
+    "shift",
+    "covariance_p_value",
+    "normality_p_value",
+)
 
 
 def least_coverage(level: float, n_replicates: int) -> float:
@@ -347,11 +365,11 @@ def _summarise(
         statistics = tally.statistics(truth, level, contrast)
         doubts = [outcome.has_warned for outcome in outcomes if not isinstance(outcome, str)]
         warned.append(sum(doubts) / len(doubts) if doubts else math.nan)
-        rows.append((*run, *(statistics[name] for name in STATISTICS), len(failed)))
+        rows.append((*run, *(statistics[name] for name in _STATISTICS), len(failed)))
         terms[run], standardised[run] = tally.by_term(truth), tally.normals
         succeeded = pd.Index(range(len(outcomes)), name="replicate").drop(list(failed))
         estimates[run] = pd.DataFrame(tally.estimate, succeeded, truth.coef.index)
-    table = pd.DataFrame(rows, columns=[*_RUN, *STATISTICS, "n_failed"])
+    table = pd.DataFrame(rows, columns=[*_RUN, *_STATISTICS, "n_failed"])
     lowest = table[["coverage_mean", "coverage_along_truth", "coverage_joint"]].min(axis=1)
     lowest *= 1.0 - table["n_failed"] / len(replicates)
     # A few replicates can detect a shift from the pooled fit long before a loss of coverage.
@@ -373,3 +391,140 @@ def _summarise(
         level,
         standardised,
     )
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The fields of the outcomes, with a row for each replicate that did not fail.
+
+    Attributes
+    ----------
+    pooled : the pooled fit of the same rows, or NaN where that failed
+    """
+
+    estimate: Array
+    std_error: Array
+    covered: Array
+    standardised: Array
+    along: Array
+    pooled: Array
+
+    @classmethod
+    def of(
+        cls, outcomes: Sequence[Outcome | str], pooled: Sequence[Outcome | str], n_terms: int
+    ) -> Tally:
+        pairs = [(o, p) for o, p in zip(outcomes, pooled, strict=True) if isinstance(o, Outcome)]
+
+        def stacked(name: str) -> Array:
+            return np.reshape([getattr(outcome, name) for outcome, _ in pairs], (-1, n_terms))
+
+        pooled_estimates = [
+            p.estimate if isinstance(p, Outcome) else np.nan * o.estimate for o, p in pairs
+        ]
+        return cls(
+            stacked("estimate"),
+            stacked("std_error"),
+            stacked("covered"),
+            stacked("standardised"),
+            np.array([outcome.along for outcome, _ in pairs]),
+            np.reshape(pooled_estimates, (-1, n_terms)),
+        )
+
+    @property
+    def normals(self) -> Array:
+        """The standardised errors, of the fits that have clusters enough to give them."""
+        return np.asarray(self.standardised[~np.isnan(self.standardised)])
+
+    def statistics(self, truth: Truth, level: float, contrast: Array) -> dict[str, float]:
+        if not len(self.estimate):
+            return dict.fromkeys(_STATISTICS, np.nan)
+        coef, covariance = truth.coef.to_numpy(), truth.covariance.to_numpy()
+        errors = self.estimate - coef
+        whitener = inverse_root(covariance).T
+        whitened, shifts = errors @ whitener, (self.estimate - self.pooled) @ whitener
+        lengths, normals = np.square(self.standardised).sum(axis=1), self.normals
+        radius = special.chdtri(len(coef), 1.0 - level)
+        along = np.abs(self.along) <= special.ndtri((1.0 + level) / 2)
+        scale = np.sqrt(covariance.diagonal())
+        mean, mean_error = _mean(self.covered.mean(axis=1))
+        pairs = (
+            (mean, mean_error or _proportion(self.covered[:, 0])[1]),
+            _proportion(self.covered[:, self.covered.mean(axis=0).argmin()]),
+            (np.nan, np.nan) if np.isnan(contrast).any() else _proportion(along),
+            _proportion(lengths[~np.isnan(lengths)] <= radius),
+            _mean(errors @ contrast),
+            _ratio(*(np.square((e - coef) / scale).sum(1) for e in (self.estimate, self.pooled))),
+            _variance_ratio(whitened),
+        )
+        values = (
+            *(value for pair in pairs for value in pair),
+            _bias(whitened),
+            _bias(shifts[~np.isnan(shifts[:, 0])]),
+            _identity_test(whitened),
+            stats.ks_1samp(normals, special.ndtr).pvalue if len(normals) else np.nan,
+        )
+        return dict(zip(_STATISTICS, map(float, values), strict=True))
+
+    def by_term(self, truth: Truth) -> pd.DataFrame:
+        coverage, coverage_error = np.transpose([_proportion(column) for column in self.covered.T])
+        estimates = pd.DataFrame(self.estimate, columns=truth.coef.index)
+        columns = {
+            "truth": truth.coef,
+            "coverage": coverage,
+            "coverage_error": coverage_error,
+            "bias": estimates.mean() - truth.coef,
+            "bias_error": estimates.sem(),
+            "std_empirical": estimates.std(),
+            "std_theory": np.sqrt(truth.covariance.to_numpy().diagonal()),
+            "std_error_mean": pd.DataFrame(self.std_error).mean().to_numpy(),
+        }
+        return pd.DataFrame(columns, index=truth.coef.index)
+
+
+def _mean(values: Array) -> tuple[float, float]:
+    """The mean of independent values, and its standard error."""
+    error = values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.nan
+    return values.mean(), error
+
+
+def _proportion(hits: Array) -> tuple[float, float]:
+    if not len(hits):
+        return np.nan, np.nan
+    # With no miss or no hit the usual error is 0, which claims too much: count half of one.
+    proportion = np.clip(hits.mean(), 0.5 / len(hits), 1.0 - 0.5 / len(hits))
+    return hits.mean(), np.sqrt(proportion * (1.0 - proportion) / len(hits))
+
+
+def _ratio(numerator: Array, denominator: Array) -> tuple[float, float]:
+    """The ratio of paired means, with the delta method's error."""
+    numerator, denominator = numerator[~np.isnan(denominator)], denominator[~np.isnan(denominator)]
+    if not len(denominator):
+        return np.nan, np.nan
+    ratio = numerator.mean() / denominator.mean()
+    return ratio, _mean((numerator - ratio * denominator) / denominator.mean())[1]
+
+
+def _variance_ratio(whitened: Array) -> tuple[float, float]:
+    n = len(whitened)
+    if n < 2:
+        return np.nan, np.nan
+    return _mean(np.square(whitened - whitened.mean(axis=0)).mean(axis=1) * n / (n - 1))
+
+
+def _bias(whitened: Array) -> float:
+    """The length of the mean, less what the replicates' own scatter adds to it."""
+    if len(whitened) < 2:
+        return np.nan
+    noise = whitened.var(axis=0, ddof=1).sum() / len(whitened)
+    return float(np.sqrt(max(np.square(whitened.mean(axis=0)).sum() - noise, 0.0)))
+
+
+def _identity_test(whitened: Array) -> float:
+    """The p-value of Ledoit and Wolf's test that the covariance is I, sound for any d."""
+    n, d = len(whitened) - 1, whitened.shape[1]
+    if n < 1:
+        return np.nan
+    centred = whitened - whitened.mean(axis=0)
+    scatter = centred.T @ centred / n
+    statistic = np.square(scatter - np.eye(d)).sum() / d + d / n * (1 - (scatter.trace() / d) ** 2)
+    return float(special.chdtrc(d * (d + 1) / 2, max(n * d * statistic / 2, 0.0)))

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from parerm._files import delimited
-from parerm._files.csv_syntax import Syntax
+from parerm._files.blocks import Syntax
 
 WORDS = ["red", "Zürich", "a,b", "c;d", "e\tf", "g|h", 'say "hi"', "two\nlines", "x,\n1,2\ny", "€ü"]
 NAMES = ["age", "Größe", "price, net", "a;b", "unit cost", 'the "x"', "y", "z1", "long\nname"]

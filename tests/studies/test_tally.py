@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from parerm._studies.coverage import Tally
 from parerm._studies.populations import Truth
 from parerm._studies.replicates import along_truth, inverse_root
-from parerm._studies.tally import Tally
 
 TERMS = pd.Index(["intercept", "a", "b", "c"], name="term")
 UNITS = np.array([1.0, 1e-6, 1e4, 3.0])
