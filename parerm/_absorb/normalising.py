@@ -84,11 +84,11 @@ def normalised(loaded: Loaded, fit: PanelFit, specs: Sequence[Spec]) -> Normalis
 
 
 def _separated(fit: PanelFit) -> Array:
-    """The slopes that take part in a direction whose curvature has faded."""
+    """The slopes that take part in a direction that is separated."""
     orthogonal = fit.end.orthogonal
-    if fit.is_complete:
+    if fit.end.is_complete:
         return ~orthogonal.is_aliased
-    directions = fit.end.columns.coef[1:, 1:][:, orthogonal.is_faded]
+    directions = fit.end.columns.coef[1:, 1:][:, orthogonal.is_separated]
     sizes = np.abs(directions) * np.sqrt(fit.moments.terms.variance[1:, None])
     return np.asarray((sizes > 1e-3 * sizes.max(axis=0, initial=0.0)).any(axis=1))
 
@@ -96,7 +96,7 @@ def _separated(fit: PanelFit) -> Array:
 def _probe(loaded: Loaded, fit: PanelFit, disconnected: list[Groups]) -> tuple[Array, Array] | None:
     """A random mixture of the directions that the rows do not determine: its terms and levels."""
     columns, orthogonal, random = fit.end.columns, fit.end.orthogonal, stream(0, "probes")
-    is_open = orthogonal.is_aliased | orthogonal.is_faded
+    is_open = orthogonal.is_aliased | orthogonal.is_separated
     if not (is_open.any() or disconnected or fit.end.divergence is not None):
         return None
     floors = 1e3 * aliased_norms(fit.moments, columns.coef[1:, 1:])

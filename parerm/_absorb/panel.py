@@ -17,9 +17,9 @@ from parerm._data.batch import Batch
 from parerm._data.census import Census, count_batch
 from parerm._data.checksum import checksum
 from parerm._data.schema import Schema
-from parerm._design import Design
 from parerm._memory import count_bytes
 from parerm._shard.rows import Shard
+from parerm._shard.weighting import Weighting
 from parerm._typing import Array
 from parerm.losses import Loss
 from parerm.losses._family import family_of
@@ -36,6 +36,7 @@ class Recipe:
     Attributes
     ----------
     cluster_factor : the factor that is also the only clustering, if one is
+    keeps_places : whether the graph must know each panel's cells, even if all weigh 1
     may_reorder : whether the rows may come in another order when they are computed again
     may_change : whether they are read again from input that does not notice a change itself
     """
@@ -44,6 +45,7 @@ class Recipe:
     loss: Loss
     is_frequency: bool
     cluster_factor: int | None
+    keeps_places: bool
     may_reorder: bool
     may_change: bool = False
 
@@ -206,8 +208,7 @@ class Panel:
 
 
 def rows_of(panel: Panel) -> Shard:
-    """Without their terms."""
-    return panel.rows.with_design(Design(len(panel.rows), 1, ()))
+    return panel.rows
 
 
 def panel_of(
@@ -215,6 +216,7 @@ def panel_of(
     is_kept: Array | None,
     fingerprint: tuple[int, ...],
     schema: Schema,
+    weighting: Weighting | None,
     recipe: Recipe,
 ) -> Panel:
     """``is_kept`` is a mask of the cells, or None for all."""
@@ -229,8 +231,7 @@ def panel_of(
         kept = np.flatnonzero(is_kept if cells is None else is_kept.take(cells))
         rows, codes = rows.take(kept), codes.take(kept, axis=1)
         cells = None if cells is None else (np.cumsum(is_kept, dtype=np.int32) - 1)[cells[kept]]
-    if recipe.is_frequency:
-        rows = replace(rows, repeats=rows.weights)
+    rows = rows if weighting is None else weighting(rows)
     if family_of(recipe.loss).is_quadratic and rows.offset is not None:
         # The same fit, and the null model then has a closed form.
         rows = replace(rows, target=rows.target - rows.offset, offset=None)

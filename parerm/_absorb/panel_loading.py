@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -13,22 +13,22 @@ import numpy as np
 from parerm._absorb.cell_graph import CellGraph
 from parerm._absorb.dropping import Dropped, drop
 from parerm._absorb.level_keys import Levels, united
-from parerm._absorb.panel import Outline, Recipe, outline_of, panel_of, piece_of
+from parerm._absorb.panel import Outline, Piece, Recipe, outline_of, panel_of, piece_of
 from parerm._absorb.panel_rounds import Panels
-from parerm._absorb.recutting import recut
-from parerm._data.batch import clean
-from parerm._data.census import Census, count_batch
-from parerm._data.chunks import UnevenPiecesError, pair
+from parerm._data.census import Census
 from parerm._data.coding import Coding, decide_schema
+from parerm._data.loading import Reader, read_source
 from parerm._data.schema import Schema
 from parerm._data.source import Source
-from parerm._data.split import Layout
+from parerm._data.split import Layout, split_lazily
 from parerm._engine.capacity import machine_memory
 from parerm._engine.meter import Meter
-from parerm._engine.runners import InlineRunner, choose_runner
-from parerm._engine.tasks import CacheFullError, Runner, Task
-from parerm._engine.trees import add_up, sum_of
+from parerm._engine.shards import Engine
+from parerm._engine.tasks import Task
+from parerm._engine.trees import sum_of
 from parerm._memory import count_bytes
+from parerm._shard.rows import Shard
+from parerm._shard.weighting import Weighting
 from parerm._text import counted
 from parerm._typing import Array
 from parerm.losses._family import family_of
@@ -70,12 +70,11 @@ class Loaded:
 
 @dataclass(frozen=True, kw_only=True)
 class _Read:
-    runner: Runner
+    reader: Reader
     recipe: Recipe
     pieces: list[Any]
     outlines: list[Outline]
     census: Census
-    is_cached: bool
 
 
 def load_panels(
@@ -85,105 +84,64 @@ def load_panels(
     recipe: Recipe,
     meter: Meter,
     check: Callable[[Schema, int, int], None],
+    choose_weighting: Callable[[Engine, Schema], Weighting | None],
 ) -> Loaded:
-    """``check`` gets the schema and the numbers of levels and codes, before they take memory."""
-    read = _read(source, layout, recipe, meter)
+    """``check`` gets the schema and the numbers of levels and codes, before they take memory.
+
+    ``choose_weighting`` gets all rows, before any are dropped.
+    """
+    read = read_source(source, layout, meter, partial(_read, layout, recipe))
     schema = decide_schema(source, read.census, coding)
     has_rows = [outline.codes.size > 0 for outline in read.outlines]
     if not any(has_rows):
         raise ValueError("All sample weights are zero: at least one must be above zero.")
     for items in (read.pieces, read.outlines):
         items[:] = compress(items, has_rows)
-    return _linked(read, schema, meter, check)
+    rows = read.reader.engine(read.pieces).through(partial(_rows_of_piece, schema))
+    weighting = choose_weighting(rows, schema)
+    del rows  # or it would hold the pieces beside the panels
+    return _linked(read, schema, weighting, check)
 
 
-def _read(source: Source, layout: Layout, recipe: Recipe, meter: Meter) -> _Read:
+def _rows_of_piece(schema: Schema, piece: Piece) -> Shard:
+    return schema.shard(piece.batch)
+
+
+def _read(layout: Layout, recipe: Recipe, reader: Reader) -> _Read:
+    source, batches, census = reader.source, reader.batches(), None
     if not source.is_lazy:
-        return _in_memory(source, layout, recipe, meter)
-    runner = choose_runner(meter)
-    size = source.table.estimate_bytes(source.column_names)
-    if layout.cache is True or (layout.cache == "auto" and layout.shuffle):
-        return _lazily(source, layout, recipe, runner, meter, is_cached=True)
-    if layout.cache == "auto" and (size is None or runner.can_cache(size)):
-        with suppress(CacheFullError):
-            return _lazily(source, layout, recipe, runner, meter, is_cached=True, if_it_fits=True)
-    recipe = replace(recipe, may_change=not source.table.notices_changes)
-    with suppress(UnevenPiecesError):
-        return _lazily(source, layout, recipe, runner, meter, is_cached=False, trust=True)
-    return _lazily(source, layout, recipe, runner, meter, is_cached=False)
+        doublings = np.log2(max(len(batches[0]), 1) / _ROWS_FOR_TWO_SHARDS) / 3.0 + 1.0
+        layout = replace(layout, n_shards=layout.n_shards or 2 ** int(max(doublings, 0)))
+    elif not reader.is_cached:
+        recipe = replace(recipe, may_change=not source.table.notices_changes)
+    if layout.recuts:
+        if source.is_lazy:
+            reader.meter.start_round("counting", len(batches))
+            batches, reader = reader.hold(batches), replace(reader, if_it_fits=False)
+        census = reader.census(batches, shows_progress=source.is_lazy)
+        if census.n_rows:
+            batches = split_lazily(batches, census.lengths, layout, reader.runner)
+    if not source.is_lazy:
+        reader, batches = reader.placed(batches)
+    reader.meter.start_round("reading", len(batches))
+    pieces = [reader.runner.defer(Task(piece_of, recipe), batch) for batch in batches]
+    pieces = reader.hold(pieces, pieces)
+    reader.meter.data_reads += reader.is_cached
+    outlines = _outlines(pieces, recipe, reader)
+    census = census or sum_of(*(outline.census for outline in outlines))
+    return _Read(reader=reader, recipe=recipe, pieces=pieces, outlines=outlines, census=census)
 
 
-def _in_memory(source: Source, layout: Layout, recipe: Recipe, meter: Meter) -> _Read:
-    inline = InlineRunner(meter)
-    batch = clean(pair(source, inline)[0][0], source.roles)
-    census = count_batch(batch, source.roles.target_is_labels)
-    doublings = np.log2(max(len(batch), 1) / _ROWS_FOR_TWO_SHARDS) / 3.0 + 1.0
-    layout = replace(layout, n_shards=layout.n_shards or 2 ** int(max(doublings, 0)))
-    batches = recut([batch], [len(batch)], layout, inline) if len(batch) else [batch]
-    is_cached = layout.cache is not False
-    runner = choose_runner(meter, single_task=len(batches) == 1 and is_cached)
-    read = _outlined(runner.place(batches), recipe, runner, meter, is_cached=is_cached)
-    return replace(read, census=census)
-
-
-def _lazily(
-    source: Source,
-    layout: Layout,
-    recipe: Recipe,
-    runner: Runner,
-    meter: Meter,
-    *,
-    is_cached: bool,
-    if_it_fits: bool = False,
-    trust: bool = False,
-) -> _Read:
-    def hold(references: Sequence[Any]) -> list[Any]:
-        meter.data_reads += not is_cached
-        return runner.keep(references, if_it_fits=if_it_fits) if is_cached else list(references)
-
-    chunks, _ = pair(source, runner, hold, trust=trust)
-    batches = [runner.defer(Task(clean, source.roles), chunk) for chunk in chunks]
-    if not layout.recuts:
-        return _outlined(batches, recipe, runner, meter, is_cached=is_cached, if_it_fits=if_it_fits)
-    meter.start_round("counting", len(batches))
-    batches, count = hold(batches), Task(count_batch, source.roles.target_is_labels)
-    census: Census = add_up([runner.defer(count, batch) for batch in batches], runner)
-    if census.n_rows:
-        batches = recut(batches, census.lengths, layout, runner)
-    return replace(_outlined(batches, recipe, runner, meter, is_cached=is_cached), census=census)
-
-
-def _outlined(
-    batches: list[Any],
-    recipe: Recipe,
-    runner: Runner,
-    meter: Meter,
-    *,
-    is_cached: bool,
-    if_it_fits: bool = False,
-) -> _Read:
-    meter.start_round("reading", len(batches))
-    pieces = [runner.defer(Task(piece_of, recipe), batch) for batch in batches]
-    if is_cached:
-        pieces = runner.keep(pieces, pieces, if_it_fits=if_it_fits)
-    wanted = [runner.defer(Task(outline_of, recipe), piece) for piece in pieces]
+def _outlines(pieces: list[Any], recipe: Recipe, reader: Reader) -> list[Outline]:
+    wanted = [reader.runner.defer(Task(outline_of, recipe), piece) for piece in pieces]
     outlines, count = list[Outline](), _FIRST_OUTLINES
     while wave := wanted[len(outlines) : len(outlines) + count]:
-        outlines += runner.compute(wave, () if is_cached else wave)
+        outlines += reader.runner.compute(wave, () if reader.is_cached else wave)
         n_bytes = count_bytes(outlines)
         _check_room(n_bytes * len(wanted) / len(outlines))
         count = max(int(_WAVE_BYTES * len(outlines) / n_bytes), _FIRST_OUTLINES)
-    meter.data_reads += 1
-    meter.bytes_sent += count_bytes(outlines)
-    census = sum_of(*(outline.census for outline in outlines))
-    return _Read(
-        runner=runner,
-        recipe=recipe,
-        pieces=pieces,
-        outlines=outlines,
-        census=census,
-        is_cached=is_cached,
-    )
+    reader.meter.bytes_sent += count_bytes(outlines)
+    return outlines
 
 
 def _check_room(n_bytes: float) -> None:
@@ -198,10 +156,13 @@ def _check_room(n_bytes: float) -> None:
 
 
 def _linked(
-    read: _Read, schema: Schema, meter: Meter, check: Callable[[Schema, int, int], None]
+    read: _Read,
+    schema: Schema,
+    weighting: Weighting | None,
+    check: Callable[[Schema, int, int], None],
 ) -> Loaded:
     """Number the levels of all pieces, drop rows, and build the graph. Empties the read's lists."""
-    outlines, runner, recipe = read.outlines, read.runner, read.recipe
+    outlines, runner, recipe = read.outlines, read.reader.runner, read.recipe
     levels, numbers, local_bounds = _numbered(outlines)
     bounds = np.cumsum([0, *map(len, levels)])
     check(schema, int(bounds[-1]), sum(outline.codes.size for outline in outlines))
@@ -216,18 +177,17 @@ def _linked(
     renumbered[fitted] = np.arange(len(fitted), dtype=np.int32)
     for own in numbers:
         own[:] = renumbered.take(own)
-    panels = [
-        runner.defer(
-            Task(panel_of, outline.fingerprint, schema, recipe), piece, *runner.place([is_kept])
-        )
-        if is_kept is not None
-        else runner.defer(Task(panel_of, None, outline.fingerprint, schema, recipe), piece)
-        for piece, outline, is_kept in zip(read.pieces, outlines, dropped.is_kept, strict=True)
-    ]
-    panels = runner.keep(panels) if read.is_cached else panels
-    is_weighted = not family_of(recipe.loss).is_quadratic or any(
-        outline.counts is not None or outline.has_weights for outline in outlines
-    )
+
+    def panel(piece: Any, outline: Outline, is_kept: Array | None) -> Any:
+        arguments = (outline.fingerprint, schema, weighting, recipe)
+        if is_kept is None:
+            return runner.defer(Task(panel_of, None, *arguments), piece)
+        return runner.defer(Task(panel_of, *arguments), piece, *runner.place([is_kept]))
+
+    panels = list(map(panel, read.pieces, outlines, dropped.is_kept))
+    panels = runner.keep(panels) if read.reader.is_cached else panels
+    is_weighted = recipe.keeps_places or not family_of(recipe.loss).is_quadratic
+    is_weighted |= any(outline.counts is not None or outline.has_weights for outline in outlines)
     n_rows = sum(outline.fingerprint[0] for outline in outlines)
     target_mean = sum(outline.target_sum for outline in outlines) / n_rows
     least_target = min(outline.least_target for outline in outlines)
@@ -241,16 +201,14 @@ def _linked(
     seen = np.split(dropped.was_seen, bounds[1:-1])
     return Loaded(
         panels=Panels(
-            references=panels,
-            runner=runner,
-            meter=meter,
-            is_cached=read.is_cached,
+            shards=read.reader.engine(panels),
             graph=graph,
             order=order,
             numbers=numbers,
             local_bounds=local_bounds,
             lengths=lengths,
             cluster_factor=recipe.cluster_factor,
+            has_keyed_clusters=read.reader.source.has("clusters") and recipe.cluster_factor is None,
         ),
         schema=schema,
         census=read.census,

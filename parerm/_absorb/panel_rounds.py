@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,11 +12,11 @@ import numpy as np
 from parerm._absorb.cell_graph import CellGraph
 from parerm._absorb.level_loops import sum_levels
 from parerm._absorb.panel_sums import PanelSums, Sweep, Totals, sweep_panel
-from parerm._engine.exchange import exchange
+from parerm._engine.exchange import Buckets
 from parerm._engine.meter import Meter
+from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
-from parerm._engine.tasks import Runner, Task
-from parerm._memory import count_bytes
+from parerm._shard.cluster_sums import ClusterSums
 from parerm._shard.moments import Moments
 from parerm._shard.score_sums import ScoreTotals, bucket_totals
 from parerm._typing import Array
@@ -25,8 +24,6 @@ from parerm._typing import Array
 # Shards go in waves, so that the driver never holds the sums by level of all of them.
 _WAVE_BYTES = 300e6
 _FEWEST_IN_A_WAVE = 4
-# Larger arguments are sent to a cluster as data, since its scheduler is slow with large graphs.
-_MOST_ARGUMENT_BYTES = 100e3
 
 
 @dataclass(kw_only=True)
@@ -50,7 +47,7 @@ class Swept:
 
 @dataclass(frozen=True, kw_only=True)
 class Panels:
-    """References to the panels. Unless they are cached, each round is a read.
+    """The panels, and how their levels are numbered in the graph.
 
     Attributes
     ----------
@@ -58,28 +55,28 @@ class Panels:
     numbers : for each panel, the graph's number for each of its levels
     local_bounds : for each panel, where each factor's levels start among its own
     lengths : the rows of each, at most
+    has_keyed_clusters : whether there are clusters that are no factor's levels
     """
 
-    references: list[Any]
-    runner: Runner
-    meter: Meter
-    is_cached: bool
+    shards: Engine
     graph: CellGraph
     order: Array
     numbers: list[Array]
     local_bounds: list[Array]
     lengths: list[int]
     cluster_factor: int | None
+    has_keyed_clusters: bool
 
     def levels(self, factor: int) -> slice:
         """The graph's numbers for the factor at this position of the user's."""
         return self.graph.levels(self.order.tolist().index(factor))
 
-    def sweep(self, table: Array, sweep: Sweep, has_keyed_clusters: bool) -> Swept:
-        """``table`` has a row for each of the graph's levels."""
-        runner, width, is_last = self.runner, table.shape[1], sweep.influences is not None
-        self.meter.start_round("sweep", len(self.references))
-        self.meter.data_reads += not self.is_cached
+    def with_table(self, table: Array) -> Engine:
+        """Each panel, paired with its own rows of a table by the graph's levels."""
+        return self.shards.paired(lambda k: table.take(self.numbers[k], axis=0))
+
+    def sweep(self, table: Array, sweep: Sweep) -> Swept:
+        width, is_last = table.shape[1], sweep.influences is not None
         by_cluster = None
         if is_last and self.cluster_factor is not None:
             by_cluster = np.zeros((len(table), 2 * width - 1))
@@ -88,49 +85,42 @@ class Panels:
             by_cell=np.empty(len(self.graph.others)) if sweep.wants_cells else None,
             by_cluster=by_cluster,
         )
-        for wave in self._waves(width):
-            both = [self._deferred(k, table, sweep_panel, sweep) for k in wave]
-            wanted = [runner.defer(Task(operator.getitem, 0), pair) for pair in both]
-            watched = both
-            if is_last and has_keyed_clusters:
-                keyed = [runner.defer(Task(operator.getitem, 1), pair) for pair in both]
-                held, watched = runner.keep([*wanted, *keyed], both), []
-                wanted, swept.keyed = held[: len(wave)], swept.keyed + held[len(wave) :]
-            for k, sums in zip(wave, runner.compute(wanted, watched), strict=True):
-                self._add(k, sums, swept)
+        kept = swept.keyed if is_last and self.has_keyed_clusters else None
+        engine, waves = self.with_table(table), self._waves(width)
+        for k, sums in enumerate(engine.in_waves("sweep", waves, sweep_panel, sweep, kept=kept)):
+            self._add(k, sums, swept)
         return swept
 
-    def cluster_totals(self, swept: Swept, n_ways: int) -> ScoreTotals:
+    def cluster_buckets(self, swept: Swept, n_ways: int) -> Buckets:
         """Of a last sweep. Unless they are a factor's levels, clusters meet on the workers."""
-        if self.cluster_factor is not None:
-            assert swept.by_cluster is not None
-            return ScoreTotals.of(swept.by_cluster[self.levels(self.cluster_factor)])
-        n_bytes = 16.0 * swept.by_level.shape[1] * sum(self.lengths) * (2**n_ways - 1)
-        buckets = exchange(swept.keyed, lambda share: share * n_bytes, self.runner, self.meter)
-        return buckets.total(bucket_totals, n_ways)
+        if self.cluster_factor is None:
+            n_bytes = 16.0 * swept.by_level.shape[1] * sum(self.lengths) * (2**n_ways - 1)
+            return self.shards.regroup_by_key(swept.keyed, lambda share: share * n_bytes)
+        assert swept.by_cluster is not None
+        values = swept.by_cluster[self.levels(self.cluster_factor)]
+        keys, crossings = np.arange(len(values), dtype=np.uint64), np.ones(len(values), np.uint8)
+        sums = ClusterSums(keys, crossings, np.zeros(len(values)), values)
+        return Buckets([sums], InlineRunner(), Meter())
+
+    def cluster_totals(self, swept: Swept, n_ways: int) -> ScoreTotals:  # FORWARD
+        return self.cluster_buckets(swept, n_ways).total(bucket_totals, n_ways)
 
     @contextmanager
-    def engine(
+    def engine(  # FORWARD
         self, function: Callable[..., Any], table: Array | None, *arguments: Any
     ) -> Iterator[Engine]:
-        """Over ``function(panel, its rows of the table if there is one, *arguments)``."""
-        shards = [
-            self.runner.defer(Task(function, *arguments), panel)
-            if table is None
-            else self._deferred(k, table, function, *arguments)
-            for k, panel in enumerate(self.references)
-        ]
-        before = self.meter.rounds
-        yield Engine(shards, self.runner, self.meter, is_cached=self.is_cached)
-        self.meter.data_reads += (self.meter.rounds - before) * (not self.is_cached)
+        if table is None:
+            yield self.shards.through(function)
+        else:
+            yield self.with_table(table).through(lambda pair: function(*pair, *arguments))
 
-    def _deferred(self, k: int, table: Array, function: Callable[..., Any], *arguments: Any) -> Any:
-        own = table.take(self.numbers[k], axis=0)
-        self.meter.bytes_sent += own.nbytes + count_bytes(arguments)
-        if own.nbytes <= _MOST_ARGUMENT_BYTES:
-            return self.runner.defer(Task(function, own, *arguments), self.references[k])
-        inputs = (self.references[k], *self.runner.place([own]))
-        return self.runner.defer(Task(function, *arguments), *inputs)
+    @property
+    def meter(self) -> Meter:  # FORWARD
+        return self.shards.meter
+
+    @property
+    def references(self) -> range:  # FORWARD
+        return range(self.shards.n_shards)
 
     def _waves(self, width: int) -> Iterator[range]:
         start, size = 0, 0.0
@@ -144,7 +134,6 @@ class Panels:
 
     def _add(self, k: int, sums: PanelSums, swept: Swept) -> None:
         numbers, bounds = self.numbers[k], self.local_bounds[k]
-        self.meter.bytes_sent += count_bytes(sums)
         with np.errstate(over="ignore", invalid="ignore"):
             swept.totals = sums.totals if swept.totals is None else swept.totals + sums.totals
             sum_levels(sums.by_level.T, swept.by_level, numbers[None])

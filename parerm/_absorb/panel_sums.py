@@ -37,6 +37,7 @@ class Sweep:
     Attributes
     ----------
     coef : a row for each term, and a column for each of a row's columns
+    measures : whether to find the rows' moments, and the factors that nest in the clusters
     start_mean : if given, the loss is expanded halfway from each target to this, as IRLS starts
     damping : a row's least curvature, as a share of its gradient, or without a likelihood of its
         secant
@@ -46,7 +47,7 @@ class Sweep:
 
     loss: Loss
     coef: Array
-    is_first: bool
+    measures: bool
     wants_cells: bool
     start_mean: float | None = None
     damping: float = 0.0
@@ -117,11 +118,13 @@ def columns_by_block(panel: Panel, table: Array, coef: Array) -> Iterator[tuple[
         start += len(rows)
 
 
-def sweep_panel(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, ClusterSums | None]:
+def sweep_panel(
+    with_table: tuple[Panel, Array], sweep: Sweep
+) -> tuple[PanelSums, ClusterSums | None]:
     """The second result has the sums of clusters that are no factor's levels."""
     # A trial step may overflow the loss, and is then rejected.
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-        return _sweep(panel, table, sweep)
+        return _sweep(*with_table, sweep)
 
 
 def _sweep(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, ClusterSums | None]:
@@ -175,14 +178,14 @@ def _sweep(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, Cluster
             sum_levels(scores, by_cluster, panel.codes[factor : factor + 1], start)
         elif is_keyed:
             for_keys[own] = scores.T
-    moments = measure(panel.rows, sweep.loss) if sweep.is_first and n_rows else None
+    moments = measure(panel.rows, sweep.loss) if sweep.measures and n_rows else None
     totals = Totals(loss, size, slope_squares, products, meat, leverages, pearson, n_flat)
     if by_cluster is not None and factor is not None:
         by_cluster = by_cluster[panel.bounds[factor] : panel.bounds[factor + 1]].copy()
     by_cell = None
     if sweep.wants_cells:
         by_cell = by_row if panel.cells is None else np.bincount(panel.cells, by_row)
-    nests = _nests(panel, factor) if sweep.is_first else {}
+    nests = _nests(panel, factor) if sweep.measures else {}
     sums = PanelSums(totals, moments, by_level, by_cell, by_cluster, nests)
     keys = panel.rows.clusters
     return sums, by_key(keys, for_keys) if is_keyed and keys is not None else None

@@ -1,8 +1,8 @@
 """The slopes' columns, each made orthogonal to the effects and to the earlier ones.
 
 Every sweep forms them anew from the rows, so what one solve or one Gram matrix loses to rounding
-the next one mends. A column that shrinks to nothing is collinear. One whose curvature fades
-from step to step is separated.
+the next one mends. A column that shrinks to nothing is collinear. One whose curvature tends to
+0 from step to step is separated.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from parerm._typing import Array
 _ALIASED_NORM = 1e-7
 # With less of its square left, rounding and the solve's error hide what is left, for one sweep.
 _RESOLVED_SHARE = 1e-8
-_FADED_SHARE = 1e-9
+_SEPARATED_SHARE = 1e-9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,19 +39,20 @@ class Orthogonal:
     is_active: Array
     is_aliased: Array
     is_unsettled: Array
-    is_faded: Array
+    is_separated: Array
     first_pivots: Array
 
     @classmethod
-    def before_any(cls, size: int) -> Orthogonal:
-        no = np.zeros(size, bool)
+    def before_any(cls, free: Array) -> Orthogonal:
+        """A slope that is not free stays at 0, as an aliased one does."""
+        size, no = len(free), np.zeros_like(free)
         return cls(
             combinations=np.eye(size),
             pivots=np.zeros(size),
             is_active=no,
-            is_aliased=no,
-            is_unsettled=~no,
-            is_faded=no,
+            is_aliased=~free,
+            is_unsettled=free,
+            is_separated=no,
             first_pivots=np.zeros(size),
         )
 
@@ -70,12 +71,12 @@ class Orthogonal:
         """For the next sweep's Hessian.
 
         ``sizes`` are the squares that each column's entries were computed from, and ``floors`` the
-        curvatures at which it is aliased. A direction can have faded only if a step along it
+        curvatures at which it is aliased. A direction counts as separated only if a step along it
         would gain less than ``most_gain``.
         """
         size, norms = len(hessian), np.sqrt(sizes)
         combinations, (pivots, inverse) = np.eye(size), np.zeros((2, size))
-        is_unsettled, is_faded = np.zeros((2, size), bool)
+        is_unsettled, is_separated = np.zeros((2, size), bool)
         is_aliased, first_pivots = self.is_aliased.copy(), self.first_pivots.copy()
         for j in np.flatnonzero(~is_aliased):
             earlier, column = combinations[:j, :j], combinations[: j + 1, j]
@@ -87,10 +88,10 @@ class Orthogonal:
             elif pivot <= _RESOLVED_SHARE * scale:
                 is_unsettled[j], first_pivots[j] = True, 0.0
             elif (
-                pivot < _FADED_SHARE * first_pivots[j]
+                pivot < _SEPARATED_SHARE * first_pivots[j]
                 and np.dot(column, gradient[: j + 1]) ** 2 < most_gain * pivot
             ):
-                is_faded[j] = True
+                is_separated[j] = True
             else:
                 inverse[j], first_pivots[j] = 1.0 / pivot, first_pivots[j] or pivot
         return Orthogonal(
@@ -99,7 +100,7 @@ class Orthogonal:
             is_active=inverse > 0,
             is_aliased=is_aliased,
             is_unsettled=is_unsettled,
-            is_faded=is_faded,
+            is_separated=is_separated,
             first_pivots=first_pivots,
         )
 

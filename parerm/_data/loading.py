@@ -1,9 +1,11 @@
 """From a source to shards that are ready for rounds: cached if they fit, or else re-read."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from parerm._data.batch import clean
 from parerm._data.census import Census, count_batch
@@ -35,6 +37,68 @@ def reader_for(source: Source, meter: Meter) -> Runner:
     return choose_runner(meter) if source.is_lazy else InlineRunner(meter)
 
 
+@dataclass(frozen=True)
+class Reader:
+    """One attempt at reading a source.
+
+    Attributes
+    ----------
+    if_it_fits : whether caching is to stop with ``CacheFullError`` once the rows prove too large
+    trusts_pieces : whether X's pieces are taken to match the vectors', until ``UnevenPiecesError``
+    """
+
+    source: Source
+    meter: Meter
+    runner: Runner
+    is_cached: bool
+    if_it_fits: bool = False
+    trusts_pieces: bool = False
+
+    def hold(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
+        """For values that are about to be computed, and needed again: cached, or else a read."""
+        if self.is_cached:
+            return self.runner.keep(references, watched, if_it_fits=self.if_it_fits)
+        self.meter.data_reads += 1
+        return list(references)
+
+    def batches(self) -> list[Any]:
+        """A reference to each piece's checked rows. Rows in memory are one batch, at hand."""
+        chunks, _ = pair(self.source, self.runner, self.hold, trust=self.trusts_pieces)
+        task = Task(clean, self.source.roles)
+        return [self.runner.defer(task, chunk) for chunk in chunks]
+
+    def census(self, batches: Sequence[Any], *, shows_progress: bool = False) -> Census:
+        task = Task(count_batch, self.source.roles.target_is_labels)
+        counts = [self.runner.defer(task, batch) for batch in batches]
+        sums = partial_sums(counts, self.runner)
+        return cast(Census, sum_of(*self.runner.compute(sums, counts if shows_progress else ())))
+
+    def placed(self, shards: Sequence[Any]) -> tuple[Reader, list[Any]]:
+        """References to shards in memory, and the reader of wherever rounds are to run."""
+        runner = choose_runner(self.meter, single_task=len(shards) == 1 and self.is_cached)
+        return replace(self, runner=runner), runner.place(shards)
+
+    def engine(self, shards: Sequence[Any]) -> Engine:
+        # A round may come in waves, so a read is counted only with the first shard.
+        runner = self.runner if self.is_cached else Rereader(self.runner, self.meter, shards[:1])
+        return Engine(shards, runner, self.meter, is_cached=self.is_cached)
+
+
+def read_source(source: Source, layout: Layout, meter: Meter, read: Callable[[Reader], T]) -> T:
+    """The cache policy: the result of ``read`` with the first reader that suits the source."""
+    reader = Reader(source, meter, reader_for(source, meter), layout.cache is not False)
+    # A shuffle needs all rows at once, so reading them again would save no memory.
+    if not source.is_lazy or layout.cache is True or (layout.cache == "auto" and layout.shuffle):
+        return read(reader)
+    size = source.table.estimate_bytes(source.column_names)
+    if layout.cache == "auto" and (size is None or reader.runner.can_cache(size)):
+        with suppress(CacheFullError):
+            return read(replace(reader, if_it_fits=True))
+    with suppress(UnevenPiecesError):
+        return read(replace(reader, is_cached=False, trusts_pieces=True))
+    return read(replace(reader, is_cached=False))
+
+
 def load(
     source: Source,
     coding: Coding,
@@ -43,79 +107,26 @@ def load(
     survey_pieces: Callable[[Survey], tuple[Dataset, T]],
 ) -> tuple[Dataset, T | None]:
     """The shards. Lazy input that is not cached is left to ``survey_pieces``, with its result."""
-    loader = _Loader(source, coding, layout, meter, reader_for(source, meter))
-    if not source.is_lazy:
-        return loader.in_memory(), None
-    # A shuffle needs all rows at once, so reading them again would save no memory.
-    if layout.cache is True or (layout.cache == "auto" and layout.shuffle):
-        return loader.cached(if_it_fits=False), None
-    size = source.table.estimate_bytes(source.column_names)
-    if layout.cache == "auto" and (size is None or loader.runner.can_cache(size)):
-        with suppress(CacheFullError):
-            return loader.cached(if_it_fits=True), None
-    with suppress(UnevenPiecesError):
-        return survey_pieces(loader.survey(trust_pieces=True))
-    return survey_pieces(loader.survey(trust_pieces=False))
 
-
-@dataclass(frozen=True)
-class _Loader:
-    source: Source
-    coding: Coding
-    layout: Layout
-    meter: Meter
-    runner: Runner
-
-    def in_memory(self) -> Dataset:
-        (batch,) = self._batches(pair(self.source, self.runner)[0])
-        census = count_batch(batch, self.source.roles.target_is_labels)
-        schema = decide_schema(self.source, census, self.coding)
-        shards = split_in_memory(schema.shard(batch), self.layout)
-        is_cached = self.layout.cache is not False
-        runner = choose_runner(self.meter, single_task=len(shards) == 1 and is_cached)
-        placed = runner.place(shards)
-        if is_cached:
-            self.meter.data_reads += 1
+    def read(reader: Reader) -> tuple[Dataset, T | None]:
+        batches, runner = reader.batches(), reader.runner
+        if source.is_lazy and not reader.is_cached:
+            return survey_pieces(Survey(source, layout, batches, runner, meter))
+        if source.is_lazy:
+            meter.start_round("reading", len(batches))
+            batches = reader.hold(batches, batches)
+        meter.data_reads += reader.is_cached
+        census = reader.census(batches)
+        schema = decide_schema(source, census, coding)
+        code = Task(schema.shard)
+        pieces = [runner.defer(code, batch) for batch in batches]
+        if source.is_lazy:
+            shards = runner.keep(split_lazily(pieces, census.lengths, layout, runner))
         else:
-            runner = Rereader(runner, self.meter, placed)
-        return Dataset(Engine(placed, runner, self.meter, is_cached=is_cached), schema, census)
+            reader, shards = reader.placed(split_in_memory(pieces[0], layout))
+        return Dataset(reader.engine(shards), schema, census), None
 
-    def cached(self, *, if_it_fits: bool) -> Dataset:
-        runner = self.runner
-        chunks, _ = pair(
-            self.source, runner, lambda pieces: runner.keep(pieces, if_it_fits=if_it_fits)
-        )
-        self.meter.start_round("reading", len(chunks))
-        batches = self._batches(chunks)
-        del chunks
-        batches = runner.keep(batches, watched=batches, if_it_fits=if_it_fits)
-        self.meter.data_reads += 1
-        census: Census = sum_of(*runner.compute(partial_sums(self._censuses(batches), runner)))
-        schema = decide_schema(self.source, census, self.coding)
-        shards = runner.keep(self._shards(batches, schema, census.lengths))
-        del batches
-        return Dataset(Engine(shards, runner, self.meter), schema, census)
-
-    def survey(self, *, trust_pieces: bool) -> Survey:
-        chunks, _ = pair(self.source, self.runner, self._count_read, trust=trust_pieces)
-        return Survey(self.source, self.layout, self._batches(chunks), self.runner, self.meter)
-
-    def _count_read(self, references: Sequence[Any]) -> list[Any]:
-        self.meter.data_reads += 1
-        return list(references)
-
-    def _batches(self, chunks: list[Any]) -> list[Any]:
-        task = Task(clean, self.source.roles)
-        return [self.runner.defer(task, chunk) for chunk in chunks]
-
-    def _censuses(self, batches: list[Any]) -> list[Any]:
-        task = Task(count_batch, self.source.roles.target_is_labels)
-        return [self.runner.defer(task, batch) for batch in batches]
-
-    def _shards(self, batches: list[Any], schema: Schema, lengths: Sequence[int]) -> list[Any]:
-        task = Task(schema.shard)
-        pieces = [self.runner.defer(task, batch) for batch in batches]
-        return split_lazily(pieces, lengths, self.layout, self.runner)
+    return read_source(source, layout, meter, read)
 
 
 def check_features(source: Source) -> None:

@@ -8,7 +8,10 @@ from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
+from scipy import sparse
 
+from parerm._columns import Labels
+from parerm._data.batch import Batch
 from parerm._data.chunks import overlaps
 from parerm._engine.runners import InlineRunner
 from parerm._engine.tasks import Deferred, Runner, Task
@@ -59,7 +62,10 @@ def split_in_memory(rows: Shard, layout: Layout) -> list[Shard]:
 def split_lazily(
     pieces: Sequence[Any], lengths: Sequence[int], layout: Layout, runner: Runner
 ) -> list[Any]:
-    """References to the shards, from references to pieces with these numbers of rows."""
+    """References to the shards, from references to pieces with these numbers of rows.
+
+    Pieces that are batches give batches, whose levels are coded afterwards for each shard.
+    """
     pieces = [piece for piece, length in zip(pieces, lengths, strict=True) if length]
     lengths = [length for length in lengths if length]
     n_shards = min(layout.n_shards or len(pieces), sum(lengths))
@@ -77,8 +83,8 @@ def split_lazily(
         groups = [[piece] for piece in pieces]
     else:
         groups = [
-            [runner.defer(Task(Shard.take, rows), pieces[k]) for k, rows in run]
-            for run in overlaps(lengths, even_sizes(sum(lengths), n_shards))
+            [runner.defer(Task(_take, rows), pieces[k]) for k, rows in run]
+            for run in overlaps(lengths, _even_sizes(sum(lengths), n_shards))
         ]
     return [runner.defer(Task(_assemble, k), *group) for k, group in enumerate(groups)]
 
@@ -96,21 +102,54 @@ def read_apart(shards: Sequence[Any], n_pieces: int, layout: Layout) -> float:
     return sum(len(shard.inputs) for shard in shards) / n_pieces - 1.0
 
 
-def even_sizes(n_rows: int, n_shards: int) -> list[int]:
+def _even_sizes(n_rows: int, n_shards: int) -> list[int]:
     size, n_larger = divmod(n_rows, n_shards)
     return [size + (k < n_larger) for k in range(n_shards)]
 
 
-def _deal(rows: Shard, n_shards: int, start: int, seed: int, position: int) -> list[Shard]:
-    return [rows.take(own) for own in dealt_rows(len(rows), n_shards, start, seed, position)]
+def _take(piece: Shard | Batch, rows: slice) -> Shard | Batch:
+    return piece.take(rows)
 
 
-def dealt_rows(n_rows: int, n_shards: int, start: int, seed: int, position: int) -> list[Array]:
+def _deal(piece: Shard | Batch, n_shards: int, start: int, seed: int, position: int) -> list[Any]:
     """Shuffle the rows and assign them to shards in turn, after ``start`` earlier rows."""
-    order = stream(seed, "shuffle", position).permutation(n_rows)
-    return [np.sort(order[(k - start) % n_shards :: n_shards]) for k in range(n_shards)]
+    order = stream(seed, "shuffle", position).permutation(len(piece))
+    return [piece.take(np.sort(order[(k - start) % n_shards :: n_shards])) for k in range(n_shards)]
 
 
-def _assemble(*arguments: Any) -> Shard:
+def _assemble(*arguments: Any) -> Shard | Batch:
     *pieces, position = arguments
+    if isinstance(pieces[0], Batch):
+        return _stacked(*pieces)
     return replace(Shard.stack(pieces).with_weight(), position=position)
+
+
+def _stacked(*batches: Batch) -> Batch:
+    first, *others = [batch for batch in batches if len(batch)] or batches[:1]
+    if not others:
+        return first
+    parts = [first, *others]
+    numbers = [part.numbers for part in parts]
+    return Batch(
+        sparse.vstack(numbers, format="csr")
+        if sparse.issparse(first.numbers)
+        else np.vstack(numbers),
+        {name: _labels([part.factors[name] for part in parts]) for name in first.factors},
+        {role: _vector([part.vectors[role] for part in parts]) for role in first.vectors},
+    )
+
+
+def _vector(parts: list[Any]) -> Array | Labels:
+    # Large whole numbers would merge if they were made floats, to go with another piece's.
+    if any(isinstance(part, Labels) for part in parts) or len({p.dtype for p in parts}) > 1:
+        return _labels([part if isinstance(part, Labels) else Labels.of(part) for part in parts])
+    return np.concatenate(parts)
+
+
+def _labels(parts: list[Labels]) -> Labels:
+    positions: dict[Any, int] = {}
+    codes = [
+        np.array([positions.setdefault(v, len(positions)) for v in part.values]).take(part.codes)
+        for part in parts
+    ]
+    return Labels(np.concatenate(codes), list(positions))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from parerm._engine.exchange import Buckets, Keyed, MostBytes, exchange
@@ -19,6 +20,8 @@ T = TypeVar("T")
 _LOCAL_PIECES = 2
 # A scheduler copies the arguments into each task's message, and holds all of those at once.
 _MOST_COPIED_BYTES = 64 * 2**20
+# A larger item is sent to a cluster as data, since its scheduler is slow with large graphs.
+_MOST_ITEM_BYTES = 100e3
 
 
 class Engine:
@@ -27,15 +30,30 @@ class Engine:
     def __init__(
         self, shards: Sequence[Any], runner: Runner, meter: Meter, *, is_cached: bool = True
     ) -> None:
-        self._shards, self._runner, self.meter = list(shards), runner, meter
+        self.n_shards, self._runner, self.meter = len(shards), runner, meter
+        self._shard_at: Callable[[int], Any] = list(shards).__getitem__
         self.is_cached = is_cached
-        self._views: tuple[Callable[[Shard], Shard], ...] = ()
+        self._views: tuple[Callable[[Any], Any], ...] = ()
         self._constants: tuple[Any, ...] = ()
 
-    def through(self, view: Callable[[Shard], Shard]) -> Engine:
+    def through(self, view: Callable[[Any], Any]) -> Engine:
         """The same shards, each seen through a cheap function."""
         engine = copy.copy(self)
         engine._views = (*self._views, view)
+        return engine
+
+    def paired(self, item_at: Callable[[int], Any]) -> Engine:
+        """Each shard as a pair with the item for its position, which each round sends anew."""
+
+        def shard_at(position: int) -> Any:
+            item, task = item_at(position), self._task(Task(_pair))
+            self.meter.bytes_sent += (n_bytes := count_bytes(item))
+            if n_bytes <= _MOST_ITEM_BYTES:
+                return self._runner.defer(self._task(Task(_pair, item)), self._shard_at(position))
+            return self._runner.defer(task, self._shard_at(position), *self._runner.place([item]))
+
+        engine = copy.copy(self)
+        engine._shard_at, engine._views = shard_at, ()
         return engine
 
     def with_constant(self, constant: Any) -> Engine:
@@ -47,8 +65,10 @@ class Engine:
 
     def regrouped(self, regroup: Callable[[list[Any], Runner], list[Any]]) -> Engine:
         """Other shards, made from references to these, and cached if these are."""
-        engine, shards = copy.copy(self), regroup(self._shards, self._runner)
-        engine._shards = self._runner.keep(shards) if self.is_cached else shards
+        engine = copy.copy(self)
+        shards = regroup([self._shard_at(k) for k in range(self.n_shards)], self._runner)
+        shards = self._runner.keep(shards) if self.is_cached else shards
+        engine.n_shards, engine._shard_at = len(shards), shards.__getitem__
         return engine
 
     def _task(self, task: Task) -> Task:
@@ -66,10 +86,6 @@ class Engine:
         runner = ThreadRunner(meter)
         pieces = [rows.take(slice(start, start + size)) for start in range(0, len(rows), size)]
         return cls(runner.place(pieces), runner, meter)
-
-    @property
-    def n_shards(self) -> int:
-        return len(self._shards)
 
     def total(
         self,
@@ -100,16 +116,48 @@ class Engine:
         self, label: str, most_bytes: MostBytes, function: Callable[..., Keyed], *arguments: Any
     ) -> Buckets:
         """The shards' results, regrouped by key without passing through the driver."""
-        leaves = self._start(label, function, arguments, None)
-        return exchange(leaves, most_bytes, self._runner, self.meter)
+        return self.regroup_by_key(self._start(label, function, arguments, None), most_bytes)
 
-    def _start(
+    def regroup_by_key(self, references: Sequence[Any], most_bytes: MostBytes) -> Buckets:
+        return exchange(references, most_bytes, self._runner, self.meter)
+
+    def in_waves(
+        self,
+        label: str,
+        waves: Iterable[range],
+        function: Callable[..., tuple[T, Any]],
+        *arguments: Any,
+        kept: list[Any] | None = None,
+    ) -> Iterator[T]:
+        """One round, a few shards at a time, for results that the driver cannot hold all at once.
+
+        The function returns a pair. The firsts come in order. If ``kept`` is given, the seconds
+        stay where they are, and it gets references to them.
+        """
+        runner, result_at = self._runner, self._begin(label, function, arguments, None)
+        for wave in waves:
+            watched = pairs = [result_at(position) for position in wave]
+            wanted = [runner.defer(Task(operator.getitem, 0), pair) for pair in pairs]
+            if kept is not None:
+                seconds = [runner.defer(Task(operator.getitem, 1), pair) for pair in pairs]
+                held, watched = runner.keep([*wanted, *seconds], pairs), []
+                wanted = held[: len(wave)]
+                kept += held[len(wave) :]
+            for result in runner.compute(wanted, watched):
+                self.meter.bytes_sent += count_bytes(result)
+                yield result
+
+    def _start(self, *round_: Any) -> list[Any]:
+        return list(map(self._begin(*round_), range(self.n_shards)))
+
+    def _begin(
         self,
         label: str,
         function: Callable[..., Any],
         arguments: tuple[Any, ...],
         each: Sequence[Any] | None,
-    ) -> list[Any]:
+    ) -> Callable[[int], Any]:
+        """Count a round. The result gives the reference to each shard's part of it."""
         self.meter.start_round(label, self.n_shards)
         n_bytes, constants = self.n_shards * count_bytes(arguments), self._constants
         self.meter.bytes_sent += n_bytes
@@ -122,9 +170,11 @@ class Engine:
         else:
             tasks = [self._task(Task(function, item, *arguments)) for item in each]
             self.meter.bytes_sent += count_bytes(list(each))
-        return [
-            self._runner.defer(*pair, *constants) for pair in zip(tasks, self._shards, strict=True)
-        ]
+        return lambda k: self._runner.defer(tasks[k], self._shard_at(k), *constants)
+
+
+def _pair(shard: Any, item: Any) -> tuple[Any, Any]:
+    return shard, item
 
 
 def _with_placed(shard: Shard, *arguments: Any) -> Any:

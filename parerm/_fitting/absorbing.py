@@ -1,4 +1,4 @@
-"""The steps of a fit with absorbed factors."""
+"""From a source to the problem of a fit with absorbed factors."""
 
 from __future__ import annotations
 
@@ -6,62 +6,93 @@ from functools import partial
 
 import numpy as np
 
+from parerm._absorb.absorbed_fit import AbsorbedProblem, fit_absorbed
 from parerm._absorb.factor_spec import Spec
-from parerm._absorb.panel import Recipe
+from parerm._absorb.panel import Recipe, rows_of
 from parerm._absorb.panel_loading import Loaded, load_panels
-from parerm._absorb.panel_newton import PanelFit, PanelProblem, fit_panels
+from parerm._absorb.panel_newton import PanelFit, first_sweep
+from parerm._covariance.cov_types import COV_TYPES
 from parerm._data.coding import Coding
 from parerm._data.penalty_names import check_terms, term_factors
+from parerm._data.schema import Schema
 from parerm._data.source import Source, warn_of_merged_labels
 from parerm._data.split import Layout
 from parerm._engine.meter import Meter
+from parerm._engine.shards import Engine
 from parerm._fitting import absorb_refusals, refusals
+from parerm._fitting.measuring import choose_weighting
 from parerm._fitting.opening import warn_of_ordered_labels
 from parerm._fitting.settings import Settings
-from parerm._shard.moments import Moments
+from parerm._shard.weighting import Weighting
+from parerm._solvers.objective import Objective
+from parerm._solvers.problem import Goal
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
 
-def solve_absorbed(
+def absorbed_problem(
+    settings: Settings, source: Source, coding: Coding, layout: Layout, meter: Meter
+) -> AbsorbedProblem:
+    """The rows are read, dropped where they say nothing, and measured by the first sweep."""
+    absorb_refusals.check_factors(settings, source)
+    check, weigh = (
+        partial(absorb_refusals.check_size, settings),
+        partial(_weighting, settings, source),
+    )
+    loaded = load_panels(source, coding, layout, _recipe(settings, source), meter, check, weigh)
+    schema, panels, specs = loaded.schema, loaded.panels, source.absorbed
+    warn_of_ordered_labels(settings, source, schema)
+    check_terms(schema, settings.penalty_factor)
+    first = first_sweep(loaded, settings.loss, _warm_start(settings, loaded, specs), measures=True)
+    moments, own = first.swept.moments, panels.cluster_factor
+    assert moments is not None
+    nested = frozenset([f for f, _ in first.swept.nests or ()] + ([] if own is None else [own]))
+    refusals.check_moments(moments, source, schema)
+    absorb_refusals.check_nesting(settings, specs, nested)
+    strength, factors = settings.strength, term_factors(schema, settings.penalty_factor)
+    alpha = strength.alpha(moments.weight)
+    objective = Objective.of(
+        settings.loss, moments, alpha, False, settings.seed, strength.l1_ratio, factors=factors
+    )
+    sizes, engine = (moments.n_rows, moments.n_effective), panels.shards.through(rows_of)
+    return AbsorbedProblem(
+        objective, engine, *sizes, loaded=loaded, specs=specs, nested=nested, first=[first]
+    )
+
+
+def solve_absorbed(  # FORWARD
     settings: Settings, source: Source, coding: Coding, meter: Meter
 ) -> tuple[Loaded, PanelFit]:
-    specs = source.absorbed
-    absorb_refusals.check_factors(settings, source)
     warn_of_merged_labels(source)
-    layout = Layout(
-        settings.n_shards, settings.shuffle is True, settings.seed, False, settings.cache
-    )
-    check = partial(absorb_refusals.check_size, settings)
-    loaded = load_panels(source, coding, layout, _recipe(settings, source), meter, check)
-    warn_of_ordered_labels(settings, source, loaded.schema)
-    check_terms(loaded.schema, settings.penalty_factor)
-    factors = term_factors(loaded.schema, settings.penalty_factor)
+    shuffle = settings.shuffle is True
+    layout = Layout(settings.n_shards, shuffle, settings.seed, False, settings.cache)
+    problem = absorbed_problem(settings, source, coding, layout, meter)
+    goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
+    return problem.loaded, fit_absorbed(problem, goal).fit
 
-    def check_first_sweep(moments: Moments, nested: frozenset[int]) -> None:
-        refusals.check_moments(moments, source, loaded.schema)
-        absorb_refusals.check_nesting(settings, specs, nested)
 
-    problem = PanelProblem(
-        loss=settings.loss,
-        alpha=lambda weight: settings.strength.alpha(weight) * factors[1:],
-        tol=settings.tol,
-        max_iter=settings.max_iter,
-        has_keyed_clusters=source.has("clusters") and loaded.panels.cluster_factor is None,
-        check=check_first_sweep,
-        warm=_warm_start(settings, loaded, specs),
-    )
-    return loaded, fit_panels(loaded, problem)
+def _weighting(
+    settings: Settings, source: Source, engine: Engine, schema: Schema
+) -> Weighting | None:
+    weighting = choose_weighting(settings, engine, schema)
+    by_class = None if weighting is None else weighting.by_class
+    # Panels cannot lose rows once their levels are coded. More classes are refused in any case.
+    if by_class is not None and len(by_class) == 2 and not by_class.all():
+        target = source.roles.describe("y")
+        raise ValueError(f"{target} has one class only among the rows with a weight above 0.")
+    return weighting
 
 
 def _recipe(settings: Settings, source: Source) -> Recipe:
     clustering = (source.roles.named.get("clusters"),)
     is_factor = source.n_clusterings == 1 and clustering in source.absorbed
+    kind = COV_TYPES.get(settings.cov_type or "")
     return Recipe(
         specs=source.absorbed,
         loss=settings.loss,
         is_frequency=settings.is_frequency,
         cluster_factor=source.absorbed.index(clustering) if is_factor else None,
+        keeps_places=kind is not None and kind.meat == "leverages",
         may_reorder=source.is_lazy and not source.table.notices_changes,
     )
 

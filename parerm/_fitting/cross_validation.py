@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Self, cast
 
@@ -26,6 +27,7 @@ from parerm._fitting.opening import Call, open_source
 from parerm._fitting.preparing import Prepared, prepare
 from parerm._fitting.refusals import check_clusterings
 from parerm._fitting.settings import Settings
+from parerm._fitting.solving import solve
 from parerm._fitting.steps import fit_prepared
 from parerm._postfit.prediction import likeliest
 from parerm._results.fitted import Fitted, Search, Selection
@@ -36,11 +38,14 @@ from parerm._solvers.problem import Goal
 from parerm._solvers.route import choose_route
 from parerm._typing import Array
 from parerm._warnings import warn
+from parerm.losses._counts import is_to_estimate
 
 # These add across shards. Any other scorer needs the predictions in one place.
 SUMMED = (None, "accuracy", "neg_log_loss")
 # Of held-out predictions, for a scorer that does not add. Beyond it, rows are sampled.
 _MOST_PREDICTIONS = 20_000_000
+# An L1 penalty this strong holds every penalised term at 0.
+_HUGE_ALPHA = 1e150
 
 
 def checked_alphas(alphas: Any) -> int | Array:
@@ -105,62 +110,145 @@ def coefficient_path(settings: Settings, call: Call, alphas: int | Array) -> pd.
         raise ValueError("A path has no intervals, so use_t would have no effect. Leave it out.")
     with single_blas_thread(), metered(settings.progress) as meter:
         prepared = prepare(settings, call, meter)
-        grid, path = solved_path(settings, prepared, alphas, None)
-    schema, model = prepared.dataset.schema, prepared.problem.objective.model
-    coef = model.uncentred(path.thetas[:, 0].T).reshape(schema.n_terms, model.n_outputs, -1)
+        path = _solved_path(settings, prepared, alphas, None)
+    schema, n_outputs = prepared.dataset.schema, prepared.problem.objective.model.n_outputs
     labels: pd.Index[Any] = pd.Index(schema.terms, name="term")
-    if model.n_outputs > 1:
-        is_free = prepared.problem.objective.factors == 0
-        coef[is_free] -= coef[is_free].mean(axis=1, keepdims=True)
+    if n_outputs > 1:
         labels = pd.MultiIndex.from_product([schema.classes or (), labels], names=["class", "term"])
-    rows = coef.transpose(2, 1, 0).reshape(len(grid), -1)
-    table = pd.DataFrame(rows, index=pd.Index(grid, name="alpha"), columns=labels)
-    is_shown = np.tile(np.arange(schema.n_terms) >= (not settings.fit_intercept), model.n_outputs)
-    return table.loc[:, is_shown]
+    rows = _coefficients(prepared, path.thetas).reshape(len(path.alphas), -1)
+    table = pd.DataFrame(rows, index=pd.Index(path.alphas, name="alpha"), columns=labels)
+    has_intercept = settings.fit_intercept and not settings.absorb
+    return table.loc[:, np.tile(np.arange(schema.n_terms) >= (not has_intercept), n_outputs)]
+
+
+def _coefficients(prepared: Prepared, thetas: Array) -> Array:
+    """Of the user's columns, with the last axis split into class and term."""
+    objective, q = prepared.problem.objective, prepared.problem.objective.model.n_outputs
+    coef = objective.model.uncentred(thetas.reshape(-1, thetas.shape[-1]).T).T
+    coef = coef.reshape(*thetas.shape[:-1], -1, q).swapaxes(-1, -2)
+    if q > 1:
+        is_free = objective.factors == 0
+        coef[..., is_free] -= coef[..., is_free].mean(axis=-2, keepdims=True)
+    return coef
+
+
+@dataclass(frozen=True)
+class _Validated:
+    """The model that was chosen and refitted, and each share of L1's path.
+
+    Attributes
+    ----------
+    scores : by fold, share of L1 and strength. Higher is better.
+    best : the position of the chosen strength
+    """
+
+    fitted: Fitted
+    n_iter: int
+    prepared: Prepared
+    paths: list[Path]
+    scores: Array
+    best: int
+
+
+def _cross_validate(
+    settings: Settings,
+    call: Call,
+    strengths: int | Array,
+    l1_ratios: Iterable[float],
+    n_folds: int,
+    score: Callable[[Prepared, Folds, list[Path]], Array],
+) -> _Validated:
+    """``strengths`` are in any order and on the settings' scale, or are a number to choose."""
+    variants = [
+        replace(settings, strength=replace(settings.strength, l1_ratio=float(ratio)))
+        for ratio in l1_ratios
+    ]
+    with single_blas_thread(), metered(settings.progress) as meter:
+        prepared, folds = prepare(settings, call, meter), Folds(n_folds, settings.seed)
+        problem = prepared.problem
+        if prepared.source.has("clusters"):
+            folds = replace(folds, clusters=problem.engine.total("folds", FewClusters.of).all)
+        if settings.strength.on_sum and not isinstance(strengths, int):
+            strengths = strengths / problem.objective.model.total_weight
+        paths = [_solved_path(variant, prepared, strengths, folds) for variant in variants]
+        scores = score(prepared, folds, paths)
+        # Among equals scikit-learn takes the first strength, and then the first share.
+        best, k = divmod(int(np.nanargmax(scores.sum(axis=0).T)), len(paths))
+        chosen = _at_strength(prepared, float(paths[k].alphas[best]), variants[k].strength.l1_ratio)
+        return _Validated(*fit_prepared(variants[k], chosen), prepared, paths, scores, best)
 
 
 def fit_cross_validated(
     settings: Settings, call: Call, alphas: int | Array, n_folds: int
 ) -> tuple[Fitted, int]:
-    with single_blas_thread(), metered(settings.progress) as meter:
-        prepared = prepare(settings, call, meter)
-        folds = folds_of(settings, prepared, n_folds)
-        grid, path = solved_path(settings, prepared, alphas, folds)
-        selection = Selection(grid, path.held_out, path.fold_shares)
-        alpha = float(grid[np.nanargmin(selection.mean_loss)])
-        chosen = at_strength(prepared, alpha, settings.strength.l1_ratio)
-        fitted, n_iter = fit_prepared(settings, chosen)
-    return replace(fitted, selection=selection), n_iter
+    """At the alpha with the least held-out loss."""
+
+    def score(_: Prepared, __: Folds, paths: list[Path]) -> Array:
+        return np.stack([-(path.held_out * path.fold_shares).T for path in paths], axis=1)
+
+    found = _cross_validate(settings, call, alphas, [settings.strength.l1_ratio], n_folds, score)
+    (path,) = found.paths
+    selection = Selection(path.alphas, path.held_out, path.fold_shares)
+    return replace(found.fitted, selection=selection), found.n_iter
 
 
-def folds_of(settings: Settings, prepared: Prepared, count: int) -> Folds:
-    if not prepared.source.has("clusters"):
-        return Folds(count, settings.seed)
-    return Folds(count, settings.seed, prepared.problem.engine.total("folds", FewClusters.of).all)
-
-
-def at_strength(prepared: Prepared, alpha: float, l1_ratio: float) -> Prepared:
+def _at_strength(prepared: Prepared, alpha: float, l1_ratio: float) -> Prepared:
     objective = with_alpha(prepared.problem.objective, alpha, l1_ratio)
     return replace(prepared, problem=replace(prepared.problem, objective=objective), alpha=alpha)
 
 
-def solved_path(
+def _one_by_one(settings: Settings, prepared: Prepared, alphas: int | Array) -> Path:
+    """For fits that cannot share sweeps, since each has its own effects or dispersion."""
+    l1_ratio, last, ends = settings.strength.l1_ratio, None, []
+    if isinstance(alphas, int):
+        problem, gradient = prepared.problem, None
+        if l1_ratio:
+            last = solve(settings, _at_strength(prepared, _HUGE_ALPHA, 1.0), is_quiet=True)
+            problem, gradient = prepared.at(last).problem, last.gradient
+            ends.append((last.theta, last.converged))
+        alphas = alpha_grid(problem, l1_ratio, alphas, gradient)
+    for alpha in alphas[len(ends) :]:
+        if last is not None:
+            prepared = replace(prepared, problem=prepared.problem.starting_from(last))
+        last = solve(settings, _at_strength(prepared, alpha, l1_ratio), is_quiet=True)
+        ends.append((last.theta, last.converged))
+    thetas, converged = map(np.array, zip(*ends, strict=True))
+    return Path(alphas, thetas[:, None], np.full((len(alphas), 1), np.nan), np.zeros(1), converged)
+
+
+def _solved_path(
     settings: Settings, prepared: Prepared, alphas: int | Array, folds: Folds | None
-) -> tuple[Array, Path]:
-    problem, l1_ratio = prepared.problem, settings.strength.l1_ratio
-    grid = alpha_grid(problem, l1_ratio, alphas) if isinstance(alphas, int) else alphas
-    goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
-    route, on_sum = choose_route(problem, "path"), settings.strength.on_sum
-    path = solve_path(problem, route, goal, grid, l1_ratio, folds, on_sum=on_sum)
+) -> Path:
+    problem, l1_ratio, on_sum = (
+        prepared.problem,
+        settings.strength.l1_ratio,
+        settings.strength.on_sum,
+    )
+    if settings.absorb or is_to_estimate(settings.loss):
+        assert folds is None
+        path = _one_by_one(settings, prepared, alphas)
+    else:
+        grid = alpha_grid(problem, l1_ratio, alphas, None) if isinstance(alphas, int) else alphas
+        falling, places = np.unique(-grid, return_inverse=True)
+        goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
+        route = choose_route(problem, "path")
+        path = solve_path(problem, route, goal, -falling, l1_ratio, folds, on_sum=on_sum)
+        path = Path(
+            grid,
+            path.thetas[places],
+            path.held_out[places],
+            path.fold_shares,
+            path.converged[places],
+        )
     if not path.converged.all():
-        missed = grid[~path.converged]
+        missed = path.alphas[~path.converged]
         warn(
-            f"The fits at {len(missed)} of {len(grid)} alphas, from {missed.max():.3g} to "
+            f"The fits at {len(missed)} of {len(path.alphas)} alphas, from {missed.max():.3g} to "
             f"{missed.min():.3g}, did not reach tol={settings.tol:g}. Raise max_iter (--max-iter), "
             + ("or give smaller Cs." if on_sum else "or give larger alphas."),
             ConvergenceWarning,
         )
-    return grid, path
+    return path
 
 
 def checked_scoring(scoring: Any) -> Any:
@@ -251,44 +339,29 @@ def search(
     settings: Settings, call: Call, candidates: Candidates, n_folds: int
 ) -> tuple[Fitted, int, Array]:
     """The refitted model, its updates, and coefficients by fold, share of L1, C, class and term."""
-    with single_blas_thread(), metered(settings.progress) as meter:
-        prepared = prepare(settings, call, meter)
-        folds, model = folds_of(settings, prepared, n_folds), prepared.problem.objective.model
-        alphas = 1.0 / (candidates.Cs * model.total_weight)
-        falling, places = np.unique(-alphas, return_inverse=True)
-        paths = [
-            solved_path(_with_ratio(settings, ratio), prepared, -falling, folds)[1].thetas[places]
-            for ratio in candidates.l1_ratios
-        ]
-        thetas = np.array(paths).transpose(2, 0, 1, 3)
-        scores = _scores(settings, prepared, thetas, folds, candidates.scoring)
-        # Among equals scikit-learn takes the first C, and then the first share.
-        by_c = scores.sum(axis=0).T
-        best_c, best_ratio = np.unravel_index(by_c.argmax(), by_c.shape)
-        settings = _with_ratio(settings, float(candidates.l1_ratios[best_ratio]))
-        chosen = at_strength(prepared, float(alphas[best_c]), settings.strength.l1_ratio)
-        fitted, n_iter = fit_prepared(settings, chosen)
-    coef = model.uncentred(thetas.reshape(-1, thetas.shape[-1]).T)
-    coef = coef.reshape(-1, model.n_outputs, *thetas.shape[:3]).transpose(2, 3, 4, 1, 0)
-    if model.n_outputs > 1:
-        coef[..., ~fitted.is_penalised] -= coef[..., ~fitted.is_penalised].mean(3, keepdims=True)
-    found = Search(
-        C=float(candidates.Cs[best_c]),
+    score = partial(_scores, settings, candidates.scoring)
+    found = _cross_validate(
+        settings, call, 1.0 / candidates.Cs, candidates.l1_ratios, n_folds, score
+    )
+    record = Search(
+        C=float(candidates.Cs[found.best]),
         Cs=candidates.Cs.tolist(),
         l1_ratios=candidates.l1_ratios.tolist(),
-        scores=scores.tolist(),
+        scores=found.scores.tolist(),
     )
-    return replace(fitted, search=found), n_iter, coef
+    coef = _coefficients(found.prepared, _by_fold(found.paths))
+    return replace(found.fitted, search=record), found.n_iter, coef
 
 
-def _with_ratio(settings: Settings, l1_ratio: float) -> Settings:
-    return replace(settings, strength=replace(settings.strength, l1_ratio=float(l1_ratio)))
+def _by_fold(paths: list[Path]) -> Array:
+    """The solutions by fold, share of L1 and strength."""
+    return np.array([path.thetas for path in paths]).transpose(2, 0, 1, 3)
 
 
 def _scores(
-    settings: Settings, prepared: Prepared, thetas: Array, folds: Folds, scoring: Any
+    settings: Settings, scoring: Any, prepared: Prepared, folds: Folds, paths: list[Path]
 ) -> Array:
-    dataset, problem = prepared.dataset, prepared.problem
+    dataset, problem, thetas = prepared.dataset, prepared.problem, _by_fold(paths)
     weighting = choose_weighting(settings, dataset.engine, dataset.schema)
     by_fold = thetas.reshape(folds.count, -1, thetas.shape[-1])
     n_predictions = problem.n_rows * by_fold.shape[1] * problem.objective.model.n_outputs

@@ -11,6 +11,7 @@ import pandas as pd
 from scipy import special
 from sklearn.exceptions import ConvergenceWarning
 
+from parerm._absorb.absorbed_fit import AbsorbedProblem, fit_absorbed
 from parerm._data.clusters import CLUSTER_ROLES
 from parerm._data.inputs import open_input
 from parerm._engine.meter import metered
@@ -22,8 +23,8 @@ from parerm._fitting.solving import solve
 from parerm._postfit.anova import TermGroup, anova_table, term_groups
 from parerm._results.fitted import Fitted
 from parerm._results.report import Statistics, fit_statistics
-from parerm._solvers.nested import fit_nested
-from parerm._solvers.problem import Goal, Solution
+from parerm._solvers.nested import NestedFit, fit_nested
+from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.route import MOST_DENSE_TERMS
 from parerm._text import listed, quoted
 from parerm._typing import Array
@@ -59,7 +60,7 @@ def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd
         keys = list(dict.fromkeys(tuple(terms) for pair in pairs for terms in pair))
         goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
         masks = [_mask(fitted, key) for key in keys]
-        fits = dict(zip(keys, fit_nested(problem, full, masks, goal), strict=True))
+        fits = dict(zip(keys, _refits(problem, full, masks, goal), strict=True))
     moments, rows, unconverged = problem.objective.moments, [], []
     for group, pair in zip(groups, pairs, strict=True):
         larger, smaller = (fits[tuple(terms)] for terms in pair)
@@ -83,13 +84,23 @@ def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd
     return anova_table(groups, rows)
 
 
+def _refits(problem: Problem, full: Solution, masks: list[Array], goal: Goal) -> list[NestedFit]:
+    if not isinstance(problem, AbsorbedProblem):
+        return fit_nested(problem, full, masks, goal)
+    # Each has effects of its own, so they cannot share their sweeps.
+    fits = []
+    for mask in masks:
+        objective = replace(problem.objective, free=problem.objective.free & ~mask)
+        own = fit_absorbed(replace(problem, objective=objective), goal) if mask.any() else full
+        fits.append(NestedFit(own.loss, own.n_fitted(objective), own.converged))
+    return fits
+
+
 def _check_model(fitted: Fitted) -> None:
     if not family_of(fitted.loss).is_likelihood:
         cause = f"the {type(fitted.loss).__name__} loss is no likelihood"
     elif fitted.alpha:
         cause = "a penalised fit does not maximise the likelihood"
-    elif fitted.effects is not None:
-        cause = "models with absorbed factors are not refitted"
     elif len(fitted.estimates.coef) > MOST_DENSE_TERMS:
         cause = f"the degrees of freedom of over {MOST_DENSE_TERMS:,} terms are not known"
     else:
@@ -145,7 +156,8 @@ def _warn_of_wrong_variance(
         root = sandwich.bread.around(sandwich.meat)
     effects, whitener = {}, sandwich.bread.whitener
     for group in groups:
-        rows = _mask(fitted, group.own) & sandwich.bread.basis.free & ~full.separated
+        rows = _mask(fitted, group.own) & sandwich.bread.basis.free
+        rows &= ~(full.separated | full.aliased)
         if rows.any() and variance > 0:
             triangle = np.linalg.qr(whitener[rows].T).R
             scaled = np.linalg.solve(triangle.T, root[rows])

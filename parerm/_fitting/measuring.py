@@ -34,20 +34,30 @@ from parerm._solvers.route import MOST_DENSE_TERMS, PilotPlan, plan_pilot
 from parerm._text import listed
 from parerm._typing import Array
 from parerm._warnings import silence
-from parerm.losses import Loss
+from parerm.losses import Loss, NegativeBinomial, Poisson
+from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
+
+
+def _first_loss(settings: Settings, schema: Schema) -> Loss:
+    """A dispersion is estimated from Poisson's fit, on the same shards."""
+    return Poisson() if is_to_estimate(settings.loss) else settings.loss_for(schema.classes)
 
 
 def objective_of(
     settings: Settings, schema: Schema, moments: Moments, centre: Array | None = None
 ) -> Objective:
-    alpha, loss = settings.strength.alpha(moments.weight), settings.loss_for(schema.classes)
+    alpha, loss = settings.strength.alpha(moments.weight), _first_loss(settings, schema)
     l1_ratio, factors = settings.strength.l1_ratio, term_factors(schema, settings.penalty_factor)
     objective = Objective.of(
         loss, moments, alpha, settings.fit_intercept, settings.seed, l1_ratio, centre, factors
     )
     earlier = settings.earlier
-    if earlier is None or (earlier.loss, earlier.schema.classes) != (loss, schema.classes):
+    if earlier is None or earlier.schema.classes != schema.classes:
+        return objective
+    if is_to_estimate(settings.loss) and isinstance(earlier.loss, NegativeBinomial):
+        objective = replace(objective, warm_loss=earlier.loss)
+    elif earlier.loss != loss:
         return objective
     # A separated term's value is arbitrary, and a new term has none.
     coef = np.where(earlier.estimates.undetermined, 0.0, earlier.estimates.coef)
@@ -58,7 +68,7 @@ def objective_of(
 
 def checked_loss(settings: Settings, source: Source, schema: Schema) -> tuple[Loss, int]:
     """The loss and its number of outputs, unless the model is refused."""
-    loss = settings.loss_for(schema.classes)
+    loss = _first_loss(settings, schema)
     n_outputs = len(schema.classes or ()) if family_of(loss).has_output_per_class else 1
     in_formula = source.roles.formula is not None and bool(source.roles.formula.inputs("offset"))
     refusals.check_loss(settings, loss, source.has_offset or in_formula)

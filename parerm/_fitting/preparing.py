@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from parerm._data import penalty_names
@@ -13,14 +13,15 @@ from parerm._data.source import (
 )
 from parerm._data.split import Layout
 from parerm._engine.meter import Meter
-from parerm._fitting import refusals
+from parerm._fitting import dispersion_refusals, refusals
+from parerm._fitting.absorbing import absorbed_problem
 from parerm._fitting.measuring import measure_shards, objective_of, survey_pieces
 from parerm._fitting.opening import Call, open_source, warn_of_ordered_labels
-from parerm._fitting.refusals import refuse_for_studies
 from parerm._fitting.settings import Settings
 from parerm._shard.weighting import Weighting
 from parerm._solvers.first_read import FirstRead
-from parerm._solvers.problem import Problem
+from parerm._solvers.problem import Problem, Solution
+from parerm.losses._counts import is_to_estimate
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,28 @@ class Prepared:
     alpha: float
     is_shuffled: bool
 
+    def at(self, solution: Solution) -> Prepared:
+        """With the loss at any extra parameters that the solution has estimated."""
+        if solution.objective is None:
+            return self
+        return replace(self, problem=replace(self.problem, objective=solution.objective))
+
 
 def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     source, coding = open_source(settings, call)
-    refuse_for_studies(settings)
     warn_of_merged_labels(source)
     shuffle = settings.shuffle
     if shuffle == "auto":
         shuffle = settings.averages and not source.is_lazy
     layout = Layout(settings.n_shards, shuffle, settings.seed, settings.averages, settings.cache)
-    survey = partial(survey_pieces, settings, source, coding)
-    dataset, first = load(source, coding, layout, meter, survey)
+    if settings.absorb:
+        problem = absorbed_problem(settings, source, coding, layout, meter)
+        dataset = Dataset(problem.engine, problem.loaded.schema, problem.loaded.census)
+        alpha = settings.strength.alpha(problem.objective.moments.weight)
+        return Prepared(source, dataset, problem, alpha, shuffle)
+    dataset, first = load(
+        source, coding, layout, meter, partial(survey_pieces, settings, source, coding)
+    )
     warn_of_ordered_labels(settings, source, dataset.schema)
     return set_up(settings, source, dataset, shuffle, first)
 
@@ -63,6 +75,8 @@ def set_up(
     centre = None if read.reading is None else read.reading.sums.centre
     objective = objective_of(settings, dataset.schema, read.moments, centre)
     refusals.check_start(objective, source)
+    if is_to_estimate(settings.loss):
+        dispersion_refusals.check_rows(objective, source)
     engine = dataset.engine if weighting is None else dataset.engine.through(weighting)
     problem = read.added_to(Problem.pooled(objective, engine))
     refusals.check_unpenalised(settings, problem, dataset.schema)

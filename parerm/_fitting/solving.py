@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from parerm._absorb.absorbed_fit import AbsorbedProblem, fit_absorbed
 from parerm._engine.meter import Meter
-from parerm._fitting import dispersion_refusals
 from parerm._fitting.opening import Call
 from parerm._fitting.preparing import Prepared, prepare
 from parerm._fitting.settings import Settings
@@ -28,7 +28,7 @@ from parerm._solvers.null import with_null_loss
 from parerm._solvers.problem import Goal, Solution
 from parerm._solvers.refine import refine
 from parerm._solvers.route import MOST_DENSE_TERMS, choose_route
-from parerm.losses import NegativeBinomial, Poisson
+from parerm.losses._counts import is_to_estimate
 
 
 def doubt_of_average(settings: Settings, prepared: Prepared, solution: Solution) -> str | None:
@@ -65,10 +65,33 @@ def has_sums(settings: Settings, prepared: Prepared) -> bool:
     return is_wanted and not is_wide(prepared)
 
 
-def solve(settings: Settings, prepared: Prepared, one_round: OneRound | None = None) -> Solution:
-    """``one_round`` stands in for that of a method that averages."""
-    needs_sandwich = has_sums(settings, prepared)
-    goal = Goal(tol=settings.tol, max_iter=settings.max_iter, needs_sandwich=needs_sandwich)
+def solve(
+    settings: Settings,
+    prepared: Prepared,
+    one_round: OneRound | None = None,
+    *,
+    is_quiet: bool = False,
+) -> Solution:
+    """``one_round`` stands in for that of a method that averages.
+
+    A quiet fit is one of many: it shows no progress, and needs no null model or covariance.
+    """
+    problem = prepared.problem
+    goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=is_quiet)
+    if isinstance(problem, AbsorbedProblem):
+        return fit_absorbed(problem, goal)
+    if is_to_estimate(settings.loss):
+        poisson_goal = replace(goal, needs_sandwich=problem.objective.penalty.is_smooth)
+        return estimate_dispersion(
+            problem, _by_method(settings, prepared, poisson_goal, None), goal
+        )
+    goal = replace(goal, needs_sandwich=has_sums(settings, prepared) and not is_quiet)
+    return _by_method(settings, prepared, goal, one_round)
+
+
+def _by_method(
+    settings: Settings, prepared: Prepared, goal: Goal, one_round: OneRound | None
+) -> Solution:
     route = choose_route(prepared.problem, settings.method)
     route = replace(route, polish=route.polish and settings.may_polish)
     methods: dict[str, Callable[..., Solution]] = {
@@ -77,9 +100,11 @@ def solve(settings: Settings, prepared: Prepared, one_round: OneRound | None = N
         "debiased": partial(average, one_round=one_round or debiased_round),
         "admm": partial(admm, rho=settings.admm_rho),
     }
-    method = methods[settings.method]
+    method = partial(methods[settings.method], route=route, goal=goal)
+    if goal.is_quiet:
+        return method(prepared.problem)
     try:
-        solution = with_null_loss(prepared.problem, partial(method, route=route, goal=goal))
+        solution = with_null_loss(prepared.problem, method)
     except NoLocalMinimiserError as error:
         dataset = prepared.dataset
         message = diagnoses.flawed_shards(
@@ -89,23 +114,9 @@ def solve(settings: Settings, prepared: Prepared, one_round: OneRound | None = N
     return checked_against_null(prepared.problem, solution) if settings.averages else solution
 
 
-def solve_with_dispersion(
+def solve_with_dispersion(  # FORWARD
     settings: Settings, call: Call, meter: Meter
 ) -> tuple[Prepared, Solution]:
-    """Poisson's fit first, and from there the negative binomial's on the same shards."""
-    dispersion_refusals.check_call(settings)
-    earlier, guess = settings.earlier, None
-    if earlier is not None and isinstance(earlier.loss, NegativeBinomial):
-        guess = float(earlier.loss.dispersion)
-        earlier = replace(earlier, loss=Poisson())
-    settings = replace(settings, loss=Poisson(), earlier=earlier)
     prepared = prepare(settings, call, meter)
-    dispersion_refusals.check_rows(prepared.problem.objective, prepared.source)
-    poisson = solve(replace(settings, cov_type="HC0"), prepared)
-    goal = Goal(tol=settings.tol, max_iter=settings.max_iter)
-    problem = prepared.problem
-    warm_loss = None if guess is None else NegativeBinomial(guess)
-    problem = replace(problem, objective=replace(problem.objective, warm_loss=warm_loss))
-    solution = estimate_dispersion(problem, poisson, goal)
-    problem = replace(problem, objective=solution.objective or problem.objective)
-    return replace(prepared, problem=problem), solution
+    solution = solve(settings, prepared)
+    return prepared.at(solution), solution

@@ -41,14 +41,18 @@ class Path:
     converged : for each alpha, whether all its fits did
     """
 
+    alphas: Array
     thetas: Array
     held_out: Array
     fold_shares: Array
     converged: Array
 
 
-def alpha_grid(problem: Problem, l1_ratio: float, count: int) -> Array:
-    """From an alpha that leaves next to nothing of the slopes, to one that hardly matters."""
+def alpha_grid(problem: Problem, l1_ratio: float, count: int, gradient: Array | None) -> Array:
+    """From an alpha that leaves next to nothing of the slopes, to one that hardly matters.
+
+    ``gradient`` is the mean loss's at the fit of the unpenalised terms alone, if that is known.
+    """
     objective, q = problem.objective, problem.objective.model.n_outputs
     assert objective.factors is not None
     is_penalised = objective.factors > 0
@@ -61,15 +65,17 @@ def alpha_grid(problem: Problem, l1_ratio: float, count: int) -> Array:
     if not l1_ratio:
         curvatures = objective.typical_curvature * variances[variances > 0]
         return np.geomspace(100.0 * curvatures.max(), 1e-6 * np.median(curvatures), count)
-    if objective.has_unpenalised_slopes:
-        theta = fit_unpenalised(problem)
-    else:
-        theta = objective.start
-        theta[:q] = null_fit(problem)[0]
-    slopes = np.abs(problem.evaluate(theta).gradient).reshape(-1, q).max(axis=1)[is_penalised]
+    if gradient is None:
+        if objective.has_unpenalised_slopes:
+            theta = fit_unpenalised(problem)
+        else:
+            theta = objective.start
+            theta[:q] = null_fit(problem)[0]
+        gradient = problem.evaluate(theta).gradient
+    sizes = np.abs(gradient).reshape(-1, q).max(axis=1)[is_penalised]
     # A hair more, so that rounding lets no coefficient in at the first alpha.
-    top = (1.0 + 1e-9) * (slopes / objective.factors[is_penalised]).max() / l1_ratio or 1.0
-    return np.geomspace(top, top * (1e-4 if problem.n_rows > len(theta) else 1e-2), count)
+    top = (1.0 + 1e-9) * (sizes / objective.factors[is_penalised]).max() / l1_ratio or 1.0
+    return np.geomspace(top, top * (1e-4 if problem.n_rows > len(gradient) else 1e-2), count)
 
 
 def with_alpha(objective: Objective, alpha: float, l1_ratio: float) -> Objective:
@@ -128,7 +134,7 @@ def solve_path(
             points = found[first : first + step].reshape(-1, size)
             sums, _ = _round(problem, folds, points, np.arange(len(points)) % folds.count, [])
             held_out[first : first + step] = sums.held_out_value.reshape(-1, folds.count) / shares
-    return Path(found, held_out, shares, np.array(converged))
+    return Path(alphas, found, held_out, shares, np.array(converged))
 
 
 def _solve(start: Start, goal: Goal, share: Callable[[Sweep], Any]) -> Solution:

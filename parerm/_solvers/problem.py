@@ -158,7 +158,7 @@ class Solution:
     local_gap : how far the worst of an average's local fits is from its minimiser, over tol
     border : what the loss's extra parameters add to the sandwich, if they were estimated
     objective : F at those estimates
-    gradient : of the mean loss, from the fits that a path solves one by one
+    gradient : of the mean loss, with the absorbed effects minimised over, under an L1 penalty
     """
 
     theta: Array

@@ -149,6 +149,7 @@ def built_in(
     settings = at_alpha(settings, settings.strength.alpha(n_rows))
     X, y = rows.sample(stream(0, "schema"), _ROWS_FOR_THE_SCHEMA)
     _refuse_mismatch(settings, name, rows, y)
+    refuse_for_studies(settings)
     with Meter() as meter:
         prepared = prepare(settings, Call.of(X, y, clusters=rows.clusters(len(y))), meter)
     coef, sigma = rows.truth(settings.loss, prepared.alpha, settings.fit_intercept, n_rows)
@@ -194,8 +195,8 @@ def from_table(settings: Settings, call: Call, n_rows: int | None, meter: Meter)
             'clustering, or study the built-in "two-way" population (--population).'
         )
     source, coding = open_source(settings, call)
+    refuse_for_studies(settings)
     if source.is_lazy:
-        refuse_for_studies(settings)
         drawn = _draw_population(source, coding, n_rows, settings.seed, meter)
         loaded = set_up(settings, source, drawn.dataset, shuffle=False)
         table, n_read = drawn.rows, drawn.n_read

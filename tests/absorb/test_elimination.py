@@ -5,14 +5,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 from parerm import GLM
-from parerm._fitting import absorbing
+from parerm._absorb import absorbed_fit
 from tests.absorb.panels import make_panel
 
 
 @pytest.mark.parametrize(("family", "target"), [("gaussian", "y"), ("poisson", "count")])
 def test_the_effects_are_solved_for_at_the_final_curvatures(monkeypatch, family, target):
-    fits, fit_panels, table = [], absorbing.fit_panels, make_panel()
-    monkeypatch.setattr(absorbing, "fit_panels", lambda *a: fits.append(fit_panels(*a)) or fits[0])
+    fits, normalised, table = [], absorbed_fit.normalised, make_panel()
+    monkeypatch.setattr(absorbed_fit, "normalised", lambda *a: fits.append(a[1]) or normalised(*a))
     model = GLM(family, formula=f"{target} ~ x + z | worker + year").fit(table)
     weights = model.predict(table) if family == "poisson" else np.ones(len(table))
     dummies = np.hstack([np.eye(40)[table.worker], np.eye(25)[table.year - 2000]])

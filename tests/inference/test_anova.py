@@ -169,7 +169,6 @@ def test_other_rows_than_the_fits_are_refused():
     [
         ({"alpha": 0.1}, "penalised"),
         ({"family": "huber"}, "no likelihood"),
-        ({"absorb": "colour"}, "absorbed"),
     ],
 )
 def test_a_model_without_a_likelihood_ratio_still_has_wald_tests(options, cause):
