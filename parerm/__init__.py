@@ -14,12 +14,10 @@ from parerm._warnings import (
 
 if TYPE_CHECKING:
     from parerm import bounds, losses
-    from parerm._estimators.combining import combine
-    from parerm._estimators.glm import GLM, GLMCV
+    from parerm._estimators.glm import GLM, GLMCV, LinearRegression, Ridge
     from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
     from parerm._estimators.presenting import model_table, plot_intervals
-    from parerm._estimators.regressors import LinearRegression, Ridge
-    from parerm._estimators.restore import load
+    from parerm._estimators.restore import combine, load
     from parerm._files import read
     from parerm._studies.comparison import compare
     from parerm._studies.coverage import coverage
@@ -52,15 +50,15 @@ _SUBMODULES = ("bounds", "losses")
 _HOMES = {
     "GLM": "_estimators.glm",
     "GLMCV": "_estimators.glm",
-    "LinearRegression": "_estimators.regressors",
+    "LinearRegression": "_estimators.glm",
     "LogisticRegression": "_estimators.logistic",
     "LogisticRegressionCV": "_estimators.logistic",
-    "Ridge": "_estimators.regressors",
+    "Ridge": "_estimators.glm",
     "load": "_estimators.restore",
     "model_table": "_estimators.presenting",
     "plot_intervals": "_estimators.presenting",
     "read": "_files",
-    "combine": "_estimators.combining",
+    "combine": "_estimators.restore",
     "compare": "_studies.comparison",
     "coverage": "_studies.coverage",
 }

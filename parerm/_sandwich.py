@@ -67,14 +67,7 @@ class Bread:
         return np.asarray(linalg.solve_triangular(self.whitener[free], step[free]))
 
     def around(self, meat: Array) -> Array:
-        """L with L L' = H^-1 M H^-1, from the whitened M. A root keeps contrasts accurate."""
-        if not len(meat):
-            return self.whitener
-        # On a unit diagonal, no variance is lost for being small beside the others.
-        scale = np.sqrt(np.maximum(meat.diagonal(), 0.0))
-        inverse = np.divide(1.0, scale, out=np.zeros_like(scale), where=scale > 0)
-        lower, order, rank, _ = lapack.dpstrf(meat * inverse * inverse[:, None], lower=1)
-        return np.asarray((self.whitener * scale)[:, order - 1] @ np.tril(lower)[:, :rank])
+        return covariance_root(meat, self.whitener)
 
     def whiten(self, gradient: Array) -> Array:
         """A gradient that was formed in the basis, in whitened coordinates."""
@@ -125,14 +118,6 @@ class Border:
         variances = (own @ meat @ own.T).diagonal()
         errors = self.units * np.sqrt(variances) if (variances > 0).all() else None
         return others @ meat @ others.T, errors
-
-    @property
-    def value(self) -> float:  # FORWARD
-        return float(self.values[0])
-
-    def eliminated(self, meat: Array) -> tuple[Array, float | None]:  # FORWARD
-        covariance, errors = self.marginal(meat)
-        return covariance, None if errors is None else float(errors[0])
 
 
 def factorise(matrix: Array) -> Array:
@@ -252,3 +237,14 @@ def unit_rows(matrix: Array) -> tuple[Array, Array]:
     lengths = np.linalg.norm(scaled, axis=1)
     scaled /= np.maximum(lengths, 1.0)[:, None]
     return scaled, largest * lengths
+
+
+def covariance_root(meat: Array, whitener: Array) -> Array:
+    """L with L L' = H^-1 M H^-1, from the whitened M. A root keeps contrasts accurate."""
+    if not len(meat):
+        return whitener
+    # On a unit diagonal, no variance is lost for being small beside the others.
+    scale = np.sqrt(np.maximum(meat.diagonal(), 0.0))
+    inverse = np.divide(1.0, scale, out=np.zeros_like(scale), where=scale > 0)
+    lower, order, rank, _ = lapack.dpstrf(meat * inverse * inverse[:, None], lower=1)
+    return np.asarray((whitener * scale)[:, order - 1] @ np.tril(lower)[:, :rank])

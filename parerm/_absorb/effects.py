@@ -90,6 +90,21 @@ class Effects:
         parts = [f.of_rows(batch, f.values, allow_unseen=allow_unseen) for f in self.factors]
         return np.asarray(np.sum(parts, axis=0))
 
+    @property
+    def n_levels(self) -> int:
+        return sum(len(factor.levels) for factor in self.factors)
+
+    def positions(self, batch: Batch) -> Array:
+        """A row for each factor: each row's level among all, or -1 if that has no effect."""
+        found, start = [], 0
+        for factor in self.factors:
+            numbers = np.where(
+                np.isnan(factor.values), 0, start + 1 + np.arange(len(factor.values))
+            )
+            found.append(factor.of_rows(batch, numbers, allow_unseen=True).astype(np.intp) - 1)
+            start += len(factor.levels)
+        return np.array(found)
+
     def probed(self, batch: Batch) -> Array:
         total = np.zeros(len(batch))
         for factor in self.factors:

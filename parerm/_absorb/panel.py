@@ -15,8 +15,8 @@ from parerm._absorb.level_keys import Levels, coded, compact
 from parerm._columns import Labels
 from parerm._data.batch import Batch
 from parerm._data.census import Census, count_batch
-from parerm._data.checksum import checksum
 from parerm._data.schema import Schema
+from parerm._data.survey import checksum
 from parerm._memory import count_bytes
 from parerm._shard.rows import Shard
 from parerm._shard.weighting import Weighting

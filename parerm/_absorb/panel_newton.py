@@ -306,26 +306,6 @@ class PanelFit:
         """
         return self.end.assessor.eliminator.solve_closely(right)
 
-    @property
-    def swept(self) -> Swept:  # FORWARD
-        return self.end.swept
-
-    @property
-    def basis(self) -> Array:  # FORWARD
-        return self.end.basis
-
-    @property
-    def n_iter(self) -> int:  # FORWARD
-        return self.end.n_steps
-
-    @property
-    def converged(self) -> bool:  # FORWARD
-        return self.end.converged
-
-    @property
-    def is_complete(self) -> bool:  # FORWARD
-        return self.end.is_complete
-
 
 def _can_separate(loss: Loss) -> bool:
     """Whether curvature that tends to 0 means separation. A gamma target is never 0."""

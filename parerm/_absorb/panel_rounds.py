@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +17,6 @@ from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
 from parerm._shard.cluster_sums import ClusterSums
 from parerm._shard.moments import Moments
-from parerm._shard.score_sums import ScoreTotals, bucket_totals
 from parerm._typing import Array
 
 # Shards go in waves, so that the driver never holds the sums by level of all of them.
@@ -101,26 +99,6 @@ class Panels:
         keys, crossings = np.arange(len(values), dtype=np.uint64), np.ones(len(values), np.uint8)
         sums = ClusterSums(keys, crossings, np.zeros(len(values)), values)
         return Buckets([sums], InlineRunner(), Meter())
-
-    def cluster_totals(self, swept: Swept, n_ways: int) -> ScoreTotals:  # FORWARD
-        return self.cluster_buckets(swept, n_ways).total(bucket_totals, n_ways)
-
-    @contextmanager
-    def engine(  # FORWARD
-        self, function: Callable[..., Any], table: Array | None, *arguments: Any
-    ) -> Iterator[Engine]:
-        if table is None:
-            yield self.shards.through(function)
-        else:
-            yield self.with_table(table).through(lambda pair: function(*pair, *arguments))
-
-    @property
-    def meter(self) -> Meter:  # FORWARD
-        return self.shards.meter
-
-    @property
-    def references(self) -> range:  # FORWARD
-        return range(self.shards.n_shards)
 
     def _waves(self, width: int) -> Iterator[range]:
         start, size = 0, 0.0

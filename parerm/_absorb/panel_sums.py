@@ -16,9 +16,9 @@ from parerm._absorb.panel import Panel
 from parerm._memory import count_bytes
 from parerm._shard.backends import choose_backend
 from parerm._shard.cluster_sums import ClusterSums
+from parerm._shard.cluster_sums import by_cluster as by_key
 from parerm._shard.moments import Moments, measure
 from parerm._shard.rows import Shard
-from parerm._shard.score_sums import by_cluster as by_key
 from parerm._shard.sums import Sums
 from parerm._typing import Array
 from parerm.losses import Loss

@@ -143,14 +143,14 @@ def combine(shares: tuple[str, ...], **flags: Any) -> None:
       parerm combine north.json south.json --output model.json
     """
     from parerm._cli.output import print_model
-    from parerm._estimators import combining
+    from parerm._estimators import restore
     from parerm._estimators.for_commands import has_approximate_errors
 
     with session():
         output = flags["output"]
         if output and any(local_path(output).resolve() == local_path(s).resolve() for s in shares):
             raise ValueError(f"--output {output} would overwrite a share. Choose another name.")
-        model = combining.combine(shares)
+        model = restore.combine(shares)
         if output is not None:
             model.save(output)
             note(f"Saved the model to {output}.")

@@ -11,7 +11,6 @@ from parerm._absorb.factor_spec import name_of, resolve, roles_of
 from parerm._cli.options import LOSS_FLAGS, OWN_PARAMETERS, is_given
 from parerm._cli.session import note
 from parerm._data.source import refuse_unsuitable, target_argument
-from parerm._estimators.agreement import differing_settings
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.for_commands import predictor_of, schema_of, settings_of
 from parerm._estimators.glm import GLM, GLMCV, FamilyModel
@@ -20,6 +19,7 @@ from parerm._estimators.restore import load
 from parerm._files import FileTable, read
 from parerm._files.libsvm import LABEL
 from parerm._fitting.opening import Call, open_source
+from parerm._pooling.combining import differing_settings
 from parerm._postfit.prediction import Predictor
 from parerm._text import listed, printable, quoted, unknown_column
 from parerm.losses._family import family_of

@@ -1,27 +1,33 @@
-"""How many rows, or clusters, each coefficient's sandwich error rests on."""
+"""How many rows, or clusters, each coefficient's sandwich error rests on.
+
+A row's partial leverage for a coefficient is its weight, times its curvature, times the square
+of that entry of ``H^-1 x``. If k rows have equal ones and the others none, the square of their
+sum over the sum of their squares is k.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from scipy import sparse
 
+from parerm._random import stream
 from parerm._sandwich import unit_rows
-from parerm._shard.cluster_sums import ClusterRows, in_one_way
-from parerm._shard.influence import (
-    DrawByLeverage,
-    Influence,
-    LeverageSums,
-    cluster_leverages,
-    row_leverages,
-    sampled,
-)
+from parerm._shard.cluster_sums import ClusterRows, in_one_way, membership
+from parerm._shard.leverage import Picks
+from parerm._shard.model import Model
 from parerm._shard.rows import Shard
-from parerm._shard.sample import Draw
+from parerm._shard.sample import Draw, pick_rows
+from parerm._shard.sums import Sums
 from parerm._solvers.problem import Problem, Solution
 from parerm._typing import Array
 
+_BLOCK_CELLS = 100_000
+# A product with factors copies its directions, which many rows must repay. So take few at once.
+_FEWEST_DIRECTIONS = 32
 # A third of a sample goes by the rows' norms, so every row of a level with 20 is drawn.
 _ROWS_PER_TERM = 60
 _FEWEST_ROWS = 6000
@@ -29,6 +35,153 @@ _FEWEST_ROWS = 6000
 _FEW_CELLS = 500_000
 # On fewer rows or clusters than this, a 5% test rejects a true hypothesis 15% of the time or more.
 FEWEST_EFFECTIVE = 6
+
+
+@dataclass(frozen=True)
+class PartialLeverages:
+    """What gives the rows' partial leverages.
+
+    Attributes
+    ----------
+    directions : columns of H^-1, of shape (n_contrasts, n_terms, n_chosen). One output has one
+        contrast. Several have one for each class after the first, against the first.
+    """
+
+    model: Model
+    theta: Array
+    directions: Array
+
+    def leverages(self, shard: Shard) -> Iterator[tuple[Shard, Array]]:
+        """Runs of rows, each with a matrix that has a column for each contrast and chosen term."""
+        model, (n_contrasts, _, n_chosen) = self.model, self.directions.shape
+        for rows in shard.runs(max(_BLOCK_CELLS // (n_contrasts * n_chosen), 256), model.centre):
+            weights = rows.shares(model.total_weight) * self._curvatures(rows)
+            parts = [rows.design.matvec(directions) for directions in self.directions]
+            for part, weight in zip(parts, weights, strict=True):
+                part *= part
+                part *= weight[:, None]
+            yield rows, parts[0] if n_contrasts == 1 else np.hstack(parts)
+
+    def summed(self, shard: Shard, sums: Callable[[Shard, PartialLeverages], Array]) -> Array:
+        """``sums``, which gives a column for each contrast and term, on a few terms at a time."""
+        n_contrasts, _, n_chosen = self.directions.shape
+        step, parts = max(_FEWEST_DIRECTIONS, int(shard.design.row_cost)), []
+        for start in range(0, n_chosen, step):
+            few = np.ascontiguousarray(self.directions[..., start : start + step])
+            part = sums(shard, replace(self, directions=few))
+            parts.append(part.reshape(len(part), n_contrasts, -1))
+        return np.concatenate(parts, axis=2).reshape(-1, n_contrasts * n_chosen)
+
+    def _curvatures(self, rows: Shard) -> Array:
+        eta = rows.predictor(self.model.shaped(self.theta))
+        if eta.ndim == 1:
+            return self.model.loss.hessian(rows.target, eta)[None]
+        # Those of a binomial model of each class against the first, which is far cheaper.
+        first, *later = self.model.loss.mean(eta).T
+        return np.asarray(first * later / np.maximum(first + later, 1e-300))
+
+
+@dataclass(frozen=True)
+class LeverageSums(Sums):
+    """Of the partial leverages of rows or clusters. From a sample, both sums are unbiased.
+
+    Attributes
+    ----------
+    variance : that of ``total`` over the samples that might have been drawn
+    n_clusters : for each term, the clusters in which its column is not all 0
+    """
+
+    total: Array
+    squares: Array
+    variance: Array
+    n_clusters: Array | None
+
+
+@dataclass(frozen=True)
+class DrawByLeverage:
+    """A sample in which each chosen term has about ``size`` rows, and its weightiest for sure."""
+
+    size: float
+    at: PartialLeverages
+    seed: int
+
+    def pick(self, shard: Shard) -> Picks:
+        shares = np.concatenate([part.max(axis=1) for _, part in self.at.leverages(shard)])
+        chances = np.minimum(self.size * shares, 1.0)
+        random = stream(self.seed, "partial leverage", shard.position)
+        rows = np.flatnonzero(random.random(len(shard)) < chances)
+        return Picks(rows, chances[rows])
+
+
+def sampled(shard: Shard, draw: Draw | DrawByLeverage | None) -> Shard:
+    """A reweighted sample, also of rows that are one already. None takes them all."""
+    if draw is None or not len(shard):
+        return shard
+    picks = pick_rows(shard, draw) if isinstance(draw, Draw) else draw.pick(shard)
+    rows = shard.take(picks.rows).drawn_with(picks.chances)
+    if shard.chances is None:
+        return rows
+    return replace(rows, chances=picks.chances * shard.chances[picks.rows])
+
+
+def row_leverages(
+    shard: Shard, draw: Draw | DrawByLeverage | None, at: PartialLeverages
+) -> LeverageSums:
+    total, squares, variance = at.summed(sampled(shard, draw), _by_row)
+    return LeverageSums(total, squares, variance, None)
+
+
+def _by_row(shard: Shard, at: PartialLeverages) -> Array:
+    total, squares, variance = sums = np.zeros((3, at.directions[:, 0].size))
+    for rows, leverages in at.leverages(shard):
+        total += np.dot(np.ones(len(rows)), leverages)
+        once = np.ones(len(rows)) if rows.repeats is None else 1.0 / rows.repeats
+        squares += np.dot(once, np.square(leverages, out=leverages))
+        if rows.chances is not None:
+            variance += np.dot(1.0 - rows.chances, leverages)
+    return sums
+
+
+def cluster_leverages(parts: list[Shard], at: PartialLeverages) -> LeverageSums:
+    """``parts`` together have all that was drawn of their clusters."""
+    shard = Shard.stack([part for part in parts if len(part)] or parts[:1])
+    assert shard.clusters is not None
+    shard = shard.take(np.argsort(shard.clusters, kind="stable"))
+    total, squares, variance = at.summed(shard, _by_cluster)
+    return LeverageSums(total, squares, variance, _clusters_by_term(shard))
+
+
+def _by_cluster(shard: Shard, at: PartialLeverages) -> Array:
+    """Of rows that are sorted by cluster."""
+    total, squares, variance, unfinished = np.zeros((4, at.directions[:, 0].size))
+    last = None
+    for rows, leverages in at.leverages(shard):
+        assert rows.clusters is not None
+        starts = np.flatnonzero(np.r_[True, rows.clusters[1:] != rows.clusters[:-1]])
+        sums = np.add.reduceat(leverages, starts)
+        total += sums.sum(axis=0)
+        if rows.clusters[0] == last:
+            sums[0] += unfinished
+        else:
+            squares += np.square(unfinished)
+        squares += np.square(sums[:-1]).sum(axis=0)
+        unfinished, last = sums[-1], rows.clusters[-1]
+        if rows.chances is not None:
+            variance += np.dot(1.0 - rows.chances, np.square(leverages, out=leverages))
+    # Squaring a sample's sum adds the variance of the draw.
+    squares += np.square(unfinished) - variance
+    return np.array([total, squares, variance])
+
+
+def _clusters_by_term(shard: Shard) -> Array:
+    assert shard.clusters is not None
+    members = membership(shard.clusters)[1].tocsc()
+    sums = sparse.csr_array((members.shape[0], shard.design.n_terms))
+    start, scratch = 0, shard.design.scratch()
+    for block in shard.blocks():
+        own = sparse.csr_array(members[:, start : start + len(block)])
+        sums, start = sums + block.design.squared(scratch).premultiplied(own), start + len(block)
+    return np.bincount(sums.indices[sums.data > 0], minlength=shard.design.n_terms)
 
 
 def effective_counts(
@@ -54,7 +207,7 @@ def _in_one_way(problem: Problem, solution: Solution, n_clusters: int | None) ->
     in a sweep.
     """
     objective, q = problem.objective, problem.objective.model.n_outputs
-    at, expected = _influence(problem, solution)
+    at, expected = _partial_leverages(problem, solution)
     has_error = (objective.free & ~solution.aliased & ~solution.separated).reshape(-1, q)
     has_error = has_error[:, q > 1 :].T
     sample = problem.sample if solution.sample is None else solution.sample
@@ -90,7 +243,7 @@ def _is_doubtful(sums: LeverageSums, expected: Array | float) -> Array:
 
 
 def _counted_again(
-    problem: Problem, sample: Shard | None, at: Influence, by_cluster: bool
+    problem: Problem, sample: Shard | None, at: PartialLeverages, by_cluster: bool
 ) -> Array:
     """For terms whose partial leverages sum to 1: from the whole sample, or else in a sweep."""
     draw = DrawByLeverage(20.0 * _ROWS_PER_TERM, at, problem.objective.seed)
@@ -101,7 +254,9 @@ def _counted_again(
     return _counts(_sums(problem, None, draw, at, by_cluster))
 
 
-def _influence(problem: Problem, solution: Solution) -> tuple[Influence, Array | None]:
+def _partial_leverages(
+    problem: Problem, solution: Solution
+) -> tuple[PartialLeverages, Array | None]:
     """With one output, also each term's sum of partial leverages: 1 without a penalty."""
     assert solution.sandwich is not None
     model, whitener = problem.objective.model, solution.sandwich.bread.whitener
@@ -113,7 +268,7 @@ def _influence(problem: Problem, solution: Solution) -> tuple[Influence, Array |
         by_output = [matrix[1:] - matrix[0] for matrix in by_output]
     pairs = zip(*by_output, strict=True)
     directions = np.array([np.dot(centred, unit_rows(plain)[0].T) for centred, plain in pairs])
-    at = Influence(model, solution.theta, directions)
+    at = PartialLeverages(model, solution.theta, directions)
     if model.n_outputs > 1:
         return at, None
     return at, 1.0 - np.square(np.sqrt(problem.objective.penalty.ridge) * directions[0].T).sum(1)
@@ -136,7 +291,7 @@ def _sums(
     problem: Problem,
     sample: Shard | None,
     draw: Draw | DrawByLeverage | None,
-    at: Influence,
+    at: PartialLeverages,
     by_cluster: bool,
 ) -> LeverageSums:
     engine = problem.engine
@@ -162,7 +317,7 @@ def _drawn(shard: Shard, draw: Draw | DrawByLeverage | None) -> ClusterRows:
     return ClusterRows(sampled(shard, draw))
 
 
-def _of_bucket(bucket: ClusterRows, at: Influence) -> LeverageSums:
+def _of_bucket(bucket: ClusterRows, at: PartialLeverages) -> LeverageSums:
     return cluster_leverages([bucket.rows], at)
 
 

@@ -1,162 +1,152 @@
-"""The covariances. Each is the same bread around another meat."""
+"""The covariance: the same bread around the meat that ``cov_type`` names."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import linalg
 
-from parerm._covariance.clustered import clustered_meat, leverage_adjusted_meat, repaired_root
-from parerm._covariance.cov_types import COV_TYPES
-from parerm._covariance.effective_counts import effective_counts
-from parerm._sandwich import Border
-from parerm._shard.meats import Whitening, leverage_meat
-from parerm._solvers.objective import Objective
-from parerm._solvers.problem import Problem, Solution
+from parerm._covariance.cov_types import COV_TYPES, CovType
+from parerm._covariance.influence import Influence
+from parerm._covariance.meats import MeatSums
+from parerm._sandwich import covariance_root, unit_rows
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import StandardErrorWarning, warn
-from parerm.losses import Loss
 from parerm.losses._family import family_of
 
+# Beside the largest, an eigenvalue that is less negative than this comes from rounding.
+_ROUNDING = 1e-9
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Covariance:
-    """The covariance, and what comes from the same meat.
+    """The covariance, and what comes from the same meat. All is empty where none was asked for.
 
     Attributes
     ----------
-    root : L, in centred coordinates, with covariance L L'
+    root : L, with covariance L L'
     gap : the trace of H^-1 M, which estimates test loss less training loss
     cluster_counts : the clusters of each clustering
     counts : the rows or clusters that each coefficient's error rests on, if it is a sandwich's
     df : each coefficient's degrees of freedom, if Student's t is to be used
     is_repaired : whether negative eigenvalues were set to 0
     has_error : a mask of the coefficients that it covers, unless it covers all
-    of_dispersion : the standard error of an estimated dispersion
+    extra_errors : the standard errors of parameters that are no coefficients
     """
 
-    root: Array
-    gap: float | None
-    cluster_counts: tuple[int, ...]
-    counts: Array | None
-    df: Array | None
-    is_repaired: bool
+    root: Array | None = None
+    gap: float | None = None
+    cluster_counts: tuple[int, ...] = ()
+    counts: Array | None = None
+    df: Array | None = None
+    is_repaired: bool = False
     has_error: Array | None = None
-    of_dispersion: float | None = None
-
-    @property
-    def n_clusters(self) -> int | None:
-        return min(self.cluster_counts, default=None)
+    extra_errors: Array | None = None
 
 
 def estimate_covariance(
-    problem: Problem,
-    solution: Solution,
-    cov_type: str,
-    dispersion: float | None,
-    n_clusterings: int,
-    *,
-    use_t: bool,
+    influence: Influence, cov_type: str, dispersion: float | None, *, use_t: bool
 ) -> Covariance:
-    sandwich, objective = solution.sandwich, problem.objective
-    assert sandwich is not None
-    assert isinstance(sandwich.meat, np.ndarray)
-    n, whitener = objective.moments.targets.n_observations, sandwich.bread.whitener
-    kind, n_fitted = COV_TYPES[cov_type], solution.n_fitted(objective)
-    check_residual_df(cov_type, n, n_fitted, use_t=use_t)
-    warn_of_few_curved_rows(objective.model.loss, problem.n_rows, solution.n_flat, n_fitted)
-    at = _whitening(problem, solution) if n_clusterings or kind.meat == "leverages" else None
-    border, of_dispersion = solution.border, None
-    clustered, meat = None, sandwich.meat if border is None else border.meat
-    if at is not None and kind.suits_few_clusters:
-        with_df = use_t and kind.has_satterthwaite_df
-        clustered = leverage_adjusted_meat(problem, at, kind.leverage_power, with_df=with_df)
-    elif at is not None and n_clusterings:
-        clustered = clustered_meat(problem, at, n_clusterings, border)
-    cluster_counts = clustered.counts if clustered else ()
-    n_clusters = min(cluster_counts, default=0)
-    if clustered and kind.meat == "clusters":
-        meat = clustered.meat
-    elif at is not None and kind.meat == "leverages":
-        meat = _leverage_adjusted(problem, at, cov_type)
-    elif kind.meat == "information":
-        meat = _information(objective, whitener, dispersion, border)
-    if kind.correction:
-        meat = meat * kind.correction(n, n - n_fitted, n_clusters)
-    if border is not None:
-        meat, of_dispersion = border.eliminated(meat)
-    counts, repaired = None, None
-    if kind.meat != "information":
-        counts = effective_counts(problem, solution, cluster_counts if kind.needs_clusters else ())
-    if at is not None and kind.needs_clusters and n_clusterings > 1:
-        is_plain = objective.model.n_outputs == 1 and not solution.separated.any()
-        repaired = repaired_root(meat, at, in_users_terms=is_plain)
-    df = np.full(len(whitener), n_clusters - 1.0 if kind.needs_clusters else float(n - n_fitted))
-    if clustered and clustered.df is not None:
-        df = clustered.df
-    return Covariance(
-        root=sandwich.bread.around(meat) if repaired is None else repaired,
-        gap=clustered.plain_trace if clustered else float(sandwich.meat.trace()),
-        cluster_counts=cluster_counts,
-        counts=counts,
-        df=df if use_t else None,
-        is_repaired=repaired is not None,
-        of_dispersion=of_dispersion,
-    )
-
-
-def covariance_from_sums(
-    objective: Objective,
-    solution: Solution,
-    cov_type: str,
-    dispersion: float | None,
-    counts: Array,
-    *,
-    use_t: bool,
-) -> Covariance:
-    """Of a kind that needs no sweep of its own. ``counts`` stand in for the effective ones."""
-    sandwich, kind = solution.sandwich, COV_TYPES[cov_type]
-    assert sandwich is not None
-    n, n_fitted = objective.moments.targets.n_observations, solution.n_fitted(objective)
-    check_residual_df(cov_type, n, n_fitted, use_t=use_t)
-    meat = plain = np.asarray(sandwich.meat)
-    if is_model_based := kind.meat == "information":
-        meat = _information(objective, sandwich.bread.whitener, dispersion)
-    if kind.correction:
-        meat = meat * kind.correction(n, n - n_fitted, 0)
-    has_error = objective.free & ~(solution.aliased | solution.separated)
-    return Covariance(
-        root=sandwich.bread.around(meat),
-        gap=float(plain.trace()),
-        cluster_counts=(),
-        counts=None if is_model_based else np.where(has_error, counts, np.inf),
-        df=np.full(len(counts), float(n - n_fitted)) if use_t else None,
-        is_repaired=False,
-    )
-
-
-def _information(
-    objective: Objective, whitener: Array, dispersion: float | None, border: Border | None = None
-) -> Array:
-    """The whitened meat that the model's own variance would give."""
-    assert dispersion is not None
-    size = whitener.shape[1]
-    information = np.eye(size) if border is None else border.hessian.copy()
-    information[:size, :size] -= (whitener.T * objective.penalty.ridge) @ whitener
-    return information * (dispersion / objective.model.total_weight)
-
-
-def check_residual_df(cov_type: str, n: float, n_fitted: int, *, use_t: bool) -> None:
-    kind = COV_TYPES[cov_type]
-    if n <= n_fitted and (kind.correction or kind.meat == "information" or use_t):
+    kind, n = COV_TYPES[cov_type], influence.objective.moments.targets.n_observations
+    n_spent = influence.n_spent(by_cluster=kind.needs_clusters)
+    if n <= n_spent and (kind.correction or kind.needs_likelihood or use_t):
         raise ValueError(
             f'cov_type="{cov_type}" needs more rows than terms, and there are {n:,.0f} rows for '
-            f"{counted(n_fitted, 'term')}."
+            f"{counted(n_spent, 'term')}."
         )
+    _warn_of_few_curved_rows(influence)
+    sums = _meat(influence, kind, dispersion, with_df=use_t and kind.has_satterthwaite_df)
+    _warn_of_pinned_rows(cov_type, sums.n_pinned)
+
+    # The report counts the clusters even where the covariance ignores them.
+    clustered = (
+        sums if kind.needs_clusters else influence.cluster_meat if influence.n_ways else None
+    )
+    cluster_counts = _checked_counts(clustered) if clustered else ()
+    n_clusters, meat = min(cluster_counts, default=0), sums.outer
+    if kind.correction:
+        meat = meat * kind.correction(n, n - n_spent, n_clusters)
+    meat, extra_errors = influence.marginal(meat)
+    is_multiway = kind.needs_clusters and influence.n_ways > 1
+    repaired = _repaired_root(meat, influence) if is_multiway else None
+
+    common_df = float(n_clusters - 1 if kind.needs_clusters else n - n_spent)
+    df = np.full(len(influence.whitener), common_df)
+    counts = None
+    if not kind.needs_likelihood:
+        counts = influence.effective_counts(cluster_counts if kind.needs_clusters else ())
+    return Covariance(
+        root=covariance_root(meat, influence.whitener) if repaired is None else repaired,
+        gap=influence.gap(clustered),
+        cluster_counts=cluster_counts,
+        counts=counts,
+        df=(sums.moments.degrees_of_freedom() if sums.moments else df) if use_t else None,
+        is_repaired=repaired is not None,
+        has_error=influence.has_error,
+        extra_errors=extra_errors,
+    )
 
 
-def warn_of_few_curved_rows(loss: Loss, n_rows: int, n_flat: int, n_fitted: int) -> None:
-    n_curved = n_rows - n_flat
-    if n_curved < min(10 * n_fitted, n_rows / 2) and not family_of(loss).is_likelihood:
+def _meat(
+    influence: Influence, kind: CovType, dispersion: float | None, *, with_df: bool
+) -> MeatSums:
+    match kind.meat:
+        case "rows":
+            return influence.row_meat
+        case "leverages":
+            return influence.adjusted_row_meat(kind.leverage_power)
+        case "clusters" if kind.leverage_power:
+            return influence.adjusted_cluster_meat(kind.leverage_power, with_df=with_df)
+        case "clusters":
+            return influence.cluster_meat
+        case "information":
+            assert dispersion is not None
+            return MeatSums(influence.model_meat() * dispersion)
+
+
+def _checked_counts(sums: MeatSums) -> tuple[int, ...]:
+    assert sums.n_clusters is not None
+    counts = sums.n_clusters.tolist()
+    if min(counts) < 2:
+        which = f" of clustering {counts.index(min(counts)) + 1}" if len(counts) > 1 else ""
+        raise ValueError(
+            f"All rows are in one cluster{which}, and clustered errors need at least two."
+        )
+    return tuple(counts)
+
+
+def _repaired_root(meat: Array, influence: Influence) -> Array | None:
+    """A root of the covariance with its negative eigenvalues set to 0, or None if it has none.
+
+    The eigenvalues depend on the coordinates. Cameron, Gelbach and Miller take the user's terms.
+    Whitened ones stand in where those are arbitrary, or so unlike that rounding would decide.
+    """
+    values, vectors = np.linalg.eigh(meat)
+    if not len(values) or values[0] >= -_ROUNDING * values[-1]:
+        return None
+    if influence.has_unique_terms and (root := _clipped(meat, influence.whitener)) is not None:
+        return root
+    return np.asarray(influence.whitener @ (vectors * np.sqrt(values.clip(min=0)))[:, values > 0])
+
+
+def _clipped(meat: Array, whitener: Array) -> Array | None:
+    lengths = unit_rows(whitener)[1]
+    # The QR algorithm keeps small eigenvalues accurate if the large entries come first.
+    order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    covariance = whitener[order] @ meat @ whitener[order].T
+    values, vectors = linalg.eigh(covariance, driver="ev" if len(order) < 500 else "evd")
+    error = np.abs((vectors * values) @ vectors.T - covariance)
+    if not (error < 1e-8 * np.abs(meat).max() * np.outer(lengths[order], lengths[order])).all():
+        return None
+    root = np.zeros((len(whitener), np.count_nonzero(values > 0)))
+    root[order] = vectors[:, values > 0] * np.sqrt(values[values > 0])
+    return root
+
+
+def _warn_of_few_curved_rows(influence: Influence) -> None:
+    n_rows, loss = influence.objective.moments.n_rows, influence.objective.model.loss
+    n_curved = n_rows - influence.solution.n_flat
+    if n_curved < min(10 * influence.n_fitted, n_rows / 2) and not family_of(loss).is_likelihood:
         warn(
             f"The loss has curvature on only {n_curved:,} of {n_rows:,} rows, so the "
             "standard errors cannot be trusted. Huber's delta is in the target's units: set it to "
@@ -165,21 +155,7 @@ def warn_of_few_curved_rows(loss: Loss, n_rows: int, n_flat: int, n_fitted: int)
         )
 
 
-def _whitening(problem: Problem, solution: Solution) -> Whitening:
-    assert solution.sandwich is not None
-    bread, theta = solution.sandwich.bread, solution.theta
-    penalty_gradient = bread.to_whitened(problem.objective.penalty.gradient(theta))
-    mean_gradient = -bread.from_coefficients(solution.remainder) - penalty_gradient
-    return Whitening(problem.objective.model, theta, bread.whitener, mean_gradient)
-
-
-def _leverage_adjusted(problem: Problem, at: Whitening, cov_type: str) -> Array:
-    sums = problem.engine.total("leverages", leverage_meat, at, COV_TYPES[cov_type].leverage_power)
-    warn_of_pinned_rows(cov_type, sums.count)
-    return sums.outer
-
-
-def warn_of_pinned_rows(cov_type: str, count: int) -> None:
+def _warn_of_pinned_rows(cov_type: str, count: int) -> None:
     if count:
         warn(
             f"{cov_type} is undefined for {counted(count, 'row')} with a leverage of 1, such "

@@ -80,11 +80,14 @@ def check_pairing(features: Steps, vectors: Mapping[str, Steps]) -> None:
 
 
 def warn_of_unknown_order(features: Steps) -> None:
-    """For results with a row for each row of X, which the user will pair with other columns."""
-    if causes := [step.what for step in features if not step.is_repeatable]:
+    """For results with a row for each row of X, which the user will pair with other columns.
+
+    Most queries keep their order, and we cannot tell which, so they draw no warning.
+    """
+    if causes := [step.what for step in features - {_QUERY} if not step.is_repeatable]:
         warn(
             f"X comes from {min(causes)}, which may give its rows in another order each time, so "
             "these results may not line up with its columns. Carry the keys along: fix the order "
-            "first (X = X.persist() in Dask, X = X.collect() in Polars), or predict within "
+            "first (X = X.persist()), or predict within "
             "X.map_partitions(lambda rows: rows.assign(prediction=model.predict(rows)))."
         )

@@ -14,28 +14,33 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from parerm._atomic import replacing
-from parerm._checks import choice
-from parerm._estimators.after_fit import AfterFit
+from parerm._checks import choice, number, whole_number
 from parerm._estimators.declaration import declared
 from parerm._estimators.parameters import SharedParameters
-from parerm._estimators.pooling_mixin import PoolingMixin
-from parerm._fitting.likelihood_ratio import likelihood_ratio_anova
 from parerm._fitting.opening import Call
+from parerm._fitting.refusals import check_features_agree, given_roles
 from parerm._fitting.settings import Settings, Strength
 from parerm._fitting.steps import fit_model
+from parerm._pooling.site_sums import Share, site_sums
+from parerm._pooling.updating import add_rows
 from parerm._postfit.anova import wald_anova
-from parerm._postfit.new_files import read_as_fitted
+from parerm._postfit.calibration import Calibration, calibrate
+from parerm._postfit.likelihood_ratio import likelihood_ratio_anova
+from parerm._postfit.margins import average_prediction, marginal_effects
 from parerm._postfit.prediction import Predictor, mean_interval
+from parerm._postfit.residuals import residuals
 from parerm._postfit.wald import WaldTest, wald_test
 from parerm._reporting.summary import Summary, summarise
 from parerm._results.coefficients import coefficient_table, covariance_table
 from parerm._results.diagnoses import ASSIGNED, no_covariance
 from parerm._results.fitted import Fitted
 from parerm._storage import records
-from parerm._storage.file import write
+from parerm._storage.file import opened, write
+from parerm._text import listed
 from parerm._typing import Array
 from parerm._warnings import silence
 from parerm.losses import Loss
+from parerm.losses._family import family_of
 
 T = TypeVar("T", bound=type)
 _ATTRIBUTES = """
@@ -98,7 +103,7 @@ def public_estimator(kind: T) -> T:
     return kind
 
 
-class ShardedEstimator(SharedParameters, AfterFit, PoolingMixin, BaseEstimator, ABC):  # type: ignore[misc]
+class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[misc]
     @abstractmethod
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         """The loss and the penalty that this estimator's own parameters stand for."""
@@ -358,6 +363,284 @@ class ShardedEstimator(SharedParameters, AfterFit, PoolingMixin, BaseEstimator, 
         """
         return mean_interval(self._predictor, X, offset, exposure, level)
 
+    def marginal_effects(
+        self,
+        X: Any,
+        columns: Any = None,
+        *,
+        by: Any = None,
+        sample_weight: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """How the predicted mean changes with each column, on average over the rows of X.
+
+        For a number it is the derivative, through every term that uses the column. For a factor
+        or a boolean it is the change when all rows go from the baseline to a level. Where that
+        depends on absorbed effects, the errors need X to hold the rows of the fit.
+
+        Parameters
+        ----------
+        X : array or table of shape (n_rows, n_features)
+            It is read once.
+        columns : str or list of str, optional
+            By default, all that have a term. The offset's or exposure's column may be named too.
+        by : str or array of shape (n_rows,), or a list or table of them, optional
+            Average within these groups.
+        sample_weight, offset, exposure : array of shape (n_rows,), or str
+            Columns that the fit named are used again.
+        level : float
+            The coverage of the intervals.
+
+        Returns
+        -------
+        DataFrame
+            The columns of ``coef_table``, with a row for each ``column`` or ``column[level]``,
+            within each class of a multinomial model and each group. Errors come from the model's
+            covariance by the delta method, with the rows held fixed.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from parerm import GLM
+        >>> trial = pd.DataFrame({"arm": list("aaaabbbb") * 5, "ok": [0, 0, 0, 1, 0, 1, 1, 1] * 5})
+        >>> GLM("binomial").fit(trial, "ok").marginal_effects(trial)["estimate"].round(2).to_dict()
+        {'arm[b]': 0.5}
+        """
+        rows = {"sample_weight": sample_weight, "offset": offset, "exposure": exposure}
+        return marginal_effects(self._predictor, X, columns, by, rows, level)
+
+    def average_prediction(
+        self,
+        X: Any,
+        *,
+        at: Any = None,
+        by: Any = None,
+        sample_weight: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """The predicted mean, on average over the rows of X.
+
+        Parameters
+        ----------
+        X, by, sample_weight, offset, exposure, level
+            As in ``marginal_effects``.
+        at : dict of column to a value or a list of values, optional
+            Give every row each value in turn; of several columns, each combination.
+
+        Returns
+        -------
+        DataFrame
+            The columns of ``coef_table``, by class, group and the values of ``at``.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from parerm import GLM
+        >>> trial = pd.DataFrame({"arm": list("aaaabbbb") * 5, "ok": [0, 0, 0, 1, 0, 1, 1, 1] * 5})
+        >>> model = GLM("binomial").fit(trial, "ok")
+        >>> model.average_prediction(trial, at={"arm": ["a", "b"]})["estimate"].round(2).to_dict()
+        {'a': 0.25, 'b': 0.75}
+        """
+        rows = {"sample_weight": sample_weight, "offset": offset, "exposure": exposure}
+        return average_prediction(self._predictor, X, at, by, rows, level)
+
+    def residuals(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        kind: str = "response",
+        sample_weight: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> Any:
+        """Each row's residual: a Dask array if X is lazy, with NaN for a dropped row.
+
+        Parameters
+        ----------
+        X, y, sample_weight, offset, exposure
+            As in ``fit``. Columns that it named are used again.
+        kind : {"response", "pearson", "deviance"}
+            The target less its predicted mean; that over the root of the family's variance; or
+            the signed root of the row's deviance. The last two are scaled by the root of the
+            weight, as in R, and not by the dispersion.
+
+        Returns
+        -------
+        array of shape (n_rows,)
+            A multinomial model's response and Pearson residuals have a column for each class.
+
+        Examples
+        --------
+        >>> from parerm import GLM
+        >>> X, y = [[0], [0], [1], [1]] * 10, [2, 6, 6, 12] * 10
+        >>> GLM("poisson").fit(X, y).residuals(X, y, kind="pearson")[:4].round(2)
+        array([-1.,  1., -1.,  1.])
+        """
+        rows = {"y": y, "sample_weight": sample_weight, "offset": offset, "exposure": exposure}
+        return residuals(self._predictor, X, rows, kind)
+
+    def calibration(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        by: Any = None,
+        n_bins: int = 10,
+        sample_weight: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        level: float = 0.95,
+    ) -> Calibration:
+        """Observed beside predicted means, by quantile of the prediction or by a column.
+
+        Parameters
+        ----------
+        X, y, sample_weight, offset, exposure
+            As in ``fit``. Columns that it named are used again. The rows are read once.
+        by : str or array of shape (n_rows,), or a list or table of them, optional
+            Group by these values. One column of many fractions is cut into ``n_bins`` bins.
+        n_bins : int
+            Bins of equal weight. Ties stay together, so there may be fewer.
+        level : float
+            The coverage of the observed means' intervals.
+
+        Returns
+        -------
+        Calibration
+            With ``table`` and ``plot(path=None)``.
+
+        Examples
+        --------
+        >>> from parerm import GLM
+        >>> X, y = [[0], [0], [1], [1]] * 10, [2, 6, 6, 12] * 10
+        >>> GLM("poisson").fit(X, y).calibration(X, y).table["observed"].to_dict()
+        {1: 4.0, 2: 9.0}
+        """
+        rows = {"y": y, "sample_weight": sample_weight, "offset": offset, "exposure": exposure}
+        return calibrate(self._predictor, X, rows, by, n_bins, level)
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        classes: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        clusters: Any = None,
+    ) -> Self:
+        """Add rows to the fitted or loaded model, without its earlier rows, or else fit them.
+
+        The errors count all rows, so give each row once. Least squares has the pooled fit's
+        coefficients. Other models estimate their drift from it, as ``report_.distance``, and warn
+        when that passes 0.1 standard errors. If the call fails, the model stays as it was.
+
+        Parameters
+        ----------
+        X, y, sample_weight, offset, exposure
+            As in ``fit``. Columns that the model was given by name are used again. Factors may
+            have new levels.
+        classes : list, optional
+            Not needed: the classes are those of the first rows. If given, they must be the same.
+        clusters : None
+            Refused, because clustered errors need all rows.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from parerm import LinearRegression
+        >>> model = LinearRegression().fit([[0.0], [1.0], [2.0]] * 9, [1.0, 3.5, 5.0] * 9)
+        >>> model.partial_fit([[1.0], [2.0], [3.0]] * 9, [3.0, 5.5, 7.0] * 9).coef_.round(2)
+        array([2.])
+        >>> model.report_.n_rows
+        54
+        """
+        roles = {"offset": offset, "exposure": exposure, "clusters": clusters}
+        return self._add_rows(Call.of(X, y, sample_weight=sample_weight, **roles), classes)
+
+    def _add_rows(self, call: Call, classes: Any = None) -> Self:
+        settings, earlier = self._settings(), self._model if hasattr(self, "_fitted") else None
+        roles = given_roles(call.arguments)
+        if earlier is not None and earlier.report.n_clusters:
+            roles.add("clusters")
+        check_features_agree(settings, roles, task="update")
+        if settings.varies_alpha and earlier is None:
+            return self._fit(call)
+        fitted, n_iter = add_rows(settings, earlier, call, type(self).__name__)
+        known = fitted.schema.classes
+        if classes is not None and known is not None and set(classes) != set(known):
+            raise ValueError(
+                f"classes has {listed(classes)}, but the model's first rows have {listed(known)}. "
+                "They must hold every class."
+            )
+        return self._set_fitted(fitted, n_iter)
+
+    def share(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        clusters: Any = None,
+        at: Any = None,
+        min_count: int = 5,
+        min_rows_per_term: float = 3.0,
+    ) -> Share:
+        """Sums over one site's rows, for ``parerm.combine``. The estimator is left as it is.
+
+        A share holds no rows, but it is not private in any formal sense: it has the levels, the
+        means, and sums of products of the columns.
+
+        Parameters
+        ----------
+        X, y, sample_weight, offset, exposure
+            As in ``fit``.
+        clusters : None
+            Refused, because clustered errors need all rows.
+        at : fitted estimator or path, optional
+            The last round's model, at which to take the sums. By default, the site's own fit.
+        min_count : int, default=5
+            Refuse if fewer rows have some level, class or value other than 0 in some term.
+        min_rows_per_term : float, default=3
+            Refuse if there are fewer rows for each term.
+
+        Returns
+        -------
+        Share
+            With ``save(path)``, ``n_rows`` and ``round``.
+        """
+        roles = {"offset": offset, "exposure": exposure, "clusters": clusters}
+        limits = (
+            whole_number("min_count", min_count, 0),
+            number("min_rows_per_term", min_rows_per_term),
+        )
+        return self._share(Call.of(X, y, sample_weight=sample_weight, **roles), at, *limits)
+
+    def _share(self, call: Call, at: Any, min_count: int, min_rows_per_term: float) -> Share:
+        settings, record, model = self._settings(), self._record(0), None
+        if isinstance(at, str | os.PathLike):
+            own = None if family_of(settings.loss).is_built_in else settings.loss
+            with opened(at, own) as (_, model):
+                pass
+        elif isinstance(at, ShardedEstimator):
+            model = at._model
+        elif at is not None:
+            raise TypeError(
+                f"at must be a fitted model or its file's path, not a {type(at).__name__}."
+            )
+        return Share(record, site_sums(settings, call, model, min_count, min_rows_per_term))
+
     def _with_covariance(self, purpose: str) -> Fitted:
         if self._model.cov_type is None:
             raise ValueError(f"{purpose} needs the covariance. {no_covariance(self._model)}")
@@ -365,12 +648,16 @@ class ShardedEstimator(SharedParameters, AfterFit, PoolingMixin, BaseEstimator, 
 
     @property
     def _predictor(self) -> Predictor:
+        fitted, settings = self._model, None
+        if fitted.effects is not None:
+            with silence():  # the fit has given these warnings
+                settings = replace(self._settings(), earlier=None)
         return Predictor(
-            fitted=self._model,
+            fitted=fitted,
             owner=type(self).__name__,
             drop_missing=self._check("missing") == "drop",
             allow_unseen=self._check("handle_unknown") != "error",
-            adapt_input=read_as_fitted,
+            settings=settings,
         )
 
     def __sklearn_tags__(self) -> Any:

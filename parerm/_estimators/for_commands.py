@@ -9,8 +9,8 @@ from parerm._fitting.opening import Call
 from parerm._fitting.settings import Settings
 from parerm._pooling.site_sums import Share
 from parerm._postfit.prediction import Predictor
-from parerm._results.thin import is_meat_moved
-from parerm._storage.shares import write_share
+from parerm._results.caveats import is_meat_moved
+from parerm._storage.file import write_share
 
 
 def settings_of(estimator: ShardedEstimator) -> Settings:

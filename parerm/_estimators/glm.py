@@ -1,4 +1,4 @@
-"""Generalised linear models, with a given penalty or a cross-validated one."""
+"""Estimators that predict a mean: least squares, and generalised linear models."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,15 +6,18 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from sklearn.base import RegressorMixin
 
-from parerm._estimators.base import public_estimator
+from parerm._estimators.base import ShardedEstimator, public_estimator
 from parerm._estimators.parameters import (
+    BorrowedByLinear,
+    BorrowedByRidge,
     FamilyParameters,
     GLMCVParameters,
     GLMParameters,
+    RidgeParameters,
     choose_loss,
 )
-from parerm._estimators.regressors import Regressor
 from parerm._fitting.cross_validation import (
     checked_alphas,
     coefficient_path,
@@ -25,7 +28,70 @@ from parerm._fitting.opening import Call
 from parerm._fitting.settings import Settings, Strength
 from parerm._postfit.scores import score
 from parerm._results.fitted import Fitted
-from parerm.losses import Loss
+from parerm.losses import Gaussian, Loss
+
+
+class Regressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
+    def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Any:
+        """The predicted mean of each row, of shape (n_rows,): a Dask array if X is lazy.
+
+        A multinomial model gives each class's probability, of shape (n_rows, n_classes).
+        A table's columns are found by name. An offset or exposure column that the fit was given by
+        name is used again; any other must be passed.
+        """
+        return self._predictor.apply(X, offset, self._model.loss.mean, exposure)
+
+    def score(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> float:
+        """The coefficient of determination, R squared."""
+        return score(self._predictor, X, y, sample_weight, offset, exposure).r_squared
+
+
+@public_estimator
+class LinearRegression(BorrowedByLinear, Regressor):
+    """Least squares. Collinear columns are dropped as R's ``lm`` drops them.
+
+    Parameters
+    ----------
+    {parameters}
+
+    Examples
+    --------
+    >>> from parerm import LinearRegression
+    >>> model = LinearRegression().fit([[0.0], [1.0], [2.0], [3.0]] * 5, [1.0, 3.5, 4.5, 7.0] * 5)
+    >>> model.coef_.round(2)
+    array([1.9])
+    """
+
+    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
+        return Gaussian(), Strength(0.0, on_sum=False)
+
+
+@public_estimator
+class Ridge(BorrowedByRidge, RidgeParameters, Regressor):
+    """Least squares with an L2 penalty: scikit-learn's objective, for one target.
+
+    Parameters
+    ----------
+    {parameters}
+
+    Examples
+    --------
+    >>> from parerm import Ridge
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]] * 5, [1.0, 3.5, 4.5, 7.0] * 5
+    >>> Ridge(alpha=25.0).fit(X, y).coef_.round(2)
+    array([0.95])
+    """
+
+    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
+        return Gaussian(), Strength(checked["alpha"], on_sum=True)
 
 
 class FamilyModel(FamilyParameters, Regressor):
@@ -103,7 +169,7 @@ class GLM(GLMParameters, FamilyModel):
         [[0.5, 0.0], [1.5, 0.5]]
         """
         call = Call.of(X, y, sample_weight=sample_weight, offset=offset, exposure=exposure)
-        settings = replace(self._settings(alpha=1.0), varies_alpha=True)
+        settings = replace(self._settings(alpha=1.0), varies_alpha=True, is_path=True)
         return coefficient_path(settings, call, checked_alphas(alphas))
 
 

@@ -31,9 +31,8 @@ from parerm._fitting.cross_validation import (
 )
 from parerm._fitting.opening import Call, open_source
 from parerm._fitting.settings import Settings, Strength
-from parerm._postfit.prediction import likeliest
 from parerm._postfit.scores import score
-from parerm._results.fitted import Fitted
+from parerm._results.fitted import Fitted, likeliest
 from parerm._text import listed
 from parerm._typing import Array
 from parerm._warnings import warn

@@ -1,15 +1,20 @@
-"""An estimator from its model file."""
+"""Estimators from a model's file, or from sites' shares."""
+
+from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
-from parerm._estimators.glm import GLM, GLMCV
+from parerm._estimators.glm import GLM, GLMCV, LinearRegression, Ridge
 from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
-from parerm._estimators.regressors import LinearRegression, Ridge
+from parerm._fitting.refusals import check_features_agree
+from parerm._pooling.combining import Site, combined
+from parerm._pooling.site_sums import Share
 from parerm._storage import records
-from parerm._storage.file import opened
+from parerm._storage.file import opened, opened_share
 from parerm._storage.records import DamageError, require
-from parerm._text import listed
+from parerm._text import listed, printable
 from parerm.losses import Loss
 
 _CLASSES: dict[str, Any] = {
@@ -61,3 +66,64 @@ def restored(saved: records.Estimator) -> Any:
         return _CLASSES[name]._from_parameters(saved.parameters)
     except (TypeError, ValueError) as error:
         raise DamageError(f"estimator.parameters must be valid for {name} ({error})") from None
+
+
+def combine(shares: Iterable[Any], *, family: Loss | None = None) -> Any:
+    """Make one model of the shares that several sites have made with ``estimator.share``.
+
+    Shares at the sites' own fits give a first model, whose distance from the pooled fit is not
+    known. Until ``report_.converged``, have every site share again ``at`` the last model, and
+    combine those. Least squares has its exact coefficients after the first round.
+
+    Parameters
+    ----------
+    shares : list of shares, or of the paths that they were saved to
+        One from each site, all of one model and one round.
+    family : parerm.losses.Loss, optional
+        The loss, if it is your own and the shares are files. They have only its name.
+
+    Returns
+    -------
+    estimator
+        Fitted, of the class and with the parameters that made the first share.
+
+    Examples
+    --------
+    >>> from parerm import LinearRegression, combine
+    >>> north = [[0.0], [1.0], [2.0]] * 9, [1.0, 3.5, 5.0] * 9
+    >>> south = [[1.0], [2.0], [3.0]] * 9, [2.5, 5.0, 7.0] * 9
+    >>> shares = [LinearRegression(cov_type="model").share(*rows) for rows in (north, south)]
+    >>> combine(shares).coef_.round(2)
+    array([2.])
+    """
+    if isinstance(shares, str | os.PathLike | Share):
+        shares = [shares]
+    named = [_opened(share, k, family) for k, share in enumerate(shares)]
+    if not named:
+        raise ValueError("There are no shares to combine.")
+    estimators = [_estimator_of(name, share) for name, share in named]
+    sites = [
+        Site(name, share._estimator.class_name, estimator._settings(), share._sums)
+        for (name, share), estimator in zip(named, estimators, strict=True)
+    ]
+    fitted = combined(sites)
+    return estimators[0]._set_fitted(fitted, fitted.report.rounds)
+
+
+def _estimator_of(name: str, share: Share) -> Any:
+    try:
+        estimator = restored(share._estimator)
+        check_features_agree(estimator._settings(), task="share")
+    except ValueError as error:
+        raise ValueError(f"{name}: the share is damaged: {str(error).rstrip('.')}.") from None
+    return estimator
+
+
+def _opened(share: Any, position: int, family: Loss | None) -> tuple[str, Share]:
+    if isinstance(share, Share):
+        return f"share {position + 1}", share
+    if not isinstance(share, str | os.PathLike):
+        raise TypeError(
+            f"Give what estimator.share returns, or its file's path, not a {type(share).__name__}."
+        )
+    return printable(share), Share(*opened_share(share, family))

@@ -6,26 +6,26 @@ from functools import partial
 
 import numpy as np
 
-from parerm._absorb.absorbed_fit import AbsorbedProblem, fit_absorbed
+from parerm._absorb.absorbed_fit import AbsorbedProblem
 from parerm._absorb.factor_spec import Spec
 from parerm._absorb.panel import Recipe, rows_of
 from parerm._absorb.panel_loading import Loaded, load_panels
-from parerm._absorb.panel_newton import PanelFit, first_sweep
+from parerm._absorb.panel_newton import first_sweep
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._data.coding import Coding
 from parerm._data.penalty_names import check_terms, term_factors
 from parerm._data.schema import Schema
-from parerm._data.source import Source, warn_of_merged_labels
+from parerm._data.source import Source
 from parerm._data.split import Layout
 from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
-from parerm._fitting import absorb_refusals, refusals
+from parerm._fitting import refusals
 from parerm._fitting.measuring import choose_weighting
 from parerm._fitting.opening import warn_of_ordered_labels
 from parerm._fitting.settings import Settings
 from parerm._shard.weighting import Weighting
 from parerm._solvers.objective import Objective
-from parerm._solvers.problem import Goal
+from parerm._text import quoted
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
@@ -34,11 +34,10 @@ def absorbed_problem(
     settings: Settings, source: Source, coding: Coding, layout: Layout, meter: Meter
 ) -> AbsorbedProblem:
     """The rows are read, dropped where they say nothing, and measured by the first sweep."""
-    absorb_refusals.check_factors(settings, source)
-    check, weigh = (
-        partial(absorb_refusals.check_size, settings),
-        partial(_weighting, settings, source),
-    )
+    if any((target := source.roles.named.get("y")) in spec for spec in source.absorbed):
+        raise ValueError(f"The target {quoted(target)} cannot be an absorbed factor too.")
+    check = partial(refusals.check_absorbed_size, settings)
+    weigh = partial(_weighting, settings, source)
     loaded = load_panels(source, coding, layout, _recipe(settings, source), meter, check, weigh)
     schema, panels, specs = loaded.schema, loaded.panels, source.absorbed
     warn_of_ordered_labels(settings, source, schema)
@@ -48,7 +47,6 @@ def absorbed_problem(
     assert moments is not None
     nested = frozenset([f for f, _ in first.swept.nests or ()] + ([] if own is None else [own]))
     refusals.check_moments(moments, source, schema)
-    absorb_refusals.check_nesting(settings, specs, nested)
     strength, factors = settings.strength, term_factors(schema, settings.penalty_factor)
     alpha = strength.alpha(moments.weight)
     objective = Objective.of(
@@ -58,17 +56,6 @@ def absorbed_problem(
     return AbsorbedProblem(
         objective, engine, *sizes, loaded=loaded, specs=specs, nested=nested, first=[first]
     )
-
-
-def solve_absorbed(  # FORWARD
-    settings: Settings, source: Source, coding: Coding, meter: Meter
-) -> tuple[Loaded, PanelFit]:
-    warn_of_merged_labels(source)
-    shuffle = settings.shuffle is True
-    layout = Layout(settings.n_shards, shuffle, settings.seed, False, settings.cache)
-    problem = absorbed_problem(settings, source, coding, layout, meter)
-    goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
-    return problem.loaded, fit_absorbed(problem, goal).fit
 
 
 def _weighting(

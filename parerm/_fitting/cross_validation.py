@@ -17,7 +17,7 @@ from sklearn.metrics import get_scorer
 from sklearn.model_selection import BaseCrossValidator, StratifiedKFold
 
 from parerm._checks import number, whole_number
-from parerm._data.clusterings import with_each_clustering
+from parerm._data.clusters import with_each_clustering
 from parerm._data.inputs import open_input
 from parerm._data.source import Source
 from parerm._engine.meter import metered
@@ -25,12 +25,11 @@ from parerm._engine.threads import single_blas_thread
 from parerm._fitting.measuring import choose_weighting
 from parerm._fitting.opening import Call, open_source
 from parerm._fitting.preparing import Prepared, prepare
-from parerm._fitting.refusals import check_clusterings
+from parerm._fitting.refusals import check_features_agree, given_roles
 from parerm._fitting.settings import Settings
 from parerm._fitting.solving import solve
 from parerm._fitting.steps import fit_prepared
-from parerm._postfit.prediction import likeliest
-from parerm._results.fitted import Fitted, Search, Selection
+from parerm._results.fitted import Fitted, Search, Selection, likeliest
 from parerm._shard.folds import FewClusters, Folds
 from parerm._shard.held_out import HeldOut, held_out
 from parerm._solvers.path import Path, alpha_grid, solve_path, with_alpha
@@ -66,7 +65,7 @@ def with_folds(settings: Settings, call: Call, cv: Any) -> tuple[Call, int]:
             raise TypeError("With lazy input, cv must be a number of folds, not a splitter.")
         table = cast(Any, call.X)
         ways = with_each_clustering(open_input(table), call.arguments)
-        check_clusterings(settings, ways)
+        check_features_agree(settings, given_roles(ways))
         given = (call.arguments["y"], ways["clusters"])
         y, groups = (table[column] if isinstance(column, str) else column for column in given)
         if y is None and settings.formula is not None:
@@ -99,15 +98,6 @@ def _formula_target(source: Source) -> Array:
 
 
 def coefficient_path(settings: Settings, call: Call, alphas: int | Array) -> pd.DataFrame:
-    if settings.method != "refine":
-        raise ValueError(f'A path is solved by method="refine" only, not "{settings.method}".')
-    if settings.cov_type not in ("auto", None):
-        raise ValueError(
-            f'A path has no standard errors, so cov_type="{settings.cov_type}" would have no '
-            'effect. Leave it at "auto", and fit at one alpha for the errors.'
-        )
-    if settings.use_t is True:
-        raise ValueError("A path has no intervals, so use_t would have no effect. Leave it out.")
     with single_blas_thread(), metered(settings.progress) as meter:
         prepared = prepare(settings, call, meter)
         path = _solved_path(settings, prepared, alphas, None)

@@ -1,103 +1,121 @@
-"""From a solution to the fitted model, and its warnings."""
+"""From any kind of solution to the fitted model, and its warnings."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
 
-import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from parerm._absorb.factor_spec import name_of
-from parerm._absorb.normalising import Normalised, normalised
-from parerm._absorb.panel import rows_of
-from parerm._absorb.panel_loading import Loaded
-from parerm._absorb.panel_newton import PanelFit
-from parerm._covariance.absorbed_covariance import AbsorbedErrors
-from parerm._covariance.chosen import chosen_covariance, chosen_terms
-from parerm._covariance.estimate import estimate_covariance, warn_of_few_curved_rows
-from parerm._data.penalty_names import term_factors
+from parerm._absorb.absorbed_fit import AbsorbedProblem, AbsorbedSolution
+from parerm._covariance.absorbed import AbsorbedInfluence
+from parerm._covariance.estimate import Covariance, estimate_covariance
+from parerm._covariance.influence import DenseInfluence, Influence
+from parerm._covariance.wide import WideInfluence, chosen_terms, inverse_of_chosen
+from parerm._data.census import Census
+from parerm._data.schema import Schema
 from parerm._data.source import ABSORBED_ROLE, Source
+from parerm._engine.meter import Meter
+from parerm._files.libsvm import Numbering
+from parerm._fitting.defaults import choose_errors, is_wide
 from parerm._fitting.preparing import Prepared
 from parerm._fitting.settings import Settings
-from parerm._fitting.solving import cov_type_of, has_sums, is_wide
-from parerm._results import diagnoses, thin
+from parerm._fitting.solving import has_sums
+from parerm._results import diagnoses
+from parerm._results.caveats import caveats
+from parerm._results.estimability import probes_of
 from parerm._results.fitted import Estimates, Fitted, Ledger
-from parerm._results.report import Report, Statistics, fit_statistics, statistics_of
-from parerm._shard.backends import choose_backend
+from parerm._results.report import Report, statistics_of, with_pearson
+from parerm._results.share import SiteSums
 from parerm._solvers.digest import Digest
-from parerm._solvers.null import null_loss
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
-from parerm._typing import Array
-from parerm._warnings import (
-    CollinearityWarning,
-    SeparationWarning,
-    StandardErrorWarning,
-    warn,
-)
+from parerm._warnings import AveragingWarning, warn
+from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
 
 
-def warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
-    if message := diagnoses.unjudged(fitted) or diagnoses.incidental_parameters(fitted):
-        warn(message)
-    if message := diagnoses.collinearity(fitted):
-        warn(message, CollinearityWarning)
-    if message := diagnoses.separation(fitted) or diagnoses.diverging(fitted):
-        warn(message, SeparationWarning)
-    for caveat in (
-        thin.thin_errors,
-        thin.ignored_clusters,
-        thin.repaired_covariance,
-        thin.stale_sandwich,
-    ):
-        if message := caveat(fitted):
-            warn(message, StandardErrorWarning)
-    if not fitted.report.converged:
-        limits = (settings.tol, settings.max_iter)
-        warn(diagnoses.non_convergence(fitted.report, n_iter, *limits), ConvergenceWarning)
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """How the rows were given, as in ``Fitted``, and those that were incomplete."""
 
+    named: Mapping[str, str]
+    has_offset: bool
+    numbering: Numbering | None
+    na_values: tuple[str, ...]
+    n_dropped: int
+    missing_by_column: Mapping[str, int]
 
-def conclude(
-    settings: Settings, prepared: Prepared, solution: Solution, doubt: str | None = None
-) -> Fitted:
-    dataset, problem, source = prepared.dataset, prepared.problem, prepared.source
-    objective, meter = problem.objective, problem.engine.meter
-    cov_type, statistics = cov_type_of(settings, prepared), fit_statistics(problem, solution)
-    covariance = None
-    if cov_type is not None and is_wide(prepared):
-        covariance = chosen_covariance(
-            problem,
-            solution,
-            dataset.schema,
-            chosen_terms(dataset.schema, settings.errors_for, settings.fit_intercept),
-            cov_type,
-            statistics.dispersion,
-            source.n_clusterings,
-            use_t=settings.uses_t(source.n_clusterings),
-            tol=settings.tol,
+    @classmethod
+    def of(
+        cls, given: Source | Fitted | SiteSums, parts: Sequence[Census | Report | SiteSums]
+    ) -> Origin:
+        """Of rows in several parts, all of which were given in one way."""
+        files = given.table if isinstance(given, Source) else given
+        return cls(
+            named=dict(given.roles.named if isinstance(given, Source) else given.named),
+            has_offset=given.has_offset,
+            numbering=files.numbering,
+            na_values=files.na_values,
+            n_dropped=sum(part.n_dropped for part in parts),
+            missing_by_column=sum((Counter(p.missing_by_column) for p in parts), Counter[str]()),
         )
-    elif cov_type is not None:
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What every kind of fit hands to ``finish``.
+
+    Attributes
+    ----------
+    alpha : the penalty on the scale of the mean loss
+    influence : is called only if there is to be a covariance, since it may take rounds
+    bytes_a_read : the size in storage of what one read takes, if it is of files
+    doubt : as in ``Report``
+    """
+
+    schema: Schema
+    origin: Origin
+    objective: Objective
+    solution: Solution
+    alpha: float
+    influence: Callable[[], Influence]
+    meter: Meter
+    method: str
+    route: str
+    n_shards: int
+    n_clusterings: int = 0
+    bytes_a_read: float | None = None
+    doubt: str | None = None
+    ledger: Ledger | None = None
+
+
+def finish(settings: Settings, outcome: Outcome) -> Fitted:
+    objective, solution, origin = outcome.objective, outcome.solution, outcome.origin
+    estimates_dispersion = is_to_estimate(settings.loss)
+    statistics = statistics_of(objective, solution, n_extra=int(estimates_dispersion))
+    errors = choose_errors(settings, len(objective.free), outcome.n_clusterings)
+    covariance = Covariance()
+    if errors.cov_type is not None:
         covariance = estimate_covariance(
-            problem,
-            solution,
-            cov_type,
-            statistics.dispersion,
-            source.n_clusterings,
-            use_t=settings.uses_t(source.n_clusterings),
+            outcome.influence(), errors.cov_type, statistics.dispersion, use_t=errors.use_t
         )
-    gap = covariance.gap if covariance else None
+    meter, gap, n_bytes = outcome.meter, covariance.gap, outcome.bytes_a_read
+    extra_errors = covariance.extra_errors
     residuals = None if solution.residuals is None else solution.residuals.T.tolist()
-    n_bytes = source.table.bytes_to_read(source.column_names)
+    dispersion = 0.0 if solution.border is None else float(solution.border.values[0])
     report = Report(
-        method=settings.method,
-        route="; ".join([*solution.stages, f"{objective.model.backend.name} back end"]),
+        method=outcome.method,
+        route=outcome.route,
         n_rows=objective.moments.n_rows,
-        n_dropped=dataset.census.n_dropped,
-        missing_by_column=dict(dataset.census.missing_by_column),
-        n_clusters=covariance.n_clusters if covariance else None,
-        cluster_counts=covariance.cluster_counts if covariance else (),
-        n_shards=dataset.engine.n_shards,
+        n_dropped=origin.n_dropped,
+        missing_by_column=dict(origin.missing_by_column),
+        n_clusters=min(covariance.cluster_counts, default=None),
+        cluster_counts=covariance.cluster_counts,
+        n_shards=outcome.n_shards,
         rounds=meter.rounds,
         data_reads=meter.data_reads,
         bytes_read=None if n_bytes is None else round(n_bytes * meter.reads),
@@ -106,147 +124,126 @@ def conclude(
         distance_is_estimate=solution.distance_is_estimate,
         converged=bool(solution.converged),
         seconds=meter.seconds,
-        doubt=doubt,
+        doubt=outcome.doubt,
         **asdict(statistics),
         generalization_gap=gap,
         tic=None if gap is None else float(solution.loss) + gap,
         primal_residuals=tuple(residuals[0]) if residuals else None,
         dual_residuals=tuple(residuals[1]) if residuals else None,
-        dispersion_std_error=covariance.of_dispersion if covariance else None,
+        estimated_dispersion=dispersion if estimates_dispersion else None,
+        dispersion_std_error=None if extra_errors is None else float(extra_errors[0]),
     )
-    root, counts = (covariance.root, covariance.counts) if covariance else (None, None)
-    estimates = Estimates.of(
-        solution, objective, root, counts, covariance.df if covariance else None
+    estimates = Estimates(
+        coef=objective.model.uncentred(solution.theta),
+        covariance_root=covariance.root,
+        aliased=solution.aliased,
+        separated=solution.separated,
+        is_complete=solution.is_complete,
+        effective_counts=covariance.counts,
+        probes=probes_of(objective, solution.null_directions),
+        df=covariance.df,
+        has_error=covariance.has_error,
     )
-    can_grow = has_sums(settings, prepared) and not (source.n_clusterings or solution.border)
-    digest = Digest.of_solution(objective, solution) if can_grow else None
     return Fitted(
-        dataset.schema,
-        objective.model.loss,
-        replace(estimates, has_error=covariance.has_error if covariance else None),
-        report,
-        prepared.alpha,
-        settings.fit_intercept,
-        cov_type,
-        dict(source.roles.named),
-        has_offset=source.has_offset,
+        schema=outcome.schema,
+        loss=objective.model.loss,
+        estimates=estimates,
+        report=report,
+        alpha=outcome.alpha,
+        fit_intercept=settings.fit_intercept and not settings.absorb,
+        cov_type=errors.cov_type,
+        named={r: c for r, c in origin.named.items() if not r.startswith(ABSORBED_ROLE)},
+        has_offset=origin.has_offset,
         l1_ratio=settings.strength.l1_ratio,
         penalty_factor=dict(settings.penalty_factor),
         is_frequency=settings.is_frequency,
-        numbering=source.table.numbering,
-        na_values=source.table.na_values,
-        is_repaired=covariance is not None and covariance.is_repaired,
-        ledger=None if digest is None else Ledger(digest),
+        numbering=origin.numbering,
+        na_values=origin.na_values,
+        is_repaired=covariance.is_repaired,
+        ledger=outcome.ledger,
     )
 
 
-def conclude_absorbed(settings: Settings, source: Source, loaded: Loaded, fit: PanelFit) -> Fitted:
-    moments, specs, meter = fit.moments, source.absorbed, loaded.panels.meter
-    alpha, estimate = settings.strength.alpha(moments.weight), normalised(loaded, fit, specs)
-    aliased = np.append(False, fit.end.orthogonal.is_aliased)
-    n_absorbed = 1 + sum(estimate.n_parameters)
-    n_fitted = n_absorbed + int((~aliased[1:]).sum())
-    statistics = _statistics(settings, loaded, fit, n_fitted)
-    cov_type, covariance = settings.cov_type, None
-    if cov_type == "auto":
-        cov_type = "cluster" if source.has("clusters") else "HC0"
-    if cov_type is not None:
-        warn_of_few_curved_rows(settings.loss, moments.n_rows, fit.end.totals.n_flat, n_fitted)
-        factors = term_factors(loaded.schema, settings.penalty_factor)
-        errors = AbsorbedErrors(
-            loaded=loaded,
-            fit=fit,
-            objective=Objective.of(
-                settings.loss, moments, alpha, False, settings.seed, factors=factors
-            ),
-            alpha=alpha * factors[1:],
-            n_parameters=estimate.n_parameters,
-            dispersion=statistics.dispersion,
-        )
-        use_t = settings.use_t is not False
-        covariance = errors.covariance(cov_type, source.n_clusterings, use_t=use_t)
-    n_bytes = source.table.bytes_to_read(source.column_names)
-    report = Report(
+def conclude(
+    settings: Settings, prepared: Prepared, solution: Solution, doubt: str | None = None
+) -> Fitted:
+    """``finish``, for a fit that has all its rows."""
+    prepared = prepared.at(solution)
+    dataset, problem, source = prepared.dataset, prepared.problem, prepared.source
+    objective, solution = problem.objective, with_pearson(problem, solution)
+    can_grow = has_sums(settings, prepared) and not (
+        source.n_clusterings or solution.border or settings.absorb
+    )
+    digest = Digest.of_solution(objective, solution) if can_grow else None
+    outcome = Outcome(
+        schema=dataset.schema,
+        origin=Origin.of(source, [dataset.census]),
+        objective=objective,
+        solution=solution,
+        alpha=prepared.alpha,
+        influence=partial(influence_of, settings, prepared, solution),
+        meter=problem.engine.meter,
         method=settings.method,
-        route=f"{fit.route}; {choose_backend(1).name} back end",
-        n_rows=moments.n_rows,
-        n_dropped=loaded.census.n_dropped,
-        missing_by_column=dict(loaded.census.missing_by_column),
-        n_clusters=covariance.n_clusters if covariance else None,
-        cluster_counts=covariance.cluster_counts if covariance else (),
-        n_shards=len(loaded.panels.references),
-        rounds=meter.rounds,
-        data_reads=meter.data_reads,
-        bytes_read=None if n_bytes is None else round(n_bytes * meter.data_reads),
-        bytes_sent=meter.bytes_sent,
-        distance=fit.end.distance,
-        distance_is_estimate=True,
-        converged=fit.converged,
-        seconds=meter.seconds,
-        **asdict(statistics),
-        generalization_gap=None,
-        tic=None,
-        primal_residuals=None,
-        dual_residuals=None,
-        absorbed_levels={
-            name_of(spec): int(found.is_fitted.sum())
-            for spec, found in zip(specs, loaded.factors, strict=True)
-        },
-        n_absorbed=n_absorbed,
+        route="; ".join([*solution.stages, f"{objective.model.backend.name} back end"]),
+        n_shards=dataset.engine.n_shards,
+        n_clusterings=source.n_clusterings,
+        bytes_a_read=source.table.bytes_to_read(source.column_names),
+        doubt=doubt,
+        ledger=None if digest is None else Ledger(digest),
+    )
+    fitted = finish(settings, outcome)
+    if isinstance(problem, AbsorbedProblem) and isinstance(solution, AbsorbedSolution):
+        return _with_effects(fitted, problem, solution)
+    return fitted
+
+
+def influence_of(settings: Settings, prepared: Prepared, solution: Solution) -> Influence:
+    problem, schema = prepared.problem, prepared.dataset.schema
+    shared: dict[str, Any] = {
+        "objective": problem.objective,
+        "solution": solution,
+        "n_ways": prepared.source.n_clusterings,
+    }
+    if isinstance(problem, AbsorbedProblem):
+        return AbsorbedInfluence(panels=problem.loaded.panels, **shared)
+    if not is_wide(len(solution.theta)):
+        return DenseInfluence(problem=problem, **shared)
+    is_chosen = chosen_terms(schema, settings.errors_for, settings.fit_intercept)
+    covered, inverse = inverse_of_chosen(problem, solution, schema, is_chosen, settings.tol)
+    return WideInfluence(problem=problem, covered=covered, inverse=inverse, **shared)
+
+
+def _with_effects(fitted: Fitted, problem: AbsorbedProblem, solution: AbsorbedSolution) -> Fitted:
+    loaded, estimate, moments = problem.loaded, solution.estimate, problem.objective.moments
+    factors = zip(estimate.effects.factors, loaded.factors, strict=True)
+    report = replace(
+        fitted.report,
+        absorbed_levels={own.name: int(found.is_fitted.sum()) for own, found in factors},
+        n_absorbed=solution.n_absorbed,
         n_singletons=loaded.n_singletons,
         n_uninformative=loaded.n_uninformative,
         connected_groups=estimate.n_groups,
     )
-    estimates = Estimates(
-        coef=estimate.coef,
-        covariance_root=covariance.root if covariance else None,
-        aliased=aliased,
-        separated=estimate.separated,
-        is_complete=fit.is_complete,
-        effective_counts=_where_defined(covariance.counts, aliased, estimate)
-        if covariance
-        else None,
-        probes=None if estimate.probe is None else estimate.probe[:, None],
-        df=covariance.df if covariance else None,
-    )
     trials = None
-    if family_of(settings.loss).name == "binomial":
-        trials = moments.weight if loaded.schema.classes is None else moments.targets.n_observations
-    return Fitted(
-        schema=loaded.schema,
-        loss=settings.loss,
-        estimates=estimates,
+    if family_of(fitted.loss).name == "binomial":
+        has_labels = fitted.schema.classes is not None
+        trials = float(moments.targets.n_observations if has_labels else moments.weight)
+    probes = None if estimate.probe is None else estimate.probe[:, None]
+    return replace(
+        fitted,
         report=report,
-        alpha=alpha,
-        fit_intercept=False,
-        cov_type=cov_type,
-        named={r: c for r, c in source.roles.named.items() if not r.startswith(ABSORBED_ROLE)},
-        has_offset=source.has_offset,
-        l1_ratio=settings.strength.l1_ratio,
-        penalty_factor=dict(settings.penalty_factor),
-        is_frequency=settings.is_frequency,
-        numbering=source.table.numbering,
-        na_values=source.table.na_values,
-        is_repaired=covariance is not None and covariance.is_repaired,
-        effects=replace(estimate.effects, trials=None if trials is None else float(trials)),
+        estimates=replace(fitted.estimates, probes=probes),
+        effects=replace(estimate.effects, trials=trials),
     )
 
 
-def _where_defined(counts: Array | None, aliased: Array, estimate: Normalised) -> Array | None:
-    return None if counts is None else np.where(aliased | estimate.separated, np.inf, counts)
-
-
-def _statistics(settings: Settings, loaded: Loaded, fit: PanelFit, n_fitted: int) -> Statistics:
-    """The null model is one constant, on the rows that were kept."""
-    moments, totals = fit.moments, fit.end.totals
-    with loaded.panels.engine(rows_of, None) as engine:
-        null = null_loss(engine, Objective.of(settings.loss, moments.of_intercept(), 0.0, True, 0))
-    return statistics_of(
-        settings.loss,
-        moments,
-        mean_loss=float(totals.loss / moments.weight),
-        null_loss=null,
-        pearson=float(totals.pearson),
-        n_fitted=n_fitted,
-        is_penalised=settings.strength.value > 0,
-    )
+def warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
+    report = fitted.report
+    for message, category in caveats(fitted):
+        warn(message, category)
+    # Shares that need another round say so in their doubt, with its own remedy.
+    if not report.converged and report.method != "combine":
+        limits = (settings.tol, settings.max_iter)
+        warn(diagnoses.non_convergence(report, n_iter, *limits), ConvergenceWarning)
+    if report.doubt:
+        warn(report.doubt, AveragingWarning)

@@ -71,8 +71,8 @@ def checked_loss(settings: Settings, source: Source, schema: Schema) -> tuple[Lo
     loss = _first_loss(settings, schema)
     n_outputs = len(schema.classes or ()) if family_of(loss).has_output_per_class else 1
     in_formula = source.roles.formula is not None and bool(source.roles.formula.inputs("offset"))
-    refusals.check_loss(settings, loss, source.has_offset or in_formula)
-    refusals.check_size(settings, schema, n_outputs, source.has("clusters"))
+    has_offset = source.has_offset or in_formula
+    refusals.check_size(settings, schema, n_outputs, source.has("clusters"), has_offset)
     return loss, n_outputs
 
 

@@ -12,25 +12,25 @@ from parerm._absorb.factor_spec import resolve, roles_of
 from parerm._columns import level_name
 from parerm._data import penalty_names
 from parerm._data.coding import Coding
-from parerm._data.formula_binding import bind, target_argument
 from parerm._data.inputs import open_input
 from parerm._data.schema import Schema
 from parerm._data.source import (
     Roles,
     Source,
+    bind,
     choose_features,
     split_arguments,
+    target_argument,
 )
 from parerm._data.uniting import in_the_order_of
-from parerm._fitting import absorb_refusals, dispersion_refusals, refusals
+from parerm._fitting import refusals
+from parerm._fitting.new_files import read_as_fitted
 from parerm._fitting.settings import Settings
-from parerm._postfit.new_files import read_as_fitted
 from parerm._results.fitted import Fitted
 from parerm._text import listed, quoted
 from parerm._warnings import (
     warn,
 )
-from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
 
 
@@ -55,15 +55,11 @@ class Call:
 
 
 def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
-    if is_to_estimate(settings.loss):
-        dispersion_refusals.check_call(settings)
-    if settings.absorb:
-        absorb_refusals.check_call(settings)
     refusals.check_call(settings, call.arguments)
     table = open_input(call.X)
     y = target_argument(settings.formula, call.arguments["y"], table.own_target)
     named, vectors = split_arguments(table, {**call.arguments, "y": y})
-    refusals.check_clusterings(settings, {*named, *vectors})
+    refusals.check_features_agree(settings, {*named, *vectors})
     if settings.absorb and not table.is_table:
         raise TypeError("absorb names columns, so X must be a table, not an array.")
     absorbed = resolve(settings.absorb, table.columns)

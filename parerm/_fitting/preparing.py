@@ -13,7 +13,7 @@ from parerm._data.source import (
 )
 from parerm._data.split import Layout
 from parerm._engine.meter import Meter
-from parerm._fitting import dispersion_refusals, refusals
+from parerm._fitting import refusals
 from parerm._fitting.absorbing import absorbed_problem
 from parerm._fitting.measuring import measure_shards, objective_of, survey_pieces
 from parerm._fitting.opening import Call, open_source, warn_of_ordered_labels
@@ -21,7 +21,6 @@ from parerm._fitting.settings import Settings
 from parerm._shard.weighting import Weighting
 from parerm._solvers.first_read import FirstRead
 from parerm._solvers.problem import Problem, Solution
-from parerm.losses._counts import is_to_estimate
 
 
 @dataclass(frozen=True)
@@ -75,8 +74,6 @@ def set_up(
     centre = None if read.reading is None else read.reading.sums.centre
     objective = objective_of(settings, dataset.schema, read.moments, centre)
     refusals.check_start(objective, source)
-    if is_to_estimate(settings.loss):
-        dispersion_refusals.check_rows(objective, source)
     engine = dataset.engine if weighting is None else dataset.engine.through(weighting)
     problem = read.added_to(Problem.pooled(objective, engine))
     refusals.check_unpenalised(settings, problem, dataset.schema)

@@ -1,15 +1,17 @@
-"""Combinations and data that cannot be fitted, refused by name as early as they are known."""
+"""Arguments and data that cannot be fitted, refused by name as early as they are known."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from parerm._columns import level_name
-from parerm._covariance.chosen import chosen_terms
+from parerm._compatibility import refuse_conflicts
 from parerm._covariance.cov_types import COV_TYPES
+from parerm._covariance.wide import chosen_terms
 from parerm._data.clusters import CLUSTER_ROLES
 from parerm._data.loading import check_features
 from parerm._data.schema import Schema
@@ -17,9 +19,8 @@ from parerm._data.source import (
     Source,
 )
 from parerm._engine.capacity import machine_memory
-from parerm._fitting import dispersion_refusals
+from parerm._fitting.defaults import is_wide
 from parerm._fitting.settings import Settings
-from parerm._postfit.prediction import check_exposure
 from parerm._results import diagnoses
 from parerm._results.fitted import term_names
 from parerm._shard.model import block_rows
@@ -40,42 +41,82 @@ _COEFFICIENT_COPIES = 60
 _MOST_SATTERTHWAITE_TERMS = 250
 # Each chosen term has a vector over all terms, which every shard is sent in every round.
 _MOST_CHOSEN_CELLS = 50_000_000
+# What the driver holds at once of its tables by absorbed level, and of each cell and factor.
+_TABLE_COPIES = 7
+_CELL_BYTES = 12
+_REFUSED_TASKS = {
+    "share": "There is no share of this model",
+    "update": "Rows cannot be added to this model",
+}
+
+
+def check_features_agree(
+    settings: Settings,
+    roles: Collection[str] = (),
+    *,
+    task: str | None = None,
+    classes: Sequence[Any] | None = None,
+    size: int = 0,
+) -> None:
+    """Refuse what the table of conflicts lists, among all that is known so far.
+
+    ``roles`` are those of the arguments given, ``task`` is a feature such as "share", and ``size``
+    counts the coefficients.
+    """
+    kind, loss = COV_TYPES.get(settings.cov_type or ""), settings.loss_for(classes)
+    is_cv, is_from_sums = settings.varies_alpha and not settings.is_path, task in _REFUSED_TASKS
+    features = {
+        "absorb": settings.absorb,
+        "admm": settings.method == "admm",
+        "averaging": settings.averages,
+        "balanced": settings.class_weight == "balanced",
+        "by cluster leverage": kind and kind.suits_few_clusters,
+        "by row leverage": kind and kind.meat == "leverages",
+        # Cross-validation deals clusters to its folds, with or without errors.
+        "clusters": ("clusters" in roles and not (is_cv and not is_from_sums))
+        or (is_from_sums and kind and kind.needs_clusters),
+        "cv": is_cv,
+        "dispersion": is_to_estimate(loss),
+        "errors_for": settings.errors_for,
+        "lasso": settings.has_lasso,
+        "model errors": kind and kind.needs_likelihood,
+        "multinomial": family_of(loss).has_output_per_class,
+        "multiway": CLUSTER_ROLES[1] in roles,
+        "named errors": kind,
+        "no errors": settings.cov_type is None or settings.has_lasso,
+        "no likelihood": not family_of(loss).is_likelihood,
+        "offset": "offset" in roles or "exposure" in roles,
+        "path": settings.is_path,
+        "penalty": settings.strength.value,
+        "use_t": settings.use_t is True,
+        "wide": is_wide(size),
+    }
+    refuse_conflicts(
+        features | ({task: True} if task else {}),
+        method=settings.method,
+        cov_type=settings.cov_type,
+        loss=type(loss).__name__,
+        size=size,
+        task=_REFUSED_TASKS.get(task or ""),
+        classes=f"Here the target has {len(classes):,} classes. " if classes else "",
+    )
+
+
+def given_roles(arguments: Mapping[str, object]) -> set[str]:
+    return {role for role, value in arguments.items() if value is not None}
 
 
 def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
     """Before any row is read."""
-    given = {role for role, value in arguments.items() if value is not None}
-    if settings.has_lasso and settings.averages:
-        raise ValueError(
-            f'method="{settings.method}" cannot take an L1 penalty: an average of sparse fits is '
-            'not sparse. Use method="refine" or "admm".'
-        )
-    cov_type = COV_TYPES.get(settings.cov_type or "")
-    if cov_type and settings.has_lasso:
-        raise ValueError(f'cov_type="{settings.cov_type}" is refused. {diagnoses.NO_LASSO_ERRORS}')
-    if cov_type and cov_type.needs_clusters and "clusters" not in given:
+    given, family = given_roles(arguments), family_of(settings.loss)
+    check_features_agree(settings, given)
+    kind = COV_TYPES.get(settings.cov_type or "")
+    if kind and kind.needs_clusters and "clusters" not in given:
         raise ValueError(f'cov_type="{settings.cov_type}" needs clusters= (--clusters).')
-    has_covariance = settings.cov_type is not None and not settings.has_lasso
-    if "clusters" in given and not (has_covariance or settings.varies_alpha):
-        raise ValueError(
-            "clusters affect only the covariance, and there is none with cov_type=None or an L1 "
-            "penalty. Leave them out."
-        )
-    if settings.use_t is True and not has_covariance:
-        raise ValueError(
-            "use_t affects only intervals and tests, and there are none with cov_type=None or an "
-            "L1 penalty. Leave it out."
-        )
-    if settings.errors_for and not has_covariance:
-        raise ValueError(
-            "errors_for asks for standard errors, and there are none with cov_type=None or an L1 "
-            "penalty. Leave it out."
-        )
     if settings.is_frequency and "sample_weight" not in given:
         raise ValueError('weight_type="frequency" needs sample_weight= (--weights).')
     if {"offset", "exposure"} <= given:
         raise ValueError("Give offset= (--offset) or exposure= (--exposure), not both.")
-    family = family_of(settings.loss)
     if "exposure" in given:
         check_exposure(settings.loss)
     if settings.pos_label is not None and (family.has_output_per_class or not family.takes_labels):
@@ -83,38 +124,6 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
             "pos_label (--positive) names one of two classes, so it needs the binomial family "
             "(--family binomial)."
         )
-    check_loss(settings, settings.loss, bool(given & {"offset", "exposure"}))
-
-
-def check_clusterings(settings: Settings, roles: Collection[str]) -> None:
-    if CLUSTER_ROLES[1] not in roles:
-        return
-    if settings.varies_alpha:
-        raise ValueError(
-            "Cross-validation holds out whole clusters, which several clusterings do not allow. "
-            "Choose alpha with one of them, and then fit at that alpha with all."
-        )
-    if settings.cov_type in COV_TYPES and COV_TYPES[settings.cov_type].suits_few_clusters:
-        raise ValueError(
-            f'cov_type="{settings.cov_type}" is defined for one clustering. Give one, or use '
-            'cov_type="cluster" (--cov-type).'
-        )
-
-
-def check_loss(settings: Settings, loss: Loss, has_offset: bool) -> None:
-    family, name = family_of(loss), settings.cov_type or ""
-    if name in COV_TYPES and COV_TYPES[name].needs_likelihood and not family.is_likelihood:
-        raise ValueError(
-            f'cov_type="{name}" needs a likelihood, and the {type(loss).__name__} loss is none. '
-            'Use "HC0".'
-        )
-    if name in COV_TYPES and COV_TYPES[name].needs_one_output and family.has_output_per_class:
-        raise ValueError(
-            f'cov_type="{name}" needs one leverage a row, which a multinomial model does not have. '
-            f'Use "{"cluster" if COV_TYPES[name].needs_clusters else "HC1"}".'
-        )
-    if family.has_output_per_class and has_offset:
-        raise ValueError("A multinomial model takes no offset: it would cancel between classes.")
 
 
 def check_degrees_of_freedom(settings: Settings, size: int) -> None:
@@ -139,34 +148,47 @@ def check_multi_class(settings: Settings, n_outputs: int) -> None:
         )
 
 
-def check_size(settings: Settings, schema: Schema, n_outputs: int, has_clusters: bool) -> None:
+def check_size(
+    settings: Settings, schema: Schema, n_outputs: int, has_clusters: bool, has_offset: bool
+) -> None:
     """Once the terms are known."""
     size = schema.n_terms * n_outputs
     check_multi_class(settings, n_outputs)
     if schema.n_terms == 1 and not settings.fit_intercept:
         raise ValueError("The model has no terms: there are no features, and no intercept.")
-    kind = COV_TYPES.get(settings.cov_type or "")
     check_degrees_of_freedom(settings, size)
     n_chosen = n_outputs * chosen_terms(schema, settings.errors_for, settings.fit_intercept).sum()
-    if size <= MOST_DENSE_TERMS:
-        return
-    wants_errors = kind or settings.use_t is True or (has_clusters and not settings.varies_alpha)
-    if wants_errors and not n_chosen:
+    is_named = settings.cov_type in COV_TYPES
+    wants_errors = (
+        is_named or settings.use_t is True or (has_clusters and not settings.varies_alpha)
+    )
+    if is_wide(size) and wants_errors and not n_chosen:
         raise ValueError(f"{diagnoses.too_wide(size)} For no errors, pass cov_type=None.")
-    if kind and kind.leverage_power:
-        raise ValueError(
-            f'cov_type="{settings.cov_type}" needs the leverages, which take all {size:,} terms\' '
-            f'covariance. With errors_for, use "{"cluster" if kind.needs_clusters else "HC1"}".'
-        )
-    if n_chosen > MOST_DENSE_TERMS or n_chosen * size > _MOST_CHOSEN_CELLS:
+    check_features_agree(settings, ["offset"] * has_offset, classes=schema.classes, size=size)
+    if is_wide(size) and (n_chosen > MOST_DENSE_TERMS or n_chosen * size > _MOST_CHOSEN_CELLS):
         raise ValueError(
             f"errors_for stands for {n_chosen:,} of {size:,} terms, and so wide a model can have "
             f"errors for {min(_MOST_CHOSEN_CELLS // size, MOST_DENSE_TERMS):,}. Name fewer."
         )
-    if settings.averages:
+
+
+def check_absorbed_size(settings: Settings, schema: Schema, n_levels: int, n_codes: int) -> None:
+    """Once the terms and levels are known. A cell has a code for each factor."""
+    check_features_agree(settings, classes=schema.classes)
+    if is_wide(schema.n_terms):
         raise ValueError(
-            f'method="{settings.method}" takes at most {MOST_DENSE_TERMS:,} terms, and the model '
-            f'has {size:,}: no shard could pin them down. Use method="refine".'
+            f"Beside absorbed factors a model may have {MOST_DENSE_TERMS:,} terms, and this one "
+            f"has {schema.n_terms:,}. Absorb its large factors too."
+        )
+    check_degrees_of_freedom(settings, schema.n_terms)
+    chosen_terms(schema, settings.errors_for, fit_intercept=False)
+    size = 8.0 * _TABLE_COPIES * n_levels * (schema.n_terms + 1) + _CELL_BYTES * n_codes
+    # Asking for the machine's memory takes longer than a small fit.
+    if size > 1e9 and size > (memory := machine_memory()):
+        raise ValueError(
+            f"Absorbing {counted(n_levels, 'level')} beside {counted(schema.n_terms - 1, 'slope')} "
+            f"needs about {size / 1e9:,.1f} GB in this process, and this machine has "
+            f"{memory / 1e9:,.1f} GB. Absorb any factors among the terms too, or use fewer rows."
         )
 
 
@@ -247,13 +269,21 @@ def check_start(objective: Objective, source: Source) -> None:
             f"Every value of {source.roles.describe('y')} is {objective.moments.target.mean:g}, so "
             "the intercept has no finite estimate."
         )
+    if is_to_estimate(source.roles.loss) and np.isnan(objective.moments.targets.constant):
+        raise ValueError(
+            f"A fraction in {source.roles.describe('y')} does not go with "
+            'NegativeBinomial("estimate") (--dispersion estimate): only counts have its '
+            "likelihood. For rates, fit the counts with exposure=."
+        )
 
 
 def refuse_for_studies(settings: Settings) -> None:
-    """Models whose plain fit takes a way of its own."""
-    if settings.absorb:
+    check_features_agree(settings, task="study")
+
+
+def check_exposure(loss: Loss) -> None:
+    family = family_of(loss)
+    if family.is_built_in and family.link_name != "log":
         raise ValueError(
-            "The studies compare methods, and absorbed factors (absorb) have only one."
+            "exposure= (--exposure) needs a family with the log link, such as poisson."
         )
-    if is_to_estimate(settings.loss):
-        raise dispersion_refusals.refusal("Anything but a plain fit, such as a study,")

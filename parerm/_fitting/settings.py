@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from parerm._covariance.cov_types import COV_TYPES
 from parerm._formula.algebra import Formula
 from parerm._results.fitted import Fitted
 from parerm._warnings import warn
@@ -57,6 +56,7 @@ class Settings:
     many_classes: Loss | None = None  # the loss to use if the target has over two
     multi_class: str = "auto"
     varies_alpha: bool = False  # then the strength's value only says that there is a penalty
+    is_path: bool = False  # whether each alpha's fit is wanted, and not the best alone
     earlier: Fitted | None = None  # the model from which to start
     keeps_sums: bool = False  # whether rows will be added, even if there is no covariance
     may_polish: bool = True  # whether refine may go on past tol on a small problem
@@ -69,12 +69,6 @@ class Settings:
     @property
     def has_lasso(self) -> bool:
         return self.strength.value * self.strength.l1_ratio > 0
-
-    def uses_t(self, n_clusterings: int) -> bool:
-        if self.use_t != "auto":
-            return bool(self.use_t)
-        kind = COV_TYPES.get(self.cov_type or "", COV_TYPES["cluster"])
-        return kind.suits_few_clusters or (kind.needs_clusters and n_clusterings > 1)
 
     def loss_for(self, classes: Sequence[Any] | None) -> Loss:
         return (self.many_classes or self.loss) if len(classes or ()) > 2 else self.loss

@@ -7,9 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from parerm._absorb.absorbed_fit import AbsorbedProblem, fit_absorbed
-from parerm._engine.meter import Meter
-from parerm._fitting.opening import Call
-from parerm._fitting.preparing import Prepared, prepare
+from parerm._fitting.defaults import choose_errors, is_wide
+from parerm._fitting.preparing import Prepared
 from parerm._fitting.settings import Settings
 from parerm._results import diagnoses
 from parerm._results.report import SAFE_DISTANCE
@@ -27,7 +26,7 @@ from parerm._solvers.local import NoLocalMinimiserError
 from parerm._solvers.null import with_null_loss
 from parerm._solvers.problem import Goal, Solution
 from parerm._solvers.refine import refine
-from parerm._solvers.route import MOST_DENSE_TERMS, choose_route
+from parerm._solvers.route import choose_route
 from parerm.losses._counts import is_to_estimate
 
 
@@ -47,22 +46,11 @@ def doubt_of_average(settings: Settings, prepared: Prepared, solution: Solution)
     return message
 
 
-def is_wide(prepared: Prepared) -> bool:
-    return len(prepared.problem.objective.free) > MOST_DENSE_TERMS
-
-
-def cov_type_of(settings: Settings, prepared: Prepared) -> str | None:
-    if settings.cov_type != "auto":
-        return settings.cov_type
-    if settings.has_lasso or (is_wide(prepared) and not settings.errors_for):
-        return None
-    return "cluster" if prepared.source.has("clusters") else "HC0"
-
-
 def has_sums(settings: Settings, prepared: Prepared) -> bool:
     """Whether the fit ends with the Hessian and the meat of all rows."""
-    is_wanted = settings.keeps_sums or cov_type_of(settings, prepared) is not None
-    return is_wanted and not is_wide(prepared)
+    size = len(prepared.problem.objective.free)
+    errors = choose_errors(settings, size, prepared.source.n_clusterings)
+    return (settings.keeps_sums or errors.cov_type is not None) and not is_wide(size)
 
 
 def solve(
@@ -112,11 +100,3 @@ def _by_method(
         )
         raise ValueError(message) from None
     return checked_against_null(prepared.problem, solution) if settings.averages else solution
-
-
-def solve_with_dispersion(  # FORWARD
-    settings: Settings, call: Call, meter: Meter
-) -> tuple[Prepared, Solution]:
-    prepared = prepare(settings, call, meter)
-    solution = solve(settings, prepared)
-    return prepared.at(solution), solution

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from parerm._covariance.cov_types import COV_TYPES
-from parerm._covariance.estimate import covariance_from_sums
+from parerm._covariance.influence import DenseInfluence
 from parerm._data.coding import Coding, decide_schema
 from parerm._data.loading import Dataset, load
 from parerm._data.schema import Schema
@@ -20,10 +20,9 @@ from parerm._data.split import Layout
 from parerm._data.survey import EvenDraw, Survey
 from parerm._engine.meter import Meter
 from parerm._fitting import refusals
+from parerm._fitting.finishing import Outcome
 from parerm._fitting.measuring import checked_loss, choose_weighting
 from parerm._fitting.settings import Settings
-from parerm._results.fitted import Estimates
-from parerm._results.report import Report, statistics_of
 from parerm._shard.moments import Moments, measure
 from parerm._solvers.digest import MOST_DIGEST_TERMS
 from parerm._solvers.drift import indicators
@@ -32,27 +31,6 @@ from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._typing import Array
 from parerm._warnings import warn
-from parerm.losses._counts import is_to_estimate
-
-CLUSTERS = "clustered errors need each cluster's rows together, which sums cannot show"
-
-
-def obstacle(settings: Settings) -> str | None:
-    """Why this model cannot be fitted from sums, if it cannot."""
-    kind = COV_TYPES.get(settings.cov_type or "")
-    if settings.has_lasso:
-        return "an L1 penalty has no Hessian to sum. Use l1_ratio=0"
-    if is_to_estimate(settings.loss):
-        return "estimating the dispersion needs every row again. Give it as a number"
-    if settings.absorb:
-        return "absorbed factors need every row again. Make them ordinary factors"
-    if kind and kind.needs_clusters:
-        return CLUSTERS
-    if kind and kind.leverage_power:
-        return f'cov_type="{settings.cov_type}" needs every row\'s leverage. Use "HC0" or "HC1"'
-    if settings.class_weight == "balanced":
-        return "balanced class weights depend on all rows. Give class_weight as numbers"
-    return None
 
 
 def load_rows(
@@ -110,47 +88,20 @@ def fingerprint(moments: Moments) -> str:
     return hashlib.sha256(f"{moments.n_rows} {text}".encode()).hexdigest()[:16]
 
 
-def results_of(
-    settings: Settings,
-    objective: Objective,
-    solution: Solution,
-    counts: Array,
-    facts: Mapping[str, Any],
-) -> tuple[Estimates, Report, str | None]:
-    """With the covariance's name. ``facts`` are the fields of the report that sums do not give."""
-    moments, null_loss = objective.moments, closed_form(objective)
-    statistics = statistics_of(
-        objective.model.loss,
-        moments,
-        mean_loss=solution.loss,
-        null_loss=null_loss,
-        pearson=moments.weight * solution.pearson,
-        n_fitted=solution.n_fitted(objective),
-        is_penalised=not objective.penalty.spared.all(),
-    )
-    if null_loss is None:  # it would need a fit of its own
-        statistics = replace(statistics, null_deviance=math.nan)
-    cov_type = "HC0" if settings.cov_type == "auto" else settings.cov_type
-    estimates, gap = Estimates.of(solution, objective, None, None), None
-    if cov_type is not None:
-        own = covariance_from_sums(
-            objective, solution, cov_type, statistics.dispersion, counts, use_t=settings.uses_t(0)
-        )
-        estimates, gap = Estimates.of(solution, objective, own.root, own.counts, own.df), own.gap
-    report = Report(
-        n_rows=moments.n_rows,
-        n_clusters=None,
-        distance=float(solution.distance),
-        distance_is_estimate=solution.distance_is_estimate,
-        converged=bool(solution.converged),
-        generalization_gap=gap,
-        tic=None if gap is None else float(solution.loss) + gap,
-        primal_residuals=None,
-        dual_residuals=None,
-        **asdict(statistics),
+def outcome_of_sums(
+    settings: Settings, objective: Objective, solution: Solution, counts: Array, **facts: Any
+) -> Outcome:
+    """``counts`` stand in for the effective ones, and ``facts`` are the outcome's other fields."""
+    # Without a closed form, the null model would need a fit of its own.
+    null_loss = closed_form(objective)
+    solution = replace(solution, null_loss=math.nan if null_loss is None else null_loss)
+    return Outcome(
+        objective=objective,
+        solution=solution,
+        alpha=settings.strength.alpha(objective.moments.weight),
+        influence=partial(DenseInfluence, objective=objective, solution=solution, counts=counts),
         **facts,
     )
-    return estimates, report, cov_type
 
 
 def rows_of_levels(objective: Objective, schema: Schema) -> Array:

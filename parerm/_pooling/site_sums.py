@@ -29,7 +29,7 @@ from parerm._solvers.digest import Digest
 from parerm._solvers.problem import Problem
 from parerm._solvers.start import fit_ridged
 from parerm._storage import records
-from parerm._storage.shares import write_share
+from parerm._storage.file import write_share
 from parerm._text import counted, listed, quoted
 
 
@@ -62,13 +62,7 @@ class Share:
 def site_sums(
     settings: Settings, call: Call, at: Fitted | None, min_count: int, min_rows_per_term: float
 ) -> SiteSums:
-    cause = (
-        pooling.CLUSTERS if call.arguments["clusters"] is not None else pooling.obstacle(settings)
-    )
-    if settings.varies_alpha:
-        cause = "cross-validation needs all rows. Choose alpha, and give it to GLM (--alpha)"
-    if cause:
-        raise ValueError(f"There is no share of this model, because {cause}.")
+    refusals.check_features_agree(settings, refusals.given_roles(call.arguments), task="share")
     settings = replace(settings, earlier=None)
     with single_blas_thread(), metered(settings.progress) as meter:
         source, coding = open_like(at, settings, call) if at else open_source(settings, call)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from parerm._data.schema import Schema
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
-from parerm._fitting.finishing import warn_of_caveats
+from parerm._fitting.finishing import Origin, finish, warn_of_caveats
 from parerm._fitting.measuring import objective_of
 from parerm._fitting.opening import Call, open_like
 from parerm._fitting.settings import Settings
@@ -30,7 +29,7 @@ from parerm._solvers.refine import refine
 from parerm._solvers.route import Route, Steps, is_small
 from parerm._text import counted
 from parerm._typing import Array
-from parerm._warnings import AveragingWarning, warn
+from parerm._warnings import warn
 
 # Drift only grows, so the advice comes well before the intervals suffer.
 _MOST_DRIFT = 0.1
@@ -41,8 +40,6 @@ _FEWEST_RECOGNISED = 20
 def add_rows(
     settings: Settings, earlier: Fitted | None, call: Call, owner: str
 ) -> tuple[Fitted, int]:
-    if call.arguments["clusters"] is not None or (earlier and earlier.report.n_clusters):
-        raise ValueError(f"Rows cannot be added, because {pooling.CLUSTERS}. Instead, {REFIT}.")
     if earlier is None:
         return fit_model(replace(settings, keeps_sums=True), call)
     ledger = _ledger_of(earlier)
@@ -83,35 +80,28 @@ def add_rows(
         if ((was_separated > 0) & ~solution.separated).any():
             travel = replace(travel, second=math.inf)
         drift = estimate_drift(travel, problem, solution, digest, groups)
-        report, census = earlier.report, dataset.census
-        missing = Counter(report.missing_by_column) + Counter(census.missing_by_column)
-        facts = {
-            "method": "update",
-            "route": f"the sums of {counted(report.n_rows, 'earlier row')}; Newton steps",
-            "n_dropped": report.n_dropped + census.n_dropped,
-            "missing_by_column": dict(missing),
-            "n_shards": dataset.engine.n_shards,
-            "doubt": _drift_warning(drift),
-            **{n: getattr(meter, n) for n in ("rounds", "data_reads", "bytes_sent", "seconds")},
-        }
+
     counts = np.minimum(
         pooling.rows_of_levels(objective, schema), _grown_counts(earlier, positions, old, objective)
     )
-    solved = solution.distance
-    solution = replace(solution, distance=solved + drift, distance_is_estimate=drift > 0)
-    estimates, report, cov_type = pooling.results_of(settings, objective, solution, counts, facts)
+    solution = replace(solution, distance=solution.distance + drift, distance_is_estimate=drift > 0)
     batches = ledger.batches or (pooling.fingerprint(ledger.digest.moments),)
     batch = pooling.fingerprint(added) if added.n_rows >= _FEWEST_RECOGNISED else ""
-    fitted = replace(
-        earlier,
+    outcome = pooling.outcome_of_sums(
+        settings,
+        objective,
+        solution,
+        counts,
         schema=schema,
-        estimates=estimates,
-        report=report,
-        cov_type=cov_type,
-        alpha=settings.strength.alpha(objective.moments.weight),
-        penalty_factor=settings.penalty_factor,
+        origin=Origin.of(earlier, [earlier.report, dataset.census]),
+        meter=meter,
+        method="update",
+        route=f"the sums of {counted(earlier.report.n_rows, 'earlier row')}; Newton steps",
+        n_shards=dataset.engine.n_shards,
+        doubt=_drift_warning(drift),
         ledger=Ledger(digest, travel, (*batches, batch)),
     )
+    fitted = replace(finish(settings, outcome), selection=earlier.selection, search=earlier.search)
     if fitted.ledger and fitted.ledger.ends_with_a_repeat:
         warn(
             f"These {added.n_rows:,} rows have the same means and variances as some that the model "
@@ -121,8 +111,6 @@ def add_rows(
     if "sample_weight" not in earlier.named:
         pooling.warn_of_missing_weights(settings, [old.moments, added])
     warn_of_caveats(settings, fitted, solution.n_iter)
-    if report.doubt:
-        warn(report.doubt, AveragingWarning)
     return fitted, solution.n_iter
 
 

@@ -34,9 +34,7 @@ from parerm._reporting.drawing import draw_calibration, render
 from parerm._reporting.formatting import as_text
 from parerm._results.coefficients import critical_value
 from parerm._shard.sums import Several, Sums
-from parerm._text import counted
 from parerm._typing import Array
-from parerm._warnings import PredictionWarning, warn
 from parerm.losses._family import family_of
 
 if TYPE_CHECKING:
@@ -48,7 +46,6 @@ _BLOCK_ROWS = 131_072
 # Equal rows may get predictions that differ in their last bits, by their place in a block.
 _NOISY_BITS = 10
 _N_SUMS = 7
-_CHANCE_LINKS = ("logit", "probit", "cloglog")
 
 
 @dataclass(frozen=True)
@@ -195,7 +192,8 @@ def calibrate(
             ends = {"lowest": bins.lowest, "highest": bins.highest}
         labels += [(*label, *group) for group in groups]
         tables.append(pd.DataFrame(ends | _figures(sums, predictor, level)))
-    _warn(predictor, total)
+    predictor.warn_of_undetermined(total.n_undetermined)
+    predictor.warn_of_left_out("The calibration", total.n_without_effect)
     table = pd.concat(tables).set_axis(index_of(labels, [*first, *names]))
     quantity = "mean" if fitted.schema.classes is None else "probability"
     n_rows = int(tables[0]["n_rows"].sum())
@@ -239,7 +237,7 @@ def _sum_block(whole: Batch, start: int, predictor: Predictor, is_ranked: bool) 
     codes, groups = (np.empty(0), {}) if is_ranked else groups_of(batch)
     check_size(len(groups), _N_SUMS * fitted.n_outputs)
     family = family_of(fitted.loss)
-    is_chance = fitted.n_outputs > 1 or (family.is_built_in and family.link_name in _CHANCE_LINKS)
+    is_chance = fitted.n_outputs > 1 or (family.is_built_in and family.name == "binomial")
     cells_of = ValueCells.of_probabilities if is_chance else ValueCells.of
     by_class: list[Any] = []
     for mean, y in zip(predicted.T, observed(predictor, batch).reshape(shape).T, strict=True):
@@ -284,14 +282,3 @@ def _figures(sums: Array, predictor: Predictor, level: float) -> dict[str, Array
         lower, upper = actual - margin, actual + margin
     figures = {"predicted": predicted, "observed": actual, "ci_lower": lower, "ci_upper": upper}
     return {"n_rows": n_rows.astype(np.int64), **figures}
-
-
-def _warn(predictor: Predictor, total: _Totals) -> None:
-    predictor.warn_of_undetermined(total.n_undetermined)
-    if total.n_without_effect:
-        warn(
-            f"The calibration leaves out {counted(total.n_without_effect, 'row')} of absorbed "
-            'levels that the fit dropped. Pass handle_unknown="baseline" (--handle-unknown '
-            "baseline) to give those levels no effect instead.",
-            PredictionWarning,
-        )

@@ -14,11 +14,10 @@ import numpy as np
 import pandas as pd
 
 from parerm._columns import is_numeral, level_name
-from parerm._data.formula_plan import columns_of
+from parerm._data.differentiation import is_smooth_in, jumps_in
 from parerm._data.formula_schema import FormulaSchema
-from parerm._data.formula_slopes import is_smooth_in, jumps_in
 from parerm._data.schema import Factor, Schema
-from parerm._formula.variables import Variable
+from parerm._formula.variables import Variable, columns_of
 from parerm._text import listed, quoted, unknown_column
 from parerm._typing import Array
 from parerm._warnings import warn
@@ -93,12 +92,17 @@ class Planner:
     """Collects the averages that a sweep must form, and the effects that are made of them."""
 
     def __init__(
-        self, schema: Schema, n_outputs: int, booleans: set[str], offsets: Mapping[str, str]
+        self,
+        schema: Schema,
+        n_outputs: int,
+        booleans: set[str],
+        offsets: Mapping[str, str],
+        absorbed: set[str],
     ) -> None:
         self.averages: list[Scenario | Slope] = []
         self.effects: list[Effect] = []
         self._schema, self._n_outputs = schema, n_outputs
-        self._booleans, self._offsets = booleans, offsets
+        self._booleans, self._offsets, self._absorbed = booleans, offsets, absorbed
         self._formula = schema if isinstance(schema, FormulaSchema) else None
         self._steps: set[str] = set()
         self._shares_slopes = False
@@ -136,7 +140,8 @@ class Planner:
             names = [
                 name
                 for name, users in self._users.items()
-                if not users or any(variable.kind != "offset" for variable in users)
+                if name not in self._absorbed
+                and (not users or any(variable.kind != "offset" for variable in users))
             ]
         else:
             each = _one_or_many(columns)
@@ -171,6 +176,11 @@ class Planner:
 
     def _column(self, given: Any, role: str) -> str:
         name, features = str(given), self._schema.features
+        if name in self._absorbed:
+            raise ValueError(
+                f"Column {quoted(name)} is absorbed, so it cannot be {role}. Average within its "
+                "levels with by= (--by), or make it an ordinary term."
+            )
         if name in self._users or name in self._offsets:
             return name
         is_position = type(given) is int or isinstance(given, np.integer)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,8 @@ from scipy import sparse
 from parerm._columns import Labels, as_numbers, is_numeral
 from parerm._data.batch import Batch, clean, plain_columns
 from parerm._data.chunks import Chunk
+from parerm._data.differentiation import is_smooth_in, slopes_of
 from parerm._data.formula_schema import FormulaSchema
-from parerm._data.formula_slopes import is_smooth_in, slopes_of
 from parerm._data.source import Roles
 from parerm._design import Design
 from parerm._postfit.effect_plan import Scenario, Slope
@@ -32,6 +33,10 @@ _FEWEST_ROWS, _MOST_ROWS = 256, 32_768
 # A separated row is at its limit once its mean moves this much more slowly than its predictor.
 _FLAT = 1e-3
 
+# The rows' values, their gradient in the terms and their Jacobians in the predictor, and any masks
+# of the rows that the fit does not determine.
+_Average: TypeAlias = tuple[Array, Array, Array, tuple[Array, Array] | None]
+
 
 @dataclass(frozen=True)
 class EffectSums:
@@ -41,12 +46,14 @@ class EffectSums:
     ----------
     squares : of each term, where the fit has null directions
     values : by average and class
-    gradients : of those, by term and output
+    gradients : of those, by term and output, and after the terms by absorbed level if asked for
+    n_without_effect : the rows of absorbed levels that the fit dropped or never saw
     n_arbitrary, n_at_limit : by average, the rows whose part the fit does not determine, and
         those that separation has taken to their limit
     """
 
     n_rows: Array
+    n_without_effect: Array
     weight: Array
     squares: Array
     values: Array
@@ -54,35 +61,52 @@ class EffectSums:
     n_arbitrary: Array
     n_at_limit: Array
 
-    @staticmethod
-    def shapes(predictor: Predictor, n_averages: int) -> list[tuple[int, ...]]:
-        d, q, k = predictor.fitted.schema.n_terms, predictor.fitted.n_outputs, n_averages
-        return [(), (), (d,), (k, q), (k, q, d, q), (k,), (k,)]
 
-    @classmethod
-    def width(cls, predictor: Predictor, n_averages: int) -> int:
-        return sum(int(np.prod(shape)) for shape in cls.shapes(predictor, n_averages))
+@dataclass(frozen=True)
+class SumLayout:
+    """The shapes of ``EffectSums``. ``n_levels`` is 0 unless the effects' gradients are wanted."""
 
-    @classmethod
-    def within(cls, sums: Array, predictor: Predictor, n_averages: int) -> EffectSums:
-        shapes = cls.shapes(predictor, n_averages)
-        parts = np.split(sums, np.cumsum([int(np.prod(shape)) for shape in shapes])[:-1], axis=1)
-        return cls(*(p.reshape(len(sums), *s) for p, s in zip(parts, shapes, strict=True)))
+    n_terms: int
+    n_outputs: int
+    n_averages: int
+    n_levels: int
+
+    @property
+    def _shapes(self) -> list[tuple[int, ...]]:
+        d, q, k = self.n_terms, self.n_outputs, self.n_averages
+        return [(), (), (), (d,), (k, q), (k, q, d + self.n_levels, q), (k,), (k,)]
+
+    @property
+    def width(self) -> int:
+        return sum(map(math.prod, self._shapes))
+
+    def views(self, sums: Array) -> EffectSums:
+        parts = np.split(sums, np.cumsum([*map(math.prod, self._shapes)])[:-1], axis=1)
+        pairs = zip(parts, self._shapes, strict=True)
+        return EffectSums(*(part.reshape(len(sums), *shape) for part, shape in pairs))
 
 
 def sum_effects(
-    chunk: Chunk, roles: Roles, predictor: Predictor, averages: Sequence[Scenario | Slope]
+    chunk: Chunk,
+    roles: Roles,
+    predictor: Predictor,
+    averages: Sequence[Scenario | Slope],
+    layout: SumLayout,
 ) -> Grouped:
     batch = clean(chunk, roles)
     codes, groups = groups_of(batch)
-    width = EffectSums.width(predictor, len(averages))
-    check_size(len(groups), width)
-    totals = np.zeros((len(groups), width))
-    sums = EffectSums.within(totals, predictor, len(averages))
+    check_size(len(groups), layout.width)
+    totals = np.zeros((len(groups), layout.width))
+    sums, kept = layout.views(totals), batch.weighted_rows
+    if (effects := predictor.fitted.effects) is not None:
+        kept = np.arange(len(batch))[kept]
+        lacks_effect = (effects.positions(batch.take(kept)) < 0).any(axis=0)
+        sums.n_without_effect[:] = np.bincount(codes[kept[lacks_effect]], minlength=len(groups))
+        kept = kept[~predictor.has_dropped_level(batch.take(kept))]
     places = None if batch.complete is None else np.flatnonzero(batch.complete)
     # What overflows is refused once the sums are whole.
     with np.errstate(over="ignore", invalid="ignore"):
-        for rows in _runs(batch, predictor.fitted.n_outputs):
+        for rows in _runs(batch, kept, layout):
             in_chunk = rows if places is None else places[rows]
             block = _Block(
                 chunk, in_chunk, batch.take(rows), roles, predictor, codes[rows], len(groups)
@@ -91,11 +115,10 @@ def sum_effects(
     return Grouped(groups, totals, batch.n_dropped)
 
 
-def _runs(batch: Batch, n_outputs: int) -> Iterator[Rows]:
-    """The rows that have a weight, in blocks whose temporaries are small."""
+def _runs(batch: Batch, kept: Rows, layout: SumLayout) -> Iterator[Rows]:
+    """The kept rows, in blocks whose temporaries are small."""
     width = batch.numbers.shape[1] if isinstance(batch.numbers, np.ndarray) else 0
-    size = min(max(_BLOCK_CELLS // (width + 4 * n_outputs**2), _FEWEST_ROWS), _MOST_ROWS)
-    kept = batch.weighted_rows
+    size = min(max(_BLOCK_CELLS // (width + 4 * layout.n_outputs**2), _FEWEST_ROWS), _MOST_ROWS)
     for start in range(0, len(batch) if isinstance(kept, slice) else len(kept), size):
         run = slice(start, start + size)
         yield run if isinstance(kept, slice) else kept[run]
@@ -149,16 +172,20 @@ class _Block:
             sums.squares[:] += self._gradient(replace(self._own, design=squared), ones)[:, 0, :, 0]
         for k, average in enumerate(averages):
             if isinstance(average, Slope):
-                values, gradient, masks = self._slope(average)
+                values, gradient, jacobian, masks = self._slope(average)
             else:
-                values, gradient, masks = self._scenario(average)
+                values, gradient, jacobian, masks = self._scenario(average)
             sums.values[:, k] += self._total(values)
-            sums.gradients[:, k] += gradient
+            of_terms, of_levels = np.split(sums.gradients[:, k], [self._schema.n_terms], axis=2)
+            of_terms += gradient
+            if of_levels.size:
+                cells, rates = (self._codes, self._levels), self._weights * jacobian[:, 0, 0]
+                np.add.at(of_levels[:, 0, :, 0], cells, np.broadcast_to(rates, self._levels.shape))
             if masks is not None:
                 sums.n_arbitrary[:, k] += self._count(masks[0])
                 sums.n_at_limit[:, k] += self._count(masks[1])
 
-    def _scenario(self, scenario: Scenario) -> tuple[Array, Array, tuple[Array, Array] | None]:
+    def _scenario(self, scenario: Scenario) -> _Average:
         batch, design = self._batch, self._own.design
         if scenario.columns:
             batch = self._with_columns(scenario.columns)
@@ -171,9 +198,10 @@ class _Block:
         rows = _Rows(design, is_kept, scenario.entries)
         offset = batch.vectors.get("offset") if scenario.offset is None else scenario.offset
         means = self._means(rows, offset)
-        return means.values, self._gradient(rows, means.jacobian), self._undetermined(rows, means)
+        gradient = self._gradient(rows, means.jacobian)
+        return means.values, gradient, means.jacobian, self._undetermined(rows, means)
 
-    def _slope(self, slope: Slope) -> tuple[Array, Array, tuple[Array, Array] | None]:
+    def _slope(self, slope: Slope) -> _Average:
         parts, rates = self._derivative(slope)
         for part in parts:
             rates = rates + part.times(self._coef)
@@ -189,7 +217,7 @@ class _Block:
             step = np.abs(self._numbers_of(slope.column)).max() or 1.0
             moves = step * np.sum([part.times(self._probes) for part in parts], axis=0)
             masks = masks[0] | (_is_moved(moves) & ~masks[1]), masks[1]
-        return values, gradient, masks
+        return values, gradient, jacobian, masks
 
     def _derivative(self, slope: Slope) -> tuple[list[_Rows], Array]:
         """The design's derivative, as parts that add up, and the offset's."""
@@ -225,15 +253,17 @@ class _Block:
         """Masks of the rows whose means are arbitrary, and of those at a limit of separation."""
         if self._probes is None:
             return None
-        moves = rows.times(self._probes)
+        effects = self._fitted.effects
+        of_terms = rows.times(self._probes)
+        moves = of_terms if effects is None else of_terms + effects.probed(self._batch)[:, None]
         is_moved = _is_moved(moves)
-        if not self._fitted.estimates.separated.any():
+        if not (self._fitted.estimates.separated.any() or (effects and effects.n_diverging)):
             return is_moved, np.zeros_like(is_moved)
         by_output = moves.reshape(len(moves), self._fitted.n_outputs, -1)
         rates = np.abs(means.jacobian @ by_output).max(axis=(1, 2))
         is_flat = rates <= _FLAT * np.abs(moves).max(axis=1)
         # A row that a scenario has put among the separated ones has no limit that the data show.
-        is_own = ~_is_moved(moves - self._own.times(self._probes))
+        is_own = ~_is_moved(of_terms - self._own.times(self._probes))
         is_at_limit = is_moved & is_flat & is_own
         return is_moved & ~is_at_limit, is_at_limit
 
@@ -254,10 +284,22 @@ class _Block:
     def _own_masks(self) -> tuple[Array, Array] | None:
         return self._undetermined(self._own, self._own_means)
 
+    @cached_property
+    def _effects(self) -> Array | float:
+        if (effects := self._fitted.effects) is None:
+            return 0.0
+        return effects.of_rows(self._batch, allow_unseen=self._allow_unseen)
+
+    @cached_property
+    def _levels(self) -> Array:
+        assert self._fitted.effects is not None
+        return self._fitted.effects.positions(self._batch)
+
     def _means(self, rows: _Rows, offset: Array | float | None) -> Means:
         eta = rows.times(self._coef)
         if offset is not None:
             eta[:, 0] += offset
+        eta[:, 0] += self._effects
         return means_at(self._fitted.loss, eta)
 
     @property

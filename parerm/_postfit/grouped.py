@@ -14,7 +14,7 @@ from parerm._columns import Labels, level_name, sort_levels
 from parerm._data import arrow
 from parerm._data.batch import Batch
 from parerm._data.chunks import UnevenPiecesError, pair
-from parerm._data.clusterings import clusterings
+from parerm._data.clusters import clusterings
 from parerm._data.inputs import FileInput, open_input
 from parerm._data.loading import reader_for
 from parerm._data.source import GROUP_ROLE, Source

@@ -1,24 +1,29 @@
 """Marginal effects and average predictions, with errors by the delta method."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from parerm._data.source import Source
+from parerm._data.source import ABSORBED_ROLE, Source
 from parerm._engine.tasks import Task
+from parerm._fitting.refitting import OtherRowsError
+from parerm._postfit.absorbed_errors import absorbed_errors
 from parerm._postfit.effect_plan import Effect, Planner, Slope
-from parerm._postfit.effect_sums import EffectSums, sum_effects
+from parerm._postfit.effect_sums import EffectSums, SumLayout, sum_effects
 from parerm._postfit.grouped import Grouped, check_size, group_names, index_of, open_rows, sweep
-from parerm._postfit.prediction import Predictor, refuse_absorbed, why_no_errors
+from parerm._postfit.prediction import Predictor, why_no_errors
+from parerm._results.caveats import thin_coefficients
 from parerm._results.coefficients import critical_value, estimate_table
 from parerm._results.fitted import Fitted, term_names
-from parerm._results.thin import thin_coefficients
 from parerm._sandwich import unit_rows
 from parerm._text import listed
 from parerm._typing import Array
 from parerm._warnings import PredictionWarning, SeparationWarning, StandardErrorWarning, warn
+from parerm.losses._family import family_of
 
 # What a table holds, under the key "estimand" of its attrs.
 EFFECT, PREDICTION = "Average marginal effect", "Average prediction"
@@ -30,24 +35,33 @@ _GRADIENT_CELLS = 2**19
 def marginal_effects(
     predictor: Predictor, X: Any, columns: Any, by: Any, rows: Mapping[str, Any], level: float
 ) -> pd.DataFrame:
-    source, planner = _prepare("marginal_effects", predictor, X, by, rows, level)
+    request, planner = _prepare(predictor, X, by, rows, level)
     planner.add_effects(columns)
-    return _table(predictor, source, planner, ["term"], level, EFFECT)
+    return _table(request, planner, ["term"], EFFECT)
 
 
 def average_prediction(
     predictor: Predictor, X: Any, at: Any, by: Any, rows: Mapping[str, Any], level: float
 ) -> pd.DataFrame:
-    source, planner = _prepare("average_prediction", predictor, X, by, rows, level)
-    names = planner.add_predictions(at)
-    return _table(predictor, source, planner, names, level, PREDICTION)
+    request, planner = _prepare(predictor, X, by, rows, level)
+    return _table(request, planner, planner.add_predictions(at), PREDICTION)
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The call's arguments, and X opened as a source."""
+
+    predictor: Predictor
+    X: Any
+    rows: Mapping[str, Any]
+    source: Source
+    level: float
 
 
 def _prepare(
-    purpose: str, predictor: Predictor, X: Any, by: Any, rows: Mapping[str, Any], level: float
-) -> tuple[Source, Planner]:
+    predictor: Predictor, X: Any, by: Any, rows: Mapping[str, Any], level: float
+) -> tuple[_Request, Planner]:
     fitted = predictor.fitted
-    refuse_absorbed(fitted, purpose)
     critical_value(level)  # refuses a bad level before the rows are read
     source = open_rows(predictor, X, rows, by)
     if fitted.formula is not None:
@@ -58,27 +72,34 @@ def _prepare(
         matched = zip(fitted.schema.features, source.roles.features, strict=True)
         booleans = {name for name, column in matched if source.table.kind(column) == "boolean"}
     offsets = {c: role for role, c in source.roles.named.items() if role in ("offset", "exposure")}
-    return source, Planner(fitted.schema, fitted.n_outputs, booleans, offsets)
+    absorbed = {c for role, c in source.roles.named.items() if role.startswith(ABSORBED_ROLE)}
+    planner = Planner(fitted.schema, fitted.n_outputs, booleans, offsets, absorbed)
+    return _Request(predictor, X, rows, source, level), planner
 
 
-def _table(
-    predictor: Predictor,
-    source: Source,
-    planner: Planner,
-    names: list[str],
-    level: float,
-    estimand: str,
-) -> pd.DataFrame:
-    fitted, n_averages = predictor.fitted, len(planner.averages)
-    check_size(1, EffectSums.width(predictor, n_averages))
-    total: Grouped = sweep(source, Task(sum_effects, source.roles, predictor, planner.averages))
+def _table(request: _Request, planner: Planner, names: list[str], estimand: str) -> pd.DataFrame:
+    predictor, source, level = request.predictor, request.source, request.level
+    fitted, n_levels = predictor.fitted, 0
+    # Under the identity link, no absorbed effect changes a derivative or a difference.
+    is_linear = estimand == EFFECT and family_of(fitted.loss).link_name == "identity"
+    if fitted.effects is not None and fitted.cov_type is not None and not is_linear:
+        n_levels = fitted.effects.n_levels
+    layout = SumLayout(fitted.schema.n_terms, fitted.n_outputs, len(planner.averages), n_levels)
+    check_size(1, layout.width)
+    task = Task(sum_effects, source.roles, predictor, planner.averages, layout)
+    total: Grouped = sweep(source, task)
+    n_without_effect = int(layout.views(total.sums).n_without_effect.sum())
     groups, totals = total.in_order(source, predictor)
     if not np.isfinite(totals).all():
         raise ValueError(
             "The predicted mean overflows on some rows. Look for extreme values in X or in at."
         )
-    sums = EffectSums.within(totals, predictor, n_averages)
-    figures = [*_estimates(fitted, planner, sums), *_errors(fitted, planner, sums)]
+    predictor.warn_of_left_out(f"The {estimand.lower()}", n_without_effect)
+    sums = layout.views(totals)
+    with ExitStack() as stack:
+        errors = _error_function(request, stack, n_levels > 0, n_without_effect)
+        figures = [*_estimates(fitted, planner, sums), *_errors(fitted, planner, sums, errors)]
+
     # Each in the order of class, group and effect.
     estimate, is_arbitrary, has_limits, std_error, df, is_thin = (f.T.flatten() for f in figures)
     is_thin &= ~is_arbitrary
@@ -135,12 +156,40 @@ def _gradient(fitted: Fitted, planner: Planner, sums: EffectSums, effect: Effect
     return np.asarray(gradient.reshape(len(gradient) * q, -1) / np.repeat(sums.weight, q)[:, None])
 
 
-def _errors(fitted: Fitted, planner: Planner, sums: EffectSums) -> list[Array]:
+def _error_function(
+    request: _Request, stack: ExitStack, uses_effects: bool, n_without_effect: int
+) -> Callable[[Array, Array], Array] | None:
+    """From gradients in the terms and in the levels to errors, unless there are none."""
+    predictor, fitted = request.predictor, request.predictor.fitted
+    root, reason = fitted.estimates.covariance_root, why_no_errors(fitted)
+    if reason is None and not uses_effects:
+        return lambda of_terms, _: unit_rows(of_terms @ root)[1]
+    if reason is None and n_without_effect and predictor.allow_unseen:
+        reason = "Some rows have an absorbed level without an effect, whose error is not known."
+    if reason is None:
+        assert predictor.settings is not None
+        refit = absorbed_errors(fitted, predictor.settings, request.X, request.rows)
+        try:
+            return stack.enter_context(refit)
+        except OtherRowsError as error:
+            reason = (
+                "They depend on the absorbed effects, whose errors come from the rows of the fit, "
+                f"but {error}. Pass all of those rows, and choose among them with by= (--by)."
+            )
+    warn(f"These estimates have no intervals. {reason}", StandardErrorWarning)
+    return None
+
+
+def _errors(
+    fitted: Fitted,
+    planner: Planner,
+    sums: EffectSums,
+    errors_of: Callable[[Array, Array], Array] | None,
+) -> list[Array]:
     """The errors, their degrees of freedom and a mask of thin ones, by effect, group and class."""
     estimates, shape = fitted.estimates, (len(planner.effects), *sums.values[:, 0].shape)
     std_error, df, is_thin = np.full(shape, np.nan), np.full(shape, np.nan), np.zeros(shape, bool)
-    if (reason := why_no_errors(fitted)) is not None:
-        warn(f"These estimates have no intervals. {reason}", StandardErrorWarning)
+    if errors_of is None:
         return [std_error, df, is_thin]
     root, thin = estimates.covariance_root, thin_coefficients(fitted)
     assert root is not None
@@ -150,7 +199,8 @@ def _errors(fitted: Fitted, planner: Planner, sums: EffectSums) -> list[Array]:
     for start in range(0, len(planner.effects), size):
         run = slice(start, start + size)
         gradient = np.vstack([_gradient(fitted, planner, sums, e) for e in planner.effects[run]])
-        errors, reach = unit_rows(gradient @ root)[1], np.abs(gradient[:, thin])
+        gradient, of_levels = np.split(gradient, [len(root)], axis=1)
+        errors, reach = errors_of(gradient, of_levels), np.abs(gradient[:, thin])
         std_error[run].flat[:] = errors
         is_thin[run].flat[:] = reach.any(axis=1) & (reach @ thin_errors >= _THIN_SHARE * errors)
         if estimates.df is not None:

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from parerm._absorb.factor_spec import roles_of
+from parerm._compatibility import refuse_conflicts
 from parerm._data.batch import Batch, clean
 from parerm._data.chunks import Chunk, pair
-from parerm._data.formula_plan import FormulaPlan
 from parerm._data.inputs import Input, open_input
 from parerm._data.loading import reader_for
 from parerm._data.row_order import warn_of_unknown_order
@@ -19,19 +19,22 @@ from parerm._engine.graph import as_lazy_frame, concatenate_lazily
 from parerm._engine.meter import Meter
 from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
+from parerm._fitting.new_files import read_as_fitted
+from parerm._fitting.refusals import check_exposure
+from parerm._fitting.settings import Settings
+from parerm._formula.variables import FormulaPlan
 from parerm._results import diagnoses
+from parerm._results.caveats import thin_coefficients
 from parerm._results.coefficients import TableTerms, critical_value
 from parerm._results.diagnoses import no_covariance
 from parerm._results.estimability import undetermined_rows
 from parerm._results.fitted import Fitted, term_names
-from parerm._results.thin import thin_coefficients
 from parerm._sandwich import unit_rows
 from parerm._shard.rows import Shard
-from parerm._text import listed, quoted
+from parerm._text import counted, listed, quoted
 from parerm._typing import Array
 from parerm._warnings import PredictionWarning, StandardErrorWarning, warn
 from parerm.losses import Loss
-from parerm.losses._family import family_of
 
 _COLUMNS = ["mean", "ci_lower", "ci_upper"]
 _ROWS_AT_ONCE = 2048
@@ -45,7 +48,7 @@ class Predictor:
     owner: str
     drop_missing: bool
     allow_unseen: bool
-    adapt_input: Callable[[Any, Fitted, object, bool], Any]  # of X, fitted, y and allow_unseen
+    settings: Settings | None = None  # with absorbed factors, whose errors take a refit
     on_undetermined: Callable[[int], None] | None = None  # is told each batch's count of such rows
 
     def open(
@@ -56,7 +59,7 @@ class Predictor:
         ``every_row`` keeps those that a fit takes for blank lines: by default, unless y is wanted.
         """
         fitted, schema = self.fitted, self.fitted.schema
-        table = open_input(self.adapt_input(X, fitted, arguments.get("y"), self.allow_unseen))
+        table = open_input(read_as_fitted(X, fitted, arguments.get("y"), self.allow_unseen))
         if "y" not in arguments if every_row is None else every_row:
             table = table.with_every_row()
         arguments = {
@@ -184,6 +187,15 @@ class Predictor:
         if n_rows != 0 and self._may_be_undetermined:
             warn(diagnoses.undetermined_predictions(self.fitted, n_rows), PredictionWarning)
 
+    def warn_of_left_out(self, subject: str, n_rows: int) -> None:
+        if n_rows and self._gives_gaps:
+            warn(
+                f"{subject} leaves out {counted(n_rows, 'row')} of absorbed levels that the fit "
+                'dropped. Pass handle_unknown="baseline" (--handle-unknown baseline) to give those '
+                "levels no effect instead.",
+                PredictionWarning,
+            )
+
     @property
     def row_shape(self) -> tuple[int, ...]:
         return self.fitted.coef.shape[1:]
@@ -216,14 +228,6 @@ class Predictor:
         return concatenate_lazily(pieces, lengths, example)
 
 
-def check_exposure(loss: Loss) -> None:
-    family = family_of(loss)
-    if family.is_built_in and family.link_name != "log":
-        raise ValueError(
-            "exposure= (--exposure) needs a family with the log link, such as poisson."
-        )
-
-
 def _require(columns: Sequence[str], table: Input) -> None:
     present = set(table.columns)
     if absent := [name for name in columns if name not in present]:
@@ -249,11 +253,6 @@ def predict_chunk(
     return finish(eta)
 
 
-def likeliest(eta: Array) -> Array:
-    """The position of each row's likeliest class."""
-    return np.asarray(eta > 0 if eta.ndim == 1 else eta.argmax(axis=1), dtype=np.intp)
-
-
 @dataclass(frozen=True)
 class _WithErrors(Predictor):
     """Gives each row's linear predictor beside its standard error."""
@@ -272,24 +271,6 @@ class _WithErrors(Predictor):
         return np.column_stack([super().predict(batch), errors])
 
 
-def require_all_errors(fitted: Fitted, purpose: str) -> None:
-    if fitted.cov_type is None:
-        raise ValueError(f"{purpose} needs the covariance. {no_covariance(fitted)}")
-    refuse_absorbed(fitted, purpose)
-    if fitted.estimates.has_error is not None:
-        raise ValueError(
-            f"{purpose} needs the errors of all terms, and only those in errors_for have any."
-        )
-
-
-def refuse_absorbed(fitted: Fitted, purpose: str) -> None:
-    if fitted.effects is not None:
-        raise ValueError(
-            f"{purpose} needs the errors of all terms, and absorbed effects have none. Make the "
-            "factors ordinary terms (categorical=, or C(column) in a formula)."
-        )
-
-
 def why_no_errors(fitted: Fitted) -> str | None:
     """Why a mixture of all the coefficients has no error, if it has none."""
     if fitted.cov_type is None:
@@ -301,9 +282,16 @@ def why_no_errors(fitted: Fitted) -> str | None:
 
 def with_intervals(predictor: Predictor, level: float, purpose: str) -> tuple[Predictor, Task]:
     """A predictor, and the step that turns its rows into a mean and the ends of its interval."""
-    require_all_errors(predictor.fitted, purpose)
-    if predictor.fitted.n_outputs > 1:
-        raise ValueError(f"{purpose} is for one mean a row, and a multinomial model has several.")
+    fitted = predictor.fitted
+    if fitted.cov_type is None:
+        raise ValueError(f"{purpose} needs the covariance. {no_covariance(fitted)}")
+    features = {
+        "mean_interval": True,
+        "absorb": fitted.effects,
+        "multinomial": fitted.n_outputs > 1,
+        "wide": fitted.estimates.has_error is not None,
+    }
+    refuse_conflicts(features, task=purpose)
     table = TableTerms.of(predictor.fitted)
     # A row mixes the terms, so under CR2 it gets the fewest degrees of freedom that any has.
     df = None if table.df is None else table.df[~table.undetermined].min(initial=table.df.max())

@@ -18,8 +18,8 @@ from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
 from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
-from parerm._postfit.prediction import Predictor, likeliest
-from parerm._results.fitted import Fitted
+from parerm._postfit.prediction import Predictor
+from parerm._results.fitted import Fitted, likeliest
 from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums

@@ -9,9 +9,9 @@ import pandas as pd
 from scipy import linalg, special
 
 from parerm._covariance.cov_types import COV_TYPES
-from parerm._data.formula_plan import columns_of
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import INTERCEPT, Schema
+from parerm._formula.variables import columns_of
 from parerm._postfit.overlap import Overlap
 from parerm._reporting.formatting import format_number, format_p_value
 from parerm._results.coefficients import TableTerms

@@ -9,7 +9,7 @@ import pandas as pd
 from parerm._columns import level_name
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._reporting.formatting import aligned, formatted, without_mathematics
-from parerm._results import diagnoses, thin
+from parerm._results import caveats, diagnoses
 from parerm._results.coefficients import TableTerms, coefficient_table
 from parerm._results.fitted import Fitted
 from parerm._results.report import UNRECORDED_ROUTE
@@ -173,21 +173,12 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
 
 def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
     report = fitted.report
-    notes = [
-        diagnoses.collinearity(fitted),
-        diagnoses.separation(fitted),
-        diagnoses.unjudged(fitted),
-        diagnoses.only_chosen(fitted),
-        diagnoses.diverging(fitted),
-        diagnoses.incidental_parameters(fitted),
-        diagnoses.disconnected(fitted),
-        thin.ignored_clusters(fitted),
-        thin.repaired_covariance(fitted),
-        thin.stale_sandwich(fitted),
-        diagnoses.overdispersion(fitted),
-    ]
-    if message := thin.thin_errors(fitted):
-        notes.append(f'Marked "{_MARK}": {message}')
+    thin = caveats.thin_errors(fitted)
+    notes = [message for message, _ in caveats.caveats(fitted) if message != thin]
+    others = (diagnoses.only_chosen, diagnoses.disconnected, diagnoses.overdispersion)
+    notes += filter(None, (note(fitted) for note in others))
+    if thin:
+        notes.append(f'Marked "{_MARK}": {thin}')
     if report.is_far:
         far = "This estimate is far from the pooled fit, and its intervals may not cover."
         notes.append(far if report.method == "average" else report.doubt or far)
@@ -198,31 +189,31 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
             "The fit is penalised: the intervals cover the minimiser of the penalised population "
             "objective, not the unpenalised coefficients."
         )
-    notes.append(_advice_on_errors(fitted))
+    if advice := _advice_on_errors(fitted):
+        notes.append(advice)
     if exponentiate:
         baseline = " The intercept is no ratio, but the baseline itself." * fitted.fit_intercept
         notes.append(
             f"Estimates and intervals are exponentiated; std_error and z are not.{baseline}"
         )
-    return tuple(note for note in notes if note)
+    return tuple(notes)
 
 
 def _advice_on_errors(fitted: Fitted) -> str | None:
     report = fitted.report
     if (
-        thin.is_clustered(fitted)
+        caveats.is_clustered(fitted)
         and fitted.estimates.df is None
-        and thin.FEWEST_CLUSTERS <= (report.n_clusters or 0) < _FEW_CLUSTERS
+        and caveats.FEWEST_CLUSTERS <= (report.n_clusters or 0) < _FEW_CLUSTERS
     ):
         return (
             f"With only {report.n_clusters} clusters, the intervals are likely too narrow. "
-            + thin.remedy_for_few_clusters(fitted)
+            + caveats.remedy_for_few_clusters(fitted)
         )
     has_few_rows = report.n_rows < _FEW_ROWS_PER_TERM * (fitted.schema.n_terms + report.n_absorbed)
     if fitted.cov_type == "HC0" and has_few_rows and report.n_absorbed and not fitted.is_frequency:
         return 'With so few rows a level, HC0 intervals are too narrow: use cov_type="HC1".'
-    suits_hc3 = fitted.n_outputs == 1 and not fitted.is_frequency
-    suits_hc3 &= fitted.estimates.has_error is None
+    suits_hc3 = caveats.has_leverages(fitted) and not fitted.is_frequency
     if fitted.cov_type == "HC0" and has_few_rows and suits_hc3:
         return 'With so few rows a term, HC0 intervals are too narrow: use cov_type="HC3".'
     return None

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from parerm._results.caveats import thin_coefficients
 from parerm._results.fitted import Fitted
-from parerm._results.thin import thin_coefficients
 from parerm._sandwich import unit_rows
 from parerm._typing import Array
 
@@ -50,8 +50,9 @@ class TableTerms:
         root = None if estimates.covariance_root is None else arrange(estimates.covariance_root)
         masks = (estimates.aliased, estimates.undetermined, thin_coefficients(fitted))
         aliased, undetermined, thin = map(arrange, masks)
-        # Only CR2's differ between coefficients, and it has one output.
-        df = None if estimates.df is None else estimates.df[-len(labels) :]
+        df = (
+            None if estimates.df is None else estimates.df.reshape(-1, q)[first:, q > 1 :].T.ravel()
+        )
         has_error = estimates.has_error
         is_covered = np.ones(len(labels), dtype=bool) if has_error is None else arrange(has_error)
         coef, separated = arrange(estimates.coef), undetermined & ~aliased

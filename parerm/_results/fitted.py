@@ -8,17 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from parerm._absorb.effects import Effects
-from parerm._data.formula_plan import FormulaPlan
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.penalty_names import term_factors
 from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
-from parerm._results.estimability import probes_of
+from parerm._formula.variables import FormulaPlan
 from parerm._results.report import Report
 from parerm._solvers.digest import Digest
 from parerm._solvers.drift import Travel
-from parerm._solvers.objective import Objective
-from parerm._solvers.problem import Solution
 from parerm._typing import Array
 from parerm.losses import Loss
 
@@ -82,28 +79,6 @@ class Estimates:
     probes: Array | None = None
     df: Array | None = None
     has_error: Array | None = None
-
-    @classmethod
-    def of(
-        cls,
-        solution: Solution,
-        objective: Objective,
-        centred_root: Array | None,
-        counts: Array | None,
-        df: Array | None = None,
-    ) -> Estimates:
-        uncentred = objective.model.uncentred
-        root = None if centred_root is None else uncentred(centred_root)
-        return cls(
-            uncentred(solution.theta),
-            root,
-            solution.aliased,
-            solution.separated,
-            solution.is_complete,
-            effective_counts=counts,
-            probes=probes_of(objective, solution.null_directions),
-            df=df,
-        )
 
     @property
     def undetermined(self) -> Array:
@@ -226,3 +201,8 @@ def terms_in(schema: Schema, mask: Array) -> Array:
 
 def term_names(schema: Schema, mask: Array) -> list[str]:
     return [schema.terms[j] for j in np.flatnonzero(terms_in(schema, mask))]
+
+
+def likeliest(eta: Array) -> Array:
+    """The position of each row's likeliest class."""
+    return np.asarray(eta > 0 if eta.ndim == 1 else eta.argmax(axis=1), dtype=np.intp)

@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from parerm._shard.moments import Moments
 from parerm._shard.sums import mean_pearson
+from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
-from parerm.losses import Loss
 from parerm.losses._family import FitTotals, family_of
 
 # Up to this distance from the pooled fit, intervals were seen to cover.
@@ -134,39 +133,22 @@ class Statistics:
     pearson_dispersion: float | None
 
 
-def fit_statistics(problem: Problem, solution: Solution) -> Statistics:
-    objective = problem.objective
-    family, pearson = family_of(objective.model.loss), solution.pearson
-    if family.needs_pearson and math.isnan(pearson):
-        # Only the sweep for the meat forms it on the way.
-        pearson = problem.total("dispersion", mean_pearson, solution.theta)
-    return statistics_of(
-        objective.model.loss,
-        objective.moments,
-        mean_loss=solution.loss,
-        null_loss=solution.null_loss,
-        pearson=objective.moments.weight * pearson,
-        n_fitted=solution.n_fitted(objective),
-        is_penalised=not objective.penalty.spared.all(),
-    )
+def with_pearson(problem: Problem, solution: Solution) -> Solution:
+    """Only the sweep for the meat forms Pearson's statistic on the way."""
+    if family_of(problem.objective.model.loss).needs_pearson and math.isnan(solution.pearson):
+        return replace(solution, pearson=problem.total("dispersion", mean_pearson, solution.theta))
+    return solution
 
 
-def statistics_of(
-    loss: Loss,
-    moments: Moments,
-    *,
-    mean_loss: float,
-    null_loss: float | None,
-    pearson: float,
-    n_fitted: int,
-    is_penalised: bool,
-) -> Statistics:
-    """``pearson`` is the weighted sum of the squared Pearson residuals."""
+def statistics_of(objective: Objective, solution: Solution, n_extra: int = 0) -> Statistics:
+    """``n_extra`` counts the estimated parameters that are no coefficients."""
+    loss, moments, null_loss = objective.model.loss, objective.moments, solution.null_loss
+    n_fitted = solution.n_fitted(objective)
     family, weight, sums = family_of(loss), moments.weight, moments.targets
     totals = FitTotals(
         n_observations=sums.n_observations,
         weight=weight,
-        loss=weight * mean_loss,
+        loss=weight * solution.loss,
         lowest=sums.lowest,
         constant=sums.constant,
     )
@@ -175,17 +157,19 @@ def statistics_of(
     has_likelihood = not math.isnan(log_likelihood)
 
     dispersion = 1.0 if family.is_likelihood and not family.has_dispersion else None
-    pearson = totals.deviance if family.is_quadratic else pearson
+    pearson = totals.deviance if family.is_quadratic else weight * solution.pearson
     by_pearson = None
     if totals.n_observations > n_fitted and not math.isnan(pearson):
         by_pearson = float(pearson / (totals.n_observations - n_fitted))
     # A penalised fit spends fewer degrees of freedom than it has terms; TIC allows for that.
-    has_aic = has_likelihood and not is_penalised
+    has_aic = has_likelihood and objective.penalty.spared.all()
     return Statistics(
         log_likelihood=log_likelihood if has_likelihood else None,
         deviance=totals.deviance,
         null_deviance=null_totals.deviance,
         dispersion=by_pearson if family.has_dispersion else dispersion,
-        aic=2.0 * (n_fitted + family.has_dispersion - log_likelihood) if has_aic else None,
+        aic=2.0 * (n_fitted + n_extra + family.has_dispersion - log_likelihood)
+        if has_aic
+        else None,
         pearson_dispersion=by_pearson if family.is_count else None,
     )

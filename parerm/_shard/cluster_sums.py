@@ -1,4 +1,4 @@
-"""Sums by cluster, in one or several ways, and the meats that they give."""
+"""Sums by cluster, in one or several ways."""
 
 from __future__ import annotations
 
@@ -11,13 +11,19 @@ import pandas as pd
 from scipy import sparse
 
 from parerm._memory import count_bytes
-from parerm._shard.meats import DENSE_CELLS, Whitening, membership
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, by_row
-from parerm._shard.sums import Sums
 from parerm._typing import Array
 
+DENSE_CELLS = 2_000_000
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def membership(clusters: Array) -> tuple[Array, sparse.csr_array]:
+    """The distinct clusters, and a row for each with a 1 at each of its members."""
+    distinct, codes = np.unique(clusters, return_inverse=True)
+    entries = (np.ones(len(codes)), codes, np.arange(len(codes) + 1))
+    return distinct, sparse.csc_array(entries, shape=(len(distinct), len(codes))).tocsr()
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class ClusterSums:
     def empty(cls, width: int) -> ClusterSums:
         return cls(np.empty(0, np.uint64), np.empty(0, np.uint8), np.empty(0), np.empty((0, width)))
 
-    def take(self, rows: Array) -> ClusterSums:
+    def take(self, rows: Array | slice) -> ClusterSums:
         return ClusterSums(*(column[rows] for column in vars(self).values()))
 
     def merged(self, *others: ClusterSums) -> ClusterSums:
@@ -132,28 +138,14 @@ def cluster_gradients(shard: Shard, model: Model, theta: Array) -> ClusterSums:
     return ClusterSums.empty(len(theta)).merged(*parts)
 
 
-@dataclass(frozen=True)
-class ClusterMeat(Sums):
-    """A whitened meat, and the number of clusters in each clustering."""
-
-    outer: Array
-    counts: Array
-
-
-def cluster_meat(bucket: ClusterSums, at: Whitening, n_ways: int) -> ClusterMeat:
-    """Of whole clusters. By inclusion and exclusion, an even number of ways is subtracted."""
-    size = at.whitener.shape[1]
-    outer, step = np.zeros((size, size)), max(DENSE_CELLS // (4 * len(at.whitener)), 256)
-    is_sparse = sparse.issparse(bucket.values)
-    for crossing in range(1, 2**n_ways):
-        own = np.flatnonzero(bucket.crossings == crossing)
-        for start in range(0, len(own), step):
-            few = bucket.take(own[start : start + step])
-            gradients = few.values
-            if is_sparse and gradients.nnz > 0.1 * np.prod(gradients.shape):
-                gradients = gradients.toarray()
-            scores = gradients @ at.whitener
-            scores -= np.outer(few.shares, at.mean_gradient)
-            outer += np.dot(scores.T, scores) * (1 if crossing.bit_count() % 2 else -1)
-    counts = np.bincount(bucket.crossings, minlength=2**n_ways)
-    return ClusterMeat(outer, counts[2 ** np.arange(n_ways)])
+def by_cluster(clusters: Array, values: Array, shares: Array | None = None) -> ClusterSums:
+    """The sums of ``values``, which has a row for each row, and of the rows' shares if given."""
+    parts, ones = [], np.ones(len(values))
+    for crossing, own in crossings_of(clusters):
+        codes, keys = pd.factorize(own)
+        entries = (ones, codes, np.arange(len(codes) + 1))
+        sums = sparse.csc_array(entries, shape=(len(keys), len(codes))) @ values
+        totals = np.zeros(len(keys)) if shares is None else np.bincount(codes, shares, len(keys))
+        parts.append((keys, np.full(len(keys), crossing, np.uint8), totals, sums))
+    # The keys of different crossings differ, so there is nothing to merge.
+    return ClusterSums(*map(np.concatenate, zip(*parts, strict=True)))

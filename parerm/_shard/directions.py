@@ -4,10 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from parerm._shard.cluster_sums import ClusterSums
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
-from parerm._shard.score_sums import ScoreTotals, by_cluster
 from parerm._typing import Array
 
 _MOST_CELLS = 2_000_000
@@ -35,32 +33,3 @@ def hessian_products(shard: Shard, model: Model, theta: Array, directions: Array
     for rows, _, _, curved in _changes(shard, model, theta, directions):
         products += rows.design.rmatvec(curved.reshape(len(rows), -1)).reshape(products.shape)
     return products
-
-
-def _scores(
-    shard: Shard, model: Model, theta: Array, directions: Array, contrasts: Array
-) -> Iterator[tuple[Shard, Array]]:
-    """The leverages are those of the mixtures of the directions in the columns of ``contrasts``."""
-    for rows, slopes, changes, curved in _changes(shard, model, theta, directions):
-        scores = np.einsum("io,iok->ik", slopes, changes)
-        leverages = np.einsum("iok,iok->ik", changes @ contrasts, curved @ contrasts)
-        yield rows, np.column_stack([scores, rows.shares(model.total_weight), leverages])
-
-
-def scores_by_row(
-    shard: Shard, model: Model, theta: Array, directions: Array, contrasts: Array
-) -> ScoreTotals:
-    total = ScoreTotals.of(np.empty((0, 2 * len(contrasts) + 1)))
-    for rows, values in _scores(shard, model, theta, directions, contrasts):
-        total += ScoreTotals.of(values, rows.repeats)
-    return total
-
-
-def scores_by_cluster(
-    shard: Shard, model: Model, theta: Array, directions: Array, contrasts: Array
-) -> ClusterSums:
-    parts = []
-    for rows, values in _scores(shard, model, theta, directions, contrasts):
-        assert rows.clusters is not None
-        parts.append(by_cluster(rows.clusters, values))
-    return ClusterSums.empty(2 * len(contrasts) + 1).merged(*parts)

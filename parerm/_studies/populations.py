@@ -23,6 +23,7 @@ from parerm._engine.runners import InlineRunner
 from parerm._engine.schedulers import count_threads
 from parerm._engine.shards import Engine
 from parerm._estimators.parameters import choose_loss
+from parerm._fitting.defaults import choose_errors
 from parerm._fitting.opening import Call, open_source
 from parerm._fitting.preparing import Prepared, prepare, set_up
 from parerm._fitting.refusals import refuse_for_studies
@@ -30,8 +31,8 @@ from parerm._fitting.settings import Settings
 from parerm._memory import count_bytes
 from parerm._random import stream
 from parerm._results import diagnoses
+from parerm._results.caveats import FEWEST_CLUSTERS
 from parerm._results.coefficients import coefficient_table, covariance_table
-from parerm._results.thin import FEWEST_CLUSTERS
 from parerm._shard.rows import Shard
 from parerm._studies.builtin import BUILT_IN, BuiltIn
 from parerm._studies.plan import PooledFit, at_alpha
@@ -125,9 +126,7 @@ def _with_intervals(settings: Settings, has_clusters: bool) -> Settings:
     if settings.cov_type is None or settings.has_lasso:
         cause = "an L1 penalty" if settings.has_lasso else "cov_type=None"
         raise ValueError(f"With {cause} there are no intervals to check.")
-    if settings.cov_type != "auto":
-        return settings
-    return replace(settings, cov_type="cluster" if has_clusters else "HC0")
+    return replace(settings, cov_type=choose_errors(settings, 0, int(has_clusters)).cov_type)
 
 
 def built_in(

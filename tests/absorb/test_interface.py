@@ -153,12 +153,9 @@ def test_the_commands_name_pairs_and_dropped_levels(tmp_path):
     [
         (GLM(formula=FORMULA, method="average"), 'method="average" does not go with absorbed'),
         (GLM(formula=FORMULA, method="admm"), 'method="admm" does not go with absorbed'),
-        (GLM(formula=FORMULA, alpha=0.1, l1_ratio=0.5), "An L1 penalty does not go"),
         (GLMCV(formula=FORMULA), "cross-validation does not go"),
         (GLM("multinomial", formula="firm ~ x | worker"), "multinomial model does not go"),
         (LogisticRegression(formula="firm ~ x | worker"), "the target has 12 classes"),
-        (LogisticRegression(formula="event ~ x | firm", class_weight="balanced"), "class_weight"),
-        (GLM(formula=FORMULA, cov_type="HC3"), "one absorbed factor only"),
         (GLM(formula=FORMULA, absorb=["year"]), "not in both"),
         (GLM(formula="y ~ x", absorb=["workr"]), 'absorbed factor.*Did you mean "worker"'),
         (GLM(formula="y ~ x", absorb=["firm:year", "year^firm"]), "is a repeat"),
@@ -177,12 +174,8 @@ def test_what_does_not_apply_is_refused(model, message):
 
 
 def test_other_refusals():
-    with pytest.raises(ValueError, match='those of "firm" do not'):
-        GLM(formula=FORMULA, cov_type="CR2").fit(PANEL, clusters="worker")
     with pytest.raises(ValueError, match="absorbed effects have none"):
         MODEL.mean_interval(PANEL)
-    with pytest.raises(ValueError, match="A path"):
-        MODEL.path(PANEL)
     with pytest.raises(ValueError, match="absorb"):
         parerm.compare(MODEL, PANEL)
     with pytest.raises(TypeError, match="X must be a table"):

@@ -136,6 +136,5 @@ def test_a_query_is_paired_only_with_its_own_named_columns(make):
     with pytest.raises(ValueError, match='sample_weight="name"'):
         GLM().fit(query.select("x", "y"), "y", ROWS.w)
     assert slope(query.select("x", "y"), "y") == pytest.approx(SLOPE)
-    with pytest.warns(UserWarning, match="may not line up"):
-        predictions = model.predict(query)
+    predictions = model.predict(query)
     assert_allclose(np.sort(predictions), np.sort(model.predict(ROWS)))

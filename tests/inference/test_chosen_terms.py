@@ -9,7 +9,7 @@ from scipy.sparse.linalg import splu
 
 import parerm
 from parerm import GLM, CollinearityWarning, StandardErrorWarning
-from parerm._fitting import refusals, solving
+from parerm._fitting import defaults, refusals
 from tests.support import peak_bytes
 
 
@@ -69,7 +69,7 @@ TERMS = "price + advert + shop + C(product)"
 
 
 def as_if_wide(monkeypatch):
-    for module in (solving, refusals):
+    for module in (defaults, refusals):
         monkeypatch.setattr(module, "MOST_DENSE_TERMS", 20)
 
 

@@ -223,7 +223,6 @@ def test_students_t_can_be_declined():
     [
         (GLM(cov_type="CR2"), None, "needs clusters="),
         (GLM(cov_type="CR3"), WAYS, "defined for one clustering"),
-        (GLM("multinomial", cov_type="CR2"), "firm", "multinomial"),
         (GLM(cov_type=None, use_t=True), None, "use_t affects only"),
         (GLMCV(), WAYS, "several clusterings"),
         (GLM(), ["firm", "firm"], "names a column twice"),

@@ -170,8 +170,6 @@ def test_from_the_command_line(tmp_path, monkeypatch):
     [
         (GLM(ESTIMATE, method="average"), "average"),
         (GLM(ESTIMATE, absorb=["b"]), "absorb"),
-        (GLM(ESTIMATE, alpha=0.1, l1_ratio=1.0), "L1"),
-        (GLM(ESTIMATE, cov_type="HC3"), "HC3"),
         (GLMCV(ESTIMATE), "cross-validation"),
         (GLM(ESTIMATE, formula="I(y / 2) ~ a"), "fraction"),
     ],

@@ -110,7 +110,6 @@ def test_clusters_are_not_summed_on_the_driver():
         ({}, np.zeros(2000), "one cluster"),
         ({}, np.r_[np.nan, np.arange(1999)], "Row 0, clusters.*missing"),
         ({"family": "huber", "cov_type": "model"}, None, "needs a likelihood"),
-        ({"family": "multinomial", "cov_type": "HC3"}, None, "multinomial"),
         ({"weight_type": "frequency"}, None, "needs sample_weight="),
     ],
 )

@@ -13,8 +13,7 @@ from scipy import sparse, special, stats
 
 import parerm
 from parerm import GLM, LogisticRegression
-from parerm._files.layout import grouped
-from parerm._postfit import effect_sums, margins
+from parerm._postfit import effect_sums, grouped, margins
 from parerm.losses import CLogLog, NegativeBinomial, Poisson
 from tests.support import make_rows, peak_bytes
 
@@ -391,13 +390,6 @@ def test_a_weighted_fit_says_when_its_weights_are_absent():
         model.marginal_effects(ROWS[["x"]])
 
 
-@pytest.mark.parametrize("method", ["marginal_effects", "average_prediction"])
-def test_a_model_with_absorbed_factors_is_refused(method):
-    model = GLM("binomial", absorb=["g"]).fit(PLAIN, "y")
-    with pytest.raises(ValueError, match=f"{method}.*absorbed effects have none"):
-        getattr(model, method)(PLAIN)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"cov_type": None}, "cov_type=None"), ({"alpha": 0.01, "l1_ratio": 1.0}, "An L1 penalty")],
@@ -451,7 +443,8 @@ def test_many_columns_of_a_multinomial_model_share_their_sums(cells, monkeypatch
     model = GLM("multinomial").fit(ROWS[[*columns, "g", "w", "pick"]], "pick", "w")
     alone = pd.concat([model.marginal_effects(ROWS, name, by="flag") for name in columns])
     # The sums of three averages fit, and those of five would not.
-    monkeypatch.setattr(grouped, "MOST_SUMS", 2 * effect_sums.EffectSums.width(model._predictor, 3))
+    layout = effect_sums.SumLayout(model.coef_.shape[1] + 1, len(model.classes_), 3, 0)
+    monkeypatch.setattr(grouped, "MOST_SUMS", 2 * layout.width)
     together = model.marginal_effects(ROWS, columns, by="flag")
     np.testing.assert_allclose(together.loc[alone.index, COLUMNS], alone[COLUMNS], rtol=1e-9)
 

@@ -164,7 +164,7 @@ def test_well_populated_designs_are_quiet_and_cost_no_read(clusters, family, cac
     model = GLM(family, formula="y ~ x + C(g) + skewed + rare + I(state < 20)", cache=cache)
     assert not marked(model.fit(table, clusters=clusters))
     reads = model.report_.data_reads
-    monkeypatch.setattr("parerm._covariance.estimate.effective_counts", lambda *_: None)
+    monkeypatch.setattr("parerm._covariance.influence.effective_counts", lambda *_: None)
     assert model.fit(table, clusters=clusters).report_.data_reads == reads
 
 

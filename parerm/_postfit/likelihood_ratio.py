@@ -12,23 +12,20 @@ from scipy import special
 from sklearn.exceptions import ConvergenceWarning
 
 from parerm._absorb.absorbed_fit import AbsorbedProblem, fit_absorbed
-from parerm._data.clusters import CLUSTER_ROLES
-from parerm._data.inputs import open_input
+from parerm._compatibility import refuse_conflicts
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
-from parerm._fitting.opening import Call, with_fitted_columns
-from parerm._fitting.preparing import Prepared, prepare
+from parerm._fitting.defaults import is_wide
+from parerm._fitting.opening import Call
+from parerm._fitting.refitting import OtherRowsError, refit
 from parerm._fitting.settings import Settings
-from parerm._fitting.solving import solve
 from parerm._postfit.anova import TermGroup, anova_table, term_groups
 from parerm._results.fitted import Fitted
-from parerm._results.report import Statistics, fit_statistics
 from parerm._solvers.nested import NestedFit, fit_nested
 from parerm._solvers.problem import Goal, Problem, Solution
-from parerm._solvers.route import MOST_DENSE_TERMS
 from parerm._text import listed, quoted
 from parerm._typing import Array
-from parerm._warnings import StandardErrorWarning, silence, warn
+from parerm._warnings import StandardErrorWarning, warn
 from parerm.losses._family import family_of
 
 # A statistic is off by about the square of this.
@@ -39,23 +36,27 @@ _USE_WALD = 'Use test="wald" (--test wald).'
 
 
 def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd.DataFrame:
-    _check_model(fitted)
-    call = _as_fitted(fitted, call)
-    settings = replace(
-        settings,
-        loss=fitted.loss if fitted.n_outputs == 1 else settings.loss,
-        method="refine",
-        cov_type="auto",
-        tol=min(settings.tol, _TOL),
-        earlier=fitted,
-    )
+    features = {
+        "lr": True,
+        "no likelihood": not family_of(fitted.loss).is_likelihood,
+        "penalty": fitted.alpha,
+        "wide": is_wide(len(fitted.estimates.coef)),
+    }
+    refuse_conflicts(features)
+    if call.X is None:
+        raise ValueError('test="lr" refits the model, so it needs the rows that it was fitted on.')
+    settings = replace(settings, cov_type="auto", tol=min(settings.tol, _TOL))
     groups = term_groups(fitted.schema)
     with single_blas_thread(), metered(settings.progress) as meter:
-        with silence():  # the fit has given these warnings
-            prepared = prepare(settings, call, meter)
-        problem, full = prepared.problem, solve(settings, prepared)
-        statistics = fit_statistics(problem, full)
-        _check_rows(fitted, prepared, statistics)
+        try:
+            prepared, full, statistics = refit(fitted, settings, call, meter)
+        except OtherRowsError as error:
+            raise ValueError(
+                f'test="lr" needs the rows that the model was fitted on, but {error}. Pass the '
+                "same rows and filter, and any target, weights or offset that the fit was given as "
+                "values."
+            ) from None
+        problem = prepared.problem
         pairs = [(g.containing, np.concatenate([g.own, g.containing])) for g in groups]
         keys = list(dict.fromkeys(tuple(terms) for pair in pairs for terms in pair))
         goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
@@ -94,51 +95,6 @@ def _refits(problem: Problem, full: Solution, masks: list[Array], goal: Goal) ->
         own = fit_absorbed(replace(problem, objective=objective), goal) if mask.any() else full
         fits.append(NestedFit(own.loss, own.n_fitted(objective), own.converged))
     return fits
-
-
-def _check_model(fitted: Fitted) -> None:
-    if not family_of(fitted.loss).is_likelihood:
-        cause = f"the {type(fitted.loss).__name__} loss is no likelihood"
-    elif fitted.alpha:
-        cause = "a penalised fit does not maximise the likelihood"
-    elif len(fitted.estimates.coef) > MOST_DENSE_TERMS:
-        cause = f"the degrees of freedom of over {MOST_DENSE_TERMS:,} terms are not known"
-    else:
-        return
-    raise ValueError(f"There is no likelihood-ratio test, because {cause}. {_USE_WALD}")
-
-
-def _as_fitted(fitted: Fitted, call: Call) -> Call:
-    """With the columns that the fit was given by name, in place of arguments left out."""
-    if call.X is None:
-        raise ValueError('test="lr" refits the model, so it needs the rows that it was fitted on.')
-    call = with_fitted_columns(fitted, call)
-    table = open_input(call.X)
-    if not table.is_table:
-        return call
-    # The fit dropped the rows that lack a cluster.
-    ways = [fitted.named[r] for r in CLUSTER_ROLES if fitted.named.get(r) in table.columns]
-    return replace(call, arguments={**call.arguments, "clusters": ways or None})
-
-
-def _check_rows(fitted: Fitted, prepared: Prepared, statistics: Statistics) -> None:
-    report, n_rows = fitted.report, prepared.problem.objective.moments.n_rows
-    # An average or an unfinished fit has a deviance of its own, but the same null model.
-    is_exact = report.converged and report.method == "refine" and report.distance < 0.1
-    ours, theirs = (s.deviance if is_exact else s.null_deviance for s in (statistics, report))
-    slack = 0.1 * (statistics.dispersion or 0.0) + 1e-5 * statistics.null_deviance
-    if n_rows != report.n_rows:
-        difference = f"there are {n_rows:,} rows, and the fit had {report.n_rows:,}"
-    elif prepared.dataset.schema.terms != fitted.schema.terms:
-        difference = "their terms differ from the fit's"
-    elif not abs(ours - theirs) <= slack:
-        difference = f"their deviance is {ours:,.8g}, and the fit's was {theirs:,.8g}"
-    else:
-        return
-    raise ValueError(
-        f'test="lr" needs the rows that the model was fitted on, but {difference}. Pass the same '
-        "rows and filter, and any target, weights or offset that the fit was given as values."
-    )
 
 
 def _mask(fitted: Fitted, terms: Sequence[int] | Array) -> Array:

@@ -1,13 +1,15 @@
-"""Say which standard errors rest on too little, and what to do about it."""
+"""What must be said of a fit's errors, and the list of all its caveats."""
 
 import numpy as np
 
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._covariance.effective_counts import FEWEST_EFFECTIVE
+from parerm._results import diagnoses
 from parerm._results.fitted import NEXT_ROUND, REFIT, Fitted, groups_of, terms_in
 from parerm._solvers.drift import residual_growth
 from parerm._text import counted, quoted
 from parerm._typing import Array
+from parerm._warnings import CollinearityWarning, SeparationWarning, StandardErrorWarning
 from parerm.losses._family import family_of
 
 # With fewer, a 5% test of a column that varies between clusters rejects about twice as often.
@@ -30,6 +32,11 @@ def is_clustered(fitted: Fitted) -> bool:
 def allows_for_few_clusters(fitted: Fitted) -> bool:
     is_adjusted = fitted.cov_type is not None and COV_TYPES[fitted.cov_type].suits_few_clusters
     return is_adjusted and fitted.estimates.df is not None
+
+
+def has_leverages(fitted: Fitted) -> bool:
+    """Whether HC2 to CR3 could be asked for, and so may be recommended."""
+    return fitted.estimates.has_error is None and fitted.report.method not in ("update", "combine")
 
 
 def _fewest_effective(fitted: Fitted) -> float:
@@ -61,9 +68,7 @@ def thin_errors(fitted: Fitted) -> str | None:
             f"errors need {FEWEST_CLUSTERS} clusters or more. {remedy_for_few_clusters(fitted)}"
         )
     if _has_few_rows(fitted):
-        remedy = (
-            "HC1" if fitted.report.n_absorbed or fitted.estimates.has_error is not None else "HC3"
-        )
+        remedy = "HC1" if fitted.report.n_absorbed or not has_leverages(fitted) else "HC3"
         return (
             f"With {counted(fitted.report.n_rows, 'row')}, the HC0 errors of {terms} are too "
             f"small, and the p-values cannot be trusted: {_named(fitted, thin)}. Use "
@@ -88,7 +93,7 @@ def thin_errors(fitted: Fitted) -> str | None:
 
 
 def remedy_for_few_clusters(fitted: Fitted) -> str:
-    if fitted.n_outputs > 1:
+    if not has_leverages(fitted):
         return "Cluster at a finer level if those groups are independent, or permute clusters."
     if len(fitted.report.cluster_counts) > 1:
         return (
@@ -169,3 +174,19 @@ def _named(fitted: Fitted, thin: Array) -> str:
         names = [f"{name} ({count:.1f})" for name, count in zip(names, least, strict=True)]
     rest = len(positions) - _MOST_NAMED
     return ", ".join(names) + (f" and {rest:,} more, which the summary marks" if rest > 0 else "")
+
+
+def caveats(fitted: Fitted) -> list[tuple[str, type[Warning]]]:
+    """What a fit warns of, and its summary repeats."""
+    found: list[tuple[str | None, type[Warning]]] = [
+        (diagnoses.unjudged(fitted), UserWarning),
+        (diagnoses.incidental_parameters(fitted), UserWarning),
+        (diagnoses.collinearity(fitted), CollinearityWarning),
+        (diagnoses.separation(fitted), SeparationWarning),
+        (diagnoses.diverging(fitted), SeparationWarning),
+        (thin_errors(fitted), StandardErrorWarning),
+        (ignored_clusters(fitted), StandardErrorWarning),
+        (repaired_covariance(fitted), StandardErrorWarning),
+        (stale_sandwich(fitted), StandardErrorWarning),
+    ]
+    return [(message, category) for message, category in found if message]

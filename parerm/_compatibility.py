@@ -1,0 +1,263 @@
+"""Which features do not go together, and why. The refusals and the manual's table come from here.
+
+Any pair that is not listed works.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+# Each feature's name in the manual.
+FEATURES = {
+    "absorb": "Absorbed factors",
+    "admm": '`method="admm"`',
+    "averaging": '`method="average"` or `"debiased"`',
+    "balanced": '`class_weight="balanced"`',
+    "by cluster leverage": "CR2 or CR3",
+    "by row leverage": "HC2 or HC3",
+    "clusters": "`clusters`",
+    "cv": "Cross-validation",
+    "dispersion": "An estimated dispersion",
+    "errors_for": "`errors_for`",
+    "lasso": "An L1 penalty",
+    "lr": '`anova(test="lr")`',
+    "mean_interval": "`mean_interval`",
+    "model errors": '`cov_type="model"`',
+    "multinomial": "A multinomial model",
+    "multiway": "Several clusterings",
+    "named errors": "A named `cov_type`",
+    "no errors": "No covariance",
+    "no likelihood": "A loss that is no likelihood",
+    "offset": "An offset",
+    "path": "`GLM.path`",
+    "penalty": "A penalty",
+    "share": "`share`",
+    "study": "The studies",
+    "update": "`partial_fit`",
+    "use_t": "`use_t=True`",
+    "wide": "Over 4,096 terms",
+}
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """A feature, and the others that it does not go with.
+
+    The message may name the ``{reason}``, and the call's ``{method}``, ``{cov_type}``, ``{loss}``,
+    ``{size}`` or ``{task}``.
+    """
+
+    feature: str
+    others: tuple[str, ...]
+    reason: str
+    message: str
+
+
+_AS_TERMS = "make the factors ordinary terms (categorical=, or C(column) in a formula)"
+_GIVE_IT = "give the dispersion as a number, such as the estimate of a simpler model"
+_ONE_METHOD = "the studies compare methods, and such a fit has only one"
+_NO_EFFECT = "the argument would have no effect"
+_NO_ERRORS = "with cov_type=None or an L1 penalty"
+
+
+def _absorb(others: tuple[str, ...], name: str, reason: str, remedy: str) -> Conflict:
+    message = f"{name} does not go with absorbed factors (absorb): {{reason}}. {remedy}."
+    return Conflict("absorb", others, reason, message)
+
+
+def _dispersion(others: tuple[str, ...], name: str, reason: str, remedy: str = "") -> Conflict:
+    lead = f'{name} does not go with NegativeBinomial("estimate") (--dispersion estimate)'
+    remedy = f"{remedy}, or" if remedy else "Instead,"
+    return Conflict("dispersion", others, reason, f"{lead}: {{reason}}. {remedy} {_GIVE_IT}.")
+
+
+def _likelihood_ratio(other: str, reason: str) -> Conflict:
+    message = 'There is no likelihood-ratio test, because {reason}. Use test="wald" (--test wald).'
+    return Conflict("lr", (other,), reason, message)
+
+
+def _from_sums(feature: str, reason: str, remedy: str) -> Conflict:
+    return Conflict(
+        feature, ("share", "update"), reason, f"{{task}}, because {{reason}}. {remedy}."
+    )
+
+
+CONFLICTS = (
+    _from_sums("lasso", "an L1 penalty chooses its terms from all rows at once", "Use l1_ratio=0"),
+    _from_sums(
+        "dispersion", "estimating the dispersion needs every row again", "Give it as a number"
+    ),
+    _from_sums("absorb", "absorbed factors need every row again", "Make them ordinary factors"),
+    _from_sums(
+        "clusters",
+        "clustered errors need each cluster's rows together, which sums cannot show",
+        "Instead, fit all rows again with warm_start=True (parerm fit --start MODEL.json)",
+    ),
+    _from_sums("by row leverage", "HC2 and HC3 need every row's leverage", 'Use "HC0" or "HC1"'),
+    _from_sums(
+        "balanced", "balanced class weights depend on all rows", "Give class_weight as numbers"
+    ),
+    Conflict(
+        "cv",
+        ("share",),
+        "cross-validation needs all rows",
+        "{task}, because {reason}. Choose alpha, and give it to GLM (--alpha).",
+    ),
+    _likelihood_ratio("no likelihood", "the loss is no likelihood"),
+    _likelihood_ratio("penalty", "a penalised fit does not maximise the likelihood"),
+    _likelihood_ratio("wide", "the degrees of freedom of over 4,096 terms are not known"),
+    _dispersion(
+        ("absorb",),
+        "absorb",
+        "so many effects would bias the dispersion",
+        "Use the Poisson family with clustered errors",
+    ),
+    _dispersion(
+        ("averaging", "admm"),
+        'method="{method}"',
+        "the objective is not convex in the dispersion",
+        'Use method="refine"',
+    ),
+    _dispersion(
+        ("cv",),
+        "A choice of alpha by cross-validation",
+        "each fold would have its own dispersion, so held-out losses would not compare",
+    ),
+    _dispersion(("study",), "Anything but a plain fit, such as a study,", _ONE_METHOD),
+    _dispersion(("wide",), "A model of over 4,096 terms", "its steps need the whole Hessian"),
+    _absorb(
+        ("averaging", "admm"),
+        'method="{method}"',
+        "no shard has all the rows of a level",
+        'Use method="refine"',
+    ),
+    _absorb(
+        ("cv",),
+        "A choice of alpha by cross-validation",
+        "a held-out row's level may have no other rows",
+        f"Fit at one alpha, or {_AS_TERMS}",
+    ),
+    _absorb(
+        ("multinomial",),
+        "A multinomial model",
+        "a level that lacks some class would have infinite effects",
+        f"{{classes}}Fit each class against the rest, or {_AS_TERMS}",
+    ),
+    _absorb(("study",), "A study", _ONE_METHOD, f"Instead, {_AS_TERMS}"),
+    Conflict(
+        "absorb",
+        ("mean_interval",),
+        "a single effect rests on too few rows to have an error",
+        "{task} needs the errors of all terms, and absorbed effects have none. Use "
+        f"average_prediction, or {_AS_TERMS}.",
+    ),
+    Conflict(
+        "lasso",
+        ("averaging",),
+        "an average of sparse fits is not sparse",
+        'method="{method}" cannot take an L1 penalty: {reason}. Use method="refine" or "admm".',
+    ),
+    Conflict(
+        "lasso",
+        ("named errors",),
+        "it chooses the terms from the same rows, and its estimates are not normal around 0",
+        'cov_type="{cov_type}" is refused. An L1 penalty has no standard errors or p-values: '
+        "{reason}.",
+    ),
+    Conflict(
+        "no errors",
+        ("clusters",),
+        _NO_EFFECT,
+        f"clusters affect only the covariance, and there is none {_NO_ERRORS}. Leave them out.",
+    ),
+    Conflict(
+        "no errors",
+        ("use_t",),
+        _NO_EFFECT,
+        f"use_t affects only intervals and tests, and there are none {_NO_ERRORS}. Leave it out.",
+    ),
+    Conflict(
+        "no errors",
+        ("errors_for",),
+        _NO_EFFECT,
+        f"errors_for asks for standard errors, and there are none {_NO_ERRORS}. Leave it out.",
+    ),
+    Conflict(
+        "path",
+        ("averaging", "admm"),
+        "each fit starts from the last pooled one",
+        'A path is solved by method="refine" only, not "{method}".',
+    ),
+    Conflict(
+        "path",
+        ("named errors",),
+        _NO_EFFECT,
+        'A path has no standard errors, so cov_type="{cov_type}" would have no effect. Leave it at '
+        '"auto", and fit at one alpha for the errors.',
+    ),
+    Conflict(
+        "path",
+        ("use_t",),
+        _NO_EFFECT,
+        "A path has no intervals, so use_t would have no effect. Leave it out.",
+    ),
+    Conflict(
+        "multiway",
+        ("cv",),
+        "folds cannot hold out whole clusters in several ways",
+        "Cross-validation holds out whole clusters, which several clusterings do not allow. Choose "
+        "alpha with one of them, and then fit at that alpha with all.",
+    ),
+    Conflict(
+        "multiway",
+        ("by cluster leverage",),
+        "they are defined for one clustering",
+        'cov_type="{cov_type}" is defined for one clustering. Give one, or use cov_type="cluster" '
+        "(--cov-type).",
+    ),
+    Conflict(
+        "no likelihood",
+        ("model errors",),
+        "the loss says nothing of the targets' variance",
+        'cov_type="{cov_type}" needs a likelihood, and the {loss} loss is none. Use "HC0".',
+    ),
+    Conflict(
+        "multinomial",
+        ("offset",),
+        "it would cancel between classes",
+        "A multinomial model takes no offset: {reason}.",
+    ),
+    Conflict(
+        "multinomial",
+        ("mean_interval",),
+        "a row has several means",
+        "{task} is for one mean a row, and a multinomial model has several.",
+    ),
+    Conflict(
+        "wide",
+        ("by row leverage", "by cluster leverage"),
+        "leverages take the covariance of all terms",
+        'cov_type="{cov_type}" needs the leverages, which take all {size:,} terms\' covariance. '
+        'With errors_for, use "HC1" or "cluster".',
+    ),
+    Conflict(
+        "wide",
+        ("averaging",),
+        "no shard could pin them down",
+        'method="{method}" takes at most 4,096 terms, and the model has {size:,}: {reason}. Use '
+        'method="refine".',
+    ),
+    Conflict(
+        "wide",
+        ("mean_interval",),
+        "only the terms in errors_for have errors",
+        "{task} needs the errors of all terms, and only those in errors_for have any.",
+    ),
+)
+
+
+def refuse_conflicts(features: Mapping[str, object], **facts: object) -> None:
+    """Raise the first conflict among the features that are true. ``facts`` fill in its message."""
+    assert features.keys() <= FEATURES.keys()
+    for conflict in CONFLICTS:
+        if features.get(conflict.feature) and any(map(features.get, conflict.others)):
+            raise ValueError(conflict.message.format(reason=conflict.reason, **facts))

@@ -1,1 +1,0 @@
-from parerm._data.survey import checksum as checksum  # FORWARD
