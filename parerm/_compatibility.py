@@ -43,7 +43,7 @@ class Conflict:
     """A feature, and the others that it does not go with.
 
     The message may name the ``{reason}``, and the call's ``{method}``, ``{cov_type}``, ``{loss}``,
-    ``{size}`` or ``{task}``.
+    ``{size}``, ``{task}`` and the like.
     """
 
     feature: str
@@ -101,6 +101,13 @@ CONFLICTS = (
         ("share",),
         "cross-validation needs all rows",
         "{task}, because {reason}. Choose alpha, and give it to GLM (--alpha).",
+    ),
+    Conflict(
+        "cv",
+        ("study",),
+        "a study needs one fixed objective",
+        "A study needs one fixed penalty. Choose it by cross-validation first, and pass it as "
+        "GLM's alpha (--alpha).",
     ),
     _likelihood_ratio("no likelihood", "the loss is no likelihood"),
     _likelihood_ratio("penalty", "a penalised fit does not maximise the likelihood"),
@@ -180,6 +187,12 @@ CONFLICTS = (
         ("errors_for",),
         _NO_EFFECT,
         f"errors_for asks for standard errors, and there are none {_NO_ERRORS}. Leave it out.",
+    ),
+    Conflict(
+        "no errors",
+        ("mean_interval",),
+        "intervals come from the covariance",
+        "{task} needs the covariance. {cause}",
     ),
     Conflict(
         "path",

@@ -277,10 +277,6 @@ def check_start(objective: Objective, source: Source) -> None:
         )
 
 
-def refuse_for_studies(settings: Settings) -> None:
-    check_features_agree(settings, task="study")
-
-
 def check_exposure(loss: Loss) -> None:
     family = family_of(loss)
     if family.is_built_in and family.link_name != "log":

@@ -283,15 +283,14 @@ def why_no_errors(fitted: Fitted) -> str | None:
 def with_intervals(predictor: Predictor, level: float, purpose: str) -> tuple[Predictor, Task]:
     """A predictor, and the step that turns its rows into a mean and the ends of its interval."""
     fitted = predictor.fitted
-    if fitted.cov_type is None:
-        raise ValueError(f"{purpose} needs the covariance. {no_covariance(fitted)}")
     features = {
+        "no errors": fitted.cov_type is None,
         "mean_interval": True,
         "absorb": fitted.effects,
         "multinomial": fitted.n_outputs > 1,
         "wide": fitted.estimates.has_error is not None,
     }
-    refuse_conflicts(features, task=purpose)
+    refuse_conflicts(features, task=purpose, cause=no_covariance(fitted))
     table = TableTerms.of(predictor.fitted)
     # A row mixes the terms, so under CR2 it gets the fewest degrees of freedom that any has.
     df = None if table.df is None else table.df[~table.undetermined].min(initial=table.df.max())

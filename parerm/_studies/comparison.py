@@ -26,7 +26,7 @@ from parerm._estimators.parameters import COMPARED_METHODS
 from parerm._fitting.finishing import conclude
 from parerm._fitting.opening import Call
 from parerm._fitting.preparing import Prepared, prepare, set_up
-from parerm._fitting.refusals import check_call, refuse_for_studies
+from parerm._fitting.refusals import check_call
 from parerm._fitting.settings import Settings
 from parerm._fitting.solving import doubt_of_average, solve
 from parerm._random import stream
@@ -211,7 +211,6 @@ def run_comparison(
     if number("holdout", holdout) >= 1:
         raise ValueError(f"holdout must be a share below 1, as 0.2 is, but it is {holdout}.")
     check_call(plan.base, call.arguments)
-    refuse_for_studies(plan.base)
     with single_blas_thread(), metered(plan.base.progress) as bar, Meter() as pooled_meter:
         bar.show("The pooled fit", 1)
         # Going first, this fit also warms every cache, so that no method pays for being first.

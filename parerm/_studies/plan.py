@@ -18,6 +18,7 @@ from parerm._estimators.parameters import seed_from
 from parerm._fitting.finishing import conclude
 from parerm._fitting.opening import Call
 from parerm._fitting.preparing import Prepared
+from parerm._fitting.refusals import check_features_agree
 from parerm._fitting.settings import Settings
 from parerm._fitting.solving import solve
 from parerm._results import diagnoses
@@ -83,11 +84,7 @@ class StudyPlan:
         # One seed for all runs, even where the estimator would draw a new one for each.
         seed = seed_from(own.random_state)
         base = settings_for("refine")
-        if base.varies_alpha:
-            raise ValueError(
-                "A study needs one fixed penalty. Choose it by cross-validation first, and pass "
-                "it as GLM's alpha (--alpha)."
-            )
+        check_features_agree(base, task="study")
         by_method = {s.method: s for s in map(settings_for, _several("methods", methods))}
         if rho != "auto" and "admm" not in by_method:
             raise ValueError('admm_rho (--admm-rho) needs "admm" among the methods.')

@@ -26,7 +26,6 @@ from parerm._estimators.parameters import choose_loss
 from parerm._fitting.defaults import choose_errors
 from parerm._fitting.opening import Call, open_source
 from parerm._fitting.preparing import Prepared, prepare, set_up
-from parerm._fitting.refusals import refuse_for_studies
 from parerm._fitting.settings import Settings
 from parerm._memory import count_bytes
 from parerm._random import stream
@@ -148,7 +147,6 @@ def built_in(
     settings = at_alpha(settings, settings.strength.alpha(n_rows))
     X, y = rows.sample(stream(0, "schema"), _ROWS_FOR_THE_SCHEMA)
     _refuse_mismatch(settings, name, rows, y)
-    refuse_for_studies(settings)
     with Meter() as meter:
         prepared = prepare(settings, Call.of(X, y, clusters=rows.clusters(len(y))), meter)
     coef, sigma = rows.truth(settings.loss, prepared.alpha, settings.fit_intercept, n_rows)
@@ -194,7 +192,6 @@ def from_table(settings: Settings, call: Call, n_rows: int | None, meter: Meter)
             'clustering, or study the built-in "two-way" population (--population).'
         )
     source, coding = open_source(settings, call)
-    refuse_for_studies(settings)
     if source.is_lazy:
         drawn = _draw_population(source, coding, n_rows, settings.seed, meter)
         loaded = set_up(settings, source, drawn.dataset, shuffle=False)
