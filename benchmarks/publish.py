@@ -1,4 +1,4 @@
-"""The tables and the chart of docs/speed.md. The README shows the same chart."""
+"""The tables and the chart of fits in memory, in docs/benchmarks.md."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def write_variant(workload: str, variant: str, row: Row) -> None:
 @contextmanager
 def _table(header: Sequence[str]) -> Iterator[dict[str, list[str]]]:
     """The cells of each workload's line, to be changed."""
-    page = DOCS / "speed.md"
+    page = DOCS / "benchmarks.md"
     before, found, rest = page.read_text().partition("\n".join(header))
     table, _, after = rest.partition("\n\n")
     lines = {cells[0]: cells for cells in map(_cells, table.strip().splitlines())}

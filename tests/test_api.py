@@ -1,4 +1,4 @@
-"""docs/api.md is the list of what is promised, so it must name all that is public."""
+"""docs/reference.md must name all that is public."""
 
 import inspect
 import re
@@ -31,7 +31,7 @@ from parerm._results.report import Report
 from parerm._studies.comparison import Comparison
 from parerm._studies.coverage import Coverage
 
-PAGE = (Path(__file__).parent.parent / "docs" / "api.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parent.parent / "docs" / "reference.md").read_text(encoding="utf-8")
 PUBLIC = {name: getattr(home, name) for home in (parerm, losses, bounds) for name in home.__all__}
 ESTIMATORS = [c for c in PUBLIC.values() if inspect.isclass(c) and issubclass(c, BaseEstimator)]
 SHARED = inspect.signature(SharedParameters).parameters
@@ -87,9 +87,9 @@ def test_an_estimator_is_there_with_its_parameters_methods_and_attributes(kind):
 @pytest.mark.parametrize(
     "kind", [Report, Summary, WaldTest, Calibration, Share, FileTable, Comparison, Coverage]
 )
-def test_a_result_has_the_attributes_in_its_row_and_no_others(kind):
-    (row,) = re.findall(rf"^\| `{kind.__name__}` \|(.*)", PAGE, re.MULTILINE)
-    assert members(kind) == code_in(row)
+def test_a_result_has_the_attributes_in_its_entry_and_no_others(kind):
+    (entry,) = re.findall(rf"^- `{kind.__name__}`(.*(?:\n  .*)*)", PAGE, re.MULTILINE)
+    assert members(kind) == code_in(entry)
 
 
 def test_the_parameters_borrowed_from_scikit_learn_are_there():

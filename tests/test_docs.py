@@ -1,4 +1,4 @@
-"""Run the code blocks of the README and of every page under docs/.
+"""Run the code blocks of the README and of every page under docs/, and follow their links.
 
 A page's blocks run in order, in one empty folder and one Python namespace.
 
@@ -27,7 +27,7 @@ from click.testing import CliRunner
 from parerm._cli import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 FENCE = re.compile(
     r"^(?P<mark> *<!-- not run: \S.*-->\s*\n)?(?P<indent> *)```(?P<language>\w*).*\n"
@@ -148,3 +148,38 @@ def test_a_wrong_block_fails_unless_it_is_marked(page):
     with pytest.raises(AssertionError):
         run_page(page)
     run_page(f"<!-- not run: it is wrong -->\n{page}")
+
+
+def prose_of(page):
+    return FENCE.sub("", page.read_text(encoding="utf-8"))
+
+
+def links_of(page):
+    """The file and the anchor of each link within the project."""
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_of_a_page_lead_somewhere(page):
+    for path, anchor in links_of(page):
+        assert path.exists()
+        assert not anchor or anchor in anchors_of(path), path
+
+
+def test_the_readme_lists_every_page_and_every_figure_is_shown():
+    assert {path for path, _ in links_of(PAGES[0])} >= {page.resolve() for page in PAGES[1:]}
+    shown = {path for page in PAGES for path, _ in links_of(page)}
+    assert shown >= {figure.resolve() for figure in (ROOT / "docs" / "figures").iterdir()}
+
+
+def test_the_files_that_the_manual_names_exist():
+    for page in PAGES:
+        for name in re.findall(r"[\w/]+/\w+\.py\b", page.read_text(encoding="utf-8")):
+            assert (ROOT / name.lstrip("/")).exists() or (ROOT / "parerm" / name).exists(), page
