@@ -34,8 +34,8 @@ class Penalty:
         return Penalty(self.ridge)
 
     @property
-    def spared(self) -> Array:
-        """The coefficients that only the data can pin down."""
+    def unpenalised(self) -> Array:
+        """A mask of the coefficients that only the data determine."""
         return np.asarray(self.ridge == 0)
 
     def value(self, theta: Array) -> float:
@@ -90,7 +90,7 @@ class ElasticNet(Penalty):
     lasso: Array
 
     @property
-    def spared(self) -> Array:
+    def unpenalised(self) -> Array:
         return np.asarray(self.ridge + self.lasso == 0)
 
     def nonsmooth(self, theta: Array) -> Array:

@@ -17,7 +17,7 @@ from scipy.linalg import lapack
 from parerm._design import Basis
 from parerm._typing import Array
 
-# Rounding in a Gram matrix reaches a variance multiplied by up to the square of this.
+# The largest variance inflation factor. Rounding errors in a variance grow with its square.
 _MOST_INFLATION = 1e5
 # M is singular along a level with one row, or a separated term; this much of H stands in.
 MEAT_RIDGE = 1e-8
@@ -31,12 +31,12 @@ class Bread:
     Attributes
     ----------
     root : T, upper triangular
-    blurred : the columns that rounding has blurred, which ``sharper_basis`` replaces
+    ill_conditioned : the nearly collinear columns, which ``orthogonalised_basis`` replaces
     """
 
     basis: Basis
     root: Array
-    blurred: Array
+    ill_conditioned: Array
 
     @classmethod
     def of(cls, gram: Array, basis: Basis) -> Bread:
@@ -46,9 +46,9 @@ class Bread:
         for jitter in (0.0, *np.logspace(-13, 3, 9)):
             root = _inverse_root(unit, jitter)
             if root is not None:
-                blurred = np.einsum("ij,ij->j", root, root) > _MOST_INFLATION
-                if jitter or not blurred.any():
-                    return cls(basis, root * scale[:, None], blurred)
+                ill_conditioned = np.einsum("ij,ij->j", root, root) > _MOST_INFLATION
+                if jitter or not ill_conditioned.any():
+                    return cls(basis, root * scale[:, None], ill_conditioned)
         raise ValueError(_NOT_CONVEX)
 
     @cached_property
@@ -73,8 +73,8 @@ class Bread:
         """A gradient that was formed in the basis, in whitened coordinates."""
         return np.asarray(gradient[self.basis.free] @ self.root)
 
-    def sharper_basis(self) -> Basis:
-        columns = np.flatnonzero(self.blurred)
+    def orthogonalised_basis(self) -> Basis:
+        columns = np.flatnonzero(self.ill_conditioned)
         if not len(columns):
             return self.basis
         return self.basis.replacing(columns, self.root[:, columns] / self.root[columns, columns])
@@ -222,7 +222,7 @@ class Sandwich:
         """The length of a change in the coefficients, in standard errors."""
         return self.distance(self.bread.from_coefficients(step))
 
-    def is_firm(self) -> bool:
+    def is_nonsingular(self) -> bool:
         """Whether neither M nor H is near singular, so that no ridge or floor is at work."""
         if not (isinstance(self.meat, np.ndarray) and self.dispersion > 0):
             return False

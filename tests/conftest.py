@@ -3,7 +3,7 @@ import logging
 import pytest
 from distributed import Client, LocalCluster
 
-from parerm._engine.schedulers import current_client
+from parerm._engine.runners import current_client
 
 
 @pytest.fixture(scope="session")

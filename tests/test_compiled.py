@@ -13,7 +13,7 @@ from scipy import special
 from parerm import GLM
 from parerm._design import Compiled, Dense
 from parerm._kernels import loops
-from parerm._shard.backends import CompiledBackend
+from parerm._shard.model import CompiledBackend
 from parerm.losses import Binomial, Poisson
 from tests.support import coefficients, dummies, make_rows, make_table, peak_bytes
 

@@ -9,12 +9,11 @@ from scipy import linalg, special
 
 from parerm import GLM
 from parerm._design import Basis, Codes, Dense, Design
-from parerm._shard.backends import Backend, CompiledBackend
 from parerm._shard.expansion import ROUNDING, Request
 from parerm._shard.grams import expand
-from parerm._shard.leverage import LeverageDraw, Sampler
-from parerm._shard.model import Model
+from parerm._shard.model import Backend, CompiledBackend, Model
 from parerm._shard.rows import Shard
+from parerm._shard.sample import LeverageDraw, Sampler
 from parerm._shard.sums import RowMeans
 from parerm.losses import Binomial, Gaussian, Poisson
 from tests.support import make_rows

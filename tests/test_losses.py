@@ -10,7 +10,7 @@ from scipy import optimize
 from examples.squared_hinge import SquaredHinge
 from parerm import GLM, losses
 from parerm.losses import _links as links
-from parerm.losses._binomial import _Proportion
+from parerm.losses._classes import _Proportion
 from parerm.losses._family import family_of
 from tests.support import coefficients
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from parerm._absorb.factor_spec import Spec, name_of, role_of
-from parerm._absorb.level_keys import Levels, coded
+from parerm._absorb.levels import Levels, Spec, coded, name_of, role_of
 from parerm._data.batch import Batch
 from parerm._text import listed, quoted
 from parerm._typing import Array

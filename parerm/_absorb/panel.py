@@ -10,16 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from parerm._absorb.factor_spec import Spec, role_of, roles_of
-from parerm._absorb.level_keys import Levels, coded, compact
+from parerm._absorb.levels import Levels, Spec, coded, compact, role_of, roles_of
 from parerm._columns import Labels
 from parerm._data.batch import Batch
 from parerm._data.census import Census, count_batch
 from parerm._data.schema import Schema
 from parerm._data.survey import checksum
-from parerm._memory import count_bytes
-from parerm._shard.rows import Shard
-from parerm._shard.weighting import Weighting
+from parerm._shard.rows import Shard, Spillable, Weighting
 from parerm._typing import Array
 from parerm.losses import Loss
 from parerm.losses._family import family_of
@@ -51,7 +48,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Piece(Spillable):
     """Rows with a weight above 0, before their terms are known.
 
     Attributes
@@ -66,9 +63,6 @@ class Piece:
     codes: Array
     cells: Array | None
     fingerprint: tuple[int, ...]
-
-    def __sizeof__(self) -> int:
-        return count_bytes(self)
 
 
 def piece_of(batch: Batch, recipe: Recipe) -> Piece:
@@ -115,7 +109,7 @@ def _combined(codes: Array) -> Array:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outline:
+class Outline(Spillable):
     """A piece's cells.
 
     Attributes
@@ -137,9 +131,6 @@ class Outline:
     has_weights: bool
     target_sum: float
     least_target: float
-
-    def __sizeof__(self) -> int:
-        return count_bytes(self)
 
 
 def outline_of(piece: Piece, recipe: Recipe) -> Outline:
@@ -190,7 +181,7 @@ def flags_of(proportions: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Panel:
+class Panel(Spillable):
     """Rows that are ready for sweeps. ``codes`` and ``cells`` are as in a piece.
 
     Attributes
@@ -202,9 +193,6 @@ class Panel:
     codes: Array
     bounds: Array
     cells: Array | None
-
-    def __sizeof__(self) -> int:
-        return count_bytes(self)
 
 
 def rows_of(panel: Panel) -> Shard:

@@ -13,11 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parerm._absorb.elimination import Eliminator, Solved
+from parerm._absorb.elimination import RIDGE, Eliminator, Solved
 from parerm._absorb.panel_loading import Loaded
-from parerm._absorb.panel_rounds import Swept
-from parerm._absorb.panel_sums import Sweep, Totals
-from parerm._absorb.preconditioner import RIDGE
+from parerm._absorb.panel_sweeps import Sweep, Swept, Totals
 from parerm._absorb.slope_basis import Orthogonal, aliased_norms
 from parerm._shard.moments import Moments
 from parerm._solvers.newton import Iterate
@@ -246,7 +244,7 @@ class Assessment(Iterate):
         """In the objective. Infinite if any sum has overflowed."""
         totals = trial.swept.totals
         assert totals is not None
-        if not np.isfinite([totals.size, totals.slope_squares, *totals.products.flat]).all():
+        if not np.isfinite([totals.size, totals.gradient_squares, *totals.products.flat]).all():
             return np.inf
         return self.assessor.value(trial.columns, totals) - self.objective
 
@@ -307,14 +305,6 @@ class PanelFit:
         return self.end.assessor.eliminator.solve_closely(right)
 
 
-def _can_separate(loss: Loss) -> bool:
-    """Whether curvature that tends to 0 means separation. A gamma target is never 0."""
-    family = family_of(loss)
-    if family.link_name == "log":
-        return bool(loss.is_valid(np.zeros(1))[0])
-    return family.can_separate and family.link_name != "identity"
-
-
 def _allowed_drift(tol: float) -> float:
     return max(0.1 * tol, 1e-9)
 
@@ -340,7 +330,10 @@ class Assessor:
 
     @cached_property
     def _can_separate(self) -> bool:
-        return _can_separate(self.objective.model.loss)
+        """Whether curvature that tends to 0 means separation. A gamma target is never 0."""
+        if self.family.link_name == "log":
+            return bool(self.objective.model.loss.is_valid(np.zeros(1))[0])
+        return self.family.can_separate and self.family.link_name != "identity"
 
     def value(self, columns: Columns, totals: Totals) -> float:
         """Of the objective, on the scale of the summed loss."""
@@ -365,7 +358,7 @@ class Assessor:
             raise ValueError("The loss's derivatives are not finite on these rows. Rescale them.")
         if last is None or not is_quadratic:
             self.eliminator.reweigh(swept.by_cell, curvatures)
-        dispersion = totals.slope_squares / total_curvature
+        dispersion = totals.gradient_squares / total_curvature
         squares = np.append(dispersion * moments.n_effective, totals.products[1:].diagonal())
         within = np.maximum(squares - self.eliminator.explained_by_first(right), 1e-14 * squares)
         solved = self._solve(right, squares, within, before, last)
@@ -380,7 +373,7 @@ class Assessor:
             penalty_gradient += kinked.subgradient - kinked.gradient
             gradient = kinked.subgradient @ basis
             hessian = hessian + kinked.damping * basis.T @ basis
-        may_separate = penalty.spared[1:].any()
+        may_separate = penalty.unpenalised[1:].any()
         orthogonal = before.next(
             hessian,
             gradient,
@@ -528,7 +521,7 @@ class _Kinked:
         inverse = np.linalg.inv(columns.coef[1:, 1:])
         gradient = gradient @ inverse
         of_mean = penalty.subgradient(columns.coef[:, 0], np.append(0.0, gradient / moments.weight))
-        damping = _KINK_CURVATURE * total * (moments.terms.variance * ~penalty.spared)[1:]
+        damping = _KINK_CURVATURE * total * (moments.terms.variance * ~penalty.unpenalised)[1:]
         # A term that the effects absorb has only rounding for curvature, which may be negative.
         hessian = inverse.T @ hessian @ inverse + np.diag(_KINK_CURVATURE * damping)
         return cls(objective, gradient, moments.weight * of_mean[1:], hessian, damping)

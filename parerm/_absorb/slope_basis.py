@@ -16,7 +16,7 @@ from parerm._typing import Array
 
 # R's rule: a column is aliased if this share of its norm is left.
 _ALIASED_NORM = 1e-7
-# With less of its square left, rounding and the solve's error hide what is left, for one sweep.
+# If less of a column's square is left, it takes another sweep to tell that from rounding.
 _RESOLVED_SHARE = 1e-8
 _SEPARATED_SHARE = 1e-9
 
@@ -107,6 +107,5 @@ class Orthogonal:
 
 def aliased_norms(moments: Moments, basis: Array) -> Array:
     """The root mean square at which each column of a basis of the slopes is taken for 0."""
-    precision = np.where(moments.is_single, np.finfo(np.float32).eps, 16 * np.finfo(float).eps)
-    rounding = (precision * moments.terms.rms())[1:] @ np.abs(basis)
+    rounding = moments.rounding[1:] @ np.abs(basis)
     return np.asarray(np.hypot(_ALIASED_NORM * np.sqrt(moments.terms.variance[1:]), rounding))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from parerm._absorb.factor_spec import name_of, resolve, roles_of
+from parerm._absorb.levels import name_of, resolve, roles_of
 from parerm._cli.options import LOSS_FLAGS, OWN_PARAMETERS, is_given
 from parerm._cli.session import note
 from parerm._data.source import refuse_unsuitable, target_argument

@@ -23,8 +23,7 @@ from parerm._columns import Kind, level_name
 from parerm._data.chunks import Chunk
 from parerm._data.inputs import FileInput, read_piece
 from parerm._engine.meter import Meter
-from parerm._engine.runners import choose_runner
-from parerm._engine.schedulers import current_client
+from parerm._engine.runners import choose_runner, current_client
 from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
 from parerm._files import FileTable, Piece

@@ -12,8 +12,7 @@ from scipy import linalg
 from parerm._absorb.absorbed_fit import AbsorbedSolution
 from parerm._absorb.panel import Panel
 from parerm._absorb.panel_newton import PanelFit, score_weights
-from parerm._absorb.panel_rounds import Panels
-from parerm._absorb.panel_sums import columns_by_block
+from parerm._absorb.panel_sweeps import Panels, columns_by_block
 from parerm._covariance import meats
 from parerm._covariance.influence import Influence
 from parerm._covariance.level_leverage import MOST_OTHER_LEVELS, CrossedClusters, Dummies

@@ -17,10 +17,9 @@ from scipy import sparse
 from parerm._random import stream
 from parerm._sandwich import unit_rows
 from parerm._shard.cluster_sums import ClusterRows, in_one_way, membership
-from parerm._shard.leverage import Picks
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
-from parerm._shard.sample import Draw, pick_rows
+from parerm._shard.sample import Draw, Picks, pick_rows
 from parerm._shard.sums import Sums
 from parerm._solvers.problem import Problem, Solution
 from parerm._typing import Array
@@ -224,7 +223,7 @@ def _in_one_way(problem: Problem, solution: Solution, n_clusters: int | None) ->
             at = replace(at, directions=at.directions[..., again] / np.sqrt(expected[again]))
             counts[0, again] = _counted_again(problem, sample, at, by_cluster)
     most = n_clusters or objective.moments.targets.n_observations
-    if objective.penalty.spared.all():
+    if objective.penalty.unpenalised.all():
         # Residuals that are all but fitted away say no more than their degrees of freedom.
         n_fitted = solution.n_fitted(objective) / max(q - 1, 1)
         most = min(most, objective.moments.targets.n_observations - n_fitted)

@@ -13,8 +13,8 @@ from parerm._covariance.influence import Influence
 from parerm._data.schema import INTERCEPT, Schema
 from parerm._engine.shards import Engine
 from parerm._shard.model import Model
-from parerm._solvers.inverse_columns import MOST_PRODUCTS, inverse_columns
 from parerm._solvers.problem import Problem, Solution
+from parerm._solvers.wide import MOST_PRODUCTS, inverse_columns
 from parerm._text import listed, quoted
 from parerm._typing import Array
 from parerm._warnings import CollinearityWarning, warn
@@ -87,7 +87,7 @@ class WideInfluence(Influence):
             self.objective.moments.targets.n_observations,
             np.full(len(self.covered), np.inf),
         )
-        most = n - self.n_fitted if self.objective.penalty.spared.all() else n
+        most = n - self.n_fitted if self.objective.penalty.unpenalised.all() else n
         counts[self._positions] = self._summed_counts(cluster_counts, most)
         return counts
 

@@ -20,7 +20,7 @@ from scipy import sparse
 from parerm._columns import Kind, Locate, is_numeral, kind_of
 from parerm._data import arrow
 from parerm._data.row_order import Reordering, Steps, reorderings
-from parerm._engine.schedulers import compute_collection
+from parerm._engine.runners import compute_collection
 from parerm._engine.tasks import Deferred, Task
 from parerm._files import FileTable, Piece
 from parerm._files.libsvm import LABEL, Numbering, SparsePiece

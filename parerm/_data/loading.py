@@ -16,11 +16,9 @@ from parerm._data.source import Source
 from parerm._data.split import Layout, split_in_memory, split_lazily
 from parerm._data.survey import Survey
 from parerm._engine.meter import Meter
-from parerm._engine.rereading import Rereader
 from parerm._engine.runners import InlineRunner, choose_runner
-from parerm._engine.shards import Engine
-from parerm._engine.tasks import CacheFullError, Runner, Task
-from parerm._engine.trees import partial_sums, sum_of
+from parerm._engine.shards import Engine, Rereader
+from parerm._engine.tasks import CacheFullError, Runner, Task, partial_sums, sum_of
 
 T = TypeVar("T")
 

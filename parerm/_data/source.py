@@ -24,7 +24,7 @@ from parerm._data.inputs import (
     is_frame,
 )
 from parerm._data.row_order import check_pairing, reorderings
-from parerm._engine.schedulers import compute_collection
+from parerm._engine.runners import compute_collection
 from parerm._formula.algebra import Formula
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import FormulaPlan, Value, Variable, VariableKind, columns_of

@@ -18,10 +18,8 @@ from parerm._data.schema import Schema
 from parerm._data.source import Source
 from parerm._data.split import Layout, read_apart, split_lazily
 from parerm._engine.meter import Meter
-from parerm._engine.rereading import Rereader, check_unchanged
-from parerm._engine.shards import Engine
-from parerm._engine.tasks import Runner, Task
-from parerm._engine.trees import add_up
+from parerm._engine.shards import Engine, Rereader, check_unchanged
+from parerm._engine.tasks import Runner, Task, add_up
 from parerm._memory import count_bytes
 from parerm._random import stream
 from parerm._typing import Array

@@ -9,8 +9,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from parerm._design.compiled import MOST_GRAM_COLUMNS, Compiled, CompiledCodes
-from parerm._design.parts import Codes, Dense, Part, Sparse, as_array, cross_gram
+from parerm._design.parts import (
+    MOST_GRAM_COLUMNS,
+    Codes,
+    Compiled,
+    CompiledCodes,
+    Dense,
+    Part,
+    Sparse,
+    as_array,
+    cross_gram,
+)
 from parerm._typing import Array, Rows
 
 # A block is read twice in a sweep; at this size the second read comes from the cache. Smaller

@@ -16,8 +16,15 @@ from typing import Any, Protocol, Self, TypeVar, cast
 import numpy as np
 
 from parerm._engine.meter import Meter
-from parerm._engine.tasks import CacheFullError, Runner, Task
-from parerm._engine.trees import FAN_IN, partial_sums, sum_of, tree_level
+from parerm._engine.tasks import (
+    FAN_IN,
+    CacheFullError,
+    Runner,
+    Task,
+    partial_sums,
+    sum_of,
+    tree_level,
+)
 from parerm._memory import count_bytes
 from parerm._typing import Array
 

@@ -1,7 +1,16 @@
-"""Steps of a recipe, and what it takes to run them."""
+"""Steps of a recipe, what it takes to run them, and trees of sums.
 
+A tree's shape depends on the number of terms alone, and so do the bits of its total.
+"""
+
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any, Protocol
+
+import numpy as np
+
+FAN_IN = 8
 
 
 class Task:
@@ -89,3 +98,31 @@ class Runner(Protocol):
 
     def can_cache(self, n_bytes: float) -> bool:
         """Whether this much may be kept, leaving enough memory to work in."""
+
+
+def tree_level(task: Task, below: Sequence[Any], runner: Runner) -> list[Any]:
+    """References to the task's results on consecutive groups."""
+    level = [runner.defer(task, *below[k : k + FAN_IN]) for k in range(0, len(below), FAN_IN)]
+    for branch in level:
+        if isinstance(branch, Deferred):
+            branch.n_peers = len(level)
+    return level
+
+
+def partial_sums(terms: Sequence[Any], runner: Runner) -> list[Any]:
+    """References to the few sums at the top of the tree, which the driver is to add."""
+    level = list(terms)
+    while len(level) > FAN_IN:
+        level = tree_level(Task(sum_of), level, runner)
+    return level
+
+
+def add_up(terms: Sequence[Any], runner: Runner) -> Any:
+    """The sum of the referenced values."""
+    return sum_of(*runner.compute(partial_sums(terms, runner), terms))
+
+
+def sum_of(*terms: Any) -> Any:
+    # A trial step may overflow some shards, and the solver then rejects it.
+    with np.errstate(over="ignore", invalid="ignore"):
+        return reduce(operator.add, terms)

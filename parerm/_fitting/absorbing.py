@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from parerm._absorb.absorbed_fit import AbsorbedProblem
-from parerm._absorb.factor_spec import Spec
+from parerm._absorb.levels import Spec
 from parerm._absorb.panel import Recipe, rows_of
 from parerm._absorb.panel_loading import Loaded, load_panels
 from parerm._absorb.panel_newton import first_sweep
@@ -23,7 +23,7 @@ from parerm._fitting import refusals
 from parerm._fitting.measuring import choose_weighting
 from parerm._fitting.opening import warn_of_ordered_labels
 from parerm._fitting.settings import Settings
-from parerm._shard.weighting import Weighting
+from parerm._shard.rows import Weighting
 from parerm._solvers.objective import Objective
 from parerm._text import quoted
 from parerm._typing import Array

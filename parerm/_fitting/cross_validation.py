@@ -30,8 +30,7 @@ from parerm._fitting.settings import Settings
 from parerm._fitting.solving import solve
 from parerm._fitting.steps import fit_prepared
 from parerm._results.fitted import Fitted, Search, Selection, likeliest
-from parerm._shard.folds import FewClusters, Folds
-from parerm._shard.held_out import HeldOut, held_out
+from parerm._shard.folds import FewClusters, Folds, HeldOut, held_out
 from parerm._solvers.path import Path, alpha_grid, solve_path, with_alpha
 from parerm._solvers.problem import Goal
 from parerm._solvers.route import choose_route

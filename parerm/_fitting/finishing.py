@@ -30,9 +30,9 @@ from parerm._results.estimability import probes_of
 from parerm._results.fitted import Estimates, Fitted, Ledger
 from parerm._results.report import Report, statistics_of, with_pearson
 from parerm._results.share import SiteSums
-from parerm._solvers.digest import Digest
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
+from parerm._solvers.sufficient import SufficientStatistics
 from parerm._warnings import AveragingWarning, warn
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
@@ -174,7 +174,7 @@ def conclude(
     can_grow = has_sums(settings, prepared) and not (
         source.n_clusterings or solution.border or settings.absorb
     )
-    digest = Digest.of_solution(objective, solution) if can_grow else None
+    digest = SufficientStatistics.of_solution(objective, solution) if can_grow else None
     outcome = Outcome(
         schema=dataset.schema,
         origin=Origin.of(source, [dataset.census]),

@@ -26,8 +26,7 @@ from parerm._engine.shards import Engine
 from parerm._fitting import refusals
 from parerm._fitting.settings import Settings
 from parerm._shard.moments import Moments, measure
-from parerm._shard.rows import Shard
-from parerm._shard.weighting import Weighting, class_totals
+from parerm._shard.rows import Shard, Weighting, class_totals
 from parerm._solvers.first_read import Examination, FirstRead, measure_and_sample
 from parerm._solvers.objective import Objective
 from parerm._solvers.route import MOST_DENSE_TERMS, PilotPlan, plan_pilot

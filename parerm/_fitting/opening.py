@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from parerm._absorb.factor_spec import resolve, roles_of
+from parerm._absorb.levels import resolve, roles_of
 from parerm._columns import level_name
 from parerm._data import penalty_names
 from parerm._data.coding import Coding

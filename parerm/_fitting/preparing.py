@@ -18,7 +18,7 @@ from parerm._fitting.absorbing import absorbed_problem
 from parerm._fitting.measuring import measure_shards, objective_of, survey_pieces
 from parerm._fitting.opening import Call, open_source, warn_of_ordered_labels
 from parerm._fitting.settings import Settings
-from parerm._shard.weighting import Weighting
+from parerm._shard.rows import Weighting
 from parerm._solvers.first_read import FirstRead
 from parerm._solvers.problem import Problem, Solution
 

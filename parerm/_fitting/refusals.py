@@ -28,7 +28,7 @@ from parerm._shard.moments import Moments
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem
 from parerm._solvers.route import MOST_DENSE_TERMS
-from parerm._solvers.unpenalised import undetermined
+from parerm._solvers.submodels import undetermined
 from parerm._text import counted, listed
 from parerm.losses import Loss
 from parerm.losses._counts import is_to_estimate

@@ -14,19 +14,21 @@ from parerm._results import diagnoses
 from parerm._results.report import SAFE_DISTANCE
 from parerm._solvers.admm import admm
 from parerm._solvers.average import (
+    SAFE_SHIFT,
+    NoLocalMinimiserError,
     OneRound,
     average,
     checked_against_null,
+    debiased_round,
+    largest_shift,
     plain_round,
     shards_differ,
 )
-from parerm._solvers.debiased import SAFE_SHIFT, debiased_round, largest_shift
 from parerm._solvers.dispersion import estimate_dispersion
-from parerm._solvers.local import NoLocalMinimiserError
-from parerm._solvers.null import with_null_loss
 from parerm._solvers.problem import Goal, Solution
 from parerm._solvers.refine import refine
 from parerm._solvers.route import choose_route
+from parerm._solvers.submodels import with_null_loss
 from parerm.losses._counts import is_to_estimate
 
 

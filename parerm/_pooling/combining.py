@@ -30,11 +30,14 @@ from parerm._memory import count_bytes
 from parerm._pooling import pooling
 from parerm._results.fitted import NEXT_ROUND, Fitted, Ledger, groups_of, term_names
 from parerm._results.share import SiteSums
-from parerm._solvers.digest import Digest
-from parerm._solvers.drift import Travel, indicators
-from parerm._solvers.meeting import meet
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
+from parerm._solvers.sufficient import (
+    PredictorShift,
+    SufficientStatistics,
+    combined_step,
+    indicators,
+)
 from parerm._storage.sections import write_loss
 from parerm._text import counted, listed, printable
 from parerm._typing import Array
@@ -174,15 +177,15 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
     if meeting is not None:
         point = meeting.theta(schema.terms, objective)
         last_distance = meeting.last_distance if meeting.n_rows == moments.n_rows else None
-    solution, distance = meet(objective, digests, settings.tol, point, last_distance)
+    solution, distance = combined_step(objective, digests, settings.tol, point, last_distance)
     doubt = _doubt(solution, objective, schema, point, distance, last_distance)
     meter.rounds = 1 if meeting is None else meeting.round
     meter.bytes_sent = count_bytes([site.digest for site in sites])
     counts = pooling.rows_of_levels(objective, schema)
-    digest = Digest.of_solution(objective, solution)
+    digest = SufficientStatistics.of_solution(objective, solution)
     assert digest is not None
     groups, no_step = groups_of(schema), np.zeros(len(counts))
-    still = Travel.none(len(counts), len(groups) * digest.n_outputs)
+    still = PredictorShift.none(len(counts), len(groups) * digest.n_outputs)
     moved = (still.after(own, groups, objective, solution.theta, no_step) for own in digests)
     outcome = pooling.outcome_of_sums(
         settings,

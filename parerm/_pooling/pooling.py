@@ -24,11 +24,10 @@ from parerm._fitting.finishing import Outcome
 from parerm._fitting.measuring import checked_loss, choose_weighting
 from parerm._fitting.settings import Settings
 from parerm._shard.moments import Moments, measure
-from parerm._solvers.digest import MOST_DIGEST_TERMS
-from parerm._solvers.drift import indicators
-from parerm._solvers.null import closed_form
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
+from parerm._solvers.submodels import closed_form
+from parerm._solvers.sufficient import MOST_SUFFICIENT_TERMS, indicators
 from parerm._typing import Array
 from parerm._warnings import warn
 
@@ -56,9 +55,9 @@ def load_rows(
 
 
 def refuse_too_many(size: int) -> None:
-    if size > MOST_DIGEST_TERMS:
+    if size > MOST_SUFFICIENT_TERMS:
         raise ValueError(
-            f"Shares and updates take at most {MOST_DIGEST_TERMS:,} coefficients, and this model "
+            f"Shares and updates take at most {MOST_SUFFICIENT_TERMS:,} coefficients, and this model "
             f"has {size:,}. Merge levels, or fit all rows together."
         )
 
@@ -117,4 +116,4 @@ def rows_of_levels(objective: Objective, schema: Schema) -> Array:
     counts = np.repeat(
         np.nan_to_num(shares * moments.n_effective, nan=np.inf), objective.model.n_outputs
     )
-    return np.where(objective.penalty.spared, counts, np.inf)
+    return np.where(objective.penalty.unpenalised, counts, np.inf)

@@ -24,10 +24,10 @@ from parerm._fitting.settings import Settings
 from parerm._pooling import pooling
 from parerm._results.fitted import Fitted
 from parerm._results.share import Meeting, SiteSums
-from parerm._shard.level_counts import LevelCounts, count_levels
-from parerm._solvers.digest import Digest
+from parerm._shard.moments import LevelCounts, count_levels
 from parerm._solvers.problem import Problem
-from parerm._solvers.start import fit_ridged
+from parerm._solvers.refine import fit_ridged
+from parerm._solvers.sufficient import SufficientStatistics
 from parerm._storage import records
 from parerm._storage.file import write_share
 from parerm._text import counted, listed, quoted
@@ -99,7 +99,7 @@ def site_sums(
         else:
             meeting = _meeting(at)
             theta = meeting.theta(full.terms, objective)
-        digest = Digest.of_rows(problem, theta)
+        digest = SufficientStatistics.of_rows(problem, theta)
     if not np.isfinite([digest.loss, digest.means.slope_square]).all():
         raise ValueError(
             "The loss of some rows overflows at the model given as at (--at). Look for extreme "

@@ -20,13 +20,17 @@ from parerm._results.diagnoses import ASSIGNED
 from parerm._results.fitted import REFIT, Fitted, Ledger, groups_of
 from parerm._results.report import UNRECORDED_ROUTE
 from parerm._shard.moments import Moments
-from parerm._solvers.digest import Digest, with_digests
-from parerm._solvers.drift import Travel, estimate_drift
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.rank import moved_by
 from parerm._solvers.refine import refine
 from parerm._solvers.route import Route, Steps, is_small
+from parerm._solvers.sufficient import (
+    PredictorShift,
+    SufficientStatistics,
+    estimate_drift,
+    with_statistics,
+)
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import warn
@@ -63,17 +67,19 @@ def add_rows(
         schema = dataset.schema
         old = ledger.digest.in_terms(earlier.schema.terms, schema.terms)
         objective = _objective(settings, schema, added, old)
-        problem = with_digests(Problem.pooled(objective, dataset.engine), [old])
+        problem = with_statistics(Problem.pooled(objective, dataset.engine), [old])
         positions = _positions(earlier, schema)
         before, was_separated = np.zeros((2, len(objective.free)))
         before[positions] = earlier.estimates.coef
         was_separated[positions] = earlier.estimates.separated
         solution = _still_separated(objective, _solve(settings, problem), before, was_separated > 0)
 
-        digest = Digest.of_solution(objective, solution)
+        digest = SufficientStatistics.of_solution(objective, solution)
         assert digest is not None
         groups, step = groups_of(schema), objective.model.uncentred(solution.theta) - before
-        travel = ledger.travel or Travel.none(len(positions), len(groups) * earlier.n_outputs)
+        travel = ledger.travel or PredictorShift.none(
+            len(positions), len(groups) * earlier.n_outputs
+        )
         travel = travel.widened(positions, len(before))
         travel = travel.after(old, groups, objective, solution.theta, step)
         # The rows that were predicted perfectly left no curvature, and now they would have some.
@@ -132,7 +138,9 @@ def _ledger_of(earlier: Fitted) -> Ledger:
     )
 
 
-def _objective(settings: Settings, schema: Schema, added: Moments, old: Digest) -> Objective:
+def _objective(
+    settings: Settings, schema: Schema, added: Moments, old: SufficientStatistics
+) -> Objective:
     # Which columns can be centred follows from how the new rows are stored.
     typical = np.where(added.is_dense | (added.typical != 0), old.moments.terms.mean, 0.0)
     return objective_of(settings, schema, added + replace(old.moments, typical=typical))
@@ -167,7 +175,9 @@ def _still_separated(
     )
 
 
-def _grown_counts(earlier: Fitted, positions: Array, old: Digest, objective: Objective) -> Array:
+def _grown_counts(
+    earlier: Fitted, positions: Array, old: SufficientStatistics, objective: Objective
+) -> Array:
     """The rows that each error rested on, grown as its column's sum of squares has."""
     counts = np.full(len(objective.free), np.inf)
     if earlier.estimates.effective_counts is not None:

@@ -19,9 +19,8 @@ from parerm._data.inputs import FileInput, open_input
 from parerm._data.loading import reader_for
 from parerm._data.source import GROUP_ROLE, Source
 from parerm._engine.meter import Meter
-from parerm._engine.tasks import Task
+from parerm._engine.tasks import Task, add_up
 from parerm._engine.threads import single_blas_thread
-from parerm._engine.trees import add_up
 from parerm._postfit.prediction import Predictor
 from parerm._text import counted, quoted
 from parerm._typing import Array

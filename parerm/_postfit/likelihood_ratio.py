@@ -21,8 +21,8 @@ from parerm._fitting.refitting import OtherRowsError, refit
 from parerm._fitting.settings import Settings
 from parerm._postfit.anova import TermGroup, anova_table, term_groups
 from parerm._results.fitted import Fitted
-from parerm._solvers.nested import NestedFit, fit_nested
 from parerm._solvers.problem import Goal, Problem, Solution
+from parerm._solvers.submodels import NestedFit, fit_nested
 from parerm._text import listed, quoted
 from parerm._typing import Array
 from parerm._warnings import StandardErrorWarning, warn

@@ -31,10 +31,10 @@ class Means:
     def jacobian(self) -> Array:
         return self._derivatives[0][:, None, None]
 
-    def along(self, slopes: Array) -> tuple[Array, Array]:
+    def along(self, changes: Array) -> tuple[Array, Array]:
         """The means' rate of change when the predictors have these rates, and its Jacobian."""
         first, second = self._derivatives
-        return first[:, None] * slopes, (second[:, None] * slopes)[:, :, None]
+        return first[:, None] * changes, (second[:, None] * changes)[:, :, None]
 
 
 class ClassMeans(Means):
@@ -49,9 +49,9 @@ class ClassMeans(Means):
         p = self.values
         return np.asarray(p[:, :, None] * (np.eye(p.shape[1]) - p[:, None, :]))
 
-    def along(self, slopes: Array) -> tuple[Array, Array]:
+    def along(self, changes: Array) -> tuple[Array, Array]:
         p = self.values
-        rates = p * (slopes - (p * slopes).sum(axis=1, keepdims=True))
+        rates = p * (changes - (p * changes).sum(axis=1, keepdims=True))
         own = rates[:, :, None] * (np.eye(p.shape[1]) - p[:, None, :])
         return rates, own - p[:, :, None] * rates[:, None, :]
 

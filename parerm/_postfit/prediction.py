@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from parerm._absorb.factor_spec import roles_of
+from parerm._absorb.levels import roles_of
 from parerm._compatibility import refuse_conflicts
 from parerm._data.batch import Batch, clean
 from parerm._data.chunks import Chunk, pair

@@ -23,8 +23,8 @@ from parerm._results.fitted import Fitted, likeliest
 from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
-from parerm._solvers.null import null_loss
 from parerm._solvers.objective import Objective
+from parerm._solvers.submodels import null_loss
 from parerm._text import counted, quoted
 from parerm._typing import Array
 from parerm._warnings import PredictionWarning, warn

@@ -6,7 +6,7 @@ from parerm._covariance.cov_types import COV_TYPES
 from parerm._covariance.effective_counts import FEWEST_EFFECTIVE
 from parerm._results import diagnoses
 from parerm._results.fitted import NEXT_ROUND, REFIT, Fitted, groups_of, terms_in
-from parerm._solvers.drift import residual_growth
+from parerm._solvers.sufficient import residual_growth
 from parerm._text import counted, quoted
 from parerm._typing import Array
 from parerm._warnings import CollinearityWarning, SeparationWarning, StandardErrorWarning

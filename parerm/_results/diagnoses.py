@@ -10,7 +10,7 @@ from parerm._data.schema import Schema
 from parerm._results.fitted import Fitted, term_names, terms_in
 from parerm._results.report import Report
 from parerm._sandwich import unit_rows
-from parerm._solvers.local import Flaw
+from parerm._solvers.average import Flaw
 from parerm._solvers.route import MOST_DENSE_TERMS
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array

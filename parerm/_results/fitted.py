@@ -14,8 +14,7 @@ from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
 from parerm._formula.variables import FormulaPlan
 from parerm._results.report import Report
-from parerm._solvers.digest import Digest
-from parerm._solvers.drift import Travel
+from parerm._solvers.sufficient import PredictorShift, SufficientStatistics
 from parerm._typing import Array
 from parerm.losses import Loss
 
@@ -43,8 +42,8 @@ class Ledger:
     last_distance : for combined shares, the exact distance of the point that they were made at
     """
 
-    digest: Digest
-    travel: Travel | None = None
+    digest: SufficientStatistics
+    travel: PredictorShift | None = None
     batches: tuple[str, ...] = ()
     last_distance: float | None = None
 

@@ -162,7 +162,7 @@ def statistics_of(objective: Objective, solution: Solution, n_extra: int = 0) ->
     if totals.n_observations > n_fitted and not math.isnan(pearson):
         by_pearson = float(pearson / (totals.n_observations - n_fitted))
     # A penalised fit spends fewer degrees of freedom than it has terms; TIC allows for that.
-    has_aic = has_likelihood and objective.penalty.spared.all()
+    has_aic = has_likelihood and objective.penalty.unpenalised.all()
     return Statistics(
         log_likelihood=log_likelihood if has_likelihood else None,
         deviance=totals.deviance,

@@ -9,8 +9,8 @@ import numpy as np
 
 from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
-from parerm._solvers.digest import Digest
 from parerm._solvers.objective import Objective
+from parerm._solvers.sufficient import SufficientStatistics
 from parerm._typing import Array
 from parerm.losses import Loss
 
@@ -53,7 +53,7 @@ class SiteSums:
 
     schema: Schema
     loss: Loss
-    digest: Digest
+    digest: SufficientStatistics
     meeting: Meeting | None
     n_dropped: int
     missing_by_column: Mapping[str, int]

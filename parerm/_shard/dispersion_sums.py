@@ -12,12 +12,12 @@ from parerm._shard.cluster_sums import ClusterSums, cluster_gradients, crossings
 from parerm._shard.expansion import Expansion, Request
 from parerm._shard.grams import expand
 from parerm._shard.model import Model
+from parerm._shard.moments import TargetSums, target_sums
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
-from parerm._shard.targets import TargetSums, target_sums
 from parerm._typing import Array
+from parerm.losses._counts import log_rising
 from parerm.losses._family import Extra, family_of
-from parerm.losses._gamma_ratios import log_rising
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class Scan(Sums):
     Attributes
     ----------
     gains : the log-likelihood at each of some dispersions, less Poisson's
-    slope, information : its slope at a dispersion of 0, and the expected curvature there
-    variance : of that slope
+    score, information : its derivative at a dispersion of 0, and the expected curvature there
+    variance : of that score
     """
 
     gains: Array
-    slope: float
+    score: float
     information: float
     variance: float
 
@@ -48,9 +48,9 @@ def scan(shard: Shard, model: Model, theta: Array, dispersions: Array) -> Scan:
             for k, size in enumerate(1.0 / dispersions):
                 gains[k] += np.dot(by_count, log_rising(counts, size))
                 gains[k] += np.dot(shares, mean - (y + size) * np.log1p(mean / size))
-            slopes = 0.5 * (np.square(y - mean) - y)
-            variance = np.dot(block.meat_shares(model.total_weight), np.square(slopes))
-            moments += np.dot(shares, slopes), 0.5 * np.dot(shares, np.square(mean)), variance
+            scores = 0.5 * (np.square(y - mean) - y)
+            variance = np.dot(block.meat_shares(model.total_weight), np.square(scores))
+            moments += np.dot(shares, scores), 0.5 * np.dot(shares, np.square(mean)), variance
     return Scan(gains, *moments.tolist())
 
 

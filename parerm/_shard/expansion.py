@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from parerm._design import Basis
-from parerm._memory import count_bytes
-from parerm._shard.sums import RowMeans, Sums
+from parerm._shard.rows import Spillable
+from parerm._shard.sums import RowMeans, Sums, take_terms
 from parerm._typing import Array
 
 ROUNDING = 2e-5
@@ -49,11 +48,11 @@ class Meat(Sums):
 
 
 @dataclass(frozen=True)
-class Expansion:
+class Expansion(Spillable):
     """Weighted sums over rows at ``point``, divided by one total weight so that they add.
 
-    Vectors and matrices are in the basis that the sweep was given. Only those in the identity
-    basis may be re-centred, and a move is along that basis's coordinates.
+    Vectors and matrices are in the basis that the sweep was given. A move is along that
+    basis's coordinates.
 
     Attributes
     ----------
@@ -72,14 +71,11 @@ class Expansion:
     means: RowMeans
 
     def __add__(self, other: Expansion) -> Expansion:
-        """The expansion of both sets of rows, at this one's centre and point."""
-        other = other.centred_at(self.centre).moved_to(self.point)
+        """The expansion of both sets of rows, which must have the same centre and point."""
         hessian = diagonal = None
         if self.hessian is not None and self.plain_diagonal is not None:
-            hessian, diagonal = (
-                self.hessian + other.hessian,
-                self.plain_diagonal + other.plain_diagonal,
-            )
+            hessian = self.hessian + other.hessian
+            diagonal = self.plain_diagonal + other.plain_diagonal
         return replace(
             self,
             n_rows=self.n_rows + other.n_rows,
@@ -115,9 +111,6 @@ class Expansion:
             means=replace(RowMeans(*map(times, means)), n_flat=of_counts * n_flat),
         )
 
-    def __sizeof__(self) -> int:
-        return count_bytes(self)
-
     def moved_to(self, point: Array) -> Expansion:
         """The same quadratic, expanded at another point. The meat is carried over unchanged."""
         step = point - self.point
@@ -128,39 +121,12 @@ class Expansion:
         loss = self.loss + 0.5 * float(np.dot(self.gradient + gradient, step))
         return replace(self, point=point, loss=loss, gradient=gradient)
 
-    def centred_at(self, centre: Array) -> Expansion:
-        """The same function of the predictor, with the columns centred elsewhere."""
-        shift = self.centre - centre
-        if not shift.any():
-            return self
-        point = self.point.reshape(len(shift), -1).copy()
-        point[0] -= shift @ point
-
-        def shifted(by_term: Array) -> Array:
-            return np.asarray(by_term + np.outer(shift, by_term[0]))
-
-        return self._transformed(shifted, point.ravel(), centre)
-
-    def aligned(self, names: Sequence[str], all_names: Sequence[str]) -> Expansion:
-        """The expansion in the terms ``all_names``, where those that it lacks are columns of 0."""
-        position = {name: j for j, name in enumerate(all_names)}
-        positions = [position[name] for name in names]
-
-        def spread(by_term: Array) -> Array:
-            wider = np.zeros((len(all_names), *by_term.shape[1:]))
-            wider[positions] = by_term
-            return wider
-
-        point = spread(self.point.reshape(len(names), -1)).ravel()
-        return self._transformed(spread, point, spread(self.centre))
-
-    def _transformed(
-        self, by_term: Callable[[Array], Array], point: Array, centre: Array
-    ) -> Expansion:
-        """With a linear map of the terms applied to every derivative."""
+    def in_terms(self, taken: Array) -> Expansion:
+        """For other terms, as in ``take_terms``."""
 
         def vector(values: Array) -> Array:
-            return by_term(values.reshape(len(self.centre), -1)).reshape(-1, *values.shape[1:])
+            by_term = take_terms(values.reshape(len(self.centre), -1), taken)
+            return by_term.reshape(-1, *values.shape[1:])
 
         def matrix(values: Array) -> Array:
             return vector(vector(values).T)
@@ -168,8 +134,8 @@ class Expansion:
         hessian, meat = None if self.hessian is None else matrix(self.hessian), self.meat
         return replace(
             self,
-            point=point,
-            centre=centre,
+            point=vector(self.point),
+            centre=take_terms(self.centre, taken),
             gradient=vector(self.gradient),
             hessian=hessian,
             plain_diagonal=None if hessian is None else hessian.diagonal().copy(),

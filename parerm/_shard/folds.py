@@ -1,4 +1,4 @@
-"""The loss and gradient of many fits at once, each of which may leave out one fold."""
+"""Folds, the loss and gradient of many fits that each leave one out, and their predictions."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import numpy as np
 
 from parerm._random import stream
 from parerm._shard.model import Model
-from parerm._shard.rows import Shard, by_row
+from parerm._shard.rows import Shard, Weighting, by_row
 from parerm._shard.sums import Sums
 from parerm._typing import Array
 
 _FEW_CLUSTERS = 1000
 _CELLS_AT_ONCE = 131_072
+_PREDICTED_CELLS = 500_000
 
 
 @dataclass(frozen=True)
@@ -89,18 +90,69 @@ def fold_sums(shard: Shard, model: Model, thetas: Array, left_out: Array | None)
             eta = rows.design.matvec(coef)
             if rows.offset is not None:
                 eta += rows.offset[:, None]
-            values, slopes = model.derivatives(
+            values, gradients = model.derivatives(
                 np.repeat(rows.target, n_fits),
                 eta.ravel() if q == 1 else eta.reshape(-1, q),
                 order=1,
             )
             values, shares = values.reshape(len(rows), n_fits), rows.shares(model.total_weight)
-            slopes = slopes.reshape(len(rows), n_fits, q)
+            gradients = gradients.reshape(len(rows), n_fits, q)
             if rows.folds is not None:
                 is_own = rows.folds[:, None] != left_out
                 held_out += np.dot(shares, np.where(is_own, 0.0, values))
-                values, slopes = np.where(is_own, values, 0), np.where(is_own[..., None], slopes, 0)
+                values, gradients = (
+                    np.where(is_own, values, 0),
+                    np.where(is_own[..., None], gradients, 0),
+                )
             value += np.dot(shares, values)
-            gradient += rows.design.rmatvec(by_row(shares, slopes).reshape(len(rows), -1))
+            gradient += rows.design.rmatvec(by_row(shares, gradients).reshape(len(rows), -1))
         by_fit = gradient.reshape(n_terms, n_fits, q).swapaxes(0, 1)
         return FoldSums(value, np.array([model.from_sweep(g) for g in by_fit]), held_out)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Rows of one fold. ``eta`` is of shape (n_rows, n_candidates, n_outputs)."""
+
+    fold: int
+    eta: Array
+    target: Array
+    weights: Array
+
+
+@dataclass(frozen=True)
+class HeldOut(Sums):
+    """Weighted sums by fold and candidate, with the predictions of any rows that were drawn."""
+
+    weight: Array
+    loss: Array
+    correct: Array
+    drawn: tuple[Predictions, ...]
+
+
+def held_out(
+    shard: Shard, model: Model, thetas: Array, folds: Folds, by_class: Array | None, chance: float
+) -> HeldOut:
+    """``thetas`` is by fold and candidate. The class weights ``by_class`` do not count here."""
+    shard, (n_folds, n_fits, _), q = folds.assigned(shard), thetas.shape, model.n_outputs
+    if by_class is not None:
+        shard = Weighting(False, 1.0 / np.where(by_class > 0, by_class, 1.0))(shard)
+    weight, (loss, correct), drawn = np.zeros(n_folds), np.zeros((2, n_folds, n_fits)), []
+    rng = stream(folds.seed, "held out", shard.position)
+    for fold, own in enumerate(thetas):
+        coef = np.stack([model.sweep_coef(theta) for theta in own], axis=1)
+        coef = coef.reshape(shard.design.n_terms, -1)
+        rows = replace(shard.take(np.flatnonzero(shard.folds == fold)), folds=None)
+        for run in rows.runs(max(_PREDICTED_CELLS // (n_fits * q), 64), model.sweep_centre):
+            eta, weights = run.design.matvec(coef).reshape(len(run), n_fits, q), run.shares(1.0)
+            if run.offset is not None:
+                eta += run.offset[:, None, None]
+            flat = eta.ravel() if q == 1 else eta.reshape(-1, q)
+            values = model.loss.value(np.repeat(run.target, n_fits), flat)
+            labels = eta[..., 0] > 0 if q == 1 else eta.argmax(axis=2)
+            weight[fold] += weights.sum()
+            loss[fold] += weights @ values.reshape(len(run), n_fits)
+            correct[fold] += weights @ (labels == run.target[:, None])
+            if (kept := rng.random(len(run)) < chance).any():
+                drawn.append(Predictions(fold, eta[kept], run.target[kept], weights[kept]))
+    return HeldOut(weight, loss, correct, tuple(drawn))

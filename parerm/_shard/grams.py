@@ -1,22 +1,46 @@
-"""The sweep that forms Gram matrices: the Hessian and the meat of the sandwich."""
+"""The sweep that forms Gram matrices: the Hessian and the meat of the sandwich.
+
+Dense columns and factors go through one compiled loop, which looks at each cell once.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
-from parerm._design import Basis, Design
-from parerm._shard.backends import Backend
+from parerm._design import (
+    MOST_GRAM_COLUMNS,
+    Basis,
+    Codes,
+    Compiled,
+    Dense,
+    Design,
+    as_doubles,
+    padded_probes,
+)
+from parerm._kernels import LOSS_CODES
+from parerm._memory import reused_array
 from parerm._shard.expansion import Expansion, Meat, Request
-from parerm._shard.fused import can_fuse, expand_fused
-from parerm._shard.leverage import Sampler
-from parerm._shard.model import Model
+from parerm._shard.model import Backend, CompiledBackend, Model
 from parerm._shard.rows import Shard, by_row
+from parerm._shard.sample import Sampler
 from parerm._shard.sums import RowMeans, own_curvatures
 from parerm._typing import Array
 from parerm.losses import Loss
 from parerm.losses._family import family_of
+
+# Products of floats take half the time, and put a Gram matrix's entries off by about 1e-7. With no
+# eigenvalue below this on a unit diagonal, that is within ROUNDING in every direction.
+_LEAST_EIGENVALUE = 0.01
+# Smaller mean squares may have lost rows to underflow.
+_LEAST_SQUARE = 1e-14
+# A few milliseconds of work, after which Python may see a Ctrl-C.
+_BLOCK_CELLS = 3_000_000
+MOST_FACTORS = 24  # as in the loops
 
 
 def expand(
@@ -41,21 +65,23 @@ def expand(
                 if sampler is None
                 else sampler.predictor(block, backend)
             )
-            values, slopes, curvatures = model.derivatives(y, eta, order=2)
+            values, gradients, curvatures = model.derivatives(y, eta, order=2)
             own = own_curvatures(curvatures)
             if sampler is not None:
-                sampler.note(block, slopes, own)
-            flat = np.zeros(slopes.shape, dtype=bool)
+                sampler.note(block, gradients, own)
+            flat = np.zeros(gradients.shape, dtype=bool)
             if request.flat_below:
-                flat = _flat_rows(loss, y, eta, np.maximum(np.abs(slopes), own), request.flat_below)
+                flat = _flat_rows(
+                    loss, y, eta, np.maximum(np.abs(gradients), own), request.flat_below
+                )
             squares = family.pearson(y, eta) if request.meat else None
             value += float(np.dot(shares, values))
             means += replace(
-                RowMeans.of(shares, values, slopes, own),
+                RowMeans.of(shares, values, gradients, own),
                 pearson=np.nan if squares is None else np.dot(shares, squares),
                 n_flat=int(np.count_nonzero(flat)),
             )
-            grams, residuals = [], [by_row(shares, slopes)]
+            grams, residuals = [], [by_row(shares, gradients)]
             if hessian is not None:
                 if request.hessian == "gram":
                     curvatures = _unit_curvatures(~flat)
@@ -65,8 +91,8 @@ def expand(
                 grams.append((hessian, by_row(shares, curvatures)))
             if outer is not None:
                 meat_shares = block.meat_shares(model.total_weight)
-                residuals.append(by_row(meat_shares, slopes))
-                grams.append((outer, _row_products(residuals[1], slopes)))
+                residuals.append(by_row(meat_shares, gradients))
+                grams.append((outer, _row_products(residuals[1], gradients)))
                 meat_weight += meat_shares.sum()
             pairs = [pair for gram, weights in grams for pair in gram.parts(weights)]
             projected = backend.add_grams(block.design, pairs, residuals, scratch)
@@ -147,3 +173,165 @@ class _Gram:
                 self.plain[a::q, b::q] = self.plain[b::q, a::q]
         self._basis.fill(self.plain, self._cross, self._corner)
         return self.plain
+
+
+class Plan(NamedTuple):
+    """As ``struct plan`` in the loops, field by field."""
+
+    weight_scale: float
+    flat_below: float
+    has_hessian: bool
+    counts_live_rows: bool
+    has_meat: bool
+    in_floats: bool
+    gradient_factor: float
+    least_size: float
+
+
+def can_fuse(shard: Shard, model: Model, request: Request) -> bool:
+    dense, factors = shard.design.dense, shard.design.without_dense().parts
+    return (
+        isinstance(model.backend, CompiledBackend)
+        and bool(family_of(model.loss).compiled_as)
+        and (dense is None or len(dense.terms) < MOST_GRAM_COLUMNS)
+        and all(isinstance(part, Codes) for part in factors)
+        and len(factors) <= MOST_FACTORS
+        and not len(request.basis.replaced)
+        and len(shard) > 0
+    )
+
+
+def expand_fused(
+    shard: Shard, model: Model, theta: Array, request: Request, sampler: Sampler | None
+) -> Expansion:
+    # The loop sees weights of about 1, which floats can hold.
+    mean_weight = shard.weight / len(shard) or 1.0
+    share = mean_weight / model.total_weight
+    with np.errstate(over="ignore", invalid="ignore"):
+        totals, matrices, (gradient, first) = _sums(
+            shard, model, theta, request, sampler, mean_weight
+        )
+        loss, size, slope_square, curvature = (share * totals[:4]).tolist()
+        # The loop leaves Pearson's statistic at 0 for the losses that it does not form it for.
+        pearson = share * totals[6] or np.nan
+        hessian = meat = None
+        if request.hessian:
+            hessian = np.multiply(matrices[0], share, out=matrices[0])
+        if request.meat:
+            outer = np.multiply(matrices[-1], share**2, out=matrices[-1])
+            meat = Meat(outer, share**2 * first, share**2 * totals[5])
+        return Expansion(
+            point=theta,
+            centre=model.centre,
+            n_rows=len(shard),
+            loss=loss,
+            gradient=share * gradient,
+            hessian=hessian,
+            plain_diagonal=None if hessian is None else hessian.diagonal().copy(),
+            meat=meat,
+            means=RowMeans(size, slope_square, curvature, pearson, int(totals[4])),
+        )
+
+
+def _sums(
+    shard: Shard,
+    model: Model,
+    theta: Array,
+    request: Request,
+    sampler: Sampler | None,
+    mean_weight: float,
+) -> tuple[Array, list[Array], Array]:
+    """The loop's totals, the matrices that were asked for, and two products with residuals."""
+    dense = shard.design.dense or Dense(np.empty((len(shard), 0)), np.empty(0, dtype=np.intp))
+    positions, code = np.append(dense.terms, 0), LOSS_CODES[family_of(model.loss).compiled_as]
+    probes = None if sampler is None else padded_probes(sampler.probes)
+    coef = theta[positions] if probes is None else probes[positions]
+    levels = LevelSums(shard.design.without_dense(), len(positions), theta, probes)
+    plan = Plan(
+        1.0 / mean_weight,
+        request.flat_below,
+        request.hessian is not None,
+        request.hessian == "gram",
+        request.meat,
+        # The check of whether floats were accurate enough needs the whole matrix in one block.
+        request.may_round and shard.design.without_dense().parts == (),
+        *((0.0, 0.0) if sampler is None else (sampler.gradient_factor, sampler.least_size)),
+    )
+    kinds = np.flatnonzero([plan.has_hessian, plan.has_meat]).tolist()
+    shapes = (7,), (len(kinds), len(positions), len(positions)), (2, len(positions))
+    totals, grams, own_products = sums = [np.zeros(shape) for shape in shapes]
+    size = max(_BLOCK_CELLS // (len(positions) + 8 * len(shard.design.parts)), 1)
+    for start in range(0, len(shard), size):
+        block = slice(start, start + size)
+        given = shard.target, shard.weights, shard.repeats, shard.offset
+        rows = [None if vector is None else as_doubles(vector[block]) for vector in given]
+        columns = Compiled.of(dense.take(block), model.centre)
+        rows += [None, None] if sampler is None else sampler.next_rows(len(columns.values))
+        while True:
+            own = [np.zeros(shape) for shape in shapes]
+            columns.expand(coef, as_doubles(plan), *rows, *levels.arguments(block), *own, code)
+            if not plan.in_floats or all(_floats_suffice(m, len(columns.values)) for m in own[1]):
+                break
+            plan = plan._replace(in_floats=False)
+        for total, part in zip(sums, own, strict=True):
+            total += part
+    matrices, products = (
+        [np.zeros((len(theta), len(theta))) for _ in kinds],
+        np.zeros((2, len(theta))),
+    )
+    for matrix, gram, kind in zip(matrices, grams, kinds, strict=True):
+        matrix[np.ix_(positions, positions)] = gram
+        levels.fill_matrix(matrix, kind, positions)
+    products[:, positions] = own_products
+    levels.fill_products(products)
+    return totals, matrices, products
+
+
+def _floats_suffice(gram: Array, n_rows: int) -> bool:
+    """If they do for each block's matrix, they do for the sum."""
+    if not (np.isfinite(gram).all() and gram.diagonal().min() >= _LEAST_SQUARE * n_rows):
+        return False
+    return not lapack.dpotrf(gram - np.diag(_LEAST_EIGENVALUE * gram.diagonal()))[1]
+
+
+class LevelSums:
+    """Each factor has a slot for each code. That of code 0 is summed too, and never read."""
+
+    def __init__(self, factors: Design, n_columns: int, theta: Array, probes: Array | None) -> None:
+        self._parts, self._padded = factors.parts, -(-n_columns // 8) * 8
+        self._n_slots = np.array([len(part.terms) + 1 for part in self._parts], dtype=np.int32)
+        self._terms = np.concatenate([[], *(np.append(0, p.terms) for p in self._parts)]).astype(
+            int
+        )
+        self._has_term = has_term = self._terms > 0
+        self._coef = np.where(has_term, theta[self._terms], 0.0)
+        self._probes = None
+        if probes is not None:
+            self._probes = np.where(has_term[:, None], probes[self._terms, 1:], 0.0)
+        # For each slot: its products with the columns under two weights, and two residuals.
+        self._sums = np.zeros((len(self._terms), 2 * self._padded + 8))
+        n_pairs = sum(a * b for a, b in combinations(self._n_slots.tolist(), 2))
+        self._pairs = np.zeros((n_pairs, 2))
+
+    def arguments(self, rows: slice) -> list[Array | None]:
+        if not self._parts:
+            return [None] * 6
+        own = [part.values[rows] for part in self._parts]
+        codes = np.stack(own, out=reused_array((len(own), len(own[0])), np.int32), casting="unsafe")
+        return [self._n_slots, codes, self._coef, self._probes, self._sums, self._pairs]
+
+    def fill_matrix(self, matrix: Array, kind: int, columns: Array) -> None:
+        """``kind`` is 0 for the Hessian and 1 for the meat. The last column is the constant."""
+        terms, first = self._terms[self._has_term], kind * self._padded
+        cross = self._sums[self._has_term, first : first + len(columns)]
+        matrix[np.ix_(terms, columns)], matrix[np.ix_(columns, terms)] = cross, cross.T
+        matrix[terms, terms] = cross[:, -1]
+        rest = self._pairs[:, kind]
+        for left, right in combinations((part.terms for part in self._parts), 2):
+            table, rest = np.split(rest, [(len(left) + 1) * (len(right) + 1)])
+            table = table.reshape(len(left) + 1, -1)[1:, 1:]
+            matrix[np.ix_(left, right)], matrix[np.ix_(right, left)] = table, table.T
+
+    def fill_products(self, products: Array) -> None:
+        first = 2 * self._padded
+        products[:, self._terms[self._has_term]] = self._sums[self._has_term, first : first + 2].T

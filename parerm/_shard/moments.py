@@ -1,4 +1,4 @@
-"""Means and variances of the terms and the target."""
+"""Sums that need no coefficients: means and variances, sums of the target, and counts."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from parerm._design import Codes, Sparse
-from parerm._shard.backends import choose_backend
+from parerm._shard.model import choose_backend
 from parerm._shard.rows import Shard
-from parerm._shard.targets import TargetSums, target_sums
+from parerm._shard.sums import Sums, take_terms
 from parerm._typing import Array
-from parerm.losses import Loss
+from parerm.losses import Loss, Poisson
+from parerm.losses._base import check_derivatives
+from parerm.losses._family import family_of
 
 _PROBE_ROWS = 33
 # Vectors of this length stay in the cache.
 _RUN_ROWS = 65_536
+_CHECKED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -64,29 +67,27 @@ class Moments:
     targets: TargetSums
     least_weight: float = 1.0
 
-    def of_intercept(self) -> Moments:
-        """The moments of the same rows without their columns."""
-        no = np.zeros(1, dtype=bool)
-        constant = Spread(np.ones(1), np.zeros(1))
-        return replace(
-            self, terms=constant, typical=np.zeros(1), row_cost=0.0, is_dense=no, is_single=no
-        )
+    @property
+    def rounding(self) -> Array:
+        """The size of the rounding error in each term's column."""
+        precision = np.where(self.is_single, np.finfo(np.float32).eps, 16 * np.finfo(float).eps)
+        return np.multiply(precision, self.terms.rms())
 
-    def widened(self, terms: Array, like: Moments) -> Moments:
-        """As some of the terms of ``like``, whose other terms are 0 on these rows."""
-
-        def spread(values: Array) -> Array:
-            wider = np.zeros(len(like.typical), values.dtype)
-            wider[terms] = values
-            return wider
-
+    def in_terms(self, taken: Array) -> Moments:
+        """Of the same rows with other terms, as in ``take_terms``."""
         return replace(
             self,
-            terms=Spread(spread(self.terms.mean), spread(self.terms.variance)),
-            typical=spread(self.typical),
-            is_dense=like.is_dense,
-            is_single=like.is_single,
+            terms=Spread(
+                take_terms(self.terms.mean, taken), take_terms(self.terms.variance, taken)
+            ),
+            typical=take_terms(self.typical, taken),
+            is_dense=take_terms(self.is_dense, taken),
+            is_single=take_terms(self.is_single, taken),
         )
+
+    def of_intercept(self) -> Moments:
+        constant = self.in_terms(np.zeros(1, np.intp))
+        return replace(constant, row_cost=0.0, is_dense=np.zeros(1, dtype=bool))
 
     def __add__(self, other: Moments) -> Moments:
         if not other.n_rows or not self.n_rows:
@@ -193,3 +194,81 @@ def _spread(values: Array | None, shares: Array | None) -> Spread:
         weight += own
         total = total.blend(Spread(mean, variance), own / weight)
     return Spread(np.asarray(values[0] + total.mean), np.asarray(total.variance))
+
+
+@dataclass(frozen=True)
+class TargetSums(Sums):
+    """Weighted sums that need no coefficients.
+
+    Attributes
+    ----------
+    lowest, constant : as in ``FitTotals``
+    exposure, target_offset : the weighted sums of ``exp(offset)`` and ``y * offset``, which give
+        a Poisson null model without another read; NaN for other losses
+    """
+
+    n_observations: float = 0.0
+    lowest: float = 0.0
+    constant: float = 0.0
+    exposure: float = 0.0
+    target_offset: float = 0.0
+
+
+def target_sums(shard: Shard, loss: Loss) -> TargetSums:
+    if not len(shard):
+        return TargetSums()
+    y, weights, repeats = shard.target, shard.weights, shard.repeats
+    if not family_of(loss).is_built_in:
+        check_derivatives(loss, y[:: max(len(y) // _CHECKED_ROWS, 1)])
+
+    def total(values: Array | float, by: Array | None) -> float:
+        values = np.broadcast_to(values, y.shape)
+        return float(values.sum() if by is None else np.dot(by, values))
+
+    n_observations = float(len(y) if repeats is None else repeats.sum())
+    # Labels can be fitted exactly, and their likelihood has no constant.
+    if family_of(loss).takes_labels and (y == y.astype(np.int16)).all():
+        return TargetSums(n_observations, exposure=np.nan)
+    prior = 1.0 if weights is None else weights if repeats is None else weights / repeats
+    exposure = target_offset = np.nan
+    if type(loss) is Poisson and shard.offset is not None:
+        exposure = total(np.exp(shard.offset), weights)
+        target_offset = total(y * shard.offset, weights)
+    lowest, constant = (
+        total(family_of(loss).lowest_value(y), weights),
+        family_of(loss).constants(y, prior),
+    )
+    return TargetSums(n_observations, lowest, total(constant, repeats), exposure, target_offset)
+
+
+@dataclass(frozen=True)
+class LevelCounts(Sums):
+    """Rows, each counted as often as a frequency weight says.
+
+    Attributes
+    ----------
+    not_zero, ones : those on which each term is not 0, and is 1
+    classes : those of each class
+    """
+
+    n_rows: float
+    not_zero: Array
+    ones: Array
+    classes: Array
+
+
+def count_levels(shard: Shard, n_classes: int) -> LevelCounts:
+    not_zero, ones = np.zeros((2, shard.design.n_terms))
+    for block in shard.blocks():
+        repeats = np.ones(len(block)) if block.repeats is None else block.repeats
+        for part in block.design.parts:
+            if isinstance(part, Codes):
+                counts = [part.rmatvec(repeats)] * 2
+            else:
+                counts = [(part.values != 0).T @ repeats, (part.values == 1).T @ repeats]
+            not_zero[part.terms] += counts[0]
+            ones[part.terms] += counts[1]
+    codes = shard.target.astype(np.intp) if n_classes else np.empty(0, np.intp)
+    classes = np.bincount(codes, shard.repeats if n_classes else None, n_classes)
+    n_rows = len(shard) if shard.repeats is None else float(shard.repeats.sum())
+    return LevelCounts(n_rows, not_zero, ones, classes)

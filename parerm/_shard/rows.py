@@ -13,8 +13,15 @@ from parerm._memory import count_bytes
 from parerm._typing import Array, Rows
 
 
+class Spillable:
+    """Without this size, Dask takes an object for 56 bytes and never spills it."""
+
+    def __sizeof__(self) -> int:
+        return count_bytes(self)
+
+
 @dataclass(frozen=True)
-class Shard:
+class Shard(Spillable):
     """Rows ready for the solvers.
 
     ``repeats`` is the number of identical rows that each row stands for, under frequency
@@ -37,10 +44,6 @@ class Shard:
     def __len__(self) -> int:
         return self.design.n_rows
 
-    def __sizeof__(self) -> int:
-        # Without this, Dask takes a shard for 56 bytes and never spills it.
-        return count_bytes(self)
-
     @property
     def weight(self) -> float:
         return float(len(self) if self.weights is None else self.weights.sum())
@@ -57,7 +60,7 @@ class Shard:
         return Shard(self.design.take(rows), *vectors)
 
     def with_weight(self) -> Shard:
-        """Without the rows of weight 0: they have no say, and their loss might overflow."""
+        """Without the rows of weight 0: they add nothing, and their loss might overflow."""
         if self.weights is None or self.weights.all():
             return self
         return self.take(np.flatnonzero(self.weights))
@@ -112,3 +115,25 @@ class Shard:
 def by_row(weights: Array, values: Array) -> Array:
     """``values`` with each row scaled by its weight."""
     return np.multiply(values, weights.reshape(-1, *[1] * (values.ndim - 1)))
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """A view of a shard, with frequency weights as repeats and class weights multiplied in."""
+
+    is_frequency: bool
+    by_class: Array | None = None
+
+    def __call__(self, shard: Shard) -> Shard:
+        if self.is_frequency:
+            shard = replace(shard, repeats=shard.weights)
+        if self.by_class is None:
+            return shard
+        weights = self.by_class.take(shard.target.astype(np.intp))
+        if shard.weights is not None:
+            weights *= shard.weights
+        return replace(shard, weights=weights).with_weight()
+
+
+def class_totals(shard: Shard, n_classes: int) -> Array:
+    return np.bincount(shard.target.astype(np.intp), shard.weights, n_classes).astype(np.float64)

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
 
-from parerm._memory import count_bytes
 from parerm._shard.model import Model
-from parerm._shard.rows import Shard, by_row
+from parerm._shard.rows import Shard, Spillable, by_row
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
+_MOST_RUN_CELLS = 2**19
+# The fit passes through a row of leverage 1, whose residual is then rounding error.
+_MOST_LEVERAGE = 0.95
+
 
 @dataclass(frozen=True)
-class Sums:
+class Sums(Spillable):
     """Fields that add across shards. One that was not asked for is None in all."""
 
     def __add__(self, other: Self) -> Self:
         pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
         totals: list[Any] = [None if mine is None else mine + theirs for mine, theirs in pairs]
         return type(self)(*totals)
-
-    def __sizeof__(self) -> int:
-        return count_bytes(self)
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class RowMeans(Sums):
 
     Attributes
     ----------
+    slope_square : the mean of loss'**2, under the name that model files give it
     pearson : the mean squared Pearson residual, or NaN if it was not formed
     n_flat : the rows whose loss is flat, if they were counted
     """
@@ -54,8 +56,8 @@ class RowMeans(Sums):
     n_flat: int = 0
 
     @classmethod
-    def of(cls, shares: Array, values: Array, slopes: Array, curvatures: Array) -> RowMeans:
-        terms = (np.abs(values), np.square(slopes), curvatures)
+    def of(cls, shares: Array, values: Array, gradients: Array, curvatures: Array) -> RowMeans:
+        terms = (np.abs(values), np.square(gradients), curvatures)
         size, slope_square, curvature = (float(np.dot(shares, term).mean()) for term in terms)
         return cls(size, slope_square, curvature)
 
@@ -115,7 +117,7 @@ def mean_pearson(shard: Shard, model: Model, theta: Array) -> float:
 
 
 def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Array) -> Array:
-    """The mean loss at several lengths of one step, and below it the slope there."""
+    """The mean loss at several lengths of one step, and below it the derivative there."""
     coef, direction = model.sweep_coef(theta), model.sweep_coef(step)
     sums = np.zeros((2, len(lengths)))
     with np.errstate(over="ignore", invalid="ignore"):
@@ -124,8 +126,8 @@ def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Ar
             shares = block.shares(model.total_weight)
             weighted_change = by_row(shares, change)
             for k, length in enumerate(lengths):
-                values, slopes = model.derivatives(block.target, eta + length * change, order=1)
-                sums[:, k] += np.dot(shares, values), np.vdot(weighted_change, slopes)
+                values, gradients = model.derivatives(block.target, eta + length * change, order=1)
+                sums[:, k] += np.dot(shares, values), np.vdot(weighted_change, gradients)
     return sums
 
 
@@ -150,11 +152,11 @@ def block_sums(shard: Shard, model: Model, theta: Array, block_terms: Array) -> 
     diagonals, means, scratch = np.zeros((2, n_terms, q)), RowMeans(), shard.design.scratch()
     for rows in model.cut(shard.blocks(model.centre)):
         eta, shares = rows.predictor(model.shaped(theta)), rows.shares(model.total_weight)
-        values, slopes, curvatures = model.derivatives(rows.target, eta, order=2)
+        values, gradients, curvatures = model.derivatives(rows.target, eta, order=2)
         curvatures = own_curvatures(curvatures)
-        means += RowMeans.of(shares, values, slopes, curvatures)
+        means += RowMeans.of(shares, values, gradients, curvatures)
         for_hessian = by_row(shares, curvatures).reshape(-1, q)
-        for_meat = by_row(rows.meat_shares(model.total_weight), np.square(slopes)).reshape(-1, q)
+        for_meat = by_row(rows.meat_shares(model.total_weight), np.square(gradients)).reshape(-1, q)
         chosen = rows.design.columns(block_terms)
         for k in range(q):
             columns[k] += rows.design.rmatvec(by_row(for_hessian[:, k], chosen))
@@ -167,3 +169,70 @@ def block_sums(shard: Shard, model: Model, theta: Array, block_terms: Array) -> 
 def own_curvatures(curvatures: Array) -> Array:
     """Each output's second derivative in itself."""
     return curvatures if curvatures.ndim == 1 else np.einsum("ijj->ij", curvatures)
+
+
+def unshrunk_meat(shard: Shard, model: Model, theta: Array, whitener: Array, mean: Array) -> Array:
+    """HC2's whitened meat, about the whitened ``mean`` gradient. Classes share a row's leverage."""
+    q, meat = model.n_outputs, np.zeros((len(mean), len(mean)))
+    for rows, eta, whitened in _runs(shard, model, theta, whitener):
+        y, shares = rows.target, rows.shares(model.total_weight)
+        gradients, curvatures = model.loss.gradient(y, eta), model.loss.hessian(y, eta)
+        forms = np.einsum("iak,ibk->iab", whitened, whitened)
+        leverages = shares * (forms * curvatures.reshape(-1, q, q)).sum(axis=(1, 2)) / max(q - 1, 1)
+        scores = np.einsum("ia,iak->ik", gradients.reshape(-1, q), whitened) - mean
+        scores *= (shares / np.sqrt(1.0 - np.minimum(leverages, _MOST_LEVERAGE)))[:, None]
+        meat += scores.T @ scores
+    return meat
+
+
+def skew_sums(shard: Shard, model: Model, theta: Array, root: Array) -> Array:
+    """What the gradient gains on average, at points about ``theta`` of covariance root root'."""
+    total, gradient = np.zeros_like(model.shaped(theta)), model.loss.gradient
+    for rows, eta, changes in _runs(shard, model, theta, root) if root.size else ():
+        y, gain = rows.target, np.zeros_like(eta)
+        twice_here = 2.0 * gradient(y, eta)
+        # Gauss and Hermite's three points, along each axis.
+        for axis in _principal_axes(changes):
+            step = np.sqrt(3.0) * axis.reshape(eta.shape)
+            gain += (gradient(y, eta + step) + gradient(y, eta - step) - twice_here) / 6.0
+        total += rows.design.rmatvec(by_row(rows.shares(model.total_weight), gain))
+    return total.ravel()
+
+
+def _runs(
+    shard: Shard, model: Model, theta: Array, directions: Array
+) -> Iterator[tuple[Shard, Array, Array]]:
+    """Some rows, their eta, and its change for each row, output and direction."""
+    q, by_term = model.n_outputs, directions.reshape(len(model.centre), -1)
+    for rows in shard.runs(max(_MOST_RUN_CELLS // max(by_term.shape[1], q * q), 64), model.centre):
+        changes = rows.design.matvec(by_term).reshape(len(rows), q, -1)
+        yield rows, rows.predictor(model.shaped(theta)), changes
+
+
+def _principal_axes(changes: Array) -> list[Array]:
+    """Of each row's covariance of eta, with the lengths of their standard deviations."""
+    if changes.shape[1] == 1:
+        return [np.sqrt(np.einsum("iak,iak->ia", changes, changes))]
+    variances, axes = np.linalg.eigh(changes @ changes.transpose(0, 2, 1))
+    return list((axes * np.sqrt(np.maximum(variances, 0.0))[:, None, :]).transpose(2, 0, 1))
+
+
+def third_derivative_sums(shard: Shard, model: Model, theta: Array, step: float) -> Array:
+    """The mean size of the third derivative of a loss with one output, and the mean second."""
+    sums = np.zeros(2)
+    for rows in shard.blocks(model.sweep_centre):
+        eta, shares = rows.predictor(model.sweep_coef(theta)), rows.shares(model.total_weight)
+        above, below = (model.loss.hessian(rows.target, eta + shift) for shift in (step, -step))
+        sums += np.dot(shares, np.abs(above - below)) / step, np.dot(shares, above + below)
+    return 0.5 * sums
+
+
+def term_positions(own: Sequence[Hashable], terms: Sequence[Hashable]) -> Array:
+    """Each term's position among ``own``, or -1 if it is not there."""
+    position = {term: j for j, term in enumerate(own)}
+    return np.array([position.get(term, -1) for term in terms])
+
+
+def take_terms(values: Array, taken: Array) -> Array:
+    """The rows at these positions. -1 stands for a term that is 0 on all rows, and gives zeros."""
+    return np.asarray(np.concatenate([values, np.zeros_like(values[:1])])[taken])

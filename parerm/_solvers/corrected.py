@@ -20,24 +20,23 @@ import numpy as np
 from scipy import linalg
 
 from parerm._design import Basis
-from parerm._memory import count_bytes
 from parerm._shard.expansion import ROUNDING, Expansion, Request
 from parerm._shard.grams import expand
-from parerm._shard.leverage import LeverageDraw, Picks, Sampler
 from parerm._shard.model import Model
-from parerm._shard.rows import Shard, by_row
+from parerm._shard.rows import Shard, Spillable, by_row
+from parerm._shard.sample import LeverageDraw, Picks, Sampler
 from parerm._shard.sums import line_sums, own_curvatures
-from parerm._solvers.curvature import EPS
 from parerm._solvers.exact import ExactCurvature, ExpandedPoint
+from parerm._solvers.newton import EPS
 from parerm._solvers.problem import Goal, Point, Problem, Reading, Solution
 from parerm._solvers.route import FINEST_JUDGED_TOL, Steps, leverage_sample_size, may_round
-from parerm._solvers.sampler import sample_problem
+from parerm._solvers.sampled import sample_problem
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
 T = TypeVar("T")
 
-# The sample's estimate of its own error was seen between 0.75 and 1.7 times the truth.
+# In trials, the sample's estimate of its own error was 0.75 to 1.7 times the truth.
 _SAFETY = 2.0
 # A row whose eta moves by more may be far from its cubic, on which its chance was based.
 _MOST_CHANGE = 2.0
@@ -68,10 +67,10 @@ class Anchor:
         draw = LeverageDraw.tuned(
             objective.model, theta, bread.whitener, guide.means, rows, size, objective.seed
         )
-        # A sample of all rows would be taken for exact.
+        # With a sample of most rows the result counts as exact, so its sums must not be rounded.
         rounds = may_round(objective, guide.goal.tol) and draw.share < 0.2
         request = Request(
-            basis=bread.sharper_basis(), flat_below=objective.flat_level, may_round=rounds
+            basis=bread.orthogonalised_basis(), flat_below=objective.flat_level, may_round=rounds
         )
         return cls(objective.model, theta, request, draw)
 
@@ -90,7 +89,7 @@ def reach_of(guide: ExactCurvature, most_leverage: float) -> Array:
 
 
 @dataclass(frozen=True)
-class _Read:
+class _Read(Spillable):
     sums: Expansion
     samples: tuple[Shard, ...]
     most_leverage: float
@@ -98,9 +97,6 @@ class _Read:
     def __add__(self, other: _Read) -> _Read:
         most = max(self.most_leverage, other.most_leverage)
         return _Read(self.sums + other.sums, self.samples + other.samples, most)
-
-    def __sizeof__(self) -> int:
-        return count_bytes(self)
 
 
 def _read(shard: Shard, _: Model, anchor: Anchor) -> _Read:
@@ -136,9 +132,9 @@ class _CorrectedSample(Problem):
         correction = self._correction_at(arguments[0])
         if function is line_sums:
             step, lengths = self.basis.coordinates(arguments[1]), arguments[2]
-            slope, curvature = correction.gradient @ step, step @ correction.hessian @ step
-            values = correction.loss + lengths * (slope + 0.5 * lengths * curvature)
-            return cast(T, own + np.array([values, slope + lengths * curvature]))
+            first, second = correction.gradient @ step, step @ correction.hessian @ step
+            values = correction.loss + lengths * (first + 0.5 * lengths * second)
+            return cast(T, own + np.array([values, first + lengths * second]))
         if function is not expand:
             value, gradient = own.value + correction.loss, own.gradient + correction.gradient
             return cast(T, replace(own, value=value, gradient=gradient))
@@ -148,10 +144,11 @@ class _CorrectedSample(Problem):
 
 
 @dataclass(frozen=True)
-class _JudgedPoint(ExpandedPoint):
-    """A point whose sums are the corrected sample's. ``error`` allows for their noise."""
+class _CorrectedPoint(ExpandedPoint):
+    """Its sums are a new reading's, or else the corrected sample's, whose noise gives an error."""
 
-    error: float
+    reading: Reading | None = None
+    error: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,10 +196,12 @@ class CorrectedCurvature(ExactCurvature):
         if end is not None and np.array_equal(theta, start + self.step()):
             error = self._error(end)
             if error + end.distance <= self.goal.tol:
-                return _JudgedPoint(**vars(end.point), error=error)
+                return _CorrectedPoint(**vars(end.point), error=error)
         if self.proposal is None:
             return super().evaluate(theta)
-        return _ReadPoint.after(read_at(self, self.problem, theta, self.reading.sample))
+        reading = read_at(self, self.problem, theta, self.reading.sample)
+        point = ExpandedPoint.of(reading.sums, reading.basis)
+        return _CorrectedPoint(**vars(point), reading=reading)
 
     def _error(self, end: ExactCurvature) -> float:
         """How far the proposal may be from the minimiser. Infinite if the sample cannot tell."""
@@ -214,7 +213,7 @@ class CorrectedCurvature(ExactCurvature):
         if not len(end.whitened):
             return 0.0
         if not end.problem.is_sample:
-            # Rounding too small to matter leaves the distance exact, and no estimate.
+            # If rounding is too small to matter, the distance is reported as exact.
             rounding = self._lost_distance(end)
             return rounding if rounding > 0.01 * self.goal.tol else 0.0
         is_quadratic = family_of(objective.model.loss).is_quadratic
@@ -258,28 +257,24 @@ class CorrectedCurvature(ExactCurvature):
 
     def updated(self, point: Point) -> ExactCurvature:
         here = super().updated(point)
-        if isinstance(point, _ReadPoint) and isinstance(here, CorrectedCurvature):
-            return replace(here, reading=point.reading)
+        reading = point.reading if isinstance(point, _CorrectedPoint) else None
+        if reading is not None and isinstance(here, CorrectedCurvature):
+            return replace(here, reading=reading)
         return here
+
+    @property
+    def _sample_error(self) -> float:
+        return self.point.error if isinstance(self.point, _CorrectedPoint) else 0.0
 
     @cached_property
     def distance(self) -> float:
-        error = self.point.error if isinstance(self.point, _JudgedPoint) else 0.0
-        return super().distance + error
+        return super().distance + self._sample_error
 
     def solution(self, n_iter: int) -> Solution:
-        is_estimate = isinstance(self.point, _JudgedPoint) and self.point.error > 0
         solution = super().solution(n_iter)
-        return replace(solution, distance_is_estimate=is_estimate, sample=self.reading.sample)
-
-
-@dataclass(frozen=True)
-class _ReadPoint(ExpandedPoint):
-    reading: Reading
-
-    @classmethod
-    def after(cls, reading: Reading) -> _ReadPoint:
-        return cls(**vars(ExpandedPoint.of(reading.sums, reading.basis)), reading=reading)
+        return replace(
+            solution, distance_is_estimate=self._sample_error > 0, sample=self.reading.sample
+        )
 
 
 def _noise(
@@ -291,23 +286,26 @@ def _noise(
     for rows in shard.runs(max(100_000 // of_meat.shape[1], 1), model.centre):
         assert rows.chances is not None
         before, after = (rows.predictor(model.shaped(point)) for point in (start, theta))
-        (old_values, old_slopes, old), (values, slopes, new) = (
+        (old_values, old_gradients, old), (values, gradients, new) = (
             model.derivatives(rows.target, eta, order=2) for eta in (before, after)
         )
         moves = (after - before).reshape(-1, q)
         linear = np.einsum("ijk,ik->ij", old.reshape(-1, q, q), moves)
-        quadratic = np.einsum("ij,ij->i", old_slopes.reshape(-1, q) + 0.5 * linear, moves)
+        quadratic = np.einsum("ij,ij->i", old_gradients.reshape(-1, q) + 0.5 * linear, moves)
         shares, shape = rows.shares(model.total_weight), (len(rows), q, -1)
         by_meat = rows.design.matvec(of_meat).reshape(shape)
         by_hessian = rows.design.matvec(of_hessian).reshape(shape)
-        left_out = by_row(shares, (slopes - old_slopes).reshape(-1, q) - linear)
-        gradients = np.einsum("ij,ijk->ik", left_out, by_meat)
+        left_out = by_row(shares, (gradients - old_gradients).reshape(-1, q) - linear)
+        scores = np.einsum("ij,ijk->ik", left_out, by_meat)
         changes = (
             (by_row(shares, own_curvatures(new - old)), by_hessian),
-            (by_row(rows.meat_shares(model.total_weight), slopes**2 - old_slopes**2), by_meat),
+            (
+                by_row(rows.meat_shares(model.total_weight), gradients**2 - old_gradients**2),
+                by_meat,
+            ),
         )
         squares = [np.square(shares * (values - old_values - quadratic))]
-        squares += [np.einsum("ik,ik->i", gradients, gradients)] + [
+        squares += [np.einsum("ik,ik->i", scores, scores)] + [
             (change.reshape(-1, q) * np.einsum("ijk,ijk->ij", columns, columns)).sum(axis=1) ** 2
             for change, columns in changes
         ]

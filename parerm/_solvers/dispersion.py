@@ -18,14 +18,13 @@ from parerm._design import Basis
 from parerm._sandwich import Border
 from parerm._shard.dispersion_sums import JointSums, Scan, extra_of, joint_sums, scan
 from parerm._shard.expansion import Meat, Request
-from parerm._solvers.curvature import EPS
 from parerm._solvers.exact import ExactCurvature
-from parerm._solvers.newton import Iterate, descend
-from parerm._solvers.null import with_null_loss
+from parerm._solvers.newton import EPS, Iterate, descend
 from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.proximal import ProximalCurvature
 from parerm._solvers.quadratic import minimise_quadratic
 from parerm._solvers.route import is_small
+from parerm._solvers.submodels import with_null_loss
 from parerm._typing import Array
 from parerm.losses import Loss, NegativeBinomial
 
@@ -40,7 +39,7 @@ def estimate_dispersion(problem: Problem, poisson: Solution, goal: Goal) -> Solu
     objective, basis = problem.objective, Basis.identity(problem.objective.free)
     if objective.penalty.is_smooth:
         assert poisson.sandwich is not None
-        basis = poisson.sandwich.bread.sharper_basis()
+        basis = poisson.sandwich.bread.orthogonalised_basis()
     goal = replace(goal, polish=is_small(problem) and problem.engine.is_cached)
     plain = replace(problem, reading=None, null_reading=None)
     # Poisson's F, with the constants that make it comparable.
@@ -90,9 +89,9 @@ def _scanned(problem: Problem, theta: Array) -> float | None:
     grid = least * _SCAN_RATIO ** np.arange(math.ceil(math.log(300.0 / least, _SCAN_RATIO)))
     found: Scan = problem.total("dispersion", scan, theta, grid)
     best = int(found.gains.argmax())
-    rises = found.slope > _NEGLIGIBLE * math.sqrt(found.variance)
+    rises = found.score > _NEGLIGIBLE * math.sqrt(found.variance)
     if rises and (best == 0 or found.gains[best] <= 0):
-        return min(found.slope / found.information, float(grid[1]))
+        return min(found.score / found.information, float(grid[1]))
     if not found.gains[best] > 0:
         return None
     shift = 0.0
@@ -199,7 +198,7 @@ class BorderedCurvature(Iterate):
         given, (step, extra_step) = self.given, self._step
         loss = extra_of(given.problem.objective.model).moved(length * extra_step)
         theta, basis = given.point.theta + length * step, given.metric.basis
-        basis = given.metric.sharper_basis() if self._is_blurred else basis
+        basis = given.metric.orthogonalised_basis() if self._is_ill_conditioned else basis
         trial = BorderedCurvature.at(given.problem, self.goal, theta, loss, basis)
         return replace(trial, lowest=self.lowest)
 
@@ -214,12 +213,14 @@ class BorderedCurvature(Iterate):
         self.given.problem.engine.meter.reached(self.given.point.theta, self.distance)
 
     @property
-    def _is_blurred(self) -> bool:
-        return isinstance(self.given, ExactCurvature) and bool(self.given.metric.blurred.any())
+    def _is_ill_conditioned(self) -> bool:
+        return isinstance(self.given, ExactCurvature) and bool(
+            self.given.metric.ill_conditioned.any()
+        )
 
     @property
     def is_near(self) -> bool:
-        return self.distance <= self.goal.tol and not self._is_blurred
+        return self.distance <= self.goal.tol and not self._is_ill_conditioned
 
     @property
     def is_final(self) -> bool:

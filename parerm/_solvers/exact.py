@@ -11,17 +11,17 @@ import numpy as np
 from parerm._design import Basis
 from parerm._sandwich import Bread, Sandwich
 from parerm._shard.expansion import Expansion, Request
-from parerm._solvers.curvature import Curvature
+from parerm._solvers.newton import Curvature
 from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.rank import find_rank, moved_by
 from parerm._solvers.route import Steps
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
-# Stretching a step helps the terms that run away and upsets the rest, so it must be worth it.
+# Longer steps help separated terms and overshoot the rest, so only much longer ones are tried.
 _LONGER = np.array([1.0, 3.0, 5.0, 9.0, 17.0, 33.0])
-_MOST_SHARPENINGS = 6
-# Without the meat, least squares may stop this far under tol: no rows are so unlike the others.
+_MOST_ORTHOGONALISATIONS = 6
+# This far under tol, least squares may stop without the meat, which could not raise it as much.
 _MARGIN_WITHOUT_MEAT = 1e-4
 
 
@@ -81,7 +81,7 @@ class ExactCurvature(Curvature):
         floor = 1e-30 * objective.typical_curvature * objective.term_sizes**2
         if family_of(objective.model.loss).can_separate:
             floor = floor + 1e-15 * self.diagonal
-        floor = np.where(objective.penalty.spared, floor, objective.penalty.ridge)
+        floor = np.where(objective.penalty.unpenalised, floor, objective.penalty.ridge)
         np.fill_diagonal(hessian, np.maximum(hessian.diagonal(), floor[basis.free]))
         return Bread.of(hessian, basis)
 
@@ -132,7 +132,7 @@ class ExactCurvature(Curvature):
         """Along a separating direction all rows' gradients agree, so the distance is at least 1."""
         if self.is_finite or not self.problem.objective.may_separate:
             return False
-        return not (self.distance <= 0.5 and self.sandwich.is_firm())
+        return not (self.distance <= 0.5 and self.sandwich.is_nonsingular())
 
     @property
     def _is_quadratic(self) -> bool:
@@ -148,8 +148,8 @@ class ExactCurvature(Curvature):
         return self._expand(theta, meat=self.goal.needs_sandwich if self._is_quadratic else is_near)
 
     def _expand(self, theta: Array, *, meat: bool) -> ExpandedPoint:
-        """In a basis that rounding does not blur. Least squares keeps its Hessian."""
-        problem, last, basis = self.problem, self.point.sums, self.metric.sharper_basis()
+        """In a well-conditioned basis. Least squares keeps its Hessian."""
+        problem, last, basis = self.problem, self.point.sums, self.metric.orthogonalised_basis()
         if not (self._is_quadratic and basis is self.point.basis):
             request = Request(basis=basis, meat=meat, flat_below=problem.objective.flat_level)
             return ExpandedPoint.of(problem.expand(theta, request), basis)
@@ -184,11 +184,11 @@ class ExactCurvature(Curvature):
 
     def confirmed(self) -> ExactCurvature:
         here = self
-        for _ in range(_MOST_SHARPENINGS):
+        for _ in range(_MOST_ORTHOGONALISATIONS):
             is_plain = here.at_rounding or here.distance <= _MARGIN_WITHOUT_MEAT * here.goal.tol
             can_skip = not here.goal.confirms or (here._is_quadratic and is_plain)
             needs_meat = here.goal.needs_sandwich or not can_skip
-            if not (here.metric.blurred.any() or (needs_meat and here.is_estimate)):
+            if not (here.metric.ill_conditioned.any() or (needs_meat and here.is_estimate)):
                 break
             here = here._moved_to(here._expand(here.point.theta, meat=needs_meat))
         return here
@@ -200,7 +200,7 @@ class ExactCurvature(Curvature):
         is_exhausted = gain <= 1e-4 * objective.flat_level or self.at_rounding
         if self.is_finite or not objective.may_separate or not is_exhausted:
             return None
-        if self.means.n_flat and (self.metric.blurred.any() or self.may_be_separated):
+        if self.means.n_flat and (self.metric.ill_conditioned.any() or self.may_be_separated):
             rank = find_rank(problem.with_free(self.point.basis.free), theta, objective.flat_level)
             if rank.aliased.any():
                 state = {"is_finite": True, "separated": moved_by(objective, rank.null_directions)}

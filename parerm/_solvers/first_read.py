@@ -8,28 +8,28 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from parerm._engine.shards import Engine
-from parerm._memory import NOT_SENT, count_bytes
-from parerm._shard.backends import choose_backend
+from parerm._memory import NOT_SENT
 from parerm._shard.expansion import Expansion
 from parerm._shard.grams import expand
-from parerm._shard.leverage import Picks
+from parerm._shard.model import choose_backend
 from parerm._shard.moments import Moments, measure
-from parerm._shard.rows import Shard
-from parerm._shard.sample import Draw, pick_rows
+from parerm._shard.rows import Shard, Spillable
+from parerm._shard.sample import Draw, Picks, pick_rows
+from parerm._shard.sums import term_positions
 from parerm._solvers.corrected import Anchor, CorrectedCurvature, reach_of
 from parerm._solvers.exact import ExactCurvature
-from parerm._solvers.null import NullAnchor
 from parerm._solvers.objective import Objective, lacks_intercept
 from parerm._solvers.problem import Goal, Problem, Reading
+from parerm._solvers.refine import fit_pilot, fit_ridged, suits
 from parerm._solvers.route import first_read_sample_size
-from parerm._solvers.sampler import sample_problem
-from parerm._solvers.start import fit_pilot, fit_ridged, suits
+from parerm._solvers.sampled import sample_problem
+from parerm._solvers.submodels import NullAnchor
 from parerm._typing import Array
 from parerm.losses import Loss
 
 
 @dataclass(frozen=True)
-class FirstRead:
+class FirstRead(Spillable):
     """The moments of all rows, and whatever else the same read gave.
 
     Attributes
@@ -44,9 +44,6 @@ class FirstRead:
 
     def __add__(self, other: FirstRead) -> FirstRead:
         return FirstRead(self.moments + other.moments, self.samples + other.samples)
-
-    def __sizeof__(self) -> int:
-        return count_bytes(self)
 
     def added_to(self, problem: Problem) -> Problem:
         """The problem, with what this read knows of it."""
@@ -164,10 +161,8 @@ class Examination:
                 own, picks = self.anchor.read(shard)
                 null = None if self.null is None else self.null.read(shard)
                 return picks, _Sums(moments, own, null, picks.most_leverage)
-            n_rows, n_coefficients = (
-                self.n_shards * len(shard),
-                shard.design.n_terms * self.n_outputs,
-            )
+            n_rows = self.n_shards * len(shard)
+            n_coefficients = shard.design.n_terms * self.n_outputs
             size = first_read_sample_size(n_rows, n_coefficients, moments.row_cost) * self.draws
             if not size or not n_rows:
                 return Picks(np.empty(0, dtype=np.intp), np.empty(0)), _Sums(moments)
@@ -202,8 +197,8 @@ class Examination:
         assert self.anchor is not None
         assert self.reach is not None
         assert sums.own is not None
-        own, position = sums.own.aligned(names, all_names), {n: j for j, n in enumerate(all_names)}
-        terms = np.array([position[name] for name in names])
+        taken, terms = term_positions(names, all_names), term_positions(all_names, names)
+        own = sums.own.in_terms(taken)
         coefficients = (terms[:, None] * self.n_outputs + np.arange(self.n_outputs)).ravel()
         model, basis = replace(self.anchor.model, centre=own.centre), self.anchor.request.basis
         # A new term's coefficients are free or pinned as the last term's are.
@@ -212,11 +207,10 @@ class Examination:
         bound = np.zeros((len(self.reach), len(free)))
         bound[:, coefficients] = self.reach
         moments = measure(aside, self.loss, self.n_outputs)
-        added = _Sums(
-            moments,
-            expand(aside, model, own.point, request),
-            None if self.null is None else self.null.read(aside),
-        )
-        total = replace(sums, moments=sums.moments.widened(terms, moments), own=own) + added
+        null = None if self.null is None else self.null.read(aside)
+        added = _Sums(moments, expand(aside, model, own.point, request), null)
+        earlier = sums.moments.in_terms(taken)
+        earlier = replace(earlier, is_dense=moments.is_dense, is_single=moments.is_single)
+        total = replace(sums, moments=earlier, own=own) + added
         anchor = replace(self.anchor, model=model, request=request)
         return replace(self, anchor=anchor, reach=bound).completed(total, sample)

@@ -52,19 +52,19 @@ class BlockMetric:
     ----------
     block : those few terms
     roots : for each output, the inverse root of their Hessian
-    slopes : the other terms' regressions on them, of shape (n_outputs, n_terms, n_block)
+    regressions : the other terms' regressions on them, of shape (n_outputs, n_terms, n_block)
     scale : of shape (n_terms, n_outputs), and 0 in the block
     """
 
     block: Array
     roots: Array
-    slopes: Array
+    regressions: Array
     scale: Array
 
     def residual(self, gradient: Array) -> Array:
         """The gradient, by term and output, once the block has been minimised over."""
         by_term = gradient.reshape(self.scale.shape)
-        return np.asarray(by_term - (self.slopes @ by_term[self.block].T[..., None])[..., 0].T)
+        return np.asarray(by_term - (self.regressions @ by_term[self.block].T[..., None])[..., 0].T)
 
     def to_whitened(self, gradient: Array) -> Array:
         whitened = self.scale * self.residual(gradient)
@@ -76,7 +76,7 @@ class BlockMetric:
         by_term = whitened.reshape(self.scale.shape)
         step = self.scale * by_term
         own = np.einsum("okl,lo->ko", self.roots, by_term[self.block])
-        step[self.block] = own - (step.T[:, None] @ self.slopes)[:, 0].T
+        step[self.block] = own - (step.T[:, None] @ self.regressions)[:, 0].T
         return np.asarray(step.ravel())
 
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from parerm._penalty import Penalty
 from parerm._sandwich import MEAT_RIDGE
-from parerm._shard.backends import choose_backend
-from parerm._shard.model import Model
+from parerm._shard.model import Model, choose_backend
 from parerm._shard.moments import Moments
 from parerm._typing import Array
 from parerm.losses import Loss
@@ -83,7 +82,7 @@ class Objective:
 
     @property
     def has_unpenalised_slopes(self) -> bool:
-        return bool((self.free & self.penalty.spared)[self.model.n_outputs :].any())
+        return bool((self.free & self.penalty.unpenalised)[self.model.n_outputs :].any())
 
     @property
     def may_separate(self) -> bool:

@@ -13,14 +13,12 @@ from parerm._penalty import Penalty
 from parerm._shard.folds import Folds, FoldSums, fold_sums, without_fold
 from parerm._shard.rows import Shard
 from parerm._shard.sums import GradientSums, Several, gradient_sums
-from parerm._solvers.null import null_fit
 from parerm._solvers.objective import Objective
-from parerm._solvers.problem import Goal, Problem, Solution
+from parerm._solvers.problem import Goal, Problem, Solution, Sweep, interleave, sweep_all
+from parerm._solvers.refine import Start, fit_sample
 from parerm._solvers.route import Route, Steps
-from parerm._solvers.sampler import draw_sample, sample_problem
-from parerm._solvers.sharing import Sweep, interleave, sweep_all
-from parerm._solvers.start import Start, fit_sample
-from parerm._solvers.unpenalised import fit_unpenalised
+from parerm._solvers.sampled import draw_sample, sample_problem
+from parerm._solvers.submodels import fit_unpenalised, null_fit
 from parerm._typing import Array
 
 # The fits that run together hold this many numbers on the driver, at most.
@@ -137,8 +135,8 @@ def solve_path(
     return Path(alphas, found, held_out, shares, np.array(converged))
 
 
-def _solve(start: Start, goal: Goal, share: Callable[[Sweep], Any]) -> Solution:
-    start = replace(start, problem=replace(start.problem, share=share))
+def _solve(start: Start, goal: Goal, run_sweep: Callable[[Sweep], Any]) -> Solution:
+    start = replace(start, problem=replace(start.problem, run_sweep=run_sweep))
     # Counting the start as an update lets a fit stop there.
     return start.curvature(replace(goal, max_iter=goal.max_iter + 1)).solved(n_iter=1)
 

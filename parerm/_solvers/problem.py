@@ -1,10 +1,13 @@
-"""What the solvers are given, and what they return."""
+"""What the solvers are given and what they return, and how several fits share their rounds."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextvars
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
+
+from greenlet import getcurrent, greenlet
 
 from parerm._design import Basis
 from parerm._engine.shards import Engine
@@ -13,9 +16,8 @@ from parerm._sandwich import Border, Sandwich
 from parerm._shard.expansion import Expansion, Request
 from parerm._shard.grams import expand
 from parerm._shard.rows import Shard
-from parerm._shard.sums import GradientSums, RowMeans, gradient_sums
+from parerm._shard.sums import GradientSums, RowMeans, Several, gradient_sums
 from parerm._solvers.objective import Objective
-from parerm._solvers.sharing import Sweep
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
@@ -61,7 +63,7 @@ class Problem:
     sample : a reweighted sample of them, if one was drawn while they were measured
     reading, null_reading : what that read summed, for the model and for the null model
     view : what to do to each shard before a sweep
-    share : where several fits share their rounds, what takes a sweep and returns its total
+    run_sweep : where several fits share their rounds, what takes a sweep and returns its total
     """
 
     objective: Objective
@@ -73,7 +75,7 @@ class Problem:
     reading: Reading | None = None
     null_reading: Reading | None = None
     view: Callable[[Shard], Shard] | None = None
-    share: Callable[[Sweep], Any] | None = None
+    run_sweep: Callable[[Sweep], Any] | None = None
 
     @classmethod
     def pooled(cls, objective: Objective, engine: Engine) -> Problem:
@@ -104,7 +106,7 @@ class Problem:
     def total(self, label: str, function: Callable[..., T], *arguments: Any) -> T:
         """The sum over the shards of ``function(shard, model, *arguments)``."""
         sweep = Sweep(label, function, (self.objective.model, *arguments), self.view)
-        return cast(T, sweep.run(self.engine) if self.share is None else self.share(sweep))
+        return cast(T, sweep.run(self.engine) if self.run_sweep is None else self.run_sweep(sweep))
 
     def evaluate(self, theta: Array) -> Point:
         # Any point may be the last, and a sweep for Pearson's statistic alone would be a read.
@@ -194,3 +196,57 @@ class Solution:
         fitted = objective.free & ~self.aliased & ~objective.penalty.at_kink(self.theta)
         q = objective.model.n_outputs
         return int(fitted.reshape(-1, q).sum(axis=1).clip(max=max(q - 1, 1)).sum())
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """``function(view(shard), *arguments)``, to be added over the shards."""
+
+    label: str
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    view: Callable[[Shard], Shard] | None = None
+
+    def __call__(self, shard: Shard) -> Any:
+        return self.function(shard if self.view is None else self.view(shard), *self.arguments)
+
+    def run(self, engine: Engine) -> Any:
+        viewed = engine if self.view is None else engine.through(self.view)
+        return viewed.total(self.label, self.function, *self.arguments)
+
+
+# A fit, which is given the function to call with each sweep that it needs.
+Fit: TypeAlias = Callable[[Callable[[Sweep], Any]], Any]
+
+
+def sweep_all(shard: Shard, sweeps: Sequence[Sweep]) -> Several:
+    return Several([sweep(shard) for sweep in sweeps])
+
+
+def in_one_round(engine: Engine, sweeps: dict[int, Sweep]) -> list[Any]:
+    listed = list(sweeps.values())
+    return engine.total(listed[0].label, sweep_all, listed).items
+
+
+def interleave(fits: Sequence[Fit], answer: Callable[[dict[int, Sweep]], list[Any]]) -> list[Any]:
+    """The fits' results. Each runs until it needs a sweep, and ``answer`` then serves them all.
+
+    It gets the sweeps by the positions of their fits, and returns the totals in the same order.
+    """
+    runs = [greenlet(fit) for fit in fits]
+    for run in runs:
+        run.gr_context = contextvars.copy_context()
+    results: dict[int, Any] = {}
+    replies = dict.fromkeys(range(len(runs)), getcurrent().switch)
+    try:
+        while True:
+            yielded = {k: runs[k].switch(reply) for k, reply in replies.items()}
+            results |= {k: value for k, value in yielded.items() if runs[k].dead}
+            sweeps = {k: value for k, value in yielded.items() if not runs[k].dead}
+            if not sweeps:
+                return [results[k] for k in range(len(runs))]
+            replies = dict(zip(sweeps, answer(sweeps), strict=True))
+    finally:
+        # A suspended greenlet is never collected, and would hold on to the shards.
+        for run in runs:
+            run.throw()

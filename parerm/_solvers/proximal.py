@@ -11,11 +11,11 @@ from scipy import linalg
 from parerm._design import Basis
 from parerm._sandwich import Bread, factorise
 from parerm._shard.expansion import Expansion, Request
-from parerm._solvers.curvature import Curvature
+from parerm._solvers.newton import Curvature
 from parerm._solvers.problem import Goal, Point, Problem
 from parerm._solvers.quadratic import minimise_quadratic
 from parerm._solvers.route import Steps
-from parerm._solvers.sampler import keeps_its_hessian, meats_of_parts
+from parerm._solvers.sampled import keeps_its_hessian, meats_of_parts
 from parerm._typing import Array
 
 # The matrices are formed again after this many steps: by then a sample has shown itself poor,

@@ -58,7 +58,7 @@ def find_rank(problem: Problem, theta: Array, flat_below: float = 0.0) -> Rank:
     basis = Basis.identity(objective.free)
     request = Request(basis=basis, hessian="gram", meat=False, flat_below=flat_below)
     plain = problem.expand(theta, request)
-    judged = objective.free & objective.penalty.spared
+    judged = objective.free & objective.penalty.unpenalised
     bread, sums, aliased = _resolve(problem, theta, request, plain, judged)
     null_directions = bread.whitener[:, aliased[judged]]
     if aliased.any():
@@ -79,11 +79,11 @@ def _resolve(
         # The shift keeps a column of pure rounding error from explaining later ones.
         gram = basis.restrict(sums.hessian) + np.diag(1e-4 * least)
         bread = Bread.of(gram, basis)
-        if not bread.blurred.any():
+        if not bread.ill_conditioned.any():
             aliased = np.zeros_like(judged)
             aliased[judged] = bread.root.diagonal() ** -2.0 <= least
             return bread, sums, aliased
-        basis = bread.sharper_basis()
+        basis = bread.orthogonalised_basis()
         sums = problem.expand(theta, replace(request, basis=basis))
     raise ValueError(
         "The columns are too close to collinear to tell which of them matter. "
@@ -91,17 +91,10 @@ def _resolve(
     )
 
 
-def rounding_of_columns(objective: Objective) -> Array:
-    """The size of the rounding error in each coefficient's column."""
-    moments = objective.moments
-    precision = np.where(moments.is_single, np.finfo(np.float32).eps, 16 * np.finfo(float).eps)
-    return np.repeat(precision * moments.terms.rms(), objective.model.n_outputs)
-
-
 def _least_square(objective: Objective, basis: Basis, sums: Expansion) -> Array:
     """The mean square below which what is left of a free column counts as nothing."""
     assert sums.plain_diagonal is not None
-    rounding = rounding_of_columns(objective)
+    rounding = np.repeat(objective.moments.rounding, objective.model.n_outputs)
     rounding[basis.replaced] = rounding @ np.abs(basis.directions)
     least = _ALIAS_TOLERANCE**2 * sums.plain_diagonal + rounding**2
     return np.where(least > 0, least, 1.0)[basis.free]

@@ -25,7 +25,7 @@ _CHEAP_SAMPLE_CELLS = 2e6
 _MOST_SAMPLE_CELLS = 16e6
 # With more, a pilot and one read would read the files over 1.2 times.
 _MOST_PILOT_SHARE = 0.2
-# Under this tol, a fit wants more digits of everything than a sample's word can give.
+# A finer tol needs exact sums: a sample's estimate of its own error is too rough for it.
 FINEST_JUDGED_TOL = 1e-3
 
 

@@ -1,4 +1,4 @@
-"""Steps and a distance for models too wide for a matrix.
+"""Steps, a distance and columns of the inverse Hessian, for models too wide for a matrix.
 
 The intercept and the dense columns form a block, whose Hessian is kept exactly and eliminated.
 Of the other terms only the diagonal is kept. That cannot see two columns that are nearly equal,
@@ -16,10 +16,12 @@ from scipy import linalg
 
 from parerm._design import Basis
 from parerm._sandwich import factorise
+from parerm._shard.directions import hessian_products
 from parerm._shard.sums import BlockSums, block_sums, hessian_product
-from parerm._solvers.curvature import Curvature
+from parerm._solvers.conjugate import ConjugateGradients, column_dots
 from parerm._solvers.exact import ExactCurvature
-from parerm._solvers.metrics import BlockMetric, Secants
+from parerm._solvers.metrics import BlockMetric, Secants, precondition
+from parerm._solvers.newton import Curvature
 from parerm._solvers.problem import Goal, Point, Problem
 from parerm._solvers.quadratic import ImplicitQuadratic
 from parerm._solvers.route import Steps
@@ -36,6 +38,9 @@ _FEWEST_ENTERING = 500
 _LEAST_CURVATURE = 1e-14
 # L1 keeps coefficients small, so that flatter combinations cannot be many errors off.
 _LEAST_CURVATURE_UNDER_L1 = 1e-10
+MOST_PRODUCTS = 2000
+# A variance this many times that of a term on its own is one that the rows do not bound.
+_MOST_INFLATION = 1e10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +57,12 @@ class WideCurvature(Curvature):
         is_full = objective.moments.is_dense | (objective.moments.typical != 0)
         most = min(_MOST_BLOCK_TERMS, int(_MOST_BLOCK_CELLS // len(objective.free)))
         # No ridge bounds the error of an unpenalised term, so those come first.
-        is_spared = objective.penalty.spared[:: objective.model.n_outputs].copy()
-        is_spared[0] = False
-        is_spared &= is_spared.sum() <= most
-        wanted = np.append(np.flatnonzero(is_spared), np.flatnonzero(is_full & ~is_spared))
+        is_unpenalised = objective.penalty.unpenalised[:: objective.model.n_outputs].copy()
+        is_unpenalised[0] = False
+        is_unpenalised &= is_unpenalised.sum() <= most
+        wanted = np.append(
+            np.flatnonzero(is_unpenalised), np.flatnonzero(is_full & ~is_unpenalised)
+        )
         block = np.append(0, np.sort(wanted[:most]))
         sums = problem.total("diagonals", block_sums, point.theta, block)
         diagonal = sums.hessian_diagonal.ravel() + 1e-30 * objective.typical_diagonal
@@ -174,3 +181,45 @@ class WideCurvature(Curvature):
             return None
         fresh = WideCurvature.at(self.problem, self.goal, self.point)
         return replace(fresh, n_steps=_QUASI_NEWTON_STEPS)
+
+
+@dataclass(frozen=True)
+class InverseColumns:
+    """H^-1 C, and masks of the columns that do not exist and that were not reached."""
+
+    columns: Array
+    is_unbounded: Array
+    is_unfinished: Array
+
+
+def inverse_columns(problem: Problem, theta: Array, contrasts: Array, tol: float) -> InverseColumns:
+    """By conjugate gradients, in which all columns share their rounds."""
+    objective, point = problem.objective, Point(theta, np.nan, np.zeros(len(theta)))
+    metric = WideCurvature.at(problem, Goal(tol=tol, max_iter=0), point).metric
+    ridge, free = objective.penalty.ridge[:, None], objective.free[:, None]
+
+    is_open = np.ones(contrasts.shape[1], dtype=bool)
+
+    def product(directions: Array) -> Array:
+        products, moves = np.zeros_like(directions), np.ascontiguousarray(directions[:, is_open])
+        of_loss = problem.total("Hessian products", hessian_products, theta, moves)
+        products[:, is_open] = (of_loss + ridge * moves) * free
+        return products
+
+    def preconditioned(residuals: Array) -> Array:
+        pairs = zip(residuals.T, is_open, strict=True)
+        return np.column_stack([precondition(metric, r) if own else 0.0 * r for r, own in pairs])
+
+    solver = ConjugateGradients(contrasts * free, product, preconditioned)
+    # A residual bounds the error only up to the condition number, so it must be far under tol.
+    targets = solver.squares * max((1e-4 * min(tol, 0.01)) ** 2, 1e-22)
+    alone = column_dots(contrasts, contrasts / (objective.typical_diagonal[:, None] + ridge))
+    is_open &= solver.squares > targets
+    is_unbounded = np.zeros_like(is_open)
+    for _ in range(MOST_PRODUCTS):
+        if not is_open.any():
+            break
+        is_unbounded |= is_open & (solver.step(is_open) == 0)
+        is_unbounded |= column_dots(contrasts, solver.solution) > _MOST_INFLATION * alone
+        is_open &= (solver.squares > targets) & ~is_unbounded
+    return InverseColumns(solver.solution, is_unbounded, is_open)

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from parerm._absorb.effects import Effects, FactorEffects
-from parerm._absorb.level_keys import Levels, as_labels
+from parerm._absorb.levels import Levels, as_labels
 from parerm._columns import level_name
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._data.schema import Schema
@@ -19,11 +19,9 @@ from parerm._results.estimability import mixed
 from parerm._results.fitted import Estimates, Fitted, Ledger, Search, Selection, groups_of
 from parerm._results.report import Report
 from parerm._shard.expansion import Meat
-from parerm._shard.moments import Moments, Spread
+from parerm._shard.moments import Moments, Spread, TargetSums
 from parerm._shard.sums import RowMeans
-from parerm._shard.targets import TargetSums
-from parerm._solvers.digest import Digest
-from parerm._solvers.drift import Travel
+from parerm._solvers.sufficient import PredictorShift, SufficientStatistics
 from parerm._storage import records
 from parerm._storage.records import DamageError, require
 from parerm._storage.terms import read_schema, write_schema
@@ -325,7 +323,7 @@ def _read_ledger(record: records.Ledger, schema: Schema, n_outputs: int) -> Ledg
         n_baselines = len(groups_of(schema)) * n_outputs
         by_baseline = _vector(stored.by_baseline, n_baselines, "ledger.travel.by_baseline")
         second = math.inf if stored.second is None else stored.second
-        travel = Travel(first, second, by_level, by_baseline)
+        travel = PredictorShift(first, second, by_level, by_baseline)
     digest = read_digest(record.sums, n_terms, n_outputs, "ledger.sums")
     return Ledger(digest, travel, record.batches, record.last_distance)
 
@@ -342,7 +340,7 @@ def _read_numbers(kind: Any, stored: dict[str, float | None], place: str) -> Any
     return kind(**{name: math.nan if value is None else value for name, value in stored.items()})
 
 
-def write_digest(digest: Digest) -> records.Digest:
+def write_digest(digest: SufficientStatistics) -> records.Digest:
     moments = digest.moments
     terms, target, offset = (
         records.Spread(np.ravel(spread.mean).tolist(), np.ravel(spread.variance).tolist())
@@ -370,7 +368,9 @@ def write_digest(digest: Digest) -> records.Digest:
     )
 
 
-def read_digest(record: records.Digest, n_terms: int, n_outputs: int, place: str) -> Digest:
+def read_digest(
+    record: records.Digest, n_terms: int, n_outputs: int, place: str
+) -> SufficientStatistics:
     def spread(key: str, size: int) -> Spread:
         stored = getattr(record, key)
         pair = [_vector(v, size, f"{place}.{key}") for v in (stored.mean, stored.variance)]
@@ -400,7 +400,7 @@ def read_digest(record: records.Digest, n_terms: int, n_outputs: int, place: str
     )
     first = _vector(record.meat_gradient, rank, f"{place}.meat_gradient")
     means = _read_numbers(RowMeans, {**record.means, "n_flat": 0}, f"{place}.means")
-    return Digest(
+    return SufficientStatistics(
         moments=moments,
         centre=centre,
         axes=matrix("axes", n_terms * n_outputs),

@@ -17,7 +17,7 @@ from parerm._data.clusters import chosen_clusters
 from parerm._data.loading import reader_for
 from parerm._data.split import Layout, read_apart, split_lazily
 from parerm._engine.meter import Meter, metered
-from parerm._engine.schedulers import count_threads
+from parerm._engine.runners import count_threads
 from parerm._engine.shards import Engine
 from parerm._engine.tasks import Runner, Task
 from parerm._engine.threads import single_blas_thread

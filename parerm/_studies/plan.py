@@ -27,10 +27,10 @@ from parerm._shard.expansion import Request
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Several, gradient_sums
-from parerm._solvers.curvature import EPS, Curvature
+from parerm._solvers.newton import EPS, Curvature
 from parerm._solvers.problem import Goal, Point, Solution
+from parerm._solvers.refine import Start
 from parerm._solvers.route import choose_route
-from parerm._solvers.start import Start
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import CollinearityWarning, SeparationWarning, warn

@@ -19,8 +19,7 @@ from parerm._data.source import Source, warn_of_merged_labels
 from parerm._data.split import Layout
 from parerm._data.survey import EvenDraw, Survey
 from parerm._engine.meter import Meter
-from parerm._engine.runners import InlineRunner
-from parerm._engine.schedulers import count_threads
+from parerm._engine.runners import InlineRunner, count_threads
 from parerm._engine.shards import Engine
 from parerm._estimators.parameters import choose_loss
 from parerm._fitting.defaults import choose_errors

@@ -22,8 +22,7 @@ from parerm._random import stream
 from parerm._results.coefficients import coefficient_table, covariance_table
 from parerm._results.fitted import Fitted
 from parerm._shard.rows import Shard
-from parerm._solvers.debiased import contribution_of, debiased_mean
-from parerm._solvers.local import Round
+from parerm._solvers.average import Round, contribution_of, debiased_mean
 from parerm._solvers.problem import Solution
 from parerm._studies.plan import StudyPlan, at_alpha
 from parerm._studies.populations import Population, Truth

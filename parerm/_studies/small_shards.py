@@ -14,7 +14,7 @@ from typing import cast
 import numpy as np
 
 from parerm._shard.rows import Shard
-from parerm._solvers.local import LocalFit
+from parerm._solvers.average import LocalFit
 from parerm._solvers.newton import Iterate, descend
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Goal
@@ -91,7 +91,7 @@ class _Batch(Iterate):
         _, first, second = (self.shares * d.reshape(eta.shape) for d in derivatives)
         hessians = (self.transposed * second[:, None]) @ self.X + np.diag(ridge)
         least = _LEAST_PIVOT * (objective.typical_diagonal[objective.free] + ridge)
-        if not _are_firm(hessians, least):
+        if not _are_nonsingular(hessians, least):
             return None
         gradients = self.transposed @ first[..., None] + (ridge * self.theta)[..., None]
         step = length * np.linalg.solve(hessians, gradients)
@@ -107,7 +107,7 @@ class _Batch(Iterate):
         return trial
 
 
-def _are_firm(hessians: Array, least: Array) -> bool:
+def _are_nonsingular(hessians: Array, least: Array) -> bool:
     try:
         pivots = np.einsum("kjj->kj", np.linalg.cholesky(hessians)) ** 2
     except np.linalg.LinAlgError:

@@ -1,11 +1,9 @@
 """The loss of one row, as a function of its target and its linear predictor."""
 
 from parerm.losses._base import Loss
-from parerm.losses._binomial import Binomial, CLogLog, Probit
+from parerm.losses._classes import Binomial, CLogLog, Multinomial, Probit
+from parerm.losses._continuous import Gamma, Gaussian, Huber, Tweedie
 from parerm.losses._counts import NegativeBinomial, Poisson
-from parerm.losses._multinomial import Multinomial
-from parerm.losses._positive import Gamma, Tweedie
-from parerm.losses._real import Gaussian, Huber
 
 __all__ = [
     "Binomial",

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import parerm
 from parerm import GLM, LogisticRegression, Ridge, StandardErrorWarning
-from parerm._absorb import panel_rounds
+from parerm._absorb import panel_sweeps
 from parerm.losses import Huber, Loss, NegativeBinomial, Probit, Tweedie
 from tests.absorb.panels import SLOPES, make_panel, with_dummies, with_targets
 
@@ -193,7 +193,7 @@ def test_proportions_and_an_interaction():
 @pytest.mark.parametrize("cache", [True, False])
 @pytest.mark.parametrize("form", ["files", "recut files", "frame", "shuffled frame"])
 def test_lazy_rows_whose_levels_lie_in_any_piece(anywhere, form, cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(panel_rounds, "_WAVE_BYTES", 1)
+    monkeypatch.setattr(panel_sweeps, "_WAVE_BYTES", 1)
     monkeypatch.setattr("parerm._engine.shards._MOST_ITEM_BYTES", 1)
     extra = PANEL[:3].assign(worker=[77, 78, 78], count=[1, 0, 0])
     table = pd.concat([extra, PANEL]).sample(frac=1, random_state=0).reset_index(drop=True)

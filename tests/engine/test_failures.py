@@ -28,7 +28,7 @@ from threadpoolctl import threadpool_info
 import parerm
 from parerm import GLM, LogisticRegression
 from parerm._cli import main
-from parerm._engine import health
+from parerm._engine import cluster as on_cluster
 from parerm._engine.meter import Meter
 from parerm._estimators.parameters import METHODS
 from parerm._files import parquet, read
@@ -147,7 +147,7 @@ def test_a_shard_that_kills_its_workers_is_an_error(expendable, monkeypatch):
 
 def test_workers_that_keep_dying_on_any_shard_are_an_error(expendable, monkeypatch):
     monkeypatch.setattr(expendable.scheduler, "allowed_failures", 1_000)
-    monkeypatch.setattr(health, "_LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(on_cluster, "_LOOK_SECONDS", 0.05)
     lazy = da.from_array(X, chunks=(1_000, 4))
     lazy = lazy.map_blocks(lambda _: os.kill(os.getpid(), signal.SIGKILL), meta=X[:0])
     with Client(expendable) as client:
@@ -340,7 +340,7 @@ def test_a_fit_waits_for_paused_workers_but_not_for_ever(client, monkeypatch):
         lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.running))
     )
     with monkeypatch.context() as patch:
-        patch.setattr(health, "_MOST_PAUSED_SECONDS", 0.5)
+        patch.setattr(on_cluster, "_MOST_PAUSED_SECONDS", 0.5)
         with pytest.raises(OSError, match=r"paused with their memory full.*too little memory"):
             fit(da.from_array(X), da.from_array(Y))
     resume = threading.Timer(4, client.run, (pause_above, 0.8))

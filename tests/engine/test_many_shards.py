@@ -18,8 +18,7 @@ from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
 from parerm._engine.runners import ThreadRunner, choose_runner
 from parerm._engine.shards import Engine
-from parerm._engine.tasks import Task
-from parerm._engine.trees import partial_sums, sum_of
+from parerm._engine.tasks import Task, partial_sums, sum_of
 from parerm._files import parquet, read
 from parerm._memory import count_bytes
 from tests.support import make_rows, pooled

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from sklearn import linear_model
 
 from parerm import GLM, AveragingWarning, CollinearityWarning, LogisticRegression, Ridge
-from parerm._solvers import average, local
+from parerm._solvers import average
 from tests.support import coefficients, make_rows, make_table, pooled
 
 ignore_distance = pytest.mark.filterwarnings("ignore::parerm.AveragingWarning")
@@ -70,9 +70,9 @@ def test_scipy_solves_every_shard(monkeypatch):
 
     def fit_shard(shard, *arguments):
         inside.shard = shard
-        return local.fit_shard(shard, *arguments)
+        return original(shard, *arguments)
 
-    inside = threading.local()
+    inside, original = threading.local(), average.fit_shard
     monkeypatch.setattr(scipy.optimize, "minimize", spy)
     monkeypatch.setattr(average, "fit_shard", fit_shard)
     GLM("binomial", method="average", n_shards=5, shuffle=False).fit(X, y)

@@ -7,7 +7,7 @@ import pytest
 
 from parerm import GLM
 from parerm._design import Design
-from parerm._shard.fused import expand_fused
+from parerm._shard.grams import expand_fused
 from tests.solvers.test_sparse import make_sparse
 from tests.support import make_rows
 

@@ -9,6 +9,7 @@ from parerm._shard.expansion import Request
 from parerm._shard.grams import expand
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
+from parerm._shard.sums import term_positions
 from parerm.losses import Gaussian, Multinomial
 
 
@@ -30,21 +31,20 @@ def assert_same(found, expected, *names):
 
 
 @pytest.mark.parametrize(("loss", "n_outputs"), [(Gaussian(), 1), (Multinomial(), 3)])
-def test_sites_with_their_own_centres_and_terms_add_up(loss, n_outputs):
+def test_rows_with_their_own_terms_add_up(loss, n_outputs):
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(50, 3)), rng.integers(0, 3, 50).astype(float)
     X[30:, 1] = 0.0
     coef = rng.normal(size=(4, n_outputs)) * [[1], [1], [0], [1]]
-    centre, names = np.array([0, 1.0, -2, 3]), ["intercept", "a", "b", "c"]
+    centre, names = np.array([0, 1.0, 0, 3]), ["intercept", "a", "b", "c"]
     first = expansion(X[:30], y[:30], loss, coef, centre)
-    second = expansion(X[30:, [2, 0]], y[30:], loss, coef[[0, 3, 1]], np.array([0, 5.0, 7]))
-    total = first + second.aligned(["intercept", "c", "a"], names)
+    second = expansion(X[30:, [2, 0]], y[30:], loss, coef[[0, 3, 1]], centre[[0, 3, 1]])
+    total = first + second.in_terms(term_positions(["intercept", "c", "a"], names))
     assert_same(total, expansion(X, y, loss, coef, centre), "outer", "first", "weight")
 
 
-def test_least_squares_adds_exactly_from_different_points():
+def test_least_squares_moves_exactly():
     rng = np.random.default_rng(1)
     X, y, (here, there) = rng.normal(size=(50, 3)), rng.normal(size=50), rng.normal(size=(2, 4, 1))
-    first = expansion(X[:30], y[:30], Gaussian(), here, np.zeros(4))
-    second = expansion(X[30:], y[30:], Gaussian(), there, np.array([0, 1.0, 2, 3]))
-    assert_same(first + second, expansion(X, y, Gaussian(), here, np.zeros(4)))
+    moved = expansion(X, y, Gaussian(), there, np.zeros(4)).moved_to(here.ravel())
+    assert_same(moved, expansion(X, y, Gaussian(), here, np.zeros(4)))

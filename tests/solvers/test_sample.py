@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from parerm._design import Dense, Design
-from parerm._shard.backends import choose_backend
+from parerm._shard.model import choose_backend
 from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
 from parerm._shard.sample import Draw, pick_rows

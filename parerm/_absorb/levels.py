@@ -1,15 +1,15 @@
-"""Levels as 64-bit keys that every shard agrees on, and rows as codes among their own levels.
+"""Which columns are absorbed, their levels as keys, and rows as codes among their own levels.
 
-A key follows from a level's name alone, so 3, 3.0 and "3" are one level: types drift between files.
-So are a date and its midnight. A whole number is its own key. Other names are hashed, as the labels
-of clusters are.
+A key has 64 bits and follows from a level's name alone, so every shard agrees on it. 3, 3.0 and "3"
+are one level, since types drift between files. So are a date and its midnight. A whole number is
+its own key. Other names are hashed, as the labels of clusters are.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,10 +17,42 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from parerm._columns import Labels, level_name
+from parerm._data.source import ABSORBED_ROLE
+from parerm._text import quoted, unknown_column
 from parerm._typing import Array, Rows
 
+# The columns whose combinations are a factor's levels.
+Spec: TypeAlias = tuple[str, ...]
 _LARGEST, _LEAST = str(2**63 - 1), str(-(2**63))
 _MIDNIGHT = " 00:00:00"
+
+
+def name_of(spec: Spec) -> str:
+    return ":".join(spec)
+
+
+def role_of(column: str) -> str:
+    return f"{ABSORBED_ROLE}{quoted(column)}"
+
+
+def roles_of(specs: Iterable[Spec]) -> dict[str, str]:
+    return {role_of(column): column for spec in specs for column in spec}
+
+
+def resolve(given: Sequence[str | Spec], columns: Collection[str]) -> tuple[Spec, ...]:
+    """Text is split at : and ^, unless it is a column's whole name."""
+    specs: list[Spec] = []
+    for item in given:
+        if isinstance(item, str):
+            parts = [item] if item in columns else item.replace("^", ":").split(":")
+            item = tuple(part if part in columns else part.strip() for part in parts)
+        for column in item:
+            if column not in columns:
+                raise unknown_column(column, columns, "an absorbed factor")
+        if len(set(item)) < len(item) or any(set(item) == set(other) for other in specs):
+            raise ValueError(f"The absorbed factor {quoted(name_of(item))} is a repeat. Drop it.")
+        specs.append(item)
+    return tuple(specs)
 
 
 @dataclass(frozen=True)
