@@ -13,8 +13,8 @@ from parerm._covariance.influence import Influence
 from parerm._data.schema import INTERCEPT, Schema
 from parerm._engine.shards import Engine
 from parerm._shard.model import Model
+from parerm._solvers.newton_cg import MOST_PRODUCTS, inverse_columns
 from parerm._solvers.problem import Problem, Solution
-from parerm._solvers.wide import MOST_PRODUCTS, inverse_columns
 from parerm._text import listed, quoted
 from parerm._typing import Array
 from parerm._warnings import CollinearityWarning, warn

@@ -76,7 +76,7 @@ def _columns_found(value: Value, search: Callable[[Expression], set[str]]) -> se
     return {value.name} if value.expression is None else search(value.expression)
 
 
-def slopes_of(
+def derivatives_of(
     schema: FormulaSchema, variable: Variable, table: pd.DataFrame, column: str
 ) -> list[Array]:
     """The derivative of each of the variable's columns, on complete rows."""

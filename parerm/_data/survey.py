@@ -98,7 +98,7 @@ class Survey:
         return census
 
     @property
-    def held_share(self) -> float:
+    def pilot_fraction(self) -> float:
         return len(self._held) / self.n_pieces
 
     def examine_pilot(self, examine: Examine, share: float = 0.0) -> Findings:
@@ -111,7 +111,7 @@ class Survey:
 
     def sample_pilot(self, chance: float) -> Findings:
         """Some of the pilot's rows, with their chances among all rows."""
-        found, share = self.examine_pilot(EvenDraw(chance, self._layout.seed)), self.held_share
+        found, share = self.examine_pilot(EvenDraw(chance, self._layout.seed)), self.pilot_fraction
         return replace(found, sample=tuple((rows, p * share) for rows, p in found.sample))
 
     def _pilot_positions(self) -> list[int]:

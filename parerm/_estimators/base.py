@@ -23,9 +23,8 @@ from parerm._fitting.settings import Settings, Strength
 from parerm._fitting.steps import fit_model
 from parerm._pooling.site_sums import Share, site_sums
 from parerm._pooling.updating import add_rows
-from parerm._postfit.anova import wald_anova
+from parerm._postfit.anova import likelihood_ratio_anova, wald_anova
 from parerm._postfit.calibration import Calibration, calibrate
-from parerm._postfit.likelihood_ratio import likelihood_ratio_anova
 from parerm._postfit.margins import average_prediction, marginal_effects
 from parerm._postfit.prediction import Predictor, mean_interval
 from parerm._postfit.residuals import residuals

@@ -34,8 +34,8 @@ def update_and_write(
     """Whether the rows look like earlier ones. The ``passing`` parameters are not saved."""
     saved = {name: getattr(estimator, name) for name in passing}
     estimator.set_params(**passing)._add_rows(call).set_params(**saved)._write(file)
-    ledger = estimator._model.ledger
-    return ledger is not None and ledger.ends_with_a_repeat
+    running_sums = estimator._model.running_sums
+    return running_sums is not None and running_sums.ends_with_a_repeat
 
 
 def share_and_write(

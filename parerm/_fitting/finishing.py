@@ -26,10 +26,8 @@ from parerm._fitting.settings import Settings
 from parerm._fitting.solving import has_sums
 from parerm._results import diagnoses
 from parerm._results.caveats import caveats
-from parerm._results.estimability import probes_of
-from parerm._results.fitted import Estimates, Fitted, Ledger
+from parerm._results.fitted import Estimates, Fitted, RunningSums, SiteSums, probes_of
 from parerm._results.report import Report, statistics_of, with_pearson
-from parerm._results.share import SiteSums
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._solvers.sufficient import SufficientStatistics
@@ -90,7 +88,7 @@ class Outcome:
     n_clusterings: int = 0
     bytes_a_read: float | None = None
     doubt: str | None = None
-    ledger: Ledger | None = None
+    running_sums: RunningSums | None = None
 
 
 def finish(settings: Settings, outcome: Outcome) -> Fitted:
@@ -160,7 +158,7 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
         numbering=origin.numbering,
         na_values=origin.na_values,
         is_repaired=covariance.is_repaired,
-        ledger=outcome.ledger,
+        running_sums=outcome.running_sums,
     )
 
 
@@ -174,7 +172,7 @@ def conclude(
     can_grow = has_sums(settings, prepared) and not (
         source.n_clusterings or solution.border or settings.absorb
     )
-    digest = SufficientStatistics.of_solution(objective, solution) if can_grow else None
+    sufficient = SufficientStatistics.of_solution(objective, solution) if can_grow else None
     outcome = Outcome(
         schema=dataset.schema,
         origin=Origin.of(source, [dataset.census]),
@@ -189,7 +187,7 @@ def conclude(
         n_clusterings=source.n_clusterings,
         bytes_a_read=source.table.bytes_to_read(source.column_names),
         doubt=doubt,
-        ledger=None if digest is None else Ledger(digest),
+        running_sums=None if sufficient is None else RunningSums(sufficient),
     )
     fitted = finish(settings, outcome)
     if isinstance(problem, AbsorbedProblem) and isinstance(solution, AbsorbedSolution):

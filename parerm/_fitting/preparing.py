@@ -1,26 +1,55 @@
-"""From a source to shards that are loaded and measured, with the objective on them."""
+"""From a source to shards that are loaded and measured, with the objective on them.
+
+Of uncached input, the first sweep is meant to be the only read. A pilot of a few pieces gives a
+guess at the terms, and a point near the minimiser. Every piece is then counted, measured and
+expanded there. Rows with a level that the pilot never saw are set aside, and added on the driver
+once all levels are known.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
+from parerm._absorb.absorbed_fit import AbsorbedProblem
+from parerm._absorb.levels import Spec
+from parerm._absorb.panel import Recipe, rows_of
+from parerm._absorb.panel_loading import Loaded, load_panels
+from parerm._absorb.panel_newton import first_sweep
+from parerm._covariance.cov_types import COV_TYPES
 from parerm._data import penalty_names
+from parerm._data.batch import Batch
+from parerm._data.coding import Coding, decide_schema
 from parerm._data.loading import Dataset, load
+from parerm._data.penalty_names import check_terms, term_factors
+from parerm._data.schema import Schema
 from parerm._data.source import (
     Source,
     warn_of_merged_labels,
 )
 from parerm._data.split import Layout
+from parerm._data.survey import EvenDraw, Findings, Survey
 from parerm._engine.meter import Meter
+from parerm._engine.shards import Engine
 from parerm._fitting import refusals
-from parerm._fitting.absorbing import absorbed_problem
-from parerm._fitting.measuring import measure_shards, objective_of, survey_pieces
 from parerm._fitting.opening import Call, open_source, warn_of_ordered_labels
 from parerm._fitting.settings import Settings
-from parerm._shard.rows import Weighting
-from parerm._solvers.first_read import FirstRead
+from parerm._shard.moments import Moments, measure
+from parerm._shard.rows import Shard, Weighting, class_totals
+from parerm._solvers.first_read import Examination, FirstRead, measure_and_sample
+from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
+from parerm._solvers.route import MOST_DENSE_TERMS, PilotPlan, plan_pilot
+from parerm._text import listed, quoted
+from parerm._typing import Array
+from parerm._warnings import silence
+from parerm.losses import Loss, NegativeBinomial, Poisson
+from parerm.losses._counts import is_to_estimate
+from parerm.losses._family import family_of
 
 
 @dataclass(frozen=True)
@@ -78,3 +107,289 @@ def set_up(
     problem = read.added_to(Problem.pooled(objective, engine))
     refusals.check_unpenalised(settings, problem, dataset.schema)
     return Prepared(source, dataset, problem, settings.strength.alpha(read.moments.weight), shuffle)
+
+
+def _first_loss(settings: Settings, schema: Schema) -> Loss:
+    """A dispersion is estimated from Poisson's fit, on the same shards."""
+    return Poisson() if is_to_estimate(settings.loss) else settings.loss_for(schema.classes)
+
+
+def objective_of(
+    settings: Settings, schema: Schema, moments: Moments, centre: Array | None = None
+) -> Objective:
+    alpha, loss = settings.strength.alpha(moments.weight), _first_loss(settings, schema)
+    l1_ratio, factors = settings.strength.l1_ratio, term_factors(schema, settings.penalty_factor)
+    objective = Objective.of(
+        loss, moments, alpha, settings.fit_intercept, settings.seed, l1_ratio, centre, factors
+    )
+    earlier = settings.earlier
+    if earlier is None or earlier.schema.classes != schema.classes:
+        return objective
+    if is_to_estimate(settings.loss) and isinstance(earlier.loss, NegativeBinomial):
+        objective = replace(objective, warm_loss=earlier.loss)
+    elif earlier.loss != loss:
+        return objective
+    # A separated term's value is arbitrary, and a new term has none.
+    coef = np.where(earlier.estimates.undetermined, 0.0, earlier.estimates.coef)
+    known = dict(zip(earlier.schema.terms, coef.reshape(-1, earlier.n_outputs), strict=True))
+    zeros = np.zeros(earlier.n_outputs)
+    return objective.starting_from(np.array([known.get(term, zeros) for term in schema.terms]))
+
+
+def checked_loss(settings: Settings, source: Source, schema: Schema) -> tuple[Loss, int]:
+    """The loss and its number of outputs, unless the model is refused."""
+    loss = _first_loss(settings, schema)
+    n_outputs = len(schema.classes or ()) if family_of(loss).has_output_per_class else 1
+    in_formula = source.roles.formula is not None and bool(source.roles.formula.inputs("offset"))
+    has_offset = source.has_offset or in_formula
+    refusals.check_size(settings, schema, n_outputs, source.has("clusters"), has_offset)
+    return loss, n_outputs
+
+
+def measure_shards(
+    settings: Settings, source: Source, engine: Engine, schema: Schema
+) -> tuple[Weighting | None, FirstRead]:
+    """The moments of shards that are ready, and where reads are dear a sample too."""
+    loss, n_outputs = checked_loss(settings, source, schema)
+    weighting = choose_weighting(settings, engine, schema)
+    engine = engine if weighting is None else engine.through(weighting)
+    # Cross-validation draws its own sample, which records the folds.
+    if engine.is_cached or settings.varies_alpha:
+        return weighting, FirstRead(engine.total("measuring", measure, loss, n_outputs))
+    arguments = (engine.n_shards, loss, n_outputs, settings.seed)
+    return weighting, engine.total("measuring", measure_and_sample, *arguments)
+
+
+def survey_pieces(
+    settings: Settings, source: Source, coding: Coding, survey: Survey
+) -> tuple[Dataset, tuple[Weighting | None, FirstRead] | None]:
+    """One read, or two if the pilot's terms prove wrong."""
+    census = survey.hold_pilot()
+    n_rows, features = census.n_rows / survey.pilot_fraction, source.roles.features
+    width = len(features) + sum(map(len, census.levels.values()))
+    plan = plan_pilot(n_rows, width, min(len(features), 1000))
+    # Balanced weights need the classes' totals before any sum can be formed.
+    can_guess, guess = settings.class_weight != "balanced", None
+    # The fault may lie in the pilot alone, which may have one class. If not, it comes up again.
+    with suppress(ValueError), silence():
+        if can_guess:
+            schema = decide_schema(source, census, coding)
+            guess = _first_guess(settings, source, schema, survey, plan, census.n_rows)
+    even = EvenDraw(plan.large_sample / max(n_rows, 1), settings.seed)
+    found = survey.read(replace(guess, otherwise=even) if guess else even)
+    schema = decide_schema(source, found.census, coding)
+    first = None if guess is None else guess.completed(schema, found)
+    if first is None and can_guess:
+        guess = _Guess.of(settings, source, schema, found, survey.n_pieces)
+        first = guess.completed(schema, survey.read(guess))
+    dataset = Dataset(survey.engine(schema, found.census), schema, found.census)
+    return dataset, None if guess is None or first is None else (guess.weighting, first)
+
+
+def _first_guess(
+    settings: Settings,
+    source: Source,
+    schema: Schema,
+    survey: Survey,
+    plan: PilotPlan,
+    n_held: int,
+) -> _Guess:
+    """From a small sample and the sums of some pieces, or failing that from a large sample."""
+
+    def from_sample(size: float) -> _Guess:
+        found = survey.sample_pilot(size / max(n_held, 1))
+        return _Guess.of(settings, source, schema, found, survey.n_pieces)
+
+    if not _expands(settings):
+        return from_sample(0.0)
+    if plan.small_sample and (guess := from_sample(plan.small_sample)).examination.pilot:
+        found = survey.examine_pilot(replace(guess, otherwise=EvenDraw(0.0, 0)), plan.share)
+        if (better := guess.corrected(found)) is not None:
+            return better
+    return from_sample(plan.large_sample)
+
+
+def _expands(settings: Settings) -> bool:
+    return settings.method == "refine" and not (settings.has_lasso or settings.varies_alpha)
+
+
+@dataclass(frozen=True)
+class _Guess:
+    """What each piece does in the read. One that does not fit is sampled ``otherwise``."""
+
+    schema: Schema
+    weighting: Weighting | None
+    examination: Examination
+    otherwise: EvenDraw | None = None
+
+    @classmethod
+    def of(
+        cls, settings: Settings, source: Source, schema: Schema, found: Findings, n_pieces: int
+    ) -> _Guess:
+        loss, n_outputs = checked_loss(settings, source, schema)
+        weighting = choose_weighting(settings, None, schema)
+        examination = Examination(
+            loss, n_outputs, n_pieces, settings.seed, not settings.varies_alpha
+        )
+        is_narrow = schema.n_terms * n_outputs <= MOST_DENSE_TERMS
+        if _expands(settings) and is_narrow and found.sample:
+            rows = _coded(schema, weighting, found.sample)
+            with suppress(ValueError), np.errstate(all="ignore"):
+                moments = measure(rows, loss, n_outputs)
+                refusals.check_moments(moments, source, schema)
+                refusals.check_memory(moments, n_pieces)
+                examination = examination.anchored(objective_of(settings, schema, moments), rows)
+        return cls(schema, weighting, examination)
+
+    def __call__(self, batch: Batch, position: int) -> tuple[Array, Array, object]:
+        is_new = self.schema.has_new_levels(batch)
+        aside, known = np.flatnonzero(is_new), None
+        if len(aside) or not isinstance(batch.weighted_rows, slice):
+            weighted = np.arange(len(batch))[batch.weighted_rows]
+            known = weighted[~is_new[weighted]]
+        if self.otherwise is not None and len(aside) > self.examination.most_aside(len(batch)):
+            return self.otherwise(batch, position)
+        try:
+            shard = self.schema.shard(batch if known is None else batch.take(known))
+        except ValueError:  # a new class, or a value outside a spline's range
+            if self.otherwise is None:
+                raise
+            return self.otherwise(batch, position)
+        shard = replace(shard, origins=known, position=position)
+        if self.weighting is not None:
+            # A class weight of 0 drops rows.
+            origins = np.arange(len(batch)) if known is None else known
+            shard = self.weighting(replace(shard, origins=origins))
+        picks, sums = self.examination.examine(shard)
+        rows = np.append(picks.rows if shard.origins is None else shard.origins[picks.rows], aside)
+        return rows, np.append(picks.chances, np.ones(len(aside))), sums
+
+    def corrected(self, found: Findings) -> _Guess | None:
+        """Anchored at the minimiser of the rows that were examined, less those of new levels."""
+        if found.sums is None or not found.sample:
+            return None
+        known = (np.flatnonzero(~self.schema.has_new_levels(batch)) for batch, _ in found.sample)
+        sample = [(b.take(rows), p[rows]) for (b, p), rows in zip(found.sample, known, strict=True)]
+        better = self.examination.corrected(found.sums, _coded(self.schema, self.weighting, sample))
+        return None if better is None else replace(self, examination=better)
+
+    def completed(self, schema: Schema, found: Findings) -> FirstRead | None:
+        """The read in the terms of all rows, or None if those do not merely add to the guess's."""
+        if found.sums is None:
+            return None
+        sample = _coded(schema, self.weighting, found.sample) if found.sample else None
+        if schema == self.schema:
+            return self.examination.completed(found.sums, sample)
+        if not schema.extends(self.schema) or sample is None:
+            return None
+        new = [
+            batch.take(np.flatnonzero(self.schema.has_new_levels(batch)))
+            for batch, _ in found.sample
+        ]
+        aside = _coded(schema, self.weighting, [(batch, np.ones(len(batch))) for batch in new])
+        return self.examination.widened(found.sums, sample, aside, self.schema.terms, schema.terms)
+
+
+def _coded(
+    schema: Schema, weighting: Weighting | None, sample: Sequence[tuple[Batch, Array]]
+) -> Shard:
+    """The rows as one reweighted sample."""
+    weighted = ((batch.take(batch.weighted_rows), p[batch.weighted_rows]) for batch, p in sample)
+    rows = Shard.stack([replace(schema.shard(batch), chances=p) for batch, p in weighted])
+    rows = rows if weighting is None else weighting(rows)
+    assert rows.chances is not None
+    return rows.drawn_with(rows.chances)
+
+
+def choose_weighting(settings: Settings, engine: Engine | None, schema: Schema) -> Weighting | None:
+    """The view that the solvers take of each shard, or None if they take it as it is."""
+    given = settings.class_weight
+    if given is None or schema.classes is None:
+        return Weighting(is_frequency=True) if settings.is_frequency else None
+    if given == "balanced":
+        assert engine is not None
+        totals = engine.total("weighing classes", class_totals, len(schema.classes))
+        by_class = np.divide(totals.mean(), totals, out=np.zeros_like(totals), where=totals > 0)
+        return Weighting(settings.is_frequency, by_class)
+    unknown = [label for label in given if label not in schema.classes]
+    # A fold may lack a class, so a spare label is suspect only while some class has no weight.
+    if unknown and any(label not in given for label in schema.classes):
+        raise ValueError(
+            f"class_weight names {listed(map(repr, unknown))}, but the classes are "
+            f"{listed(map(repr, schema.classes))}."
+        )
+    return Weighting(settings.is_frequency, np.array([given.get(c, 1.0) for c in schema.classes]))
+
+
+def absorbed_problem(
+    settings: Settings, source: Source, coding: Coding, layout: Layout, meter: Meter
+) -> AbsorbedProblem:
+    """The rows are read, dropped where they say nothing, and measured by the first sweep."""
+    if any((target := source.roles.named.get("y")) in spec for spec in source.absorbed):
+        raise ValueError(f"The target {quoted(target)} cannot be an absorbed factor too.")
+    check = partial(refusals.check_absorbed_size, settings)
+    weigh = partial(_weighting, settings, source)
+    loaded = load_panels(source, coding, layout, _recipe(settings, source), meter, check, weigh)
+    schema, panels, specs = loaded.schema, loaded.panels, source.absorbed
+    warn_of_ordered_labels(settings, source, schema)
+    check_terms(schema, settings.penalty_factor)
+    first = first_sweep(loaded, settings.loss, _warm_start(settings, loaded, specs), measures=True)
+    moments, own = first.swept.moments, panels.cluster_factor
+    assert moments is not None
+    nested = frozenset([f for f, _ in first.swept.nests or ()] + ([] if own is None else [own]))
+    refusals.check_moments(moments, source, schema)
+    strength, factors = settings.strength, term_factors(schema, settings.penalty_factor)
+    alpha = strength.alpha(moments.weight)
+    objective = Objective.of(
+        settings.loss, moments, alpha, False, settings.seed, strength.l1_ratio, factors=factors
+    )
+    sizes, engine = (moments.n_rows, moments.n_effective), panels.shards.through(rows_of)
+    return AbsorbedProblem(
+        objective, engine, *sizes, loaded=loaded, specs=specs, nested=nested, first=[first]
+    )
+
+
+def _weighting(
+    settings: Settings, source: Source, engine: Engine, schema: Schema
+) -> Weighting | None:
+    weighting = choose_weighting(settings, engine, schema)
+    by_class = None if weighting is None else weighting.by_class
+    # Panels cannot lose rows once their levels are coded. More classes are refused in any case.
+    if by_class is not None and len(by_class) == 2 and not by_class.all():
+        target = source.roles.describe("y")
+        raise ValueError(f"{target} has one class only among the rows with a weight above 0.")
+    return weighting
+
+
+def _recipe(settings: Settings, source: Source) -> Recipe:
+    clustering = (source.roles.named.get("clusters"),)
+    is_factor = source.n_clusterings == 1 and clustering in source.absorbed
+    kind = COV_TYPES.get(settings.cov_type or "")
+    return Recipe(
+        specs=source.absorbed,
+        loss=settings.loss,
+        is_frequency=settings.is_frequency,
+        cluster_factor=source.absorbed.index(clustering) if is_factor else None,
+        keeps_places=kind is not None and kind.meat == "leverages",
+        may_reorder=source.is_lazy and not source.table.notices_changes,
+    )
+
+
+def _warm_start(
+    settings: Settings, loaded: Loaded, specs: tuple[Spec, ...]
+) -> tuple[Array, Array] | None:
+    """An earlier model's coefficients and effects, if it has the same terms and factors."""
+    earlier, panels = settings.earlier, loaded.panels
+    if earlier is None or earlier.effects is None or family_of(settings.loss).is_quadratic:
+        return None
+    own = (settings.loss, loaded.schema.classes, loaded.schema.terms, specs)
+    factors, schema = earlier.effects.factors, earlier.schema
+    if own != (earlier.loss, schema.classes, schema.terms, tuple(f.spec for f in factors)):
+        return None
+    if earlier.estimates.separated.any() or earlier.effects.n_diverging:
+        return None
+    effects = np.zeros(panels.graph.bounds[-1])
+    for position, (factor, found) in enumerate(zip(factors, loaded.factors, strict=True)):
+        known, _ = factor.at(found.levels.keys[found.is_fitted], factor.values)
+        effects[panels.levels(position)] = np.nan_to_num(known)
+    return earlier.estimates.coef, effects

@@ -24,12 +24,11 @@ from parerm._data.uniting import (
 from parerm._engine.meter import Meter
 from parerm._engine.threads import single_blas_thread
 from parerm._fitting.finishing import Origin, finish, warn_of_caveats
-from parerm._fitting.measuring import objective_of
+from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
 from parerm._memory import count_bytes
 from parerm._pooling import pooling
-from parerm._results.fitted import NEXT_ROUND, Fitted, Ledger, groups_of, term_names
-from parerm._results.share import SiteSums
+from parerm._results.fitted import NEXT_ROUND, Fitted, RunningSums, SiteSums, groups_of, term_names
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._solvers.sufficient import (
@@ -85,9 +84,9 @@ def refuse_disagreement(sites: Sequence[Site]) -> None:
         refuse_other_kinds(list(sums.schema.factors), list(their_sums.schema.factors), name, other)
         _refuse_other_terms(name, sums.schema, other, their_sums.schema)
         _refuse_other_round(name, sums, other, their_sums)
-    prints = [pooling.fingerprint(site.sums.digest.moments) for site in sites]
+    prints = [pooling.fingerprint(site.sums.sufficient.moments) for site in sites]
     for j, k in combinations(range(len(sites)), 2):
-        losses = sites[j].sums.digest.loss, sites[k].sums.digest.loss
+        losses = sites[j].sums.sufficient.loss, sites[k].sums.sufficient.loss
         if prints[j] == prints[k] and math.isclose(*losses):
             raise ValueError(
                 f"The same rows are given twice, in {sites[j].name} and in {sites[k].name}. Give "
@@ -140,12 +139,14 @@ def _refuse_other_terms(name: str, ours: Schema, other: str, theirs: Schema) -> 
 
 def _refuse_other_round(name: str, sums: SiteSums, other: str, theirs: SiteSums) -> None:
     def made(site: SiteSums) -> str:
-        if site.meeting is None:
+        if site.shared_point is None:
             return "at the site's own fit"
-        return f"in round {site.meeting.round}, at the model {site.meeting.fingerprint[:8]}"
+        return (
+            f"in round {site.shared_point.round}, at the model {site.shared_point.fingerprint[:8]}"
+        )
 
-    if (sums.meeting and sums.meeting.fingerprint) != (
-        theirs.meeting and theirs.meeting.fingerprint
+    if (sums.shared_point and sums.shared_point.fingerprint) != (
+        theirs.shared_point and theirs.shared_point.fingerprint
     ):
         raise ValueError(
             f"The shares are of different rounds: {name} was made {made(sums)}, and {other} "
@@ -160,13 +161,13 @@ def combined(named: Sequence[Site]) -> Fitted:
 
 
 def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fitted:
-    first, meeting = sites[0], sites[0].meeting
+    first, shared_point = sites[0], sites[0].shared_point
     # A model that the sites met at has chosen the baselines, and they stay.
-    schema = united([site.schema for site in sites], None if meeting else settings.reference)
-    pooling.refuse_too_many(schema.n_terms * first.digest.n_outputs)
+    schema = united([site.schema for site in sites], None if shared_point else settings.reference)
+    pooling.refuse_too_many(schema.n_terms * first.sufficient.n_outputs)
     terms = parts_of(schema)
-    digests = [s.digest.in_terms(parts_of(with_every_level(s.schema)), terms) for s in sites]
-    moments = reduce(operator.add, (digest.moments for digest in digests))
+    parts = [s.sufficient.in_terms(parts_of(with_every_level(s.schema)), terms) for s in sites]
+    moments = reduce(operator.add, (sufficient.moments for sufficient in parts))
     centre = np.where(
         (np.arange(schema.n_terms) > 0) & settings.fit_intercept, moments.terms.mean, 0.0
     )
@@ -174,19 +175,21 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
     if not objective.has_finite_start:
         raise ValueError("The sites' rows lack a class or have one target, so there is no fit.")
     point, last_distance = None, None
-    if meeting is not None:
-        point = meeting.theta(schema.terms, objective)
-        last_distance = meeting.last_distance if meeting.n_rows == moments.n_rows else None
-    solution, distance = combined_step(objective, digests, settings.tol, point, last_distance)
+    if shared_point is not None:
+        point = shared_point.theta(schema.terms, objective)
+        last_distance = (
+            shared_point.last_distance if shared_point.n_rows == moments.n_rows else None
+        )
+    solution, distance = combined_step(objective, parts, settings.tol, point, last_distance)
     doubt = _doubt(solution, objective, schema, point, distance, last_distance)
-    meter.rounds = 1 if meeting is None else meeting.round
-    meter.bytes_sent = count_bytes([site.digest for site in sites])
+    meter.rounds = 1 if shared_point is None else shared_point.round
+    meter.bytes_sent = count_bytes([site.sufficient for site in sites])
     counts = pooling.rows_of_levels(objective, schema)
-    digest = SufficientStatistics.of_solution(objective, solution)
-    assert digest is not None
+    sufficient = SufficientStatistics.of_solution(objective, solution)
+    assert sufficient is not None
     groups, no_step = groups_of(schema), np.zeros(len(counts))
-    still = PredictorShift.none(len(counts), len(groups) * digest.n_outputs)
-    moved = (still.after(own, groups, objective, solution.theta, no_step) for own in digests)
+    still = PredictorShift.none(len(counts), len(groups) * sufficient.n_outputs)
+    moved = (still.after(own, groups, objective, solution.theta, no_step) for own in parts)
     outcome = pooling.outcome_of_sums(
         settings,
         objective,
@@ -196,19 +199,20 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
         origin=Origin.of(first, sites),
         meter=meter,
         method="combine",
-        route=f"sums at {'one model' if meeting else 'the own fit of each site'}; a Newton step",
+        route=("sums at one model" if shared_point else "sums at the own fit of each site")
+        + "; a Newton step",
         n_shards=len(sites),
         doubt=doubt,
-        ledger=Ledger(digest, sum(moved, still), last_distance=distance),
+        running_sums=RunningSums(sufficient, sum(moved, still), last_distance=distance),
     )
     fitted = finish(settings, outcome)
-    if meeting is not None and meeting.n_rows not in (None, moments.n_rows):
+    if shared_point is not None and shared_point.n_rows not in (None, moments.n_rows):
         warn(
             f"These shares have {counted(moments.n_rows, 'row')}, and the last round's had "
-            f"{meeting.n_rows:,}. If a site is missing, so are its rows from the model."
+            f"{shared_point.n_rows:,}. If a site is missing, so are its rows from the model."
         )
     if "sample_weight" not in first.named:
-        pooling.warn_of_missing_weights(settings, [digest.moments for digest in digests])
+        pooling.warn_of_missing_weights(settings, [sufficient.moments for sufficient in parts])
     warn_of_caveats(settings, fitted, meter.rounds)
     return fitted
 

@@ -21,7 +21,7 @@ from parerm._data.survey import EvenDraw, Survey
 from parerm._engine.meter import Meter
 from parerm._fitting import refusals
 from parerm._fitting.finishing import Outcome
-from parerm._fitting.measuring import checked_loss, choose_weighting
+from parerm._fitting.preparing import checked_loss, choose_weighting
 from parerm._fitting.settings import Settings
 from parerm._shard.moments import Moments, measure
 from parerm._solvers.objective import Objective
@@ -57,8 +57,8 @@ def load_rows(
 def refuse_too_many(size: int) -> None:
     if size > MOST_SUFFICIENT_TERMS:
         raise ValueError(
-            f"Shares and updates take at most {MOST_SUFFICIENT_TERMS:,} coefficients, and this model "
-            f"has {size:,}. Merge levels, or fit all rows together."
+            f"Shares and updates take at most {MOST_SUFFICIENT_TERMS:,} coefficients, and this "
+            f"model has {size:,}. Merge levels, or fit all rows together."
         )
 
 

@@ -18,12 +18,11 @@ from parerm._data.uniting import AT_ONE_MODEL, parts_of, with_every_level
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._fitting import refusals
-from parerm._fitting.measuring import objective_of
 from parerm._fitting.opening import Call, open_like, open_source
+from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
 from parerm._pooling import pooling
-from parerm._results.fitted import Fitted
-from parerm._results.share import Meeting, SiteSums
+from parerm._results.fitted import Fitted, SharedPoint, SiteSums
 from parerm._shard.moments import LevelCounts, count_levels
 from parerm._solvers.problem import Problem
 from parerm._solvers.refine import fit_ridged
@@ -42,12 +41,12 @@ class Share:
 
     @property
     def n_rows(self) -> int:
-        return self._sums.digest.moments.n_rows
+        return self._sums.sufficient.moments.n_rows
 
     @property
     def round(self) -> int:
         """1 at the site's own fit, and else one more than that of the model given as ``at``."""
-        return 1 if self._sums.meeting is None else self._sums.meeting.round
+        return 1 if self._sums.shared_point is None else self._sums.shared_point.round
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as JSON. An existing file is replaced only once the new one is whole."""
@@ -95,12 +94,12 @@ def site_sums(
             except ValueError as error:
                 raise ValueError(f"{error} {AT_ONE_MODEL}") from None
             # Any point near the site's minimiser will do, and this one exists under separation too.
-            theta, meeting = fit_ridged(problem).point.theta, None
+            theta, shared_point = fit_ridged(problem).point.theta, None
         else:
-            meeting = _meeting(at)
-            theta = meeting.theta(full.terms, objective)
-        digest = SufficientStatistics.of_rows(problem, theta)
-    if not np.isfinite([digest.loss, digest.means.slope_square]).all():
+            shared_point = _shared_point(at)
+            theta = shared_point.theta(full.terms, objective)
+        sufficient = SufficientStatistics.of_rows(problem, theta)
+    if not np.isfinite([sufficient.loss, sufficient.means.slope_square]).all():
         raise ValueError(
             "The loss of some rows overflows at the model given as at (--at). Look for extreme "
             "values, or for columns in other units than the other sites'."
@@ -108,8 +107,8 @@ def site_sums(
     return SiteSums(
         schema=schema,
         loss=objective.model.loss,
-        digest=digest,
-        meeting=meeting,
+        sufficient=sufficient,
+        shared_point=shared_point,
         n_dropped=dataset.census.n_dropped,
         missing_by_column=dict(dataset.census.missing_by_column),
         named=dict(source.roles.named),
@@ -119,16 +118,16 @@ def site_sums(
     )
 
 
-def _meeting(at: Fitted) -> Meeting:
+def _shared_point(at: Fitted) -> SharedPoint:
     coef, report = at.estimates.coef, at.report
     content = repr(at.schema.terms).encode() + coef.astype("<f8").tobytes()
     is_combined = report.method == "combine"
-    return Meeting(
+    return SharedPoint(
         hashlib.sha256(content).hexdigest()[:16],
         dict(zip(at.schema.terms, coef.reshape(-1, at.n_outputs).tolist(), strict=True)),
         report.rounds + 1 if is_combined else 1,
         report.n_rows if is_combined else None,
-        at.ledger.last_distance if at.ledger else None,
+        at.running_sums.last_distance if at.running_sums else None,
     )
 
 

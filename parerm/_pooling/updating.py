@@ -11,13 +11,13 @@ from parerm._data.schema import Schema
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._fitting.finishing import Origin, finish, warn_of_caveats
-from parerm._fitting.measuring import objective_of
 from parerm._fitting.opening import Call, open_like
+from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
 from parerm._fitting.steps import fit_model
 from parerm._pooling import pooling
 from parerm._results.diagnoses import ASSIGNED
-from parerm._results.fitted import REFIT, Fitted, Ledger, groups_of
+from parerm._results.fitted import REFIT, Fitted, RunningSums, groups_of
 from parerm._results.report import UNRECORDED_ROUTE
 from parerm._shard.moments import Moments
 from parerm._solvers.objective import Objective
@@ -46,7 +46,7 @@ def add_rows(
 ) -> tuple[Fitted, int]:
     if earlier is None:
         return fit_model(replace(settings, keeps_sums=True), call)
-    ledger = _ledger_of(earlier)
+    running_sums = _running_sums_of(earlier)
     settings = replace(settings, earlier=earlier)
     with single_blas_thread(), metered(settings.progress) as meter:
         source, coding = open_like(earlier, settings, call)
@@ -61,11 +61,11 @@ def add_rows(
         if settings.varies_alpha:
             # The strength that cross-validation chose on the first rows stays.
             chosen = earlier.alpha / replace(settings.strength, value=1.0).alpha(
-                ledger.digest.moments.weight
+                running_sums.sufficient.moments.weight
             )
             settings = replace(settings, strength=replace(settings.strength, value=chosen))
         schema = dataset.schema
-        old = ledger.digest.in_terms(earlier.schema.terms, schema.terms)
+        old = running_sums.sufficient.in_terms(earlier.schema.terms, schema.terms)
         objective = _objective(settings, schema, added, old)
         problem = with_statistics(Problem.pooled(objective, dataset.engine), [old])
         positions = _positions(earlier, schema)
@@ -74,24 +74,24 @@ def add_rows(
         was_separated[positions] = earlier.estimates.separated
         solution = _still_separated(objective, _solve(settings, problem), before, was_separated > 0)
 
-        digest = SufficientStatistics.of_solution(objective, solution)
-        assert digest is not None
+        sufficient = SufficientStatistics.of_solution(objective, solution)
+        assert sufficient is not None
         groups, step = groups_of(schema), objective.model.uncentred(solution.theta) - before
-        travel = ledger.travel or PredictorShift.none(
+        shift = running_sums.shift or PredictorShift.none(
             len(positions), len(groups) * earlier.n_outputs
         )
-        travel = travel.widened(positions, len(before))
-        travel = travel.after(old, groups, objective, solution.theta, step)
+        shift = shift.widened(positions, len(before))
+        shift = shift.after(old, groups, objective, solution.theta, step)
         # The rows that were predicted perfectly left no curvature, and now they would have some.
         if ((was_separated > 0) & ~solution.separated).any():
-            travel = replace(travel, second=math.inf)
-        drift = estimate_drift(travel, problem, solution, digest, groups)
+            shift = replace(shift, second=math.inf)
+        drift = estimate_drift(shift, problem, solution, sufficient, groups)
 
     counts = np.minimum(
         pooling.rows_of_levels(objective, schema), _grown_counts(earlier, positions, old, objective)
     )
     solution = replace(solution, distance=solution.distance + drift, distance_is_estimate=drift > 0)
-    batches = ledger.batches or (pooling.fingerprint(ledger.digest.moments),)
+    batches = running_sums.batches or (pooling.fingerprint(running_sums.sufficient.moments),)
     batch = pooling.fingerprint(added) if added.n_rows >= _FEWEST_RECOGNISED else ""
     outcome = pooling.outcome_of_sums(
         settings,
@@ -105,10 +105,10 @@ def add_rows(
         route=f"the sums of {counted(earlier.report.n_rows, 'earlier row')}; Newton steps",
         n_shards=dataset.engine.n_shards,
         doubt=_drift_warning(drift),
-        ledger=Ledger(digest, travel, (*batches, batch)),
+        running_sums=RunningSums(sufficient, shift, (*batches, batch)),
     )
     fitted = replace(finish(settings, outcome), selection=earlier.selection, search=earlier.search)
-    if fitted.ledger and fitted.ledger.ends_with_a_repeat:
+    if fitted.running_sums and fitted.running_sums.ends_with_a_repeat:
         warn(
             f"These {added.n_rows:,} rows have the same means and variances as some that the model "
             "already has. If they are the same rows, they now count twice, and the standard errors "
@@ -120,11 +120,11 @@ def add_rows(
     return fitted, solution.n_iter
 
 
-def _ledger_of(earlier: Fitted) -> Ledger:
+def _running_sums_of(earlier: Fitted) -> RunningSums:
     if earlier.is_assigned:
         raise ValueError(ASSIGNED)
-    if earlier.ledger is not None:
-        return earlier.ledger
+    if earlier.running_sums is not None:
+        return earlier.running_sums
     pooling.refuse_too_many(len(earlier.estimates.coef))
     if earlier.report.route == UNRECORDED_ROUTE:
         cause = "it was saved in format version 1, which lacks the sums of its rows"

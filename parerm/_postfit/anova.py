@@ -1,21 +1,42 @@
 """A test for each term of a model, after all the terms that do not contain it."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from scipy import special
+from sklearn.exceptions import ConvergenceWarning
 
+from parerm._absorb.absorbed_fit import AbsorbedProblem, fit_absorbed
+from parerm._compatibility import refuse_conflicts
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
-from parerm._postfit.overlap import Overlap
-from parerm._postfit.wald import WaldTest, chi_square, joint_test, testable
+from parerm._engine.meter import metered
+from parerm._engine.threads import single_blas_thread
+from parerm._fitting.defaults import is_wide
+from parerm._fitting.opening import Call
+from parerm._fitting.refitting import OtherRowsError, refit
+from parerm._fitting.settings import Settings
+from parerm._postfit.wald import Overlap, WaldTest, chi_square, joint_test, testable
 from parerm._results.coefficients import TableTerms
 from parerm._results.fitted import Fitted
 from parerm._sandwich import unit_rows
+from parerm._solvers.problem import Goal, Problem, Solution
+from parerm._solvers.submodels import NestedFit, fit_nested
 from parerm._text import listed, quoted
 from parerm._typing import Array
 from parerm._warnings import StandardErrorWarning, warn
+from parerm.losses._family import family_of
+
+# A statistic is off by about the square of this.
+_TOL = 1e-3
+# The sandwich's variance over the model's. Above 1.5, a 5% test rejects over 11% of the time.
+_USUAL_DESIGN_EFFECTS = (0.2, 1.5)
+_USE_WALD = 'Use test="wald" (--test wald).'
 
 
 @dataclass(frozen=True)
@@ -116,3 +137,98 @@ def _test_after_others(
         weights = np.linalg.lstsq(unit.T, root[: len(own)].T, rcond=1e-13)[0]
         own = own - weights.T / sizes @ others
     return joint_test(fitted, table, own, 0.0)
+
+
+def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd.DataFrame:
+    features = {
+        "lr": True,
+        "no likelihood": not family_of(fitted.loss).is_likelihood,
+        "penalty": fitted.alpha,
+        "wide": is_wide(len(fitted.estimates.coef)),
+    }
+    refuse_conflicts(features)
+    if call.X is None:
+        raise ValueError('test="lr" refits the model, so it needs the rows that it was fitted on.')
+    settings = replace(settings, cov_type="auto", tol=min(settings.tol, _TOL))
+    groups = term_groups(fitted.schema)
+    with single_blas_thread(), metered(settings.progress) as meter:
+        try:
+            prepared, full, statistics = refit(fitted, settings, call, meter)
+        except OtherRowsError as error:
+            raise ValueError(
+                f'test="lr" needs the rows that the model was fitted on, but {error}. Pass the '
+                "same rows and filter, and any target, weights or offset that the fit was given as "
+                "values."
+            ) from None
+        problem = prepared.problem
+        pairs = [(g.containing, np.concatenate([g.own, g.containing])) for g in groups]
+        keys = list(dict.fromkeys(tuple(terms) for pair in pairs for terms in pair))
+        goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
+        masks = [_mask(fitted, key) for key in keys]
+        fits = dict(zip(keys, _refits(problem, full, masks, goal), strict=True))
+    moments, rows, unconverged = problem.objective.moments, [], []
+    for group, pair in zip(groups, pairs, strict=True):
+        larger, smaller = (fits[tuple(terms)] for terms in pair)
+        df, rise = larger.n_fitted - smaller.n_fitted, max(smaller.loss - larger.loss, 0.0)
+        if not df:
+            statistic = math.nan
+        elif family_of(fitted.loss).is_quadratic:
+            ratio = rise / larger.loss if larger.loss > 0 else math.inf
+            statistic = moments.targets.n_observations * math.log1p(ratio)
+        else:
+            statistic = 2.0 * moments.weight * rise / (statistics.dispersion or math.nan)
+        rows.append((df, statistic, float(special.chdtrc(df, statistic))))
+        unconverged += [group.name] * (not (larger.converged and smaller.converged))
+    if unconverged:
+        warn(
+            f"The refits for {listed(unconverged)} did not converge, so their statistics are "
+            "inexact. Raise max_iter.",
+            ConvergenceWarning,
+        )
+    _warn_of_wrong_variance(fitted, groups, full, (statistics.dispersion or 0.0) / moments.weight)
+    return anova_table(groups, rows)
+
+
+def _refits(problem: Problem, full: Solution, masks: list[Array], goal: Goal) -> list[NestedFit]:
+    if not isinstance(problem, AbsorbedProblem):
+        return fit_nested(problem, full, masks, goal)
+    # Each has effects of its own, so they cannot share their sweeps.
+    fits = []
+    for mask in masks:
+        objective = replace(problem.objective, free=problem.objective.free & ~mask)
+        own = fit_absorbed(replace(problem, objective=objective), goal) if mask.any() else full
+        fits.append(NestedFit(own.loss, own.n_fitted(objective), own.converged))
+    return fits
+
+
+def _mask(fitted: Fitted, terms: Sequence[int] | Array) -> Array:
+    return np.repeat(np.isin(np.arange(fitted.schema.n_terms), terms), fitted.n_outputs)
+
+
+def _warn_of_wrong_variance(
+    fitted: Fitted, groups: Sequence[TermGroup], full: Solution, variance: float
+) -> None:
+    """By each term's design effect (Rao and Scott, 1981), which is what inflates its statistic."""
+    sandwich, root = full.sandwich, fitted.estimates.covariance_root
+    assert sandwich is not None
+    assert isinstance(sandwich.meat, np.ndarray)
+    if root is None or fitted.cov_type == "model":
+        root = sandwich.bread.around(sandwich.meat)
+    effects, whitener = {}, sandwich.bread.whitener
+    for group in groups:
+        rows = _mask(fitted, group.own) & sandwich.bread.basis.free
+        rows &= ~(full.separated | full.aliased)
+        if rows.any() and variance > 0:
+            triangle = np.linalg.qr(whitener[rows].T).R
+            scaled = np.linalg.solve(triangle.T, root[rows])
+            effects[group.name] = float(np.square(scaled).sum() / rows.sum() / variance)
+    lowest, highest = _USUAL_DESIGN_EFFECTS
+    if off := {name: effect for name, effect in effects.items() if not lowest <= effect <= highest}:
+        worst = max(off, key=lambda name: max(off[name], 1.0 / max(off[name], 1e-300)))
+        warn(
+            f"The likelihood-ratio tests of {listed(off)} cannot be trusted. They take the rows to "
+            f"be independent, with the family's variance, but the sandwich gives {quoted(worst)} "
+            f"{off[worst]:.3g} times that variance. Over-dispersion, clusters and sampling weights "
+            f"do this. {_USE_WALD}",
+            StandardErrorWarning,
+        )

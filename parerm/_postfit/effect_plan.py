@@ -55,7 +55,7 @@ class Scenario:
 
 
 @dataclass(frozen=True)
-class Slope:
+class Derivative:
     """The mean's derivative in a column, or without one in the linear predictor.
 
     Attributes
@@ -78,7 +78,7 @@ class Effect:
     Attributes
     ----------
     average, baseline : positions among the plan's averages
-    term : of a column that is one term. If the average is a slope without a column, it is the
+    term : of a column that is one term. If the average is a derivative without a column, it is the
         first of one for each output, and the term's coefficients multiply them.
     """
 
@@ -99,13 +99,13 @@ class Planner:
         offsets: Mapping[str, str],
         absorbed: set[str],
     ) -> None:
-        self.averages: list[Scenario | Slope] = []
+        self.averages: list[Scenario | Derivative] = []
         self.effects: list[Effect] = []
         self._schema, self._n_outputs = schema, n_outputs
         self._booleans, self._offsets, self._absorbed = booleans, offsets, absorbed
         self._formula = schema if isinstance(schema, FormulaSchema) else None
         self._steps: set[str] = set()
-        self._shares_slopes = False
+        self._shares_derivatives = False
         self._users: dict[str, list[Variable]] = {name: [] for name in schema.features}
         for variable in self._formula.plan.variables.values() if self._formula else ():
             for name in columns_of(variable.inputs):
@@ -146,7 +146,7 @@ class Planner:
         else:
             each = _one_or_many(columns)
             names = list(dict.fromkeys(self._column(c, "one of columns") for c in each))
-        self._shares_slopes = sum(map(self._is_plain, names)) >= self._n_outputs
+        self._shares_derivatives = sum(map(self._is_plain, names)) >= self._n_outputs
         stepped = [name for name in names if not self._add_effect(name)]
         if stepped:
             problem = (
@@ -159,15 +159,15 @@ class Planner:
         if not self.effects:
             raise ValueError("There is no effect to give: no column has a term or a second level.")
 
-    def _add(self, average: Scenario | Slope) -> int:
+    def _add(self, average: Scenario | Derivative) -> int:
         self.averages.append(average)
         return len(self.averages) - 1
 
     @cached_property
-    def _shared_slope(self) -> int:
+    def _shared_derivative(self) -> int:
         """One average for each output serves all the columns that are one term each."""
         first = len(self.averages)
-        self.averages += [Slope(output=output) for output in range(self._n_outputs)]
+        self.averages += [Derivative(output=output) for output in range(self._n_outputs)]
         return first
 
     def _is_plain(self, name: str) -> bool:
@@ -191,12 +191,16 @@ class Planner:
     def _add_effect(self, name: str) -> bool:
         users = self._users.get(name, [])
         if name not in self._users:
-            slope = Slope(name, offset_role=self._offsets[name])
-            self.effects.append(Effect((name,), self._add(slope)))
+            derivative = Derivative(name, offset_role=self._offsets[name])
+            self.effects.append(Effect((name,), self._add(derivative)))
         elif (factor := self._schema.factors.get(name)) or name in self._booleans:
             self._add_changes(name, {v: self._scenario(name, v) for v in _baseline_first(factor)})
         elif (term := self._own_term(name)) is not None and name not in self._offsets:
-            average = self._shared_slope if self._shares_slopes else self._add(Slope(name, term))
+            average = (
+                self._shared_derivative
+                if self._shares_derivatives
+                else self._add(Derivative(name, term))
+            )
             self.effects.append(Effect((name,), average, term=term))
         elif self._formula is None or any(is_smooth_in(variable, name) for variable in users):
             if jumping := [variable.name for variable in users if jumps_in(variable, name)]:
@@ -204,8 +208,8 @@ class Planner:
                     f"The effect of {quoted(name)} is a derivative, and leaves out any jumps of "
                     f"{listed(jumping)}. {_COMPARE}"
                 )
-            slope = Slope(name, term, self._offsets.get(name))
-            self.effects.append(Effect((name,), self._add(slope), term=term))
+            derivative = Derivative(name, term, self._offsets.get(name))
+            self.effects.append(Effect((name,), self._add(derivative), term=term))
         elif self._is_lone_step(users[0]):
             if (step := users[0].name) not in self._steps:
                 self._steps.add(step)

@@ -15,27 +15,78 @@ from scipy import sparse
 from parerm._columns import Labels, as_numbers, is_numeral
 from parerm._data.batch import Batch, clean, plain_columns
 from parerm._data.chunks import Chunk
-from parerm._data.differentiation import is_smooth_in, slopes_of
+from parerm._data.differentiation import derivatives_of, is_smooth_in
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.source import Roles
 from parerm._design import Design
-from parerm._postfit.effect_plan import Scenario, Slope
+from parerm._postfit.effect_plan import Derivative, Scenario
 from parerm._postfit.grouped import Grouped, check_size, groups_of
-from parerm._postfit.mean_slopes import Means, means_at
 from parerm._postfit.prediction import Predictor
 from parerm._shard.rows import by_row
 from parerm._text import quoted
 from parerm._typing import Array, Rows
+from parerm.losses import Loss
+from parerm.losses._family import family_of
 
 _OFFSET_ROLES = ("offset", "exposure")
 _BLOCK_CELLS = 2**21
 _FEWEST_ROWS, _MOST_ROWS = 256, 32_768
 # A separated row is at its limit once its mean moves this much more slowly than its predictor.
 _FLAT = 1e-3
-
 # The rows' values, their gradient in the terms and their Jacobians in the predictor, and any masks
 # of the rows that the fit does not determine.
 _Average: TypeAlias = tuple[Array, Array, Array, tuple[Array, Array] | None]
+
+
+# The mean's derivatives in the linear predictor. Predictors and means have the shape (n_rows,
+# n_outputs). A Jacobian has one more axis, for the output of the predictor.
+
+
+class Means:
+    """The means at some predictors, with one output."""
+
+    def __init__(self, loss: Loss, eta: Array) -> None:
+        self._loss, self._eta = loss, eta
+
+    @cached_property
+    def values(self) -> Array:
+        return self._loss.mean(self._eta[:, 0])[:, None]
+
+    @cached_property
+    def _derivatives(self) -> tuple[Array, Array]:
+        return family_of(self._loss).link.derivatives(self._eta[:, 0])
+
+    @cached_property
+    def jacobian(self) -> Array:
+        return self._derivatives[0][:, None, None]
+
+    def along(self, changes: Array) -> tuple[Array, Array]:
+        """The means' rate of change when the predictors have these rates, and its Jacobian."""
+        first, second = self._derivatives
+        return first[:, None] * changes, (second[:, None] * changes)[:, :, None]
+
+
+class ClassMeans(Means):
+    """The probabilities of a softmax."""
+
+    @cached_property
+    def values(self) -> Array:
+        return np.ascontiguousarray(self._loss.mean(self._eta))
+
+    @cached_property
+    def jacobian(self) -> Array:
+        p = self.values
+        return np.asarray(p[:, :, None] * (np.eye(p.shape[1]) - p[:, None, :]))
+
+    def along(self, changes: Array) -> tuple[Array, Array]:
+        p = self.values
+        rates = p * (changes - (p * changes).sum(axis=1, keepdims=True))
+        own = rates[:, :, None] * (np.eye(p.shape[1]) - p[:, None, :])
+        return rates, own - p[:, :, None] * rates[:, None, :]
+
+
+def means_at(loss: Loss, eta: Array) -> Means:
+    return Means(loss, eta) if eta.shape[1] == 1 else ClassMeans(loss, eta)
 
 
 @dataclass(frozen=True)
@@ -90,7 +141,7 @@ def sum_effects(
     chunk: Chunk,
     roles: Roles,
     predictor: Predictor,
-    averages: Sequence[Scenario | Slope],
+    averages: Sequence[Scenario | Derivative],
     layout: SumLayout,
 ) -> Grouped:
     batch = clean(chunk, roles)
@@ -162,7 +213,7 @@ class _Block:
         probes = self._fitted.estimates.probes
         self._probes = None if probes is None else probes.reshape(self._schema.n_terms, -1)
 
-    def add_to(self, sums: EffectSums, averages: Sequence[Scenario | Slope]) -> None:
+    def add_to(self, sums: EffectSums, averages: Sequence[Scenario | Derivative]) -> None:
         sums.n_rows[:] += self._count(np.ones(len(self._codes), dtype=bool))
         sums.weight[:] += self._total(np.ones(len(self._codes)))
         if self._probes is not None:
@@ -171,8 +222,8 @@ class _Block:
             ones = np.ones((len(self._codes), 1, 1))
             sums.squares[:] += self._gradient(replace(self._own, design=squared), ones)[:, 0, :, 0]
         for k, average in enumerate(averages):
-            if isinstance(average, Slope):
-                values, gradient, jacobian, masks = self._slope(average)
+            if isinstance(average, Derivative):
+                values, gradient, jacobian, masks = self._derivative(average)
             else:
                 values, gradient, jacobian, masks = self._scenario(average)
             sums.values[:, k] += self._total(values)
@@ -201,8 +252,8 @@ class _Block:
         gradient = self._gradient(rows, means.jacobian)
         return means.values, gradient, means.jacobian, self._undetermined(rows, means)
 
-    def _slope(self, slope: Slope) -> _Average:
-        parts, rates = self._derivative(slope)
+    def _derivative(self, derivative: Derivative) -> _Average:
+        parts, rates = self._rates(derivative)
         for part in parts:
             rates = rates + part.times(self._coef)
         values, jacobian = self._own_means.along(rates)
@@ -210,38 +261,38 @@ class _Block:
         for part in parts:
             gradient += self._gradient(part, self._own_means.jacobian)
         masks = self._own_masks
-        if masks is not None and parts and slope.term is None:
+        if masks is not None and parts and derivative.term is None:
             assert self._probes is not None
-            assert slope.column is not None
+            assert derivative.column is not None
             # The probes judge a change of the predictor, so take a step of the column's size.
-            step = np.abs(self._numbers_of(slope.column)).max() or 1.0
+            step = np.abs(self._numbers_of(derivative.column)).max() or 1.0
             moves = step * np.sum([part.times(self._probes) for part in parts], axis=0)
             masks = masks[0] | (_is_moved(moves) & ~masks[1]), masks[1]
         return values, gradient, jacobian, masks
 
-    def _derivative(self, slope: Slope) -> tuple[list[_Rows], Array]:
+    def _rates(self, derivative: Derivative) -> tuple[list[_Rows], Array]:
         """The design's derivative, as parts that add up, and the offset's."""
-        n_rows, column = len(self._codes), slope.column
+        n_rows, column = len(self._codes), derivative.column
         if column is None:
-            return [], np.tile(np.eye(self._fitted.n_outputs)[slope.output], (n_rows, 1))
-        rates = np.full((n_rows, 1), float(slope.offset_role == "offset"))
-        if slope.offset_role == "exposure":
+            return [], np.tile(np.eye(self._fitted.n_outputs)[derivative.output], (n_rows, 1))
+        rates = np.full((n_rows, 1), float(derivative.offset_role == "offset"))
+        if derivative.offset_role == "exposure":
             rates += 1.0 / self._numbers_of(column)[:, None]
-        if slope.term is not None:
+        if derivative.term is not None:
             constant = Design(n_rows, self._schema.n_terms, ())
-            return [_Rows(constant, ~self._all_terms, {slope.term: 1.0})], rates
+            return [_Rows(constant, ~self._all_terms, {derivative.term: 1.0})], rates
         if not isinstance(self._schema, FormulaSchema):
             return [], rates
         schema, parts = self._schema, []
         for name, variable in schema.plan.variables.items():
             if not is_smooth_in(variable, column):
                 continue
-            slopes = slopes_of(schema, variable, self._table, column)
+            derivatives = derivatives_of(schema, variable, self._table, column)
             if variable.kind == "offset":
-                rates += slopes[0][:, None]
+                rates += derivatives[0][:, None]
                 continue
             # A term is linear in each of its variables, so this is the product rule.
-            numbers = {**self._numbers, name: slopes}
+            numbers = {**self._numbers, name: derivatives}
             is_kept = ~self._all_terms
             for term, positions in zip(schema.plan.terms, schema.groups.values(), strict=True):
                 is_kept[positions.start : positions.stop] = name in term

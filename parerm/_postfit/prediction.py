@@ -27,8 +27,7 @@ from parerm._results import diagnoses
 from parerm._results.caveats import thin_coefficients
 from parerm._results.coefficients import TableTerms, critical_value
 from parerm._results.diagnoses import no_covariance
-from parerm._results.estimability import undetermined_rows
-from parerm._results.fitted import Fitted, term_names
+from parerm._results.fitted import Fitted, term_names, undetermined_rows
 from parerm._sandwich import unit_rows
 from parerm._shard.rows import Shard
 from parerm._text import counted, listed, quoted

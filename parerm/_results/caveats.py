@@ -120,10 +120,12 @@ def repaired_covariance(fitted: Fitted) -> str | None:
 
 
 def _meat_growth(fitted: Fitted) -> tuple[float, float]:
-    ledger, is_quadratic = fitted.ledger, family_of(fitted.loss).is_quadratic
-    if not (ledger and ledger.travel and is_quadratic and fitted.cov_type in ("HC0", "HC1")):
+    running_sums, is_quadratic = fitted.running_sums, family_of(fitted.loss).is_quadratic
+    if not (
+        running_sums and running_sums.shift and is_quadratic and fitted.cov_type in ("HC0", "HC1")
+    ):
         return 0.0, 0.0
-    return residual_growth(ledger.travel, ledger.digest, groups_of(fitted.schema))
+    return residual_growth(running_sums.shift, running_sums.sufficient, groups_of(fitted.schema))
 
 
 def is_meat_moved(fitted: Fitted) -> bool:

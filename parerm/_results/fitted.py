@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,9 +11,12 @@ from parerm._absorb.effects import Effects
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.penalty_names import term_factors
 from parerm._data.schema import Schema
+from parerm._design import Design
 from parerm._files.libsvm import Numbering
 from parerm._formula.variables import FormulaPlan
+from parerm._random import stream
 from parerm._results.report import Report
+from parerm._solvers.objective import Objective
 from parerm._solvers.sufficient import PredictorShift, SufficientStatistics
 from parerm._typing import Array
 from parerm.losses import Loss
@@ -23,6 +26,9 @@ NEXT_ROUND = (
     "have each site share again at this model (at=, or parerm share FILE... --at MODEL.json "
     "--output SHARE.json), and combine those shares"
 )
+_N_PROBES = 3
+# Far above the share of its norm at which a column counts as aliased.
+_TOLERANCE = 1e-4
 
 
 def groups_of(schema: Schema) -> list[Array]:
@@ -32,18 +38,18 @@ def groups_of(schema: Schema) -> list[Array]:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class RunningSums:
     """Sums over all rows at the fit.
 
     Attributes
     ----------
-    travel : None if all sums were taken at this fit
+    shift : None if all sums were taken at this fit
     batches : a fingerprint of each, by which one that comes twice is known. Empty for a few rows.
     last_distance : for combined shares, the exact distance of the point that they were made at
     """
 
-    digest: SufficientStatistics
-    travel: PredictorShift | None = None
+    sufficient: SufficientStatistics
+    shift: PredictorShift | None = None
     batches: tuple[str, ...] = ()
     last_distance: float | None = None
 
@@ -128,7 +134,7 @@ class Fitted:
     is_repaired : whether the covariance had negative eigenvalues, which were set to 0
     na_values : the user's own spellings of a missing value in the files that the fit read
     effects : of absorbed factors. Their mean is the first coefficient, which is then no term.
-    ledger : the sums to which ``partial_fit`` adds, if the fit formed them
+    running_sums : the sums to which ``partial_fit`` adds, if the fit formed them
     """
 
     schema: Schema
@@ -148,7 +154,7 @@ class Fitted:
     is_assigned: bool = False
     is_repaired: bool = False
     effects: Effects | None = None
-    ledger: Ledger | None = None
+    running_sums: RunningSums | None = None
     penalty_factor: Mapping[str, float] = field(default_factory=dict)
     search: Search | None = None
 
@@ -205,3 +211,83 @@ def term_names(schema: Schema, mask: Array) -> list[str]:
 def likeliest(eta: Array) -> Array:
     """The position of each row's likeliest class."""
     return np.asarray(eta > 0 if eta.ndim == 1 else eta.argmax(axis=1), dtype=np.intp)
+
+
+# Which predictions the fit does not determine. Aliased and separated terms leave directions along
+# which the coefficients could move without changing the fit. A row whose predictor would change has
+# no prediction that the data support. A few random mixtures of those directions, the probes, find
+# such rows as surely as all would.
+
+
+def probes_of(objective: Objective, directions: tuple[Array, ...]) -> Array | None:
+    """From null directions in centred coordinates, scaled so that a change of 1 is no rounding."""
+    if not any(matrix.shape[1] for matrix in directions):
+        return None
+    moments, joined = objective.moments, np.hstack(directions)
+    rms = np.repeat(moments.terms.rms(), objective.model.n_outputs)
+    varies = objective.term_sizes > 1e-12 * rms
+    sizes = np.where(varies, objective.term_sizes, np.where(rms > 0, rms, 1.0))
+    precision = np.where(moments.is_single, np.finfo(np.float32).eps, 16 * np.finfo(float).eps)
+    rounding = np.repeat(precision, objective.model.n_outputs) * rms
+    noise = _TOLERANCE * (np.abs(joined) * sizes[:, None]).max(axis=0) + 10 * rounding @ abs(joined)
+    return mixed(objective.model.uncentred(joined / noise))
+
+
+def mixed(directions: Array) -> Array:
+    count = directions.shape[1]
+    if count <= _N_PROBES:
+        return directions
+    return np.asarray(directions @ stream(0, "probes").normal(size=(count, _N_PROBES)) / count**0.5)
+
+
+def undetermined_rows(design: Design, probes: Array) -> Array:
+    changes = design.matvec(probes.reshape(design.n_terms, -1))
+    return np.asarray((np.abs(changes) > 1.0).any(axis=1))
+
+
+@dataclass(frozen=True)
+class SharedPoint:
+    """The model at which all sites of one round take their sums.
+
+    Attributes
+    ----------
+    fingerprint : of its terms and coefficients
+    coefficients : by term, with an entry for each output
+    round : that of the shares which are made at it
+    n_rows : of the shares that it was combined from, if it was
+    last_distance : as in its ``RunningSums``
+    """
+
+    fingerprint: str
+    coefficients: Mapping[str, list[float]]
+    round: int
+    n_rows: int | None
+    last_distance: float | None
+
+    def theta(self, terms: Sequence[str], objective: Objective) -> Array:
+        """The model in an objective's coordinates. A term that it lacks is at 0."""
+        zeros = [0.0] * objective.model.n_outputs
+        coef = np.array([self.coefficients.get(term, zeros) for term in terms])
+        return np.asarray(objective.starting_from(coef).warm)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteSums:
+    """``sufficient`` has a term for every level of ``schema``, its baselines too.
+
+    Attributes
+    ----------
+    shared_point : None if the sums are at the site's own fit
+    named, has_offset, numbering, na_values : as in ``Fitted``
+    """
+
+    schema: Schema
+    loss: Loss
+    sufficient: SufficientStatistics
+    shared_point: SharedPoint | None
+    n_dropped: int
+    missing_by_column: Mapping[str, int]
+    named: Mapping[str, str]
+    has_offset: bool
+    numbering: Numbering | None
+    na_values: tuple[str, ...]

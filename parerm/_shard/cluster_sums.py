@@ -123,12 +123,12 @@ def cluster_gradients(shard: Shard, model: Model, theta: Array) -> ClusterSums:
     for block in shard.blocks(model.centre):
         assert block.clusters is not None
         shares = block.shares(model.total_weight)
-        slopes = model.loss.gradient(block.target, block.predictor(model.shaped(theta)))
+        gradients = model.loss.gradient(block.target, block.predictor(model.shaped(theta)))
         for crossing, clusters in crossings_of(block.clusters):
             keys, members = membership(clusters)
             sums = [
                 block.design.premultiplied(sparse.csr_array(members * column))
-                for column in by_row(shares, slopes).reshape(len(block), q).T
+                for column in by_row(shares, gradients).reshape(len(block), q).T
             ]
             values = sums[0] if q == 1 else sparse.hstack(sums, format="csr")[:, term_major]
             if 2 * values.nnz > len(keys) * len(theta):

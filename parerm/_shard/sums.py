@@ -13,6 +13,7 @@ from parerm._shard.rows import Shard, Spillable, by_row
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
+_MOST_PRODUCT_CELLS = 2_000_000
 _MOST_RUN_CELLS = 2**19
 # The fit passes through a row of leverage 1, whose residual is then rounding error.
 _MOST_LEVERAGE = 0.95
@@ -144,6 +145,21 @@ def hessian_product(shard: Shard, model: Model, theta: Array, vector: Array) -> 
             )
         product += block.design.rmatvec(by_row(block.shares(model.total_weight), change))
     return model.from_sweep(product)
+
+
+def hessian_products(shard: Shard, model: Model, theta: Array, directions: Array) -> Array:
+    """As ``hessian_product``, for each column, and with the rows centred for more digits."""
+    q, coef = model.n_outputs, directions.reshape(len(model.centre), -1)
+    products, size = np.zeros(coef.shape), max(_MOST_PRODUCT_CELLS // (coef.shape[1] + 1), 1024)
+    for rows in model.cut(shard.runs(size, model.centre)):
+        eta, shares = rows.predictor(model.shaped(theta)), rows.shares(model.total_weight)
+        curvatures = by_row(
+            shares, model.derivatives(rows.target, eta, order=2)[2].reshape(-1, q, q)
+        )
+        changes = rows.design.matvec(coef).reshape(len(rows), q, -1)
+        curved = curvatures * changes if q == 1 else curvatures @ changes
+        products += rows.design.rmatvec(curved.reshape(len(rows), -1))
+    return products.reshape(directions.shape)
 
 
 def block_sums(shard: Shard, model: Model, theta: Array, block_terms: Array) -> BlockSums:

@@ -19,12 +19,12 @@ from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.lbfgs import Search
 from parerm._solvers.metrics import BlockMetric, DiagonalMetric, MatrixMetric, Metric
 from parerm._solvers.newton import ESTIMATE_MARGIN, SHORTER, Curvature
+from parerm._solvers.newton_cg import WideCurvature
 from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.proximal import ProximalCurvature
 from parerm._solvers.quadratic import minimise_quadratic
 from parerm._solvers.refine import Start, find_start
 from parerm._solvers.route import Route
-from parerm._solvers.wide import WideCurvature
 from parerm._typing import Array
 from parerm.losses._family import family_of
 

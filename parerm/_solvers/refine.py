@@ -17,13 +17,13 @@ from parerm._solvers.corrected import CorrectedCurvature, read_at
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.lbfgs import Search
 from parerm._solvers.newton import SHORTER, Curvature, best_length
+from parerm._solvers.newton_cg import WideCurvature
 from parerm._solvers.objective import lacks_intercept
 from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.proximal import ProximalCurvature
 from parerm._solvers.rank import Rank, find_rank
 from parerm._solvers.route import Route, Steps
 from parerm._solvers.sampled import SampledCurvature, draw_sample, sample_problem
-from parerm._solvers.wide import WideCurvature
 from parerm._typing import Array
 from parerm.losses._family import family_of
 

@@ -206,30 +206,30 @@ def _on_all(
 def with_statistics(problem: Problem, parts: Sequence[SufficientStatistics]) -> Problem:
     """The problem whose sweeps add these to the engine's rows, if it has any."""
     objective, engine = problem.objective, problem.engine
-    placed = [statistics.centred_at(objective.model.centre) for statistics in parts]
+    placed = [sufficient.centred_at(objective.model.centre) for sufficient in parts]
 
     def total(sweep: Sweep) -> Any:
-        sums = [_answer(statistics, objective, sweep) for statistics in placed]
+        sums = [_answer(sufficient, objective, sweep) for sufficient in placed]
         return sum(sums[1:], sums[0] + sweep.run(engine) if engine.n_shards else sums[0])
 
     return replace(problem, run_sweep=total)
 
 
-def _answer(statistics: SufficientStatistics, objective: Objective, sweep: Sweep) -> Any:
+def _answer(sufficient: SufficientStatistics, objective: Objective, sweep: Sweep) -> Any:
     share, (_, theta, *others) = (
-        statistics.moments.weight / objective.moments.weight,
+        sufficient.moments.weight / objective.moments.weight,
         sweep.arguments,
     )
     if sweep.function is expand:
-        return statistics.expansion(objective, theta, *others).scaled(share)
+        return sufficient.expansion(objective, theta, *others).scaled(share)
     if sweep.function is gradient_sums:
-        loss, gradient = statistics.at(theta)
-        return GradientSums(share, share * loss, share * gradient @ statistics.axes)
+        loss, gradient = sufficient.at(theta)
+        return GradientSums(share, share * loss, share * gradient @ sufficient.axes)
     assert sweep.function is line_sums
     step, lengths = others
     points, along = (
-        [statistics.at(theta + length * step) for length in lengths],
-        statistics.axes @ step,
+        [sufficient.at(theta + length * step) for length in lengths],
+        sufficient.axes @ step,
     )
     return share * np.array([(loss, gradient @ along) for loss, gradient in points]).T
 
@@ -262,24 +262,24 @@ class PredictorShift(Sums):
 
     def after(
         self,
-        statistics: SufficientStatistics,
+        sufficient: SufficientStatistics,
         groups: Groups,
         objective: Objective,
         theta: Array,
         step: Array,
     ) -> PredictorShift:
         """Once these rows have moved on to ``theta``, by ``step`` in the user's columns."""
-        move = statistics.centred_at(objective.model.centre).axes @ theta - statistics.origin
-        axes = _level_axes(statistics, groups)
-        curved = statistics.times_hessian(axes)
+        move = sufficient.centred_at(objective.model.centre).axes @ theta - sufficient.origin
+        axes = _level_axes(sufficient, groups)
+        curved = sufficient.times_hessian(axes)
         weight, cross, diagonal = (
-            statistics.moments.weight,
+            sufficient.moments.weight,
             move @ curved,
             (axes * curved).sum(axis=0),
         )
         mean_move = np.divide(cross, diagonal, out=np.zeros_like(cross), where=diagonal > 0)
-        second = weight * move @ statistics.times_hessian(move) + 2.0 * step @ self.first
-        first, size = _with_baselines(self.first[None], groups, statistics.n_outputs)[0], len(step)
+        second = weight * move @ sufficient.times_hessian(move) + 2.0 * step @ self.first
+        first, size = _with_baselines(self.first[None], groups, sufficient.n_outputs)[0], len(step)
         rise = mean_move * (2.0 * first + weight * cross)
         return PredictorShift(
             self.first + weight * cross[:size],
@@ -295,38 +295,38 @@ def _with_baselines(columns: Array, groups: Groups, n_outputs: int) -> Array:
     return np.hstack([columns, *(by_term[:, 0] - by_term[:, g].sum(axis=1) for g in groups)])
 
 
-def _level_axes(statistics: SufficientStatistics, groups: Groups) -> Array:
-    axes = statistics.centred_at(np.zeros_like(statistics.centre)).axes
-    return _with_baselines(axes, groups, statistics.n_outputs)
+def _level_axes(sufficient: SufficientStatistics, groups: Groups) -> Array:
+    axes = sufficient.centred_at(np.zeros_like(sufficient.centre)).axes
+    return _with_baselines(axes, groups, sufficient.n_outputs)
 
 
 def _of_levels(
-    shift: PredictorShift, statistics: SufficientStatistics, groups: Groups, most_in_baseline: float
+    shift: PredictorShift, sufficient: SufficientStatistics, groups: Groups, most_in_baseline: float
 ) -> tuple[Array, Array, Array]:
     """Each level's mean squared move, its share of the curvature, and its axis."""
-    is_level, shares = indicators(statistics.moments), statistics.moments.terms.mean
+    is_level, shares = indicators(sufficient.moments), sufficient.moments.terms.mean
     has_baseline = [
         is_level[g].all() and 1e-9 < 1.0 - shares[g].sum() < most_in_baseline for g in groups
     ]
-    axes = _level_axes(statistics, groups)
-    diagonal = (axes * statistics.times_hessian(axes)).sum(axis=0)
-    levels = np.repeat([*is_level, *has_baseline], statistics.n_outputs) & (diagonal > 0)
+    axes = _level_axes(sufficient, groups)
+    diagonal = (axes * sufficient.times_hessian(axes)).sum(axis=0)
+    levels = np.repeat([*is_level, *has_baseline], sufficient.n_outputs) & (diagonal > 0)
     squares = np.concatenate([shift.by_level, shift.by_baseline])[levels]
-    return squares / statistics.moments.weight / diagonal[levels], diagonal[levels], axes[:, levels]
+    return squares / sufficient.moments.weight / diagonal[levels], diagonal[levels], axes[:, levels]
 
 
 def residual_growth(
-    shift: PredictorShift, statistics: SufficientStatistics, groups: Groups
+    shift: PredictorShift, sufficient: SufficientStatistics, groups: Groups
 ) -> tuple[float, float]:
     """The share of least squares' squared residuals that moves made: in all, and in any level."""
-    square = 2.0 * statistics.loss
-    if not square > 1e-12 * statistics.moments.target.variance:
+    square = 2.0 * sufficient.loss
+    if not square > 1e-12 * sufficient.moments.target.variance:
         return 0.0, 0.0
-    moves, curvatures, axes = _of_levels(shift, statistics, groups, 1.0)
+    moves, curvatures, axes = _of_levels(shift, sufficient, groups, 1.0)
     # A level's own residuals may be far smaller than the others'.
-    own = (axes * (statistics.meat.outer @ axes)).sum(axis=0) / statistics.meat.weight / curvatures
+    own = (axes * (sufficient.meat.outer @ axes)).sum(axis=0) / sufficient.meat.weight / curvatures
     of_level = (moves / np.maximum(own, 1e-12 * square)).max(initial=0.0)
-    return shift.second / statistics.moments.weight / square, float(of_level)
+    return shift.second / sufficient.moments.weight / square, float(of_level)
 
 
 def indicators(moments: Moments) -> Array:
@@ -339,11 +339,11 @@ def estimate_drift(
     shift: PredictorShift,
     rows: Problem,
     solution: Solution,
-    statistics: SufficientStatistics,
+    sufficient: SufficientStatistics,
     groups: Groups,
 ) -> float:
-    """In standard errors. ``statistics`` are of all rows, and ``rows`` has the last batch."""
-    objective, means = rows.objective, statistics.means
+    """In standard errors. ``sufficient`` is of all rows, and ``rows`` has the last batch."""
+    objective, means = rows.objective, sufficient.means
     if family_of(objective.model.loss).is_quadratic or not shift.second:
         return 0.0
     if not (np.isfinite(shift.second) and means.slope_square > 0 and means.curvature > 0):
@@ -357,7 +357,7 @@ def estimate_drift(
             "third derivatives", third_derivative_sums, solution.theta, step
         )
         nonlinearity = third / second if second > 0 else 1.0 / step
-    moves, curvatures, _ = _of_levels(shift, statistics, groups, _RARE)
+    moves, curvatures, _ = _of_levels(shift, sufficient, groups, _RARE)
     whitened = _TAILS * np.sqrt(mean_square**2 / means.curvature + np.dot(moves**2, curvatures))
     return float(0.5 * nonlinearity * whitened * np.sqrt(moments.n_effective / means.dispersion))
 

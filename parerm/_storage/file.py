@@ -14,8 +14,7 @@ from msgspec.structs import asdict
 from parerm._atomic import local_path
 from parerm._data.uniting import with_every_level
 from parerm._files.libsvm import Numbering
-from parerm._results.fitted import Fitted
-from parerm._results.share import Meeting, SiteSums
+from parerm._results.fitted import Fitted, SharedPoint, SiteSums
 from parerm._storage import records
 from parerm._storage.records import (
     FORMAT,
@@ -29,13 +28,13 @@ from parerm._storage.records import (
 from parerm._storage.sections import (
     count_outputs,
     from_document,
-    read_digest,
     read_estimator,
     read_loss,
+    read_sufficient,
     to_document,
-    write_digest,
     write_estimator,
     write_loss,
+    write_sufficient,
 )
 from parerm._storage.terms import read_schema, write_schema
 from parerm._text import printable
@@ -168,8 +167,8 @@ def write_share(estimator: records.Estimator, sums: SiteSums, file: IO[bytes]) -
             numbering=numbering,
             na_values=sums.na_values,
         ),
-        at=None if sums.meeting is None else records.Meeting(**vars(sums.meeting)),
-        sums=write_digest(sums.digest),
+        at=None if sums.shared_point is None else records.SharedPoint(**vars(sums.shared_point)),
+        sums=write_sufficient(sums.sufficient),
         checksum="",
     )
     document.checksum = _checksum(_as_plain(document))
@@ -185,11 +184,15 @@ def opened_share(
         n_outputs, site = count_outputs(loss, schema), asdict(document.site)
         if site["numbering"] is not None:
             site["numbering"] = Numbering(**asdict(site["numbering"]))
-        meeting = None if document.at is None else Meeting(**asdict(document.at))
-        for values in meeting.coefficients.values() if meeting else ():
+        shared_point = None if document.at is None else SharedPoint(**asdict(document.at))
+        for values in shared_point.coefficients.values() if shared_point else ():
             require(len(values) == n_outputs, "at.coefficients", f"lists of {n_outputs}")
-        digest = read_digest(document.sums, with_every_level(schema).n_terms, n_outputs, "sums")
-        sums = SiteSums(schema=schema, loss=loss, digest=digest, meeting=meeting, **site)
+        sufficient = read_sufficient(
+            document.sums, with_every_level(schema).n_terms, n_outputs, "sums"
+        )
+        sums = SiteSums(
+            schema=schema, loss=loss, sufficient=sufficient, shared_point=shared_point, **site
+        )
         estimator = read_estimator(document.estimator, loss)
         if document.checksum != _checksum(plain):
             raise records.DamageError("it was changed after it was written, as its checksum shows")

@@ -194,7 +194,7 @@ class Spread(Record):
     variance: list[Annotated[float, Meta(ge=0, le=sys.float_info.max)]]
 
 
-class Digest(Record):
+class SufficientStatistics(Record):
     n_rows: Annotated[int, Meta(ge=1, le=2**63 - 1)]
     weight: Positive
     n_effective: Positive
@@ -215,16 +215,16 @@ class Digest(Record):
     means: dict[str, Finite | None]
 
 
-class Travel(Record):
+class PredictorShift(Record):
     first: list[Finite]
     second: Finite | None
     by_level: list[Finite]
     by_baseline: list[Finite]
 
 
-class Ledger(Record):
-    sums: Digest
-    travel: Travel | None
+class RunningSums(Record):
+    sums: SufficientStatistics
+    travel: PredictorShift | None
     batches: tuple[str, ...]
     last_distance: Finite | None
 
@@ -238,7 +238,7 @@ class Site(Record):
     na_values: tuple[str, ...]
 
 
-class Meeting(Record):
+class SharedPoint(Record):
     fingerprint: str
     coefficients: dict[str, list[Finite]]
     round: Count
@@ -254,8 +254,8 @@ class Share(Record):
     loss: Loss
     coding: Coding
     site: Site
-    at: Meeting | None
-    sums: Digest
+    at: SharedPoint | None
+    sums: SufficientStatistics
     checksum: str
 
 
@@ -271,7 +271,7 @@ class Document(Record):
     estimates: Estimates
     cross_validation: CrossValidation | None
     absorbed: Absorbed | None = None
-    ledger: Ledger | None = None
+    ledger: RunningSums | None = None
 
 
 def _from_version_1(document: dict[str, Any]) -> None:

@@ -15,8 +15,15 @@ from parerm._columns import level_name
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
-from parerm._results.estimability import mixed
-from parerm._results.fitted import Estimates, Fitted, Ledger, Search, Selection, groups_of
+from parerm._results.fitted import (
+    Estimates,
+    Fitted,
+    RunningSums,
+    Search,
+    Selection,
+    groups_of,
+    mixed,
+)
 from parerm._results.report import Report
 from parerm._shard.expansion import Meat
 from parerm._shard.moments import Moments, Spread, TargetSums
@@ -59,7 +66,7 @@ def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Documen
         estimates=_write_estimates(fitted.estimates),
         cross_validation=optional(_write_selection, fitted.selection),
         absorbed=optional(_write_effects, fitted.effects),
-        ledger=optional(_write_ledger, fitted.ledger),
+        ledger=optional(_write_running_sums, fitted.running_sums),
     )
 
 
@@ -97,7 +104,7 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
         report=msgspec.convert(asdict(document.report), Report, strict=False),
         selection=optional(_read_selection, selection),
         effects=optional(_read_effects, document.absorbed),
-        ledger=optional(_read_ledger, document.ledger, schema, n_outputs),
+        running_sums=optional(_read_running_sums, document.ledger, schema, n_outputs),
         **copied,
     )
     return read_estimator(document.estimator, loss), fitted
@@ -303,18 +310,18 @@ def _read_factor(record: records.AbsorbedFactor, place: str) -> FactorEffects:
     )
 
 
-def _write_ledger(ledger: Ledger) -> records.Ledger:
-    travel = None
-    if (own := ledger.travel) is not None:
+def _write_running_sums(running: RunningSums) -> records.RunningSums:
+    shift = None
+    if (own := running.shift) is not None:
         by_level, by_baseline = own.by_level.tolist(), own.by_baseline.tolist()
         second = finite_or_none(own.second)
-        travel = records.Travel(own.first.tolist(), second, by_level, by_baseline)
-    last = optional(finite_or_none, ledger.last_distance)
-    return records.Ledger(write_digest(ledger.digest), travel, ledger.batches, last)
+        shift = records.PredictorShift(own.first.tolist(), second, by_level, by_baseline)
+    last = optional(finite_or_none, running.last_distance)
+    return records.RunningSums(write_sufficient(running.sufficient), shift, running.batches, last)
 
 
-def _read_ledger(record: records.Ledger, schema: Schema, n_outputs: int) -> Ledger:
-    travel, n_terms = None, schema.n_terms
+def _read_running_sums(record: records.RunningSums, schema: Schema, n_outputs: int) -> RunningSums:
+    shift, n_terms = None, schema.n_terms
     if (stored := record.travel) is not None:
         first, by_level = (
             _vector(v, n_terms * n_outputs, "ledger.travel")
@@ -323,9 +330,9 @@ def _read_ledger(record: records.Ledger, schema: Schema, n_outputs: int) -> Ledg
         n_baselines = len(groups_of(schema)) * n_outputs
         by_baseline = _vector(stored.by_baseline, n_baselines, "ledger.travel.by_baseline")
         second = math.inf if stored.second is None else stored.second
-        travel = PredictorShift(first, second, by_level, by_baseline)
-    digest = read_digest(record.sums, n_terms, n_outputs, "ledger.sums")
-    return Ledger(digest, travel, record.batches, record.last_distance)
+        shift = PredictorShift(first, second, by_level, by_baseline)
+    sufficient = read_sufficient(record.sums, n_terms, n_outputs, "ledger.sums")
+    return RunningSums(sufficient, shift, record.batches, record.last_distance)
 
 
 def _write_numbers(sums: Any) -> dict[str, float | None]:
@@ -340,13 +347,13 @@ def _read_numbers(kind: Any, stored: dict[str, float | None], place: str) -> Any
     return kind(**{name: math.nan if value is None else value for name, value in stored.items()})
 
 
-def write_digest(digest: SufficientStatistics) -> records.Digest:
-    moments = digest.moments
+def write_sufficient(sufficient: SufficientStatistics) -> records.SufficientStatistics:
+    moments = sufficient.moments
     terms, target, offset = (
         records.Spread(np.ravel(spread.mean).tolist(), np.ravel(spread.variance).tolist())
         for spread in (moments.terms, moments.target, moments.offset)
     )
-    return records.Digest(
+    return records.SufficientStatistics(
         n_rows=moments.n_rows,
         weight=moments.weight,
         n_effective=moments.n_effective,
@@ -356,20 +363,20 @@ def write_digest(digest: SufficientStatistics) -> records.Digest:
         offset=offset,
         single_precision=np.flatnonzero(moments.is_single).tolist(),
         target_sums=_write_numbers(moments.targets),
-        is_centred=bool(digest.centre.any()),
-        axes=write_matrix(digest.axes),
-        origin=digest.origin.tolist(),
-        loss=digest.loss,
-        gradient=digest.gradient.tolist(),
-        hessian=optional(write_matrix, digest.hessian),
-        meat=write_matrix(digest.meat.outer),
-        meat_gradient=digest.meat.first.tolist(),
-        means=_write_numbers(digest.means),
+        is_centred=bool(sufficient.centre.any()),
+        axes=write_matrix(sufficient.axes),
+        origin=sufficient.origin.tolist(),
+        loss=sufficient.loss,
+        gradient=sufficient.gradient.tolist(),
+        hessian=optional(write_matrix, sufficient.hessian),
+        meat=write_matrix(sufficient.meat.outer),
+        meat_gradient=sufficient.meat.first.tolist(),
+        means=_write_numbers(sufficient.means),
     )
 
 
-def read_digest(
-    record: records.Digest, n_terms: int, n_outputs: int, place: str
+def read_sufficient(
+    record: records.SufficientStatistics, n_terms: int, n_outputs: int, place: str
 ) -> SufficientStatistics:
     def spread(key: str, size: int) -> Spread:
         stored = getattr(record, key)

@@ -330,13 +330,13 @@ def _sampling_probability(
 ) -> float:
     """The probability of keeping a row or cluster, from the size of a few pieces."""
     n_held = survey.hold_pilot().n_rows
-    size = survey.examine_pilot(_count_batch_bytes).sums / survey.held_share
+    size = survey.examine_pilot(_count_batch_bytes).sums / survey.pilot_fraction
     if not n_held:  # a filter may have emptied them
         size = source.table.estimate_bytes(source.column_names) or 0
     can_hold = reader_for(source, meter).can_cache
     if size <= _SAMPLE_BYTES or can_hold(_COPIES * count_threads() * size):
         return 1.0
-    asked = (n_rows or 0) * survey.held_share / n_held if n_held else 0.0
+    asked = (n_rows or 0) * survey.pilot_fraction / n_held if n_held else 0.0
     if asked * size > _SAMPLE_BYTES and not can_hold(_COPIES * count_threads() * asked * size / 2):
         raise ValueError(
             f"A replicate of {n_rows:,} rows takes {asked * size / 1e9:.2g} GB, and each thread "

@@ -16,8 +16,7 @@ from scipy import linalg
 
 from parerm._design import Basis
 from parerm._sandwich import factorise
-from parerm._shard.directions import hessian_products
-from parerm._shard.sums import BlockSums, block_sums, hessian_product
+from parerm._shard.sums import BlockSums, block_sums, hessian_product, hessian_products
 from parerm._solvers.conjugate import ConjugateGradients, column_dots
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.metrics import BlockMetric, Secants, precondition
