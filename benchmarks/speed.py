@@ -4,7 +4,7 @@ Usage: python -m benchmarks.speed [--quick] [--only WORD ...] [--variants [NAME 
        [--variants-only] [--write]
 
 ``--quick`` leaves out the variants, and ends within ten minutes. adelie runs if ADELIE_PYTHON names
-a Python that has it. ``--write`` puts the figures into docs/speed.md, and redraws its chart.
+a Python that has it. ``--write`` puts the figures into docs/benchmarks.md, and redraws its chart.
 """
 
 from __future__ import annotations

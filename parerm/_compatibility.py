@@ -109,6 +109,12 @@ CONFLICTS = (
         "A study needs one fixed penalty. Choose it by cross-validation first, and pass it as "
         "GLM's alpha (--alpha).",
     ),
+    Conflict(
+        "lr",
+        ("lasso",),
+        "it chooses its terms from the same rows",
+        "There is no test under an L1 penalty, because {reason}. Fit without it.",
+    ),
     _likelihood_ratio("no likelihood", "the loss is no likelihood"),
     _likelihood_ratio("penalty", "a penalised fit does not maximise the likelihood"),
     _likelihood_ratio("wide", "the degrees of freedom of over 4,096 terms are not known"),
@@ -154,8 +160,8 @@ CONFLICTS = (
         "absorb",
         ("mean_interval",),
         "a single effect rests on too few rows to have an error",
-        "{task} needs the errors of all terms, and absorbed effects have none. Use "
-        f"average_prediction, or {_AS_TERMS}.",
+        "{task} needs the errors of all terms, and absorbed effects have none. Instead, "
+        f"{_AS_TERMS}.",
     ),
     Conflict(
         "lasso",

@@ -16,6 +16,7 @@ from parerm._absorb.panel_loading import Loaded
 from parerm._absorb.panel_newton import (
     Assessment,
     Assessor,
+    Nests,
     PanelFit,
     Trial,
     first_sweep,
@@ -46,14 +47,13 @@ class AbsorbedProblem(Problem):
 
     Attributes
     ----------
-    nested : the factors whose every level lies within one cluster of some clustering
     warm : earlier coefficients, and their effects by the graph's levels
     first : the sweep that measured the rows, until the first fit takes it and frees its tables
     """
 
     loaded: Loaded
     specs: tuple[Spec, ...]
-    nested: frozenset[int]
+    nests: Nests
     warm: tuple[Array, Array] | None = None
     first: list[Trial] = field(default_factory=list)
 
@@ -93,7 +93,7 @@ def fit_absorbed(problem: AbsorbedProblem, goal: Goal) -> AbsorbedSolution:
     stages = [f"{'warm' if first[0].is_warm else 'cold'} start", "Newton with absorbed factors"]
     end = cast(Assessment, descend(assessor.start(first.pop())).end)
     stages += filter(None, [assessor.eliminator.route])
-    fit = PanelFit(end, problem.nested, "; ".join(stages))
+    fit = PanelFit(end, problem.nests, "; ".join(stages))
     estimate, null = normalised(loaded, fit, problem.specs), None
     if not goal.is_quiet:
         # The null model is one constant, on the rows that were kept.
@@ -181,7 +181,13 @@ def normalised(loaded: Loaded, fit: PanelFit, specs: Sequence[Spec]) -> Normalis
         spread[1, found.is_fitted] = 0.0 if probe is None else probe[1][own]
         own_probe = None if probe is None else np.nan_to_num(spread[1])
         factors.append(
-            FactorEffects(spec=spec, levels=found.levels, values=spread[0].copy(), probe=own_probe)
+            FactorEffects(
+                spec=spec,
+                levels=found.levels,
+                values=spread[0].copy(),
+                probe=own_probe,
+                limits=found.limits if found.limits.any() else None,
+            )
         )
         if count := int(fit.end.is_diverging[own].sum()):
             n_diverging[name_of(spec)] = count

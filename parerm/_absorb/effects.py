@@ -23,12 +23,14 @@ class FactorEffects:
     ----------
     values : NaN for a level whose rows were all dropped
     probe : its part of the model's one probe for undetermined predictions, or None for zeros
+    limits : -1 or 1 for a level that was dropped because its effect is infinite, and else 0
     """
 
     spec: Spec
     levels: Levels
     values: Array
     probe: Array | None = None
+    limits: Array | None = None
 
     @property
     def name(self) -> str:
@@ -103,6 +105,14 @@ class Effects:
             found.append(factor.of_rows(batch, numbers, allow_unseen=True).astype(np.intp) - 1)
             start += len(factor.levels)
         return np.array(found)
+
+    def limits(self, batch: Batch) -> Array:
+        """-1 or 1 for a row whose predictor is infinite by all its levels without an effect."""
+        signs, n_lacking = np.zeros(len(batch)), (self.positions(batch) < 0).sum(axis=0)
+        for factor in self.factors:
+            if factor.limits is not None:
+                signs += factor.of_rows(batch, factor.limits, allow_unseen=True)
+        return np.where(np.abs(signs) == n_lacking, np.sign(signs), 0.0)
 
     def probed(self, batch: Batch) -> Array:
         total = np.zeros(len(batch))

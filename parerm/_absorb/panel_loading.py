@@ -60,6 +60,7 @@ class FactorLevels:
 
     levels: Levels
     is_fitted: Array
+    limits: Array  # as in FactorEffects
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,7 +215,8 @@ def _linked(
         cells.append(codes if is_kept is None else np.compress(is_kept, codes, axis=1))
     graph_bounds = np.append(0, sizes[order].cumsum())
     graph = CellGraph.of(cells, numbers, order, graph_bounds, is_weighted=is_weighted)
-    seen = np.split(dropped.was_seen, bounds[1:-1])
+    seen = [np.flatnonzero(own) for own in np.split(dropped.was_seen, bounds[1:-1])]
+    all_limits = np.split(dropped.limits, bounds[1:-1])
     return Loaded(
         panels=Panels(
             shards=read.reader.engine(panels),
@@ -229,8 +231,8 @@ def _linked(
         schema=schema,
         census=read.census,
         factors=[
-            FactorLevels(levels=own.take(np.flatnonzero(was_seen)), is_fitted=mask[was_seen])
-            for own, mask, was_seen in zip(levels, is_fitted, seen, strict=True)
+            FactorLevels(levels=own.take(kept), is_fitted=mask[kept], limits=limits[kept])
+            for own, mask, limits, kept in zip(levels, is_fitted, all_limits, seen, strict=True)
         ],
         level_rows=dropped.level_rows[fitted],
         n_singletons=dropped.n_singletons,
@@ -271,11 +273,13 @@ class Dropped:
     is_kept : for each piece, a mask of its cells, or None if all are kept
     was_seen : a mask of the levels that had any row
     level_rows : the rows that each level keeps
+    limits : as in ``FactorEffects``
     """
 
     is_kept: list[Array | None]
     was_seen: Array
     level_rows: Array
+    limits: Array
     n_singletons: int
     n_uninformative: int
 
@@ -290,7 +294,11 @@ def drop(
         _tally(tallies, where, outline.codes, outline.counts, own, 1.0)
     was_seen, n_rows = tallies[:, 0] > 0, np.zeros(_SINGLETON + 1)
     is_kept: list[Array | None] = [None] * len(outlines)
+    limits = np.zeros(n_levels, np.int8)
     while (faults := _faults(tallies)).any():
+        if flags[0] is not None:
+            not_lowest, not_highest = tallies[(levels := np.flatnonzero(faults)), 1:3].T
+            limits[levels] = np.sign(not_lowest) - np.sign(not_highest)
         for k, (outline, own, where) in enumerate(zip(outlines, flags, numbers, strict=True)):
             if not (local := faults.take(where)).any():
                 continue
@@ -304,7 +312,7 @@ def drop(
             codes = outline.codes.take(cells, axis=1)
             _tally(tallies, where, codes, counts, None if own is None else own[cells], -1.0)
     n_singletons, n_uninformative = int(n_rows[_SINGLETON]), int(n_rows[_UNINFORMATIVE])
-    return Dropped(is_kept, was_seen, tallies[:, 0].copy(), n_singletons, n_uninformative)
+    return Dropped(is_kept, was_seen, tallies[:, 0].copy(), limits, n_singletons, n_uninformative)
 
 
 def _true_flags(outline: Outline, schema: Schema) -> Array | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -39,6 +39,10 @@ _LEAST_DAMPING = 1e-10
 _LASTING_DRIFT = 1e-3
 # A kink counts as this share of its term's curvature, so that a penalised term is never aliased.
 _KINK_CURVATURE = 1e-6
+
+# For each factor and clustering such that every level lies within one cluster: each level's
+# cluster, by the graph's levels, or None if the levels are the clusters.
+Nests: TypeAlias = dict[tuple[int, int], Array | None]
 
 
 @dataclass(frozen=True)
@@ -277,16 +281,15 @@ class Assessment(Iterate):
 
 @dataclass(frozen=True)
 class PanelFit:
-    """Where the steps ended.
-
-    Attributes
-    ----------
-    nested : the factors whose every level lies within one cluster of some clustering
-    """
+    """Where the steps ended."""
 
     end: Assessment
-    nested: frozenset[int]
+    nests: Nests
     route: str
+
+    @property
+    def nested(self) -> set[int]:
+        return {factor for factor, _ in self.nests}
 
     @property
     def moments(self) -> Moments:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg
 
 from parerm._absorb.absorbed_fit import AbsorbedSolution
 from parerm._absorb.panel import Panel
@@ -116,12 +115,12 @@ class AbsorbedInfluence(Influence):
         return self.solution.fit
 
     @property
-    def _is_nested(self) -> bool:
+    def is_nested(self) -> bool:
         """Whether no factor crosses the clusters."""
         return len(self.fit.nested) == len(self.panels.order)
 
     @property
-    def _weight(self) -> float:
+    def weight(self) -> float:
         """The fit's sums are not divided by it, as means are."""
         return self.objective.model.total_weight
 
@@ -129,10 +128,10 @@ class AbsorbedInfluence(Influence):
     def _scales(self) -> Array:
         """What turns the fit's final columns into whitened ones."""
         orthogonal = self.fit.end.orthogonal
-        return np.diag(np.sqrt(self._weight * orthogonal.inverse_pivots))[:, orthogonal.is_active]
+        return np.diag(np.sqrt(self.weight * orthogonal.inverse_pivots))[:, orthogonal.is_active]
 
     @property
-    def _n_slopes(self) -> int:
+    def n_slopes(self) -> int:
         return int(self._scales.shape[1])
 
     @cached_property
@@ -140,21 +139,21 @@ class AbsorbedInfluence(Influence):
         return np.asarray(self.fit.end.columns.coef[:, 1:] @ self._scales)
 
     @property
-    def _level_directions(self) -> Array:
+    def level_directions(self) -> Array:
         return np.asarray(self.fit.end.columns.table[:, 1:] @ self._scales)
 
     @cached_property
     def engine(self) -> Engine:
         end, numbers = self.fit.end, np.arange(len(self.fit.end.curvatures))
-        leverages = np.where(numbers < self.panels.graph.n_first, self._weight / end.curvatures, 0)
-        columns = (end.columns.table[:, 0], self._level_directions, leverages, numbers)
+        leverages = np.where(numbers < self.panels.graph.n_first, self.weight / end.curvatures, 0)
+        columns = (end.columns.table[:, 0], self.level_directions, leverages, numbers)
         return self.panels.with_table(np.column_stack(columns)).through(_panel_rows)
 
     @property
     def scorer(self) -> _PanelScorer:
         columns = (self.fit.end.columns.coef[:, 0], self.directions, np.zeros(len(self.directions)))
         coef, factor = np.column_stack(columns), self.panels.cluster_factor
-        return _PanelScorer(self.objective.model, coef, self._n_slopes, factor)
+        return _PanelScorer(self.objective.model, coef, self.n_slopes, factor)
 
     def n_spent(self, *, by_cluster: bool) -> int:
         """A factor that is nested in the clusters costs them no degrees of freedom."""
@@ -177,28 +176,28 @@ class AbsorbedInfluence(Influence):
     def cluster_meat(self) -> MeatSums:
         """From the sums of the fit's last sweep."""
         end, gradient = self.fit.end, self.objective.penalty.gradient(self.solution.theta)[1:]
-        whitener = score_weights(end.orthogonal.whitener, end.basis, gradient) / self._weight**0.5
+        whitener = score_weights(end.orthogonal.whitener, end.basis, gradient) / self.weight**0.5
         buckets = self.panels.cluster_buckets(end.swept, self.n_ways)
-        return buckets.total(meats.cluster_meat, whitener, np.zeros(self._n_slopes), self.n_ways)
+        return buckets.total(meats.cluster_meat, whitener, np.zeros(self.n_slopes), self.n_ways)
 
     def adjusted_row_meat(self, power: float) -> MeatSums:
         graph, weights = self.panels.graph, self.fit.cell_weights
         if not graph.n_others:
             return super().adjusted_row_meat(power)
         first = np.repeat(np.arange(graph.n_first), np.diff(graph.starts))
-        curvatures = (np.ones(len(first)) if weights is None else weights) / self._weight
+        curvatures = (np.ones(len(first)) if weights is None else weights) / self.weight
         leverages = self._dummies(first, graph.others, curvatures).other_leverages()
         engine = self.engine.paired(lambda k: leverages[graph.places[k]]).through(_with_leverages)
         return engine.total("leverages", meats.row_meat, self.scorer, self.mean_score, None, power)
 
     def adjusted_cluster_meat(self, power: float, *, with_df: bool) -> MeatSums:
-        if not self._n_slopes:
+        if not self.n_slopes:
             return self.cluster_meat
-        if self._is_nested:
+        if self.is_nested:
             return super().adjusted_cluster_meat(power, with_df=with_df)
-        return self._crossed(power, with_df, np.empty((len(self.fit.end.curvatures), 0)))
+        return self.crossed(power, with_df, np.empty((len(self.fit.end.curvatures), 0)))
 
-    def _crossed(self, power: float, with_df: bool, of_effects: Array) -> MeatSums:
+    def crossed(self, power: float, with_df: bool, of_effects: Array) -> MeatSums:
         self._check_levels()
         parts = self.engine.gather("clusters", _cell_sums, self.scorer)
         each_cells, each_sums, hessians = zip(*parts, strict=True)
@@ -230,95 +229,3 @@ class AbsorbedInfluence(Influence):
         most = n - self.n_spent(by_cluster=bool(cluster_counts))
         counts = np.append(np.inf, self._summed_counts(cluster_counts, most))
         return np.where(self.solution.aliased | self.solution.separated, np.inf, counts)
-
-
-@dataclass(frozen=True, kw_only=True)
-class AverageInfluence(AbsorbedInfluence):
-    """On averages of predictions, which the effects move too.
-
-    After the slopes' coordinates, each average has one in the effects.
-
-    Attributes
-    ----------
-    slopes : the influence on those alone
-    of_slopes : a row for each average, with its gradient in the whitened slopes
-    of_effects, responses : a column for each average: its gradient in the effects, and the effects'
-        inverse Hessian times that
-    """
-
-    slopes: AbsorbedInfluence
-    of_slopes: Array
-    of_effects: Array
-    responses: Array
-
-    @classmethod
-    def parts(
-        cls, slopes: AbsorbedInfluence, of_terms: Array, of_effects: Array, *, by_cluster: bool
-    ) -> tuple[AverageInfluence, AverageInfluence | None]:
-        """From the averages' gradients, as columns. The second is what clusters cannot show.
-
-        Residuals sum to 0 within a level, so a cluster that holds a whole level shows none of
-        the noise in its effect. That part of the influence must be measured by rows.
-        """
-        fit, panels, weight = slopes.fit, slopes.panels, slopes._weight
-        whole = cls(
-            **{field.name: getattr(slopes, field.name) for field in fields(slopes)},
-            slopes=slopes,
-            of_slopes=of_terms.T @ slopes.directions + of_effects.T @ slopes._level_directions,
-            of_effects=of_effects,
-            responses=weight * fit.solve_effects(of_effects),
-        )
-        if not (by_cluster and fit.nested):
-            return whole, None
-        levels = min((panels.levels(factor) for factor in fit.nested), key=lambda own: own.start)
-        hidden = np.zeros(of_effects.shape)
-        hidden[levels] = weight * of_effects[levels] / fit.end.curvatures[levels, None]
-        return (
-            replace(whole, responses=whole.responses - hidden),
-            replace(whole, of_slopes=0.0 * whole.of_slopes, responses=hidden, n_ways=0),
-        )
-
-    @cached_property
-    def _lengths(self) -> Array:
-        """Of the averages' columns in the effects, which are scaled to be like the slopes'."""
-        squares = self.fit.end.curvatures @ np.square(self.responses)
-        return np.where(squares > 0, np.sqrt(squares / self._weight), 1.0)
-
-    @cached_property
-    def directions(self) -> Array:
-        return np.pad(self.slopes.directions, [(0, 0), (0, len(self.of_slopes))])
-
-    @property
-    def _level_directions(self) -> Array:
-        return np.hstack([self.slopes._level_directions, self.responses / self._lengths])
-
-    @cached_property
-    def whitener(self) -> Array:
-        return np.hstack([self.of_slopes, np.diag(self._lengths)])
-
-    @property
-    def has_unique_terms(self) -> bool:
-        return False
-
-    def model_meat(self) -> Array:
-        meat, size = super().model_meat(), self._n_slopes
-        gram = self.of_effects.T @ self.responses / np.outer(self._lengths, self._lengths)
-        meat[size:, size:] = meat[-1, -1] * 0.5 * (gram + gram.T)
-        return meat
-
-    @cached_property
-    def row_meat(self) -> MeatSums:
-        return self._sum_rows()
-
-    @cached_property
-    def cluster_meat(self) -> MeatSums:
-        return self._sum_clusters()
-
-    def adjusted_cluster_meat(self, power: float, *, with_df: bool) -> MeatSums:
-        if not self._is_nested:
-            return self.slopes._crossed(power, False, self.of_effects / self._lengths)
-        sums = self.slopes.adjusted_cluster_meat(power, with_df=False)
-        return replace(sums, outer=linalg.block_diag(sums.outer, 0.0 * np.diag(self._lengths)))
-
-    def effective_counts(self, cluster_counts: tuple[int, ...]) -> None:
-        return None

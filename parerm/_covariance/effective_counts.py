@@ -224,7 +224,7 @@ def _in_one_way(problem: Problem, solution: Solution, n_clusters: int | None) ->
             counts[0, again] = _counted_again(problem, sample, at, by_cluster)
     most = n_clusters or objective.moments.targets.n_observations
     if objective.penalty.unpenalised.all():
-        # Residuals that are all but fitted away say no more than their degrees of freedom.
+        # No count can exceed the residual degrees of freedom.
         n_fitted = solution.n_fitted(objective) / max(q - 1, 1)
         most = min(most, objective.moments.targets.n_observations - n_fitted)
     by_term = np.full((len(objective.model.centre), q), np.inf)

@@ -55,7 +55,7 @@ def estimate_covariance(
             f"{counted(n_spent, 'term')}."
         )
     _warn_of_few_curved_rows(influence)
-    sums = _meat(influence, kind, dispersion, with_df=use_t and kind.has_satterthwaite_df)
+    sums = meat_of(influence, kind, dispersion, with_df=use_t and kind.has_satterthwaite_df)
     _warn_of_pinned_rows(cov_type, sums.n_pinned)
 
     # The report counts the clusters even where the covariance ignores them.
@@ -87,7 +87,7 @@ def estimate_covariance(
     )
 
 
-def _meat(
+def meat_of(
     influence: Influence, kind: CovType, dispersion: float | None, *, with_df: bool
 ) -> MeatSums:
     match kind.meat:

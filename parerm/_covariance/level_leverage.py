@@ -136,9 +136,8 @@ class CrossedClusters:
         gradients, curved, curvatures = sums[:, :1], sums[:, 1:], dummies.curvatures[:, None]
         means = np.divide(curved, curvatures, np.zeros_like(curved), where=curvatures > 0)
         # Each cluster's score and then its Hessian, less what its cells' means make of them.
-        self._within = self._clusters.values.reshape(-1, size + 1, size) - self._by_cluster(
-            sums, means
-        )
+        whole = self._clusters.values.reshape(len(clusters.keys), size + 1, size)
+        self._within = whole - self._by_cluster(sums, means)
         # The fit's columns are only nearly free of the dummies, and a leverage of 1 must be exact.
         fitted = dummies.projected(sums)
         self._gradients = (gradients - curvatures * fitted[:, :1]).ravel()
@@ -244,7 +243,9 @@ class CrossedClusters:
         design = np.zeros((len(cells), size + cells.shape[1], n_dense + places.max() + 1))
         rows, curvatures = design[:, size:], dummies.curvatures[cells]
         rows[..., :size] = self._means[cells] @ root
-        rows[..., size:n_dense] = dummies.whitened(cells.ravel()).reshape(*cells.shape, -1)
+        rows[..., size:n_dense] = dummies.whitened(cells.ravel()).reshape(
+            *cells.shape, n_dense - size
+        )
         crossing = np.nonzero(places >= 0)
         scales = np.sqrt(dummies.inverse_totals[dummies.first[cells[crossing]]])
         rows[*crossing, n_dense + places[crossing]] = scales

@@ -25,6 +25,8 @@ from parerm.losses._family import family_of
 MOST_SHARD_BYTES = 200e6
 # A leverage this close to 1 is 1: the row or cluster is fitted exactly, whatever its targets.
 _LEAST_LEFT = 1e-9
+# Satterthwaite's degrees of freedom take a number for every three terms.
+MOST_SATTERTHWAITE_TERMS = 250
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,7 @@ class MeatSums(Sums):
     n_clusters : of each clustering
     leverages : for the rows or for each clustering, the sums of each contrast's partial leverages
         and of their squares
+    by_way : of several clusterings, the meat of each alone
     n_pinned : the rows with a leverage of 1
     plain_trace : the trace without the adjustment for leverage, if there was one by cluster
     moments : for Satterthwaite's degrees of freedom
@@ -126,6 +129,7 @@ class MeatSums(Sums):
     outer: Array
     n_clusters: Array | None = None
     leverages: Array | None = None
+    by_way: Array | None = None
     n_pinned: int = 0
     plain_trace: float | None = None
     moments: VarianceMoments | None = None
@@ -192,6 +196,7 @@ def cluster_meat(bucket: ClusterSums, whitener: Array, mean_score: Array, n_ways
     (width, size), is_sparse = whitener.shape, sparse.issparse(bucket.values)
     outer, step = np.zeros((size, size)), max(DENSE_CELLS // (4 * width + 1), 256)
     leverages = np.zeros((2**n_ways, 2, bucket.values.shape[1] - width))
+    by_way = np.zeros((n_ways, size, size)) if n_ways > 1 else None
     for crossing in range(1, 2**n_ways):
         own = np.flatnonzero(bucket.crossings == crossing)
         for start in range(0, len(own), step):
@@ -205,11 +210,13 @@ def cluster_meat(bucket: ClusterSums, whitener: Array, mean_score: Array, n_ways
                 leverages[crossing] += np.ones(len(partial)) @ partial, _squares(partial)
             scores = values @ whitener
             scores -= np.outer(few.shares, mean_score)
-            outer += np.dot(scores.T, scores) * (1 if crossing.bit_count() % 2 else -1)
+            products = np.dot(scores.T, scores)
+            outer += products * (1 if crossing.bit_count() % 2 else -1)
+            if by_way is not None and crossing.bit_count() == 1:
+                by_way[crossing.bit_length() - 1] += products
     ways = 2 ** np.arange(n_ways)
-    return MeatSums(
-        outer, np.bincount(bucket.crossings, minlength=2**n_ways)[ways], leverages[ways]
-    )
+    counts = np.bincount(bucket.crossings, minlength=2**n_ways)
+    return MeatSums(outer, counts[ways], leverages[ways], by_way)
 
 
 def _squares(columns: Array) -> Array:

@@ -371,6 +371,8 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         sample_weight: Any = None,
         offset: Any = None,
         exposure: Any = None,
+        y: Any = None,
+        clusters: Any = None,
         level: float = 0.95,
     ) -> pd.DataFrame:
         """How the predicted mean changes with each column, on average over the rows of X.
@@ -389,6 +391,8 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
             Average within these groups.
         sample_weight, offset, exposure : array of shape (n_rows,), or str
             Columns that the fit named are used again.
+        y, clusters : array, optional
+            For errors that depend on absorbed effects, if the fit was given these as values.
         level : float
             The coverage of the intervals.
 
@@ -408,6 +412,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         {'arm[b]': 0.5}
         """
         rows = {"sample_weight": sample_weight, "offset": offset, "exposure": exposure}
+        rows |= {"y": y, "clusters": clusters}
         return marginal_effects(self._predictor, X, columns, by, rows, level)
 
     def average_prediction(
@@ -419,13 +424,15 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         sample_weight: Any = None,
         offset: Any = None,
         exposure: Any = None,
+        y: Any = None,
+        clusters: Any = None,
         level: float = 0.95,
     ) -> pd.DataFrame:
         """The predicted mean, on average over the rows of X.
 
         Parameters
         ----------
-        X, by, sample_weight, offset, exposure, level
+        X, by, sample_weight, offset, exposure, y, clusters, level
             As in ``marginal_effects``.
         at : dict of column to a value or a list of values, optional
             Give every row each value in turn; of several columns, each combination.
@@ -445,6 +452,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         {'a': 0.25, 'b': 0.75}
         """
         rows = {"sample_weight": sample_weight, "offset": offset, "exposure": exposure}
+        rows |= {"y": y, "clusters": clusters}
         return average_prediction(self._predictor, X, at, by, rows, level)
 
     def residuals(

@@ -19,7 +19,7 @@ from parerm._absorb.absorbed_fit import AbsorbedProblem
 from parerm._absorb.levels import Spec
 from parerm._absorb.panel import Recipe, rows_of
 from parerm._absorb.panel_loading import Loaded, load_panels
-from parerm._absorb.panel_newton import first_sweep
+from parerm._absorb.panel_newton import Nests, first_sweep
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._data import penalty_names
 from parerm._data.batch import Batch
@@ -336,7 +336,9 @@ def absorbed_problem(
     first = first_sweep(loaded, settings.loss, _warm_start(settings, loaded, specs), measures=True)
     moments, own = first.swept.moments, panels.cluster_factor
     assert moments is not None
-    nested = frozenset([f for f, _ in first.swept.nests or ()] + ([] if own is None else [own]))
+    nests: Nests = {pair: clusters for pair, (clusters, _) in (first.swept.nests or {}).items()}
+    if own is not None:
+        nests[own, 0] = None
     refusals.check_moments(moments, source, schema)
     strength, factors = settings.strength, term_factors(schema, settings.penalty_factor)
     alpha = strength.alpha(moments.weight)
@@ -345,7 +347,7 @@ def absorbed_problem(
     )
     sizes, engine = (moments.n_rows, moments.n_effective), panels.shards.through(rows_of)
     return AbsorbedProblem(
-        objective, engine, *sizes, loaded=loaded, specs=specs, nested=nested, first=[first]
+        objective, engine, *sizes, loaded=loaded, specs=specs, nests=nests, first=[first]
     )
 
 

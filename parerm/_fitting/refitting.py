@@ -24,7 +24,7 @@ def refit(
 ) -> tuple[Prepared, Solution, Statistics]:
     """From the fit's estimate, with the columns that it named in place of arguments left out."""
     call = with_fitted_columns(fitted, call)
-    if (table := open_input(call.X)).is_table:
+    if call.arguments["clusters"] is None and (table := open_input(call.X)).is_table:
         # The fit dropped the rows that lack a cluster.
         ways = [fitted.named[r] for r in CLUSTER_ROLES if fitted.named.get(r) in table.columns]
         call = replace(call, arguments={**call.arguments, "clusters": ways or None})

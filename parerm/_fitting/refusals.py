@@ -11,6 +11,7 @@ import numpy as np
 from parerm._columns import level_name
 from parerm._compatibility import refuse_conflicts
 from parerm._covariance.cov_types import COV_TYPES
+from parerm._covariance.meats import MOST_SATTERTHWAITE_TERMS
 from parerm._covariance.wide import chosen_terms
 from parerm._data.clusters import CLUSTER_ROLES
 from parerm._data.loading import check_features
@@ -37,8 +38,6 @@ from parerm.losses._family import family_of
 # What a sweep holds at once of its rows' second derivatives, and a solver of the coefficients.
 _CURVATURE_COPIES = 5
 _COEFFICIENT_COPIES = 60
-# Satterthwaite's degrees of freedom take a number for every three terms.
-_MOST_SATTERTHWAITE_TERMS = 250
 # Each chosen term has a vector over all terms, which every shard is sent in every round.
 _MOST_CHOSEN_CELLS = 50_000_000
 # What the driver holds at once of its tables by absorbed level, and of each cell and factor.
@@ -128,9 +127,9 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
 
 def check_degrees_of_freedom(settings: Settings, size: int) -> None:
     kind = COV_TYPES.get(settings.cov_type or "")
-    if kind and kind.has_satterthwaite_df and size > _MOST_SATTERTHWAITE_TERMS:
+    if kind and kind.has_satterthwaite_df and size > MOST_SATTERTHWAITE_TERMS:
         raise ValueError(
-            f'cov_type="{settings.cov_type}" takes at most {_MOST_SATTERTHWAITE_TERMS} terms, and '
+            f'cov_type="{settings.cov_type}" takes at most {MOST_SATTERTHWAITE_TERMS} terms, and '
             f'the model has {size:,}. Use "CR3" (--cov-type), or fewer terms.'
         )
 

@@ -143,6 +143,7 @@ def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd
     features = {
         "lr": True,
         "no likelihood": not family_of(fitted.loss).is_likelihood,
+        "lasso": fitted.alpha and fitted.l1_ratio,
         "penalty": fitted.alpha,
         "wide": is_wide(len(fitted.estimates.coef)),
     }

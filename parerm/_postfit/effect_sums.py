@@ -33,6 +33,8 @@ _BLOCK_CELLS = 2**21
 _FEWEST_ROWS, _MOST_ROWS = 256, 32_768
 # A separated row is at its limit once its mean moves this much more slowly than its predictor.
 _FLAT = 1e-3
+# A predictor at which every link's mean has reached its limit.
+_INFINITE = 1e6
 # The rows' values, their gradient in the terms and their Jacobians in the predictor, and any masks
 # of the rows that the fit does not determine.
 _Average: TypeAlias = tuple[Array, Array, Array, tuple[Array, Array] | None]
@@ -98,7 +100,7 @@ class EffectSums:
     squares : of each term, where the fit has null directions
     values : by average and class
     gradients : of those, by term and output, and after the terms by absorbed level if asked for
-    n_without_effect : the rows of absorbed levels that the fit dropped or never saw
+    n_without_effect : the rows of absorbed levels that the fit never saw, or dropped as singletons
     n_arbitrary, n_at_limit : by average, the rows whose part the fit does not determine, and
         those that separation has taken to their limit
     """
@@ -151,16 +153,17 @@ def sum_effects(
     sums, kept = layout.views(totals), batch.weighted_rows
     if (effects := predictor.fitted.effects) is not None:
         kept = np.arange(len(batch))[kept]
-        lacks_effect = (effects.positions(batch.take(kept)) < 0).any(axis=0)
+        rows = batch.take(kept)
+        lacks_effect = (effects.positions(rows) < 0).any(axis=0) & (effects.limits(rows) == 0)
         sums.n_without_effect[:] = np.bincount(codes[kept[lacks_effect]], minlength=len(groups))
-        kept = kept[~predictor.has_dropped_level(batch.take(kept))]
+        kept = kept[~(lacks_effect & predictor.has_dropped_level(rows))]
     places = None if batch.complete is None else np.flatnonzero(batch.complete)
     # What overflows is refused once the sums are whole.
     with np.errstate(over="ignore", invalid="ignore"):
-        for rows in _runs(batch, kept, layout):
-            in_chunk = rows if places is None else places[rows]
+        for run in _runs(batch, kept, layout):
+            in_chunk = run if places is None else places[run]
             block = _Block(
-                chunk, in_chunk, batch.take(rows), roles, predictor, codes[rows], len(groups)
+                chunk, in_chunk, batch.take(run), roles, predictor, codes[run], len(groups)
             )
             block.add_to(sums, averages)
     return Grouped(groups, totals, batch.n_dropped)
@@ -306,7 +309,9 @@ class _Block:
             return None
         effects = self._fitted.effects
         of_terms = rows.times(self._probes)
-        moves = of_terms if effects is None else of_terms + effects.probed(self._batch)[:, None]
+        moves = of_terms
+        if effects is not None:
+            moves = by_row(self._limits == 0, of_terms + effects.probed(self._batch)[:, None])
         is_moved = _is_moved(moves)
         if not (self._fitted.estimates.separated.any() or (effects and effects.n_diverging)):
             return is_moved, np.zeros_like(is_moved)
@@ -339,7 +344,13 @@ class _Block:
     def _effects(self) -> Array | float:
         if (effects := self._fitted.effects) is None:
             return 0.0
-        return effects.of_rows(self._batch, allow_unseen=self._allow_unseen)
+        own = effects.of_rows(self._batch, allow_unseen=self._allow_unseen)
+        return np.where(self._limits == 0, own, _INFINITE * self._limits)
+
+    @cached_property
+    def _limits(self) -> Array:
+        assert self._fitted.effects is not None
+        return self._fitted.effects.limits(self._batch)
 
     @cached_property
     def _levels(self) -> Array:

@@ -1,41 +1,33 @@
 """Marginal effects and average predictions, with errors by the delta method."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from parerm._covariance.absorbed import AbsorbedInfluence, AverageInfluence
-from parerm._covariance.cov_types import COV_TYPES
-from parerm._covariance.estimate import estimate_covariance
-from parerm._data.clusters import CLUSTER_ROLES
-from parerm._data.inputs import open_input
+from parerm._data import arrow
 from parerm._data.source import ABSORBED_ROLE, Source
-from parerm._engine.meter import metered
 from parerm._engine.tasks import Task
-from parerm._engine.threads import single_blas_thread
-from parerm._fitting.finishing import influence_of
-from parerm._fitting.opening import Call
-from parerm._fitting.refitting import OtherRowsError, refit
-from parerm._fitting.settings import Settings
+from parerm._fitting.refitting import OtherRowsError
 from parerm._postfit.effect_plan import Derivative, Effect, Planner
 from parerm._postfit.effect_sums import EffectSums, SumLayout, sum_effects
 from parerm._postfit.grouped import Grouped, check_size, group_names, index_of, open_rows, sweep
+from parerm._postfit.own_rows import absorbed_errors
 from parerm._postfit.prediction import Predictor, why_no_errors
 from parerm._results.caveats import thin_coefficients
 from parerm._results.coefficients import critical_value, estimate_table
 from parerm._results.fitted import Fitted, term_names
 from parerm._sandwich import unit_rows
-from parerm._text import listed
+from parerm._text import counted, listed
 from parerm._typing import Array
 from parerm._warnings import (
     PredictionWarning,
     SeparationWarning,
     StandardErrorWarning,
-    silence,
     warn,
 )
 from parerm.losses._family import family_of
@@ -44,9 +36,9 @@ from parerm.losses._family import family_of
 EFFECT, PREDICTION = "Average marginal effect", "Average prediction"
 # Thin terms that bring less than this share of an error cannot make it much too small.
 _THIN_SHARE = 0.25
+# The roles that only the errors after absorbing need.
+_OF_THE_FIT = ("y", "clusters")
 _GRADIENT_CELLS = 2**19
-# Averages share a round, and each adds a column for every level.
-_MOST_AT_ONCE, _MOST_CELLS = 200, 2**24
 
 
 def marginal_effects(
@@ -80,7 +72,9 @@ def _prepare(
 ) -> tuple[_Request, Planner]:
     fitted = predictor.fitted
     critical_value(level)  # refuses a bad level before the rows are read
-    source = open_rows(predictor, X, rows, by)
+    if arrow.is_arrow_table(X) and not arrow.is_polars(X, "DataFrame", "LazyFrame"):
+        X = arrow.as_table(X)  # a stream could not be read again
+    source = open_rows(predictor, X, {r: v for r, v in rows.items() if r not in _OF_THE_FIT}, by)
     if fitted.formula is not None:
         booleans = {name for name, kind in fitted.formula.kinds.items() if kind == "boolean"}
     elif not source.table.is_table:
@@ -111,10 +105,15 @@ def _table(request: _Request, planner: Planner, names: list[str], estimand: str)
         raise ValueError(
             "The predicted mean overflows on some rows. Look for extreme values in X or in at."
         )
-    predictor.warn_of_left_out(f"The {estimand.lower()}", n_without_effect)
+    if n_without_effect and not predictor.allow_unseen:
+        warn(
+            f"The {estimand.lower()} leaves out {counted(n_without_effect, 'row')} of absorbed "
+            "levels that the fit dropped, and that have no effect to predict with.",
+            PredictionWarning,
+        )
     sums = layout.views(totals)
     with ExitStack() as stack:
-        errors = _error_function(request, stack, n_levels > 0, n_without_effect)
+        errors = _error_function(request, stack, estimand, n_levels > 0, n_without_effect)
         figures = [*_estimates(fitted, planner, sums), *_errors(fitted, planner, sums, errors)]
 
     # Each in the order of class, group and effect.
@@ -177,7 +176,7 @@ def _gradient(fitted: Fitted, planner: Planner, sums: EffectSums, effect: Effect
 
 
 def _error_function(
-    request: _Request, stack: ExitStack, uses_effects: bool, n_without_effect: int
+    request: _Request, stack: ExitStack, estimand: str, uses_effects: bool, n_without_effect: int
 ) -> Callable[[Array, Array], Array] | None:
     """From gradients in the terms and in the levels to errors, unless there are none."""
     predictor, fitted = request.predictor, request.predictor.fitted
@@ -188,13 +187,15 @@ def _error_function(
         reason = "Some rows have an absorbed level without an effect, whose error is not known."
     if reason is None:
         assert predictor.settings is not None
-        refit = absorbed_errors(fitted, predictor.settings, request.X, request.rows)
+        arguments = (fitted, predictor.settings, request.X, request.rows)
         try:
-            return stack.enter_context(refit)
+            errors = stack.enter_context(absorbed_errors(*arguments))
+            return partial(errors, are_predictions=estimand == PREDICTION)
         except OtherRowsError as error:
             reason = (
                 "They depend on the absorbed effects, whose errors come from the rows of the fit, "
-                f"but {error}. Pass all of those rows, and choose among them with by= (--by)."
+                f"but {error}. Pass those rows as they were, with any y, weights or clusters that "
+                "the fit was given as values. Choose among them with by=, and change them with at=."
             )
     warn(f"These estimates have no intervals. {reason}", StandardErrorWarning)
     return None
@@ -249,8 +250,8 @@ def _warn(fitted: Fitted, arbitrary: Any, at_limit: Any, thin: Any) -> None:
     if len(at_limit):
         warn(
             f"The estimates for {rows(at_limit)} include rows that separated terms "
-            f"({terms(fitted.estimates.separated)}) predict perfectly. The errors take those "
-            "predictions to be certain, and are too small if such rows are many.",
+            f"({terms(fitted.estimates.separated) or 'absorbed effects'}) predict perfectly. The "
+            "errors take those predictions to be certain, and are too small if such rows are many.",
             SeparationWarning,
         )
     if len(thin):
@@ -260,85 +261,3 @@ def _warn(fitted: Fitted, arbitrary: Any, at_limit: Any, thin: Any) -> None:
             "has the remedy.",
             StandardErrorWarning,
         )
-
-
-# The errors of averages that depend on absorbed effects. A model holds no covariance of its
-# effects, which would take a number for each pair of levels. So the fit's rows are taken up again,
-# and each average's influence is summed like a slope's.
-
-
-@dataclass(frozen=True)
-class AbsorbedErrors:
-    """``order`` has the fitted model's position of each level, as the refit numbers them."""
-
-    fitted: Fitted
-    influence: AbsorbedInfluence
-    order: Array
-
-    def __call__(self, of_terms: Array, of_levels: Array) -> Array:
-        """The standard errors, from gradients with a row for each average."""
-        step = max(min(_MOST_AT_ONCE, _MOST_CELLS // len(self.order)), 1)
-        runs = (slice(start, start + step) for start in range(0, len(of_terms), step))
-        with silence():  # the fit has given these warnings
-            return np.concatenate([self._of_few(of_terms[run], of_levels[run]) for run in runs])
-
-    def _of_few(self, of_terms: Array, of_levels: Array) -> Array:
-        cov_type, dispersion = str(self.fitted.cov_type), self.fitted.report.dispersion
-        gradients = (of_terms.T, np.ascontiguousarray(of_levels[:, self.order].T))
-        by_cluster = COV_TYPES[cov_type].needs_clusters
-        seen, hidden = AverageInfluence.parts(self.influence, *gradients, by_cluster=by_cluster)
-        parts = [(seen, cov_type), *([] if hidden is None else [(hidden, "HC1")])]
-        roots: list[Any] = [
-            estimate_covariance(part, kind, dispersion, use_t=False).root for part, kind in parts
-        ]
-        return unit_rows(np.hstack(roots))[1]
-
-
-@contextmanager
-def absorbed_errors(
-    fitted: Fitted, settings: Settings, X: Any, rows: Mapping[str, Any]
-) -> Iterator[AbsorbedErrors]:
-    """Raises ``OtherRowsError`` unless X holds all that the fit was given."""
-    _check_columns(fitted, X)
-    settings = replace(settings, cov_type=fitted.cov_type)
-    # Weights that the call gives may be meant for the average alone.
-    given = None if "sample_weight" in fitted.named else rows["sample_weight"]
-    with single_blas_thread(), metered(settings.progress) as meter:
-        for weights in [given] if given is None or fitted.is_frequency else [given, None]:
-            call = Call.of(X, None, **{**rows, "sample_weight": weights})
-            try:
-                prepared, solution, _ = refit(fitted, settings, call, meter)
-                break
-            except ValueError as error:
-                if weights is None or fitted.is_frequency:
-                    raise OtherRowsError(str(error).rstrip(".")) from None
-        influence = influence_of(settings, prepared, solution)
-        assert isinstance(influence, AbsorbedInfluence)
-        yield AbsorbedErrors(fitted, influence, _order(fitted, influence))
-
-
-def _check_columns(fitted: Fitted, X: Any) -> None:
-    if fitted.target is None:
-        raise OtherRowsError("the fit was given its target as values, and not as a column's name")
-    n_named = sum(role in fitted.named for role in CLUSTER_ROLES)
-    if n_named < len(fitted.report.cluster_counts):
-        raise OtherRowsError("the fit was given its clusters as values, and not as a column's name")
-    roles = ("y", "sample_weight", *CLUSTER_ROLES)
-    needed = [fitted.named[role] for role in roles if role in fitted.named]
-    if absent := [name for name in needed if name not in open_input(X).columns]:
-        raise OtherRowsError(f"X lacks {listed(absent)}")
-
-
-def _order(fitted: Fitted, influence: AbsorbedInfluence) -> Array:
-    assert fitted.effects is not None
-    order, start = np.empty(influence.panels.graph.bounds[-1], np.intp), 0
-    pairs = zip(fitted.effects.factors, influence.solution.estimate.effects.factors, strict=True)
-    for position, (saved, found) in enumerate(pairs):
-        is_fitted = ~np.isnan(saved.values)
-        if not np.array_equal(
-            saved.levels.keys[is_fitted], found.levels.keys[~np.isnan(found.values)]
-        ):
-            raise OtherRowsError(f"the levels of {listed([saved.name])} differ from the fit's")
-        order[influence.panels.levels(position)] = start + np.flatnonzero(is_fitted)
-        start += len(is_fitted)
-    return order

@@ -4,6 +4,8 @@ import numpy as np
 
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._covariance.effective_counts import FEWEST_EFFECTIVE
+from parerm._covariance.level_leverage import MOST_OTHER_LEVELS, MOST_PRODUCTS
+from parerm._covariance.meats import MOST_SATTERTHWAITE_TERMS
 from parerm._results import diagnoses
 from parerm._results.fitted import NEXT_ROUND, REFIT, Fitted, groups_of, terms_in
 from parerm._solvers.sufficient import residual_growth
@@ -36,7 +38,18 @@ def allows_for_few_clusters(fitted: Fitted) -> bool:
 
 def has_leverages(fitted: Fitted) -> bool:
     """Whether HC2 to CR3 could be asked for, and so may be recommended."""
-    return fitted.estimates.has_error is None and fitted.report.method not in ("update", "combine")
+    if fitted.estimates.has_error is not None or fitted.report.method in ("update", "combine"):
+        return False
+    sizes = sorted((fitted.report.absorbed_levels or {}).values())
+    # CR2 and CR3 have further limits where the largest factor crosses the clusters.
+    is_limited = (
+        is_clustered(fitted) and fitted.report.n_rows * sum(sizes) ** 2 > MOST_PRODUCTS / 10
+    )
+    return sum(sizes[:-1]) <= MOST_OTHER_LEVELS and not is_limited
+
+
+def _or_model(fitted: Fitted, advice: str) -> str:
+    return advice if family_of(fitted.loss).is_likelihood else ""
 
 
 def _fewest_effective(fitted: Fitted) -> float:
@@ -68,11 +81,12 @@ def thin_errors(fitted: Fitted) -> str | None:
             f"errors need {FEWEST_CLUSTERS} clusters or more. {remedy_for_few_clusters(fitted)}"
         )
     if _has_few_rows(fitted):
+        or_model = _or_model(fitted, ' or "model"')
         remedy = "HC1" if fitted.report.n_absorbed or not has_leverages(fitted) else "HC3"
         return (
             f"With {counted(fitted.report.n_rows, 'row')}, the HC0 errors of {terms} are too "
             f"small, and the p-values cannot be trusted: {_named(fitted, thin)}. Use "
-            f'cov_type="{remedy}" or "model" (--cov-type), or fewer terms.'
+            f'cov_type="{remedy}"{or_model} (--cov-type), or fewer terms.'
         )
     unit = "clusters" if is_clustered(fitted) else "rows"
     lead = (
@@ -85,10 +99,11 @@ def thin_errors(fitted: Fitted) -> str | None:
             "one of the few treated. Treat such terms as controls only, or test them by permuting "
             "clusters. Other terms are not affected."
         )
+    or_model = _or_model(fitted, '"model" (--cov-type) if the family\'s variance is right, or ')
     return (
         f"{lead} The cause is a rare level or baseline, an extreme value, or too few rows. Merge "
-        'rare levels, choose a common baseline (reference=), or use cov_type="model" (--cov-type) '
-        "if the family's variance is right, or None if you only predict. Other terms are sound."
+        f"rare levels, choose a common baseline (reference=), or use cov_type={or_model}None if "
+        "you only predict. Other terms are sound."
     )
 
 
@@ -102,6 +117,8 @@ def remedy_for_few_clusters(fitted: Fitted) -> str:
         )
     if COV_TYPES[fitted.cov_type or ""].suits_few_clusters:
         return 'Leave use_t at "auto", so that Student\'s t allows for them.'
+    if len(fitted.estimates.coef) > MOST_SATTERTHWAITE_TERMS:
+        return 'Use cov_type="CR3" (--cov-type), which allows for few clusters.'
     return (
         'Use cov_type="CR2" or "CR3" (--cov-type), which allow for few clusters, and bring '
         "Student's t (use_t)."

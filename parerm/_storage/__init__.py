@@ -1,1 +1,1 @@
-"""The model file, whose format docs/models.md describes."""
+"""The model file, whose format docs/reference.md describes."""

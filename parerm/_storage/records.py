@@ -175,12 +175,13 @@ class CrossValidation(Record):
 
 
 class AbsorbedFactor(Record):
-    """For each column the levels' labels, whole numbers as int64. The other bytes are float64."""
+    """For each column the levels' labels. Whole numbers are int64, limits int8, others float64."""
 
     columns: Annotated[tuple[str, ...], Meta(min_length=1)]
     levels: list[bytes | list[Any]]
     effects: bytes
     probe: bytes | None
+    limits: bytes | None = None
 
 
 class Absorbed(Record):
@@ -279,8 +280,12 @@ def _from_version_1(document: dict[str, Any]) -> None:
         document["report"]["route"] = UNRECORDED_ROUTE
 
 
+def _from_version_2(document: dict[str, Any]) -> None:
+    """The defaults of version 3's new fields are what such a model meant."""
+
+
 # Each turns the unchecked JSON of its version into that of the next.
-_MIGRATIONS = {1: _from_version_1}
+_MIGRATIONS = {1: _from_version_1, 2: _from_version_2}
 VERSION = len(_MIGRATIONS) + 1
 
 

@@ -249,6 +249,7 @@ def _write_effects(effects: Effects) -> records.Absorbed:
             levels=[_write_labels(column) for column in factor.levels.columns],
             effects=factor.values.astype("<f8").tobytes(),
             probe=None if factor.probe is None else factor.probe.astype("<f8").tobytes(),
+            limits=optional(np.ndarray.tobytes, factor.limits),
         )
         for factor in effects.factors
     ]
@@ -297,6 +298,9 @@ def _read_factor(record: records.AbsorbedFactor, place: str) -> FactorEffects:
     probe = None if record.probe is None else numbers(record.probe, "probe")
     require(not np.isinf(values).any(), f"{place}.effects", "finite, or NaN for a dropped level")
     require(probe is None or np.isfinite(probe).all(), f"{place}.probe", "finite")
+    limits = optional(np.frombuffer, record.limits, np.int8)
+    are_signs = limits is None or (len(limits) == size and np.isin(limits, (-1, 0, 1)).all())
+    require(are_signs, f"{place}.limits", "a sign for each level")
     require(len(record.levels) == len(record.columns), f"{place}.levels", "a list for each column")
     levels = Levels.of([labels(stored) for stored in record.levels])
     order = np.argsort(levels.keys, kind="stable")
@@ -307,6 +311,7 @@ def _read_factor(record: records.AbsorbedFactor, place: str) -> FactorEffects:
         levels=levels,
         values=values[order],
         probe=None if probe is None else probe[order],
+        limits=None if limits is None else limits[order],
     )
 
 
