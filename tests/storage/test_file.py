@@ -190,7 +190,7 @@ def saved(tmp_path_factory):
         (lambda text: b"\x80\x04\x95 a pickle", "no parerm model"),
         (lambda text: b'{"terms": [], "report": {}}', "no parerm model"),
         (lambda text: b'{"a":' * 100_000, "no parerm model"),
-        (lambda text: text.replace(b'"version": 2', b'"version": 4'), "version 4.*Upgrade"),
+        (lambda text: text.replace(b'"version": 3', b'"version": 4'), "version 4.*Upgrade"),
         (lambda text: text.replace(b'"fit": {', b'"fit": {"new": 1,'), 'fit must .* without "new"'),
         (lambda text: text.replace(b'"GLM"', b'"load"'), "estimator.class must be one of"),
         (lambda text: text.replace(b'"text": "scale(', b'"text": "open('), "open is not allowed"),
