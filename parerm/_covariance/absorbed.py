@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from parerm._absorb.panel import Panel
 from parerm._absorb.panel_newton import PanelFit, score_weights
 from parerm._absorb.panel_sweeps import Panels, columns_by_block
 from parerm._covariance import meats
-from parerm._covariance.influence import Influence
+from parerm._covariance.influence import Influence, LeverageSample
 from parerm._covariance.level_leverage import MOST_OTHER_LEVELS, CrossedClusters, Dummies
 from parerm._covariance.meats import MeatSums, Scores
 from parerm._data.clusters import cluster_keys
@@ -22,6 +23,10 @@ from parerm._shard.cluster_sums import ClusterSums, membership
 from parerm._shard.model import Model
 from parerm._typing import Array
 from parerm.losses._family import family_of
+
+# Up to these, the default errors have the exact leverages: of rows times slopes, of terms and
+# crossing levels, and of multiplications.
+_MOST_SMALL_CELLS, _MOST_SMALL_WIDTH, _MOST_SMALL_PRODUCTS = 100_000, 1500, 5e8
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,10 @@ def _panel_rows(pair: tuple[Panel, Array]) -> _PanelRows:
 
 def _with_leverages(pair: tuple[_PanelRows, Array]) -> _PanelRows:
     return replace(pair[0], cell_leverages=pair[1])
+
+
+def _scores_of(shard: _PanelRows, scorer: _PanelScorer) -> list[Scores]:
+    return list(scorer(shard))
 
 
 def _cell_sums(shard: _PanelRows, scorer: _PanelScorer) -> tuple[Array, Array, ClusterSums]:
@@ -205,10 +214,29 @@ class AbsorbedInfluence(Influence):
         dummies = self._dummies(cells[:, 1], cells[:, 2:] - self.panels.graph.n_first, sums[:, 0])
         keys = cells[:, 0].view(np.uint64)
         clusters = CrossedClusters(dummies, keys, sums[:, 1:], ClusterSums.merged(*hessians))
-        adjustment = clusters.adjustment(power, self._ridge, self._penalty_gradient)
-        contrasts = self._listed(adjustment.root) if with_df else None
+        adjustment = clusters.adjustment(power, self.ridge, self._penalty_gradient)
+        contrasts = self.listed(adjustment.root) if with_df else None
         scores, moments = clusters.scores(adjustment, contrasts, of_effects)
         return MeatSums(scores.T @ scores, np.array([len(scores)]), moments=moments)
+
+    @property
+    def leverage_sample(self) -> LeverageSample | None:
+        """All rows, if they are so few that the leverages take no longer than the fit."""
+        graph, n_rows = self.panels.graph, self.objective.moments.n_rows
+        n_crossing = (
+            graph.n_rest + (int(self.panels.order[0]) not in self.fit.nested) * graph.n_first
+        )
+        width = self.n_slopes + (0 if self.is_nested else n_crossing)
+        n_products = n_rows * width * max(self.n_slopes**2, min(width, 50))
+        is_small = (
+            n_rows * self.n_slopes <= _MOST_SMALL_CELLS and n_products <= _MOST_SMALL_PRODUCTS
+        )
+        if not (is_small and self.engine.is_cached and width <= _MOST_SMALL_WIDTH):
+            return None
+        return LeverageSample(self._all_scores, is_whole=True, has_all_leverage=False)
+
+    def _all_scores(self) -> Iterator[Scores]:
+        return chain(*self.engine.gather("leverages", _scores_of, self.scorer))
 
     def _check_levels(self) -> None:
         if (count := self.panels.graph.n_rest) > MOST_OTHER_LEVELS:

@@ -103,10 +103,11 @@ class DrawByLeverage:
     size: float
     at: PartialLeverages
     seed: int
+    least_chance: float = 0.0
 
     def pick(self, shard: Shard) -> Picks:
         shares = np.concatenate([part.max(axis=1) for _, part in self.at.leverages(shard)])
-        chances = np.minimum(self.size * shares, 1.0)
+        chances = np.minimum(self.size * shares + self.least_chance, 1.0)
         random = stream(self.seed, "partial leverage", shard.position)
         rows = np.flatnonzero(random.random(len(shard)) < chances)
         return Picks(rows, chances[rows])
@@ -197,6 +198,49 @@ def effective_counts(
         own_sample = None if sample is None else view(sample)
         counts.append(_in_one_way(own, replace(solution, sample=own_sample), n_clusters))
     return np.asarray(np.min(counts, axis=0))
+
+
+def rows_of_high_leverage(problem: Problem, solution: Solution, most_cells: int) -> Shard | None:
+    """A reweighted sample in which every term's rows are represented, unless it would be too large.
+
+    A fit's own sample is used if it has one. A term that a sample fails to account for is drawn
+    for again: from that, and only then from all rows.
+    """
+    whole = problem.sample if solution.sample is None else solution.sample
+    draw = _draw(problem, whole)
+    n_rows = _most_drawn(problem, draw) if whole is None or draw else len(whole)
+    if n_rows * len(solution.theta) > most_cells:
+        return None
+
+    def drawn(source: Shard | None, how: Draw | DrawByLeverage | None) -> Shard:
+        if source is not None:
+            return sampled(source, how)
+        parts = problem.engine.gather("leverages", sampled, how)
+        return Shard.stack([part for part in parts if len(part)] or parts[:1])
+
+    rows = drawn(whole, draw)
+    if rows.chances is None or (rows.chances == 1).all():
+        return rows
+    at, expected = _partial_leverages(problem, solution)
+    if expected is None:
+        return rows
+    has_error = problem.objective.free & ~solution.aliased & ~solution.separated & (expected > 1e-8)
+    sums = row_leverages(rows, None, at)
+    for source in [None] if whole is None else [whole, None]:
+        # A few rows that it lacks can hold a good part of a term's leverage.
+        is_short = sums.total + 5.0 * np.sqrt(sums.variance) < 0.9 * expected
+        is_doubtful = _is_doubtful(sums, expected)
+        if source is not None or problem.engine.is_cached:
+            is_doubtful |= is_short
+        if not (has_error & is_doubtful).any():
+            break
+        chosen = has_error & (is_doubtful | (_counts(sums) < _ROWS_PER_TERM))
+        own = replace(at, directions=at.directions[..., chosen] / np.sqrt(expected[chosen]))
+        size = min(20.0 * _ROWS_PER_TERM, most_cells / (len(expected) * chosen.sum()))
+        least = n_rows / (problem.n_rows if source is None else len(source))
+        rows = drawn(source, DrawByLeverage(size, own, problem.objective.seed, least))
+        sums = row_leverages(rows, None, at)
+    return rows
 
 
 def _in_one_way(problem: Problem, solution: Solution, n_clusters: int | None) -> Array:

@@ -29,16 +29,20 @@ class Covariance:
     cluster_counts : the clusters of each clustering
     counts : the rows or clusters that each coefficient's error rests on, if it is a sandwich's
     df : each coefficient's degrees of freedom, if Student's t is to be used
+    covariations, unseen : as in ``Estimates``
     is_repaired : whether negative eigenvalues were set to 0
     has_error : a mask of the coefficients that it covers, unless it covers all
     extra_errors : the standard errors of parameters that are no coefficients
     """
 
+    cov_type: str | None = None
     root: Array | None = None
     gap: float | None = None
     cluster_counts: tuple[int, ...] = ()
     counts: Array | None = None
     df: Array | None = None
+    covariations: Array | None = None
+    unseen: Array | None = None
     is_repaired: bool = False
     has_error: Array | None = None
     extra_errors: Array | None = None
@@ -54,7 +58,7 @@ def estimate_covariance(
             f'cov_type="{cov_type}" needs more rows than terms, and there are {n:,.0f} rows for '
             f"{counted(n_spent, 'term')}."
         )
-    _warn_of_few_curved_rows(influence)
+    warn_of_few_curved_rows(influence)
     sums = meat_of(influence, kind, dispersion, with_df=use_t and kind.has_satterthwaite_df)
     _warn_of_pinned_rows(cov_type, sums.n_pinned)
 
@@ -62,7 +66,7 @@ def estimate_covariance(
     clustered = (
         sums if kind.needs_clusters else influence.cluster_meat if influence.n_ways else None
     )
-    cluster_counts = _checked_counts(clustered) if clustered else ()
+    cluster_counts = checked_counts(clustered) if clustered else ()
     n_clusters, meat = min(cluster_counts, default=0), sums.outer
     if kind.correction:
         meat = meat * kind.correction(n, n - n_spent, n_clusters)
@@ -76,6 +80,7 @@ def estimate_covariance(
     if not kind.needs_likelihood:
         counts = influence.effective_counts(cluster_counts if kind.needs_clusters else ())
     return Covariance(
+        cov_type=cov_type,
         root=covariance_root(meat, influence.whitener) if repaired is None else repaired,
         gap=influence.gap(clustered),
         cluster_counts=cluster_counts,
@@ -104,7 +109,7 @@ def meat_of(
             return MeatSums(influence.model_meat() * dispersion)
 
 
-def _checked_counts(sums: MeatSums) -> tuple[int, ...]:
+def checked_counts(sums: MeatSums) -> tuple[int, ...]:
     assert sums.n_clusters is not None
     counts = sums.n_clusters.tolist()
     if min(counts) < 2:
@@ -143,7 +148,7 @@ def _clipped(meat: Array, whitener: Array) -> Array | None:
     return root
 
 
-def _warn_of_few_curved_rows(influence: Influence) -> None:
+def warn_of_few_curved_rows(influence: Influence) -> None:
     n_rows, loss = influence.objective.moments.n_rows, influence.objective.model.loss
     n_curved = n_rows - influence.solution.n_flat
     if n_curved < min(10 * influence.n_fitted, n_rows / 2) and not family_of(loss).is_likelihood:

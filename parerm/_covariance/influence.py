@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import linalg
 
 from parerm._covariance import meats
-from parerm._covariance.effective_counts import effective_counts
-from parerm._covariance.meats import Adjustment, MeatSums, Scorer, ShardScorer
-from parerm._engine.exchange import MostBytes
+from parerm._covariance.effective_counts import effective_counts, rows_of_high_leverage
+from parerm._covariance.meats import Adjustment, MeatSums, Scorer, Scores, ShardScorer
+from parerm._engine.exchange import Buckets, MostBytes
 from parerm._engine.shards import Engine
 from parerm._sandwich import Bread, unit_rows
 from parerm._shard.cluster_sums import ClusterSums, cluster_gradients, crossings_of
@@ -21,6 +22,28 @@ from parerm._shard.rows import Shard
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
 from parerm._typing import Array
+
+# A sample's whitened columns may take 160 MB.
+MOST_SAMPLE_CELLS = 20_000_000
+
+
+@dataclass(frozen=True)
+class LeverageSample:
+    """Scores on the driver: of all rows, or of a reweighted sample with those of high leverage.
+
+    Attributes
+    ----------
+    has_all_leverage : whether the columns are those of all parameters
+    """
+
+    scores: Callable[[], Iterable[Scores]]
+    is_whole: bool
+    has_all_leverage: bool = True
+
+    @cached_property
+    def runs(self) -> list[Scores]:
+        # A block's rows are valid only until the next is taken, but their vectors stay.
+        return list(self.scores())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +101,7 @@ class Influence(ABC):
         return np.asarray(self.objective.penalty.gradient(self.solution.theta) @ self.directions)
 
     @property
-    def _ridge(self) -> Array:
+    def ridge(self) -> Array:
         return np.asarray((self.directions.T * self.objective.penalty.ridge) @ self.directions)
 
     @property
@@ -95,7 +118,7 @@ class Influence(ABC):
 
     def model_meat(self) -> Array:
         """What the loss's own variance would give, at a dispersion of 1."""
-        return (np.eye(len(self._ridge)) - self._ridge) / self.objective.model.total_weight
+        return (np.eye(len(self.ridge)) - self.ridge) / self.objective.model.total_weight
 
     @cached_property
     def row_meat(self) -> MeatSums:
@@ -126,11 +149,11 @@ class Influence(ABC):
         arguments = (meats.cluster_hessians, self.scorer, size, n_extra)
         buckets = self.engine.exchange("clusters", self._most_bytes(width), *arguments)
         total = buckets.total(_column_sums)[:width].reshape(size + 1, size)
-        adjustment = Adjustment.of(power, total[0], total[1:], self._ridge, self._penalty_gradient)
-        contrasts = self._listed(adjustment.root) if with_df else None
+        adjustment = Adjustment.of(power, total[0], total[1:], self.ridge, self._penalty_gradient)
+        contrasts = self.listed(adjustment.root) if with_df else None
         return buckets.total(meats.adjusted_meat, adjustment, contrasts)
 
-    def _listed(self, root: Array) -> Array:
+    def listed(self, root: Array) -> Array:
         """A unit column for each estimate as the table lists it, in the coordinates of a root."""
         rows, q = self.whitener @ root, self.objective.model.n_outputs
         if q > 1:
@@ -138,6 +161,23 @@ class Influence(ABC):
             by_class = rows.reshape(-1, q, len(root))
             rows = (by_class - by_class[:, [1] + [0] * (q - 1)]).reshape(rows.shape)
         return np.asarray(unit_rows(rows)[0].T)
+
+    @cached_property
+    def listed_with_error(self) -> Array:
+        """A mask of the estimates that the table lists with an error."""
+        solution, q = self.solution, self.objective.model.n_outputs
+        mask = self.objective.free & ~(solution.aliased | solution.separated)
+        mask &= np.arange(len(mask)) % q >= (q > 1)
+        return np.asarray(mask if self.has_error is None else mask & self.has_error)
+
+    @property
+    def leverage_sample(self) -> LeverageSample | None:
+        """None where that would cost a read, or too much time or memory."""
+        return None
+
+    def scores_of_clusters(self, keys: Array) -> Array:
+        """Over all their rows. It is needed only beside a sample that is not whole."""
+        raise NotImplementedError
 
     def marginal(self, meat: Array) -> tuple[Array, Array | None]:
         """The coefficients' whitened covariance, and the errors of any extra parameters."""
@@ -251,14 +291,38 @@ class DenseInfluence(Influence):
         return MeatSums(summed.meat)
 
     @cached_property
-    def cluster_meat(self) -> MeatSums:
-        """Clusters' gradients are whitened last, since with factors they are sparse until then."""
+    def _cluster_gradients(self) -> tuple[Buckets, Array]:
+        """With their whitener, which comes last since factors leave them sparse until then."""
         n_extra = len(self.mean_score) - self.directions.shape[1]
         whitener = linalg.block_diag(self.directions, np.eye(n_extra))
         gradients = joint_cluster_gradients if n_extra else cluster_gradients
         arguments = (gradients, self.objective.model, self.solution.theta)
-        buckets = self.engine.exchange("clusters", self._most_bytes(len(whitener)), *arguments)
+        return self.engine.exchange(
+            "clusters", self._most_bytes(len(whitener)), *arguments
+        ), whitener
+
+    @cached_property
+    def cluster_meat(self) -> MeatSums:
+        buckets, whitener = self._cluster_gradients
         return buckets.total(meats.cluster_meat, whitener, self.mean_score, self.n_ways)
+
+    def scores_of_clusters(self, keys: Array) -> Array:
+        buckets, whitener = self._cluster_gradients
+        return buckets.total(meats.chosen_scores, keys, whitener, self.mean_score)
+
+    @cached_property
+    def _drawn(self) -> Shard | None:
+        if self.problem is None:
+            return None
+        return rows_of_high_leverage(self.problem, self.solution, MOST_SAMPLE_CELLS)
+
+    @property
+    def leverage_sample(self) -> LeverageSample | None:
+        if (rows := self._drawn) is None:
+            return None
+        is_certain = rows.chances is None or bool((rows.chances == 1).all())
+        is_whole = is_certain and len(rows) == self.objective.moments.n_rows
+        return LeverageSample(partial(self.scorer, rows), is_whole)
 
     def marginal(self, meat: Array) -> tuple[Array, Array | None]:
         border = self.solution.border
@@ -271,7 +335,10 @@ class DenseInfluence(Influence):
 
     def effective_counts(self, cluster_counts: tuple[int, ...]) -> Array:
         if self.problem is not None:
-            return effective_counts(self.problem, self.solution, cluster_counts)
+            # The default errors have drawn their sample by now, and it serves here too.
+            drawn = vars(self).get("_drawn")
+            solution = self.solution if drawn is None else replace(self.solution, sample=drawn)
+            return effective_counts(self.problem, solution, cluster_counts)
         assert self.counts is not None
         has_error = self.objective.free & ~(self.solution.aliased | self.solution.separated)
         return np.where(has_error, self.counts, np.inf)

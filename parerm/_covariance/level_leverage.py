@@ -16,7 +16,7 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.linalg import lapack
 
-from parerm._covariance.meats import Adjustment, VarianceMoments, inflation
+from parerm._covariance.meats import Adjustment, VarianceMoments, eigenpairs, inflation
 from parerm._shard.cluster_sums import DENSE_CELLS, ClusterSums, membership
 from parerm._typing import Array
 
@@ -186,7 +186,7 @@ class CrossedClusters:
         of_slopes, moments = np.zeros((n_clusters, size, n_contrasts)), None
         for clusters, cells in self._batches(n_dense):
             design, plain = self._design(clusters, cells, adjustment)
-            leverages, vectors = _eigenpairs(design)
+            leverages, vectors = eigenpairs(design)
             factors = inflation(leverages, adjustment.power)
             along = (factors - 1.0)[..., None] * (vectors.swapaxes(1, 2) @ plain)
             adjusted = (plain + vectors @ along)[..., 0]
@@ -196,7 +196,8 @@ class CrossedClusters:
                 at_first = self._first_along(cells, of_first, adjusted.shape[1] - n_dense)
                 scores[clusters, size:] += np.einsum("gk,gkj->gj", adjusted[:, n_dense:], at_first)
             if contrasts is not None:
-                inflated = factors[..., None] * (vectors[:, :size].swapaxes(1, 2) @ contrasts)
+                along_contrasts = vectors[:, :size].swapaxes(1, 2) @ contrasts
+                inflated = inflation(leverages, 0.5)[..., None] * along_contrasts
                 own = VarianceMoments.of(leverages, inflated, np.zeros((n_contrasts, 1, 1)))
                 moments = own if moments is None else moments + own
                 by_cell[cells] = (design @ (vectors @ inflated))[:, size:]
@@ -286,15 +287,3 @@ def _gram_squares(matrix: Any) -> float:
     """The sum of the squares of M'M, which M M' has too."""
     gram = matrix.T @ matrix if matrix.shape[0] > matrix.shape[1] else matrix @ matrix.T
     return float((gram * gram).sum())
-
-
-def _eigenpairs(design: Array) -> tuple[Array, Array]:
-    """Of each A'A, by the smaller side of A. Pairs with an eigenvalue of 0 may be left out."""
-    transposed = design.swapaxes(1, 2)
-    if design.shape[1] >= design.shape[2]:
-        values, vectors = np.linalg.eigh(transposed @ design)
-        return values, vectors
-    values, vectors = np.linalg.eigh(design @ transposed)
-    return values, transposed @ (
-        vectors / np.sqrt(np.where(values > 1e-12, values, np.inf))[:, None]
-    )

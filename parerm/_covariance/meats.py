@@ -219,6 +219,14 @@ def cluster_meat(bucket: ClusterSums, whitener: Array, mean_score: Array, n_ways
     return MeatSums(outer, counts[ways], leverages[ways], by_way)
 
 
+def chosen_scores(bucket: ClusterSums, keys: Array, whitener: Array, mean_score: Array) -> Array:
+    """A row for each of some sorted keys, which is 0 if the bucket lacks that cluster."""
+    few = bucket.take(np.flatnonzero(np.isin(bucket.keys, keys)))
+    scores, rows = np.zeros((len(keys), len(mean_score))), np.searchsorted(keys, few.keys)
+    scores[rows] = few.values @ whitener - np.outer(few.shares, mean_score)
+    return scores
+
+
 def _squares(columns: Array) -> Array:
     return np.asarray(np.einsum("ij,ij->j", columns, columns))
 
@@ -335,9 +343,24 @@ def _adjusted(clusters: ClusterSums, adjustment: Adjustment, contrasts: Array | 
     scores = np.einsum("gab,gb->ga", vectors, factors * np.einsum("gab,ga->gb", vectors, plain))
     moments = None
     if contrasts is not None:
-        adjusted = factors[..., None] * (vectors.swapaxes(1, 2) @ contrasts)
+        adjusted = inflation(leverages, 0.5)[..., None] * (vectors.swapaxes(1, 2) @ contrasts)
         shared = np.ascontiguousarray((vectors @ (leverages[..., None] * adjusted)).T)
         moments = VarianceMoments.of(leverages, adjusted, shared @ shared.swapaxes(1, 2))
     scores = np.hstack([scores @ root, extra])
     trace = float(np.square(plain).sum())
     return MeatSums(scores.T @ scores, np.array([count]), plain_trace=trace, moments=moments)
+
+
+def eigenpairs(design: Array) -> tuple[Array, Array]:
+    """Of each A'A, by the smaller side of A. Pairs with an eigenvalue of 0 may be left out."""
+    transposed = design.swapaxes(1, 2)
+    if design.shape[1] == 1:
+        values = np.einsum("gik,gik->gi", design, design)
+        return values, transposed / np.sqrt(np.where(values > 0, values, 1.0))[:, None]
+    if design.shape[1] >= design.shape[2]:
+        values, vectors = np.linalg.eigh(transposed @ design)
+        return values, vectors
+    values, vectors = np.linalg.eigh(design @ transposed)
+    return values, transposed @ (
+        vectors / np.sqrt(np.where(values > 1e-12, values, np.inf))[:, None]
+    )

@@ -76,7 +76,9 @@ def with_assigned(fitted: Fitted, intercept: Any, coef: Any) -> Fitted:
         return fitted
     if not np.isfinite(given).all():
         raise ValueError("intercept_ and coef_ must be finite. Set a term to 0 to leave it out.")
-    estimates = replace(fitted.estimates, coef=given, covariance_root=None, effective_counts=None)
+    estimates = replace(
+        fitted.estimates, coef=given, covariance_root=None, effective_counts=None, unseen=None
+    )
     return replace(fitted, estimates=estimates, cov_type=None, is_assigned=True)
 
 

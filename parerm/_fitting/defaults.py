@@ -1,15 +1,19 @@
 """What ``cov_type="auto"`` and ``use_t="auto"`` mean, for every kind of fit."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._fitting.settings import Settings
 from parerm._solvers.route import MOST_DENSE_TERMS
 
+# An absorbed factor with fewer levels gives clustered errors too few degrees of freedom.
+FEWEST_DEFAULT_CLUSTERS = 20
+
 
 @dataclass(frozen=True)
 class Errors:
-    """The covariance to form, if any, and whether its intervals use Student's t."""
+    """The covariance to form, which may be "auto" or none, and whether to use Student's t."""
 
     cov_type: str | None
     use_t: bool = False
@@ -22,11 +26,25 @@ def is_wide(n_coefficients: int) -> bool:
 
 def choose_errors(settings: Settings, n_coefficients: int, n_clusterings: int) -> Errors:
     cov_type = settings.cov_type
-    if cov_type == "auto":
-        has_none = settings.has_lasso or (is_wide(n_coefficients) and not settings.errors_for)
-        cov_type = None if has_none else "cluster" if n_clusterings else "HC0"
-    if cov_type is None or settings.use_t != "auto":
-        return Errors(cov_type, settings.use_t is True)
+    is_too_wide = is_wide(n_coefficients) and not settings.errors_for
+    if cov_type is None or (cov_type == "auto" and (settings.has_lasso or is_too_wide)):
+        return Errors(None)
+    if settings.use_t != "auto" or cov_type == "auto":
+        return Errors(cov_type, settings.use_t is not False)
     kind = COV_TYPES[cov_type]
     is_multiway = kind.needs_clusters and n_clusterings > 1
     return Errors(cov_type, bool(settings.absorb) or kind.suits_few_clusters or is_multiway)
+
+
+def default_cluster_factor(settings: Settings, n_levels: Sequence[int]) -> int | None:
+    """The absorbed factor to cluster by if no clusters are given, since its rows are related."""
+    if settings.cov_type != "auto" or settings.has_lasso:
+        return None
+    return next((f for f, count in enumerate(n_levels) if count >= FEWEST_DEFAULT_CLUSTERS), None)
+
+
+def theorem_sandwich(settings: Settings, *, has_clusters: bool) -> Settings:
+    """With the plain sandwich in place of the default errors."""
+    if settings.cov_type != "auto" or settings.has_lasso:
+        return settings
+    return replace(settings, cov_type="cluster" if has_clusters else "HC0")

@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from parerm._absorb.absorbed_fit import AbsorbedProblem, AbsorbedSolution
 from parerm._covariance.absorbed import AbsorbedInfluence
+from parerm._covariance.automatic import default_covariance
 from parerm._covariance.estimate import Covariance, estimate_covariance
 from parerm._covariance.influence import DenseInfluence, Influence
 from parerm._covariance.wide import WideInfluence, chosen_terms, inverse_of_chosen
@@ -97,7 +98,9 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
     statistics = statistics_of(objective, solution, n_extra=int(estimates_dispersion))
     errors = choose_errors(settings, len(objective.free), outcome.n_clusterings)
     covariance = Covariance()
-    if errors.cov_type is not None:
+    if errors.cov_type == "auto":
+        covariance = default_covariance(outcome.influence(), use_t=errors.use_t)
+    elif errors.cov_type is not None:
         covariance = estimate_covariance(
             outcome.influence(), errors.cov_type, statistics.dispersion, use_t=errors.use_t
         )
@@ -141,6 +144,8 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
         probes=probes_of(objective, solution.null_directions),
         df=covariance.df,
         has_error=covariance.has_error,
+        covariations=covariance.covariations,
+        unseen=covariance.unseen,
     )
     return Fitted(
         schema=outcome.schema,
@@ -149,7 +154,8 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
         report=report,
         alpha=outcome.alpha,
         fit_intercept=settings.fit_intercept and not settings.absorb,
-        cov_type=errors.cov_type,
+        cov_type=covariance.cov_type,
+        has_default_errors=errors.cov_type == "auto",
         named={r: c for r, c in origin.named.items() if not r.startswith(ABSORBED_ROLE)},
         has_offset=origin.has_offset,
         l1_ratio=settings.strength.l1_ratio,
@@ -203,7 +209,9 @@ def influence_of(settings: Settings, prepared: Prepared, solution: Solution) -> 
         "n_ways": prepared.source.n_clusterings,
     }
     if isinstance(problem, AbsorbedProblem):
-        return AbsorbedInfluence(panels=problem.loaded.panels, **shared)
+        panels = problem.loaded.panels
+        shared["n_ways"] = shared["n_ways"] or int(panels.cluster_factor is not None)
+        return AbsorbedInfluence(panels=panels, **shared)
     if not is_wide(len(solution.theta)):
         return DenseInfluence(problem=problem, **shared)
     is_chosen = chosen_terms(schema, settings.errors_for, settings.fit_intercept)
@@ -226,10 +234,14 @@ def _with_effects(fitted: Fitted, problem: AbsorbedProblem, solution: AbsorbedSo
     if family_of(fitted.loss).name == "binomial":
         has_labels = fitted.schema.classes is not None
         trials = float(moments.targets.n_observations if has_labels else moments.weight)
+    factor, clustered_by = loaded.panels.cluster_factor, None
+    if factor is not None and "clusters" not in fitted.named:
+        clustered_by = estimate.effects.factors[factor].name
     probes = None if estimate.probe is None else estimate.probe[:, None]
     return replace(
         fitted,
         report=report,
+        clustered_by=clustered_by,
         estimates=replace(fitted.estimates, probes=probes),
         effects=replace(estimate.effects, trials=trials),
     )

@@ -36,6 +36,7 @@ from parerm._data.survey import EvenDraw, Findings, Survey
 from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
 from parerm._fitting import refusals
+from parerm._fitting.defaults import default_cluster_factor
 from parerm._fitting.opening import Call, open_source, warn_of_ordered_labels
 from parerm._fitting.settings import Settings
 from parerm._shard.moments import Moments, measure
@@ -330,6 +331,9 @@ def absorbed_problem(
     check = partial(refusals.check_absorbed_size, settings)
     weigh = partial(_weighting, settings, source)
     loaded = load_panels(source, coding, layout, _recipe(settings, source), meter, check, weigh)
+    if not source.has("clusters"):
+        factor = default_cluster_factor(settings, [own.is_fitted.sum() for own in loaded.factors])
+        loaded = replace(loaded, panels=replace(loaded.panels, cluster_factor=factor))
     schema, panels, specs = loaded.schema, loaded.panels, source.absorbed
     warn_of_ordered_labels(settings, source, schema)
     check_terms(schema, settings.penalty_factor)

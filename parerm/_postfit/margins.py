@@ -18,8 +18,8 @@ from parerm._postfit.effect_sums import EffectSums, SumLayout, sum_effects
 from parerm._postfit.grouped import Grouped, check_size, group_names, index_of, open_rows, sweep
 from parerm._postfit.own_rows import absorbed_errors
 from parerm._postfit.prediction import Predictor, why_no_errors
-from parerm._results.caveats import thin_coefficients
-from parerm._results.coefficients import critical_value, estimate_table
+from parerm._results.caveats import is_unseen, thin_coefficients, why_unseen
+from parerm._results.coefficients import critical_value, degrees_of_freedom, estimate_table
 from parerm._results.fitted import Fitted, term_names
 from parerm._sandwich import unit_rows
 from parerm._text import counted, listed
@@ -224,12 +224,15 @@ def _errors(
         errors, reach = errors_of(gradient, of_levels), np.abs(gradient[:, thin])
         std_error[run].flat[:] = errors
         is_thin[run].flat[:] = reach.any(axis=1) & (reach @ thin_errors >= _THIN_SHARE * errors)
-        if estimates.df is not None:
-            # As in wald_test: the fewest that any term involved has.
-            is_involved = (gradient != 0) & ~estimates.undetermined
-            is_involved[:, : fitted.n_outputs] &= fitted.fit_intercept
-            by_term = np.where(is_involved, estimates.df, np.nanmax(estimates.df))
-            df[run].flat[:] = by_term.min(axis=1)
+        if (own := degrees_of_freedom(fitted, gradient)) is not None:
+            df[run].flat[:] = own
+        if estimates.unseen is not None:
+            std_error[run].flat[is_unseen(errors, gradient @ estimates.unseen)] = np.nan
+    if count := int(np.isnan(std_error).sum()):
+        warn(
+            f"There is no interval for {counted(count, 'estimate')}. {why_unseen(fitted)}",
+            StandardErrorWarning,
+        )
     return [std_error, df, is_thin]
 
 

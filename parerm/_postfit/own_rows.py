@@ -59,7 +59,8 @@ def absorbed_errors(
     rows = {"y": None, "clusters": None, **rows}
     _check_roles(fitted, X, rows)
     strength = Strength(fitted.alpha, on_sum=False)
-    settings = replace(settings, cov_type=fitted.cov_type, strength=strength)
+    cov_type = "auto" if fitted.has_default_errors else fitted.cov_type
+    settings = replace(settings, cov_type=cov_type, strength=strength)
     # Weights that the call gives may be meant for the average alone.
     given = None if "sample_weight" in fitted.named else rows["sample_weight"]
     with single_blas_thread(), metered(settings.progress) as meter:
@@ -84,6 +85,7 @@ def _check_roles(fitted: Fitted, X: Any, rows: Mapping[str, Any]) -> None:
     ways = (
         () if rows["clusters"] is not None else CLUSTER_ROLES[: len(fitted.report.cluster_counts)]
     )
+    ways = () if fitted.clustered_by else ways
     if any(role not in fitted.named for role in ways):
         raise OtherRowsError("clusters is missing")
     roles = ["sample_weight", *ways, *["y"] * (rows["y"] is None)]

@@ -15,6 +15,7 @@ from parerm._data.inputs import Input, open_input
 from parerm._data.loading import reader_for
 from parerm._data.row_order import warn_of_unknown_order
 from parerm._data.source import Roles, Source, split_arguments
+from parerm._design import Design
 from parerm._engine.graph import as_lazy_frame, concatenate_lazily
 from parerm._engine.meter import Meter
 from parerm._engine.tasks import Task
@@ -24,8 +25,8 @@ from parerm._fitting.refusals import check_exposure
 from parerm._fitting.settings import Settings
 from parerm._formula.variables import FormulaPlan
 from parerm._results import diagnoses
-from parerm._results.caveats import thin_coefficients
-from parerm._results.coefficients import TableTerms, critical_value
+from parerm._results.caveats import is_unseen, thin_coefficients
+from parerm._results.coefficients import critical_value, degrees_of_freedom
 from parerm._results.diagnoses import no_covariance
 from parerm._results.fitted import Fitted, term_names, undetermined_rows
 from parerm._sandwich import unit_rows
@@ -254,20 +255,36 @@ def predict_chunk(
 
 @dataclass(frozen=True)
 class _WithErrors(Predictor):
-    """Gives each row's linear predictor beside its standard error."""
+    """Gives each row's linear predictor beside the margin of its interval."""
+
+    level: float = 0.95
 
     @property
     def row_shape(self) -> tuple[int, ...]:
         return (2,)
 
     def predict(self, batch: Batch) -> Array:
-        estimates = self.fitted.estimates
-        assert estimates.covariance_root is not None
         design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
         runs = Shard(design, np.empty(len(batch))).runs(_ROWS_AT_ONCE)
-        parts = (unit_rows(run.design.matvec(estimates.covariance_root))[1] for run in runs)
-        errors = np.where(self.undetermined(batch), np.nan, np.concatenate([np.empty(0), *parts]))
-        return np.column_stack([super().predict(batch), errors])
+        margins = np.concatenate([np.empty(0), *(self._margins(run.design) for run in runs)])
+        margins[self.undetermined(batch)] = np.nan
+        return np.column_stack([super().predict(batch), margins])
+
+    def _margins(self, design: Design) -> Array:
+        fitted, estimates = self.fitted, self.fitted.estimates
+        assert estimates.covariance_root is not None
+        errors = unit_rows(design.matvec(estimates.covariance_root))[1]
+        if estimates.unseen is not None:
+            errors[is_unseen(errors, design.matvec(estimates.unseen))] = np.nan
+        if estimates.df is None or not fitted.has_default_errors:
+            # A row mixes the terms, so under CR2 it gets the fewest that any has.
+            fewest = degrees_of_freedom(fitted, np.ones((1, design.n_terms)))
+            return np.asarray(errors * critical_value(self.level, fewest))
+        df = degrees_of_freedom(fitted, design.columns(np.arange(design.n_terms)))
+        assert df is not None
+        # Student's quantile is slow, and changes little with the third digit of df.
+        distinct, codes = np.unique(np.round(np.log(df), 3), return_inverse=True)
+        return np.asarray(errors * critical_value(self.level, np.exp(distinct))[codes])
 
 
 def why_no_errors(fitted: Fitted) -> str | None:
@@ -290,17 +307,14 @@ def with_intervals(predictor: Predictor, level: float, purpose: str) -> tuple[Pr
         "wide": fitted.estimates.has_error is not None,
     }
     refuse_conflicts(features, task=purpose, cause=no_covariance(fitted))
-    table = TableTerms.of(predictor.fitted)
-    # A row mixes the terms, so under CR2 it gets the fewest degrees of freedom that any has.
-    df = None if table.df is None else table.df[~table.undetermined].min(initial=table.df.max())
-    finish = Task(_interval, predictor.fitted.loss, float(critical_value(level, df)))
+    critical_value(level)  # refuses a bad level before the rows are read
     if thin := term_names(predictor.fitted.schema, thin_coefficients(predictor.fitted)):
         warn(
             f"The intervals of rows that depend on {listed(thin)} are too narrow, because those "
             "terms rest on too few rows or clusters. The summary has the remedy.",
             StandardErrorWarning,
         )
-    return _WithErrors(**vars(predictor)), finish
+    return _WithErrors(**vars(predictor), level=level), Task(_interval, fitted.loss)
 
 
 def mean_interval(predictor: Predictor, X: Any, offset: Any, exposure: Any, level: float) -> Any:
@@ -312,8 +326,8 @@ def mean_interval(predictor: Predictor, X: Any, offset: Any, exposure: Any, leve
     return as_lazy_frame(columns, _COLUMNS)
 
 
-def _interval(rows: Array, loss: Loss, critical: float) -> Array:
-    eta, margin = rows[:, 0], critical * rows[:, 1]
+def _interval(rows: Array, loss: Loss) -> Array:
+    eta, margin = rows.T
     with np.errstate(over="ignore"):
         ends = loss.mean(eta - margin), loss.mean(eta + margin)
     return np.column_stack([loss.mean(eta), np.minimum(*ends), np.maximum(*ends)])

@@ -10,13 +10,15 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse, special
 
+from parerm._covariance.automatic import AMPLE
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.penalty_names import term_factors
 from parerm._data.schema import INTERCEPT, Schema
 from parerm._formula.variables import columns_of
 from parerm._reporting.formatting import format_number, format_p_value
-from parerm._results.coefficients import TableTerms
+from parerm._results.caveats import is_clustered, is_unseen, why_unseen
+from parerm._results.coefficients import TableTerms, mixed_df
 from parerm._results.fitted import Fitted
 from parerm._sandwich import unit_rows
 from parerm._text import counted, listed, quoted
@@ -108,6 +110,11 @@ def joint_test(fitted: Fitted, table: TableTerms, matrix: Array, value: Any) -> 
         raise ValueError(f"value must be one number, or {counted(len(matrix), 'number')}.")
     estimate, root = matrix @ table.coef, matrix[:, used] @ table.root[used]
     std_error = unit_rows(root)[1]
+    if table.unseen is not None and is_unseen(std_error, matrix @ table.unseen).any():
+        raise ValueError(
+            f"There is no test, because some of {listed(table.labels[used])} have no standard "
+            f"error. {why_unseen(fitted)}"
+        )
     if (thin := table.thin & used).any():
         warn(
             f"This test cannot be trusted: the errors of {listed(table.labels[thin])} rest on too "
@@ -118,22 +125,55 @@ def joint_test(fitted: Fitted, table: TableTerms, matrix: Array, value: Any) -> 
     statistic, df = chi_square((estimate - value)[rows], root[rows], is_penalised=fitted.alpha > 0)
     p_value, below = special.chdtrc(df, statistic), None
     if table.df is not None:
-        statistic, below = as_f(fitted, statistic, df, float(table.df[used].min()))
+        statistic, below = as_f(fitted, statistic, df, joint_df(fitted, table, matrix[rows], df))
         p_value = special.fdtrc(df, below, statistic)
     terms = tuple(table.labels[used])
     return WaldTest(statistic, df, float(p_value), estimate, std_error, below, terms)
 
 
+def joint_df(fitted: Fitted, table: TableTerms, matrix: Array, rank: int) -> float:
+    """The degrees of freedom of the covariance of some contrasts, taken as a Wishart matrix.
+
+    Under the default errors they follow from the variances of its entries, as in the HTZ test of
+    Pustejovsky and Tipton (2018). Under a named covariance they are the fewest of any term's.
+    """
+    assert table.df is not None
+    assert table.root is not None
+    used = matrix.any(axis=0)
+    df, count = table.df[used], int(used.sum())
+    if not fitted.has_default_errors:
+        return float(df.min())
+    fewest = mixed_df(np.abs(matrix[:, used]) * unit_rows(table.root[used])[1], df).min()
+    if rank == 1:
+        return float(fewest)
+    if table.covariations is not None:
+        entries = table.covariations[np.ix_(used, used)]
+        own, across = entries.diagonal(), (entries.sum() - entries.trace()) / (count * (count - 1))
+    elif is_clustered(fitted) and df.min() < AMPLE - 1:
+        # The terms may all rest on the same few clusters.
+        own, across = 2.0 / df, np.mean(df**-0.5) ** 2
+    else:
+        own, across = (
+            2.0 / df,
+            1.0 / max(fitted.report.n_clusters or fitted.report.n_rows, df.max()),
+        )
+    # A rare baseline is in every contrast, and its part is spread over all the entries.
+    total = rank * own.mean() + rank * (rank - 1) * across + max(2.0 / fewest - own.max(), 0.0)
+    # The covariance has full rank, so it has at least as many degrees of freedom as contrasts.
+    return float(max(rank * (rank + 1) / total, rank))
+
+
 def as_f(fitted: Fitted, statistic: float, df: int, fewest: float) -> tuple[float, float]:
-    """F and its second degrees of freedom, from the fewest that a tested term has."""
-    if not COV_TYPES[fitted.cov_type or ""].suits_few_clusters:
+    """F and its second degrees of freedom, from those of the covariance."""
+    if not (fitted.has_default_errors or COV_TYPES[fitted.cov_type or ""].suits_few_clusters):
         return statistic / df, fewest
     # As Hotelling's T-squared: few clusters estimate a matrix worse than they do one variance.
     below = fewest - df + 1
     if below <= 0:
         raise ValueError(
-            f"There are too few clusters to test {df} contrasts at once: one of the terms has "
-            f"only {fewest:.1f} degrees of freedom. Test fewer at once."
+            f"There are too few {'clusters' if is_clustered(fitted) else 'rows'} to test {df} "
+            f"contrasts at once: their covariance has only {fewest:.1f} degrees of freedom. Test "
+            "fewer at once."
         )
     return statistic / df * below / fewest, below
 
@@ -236,6 +276,13 @@ def testable(table: TableTerms, group: Array) -> list[int]:
             f"standard error: {listed(table.labels[left_out])}. It is of the other {rest.sum():,}.",
             SeparationWarning,
         )
+    if (known := rest & ~table.withheld).any() and (left_out := rest & ~known).any():
+        warn(
+            f"The test leaves out {counted(int(left_out.sum()), 'term')} without a standard error: "
+            f"{listed(table.labels[left_out])}. It is of the other {known.sum():,}.",
+            StandardErrorWarning,
+        )
+        rest = known
     return list(np.flatnonzero(rest if rest.any() else group))
 
 

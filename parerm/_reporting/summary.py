@@ -107,7 +107,12 @@ def penalty_factors_of(fitted: Fitted) -> str:
 def errors_of(fitted: Fitted) -> str | None:
     report = fitted.report
     each = " by ".join(f"{n:,}" for n in report.cluster_counts or [report.n_clusters or 0])
-    return fitted.cov_type and COV_TYPES[fitted.cov_type].label.format(n_clusters=each)
+    if fitted.cov_type is None:
+        return None
+    label = COV_TYPES[fitted.cov_type].label.format(n_clusters=each)
+    if fitted.has_default_errors and len(report.cluster_counts) > 1:
+        label += ", at least as large as by each way alone"
+    return label if fitted.clustered_by is None else f"{label} by {quoted(fitted.clustered_by)}"
 
 
 def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
@@ -166,9 +171,21 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
         ("Cost", cost),
     ]
     if fitted.cov_type is not None:
-        by_t = "" if fitted.estimates.df is None else " by Student's t"
-        facts.append(("Errors", f"{errors_of(fitted)}, {100 * level:g}% intervals{by_t}"))
+        facts.append(("Errors", f"{errors_of(fitted)}, {100 * level:g}% intervals{_df_of(fitted)}"))
     return tuple(facts)
+
+
+def _df_of(fitted: Fitted) -> str:
+    if fitted.estimates.df is None:
+        return ""
+    if fitted.cov_type == "CR2" or (
+        fitted.has_default_errors and fitted.estimates.covariations is not None
+    ):
+        return " by Student's t on Satterthwaite's degrees of freedom"
+    if fitted.has_default_errors:
+        units = "clusters" if caveats.is_clustered(fitted) else "rows"
+        return f" by Student's t on each term's effective {units}"
+    return " by Student's t"
 
 
 def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
@@ -200,6 +217,8 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
 
 
 def _advice_on_errors(fitted: Fitted) -> str | None:
+    if fitted.has_default_errors:
+        return None
     report = fitted.report
     if (
         caveats.is_clustered(fitted)

@@ -2,14 +2,16 @@
 
 import numpy as np
 
+from parerm._covariance.automatic import MOST_UNSEEN
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._covariance.effective_counts import FEWEST_EFFECTIVE
 from parerm._covariance.level_leverage import MOST_OTHER_LEVELS, MOST_PRODUCTS
 from parerm._covariance.meats import MOST_SATTERTHWAITE_TERMS
 from parerm._results import diagnoses
-from parerm._results.fitted import NEXT_ROUND, REFIT, Fitted, groups_of, terms_in
+from parerm._results.fitted import NEXT_ROUND, REFIT, Fitted, groups_of, term_names, terms_in
+from parerm._sandwich import unit_rows
 from parerm._solvers.sufficient import residual_growth
-from parerm._text import counted, quoted
+from parerm._text import counted, listed, quoted
 from parerm._typing import Array
 from parerm._warnings import CollinearityWarning, SeparationWarning, StandardErrorWarning
 from parerm.losses._family import family_of
@@ -59,6 +61,8 @@ def _fewest_effective(fitted: Fitted) -> float:
 def thin_coefficients(fitted: Fitted) -> Array:
     """A mask of those whose errors cannot be trusted."""
     estimates = fitted.estimates
+    if fitted.has_default_errors:  # their degrees of freedom allow for it
+        return np.zeros(len(estimates.coef), dtype=bool)
     if _has_few_clusters(fitted) or _has_few_rows(fitted):
         has_error = ~estimates.undetermined.reshape(-1, fitted.n_outputs)
         has_error[0] &= fitted.fit_intercept
@@ -67,6 +71,45 @@ def thin_coefficients(fitted: Fitted) -> Array:
         return np.zeros(len(estimates.coef), dtype=bool)
     # A level of exactly this many rows must not fall short by rounding.
     return np.asarray(estimates.effective_counts < _fewest_effective(fitted) - 1e-6)
+
+
+def is_unseen(errors: Array, unseen: Array) -> Array:
+    """A mask of the estimates too much of whose variance no residual shows. Each has a row."""
+    hidden = unit_rows(unseen)[1]
+    return np.asarray(hidden > np.sqrt(MOST_UNSEEN) * np.hypot(errors, hidden))
+
+
+def why_unseen(fitted: Fitted) -> str:
+    if is_clustered(fitted):
+        return (
+            "Each rests on a single cluster, such as one that has its own dummy or is the only one "
+            "treated, and the fit leaves no residual to measure that cluster's noise by."
+        )
+    return (
+        "Each rests on a single row, such as the only one of a level or of the baseline, and the "
+        "fit leaves no residual to measure that row's noise by. Merge rare levels, choose a common "
+        'baseline (reference=), or use cov_type="model" (--cov-type) if the family\'s variance is '
+        "right."
+    )
+
+
+def withheld_errors(fitted: Fitted) -> str | None:
+    estimates, q = fitted.estimates, fitted.n_outputs
+    if estimates.unseen is None or estimates.covariance_root is None:
+        return None
+    root, unseen = (
+        (m.reshape(-1, q, m.shape[1]) - (q > 1) * m[::q, None]).reshape(m.shape) if m.size else m
+        for m in (estimates.covariance_root, estimates.unseen)
+    )
+    names = term_names(
+        fitted.schema, is_unseen(unit_rows(root)[1], unseen) & ~estimates.undetermined
+    )
+    if not names:
+        return None
+    return (
+        f"There is no standard error for {counted(len(names), 'term')}: {listed(names)}. "
+        + why_unseen(fitted)
+    )
 
 
 def thin_errors(fitted: Fitted) -> str | None:
@@ -120,8 +163,7 @@ def remedy_for_few_clusters(fitted: Fitted) -> str:
     if len(fitted.estimates.coef) > MOST_SATTERTHWAITE_TERMS:
         return 'Use cov_type="CR3" (--cov-type), which allows for few clusters.'
     return (
-        'Use cov_type="CR2" or "CR3" (--cov-type), which allow for few clusters, and bring '
-        "Student's t (use_t)."
+        'Leave cov_type at "auto", or use "CR2" or "CR3" (--cov-type): they allow for few clusters.'
     )
 
 
@@ -204,6 +246,7 @@ def caveats(fitted: Fitted) -> list[tuple[str, type[Warning]]]:
         (diagnoses.separation(fitted), SeparationWarning),
         (diagnoses.diverging(fitted), SeparationWarning),
         (thin_errors(fitted), StandardErrorWarning),
+        (withheld_errors(fitted), StandardErrorWarning),
         (ignored_clusters(fitted), StandardErrorWarning),
         (repaired_covariance(fitted), StandardErrorWarning),
         (stale_sandwich(fitted), StandardErrorWarning),

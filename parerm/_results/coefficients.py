@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from parerm._results.caveats import thin_coefficients
+from parerm._results.caveats import is_unseen, thin_coefficients
 from parerm._results.fitted import Fitted
 from parerm._sandwich import unit_rows
 from parerm._typing import Array
@@ -29,6 +29,9 @@ class TableTerms:
     thin: Array
     df: Array | None
     is_covered: Array  # by the covariance
+    unseen: Array | None
+    withheld: Array  # the terms whose errors are not known, because of that
+    covariations: Array | None
 
     @classmethod
     def of(cls, fitted: Fitted) -> TableTerms:
@@ -48,16 +51,23 @@ class TableTerms:
             later_classes = list(fitted.schema.classes[1:])
             labels = pd.MultiIndex.from_product([later_classes, terms], names=["class", "term"])
         root = None if estimates.covariance_root is None else arrange(estimates.covariance_root)
-        masks = (estimates.aliased, estimates.undetermined, thin_coefficients(fitted))
-        aliased, undetermined, thin = map(arrange, masks)
-        df = (
-            None if estimates.df is None else estimates.df.reshape(-1, q)[first:, q > 1 :].T.ravel()
-        )
+        aliased, undetermined = arrange(estimates.aliased), arrange(estimates.undetermined)
+        thin = arrange(thin_coefficients(fitted))
+        positions = np.arange(len(estimates.coef)).reshape(-1, q)[first:, q > 1 :].T.ravel()
+        df = None if estimates.df is None else estimates.df[positions]
         has_error = estimates.has_error
         is_covered = np.ones(len(labels), dtype=bool) if has_error is None else arrange(has_error)
         coef, separated = arrange(estimates.coef), undetermined & ~aliased
         undetermined = undetermined | ~is_covered
-        return cls(labels, coef, root, aliased, separated, undetermined, thin, df, is_covered)
+        unseen = None if estimates.unseen is None else arrange(estimates.unseen)
+        withheld = np.zeros(len(labels), dtype=bool)
+        if root is not None and unseen is not None:
+            withheld = is_unseen(unit_rows(root)[1], unseen) & ~undetermined
+        covariations = estimates.covariations
+        if covariations is not None:
+            covariations = covariations[np.ix_(positions, positions)]
+        masks = (aliased, separated, undetermined, thin)
+        return cls(labels, coef, root, *masks, df, is_covered, unseen, withheld, covariations)
 
     @property
     def marks(self) -> list[str]:
@@ -66,6 +76,26 @@ class TableTerms:
             "aliased" if a else "separated" * s
             for a, s in zip(self.aliased, self.separated.tolist(), strict=True)
         ]
+
+
+def degrees_of_freedom(fitted: Fitted, contrasts: Array) -> Array | None:
+    """For each of some mixtures of all the coefficients, given as rows."""
+    estimates = fitted.estimates
+    if estimates.df is None or estimates.covariance_root is None:
+        return None
+    is_involved = (contrasts != 0) & ~estimates.undetermined
+    is_involved[:, : fitted.n_outputs] &= fitted.fit_intercept
+    if not fitted.has_default_errors:
+        return np.asarray(np.where(is_involved, estimates.df, estimates.df.max()).min(axis=1))
+    sizes = np.abs(contrasts) * is_involved * unit_rows(estimates.covariance_root)[1]
+    return mixed_df(sizes, estimates.df)
+
+
+def mixed_df(sizes: Array, df: Array) -> Array:
+    """Each term's part in the noise of an error follows its own error's size in the mixture."""
+    noise, total = sizes @ df**-0.5, sizes.sum(axis=-1)
+    ratios = np.square(total / np.where(noise > 0, noise, 1.0))
+    return np.asarray(np.where(noise > 0, ratios, df.max()))
 
 
 def critical_value(level: float, df: Array | float | None = None) -> Any:
@@ -83,8 +113,14 @@ def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.Da
     estimate = np.where(listed.aliased, np.nan, listed.coef)
     std_error = np.full(len(estimate), np.nan)
     if listed.root is not None:
-        std_error = np.where(listed.undetermined, np.nan, unit_rows(listed.root)[1])
-    df = None if listed.df is None else np.where(listed.undetermined, np.nan, listed.df)
+        std_error = np.where(
+            listed.undetermined | listed.withheld, np.nan, unit_rows(listed.root)[1]
+        )
+    df = (
+        None
+        if listed.df is None
+        else np.where(listed.undetermined | listed.withheld, np.nan, listed.df)
+    )
     return estimate_table(estimate, std_error, df, level, listed.labels, exponentiate=exponentiate)
 
 
@@ -121,7 +157,11 @@ def covariance_table(fitted: Fitted) -> pd.DataFrame:
     listed = TableTerms.of(fitted)
     assert listed.root is not None
     own = slice(None) if listed.is_covered.all() else listed.is_covered
-    root, undetermined, labels = listed.root[own], listed.undetermined[own], listed.labels[own]
+    root, undetermined, labels = (
+        listed.root[own],
+        (listed.undetermined | listed.withheld)[own],
+        listed.labels[own],
+    )
     covariance = root @ root.T
     covariance[undetermined] = covariance[:, undetermined] = np.nan
     return pd.DataFrame(covariance, index=labels, columns=labels)

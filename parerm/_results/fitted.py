@@ -73,6 +73,9 @@ class Estimates:
     probes : a row's prediction is undetermined if its product with a column is over 1 in size
     df : each coefficient's degrees of freedom, or None where the normal distribution is used
     has_error : a mask of the coefficients that the covariance covers, unless it covers all
+    covariations : for joint tests, the variance of each entry of the estimated covariance, once
+        the table's terms are made orthonormal
+    unseen : a root of the variance that no residual shows, since one row or cluster decides it
     """
 
     coef: Array
@@ -84,6 +87,8 @@ class Estimates:
     probes: Array | None = None
     df: Array | None = None
     has_error: Array | None = None
+    covariations: Array | None = None
+    unseen: Array | None = None
 
     @property
     def undetermined(self) -> Array:
@@ -132,6 +137,8 @@ class Fitted:
     numbering : that of the LIBSVM files, if the fit read any
     is_assigned : whether the user has changed the coefficients since the fit
     is_repaired : whether the covariance had negative eigenvalues, which were set to 0
+    has_default_errors : whether cov_type was chosen by the fit, with each term's degrees of freedom
+    clustered_by : the absorbed factor that the default errors chose as the clusters
     na_values : the user's own spellings of a missing value in the files that the fit read
     effects : of absorbed factors. Their mean is the first coefficient, which is then no term.
     running_sums : the sums to which ``partial_fit`` adds, if the fit formed them
@@ -153,6 +160,8 @@ class Fitted:
     na_values: tuple[str, ...] = ()
     is_assigned: bool = False
     is_repaired: bool = False
+    has_default_errors: bool = False
+    clustered_by: str | None = None
     effects: Effects | None = None
     running_sums: RunningSums | None = None
     penalty_factor: Mapping[str, float] = field(default_factory=dict)

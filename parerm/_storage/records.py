@@ -94,6 +94,8 @@ class Fit(Record):
     na_values: tuple[str, ...]
     is_assigned: bool = field(name="assigned", default=False)
     is_repaired: bool = field(name="repaired_covariance", default=False)
+    has_default_errors: bool = field(name="default_errors", default=False)
+    clustered_by: str | None = None
     penalty_factor: dict[str, Annotated[float, Meta(ge=0, le=sys.float_info.max)]] = {}
     search: Search | None = None
 
@@ -166,6 +168,8 @@ class Estimates(Record):
     probes: Matrix | None = None
     degrees_of_freedom: list[Positive] | None = None
     with_errors: list[Count] | None = None
+    covariations: Matrix | None = None
+    unseen_root: Matrix | None = None
 
 
 class CrossValidation(Record):

@@ -193,6 +193,8 @@ def _write_estimates(estimates: Estimates) -> records.Estimates:
         probes=optional(write_matrix, estimates.probes),
         degrees_of_freedom=optional(np.ndarray.tolist, estimates.df),
         with_errors=optional(positions, estimates.has_error),
+        covariations=optional(write_matrix, estimates.covariations),
+        unseen_root=optional(write_matrix, estimates.unseen),
     )
 
 
@@ -209,6 +211,10 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
     require(counts is None or len(counts) == size, "estimates.effective_counts", f"{size:,} counts")
     df = record.degrees_of_freedom
     require(df is None or len(df) == size, "estimates.degrees_of_freedom", f"{size:,} numbers")
+    covariations = optional(read_matrix, record.covariations, size, "estimates.covariations")
+    require(
+        covariations is None or covariations.shape[1] == size, "estimates.covariations", "square"
+    )
     if record.probes is not None:
         probes = read_matrix(record.probes, size, "estimates.probes")
     elif len(separated := np.flatnonzero(mask("separated"))):
@@ -226,6 +232,8 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
         probes=probes,
         df=optional(np.array, df),
         has_error=None if record.with_errors is None else mask("with_errors"),
+        covariations=covariations,
+        unseen=optional(read_matrix, record.unseen_root, size, "estimates.unseen_root"),
     )
 
 
