@@ -47,6 +47,8 @@ from parerm._text import counted
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
+# Up to this many rows times slopes, the default errors take each row's leverage, by its cell.
+MOST_SMALL_CELLS = 100_000
 # Each shard's sums by level go to the driver, so rows in memory are cut into few shards.
 _ROWS_FOR_TWO_SHARDS = 100_000
 _FIRST_OUTLINES, _WAVE_BYTES = 32, 1e9
@@ -206,6 +208,7 @@ def _linked(
     is_weighted = recipe.keeps_places or not family_of(recipe.loss).is_quadratic
     is_weighted |= any(outline.counts is not None or outline.has_weights for outline in outlines)
     n_rows = sum(outline.fingerprint[0] for outline in outlines)
+    is_weighted |= n_rows <= MOST_SMALL_CELLS
     target_mean = sum(outline.target_sum for outline in outlines) / n_rows
     least_target = min(outline.least_target for outline in outlines)
     lengths, cells = [outline.fingerprint[0] for outline in outlines], []

@@ -11,6 +11,7 @@ import numpy as np
 
 from parerm._absorb.absorbed_fit import AbsorbedSolution
 from parerm._absorb.panel import Panel
+from parerm._absorb.panel_loading import MOST_SMALL_CELLS
 from parerm._absorb.panel_newton import PanelFit, score_weights
 from parerm._absorb.panel_sweeps import Panels, columns_by_block
 from parerm._covariance import meats
@@ -24,9 +25,8 @@ from parerm._shard.model import Model
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
-# Up to these, the default errors have the exact leverages: of rows times slopes, of terms and
-# crossing levels, and of multiplications.
-_MOST_SMALL_CELLS, _MOST_SMALL_WIDTH, _MOST_SMALL_PRODUCTS = 100_000, 1500, 5e8
+# For exact leverages by default: the most terms and crossing levels, and multiplications.
+_MOST_SMALL_WIDTH, _MOST_SMALL_PRODUCTS = 1500, 5e8
 
 
 @dataclass(frozen=True)
@@ -228,9 +228,8 @@ class AbsorbedInfluence(Influence):
         )
         width = self.n_slopes + (0 if self.is_nested else n_crossing)
         n_products = n_rows * width * max(self.n_slopes**2, min(width, 50))
-        is_small = (
-            n_rows * self.n_slopes <= _MOST_SMALL_CELLS and n_products <= _MOST_SMALL_PRODUCTS
-        )
+        is_small = n_rows * self.n_slopes <= MOST_SMALL_CELLS and n_products <= _MOST_SMALL_PRODUCTS
+        is_small &= bool(self.n_ways or graph.places or not graph.n_others)
         if not (is_small and self.engine.is_cached and width <= _MOST_SMALL_WIDTH):
             return None
         return LeverageSample(self._all_scores, is_whole=True, has_all_leverage=False)
