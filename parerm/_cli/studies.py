@@ -97,6 +97,9 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
     "--rows", "--n-rows", type=int, metavar="M", help="A replicate's rows [the files', or 20,000]."
 )
 @click.option("--replicates", "--n-replicates", type=int, default=400, metavar="R", help="[400]")
+@click.option(
+    "--default-errors", is_flag=True, help="Check a fit's default errors, not the plain sandwich."
+)
 @options.level_option
 @_study_options("average,refine", "1,4,16,64")
 def coverage(files: tuple[str, ...], **flags: Any) -> None:
@@ -115,7 +118,7 @@ def coverage(files: tuple[str, ...], **flags: Any) -> None:
     from parerm._studies.coverage import USUAL_METHODS, USUAL_SHARDS, Experiment, run_coverage
 
     sizes = (flags["rows"], None if files else flags["n_features"], flags["replicates"])
-    experiment = Experiment(flags["population"], *sizes, flags["level"])
+    experiment = Experiment(flags["population"], *sizes, flags["level"], flags["default_errors"])
     with session(flags["workers"] or _usual_workers(files, flags), flags["scheduler"]):
         experiment.check(has_table=bool(files))
         if not files:

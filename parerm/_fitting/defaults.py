@@ -1,7 +1,7 @@
 """What ``cov_type="auto"`` and ``use_t="auto"`` mean, for every kind of fit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._fitting.settings import Settings
@@ -29,6 +29,8 @@ def choose_errors(settings: Settings, n_coefficients: int, n_clusterings: int) -
     is_too_wide = is_wide(n_coefficients) and not settings.errors_for
     if cov_type is None or (cov_type == "auto" and (settings.has_lasso or is_too_wide)):
         return Errors(None)
+    if cov_type == "auto" and settings.is_theorem:
+        cov_type = "cluster" if n_clusterings else "HC0"
     if settings.use_t != "auto" or cov_type == "auto":
         return Errors(cov_type, settings.use_t is not False)
     kind = COV_TYPES[cov_type]
@@ -41,10 +43,3 @@ def default_cluster_factor(settings: Settings, n_levels: Sequence[int]) -> int |
     if settings.cov_type != "auto" or settings.has_lasso:
         return None
     return next((f for f, count in enumerate(n_levels) if count >= FEWEST_DEFAULT_CLUSTERS), None)
-
-
-def theorem_sandwich(settings: Settings, *, has_clusters: bool) -> Settings:
-    """With the plain sandwich in place of the default errors."""
-    if settings.cov_type != "auto" or settings.has_lasso:
-        return settings
-    return replace(settings, cov_type="cluster" if has_clusters else "HC0")

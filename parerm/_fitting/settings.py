@@ -59,6 +59,7 @@ class Settings:
     is_path: bool = False  # whether each alpha's fit is wanted, and not the best alone
     earlier: Fitted | None = None  # the model from which to start
     keeps_sums: bool = False  # whether rows will be added, even if there is no covariance
+    is_theorem: bool = False  # whether "auto" is the plain sandwich, which the theorems are about
     may_polish: bool = True  # whether refine may go on past tol on a small problem
 
     @property

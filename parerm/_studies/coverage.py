@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from parerm._checks import whole_number
+from parerm._checks import choice, whole_number
 from parerm._engine.meter import Meter, metered
 from parerm._engine.runners import choose_runner
 from parerm._engine.tasks import Task
@@ -236,6 +236,7 @@ def coverage(
     n_shards: int | Sequence[int] | None = None,
     n_replicates: int = USUAL_REPLICATES,
     level: float = 0.95,
+    default_errors: bool = False,
     random_state: Any = None,
     progress: bool | None = None,
     **fit_params: Any,
@@ -269,6 +270,9 @@ def coverage(
         By default the estimator's, or 1, 4, 16 and 64 if it has none.
     n_replicates : int, default=400
     level : float, default=0.95
+    default_errors : bool, default=False
+        Under ``cov_type="auto"``, check the errors that a fit gives, in place of the plain
+        sandwich that the averaging theorem is about.
     random_state, progress : optional
         In place of the estimator's.
     **fit_params
@@ -292,7 +296,7 @@ def coverage(
     given = [name for name, value in call.arguments.items() if value is not None]
     if X is None and given:
         raise ValueError(f"{given[0]} goes with a table, but X is None. Pass X too.")
-    experiment = Experiment(population, n_rows, n_features, n_replicates, level)
+    experiment = Experiment(population, n_rows, n_features, n_replicates, level, default_errors)
     return run_coverage(plan, None if X is None else call, experiment)
 
 
@@ -303,8 +307,10 @@ class Experiment:
     n_features: int | None
     n_replicates: int
     level: float
+    default_errors: bool
 
     def check(self, has_table: bool) -> None:
+        choice("default_errors", self.default_errors, (True, False))
         critical_value(self.level)
         whole_number("n_replicates", self.n_replicates, 2)
         for name, least in (("n_rows", 2), ("n_features", 1)):
@@ -319,6 +325,7 @@ class Experiment:
 
 def run_coverage(plan: StudyPlan, call: Call | None, experiment: Experiment) -> Coverage:
     experiment.check(has_table=call is not None)
+    plan = plan.with_default_errors() if experiment.default_errors else plan
     with single_blas_thread(), metered(plan.base.progress) as bar:
         bar.show("The population", 1)
         if call is None:
@@ -386,7 +393,7 @@ def _summarise(
         population.description,
         int(population.n_rows),
         len(replicates),
-        population.cov_type,
+        population.cov_type if plan.base.is_theorem else "default",
         population.alpha,
         level,
         standardised,

@@ -79,7 +79,7 @@ class StudyPlan:
 
         def settings_for(method: Any) -> Settings:
             own.set_params(method=method, admm_rho=rho if method == "admm" else "auto")
-            return replace(own._settings(), seed=seed)
+            return replace(own._settings(), seed=seed, is_theorem=True)
 
         # One seed for all runs, even where the estimator would draw a new one for each.
         seed = seed_from(own.random_state)
@@ -100,6 +100,12 @@ class StudyPlan:
         return replace(
             self.base, n_shards=None, shuffle=False, tol=_POOLED_TOL, max_iter=_POOLED_MAX_ITER
         )
+
+    def with_default_errors(self) -> StudyPlan:
+        if self.base.cov_type != "auto":
+            raise ValueError('default_errors (--default-errors) needs cov_type="auto".')
+        base, *runs = (replace(own, is_theorem=False) for own in (self.base, *self.runs))
+        return replace(self, base=base, runs=tuple(runs))
 
     def refuse_empty_shards(self, n_rows: int) -> None:
         # A fit would take fewer shards instead, and the table would be wrong about its K.

@@ -22,7 +22,7 @@ from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, count_threads
 from parerm._engine.shards import Engine
 from parerm._estimators.parameters import choose_loss
-from parerm._fitting.defaults import theorem_sandwich
+from parerm._fitting.defaults import choose_errors
 from parerm._fitting.opening import Call, open_source
 from parerm._fitting.preparing import Prepared, prepare, set_up
 from parerm._fitting.settings import Settings
@@ -124,7 +124,8 @@ def _with_intervals(settings: Settings, has_clusters: bool) -> Settings:
     if settings.cov_type is None or settings.has_lasso:
         cause = "an L1 penalty" if settings.has_lasso else "cov_type=None"
         raise ValueError(f"With {cause} there are no intervals to check.")
-    return theorem_sandwich(settings, has_clusters=has_clusters)
+    errors = choose_errors(replace(settings, is_theorem=True), 0, int(has_clusters))
+    return replace(settings, cov_type=errors.cov_type)
 
 
 def built_in(

@@ -17,9 +17,9 @@ from parerm._fitting.finishing import conclude
 from parerm._fitting.preparing import Prepared, set_up
 from parerm._fitting.settings import Settings
 from parerm._fitting.solving import doubt_of_average, solve
-from parerm._postfit.wald import as_f
+from parerm._postfit.wald import as_f, joint_df
 from parerm._random import stream
-from parerm._results.coefficients import coefficient_table, covariance_table
+from parerm._results.coefficients import TableTerms, coefficient_table, covariance_table
 from parerm._results.fitted import Fitted
 from parerm._shard.rows import Shard
 from parerm._solvers.average import Round, contribution_of, debiased_mean
@@ -138,9 +138,12 @@ def _outcome_of(fitted: Fitted, truth: Truth, level: float, contrast: Array) -> 
     covered = (lower <= coef) & (coef <= upper)
     standardised = inverse_root(covariance) @ error
     if "df" in table:
-        df = table["df"].to_numpy()
-        standardised = _as_normal(fitted, standardised, df.min())
-        along = _as_normal(fitted, np.array([along]), df[contrast != 0].min())[0]
+        listed_terms = TableTerms.of(fitted)
+        every = np.eye(len(listed_terms.coef))[truth.positions]
+        jointly = joint_df(fitted, listed_terms, every, len(every))
+        standardised = _as_normal(fitted, standardised, jointly)
+        alone = joint_df(fitted, listed_terms, contrast[None] @ every, 1)
+        along = _as_normal(fitted, np.array([along]), alone)[0]
     report = fitted.report
     return Outcome(
         estimate, std_error, covered, standardised, along, report.distance, report.is_far

@@ -278,3 +278,12 @@ def test_the_docstring():
     results = doctest.testmod(importlib.import_module("parerm._studies.coverage"))
     assert results.attempted
     assert not results.failed
+
+
+def test_the_default_errors_can_be_checked_in_place_of_the_plain_sandwich():
+    shape = {"population": "few-clusters", "methods": "refine", "n_shards": 1, "n_replicates": 100}
+    plain, default = (coverage(GLM(), default_errors=asked, **shape) for asked in (False, True))
+    assert (plain.cov_type, default.cov_type) == ("cluster", "default")
+    assert plain.table["coverage_mean"].item() < 0.91 < 0.92 < default.table["coverage_mean"].item()
+    with pytest.raises(ValueError, match='needs cov_type="auto"'):
+        coverage(GLM(cov_type="HC1"), default_errors=True)
