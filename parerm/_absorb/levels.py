@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from parerm._columns import Labels, level_name
+from parerm._data.clusters import crossed_columns
 from parerm._data.source import ABSORBED_ROLE
 from parerm._text import quoted, unknown_column
 from parerm._typing import Array, Rows
@@ -40,12 +41,10 @@ def roles_of(specs: Iterable[Spec]) -> dict[str, str]:
 
 
 def resolve(given: Sequence[str | Spec], columns: Collection[str]) -> tuple[Spec, ...]:
-    """Text is split at : and ^, unless it is a column's whole name."""
     specs: list[Spec] = []
     for item in given:
         if isinstance(item, str):
-            parts = [item] if item in columns else item.replace("^", ":").split(":")
-            item = tuple(part if part in columns else part.strip() for part in parts)
+            item = crossed_columns(item, columns)
         for column in item:
             if column not in columns:
                 raise unknown_column(column, columns, "an absorbed factor")

@@ -115,7 +115,7 @@ def share(files: tuple[str, ...], **flags: Any) -> None:
         else:
             at = estimator = load(flags["at"])
             job.refuse_other_model(at, flags)
-            call = job.call_for_saved(files, flags)
+            call = job.call_for_saved(at, files, flags)
             at.set_params(**_own_parameters(flags))
         job.refuse_overwriting(flags["output"], call.X, *filter(None, [flags["at"]]))
         with replacing(flags["output"]) as file:
@@ -200,7 +200,10 @@ def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
     with session(flags["workers"], flags["scheduler"]):
         estimator, output = load(model), flags["output"] or model
         before = estimator.report_.n_rows
-        call, flags["progress"] = call_for_saved(files, flags), wants_progress(flags["progress"])
+        call, flags["progress"] = (
+            call_for_saved(estimator, files, flags),
+            wants_progress(flags["progress"]),
+        )
         refuse_overwriting(output, call.X)
         with replacing(output) as file:
             is_repeat = update_and_write(estimator, call, _own_parameters(flags), file)

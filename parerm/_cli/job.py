@@ -10,6 +10,7 @@ from typing import Any
 from parerm._absorb.levels import name_of, resolve, roles_of
 from parerm._cli.options import LOSS_FLAGS, OWN_PARAMETERS, is_given
 from parerm._cli.session import note
+from parerm._data.clusters import crossed_columns
 from parerm._data.source import refuse_unsuitable, target_argument
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.for_commands import predictor_of, schema_of, settings_of
@@ -18,9 +19,11 @@ from parerm._estimators.parameters import choose_loss
 from parerm._estimators.restore import load
 from parerm._files import FileTable, read
 from parerm._files.libsvm import LABEL
+from parerm._files.reader import read_like
 from parerm._fitting.opening import Call, open_source
 from parerm._pooling.combining import differing_settings
 from parerm._postfit.prediction import Predictor
+from parerm._results.fitted import Fitted
 from parerm._text import listed, printable, quoted, unknown_column
 from parerm.losses._family import family_of
 
@@ -70,7 +73,7 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
     named = {f"--{f}": [flags[f]] for f in _COLUMN_FLAGS.values() if flags[f] is not None}
     clusters = _cluster_columns(table, flags["clusters"])
     arguments["clusters"] = clusters[0] if len(clusters) == 1 else clusters or None
-    named["--clusters"] = clusters
+    named["--clusters"] = [c for way in clusters for c in crossed_columns(way, table.columns)]
     absorbed = resolve(settings.absorb, table.columns)
     named["--absorb"] = list(roles_of(absorbed).values())
     for flag, columns in named.items():
@@ -85,7 +88,8 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
         )
     features = _features(table, named, flags) if formula is None else None
     call = Call(table, arguments, features)
-    _describe_roles(estimator, call, {**named, "--absorb": list(map(name_of, absorbed))})
+    named |= {"--clusters": clusters, "--absorb": list(map(name_of, absorbed))}
+    _describe_roles(estimator, call, named)
     return call
 
 
@@ -138,10 +142,14 @@ def _describe_roles(estimator: FamilyModel, call: Call, named: Mapping[str, list
             note(f"{role + ':':<9} {', '.join(columns[:_MOST_NAMED])}{more}")
 
 
-def open_files(files: Sequence[str], flags: Mapping[str, Any]) -> FileTable:
-    """Open the files, and say what was detected."""
+def open_files(
+    files: Sequence[str], flags: Mapping[str, Any], fitted: Fitted | None = None
+) -> FileTable:
+    """Open the files, as any model's own were, and say what was detected."""
     given = {name: flags.get(name) for name in inspect.signature(read).parameters}
-    table = read(list(files), **{k: v for k, v in given.items() if v is not None and v != ()})
+    arguments = {k: v for k, v in given.items() if v is not None and v != ()}
+    earlier = ((), {}) if fitted is None else (fitted.na_values, fitted.read_options)
+    table = read_like({**arguments, "paths": list(files)}, *earlier)
     for line in table.notes:
         note(line)
     if given["where"] is not None:
@@ -157,10 +165,11 @@ def refuse_overwriting(output: str | None, table: Any, *others: str) -> None:
         raise ValueError(f"--output {printable(output)} is an input too. Choose another name.")
 
 
-def call_for_saved(files: Sequence[str], flags: Mapping[str, Any]) -> Call:
+def call_for_saved(model: ShardedEstimator, files: Sequence[str], flags: Mapping[str, Any]) -> Call:
     """A saved model knows its columns, so only those named by flags are passed."""
     arguments = {role: flags[flag] for role, flag in _COLUMN_FLAGS.items()}
-    return Call(open_files(files, flags), {**arguments, "clusters": flags.get("clusters") or None})
+    table = open_files(files, flags, predictor_of(model).fitted)
+    return Call(table, {**arguments, "clusters": flags.get("clusters") or None})
 
 
 def refuse_other_model(at: ShardedEstimator, flags: Mapping[str, Any]) -> None:

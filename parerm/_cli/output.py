@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import click
@@ -16,7 +16,7 @@ from parerm._estimators.presenting import model_table
 from parerm._files import FileTable
 from parerm._files.libsvm import LABEL
 from parerm._postfit.calibration import Calibration, calibrate
-from parerm._postfit.prediction import Predictor
+from parerm._postfit.prediction import Predictor, fitted_weights
 from parerm._postfit.scores import assess
 from parerm._reporting.drawing import check_target
 from parerm._reporting.formatting import as_text, format_number
@@ -120,6 +120,8 @@ def print_score(predictor: Predictor, table: FileTable, flags: Mapping[str, Any]
         weights = column if column in table.columns else None
         used = "Weighted by" if weights else "Not weighted, as the files have no column"
         note(f"{used} {quoted(column)}.")
+        predictor = predictor.without_weights()
+    weights = weights or fitted_weights(predictor.fitted, table)
     check_plot(flags["plot"])
     calibration = _calibration(predictor, table, target, weights, flags)
     if calibration is not None and flags["output_format"] == "csv":
@@ -139,9 +141,6 @@ def _calibration(
         if is_given("level"):
             raise click.UsageError("--level needs --by, --n-bins or --plot.")
         return None
-    # The command has chosen the weights, and has said so.
-    named = {role: c for role, c in predictor.fitted.named.items() if role != "sample_weight"}
-    predictor = replace(predictor, fitted=replace(predictor.fitted, named=named))
     rows = {"y": target, "sample_weight": weights, "offset": flags["offset"]}
     n_bins = 10 if flags["n_bins"] is None else flags["n_bins"]
     calibration = calibrate(predictor, table, rows, flags["by"], n_bins, flags["level"])

@@ -70,13 +70,14 @@ def anova(model: str, files: tuple[str, ...], **flags: Any) -> None:
     Example:
       parerm anova model.json flights.parquet --where "month <= 9"
     """
-    from parerm._cli.job import load_model, open_files
+    from parerm._cli.job import call_for_saved, load_model
     from parerm._cli.output import print_table
 
     test = flags["test"] or ("lr" if files else "wald")
     with session(flags["workers"], flags["scheduler"]):
-        table = load_model(model).anova(
-            open_files(files, flags) if files and test == "lr" else None,
+        estimator = load_model(model)
+        table = estimator.anova(
+            call_for_saved(estimator, files, flags).X if files and test == "lr" else None,
             flags["target"],
             test=test,
             sample_weight=flags["weights"],
@@ -113,7 +114,8 @@ def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
     from parerm._cli.output import print_score
 
     with session(flags["workers"], flags["scheduler"]):
-        print_score(load_predictor(model, flags), open_files(files, flags), flags)
+        predictor = load_predictor(model, flags)
+        print_score(predictor, open_files(files, flags, predictor.fitted), flags)
 
 
 @click.command(cls=options.Command)
@@ -140,7 +142,8 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     if level is None and options.is_given("level"):
         raise click.UsageError("--level needs --intervals.")
     with session(flags["workers"], flags["scheduler"]), ExitStack() as stack:
-        predictor, table = load_predictor(model, flags), open_files(files, flags)
+        predictor = load_predictor(model, flags)
+        table = open_files(files, flags, predictor.fitted)
         refuse_overwriting(flags["output"], table, model)
         sink = stack.enter_context(open_sink(flags["output"]))
         n_rows = n_incomplete = 0
@@ -210,7 +213,8 @@ def effects(model: str, files: tuple[str, ...], **flags: Any) -> None:
     if are_predictions and flags["effects_of"] is not None:
         raise click.UsageError("--columns is for effects, and not for --predictions or --at.")
     with session(flags["workers"], flags["scheduler"]):
-        predictor, table = load_predictor(model, flags), open_files(files, flags)
+        predictor = load_predictor(model, flags)
+        table = open_files(files, flags, predictor.fitted)
         check_plot(flags["plot"])
         rows = {"sample_weight": flags["weights"], "offset": flags["offset"]}
         average = average_prediction if are_predictions else marginal_effects

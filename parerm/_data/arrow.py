@@ -52,6 +52,12 @@ def _is_text(type_: pa.DataType) -> bool:
     return type_ in (*strings, pa.binary(), pa.large_binary(), pa.binary_view())
 
 
+def declares_order(column: Any) -> bool:
+    if is_polars(column, "Series"):
+        return is_polars(column.dtype, "Enum")
+    return bool(pa.types.is_dictionary(column.type) and column.type.ordered)
+
+
 def declared_order(column: Any) -> Sequence[Any] | None:
     """The values of a dictionary column, in its own order."""
     chunks = column.unify_dictionaries().chunks if isinstance(column, pa.ChunkedArray) else [column]

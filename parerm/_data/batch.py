@@ -12,6 +12,7 @@ from scipy import sparse
 
 from parerm._columns import Kind, Labels, Locate, as_numbers, empty_frame, kind_of
 from parerm._data.chunks import Chunk
+from parerm._data.clusters import with_crossed_labels
 from parerm._data.extent import Extent
 from parerm._data.source import ABSORBED_ROLE, GROUP_ROLE, Roles
 from parerm._engine.tasks import Task
@@ -33,6 +34,8 @@ class Batch:
     vectors : the values of "y", "sample_weight", "offset" and "clusters", where they were given
     complete : a mask of the chunk's rows that have no missing value, or None if all do
     extents : of the columns that a formula centres, scales or bounds
+    binary : the columns that hold only 0 and 1, among a formula's that are no terms themselves
+    single : the numbers that were given in single precision, whatever the matrix is in
     """
 
     numbers: Any
@@ -41,6 +44,8 @@ class Batch:
     complete: Array | None = None
     missing_by_column: Mapping[str, int] = field(default_factory=dict)
     extents: Mapping[str, Extent] = field(default_factory=dict)
+    binary: frozenset[str] = frozenset()
+    single: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return int(self.numbers.shape[0])
@@ -101,12 +106,35 @@ def _clean_columns(chunk: Chunk, roles: Roles) -> Batch:
     _refuse_out_of_range(vectors, roles, locate)
     if "exposure" in vectors:
         vectors["offset"] = np.log(cast(Array, vectors.pop("exposure")))
-    batch = Batch(numbers, factors, vectors)
-    if not missing:
-        return batch
-    complete = ~np.logical_or.reduce(list(missing.values()))
-    counts = {key: int(is_missing.sum()) for key, is_missing in missing.items()}
-    return replace(batch.take(complete), complete=complete, missing_by_column=counts)
+    batch = Batch(numbers, factors, vectors, single=_single_precision(table, number_names))
+    if missing:
+        complete = ~np.logical_or.reduce(list(missing.values()))
+        counts = {key: int(is_missing.sum()) for key, is_missing in missing.items()}
+        batch = replace(batch.take(complete), complete=complete, missing_by_column=counts)
+    return replace(batch, vectors=with_crossed_labels(batch.vectors))
+
+
+def _single_precision(table: Any, names: Sequence[str]) -> frozenset[str]:
+    if not isinstance(table, pd.DataFrame):
+        return frozenset()
+    dtypes = zip(table.columns.tolist(), table.dtypes.tolist(), strict=True)
+    single = (name for name, dtype in dtypes if getattr(dtype, "numpy_dtype", dtype) == np.float32)
+    return frozenset(single).intersection(names)
+
+
+def _binary_columns(table: pd.DataFrame, plan: FormulaPlan) -> frozenset[str]:
+    """The moments show as much of a column that is a term, at no cost."""
+
+    def is_binary(name: str) -> bool:
+        values = as_numbers(table[name], f"column {quoted(name)}", str)
+        return all(((run == 0) | (run == 1)).all() for run in (values[:64], values))
+
+    terms = set(plan.terms)
+    return frozenset(
+        name
+        for name in plan.features
+        if plan.kinds[name] == "number" and (name,) not in terms and is_binary(name)
+    )
 
 
 def _clean_variables(chunk: Chunk, roles: Roles, plan: FormulaPlan) -> Batch:
@@ -146,7 +174,13 @@ def _clean_variables(chunk: Chunk, roles: Roles, plan: FormulaPlan) -> Batch:
         if name in measured
     }
     return replace(
-        rows, numbers=batch.numbers, factors=batch.factors, vectors=vectors, extents=extents
+        rows,
+        numbers=batch.numbers,
+        factors=batch.factors,
+        vectors=vectors,
+        extents=extents,
+        binary=_binary_columns(table, plan),
+        single=batch.single,
     )
 
 

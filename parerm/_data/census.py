@@ -30,6 +30,8 @@ class Census:
     levels: Mapping[str, list[Any]] = field(default_factory=dict)
     classes: list[Any] = field(default_factory=list)
     extents: Mapping[str, Extent] = field(default_factory=dict)
+    binary: frozenset[str] = frozenset()
+    single: frozenset[str] = frozenset()
 
     def __add__(self, other: Census) -> Census:
         return Census(
@@ -40,6 +42,8 @@ class Census:
             {name: _union(own, other.levels[name]) for name, own in self.levels.items()},
             _union(self.classes, other.classes),
             {name: own + other.extents[name] for name, own in self.extents.items()},
+            self.binary & other.binary,
+            self.single | other.single,
         )
 
 
@@ -58,6 +62,8 @@ def count_batch(batch: Batch, target_is_labels: bool) -> Census:
         {name: labels.take(weighted).present() for name, labels in batch.factors.items()},
         classes[: MOST_CLASSES + 1],
         batch.extents,
+        batch.binary,
+        batch.single,
     )
 
 

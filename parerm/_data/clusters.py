@@ -1,7 +1,7 @@
 """The argument ``clusters``: one role for each clustering, and its labels as hashed keys."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from parerm._typing import Array
 
 # The role of each clustering. Each subset of them needs its own sums, so they are limited.
 CLUSTER_ROLES = ("clusters", *(f"clusters[{way}]" for way in range(1, 6)))
+# Each further column of a clustering such as "state:year" has that one's role, this, and a number.
+_PART = " part "
 
 
 def with_each_clustering(table: Input, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,7 +27,44 @@ def with_each_clustering(table: Input, arguments: Mapping[str, Any]) -> dict[str
             f"clusters has {len(ways):,} columns, and at most {len(CLUSTER_ROLES)} clusterings "
             "can be crossed. It needs a row for each row of X, and a column for each clustering."
         )
-    return {**arguments, **dict(zip(CLUSTER_ROLES, ways, strict=False))}
+    roles = dict(arguments)
+    for role, way in zip(CLUSTER_ROLES, ways, strict=False):
+        roles[role], *others = (
+            crossed_columns(way, table.columns) if isinstance(way, str) else [way]
+        )
+        roles |= {f"{role}{_PART}{k}": column for k, column in enumerate(others, start=2)}
+    return roles
+
+
+def crossed_columns(text: str, columns: Collection[str]) -> tuple[str, ...]:
+    """Text is split at : and ^, unless it is a column's whole name."""
+    parts = [text] if text in columns else text.replace("^", ":").split(":")
+    return tuple(part if part in columns else part.strip() for part in parts)
+
+
+def names_columns(text: str, columns: Collection[str]) -> bool:
+    return all(column in columns for column in crossed_columns(text, columns))
+
+
+def as_written(named: Mapping[str, str]) -> dict[str, str]:
+    """The column of each role, with those of one clustering joined as in "state:year"."""
+    joined: dict[str, str] = {}
+    for role, column in named.items():
+        if role.startswith("clusters") and _PART in role:
+            joined[role.partition(_PART)[0]] += f":{column}"
+        else:
+            joined[role] = column
+    return joined
+
+
+def with_crossed_labels(vectors: Mapping[str, Any]) -> dict[str, Any]:
+    """Of complete rows: one label for each combination of a clustering's columns."""
+    joined = dict(vectors)
+    for role in [r for r in vectors if r.startswith("clusters") and _PART in r]:
+        whole = role.partition(_PART)[0]
+        first = pd.util.hash_array(cluster_keys(joined[whole]))
+        joined[whole] = (first + cluster_keys(joined.pop(role))).view(np.int64)
+    return joined
 
 
 def clusterings(table: Input, given: Any) -> list[Any]:
@@ -63,7 +102,7 @@ def _are_names(table: Input, values: list[Any]) -> bool:
     if not (table.is_table and is_text and 0 < len(values) <= 2 * len(CLUSTER_ROLES)):
         return False
     if table.is_lazy:
-        return any(value in table.columns for value in values)
+        return any(names_columns(value, table.columns) for value in values)
     return table.stream(table.columns[:1], is_paired=False).lengths != [len(values)]
 
 

@@ -10,6 +10,7 @@ from parerm._columns import is_numeral, level_name, lookalikes, sort_levels
 from parerm._data.census import MOST_CLASSES, Census
 from parerm._data.extent import Extent
 from parerm._data.formula_schema import MOST_COLUMNS, FormulaSchema
+from parerm._data.inputs import order_of_vector
 from parerm._data.schema import INTERCEPT, Factor, Schema
 from parerm._data.source import Roles, Source
 from parerm._data.uniting import AT_ONE_MODEL, extended, merged, warn_of_lookalikes
@@ -90,7 +91,7 @@ def _refuse_other_coding(schema: Schema, roles: Roles, coding: Coding) -> None:
                 f"the model's is {quoted(baselines[name])}. Use the one that it was fitted with."
             )
     if (classes := schema.classes) and classes != decide_classes(
-        classes, roles.describe("y"), coding.accepts, coding.positive
+        classes, roles.describe("y"), coding.accepts, coding.positive, classes
     ):
         raise ValueError(
             f"The model's positive class is {quoted(level_name(classes[-1]))}, and these "
@@ -139,7 +140,8 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
     if roles.target_is_labels:
         target = roles.describe("y")
         try:
-            classes = decide_classes(census.classes, target, coding.accepts, coding.positive)
+            order = _order_of_target(source) if len(census.classes) == 2 else ()
+            classes = decide_classes(census.classes, target, coding.accepts, coding.positive, order)
         except ValueError as error:
             if coding.is_partial and len(census.classes) == 1:
                 raise ValueError(f"{error} {AT_ONE_MODEL}") from None
@@ -249,6 +251,12 @@ def _declared_order(source: Source, factor: str) -> Sequence[Any] | None:
     return source.table.level_order(value.name) if value.expression is None else None
 
 
+def _order_of_target(source: Source) -> Sequence[Any]:
+    if "y" in source.roles.named:
+        return source.table.level_order(source.roles.named["y"]) or ()
+    return order_of_vector(source.vectors.get("y")) or ()
+
+
 def _refuse_accidental_factor(name: str, values: Sequence[Any], n_rows: int) -> None:
     if len(values) <= _FEW_LEVELS:
         return
@@ -335,9 +343,12 @@ def _refuse_repeated_terms(terms: Sequence[str]) -> None:
 
 
 def decide_classes(
-    values: Sequence[Any], description: str, accepts: Accepts, positive: Any
+    values: Sequence[Any], description: str, accepts: Accepts, positive: Any, order: Sequence[Any]
 ) -> tuple[Any, ...] | None:
-    """The classes in the order of their codes, or None for proportions."""
+    """The classes in the order of their codes, or None for proportions.
+
+    Of two, the later in a declared ``order`` is the positive one, unless ``positive`` names it.
+    """
     classes = sort_levels(values)
     names = [level_name(label) for label in classes]
     count = f"over {MOST_CLASSES:,}" if len(classes) > MOST_CLASSES else f"{len(classes):,}"
@@ -371,6 +382,8 @@ def decide_classes(
         )
     if positive is not None:
         classes.append(classes.pop(_position_of(positive, classes, description)))
+    elif len(classes) == 2 and [n for n in map(level_name, order) if n in names] == names[::-1]:
+        classes.reverse()
     return tuple(classes)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -104,6 +104,27 @@ class FormulaSchema(Schema):
 
     def terms_of(self, feature: str) -> Array:
         return np.array(self.groups[feature], dtype=np.intp)
+
+    def plain_numbers(self, terms: Array) -> list[str]:
+        variables = self.plan.variables
+        return [
+            name
+            for name in self.features
+            if name in self.groups
+            and variables[name].kind == "number"
+            and terms[self.groups[name][0]]
+        ]
+
+    def proportional_to(self, numbers: Collection[str]) -> Array:
+        mask, variables = np.zeros(self.n_terms, dtype=bool), self.plan.variables
+        linear = {
+            name
+            for name, variable in variables.items()
+            if variable.basis is None and any(value.name in numbers for value in variable.inputs)
+        }
+        for term, own in zip(self.plan.terms, self.groups.values(), strict=True):
+            mask[own.start : own.stop] = not linear.isdisjoint(term)
+        return mask
 
     def members(self, name: str) -> list[str]:
         """The terms that a term of the formula makes, under its name or as it was written."""

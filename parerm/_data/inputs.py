@@ -6,7 +6,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
@@ -63,6 +63,7 @@ class Input(ABC):
     own_target: str | None = None  # the column that the format sets aside for it
     numbering: Numbering | None = None
     na_values: tuple[str, ...] = ()
+    read_options: Mapping[str, Any] = {}
 
     def kind(self, name: str) -> Kind:
         return "number"
@@ -173,6 +174,11 @@ class _Frame(Input):
         return frame_stream(self._frame[[self._labels[n] for n in names]], is_paired=is_paired)
 
 
+def order_of_vector(vector: Any) -> Sequence[Any] | None:
+    """As ``Input.level_order``, for values that are given beside X."""
+    return _Frame(vector.to_frame("y")).level_order("y") if hasattr(vector, "to_frame") else None
+
+
 def _order_in_partitions(column: Any) -> list[Any] | None:
     """The categories that Dask does not know, if the first and last partitions agree on them."""
     ends = column.partitions[sorted({0, column.npartitions - 1})]
@@ -239,7 +245,8 @@ class FileInput(Input):
 
     def __init__(self, table: FileTable) -> None:
         self.files, self.columns = table, table.columns
-        self.na_values = table._na_values or ()
+        self.na_values = table._options.na_values if table._options else ()
+        self.read_options = table._read_options
         if isinstance(table, SparseTable):
             self.has_names, self.numbering = False, Numbering(table._width, table.zero_based)
             self.own_target = LABEL if LABEL in table.kinds else None
@@ -268,7 +275,7 @@ class FileInput(Input):
     def merged_spellings(self, names: Sequence[str]) -> dict[str, list[str]]:
         """Only the first rows are examined."""
         numbers = [name for name in names if self.files.kinds.get(name) == "number"]
-        if not numbers or self.files._na_values is None:  # no file is delimited text
+        if not numbers or self.files._options is None:  # no file is delimited text
             return {}
         pieces = replace(self.files, _where=None)._with_text(numbers)._pieces(numbers)
         found = {}

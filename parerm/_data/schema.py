@@ -1,6 +1,6 @@
 """One coding of columns, levels and classes for every shard."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -82,6 +82,18 @@ class Schema:
         """As ``terms_of``, with one search for all."""
         position = {name: k for k, name in enumerate(self.features)}
         return [np.arange(*self._starts[position[n] : position[n] + 2]) for n in features]
+
+    def plain_numbers(self, terms: Array) -> list[str]:
+        """The features that are numbers, and are themselves among the terms of this mask."""
+        positions = np.searchsorted(self._starts, np.flatnonzero(terms[1:]) + 1, "right") - 1
+        names = (self.features[k] for k in positions.tolist())
+        return [name for name in names if name not in self.factors]
+
+    def proportional_to(self, numbers: Collection[str]) -> Array:
+        """A mask of the terms that have one of these numbers as a multiplier."""
+        mask = np.zeros(self.n_terms, dtype=bool)
+        mask[self._starts[:-1][[name in numbers for name in self.features]]] = True
+        return mask
 
     def members(self, name: str) -> list[str]:
         """The terms that together make up the factor of this name, if there is one."""

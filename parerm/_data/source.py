@@ -211,9 +211,19 @@ def _column_name(table: Input, features: Sequence[str], column: Any) -> str:
 
 def _as_vector(given: Any, role: str) -> Any:
     if arrow.is_arrow_column(given):
-        return arrow.as_series(given)
+        series = arrow.as_series(given)
+        if role == "y" and series.dtype == "category" and not arrow.declares_order(given):
+            # Plain text is coded in the order of its first rows, which is no declared order.
+            return series.cat.reorder_categories(series.cat.categories.sort_values())
+        return series
     if arrow.is_arrow_table(given):
         given = arrow.as_frame(given)
+        if (
+            role == "y"
+            and given.shape[1] == 1
+            and not getattr(given.dtypes.iloc[0], "ordered", True)
+        ):
+            given = given.astype(object)
     if isinstance(given, pd.Categorical | pd.api.extensions.ExtensionArray):
         return pd.Series(given)
     is_kept = is_frame(given) or is_dask_vector(given) or isinstance(given, pd.Series)

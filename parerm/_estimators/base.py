@@ -170,8 +170,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
     def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
         schema, coef = fitted.schema, fitted.centred.copy()
         for stale in ("classes_", "feature_names_in_"):
-            if hasattr(self, stale):
-                delattr(self, stale)
+            self.__dict__.pop(stale, None)
         self._fitted = fitted
         self.coef_ = coef[1:].T
         self.intercept_: Any = coef[0] if coef.ndim == 2 else float(coef[0])
@@ -379,9 +378,10 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
     ) -> pd.DataFrame:
         """How the predicted mean changes with each column, on average over the rows of X.
 
-        For a number it is the derivative, through every term that uses the column. For a factor
-        or a boolean it is the change when all rows go from the baseline to a level. Where that
-        depends on absorbed effects, the errors need X to hold the rows of the fit.
+        For a number it is the derivative, through every term that uses the column. For a factor,
+        a boolean or a column that held only 0 and 1 in the fit, it is the change when all rows go
+        from the baseline to a level. Where that depends on absorbed effects, the errors need X to
+        hold the rows of the fit.
 
         Parameters
         ----------

@@ -1,9 +1,10 @@
 """The classifiers, with a given penalty or a cross-validated one."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral
+from traceback import walk_stack
 from typing import Any, Self
 
 import numpy as np
@@ -31,12 +32,14 @@ from parerm._fitting.cross_validation import (
 )
 from parerm._fitting.opening import Call, open_source
 from parerm._fitting.settings import Settings, Strength
+from parerm._postfit.prediction import fitted_weights
 from parerm._postfit.scores import score
 from parerm._results.fitted import Fitted, likeliest
-from parerm._text import listed
 from parerm._typing import Array
 from parerm._warnings import warn
 from parerm.losses import Binomial, Loss, Multinomial
+
+_TAKE_SORTED_CLASSES = ("sklearn.utils._response", "sklearn.metrics.", "sklearn.calibration")
 
 
 class Classifier(BorrowedByLogistic, ClassifierMixin, ShardedEstimator):  # type: ignore[misc]
@@ -56,38 +59,55 @@ class Classifier(BorrowedByLogistic, ClassifierMixin, ShardedEstimator):  # type
         self.n_iter_ = np.array([n_iter])
         return self
 
-    def _warn_scorers(self) -> None:
-        """scikit-learn's scorers take the classes to be sorted, and have no hook."""
-        is_scorer = sys._getframe(2).f_globals.get("__name__") == "sklearn.utils._response"
-        if is_scorer and (classes := list(self._fitted.schema.classes or ())) != sort_levels(
-            classes
-        ):
-            warn(
-                f"pos_label has put the classes in the order {listed(classes)}. scikit-learn's "
-                "roc_auc and neg_log_loss assume that they are sorted, and so swap them. Recode "
-                "the target as 0 and 1 in place of pos_label."
-            )
+    @property
+    def _classes(self) -> Array:
+        """In the model's own order."""
+        return self.classes_[::-1] if self._is_reversed_for_caller() else self.classes_
+
+    @property
+    def classes_(self) -> Array:
+        """The labels. Of two, the second is the positive one."""
+        if "classes_" not in vars(self):
+            raise AttributeError(f"This {type(self).__name__} has no classes_ until it is fitted.")
+        classes: Array = vars(self)["classes_"]
+        return classes[::-1] if self._is_reversed_for_caller() else classes
+
+    @classes_.setter
+    def classes_(self, value: Array) -> None:
+        self.__dict__["classes_"] = value
+
+    def _is_reversed_for_caller(self) -> bool:
+        """scikit-learn's scorers and calibration take classes to be sorted, and have no hook."""
+        classes = list(self._fitted.schema.classes or ()) if hasattr(self, "_fitted") else []
+        if classes == sort_levels(classes):
+            return False
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+        return any(module.startswith(_TAKE_SORTED_CLASSES) for module in modules)
+
+    def _apply(self, X: Any, offset: Any, finish: Callable[[Array], Array]) -> Any:
+        """With a column for each of ``classes_``."""
+        columns = self._predictor.apply(X, offset, finish)
+        return columns[:, ::-1] if self._is_reversed_for_caller() else columns
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Any:
         """The log odds of ``classes_[1]``, or with over two classes a score for each."""
-        self._warn_scorers()
         # As intercept_ and coef_ give them: free constants are centred across the classes.
         fitted = self._model
         centred = replace(fitted, estimates=replace(fitted.estimates, coef=fitted.centred.ravel()))
-        return replace(self._predictor, fitted=centred).apply(X, offset, np.asarray)
+        finish = np.negative if self._is_reversed_for_caller() else np.asarray
+        return replace(self._predictor, fitted=centred).apply(X, offset, finish)
 
     def predict_log_proba(self, X: Any, *, offset: Any = None) -> Any:
         """The logarithm of each class's probability, of shape (n_rows, n_classes)."""
-        return self._predictor.apply(X, offset, _log_probabilities)
+        return self._apply(X, offset, _log_probabilities)
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Any:
         """Each class's probability, of shape (n_rows, n_classes)."""
-        self._warn_scorers()
-        return self._predictor.apply(X, offset, probabilities)
+        return self._apply(X, offset, probabilities)
 
     def predict(self, X: Any, *, offset: Any = None) -> Any:
         """The likeliest label, of shape (n_rows,). None for a row that is dropped as incomplete."""
-        return self._predictor.apply(X, offset, Task(_labels, self.classes_))
+        return self._predictor.apply(X, offset, Task(_labels, self._classes))
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
@@ -223,7 +243,7 @@ class LogisticRegressionCV(LogisticCVParameters, Classifier):
         """From axes for fold, share of L1, C and class, to scikit-learn's older layout."""
         values = values[:, 0] if self.l1_ratios is None else values.swapaxes(1, 2)
         by_class = np.moveaxis(values, 2 if self.l1_ratios is None else 3, 0)
-        return dict(zip(self.classes_[-len(by_class) :], by_class, strict=True))
+        return dict(zip(self._classes[-len(by_class) :], by_class, strict=True))
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
@@ -240,6 +260,8 @@ class LogisticRegressionCV(LogisticCVParameters, Classifier):
                 f"score with scoring={self.scoring!r} needs X in memory, y, and no offset=. Apply "
                 "the metric to predict_proba or predict instead."
             )
+        if sample_weight is None:
+            sample_weight = fitted_weights(self._fitted, X, allow_equal=True)
         y, weights = (X[v] if isinstance(v, str) else v for v in (y, sample_weight))
         weighted = {} if weights is None else {"sample_weight": weights}
         return float(get_scorer(checked_scoring(self.scoring))(self, X, y, **weighted))

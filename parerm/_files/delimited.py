@@ -252,6 +252,13 @@ class DelimitedFile(FileLayout):
         syntax = replace(syntax, bare_row=syntax.delimiter * (width - 1) + b"\n")
         return replace(self, dialect=replace(self.dialect, syntax=syntax))
 
+    def with_decimal(self, mark: str) -> Self:
+        """Unless the file shows its own."""
+        if self.dialect.numerals.decimal is not None:
+            return self
+        numerals = replace(self.dialect.numerals, decimal=mark)
+        return replace(self, dialect=replace(self.dialect, numerals=numerals), remarks={})
+
     def segments(self) -> list[DelimitedRows]:
         source, start = self.source, self.dialect.data_start
         is_gzip = source.compression == "gzip" and self.dialect.encoding.is_bytewise
@@ -313,9 +320,8 @@ def _with_shared_decimal(files: list[DelimitedFile]) -> list[DelimitedFile]:
     shown = {(f.dialect.syntax, f.dialect.numerals.decimal) for f in files}
     for i, file in enumerate(files):
         marks = [mark for mark in ".," if (file.dialect.syntax, mark) in shown]
-        if file.dialect.numerals.decimal is None and len(marks) == 1:
-            numerals = replace(file.dialect.numerals, decimal=marks[0])
-            files[i] = replace(file, dialect=replace(file.dialect, numerals=numerals), remarks={})
+        if len(marks) == 1:
+            files[i] = file.with_decimal(marks[0])
     return files
 
 
@@ -326,6 +332,8 @@ def _head(source: FileSource, options: Options) -> tuple[Encoding, bytes, bool]:
         start = file.read(_HEAD_BYTES)
         if options.encoding:
             encoding = Encoding(options.encoding, is_detected=False)
+        elif options.usual_encoding:
+            encoding = Encoding.like(options.usual_encoding, start, len(start) < _HEAD_BYTES)
         else:
             encoding = Encoding.detect(start, is_whole=len(start) < _HEAD_BYTES)
         for chunk in encoding.chunks(source, file, _HEAD_BYTES // 2, start):

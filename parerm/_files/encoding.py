@@ -49,6 +49,17 @@ class Encoding:
         name = min((match.encoding for match in matches), key=_CANDIDATES.index, default="utf_8")
         return cls(codecs.lookup(name).name)
 
+    @classmethod
+    def like(cls, usual: str, start: bytes, is_whole: bool) -> Encoding:
+        """That of earlier files, unless this one shows that it is in Unicode."""
+        has_mark = start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            codecs.getincrementaldecoder("utf-8")().decode(start, is_whole)
+            is_utf8 = b"\0" not in start and not (start.isascii() and "a".encode(usual) == b"a")
+        except UnicodeDecodeError:
+            is_utf8 = False
+        return cls.detect(start, is_whole) if has_mark or is_utf8 else cls(usual, is_detected=False)
+
     @property
     def is_bytewise(self) -> bool:
         return self.name.startswith(_BYTEWISE)

@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
@@ -30,6 +30,30 @@ class Options:
     text: tuple[str, ...] = ()
     n_features: int | None = None
     zero_based: bool | None = None
+    usual_encoding: str | None = None  # for the files that are not plainly Unicode
+
+    def like(self, na_values: Iterable[str], earlier: Mapping[str, Any]) -> "Options":
+        """With the missing codes of a fit's files, and their other options where none is given."""
+        has_marks = self.decimal is not None or self.thousands is not None
+        return replace(
+            self,
+            na_values=tuple(dict.fromkeys([*self.na_values, *na_values])),
+            default_na=self.default_na and earlier.get("default_na", True),
+            decimal=self.decimal if has_marks else earlier.get("decimal"),
+            thousands=self.thousands if has_marks else earlier.get("thousands"),
+            usual_encoding=None if self.encoding else _encoding(earlier.get("encoding")),
+        )
+
+    @property
+    def of_values(self) -> dict[str, Any]:
+        """What ``like`` takes."""
+        given = {
+            "default_na": None if self.default_na else False,
+            "decimal": self.decimal,
+            "thousands": self.thousands,
+            "encoding": self.encoding or self.usual_encoding,
+        }
+        return {name: value for name, value in given.items() if value is not None}
 
     def refuse_unused(self, formats: set[str]) -> None:
         given = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
@@ -42,7 +66,7 @@ class Options:
 
 
 def checked_options(arguments: Mapping[str, Any]) -> Options:
-    given = {field.name: arguments[field.name] for field in fields(Options)}
+    given = {field.name: arguments.get(field.name, field.default) for field in fields(Options)}
     for name in ("delimiter", "quote", "decimal", "thousands"):
         given[name] = _character(name, given[name])
     for name in ("skip_rows", "skip_footer", "n_features"):

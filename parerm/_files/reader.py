@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from parerm._expression import Expression
@@ -18,9 +19,10 @@ from parerm._files.partitions import with_partitions
 from parerm._files.read_options import Options, checked_options, strings
 from parerm._files.table import FileTable, SparseTable, merged_schema
 from parerm._text import counted, listed, quoted
-from parerm._warnings import warn
+from parerm._warnings import silence, warn
 
 _Path = str | os.PathLike[str]
+S = TypeVar("S")
 T = TypeVar("T")
 
 _FORMATS = ("csv", "parquet", "libsvm")
@@ -113,14 +115,22 @@ def read(
     >>> table.notes
     ('sales.csv: semicolon-separated UTF-8, decimal comma.',)
     """
-    options = checked_options(locals())
+    return read_like(locals(), (), {})
+
+
+def read_like(
+    arguments: Mapping[str, Any], na_values: Sequence[str], earlier: Mapping[str, Any]
+) -> FileTable:
+    """`read` with these arguments, and with the options of earlier files, as in `Options.like`."""
+    options = checked_options(arguments)
+    format, columns, where = (arguments.get(name) for name in ("format", "columns", "where"))
     if format is not None and format not in _FORMATS:
         raise ValueError(f"format must be one of {listed(_FORMATS)}, not {format!r}.")
     chosen = None if columns is None else tuple(dict.fromkeys(strings("columns", columns)))
     if chosen == ():
         raise ValueError("columns is empty. Name some columns, or leave it out for all of them.")
     condition = None if where is None else Expression(where, "where")
-    listing = list_files(_as_paths(paths), storage_options)
+    listing = list_files(_as_paths(arguments["paths"]), arguments.get("storage_options"))
     files, left_out = _find_files(listing, format)
     options.refuse_unused({file.format for file in files})
     passed_over = listed(file.name for file in left_out)
@@ -128,7 +138,32 @@ def read(
     _warn_of_listing(listing, left_out)
     if any(file.format == "libsvm" for file in files):
         return _sparse_table(files, chosen, condition, options, notes)
+    return _table(listing, files, chosen, condition, notes, options.like(na_values, earlier))
+
+
+def _reopened(
+    listing: Listing,
+    formats: Sequence[tuple[FileSource, str]],
+    chosen: tuple[str, ...] | None,
+    condition: Expression | None,
+    options: Options,
+) -> FileTable:
+    files = _for_each(lambda pair: _identified(*pair), formats)
+    with silence():  # the first opening has warned
+        return _table(listing, files, chosen, condition, [], options)
+
+
+def _table(
+    listing: Listing,
+    files: list["_File"],
+    chosen: tuple[str, ...] | None,
+    condition: Expression | None,
+    notes: list[str],
+    options: Options,
+) -> FileTable:
     layouts, outer = with_partitions(_layouts(files, options), listing)
+    has_text = any(file.format == "csv" for file in files)
+    formats = [(file.source, file.format) for file in files]
     schema = merged_schema(layouts, options.text)
     used = set(chosen or schema.kinds)
     needed = used.union(condition.columns if condition else ())
@@ -142,7 +177,8 @@ def read(
         _where=condition,
         _files=tuple(layouts),
         _stored_schema=schema,
-        _na_values=options.na_values if any(file.format == "csv" for file in files) else None,
+        _options=options if has_text else None,
+        _reopen=partial(_reopened, listing, formats, chosen, condition) if has_text else None,
         _is_delta=bool(listing.snapshots),
         _outer=outer.difference(options.text),
     )
@@ -187,7 +223,7 @@ def _as_paths(paths: Any) -> list[str]:
     return [os.fspath(item) for item in items]
 
 
-def _for_each(function: Callable[[FileSource], T], sources: Sequence[FileSource]) -> list[T]:
+def _for_each(function: Callable[[S], T], sources: Sequence[S]) -> list[T]:
     with ThreadPoolExecutor(_N_THREADS) as pool:
         return list(pool.map(function, sources))
 

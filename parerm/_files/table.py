@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -12,8 +12,10 @@ from typing import Any, ClassVar
 from parerm._columns import Kind, empty_frame
 from parerm._expression import Expression
 from parerm._files.cells import HOLDS_DATES
+from parerm._files.delimited import DelimitedFile
 from parerm._files.layout import Column, FileLayout, Piece, Segment, grouped, option
 from parerm._files.libsvm import LABEL, SparsePiece, SparseRows, width_needed
+from parerm._files.read_options import Options
 from parerm._text import counted, listed, quoted, unknown_column
 
 # Numbers come first, so that words in a few files are an error and never make a factor.
@@ -127,7 +129,8 @@ class FileTable:
     _where: Expression | None
     _files: tuple[FileLayout, ...] = ()
     _stored_schema: TableSchema | None = None
-    _na_values: tuple[str, ...] | None = None  # the user's own; None if no file is delimited text
+    _options: Options | None = None  # None if no file is delimited text
+    _reopen: Callable[[Options], FileTable] | None = None
     zero_based: bool | None = None
     _is_delta: bool = False
     _outer: frozenset[str] = frozenset()  # keys of folders above the paths: columns if asked for
@@ -196,6 +199,34 @@ class FileTable:
 
     def _segments(self) -> Sequence[Segment]:
         return [segment for file in self._files for segment in file.segments()]
+
+    @property
+    def _read_options(self) -> dict[str, Any]:
+        """How the files write their values: as the user said, and any decimal mark they show."""
+        if self._options is None:
+            return {}
+        dialects = (file.dialect for file in self._files if isinstance(file, DelimitedFile))
+        shown = {(d.numerals.decimal, d.syntax.delimiter) for d in dialects if d.numerals.decimal}
+        if len(shown) != 1:
+            return self._options.of_values
+        mark, delimiter = shown.pop()
+        return self._options.of_values | {"shown_decimal": mark, "delimiter": delimiter.decode()}
+
+    def _like(self, na_values: Sequence[str], earlier: Mapping[str, Any]) -> FileTable:
+        """Read as earlier files were, which had these missing codes and ``_read_options``."""
+        if self._options is None or self._reopen is None:
+            return self
+        options = self._options.like(na_values, earlier)
+        table = self if options == self._options else self._reopen(options)
+
+        def with_mark(file: FileLayout) -> FileLayout:
+            if not isinstance(file, DelimitedFile) or "shown_decimal" not in earlier:
+                return file
+            is_alike = file.dialect.syntax.delimiter.decode() == earlier.get("delimiter")
+            is_alike |= file.dialect.width == 1
+            return file.with_decimal(earlier["shown_decimal"]) if is_alike else file
+
+        return replace(table, _files=tuple(map(with_mark, table._files)))
 
     def _with_outer_keys(self) -> FileTable:
         return replace(self, _outer=frozenset())

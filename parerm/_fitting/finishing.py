@@ -17,6 +17,7 @@ from parerm._covariance.estimate import Covariance, estimate_covariance
 from parerm._covariance.influence import DenseInfluence, Influence
 from parerm._covariance.wide import WideInfluence, chosen_terms, inverse_of_chosen
 from parerm._data.census import Census
+from parerm._data.clusters import as_written
 from parerm._data.schema import Schema
 from parerm._data.source import ABSORBED_ROLE, Source
 from parerm._engine.meter import Meter
@@ -31,7 +32,7 @@ from parerm._results.fitted import Estimates, Fitted, RunningSums, SiteSums, pro
 from parerm._results.report import Report, statistics_of, with_pearson
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
-from parerm._solvers.sufficient import SufficientStatistics
+from parerm._solvers.sufficient import SufficientStatistics, indicators
 from parerm._warnings import AveragingWarning, warn
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
@@ -45,22 +46,45 @@ class Origin:
     has_offset: bool
     numbering: Numbering | None
     na_values: tuple[str, ...]
+    read_options: Mapping[str, Any]
+    has_weights: bool
+    binary: frozenset[str]  # of the columns that are no terms themselves
     n_dropped: int
     missing_by_column: Mapping[str, int]
 
     @classmethod
-    def of(
-        cls, given: Source | Fitted | SiteSums, parts: Sequence[Census | Report | SiteSums]
-    ) -> Origin:
-        """Of rows in several parts, all of which were given in one way."""
-        files = given.table if isinstance(given, Source) else given
+    def of(cls, source: Source, census: Census) -> Origin:
         return cls(
-            named=dict(given.roles.named if isinstance(given, Source) else given.named),
-            has_offset=given.has_offset,
-            numbering=files.numbering,
-            na_values=files.na_values,
-            n_dropped=sum(part.n_dropped for part in parts),
-            missing_by_column=sum((Counter(p.missing_by_column) for p in parts), Counter[str]()),
+            named=as_written(source.roles.named),
+            has_offset=source.has_offset,
+            numbering=source.table.numbering,
+            na_values=source.table.na_values,
+            read_options=source.table.read_options,
+            has_weights=source.has("sample_weight"),
+            binary=census.binary,
+            n_dropped=census.n_dropped,
+            missing_by_column=census.missing_by_column,
+        )
+
+    @classmethod
+    def united(cls, parts: Sequence[Origin | Fitted | SiteSums]) -> Origin:
+        """With the columns of the first. Files that are written in several ways set no rule."""
+        counts = [part.report if isinstance(part, Fitted) else part for part in parts]
+        first, options = parts[0], parts[0].read_options
+        return cls(
+            named=dict(first.named),
+            has_offset=first.has_offset,
+            numbering=first.numbering,
+            na_values=tuple(dict.fromkeys(code for part in parts for code in part.na_values)),
+            read_options={
+                name: value
+                for name, value in options.items()
+                if all(part.read_options.get(name) == value for part in parts)
+            },
+            has_weights=any(part.has_weights for part in parts),
+            binary=frozenset(first.binary).intersection(*(part.binary for part in parts)),
+            n_dropped=sum(part.n_dropped for part in counts),
+            missing_by_column=sum((Counter(p.missing_by_column) for p in counts), Counter[str]()),
         )
 
 
@@ -163,9 +187,18 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
         is_frequency=settings.is_frequency,
         numbering=origin.numbering,
         na_values=origin.na_values,
+        read_options=dict(origin.read_options),
+        has_weights=origin.has_weights,
+        binary=_binary_columns(outcome),
         is_repaired=covariance.is_repaired,
         running_sums=outcome.running_sums,
     )
+
+
+def _binary_columns(outcome: Outcome) -> tuple[str, ...]:
+    schema, known = outcome.schema, outcome.origin.binary
+    found = schema.plain_numbers(indicators(outcome.objective.moments))
+    return (*found, *sorted(known))
 
 
 def conclude(
@@ -181,7 +214,7 @@ def conclude(
     sufficient = SufficientStatistics.of_solution(objective, solution) if can_grow else None
     outcome = Outcome(
         schema=dataset.schema,
-        origin=Origin.of(source, [dataset.census]),
+        origin=Origin.of(source, dataset.census),
         objective=objective,
         solution=solution,
         alpha=prepared.alpha,

@@ -8,12 +8,10 @@ from collections.abc import Iterable
 
 from parerm._columns import is_numeral, level_name
 from parerm._files import FileTable
-from parerm._files.layout import option
 from parerm._files.libsvm import Numbering, width_needed
 from parerm._files.table import SparseTable
 from parerm._results.fitted import Fitted
-from parerm._text import counted, listed
-from parerm._warnings import warn
+from parerm._text import counted
 
 _IGNORE = 'Pass handle_unknown="baseline" (--handle-unknown baseline) to give the others no effect.'
 
@@ -25,11 +23,7 @@ def read_as_fitted(
         return table
     if isinstance(table, SparseTable):
         return _numbered_alike(table, fitted, allow_unseen, if_wider)
-    if table._na_values is not None and (forgotten := set(fitted.na_values) - {*table._na_values}):
-        warn(
-            f"The fit took {listed(sorted(forgotten))} for a missing value, and these files are "
-            f"read without that. If they use it too, pass {option('na_values')} again."
-        )
+    table = table._like(fitted.na_values, fitted.read_options)
     schema, plan = fitted.schema, fitted.formula
     if schema.has_names:  # a model fitted on all partitions may be given one of them
         table = table._with_outer_keys()

@@ -26,7 +26,7 @@ from parerm._data.uniting import in_the_order_of
 from parerm._fitting import refusals
 from parerm._fitting.new_files import read_as_fitted
 from parerm._fitting.settings import Settings
-from parerm._results.fitted import Fitted
+from parerm._results.fitted import NEEDS_WEIGHTS, Fitted
 from parerm._text import listed, quoted
 from parerm._warnings import (
     warn,
@@ -127,6 +127,8 @@ def open_like(fitted: Fitted, settings: Settings, call: Call) -> tuple[Source, C
             if fitted.has_offset
             else "The model was fitted without an offset or an exposure, so these rows take none."
         )
+    if fitted.has_unnamed_weights and call.arguments["sample_weight"] is None:
+        raise ValueError(NEEDS_WEIGHTS)
     source, coding = open_source(settings, call)
     return in_the_order_of(fitted.schema, source), replace(coding, earlier=fitted.schema)
 

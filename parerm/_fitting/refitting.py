@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from parerm._data.clusters import CLUSTER_ROLES
+from parerm._data.clusters import CLUSTER_ROLES, names_columns
 from parerm._data.inputs import open_input
 from parerm._engine.meter import Meter
 from parerm._fitting.opening import Call, with_fitted_columns
@@ -26,10 +26,13 @@ def refit(
     call = with_fitted_columns(fitted, call)
     if call.arguments["clusters"] is None and (table := open_input(call.X)).is_table:
         # The fit dropped the rows that lack a cluster.
-        ways = [fitted.named[r] for r in CLUSTER_ROLES if fitted.named.get(r) in table.columns]
+        ways = [fitted.named[role] for role in CLUSTER_ROLES if role in fitted.named]
+        ways = [way for way in ways if names_columns(way, table.columns)]
         call = replace(call, arguments={**call.arguments, "clusters": ways or None})
     loss = fitted.loss if fitted.n_outputs == 1 else settings.loss
     settings = replace(settings, loss=loss, method="refine", earlier=fitted)
+    if fitted.n_outputs == 1 and fitted.schema.classes is not None:
+        settings = replace(settings, pos_label=fitted.schema.classes[1])
     with silence():  # the fit has given these warnings
         prepared = prepare(settings, call, meter)
     solution = with_pearson(prepared.problem, solve(settings, prepared))

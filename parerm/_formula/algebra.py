@@ -6,6 +6,7 @@ v0, v1, ..., and never the user's names or functions.
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,15 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from parerm._expression import Token
-from parerm._formula.tokens import call_end, group_end, refusal, spelled, split, tokenize
+from parerm._formula.tokens import (
+    call_end,
+    function_of,
+    group_end,
+    refusal,
+    spelled,
+    split,
+    tokenize,
+)
 from parerm._formula.variables import (
     Value,
     Variable,
@@ -86,6 +95,12 @@ class Formula:
         """Where R reads the formula otherwise. Not in ``parse``, which saved models must pass."""
         for variable in self.variables:
             refuse_positional_baseline(variable)
+        if self.response is not None and _is_sum(self.response):
+            raise refusal(
+                self.text,
+                "a + in the target means a sum in R, and several models in pyfixest. Write "
+                f"I({self.response.name}) for the sum, or fit each target on its own.",
+            )
 
         def differs(skeleton: str) -> bool:
             if skeleton == self.skeleton:
@@ -163,9 +178,28 @@ class Formula:
             sizes[id(node)] = size
 
 
+def _is_sum(target: Value) -> bool:
+    """Whether it joins columns with a + outside all brackets, as a list of targets would."""
+    if target.expression is None or not isinstance(target.expression._tree, ast.BinOp):
+        return False
+    parts = split(tokenize(target.name), "+")
+    return sum(any(t["name"] or t["backticked"] for t in part) for part in parts) > 1
+
+
+def _without_factor_calls(run: Sequence[Token]) -> list[Token]:
+    """What is absorbed is a factor anyway, so factor(year) is year."""
+    tokens: list[Token] = []
+    position = 0
+    while position < len(run):
+        part = run[position : call_end(run, position) or position + 1]
+        tokens += part[2:-1] if function_of(part) in ("C", "factor", "as.factor") else part
+        position += len(part)
+    return tokens
+
+
 def _absorbed(text: str, tokens: Sequence[Token]) -> tuple[tuple[str, ...], ...]:
     factors = []
-    for run in split(tokens, "+") if spelled(tokens) != "0" else ():
+    for run in map(_without_factor_calls, split(tokens, "+") if spelled(tokens) != "0" else ()):
         names = [token["backticked"] or token["name"] for token in run[::2]]
         if not (len(run) % 2 and all(names) and all(sign[0] in ("^", ":") for sign in run[1::2])):
             raise refusal(

@@ -196,7 +196,7 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
         solution,
         counts,
         schema=schema,
-        origin=Origin.of(first, sites),
+        origin=Origin.united(sites),
         meter=meter,
         method="combine",
         route=("sums at one model" if shared_point else "sums at the own fit of each site")

@@ -115,6 +115,9 @@ def site_sums(
         has_offset=source.has_offset,
         numbering=source.table.numbering,
         na_values=source.table.na_values,
+        read_options=source.table.read_options,
+        has_weights=source.has("sample_weight"),
+        binary=tuple(sorted(dataset.census.binary)),
     )
 
 

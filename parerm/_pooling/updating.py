@@ -91,6 +91,7 @@ def add_rows(
         pooling.rows_of_levels(objective, schema), _grown_counts(earlier, positions, old, objective)
     )
     solution = replace(solution, distance=solution.distance + drift, distance_is_estimate=drift > 0)
+    origin = Origin.united([earlier, Origin.of(source, dataset.census)])
     batches = running_sums.batches or (pooling.fingerprint(running_sums.sufficient.moments),)
     batch = pooling.fingerprint(added) if added.n_rows >= _FEWEST_RECOGNISED else ""
     outcome = pooling.outcome_of_sums(
@@ -99,7 +100,7 @@ def add_rows(
         solution,
         counts,
         schema=schema,
-        origin=Origin.of(earlier, [earlier.report, dataset.census]),
+        origin=replace(origin, read_options=source.table.read_options or earlier.read_options),
         meter=meter,
         method="update",
         route=f"the sums of {counted(earlier.report.n_rows, 'earlier row')}; Newton steps",

@@ -28,7 +28,7 @@ from parerm._postfit.grouped import (
     sweep,
     whole_if_all_are,
 )
-from parerm._postfit.prediction import Predictor
+from parerm._postfit.prediction import Predictor, interval_of_mean
 from parerm._postfit.residuals import observed
 from parerm._reporting.drawing import draw_calibration, render
 from parerm._reporting.formatting import as_text
@@ -269,16 +269,29 @@ def _as_floats(column: Array | Labels) -> Array:
 def _figures(sums: Array, predictor: Predictor, level: float) -> dict[str, Array]:
     n_rows, weight, predicted, actual, squares, gaps, squared_gaps = sums.T
     predicted, actual, effective = predicted / weight, actual / weight, weight**2 / squares
+    loss, family = predictor.fitted.loss, family_of(predictor.fitted.loss)
     if predictor.fitted.schema.classes is not None:
-        # Wilson's interval, which keeps a width where a bin has no events.
-        ratio = critical_value(level) ** 2 / effective
-        centre = (actual + ratio / 2) / (1 + ratio)
-        margin = np.sqrt(ratio * np.abs(actual * (1 - actual)) + ratio**2 / 4) / (1 + ratio)
-        lower, upper = np.maximum(centre - margin, 0.0), np.minimum(centre + margin, 1.0)
+        lower, upper = _wilson(actual, effective, level)
     else:
         bias, df = actual - predicted, np.where(effective > 1 + 1e-9, effective - 1, np.nan)
         spread = np.maximum(squared_gaps - 2 * bias * gaps + bias**2 * squares, 0.0)
         margin = critical_value(level, df) * np.sqrt(spread * effective / df) / weight
-        lower, upper = actual - margin, actual + margin
+        lower, upper = interval_of_mean(loss, actual, margin)
+        # A bin without events has no spread, so its interval takes the family's variance.
+        if family.takes_labels:
+            is_pure = (actual <= 0) | (actual >= 1)
+            trials = np.maximum(weight, effective)[is_pure]
+            lower[is_pure], upper[is_pure] = _wilson(actual[is_pure], trials, level)
+        elif family.is_count:
+            most = -np.log((1 - level) / 2) / np.minimum(weight, effective)
+            lower, upper = np.where(actual > 0, lower, 0.0), np.where(actual > 0, upper, most)
     figures = {"predicted": predicted, "observed": actual, "ci_lower": lower, "ci_upper": upper}
     return {"n_rows": n_rows.astype(np.int64), **figures}
+
+
+def _wilson(share: Array, trials: Array, level: float) -> tuple[Array, Array]:
+    """Wilson's interval, which keeps a width where a bin has no events."""
+    ratio = critical_value(level) ** 2 / trials
+    centre = (share + ratio / 2) / (1 + ratio)
+    margin = np.sqrt(ratio * np.abs(share * (1 - share)) + ratio**2 / 4) / (1 + ratio)
+    return np.maximum(centre - margin, 0.0), np.minimum(centre + margin, 1.0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
@@ -105,6 +105,7 @@ class Planner:
         self._booleans, self._offsets, self._absorbed = booleans, offsets, absorbed
         self._formula = schema if isinstance(schema, FormulaSchema) else None
         self._steps: set[str] = set()
+        self._binary: set[str] = set()
         self._shares_derivatives = False
         self._users: dict[str, list[Variable]] = {name: [] for name in schema.features}
         for variable in self._formula.plan.variables.values() if self._formula else ():
@@ -135,7 +136,8 @@ class Planner:
             self.effects.append(Effect(combination, self._add(scenario)))
         return list(choices)
 
-    def add_effects(self, columns: Any) -> None:
+    def add_effects(self, columns: Any, binary: Collection[str], *, is_linear: bool) -> None:
+        """``binary`` columns change from 0 to 1. In a linear model, so does a term's derivative."""
         if columns is None:
             names = [
                 name
@@ -146,7 +148,13 @@ class Planner:
         else:
             each = _one_or_many(columns)
             names = list(dict.fromkeys(self._column(c, "one of columns") for c in each))
-        self._shares_derivatives = sum(map(self._is_plain, names)) >= self._n_outputs
+        self._binary = {
+            name
+            for name in set(names).intersection(binary)
+            if not (is_linear and self._is_plain(name))
+        }
+        plain = (name for name in names if name not in self._binary)
+        self._shares_derivatives = sum(map(self._is_plain, plain)) >= self._n_outputs
         stepped = [name for name in names if not self._add_effect(name)]
         if stepped:
             problem = (
@@ -195,6 +203,9 @@ class Planner:
             self.effects.append(Effect((name,), self._add(derivative)))
         elif (factor := self._schema.factors.get(name)) or name in self._booleans:
             self._add_changes(name, {v: self._scenario(name, v) for v in _baseline_first(factor)})
+        elif name in self._binary and not (users and self._is_lone_step(users[0])):
+            zero, one = (self._add(self._scenario(name, value)) for value in (0, 1))
+            self.effects.append(Effect((name,), one, zero))
         elif (term := self._own_term(name)) is not None and name not in self._offsets:
             average = (
                 self._shared_derivative

@@ -21,10 +21,9 @@ from parerm._data.source import GROUP_ROLE, Source
 from parerm._engine.meter import Meter
 from parerm._engine.tasks import Task, add_up
 from parerm._engine.threads import single_blas_thread
-from parerm._postfit.prediction import Predictor
-from parerm._text import counted, quoted
+from parerm._postfit.prediction import Predictor, fitted_weights
+from parerm._text import counted
 from parerm._typing import Array
-from parerm._warnings import warn
 
 NO_ROWS = "There are no complete rows with a weight above 0."
 MOST_GROUPS = 100_000
@@ -48,15 +47,8 @@ def open_rows(
         arguments["y"] = fitted.named.get("y")
         if fitted.target is None:
             raise ValueError("The fit was given its target as values, so pass y (--target).")
-    column = fitted.named.get("sample_weight")
-    if arguments["sample_weight"] is None and column is not None:
-        if column in open_input(X).columns:
-            arguments["sample_weight"] = column
-        else:
-            warn(
-                f"The fit was weighted by column {quoted(column)}, which X lacks, so these rows "
-                "count equally. Pass sample_weight= (--weights) to weight them."
-            )
+    if arguments["sample_weight"] is None:
+        arguments["sample_weight"] = fitted_weights(fitted, X)
     each = _groupings(X, by)
     roles = {GROUP_ROLE + (f" {k + 1}" if k else ""): given for k, given in enumerate(each)}
     return predictor.open(X, arguments | roles, every_row=every_row)

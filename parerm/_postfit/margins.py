@@ -17,7 +17,7 @@ from parerm._postfit.effect_plan import Derivative, Effect, Planner
 from parerm._postfit.effect_sums import EffectSums, SumLayout, sum_effects
 from parerm._postfit.grouped import Grouped, check_size, group_names, index_of, open_rows, sweep
 from parerm._postfit.own_rows import absorbed_errors
-from parerm._postfit.prediction import Predictor, why_no_errors
+from parerm._postfit.prediction import Predictor, interval_of_mean, why_no_errors
 from parerm._results.caveats import is_unseen, thin_coefficients, why_unseen
 from parerm._results.coefficients import critical_value, degrees_of_freedom, estimate_table
 from parerm._results.fitted import Fitted, term_names
@@ -45,7 +45,8 @@ def marginal_effects(
     predictor: Predictor, X: Any, columns: Any, by: Any, rows: Mapping[str, Any], level: float
 ) -> pd.DataFrame:
     request, planner = _prepare(predictor, X, by, rows, level)
-    planner.add_effects(columns)
+    is_linear = family_of(predictor.fitted.loss).link_name == "identity"
+    planner.add_effects(columns, predictor.fitted.binary, is_linear=is_linear)
     return _table(request, planner, ["term"], EFFECT)
 
 
@@ -130,6 +131,9 @@ def _table(request: _Request, planner: Planner, names: list[str], estimand: str)
     estimate[is_arbitrary] = std_error[is_arbitrary] = df[is_arbitrary] = np.nan
     has_df = fitted.estimates.df is not None
     table = estimate_table(estimate, std_error, df if has_df else None, level, index)
+    if estimand == PREDICTION:
+        margin = (table["ci_upper"] - table["ci_lower"]).to_numpy() / 2
+        table["ci_lower"], table["ci_upper"] = interval_of_mean(fitted.loss, estimate, margin)
     table.attrs = {"estimand": estimand, "level": level}
     table.attrs |= {"n_rows": int(sums.n_rows.sum()), "n_dropped": total.n_dropped}
     return table

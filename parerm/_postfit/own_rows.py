@@ -12,7 +12,7 @@ import numpy as np
 
 from parerm._covariance.absorbed import AbsorbedInfluence
 from parerm._covariance.averages import errors_of_averages
-from parerm._data.clusters import CLUSTER_ROLES
+from parerm._data.clusters import CLUSTER_ROLES, names_columns
 from parerm._data.inputs import open_input
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
@@ -90,7 +90,7 @@ def _check_roles(fitted: Fitted, X: Any, rows: Mapping[str, Any]) -> None:
         raise OtherRowsError("clusters is missing")
     roles = ["sample_weight", *ways, *["y"] * (rows["y"] is None)]
     needed = [fitted.named[role] for role in roles if role in fitted.named]
-    if absent := [name for name in needed if name not in open_input(X).columns]:
+    if absent := [name for name in needed if not names_columns(name, open_input(X).columns)]:
         raise OtherRowsError(f"X lacks {listed(absent)}")
 
 

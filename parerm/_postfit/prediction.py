@@ -28,13 +28,15 @@ from parerm._results import diagnoses
 from parerm._results.caveats import is_unseen, thin_coefficients
 from parerm._results.coefficients import critical_value, degrees_of_freedom
 from parerm._results.diagnoses import no_covariance
-from parerm._results.fitted import Fitted, term_names, undetermined_rows
+from parerm._results.fitted import NEEDS_WEIGHTS, Fitted, term_names, undetermined_rows
 from parerm._sandwich import unit_rows
 from parerm._shard.rows import Shard
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
 from parerm._warnings import PredictionWarning, StandardErrorWarning, warn
 from parerm.losses import Loss
+from parerm.losses._family import family_of
+from parerm.losses._links import LOGIT
 
 _COLUMNS = ["mean", "ci_lower", "ci_upper"]
 _ROWS_AT_ONCE = 2048
@@ -50,6 +52,12 @@ class Predictor:
     allow_unseen: bool
     settings: Settings | None = None  # with absorbed factors, whose errors take a refit
     on_undetermined: Callable[[int], None] | None = None  # is told each batch's count of such rows
+
+    def without_weights(self) -> "Predictor":
+        """For rows that are to count equally, whatever the fit's did."""
+        named = {role: c for role, c in self.fitted.named.items() if role != "sample_weight"}
+        fitted = replace(self.fitted, named=named, has_weights=False, is_frequency=False)
+        return replace(self, fitted=fitted)
 
     def open(
         self, X: Any, arguments: Mapping[str, Any], *, every_row: bool | None = None
@@ -228,6 +236,19 @@ class Predictor:
         return concatenate_lazily(pieces, lengths, example)
 
 
+def fitted_weights(fitted: Fitted, X: Any, *, allow_equal: bool = False) -> str | None:
+    """The fit's column of weights, for rows that are given none."""
+    if fitted.has_unnamed_weights and not allow_equal:
+        raise ValueError(NEEDS_WEIGHTS)
+    if (column := fitted.named.get("sample_weight")) is None or column in open_input(X).columns:
+        return column
+    warn(
+        f"The fit was weighted by column {quoted(column)}, which X lacks, so these rows count "
+        "equally. Pass sample_weight= (--weights) to weight them."
+    )
+    return None
+
+
 def _require(columns: Sequence[str], table: Input) -> None:
     present = set(table.columns)
     if absent := [name for name in columns if name not in present]:
@@ -331,3 +352,16 @@ def _interval(rows: Array, loss: Loss) -> Array:
     with np.errstate(over="ignore"):
         ends = loss.mean(eta - margin), loss.mean(eta + margin)
     return np.column_stack([loss.mean(eta), np.minimum(*ends), np.maximum(*ends)])
+
+
+def interval_of_mean(loss: Loss, mean: Array, margin: Array) -> tuple[Array, Array]:
+    """The interval whose margin on the link's scale is this one, by the delta method."""
+    family = family_of(loss)
+    link = LOGIT if family.has_output_per_class else family.link
+    if link.closed_form is None or link.name == "identity":
+        return mean - margin, mean + margin
+    with np.errstate(all="ignore"):
+        eta = link.function(mean)
+        # A mean at the end of its range has no such scale.
+        spread = np.where(np.isfinite(eta), margin / link.derivatives(eta)[0], np.nan)
+        return link.inverse(eta - spread), link.inverse(eta + spread)

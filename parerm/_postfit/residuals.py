@@ -33,8 +33,7 @@ def residuals(predictor: Predictor, X: Any, rows: Mapping[str, Any], kind: str) 
             'Use kind="response".'
         )
     if kind == "response":  # which has no use for weights, so none need be found
-        named = {r: c for r, c in predictor.fitted.named.items() if r != "sample_weight"}
-        predictor = replace(predictor, fitted=replace(predictor.fitted, named=named))
+        predictor = predictor.without_weights()
     source = open_rows(predictor, X, rows, every_row=True)
     warn_of_unknown_order(source.table.reorderings())
     runner = reader_for(source, Meter())

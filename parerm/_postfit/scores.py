@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from parerm._columns import level_name
+from parerm._data import arrow
 from parerm._data.batch import clean
 from parerm._data.chunks import Chunk, pair
 from parerm._data.loading import reader_for
@@ -18,14 +19,14 @@ from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
 from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
-from parerm._postfit.prediction import Predictor
+from parerm._postfit.prediction import Predictor, fitted_weights
 from parerm._results.fitted import Fitted, likeliest
 from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
 from parerm._solvers.objective import Objective
 from parerm._solvers.submodels import null_loss
-from parerm._text import counted, quoted
+from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import PredictionWarning, warn
 from parerm.losses import Loss
@@ -85,17 +86,17 @@ def scored_rows(
     exposure: Any = None,
 ) -> tuple[Engine, int]:
     """Shards whose only column is the model's linear predictor, and the rows dropped."""
+    if arrow.is_arrow_table(X) and not arrow.is_polars(X, "DataFrame", "LazyFrame"):
+        X = arrow.as_table(X)  # a stream could not be opened twice
+    if sample_weight is None:
+        # scikit-learn scores with values of y, and takes no weights to mean equal ones.
+        is_as_in_sklearn = y is not None and not isinstance(y, str)
+        sample_weight = fitted_weights(predictor.fitted, X, allow_equal=is_as_in_sklearn)
     y = predictor.fitted.named.get("y") if y is None else y
     if y is None and predictor.fitted.target is None:
         raise ValueError("Scoring requires y to be passed, but the target y is None.")
     arguments = {"y": y, "sample_weight": sample_weight, "offset": offset, "exposure": exposure}
     source = predictor.open(X, arguments)
-    column = predictor.fitted.named.get("sample_weight")
-    if sample_weight is None and column in source.table.columns and source.table.is_table:
-        warn(
-            f"The fit was weighted by column {quoted(column)}, and this score is not. Pass "
-            f"sample_weight={quoted(column)}, or drop the column to score without weights."
-        )
     runner = reader_for(source, meter)
     task = Task(_scored_shard, source.roles, predictor)
     scored = runner.keep([runner.defer(task, chunk) for chunk in pair(source, runner)[0]])

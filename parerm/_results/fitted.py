@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,10 @@ REFIT = "fit all rows again with warm_start=True (parerm fit --start MODEL.json)
 NEXT_ROUND = (
     "have each site share again at this model (at=, or parerm share FILE... --at MODEL.json "
     "--output SHARE.json), and combine those shares"
+)
+NEEDS_WEIGHTS = (
+    "The model was fitted with weights that were given as values, so these rows need theirs too. "
+    "Pass sample_weight= (ones, to count the rows equally), or name their column with --weights."
 )
 _N_PROBES = 3
 # Far above the share of its norm at which a column counts as aliased.
@@ -140,6 +145,9 @@ class Fitted:
     has_default_errors : whether cov_type was chosen by the fit, with each term's degrees of freedom
     clustered_by : the absorbed factor that the default errors chose as the clusters
     na_values : the user's own spellings of a missing value in the files that the fit read
+    read_options : how else those files wrote their values, as in ``Options.like``
+    has_weights : whether the rows had weights, by name or as values
+    binary : the columns of numbers that held only 0 and 1
     effects : of absorbed factors. Their mean is the first coefficient, which is then no term.
     running_sums : the sums to which ``partial_fit`` adds, if the fit formed them
     """
@@ -158,6 +166,9 @@ class Fitted:
     selection: Selection | None = None
     numbering: Numbering | None = None
     na_values: tuple[str, ...] = ()
+    read_options: Mapping[str, Any] = field(default_factory=dict)
+    has_weights: bool = False
+    binary: tuple[str, ...] = ()
     is_assigned: bool = False
     is_repaired: bool = False
     has_default_errors: bool = False
@@ -171,6 +182,10 @@ class Fitted:
     def is_penalised(self) -> Array:
         """A mask of the terms."""
         return np.asarray(self.alpha * term_factors(self.schema, self.penalty_factor) > 0)
+
+    @property
+    def has_unnamed_weights(self) -> bool:
+        return (self.has_weights or self.is_frequency) and "sample_weight" not in self.named
 
     @property
     def n_folds(self) -> int | None:
@@ -287,7 +302,7 @@ class SiteSums:
     Attributes
     ----------
     shared_point : None if the sums are at the site's own fit
-    named, has_offset, numbering, na_values : as in ``Fitted``
+    named, has_offset, numbering, na_values, read_options, has_weights, binary : as in ``Fitted``
     """
 
     schema: Schema
@@ -300,3 +315,6 @@ class SiteSums:
     has_offset: bool
     numbering: Numbering | None
     na_values: tuple[str, ...]
+    read_options: Mapping[str, Any]
+    has_weights: bool
+    binary: tuple[str, ...]

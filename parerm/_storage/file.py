@@ -67,7 +67,7 @@ _MODEL = _FileKind(
     "Restore it from a copy, or fit the model again.",
 )
 _SHARE = _FileKind(
-    "share", "parerm-share", 1, "a share's save() or parerm share", "Have the site send it again."
+    "share", "parerm-share", 2, "a share's save() or parerm share", "Have the site send it again."
 )
 
 
@@ -166,6 +166,9 @@ def write_share(estimator: records.Estimator, sums: SiteSums, file: IO[bytes]) -
             has_offset=sums.has_offset,
             numbering=numbering,
             na_values=sums.na_values,
+            read_options=dict(sums.read_options),  # type: ignore[arg-type]
+            has_weights=sums.has_weights,
+            binary=sums.binary,
         ),
         at=None if sums.shared_point is None else records.SharedPoint(**vars(sums.shared_point)),
         sums=write_sufficient(sums.sufficient),

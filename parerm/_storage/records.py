@@ -7,7 +7,17 @@ import re
 import sys
 from dataclasses import MISSING, fields
 from types import UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    TypedDict,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import msgspec
 from msgspec import Meta, field
@@ -80,6 +90,15 @@ class Search(Record):
     scores: Annotated[list[list[list[Finite]]], Meta(min_length=2)]
 
 
+class ReadOptions(TypedDict, total=False):
+    default_na: bool
+    decimal: Literal[".", ","]
+    thousands: Annotated[str, Meta(max_length=1)]
+    encoding: str
+    shown_decimal: Literal[".", ","]
+    delimiter: str
+
+
 class Fit(Record):
     """Each field is copied to and from the attribute of ``Fitted`` that has its name."""
 
@@ -92,6 +111,9 @@ class Fit(Record):
     is_frequency: bool = field(name="frequency_weights")
     numbering: Libsvm | None = field(name="libsvm")
     na_values: tuple[str, ...]
+    read_options: ReadOptions = {}
+    has_weights: bool = False
+    binary: tuple[str, ...] = ()
     is_assigned: bool = field(name="assigned", default=False)
     is_repaired: bool = field(name="repaired_covariance", default=False)
     has_default_errors: bool = field(name="default_errors", default=False)
@@ -241,6 +263,9 @@ class Site(Record):
     has_offset: bool
     numbering: Libsvm | None = field(name="libsvm")
     na_values: tuple[str, ...]
+    read_options: ReadOptions = {}
+    has_weights: bool = False
+    binary: tuple[str, ...] = ()
 
 
 class SharedPoint(Record):
