@@ -248,3 +248,11 @@ def covariance_root(meat: Array, whitener: Array) -> Array:
     inverse = np.divide(1.0, scale, out=np.zeros_like(scale), where=scale > 0)
     lower, order, rank, _ = lapack.dpstrf(meat * inverse * inverse[:, None], lower=1)
     return np.asarray((whitener * scale)[:, order - 1] @ np.tril(lower)[:, :rank])
+
+
+def net_errors(errors: Array, negative: Array) -> Array:
+    """Each error less the variance in its row of a negative root, or NaN if none is left."""
+    taken = unit_rows(negative)[1]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        left = np.where(taken > 0, 1.0 - np.square(taken / errors), 1.0)
+    return np.asarray(errors * np.sqrt(np.where(left > 1e-12, left, np.nan)))

@@ -161,6 +161,8 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     effects, cause = predictor.fitted.effects, "a missing value"
     if effects is not None and effects.has_dropped_levels:
         cause += " or a dropped level"
+    if predictor.fitted.estimates.alias_probes is not None and not predictor.keeps_arbitrary:
+        cause += ", or as the fit does not determine them"
     empty = f", {n_incomplete:,} of them empty for {cause}" if n_incomplete else ""
     note(f"Wrote {counted(n_rows, 'row')}{empty}.")
 

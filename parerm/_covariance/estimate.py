@@ -1,14 +1,15 @@
 """The covariance: the same bread around the meat that ``cov_type`` names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import linalg
 
 from parerm._covariance.cov_types import COV_TYPES, CovType
-from parerm._covariance.influence import Influence
+from parerm._covariance.influence import DenseInfluence, Influence
 from parerm._covariance.meats import MeatSums
+from parerm._random import stream
 from parerm._sandwich import covariance_root, unit_rows
+from parerm._solvers.objective import Objective
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import StandardErrorWarning, warn
@@ -16,6 +17,11 @@ from parerm.losses._family import family_of
 
 # Beside the largest, an eigenvalue that is less negative than this comes from rounding.
 _ROUNDING = 1e-9
+# Residuals are rounding below these shares of the target's spread, and of its size.
+_EXACT, _NOISE = 1e-10, 1e-14
+# A variance keeps half the digits of a float, so an error of 0 comes out below this share.
+_EMPTY = 1e-7
+_N_MIXTURES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +35,7 @@ class Covariance:
     cluster_counts : the clusters of each clustering
     counts : the rows or clusters that each coefficient's error rests on, if it is a sandwich's
     df : each coefficient's degrees of freedom, if Student's t is to be used
-    covariations, unseen : as in ``Estimates``
-    is_repaired : whether negative eigenvalues were set to 0
+    covariations, unseen, negative_root : as in ``Estimates``
     has_error : a mask of the coefficients that it covers, unless it covers all
     extra_errors : the standard errors of parameters that are no coefficients
     """
@@ -43,7 +48,7 @@ class Covariance:
     df: Array | None = None
     covariations: Array | None = None
     unseen: Array | None = None
-    is_repaired: bool = False
+    negative_root: Array | None = None
     has_error: Array | None = None
     extra_errors: Array | None = None
 
@@ -53,7 +58,9 @@ def estimate_covariance(
 ) -> Covariance:
     kind, n = COV_TYPES[cov_type], influence.objective.moments.targets.n_observations
     n_spent = influence.n_spent(by_cluster=kind.needs_clusters)
-    if n <= n_spent and (kind.correction or kind.needs_likelihood or use_t):
+    # A family without a dispersion knows its variance, even if no residual is left.
+    has_variance = dispersion is not None and isinstance(influence, DenseInfluence)
+    if n <= n_spent and (kind.correction or use_t or (kind.needs_likelihood and not has_variance)):
         raise ValueError(
             f'cov_type="{cov_type}" needs more rows than terms, and there are {n:,.0f} rows for '
             f"{counted(n_spent, 'term')}."
@@ -72,8 +79,9 @@ def estimate_covariance(
         meat = meat * kind.correction(n, n - n_spent, n_clusters)
     meat, extra_errors = influence.marginal(meat)
     is_multiway = kind.needs_clusters and influence.n_ways > 1
-    repaired = _repaired_root(meat, influence) if is_multiway else None
-
+    negative = _negative_part(meat) if is_multiway else None
+    if negative is not None:
+        meat = meat + negative @ negative.T
     common_df = float(n_clusters - 1 if kind.needs_clusters else n - n_spent)
     df = np.full(len(influence.whitener), common_df)
     counts = None
@@ -81,12 +89,12 @@ def estimate_covariance(
         counts = influence.effective_counts(cluster_counts if kind.needs_clusters else ())
     return Covariance(
         cov_type=cov_type,
-        root=covariance_root(meat, influence.whitener) if repaired is None else repaired,
+        root=covariance_root(meat, influence.whitener),
         gap=influence.gap(clustered),
         cluster_counts=cluster_counts,
         counts=counts,
         df=(sums.moments.degrees_of_freedom() if sums.moments else df) if use_t else None,
-        is_repaired=repaired is not None,
+        negative_root=None if negative is None else influence.whitener @ negative,
         has_error=influence.has_error,
         extra_errors=extra_errors,
     )
@@ -120,32 +128,60 @@ def checked_counts(sums: MeatSums) -> tuple[int, ...]:
     return tuple(counts)
 
 
-def _repaired_root(meat: Array, influence: Influence) -> Array | None:
-    """A root of the covariance with its negative eigenvalues set to 0, or None if it has none.
-
-    The eigenvalues depend on the coordinates. Cameron, Gelbach and Miller take the user's terms.
-    Whitened ones stand in where those are arbitrary, or so unlike that rounding would decide.
-    """
+def _negative_part(meat: Array) -> Array | None:
+    """N such that the meat plus N N' is positive semi-definite, unless the meat is."""
     values, vectors = np.linalg.eigh(meat)
-    if not len(values) or values[0] >= -_ROUNDING * values[-1]:
-        return None
-    if influence.has_unique_terms and (root := _clipped(meat, influence.whitener)) is not None:
-        return root
-    return np.asarray(influence.whitener @ (vectors * np.sqrt(values.clip(min=0)))[:, values > 0])
+    is_negative = values < -_ROUNDING * values.max(initial=0.0)
+    return vectors[:, is_negative] * np.sqrt(-values[is_negative]) if is_negative.any() else None
 
 
-def _clipped(meat: Array, whitener: Array) -> Array | None:
-    lengths = unit_rows(whitener)[1]
-    # The QR algorithm keeps small eigenvalues accurate if the large entries come first.
-    order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-    covariance = whitener[order] @ meat @ whitener[order].T
-    values, vectors = linalg.eigh(covariance, driver="ev" if len(order) < 500 else "evd")
-    error = np.abs((vectors * values) @ vectors.T - covariance)
-    if not (error < 1e-8 * np.abs(meat).max() * np.outer(lengths[order], lengths[order])).all():
-        return None
-    root = np.zeros((len(whitener), np.count_nonzero(values > 0)))
-    root[order] = vectors[:, values > 0] * np.sqrt(values[values > 0])
-    return root
+def is_exact_fit(objective: Objective, deviance: float) -> bool:
+    """Whether only rounding is left of the target. For labels, that is separation."""
+    family, moments = family_of(objective.model.loss), objective.moments
+    if not family.is_built_in or family.has_output_per_class:
+        return False
+    if family.link_name == "identity":
+        sizes = (_EXACT * np.sqrt(moments.target.variance), 0.1 * _NOISE * moments.target.rms())
+        return bool(deviance / moments.weight <= np.square(sizes).sum())
+    lowest = abs(moments.targets.lowest)
+    return bool(lowest and deviance <= _NOISE * lowest)
+
+
+def without_empty_errors(
+    covariance: Covariance, influence: Influence, deviance: float, *, is_exact: bool
+) -> Covariance:
+    """With the errors withheld that come from no residuals, and so are 0 but for rounding."""
+    objective, root, whitener = influence.objective, covariance.root, influence.whitener
+    family, moments = family_of(objective.model.loss), objective.moments
+    assert root is not None
+    is_model = COV_TYPES[str(covariance.cov_type)].needs_likelihood
+    if (is_model and not family.has_dispersion) or not whitener.size:
+        return covariance
+    errors, lengths = unit_rows(root)[1], unit_rows(whitener)[1]
+    if is_exact:
+        scale = max(1e3 * (errors[lengths > 0] / lengths[lengths > 0]).max(initial=0.0), 1e-30)
+    elif family.is_built_in and objective.penalty.unpenalised.all():
+        # The least that a coordinate's variance would be if all rows had the same noise.
+        lightest = moments.least_weight * moments.targets.n_observations / moments.weight
+        scale = _EMPTY * np.sqrt(deviance / moments.weight * lightest / moments.n_effective)
+        scale *= np.clip(_inflation(influence) / 20.0, 1.0, 1e3)  # which magnifies rounding
+        if root.shape[1] == whitener.shape[1] and (errors >= 10.0 * scale * lengths).all():
+            return covariance
+    else:
+        return covariance
+    mixtures = stream(0, "probes").normal(size=(whitener.shape[1], _N_MIXTURES))
+    return with_unseen(covariance, whitener @ mixtures * (scale / np.sqrt(_N_MIXTURES)))
+
+
+def _inflation(influence: Influence) -> float:
+    """About the largest variance inflation factor."""
+    spreads = unit_rows(influence.directions)[1] * influence.objective.term_sizes
+    return float(spreads.max() / spreads[spreads > 0].min(initial=np.inf)) ** 2
+
+
+def with_unseen(covariance: Covariance, unseen: Array) -> Covariance:
+    known = covariance.unseen
+    return replace(covariance, unseen=unseen if known is None else np.hstack([known, unseen]))
 
 
 def warn_of_few_curved_rows(influence: Influence) -> None:

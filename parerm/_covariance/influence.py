@@ -92,11 +92,6 @@ class Influence(ABC):
         return None
 
     @property
-    def has_unique_terms(self) -> bool:
-        """Whether the estimates are free of arbitrary choices, such as a baseline class."""
-        return self.objective.model.n_outputs == 1
-
-    @property
     def _penalty_gradient(self) -> Array:
         return np.asarray(self.objective.penalty.gradient(self.solution.theta) @ self.directions)
 
@@ -264,10 +259,6 @@ class DenseInfluence(Influence):
     def scorer(self) -> Scorer:
         has_extra = self.solution.border is not None
         return ShardScorer(self.objective.model, self.solution.theta, self.directions, has_extra)
-
-    @property
-    def has_unique_terms(self) -> bool:
-        return super().has_unique_terms and not self.solution.separated.any()
 
     @cached_property
     def mean_score(self) -> Array:

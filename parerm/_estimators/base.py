@@ -105,6 +105,8 @@ def public_estimator(kind: T) -> T:
 
 
 class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[misc]
+    _is_namesake = True  # of one of scikit-learn's, whose predictions are always numbers
+
     @abstractmethod
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         """The loss and the penalty that this estimator's own parameters stand for."""
@@ -667,6 +669,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
             drop_missing=self._check("missing") == "drop",
             allow_unseen=self._check("handle_unknown") != "error",
             settings=settings,
+            keeps_arbitrary=self._is_namesake,
         )
 
     def __sklearn_tags__(self) -> Any:

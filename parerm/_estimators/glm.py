@@ -95,6 +95,8 @@ class Ridge(BorrowedByRidge, RidgeParameters, Regressor):
 
 
 class FamilyModel(FamilyParameters, Regressor):
+    _is_namesake = False
+
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         strength = Strength(checked.get("alpha", 1.0), on_sum=False, l1_ratio=checked["l1_ratio"])
         return choose_loss(self.family, self.link), strength

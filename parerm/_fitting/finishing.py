@@ -13,7 +13,13 @@ from sklearn.exceptions import ConvergenceWarning
 from parerm._absorb.absorbed_fit import AbsorbedProblem, AbsorbedSolution
 from parerm._covariance.absorbed import AbsorbedInfluence
 from parerm._covariance.automatic import default_covariance
-from parerm._covariance.estimate import Covariance, estimate_covariance
+from parerm._covariance.estimate import (
+    Covariance,
+    estimate_covariance,
+    is_exact_fit,
+    with_unseen,
+    without_empty_errors,
+)
 from parerm._covariance.influence import DenseInfluence, Influence
 from parerm._covariance.wide import WideInfluence, chosen_terms, inverse_of_chosen
 from parerm._data.census import Census
@@ -28,11 +34,12 @@ from parerm._fitting.settings import Settings
 from parerm._fitting.solving import has_sums
 from parerm._results import diagnoses
 from parerm._results.caveats import caveats
-from parerm._results.fitted import Estimates, Fitted, RunningSums, SiteSums, probes_of
+from parerm._results.fitted import Estimates, Fitted, RunningSums, SiteSums, aliases_of, probes_of
 from parerm._results.report import Report, statistics_of, with_pearson
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._solvers.sufficient import SufficientStatistics, indicators
+from parerm._typing import Array
 from parerm._warnings import AveragingWarning, warn
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
@@ -98,6 +105,7 @@ class Outcome:
     influence : is called only if there is to be a covariance, since it may take rounds
     bytes_a_read : the size in storage of what one read takes, if it is of files
     doubt : as in ``Report``
+    stale : a root of the whitened variance that rests on residuals at other coefficients
     """
 
     schema: Schema
@@ -114,6 +122,7 @@ class Outcome:
     bytes_a_read: float | None = None
     doubt: str | None = None
     running_sums: RunningSums | None = None
+    stale: Array | None = None
 
 
 def finish(settings: Settings, outcome: Outcome) -> Fitted:
@@ -121,13 +130,22 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
     estimates_dispersion = is_to_estimate(settings.loss)
     statistics = statistics_of(objective, solution, n_extra=int(estimates_dispersion))
     errors = choose_errors(settings, len(objective.free), outcome.n_clusterings)
+    is_exact = outcome.schema.classes is None and is_exact_fit(objective, statistics.deviance)
     covariance = Covariance()
-    if errors.cov_type == "auto":
-        covariance = default_covariance(outcome.influence(), use_t=errors.use_t)
-    elif errors.cov_type is not None:
-        covariance = estimate_covariance(
-            outcome.influence(), errors.cov_type, statistics.dispersion, use_t=errors.use_t
+    if errors.cov_type is not None:
+        influence, use_t = outcome.influence(), errors.use_t
+        if errors.cov_type == "auto":
+            covariance = default_covariance(influence, use_t=use_t)
+        else:
+            covariance = estimate_covariance(
+                influence, errors.cov_type, statistics.dispersion, use_t=use_t
+            )
+        covariance = without_empty_errors(
+            covariance, influence, statistics.deviance, is_exact=is_exact
         )
+        if outcome.stale is not None:
+            covariance = with_unseen(covariance, influence.whitener @ outcome.stale)
+    of_aliased = solution.null_directions[-1:] if solution.aliased.any() else ()
     meter, gap, n_bytes = outcome.meter, covariance.gap, outcome.bytes_a_read
     extra_errors = covariance.extra_errors
     residuals = None if solution.residuals is None else solution.residuals.T.tolist()
@@ -170,6 +188,9 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
         has_error=covariance.has_error,
         covariations=covariance.covariations,
         unseen=covariance.unseen,
+        negative_root=covariance.negative_root,
+        alias_probes=probes_of(objective, of_aliased),
+        aliases=aliases_of(objective, *of_aliased) if of_aliased and errors.cov_type else None,
     )
     return Fitted(
         schema=outcome.schema,
@@ -190,7 +211,8 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
         read_options=dict(origin.read_options),
         has_weights=origin.has_weights,
         binary=_binary_columns(outcome),
-        is_repaired=covariance.is_repaired,
+        is_exact=is_exact,
+        is_stale=outcome.stale is not None,
         running_sums=outcome.running_sums,
     )
 
@@ -271,11 +293,19 @@ def _with_effects(fitted: Fitted, problem: AbsorbedProblem, solution: AbsorbedSo
     if factor is not None and "clusters" not in fitted.named:
         clustered_by = estimate.effects.factors[factor].name
     probes = None if estimate.probe is None else estimate.probe[:, None]
+    is_separated, aliases = solution.separated.any() or estimate.effects.n_diverging, None
+    if fitted.cov_type is not None and solution.aliased.any():
+        aliases = aliases_of(problem.objective, solution.fit.end.columns.coef[:, solution.aliased])
     return replace(
         fitted,
         report=report,
         clustered_by=clustered_by,
-        estimates=replace(fitted.estimates, probes=probes),
+        estimates=replace(
+            fitted.estimates,
+            probes=probes,
+            alias_probes=None if is_separated else probes,
+            aliases=aliases,
+        ),
         effects=replace(estimate.effects, trials=trials),
     )
 

@@ -167,11 +167,13 @@ def _still_separated(
     kept = solution.aliased & was_separated
     if not kept.any():
         return solution
-    directions = solution.null_directions[-1][:, kept[solution.aliased]]
+    *others, of_aliased = solution.null_directions
+    directions = of_aliased[:, kept[solution.aliased]]
     return replace(
         solution,
         theta=solution.theta + directions @ before[kept],
         aliased=solution.aliased & ~kept,
+        null_directions=(*others, directions, of_aliased[:, ~kept[solution.aliased]]),
         separated=solution.separated | moved_by(objective, directions),
     )
 

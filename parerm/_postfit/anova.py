@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import linalg, special
 from sklearn.exceptions import ConvergenceWarning
 
 from parerm._absorb.absorbed_fit import AbsorbedProblem, fit_absorbed
@@ -21,7 +21,8 @@ from parerm._fitting.defaults import is_wide
 from parerm._fitting.opening import Call
 from parerm._fitting.refitting import OtherRowsError, refit
 from parerm._fitting.settings import Settings
-from parerm._postfit.wald import Overlap, WaldTest, chi_square, joint_test, testable
+from parerm._postfit.wald import Overlap, WaldTest, chi_square, joint_test, root_of, testable
+from parerm._results.caveats import why_unseen
 from parerm._results.coefficients import TableTerms
 from parerm._results.fitted import Fitted
 from parerm._sandwich import unit_rows
@@ -88,7 +89,7 @@ def wald_anova(fitted: Fitted) -> pd.DataFrame:
             )
         matrix = np.zeros((len(unshared), len(terms)))
         matrix[:, own] = unshared
-        return matrix
+        return _beyond_aliases(fitted, table, group, matrix)
 
     contained = {term for group in groups for term in group.containing.tolist()}
     interactions = [group for group in groups if contained.intersection(group.own.tolist())]
@@ -110,6 +111,28 @@ def wald_anova(fitted: Fitted) -> pd.DataFrame:
     return frame if table.df is None else frame.assign(df_denominator=[row[3] for row in rows])
 
 
+def _beyond_aliases(fitted: Fitted, table: TableTerms, group: TermGroup, matrix: Array) -> Array:
+    """The contrasts that no aliased term of another group could stand in for.
+
+    With rooms nested in schools, some rooms are aliased, and they can mimic any effect of schools.
+    """
+    estimates, q = fitted.estimates, fitted.n_outputs
+    if estimates.aliases is None or not len(matrix):
+        return matrix
+    is_other = ~np.isin(np.flatnonzero(estimates.aliased) // q, [*group.own, *group.containing])
+    by_class = estimates.aliases[:, is_other].reshape(len(estimates.coef) // q, q, is_other.sum())
+    by_class = by_class[int(not fitted.fit_intercept) :].swapaxes(0, 1)
+    moves = matrix @ np.vstack(list(by_class if q == 1 else by_class[1:] - by_class[0]))
+    if not moves.any():
+        return matrix
+    assert table.root is not None
+    # In standard errors, so that the columns' units do not decide the rank.
+    errors = unit_rows(matrix @ table.root)[1][:, None]
+    errors = np.where(errors > 0, errors, 1.0)
+    free = linalg.null_space(unit_rows((moves / errors).T)[0], rcond=1e-6).T
+    return np.asarray(np.where(np.abs(free) > 1e-12, free, 0.0) @ (matrix / errors))
+
+
 def anova_table(
     groups: Sequence[TermGroup], rows: Sequence[tuple[int, float, float]]
 ) -> pd.DataFrame:
@@ -127,10 +150,9 @@ def _test_after_others(
     assert table.root is not None
     others = np.vstack([own[:0], *containing])
     others = others[~others[:, table.undetermined].any(axis=1)]
-    if len(others) and not own[:, table.undetermined].any():
+    if len(others) and not own[:, table.undetermined].any() and not fitted.is_exact:
         both = np.vstack([own, others])
-        used = both.any(axis=0)
-        root = both[:, used] @ table.root[used]
+        root = root_of(table, both)
         # This refuses a singular covariance, of which the regression would leave only rounding.
         chi_square(both @ table.coef, root, is_penalised=fitted.alpha > 0)
         unit, sizes = unit_rows(root[len(own) :])
@@ -148,6 +170,8 @@ def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd
         "wide": is_wide(len(fitted.estimates.coef)),
     }
     refuse_conflicts(features)
+    if fitted.is_exact and family_of(fitted.loss).has_dispersion:
+        raise ValueError(f"There is no likelihood-ratio test. {why_unseen(fitted)}")
     if call.X is None:
         raise ValueError('test="lr" refits the model, so it needs the rows that it was fitted on.')
     settings = replace(settings, cov_type="auto", tol=min(settings.tol, _TOL))
@@ -213,6 +237,8 @@ def _warn_of_wrong_variance(
     sandwich, root = full.sandwich, fitted.estimates.covariance_root
     assert sandwich is not None
     assert isinstance(sandwich.meat, np.ndarray)
+    if fitted.is_exact:
+        return
     if root is None or fitted.cov_type == "model":
         root = sandwich.bread.around(sandwich.meat)
     effects, whitener = {}, sandwich.bread.whitener

@@ -225,7 +225,7 @@ def _sum_chunk(chunk: Chunk, roles: Roles, predictor: Predictor, is_ranked: bool
 def _sum_block(whole: Batch, start: int, predictor: Predictor, is_ranked: bool) -> _Totals:
     batch = whole.take(slice(start, start + _BLOCK_ROWS))
     batch = batch.take(batch.weighted_rows)
-    if (is_left_out := predictor.has_dropped_level(batch)).any():
+    if (is_left_out := predictor.has_no_prediction(batch)).any():
         batch = batch.take(np.flatnonzero(~is_left_out))
     fitted, shape = predictor.fitted, (len(batch), predictor.fitted.n_outputs)
     with np.errstate(over="ignore"):

@@ -19,7 +19,12 @@ from parerm._postfit.grouped import Grouped, check_size, group_names, index_of, 
 from parerm._postfit.own_rows import absorbed_errors
 from parerm._postfit.prediction import Predictor, interval_of_mean, why_no_errors
 from parerm._results.caveats import is_unseen, thin_coefficients, why_unseen
-from parerm._results.coefficients import critical_value, degrees_of_freedom, estimate_table
+from parerm._results.coefficients import (
+    critical_value,
+    degrees_of_freedom,
+    errors_of_mixtures,
+    estimate_table,
+)
 from parerm._results.fitted import Fitted, term_names
 from parerm._sandwich import unit_rows
 from parerm._text import counted, listed
@@ -184,9 +189,11 @@ def _error_function(
 ) -> Callable[[Array, Array], Array] | None:
     """From gradients in the terms and in the levels to errors, unless there are none."""
     predictor, fitted = request.predictor, request.predictor.fitted
-    root, reason = fitted.estimates.covariance_root, why_no_errors(fitted)
+    reason = why_no_errors(fitted)
     if reason is None and not uses_effects:
-        return lambda of_terms, _: unit_rows(of_terms @ root)[1]
+        return lambda of_terms, _: errors_of_mixtures(
+            fitted.estimates, partial(np.matmul, of_terms)
+        )
     if reason is None and n_without_effect and predictor.allow_unseen:
         reason = "Some rows have an absorbed level without an effect, whose error is not known."
     if reason is None:
@@ -230,8 +237,9 @@ def _errors(
         is_thin[run].flat[:] = reach.any(axis=1) & (reach @ thin_errors >= _THIN_SHARE * errors)
         if (own := degrees_of_freedom(fitted, gradient)) is not None:
             df[run].flat[:] = own
-        if estimates.unseen is not None:
-            std_error[run].flat[is_unseen(errors, gradient @ estimates.unseen)] = np.nan
+        if estimates.unseen is not None and of_levels.size:
+            is_withheld = is_unseen(errors, gradient @ estimates.unseen)
+            std_error[run].flat[is_withheld] = np.nan
     if count := int(np.isnan(std_error).sum()):
         warn(
             f"There is no interval for {counted(count, 'estimate')}. {why_unseen(fitted)}",

@@ -25,11 +25,10 @@ from parerm._fitting.refusals import check_exposure
 from parerm._fitting.settings import Settings
 from parerm._formula.variables import FormulaPlan
 from parerm._results import diagnoses
-from parerm._results.caveats import is_unseen, thin_coefficients
-from parerm._results.coefficients import critical_value, degrees_of_freedom
+from parerm._results.caveats import thin_coefficients, why_unseen
+from parerm._results.coefficients import critical_value, degrees_of_freedom, errors_of_mixtures
 from parerm._results.diagnoses import no_covariance
 from parerm._results.fitted import NEEDS_WEIGHTS, Fitted, term_names, undetermined_rows
-from parerm._sandwich import unit_rows
 from parerm._shard.rows import Shard
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
@@ -52,6 +51,7 @@ class Predictor:
     allow_unseen: bool
     settings: Settings | None = None  # with absorbed factors, whose errors take a refit
     on_undetermined: Callable[[int], None] | None = None  # is told each batch's count of such rows
+    keeps_arbitrary: bool = False  # as scikit-learn does, where the fit determines no prediction
 
     def without_weights(self) -> "Predictor":
         """For rows that are to count equally, whatever the fit's did."""
@@ -153,7 +153,7 @@ class Predictor:
         return columns
 
     def linear(self, batch: Batch) -> Array:
-        """``X coef`` and any effects, without the offset. NaN where a level was dropped."""
+        """``X coef`` and any effects, without the offset. NaN where there is no prediction."""
         design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
         rows = Shard(design, np.empty(len(batch)))
         coef = self.fitted.coef
@@ -161,6 +161,8 @@ class Predictor:
         eta = np.concatenate(parts) if parts else np.empty((0, *coef.shape[1:]))
         if self.fitted.effects is not None:
             eta += self.fitted.effects.of_rows(batch, allow_unseen=self.allow_unseen)
+        if self._alias_probes is not None:
+            eta[self.has_no_prediction(batch)] = np.nan
         return eta
 
     def has_dropped_level(self, batch: Batch) -> Array:
@@ -178,31 +180,48 @@ class Predictor:
     def _may_be_undetermined(self) -> bool:
         return self.fitted.estimates.probes is not None or self._gives_gaps
 
+    @property
+    def _alias_probes(self) -> Array | None:
+        fitted = self.fitted
+        return None if self.keeps_arbitrary or fitted.is_assigned else fitted.estimates.alias_probes
+
     def undetermined(self, batch: Batch) -> Array:
         """A mask of the rows whose predictions the fit does not determine."""
-        probes, effects = self.fitted.estimates.probes, self.fitted.effects
+        is_moved = self._moved(batch, self.fitted.estimates.probes)
+        return np.asarray(is_moved | self.has_dropped_level(batch))
+
+    def has_no_prediction(self, batch: Batch) -> Array:
+        is_moved, effects = self._moved(batch, self._alias_probes), self.fitted.effects
+        if effects is not None and self.allow_unseen and is_moved.any():
+            is_moved &= (effects.positions(batch) >= 0).all(axis=0)  # others were to get no effect
+        return np.asarray(is_moved | self.has_dropped_level(batch))
+
+    def _moved(self, batch: Batch, probes: Array | None) -> Array:
         if probes is None or not len(batch):
-            return self.has_dropped_level(batch)
+            return np.zeros(len(batch), dtype=bool)
         design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
         blocks = Shard(design, np.empty(len(batch))).blocks()
-        if effects is not None:
+        if (effects := self.fitted.effects) is not None:
             changes = np.concatenate([block.predictor(probes[:, 0]) for block in blocks])
-            is_moved = np.abs(changes + effects.probed(batch)) > 1.0
-            return np.asarray(is_moved | self.has_dropped_level(batch))
+            return np.asarray(np.abs(changes + effects.probed(batch)) > 1.0)
         return np.concatenate([undetermined_rows(block.design, probes) for block in blocks])
 
     def warn_of_undetermined(self, n_rows: int | None) -> None:
         if n_rows != 0 and self._may_be_undetermined:
-            warn(diagnoses.undetermined_predictions(self.fitted, n_rows), PredictionWarning)
+            are_missing = self._alias_probes is not None
+            message = diagnoses.undetermined_predictions(self.fitted, n_rows, are_missing)
+            warn(message, PredictionWarning)
 
     def warn_of_left_out(self, subject: str, n_rows: int) -> None:
-        if n_rows and self._gives_gaps:
-            warn(
-                f"{subject} leaves out {counted(n_rows, 'row')} of absorbed levels that the fit "
-                'dropped. Pass handle_unknown="baseline" (--handle-unknown baseline) to give those '
-                "levels no effect instead.",
-                PredictionWarning,
-            )
+        causes = [
+            'of absorbed levels that the fit dropped. Pass handle_unknown="baseline" '
+            "(--handle-unknown baseline) to give those levels no effect instead" * self._gives_gaps,
+            "whose predictions the fit does not determine" * (self._alias_probes is not None),
+        ]
+        if n_rows:
+            rows = counted(n_rows, "row")
+            cause = ", or ".join(filter(None, causes[::-1]))
+            warn(f"{subject} leaves out {rows} {cause}.", PredictionWarning)
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -293,10 +312,7 @@ class _WithErrors(Predictor):
 
     def _margins(self, design: Design) -> Array:
         fitted, estimates = self.fitted, self.fitted.estimates
-        assert estimates.covariance_root is not None
-        errors = unit_rows(design.matvec(estimates.covariance_root))[1]
-        if estimates.unseen is not None:
-            errors[is_unseen(errors, design.matvec(estimates.unseen))] = np.nan
+        errors = errors_of_mixtures(estimates, design.matvec)
         if estimates.df is None or not fitted.has_default_errors:
             # A row mixes the terms, so under CR2 it gets the fewest that any has.
             fewest = degrees_of_freedom(fitted, np.ones((1, design.n_terms)))
@@ -312,6 +328,8 @@ def why_no_errors(fitted: Fitted) -> str | None:
     """Why a mixture of all the coefficients has no error, if it has none."""
     if fitted.cov_type is None:
         return no_covariance(fitted)
+    if fitted.is_exact and fitted.estimates.unseen is not None:
+        return why_unseen(fitted)
     if fitted.estimates.has_error is not None:
         return "They need the errors of all terms, and only those in errors_for have any."
     return None

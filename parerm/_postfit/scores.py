@@ -26,9 +26,7 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums
 from parerm._solvers.objective import Objective
 from parerm._solvers.submodels import null_loss
-from parerm._text import counted
 from parerm._typing import Array
-from parerm._warnings import PredictionWarning, warn
 from parerm.losses import Loss
 from parerm.losses._family import family_of
 
@@ -104,13 +102,7 @@ def scored_rows(
         raise ValueError(_NO_ROWS)
     shards, dropped = ([runner.defer(Task(getitem, k), both) for both in scored] for k in (0, 1))
     n_incomplete, n_without_effect = np.sum(runner.compute(dropped), axis=0).tolist()
-    if n_without_effect:
-        warn(
-            f"The score leaves out {counted(n_without_effect, 'row')} of absorbed levels that the "
-            'fit dropped. Pass handle_unknown="baseline" (--handle-unknown baseline) to give those '
-            "levels no effect instead.",
-            PredictionWarning,
-        )
+    predictor.warn_of_left_out("The score", n_without_effect)
     return Engine(shards, runner, meter), n_incomplete
 
 
@@ -141,7 +133,7 @@ def scores_of(engine: Engine, fitted: Fitted) -> Scores:
 def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> tuple[Shard, list[int]]:
     whole = clean(chunk, roles)
     batch = whole.take(whole.weighted_rows)
-    if (is_left_out := predictor.has_dropped_level(batch)).any():
+    if (is_left_out := predictor.has_no_prediction(batch)).any():
         batch = batch.take(np.flatnonzero(~is_left_out))
     q = predictor.fitted.n_outputs
     column = Dense(predictor.linear(batch).reshape(len(batch), q), np.arange(1, q + 1))

@@ -17,10 +17,10 @@ from parerm._data.penalty_names import term_factors
 from parerm._data.schema import INTERCEPT, Schema
 from parerm._formula.variables import columns_of
 from parerm._reporting.formatting import format_number, format_p_value
-from parerm._results.caveats import is_clustered, is_unseen, why_unseen
+from parerm._results.caveats import NEGATIVE_VARIANCE, is_clustered, is_unseen, why_unseen
 from parerm._results.coefficients import TableTerms, mixed_df
 from parerm._results.fitted import Fitted
-from parerm._sandwich import unit_rows
+from parerm._sandwich import net_errors, unit_rows
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
 from parerm._warnings import SeparationWarning, StandardErrorWarning, warn
@@ -122,13 +122,32 @@ def joint_test(fitted: Fitted, table: TableTerms, matrix: Array, value: Any) -> 
             StandardErrorWarning,
         )
     rows = _distinct(matrix[:, used], value, Overlap(fitted).ties(used))
-    statistic, df = chi_square((estimate - value)[rows], root[rows], is_penalised=fitted.alpha > 0)
+    if table.negative is not None:
+        std_error = net_errors(std_error, matrix @ table.negative)
+    statistic, df = chi_square(
+        (estimate - value)[rows], root_of(table, matrix[rows]), is_penalised=fitted.alpha > 0
+    )
     p_value, below = special.chdtrc(df, statistic), None
     if table.df is not None:
         statistic, below = as_f(fitted, statistic, df, joint_df(fitted, table, matrix[rows], df))
         p_value = special.fdtrc(df, below, statistic)
     terms = tuple(table.labels[used])
     return WaldTest(statistic, df, float(p_value), estimate, std_error, below, terms)
+
+
+def root_of(table: TableTerms, matrix: Array) -> Array:
+    """Of the covariance of some contrasts."""
+    assert table.root is not None
+    used = matrix.any(axis=0)
+    root = np.asarray(matrix[:, used] @ table.root[used])
+    if table.negative is None:
+        return root
+    unit, sizes = unit_rows(root)
+    taken = matrix @ table.negative / np.where(sizes > 0, sizes, 1.0)[:, None]
+    values, vectors = np.linalg.eigh(unit @ unit.T - taken @ taken.T)
+    if values[0] < -1e-10:
+        raise ValueError(f"There is no test of {listed(table.labels[used])}. {NEGATIVE_VARIANCE}")
+    return np.asarray(sizes[:, None] * vectors * np.sqrt(values.clip(min=0)))
 
 
 def joint_df(fitted: Fitted, table: TableTerms, matrix: Array, rank: int) -> float:

@@ -194,6 +194,8 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
     notes = [message for message, _ in caveats.caveats(fitted) if message != thin]
     others = (diagnoses.only_chosen, diagnoses.disconnected, diagnoses.overdispersion)
     notes += filter(None, (note(fitted) for note in others))
+    if fitted.is_exact and (withheld := caveats.withheld_errors(fitted)):
+        notes.append(withheld)
     if thin:
         notes.append(f'Marked "{_MARK}": {thin}')
     if report.is_far:

@@ -9,7 +9,7 @@ from parerm._covariance.level_leverage import MOST_OTHER_LEVELS, MOST_PRODUCTS
 from parerm._covariance.meats import MOST_SATTERTHWAITE_TERMS
 from parerm._results import diagnoses
 from parerm._results.fitted import NEXT_ROUND, REFIT, Fitted, groups_of, term_names, terms_in
-from parerm._sandwich import unit_rows
+from parerm._sandwich import net_errors, unit_rows
 from parerm._solvers.sufficient import residual_growth
 from parerm._text import counted, listed, quoted
 from parerm._typing import Array
@@ -27,6 +27,12 @@ _MOST_NAMED = 10
 _MOST_GROWTH = 0.04
 _MOST_GROWTH_OF_LEVEL = 0.15
 _ROUNDING_GROWTH = 1e-12
+
+
+NEGATIVE_VARIANCE = (
+    "Clustered in several ways, a variance is a difference, and here that is not positive. The "
+    'usual causes are few clusters in one way, and its own dummies. Leave cov_type at "auto".'
+)
 
 
 def is_clustered(fitted: Fitted) -> bool:
@@ -61,7 +67,8 @@ def _fewest_effective(fitted: Fitted) -> float:
 def thin_coefficients(fitted: Fitted) -> Array:
     """A mask of those whose errors cannot be trusted."""
     estimates = fitted.estimates
-    if fitted.has_default_errors:  # their degrees of freedom allow for it
+    # The default errors' degrees of freedom allow for it.
+    if fitted.has_default_errors or fitted.is_exact:
         return np.zeros(len(estimates.coef), dtype=bool)
     if _has_few_clusters(fitted) or _has_few_rows(fitted):
         has_error = ~estimates.undetermined.reshape(-1, fitted.n_outputs)
@@ -80,30 +87,49 @@ def is_unseen(errors: Array, unseen: Array) -> Array:
 
 
 def why_unseen(fitted: Fitted) -> str:
+    if fitted.is_exact:
+        return (
+            "The model fits the target exactly, so no residual is left to measure the noise by."
+            + ' For counts or trials, use cov_type="model" (--cov-type).'
+            * (family_of(fitted.loss).is_likelihood and not family_of(fitted.loss).has_dispersion)
+        )
+    if fitted.is_stale:
+        return (
+            "The coefficients are exact, but some rows' residuals were summed too far from them. "
+            f"For the errors, {NEXT_ROUND if fitted.report.method == 'combine' else REFIT}."
+        )
+    if fitted.estimates.negative_root is not None:
+        return NEGATIVE_VARIANCE
     if is_clustered(fitted):
         return (
             "Each rests on a single cluster, such as one that has its own dummy or is the only one "
             "treated, and the fit leaves no residual to measure that cluster's noise by."
         )
     return (
-        "Each rests on a single row, such as the only one of a level or of the baseline, and the "
-        "fit leaves no residual to measure that row's noise by. Merge rare levels, choose a common "
-        'baseline (reference=), or use cov_type="model" (--cov-type) if the family\'s variance is '
-        "right."
+        "Each rests on a single row, such as the only one of a level or of the baseline, or on "
+        "rows with one target, and the fit leaves no residual to measure their noise by. Merge "
+        'rare levels, choose a common baseline (reference=), or use cov_type="model" (--cov-type) '
+        "if the family's variance is right."
     )
 
 
 def withheld_errors(fitted: Fitted) -> str | None:
     estimates, q = fitted.estimates, fitted.n_outputs
-    if estimates.unseen is None or estimates.covariance_root is None:
+    parts = (estimates.unseen, estimates.negative_root)
+    if all(part is None for part in parts) or estimates.covariance_root is None:
         return None
-    root, unseen = (
-        (m.reshape(-1, q, m.shape[1]) - (q > 1) * m[::q, None]).reshape(m.shape) if m.size else m
-        for m in (estimates.covariance_root, estimates.unseen)
-    )
-    names = term_names(
-        fitted.schema, is_unseen(unit_rows(root)[1], unseen) & ~estimates.undetermined
-    )
+
+    def as_listed(m: Array) -> Array:
+        if not m.size:
+            return m
+        return np.asarray(m.reshape(-1, q, m.shape[1]) - (q > 1) * m[::q, None]).reshape(m.shape)
+
+    errors = unit_rows(as_listed(estimates.covariance_root))[1]
+    if estimates.unseen is not None:
+        errors[is_unseen(errors, as_listed(estimates.unseen))] = np.nan
+    if estimates.negative_root is not None:
+        errors = net_errors(errors, as_listed(estimates.negative_root))
+    names = term_names(fitted.schema, np.isnan(errors) & ~estimates.undetermined)
     if not names:
         return None
     return (
@@ -246,7 +272,8 @@ def caveats(fitted: Fitted) -> list[tuple[str, type[Warning]]]:
         (diagnoses.separation(fitted), SeparationWarning),
         (diagnoses.diverging(fitted), SeparationWarning),
         (thin_errors(fitted), StandardErrorWarning),
-        (withheld_errors(fitted), StandardErrorWarning),
+        # An exact fit is often meant, and only its summary says why it has no errors.
+        (None if fitted.is_exact else withheld_errors(fitted), StandardErrorWarning),
         (ignored_clusters(fitted), StandardErrorWarning),
         (repaired_covariance(fitted), StandardErrorWarning),
         (stale_sandwich(fitted), StandardErrorWarning),

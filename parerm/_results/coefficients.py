@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -11,8 +12,8 @@ import pandas as pd
 from scipy import special
 
 from parerm._results.caveats import is_unseen, thin_coefficients
-from parerm._results.fitted import Fitted
-from parerm._sandwich import unit_rows
+from parerm._results.fitted import Estimates, Fitted
+from parerm._sandwich import net_errors, unit_rows
 from parerm._typing import Array
 
 
@@ -32,6 +33,7 @@ class TableTerms:
     unseen: Array | None
     withheld: Array  # the terms whose errors are not known, because of that
     covariations: Array | None
+    negative: Array | None  # as ``Estimates.negative_root``
 
     @classmethod
     def of(cls, fitted: Fitted) -> TableTerms:
@@ -63,11 +65,24 @@ class TableTerms:
         withheld = np.zeros(len(labels), dtype=bool)
         if root is not None and unseen is not None:
             withheld = is_unseen(unit_rows(root)[1], unseen) & ~undetermined
+        negative = None if estimates.negative_root is None else arrange(estimates.negative_root)
+        if root is not None and negative is not None:
+            withheld |= np.isnan(net_errors(unit_rows(root)[1], negative)) & ~undetermined
         covariations = estimates.covariations
         if covariations is not None:
             covariations = covariations[np.ix_(positions, positions)]
         masks = (aliased, separated, undetermined, thin)
-        return cls(labels, coef, root, *masks, df, is_covered, unseen, withheld, covariations)
+        return cls(
+            labels, coef, root, *masks, df, is_covered, unseen, withheld, covariations, negative
+        )
+
+    @property
+    def std_error(self) -> Array:
+        if self.root is None:
+            return np.full(len(self.coef), np.nan)
+        errors = unit_rows(self.root)[1]
+        errors = errors if self.negative is None else net_errors(errors, self.negative)
+        return np.where(self.undetermined | self.withheld, np.nan, errors)
 
     @property
     def marks(self) -> list[str]:
@@ -76,6 +91,17 @@ class TableTerms:
             "aliased" if a else "separated" * s
             for a, s in zip(self.aliased, self.separated.tolist(), strict=True)
         ]
+
+
+def errors_of_mixtures(estimates: Estimates, times: Callable[[Array], Array]) -> Array:
+    """Of the rows by which ``times`` multiplies a matrix. NaN where an error is withheld."""
+    assert estimates.covariance_root is not None
+    errors = unit_rows(times(estimates.covariance_root))[1]
+    if estimates.unseen is not None:
+        errors[is_unseen(errors, times(estimates.unseen))] = np.nan
+    if estimates.negative_root is not None:
+        errors = net_errors(errors, times(estimates.negative_root))
+    return errors
 
 
 def degrees_of_freedom(fitted: Fitted, contrasts: Array) -> Array | None:
@@ -111,11 +137,7 @@ def critical_value(level: float, df: Array | float | None = None) -> Any:
 def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:
     listed = TableTerms.of(fitted)
     estimate = np.where(listed.aliased, np.nan, listed.coef)
-    std_error = np.full(len(estimate), np.nan)
-    if listed.root is not None:
-        std_error = np.where(
-            listed.undetermined | listed.withheld, np.nan, unit_rows(listed.root)[1]
-        )
+    std_error = listed.std_error
     df = (
         None
         if listed.df is None
@@ -163,5 +185,7 @@ def covariance_table(fitted: Fitted) -> pd.DataFrame:
         listed.labels[own],
     )
     covariance = root @ root.T
+    if listed.negative is not None:
+        covariance -= listed.negative[own] @ listed.negative[own].T
     covariance[undetermined] = covariance[:, undetermined] = np.nan
     return pd.DataFrame(covariance, index=labels, columns=labels)

@@ -145,20 +145,22 @@ def _separated_baselines(fitted: Fitted) -> list[tuple[str, str]]:
     ]
 
 
-def undetermined_predictions(fitted: Fitted, n_rows: int | None) -> str:
+def undetermined_predictions(fitted: Fitted, n_rows: int | None, are_missing: bool) -> str:
     """``n_rows`` is None for lazy rows, which have not been read."""
     if fitted.effects is not None:
-        return _undetermined_by_effects(fitted, n_rows)
+        return _undetermined_by_effects(fitted, n_rows) + " They are missing." * are_missing
     terms = listed(term_names(fitted.schema, fitted.estimates.undetermined))
     lead = (
         "The fit may not determine the predictions of some of these lazy rows: those that"
         if n_rows is None
         else f"The fit does not determine the predictions of {counted(n_rows, 'row')}, which"
     )
+    values = "Their values are arbitrary"
+    if are_missing:
+        values = "They are missing" + " unless separated" * bool(fitted.estimates.separated.any())
     return (
         f"{lead} depend on aliased or separated terms ({terms}), as in a cell that had no rows. "
-        "Their values are arbitrary, and mean_interval gives them no interval. Add a penalty, or "
-        "merge rare levels."
+        f"{values}, and mean_interval gives them no interval. Add a penalty, or merge rare levels."
     )
 
 
@@ -322,6 +324,7 @@ def _undetermined_by_effects(fitted: Fitted, n_rows: int | None) -> str:
         "have a level that the fit dropped, and get no prediction"
         * fitted.effects.has_dropped_levels,
         "join levels of two connected groups" * bool(fitted.report.connected_groups),
+        "combine levels of factors that depend on each other" * (len(fitted.effects.factors) > 2),
         "depend on separated effects" * bool(fitted.effects.n_diverging),
         f"depend on aliased or separated terms ({listed(terms)})" * bool(terms),
     ]

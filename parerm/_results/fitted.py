@@ -81,6 +81,9 @@ class Estimates:
     covariations : for joint tests, the variance of each entry of the estimated covariance, once
         the table's terms are made orthonormal
     unseen : a root of the variance that no residual shows, since one row or cluster decides it
+    negative_root : N, if several clusterings make the covariance L L' - N N'
+    alias_probes : as ``probes``, for the rows that get no prediction. Separated ones have a limit.
+    aliases : for each aliased coefficient, a direction in the slopes that leaves the fit as it is
     """
 
     coef: Array
@@ -94,6 +97,9 @@ class Estimates:
     has_error: Array | None = None
     covariations: Array | None = None
     unseen: Array | None = None
+    negative_root: Array | None = None
+    alias_probes: Array | None = None
+    aliases: Array | None = None
 
     @property
     def undetermined(self) -> Array:
@@ -141,7 +147,9 @@ class Fitted:
     named : the column of each argument, such as "y" or "offset", that was given by name
     numbering : that of the LIBSVM files, if the fit read any
     is_assigned : whether the user has changed the coefficients since the fit
-    is_repaired : whether the covariance had negative eigenvalues, which were set to 0
+    is_repaired : whether negative eigenvalues were set to 0, as they were up to format version 2
+    is_exact : whether the model fits the target but for rounding
+    is_stale : whether errors are withheld because their residuals were summed at another point
     has_default_errors : whether cov_type was chosen by the fit, with each term's degrees of freedom
     clustered_by : the absorbed factor that the default errors chose as the clusters
     na_values : the user's own spellings of a missing value in the files that the fit read
@@ -171,6 +179,8 @@ class Fitted:
     binary: tuple[str, ...] = ()
     is_assigned: bool = False
     is_repaired: bool = False
+    is_exact: bool = False
+    is_stale: bool = False
     has_default_errors: bool = False
     clustered_by: str | None = None
     effects: Effects | None = None
@@ -255,6 +265,13 @@ def probes_of(objective: Objective, directions: tuple[Array, ...]) -> Array | No
     rounding = np.repeat(precision, objective.model.n_outputs) * rms
     noise = _TOLERANCE * (np.abs(joined) * sizes[:, None]).max(axis=0) + 10 * rounding @ abs(joined)
     return mixed(objective.model.uncentred(joined / noise))
+
+
+def aliases_of(objective: Objective, directions: Array) -> Array:
+    """Null directions, without the entries that are only rounding."""
+    sizes = np.abs(directions) * objective.term_sizes[:, None]
+    rounding = np.repeat(objective.moments.rounding, objective.model.n_outputs) @ np.abs(directions)
+    return np.where(sizes > np.maximum(1e-6 * sizes.max(axis=0), rounding), directions, 0.0)
 
 
 def mixed(directions: Array) -> Array:

@@ -116,6 +116,8 @@ class Fit(Record):
     binary: tuple[str, ...] = ()
     is_assigned: bool = field(name="assigned", default=False)
     is_repaired: bool = field(name="repaired_covariance", default=False)
+    is_exact: bool = field(name="exact_fit", default=False)
+    is_stale: bool = field(name="stale_errors", default=False)
     has_default_errors: bool = field(name="default_errors", default=False)
     clustered_by: str | None = None
     penalty_factor: dict[str, Annotated[float, Meta(ge=0, le=sys.float_info.max)]] = {}
@@ -192,6 +194,9 @@ class Estimates(Record):
     with_errors: list[Count] | None = None
     covariations: Matrix | None = None
     unseen_root: Matrix | None = None
+    negative_root: Matrix | None = None
+    alias_probes: Matrix | None = None
+    aliases: Matrix | None = None
 
 
 class CrossValidation(Record):

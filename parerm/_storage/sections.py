@@ -195,6 +195,9 @@ def _write_estimates(estimates: Estimates) -> records.Estimates:
         with_errors=optional(positions, estimates.has_error),
         covariations=optional(write_matrix, estimates.covariations),
         unseen_root=optional(write_matrix, estimates.unseen),
+        negative_root=optional(write_matrix, estimates.negative_root),
+        alias_probes=optional(write_matrix, estimates.alias_probes),
+        aliases=optional(write_matrix, estimates.aliases),
     )
 
 
@@ -215,6 +218,9 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
     require(
         covariations is None or covariations.shape[1] == size, "estimates.covariations", "square"
     )
+    aliases = optional(read_matrix, record.aliases, size, "estimates.aliases")
+    has_each = aliases is None or aliases.shape[1] == mask("aliased").sum()
+    require(has_each, "estimates.aliases", "a column for each aliased coefficient")
     if record.probes is not None:
         probes = read_matrix(record.probes, size, "estimates.probes")
     elif len(separated := np.flatnonzero(mask("separated"))):
@@ -234,6 +240,9 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
         has_error=None if record.with_errors is None else mask("with_errors"),
         covariations=covariations,
         unseen=optional(read_matrix, record.unseen_root, size, "estimates.unseen_root"),
+        negative_root=optional(read_matrix, record.negative_root, size, "estimates.negative_root"),
+        alias_probes=optional(read_matrix, record.alias_probes, size, "estimates.alias_probes"),
+        aliases=aliases,
     )
 
 
