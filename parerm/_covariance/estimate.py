@@ -176,7 +176,7 @@ def without_empty_errors(
 def _inflation(influence: Influence) -> float:
     """About the largest variance inflation factor."""
     spreads = unit_rows(influence.directions)[1] * influence.objective.term_sizes
-    return float(spreads.max() / spreads[spreads > 0].min(initial=np.inf)) ** 2
+    return float(spreads.max()) ** 2 * influence.objective.typical_curvature
 
 
 def with_unseen(covariance: Covariance, unseen: Array) -> Covariance:

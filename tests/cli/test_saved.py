@@ -180,8 +180,9 @@ def test_codes_that_look_like_numbers_in_a_new_file(terms):
 def test_a_code_for_missing_values_is_not_forgotten():
     TABLE.assign(size=TABLE["size"].mask(TABLE.index == 2, -999)).to_csv("rows.csv", index=False)
     run("fit rows.csv --target y --na-values -999 --output new.json")
-    assert 'Warning: The fit took "-999" for a missing' in run("score new.json rows.csv").stderr
-    assert "Warning" not in run("predict new.json rows.csv --na-values -999").stderr
+    for command in ("score", "predict", "effects", "anova"):
+        line = f"{command} new.json rows.csv"
+        assert run(line).stdout == run(f"{line} --na-values -999").stdout != ""
 
 
 def test_names_and_keys_stay_text():

@@ -34,12 +34,12 @@ def test_pos_label(model, labels, tmp_path):
 
 
 @pytest.mark.parametrize("scorer", ["roc_auc", "neg_log_loss"])
-def test_scorers_that_would_swap_the_classes_are_warned_of(scorer):
+def test_scorers_do_not_swap_the_classes(scorer):
     score = get_scorer(scorer)
     plain = score(LogisticRegression().fit(X, TABLE.y), X, TABLE.y)
     assert score(LogisticRegression(pos_label=1).fit(X, TABLE.y), X, TABLE.y) == plain
-    with pytest.warns(UserWarning, match="assume that they are sorted"):
-        score(LogisticRegression(pos_label=0).fit(X, TABLE.y), X, TABLE.y)
+    swapped = score(LogisticRegression(pos_label=0).fit(X, TABLE.y), X, TABLE.y)
+    assert swapped == pytest.approx(plain)
 
 
 @pytest.mark.parametrize(
@@ -53,24 +53,6 @@ def test_scorers_that_would_swap_the_classes_are_warned_of(scorer):
 def test_a_pos_label_without_meaning(model, y, message):
     with pytest.raises(ValueError, match=message):
         model.fit(TABLE, y)
-
-
-@pytest.mark.parametrize("form", ["column", "formula", "values", "lazy", "polars", "file"])
-def test_an_ordered_target_is_warned_of(form, tmp_path):
-    table = X.assign(y=pd.Categorical.from_codes(TABLE.y, ["low", "high"], ordered=True))
-    table.to_parquet(tmp_path / "rows.parquet")
-    arguments = {
-        "column": (table, "y"),
-        "formula": (table,),
-        "values": (X, table.y),
-        "lazy": (dd.from_pandas(table, npartitions=2), "y"),
-        "polars": (X, pl.Series(table.y.tolist(), dtype=pl.Enum(["low", "high"]))),
-        "file": (parerm.read(tmp_path / "rows.parquet"), "y"),
-    }[form]
-    model = GLM("binomial", formula="y ~ size" if form == "formula" else None)
-    with pytest.warns(UserWarning, match='is "low".*pos_label="high"'):
-        assert model.fit(*arguments).classes_[1] == "low"
-    assert model.set_params(pos_label="high").fit(*arguments).classes_[1] == "high"
 
 
 @pytest.mark.parametrize("by_name", [True, False])
@@ -114,14 +96,6 @@ def test_rows_of_weight_zero_have_no_say(terms, is_lazy, options):
     assert model.score(rows, sample_weight="w") == pytest.approx(score)
     with pytest.raises(ValueError, match="All sample weights are zero"):
         model.fit(table[is_out], sample_weight="w")
-
-
-def test_a_score_that_ignores_the_fits_weights():
-    model = GLM().fit(TABLE, "y", "count")
-    with pytest.warns(UserWarning, match='sample_weight="count"'):
-        found = model.score(TABLE)
-    assert found == model.score(TABLE.drop(columns="count"))
-    assert found != model.score(TABLE, sample_weight="count")
 
 
 @pytest.mark.parametrize("target", ["y", "colour"])

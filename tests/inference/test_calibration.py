@@ -151,7 +151,9 @@ def test_calibration_by_a_column_has_the_t_interval_of_each_groups_residuals(by)
     assert found.index.tolist() == groups.size().index.tolist()
     np.testing.assert_allclose(found.observed, groups["count"].mean())
     ends = [stats.ttest_1samp(gaps, 0).confidence_interval() for _, gaps in groups.gap]
-    np.testing.assert_allclose(found[["ci_lower", "ci_upper"]].sub(found.predicted, axis=0), ends)
+    margins = np.diff(ends)[:, 0] / 2
+    np.testing.assert_allclose(np.log(found.ci_upper / found.observed), margins / found.observed)
+    np.testing.assert_allclose(np.log(found.observed / found.ci_lower), margins / found.observed)
 
 
 def test_a_column_of_fractions_is_cut_into_bins():

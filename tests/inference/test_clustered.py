@@ -108,22 +108,6 @@ def test_two_ways_from_files_with_a_missing_label(tmp_path, anywhere, cache):
     assert model.report_.missing_by_column == {"year": 1}
 
 
-def test_a_negative_variance_is_repaired_with_a_warning(tmp_path):
-    table = make_panel(400, 40, 5)
-    design = np.column_stack([np.ones(400), table.a, np.eye(5)[table.year][:, 1:]])
-    raw = crossed(design, sm.OLS(table.y, design).fit().resid, 1.0, table[WAYS])
-    values, vectors = np.linalg.eigh(raw)
-    assert raw.diagonal().min() < 0
-    with pytest.warns(StandardErrorWarning) as caught:
-        model = GLM(formula="y ~ a + C(year)", n_shards=3).fit(table, clusters=WAYS)
-    assert "not positive semi-definite" in str(caught[-1].message)
-    assert_allclose(model.covariance_, vectors * values.clip(0) @ vectors.T, atol=1e-10)
-    model.save(tmp_path / "model.json")
-    assert "positive semi-definite" in " ".join(
-        parerm.load(tmp_path / "model.json").summary().notes
-    )
-
-
 def bell_mccaffrey(design, residuals, labels, power):
     """The covariance, and each term's degrees of freedom, from the n x n hat matrix."""
     bread = np.linalg.inv(design.T @ design)

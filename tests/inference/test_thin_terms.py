@@ -50,7 +50,10 @@ def test_the_count_is_that_of_the_partial_leverages(n_rows, rtol, is_clustered, 
 @pytest.mark.parametrize("cov_type", ["HC0", "HC1"])
 def test_a_level_with_one_row(cov_type, tmp_path):
     table = pd.DataFrame({"g": [*"ab" * 100, "c"], "y": np.random.default_rng(0).normal(size=201)})
-    with pytest.warns(StandardErrorWarning, match=r'1 term rest.*"g\[c\]" \(1.0\).*rare level'):
+    with (
+        pytest.warns(StandardErrorWarning, match=r'no standard error for 1 term: "g\[c\]"'),
+        pytest.warns(StandardErrorWarning, match=r'1 term rest.*"g\[c\]" \(1.0\).*rare level'),
+    ):
         model = GLM(formula="y ~ 0 + g", cov_type=cov_type).fit(table)
     assert_allclose(counts(model)[1:], [100, 100, 1])
     model.save(tmp_path / "model.json")
