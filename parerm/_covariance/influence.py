@@ -5,11 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 from scipy import linalg
 
+from parerm._cached import cached_property
 from parerm._covariance import meats
 from parerm._covariance.effective_counts import effective_counts, rows_of_high_leverage
 from parerm._covariance.meats import Adjustment, MeatSums, Scorer, Scores, ShardScorer
