@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
 from scipy.linalg import lapack
 
+from parerm._cached import cached_property
 from parerm._covariance.meats import Adjustment, VarianceMoments, eigenpairs, inflation
 from parerm._shard.cluster_sums import DENSE_CELLS, ClusterSums, membership
 from parerm._typing import Array

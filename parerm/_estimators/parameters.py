@@ -264,8 +264,9 @@ class SharedParameters:
     cov_type: str | None = parameter(
         "auto",
         one_of("auto", *COV_TYPES, None, read=str),
-        'The covariance; None saves its cost. "auto" is "cluster" if the fit is given clusters, '
-        'None under L1 or above 4,096 terms without ``errors_for``, and otherwise "HC0".',
+        'The covariance; None saves its cost. "auto" is a sandwich, clustered if the fit has clusters, '
+        "that is corrected for leverage wherever that matters. It is None under L1, or above 4,096 "
+        "terms without ``errors_for``.",
         metavar="TYPE",
         help=f"auto, {', '.join(COV_TYPES)} or none [auto].",
     )
@@ -279,7 +280,7 @@ class SharedParameters:
         "auto",
         BOOL_OR_AUTO,
         "Student's t and F for intervals and tests, with a ``df`` column in the table. "
-        '"auto" means with absorbed factors, several clusterings, CR2 or CR3.',
+        '"auto" means with the default errors, absorbed factors, several clusterings, CR2 or CR3.',
     )
     fit_intercept: bool = parameter(
         True,

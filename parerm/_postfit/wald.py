@@ -146,7 +146,8 @@ def root_of(table: TableTerms, matrix: Array) -> Array:
     taken = matrix @ table.negative / np.where(sizes > 0, sizes, 1.0)[:, None]
     values, vectors = np.linalg.eigh(unit @ unit.T - taken @ taken.T)
     if values[0] < -1e-10:
-        raise ValueError(f"There is no test of {listed(table.labels[used])}. {NEGATIVE_VARIANCE}")
+        terms = listed(table.labels[np.flatnonzero(used)])
+        raise ValueError(f"There is no test of {terms}. {NEGATIVE_VARIANCE}")
     return np.asarray(sizes[:, None] * vectors * np.sqrt(values.clip(min=0)))
 
 

@@ -229,12 +229,9 @@ def _advice_on_errors(fitted: Fitted) -> str | None:
     ):
         return (
             f"With only {report.n_clusters} clusters, the intervals are likely too narrow. "
-            + caveats.remedy_for_few_clusters(fitted)
+            + caveats.USE_DEFAULT
         )
     has_few_rows = report.n_rows < _FEW_ROWS_PER_TERM * (fitted.schema.n_terms + report.n_absorbed)
-    if fitted.cov_type == "HC0" and has_few_rows and report.n_absorbed and not fitted.is_frequency:
-        return 'With so few rows a level, HC0 intervals are too narrow: use cov_type="HC1".'
-    suits_hc3 = caveats.has_leverages(fitted) and not fitted.is_frequency
-    if fitted.cov_type == "HC0" and has_few_rows and suits_hc3:
-        return 'With so few rows a term, HC0 intervals are too narrow: use cov_type="HC3".'
+    if fitted.cov_type == "HC0" and has_few_rows and not fitted.is_frequency:
+        return f"With so few rows a term, HC0 intervals are too narrow. {caveats.USE_DEFAULT}"
     return None

@@ -5,8 +5,6 @@ import numpy as np
 from parerm._covariance.automatic import MOST_UNSEEN
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._covariance.effective_counts import FEWEST_EFFECTIVE
-from parerm._covariance.level_leverage import MOST_OTHER_LEVELS, MOST_PRODUCTS
-from parerm._covariance.meats import MOST_SATTERTHWAITE_TERMS
 from parerm._results import diagnoses
 from parerm._results.fitted import NEXT_ROUND, REFIT, Fitted, groups_of, term_names, terms_in
 from parerm._sandwich import net_errors, unit_rows
@@ -28,7 +26,7 @@ _MOST_GROWTH = 0.04
 _MOST_GROWTH_OF_LEVEL = 0.15
 _ROUNDING_GROWTH = 1e-12
 
-
+USE_DEFAULT = 'The default, cov_type="auto" (--cov-type), allows for that.'
 NEGATIVE_VARIANCE = (
     "Clustered in several ways, a variance is a difference, and here that is not positive. The "
     'usual causes are few clusters in one way, and its own dummies. Leave cov_type at "auto".'
@@ -42,18 +40,6 @@ def is_clustered(fitted: Fitted) -> bool:
 def allows_for_few_clusters(fitted: Fitted) -> bool:
     is_adjusted = fitted.cov_type is not None and COV_TYPES[fitted.cov_type].suits_few_clusters
     return is_adjusted and fitted.estimates.df is not None
-
-
-def has_leverages(fitted: Fitted) -> bool:
-    """Whether HC2 to CR3 could be asked for, and so may be recommended."""
-    if fitted.estimates.has_error is not None or fitted.report.method in ("update", "combine"):
-        return False
-    sizes = sorted((fitted.report.absorbed_levels or {}).values())
-    # CR2 and CR3 have further limits where the largest factor crosses the clusters.
-    is_limited = (
-        is_clustered(fitted) and fitted.report.n_rows * sum(sizes) ** 2 > MOST_PRODUCTS / 10
-    )
-    return sum(sizes[:-1]) <= MOST_OTHER_LEVELS and not is_limited
 
 
 def _or_model(fitted: Fitted, advice: str) -> str:
@@ -108,8 +94,10 @@ def why_unseen(fitted: Fitted) -> str:
     return (
         "Each rests on a single row, such as the only one of a level or of the baseline, or on "
         "rows with one target, and the fit leaves no residual to measure their noise by. Merge "
-        'rare levels, choose a common baseline (reference=), or use cov_type="model" (--cov-type) '
-        "if the family's variance is right."
+        "rare levels, or choose a common baseline (reference=)."
+        + _or_model(
+            fitted, ' If the family\'s variance is right, cov_type="model" needs no residual.'
+        )
     )
 
 
@@ -147,15 +135,12 @@ def thin_errors(fitted: Fitted) -> str | None:
         return (
             f"With only {fitted.report.n_clusters} clusters, the standard errors of {terms} are "
             f"too small, and the p-values cannot be trusted: {_named(fitted, thin)}. Clustered "
-            f"errors need {FEWEST_CLUSTERS} clusters or more. {remedy_for_few_clusters(fitted)}"
+            f"errors need {FEWEST_CLUSTERS} clusters or more. {USE_DEFAULT}"
         )
     if _has_few_rows(fitted):
-        or_model = _or_model(fitted, ' or "model"')
-        remedy = "HC1" if fitted.report.n_absorbed or not has_leverages(fitted) else "HC3"
         return (
             f"With {counted(fitted.report.n_rows, 'row')}, the HC0 errors of {terms} are too "
-            f"small, and the p-values cannot be trusted: {_named(fitted, thin)}. Use "
-            f'cov_type="{remedy}"{or_model} (--cov-type), or fewer terms.'
+            f"small, and the p-values cannot be trusted: {_named(fitted, thin)}. {USE_DEFAULT}"
         )
     unit = "clusters" if is_clustered(fitted) else "rows"
     lead = (
@@ -165,31 +150,11 @@ def thin_errors(fitted: Fitted) -> str | None:
     if is_clustered(fitted):
         return (
             f"{lead} The fit absorbs the residuals of a cluster that has a dummy of its own, or is "
-            "one of the few treated. Treat such terms as controls only, or test them by permuting "
-            "clusters. Other terms are not affected."
+            f"one of the few treated. Other terms are not affected. {USE_DEFAULT}"
         )
-    or_model = _or_model(fitted, '"model" (--cov-type) if the family\'s variance is right, or ')
     return (
-        f"{lead} The cause is a rare level or baseline, an extreme value, or too few rows. Merge "
-        f"rare levels, choose a common baseline (reference=), or use cov_type={or_model}None if "
-        "you only predict. Other terms are sound."
-    )
-
-
-def remedy_for_few_clusters(fitted: Fitted) -> str:
-    if not has_leverages(fitted):
-        return "Cluster at a finer level if those groups are independent, or permute clusters."
-    if len(fitted.report.cluster_counts) > 1:
-        return (
-            'Cluster in that way alone, with cov_type="CR2" or "CR3" (--cov-type), or make it a '
-            "factor of the model and cluster in the other ways."
-        )
-    if COV_TYPES[fitted.cov_type or ""].suits_few_clusters:
-        return 'Leave use_t at "auto", so that Student\'s t allows for them.'
-    if len(fitted.estimates.coef) > MOST_SATTERTHWAITE_TERMS:
-        return 'Use cov_type="CR3" (--cov-type), which allows for few clusters.'
-    return (
-        'Leave cov_type at "auto", or use "CR2" or "CR3" (--cov-type): they allow for few clusters.'
+        f"{lead} The cause is a rare level or baseline, an extreme value, or too few rows. Other "
+        f"terms are sound. {USE_DEFAULT}"
     )
 
 
@@ -235,7 +200,7 @@ def ignored_clusters(fitted: Fitted) -> str | None:
         return None
     return (
         f'cov_type="{fitted.cov_type}" takes the rows to be independent, and makes no use of the '
-        'clusters, so its errors may be far too small. Use cov_type="cluster" (--cov-type), or '
+        'clusters, so its errors may be far too small. Use cov_type="auto" (--cov-type), or '
         "leave the clusters out."
     )
 

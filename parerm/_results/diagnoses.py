@@ -357,5 +357,5 @@ def overdispersion(fitted: Fitted) -> str | None:
         return None
     return (
         f"The counts are over-dispersed, so model-based errors are about {pearson**0.5:.2g} times "
-        'too small. Use a sandwich (cov_type="HC0"), which allows for that.'
+        'too small. The default, cov_type="auto", allows for that.'
     )
