@@ -16,6 +16,7 @@ FEATURES = {
     "by row leverage": "HC2 or HC3",
     "clusters": "`clusters`",
     "cv": "Cross-validation",
+    "delta": '`Huber(delta="auto")`',
     "dispersion": "An estimated dispersion",
     "errors_for": "`errors_for`",
     "lasso": "An L1 penalty",
@@ -95,6 +96,13 @@ CONFLICTS = (
     _from_sums("by row leverage", "HC2 and HC3 need every row's leverage", 'Use "HC0" or "HC1"'),
     _from_sums(
         "balanced", "balanced class weights depend on all rows", "Give class_weight as numbers"
+    ),
+    Conflict(
+        "delta",
+        ("share",),
+        "each site would estimate another delta",
+        '{task}, because under Huber(delta="auto") {reason}. Give all sites one number (--delta), '
+        "such as family_.delta of one site's own fit.",
     ),
     Conflict(
         "cv",

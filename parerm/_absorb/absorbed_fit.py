@@ -16,6 +16,7 @@ from parerm._absorb.panel_loading import Loaded
 from parerm._absorb.panel_newton import (
     Assessment,
     Assessor,
+    Columns,
     Nests,
     PanelFit,
     Trial,
@@ -57,6 +58,12 @@ class AbsorbedProblem(Problem):
     warm: tuple[Array, Array] | None = None
     first: list[Trial] = field(default_factory=list)
 
+    @property
+    def is_small(self) -> bool:
+        panels = self.loaded.panels
+        n_cells = sum(panels.lengths) * self.loaded.schema.n_terms
+        return n_cells <= _MOST_POLISHED_CELLS and panels.shards.is_cached
+
     def starting_from(self, solution: Solution) -> AbsorbedProblem:
         assert isinstance(solution, AbsorbedSolution)
         columns = solution.fit.end.columns
@@ -69,10 +76,20 @@ class AbsorbedProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class AbsorbedSolution(Solution):
-    """``theta`` starts with the mean of the effects. The sandwich is the slopes' alone."""
+    """``theta`` starts with the mean of the effects. The sandwich is the slopes' alone.
+
+    Attributes
+    ----------
+    bias_correction : as in ``Report``
+    response : how the corrected slopes follow a change that ``fit`` would make, unless one to one
+    remaining_bias : about the most that the correction may have left
+    """
 
     fit: PanelFit
     estimate: Normalised
+    bias_correction: str | None = None
+    response: Array | None = None
+    remaining_bias: Array | None = None
 
     @property
     def n_absorbed(self) -> int:
@@ -87,17 +104,24 @@ def fit_absorbed(problem: AbsorbedProblem, goal: Goal) -> AbsorbedSolution:
     loss, moments, first = objective.model.loss, objective.moments, problem.first
     if not first:
         first.append(first_sweep(loaded, loss, problem.warm, measures=False))
-    is_small = sum(panels.lengths) * loaded.schema.n_terms <= _MOST_POLISHED_CELLS
-    tol = min(goal.tol, _POLISHED) if is_small and panels.shards.is_cached else goal.tol
+    tol = min(goal.tol, _POLISHED) if problem.is_small else goal.tol
     assessor = Assessor(loaded, objective, goal, tol, Eliminator(panels.graph))
     stages = [f"{'warm' if first[0].is_warm else 'cold'} start", "Newton with absorbed factors"]
     end = cast(Assessment, descend(assessor.start(first.pop())).end)
     stages += filter(None, [assessor.eliminator.route])
-    fit = PanelFit(end, problem.nests, "; ".join(stages))
-    estimate, null = normalised(loaded, fit, problem.specs), None
+    null = None
     if not goal.is_quiet:
         # The null model is one constant, on the rows that were kept.
         null = null_loss(problem.engine, Objective.of(loss, moments.of_intercept(), 0.0, True, 0))
+    return solution_at(problem, end, stages, null)
+
+
+def solution_at(
+    problem: AbsorbedProblem, end: Assessment, stages: Sequence[str], null: float | None
+) -> AbsorbedSolution:
+    objective, moments = problem.objective, problem.objective.moments
+    fit = PanelFit(end, problem.nests, "; ".join(stages))
+    estimate = normalised(problem.loaded, fit, problem.specs)
     return AbsorbedSolution(
         theta=estimate.coef,
         loss=float(end.totals.loss / moments.weight),
@@ -118,6 +142,16 @@ def fit_absorbed(problem: AbsorbedProblem, goal: Goal) -> AbsorbedSolution:
         fit=fit,
         estimate=estimate,
     )
+
+
+def moved_estimate(problem: AbsorbedProblem, fit: PanelFit, step: Array) -> Normalised:
+    """After a short step in the slopes, which the effects follow to the first order."""
+    coef, table = fit.end.columns.coef.copy(), fit.end.columns.table.copy()
+    along = np.linalg.solve(coef[1:, 1:], step[1:])
+    coef[:, 0] += coef[:, 1:] @ along
+    table[:, 0] += table[:, 1:] @ along
+    moved = replace(fit, end=replace(fit.end, columns=Columns(coef, table)))
+    return normalised(problem.loaded, moved, problem.specs)
 
 
 def _sandwich(end: Assessment, objective: Objective) -> Sandwich:

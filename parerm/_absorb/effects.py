@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ class FactorEffects:
     values : NaN for a level whose rows were all dropped
     probe : its part of the model's one probe for undetermined predictions, or None for zeros
     limits : -1 or 1 for a level that was dropped because its effect is infinite, and else 0
+    uncorrected : the values before the slopes' bias was removed, if it was
     """
 
     spec: Spec
@@ -31,6 +32,7 @@ class FactorEffects:
     values: Array
     probe: Array | None = None
     limits: Array | None = None
+    uncorrected: Array | None = None
 
     @property
     def name(self) -> str:
@@ -77,11 +79,27 @@ class Effects:
     ----------
     n_diverging : by factor, the levels whose effects have no finite estimate
     trials : the binary outcomes that a binomial fit rests on
+    uncorrected : the coefficients before their bias was removed, if it was
     """
 
     factors: tuple[FactorEffects, ...]
     n_diverging: Mapping[str, int]
     trials: float | None = None
+    uncorrected: Array | None = None
+
+    def beside(self, coef: Array, plain: Effects) -> Effects:
+        """With the coefficients and effects of the fit without a correction."""
+        pairs = zip(self.factors, plain.factors, strict=True)
+        factors = tuple(replace(own, uncorrected=other.values) for own, other in pairs)
+        return replace(self, factors=factors, uncorrected=coef)
+
+    @property
+    def plain(self) -> Effects:
+        """Those of the fit without a correction."""
+        factors = (
+            f if f.uncorrected is None else replace(f, values=f.uncorrected) for f in self.factors
+        )
+        return replace(self, factors=tuple(factors), uncorrected=None)
 
     @property
     def has_dropped_levels(self) -> bool:

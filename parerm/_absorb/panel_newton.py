@@ -7,6 +7,7 @@ takes two sweeps: one to solve, and one to measure the distance and sum the meat
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -128,6 +129,7 @@ class Assessment(Iterate):
     earlier : the distances of the two points before this one
     least_curvature : the total below which every row is predicted perfectly
     is_stuck : whether no length of the last step lowered the objective
+    bias : the assessor's ``score_bias``, in the terms' own coordinates
     """
 
     most_trials = 20
@@ -155,6 +157,7 @@ class Assessment(Iterate):
     earlier: tuple[float, float] = (np.inf, np.inf)
     least_curvature: float = 0.0
     is_stuck: bool = False
+    bias: Array | None = None
 
     @property
     def is_diverging(self) -> Array:
@@ -250,7 +253,13 @@ class Assessment(Iterate):
         assert totals is not None
         if not np.isfinite([totals.size, totals.gradient_squares, *totals.products.flat]).all():
             return np.inf
-        return self.assessor.value(trial.columns, totals) - self.objective
+        return self.assessor.value(trial.columns, totals) - self.objective + self._tilt(trial)
+
+    def _tilt(self, trial: Trial) -> float:
+        """What the bias of the score, taken as fixed, adds along the step."""
+        if self.bias is None:
+            return 0.0
+        return float(self.bias @ (trial.columns.coef[1:, 0] - self._origin[0][1:]))
 
     def accepts(self, trial: Trial) -> bool:
         assert trial.swept.totals is not None
@@ -319,13 +328,22 @@ def score_weights(whitener: Array, basis: Array, penalty_gradient: Array) -> Arr
 
 @dataclass(frozen=True)
 class Assessor:
-    """What stays the same from step to step. ``tol`` is the goal's, or finer for polishing."""
+    """What stays the same from step to step.
+
+    Attributes
+    ----------
+    tol : the goal's, or finer for polishing
+    score_bias : gives what to add to the slopes' gradient. The steps then seek a root of that sum.
+    relaxation : the share of the slopes' step to take, since the Hessian lacks that bias's part
+    """
 
     loaded: Loaded
     objective: Objective
     goal: Goal
     tol: float
     eliminator: Eliminator
+    score_bias: Callable[[Columns], Array] | None = None
+    relaxation: float = 1.0
 
     @cached_property
     def family(self) -> Family:
@@ -376,6 +394,8 @@ class Assessor:
             penalty_gradient += kinked.subgradient - kinked.gradient
             gradient = kinked.subgradient @ basis
             hessian = hessian + kinked.damping * basis.T @ basis
+        bias = None if self.score_bias is None else self.score_bias(columns)
+        gradient += 0.0 if bias is None else bias
         may_separate = penalty.unpenalised[1:].any()
         orthogonal = before.next(
             hessian,
@@ -392,6 +412,7 @@ class Assessor:
         projected = np.subtract(columns.table, solved.solutions, out=solved.solutions)
         moved = Columns(columns.coef @ mixing, projected @ mixing)
         along = np.append(0.0, -(gradient @ orthogonal.combinations) * orthogonal.inverse_pivots)
+        along *= self.relaxation
         term_step = moved.coef @ along
         if kinked is not None:
             term_step = kinked.step(moved.coef[:, 0], orthogonal.is_active)
@@ -427,6 +448,7 @@ class Assessor:
             gain=float(level_gain + whitened @ whitened),
             curvatures=curvatures,
             divergence=divergence,
+            bias=None if bias is None else np.linalg.solve(basis.T, bias),
             may_diverge=is_long and divergence is None,
             drift=float(np.sqrt(drift.max(initial=0.0))),
             is_at_rounding=bool(level_gain + whitened @ whitened <= rounding),

@@ -305,7 +305,7 @@ class Panels:
             by_cluster=by_cluster,
         )
         kept = swept.keyed if is_last and self.has_keyed_clusters else None
-        engine, waves = self.with_table(table), self._waves(width)
+        engine, waves = self.with_table(table), self.waves(width)
         for k, sums in enumerate(engine.in_waves("sweep", waves, sweep_panel, sweep, kept=kept)):
             self._add(k, sums, swept)
         return swept
@@ -321,7 +321,7 @@ class Panels:
         sums = ClusterSums(keys, crossings, np.zeros(len(values)), values)
         return Buckets([sums], InlineRunner(), Meter())
 
-    def _waves(self, width: int) -> Iterator[range]:
+    def waves(self, width: int) -> Iterator[range]:
         start, size = 0, 0.0
         for k, (numbers, length) in enumerate(zip(self.numbers, self.lengths, strict=True)):
             size += 32.0 * width * len(numbers) + 8.0 * length * bool(self.graph.places)

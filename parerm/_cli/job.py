@@ -44,8 +44,9 @@ def build_estimator(flags: Mapping[str, Any]) -> FamilyModel:
         raise ValueError("--cv and --alphas go with --alpha cv.")
     given = {name: flags.get(name) for name in estimator.get_params()}
     parameters = {name: value for name, value in given.items() if value is not None}
-    if parameters.get("cov_type", "").lower() == "none":
-        parameters["cov_type"] = None
+    for name in ("cov_type", "bias_correction"):
+        if parameters.get(name, "").lower() == "none":
+            parameters[name] = None
     estimator.set_params(**parameters)
     for flag, kind in LOSS_FLAGS.items():
         if flags.get(flag) is not None:

@@ -119,9 +119,10 @@ def model_options(*, without: tuple[str, ...] = ()) -> Decorator:
     ]
     for name, kind in LOSS_FLAGS.items():
         family, default = family_of(kind()), getattr(kind, name)
-        help = f"Of the {family.name} family, {family.parameter_help[name]} [{default:g}]."
-        read = partial(_read, number_or("estimate"))
-        how: Any = {"callback": read, "metavar": "X"} if family.can_estimate else {"type": float}
+        default = default if isinstance(default, str) else f"{default:g}"
+        help = f"Of the {family.name} family, {family.parameter_help[name]} [{default}]."
+        read = partial(_read, number_or(family.to_estimate))
+        how: Any = {"callback": read, "metavar": "X"} if family.to_estimate else {"type": float}
         flags.append(click.option(f"--{name.replace('_', '-')}", help=help, **how))
     return group(*flags)
 
@@ -192,7 +193,14 @@ exponentiate_option = click.option(
     "--exponentiate", is_flag=True, help="Show exp of the estimates, as odds ratios."
 )
 
-table_options = group(format_option, level_option, exponentiate_option)
+of_option = click.option(
+    "--of",
+    type=click.Choice(["unpenalised", "penalised"]),
+    default="unpenalised",
+    help="The coefficients that a ridge fit's tests and intervals are of [unpenalised].",
+)
+
+table_options = group(format_option, level_option, exponentiate_option, of_option)
 
 plot_option = click.option("--plot", metavar="FILE", help="Draw the figure, as .png, .svg or .pdf.")
 

@@ -56,13 +56,13 @@ def print_csv(frame: pd.DataFrame) -> None:
 
 
 def print_model(model: ShardedEstimator, flags: Mapping[str, Any]) -> None:
-    asked = (flags["level"], flags["exponentiate"])
+    asked = {name: flags[name] for name in ("level", "exponentiate", "of")}
     if flags["output_format"] == "table":
-        click.echo(model.summary(*asked))
+        click.echo(model.summary(**asked))
     elif flags["output_format"] == "csv":
-        print_csv(model.coef_table(*asked).reset_index())
+        print_csv(model.coef_table(**asked).reset_index())
     else:
-        print_json(_document(model, model.coef_table(*asked).reset_index()))
+        print_json(_document(model, model.coef_table(**asked).reset_index()))
 
 
 def print_models(models: Mapping[str, ShardedEstimator], flags: Mapping[str, Any]) -> None:

@@ -26,6 +26,7 @@ _row_options = options.group(
 @options.format_flag("markdown", "latex", "html")
 @options.level_option
 @options.exponentiate_option
+@options.of_option
 @options.plot_option
 def summary(models: tuple[str, ...], **flags: Any) -> None:
     """Print a saved model's coefficients and report, or several models side by side.
@@ -40,9 +41,12 @@ def summary(models: tuple[str, ...], **flags: Any) -> None:
 
     with session():
         check_plot(plot := flags["plot"])
+        is_plain = len(models) == 1 and flags["output_format"] in options.FORMATS
+        if flags["of"] == "penalised" and (plot is not None or not is_plain):
+            raise click.UsageError("--of penalised is for one model's table, without --plot.")
         stems = Counter(Path(path).stem for path in set(models))
         named = {Path(p).stem if stems[Path(p).stem] == 1 else p: load(p) for p in models}
-        if len(models) == 1 and flags["output_format"] in options.FORMATS:
+        if is_plain:
             print_model(next(iter(named.values())), flags)
         else:
             print_models(named, flags)

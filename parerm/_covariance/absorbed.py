@@ -147,6 +147,11 @@ class AbsorbedInfluence(Influence):
     def directions(self) -> Array:
         return np.asarray(self.fit.end.columns.coef[:, 1:] @ self._scales)
 
+    @cached_property
+    def whitener(self) -> Array:
+        response = self.solution.response
+        return self.directions if response is None else np.asarray(response @ self.directions)
+
     @property
     def level_directions(self) -> Array:
         return np.asarray(self.fit.end.columns.table[:, 1:] @ self._scales)

@@ -30,7 +30,7 @@ from parerm._postfit.prediction import Predictor, mean_interval
 from parerm._postfit.residuals import residuals
 from parerm._postfit.wald import WaldTest, wald_test
 from parerm._reporting.summary import Summary, summarise
-from parerm._results.coefficients import coefficient_table, covariance_table
+from parerm._results.coefficients import covariance_table, tested_table
 from parerm._results.diagnoses import ASSIGNED, no_covariance
 from parerm._results.fitted import Fitted
 from parerm._storage import records
@@ -79,7 +79,7 @@ def with_assigned(fitted: Fitted, intercept: Any, coef: Any) -> Fitted:
     estimates = replace(
         fitted.estimates, coef=given, covariance_root=None, effective_counts=None, unseen=None
     )
-    return replace(fitted, estimates=estimates, cov_type=None, is_assigned=True)
+    return replace(fitted, estimates=estimates, cov_type=None, is_assigned=True, unpenalised=None)
 
 
 def by_column(fitted: Fitted, coef: Array) -> Array:
@@ -227,7 +227,9 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
             raise AttributeError("There are no effects_, because the fit absorbed no factors.")
         return {factor.name: factor.as_series() for factor in effects.factors}
 
-    def coef_table(self, level: float = 0.95, exponentiate: bool = False) -> pd.DataFrame:
+    def coef_table(
+        self, level: float = 0.95, exponentiate: bool = False, *, of: str = "unpenalised"
+    ) -> pd.DataFrame:
         """The estimates with their standard errors, tests and intervals.
 
         Parameters
@@ -237,6 +239,9 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         exponentiate : bool
             Give ``exp`` of the estimates and the intervals' ends, as for odds ratios.
             ``std_error`` and ``z`` stay on the scale of the linear predictor.
+        of : {"unpenalised", "penalised"}
+            The coefficients that a ridge fit's tests and intervals are of. By default its table
+            gains ``unpenalised`` and ``unpenalised_std_error``, from which they come.
 
         Returns
         -------
@@ -246,13 +251,19 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
             seventh column, ``df``, has its degrees of freedom.
         """
         exponentiate = choice("exponentiate", exponentiate, (True, False))
-        return coefficient_table(self._as_fitted, level, exponentiate)
+        return tested_table(self._tabled(of), level, exponentiate)
 
-    def summary(self, level: float = 0.95, exponentiate: bool = False) -> Summary:
+    def summary(
+        self, level: float = 0.95, exponentiate: bool = False, *, of: str = "unpenalised"
+    ) -> Summary:
         """The table with the report and any caveats: text when printed, HTML in a notebook."""
         return summarise(
-            self._as_fitted, level, choice("exponentiate", exponentiate, (True, False))
+            self._tabled(of), level, choice("exponentiate", exponentiate, (True, False))
         )
+
+    def _tabled(self, of: str) -> Fitted:
+        is_own = choice("of", of, ("unpenalised", "penalised")) == "penalised"
+        return replace(self._as_fitted, unpenalised=None) if is_own else self._as_fitted
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON, for ``parerm.load``. It holds no code and no training rows.
@@ -311,7 +322,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         >>> round(model.wald_test(contrast={"soil[b]": 1, "soil[c]": -1}).p_value, 3)
         1.0
         """
-        return wald_test(self._with_covariance("wald_test"), terms, contrast, value)
+        return wald_test(self._with_covariance("wald_test").tested, terms, contrast, value)
 
     def anova(
         self,
@@ -348,7 +359,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         {'soil': 81.7}
         """
         if choice("test", test, ("wald", "lr")) == "wald":
-            return wald_anova(self._with_covariance('anova(test="wald")'))
+            return wald_anova(self._with_covariance('anova(test="wald")').tested)
         call = Call.of(X, y, sample_weight=sample_weight, offset=offset, exposure=exposure)
         return likelihood_ratio_anova(self._as_fitted, self._settings(), call)
 
@@ -361,7 +372,8 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         -------
         DataFrame of shape (n_rows, 3), lazy if X is
             ``mean``, ``ci_lower`` and ``ci_upper``. The interval is for the mean, not for a new
-            target, and is NaN where the fit does not determine the mean.
+            target, and is NaN where the fit does not determine the mean. A ridge fit's
+            interval is that of the unpenalised model.
         """
         return mean_interval(self._predictor, X, offset, exposure, level)
 

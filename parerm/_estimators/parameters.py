@@ -336,6 +336,14 @@ class SharedParameters:
         "They may have millions of levels. In a formula: ``y ~ x | worker + firm^year``.",
         help="Factors to absorb as fixed effects, as in worker,firm:year.",
     )
+    bias_correction: str | None = parameter(
+        "auto",
+        one_of("auto", None, read=str),
+        "Removes the bias that absorbed effects give a binomial model's slopes. None gives the "
+        "plain maximum likelihood fit.",
+        metavar="auto|none",
+        help="Remove the bias that absorbed effects give a binomial model's slopes [auto].",
+    )
     categorical: Sequence[str | int] | None = parameter(
         None,
         Values("list of str or int", _columns, list),

@@ -132,14 +132,14 @@ def _table_of(result: Any, level: float, exponentiate: bool) -> pd.DataFrame:
             )
         if result.index.has_duplicates:
             raise ValueError("The table has several rows with one label. Draw them as a list.")
-        return result
+        return _as_drawn(result)
     if not isinstance(result, ShardedEstimator):
         raise TypeError(
             f"plot_intervals takes fitted parerm estimators or their tables, not "
             f"{type(result).__name__}. Open a saved model with parerm.load."
         )
     fitted = result._as_fitted
-    table, terms = result.coef_table(level, exponentiate), TableTerms.of(fitted)
+    table, terms = _as_drawn(result.coef_table(level, exponentiate)), TableTerms.of(fitted)
     table.loc[terms.separated, "estimate"] = np.nan
     is_shown = (table.index.get_level_values("term") != "intercept") | (not fitted.fit_intercept)
     if (thin := terms.thin & is_shown).any():
@@ -150,8 +150,16 @@ def _table_of(result: Any, level: float, exponentiate: bool) -> pd.DataFrame:
         )
     table = table.loc[is_shown]
     heading = ratio_name(fitted.loss).capitalize() if exponentiate else "Coefficient"
+    heading = heading if fitted.unpenalised is None else f"Unpenalised {heading.lower()}"
     table.attrs = {"estimand": heading, "level": level, "no_effect": float(exponentiate)}
     return table
+
+
+def _as_drawn(table: pd.DataFrame) -> pd.DataFrame:
+    """With the estimates that its intervals are about."""
+    if not {"unpenalised", "unpenalised_std_error"} <= set(table.columns):
+        return table
+    return table.assign(estimate=table["unpenalised"], std_error=table["unpenalised_std_error"])
 
 
 def _no_effect(table: pd.DataFrame) -> float | None:

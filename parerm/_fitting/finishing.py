@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from parerm._absorb.absorbed_fit import AbsorbedProblem, AbsorbedSolution
@@ -28,14 +29,14 @@ from parerm._data.schema import Schema
 from parerm._data.source import ABSORBED_ROLE, Source
 from parerm._engine.meter import Meter
 from parerm._files.libsvm import Numbering
-from parerm._fitting.defaults import choose_errors, is_wide
+from parerm._fitting.defaults import Errors, choose_errors, is_wide
 from parerm._fitting.preparing import Prepared
 from parerm._fitting.settings import Settings
 from parerm._fitting.solving import has_sums
 from parerm._results import diagnoses
 from parerm._results.caveats import caveats
 from parerm._results.fitted import Estimates, Fitted, RunningSums, SiteSums, aliases_of, probes_of
-from parerm._results.report import Report, statistics_of, with_pearson
+from parerm._results.report import Report, Statistics, statistics_of, with_pearson
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._solvers.sufficient import SufficientStatistics, indicators
@@ -125,6 +126,43 @@ class Outcome:
     stale: Array | None = None
 
 
+def covariance_of(
+    errors: Errors, influence: Influence, statistics: Statistics, *, is_exact: bool
+) -> Covariance:
+    assert errors.cov_type is not None
+    if errors.cov_type == "auto":
+        covariance = default_covariance(influence, use_t=errors.use_t)
+    else:
+        covariance = estimate_covariance(
+            influence, errors.cov_type, statistics.dispersion, use_t=errors.use_t
+        )
+    bias = influence.solution.remaining_bias if isinstance(influence, AbsorbedInfluence) else None
+    if errors.cov_type == "auto" and bias is not None and covariance.root is not None:
+        # On many short levels it outgrows the noise, and intervals must still cover.
+        covariance = replace(covariance, root=np.column_stack([covariance.root, bias]))
+    return without_empty_errors(covariance, influence, statistics.deviance, is_exact=is_exact)
+
+
+def estimates_of(objective: Objective, solution: Solution, covariance: Covariance) -> Estimates:
+    of_aliased = solution.null_directions[-1:] if solution.aliased.any() else ()
+    return Estimates(
+        coef=objective.model.uncentred(solution.theta),
+        covariance_root=covariance.root,
+        aliased=solution.aliased,
+        separated=solution.separated,
+        is_complete=solution.is_complete,
+        effective_counts=covariance.counts,
+        probes=probes_of(objective, solution.null_directions),
+        df=covariance.df,
+        has_error=covariance.has_error,
+        covariations=covariance.covariations,
+        unseen=covariance.unseen,
+        negative_root=covariance.negative_root,
+        alias_probes=probes_of(objective, of_aliased),
+        aliases=aliases_of(objective, *of_aliased) if of_aliased and covariance.cov_type else None,
+    )
+
+
 def finish(settings: Settings, outcome: Outcome) -> Fitted:
     objective, solution, origin = outcome.objective, outcome.solution, outcome.origin
     estimates_dispersion = is_to_estimate(settings.loss)
@@ -133,19 +171,10 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
     is_exact = outcome.schema.classes is None and is_exact_fit(objective, statistics.deviance)
     covariance = Covariance()
     if errors.cov_type is not None:
-        influence, use_t = outcome.influence(), errors.use_t
-        if errors.cov_type == "auto":
-            covariance = default_covariance(influence, use_t=use_t)
-        else:
-            covariance = estimate_covariance(
-                influence, errors.cov_type, statistics.dispersion, use_t=use_t
-            )
-        covariance = without_empty_errors(
-            covariance, influence, statistics.deviance, is_exact=is_exact
-        )
+        influence = outcome.influence()
+        covariance = covariance_of(errors, influence, statistics, is_exact=is_exact)
         if outcome.stale is not None:
             covariance = with_unseen(covariance, influence.whitener @ outcome.stale)
-    of_aliased = solution.null_directions[-1:] if solution.aliased.any() else ()
     meter, gap, n_bytes = outcome.meter, covariance.gap, outcome.bytes_a_read
     extra_errors = covariance.extra_errors
     residuals = None if solution.residuals is None else solution.residuals.T.tolist()
@@ -176,26 +205,10 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
         estimated_dispersion=dispersion if estimates_dispersion else None,
         dispersion_std_error=None if extra_errors is None else float(extra_errors[0]),
     )
-    estimates = Estimates(
-        coef=objective.model.uncentred(solution.theta),
-        covariance_root=covariance.root,
-        aliased=solution.aliased,
-        separated=solution.separated,
-        is_complete=solution.is_complete,
-        effective_counts=covariance.counts,
-        probes=probes_of(objective, solution.null_directions),
-        df=covariance.df,
-        has_error=covariance.has_error,
-        covariations=covariance.covariations,
-        unseen=covariance.unseen,
-        negative_root=covariance.negative_root,
-        alias_probes=probes_of(objective, of_aliased),
-        aliases=aliases_of(objective, *of_aliased) if of_aliased and errors.cov_type else None,
-    )
     return Fitted(
         schema=outcome.schema,
         loss=objective.model.loss,
-        estimates=estimates,
+        estimates=estimates_of(objective, solution, covariance),
         report=report,
         alpha=outcome.alpha,
         fit_intercept=settings.fit_intercept and not settings.absorb,
@@ -284,6 +297,7 @@ def _with_effects(fitted: Fitted, problem: AbsorbedProblem, solution: AbsorbedSo
         n_singletons=loaded.n_singletons,
         n_uninformative=loaded.n_uninformative,
         connected_groups=estimate.n_groups,
+        bias_correction=solution.bias_correction,
     )
     trials = None
     if family_of(fitted.loss).name == "binomial":

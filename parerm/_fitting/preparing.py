@@ -37,6 +37,7 @@ from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
 from parerm._fitting import refusals
 from parerm._fitting.defaults import default_cluster_factor
+from parerm._fitting.huber_scale import with_estimated_delta
 from parerm._fitting.opening import Call, open_source, warn_of_ordered_labels
 from parerm._fitting.settings import Settings
 from parerm._shard.moments import Moments, measure
@@ -49,6 +50,7 @@ from parerm._text import listed, quoted
 from parerm._typing import Array
 from parerm._warnings import silence
 from parerm.losses import Loss, NegativeBinomial, Poisson
+from parerm.losses._continuous import USUAL_DELTA, has_auto_delta, with_delta
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
 
@@ -81,7 +83,7 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
         problem = absorbed_problem(settings, source, coding, layout, meter)
         dataset = Dataset(problem.engine, problem.loaded.schema, problem.loaded.census)
         alpha = settings.strength.alpha(problem.objective.moments.weight)
-        return Prepared(source, dataset, problem, alpha, shuffle)
+        return Prepared(source, dataset, _with_scale(settings, problem), alpha, shuffle)
     dataset, first = load(
         source, coding, layout, meter, partial(survey_pieces, settings, source, coding)
     )
@@ -105,13 +107,19 @@ def set_up(
     objective = objective_of(settings, dataset.schema, read.moments, centre)
     refusals.check_start(objective, source)
     engine = dataset.engine if weighting is None else dataset.engine.through(weighting)
-    problem = read.added_to(Problem.pooled(objective, engine))
+    problem = _with_scale(settings, read.added_to(Problem.pooled(objective, engine)))
     refusals.check_unpenalised(settings, problem, dataset.schema)
     return Prepared(source, dataset, problem, settings.strength.alpha(read.moments.weight), shuffle)
 
 
+def _with_scale(settings: Settings, problem: Problem) -> Problem:
+    return with_estimated_delta(problem, settings.tol) if has_auto_delta(settings.loss) else problem
+
+
 def _first_loss(settings: Settings, schema: Schema) -> Loss:
-    """A dispersion is estimated from Poisson's fit, on the same shards."""
+    """A dispersion is estimated from Poisson's fit, on the same shards. Any delta measures them."""
+    if has_auto_delta(settings.loss):
+        return with_delta(settings.loss, USUAL_DELTA)
     return Poisson() if is_to_estimate(settings.loss) else settings.loss_for(schema.classes)
 
 
@@ -211,7 +219,8 @@ def _first_guess(
 
 
 def _expands(settings: Settings) -> bool:
-    return settings.method == "refine" and not (settings.has_lasso or settings.varies_alpha)
+    is_open = settings.varies_alpha or has_auto_delta(settings.loss)
+    return settings.method == "refine" and not (settings.has_lasso or is_open)
 
 
 @dataclass(frozen=True)
@@ -337,7 +346,8 @@ def absorbed_problem(
     schema, panels, specs = loaded.schema, loaded.panels, source.absorbed
     warn_of_ordered_labels(settings, source, schema)
     check_terms(schema, settings.penalty_factor)
-    first = first_sweep(loaded, settings.loss, _warm_start(settings, loaded, specs), measures=True)
+    loss = _first_loss(settings, schema)
+    first = first_sweep(loaded, loss, _warm_start(settings, loaded, specs), measures=True)
     moments, own = first.swept.moments, panels.cluster_factor
     assert moments is not None
     nests: Nests = {pair: clusters for pair, (clusters, _) in (first.swept.nests or {}).items()}
@@ -347,7 +357,7 @@ def absorbed_problem(
     strength, factors = settings.strength, term_factors(schema, settings.penalty_factor)
     alpha = strength.alpha(moments.weight)
     objective = Objective.of(
-        settings.loss, moments, alpha, False, settings.seed, strength.l1_ratio, factors=factors
+        loss, moments, alpha, False, settings.seed, strength.l1_ratio, factors=factors
     )
     sizes, engine = (moments.n_rows, moments.n_effective), panels.shards.through(rows_of)
     return AbsorbedProblem(

@@ -32,6 +32,7 @@ from parerm._solvers.route import MOST_DENSE_TERMS
 from parerm._solvers.submodels import undetermined
 from parerm._text import counted, listed
 from parerm.losses import Loss
+from parerm.losses._continuous import has_auto_delta
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
 
@@ -76,6 +77,7 @@ def check_features_agree(
         or (is_from_sums and kind and kind.needs_clusters),
         "cv": is_cv,
         "dispersion": is_to_estimate(loss),
+        "delta": has_auto_delta(loss),
         "errors_for": settings.errors_for,
         "lasso": settings.has_lasso,
         "model errors": kind and kind.needs_likelihood,

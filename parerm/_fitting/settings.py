@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from parerm._formula.algebra import Formula
 from parerm._results.fitted import Fitted
 from parerm._warnings import warn
-from parerm.losses import Loss
+from parerm.losses import Huber, Loss
+from parerm.losses._continuous import has_auto_delta, with_delta
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Settings:
     penalty_factor: Mapping[str, float] = field(default_factory=dict)
     pos_label: Any = None
     use_t: Any = "auto"
+    bias_correction: str | None = "auto"
     errors_for: tuple[str, ...] = ()
     absorb: tuple[str | tuple[str, ...], ...] = ()  # as written, or a formula's columns
     many_classes: Loss | None = None  # the loss to use if the target has over two
@@ -70,6 +72,12 @@ class Settings:
     @property
     def has_lasso(self) -> bool:
         return self.strength.value * self.strength.l1_ratio > 0
+
+    def with_delta_of(self, fitted: Loss) -> Settings:
+        """With Huber's "auto" held at the delta that an earlier fit has estimated."""
+        if not (has_auto_delta(self.loss) and isinstance(fitted, Huber)):
+            return self
+        return replace(self, loss=with_delta(self.loss, fitted.delta))
 
     def loss_for(self, classes: Sequence[Any] | None) -> Loss:
         return (self.many_classes or self.loss) if len(classes or ()) > 2 else self.loss

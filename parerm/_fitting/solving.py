@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from parerm._absorb.absorbed_fit import AbsorbedProblem, fit_absorbed
+from parerm._absorb.incidental import without_bias
 from parerm._fitting.defaults import choose_errors, is_wide
 from parerm._fitting.preparing import Prepared
 from parerm._fitting.settings import Settings
@@ -30,6 +31,7 @@ from parerm._solvers.refine import refine
 from parerm._solvers.route import choose_route
 from parerm._solvers.submodels import with_null_loss
 from parerm.losses._counts import is_to_estimate
+from parerm.losses._family import family_of
 
 
 def doubt_of_average(settings: Settings, prepared: Prepared, solution: Solution) -> str | None:
@@ -69,7 +71,14 @@ def solve(
     problem = prepared.problem
     goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=is_quiet)
     if isinstance(problem, AbsorbedProblem):
-        return fit_absorbed(problem, goal)
+        solution = fit_absorbed(problem, goal)
+        is_biased = family_of(settings.loss).name == "binomial"
+        # A path, and an L1 penalty's zeros, are those of the plain objective.
+        if is_biased and settings.bias_correction and not (is_quiet or settings.has_lasso):
+            return without_bias(
+                problem, solution, has_labels=prepared.dataset.schema.classes is not None
+            )
+        return solution
     if is_to_estimate(settings.loss):
         poisson_goal = replace(goal, needs_sandwich=problem.objective.penalty.is_smooth)
         return estimate_dispersion(

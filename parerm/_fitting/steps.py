@@ -9,6 +9,7 @@ from parerm._fitting.opening import Call
 from parerm._fitting.preparing import Prepared, prepare
 from parerm._fitting.settings import Settings
 from parerm._fitting.solving import doubt_of_average, solve
+from parerm._fitting.unpenalised import with_unpenalised
 from parerm._results.fitted import Fitted
 
 
@@ -21,5 +22,6 @@ def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
 def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:
     solution = solve(settings, prepared)
     fitted = conclude(settings, prepared, solution, doubt_of_average(settings, prepared, solution))
+    fitted = with_unpenalised(settings, fitted, prepared.problem.objective, solution, prepared)
     warn_of_caveats(settings, fitted, solution.n_iter)
     return fitted, solution.n_iter

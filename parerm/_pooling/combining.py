@@ -26,6 +26,7 @@ from parerm._engine.threads import single_blas_thread
 from parerm._fitting.finishing import Origin, finish, warn_of_caveats
 from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
+from parerm._fitting.unpenalised import with_unpenalised
 from parerm._memory import count_bytes
 from parerm._pooling import pooling
 from parerm._results.fitted import NEXT_ROUND, Fitted, RunningSums, SiteSums, groups_of, term_names
@@ -205,7 +206,7 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
         doubt=doubt,
         running_sums=RunningSums(sufficient, sum(moved, still), last_distance=distance),
     )
-    fitted = finish(settings, outcome)
+    fitted = with_unpenalised(settings, finish(settings, outcome), objective, solution)
     if shared_point is not None and shared_point.n_rows not in (None, moments.n_rows):
         warn(
             f"These shares have {counted(moments.n_rows, 'row')}, and the last round's had "

@@ -15,6 +15,7 @@ from parerm._fitting.opening import Call, open_like
 from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
 from parerm._fitting.steps import fit_model
+from parerm._fitting.unpenalised import with_unpenalised
 from parerm._pooling import pooling
 from parerm._results.diagnoses import ASSIGNED
 from parerm._results.fitted import REFIT, Fitted, RunningSums, groups_of
@@ -47,7 +48,7 @@ def add_rows(
     if earlier is None:
         return fit_model(replace(settings, keeps_sums=True), call)
     running_sums = _running_sums_of(earlier)
-    settings = replace(settings, earlier=earlier)
+    settings = replace(settings.with_delta_of(earlier.loss), earlier=earlier)
     with single_blas_thread(), metered(settings.progress) as meter:
         source, coding = open_like(earlier, settings, call)
         if not source.table.is_table and (width := len(source.roles.features)) != len(
@@ -109,6 +110,7 @@ def add_rows(
         running_sums=RunningSums(sufficient, shift, (*batches, batch)),
     )
     fitted = replace(finish(settings, outcome), selection=earlier.selection, search=earlier.search)
+    fitted = with_unpenalised(settings, fitted, objective, solution)
     if fitted.running_sums and fitted.running_sums.ends_with_a_repeat:
         warn(
             f"These {added.n_rows:,} rows have the same means and variances as some that the model "

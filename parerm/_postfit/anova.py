@@ -185,7 +185,12 @@ def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd
                 "same rows and filter, and any target, weights or offset that the fit was given as "
                 "values."
             ) from None
-        problem = prepared.problem
+        problem, inflation = prepared.problem, 1.0
+        if isinstance(problem, AbsorbedProblem) and fitted.report.bias_correction:
+            # Noisy effects inflate the ratio of maximised likelihoods, as they do the slopes.
+            full = fit_absorbed(problem, Goal(tol=settings.tol, max_iter=settings.max_iter))
+            assert fitted.effects is not None
+            inflation /= 1.0 - full.n_absorbed / (fitted.effects.trials or math.inf)
         pairs = [(g.containing, np.concatenate([g.own, g.containing])) for g in groups]
         keys = list(dict.fromkeys(tuple(terms) for pair in pairs for terms in pair))
         goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
@@ -201,7 +206,9 @@ def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd
             ratio = rise / larger.loss if larger.loss > 0 else math.inf
             statistic = moments.targets.n_observations * math.log1p(ratio)
         else:
-            statistic = 2.0 * moments.weight * rise / (statistics.dispersion or math.nan)
+            statistic = (
+                2.0 * moments.weight * rise / inflation / (statistics.dispersion or math.nan)
+            )
         rows.append((df, statistic, float(special.chdtrc(df, statistic))))
         unconverged += [group.name] * (not (larger.converged and smaller.converged))
     if unconverged:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from parerm._absorb.incidental import FEWEST_ROWS
 from parerm._data import arrow
 from parerm._data.source import ABSORBED_ROLE, Source
 from parerm._engine.tasks import Task
@@ -20,6 +21,7 @@ from parerm._postfit.own_rows import absorbed_errors
 from parerm._postfit.prediction import Predictor, interval_of_mean, why_no_errors
 from parerm._results.caveats import is_unseen, thin_coefficients, why_unseen
 from parerm._results.coefficients import (
+    beside_unpenalised,
     critical_value,
     degrees_of_freedom,
     errors_of_mixtures,
@@ -33,6 +35,7 @@ from parerm._warnings import (
     PredictionWarning,
     SeparationWarning,
     StandardErrorWarning,
+    silence,
     warn,
 )
 from parerm.losses._family import family_of
@@ -44,6 +47,10 @@ _THIN_SHARE = 0.25
 # The roles that only the errors after absorbing need.
 _OF_THE_FIT = ("y", "clusters")
 _GRADIENT_CELLS = 2**19
+_PAIRS = (
+    "These estimates have no intervals, and may be a fifth too small: with about 2 rows a level, "
+    "the slopes are known but the absorbed effects are not. Report the odds ratios instead."
+)
 
 
 def marginal_effects(
@@ -52,14 +59,14 @@ def marginal_effects(
     request, planner = _prepare(predictor, X, by, rows, level)
     is_linear = family_of(predictor.fitted.loss).link_name == "identity"
     planner.add_effects(columns, predictor.fitted.binary, is_linear=is_linear)
-    return _table(request, planner, ["term"], EFFECT)
+    return _tested_table(request, planner, ["term"], EFFECT)
 
 
 def average_prediction(
     predictor: Predictor, X: Any, at: Any, by: Any, rows: Mapping[str, Any], level: float
 ) -> pd.DataFrame:
     request, planner = _prepare(predictor, X, by, rows, level)
-    return _table(request, planner, planner.add_predictions(at), PREDICTION)
+    return _tested_table(request, planner, planner.add_predictions(at), PREDICTION)
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,43 @@ def _prepare(
     absorbed = {c for role, c in source.roles.named.items() if role.startswith(ABSORBED_ROLE)}
     planner = Planner(fitted.schema, fitted.n_outputs, booleans, offsets, absorbed)
     return _Request(predictor, X, rows, source, level), planner
+
+
+def _tested_table(
+    request: _Request, planner: Planner, names: list[str], estimand: str
+) -> pd.DataFrame:
+    """A ridge fit's intervals are of the unpenalised model, which takes a sweep of its own."""
+
+    def table_of(model: Fitted) -> pd.DataFrame:
+        own = replace(request, predictor=replace(request.predictor, fitted=model.averaged))
+        table, report = _table(own, planner, names, estimand), model.report
+        trials = fitted.effects and fitted.effects.trials
+        if (
+            report.bias_correction
+            and trials
+            and trials < FEWEST_ROWS * report.n_absorbed
+            and estimand == EFFECT
+        ):
+            table.iloc[:, 1:] = np.nan
+            warn(_PAIRS, StandardErrorWarning)
+        return table
+
+    table = table_of(fitted := request.predictor.fitted)
+    if fitted.unpenalised is None:
+        return table
+    if fitted.why_untested:
+        warn(f"These estimates have no intervals. {fitted.why_untested}", StandardErrorWarning)
+        return beside_unpenalised(table, table * np.nan)
+    with silence():  # its remedies would include a penalty
+        tested = table_of(fitted.tested)
+    if count := int((tested["std_error"].isna() & table["std_error"].notna()).sum()):
+        warn(
+            f"There is no interval for {counted(count, 'estimate')}. Intervals are of the "
+            "unpenalised model, in which they depend on collinear or separated terms, or on a "
+            "single row or cluster.",
+            StandardErrorWarning,
+        )
+    return beside_unpenalised(table, tested)
 
 
 def _table(request: _Request, planner: Planner, names: list[str], estimand: str) -> pd.DataFrame:

@@ -58,6 +58,8 @@ def absorbed_errors(
     """Raises ``OtherRowsError`` unless X and ``rows`` hold all that the fit was given."""
     rows = {"y": None, "clusters": None, **rows}
     _check_roles(fitted, X, rows)
+    if settings.strength.value and not fitted.alpha and settings.drop_first == "auto":
+        settings = replace(settings, drop_first=False)  # as the penalty had coded the factors
     strength = Strength(fitted.alpha, on_sum=False)
     cov_type = "auto" if fitted.has_default_errors else fitted.cov_type
     settings = replace(settings, cov_type=cov_type, strength=strength)

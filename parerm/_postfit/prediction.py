@@ -295,20 +295,23 @@ def predict_chunk(
 
 @dataclass(frozen=True)
 class _WithErrors(Predictor):
-    """Gives each row's linear predictor beside the margin of its interval."""
+    """Gives each row's linear predictor, and the centre and the margin of its interval."""
 
     level: float = 0.95
 
     @property
     def row_shape(self) -> tuple[int, ...]:
-        return (2,)
+        return (3,)
 
     def predict(self, batch: Batch) -> Array:
         design = self.fitted.schema.design(batch, allow_unseen=self.allow_unseen)
         runs = Shard(design, np.empty(len(batch))).runs(_ROWS_AT_ONCE)
-        margins = np.concatenate([np.empty(0), *(self._margins(run.design) for run in runs)])
-        margins[self.undetermined(batch)] = np.nan
-        return np.column_stack([super().predict(batch), margins])
+        tested = replace(self, fitted=self.fitted.tested, on_undetermined=None)
+        margins = np.concatenate([np.empty(0), *(tested._margins(run.design) for run in runs)])
+        margins[tested.undetermined(batch) | bool(self.fitted.why_untested)] = np.nan
+        eta = super().predict(batch)
+        centre = eta if tested.fitted is self.fitted else Predictor.predict(tested, batch)
+        return np.column_stack([eta, centre, margins])
 
     def _margins(self, design: Design) -> Array:
         fitted, estimates = self.fitted, self.fitted.estimates
@@ -347,6 +350,8 @@ def with_intervals(predictor: Predictor, level: float, purpose: str) -> tuple[Pr
     }
     refuse_conflicts(features, task=purpose, cause=no_covariance(fitted))
     critical_value(level)  # refuses a bad level before the rows are read
+    if fitted.why_untested:
+        warn(f"These means have no intervals. {fitted.why_untested}", StandardErrorWarning)
     if thin := term_names(predictor.fitted.schema, thin_coefficients(predictor.fitted)):
         warn(
             f"The intervals of rows that depend on {listed(thin)} are too narrow, because those "
@@ -366,9 +371,9 @@ def mean_interval(predictor: Predictor, X: Any, offset: Any, exposure: Any, leve
 
 
 def _interval(rows: Array, loss: Loss) -> Array:
-    eta, margin = rows.T
+    eta, centre, margin = rows.T
     with np.errstate(over="ignore"):
-        ends = loss.mean(eta - margin), loss.mean(eta + margin)
+        ends = loss.mean(centre - margin), loss.mean(centre + margin)
     return np.column_stack([loss.mean(eta), np.minimum(*ends), np.maximum(*ends)])
 
 

@@ -28,6 +28,11 @@ from parerm._warnings import SeparationWarning, StandardErrorWarning, warn
 # Of the greatest singular value of a correlation's root. A variance that is really 0 falls below
 # the first, and so may those of powers of a year, which have no digits left below the second.
 _SLIGHT, _LOST = 1e-6, 1e-13
+_UNIDENTIFIED = (
+    "Tests are of the unpenalised coefficients, and the rows do not determine those of {}, which "
+    "are collinear with others. Test a whole factor or differences of its levels, use anova(), or "
+    "fit with drop_first=True."
+)
 _SINGULAR = (
     "The covariance of what is to be tested is singular: the contrasts contradict each other, or "
     "there are too few rows or clusters for this many, or the columns are all but collinear. Test "
@@ -83,6 +88,8 @@ def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest
     if terms is not None and contrast is not None:
         raise ValueError("Give terms or contrast, not both.")
     matrix = _selection(fitted, table, terms) if contrast is None else _contrasts(table, contrast)
+    if contrast is not None:
+        matrix = _identified(table, matrix)
     test, noun = (
         joint_test(fitted, table, matrix, value),
         "term" if contrast is None else "contrast",
@@ -94,6 +101,8 @@ def wald_test(fitted: Fitted, terms: Any, contrast: Any, value: Any) -> WaldTest
 
 def joint_test(fitted: Fitted, table: TableTerms, matrix: Array, value: Any) -> WaldTest:
     assert table.root is not None
+    if fitted.why_untested:
+        raise ValueError(fitted.why_untested)
     if not (len(matrix) and np.isfinite(matrix).all() and matrix.any(axis=1).all()):
         raise ValueError("There is nothing to test: each contrast needs finite weights, not all 0.")
     used = np.asarray(matrix.any(axis=0))
@@ -198,6 +207,23 @@ def as_f(fitted: Fitted, statistic: float, df: int, fewest: float) -> tuple[floa
     return statistic / df * below / fewest, below
 
 
+def _identified(table: TableTerms, matrix: Array) -> Array:
+    """The same contrasts, without the aliased terms, which are at 0."""
+    if (directions := table.aliases) is None:
+        return matrix
+    if (np.abs(matrix @ directions) > 1e-5 * np.abs(matrix) @ np.abs(directions)).any():
+        raise ValueError(_UNIDENTIFIED.format(listed(table.labels[np.asarray(matrix.any(axis=0))])))
+    return np.asarray(matrix * ~table.aliased)
+
+
+def _require_identified(table: TableTerms, rows: list[int], group: Array) -> None:
+    """Each row stands for its difference from aliased terms, which must be of its own group."""
+    if (directions := table.aliases) is None:
+        return
+    if directions[rows][:, directions[table.aliased & ~group].any(axis=0)].any():
+        raise ValueError(_UNIDENTIFIED.format(listed(table.labels[rows])))
+
+
 def _require_covered(table: TableTerms, tested: Array) -> None:
     if (lacking := tested & ~table.is_covered).any():
         raise ValueError(
@@ -257,25 +283,30 @@ def _selection(fitted: Fitted, table: TableTerms, terms: Any) -> Array:
         rows = testable(table, names != INTERCEPT)
     else:
         is_one = np.isscalar(terms) or (isinstance(terms, tuple) and terms in table.labels)
-        rows = [
-            row for term in ([terms] if is_one else terms) for row in _rows(fitted, table, term)
-        ]
+        groups = [_group(fitted, table, term) for term in ([terms] if is_one else terms)]
+        rows = [int(row) for own in groups for row in testable(table, own) or np.flatnonzero(own)]
+        named = np.asarray(np.any([np.zeros(len(names), dtype=bool), *groups], axis=0))
+        if table.aliases is not None:
+            rows = [row for row in rows if not table.aliased[row]]
+            if groups and not rows:
+                raise ValueError(_UNIDENTIFIED.format(listed(table.labels[named])))
+            _require_identified(table, rows, named)
     matrix = np.zeros((len(rows), len(names)))
     matrix[np.arange(len(rows)), rows] = 1.0
     return matrix
 
 
-def _rows(fitted: Fitted, table: TableTerms, term: Any) -> list[int]:
-    """The table's rows for a label, for a term in every class, or for all levels of a factor."""
+def _group(fitted: Fitted, table: TableTerms, term: Any) -> Array:
+    """A mask of the rows for a label, for a term in every class, or for all levels of a factor."""
     names = table.labels.get_level_values("term")
     if isinstance(term, tuple):
-        return [_position(table, term)]
+        return np.asarray(np.arange(len(names)) == _position(table, term))
     if term in names:
-        return testable(table, names == term) or list(np.flatnonzero(names == term))
+        return np.asarray(names == term)
     members = fitted.schema.members(term) or _made_from(fitted.schema, term)
     if not members:
         raise _unknown_term(table, term)
-    return testable(table, names.isin(members))
+    return np.asarray(names.isin(members))
 
 
 def _made_from(schema: Schema, column: Any) -> list[str]:

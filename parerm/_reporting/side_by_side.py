@@ -18,7 +18,7 @@ from parerm._reporting.summary import (
     penalty_of,
     ratio_name,
 )
-from parerm._results.coefficients import TableTerms, coefficient_table
+from parerm._results.coefficients import TableTerms, tested_table
 from parerm._results.fitted import Fitted
 from parerm._text import listed
 
@@ -55,7 +55,7 @@ def _cells(fitted: Fitted, level: float, exponentiate: bool) -> dict[Any, tuple[
     # So that "a:b" and "b:a" share a row.
     parts = schema.parts if isinstance(schema, FormulaSchema) else [(t,) for t in schema.terms]
     keys = dict(zip(schema.terms, map(frozenset, parts), strict=True))
-    rows: Any = coefficient_table(fitted, level, exponentiate).itertuples()
+    rows: Any = tested_table(fitted, level, exponentiate).itertuples()
     for row, mark, is_thin in zip(rows, terms.marks, terms.thin, strict=True):
         of_class, term = "", row.Index
         if fitted.n_outputs > 1:
@@ -65,7 +65,7 @@ def _cells(fitted: Fitted, level: float, exponentiate: bool) -> dict[Any, tuple[
         lower = f"({format_number(row.std_error)})"
         if exponentiate:
             lower = f"[{format_number(row.ci_lower)}, {format_number(row.ci_upper)}]"
-        lower = "" if np.isnan(row.std_error) else lower
+        lower = "" if np.isnan(row.ci_lower if exponentiate else row.std_error) else lower
         cells[of_class, keys[term]] = (of_class + term, mark or upper, lower)
     return cells
 
@@ -141,6 +141,8 @@ def _caveats(models: Mapping[str, Fitted]) -> list[str]:
         )
     elif any(report.estimated_dispersion for report in reports.values()):
         notes.append("Each deviance is at its own model's dispersion: compare the AICs instead.")
+    if names := [name for name, fitted in models.items() if fitted.unpenalised is not None]:
+        notes.append(f"Stars and intervals are of the unpenalised coefficients: {listed(names)}.")
     if names := [name for name, report in reports.items() if not report.converged]:
         notes.append(f"Did not converge: {listed(names)}.")
     if names := [name for name, report in reports.items() if report.is_far]:

@@ -10,7 +10,7 @@ from parerm._columns import level_name
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._reporting.formatting import aligned, formatted, without_mathematics
 from parerm._results import caveats, diagnoses
-from parerm._results.coefficients import TableTerms, coefficient_table
+from parerm._results.coefficients import TableTerms, tested_table
 from parerm._results.fitted import Fitted
 from parerm._results.report import UNRECORDED_ROUTE
 from parerm._text import counted, printable, quoted
@@ -63,7 +63,7 @@ class Summary:
 
 
 def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
-    table = coefficient_table(fitted, level, exponentiate)
+    table = tested_table(fitted, level, exponentiate)
     if fitted.cov_type is None:
         table = table[["estimate"]]
     target = "" if fitted.target is None else f" of {quoted(fitted.target)}"
@@ -72,7 +72,7 @@ def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
         f"{model_name(fitted)} model{target}",
         _facts(fitted, level),
         table,
-        _notes(fitted, exponentiate),
+        _notes(fitted, table, exponentiate),
         _thin=tuple(terms.thin.tolist()),
         _marks=tuple(terms.marks),
         _heading=ratio_name(fitted.loss) if exponentiate else "estimate",
@@ -188,7 +188,7 @@ def _df_of(fitted: Fitted) -> str:
     return " by Student's t"
 
 
-def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
+def _notes(fitted: Fitted, table: pd.DataFrame, exponentiate: bool) -> tuple[str, ...]:
     report = fitted.report
     thin = caveats.thin_errors(fitted)
     notes = [message for message, _ in caveats.caveats(fitted) if message != thin]
@@ -203,6 +203,8 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
         notes.append(far if report.method == "average" else report.doubt or far)
     if fitted.cov_type is None:
         notes.append(diagnoses.no_covariance(fitted))
+    elif fitted.unpenalised is not None:
+        notes.append(fitted.why_untested or _of_unpenalised(table))
     elif fitted.alpha:
         notes.append(
             "The fit is penalised: the intervals cover the minimiser of the penalised population "
@@ -216,6 +218,17 @@ def _notes(fitted: Fitted, exponentiate: bool) -> tuple[str, ...]:
             f"Estimates and intervals are exponentiated; std_error and z are not.{baseline}"
         )
     return tuple(notes)
+
+
+def _of_unpenalised(table: pd.DataFrame) -> str:
+    note = "The fit is penalised: z, p_value and the intervals are of the unpenalised coefficients."
+    if table["unpenalised_std_error"].notna().all():
+        return note
+    return (
+        f"{note} They are missing where those are collinear, separated, or rest on one row or "
+        "cluster. The levels of a factor that keeps them all are collinear: compare them with "
+        "wald_test, or give the factor a baseline with drop_first=True (--drop-first)."
+    )
 
 
 def _advice_on_errors(fitted: Fitted) -> str | None:

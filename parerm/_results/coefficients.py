@@ -34,6 +34,7 @@ class TableTerms:
     withheld: Array  # the terms whose errors are not known, because of that
     covariations: Array | None
     negative: Array | None  # as ``Estimates.negative_root``
+    aliases: Array | None  # of a ridge fit's unpenalised model, which chose no baselines
 
     @classmethod
     def of(cls, fitted: Fitted) -> TableTerms:
@@ -71,9 +72,23 @@ class TableTerms:
         covariations = estimates.covariations
         if covariations is not None:
             covariations = covariations[np.ix_(positions, positions)]
+        is_tested = fitted.unpenalised is not None and not fitted.alpha
+        aliases = (
+            arrange(estimates.aliases) if is_tested and estimates.aliases is not None else None
+        )
         masks = (aliased, separated, undetermined, thin)
         return cls(
-            labels, coef, root, *masks, df, is_covered, unseen, withheld, covariations, negative
+            labels,
+            coef,
+            root,
+            *masks,
+            df,
+            is_covered,
+            unseen,
+            withheld,
+            covariations,
+            negative,
+            aliases,
         )
 
     @property
@@ -132,6 +147,32 @@ def critical_value(level: float, df: Array | float | None = None) -> Any:
         raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but it is {level}.")
     tail = (1.0 - level) / 2.0
     return float(-special.ndtri(tail)) if df is None else -special.stdtrit(df, tail)
+
+
+def tested_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:
+    """With a ridge fit's tests and intervals of its unpenalised coefficients."""
+    table = coefficient_table(fitted, level, exponentiate)
+    if fitted.unpenalised is None:
+        return table
+    if fitted.why_untested:
+        return beside_unpenalised(table, table * np.nan)
+    tested, listed = (
+        coefficient_table(fitted.tested, level, exponentiate),
+        TableTerms.of(fitted.tested),
+    )
+    is_unknown = listed.undetermined
+    if listed.aliases is not None:
+        is_unknown = is_unknown | listed.aliases.any(axis=1)
+    tested.loc[is_unknown] = np.nan
+    return beside_unpenalised(table, tested)
+
+
+def beside_unpenalised(table: pd.DataFrame, unpenalised: pd.DataFrame) -> pd.DataFrame:
+    """The estimates and errors of one table, and then all the columns of the other."""
+    names = {"estimate": "unpenalised", "std_error": "unpenalised_std_error"}
+    both = pd.concat([table[list(names)], unpenalised.rename(columns=names)], axis=1)
+    both.attrs = table.attrs
+    return both
 
 
 def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:

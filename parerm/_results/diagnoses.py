@@ -28,6 +28,7 @@ ASSIGNED = (
 )
 # With T rows a level, a logit's slopes are too large by about one part in T.
 _FEWEST_ROWS_A_LEVEL = 20
+_CORRECTIONS = ("conditional", "analytical")
 
 
 def too_wide(size: int) -> str:
@@ -267,7 +268,10 @@ def absorbed_facts(fitted: Fitted) -> list[tuple[str, str]]:
         alike = "of one class" if family_of(fitted.loss).takes_labels else "0"
         rows = counted(report.n_uninformative, "row")
         dropped.append(f"{rows} of levels whose targets are all {alike}")
-    return [("Absorbed", ", ".join(sizes)), *[("Dropped", "; ".join(dropped))] * bool(dropped)]
+    facts = [("Absorbed", ", ".join(sizes)), *[("Dropped", "; ".join(dropped))] * bool(dropped)]
+    return facts + [
+        ("Bias", f"{own} correction") for own in _CORRECTIONS if own == report.bias_correction
+    ]
 
 
 def disconnected(fitted: Fitted) -> str | None:
@@ -299,6 +303,8 @@ def incidental_parameters(fitted: Fitted) -> str | None:
     report, estimates = fitted.report, fitted.estimates
     is_sound = ~estimates.undetermined[1:]
     if fitted.effects is None or fitted.effects.trials is None or not is_sound.any():
+        return None
+    if report.bias_correction:
         return None
     per_level, in_errors = fitted.effects.trials / report.n_absorbed, 0.0
     if estimates.covariance_root is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ NEEDS_WEIGHTS = (
     "The model was fitted with weights that were given as values, so these rows need theirs too. "
     "Pass sample_weight= (ones, to count the rows equally), or name their column with --weights."
 )
+# In standard errors, about the furthest that a fit's other estimates lie from their minimiser.
+NEAR_DISTANCE = 0.1
 _N_PROBES = 3
 # Far above the share of its norm at which a column counts as aliased.
 _TOLERANCE = 1e-4
@@ -106,6 +108,18 @@ class Estimates:
         return np.asarray(self.aliased | self.separated)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Unpenalised:
+    """What a ridge fit would be without its penalty, or else why that is not known."""
+
+    estimates: Estimates | None = None
+    cov_type: str | None = None
+    is_exact: bool = False
+    dispersion: float | None = None
+    effects: Effects | None = None
+    failure: str | None = None
+
+
 @dataclass(frozen=True)
 class Selection:
     """The cross-validation that chose alpha.
@@ -158,6 +172,7 @@ class Fitted:
     binary : the columns of numbers that held only 0 and 1
     effects : of absorbed factors. Their mean is the first coefficient, which is then no term.
     running_sums : the sums to which ``partial_fit`` adds, if the fit formed them
+    unpenalised : what tests and intervals are of, unless they are of ``estimates``
     """
 
     schema: Schema
@@ -187,6 +202,49 @@ class Fitted:
     running_sums: RunningSums | None = None
     penalty_factor: Mapping[str, float] = field(default_factory=dict)
     search: Search | None = None
+    unpenalised: Unpenalised | None = None
+
+    @property
+    def tested(self) -> Fitted:
+        """The model that tests and intervals are of, unless ``why_untested`` has a reason."""
+        if (found := self.unpenalised) is None or found.estimates is None:
+            return self
+        distance = max(self.report.distance, NEAR_DISTANCE)
+        return replace(
+            self,
+            estimates=found.estimates,
+            report=replace(self.report, dispersion=found.dispersion, distance=distance),
+            alpha=0.0,
+            cov_type=found.cov_type,
+            is_exact=found.is_exact,
+            effects=found.effects,
+        )
+
+    @property
+    def averaged(self) -> Fitted:
+        """The model for averages over the rows: that without a correction of its slopes' bias.
+
+        Noisy effects flatten the mean's slope by as much as they steepen the coefficients, and the
+        two cancel (Fernández-Val, 2009). Corrected slopes alone would leave it short by 1 / T.
+        """
+        if self.effects is None or self.effects.uncorrected is None or self.is_assigned:
+            return self
+        distance = max(self.report.distance, NEAR_DISTANCE)
+        return replace(
+            self,
+            estimates=replace(self.estimates, coef=self.effects.uncorrected),
+            effects=self.effects.plain,
+            report=replace(self.report, bias_correction=None, distance=distance),
+        )
+
+    @property
+    def why_untested(self) -> str | None:
+        if self.unpenalised is None or self.unpenalised.failure is None:
+            return None
+        return (
+            "Tests and intervals are of the unpenalised coefficients, which are not known: "
+            f"{self.unpenalised.failure}."
+        )
 
     @property
     def is_penalised(self) -> Array:

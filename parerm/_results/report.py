@@ -79,6 +79,9 @@ class Report:
     estimated_dispersion, dispersion_std_error : float or None
         Under ``NegativeBinomial("estimate")``: the estimate, and its error by ``cov_type``. An
         estimate of 0 has no error.
+    bias_correction : str or None
+        Of a binomial model with absorbed factors: "conditional", "analytical", or "negligible"
+        where none was needed. None if the slopes are uncorrected.
     """
 
     method: str
@@ -115,6 +118,7 @@ class Report:
     estimated_dispersion: float | None = None
     dispersion_std_error: float | None = None
     doubt: str | None = None
+    bias_correction: str | None = None
 
     @property
     def is_far(self) -> bool:

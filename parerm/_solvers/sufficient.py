@@ -386,7 +386,7 @@ def combined_step(
         left = math.nan
         if distance is not None:
             step = solution.theta - start.point.theta
-            change = _change_of_eta(objective, step)
+            change = change_of_eta(objective, step)
             if change > 1.0 and family_of(objective.model.loss).is_likelihood:
                 # Curvature grows at most exponentially along a step, which this length allows for.
                 solution = at(start.point.theta + step * math.log1p(change) / change).solution(1)
@@ -396,7 +396,7 @@ def combined_step(
     return replace(solution, n_iter=1).with_aliased(rank.aliased, rank.unit_directions), distance
 
 
-def _change_of_eta(objective: Objective, step: Array) -> float:
+def change_of_eta(objective: Objective, step: Array) -> float:
     """About the most that a step moves a row's predictor: that of a level, and of the columns."""
     moments, q = objective.moments, objective.model.n_outputs
     sizes, is_level = np.abs(step).reshape(-1, q).max(axis=1), indicators(moments)

@@ -196,6 +196,9 @@ def opened_share(
         sums = SiteSums(
             schema=schema, loss=loss, sufficient=sufficient, shared_point=shared_point, **site
         )
+        if document.version == 1:
+            document.estimator.parameters = dict(document.estimator.parameters)
+            records.keep_delta(document.estimator.parameters)
         estimator = read_estimator(document.estimator, loss)
         if document.checksum != _checksum(plain):
             raise records.DamageError("it was changed after it was written, as its checksum shows")

@@ -31,6 +31,8 @@ from parerm._results.report import UNRECORDED_ROUTE, Report
 from parerm._text import printable
 
 FORMAT = "parerm-model"
+# Among the parameters, this stands for the model's loss where it was given as an object.
+THE_LOSS = {"loss": None}
 
 R = TypeVar("R")
 
@@ -213,12 +215,23 @@ class AbsorbedFactor(Record):
     effects: bytes
     probe: bytes | None
     limits: bytes | None = None
+    uncorrected: bytes | None = None
 
 
 class Absorbed(Record):
     factors: Annotated[list[AbsorbedFactor], Meta(min_length=1)]
     diverging: dict[str, Count]
     trials: Positive | None
+    uncorrected: list[Finite] | None = None
+
+
+class Unpenalised(Record):
+    estimates: Estimates | None
+    cov_type: str | None
+    is_exact: bool = field(name="exact_fit")
+    dispersion: Finite | None
+    absorbed: Absorbed | None
+    failure: str | None
 
 
 class Spread(Record):
@@ -307,6 +320,7 @@ class Document(Record):
     cross_validation: CrossValidation | None
     absorbed: Absorbed | None = None
     ledger: RunningSums | None = None
+    unpenalised: Unpenalised | None = None
 
 
 def _from_version_1(document: dict[str, Any]) -> None:
@@ -315,7 +329,18 @@ def _from_version_1(document: dict[str, Any]) -> None:
 
 
 def _from_version_2(document: dict[str, Any]) -> None:
-    """The defaults of version 3's new fields are what such a model meant."""
+    """The defaults of version 3's new fields are what such a model meant, but for parameters."""
+    estimator = document.get("estimator")
+    if isinstance(estimator, dict) and isinstance(parameters := estimator.get("parameters"), dict):
+        keep_delta(parameters)
+        if document.get("absorbed"):
+            parameters["bias_correction"] = None
+
+
+def keep_delta(parameters: dict[str, Any]) -> None:
+    """The name "huber" once meant a delta of 1.345, which the file's loss has."""
+    if parameters.get("family") == "huber":
+        parameters.update(family=THE_LOSS, link=None)
 
 
 # Each turns the unchecked JSON of its version into that of the next.

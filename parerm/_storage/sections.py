@@ -21,6 +21,7 @@ from parerm._results.fitted import (
     RunningSums,
     Search,
     Selection,
+    Unpenalised,
     groups_of,
     mixed,
 )
@@ -43,14 +44,15 @@ from parerm._storage.values import (
 from parerm._text import listed, printable, quoted
 from parerm._typing import Array
 from parerm._version import __version__
-from parerm.losses import _BUILT_IN, Loss, NegativeBinomial
+from parerm.losses import _BUILT_IN, Huber, Loss, NegativeBinomial
+from parerm.losses._continuous import has_auto_delta, with_delta
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
 
-# Among the parameters, this stands for the model's loss where it was given as an object.
-_THE_LOSS = {"loss": None}
 # This stands for NegativeBinomial("estimate"), where the model's loss holds the estimate.
 _TO_ESTIMATE = {"loss": "estimate"}
+# Likewise for Huber("auto").
+_AUTO = {"loss": "auto"}
 
 
 def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Document:
@@ -67,6 +69,7 @@ def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Documen
         cross_validation=optional(_write_selection, fitted.selection),
         absorbed=optional(_write_effects, fitted.effects),
         ledger=optional(_write_running_sums, fitted.running_sums),
+        unpenalised=optional(_write_unpenalised, fitted.unpenalised),
     )
 
 
@@ -79,7 +82,7 @@ def _spelled(value: Any) -> Any:
 
 def from_document(document: records.Document, own: Loss | None) -> tuple[records.Estimator, Fitted]:
     fit, loss, schema = document.fit, read_loss(document.loss, own), read_schema(document.coding)
-    require(not is_to_estimate(loss), "loss.parameters", "numbers")
+    require(not (is_to_estimate(loss) or has_auto_delta(loss)), "loss.parameters", "numbers")
     n_outputs = count_outputs(loss, schema)
     size = schema.n_terms * n_outputs
     estimates = _read_estimates(document.estimates, size)
@@ -103,8 +106,9 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
         estimates=estimates,
         report=msgspec.convert(asdict(document.report), Report, strict=False),
         selection=optional(_read_selection, selection),
-        effects=optional(_read_effects, document.absorbed),
+        effects=optional(_read_effects, document.absorbed, size),
         running_sums=optional(_read_running_sums, document.ledger, schema, n_outputs),
+        unpenalised=optional(_read_unpenalised, document.unpenalised, size, is_absorbed),
         **copied,
     )
     return read_estimator(document.estimator, loss), fitted
@@ -126,16 +130,22 @@ def write_estimator(estimator: records.Estimator, loss: Loss) -> records.Estimat
 
 
 def _write_parameter(name: str, value: Any) -> Any:
+    if has_auto_delta(value):
+        return _AUTO
     if isinstance(value, Loss):
-        return _TO_ESTIMATE if is_to_estimate(value) else _THE_LOSS
+        return _TO_ESTIMATE if is_to_estimate(value) else records.THE_LOSS
     return write_value(value, f"the parameter {name}")
 
 
 def read_estimator(stored: records.Estimator, loss: Loss) -> records.Estimator:
     def read(name: str, value: Any) -> Any:
+        if value == _AUTO and isinstance(loss, Huber):
+            return with_delta(loss, "auto")
         if value == _TO_ESTIMATE:
             return NegativeBinomial("estimate")
-        return loss if value == _THE_LOSS else read_value(value, f"estimator.parameters.{name}")
+        return (
+            loss if value == records.THE_LOSS else read_value(value, f"estimator.parameters.{name}")
+        )
 
     return replace(stored, parameters={k: read(k, value) for k, value in stored.parameters.items()})
 
@@ -159,6 +169,8 @@ def read_loss(record: records.Loss, family: Loss | None) -> Loss:
     parameters = {k: read_value(v, f"loss.parameters.{k}") for k, v in record.parameters.items()}
     call = printable(f"{record.name}({', '.join(f'{k}={v!r}' for k, v in parameters.items())})")
     if family is not None:
+        if has_auto_delta(family) and "delta" in parameters:
+            family = with_delta(family, parameters["delta"])
         if write_loss(family) != record:
             raise ValueError(
                 f"the model was fitted with the loss {call}, and family= is another: {family!r}. "
@@ -246,6 +258,33 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
     )
 
 
+def _write_unpenalised(found: Unpenalised) -> records.Unpenalised:
+    return records.Unpenalised(
+        estimates=optional(_write_estimates, found.estimates),
+        cov_type=found.cov_type,
+        is_exact=found.is_exact,
+        dispersion=found.dispersion,
+        absorbed=optional(_write_effects, found.effects),
+        failure=found.failure,
+    )
+
+
+def _read_unpenalised(record: records.Unpenalised, size: int, is_absorbed: bool) -> Unpenalised:
+    if record.failure is not None:
+        return Unpenalised(failure=printable(record.failure))
+    estimates = optional(_read_estimates, record.estimates, size)
+    has_root = estimates is not None and estimates.covariance_root is not None
+    require(has_root and record.cov_type in COV_TYPES, "unpenalised", "estimates with errors")
+    require((record.absorbed is not None) == is_absorbed, "unpenalised.absorbed", "as the model's")
+    return Unpenalised(
+        estimates=estimates,
+        cov_type=record.cov_type,
+        is_exact=record.is_exact,
+        dispersion=record.dispersion,
+        effects=optional(_read_effects, record.absorbed, size),
+    )
+
+
 def _write_selection(selection: Selection) -> records.CrossValidation:
     alphas, shares = selection.alphas.tolist(), selection.fold_shares.tolist()
     return records.CrossValidation(alphas, shares, write_matrix(selection.losses))
@@ -267,10 +306,14 @@ def _write_effects(effects: Effects) -> records.Absorbed:
             effects=factor.values.astype("<f8").tobytes(),
             probe=None if factor.probe is None else factor.probe.astype("<f8").tobytes(),
             limits=optional(np.ndarray.tobytes, factor.limits),
+            uncorrected=None
+            if factor.uncorrected is None
+            else factor.uncorrected.astype("<f8").tobytes(),
         )
         for factor in effects.factors
     ]
-    return records.Absorbed(factors, dict(effects.n_diverging), effects.trials)
+    uncorrected = optional(np.ndarray.tolist, effects.uncorrected)
+    return records.Absorbed(factors, dict(effects.n_diverging), effects.trials, uncorrected)
 
 
 def _write_labels(labels: Array) -> bytes | list[Any]:
@@ -289,11 +332,16 @@ def _write_label(label: Any) -> Any:
     return written if is_same else level_name(label)
 
 
-def _read_effects(record: records.Absorbed) -> Effects:
+def _read_effects(record: records.Absorbed, size: int) -> Effects:
     factors = [_read_factor(f, f"absorbed.factors[{k}]") for k, f in enumerate(record.factors)]
     is_distinct = len({factor.name for factor in factors}) == len(factors)
     require(is_distinct, "absorbed.factors", "free of repeats")
-    return Effects(factors=tuple(factors), n_diverging=record.diverging, trials=record.trials)
+    return Effects(
+        factors=tuple(factors),
+        n_diverging=record.diverging,
+        trials=record.trials,
+        uncorrected=optional(_vector, record.uncorrected, size, "absorbed.uncorrected"),
+    )
 
 
 def _read_factor(record: records.AbsorbedFactor, place: str) -> FactorEffects:
@@ -315,6 +363,7 @@ def _read_factor(record: records.AbsorbedFactor, place: str) -> FactorEffects:
     probe = None if record.probe is None else numbers(record.probe, "probe")
     require(not np.isinf(values).any(), f"{place}.effects", "finite, or NaN for a dropped level")
     require(probe is None or np.isfinite(probe).all(), f"{place}.probe", "finite")
+    uncorrected = optional(numbers, record.uncorrected, "uncorrected")
     limits = optional(np.frombuffer, record.limits, np.int8)
     are_signs = limits is None or (len(limits) == size and np.isin(limits, (-1, 0, 1)).all())
     require(are_signs, f"{place}.limits", "a sign for each level")
@@ -329,6 +378,7 @@ def _read_factor(record: records.AbsorbedFactor, place: str) -> FactorEffects:
         values=values[order],
         probe=None if probe is None else probe[order],
         limits=None if limits is None else limits[order],
+        uncorrected=None if uncorrected is None else uncorrected[order],
     )
 
 

@@ -216,13 +216,14 @@ def run_comparison(
         # Going first, this fit also warms every cache, so that no method pays for being first.
         pooled = replace(plan.pooled, cov_type=plan.base.cov_type or "auto")
         reference = PooledFit.fit(pooled, prepare(pooled, call, pooled_meter))
+        pooled = pooled.with_delta_of(reference.fitted.loss)
         fewest = _fewest_shards(reference.prepared, pooled_meter)
         plan = _with_enough_shards(plan, fewest)
         plan.refuse_empty_shards(reference.fitted.report.n_rows)
         held_out = _Holdout.drawn(reference.prepared, holdout, pooled) if holdout else None
         bar.show("Comparing", len(plan.runs))
         rows, paths = [], []
-        for settings in plan.runs:
+        for settings in (own.with_delta_of(pooled.loss) for own in plan.runs):
             # The pooled fit has already given any warnings about the input.
             with silence():
                 row, path = _run(settings, call, reference, held_out, fewest)

@@ -36,7 +36,7 @@ from parerm._studies.builtin import BUILT_IN, BuiltIn
 from parerm._studies.plan import PooledFit, at_alpha
 from parerm._text import counted, listed
 from parerm._typing import Array
-from parerm.losses import Binomial
+from parerm.losses import Binomial, Loss
 from parerm.losses._family import family_of
 
 _USUAL_ROWS = 20_000
@@ -79,6 +79,7 @@ class Population:
     ----------
     source, dataset : all that a fit knows of its input, apart from the rows
     alpha : the estimator's penalty on ``n_rows`` rows, on the scale of the mean loss
+    loss : with Huber's delta as the population has it
     """
 
     description: str
@@ -89,6 +90,7 @@ class Population:
     alpha: float
     truth: Truth
     cov_type: str
+    loss: Loss
 
     def __sizeof__(self) -> int:
         return count_bytes(self.rows)
@@ -116,6 +118,7 @@ class Population:
             prepared.alpha,
             truth,
             str(settings.cov_type),
+            prepared.problem.objective.model.loss,
         )
 
 
@@ -149,7 +152,9 @@ def built_in(
     _refuse_mismatch(settings, name, rows, y)
     with Meter() as meter:
         prepared = prepare(settings, Call.of(X, y, clusters=rows.clusters(len(y))), meter)
-    coef, sigma = rows.truth(settings.loss, prepared.alpha, settings.fit_intercept, n_rows)
+    coef, sigma = rows.truth(
+        prepared.problem.objective.model.loss, prepared.alpha, settings.fit_intercept, n_rows
+    )
     terms = pd.Index(prepared.dataset.schema.terms[-len(coef) :], name="term")
     covariance = pd.DataFrame(sigma / n_rows, terms, terms)
     truth = Truth(pd.Series(coef, terms), covariance, list(range(len(coef))))
@@ -206,6 +211,7 @@ def from_table(settings: Settings, call: Call, n_rows: int | None, meter: Meter)
     fraction = rows.fraction(n_rows)
 
     alpha = settings.strength.alpha(fraction * loaded.problem.objective.moments.weight)
+    settings = settings.with_delta_of(loaded.problem.objective.model.loss)
     exact = _with_intervals(
         replace(at_alpha(settings, alpha), cov_type="auto"), rows.sizes is not None
     )

@@ -194,6 +194,7 @@ class _ReplicateFits:
         return conclude(settings, prepared, solution, doubt)
 
     def _own(self, settings: Settings) -> Settings:
+        settings = settings.with_delta_of(self.population.loss)
         # Steps beyond tol cost little in one small fit, but a study makes thousands.
         settings = replace(at_alpha(settings, self.population.alpha), may_polish=False)
         n_shards = None if settings.method == "refine" else settings.n_shards

@@ -1,11 +1,17 @@
 """Losses for targets on the whole real line, and for amounts with a dispersion to estimate."""
 
+import copy
 import math
 from dataclasses import dataclass
+from typing import Literal, TypeVar
 
 from parerm._lazy import Array, np, special
 from parerm.losses._base import FusedLoss, LogLinkLoss, check_parameter
 from parerm.losses._family import Family, FitTotals
+
+L = TypeVar("L")
+# In standard deviations. It keeps 95% of the efficiency of least squares on normal errors.
+USUAL_DELTA = 1.345
 
 
 @dataclass(frozen=True)
@@ -45,26 +51,53 @@ class Huber(FusedLoss):
 
     Parameters
     ----------
-    delta : float, default=1.345
-        In the target's units: no scale is estimated. 1.345 standard deviations of the noise
-        keep 95% of the efficiency of least squares on normal errors.
+    delta : float or "auto", default="auto"
+        A number is in the target's units. "auto" is 1.345 times a robust scale of the residuals,
+        and the model's ``family_`` is then the loss with that number.
     """
 
-    delta: float = 1.345
+    delta: float | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
-        check_parameter(self, "delta", 0.0)
+        if not isinstance(self.delta, str):
+            check_parameter(self, "delta", 0.0)
+        elif self.delta != "auto":
+            raise TypeError(f'Huber\'s delta must be a number or "auto", but it is {self.delta!r}.')
+
+    @property
+    def _delta(self) -> float:
+        if isinstance(self.delta, str):
+            raise ValueError(
+                'Huber("auto") has no delta until GLM.fit estimates it. Use the fitted model\'s '
+                "family_, or give a number."
+            )
+        return self.delta
 
     def _declare_family(self) -> Family:
-        return self._family(name="huber", parameter_help={"delta": "in the target's units"})
+        return self._family(
+            name="huber",
+            parameter_help={"delta": "in the target's units, or auto"},
+            to_estimate="auto",
+        )
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         error = eta - y
-        gradient = np.clip(error, -self.delta, self.delta)
+        gradient = np.clip(error, -self._delta, self._delta)
         return gradient * (error - 0.5 * gradient), gradient
 
     def hessian(self, y: Array, eta: Array) -> Array:
-        return np.asarray(np.abs(eta - y) <= self.delta, dtype=np.float64)
+        return np.asarray(np.abs(eta - y) <= self._delta, dtype=np.float64)
+
+
+def has_auto_delta(loss: object) -> bool:
+    return isinstance(loss, Huber) and loss.delta == "auto"
+
+
+def with_delta(loss: L, delta: float | str) -> L:
+    """A copy, since a user's subclass may take other arguments."""
+    loss = copy.copy(loss)
+    object.__setattr__(loss, "delta", delta)
+    return loss
 
 
 @dataclass(frozen=True)

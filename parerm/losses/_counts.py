@@ -72,7 +72,7 @@ class NegativeBinomial(LogLinkLoss):
         return self._with_log_link(
             name="negative_binomial",
             parameter_help={"dispersion": "above 0, or estimate"},
-            can_estimate=True,
+            to_estimate="estimate",
             extra=None if isinstance(self.dispersion, str) else self._extra(self.dispersion),
             is_count=True,
             pearson=lambda y, eta: _squared_residuals(y, eta, 1.0 / self._size),

@@ -50,8 +50,8 @@ class Family(NamedTuple):
     link: Link
     name: str = ""  # as family= and --family take it
     parameter_help: Mapping[str, str] = {}  # for the flag of each of the loss's fields
-    can_estimate: bool = False  # whether its parameter may be "estimate"
-    extra: Extra | None = None  # those that may, once they have values
+    to_estimate: str = ""  # the word that has a fit estimate its parameter, if there is one
+    extra: Extra | None = None  # those estimated with the coefficients, once they have values
     valid_targets: str = "a value that the loss's is_valid accepts"  # in words, for errors
     is_built_in: bool = True  # if not, a fit checks the derivatives
     takes_labels: bool = False  # the target may be class labels
