@@ -12,7 +12,7 @@ import pytest
 
 import parerm
 from parerm._compatibility import CONFLICTS, FEATURES
-from parerm.losses import NegativeBinomial
+from parerm.losses import Huber, NegativeBinomial
 
 RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame(
@@ -35,6 +35,7 @@ USES = {
     "by row leverage": ({"cov_type": "HC3"}, ("named errors",)),
     "clusters": ({"clusters": "g"}, ()),
     "cv": ({"alpha": "cv"}, ("penalty",)),
+    "delta": ({"family": "huber"}, ("no likelihood",)),
     "dispersion": ({"family": NegativeBinomial("estimate")}, ()),
     "errors_for": ({"errors_for": ["x"]}, ()),
     "lasso": ({"l1_ratio": 1.0}, ("penalty", "no errors")),
@@ -45,7 +46,7 @@ USES = {
     "multiway": ({"clusters": ["g", "h"]}, ("clusters",)),
     "named errors": ({"cov_type": "HC1"}, ()),
     "no errors": ({"cov_type": None}, ()),
-    "no likelihood": ({"family": "huber"}, ()),
+    "no likelihood": ({"family": Huber(1.345)}, ()),
     "offset": ({"offset": "shift"}, ()),
     "path": ({"alpha": 1.0, "task": "path"}, ()),
     "penalty": ({"alpha": 0.01}, ()),

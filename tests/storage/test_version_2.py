@@ -110,6 +110,18 @@ def expected(name):
     return json.loads((FOLDER / "expected.json").read_text())[name]
 
 
+def assert_is_within(old, new):
+    """The same but for new keys, at any depth."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_is_within(value, new[key])
+    elif isinstance(old, list):
+        for pair in zip(old, new, strict=True):
+            assert_is_within(*pair)
+    else:
+        assert old == new
+
+
 def assert_same_fit(found, wanted, rtol):
     assert found["terms"] == wanted["terms"]
     for column, values in wanted["table"].items():
@@ -135,7 +147,7 @@ def test_saving_it_again_loses_nothing(name, tmp_path):
     parerm.load(FOLDER / f"{name}.json").save(tmp_path / "new.json")
     old, new = (json.loads(p.read_text()) for p in (FOLDER / f"{name}.json", tmp_path / "new.json"))
     for section in old.keys() - {"format", "version", "written_by"}:
-        assert (old[section] or {}).items() <= (new[section] or {}).items(), section
+        assert_is_within(old[section] or {}, new[section] or {})
 
 
 @pytest.mark.parametrize("name", ["updated", "combined", "ridge"])
