@@ -20,6 +20,7 @@ from parerm._kernels import allows_compiled, levels
 from parerm._typing import Array
 
 NONE = np.empty(0)  # what the compiled loops take for an array that is left out
+_EXAMINED_CELLS = 30_000
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,36 @@ class CellGraph:
                     theirs = roots[self.others[self.starts[:-1], later - 1]]
                 members = (np.searchsorted(distinct, theirs), own)
                 yield Groups((earlier, later), len(distinct), members)
+
+    def head(self, n_cells: int) -> CellGraph:
+        """Of the first factor's first levels, with about this many cells and no weights."""
+        count = min(int(np.searchsorted(self.starts, n_cells)), self.n_first)
+        bounds = np.append(0, self.bounds[1:] - self.n_first + count)
+        return CellGraph(bounds, self.starts[: count + 1], self.others[: self.starts[count]], [])
+
+    def is_pairwise(self) -> bool:
+        """Whether some cells prove that no three factors depend on each other.
+
+        Two cells that differ in one factor alone fix the difference of its two levels. If such
+        pairs link all its levels, that factor can be left out of the question.
+        """
+        n_cells = min(len(self.others), _EXAMINED_CELLS)
+        first = np.searchsorted(self.starts, np.arange(n_cells), "right")
+        open_factors = list(range(1, self.n_others + 1))
+        for factor in reversed(range(1, self.n_others + 1)):
+            keys, own = first, self.rest_levels(factor)
+            for other in set(open_factors) - {factor}:
+                keys = compact(
+                    keys.astype(np.int64) * self.n_rest + self.others[:n_cells, other - 1]
+                )[0]
+            size = own.stop - own.start
+            pairs = (self.others[:n_cells, factor - 1] - own.start, size + keys)
+            edges = sparse.coo_array((np.ones(n_cells), pairs), shape=(size + n_cells + 1,) * 2)
+            if not np.ptp(connected_components(edges, directed=False)[1][:size]):
+                open_factors.remove(factor)
+            if len(open_factors) < 2:
+                return True
+        return False
 
     def _roots(self, earlier: int, later: int) -> Array | None:
         """A number for the group of each level but the first factor's, or None for one group."""

@@ -31,6 +31,7 @@ _TOLERATED_ITERATIONS = 25
 _TRIAL_ITERATIONS = 4
 _CELLS_A_TASK = 300_000
 _MOST_TASKS = 16
+_CELLS_A_LEVEL = 30  # among which each level is all but sure to be met
 # The Hessian is singular. This share of its diagonal keeps rounding from causing huge steps.
 RIDGE = 1e-13
 # A graph that needs more is so dense that the diagonal serves. An entry takes 28 bytes to form.
@@ -165,6 +166,38 @@ class Eliminator:
         rate = (gaps[-3] - gaps[-1]) / 2.0
         patience = _TOLERATED_ITERATIONS * (2 if self.is_factorised else 1)
         return gaps[-1] > patience * rate or len(gaps) > 2 * patience
+
+
+def null_direction(graph: CellGraph) -> Array | None:
+    """Random effects, of size about 1, that add up to 0 in every cell, and are not constants.
+
+    None where no three factors depend on each other, unless pairs of them form several groups.
+    """
+    if graph.n_others < 2 or graph.is_pairwise():
+        return None
+    # Where some of the cells leave no such direction, all of them do not.
+    part = graph.head(_CELLS_A_LEVEL * graph.n_rest)
+    has_all = np.bincount(part.others.ravel(), minlength=graph.n_rest).all()
+    if 4 * len(part.others) < len(graph.others) and has_all and _projected(part) is None:
+        return None
+    return _projected(graph)
+
+
+def _projected(graph: CellGraph) -> Array | None:
+    # Equal weights keep the system well conditioned, however far the curvatures have spread.
+    counts = np.append(np.diff(graph.starts), np.bincount(graph.others.ravel())).astype(float)
+    plain = Eliminator(graph)
+    plain.reweigh(None, counts)
+    drawn, first = np.zeros((graph.n_rest, 4)), np.empty((graph.n_first, 4))
+    drawn[:, 0] = stream(0, "probes").normal(size=graph.n_rest)
+    right = plain._eliminate(rest=drawn)
+    rest = drawn - plain._conjugate_gradients(right, np.zeros(4), np.full(4, 1e-20))[0]
+    for own in map(graph.rest_levels, range(1, graph.n_others + 1)):
+        rest[own] -= rest[own].mean(axis=0)
+    if np.abs(rest).max() < 1e-4:
+        return None
+    plain._eliminate(rest=rest, first=first)
+    return np.append(first[:, 0], rest[:, 0])
 
 
 def factorised(graph: CellGraph, weights: Array | None, diagonal: Array) -> LinearMap | None:
