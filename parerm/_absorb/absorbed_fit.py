@@ -10,7 +10,7 @@ import numpy as np
 
 from parerm._absorb.cell_graph import Groups
 from parerm._absorb.effects import Effects, FactorEffects
-from parerm._absorb.elimination import Eliminator
+from parerm._absorb.elimination import Eliminator, null_direction
 from parerm._absorb.levels import Spec, name_of
 from parerm._absorb.panel_loading import Loaded
 from parerm._absorb.panel_newton import (
@@ -250,13 +250,16 @@ def _probe(loaded: Loaded, fit: PanelFit, disconnected: list[Groups]) -> tuple[A
     """A random mixture of the directions that the rows do not determine: its terms and levels."""
     columns, orthogonal, random = fit.end.columns, fit.end.orthogonal, stream(0, "probes")
     is_open = orthogonal.is_aliased | orthogonal.is_separated
-    if not (is_open.any() or disconnected or fit.end.divergence is not None):
+    dependence = null_direction(loaded.panels.graph)
+    if not (is_open.any() or disconnected) and fit.end.divergence is None and dependence is None:
         return None
     floors = 1e3 * aliased_norms(fit.moments, columns.coef[1:, 1:])
     along = is_open * random.uniform(0.5, 1.0, len(floors)) / np.where(floors > 0, floors, 1e-4)
     terms, levels = columns.coef[:, 1:] @ along, columns.table[:, 1:] @ along
     if fit.end.divergence is not None:
         levels += 100.0 * fit.end.divergence
+    if dependence is not None:
+        levels += _PROBE_SIZE * dependence
     for groups in disconnected:
         shifts = _PROBE_SIZE * (random.permutation(groups.count) + random.random(groups.count) / 2)
         for sign, factor, members in zip((1, -1), groups.factors, groups.members, strict=True):

@@ -73,7 +73,8 @@ def combine(shares: Iterable[Any], *, family: Loss | None = None) -> Any:
 
     Shares at the sites' own fits give a first model, whose distance from the pooled fit is not
     known. Until ``report_.converged``, have every site share again ``at`` the last model, and
-    combine those. Least squares has its exact coefficients after the first round.
+    combine those. Least squares has its exact coefficients after the first round, but where the
+    sites differ, its errors are missing until the second.
 
     Parameters
     ----------

@@ -23,6 +23,7 @@ from parerm._absorb.panel_newton import Nests, first_sweep
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._data import penalty_names
 from parerm._data.batch import Batch
+from parerm._data.census import Census
 from parerm._data.coding import Coding, decide_schema
 from parerm._data.loading import Dataset, load
 from parerm._data.penalty_names import check_terms, term_factors
@@ -38,7 +39,7 @@ from parerm._engine.shards import Engine
 from parerm._fitting import refusals
 from parerm._fitting.defaults import default_cluster_factor
 from parerm._fitting.huber_scale import with_estimated_delta
-from parerm._fitting.opening import Call, open_source, warn_of_ordered_labels
+from parerm._fitting.opening import Call, open_source
 from parerm._fitting.settings import Settings
 from parerm._shard.moments import Moments, measure
 from parerm._shard.rows import Shard, Weighting, class_totals
@@ -87,7 +88,6 @@ def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
     dataset, first = load(
         source, coding, layout, meter, partial(survey_pieces, settings, source, coding)
     )
-    warn_of_ordered_labels(settings, source, dataset.schema)
     return set_up(settings, source, dataset, shuffle, first)
 
 
@@ -104,7 +104,8 @@ def set_up(
     penalty_names.check_terms(dataset.schema, settings.penalty_factor)
     refusals.check_memory(read.moments, dataset.engine.n_shards)
     centre = None if read.reading is None else read.reading.sums.centre
-    objective = objective_of(settings, dataset.schema, read.moments, centre)
+    moments = with_precision(read.moments, dataset.schema, dataset.census)
+    objective = objective_of(settings, dataset.schema, moments, centre)
     refusals.check_start(objective, source)
     engine = dataset.engine if weighting is None else dataset.engine.through(weighting)
     problem = _with_scale(settings, read.added_to(Problem.pooled(objective, engine)))
@@ -114,6 +115,13 @@ def set_up(
 
 def _with_scale(settings: Settings, problem: Problem) -> Problem:
     return with_estimated_delta(problem, settings.tol) if has_auto_delta(settings.loss) else problem
+
+
+def with_precision(moments: Moments, schema: Schema, census: Census) -> Moments:
+    """A column that came in single precision keeps that rounding in a matrix of doubles."""
+    if not census.single:
+        return moments
+    return replace(moments, is_single=moments.is_single | schema.proportional_to(census.single))
 
 
 def _first_loss(settings: Settings, schema: Schema) -> Loss:
@@ -245,7 +253,7 @@ class _Guess:
         if _expands(settings) and is_narrow and found.sample:
             rows = _coded(schema, weighting, found.sample)
             with suppress(ValueError), np.errstate(all="ignore"):
-                moments = measure(rows, loss, n_outputs)
+                moments = with_precision(measure(rows, loss, n_outputs), schema, found.census)
                 refusals.check_moments(moments, source, schema)
                 refusals.check_memory(moments, n_pieces)
                 examination = examination.anchored(objective_of(settings, schema, moments), rows)
@@ -344,12 +352,12 @@ def absorbed_problem(
         factor = default_cluster_factor(settings, [own.is_fitted.sum() for own in loaded.factors])
         loaded = replace(loaded, panels=replace(loaded.panels, cluster_factor=factor))
     schema, panels, specs = loaded.schema, loaded.panels, source.absorbed
-    warn_of_ordered_labels(settings, source, schema)
     check_terms(schema, settings.penalty_factor)
     loss = _first_loss(settings, schema)
     first = first_sweep(loaded, loss, _warm_start(settings, loaded, specs), measures=True)
     moments, own = first.swept.moments, panels.cluster_factor
     assert moments is not None
+    moments = with_precision(moments, schema, loaded.census)
     nests: Nests = {pair: clusters for pair, (clusters, _) in (first.swept.nests or {}).items()}
     if own is not None:
         nests[own, 0] = None
@@ -378,14 +386,14 @@ def _weighting(
 
 
 def _recipe(settings: Settings, source: Source) -> Recipe:
-    clustering = (source.roles.named.get("clusters"),)
-    is_factor = source.n_clusterings == 1 and clustering in source.absorbed
+    columns = {c for role, c in source.roles.named.items() if role.startswith("clusters")}
+    alike = (k for k, spec in enumerate(source.absorbed) if set(spec) == columns)
     kind = COV_TYPES.get(settings.cov_type or "")
     return Recipe(
         specs=source.absorbed,
         loss=settings.loss,
         is_frequency=settings.is_frequency,
-        cluster_factor=source.absorbed.index(clustering) if is_factor else None,
+        cluster_factor=next(alike, None) if source.n_clusterings == 1 else None,
         keeps_places=kind is not None and kind.meat == "leverages",
         may_reorder=source.is_lazy and not source.table.notices_changes,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import chain, combinations
 from typing import Any
@@ -30,6 +30,7 @@ from parerm._fitting.unpenalised import with_unpenalised
 from parerm._memory import count_bytes
 from parerm._pooling import pooling
 from parerm._results.fitted import NEXT_ROUND, Fitted, RunningSums, SiteSums, groups_of, term_names
+from parerm._shard.sums import take_terms, term_positions
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._solvers.sufficient import (
@@ -37,6 +38,7 @@ from parerm._solvers.sufficient import (
     SufficientStatistics,
     combined_step,
     indicators,
+    stale_directions,
 )
 from parerm._storage.sections import write_loss
 from parerm._text import counted, listed, printable
@@ -185,12 +187,27 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
     doubt = _doubt(solution, objective, schema, point, distance, last_distance)
     meter.rounds = 1 if shared_point is None else shared_point.round
     meter.bytes_sent = count_bytes([site.sufficient for site in sites])
-    counts = pooling.rows_of_levels(objective, schema)
+    of_sites = [
+        take_terms(np.array(s.peaks), term_positions(parts_of(with_every_level(s.schema)), terms))
+        for s in sites
+        if s.peaks
+    ]
+    peaks = pooling.pooled_peaks(moments, [part.moments for part in parts], of_sites)
+    counts = pooling.rows_of_levels(objective, schema, peaks)
     sufficient = SufficientStatistics.of_solution(objective, solution)
     assert sufficient is not None
     groups, no_step = groups_of(schema), np.zeros(len(counts))
     still = PredictorShift.none(len(counts), len(groups) * sufficient.n_outputs)
     moved = (still.after(own, groups, objective, solution.theta, no_step) for own in parts)
+    shift, stale = sum(moved, still), None
+    if pooling.keeps_residuals(settings):
+        stale = stale_directions(shift, sufficient, groups, peaks)
+    if stale is not None:
+        solution = replace(solution, converged=False)
+        doubt = (
+            "Another round is needed: the coefficients are exact, but the sites' residuals were "
+            f"summed too far from them, so standard errors are missing. To go on, {NEXT_ROUND}."
+        )
     outcome = pooling.outcome_of_sums(
         settings,
         objective,
@@ -204,7 +221,8 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
         + "; a Newton step",
         n_shards=len(sites),
         doubt=doubt,
-        running_sums=RunningSums(sufficient, sum(moved, still), last_distance=distance),
+        running_sums=RunningSums(sufficient, shift, last_distance=distance),
+        stale=stale,
     )
     fitted = with_unpenalised(settings, finish(settings, outcome), objective, solution)
     if shared_point is not None and shared_point.n_rows not in (None, moments.n_rows):

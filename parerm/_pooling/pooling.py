@@ -21,21 +21,25 @@ from parerm._data.survey import EvenDraw, Survey
 from parerm._engine.meter import Meter
 from parerm._fitting import refusals
 from parerm._fitting.finishing import Outcome
-from parerm._fitting.preparing import checked_loss, choose_weighting
+from parerm._fitting.preparing import checked_loss, choose_weighting, with_precision
 from parerm._fitting.settings import Settings
-from parerm._shard.moments import Moments, measure
+from parerm._shard.moments import Moments, even_powers, measure
+from parerm._shard.rows import Shard
+from parerm._shard.sums import Several
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._solvers.submodels import closed_form
-from parerm._solvers.sufficient import MOST_SUFFICIENT_TERMS, indicators
+from parerm._solvers.sufficient import MOST_SUFFICIENT_TERMS, indicators, is_peaked
 from parerm._typing import Array
 from parerm._warnings import warn
+from parerm.losses import Loss
+from parerm.losses._family import family_of
 
 
 def load_rows(
     settings: Settings, source: Source, coding: Coding, meter: Meter
-) -> tuple[Dataset, Moments]:
-    """Shards as the objective sees them, and their moments. Nothing is asked of them alone."""
+) -> tuple[Dataset, Moments, Array]:
+    """Shards as the objective sees them, their moments, and their peaks as in ``is_peaked``."""
 
     def count(survey: Survey) -> tuple[Dataset, None]:
         census = survey.read(EvenDraw(0.0, 0)).census
@@ -49,9 +53,27 @@ def load_rows(
     refuse_too_many(dataset.schema.n_terms * n_outputs)
     if (weighting := choose_weighting(settings, None, dataset.schema)) is not None:
         dataset = replace(dataset, engine=dataset.engine.through(weighting))
-    moments = dataset.engine.total("measuring", measure, loss, n_outputs)
+    moments, (squares, fourth) = dataset.engine.total("measuring", _measure, loss, n_outputs).items
     refusals.check_values(moments, source, dataset.schema)
-    return dataset, moments
+    peaks = np.divide(
+        fourth, squares, np.zeros(len(fourth)), where=(fourth > 0) & (fourth < np.inf)
+    )
+    return dataset, with_precision(moments, dataset.schema, dataset.census), peaks
+
+
+def _measure(shard: Shard, loss: Loss, n_outputs: int) -> Several:
+    return Several([measure(shard, loss, n_outputs), even_powers(shard)])
+
+
+def pooled_peaks(pooled: Moments, parts: Sequence[Moments], peaks: Sequence[Array]) -> Array:
+    """A column may also be peaked because it is far from its mean on all the rows of one part."""
+    gaps = [np.square(part.terms.mean - pooled.terms.mean) for part in parts]
+    return np.asarray(np.max([*peaks, *gaps], axis=0))
+
+
+def keeps_residuals(settings: Settings) -> bool:
+    """Whether the errors are a sandwich of least squares, whose steps leave its meat behind."""
+    return family_of(settings.loss).is_quadratic and settings.cov_type not in (None, "model")
 
 
 def refuse_too_many(size: int) -> None:
@@ -103,7 +125,7 @@ def outcome_of_sums(
     )
 
 
-def rows_of_levels(objective: Objective, schema: Schema) -> Array:
+def rows_of_levels(objective: Objective, schema: Schema, peaks: Array) -> Array:
     """For each coefficient, the rows of its level or of its baseline, whichever are fewer."""
     moments = objective.moments
     shares = np.where(indicators(moments), moments.terms.mean, np.nan)
@@ -112,6 +134,7 @@ def rows_of_levels(objective: Objective, schema: Schema) -> Array:
         terms = schema.terms_of(name)
         if factor.baseline is not None and (rest := 1.0 - moments.terms.mean[terms].sum()) > 1e-12:
             shares[terms] = np.minimum(shares[terms], rest)
+    np.divide(moments.terms.variance, peaks, out=shares, where=is_peaked(moments, peaks))
     # A penalty steadies a rare level, whose error then does not rest on its rows alone.
     counts = np.repeat(
         np.nan_to_num(shares * moments.n_effective, nan=np.inf), objective.model.n_outputs

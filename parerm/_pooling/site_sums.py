@@ -72,7 +72,7 @@ def site_sums(
             return with_every_level(schema)
 
         coding = replace(coding, is_partial=True, recoded=recoded)
-        dataset, moments = pooling.load_rows(settings, source, coding, meter)
+        dataset, moments, peaks = pooling.load_rows(settings, source, coding, meter)
         schema, full, engine = decided[-1], dataset.schema, dataset.engine
         if at is None:
             _refuse_own_constants(schema)
@@ -118,6 +118,8 @@ def site_sums(
         read_options=source.table.read_options,
         has_weights=source.has("sample_weight"),
         binary=tuple(sorted(dataset.census.binary)),
+        # As powers of 2, since an exact peak would give away an outlier's value.
+        peaks=tuple(np.where(peaks > 0, np.ldexp(1.0, np.frexp(peaks)[1]), 0.0).tolist()),
     )
 
 

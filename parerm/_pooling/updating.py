@@ -30,6 +30,7 @@ from parerm._solvers.sufficient import (
     PredictorShift,
     SufficientStatistics,
     estimate_drift,
+    stale_directions,
     with_statistics,
 )
 from parerm._text import counted
@@ -58,7 +59,7 @@ def add_rows(
                 f"X has {width} features, but {owner} is expecting {len(earlier.schema.features)} "
                 "features as input."
             )
-        dataset, added = pooling.load_rows(settings, source, coding, meter)
+        dataset, added, peaks = pooling.load_rows(settings, source, coding, meter)
         if settings.varies_alpha:
             # The strength that cross-validation chose on the first rows stays.
             chosen = earlier.alpha / replace(settings.strength, value=1.0).alpha(
@@ -86,10 +87,12 @@ def add_rows(
         # The rows that were predicted perfectly left no curvature, and now they would have some.
         if ((was_separated > 0) & ~solution.separated).any():
             shift = replace(shift, second=math.inf)
-        drift = estimate_drift(shift, problem, solution, sufficient, groups)
-
+        of_old = _earlier_peaks(earlier, positions, old)
+        peaks = pooling.pooled_peaks(objective.moments, [old.moments, added], [of_old, peaks])
+        drift = estimate_drift(shift, problem, solution, sufficient, groups, peaks)
     counts = np.minimum(
-        pooling.rows_of_levels(objective, schema), _grown_counts(earlier, positions, old, objective)
+        pooling.rows_of_levels(objective, schema, peaks),
+        _grown_counts(earlier, positions, old, objective),
     )
     solution = replace(solution, distance=solution.distance + drift, distance_is_estimate=drift > 0)
     origin = Origin.united([earlier, Origin.of(source, dataset.census)])
@@ -108,6 +111,9 @@ def add_rows(
         n_shards=dataset.engine.n_shards,
         doubt=_drift_warning(drift),
         running_sums=RunningSums(sufficient, shift, (*batches, batch)),
+        stale=stale_directions(shift, sufficient, groups, peaks)
+        if pooling.keeps_residuals(settings)
+        else None,
     )
     fitted = replace(finish(settings, outcome), selection=earlier.selection, search=earlier.search)
     fitted = with_unpenalised(settings, fitted, objective, solution)
@@ -178,6 +184,15 @@ def _still_separated(
         null_directions=(*others, directions, of_aliased[:, ~kept[solution.aliased]]),
         separated=solution.separated | moved_by(objective, directions),
     )
+
+
+def _earlier_peaks(earlier: Fitted, positions: Array, old: SufficientStatistics) -> Array:
+    """From the rows that each error rested on, if those are known."""
+    counts = np.full(old.axes.shape[1], np.inf)
+    if earlier.estimates.effective_counts is not None:
+        counts[positions] = earlier.estimates.effective_counts
+    fewest = counts.reshape(-1, earlier.n_outputs).min(axis=1).clip(min=1.0)
+    return np.asarray(old.moments.terms.variance * old.moments.n_effective / fewest)
 
 
 def _grown_counts(

@@ -252,7 +252,8 @@ def _error_function(
                 f"but {error}. Pass those rows as they were, with any y, weights or clusters that "
                 "the fit was given as values. Choose among them with by=, and change them with at=."
             )
-    warn(f"These estimates have no intervals. {reason}", StandardErrorWarning)
+    if not fitted.is_exact:  # which is often meant, and which the summary explains
+        warn(f"These estimates have no intervals. {reason}", StandardErrorWarning)
     return None
 
 

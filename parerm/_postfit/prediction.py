@@ -261,6 +261,8 @@ def fitted_weights(fitted: Fitted, X: Any, *, allow_equal: bool = False) -> str 
         raise ValueError(NEEDS_WEIGHTS)
     if (column := fitted.named.get("sample_weight")) is None or column in open_input(X).columns:
         return column
+    if allow_equal:
+        return None
     warn(
         f"The fit was weighted by column {quoted(column)}, which X lacks, so these rows count "
         "equally. Pass sample_weight= (--weights) to weight them."

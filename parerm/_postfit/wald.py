@@ -147,7 +147,7 @@ def joint_test(fitted: Fitted, table: TableTerms, matrix: Array, value: Any) -> 
 def root_of(table: TableTerms, matrix: Array) -> Array:
     """Of the covariance of some contrasts."""
     assert table.root is not None
-    used = matrix.any(axis=0)
+    used = np.asarray(matrix.any(axis=0))
     root = np.asarray(matrix[:, used] @ table.root[used])
     if table.negative is None:
         return root

@@ -6,7 +6,7 @@ from parerm._covariance.automatic import MOST_UNSEEN
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._covariance.effective_counts import FEWEST_EFFECTIVE
 from parerm._results import diagnoses
-from parerm._results.fitted import NEXT_ROUND, REFIT, Fitted, groups_of, term_names, terms_in
+from parerm._results.fitted import NEXT_ROUND, REFIT, Fitted, term_names, terms_in
 from parerm._sandwich import net_errors, unit_rows
 from parerm._solvers.sufficient import residual_growth
 from parerm._text import counted, listed, quoted
@@ -21,9 +21,8 @@ _FEWEST_ROWS_PER_TERM = 3
 # CR2 and CR3 with Student's t allow for few clusters, but not for a term that one alone decides.
 _FEWEST_ADJUSTED = 2.5
 _MOST_NAMED = 10
-# Of squared residuals. An error is off by half as much at the most.
+# Of squared residuals, which the moves of an update or of combined shares add to.
 _MOST_GROWTH = 0.04
-_MOST_GROWTH_OF_LEVEL = 0.15
 _ROUNDING_GROWTH = 1e-12
 
 USE_DEFAULT = 'The default, cov_type="auto" (--cov-type), allows for that.'
@@ -169,24 +168,23 @@ def repaired_covariance(fitted: Fitted) -> str | None:
     )
 
 
-def _meat_growth(fitted: Fitted) -> tuple[float, float]:
+def _meat_growth(fitted: Fitted) -> float:
     running_sums, is_quadratic = fitted.running_sums, family_of(fitted.loss).is_quadratic
     if not (
         running_sums and running_sums.shift and is_quadratic and fitted.cov_type in ("HC0", "HC1")
     ):
-        return 0.0, 0.0
-    return residual_growth(running_sums.shift, running_sums.sufficient, groups_of(fitted.schema))
+        return 0.0
+    return residual_growth(running_sums.shift, running_sums.sufficient)
 
 
 def is_meat_moved(fitted: Fitted) -> bool:
     """Whether least squares' meat was summed away from its fit, by more than rounding."""
-    return max(_meat_growth(fitted)) > _ROUNDING_GROWTH
+    return _meat_growth(fitted) > _ROUNDING_GROWTH
 
 
 def stale_sandwich(fitted: Fitted) -> str | None:
-    """Of least squares, whose exact fit may lie far from where some rows' meat was summed."""
-    in_all, in_a_level = _meat_growth(fitted)
-    if in_all <= _MOST_GROWTH and in_a_level <= _MOST_GROWTH_OF_LEVEL:
+    """Of a model that was saved before such errors were withheld."""
+    if fitted.is_stale or _meat_growth(fitted) <= _MOST_GROWTH:
         return None
     return (
         "The coefficients are exact, but the standard errors are approximate, because some rows' "
@@ -230,6 +228,8 @@ def _named(fitted: Fitted, thin: Array) -> str:
 
 def caveats(fitted: Fitted) -> list[tuple[str, type[Warning]]]:
     """What a fit warns of, and its summary repeats."""
+    # An exact fit is often meant, so only its summary has the reason. Shares' doubt has their own.
+    is_explained = fitted.is_exact or (fitted.is_stale and fitted.report.doubt)
     found: list[tuple[str | None, type[Warning]]] = [
         (diagnoses.unjudged(fitted), UserWarning),
         (diagnoses.incidental_parameters(fitted), UserWarning),
@@ -237,8 +237,7 @@ def caveats(fitted: Fitted) -> list[tuple[str, type[Warning]]]:
         (diagnoses.separation(fitted), SeparationWarning),
         (diagnoses.diverging(fitted), SeparationWarning),
         (thin_errors(fitted), StandardErrorWarning),
-        # An exact fit is often meant, and only its summary says why it has no errors.
-        (None if fitted.is_exact else withheld_errors(fitted), StandardErrorWarning),
+        (None if is_explained else withheld_errors(fitted), StandardErrorWarning),
         (ignored_clusters(fitted), StandardErrorWarning),
         (repaired_covariance(fitted), StandardErrorWarning),
         (stale_sandwich(fitted), StandardErrorWarning),

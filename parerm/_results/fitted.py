@@ -377,6 +377,7 @@ class SiteSums:
     Attributes
     ----------
     shared_point : None if the sums are at the site's own fit
+    peaks : of each term, as in ``is_peaked``. A share of format version 1 has none.
     named, has_offset, numbering, na_values, read_options, has_weights, binary : as in ``Fitted``
     """
 
@@ -393,3 +394,4 @@ class SiteSums:
     read_options: Mapping[str, Any]
     has_weights: bool
     binary: tuple[str, ...]
+    peaks: tuple[float, ...]

@@ -241,6 +241,20 @@ def target_sums(shard: Shard, loss: Loss) -> TargetSums:
     return TargetSums(n_observations, lowest, total(constant, repeats), exposure, target_offset)
 
 
+def even_powers(shard: Shard) -> Array:
+    """Each column's sums of squares and of fourth powers, about its mean if it is dense."""
+    sums = np.zeros((2, shard.design.n_terms))
+    with np.errstate(over="ignore", invalid="ignore"):
+        for part in (part for block in shard.blocks() if len(block) for part in block.design.parts):
+            if not isinstance(part, Codes):
+                values: Any = part.values.astype(np.float64)
+                squares = (
+                    values if isinstance(part, Sparse) else values - values.mean(axis=0)
+                ) ** 2
+                sums[:, part.terms] += [squares.sum(axis=0), (squares**2).sum(axis=0)]
+    return sums
+
+
 @dataclass(frozen=True)
 class LevelCounts(Sums):
     """Rows, each counted as often as a frequency weight says.

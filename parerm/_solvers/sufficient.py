@@ -19,6 +19,7 @@ from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
+from parerm._random import stream
 from parerm._shard.expansion import Expansion, Meat, Request
 from parerm._shard.grams import expand
 from parerm._shard.moments import Moments
@@ -46,6 +47,10 @@ MOST_SUFFICIENT_TERMS = 2000
 _TAILS = np.sqrt(3.0)
 # The move of a baseline with a greater share of the rows shows well enough in that of all rows.
 _RARE = 0.25
+# A column whose peak is this many times its variance rests on few rows, as a level does.
+_PEAKED = 10.0
+# Of squared residuals, in all and in one level. An error is off by half as much at the most.
+_MOST_GROWTH, _MOST_GROWTH_OF_LEVEL = 0.04, 0.11
 Groups: TypeAlias = Sequence[Array]
 
 
@@ -242,7 +247,8 @@ class PredictorShift(Sums):
     ----------
     first : of that move times each column
     second : of its square. Infinite if the move is not known.
-    by_level : for a column of 0 and 1, of the square of the mean move of the rows that have 1
+    by_level : for a column of 0 and 1, of the square of the mean move of the rows that have 1. For
+        another, of the square of the move's projection on the centred column.
     by_baseline : likewise for each group of terms, such as a factor's, of the rows that have none
     """
 
@@ -270,7 +276,8 @@ class PredictorShift(Sums):
     ) -> PredictorShift:
         """Once these rows have moved on to ``theta``, by ``step`` in the user's columns."""
         move = sufficient.centred_at(objective.model.centre).axes @ theta - sufficient.origin
-        axes = _level_axes(sufficient, groups)
+        centre, q = _level_centre(objective.moments), sufficient.n_outputs
+        axes = _level_axes(sufficient, groups, centre)
         curved = sufficient.times_hessian(axes)
         weight, cross, diagonal = (
             sufficient.moments.weight,
@@ -279,10 +286,11 @@ class PredictorShift(Sums):
         )
         mean_move = np.divide(cross, diagonal, out=np.zeros_like(cross), where=diagonal > 0)
         second = weight * move @ sufficient.times_hessian(move) + 2.0 * step @ self.first
-        first, size = _with_baselines(self.first[None], groups, sufficient.n_outputs)[0], len(step)
+        centred = self.first - np.kron(centre, self.first[:q])
+        first, size = _with_baselines(centred[None], groups, q)[0], len(step)
         rise = mean_move * (2.0 * first + weight * cross)
         return PredictorShift(
-            self.first + weight * cross[:size],
+            self.first + weight * (cross[:size] + np.kron(centre, cross[:q])),
             self.second + second,
             self.by_level + rise[:size],
             self.by_baseline + rise[size:],
@@ -295,38 +303,70 @@ def _with_baselines(columns: Array, groups: Groups, n_outputs: int) -> Array:
     return np.hstack([columns, *(by_term[:, 0] - by_term[:, g].sum(axis=1) for g in groups)])
 
 
-def _level_axes(sufficient: SufficientStatistics, groups: Groups) -> Array:
-    axes = sufficient.centred_at(np.zeros_like(sufficient.centre)).axes
-    return _with_baselines(axes, groups, sufficient.n_outputs)
+def _level_centre(moments: Moments) -> Array:
+    return np.where(indicators(moments) | (moments.terms.variance == 0), 0.0, moments.terms.mean)
+
+
+def _level_axes(sufficient: SufficientStatistics, groups: Groups, centre: Array) -> Array:
+    return _with_baselines(sufficient.centred_at(centre).axes, groups, sufficient.n_outputs)
+
+
+def is_peaked(moments: Moments, peaks: Array) -> Array:
+    """A mask of the terms, but for levels, that a few rows decide.
+
+    A peak is a column's mean fourth power over its variance: its square on the rows that matter.
+    """
+    variance = moments.terms.variance
+    return np.asarray((peaks > _PEAKED * variance) & (variance > 0) & ~indicators(moments))
 
 
 def _of_levels(
-    shift: PredictorShift, sufficient: SufficientStatistics, groups: Groups, most_in_baseline: float
+    shift: PredictorShift,
+    sufficient: SufficientStatistics,
+    groups: Groups,
+    peaks: Array,
+    most_in_baseline: float,
 ) -> tuple[Array, Array, Array]:
-    """Each level's mean squared move, its share of the curvature, and its axis."""
-    is_level, shares = indicators(sufficient.moments), sufficient.moments.terms.mean
+    """Each level's mean squared move, its share of the curvature, and its axis.
+
+    A peaked column counts as a level of the rows that decide it.
+    """
+    moments, q = sufficient.moments, sufficient.n_outputs
+    is_level, shares, peaked = indicators(moments), moments.terms.mean, is_peaked(moments, peaks)
     has_baseline = [
         is_level[g].all() and 1e-9 < 1.0 - shares[g].sum() < most_in_baseline for g in groups
     ]
-    axes = _level_axes(sufficient, groups)
+    axes = _level_axes(sufficient, groups, _level_centre(moments))
+    axes[:, : len(peaks) * q] /= np.repeat(np.sqrt(np.where(peaked, peaks, 1.0)), q)
     diagonal = (axes * sufficient.times_hessian(axes)).sum(axis=0)
-    levels = np.repeat([*is_level, *has_baseline], sufficient.n_outputs) & (diagonal > 0)
+    levels = np.repeat([*(is_level | peaked), *has_baseline], q) & (diagonal > 0)
     squares = np.concatenate([shift.by_level, shift.by_baseline])[levels]
-    return squares / sufficient.moments.weight / diagonal[levels], diagonal[levels], axes[:, levels]
+    return squares / moments.weight / diagonal[levels], diagonal[levels], axes[:, levels]
 
 
-def residual_growth(
-    shift: PredictorShift, sufficient: SufficientStatistics, groups: Groups
-) -> tuple[float, float]:
-    """The share of least squares' squared residuals that moves made: in all, and in any level."""
+def residual_growth(shift: PredictorShift, sufficient: SufficientStatistics) -> float:
+    """The share of least squares' squared residuals that moves made."""
     square = 2.0 * sufficient.loss
     if not square > 1e-12 * sufficient.moments.target.variance:
-        return 0.0, 0.0
-    moves, curvatures, axes = _of_levels(shift, sufficient, groups, 1.0)
+        return 0.0
+    return shift.second / sufficient.moments.weight / square
+
+
+def stale_directions(
+    shift: PredictorShift, sufficient: SufficientStatistics, groups: Groups, peaks: Array
+) -> Array | None:
+    """A root of the part of least squares' whitened meat that moves have put in doubt, if any."""
+    meat = sufficient.meat.outer
+    if not (growth := residual_growth(shift, sufficient)):
+        return None
+    if growth > _MOST_GROWTH:
+        return 1e3 * np.sqrt(meat.trace()) * stream(0, "probes").normal(size=(len(meat), 3))
+    moves, curvatures, axes = _of_levels(shift, sufficient, groups, peaks, 1.0)
     # A level's own residuals may be far smaller than the others'.
-    own = (axes * (sufficient.meat.outer @ axes)).sum(axis=0) / sufficient.meat.weight / curvatures
-    of_level = (moves / np.maximum(own, 1e-12 * square)).max(initial=0.0)
-    return shift.second / sufficient.moments.weight / square, float(of_level)
+    own = (axes * (meat @ axes)).sum(axis=0) / sufficient.meat.weight / curvatures
+    is_stale = moves > _MOST_GROWTH_OF_LEVEL * np.maximum(own, 2e-12 * sufficient.loss)
+    root = axes * np.sqrt(moves.clip(min=0) * sufficient.meat.weight / curvatures)
+    return np.asarray(root[:, is_stale]) if is_stale.any() else None
 
 
 def indicators(moments: Moments) -> Array:
@@ -341,6 +381,7 @@ def estimate_drift(
     solution: Solution,
     sufficient: SufficientStatistics,
     groups: Groups,
+    peaks: Array,
 ) -> float:
     """In standard errors. ``sufficient`` is of all rows, and ``rows`` has the last batch."""
     objective, means = rows.objective, sufficient.means
@@ -357,7 +398,7 @@ def estimate_drift(
             "third derivatives", third_derivative_sums, solution.theta, step
         )
         nonlinearity = third / second if second > 0 else 1.0 / step
-    moves, curvatures, _ = _of_levels(shift, sufficient, groups, _RARE)
+    moves, curvatures, _ = _of_levels(shift, sufficient, groups, peaks, _RARE)
     whitened = _TAILS * np.sqrt(mean_square**2 / means.curvature + np.dot(moves**2, curvatures))
     return float(0.5 * nonlinearity * whitened * np.sqrt(moments.n_effective / means.dispersion))
 

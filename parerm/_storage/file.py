@@ -169,6 +169,7 @@ def write_share(estimator: records.Estimator, sums: SiteSums, file: IO[bytes]) -
             read_options=dict(sums.read_options),  # type: ignore[arg-type]
             has_weights=sums.has_weights,
             binary=sums.binary,
+            peaks=sums.peaks,
         ),
         at=None if sums.shared_point is None else records.SharedPoint(**vars(sums.shared_point)),
         sums=write_sufficient(sums.sufficient),
@@ -192,6 +193,9 @@ def opened_share(
             require(len(values) == n_outputs, "at.coefficients", f"lists of {n_outputs}")
         sufficient = read_sufficient(
             document.sums, with_every_level(schema).n_terms, n_outputs, "sums"
+        )
+        require(
+            len(site["peaks"]) in (0, len(sufficient.centre)), "site.peaks", "one for each term"
         )
         sums = SiteSums(
             schema=schema, loss=loss, sufficient=sufficient, shared_point=shared_point, **site

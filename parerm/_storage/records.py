@@ -284,6 +284,7 @@ class Site(Record):
     read_options: ReadOptions = {}
     has_weights: bool = False
     binary: tuple[str, ...] = ()
+    peaks: tuple[Annotated[float, Meta(ge=0, le=sys.float_info.max)], ...] = ()
 
 
 class SharedPoint(Record):

@@ -39,8 +39,7 @@ def test_an_exact_fit_has_no_tests(terms, family, cov_type, tmp_path):
     for test in (lambda: model.wald_test("x"), lambda: model.anova(rows, test="lr")):
         with pytest.raises(ValueError, match="fits the target exactly"):
             test()
-    with pytest.warns(StandardErrorWarning, match="fits the target exactly"):
-        assert model.marginal_effects(rows, "x")["p_value"].isna().all()
+    assert model.marginal_effects(rows, "x")["p_value"].isna().all()
 
 
 def test_a_little_noise_is_no_exact_fit():
