@@ -115,7 +115,8 @@ class Case:
 
     def estimator(self):
         names = ("alpha", "l1_ratio", "cache", "cov_type", "method", "n_shards", "tol")
-        family = losses.Tweedie(1.5) if self.family == "tweedie" else self.family
+        given = {"tweedie": losses.Tweedie(1.5), "huber": losses.Huber(1.345)}
+        family = given.get(self.family, self.family)
         options = {name: getattr(self, name) for name in names}
         return GLM(family, **options, shuffle=False, random_state=self.seed)
 

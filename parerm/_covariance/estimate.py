@@ -190,8 +190,8 @@ def warn_of_few_curved_rows(influence: Influence) -> None:
     if n_curved < min(10 * influence.n_fitted, n_rows / 2) and not family_of(loss).is_likelihood:
         warn(
             f"The loss has curvature on only {n_curved:,} of {n_rows:,} rows, so the "
-            "standard errors cannot be trusted. Huber's delta is in the target's units: set it to "
-            "about 1.3 times the spread of the residuals.",
+            "standard errors cannot be trusted. A number for Huber's delta is in the target's "
+            'units: raise it, or leave it at "auto".',
             StandardErrorWarning,
         )
 

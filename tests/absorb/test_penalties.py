@@ -69,7 +69,8 @@ def test_a_lasso_meets_its_conditions_for_a_minimum(family, y, cache):
     model = GLM(family, formula=f"{y} ~ {RIGHT} | worker + firm", alpha=0.02, l1_ratio=1.0)
     model.set_params(penalty_factor={"v": 0.0}, cache=cache, tol=1e-7).fit(TABLE)
     residuals = (model.predict(TABLE) - TABLE[y]).to_numpy()
-    residuals = residuals.clip(-1.345, 1.345) if family == "huber" else residuals
+    if family == "huber":
+        residuals = residuals.clip(-model.family_.delta, model.family_.delta)
     gradient, bound = residuals @ TABLE[TERMS] / len(TABLE), 0.02 * (np.array(TERMS) != "v")
     is_zero = model.coef_ == 0
     assert model.report_.converged

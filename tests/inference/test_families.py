@@ -259,7 +259,7 @@ def test_a_huber_term_without_curvature_is_named_and_spoils_no_other(n_rows, opt
     assert model.coef_table().std_error.isna().tolist() == [False] * 11 + [True]
     with pytest.warns(PredictionWarning, match="of 2 rows"):
         residuals = y - model.predict(np.c_[X, pair])
-    scores = sm.add_constant(X) * np.clip(residuals, -1.345, 1.345)[:, None]
+    scores = sm.add_constant(X) * residuals.clip(-model.family_.delta, model.family_.delta)[:, None]
     total = scores.sum(axis=0)
     assert total @ np.linalg.solve(scores.T @ scores, total) <= 0.01**2
 
@@ -280,7 +280,7 @@ def test_admm_fits_a_huber_term_that_starts_without_curvature(n_shards):
 def test_a_huber_delta_in_the_wrong_units_is_not_silent():
     X, y = make_rows(2000, 3, "gaussian")
     with pytest.warns(StandardErrorWarning) as caught:
-        GLM("huber").fit(X, 5e4 * y)
+        GLM(losses.Huber(1.345)).fit(X, 5e4 * y)
     assert re.search("curvature on only.*delta", str(caught[0].message))
 
 

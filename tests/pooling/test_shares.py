@@ -47,7 +47,7 @@ def test_three_rounds_give_the_fit_and_the_sandwich_of_statsmodels(family, their
         (LogisticRegression(), "multinomial"),
         (GLM("multinomial"), "multinomial"),
         (GLM("gamma", cov_type="model"), "gamma"),
-        (GLM("huber", cov_type="HC1", use_t=True), "gaussian"),
+        (GLM(parerm.losses.Huber(1.345), cov_type="HC1", use_t=True), "gaussian"),
         (GLM("binomial", fit_intercept=False), "binomial"),
         (GLM("binomial", reference={"ward": "e"}), "binomial"),
         (GLM("binomial", alpha=0.01, penalty_factor={"age": 0, "ward[e]": 3}), "binomial"),

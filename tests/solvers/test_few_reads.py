@@ -35,7 +35,7 @@ CASES = {
     "no intercept": (GLM("binomial", fit_intercept=False), BINARY, SHIFTED, 1),
     "no covariance": (GLM("binomial", cov_type=None), BINARY, {}, 1),
     "least squares": (GLM(), ETA + rng("noise").normal(size=N_ROWS), SHIFTED, 1),
-    "huber": (GLM("huber"), ETA + rng("tails").standard_t(3, N_ROWS), {}, 1),
+    "huber": (GLM(losses.Huber(1.345)), ETA + rng("tails").standard_t(3, N_ROWS), {}, 1),
     "poisson": (GLM("poisson"), COUNTS, SHIFTED, 1),
     "negative binomial": (GLM("negative_binomial"), COUNTS, SHIFTED, 1),
     "gamma": (GLM("gamma"), rng("amounts").gamma(2, np.exp(ETA) / 2), SHIFTED, 1),

@@ -34,7 +34,7 @@ def test_ridge_in_closed_form():
         ("logistic", GLM("binomial", link="probit", fit_intercept=False)),
         ("logistic", GLM()),
         ("heteroscedastic", GLM(alpha=0.3)),
-        ("heteroscedastic", GLM(losses.Huber())),
+        ("heteroscedastic", GLM(losses.Huber(1.345))),
         ("overdispersed", GLM("poisson")),
         ("clustered", GLM(alpha=0.3)),
     ],
