@@ -30,7 +30,9 @@ DUMMIES = pd.get_dummies(TABLE[["worker", "firm"]].astype(str)).to_numpy(dtype=f
 @pytest.mark.parametrize("class_weight", ["balanced", {"yes": 3.0, "no": 0.5}])
 def test_class_weights_are_those_of_the_fit_with_dummies(class_weight, cache):
     model = LogisticRegression(C=np.inf, formula="event ~ x + z | worker + firm", tol=1e-7)
-    model.set_params(class_weight=class_weight, cache=cache).fit(TABLE, sample_weight="w")
+    model.set_params(class_weight=class_weight, cache=cache, bias_correction=None).fit(
+        TABLE, sample_weight="w"
+    )
     totals = TABLE.groupby("event").w.sum()
     by_class = totals.mean() / totals if class_weight == "balanced" else class_weight
     X = np.column_stack([TABLE[["x", "z"]], linalg.orth(DUMMIES)])

@@ -10,7 +10,13 @@ from click.testing import CliRunner
 from scipy import stats
 
 import parerm
-from parerm import GLM, LinearRegression, LogisticRegression, StandardErrorWarning
+from parerm import (
+    GLM,
+    CollinearityWarning,
+    LinearRegression,
+    LogisticRegression,
+    StandardErrorWarning,
+)
 from parerm._cli import main
 from tests.support import make_rows, make_table
 
@@ -229,7 +235,9 @@ def crossed_table():
 )
 def test_a_slight_ridge_hardly_changes_the_tests_though_it_keeps_every_level(formula):
     table = crossed_table()
-    ridge, plain = (LogisticRegression(C, formula=formula).fit(table) for C in (1e3, np.inf))
+    ridge, plain = (
+        LogisticRegression(C, formula=formula, cov_type="HC0").fit(table) for C in (1e3, np.inf)
+    )
     pd.testing.assert_frame_equal(ridge.anova(), plain.anova(), rtol=2e-3, atol=1e-3)
     assert ridge.wald_test().df == plain.wald_test().df
     assert ridge.wald_test().statistic == pytest.approx(plain.wald_test().statistic, rel=1e-3)
@@ -246,11 +254,12 @@ def test_a_penalised_factor_has_one_degree_of_freedom_fewer_than_levels(penalty_
 
 
 @pytest.mark.filterwarnings("ignore:The standard errors of 1 term")
-def test_a_penalised_interaction_with_an_empty_cell_is_not_tested():
+def test_a_penalised_interaction_with_an_empty_cell_has_the_unpenalised_tests():
     table = crossed_table().query("g != 'a' or h != 'u'")
-    model = LogisticRegression(formula="y ~ g * h + x").fit(table)
-    with pytest.warns(StandardErrorWarning, match="never occur together"):
-        assert model.anova().p_value.isna().tolist() == [True, True, False, True]
+    model = LogisticRegression(formula="y ~ g * h + x", cov_type="HC0", tol=1e-6).fit(table)
+    with pytest.warns(CollinearityWarning):
+        plain = GLM("binomial", formula="y ~ g * h + x", cov_type="HC0").fit(table)
+    pd.testing.assert_frame_equal(model.anova(), plain.anova(), rtol=1e-4)
 
 
 @pytest.mark.parametrize("formula", ["size ~ poly(x, 3, raw=True)", "size ~ g * x"])
@@ -273,11 +282,12 @@ def test_too_few_clusters_for_an_interaction_leave_its_parts_untested():
 
 def test_unpenalised_terms_take_the_effects_that_they_share():
     table = crossed_table()
-    ridge = GLM(formula="size ~ g * h", alpha=1e-7, penalty_factor={"g": 0, "h": 0}).fit(table)
-    plain = GLM(formula="size ~ g * h").fit(table)
+    ridge = GLM(
+        formula="size ~ g * h", alpha=1e-7, penalty_factor={"g": 0, "h": 0}, cov_type="HC0"
+    ).fit(table)
+    plain = GLM(formula="size ~ g * h", cov_type="HC0").fit(table)
     pd.testing.assert_frame_equal(ridge.anova(), plain.anova(), rtol=1e-4)
     assert ridge.wald_test().df == 11
     assert ridge.wald_test("g:h").statistic == pytest.approx(plain.anova().statistic["g:h"], 1e-4)
     slopes = GLM(formula="size ~ g * x", alpha=0.01, penalty_factor={"g:x": 0}).fit(table)
-    with pytest.warns(StandardErrorWarning, match='takes the effect of "x"'):
-        assert slopes.anova().p_value.isna().tolist() == [False, True, False]
+    assert slopes.anova().df.tolist() == GLM(formula="size ~ g * x").fit(table).anova().df.tolist()

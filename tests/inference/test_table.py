@@ -62,7 +62,9 @@ def test_the_summary_states_the_positive_class_the_baselines_and_the_penalty():
     assert "colour = red" in plain
     assert "colour[blue]" in plain
     assert "penalised" not in plain
-    assert "penalised population" in str(LogisticRegression().fit(table, "y").summary())
+    ridge = LogisticRegression().fit(table, "y")
+    assert "of the unpenalised coefficients" in str(ridge.summary())
+    assert "penalised population" in str(ridge.summary(of="penalised"))
 
 
 def test_names_stay_text_in_the_summary():
