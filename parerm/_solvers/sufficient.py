@@ -360,7 +360,7 @@ def stale_directions(
     if not (growth := residual_growth(shift, sufficient)):
         return None
     if growth > _MOST_GROWTH:
-        return 1e3 * np.sqrt(meat.trace()) * stream(0, "probes").normal(size=(len(meat), 3))
+        return stream(0, "probes").normal(0.0, 1e3 * math.sqrt(meat.trace()), (len(meat), 3))
     moves, curvatures, axes = _of_levels(shift, sufficient, groups, peaks, 1.0)
     # A level's own residuals may be far smaller than the others'.
     own = (axes * (meat @ axes)).sum(axis=0) / sufficient.meat.weight / curvatures

@@ -88,9 +88,9 @@ def test_weights_and_exposure_are_summed_and_found_again_by_name(weight_type):
 def test_least_squares_is_exact_after_one_round_and_its_sandwich_after_two(estimator):
     tables = [t.assign(y=t.y + k) for k, t in enumerate(sites("gaussian"))]
     exact = clone(estimator).fit(pool(tables), "y")
-    with pytest.warns(parerm.StandardErrorWarning, match="coefficients are exact"):
+    with pytest.warns(parerm.AveragingWarning, match="coefficients are exact"):
         first = combine([estimator.share(table, "y") for table in tables])
-    assert first.report_.converged
+    assert not first.report_.converged
     assert_allclose(first.coef_, exact.coef_, rtol=1e-9)
     second = combine([estimator.share(table, at=first) for table in tables])
     assert_allclose(second.covariance_, exact.covariance_, rtol=1e-7, atol=1e-15)

@@ -174,11 +174,11 @@ def test_a_new_level_with_few_rows_is_warned_of():
         added(GLM(), [first, day])
 
 
-def test_a_sandwich_whose_earlier_residuals_have_changed_much_is_warned_of():
+def test_a_sandwich_whose_earlier_residuals_have_changed_much_is_withheld():
     first, day = alike("gaussian", 2)
     with pytest.warns(parerm.StandardErrorWarning, match="coefficients are exact"):
         model = added(GLM(), [first, day.assign(y=day.y + day.dose)])
-    assert "approximate" in str(model.summary())
+    assert model.coef_table()["std_error"].isna().all()
 
 
 def test_rows_that_come_twice_are_warned_of():
@@ -263,11 +263,11 @@ def test_parameters_that_the_earlier_rows_cannot_follow_are_refused(tmp_path, ch
         parerm.load(tmp_path / "model.json").set_params(**change).partial_fit(day)
 
 
-def test_weights_that_are_left_out_later_are_warned_of():
+def test_weights_that_only_later_rows_have_are_warned_of():
     first, day = alike("gaussian", 2)
-    model = GLM(cov_type="model").fit(first, "y", first.dose.to_numpy())
+    model = GLM(cov_type="model").fit(first, "y")
     with pytest.warns(UserWarning, match="given weights, and others none"):
-        model.partial_fit(day)
+        model.partial_fit(day, sample_weight=day.dose.to_numpy())
 
 
 def with_a_rare_level(level, draw):
@@ -291,13 +291,14 @@ def test_the_drift_of_a_rare_level_is_seen_if_it_is_the_baseline_too(tmp_path, l
 
 @pytest.mark.parametrize("level", ["a", "z"])
 @pytest.mark.parametrize("size", [1.0, 0.01])
+@pytest.mark.filterwarnings("ignore::parerm.StandardErrorWarning")
 def test_a_levels_stale_residuals_are_measured_against_its_own(level, size):
     days = with_a_rare_level(level, lambda rng, moved: rng.normal(2.0 * moved))
     days = [day.assign(y=day.y * np.where(day.ward == level, size, 1.0)) for day in days]
-    with pytest.warns(parerm.StandardErrorWarning, match="coefficients are exact"):
-        added(GLM(), days)
-    with pytest.warns(parerm.StandardErrorWarning, match="coefficients are exact"):
-        parerm.combine([GLM().share(day, "y") for day in days])
+    with pytest.warns(parerm.AveragingWarning, match="coefficients are exact"):
+        combined = parerm.combine([GLM().share(day, "y") for day in days])
+    for model in (added(GLM(), days), combined):
+        assert model.mean_interval(days[0][days[0].ward == level]).ci_lower.isna().any()
 
 
 def test_libsvm_files_of_other_widths_get_a_remedy_that_works(tmp_path):
