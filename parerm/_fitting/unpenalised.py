@@ -30,7 +30,7 @@ from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.route import is_small
-from parerm._solvers.sufficient import change_of_eta
+from parerm._solvers.sufficient import change_of_eta, indicators
 from parerm._typing import Array
 from parerm._warnings import silence
 from parerm.losses._family import family_of
@@ -41,6 +41,8 @@ _STEP_TOL = 5.0
 _LOOSE_TOL = 10.0
 # A direction with less of its columns' curvature than this has only the penalty's.
 _NO_CURVATURE = 1e-11
+# A level is rare if it has fewer rows, and they give it less of its curvature than this.
+_RARE_ROWS, _FIRM_SHARE = 300, 0.95
 _TOO_FEW_ROWS = "there are no more rows than terms"
 _SEPARATED = "the terms predict the target perfectly"
 _UNCONVERGED = "the fit did not converge"
@@ -95,6 +97,14 @@ def _unpenalised(
     tol = settings.tol * (_LOOSE_TOL if is_dear else _STEP_TOL)
     if step is not None and step.error(fitted) <= tol:
         return step.taken(fitted, prepared)
+    if step is not None and (prepared is None or not prepared.problem.engine.is_cached):
+        # A rare level may be separated, and showing that would take dozens of reads.
+        rest, unseen = step.without_rare_levels()
+        if unseen.size and rest.error(fitted, minds_leverages=False) <= tol:
+            known = fitted.estimates.unseen
+            unseen = unseen if known is None else np.hstack([known, unseen])
+            estimates = replace(fitted.estimates, unseen=unseen)
+            return step.taken(replace(fitted, estimates=estimates), prepared)
     if prepared is None:
         raise ValueError(_NO_ROWS)
     return _refitted(settings, prepared, solution, step)
@@ -153,10 +163,31 @@ class _Step:
         return np.asarray(coef - directions @ coef[self.aliased])
 
     @property
+    def _part_of_penalty(self) -> float:
+        """How much of the penalty's whitened gradient lies along these axes."""
+        assert self.solution.sandwich is not None
+        gradient = self.objective.penalty.gradient(self.solution.theta)
+        whole = np.linalg.norm(self.solution.sandwich.bread.to_whitened(gradient))
+        return float(np.linalg.norm(gradient @ self.axes) / (whole or 1.0))
+
+    @property
     def change(self) -> float:
         return change_of_eta(self.objective, self.along(self.solution.theta))
 
-    def error(self, fitted: Fitted) -> float:
+    def without_rare_levels(self) -> tuple[_Step, Array]:
+        """The step along the other axes, and a root of the variance along the levels' own."""
+        objective, sandwich = self.objective, self.solution.sandwich
+        assert sandwich is not None
+        is_level = indicators(objective.moments).repeat(objective.model.n_outputs)
+        moves = np.square(self.axes[is_level]).max(axis=0, initial=0.0)
+        curvatures = objective.moments.n_effective * self.shares / objective.typical_curvature
+        is_rare = (self.shares < _FIRM_SHARE) & (curvatures < _RARE_ROWS * moves)
+        is_rare &= not isinstance(self.solution, AbsorbedSolution)
+        rest = replace(self, axes=self.axes[:, ~is_rare], shares=self.shares[~is_rare])
+        root = self.axes[:, is_rare] * np.sqrt(sandwich.dispersion * self.shares[is_rare])
+        return rest, 2.0 * objective.model.uncentred(root) if root.size else root
+
+    def error(self, fitted: Fitted, *, minds_leverages: bool = True) -> float:
         """About how far it ends from the minimiser, or by what share its errors are off."""
         objective, solution, df = self.objective, self.solution, fitted.estimates.df
         family, change = family_of(objective.model.loss), self.change
@@ -168,10 +199,11 @@ class _Step:
         else:
             assert solution.sandwich is not None
             length = solution.sandwich.gradient_distance(objective.penalty.gradient(solution.theta))
+            length *= self._part_of_penalty
             error = change * max(1.0, length / 2.0)
             if fitted.effects is not None and fitted.effects.uncorrected is not None:
                 error += length  # the step does not allow for the correction
-        if fitted.has_default_errors and fitted.running_sums and fitted.running_sums.shift:
+        if not minds_leverages or (fitted.running_sums and fitted.running_sums.shift):
             return error  # errors from sums take no leverages
         if fitted.has_default_errors:
             has_leverages = df is None or df.min() < AMPLE - 1

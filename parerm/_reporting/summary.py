@@ -225,8 +225,8 @@ def _of_unpenalised(table: pd.DataFrame) -> str:
     if table["unpenalised_std_error"].notna().all():
         return note
     return (
-        f"{note} They are missing where those are collinear, separated, or rest on one row or "
-        "cluster. The levels of a factor that keeps them all are collinear: compare them with "
+        f"{note} They are missing where those are collinear, separated, or rest on too few rows "
+        "or clusters. The levels of a factor that keeps them all are collinear: compare them with "
         "wald_test, or give the factor a baseline with drop_first=True (--drop-first)."
     )
 

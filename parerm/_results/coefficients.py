@@ -160,7 +160,7 @@ def tested_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFra
         coefficient_table(fitted.tested, level, exponentiate),
         TableTerms.of(fitted.tested),
     )
-    is_unknown = listed.undetermined
+    is_unknown = listed.undetermined | listed.withheld
     if listed.aliases is not None:
         is_unknown = is_unknown | listed.aliases.any(axis=1)
     tested.loc[is_unknown] = np.nan

@@ -141,6 +141,22 @@ def test_large_files_are_not_read_again(C, tmp_path):
     assert_allclose(model.wald_test("g").statistic, plain.wald_test("g").statistic, rtol=0.01)
 
 
+@pytest.mark.filterwarnings("ignore::parerm.StandardErrorWarning")
+def test_rare_levels_cost_uncached_rows_no_read():
+    data = rows(60_000)[["x", "ok"]]
+    data["g"] = np.random.default_rng(1).geometric(0.5, len(data)).astype(str)
+    model = LogisticRegression(cache=False).fit(data, "ok")
+    bare = LogisticRegression(cache=False, cov_type=None).fit(data, "ok")
+    assert model.report_.data_reads <= bare.report_.data_reads + 1  # for the errors themselves
+    with pytest.warns(parerm.SeparationWarning):
+        plain = GLM("binomial", cov_type="HC0").fit(data, "ok").coef_table()
+    assert_is_plain(model.coef_table().loc[["x"]], plain)
+    test = model.wald_test(contrast={"g[2]": 1, "g[1]": -1})
+    assert abs(test.estimate[0] - plain.loc["g[2]", "estimate"]) < 0.05 * test.std_error[0]
+    with pytest.raises(ValueError, match="no test"):
+        model.wald_test(contrast={"g[14]": 1, "g[1]": -1})
+
+
 def test_sums_undo_a_light_penalty_and_say_when_they_cannot():
     data = rows(4000)[["x", "z", "amount"]]
     plain, halves = GLM().fit(data, "amount").coef_table(), (data[:2000], data[2000:])
