@@ -215,7 +215,7 @@ def rows_of_high_leverage(problem: Problem, solution: Solution, most_cells: int)
     def drawn(source: Shard | None, how: Draw | DrawByLeverage | None) -> Shard:
         if source is not None:
             return sampled(source, how)
-        parts = problem.engine.gather("leverages", sampled, how)
+        parts = problem.engine.joined("leverages", _sample_in_list, how)
         return Shard.stack([part for part in parts if len(part)] or parts[:1])
 
     rows = drawn(whole, draw)
@@ -241,6 +241,10 @@ def rows_of_high_leverage(problem: Problem, solution: Solution, most_cells: int)
         rows = drawn(source, DrawByLeverage(size, own, problem.objective.seed, least))
         sums = row_leverages(rows, None, at)
     return rows
+
+
+def _sample_in_list(shard: Shard, how: Draw | DrawByLeverage | None) -> list[Shard]:
+    return [sampled(shard, how)]
 
 
 def _in_one_way(problem: Problem, solution: Solution, n_clusters: int | None) -> Array:

@@ -110,6 +110,12 @@ class Engine:
         self.meter.bytes_sent += count_bytes(results)
         return results
 
+    def joined(self, label: str, function: Callable[..., list[T]], *arguments: Any) -> list[T]:
+        """The shards' lists, end to end. They meet on the workers, so the driver gets few parts."""
+        items: list[T] = add_up(self._start(label, function, arguments, None), self._runner)
+        self.meter.bytes_sent += count_bytes(items)
+        return items
+
     def exchange(
         self, label: str, most_bytes: MostBytes, function: Callable[..., Keyed], *arguments: Any
     ) -> Buckets:

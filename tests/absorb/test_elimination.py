@@ -13,7 +13,7 @@ from tests.absorb.panels import make_panel
 def test_the_effects_are_solved_for_at_the_final_curvatures(monkeypatch, family, target):
     fits, normalised, table = [], absorbed_fit.normalised, make_panel()
     monkeypatch.setattr(absorbed_fit, "normalised", lambda *a: fits.append(a[1]) or normalised(*a))
-    model = GLM(family, formula=f"{target} ~ x + z | worker + year").fit(table)
+    model = GLM(family, formula=f"{target} ~ x + z | worker + year", cov_type="HC0").fit(table)
     weights = model.predict(table) if family == "poisson" else np.ones(len(table))
     dummies = np.hstack([np.eye(40)[table.worker], np.eye(25)[table.year - 2000]])
     right = dummies.T @ np.random.default_rng(0).normal(size=(len(table), 6))

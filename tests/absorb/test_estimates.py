@@ -32,7 +32,8 @@ class PseudoHuber(Loss):
 
 def fit(table, target="y", family="gaussian", factors=FACTORS, roles=None, **parameters):
     formula = f"{target} ~ x + z | {' + '.join(factors)}"
-    return GLM(family, formula=formula, **{"tol": 1e-8, **parameters}).fit(table, **roles or {})
+    usual = {"tol": 1e-8, "cov_type": "cluster" if "clusters" in (roles or {}) else "HC0"}
+    return GLM(family, formula=formula, **usual | parameters).fit(table, **roles or {})
 
 
 @pytest.mark.parametrize(
@@ -161,9 +162,11 @@ def test_few_clusters_with_nested_factors(cov_type, clusters):
 
 def test_a_ridge_spares_the_effects():
     columns = [*SLOPES, *FACTORS]
-    model = Ridge(300.0, absorb=FACTORS).fit(PANEL[columns], PANEL.y, PANEL.w)
+    model = Ridge(300.0, cov_type="HC0", absorb=FACTORS).fit(PANEL[columns], PANEL.y, PANEL.w)
     with_dummies(PANEL, PANEL.y, FACTORS, w=PANEL.w, alpha=300 / PANEL.w.sum()).check(model)
-    model = LogisticRegression(0.02, absorb=FACTORS).fit(PANEL[columns], PANEL.event)
+    model = LogisticRegression(0.02, cov_type="HC0", absorb=FACTORS).fit(
+        PANEL[columns], PANEL.event
+    )
     expected = with_dummies(PANEL, PANEL.event == "yes", FACTORS, "binomial", alpha=0.05)
     expected.check(model)
     assert (model.predict(PANEL) == np.where(expected.eta > 0, "yes", "no")).all()
@@ -185,7 +188,7 @@ def test_proportions_and_an_interaction():
     table["cell"] = table.firm + table.era.astype(str)
     expected = with_dummies(table, table.share, ["worker", "cell"], "binomial")
     expected.check(fit(table, "share", "binomial", ["worker", "firm^era"]))
-    model = GLM("binomial", absorb=["worker", "firm:era"])
+    model = GLM("binomial", cov_type="HC0", absorb=["worker", "firm:era"])
     expected.check(model.fit(table[[*SLOPES, "worker", "firm", "era"]], table.share))
     assert model.effects_["firm:era"].index.names == ["firm", "era"]
 

@@ -31,6 +31,7 @@ def either_loops(request, monkeypatch):
 
 
 def fit(table, formula="y ~ x + z", family="gaussian", clusters=None, **parameters):
+    parameters.setdefault("cov_type", "HC0" if clusters is None else "cluster")
     model = GLM(family, formula=f"{formula} | worker + firm", **parameters)
     return model.fit(table, clusters=clusters)
 
@@ -263,7 +264,7 @@ def test_one_treated_cluster_is_thin():
 
 
 def test_hc0_with_two_rows_a_level():
-    with pytest.warns(StandardErrorWarning, match='HC0 errors of 2 terms.*cov_type="HC1"'):
+    with pytest.warns(StandardErrorWarning, match='HC0 errors of 2 terms.*cov_type="auto"'):
         fit(PANEL.assign(worker=PANEL.index // 2))
 
 

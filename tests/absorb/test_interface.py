@@ -17,7 +17,7 @@ from tests.absorb.panels import SLOPES, make_panel, with_dummies
 
 PANEL = make_panel()
 FORMULA = "y ~ x + z | worker + firm"
-MODEL = GLM(formula=FORMULA).fit(PANEL)
+MODEL = GLM(formula=FORMULA, cov_type="HC0").fit(PANEL)
 EXPECTED = with_dummies(PANEL, PANEL.y, ["worker", "firm"])
 
 
@@ -126,7 +126,9 @@ def test_the_commands(tmp_path):
     table.to_csv(rows := tmp_path / "rows.csv", index=False)
     table[is_numeral := table.firm != "0A"].to_csv(new := tmp_path / "new.csv", index=False)
     flags = ["--target", "y", "--text", "firm", "--absorb", "worker,firm", "--format", "json"]
-    result = run("fit", rows, *flags, "--output", model := tmp_path / "model.json")
+    result = run(
+        "fit", rows, *flags, "--cov-type", "HC0", "--output", model := tmp_path / "model.json"
+    )
     assert "Absorb:   worker, firm" in result.stderr
     document = json.loads(result.stdout)
     assert_allclose([term["std_error"] for term in document["terms"]], EXPECTED.errors())
@@ -192,7 +194,7 @@ def test_other_refusals():
 
 def test_more_cells_than_the_driver_can_hold(monkeypatch):
     monkeypatch.setattr(panel_loading, "_WAVE_BYTES", 1000)
-    model = GLM(formula=FORMULA, n_shards=70).fit(PANEL)  # whose outlines come in three waves
+    model = GLM(formula=FORMULA, n_shards=70, cov_type="HC0").fit(PANEL)  # in three waves
     EXPECTED.check(model)
     monkeypatch.setattr(panel_loading, "machine_memory", lambda: 5000)
     with pytest.raises(ValueError, match="Start the fit from a larger machine"):

@@ -43,7 +43,8 @@ BINOMIAL = "--target y --family binomial --format json"
 def test_files_with_every_type_of_column(table, tmp_path, suffix):
     for k, part in enumerate((table[:600], table[600:])):
         getattr(part, f"to_{suffix}")(tmp_path / f"part-{k}.{suffix}", index=False)
-    result = fit(tmp_path / f"part-0.{suffix}", f"{tmp_path}/part-1.{suffix} {BINOMIAL} --shards 3")
+    flags = f"{tmp_path}/part-1.{suffix} {BINOMIAL} --shards 3 --cov-type HC0"
+    result = fit(tmp_path / f"part-0.{suffix}", flags)
     expected = pooled(dummies(table), table.y == "yes")
     assert_allclose(estimates(result).estimate, expected.coef, rtol=1e-8)
     assert_allclose(estimates(result).std_error, expected.errors, rtol=1e-8)

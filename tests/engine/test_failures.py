@@ -235,7 +235,7 @@ def test_a_worker_without_parerm_and_then_a_lost_scheduler(scheduler, tmp_path):
 
                 root = str(Path(parerm.__file__).parents[1])
                 client.run(lambda: sys.path.insert(0, root))
-                assert fit(X, Y, n_shards=2).shape == (5, 6)
+                assert fit(X, Y, n_shards=2).shape == (5, 7)
 
                 def load(block):
                     os.kill(pid, signal.SIGKILL)

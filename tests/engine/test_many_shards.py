@@ -116,9 +116,9 @@ def test_clustered_errors_take_few_tasks_for_many_pieces(tmp_path, monkeypatch):
         return dask.get(graph, keys, **options)
 
     with dask.config.set(scheduler=get):
-        model = GLM(formula="y ~ x", cache=False).fit(read(tmp_path))
+        model = GLM(formula="y ~ x", cache=False, cov_type="HC0").fit(read(tmp_path))
         n_plain = sum(sizes)
-        model.fit(read(tmp_path), clusters="group")
+        model.set_params(cov_type="cluster").fit(read(tmp_path), clusters="group")
     assert model.report_.n_shards == 256
     assert 0 < sum(sizes) - 2 * n_plain < 32
     expected = sm.OLS(y, sm.add_constant(X)).fit(cov_type="cluster", cov_kwds={"groups": group})
