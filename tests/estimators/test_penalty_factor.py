@@ -118,8 +118,8 @@ def test_several_classes(l1_ratio, tmp_path):
 @pytest.mark.parametrize("formula", [None, "y ~ size + colour + count + flag"])
 def test_an_unpenalised_factor_has_a_baseline(formula):
     model = GLM("binomial", alpha=1e9, penalty_factor={"colour": 0}, formula=formula)
-    found = model.fit(TABLE, None if formula else "y").coef_table()
-    expected = GLM("binomial", formula="y ~ colour").fit(TABLE).coef_table()
+    found = model.fit(TABLE, None if formula else "y").coef_table(of="penalised")
+    expected = GLM("binomial", formula="y ~ colour").fit(TABLE).coef_table(of="penalised")
     assert_allclose(found.loc[expected.index], expected, rtol=1e-5)
     assert "colour = 0" in str(model.summary())
 

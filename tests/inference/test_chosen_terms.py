@@ -88,7 +88,7 @@ def test_they_are_those_of_the_full_covariance(family, target, parameters, clust
     sales = SALES.assign(w=SALES.w.round())
     model = GLM(family, formula=f"{target} ~ {TERMS}", tol=1e-8, **parameters)
     names = ["intercept", "price", "shop[c]"]
-    full = model.fit(sales, sample_weight="w", clusters=clusters).coef_table()
+    full = model.fit(sales, sample_weight="w", clusters=clusters).coef_table(of="penalised")
     as_if_wide(monkeypatch)
     table = model.set_params(errors_for=names).fit(sales, None, "w", clusters=clusters).coef_table()
     is_chosen = full.index.get_level_values("term").isin(names)

@@ -89,9 +89,9 @@ def make_models():
     }
 
 
-def results(model):
+def results(model, of="unpenalised"):
     """What a user can see of a model, as JSON."""
-    table, rows = model.coef_table()[:12], make_rows()[:6]
+    table, rows = model.coef_table(of=of)[:12], make_rows()[:6]
     found = {
         "terms": [str(term) for term in table.index],
         "table": {column: table[column].tolist() for column in table},
@@ -153,7 +153,7 @@ def test_saving_it_again_loses_nothing(name, tmp_path):
 @pytest.mark.parametrize("name", ["updated", "combined", "ridge"])
 def test_rows_are_added_to_a_saved_model_as_they_were(name):
     model = parerm.load(FOLDER / f"{name}.json").partial_fit(make_rows(5000, 200))
-    assert_same_fit(results(model), expected(f"{name} with more rows"), rtol=1e-6)
+    assert_same_fit(results(model, "penalised"), expected(f"{name} with more rows"), rtol=1e-6)
 
 
 @pytest.mark.parametrize("round_", [1, 2])
