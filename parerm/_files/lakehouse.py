@@ -78,7 +78,7 @@ def _read_log(folder: str, root: str) -> Snapshot:
     except ImportError:
         raise ImportError(
             "it holds a Delta Lake table, and only its log says which files are current. Install "
-            "the extra that reads it: pip install deltalake."
+            "the extra parerm[delta], or run: pip install deltalake"
         ) from None
     try:
         table = deltalake.DeltaTable(folder)
