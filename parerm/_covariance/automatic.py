@@ -41,7 +41,7 @@ class _Found:
     Attributes
     ----------
     unseen : orthonormal directions that single units determine
-    covariations : as in ``Estimates``
+    loadings, covariations : as in ``Estimates``
     scales : what is still to multiply each contrast's error
     """
 
@@ -49,6 +49,7 @@ class _Found:
     meat: Array
     df: Array
     unseen: Array
+    loadings: Array | None = None
     covariations: Array | None = None
     scales: Array | float = 1.0
 
@@ -80,10 +81,10 @@ def default_covariance(influence: Influence, *, use_t: bool) -> Covariance:
         np.ones(len(has_error)),
     )
     df[has_error], scales[has_error] = np.maximum(found.df, 1.0), found.scales
-    covariations = None
-    if found.covariations is not None and use_t:
-        covariations = np.zeros((len(df), len(df)))
-        covariations[np.ix_(has_error, has_error)] = found.covariations
+    loadings = None
+    if found.loadings is not None and use_t:
+        loadings = np.zeros((len(df), found.loadings.shape[1]))
+        loadings[has_error] = found.loadings
     return Covariance(
         cov_type=found.cov_type,
         root=scales[:, None] * covariance_root(meat, influence.whitener),
@@ -91,7 +92,8 @@ def default_covariance(influence: Influence, *, use_t: bool) -> Covariance:
         cluster_counts=cluster_counts,
         counts=np.where(has_error, df + 1.0, np.inf),
         df=df if use_t else None,
-        covariations=covariations,
+        loadings=loadings,
+        covariations=None if loadings is None else found.covariations,
         unseen=_unseen_root(influence, meat, found.unseen),
         has_error=influence.has_error,
         extra_errors=extra_errors,
@@ -204,12 +206,14 @@ def _by_leverage(
         if common:
             meat -= common * (units.scores.T * units.counts) @ units.scores
         pinned.append(units.vectors[factors == 0] @ inverse)
+    loadings, covariations = _covariations(batches, contrasts)
     found = _Found(
         cov_type="CR2" if is_clustered else "HC2",
         meat=meat,
         df=_satterthwaite(batches, contrasts),
         unseen=np.vstack(pinned).T,
-        covariations=_covariations(batches, _nearest_orthonormal(contrasts)),
+        loadings=loadings,
+        covariations=covariations,
     )
     return found if sample.has_all_leverage else _with_dummies(influence, found, contrasts)
 
@@ -358,11 +362,13 @@ def _across_units(batches: list[_Units], contrast: Array) -> float:
     return max(float(np.square(gram).sum()) - own, 0.0)
 
 
-def _covariations(batches: list[_Units], axes: Array) -> Array:
-    """The variance of each entry of the estimated covariance of orthonormal contrasts.
+def _covariations(batches: list[_Units], contrasts: Array) -> tuple[Array, Array]:
+    """The contrasts' loadings on orthonormal axes, and the variance of each entry of their meat.
 
+    The axes are taken from the last term back, so that a column's origin does not change them.
     Pairs of units add to the diagonal alone, but for terms that cancel.
     """
+    axes, triangle = np.linalg.qr(contrasts[:, ::-1])
     (trace, across), total = np.zeros((2, axes.shape[1])), np.zeros((axes.shape[1],) * 2)
     for units in batches:
         columns = np.sqrt(units.seen)[..., None] * units.along(axes)
@@ -377,7 +383,7 @@ def _covariations(batches: list[_Units], axes: Array) -> Array:
             total += products + np.tensordot(units.counts, np.square(columns.mT @ columns), 1)
     total += np.diag(2.0 * across)
     scale = np.divide(1.0, trace, np.zeros(len(trace)), where=trace > 1e-12 * trace.max(initial=0))
-    return np.asarray(total * np.outer(scale, scale))
+    return triangle.T[::-1] * np.sqrt(trace), total * np.outer(scale, scale)
 
 
 def _unseen_root(influence: Influence, meat: Array, unseen: Array) -> Array | None:

@@ -35,7 +35,7 @@ class Covariance:
     cluster_counts : the clusters of each clustering
     counts : the rows or clusters that each coefficient's error rests on, if it is a sandwich's
     df : each coefficient's degrees of freedom, if Student's t is to be used
-    covariations, unseen, negative_root : as in ``Estimates``
+    loadings, covariations, unseen, negative_root : as in ``Estimates``
     has_error : a mask of the coefficients that it covers, unless it covers all
     extra_errors : the standard errors of parameters that are no coefficients
     """
@@ -46,6 +46,7 @@ class Covariance:
     cluster_counts: tuple[int, ...] = ()
     counts: Array | None = None
     df: Array | None = None
+    loadings: Array | None = None
     covariations: Array | None = None
     unseen: Array | None = None
     negative_root: Array | None = None

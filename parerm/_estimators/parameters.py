@@ -264,7 +264,7 @@ class SharedParameters:
     cov_type: str | None = parameter(
         "auto",
         one_of("auto", *COV_TYPES, None, read=str),
-        'The covariance; None saves its cost. "auto" is a sandwich, clustered if the fit has clusters, '
+        'The covariance; None saves its cost. "auto" is a sandwich, by cluster if there are any, '
         "that is corrected for leverage wherever that matters. It is None under L1, or above 4,096 "
         "terms without ``errors_for``.",
         metavar="TYPE",

@@ -155,6 +155,7 @@ def estimates_of(objective: Objective, solution: Solution, covariance: Covarianc
         probes=probes_of(objective, solution.null_directions),
         df=covariance.df,
         has_error=covariance.has_error,
+        loadings=covariance.loadings,
         covariations=covariance.covariations,
         unseen=covariance.unseen,
         negative_root=covariance.negative_root,

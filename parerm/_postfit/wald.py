@@ -169,25 +169,25 @@ def joint_df(fitted: Fitted, table: TableTerms, matrix: Array, rank: int) -> flo
     assert table.df is not None
     assert table.root is not None
     used = matrix.any(axis=0)
-    df, count = table.df[used], int(used.sum())
-    if not fitted.has_default_errors:
+    df, covariations = table.df[used], fitted.estimates.covariations
+    if not fitted.has_default_errors or len(df) == 1:
         return float(df.min())
-    fewest = mixed_df(np.abs(matrix[:, used]) * unit_rows(table.root[used])[1], df).min()
-    if rank == 1:
-        return float(fewest)
-    if table.covariations is not None:
-        entries = table.covariations[np.ix_(used, used)]
-        own, across = entries.diagonal(), (entries.sum() - entries.trace()) / (count * (count - 1))
-    elif is_clustered(fitted) and df.min() < AMPLE - 1:
-        # The terms may all rest on the same few clusters.
-        own, across = 2.0 / df, np.mean(df**-0.5) ** 2
+    if table.loadings is not None and covariations is not None:
+        axes = np.linalg.svd(unit_rows(matrix @ table.loadings)[0], full_matrices=False)[2][:rank]
+        projector = axes.T @ axes
+        shares = projector.diagonal()
+        weights = np.outer(shares, shares) + 2.0 * (np.square(projector) - np.diag(shares**2))
+        total = max(float((weights * covariations).sum()), 1e-12)
     else:
-        own, across = (
-            2.0 / df,
-            1.0 / max(fitted.report.n_clusters or fitted.report.n_rows, df.max()),
-        )
-    # A rare baseline is in every contrast, and its part is spread over all the entries.
-    total = rank * own.mean() + rank * (rank - 1) * across + max(2.0 / fewest - own.max(), 0.0)
+        fewest = mixed_df(np.abs(matrix[:, used]) * unit_rows(table.root[used])[1], df).min()
+        if rank == 1:
+            return float(fewest)
+        across = 1.0 / max(fitted.report.n_clusters or fitted.report.n_rows, df.max())
+        if is_clustered(fitted) and df.min() < AMPLE - 1:
+            across = np.mean(df**-0.5) ** 2  # since the terms may all rest on the same few
+        # A rare baseline is in every contrast, and its part is spread over all the entries.
+        spread = max(2.0 / fewest - 2.0 / df.min(), 0.0)
+        total = rank * np.mean(2.0 / df) + rank * (rank - 1) * across + spread
     # The covariance has full rank, so it has at least as many degrees of freedom as contrasts.
     return float(max(rank * (rank + 1) / total, rank))
 

@@ -32,7 +32,7 @@ class TableTerms:
     is_covered: Array  # by the covariance
     unseen: Array | None
     withheld: Array  # the terms whose errors are not known, because of that
-    covariations: Array | None
+    loadings: Array | None
     negative: Array | None  # as ``Estimates.negative_root``
     aliases: Array | None  # of a ridge fit's unpenalised model, which chose no baselines
 
@@ -69,9 +69,6 @@ class TableTerms:
         negative = None if estimates.negative_root is None else arrange(estimates.negative_root)
         if root is not None and negative is not None:
             withheld |= np.isnan(net_errors(unit_rows(root)[1], negative)) & ~undetermined
-        covariations = estimates.covariations
-        if covariations is not None:
-            covariations = covariations[np.ix_(positions, positions)]
         is_tested = fitted.unpenalised is not None and not fitted.alpha
         aliases = (
             arrange(estimates.aliases) if is_tested and estimates.aliases is not None else None
@@ -86,7 +83,7 @@ class TableTerms:
             is_covered,
             unseen,
             withheld,
-            covariations,
+            None if estimates.loadings is None else estimates.loadings[positions],
             negative,
             aliases,
         )

@@ -80,8 +80,8 @@ class Estimates:
     probes : a row's prediction is undetermined if its product with a column is over 1 in size
     df : each coefficient's degrees of freedom, or None where the normal distribution is used
     has_error : a mask of the coefficients that the covariance covers, unless it covers all
-    covariations : for joint tests, the variance of each entry of the estimated covariance, once
-        the table's terms are made orthonormal
+    loadings : for joint tests, the table's terms as mixtures of orthonormal axes
+    covariations : the variance of each entry of those axes' estimated covariance
     unseen : a root of the variance that no residual shows, since one row or cluster decides it
     negative_root : N, if several clusterings make the covariance L L' - N N'
     alias_probes : as ``probes``, for the rows that get no prediction. Separated ones have a limit.
@@ -97,6 +97,7 @@ class Estimates:
     probes: Array | None = None
     df: Array | None = None
     has_error: Array | None = None
+    loadings: Array | None = None
     covariations: Array | None = None
     unseen: Array | None = None
     negative_root: Array | None = None

@@ -194,6 +194,7 @@ class Estimates(Record):
     probes: Matrix | None = None
     degrees_of_freedom: list[Positive] | None = None
     with_errors: list[Count] | None = None
+    loadings: Matrix | None = None
     covariations: Matrix | None = None
     unseen_root: Matrix | None = None
     negative_root: Matrix | None = None

@@ -205,6 +205,7 @@ def _write_estimates(estimates: Estimates) -> records.Estimates:
         probes=optional(write_matrix, estimates.probes),
         degrees_of_freedom=optional(np.ndarray.tolist, estimates.df),
         with_errors=optional(positions, estimates.has_error),
+        loadings=optional(write_matrix, estimates.loadings),
         covariations=optional(write_matrix, estimates.covariations),
         unseen_root=optional(write_matrix, estimates.unseen),
         negative_root=optional(write_matrix, estimates.negative_root),
@@ -226,10 +227,11 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
     require(counts is None or len(counts) == size, "estimates.effective_counts", f"{size:,} counts")
     df = record.degrees_of_freedom
     require(df is None or len(df) == size, "estimates.degrees_of_freedom", f"{size:,} numbers")
-    covariations = optional(read_matrix, record.covariations, size, "estimates.covariations")
-    require(
-        covariations is None or covariations.shape[1] == size, "estimates.covariations", "square"
-    )
+    loadings = optional(read_matrix, record.loadings, size, "estimates.loadings")
+    n_axes = 0 if loadings is None else loadings.shape[1]
+    covariations = optional(read_matrix, record.covariations, n_axes, "estimates.covariations")
+    shape = (0, 0) if covariations is None else covariations.shape
+    require(shape == (n_axes, n_axes), "estimates.covariations", "a row and column for each axis")
     aliases = optional(read_matrix, record.aliases, size, "estimates.aliases")
     has_each = aliases is None or aliases.shape[1] == mask("aliased").sum()
     require(has_each, "estimates.aliases", "a column for each aliased coefficient")
@@ -250,6 +252,7 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
         probes=probes,
         df=optional(np.array, df),
         has_error=None if record.with_errors is None else mask("with_errors"),
+        loadings=loadings,
         covariations=covariations,
         unseen=optional(read_matrix, record.unseen_root, size, "estimates.unseen_root"),
         negative_root=optional(read_matrix, record.negative_root, size, "estimates.negative_root"),
