@@ -33,6 +33,7 @@ class PseudoHuber(Loss):
 def fit(table, target="y", family="gaussian", factors=FACTORS, roles=None, **parameters):
     formula = f"{target} ~ x + z | {' + '.join(factors)}"
     usual = {"tol": 1e-8, "cov_type": "cluster" if "clusters" in (roles or {}) else "HC0"}
+    usual["bias_correction"] = None
     return GLM(family, formula=formula, **usual | parameters).fit(table, **roles or {})
 
 
@@ -164,7 +165,7 @@ def test_a_ridge_spares_the_effects():
     columns = [*SLOPES, *FACTORS]
     model = Ridge(300.0, cov_type="HC0", absorb=FACTORS).fit(PANEL[columns], PANEL.y, PANEL.w)
     with_dummies(PANEL, PANEL.y, FACTORS, w=PANEL.w, alpha=300 / PANEL.w.sum()).check(model)
-    model = LogisticRegression(0.02, cov_type="HC0", absorb=FACTORS).fit(
+    model = LogisticRegression(0.02, cov_type="HC0", bias_correction=None, absorb=FACTORS).fit(
         PANEL[columns], PANEL.event
     )
     expected = with_dummies(PANEL, PANEL.event == "yes", FACTORS, "binomial", alpha=0.05)
@@ -188,7 +189,7 @@ def test_proportions_and_an_interaction():
     table["cell"] = table.firm + table.era.astype(str)
     expected = with_dummies(table, table.share, ["worker", "cell"], "binomial")
     expected.check(fit(table, "share", "binomial", ["worker", "firm^era"]))
-    model = GLM("binomial", cov_type="HC0", absorb=["worker", "firm:era"])
+    model = GLM("binomial", cov_type="HC0", bias_correction=None, absorb=["worker", "firm:era"])
     expected.check(model.fit(table[[*SLOPES, "worker", "firm", "era"]], table.share))
     assert model.effects_["firm:era"].index.names == ["firm", "era"]
 

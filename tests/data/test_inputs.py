@@ -28,7 +28,7 @@ def test_every_container_gives_the_same_named_coefficients(anywhere):
         (lazy[list(frame)], lazy.y.repartition(npartitions=2)),
         (lazy[list(frame)].to_dask_array(), lazy.y.to_dask_array()),
     ]:
-        table = LinearRegression().fit(features, target).coef_table()
+        table = LinearRegression(cov_type="HC0").fit(features, target).coef_table()
         assert list(table.index) == ["intercept", "x0", "x1", "x2", "x3"]
         assert_allclose(table.iloc[:, :2], np.c_[expected.coef, expected.errors], rtol=1e-9)
 
@@ -131,7 +131,7 @@ def test_dropping_over_a_tenth_of_the_rows_warns():
 
 def test_rows_of_weight_zero_have_no_say():
     X, y = make_rows()
-    model = GLM("binomial", n_shards=4).fit(X, y, np.arange(2000) >= 600)
+    model = GLM("binomial", n_shards=4, cov_type="HC0").fit(X, y, np.arange(2000) >= 600)
     assert model.report_.n_rows == 1400
     assert_allclose(model.covariance_, pooled(X[600:], y[600:]).covariance, rtol=1e-9)
 

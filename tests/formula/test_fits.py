@@ -59,7 +59,9 @@ def assert_as_statsmodels(model, formula, rows):
 )
 def test_terms_are_those_of_statsmodels(rows, terms):
     formula = f"y ~ {terms}"
-    assert_as_statsmodels(GLM("binomial", formula=formula, n_shards=3).fit(rows), formula, rows)
+    assert_as_statsmodels(
+        GLM("binomial", formula=formula, n_shards=3, cov_type="HC0").fit(rows), formula, rows
+    )
 
 
 def test_names_and_order_are_those_of_r(rows):
@@ -78,7 +80,7 @@ def test_files_sorted_by_the_factor_give_the_pooled_table(rows, tmp_path, anywhe
         part.to_csv(tmp_path / f"part-{k}.csv", index=False)
     formula = "y ~ g * center(x) + h + bs(z, knots=[3])"
     for table in (parerm.read(tmp_path), dd.from_pandas(ordered, npartitions=7, sort=False)):
-        model = GLM("binomial", formula=formula, n_shards=3).fit(table)
+        model = GLM("binomial", formula=formula, n_shards=3, cov_type="HC0").fit(table)
         assert_as_statsmodels(model, formula, rows)
         assert_allclose(model.predict(table).compute(), model.predict(ordered), rtol=1e-12)
 
@@ -96,7 +98,7 @@ def test_rows_that_are_read_again_for_every_round(rows, gaps):
 def test_a_missing_value_in_a_comparison_is_dropped_and_not_false(rows):
     gappy = rows.assign(delay=rows.delay.mask(rows.index % 20 == 0))
     formula = "I(delay > 15) ~ g + center(x)"
-    model = GLM("binomial", formula=formula, missing="drop").fit(gappy)
+    model = GLM("binomial", formula=formula, missing="drop", cov_type="HC0").fit(gappy)
     assert (model.report_.n_dropped, model.report_.missing_by_column) == (60, {"delay": 60})
     assert model.classes_.tolist() == [False, True]
     complete = gappy.dropna().assign(late=lambda frame: (frame.delay > 15).astype(int))
@@ -104,7 +106,7 @@ def test_a_missing_value_in_a_comparison_is_dropped_and_not_false(rows):
     assert not np.isnan(model.predict(gappy)).any()
     assert model.score(gappy) == model.score(complete.drop(columns="delay"), complete.late > 0)
     with pytest.raises(ValueError, match='Row 0, column "delay": the value is missing'):
-        GLM("binomial", formula=formula).fit(gappy)
+        GLM("binomial", formula=formula, cov_type="HC0").fit(gappy)
 
 
 def test_rows_are_dropped_before_any_transform_or_level(rows):
@@ -226,7 +228,10 @@ def test_frequency_weights_equal_repeated_rows(rows):
 
 def test_joint_tests_and_intervals(rows):
     formula = "delay ~ C(month) + g * x"
-    model, expected = GLM(formula=formula).fit(rows), smf.ols(formula, rows).fit(cov_type="HC0")
+    model, expected = (
+        GLM(formula=formula, cov_type="HC0").fit(rows),
+        smf.ols(formula, rows).fit(cov_type="HC0"),
+    )
     tests = expected.wald_test_terms(scalar=True).table.statistic
     for ours, theirs in (("month", "C(month)"), ("C(month)", "C(month)"), ("x:g", "g:x")):
         assert model.wald_test(ours).statistic == pytest.approx(tests[theirs], rel=1e-8)

@@ -85,7 +85,9 @@ def test_least_squares_gives_the_classical_tests_of_type_two():
 
 def test_wald_tests_do_not_depend_on_the_baseline():
     first, second = (
-        GLM("binomial", formula=FORMULA, reference={"colour": level}).fit(make_table())
+        GLM("binomial", formula=FORMULA, reference={"colour": level}, cov_type="HC0").fit(
+            make_table()
+        )
         for level in ("blue", "red")
     )
     pd.testing.assert_frame_equal(first.anova(), second.anova(), rtol=1e-7)
@@ -186,7 +188,7 @@ def test_a_model_without_a_likelihood_ratio_still_has_wald_tests(options, cause)
 
 def test_a_column_finds_its_spline_and_transforms():
     formula = "y ~ bs(size, knots=[5]) + log(count + 1) + I(count**2) + flag"
-    model = GLM("binomial", formula=formula).fit(make_table())
+    model = GLM("binomial", formula=formula, cov_type="HC0").fit(make_table())
     assert model.wald_test("size").statistic == model.anova().statistic["bs(size, knots=[5])"]
     test = model.wald_test("count")
     assert test.terms == ("log(count + 1)", "I(count**2)")

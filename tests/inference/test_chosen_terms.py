@@ -32,7 +32,7 @@ def make_sales(n_products, n_rows):
 
 def test_a_ridge_on_thousands_of_products(tmp_path):
     sales = make_sales(6000, 24_000)
-    model = GLM(alpha=1e-4, formula="y ~ price + shop + C(product)", tol=1e-6)
+    model = GLM(alpha=1e-4, formula="y ~ price + shop + C(product)", tol=1e-6, cov_type="HC0")
     model.set_params(errors_for=["intercept", "price", "shop"])
     assert peak_bytes(lambda: model.fit(sales)) < 0.1 * 8 * 6000**2
     dense = pd.get_dummies(sales[["price", "shop"]]).to_numpy(float)
@@ -87,6 +87,7 @@ def as_if_wide(monkeypatch):
 def test_they_are_those_of_the_full_covariance(family, target, parameters, clusters, monkeypatch):
     sales = SALES.assign(w=SALES.w.round())
     model = GLM(family, formula=f"{target} ~ {TERMS}", tol=1e-8, **parameters)
+    model.set_params(cov_type=parameters.get("cov_type", "cluster" if clusters else "HC0"))
     names = ["intercept", "price", "shop[c]"]
     full = model.fit(sales, sample_weight="w", clusters=clusters).coef_table(of="penalised")
     as_if_wide(monkeypatch)
@@ -108,7 +109,9 @@ def test_two_way_clusters(monkeypatch):
     town, day, both = (
         np.square(scores.groupby(sales[c]).sum()).sum() for c in ("town", "day", "both")
     )
-    model = GLM(formula=f"y ~ {TERMS}", errors_for="price", n_shards=2, tol=1e-8)
+    model = GLM(
+        formula=f"y ~ {TERMS}", errors_for="price", n_shards=2, tol=1e-8, cov_type="cluster"
+    )
     row = model.fit(sales, clusters=["town", "day"]).coef_table().loc["price"]
     assert row.std_error**2 == pytest.approx((town + day - both) * 49 / 48 * 1499 / (1500 - 34))
     assert row.df == 48
@@ -117,10 +120,10 @@ def test_two_way_clusters(monkeypatch):
 def test_a_chosen_term_that_is_thin_or_collinear(monkeypatch):
     as_if_wide(monkeypatch)
     sales = SALES.assign(rare=SALES.index < 2, weight=np.sin(SALES["product"]))
-    model = GLM(formula=f"y ~ rare + {TERMS}", errors_for=["rare", "price"])
+    model = GLM(formula=f"y ~ rare + {TERMS}", errors_for=["rare", "price"], cov_type="HC0")
     with pytest.warns(StandardErrorWarning, match='1 term rest on fewer than 6 rows.*"rare"'):
         model.fit(sales)
-    model = GLM(formula=f"y ~ weight + {TERMS}", errors_for=["weight", "price"])
+    model = GLM(formula=f"y ~ weight + {TERMS}", errors_for=["weight", "price"], cov_type="HC0")
     with pytest.warns(CollinearityWarning) as caught:
         model.fit(sales)
     assert any('"weight" are collinear with others' in str(w.message) for w in caught)

@@ -1,6 +1,7 @@
 """Clustering in several ways, CR2 and CR3, and Student's t, against the textbook formulas."""
 
 import json
+import re
 from itertools import combinations
 
 import dask.dataframe as dd
@@ -56,7 +57,7 @@ def test_several_ways_with_weights(ways, n_shards):
     design, y = sm.add_constant(PANEL[["a", "b"]].to_numpy()), 1.0 * (PANEL.y > 0)
     mean = sm.GLM(y, design, sm.families.Binomial(), var_weights=PANEL.w).fit(tol=1e-14).mu
     expected = crossed(design, PANEL.w * (y - mean), PANEL.w * mean * (1 - mean), PANEL[ways])
-    model = GLM("binomial", n_shards=n_shards, tol=1e-8)
+    model = GLM("binomial", n_shards=n_shards, tol=1e-8, cov_type="cluster")
     model.fit(PANEL[["a", "b", *ways]], y, PANEL.w, clusters=ways)
     assert_allclose(model.covariance_, expected, rtol=1e-7)
     assert model.report_.cluster_counts == tuple(PANEL[ways].nunique())
@@ -73,7 +74,7 @@ def test_clusterings_as_values(form):
         "dask": dd.from_pandas(labels, npartitions=2),
     }.get(form, PANEL[WAYS].to_numpy())
     X = {"sparse": sparse.csr_array(X), "dask": dd.from_pandas(X, npartitions=3)}.get(form, X)
-    found = GLM().fit(X, PANEL.y.to_numpy(), clusters=clusters).covariance_
+    found = GLM(cov_type="cluster").fit(X, PANEL.y.to_numpy(), clusters=clusters).covariance_
     assert_allclose(found, least_squares(PANEL), rtol=1e-7)
 
 
@@ -88,7 +89,7 @@ def test_clusterings_as_values(form):
     ids=["series", "list and array", "polars and dask", "name and series"],
 )
 def test_a_list_of_columns(clusters):
-    found = GLM(formula="y ~ a + b").fit(PANEL, clusters=clusters).covariance_
+    found = GLM(formula="y ~ a + b", cov_type="cluster").fit(PANEL, clusters=clusters).covariance_
     assert_allclose(found, least_squares(PANEL), rtol=1e-7)
 
 
@@ -102,7 +103,7 @@ def test_a_multi_index_is_one_clustering():
 def test_two_ways_from_files_with_a_missing_label(tmp_path, anywhere, cache):
     table = PANEL[["a", "b", "y", *WAYS]].assign(year=PANEL.year.where(PANEL.index != 5))
     table.to_parquet(tmp_path / "rows.parquet")
-    model = GLM(cache=cache, n_shards=3, missing="drop")
+    model = GLM(cache=cache, n_shards=3, missing="drop", cov_type="cluster")
     model.fit(parerm.read(tmp_path), "y", clusters=WAYS)
     assert_allclose(model.covariance_, least_squares(table.dropna()), rtol=1e-7)
     assert model.report_.missing_by_column == {"year": 1}
@@ -184,7 +185,7 @@ def test_saved_and_from_the_command_line(cov_type, clusters, tmp_path):
     FEW.to_csv(tmp_path / "rows.csv", index=False)
     model = GLM(formula="y ~ a + b", cov_type=cov_type).fit(FEW, clusters=clusters)
     label = "CR2 (13 clusters)" if cov_type == "CR2" else "clustered (45 by 30 clusters)"
-    assert f"{label}, 95% intervals by Student's t" in str(model.summary())
+    assert re.search(rf"{re.escape(label)}.* 95% intervals by Student's t", str(model.summary()))
     command = f"fit {tmp_path}/rows.csv --target y --features a,b --cov-type {cov_type}"
     command += f" --clusters {','.join(np.atleast_1d(clusters))} --format json"
     result = CliRunner().invoke(main, [*command.split(), "--output", f"{tmp_path}/model.json"])

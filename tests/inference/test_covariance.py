@@ -77,7 +77,7 @@ def test_clusters_whose_rows_lie_in_any_shards(labels, anywhere):
         lazy = lazy.map_partitions(
             lambda part: part.astype({"g": float}) if part.index[0] else part, meta=lazy.head(0)
         )
-    model = GLM("binomial").fit(lazy, "y", clusters="g")
+    model = GLM("binomial", cov_type="cluster").fit(lazy, "y", clusters="g")
     assert_allclose(model.covariance_, expected.cov_params(), rtol=1e-7)
     assert model.report_.n_clusters == 120
     assert "clustered (120 clusters)" in str(model.summary())
@@ -89,7 +89,7 @@ def test_clusters_of_one_row_give_hc1(family, form):
     X, y = make_rows(600, 3)
     y = y + (family == "multinomial") * (np.arange(600) % 2)
     weights = np.random.default_rng(1).lognormal(size=600)
-    model = GLM(family, alpha=0.05, n_shards=4)
+    model = GLM(family, alpha=0.05, n_shards=4, cov_type="cluster")
     clustered = model.fit(form(X), y, weights, clusters=np.arange(600)).covariance_
     expected = model.set_params(cov_type="HC1").fit(X, y, weights).covariance_
     assert_allclose(clustered, expected, rtol=1e-7)
@@ -120,11 +120,12 @@ def test_refusals(options, clusters, message):
 
 def test_the_summary_advises_on_few_rows_and_few_clusters():
     X, y = make_rows(64, 9, "gaussian")
-    assert "HC3" in str(GLM().fit(X, y).summary())
+    assert "too narrow" in str(GLM(cov_type="HC0").fit(X, y).summary())
     assert "only 30 clusters" in str(
-        GLM().fit(*make_rows(), clusters=np.arange(2000) % 30).summary()
+        GLM(cov_type="cluster").fit(*make_rows(), clusters=np.arange(2000) % 30).summary()
     )
-    assert "HC3" not in str(GLM().fit(*make_rows()).summary())
+    assert "too narrow" not in str(GLM(cov_type="HC0").fit(*make_rows()).summary())
+    assert "too narrow" not in str(GLM().fit(X, y).summary())
 
 
 @pytest.mark.parametrize("class_weight", ["balanced", {1: 20.0}])
@@ -132,12 +133,14 @@ def test_class_weights_with_shards_that_have_no_positives(class_weight):
     X, y = make_rows(3000, 3, intercept=-5.0)
     X, y = X[np.argsort(y)], np.sort(y)
     ratio = 20.0 if class_weight != "balanced" else (1 - y.mean()) / y.mean()
-    model = LogisticRegression(np.inf, class_weight=class_weight, n_shards=16).fit(X, y)
+    model = LogisticRegression(np.inf, class_weight=class_weight, n_shards=16, cov_type="HC0").fit(
+        X, y
+    )
     expected = pooled(X, y, weights=np.where(y, ratio, 1.0))
     assert_allclose(coefficients(model), expected.coef, rtol=1e-8)
     assert_allclose(model.covariance_, expected.covariance, rtol=1e-7)
     with pytest.raises(ValueError, match="class_weight names"):
-        LogisticRegression(class_weight={"1": 2.0}).fit(X, y)
+        LogisticRegression(class_weight={"1": 2.0}, cov_type="HC0").fit(X, y)
 
 
 @pytest.mark.parametrize("case", ["wrong logistic", "heteroscedastic ridge"])
@@ -172,4 +175,4 @@ def test_the_generalisation_gap_and_tic_predict_the_held_out_loss(case):
 def test_clusters_that_the_model_absorbs_are_not_silent():
     table = make_table()[["colour", "size"]]
     with pytest.warns(UserWarning, match="errors of 3 terms are too small"):
-        GLM().fit(table, "size", clusters=table.colour)
+        GLM(cov_type="cluster").fit(table, "size", clusters=table.colour)

@@ -28,7 +28,7 @@ def test_later_aliased_columns_are_dropped(family, n_rows):
     frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "sum": 0.3 * X[:, 0] + 0.7 * X[:, 1]})
     frame = frame.assign(c=X[:, 2], constant=0.1, zero=0.0, d=X[:, 3], again=X[:, 2])
     with pytest.warns(CollinearityWarning, match='"sum", "constant", "zero", "again"'):
-        model = GLM(family, n_shards=3).fit(frame, y)
+        model = GLM(family, n_shards=3, cov_type="HC0").fit(frame, y)
     table, aliased = model.coef_table(), ["sum", "constant", "zero", "again"]
     assert table.loc[aliased].isna().all(axis=None)
     assert model.covariance_.loc[aliased].isna().all(axis=None)
@@ -45,18 +45,16 @@ def test_collinearity_in_single_precision():
 
 def test_more_columns_than_rows():
     X, y = make_rows(6, 9, "gaussian")
-    with (
-        pytest.warns(CollinearityWarning, match='4 collinear terms: "x5", "x6", "x7", "x8"'),
-        pytest.warns(StandardErrorWarning, match="errors of 6 terms"),
-    ):
+    with pytest.warns(CollinearityWarning, match='4 collinear terms: "x5", "x6", "x7", "x8"'):
         model = LinearRegression().fit(X, y)
+    assert model.coef_table().std_error.isna().all()
     assert_allclose(model.predict(X), y)
 
 
 def test_a_penalty_needs_no_diagnosis():
     X, y = make_rows(500, 2)
     X = np.column_stack([X, X.sum(axis=1), y])
-    model = GLM("binomial", alpha=1e-7).fit(X, y)
+    model = GLM("binomial", alpha=1e-7, cov_type="HC0").fit(X, y)
     assert_matches(model.coef_table(), pooled(X, y, alpha=1e-7), tol=1e-4)
 
 
@@ -82,10 +80,17 @@ def test_a_separated_baseline_points_to_reference(n_rows):
     table = make_table(n_rows)
     table.loc[:19, ["colour", "y"]] = ["amber", 0]
     with pytest.warns(SeparationWarning, match='baseline "amber" of column "colour".*reference='):
-        first = GLM("binomial", n_shards=3).fit(table, "y").coef_table()
+        first = GLM("binomial", n_shards=3, cov_type="HC0").fit(table, "y").coef_table()
     with pytest.warns(SeparationWarning, match=r'1 term cannot be estimated: "colour\[amber\]"'):
-        second = GLM("binomial", reference={"colour": "blue"}).fit(table, "y").coef_table()
-    rest, numbers = GLM("binomial", tol=1e-8).fit(table[20:], "y").coef_table(), ["size", "count"]
+        second = (
+            GLM("binomial", reference={"colour": "blue"}, cov_type="HC0")
+            .fit(table, "y")
+            .coef_table()
+        )
+    rest, numbers = (
+        GLM("binomial", tol=1e-8, cov_type="HC0").fit(table[20:], "y").coef_table(),
+        ["size", "count"],
+    )
     assert first.std_error.dropna().index.tolist() == [*numbers, "flag"]
     assert_allclose(first.loc[numbers].iloc[:, :2], rest.loc[numbers].iloc[:, :2], rtol=1e-6)
     assert_allclose(second.drop("colour[amber]").iloc[:, :2], rest.iloc[:, :2], rtol=1e-6)
@@ -108,7 +113,9 @@ def test_separation_along_a_combination_of_columns():
     X, y = make_rows(3000, 3)
     gap = np.where(np.arange(3000) < 40, (2 * y - 1) * np.abs(X[:, 0]), 0.0)
     with pytest.warns(SeparationWarning, match='2 terms cannot be estimated: "x1", "x3"'):
-        table = GLM("binomial").fit(np.column_stack([X, X[:, 1] + gap]), y).coef_table()
+        table = (
+            GLM("binomial", cov_type="HC0").fit(np.column_stack([X, X[:, 1] + gap]), y).coef_table()
+        )
     expected = pooled(X[40:], y[40:])
     assert_allclose(table.estimate.iloc[[0, 1, 3]], expected.coef[[0, 1, 3]], rtol=1e-6)
     assert_allclose(table.std_error.iloc[[0, 1, 3]], expected.errors[[0, 1, 3]], rtol=1e-6)
@@ -123,7 +130,7 @@ def test_saturated_rows_alone_are_no_separation(oddity):
     else:
         y = 1.0 * (X[:, 1] + np.random.default_rng(1).logistic(size=3000) / 10 > X[:, 1].mean())
         expected = pooled(X, y)
-    assert_matches(GLM("binomial").fit(X, y).coef_table(), expected, tol=1e-5)
+    assert_matches(GLM("binomial", cov_type="HC0").fit(X, y).coef_table(), expected, tol=1e-5)
 
 
 def test_a_level_with_one_row_converges_in_least_squares():
@@ -135,7 +142,7 @@ def test_a_level_with_one_row_converges_in_least_squares():
 
 def test_the_destination_with_one_flight():
     flights = load_flights()[["late", "hour", "carrier", "dest"]]
-    model = GLM("binomial", missing="drop", n_shards=4)
+    model = GLM("binomial", missing="drop", n_shards=4, cov_type="HC0")
     with pytest.warns(SeparationWarning, match=r'1 term cannot be estimated: "dest\[LEX\]"'):
         table = model.fit(flights, "late").coef_table()
     assert (model.report_.n_rows, model.report_.n_dropped) == (327_346, 9_430)

@@ -87,7 +87,7 @@ def effect_by_differences(model, rows, column, low=None, high=None, weights=None
 )
 def test_effects_match_statsmodels(family, link, peer, n_shards):
     X, y = make_rows()
-    model = GLM(family, link=link, tol=1e-8, n_shards=n_shards).fit(X, y)
+    model = GLM(family, link=link, tol=1e-8, n_shards=n_shards, cov_type="HC0").fit(X, y)
     fit = peer(y, sm.add_constant(X)).fit(disp=0, cov_type="HC0", tol=1e-12)
     found = model.marginal_effects(da.from_array(X, (-(-len(X) // n_shards), -1)), level=0.9)
     expected = fit.get_margeff().summary_frame(alpha=0.1)
@@ -209,7 +209,7 @@ def test_an_exposure_that_is_a_term_too_moves_with_it():
 
 
 def test_a_saturated_models_average_is_a_share_with_the_binomial_error():
-    model = GLM("binomial", formula="y ~ C(k)", tol=1e-9).fit(ROWS)
+    model = GLM("binomial", formula="y ~ C(k)", tol=1e-9, cov_type="HC0").fit(ROWS)
     share, size = ROWS.groupby("k").y.mean(), ROWS.groupby("k").size()
     expected = np.column_stack([share, np.sqrt(share * (1 - share) / size)])
     for asked in ({"by": "k"}, {"at": {"k": [1, 2, 3]}}):
@@ -379,7 +379,7 @@ def test_a_separated_level_has_no_effect_and_its_rows_count_at_their_limit(famil
 def test_only_effects_that_rest_on_a_thin_term_draw_a_warning():
     rows = ROWS.assign(g=ROWS.g.mask(ROWS.index < 2, "rare"))
     with pytest.warns(parerm.StandardErrorWarning):
-        model = GLM("gamma", formula="amount ~ g + x").fit(rows)
+        model = GLM("gamma", formula="amount ~ g + x", cov_type="HC0").fit(rows)
     with pytest.warns(parerm.StandardErrorWarning, match=r'intervals for "g\[rare\]" are'):
         model.marginal_effects(rows)
 

@@ -130,7 +130,7 @@ def test_equals_statsmodels(name, n_rows, has_offset):
     bread = np.linalg.inv(full.hessian(expected.params, scale=1, observed=True))
     scores = full.score_obs(expected.params, scale=1)
 
-    model = GLM(loss, n_shards=3, tol=1e-7).fit(X, y, offset=offset)
+    model = GLM(loss, n_shards=3, tol=1e-7, cov_type="HC0").fit(X, y, offset=offset)
     report = model.report_
     assert_allclose(coefficients(model), expected.params, rtol=1e-5, atol=1e-8)
     assert_allclose(np.diag(model.covariance_), np.diag(bread @ scores.T @ scores @ bread), 1e-6)
@@ -187,7 +187,7 @@ def test_a_perfect_poisson_fit_has_deviance_0():
 def test_huber_zeroes_its_clipped_residuals(delta):
     X, y = make_rows(3000, 4, "gaussian")
     y[::20] += 500
-    model = GLM(losses.Huber(delta), n_shards=3).fit(X, y)
+    model = GLM(losses.Huber(delta), n_shards=3, cov_type="HC0").fit(X, y)
     residuals, design = y - model.predict(X), sm.add_constant(X)
     scores = design * np.clip(residuals, -delta, delta)[:, None]
     assert_allclose(scores.mean(axis=0) / scores.std(axis=0), 0, atol=1e-10)

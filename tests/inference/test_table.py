@@ -13,7 +13,7 @@ def test_the_table_equals_statsmodels():
     table = make_table()
     expected = sm.Logit(table.y.to_numpy(), sm.add_constant(dummies(table)))
     expected = expected.fit(cov_type="HC0", disp=0, tol=1e-12)
-    model = GLM("binomial", n_shards=3).fit(table, "y")
+    model = GLM("binomial", n_shards=3, cov_type="HC0").fit(table, "y")
     found = model.coef_table(level=0.9)
     assert list(found) == ["estimate", "std_error", "z", "p_value", "ci_lower", "ci_upper"]
     assert list(found.index) == list(model.covariance_.index) == list(model.covariance_) == TERMS
@@ -29,7 +29,7 @@ def test_the_table_equals_statsmodels():
 def test_the_meat_is_centred_under_a_penalty():
     table = make_table()
     weights = np.random.default_rng(0).lognormal(size=len(table))
-    model = GLM("binomial", alpha=0.5, drop_first=True).fit(table, "y", weights)
+    model = GLM("binomial", alpha=0.5, drop_first=True, cov_type="HC0").fit(table, "y", weights)
     expected = pooled(dummies(table), table.y, weights=weights, alpha=0.5)
     assert_allclose(model.covariance_, expected.covariance, rtol=1e-8)
 

@@ -40,7 +40,7 @@ def test_the_count_is_that_of_the_partial_leverages(n_rows, rtol, is_clustered, 
     clusters = rng.integers(60, size=n_rows)
     X = np.column_stack([rng.normal(3, 1, n_rows), clusters < 12])
     y, weights = rng.poisson(np.exp(0.3 * X[:, 0])), rng.uniform(0.5, 2, n_rows)
-    model = GLM("poisson", alpha=alpha, n_shards=3)
+    model = GLM("poisson", alpha=alpha, n_shards=3, cov_type="cluster" if is_clustered else "HC0")
     model.fit(X, y, weights, clusters=clusters if is_clustered else None)
     groups = clusters if is_clustered else np.arange(n_rows)
     expected = by_definition(X, weights * model.predict(X), groups, alpha * weights.sum())
@@ -81,7 +81,7 @@ def test_two_rows_among_many(form, family, route):
         "difference": x + is_rare,  # no row stands out in either column alone
     }[form]
     with pytest.warns(StandardErrorWarning, match=r"\(2.0\)"):
-        model = GLM(family, **route).fit(
+        model = GLM(family, cov_type="HC0", **route).fit(
             pd.DataFrame({"x": x, "z": column}), rng.poisson(9, len(x))
         )
     assert marked(model) == {"level": ["z[rare]"], "dummy": ["z"], "difference": ["x", "z"]}[form]
@@ -100,7 +100,9 @@ def test_dummies_nested_in_clusters(n_each, between, route):
     table = panel(50, n_each)
     table["x"] += between * (table.state % 5)
     with pytest.warns(StandardErrorWarning, match="50 terms rest on fewer than 6 clusters"):
-        model = GLM(formula="y ~ x + C(state)", **route).fit(table, clusters="state")
+        model = GLM(formula="y ~ x + C(state)", cov_type="cluster", **route).fit(
+            table, clusters="state"
+        )
     assert marked(model) == [term for term in model.coef_table().index if term != "x"]
 
 
@@ -109,7 +111,9 @@ def test_dummies_nested_in_clusters(n_each, between, route):
 def test_one_treated_cluster(n_each, cache, anywhere):
     table = panel(119, n_each).assign(treated=lambda rows: 1.0 * (rows.state == 5))
     with pytest.warns(StandardErrorWarning, match=r'1 term rest.*"treated" \(1\.\d\)'):
-        model = GLM(cache=cache).fit(dd.from_pandas(table, npartitions=3), "y", clusters="state")
+        model = GLM(cache=cache, cov_type="cluster").fit(
+            dd.from_pandas(table, npartitions=3), "y", clusters="state"
+        )
     assert marked(model) == ["treated"]
 
 
@@ -118,13 +122,15 @@ def test_a_dummy_of_which_an_even_sample_has_a_row_or_two(seed):
     table = panel(5000, 40, seed)
     table = table.assign(few=table.state < 2, many=table.index.isin(range(100, 150)))
     with pytest.warns(StandardErrorWarning):
-        assert marked(GLM(random_state=seed).fit(table, "y", clusters="state")) == ["few"]
+        assert marked(
+            GLM(random_state=seed, cov_type="cluster").fit(table, "y", clusters="state")
+        ) == ["few"]
 
 
 @pytest.mark.parametrize("n_states", [2, 5, 12, 19])
 def test_few_clusters(n_states):
-    with pytest.warns(StandardErrorWarning, match=f"only {n_states} clusters.*CR2.*CR3"):
-        model = GLM().fit(panel(n_states, 100), "y", clusters="state")
+    with pytest.warns(StandardErrorWarning, match=f"only {n_states} clusters.*auto"):
+        model = GLM(cov_type="cluster").fit(panel(n_states, 100), "y", clusters="state")
     assert marked(model) == ["intercept", "x"]
 
 
@@ -136,15 +142,15 @@ def test_errors_that_ignore_the_clusters(cov_type):
 
 def test_hc0_with_few_rows_a_term():
     X = np.random.default_rng(0).normal(size=(200, 81))
-    with pytest.warns(StandardErrorWarning, match='200 rows, the HC0 errors of 81 terms.*"HC3"'):
-        GLM().fit(X[:, 1:], X[:, 0])
+    with pytest.warns(StandardErrorWarning, match='200 rows, the HC0 errors of 81 terms.*"auto"'):
+        GLM(cov_type="HC0").fit(X[:, 1:], X[:, 0])
     assert not marked(GLM(cov_type="HC3").fit(X[:, 1:], X[:, 0]))
 
 
 def test_a_multinomial_term_of_one_cluster():
     table = panel(60, 60).assign(treated=lambda rows: rows.state == 5, y=np.arange(3600) // 1200)
     with pytest.warns(StandardErrorWarning, match='1 term rest.*"treated"'):
-        GLM("multinomial").fit(table, "y", clusters="state")
+        GLM("multinomial", cov_type="cluster").fit(table, "y", clusters="state")
 
 
 def test_frequency_weights_count_as_rows():
@@ -164,7 +170,12 @@ def test_well_populated_designs_are_quiet_and_cost_no_read(clusters, family, cac
         skewed=rng.exponential(size=len(table)),
         rare=rng.random(len(table)) < 0.002,
     )
-    model = GLM(family, formula="y ~ x + C(g) + skewed + rare + I(state < 20)", cache=cache)
+    model = GLM(
+        family,
+        formula="y ~ x + C(g) + skewed + rare + I(state < 20)",
+        cache=cache,
+        cov_type="cluster" if clusters else "HC0",
+    )
     assert not marked(model.fit(table, clusters=clusters))
     reads = model.report_.data_reads
     monkeypatch.setattr("parerm._covariance.influence.effective_counts", lambda *_: None)

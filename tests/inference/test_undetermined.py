@@ -59,7 +59,9 @@ def counts(separated):
 def test_rows_of_separated_levels(separated, method, tmp_path):
     table = counts(separated)
     with pytest.warns(SeparationWarning):
-        model = reloaded(GLM("poisson", method=method, n_shards=2).fit(table, "y"), tmp_path)
+        model = reloaded(
+            GLM("poisson", method=method, n_shards=2, cov_type="HC0").fit(table, "y"), tmp_path
+        )
     is_out = table.g.isin(list(separated))
     with pytest.warns(PredictionWarning, match=f"of {is_out.sum()} rows"):
         found = model.mean_interval(table)
@@ -75,7 +77,7 @@ def test_rows_of_separated_levels(separated, method, tmp_path):
 def test_the_wald_test_of_the_levels_that_are_not_separated():
     table = counts("c")
     with pytest.warns(SeparationWarning):
-        model = GLM("poisson").fit(table, "y")
+        model = GLM("poisson", cov_type="HC0").fit(table, "y")
     with pytest.warns(SeparationWarning, match=r'leaves out 1 separated term.*"g\[c\]".*other 3'):
         found = model.wald_test("g")
     rest = smf.poisson("y ~ g + x", table[table.g != "c"]).fit(cov_type="HC0", disp=0)

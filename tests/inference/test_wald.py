@@ -13,7 +13,7 @@ from tests.support import dummies, make_table
 def fits():
     table = make_table()
     theirs = sm.GLM(table.y.to_numpy(), sm.add_constant(dummies(table)), sm.families.Binomial())
-    return GLM("binomial").fit(table, "y"), theirs.fit(cov_type="HC0", tol=1e-13)
+    return GLM("binomial", cov_type="HC0").fit(table, "y"), theirs.fit(cov_type="HC0", tol=1e-13)
 
 
 EQUAL_COLOURS = {"colour[green]": 1, "colour[red]": -1}

@@ -171,7 +171,7 @@ def test_a_new_level_with_few_rows_is_warned_of():
     first, day = alike("gaussian", 2)
     day.loc[:2, "ward"] = "z"
     with pytest.warns(parerm.StandardErrorWarning, match=r"ward\[z\]. \(3.0\)"):
-        added(GLM(), [first, day])
+        added(GLM(cov_type="HC0"), [first, day])
 
 
 def test_a_sandwich_whose_earlier_residuals_have_changed_much_is_withheld():

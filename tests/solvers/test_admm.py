@@ -13,7 +13,7 @@ from tests.support import coefficients, make_rows, pooled
 def test_sixteen_shards_need_at_most_30_iterations(n_rows, n_columns, family, is_sorted):
     X, y = make_rows(n_rows, n_columns, family)
     order = np.argsort(y) if is_sorted else slice(None)
-    model = GLM(family, method="admm", n_shards=16).fit(X[order], y[order])
+    model = GLM(family, method="admm", n_shards=16, cov_type="HC0").fit(X[order], y[order])
     expected = pooled(X, y, family)
     assert model.n_iter_ <= 30
     assert expected.distance(model) <= 0.01
