@@ -18,7 +18,7 @@ from parerm._covariance.estimate import Covariance, checked_counts, warn_of_few_
 from parerm._covariance.influence import Influence, LeverageSample
 from parerm._covariance.meats import MeatSums, eigenpairs, inflation
 from parerm._random import stream
-from parerm._sandwich import covariance_root
+from parerm._sandwich import covariance_root, unit_rows
 from parerm._shard.cluster_sums import DENSE_CELLS, membership
 from parerm._typing import Array
 from parerm.losses._family import family_of
@@ -60,7 +60,8 @@ def default_covariance(influence: Influence, *, use_t: bool) -> Covariance:
     cluster_counts = checked_counts(plain) if influence.n_ways else ()
     n_units = min(cluster_counts, default=influence.objective.moments.targets.n_observations)
     size, has_error = influence.directions.shape[1], influence.listed_with_error
-    contrasts = influence.listed(np.eye(size))[:, has_error]
+    directions, lengths = unit_rows(influence.listed_whitener)
+    contrasts = directions.T[:, has_error]
 
     sample = influence.leverage_sample if influence.n_ways < 2 and has_error.any() else None
     may_be_ample, counts = n_units >= max(AMPLE, _AMPLE_A_COORDINATE * size), None
@@ -84,7 +85,7 @@ def default_covariance(influence: Influence, *, use_t: bool) -> Covariance:
     loadings = None
     if found.loadings is not None and use_t:
         loadings = np.zeros((len(df), found.loadings.shape[1]))
-        loadings[has_error] = found.loadings
+        loadings[has_error] = found.loadings * lengths[has_error, None]
     return Covariance(
         cov_type=found.cov_type,
         root=scales[:, None] * covariance_root(meat, influence.whitener),

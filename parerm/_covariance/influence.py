@@ -151,12 +151,16 @@ class Influence(ABC):
 
     def listed(self, root: Array) -> Array:
         """A unit column for each estimate as the table lists it, in the coordinates of a root."""
-        rows, q = self.whitener @ root, self.objective.model.n_outputs
+        return np.asarray(unit_rows(self.listed_whitener @ root)[0].T)
+
+    @cached_property
+    def listed_whitener(self) -> Array:
+        rows, q = self.whitener, self.objective.model.n_outputs
         if q > 1:
             # The first class is no row of the table. It stands for its difference from the second.
-            by_class = rows.reshape(-1, q, len(root))
+            by_class = rows.reshape(-1, q, rows.shape[1])
             rows = (by_class - by_class[:, [1] + [0] * (q - 1)]).reshape(rows.shape)
-        return np.asarray(unit_rows(rows)[0].T)
+        return rows
 
     @cached_property
     def listed_with_error(self) -> Array:

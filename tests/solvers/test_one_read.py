@@ -45,7 +45,7 @@ def lazily(table):
 
 def assert_is_pooled(table, reads):
     rows = table[["a", "b", "c", "level", "y"]]
-    model = GLM("binomial", cache=False).fit(lazily(rows), "y")
+    model = GLM("binomial", cache=False, cov_type="HC0").fit(lazily(rows), "y")
     expected = pooled(pd.get_dummies(rows.drop(columns="y"), drop_first=True), rows.y)
     assert model.report_.data_reads <= reads
     assert expected.distance(model) <= 0.01
