@@ -20,6 +20,7 @@ from parerm._covariance.meats import MeatSums, eigenpairs, inflation
 from parerm._random import stream
 from parerm._sandwich import covariance_root, unit_rows
 from parerm._shard.cluster_sums import DENSE_CELLS, membership
+from parerm._solvers.sufficient import indicators
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
@@ -59,19 +60,20 @@ def default_covariance(influence: Influence, *, use_t: bool) -> Covariance:
     plain = influence.cluster_meat if influence.n_ways else influence.row_meat
     cluster_counts = checked_counts(plain) if influence.n_ways else ()
     n_units = min(cluster_counts, default=influence.objective.moments.targets.n_observations)
-    size, has_error = influence.directions.shape[1], influence.listed_with_error
+    has_error = influence.listed_with_error
     directions, lengths = unit_rows(influence.listed_whitener)
     contrasts = directions.T[:, has_error]
 
-    sample = influence.leverage_sample if influence.n_ways < 2 and has_error.any() else None
-    may_be_ample, counts = n_units >= max(AMPLE, _AMPLE_A_COORDINATE * size), None
-    if sample is None or may_be_ample:
+    counts = None
+    if _may_be_ample(influence, n_units):
         counts = influence.effective_counts(cluster_counts)
-        assert counts is not None
-    is_ample = may_be_ample and counts is not None and (counts[has_error] >= AMPLE).all()
-    if sample is not None and not is_ample:
+    is_ample = counts is not None and (counts[has_error] >= AMPLE).all()
+    needs_sample = influence.n_ways < 2 and has_error.any() and not is_ample
+    sample = influence.leverage_sample if needs_sample else None
+    if sample is not None:
         found = _by_leverage(influence, sample, plain, contrasts)
     else:
+        counts = influence.effective_counts(cluster_counts) if counts is None else counts
         assert counts is not None
         own = np.minimum(counts[has_error], n_units)
         found = _by_counts(influence, plain, contrasts, own, None if not is_ample else n_units)
@@ -99,6 +101,15 @@ def default_covariance(influence: Influence, *, use_t: bool) -> Covariance:
         has_error=influence.has_error,
         extra_errors=extra_errors,
     )
+
+
+def _may_be_ample(influence: Influence, n_units: float) -> bool:
+    """False saves counting every term's units."""
+    moments = influence.objective.moments
+    shares = moments.terms.mean[indicators(moments)]
+    has_rare_level = (shares * moments.targets.n_observations < 0.9 * AMPLE).any()
+    fewest = max(AMPLE, _AMPLE_A_COORDINATE * influence.directions.shape[1])
+    return bool(n_units >= fewest and not has_rare_level)
 
 
 def _common_factor(influence: Influence) -> float:
@@ -378,7 +389,7 @@ def _covariations(batches: list[_Units], contrasts: Array) -> tuple[Array, Array
         trace += units.counts @ own
         across += _across_bound(units, squares)
         products = (own.T * units.counts) @ own
-        if columns.shape[1] == 1:
+        if columns.shape[1] == 1 or len(own) * total.size > _MOST_PRODUCTS:  # then a bound
             total += 2.0 * products
         else:
             total += products + np.tensordot(units.counts, np.square(columns.mT @ columns), 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -24,8 +24,10 @@ from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
 from parerm._typing import Array
 
-# A sample's whitened columns may take 160 MB.
-MOST_SAMPLE_CELLS = 20_000_000
+# A sample's whitened columns may take 32 MB, and several such arrays are held at once.
+MOST_SAMPLE_CELLS = 4_000_000
+# With many classes and terms, a matrix of leverages for each row would take longer than the fit.
+_MOST_CLASS_PRODUCTS = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -310,7 +312,10 @@ class DenseInfluence(Influence):
     def _drawn(self) -> Shard | None:
         if self.problem is None:
             return None
-        return rows_of_high_leverage(self.problem, self.solution, MOST_SAMPLE_CELLS)
+        most, q = MOST_SAMPLE_CELLS, self.objective.model.n_outputs
+        if q > 1:
+            most = min(most, _MOST_CLASS_PRODUCTS // (q * len(self.solution.theta)))
+        return rows_of_high_leverage(self.problem, self.solution, most)
 
     @property
     def leverage_sample(self) -> LeverageSample | None:
@@ -331,10 +336,7 @@ class DenseInfluence(Influence):
 
     def effective_counts(self, cluster_counts: tuple[int, ...]) -> Array:
         if self.problem is not None:
-            # The default errors have drawn their sample by now, and it serves here too.
-            drawn = vars(self).get("_drawn")
-            solution = self.solution if drawn is None else replace(self.solution, sample=drawn)
-            return effective_counts(self.problem, solution, cluster_counts)
+            return effective_counts(self.problem, self.solution, cluster_counts)
         assert self.counts is not None
         has_error = self.objective.free & ~(self.solution.aliased | self.solution.separated)
         return np.where(has_error, self.counts, np.inf)

@@ -123,7 +123,7 @@ def test_a_huge_effect_that_the_pilot_missed_leaves_no_rounding_error(n_rows, ef
     is_rare = 1 * (np.arange(n_rows) < 40)
     rare = pd.Categorical.from_codes(is_rare, ["no", "yes"]) if is_factor else is_rare
     table = pd.DataFrame({"x": x, "rare": rare, "y": x + noise + effect * is_rare})
-    model = GLM(cache=False).fit(dd.from_pandas(table, npartitions=20), "y")
+    model = GLM(cache=False, cov_type="HC0").fit(dd.from_pandas(table, npartitions=20), "y")
     expected = sm.OLS(x + noise, np.c_[np.ones(n_rows), x, is_rare]).fit(cov_type="HC0")
     assert_allclose(model.coef_table()["std_error"], expected.bse, rtol=1e-3)
     assert model.report_.log_likelihood == pytest.approx(expected.llf, abs=0.05)

@@ -18,7 +18,13 @@ def test_neither_split_nor_row_order_changes_the_answer(seed):
     offset, alpha = rng.normal(size=n_rows) / 2, rng.choice([0.0, 0.01])
     expected = pooled(X, y, family, weights, offset, alpha)
     for order in (np.arange(n_rows), np.argsort(y), np.argsort(X[:, 0])):
-        model = GLM(family, alpha=alpha, n_shards=int(rng.integers(1, 12)), random_state=seed)
+        model = GLM(
+            family,
+            alpha=alpha,
+            n_shards=int(rng.integers(1, 12)),
+            random_state=seed,
+            cov_type="HC0",
+        )
         model.fit(X[order], y[order], weights[order], offset=offset[order])
         assert model.report_.converged
         assert expected.distance(model) <= 0.01
@@ -30,7 +36,7 @@ def test_neither_split_nor_row_order_changes_the_answer(seed):
 def test_columns_of_any_scale_or_mean(family, n_rows):
     X, y = make_rows(n_rows, 4, family)
     X = X * [1e-9, 1e9, 1.0, 1.0] + [0.0, 0.0, 1e9, -1e6]
-    model, expected = GLM(family, n_shards=3).fit(X, y), pooled(X, y, family)
+    model, expected = GLM(family, n_shards=3, cov_type="HC0").fit(X, y), pooled(X, y, family)
     table = model.coef_table()
     assert (abs(table.estimate - expected.coef) <= 0.01 * expected.errors).all()
     assert_allclose(table.std_error, expected.errors, rtol=1e-3)
@@ -114,7 +120,7 @@ def test_a_start_where_every_row_is_saturated(shift):
 def test_more_shards_than_rows():
     X, y = make_rows(12, 2, "gaussian")
     with pytest.warns(StandardErrorWarning, match="too few rows"):
-        model = LinearRegression(n_shards=40).fit(X, y)
+        model = LinearRegression(n_shards=40, cov_type="HC0").fit(X, y)
     assert pooled(X, y, "gaussian").distance(model) < 1e-8
     assert model.report_.n_shards == 12
 
@@ -138,7 +144,10 @@ def test_ill_conditioned_columns_keep_the_accuracy_of_qr(family):
     X, y = make_rows(2000, 3, family)
     year = np.random.default_rng(0).uniform(1950, 2020, 2000)
     X = np.column_stack([X, year, year**2, year**3, X[:, 0] + 1e-6 * np.sin(year)])
-    table, expected = GLM(family, n_shards=3).fit(X, y).coef_table(), pooled(X, y, family)
+    table, expected = (
+        GLM(family, n_shards=3, cov_type="HC0").fit(X, y).coef_table(),
+        pooled(X, y, family),
+    )
     assert (abs(table.estimate - expected.coef) <= 1e-6 * expected.errors).all()
     assert_allclose(table.std_error, expected.errors, rtol=1e-6)
 

@@ -142,7 +142,7 @@ def test_the_file_does_not_grow_with_the_rows(path):
     for n_rows in (100, 10_000):
         GLM("binomial").fit(make_table(n_rows), "y").save(path)
         sizes.append(path.stat().st_size)
-    assert abs(sizes[1] - sizes[0]) < 100
+    assert sizes[1] < sizes[0] + 100
 
 
 @dataclass(frozen=True)

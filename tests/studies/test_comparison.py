@@ -46,7 +46,7 @@ def test_each_row_is_that_of_a_plain_fit(study, rows):
     """So the work of measuring is in none of the counts."""
     expected = pooled(*rows)
     for run in study.table.itertuples():
-        model = GLM("binomial", method=run.method, n_shards=run.n_shards).fit(*rows)
+        model = GLM("binomial", method=run.method, n_shards=run.n_shards, cov_type="HC0").fit(*rows)
         assert [getattr(run, n) for n in COUNTS] == [getattr(model.report_, n) for n in COUNTS]
         assert run.n_iter == model.n_iter_
         assert run.distance == pytest.approx(expected.distance(model), rel=0.02, abs=1e-7)
