@@ -132,7 +132,7 @@ def test_overflow_and_nan_are_not_hidden(lanes):
 def test_a_weighted_table_with_an_offset_equals_statsmodels(family, options):
     table, rng = make_table(60_000), np.random.default_rng(1)
     y, offset, weights = table.pop("y"), rng.normal(0, 0.2, 60_000), rng.uniform(0.5, 2, 60_000)
-    model = GLM(family.lower(), n_shards=3, tol=1e-5, **options)
+    model = GLM(family.lower(), n_shards=3, tol=1e-5, cov_type="HC0", **options)
     model.fit(table, y, sample_weight=weights, offset=offset)
     design, kind = sm.add_constant(dummies(table)), getattr(sm.families, family)()
     peer = sm.GLM(y, design, kind, offset, var_weights=weights).fit(cov_type="HC0", tol=1e-12)

@@ -119,7 +119,7 @@ def test_floats_stay_within_their_bound_or_give_way_to_doubles(kind):
 @pytest.mark.parametrize("cache", [True, False])
 def test_a_fine_tol_gets_errors_in_doubles(cache):
     X, y = make_rows(200_000, 8)
-    table = GLM("binomial", tol=1e-9, cache=cache).fit(X, y).coef_table()
+    table = GLM("binomial", tol=1e-9, cache=cache, cov_type="HC0").fit(X, y).coef_table()
     design = np.c_[np.ones(len(X)), X]
     chance = special.expit(design @ table.estimate)
     bread = np.linalg.inv(design.T * (chance * (1 - chance)) @ design)

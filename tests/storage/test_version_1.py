@@ -67,6 +67,6 @@ def test_the_migration_adds_the_route_and_loses_nothing(name, tmp_path):
     assert dict(model.summary().facts)["Route"] == model.report_.route == "not recorded"
     model.save(tmp_path / "new.json")
     old, new = (json.loads(p.read_text()) for p in (FOLDER / f"{name}.json", tmp_path / "new.json"))
-    assert new["version"] == 2
+    assert new["version"] == 3
     for section in old.keys() - {"format", "version", "written_by", "estimator"}:
         assert (old[section] or {}).items() <= (new[section] or {}).items()

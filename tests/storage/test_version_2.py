@@ -110,6 +110,14 @@ def expected(name):
     return json.loads((FOLDER / "expected.json").read_text())[name]
 
 
+def assert_is_combined(model, round_):
+    """The estimates are as they were. The default errors are those that new shares give."""
+    found, wanted = results(model), expected(f"round {round_}")
+    assert_allclose(found["table"]["estimate"], wanted["table"]["estimate"], rtol=1e-6)
+    at = parerm.load(FOLDER / "round_1.json") if round_ == 2 else None
+    assert_same_fit(found, results(combine(make_shares(at))), rtol=1e-6)
+
+
 def assert_is_within(old, new):
     """The same but for new keys, at any depth."""
     if isinstance(old, dict):
@@ -165,10 +173,10 @@ def test_saved_shares_combine_as_they_did(round_):
     assert [json.loads(path.read_text())["version"] for path in paths] == [1, 1]
     model = combine(paths)
     assert (model.report_.rounds, model.report_.n_rows) == (round_, 800)
-    assert_same_fit(results(model), expected(f"round {round_}"), rtol=1e-6)
+    assert_is_combined(model, round_)
 
 
 def test_sites_go_on_from_a_saved_round_and_need_not_upgrade_together():
     ours = make_shares(parerm.load(FOLDER / "round_1.json"))
     model = combine([ours[0], FOLDER / "round_2_site_1.json"])
-    assert_same_fit(results(model), expected("round 2"), rtol=1e-6)
+    assert_is_combined(model, 2)
