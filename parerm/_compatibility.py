@@ -93,7 +93,7 @@ CONFLICTS = (
         "clustered errors need each cluster's rows together, which sums cannot show",
         "Instead, fit all rows again with warm_start=True (parerm fit --start MODEL.json)",
     ),
-    _from_sums("by row leverage", "HC2 and HC3 need every row's leverage", 'Use "HC0" or "HC1"'),
+    _from_sums("by row leverage", "HC2 and HC3 need every row's leverage", 'Use "auto"'),
     _from_sums(
         "balanced", "balanced class weights depend on all rows", "Give class_weight as numbers"
     ),
@@ -245,7 +245,7 @@ CONFLICTS = (
         "no likelihood",
         ("model errors",),
         "the loss says nothing of the targets' variance",
-        'cov_type="{cov_type}" needs a likelihood, and the {loss} loss is none. Use "HC0".',
+        'cov_type="{cov_type}" needs a likelihood, and the {loss} loss is none. Use "auto".',
     ),
     Conflict(
         "multinomial",

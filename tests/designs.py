@@ -180,14 +180,14 @@ def uneven(rng, count):
     return np.ceil(rng.lognormal(2.5, 1, count)).astype(int)
 
 
-def law(rng, n_states, n_treated, roles=None):
+def law(rng, n_states, n_treated, absorbed="state + year"):
     state, year = np.divmod(np.arange(20 * n_states), 20)
     noise = rng.normal(size=(n_states, 20))
     for k in range(1, 20):
         noise[:, k] = 0.8 * noise[:, k - 1] + 0.6 * noise[:, k]
     x = 1.0 * (state < n_treated) * (year >= rng.integers(5, 15, n_states)[state])
     table = {"state": state, "year": year, "x": x, "y": noise.ravel()}
-    return Case(table, "y ~ x | state + year", roles=roles or {})
+    return Case(table, f"y ~ x | {absorbed}")
 
 
 def panel(rng, n_units, n_rows, family="gaussian"):
@@ -196,9 +196,12 @@ def panel(rng, n_units, n_rows, family="gaussian"):
     y = {
         "gaussian": lambda: x + effect + rng.normal(size=len(x)),
         "binomial": lambda: 1 * (rng.random(len(x)) < expit(x + effect)),
+        "probit": lambda: 1 * (rng.random(len(x)) < ndtr(x + effect)),
         "poisson": lambda: rng.poisson(np.exp(x + effect)),
     }[family]()
-    return Case({"unit": unit, "x": x, "y": y}, "y ~ x | unit", 1.0, family=family)
+    estimator = parerm.GLM("binomial", link="probit") if family == "probit" else None
+    table = {"unit": unit, "x": x, "y": y}
+    return Case(table, "y ~ x | unit", 1.0, family=family, estimator=estimator)
 
 
 def gravity(rng):
@@ -280,11 +283,12 @@ INTERVALS = {
     "Poisson, half of 16 such clusters": lambda r: treated(r, uneven(r, 16), 8, "poisson"),
     **each("{} of 50 clusters treated", (1, 2, 5), lambda r, k: treated(r, [20] * 50, k)),
     "State and year effects, 50 by 20, AR(1)": lambda r: law(r, 50, 25),
-    "The same, 4 of 12 states treated, by state": lambda r: law(r, 12, 4, {"clusters": "state"}),
+    "The same, years first, 4 of 12 states treated": lambda r: law(r, 12, 4, "year + state"),
     **each("200 units of {} rows", (2, 3, 5), lambda r, t: panel(r, 200, t)),
     "10 units of 4 rows": lambda r: panel(r, 10, 4),
     "Poisson, 50 units of 3 rows": lambda r: panel(r, 50, 3, "poisson"),
     **each("Logit, 500 units of {} rows", (2, 4, 8, 20), lambda r, t: panel(r, 500, t, "binomial")),
+    "Probit, 200 units of 6 rows": lambda r: panel(r, 200, 6, "probit"),
     "Poisson gravity, 20 countries by 5 years": gravity,
     "10 by 10, both absorbed and clustered": lambda r: two_way(r, 10, 10, "y ~ x | a + b"),
     "40 by 8, shocks and clusters in both": lambda r: two_way(r, 40, 8, "y ~ x", 1.0),

@@ -75,7 +75,8 @@ def default_covariance(influence: Influence, *, use_t: bool) -> Covariance:
     else:
         counts = influence.effective_counts(cluster_counts) if counts is None else counts
         assert counts is not None
-        own = np.minimum(counts[has_error], n_units)
+        most = n_units if influence.n_ways else n_units / _common_factor(influence) + 1.0
+        own = np.minimum(counts[has_error], most)
         found = _by_counts(influence, plain, contrasts, own, None if not is_ample else n_units)
 
     meat, extra_errors = influence.marginal(found.meat)

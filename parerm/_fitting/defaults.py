@@ -1,14 +1,18 @@
 """What ``cov_type="auto"`` and ``use_t="auto"`` mean, for every kind of fit."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from parerm._absorb.levels import Spec
 from parerm._covariance.cov_types import COV_TYPES
+from parerm._covariance.effective_counts import FEWEST_EFFECTIVE
 from parerm._fitting.settings import Settings
 from parerm._solvers.route import MOST_DENSE_TERMS
 
 # An absorbed factor with fewer levels gives clustered errors too few degrees of freedom.
 FEWEST_DEFAULT_CLUSTERS = 20
+_PERIODS = {"year", "quarter", "month", "week", "day", "date", "time", "period", "wave"}
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,20 @@ def choose_errors(settings: Settings, n_coefficients: int, n_clusterings: int) -
     return Errors(cov_type, bool(settings.absorb) or kind.suits_few_clusters or is_multiway)
 
 
-def default_cluster_factor(settings: Settings, n_levels: Sequence[int]) -> int | None:
+def default_cluster_factor(
+    settings: Settings, factors: Sequence[Spec], n_levels: Sequence[int]
+) -> int | None:
     """The absorbed factor to cluster by if no clusters are given, since its rows are related."""
     if settings.cov_type != "auto" or settings.has_lasso:
         return None
-    return next((f for f, count in enumerate(n_levels) if count >= FEWEST_DEFAULT_CLUSTERS), None)
+    units = [f for f, columns in enumerate(factors) if not all(map(_is_period, columns))]
+    many = [f for f, count in enumerate(n_levels) if count >= FEWEST_DEFAULT_CLUSTERS]
+    choices = [f for f in many if f in units]
+    if len(units) < len(factors):
+        # In a panel, a unit's errors persist from period to period, however few the units are.
+        choices += [f for f in units if n_levels[f] >= FEWEST_EFFECTIVE]
+    return next(iter(choices + many), None)
+
+
+def _is_period(column: str) -> bool:
+    return not _PERIODS.isdisjoint(re.findall("[a-z]+", str(column).lower()))

@@ -349,7 +349,8 @@ def absorbed_problem(
     weigh = partial(_weighting, settings, source)
     loaded = load_panels(source, coding, layout, _recipe(settings, source), meter, check, weigh)
     if not source.has("clusters"):
-        factor = default_cluster_factor(settings, [own.is_fitted.sum() for own in loaded.factors])
+        n_levels = [own.is_fitted.sum() for own in loaded.factors]
+        factor = default_cluster_factor(settings, source.absorbed, n_levels)
         loaded = replace(loaded, panels=replace(loaded.panels, cluster_factor=factor))
     schema, panels, specs = loaded.schema, loaded.panels, source.absorbed
     check_terms(schema, settings.penalty_factor)

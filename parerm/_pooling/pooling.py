@@ -116,6 +116,9 @@ def outcome_of_sums(
     # Without a closed form, the null model would need a fit of its own.
     null_loss = closed_form(objective)
     solution = replace(solution, null_loss=math.nan if null_loss is None else null_loss)
+    if settings.cov_type != "auto":
+        # A penalty steadies a rare level. The default errors' tests are without the penalty.
+        counts = np.where(objective.penalty.unpenalised, counts, np.inf)
     return Outcome(
         objective=objective,
         solution=solution,
@@ -135,8 +138,5 @@ def rows_of_levels(objective: Objective, schema: Schema, peaks: Array) -> Array:
         if factor.baseline is not None and (rest := 1.0 - moments.terms.mean[terms].sum()) > 1e-12:
             shares[terms] = np.minimum(shares[terms], rest)
     np.divide(moments.terms.variance, peaks, out=shares, where=is_peaked(moments, peaks))
-    # A penalty steadies a rare level, whose error then does not rest on its rows alone.
-    counts = np.repeat(
-        np.nan_to_num(shares * moments.n_effective, nan=np.inf), objective.model.n_outputs
-    )
-    return np.where(objective.penalty.unpenalised, counts, np.inf)
+    counts = np.nan_to_num(shares * moments.n_effective, nan=np.inf)
+    return np.repeat(counts, objective.model.n_outputs)

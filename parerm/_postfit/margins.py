@@ -267,7 +267,7 @@ def _errors(
     estimates, shape = fitted.estimates, (len(planner.effects), *sums.values[:, 0].shape)
     std_error, df, is_thin = np.full(shape, np.nan), np.full(shape, np.nan), np.zeros(shape, bool)
     if errors_of is None:
-        return [std_error, df, is_thin]
+        return [std_error, np.where(np.isnan(std_error), np.nan, df), is_thin]
     root, thin = estimates.covariance_root, thin_coefficients(fitted)
     assert root is not None
     thin_errors = unit_rows(root[thin])[1]
@@ -290,7 +290,7 @@ def _errors(
             f"There is no interval for {counted(count, 'estimate')}. {why_unseen(fitted)}",
             StandardErrorWarning,
         )
-    return [std_error, df, is_thin]
+    return [std_error, np.where(np.isnan(std_error), np.nan, df), is_thin]
 
 
 def _warn(fitted: Fitted, arbitrary: Any, at_limit: Any, thin: Any) -> None:

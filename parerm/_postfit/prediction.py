@@ -25,7 +25,7 @@ from parerm._fitting.refusals import check_exposure
 from parerm._fitting.settings import Settings
 from parerm._formula.variables import FormulaPlan
 from parerm._results import diagnoses
-from parerm._results.caveats import thin_coefficients, why_unseen
+from parerm._results.caveats import thin_coefficients, why_unseen, withheld_errors
 from parerm._results.coefficients import critical_value, degrees_of_freedom, errors_of_mixtures
 from parerm._results.diagnoses import no_covariance
 from parerm._results.fitted import NEEDS_WEIGHTS, Fitted, term_names, undetermined_rows
@@ -354,6 +354,8 @@ def with_intervals(predictor: Predictor, level: float, purpose: str) -> tuple[Pr
     critical_value(level)  # refuses a bad level before the rows are read
     if fitted.why_untested:
         warn(f"These means have no intervals. {fitted.why_untested}", StandardErrorWarning)
+    elif withheld := withheld_errors(fitted):
+        warn(f"Some means may have no interval. {withheld}", StandardErrorWarning)
     if thin := term_names(predictor.fitted.schema, thin_coefficients(predictor.fitted)):
         warn(
             f"The intervals of rows that depend on {listed(thin)} are too narrow, because those "

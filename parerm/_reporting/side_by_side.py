@@ -143,6 +143,8 @@ def _caveats(models: Mapping[str, Fitted]) -> list[str]:
         notes.append("Each deviance is at its own model's dispersion: compare the AICs instead.")
     if names := [name for name, fitted in models.items() if fitted.unpenalised is not None]:
         notes.append(f"Stars and intervals are of the unpenalised coefficients: {listed(names)}.")
+    if names := [name for name, report in reports.items() if report.bias_correction]:
+        notes.append(f"The slopes are corrected for the absorbed effects' bias: {listed(names)}.")
     if names := [name for name, report in reports.items() if not report.converged]:
         notes.append(f"Did not converge: {listed(names)}.")
     if names := [name for name, report in reports.items() if report.is_far]:

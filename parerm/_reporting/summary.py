@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 from dataclasses import dataclass
 
 import pandas as pd
@@ -81,7 +82,8 @@ def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
 
 def model_name(fitted: Fitted) -> str:
     if family_of(fitted.loss).is_built_in and not fitted.report.estimated_dispersion:
-        return repr(fitted.loss).removesuffix("()")
+        shown = re.sub(r"\d+\.\d{7,}", lambda long: f"{float(long[0]):.6g}", repr(fitted.loss))
+        return shown.removesuffix("()")
     return type(fitted.loss).__name__
 
 
@@ -147,7 +149,8 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
         facts.append(("C", f"{search.C:.6g}, {tried}"))
     if "sample_weight" in fitted.named or fitted.is_frequency:
         facts.append(("Weights", "frequency" if fitted.is_frequency else "sampling"))
-    facts.append(("Deviance", f"{report.deviance:,.8g} (null {report.null_deviance:,.8g})"))
+    null = "" if math.isnan(report.null_deviance) else f" (null {report.null_deviance:,.8g})"
+    facts.append(("Deviance", f"{report.deviance:,.8g}{null}"))
     figures = [
         ("log-likelihood", report.log_likelihood),
         ("AIC", report.aic),
@@ -204,7 +207,7 @@ def _notes(fitted: Fitted, table: pd.DataFrame, exponentiate: bool) -> tuple[str
     if fitted.cov_type is None:
         notes.append(diagnoses.no_covariance(fitted))
     elif fitted.unpenalised is not None:
-        notes.append(fitted.why_untested or _of_unpenalised(table))
+        notes.append(fitted.why_untested or _of_unpenalised(fitted, table))
     elif fitted.alpha:
         notes.append(
             "The fit is penalised: the intervals cover the minimiser of the penalised population "
@@ -220,15 +223,20 @@ def _notes(fitted: Fitted, table: pd.DataFrame, exponentiate: bool) -> tuple[str
     return tuple(notes)
 
 
-def _of_unpenalised(table: pd.DataFrame) -> str:
+def _of_unpenalised(fitted: Fitted, table: pd.DataFrame) -> str:
     note = "The fit is penalised: z, p_value and the intervals are of the unpenalised coefficients."
     if table["unpenalised_std_error"].notna().all():
         return note
-    return (
-        f"{note} They are missing where those are collinear, separated, or rest on too few rows "
-        "or clusters. The levels of a factor that keeps them all are collinear: compare them with "
-        "wald_test, or give the factor a baseline with drop_first=True (--drop-first)."
-    )
+    own = None if fitted.unpenalised is None else fitted.unpenalised.estimates
+    if own is not None and own.separated.any():
+        note += " Without the penalty there is separation: some rows are predicted perfectly."
+    note += " Terms that are collinear, separated, or rest on too few rows or clusters have none."
+    if any(factor.baseline is None for factor in fitted.schema.factors.values()):
+        note += (
+            " The levels of a factor that keeps them all are collinear: compare them with "
+            "wald_test, or give the factor a baseline with drop_first=True (--drop-first)."
+        )
+    return note
 
 
 def _advice_on_errors(fitted: Fitted) -> str | None:

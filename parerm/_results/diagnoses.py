@@ -111,7 +111,13 @@ def separation(fitted: Fitted) -> str | None:
         for name, baseline in _separated_baselines(fitted)
         for good in [_good_baseline(fitted, name)]
     ]
-    return " ".join([*remedies, message, "Add a penalty, or merge or leave out rare levels."])
+    return " ".join(
+        [
+            *remedies,
+            message,
+            "Merge or leave out rare levels. Add a penalty for estimates without tests.",
+        ]
+    )
 
 
 def _good_baseline(fitted: Fitted, name: str) -> str:
@@ -318,8 +324,8 @@ def incidental_parameters(fitted: Fitted) -> str | None:
     return (
         f"With {per_level:,.1f} rows for each absorbed effect, a binomial model's slopes are "
         f"biased away from 0, by about {1 / per_level:.1%} or more, and more levels do not help "
-        "(the incidental parameter problem). The intervals do not allow for that. Absorb coarser "
-        'factors, or use the family "gaussian" or "poisson", which have no such bias.'
+        "(the incidental parameter problem). The intervals do not allow for that. Without an L1 "
+        'penalty, bias_correction="auto" removes it. The families "gaussian" and "poisson" have none.'
     )
 
 

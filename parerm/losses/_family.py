@@ -22,7 +22,7 @@ class FitTotals:
     @property
     def deviance(self) -> float:
         gap = self.loss - self.lowest
-        return 2.0 * gap if gap > 1e-15 * abs(self.lowest) else 0.0
+        return 0.0 if gap <= 1e-15 * abs(self.lowest) else 2.0 * gap  # an unknown one stays NaN
 
 
 class Extra(NamedTuple):

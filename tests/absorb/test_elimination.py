@@ -20,7 +20,4 @@ def test_the_effects_are_solved_for_at_the_final_curvatures(monkeypatch, family,
     hessian, fit = (dummies.T * weights) @ dummies, fits[0]
     expected = dummies @ np.linalg.pinv(hessian, 1e-10) @ right
     assert_allclose(dummies @ fit.solve_effects(right), expected, atol=1e-8)
-    if family == "poisson":
-        assert_allclose(np.sort(fit.cell_weights), np.sort(weights))
-    else:
-        assert fit.cell_weights is None
+    assert_allclose(np.sort(fit.cell_weights), np.sort(weights))

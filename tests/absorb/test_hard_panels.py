@@ -133,7 +133,12 @@ def test_levels_of_one_class_and_the_bias_of_a_short_logit(positive):
     with pytest.warns(UserWarning, match=r"With 7\.\d rows for each absorbed effect.*biased"):
         # Sorted, so that some shards have one class only.
         model = fit(
-            table.sort_values("event"), "event ~ x + z", "binomial", n_shards=5, pos_label=positive
+            table.sort_values("event"),
+            "event ~ x + z",
+            "binomial",
+            n_shards=5,
+            pos_label=positive,
+            bias_correction=None,
         )
     with_dummies(kept, kept.event == positive, FACTORS, "binomial").check(model)
     assert model.report_.n_uninformative == len(table) - len(kept) > 0

@@ -169,3 +169,29 @@ def test_joint_tests_keep_their_size(name):
     p_values = np.array([case.answer()[0] for case in cases(TESTS[name], N_REPLICATES)])
     assert (p_values >= 0.05).mean() >= 0.92
     assert np.median(p_values) < 0.7
+
+
+@pytest.mark.parametrize("n_states", [12, 30])
+def test_a_panel_is_clustered_by_its_units_in_either_order(n_states):
+    year, state = np.divmod(np.arange(25 * n_states), n_states)
+    table = make(len(year)).assign(fiscal_year=year, state=state)
+    found = GLM(formula="y ~ x | fiscal_year + state").fit(table)
+    expected = GLM(formula="y ~ x | state + fiscal_year").fit(table, clusters="state")
+    assert_allclose(found.coef_table(), expected.coef_table(), rtol=1e-6)
+
+
+def test_a_vanishing_ridge_leaves_an_updates_degrees_of_freedom():
+    table, found = make(600, n_rare=8), []
+    for alpha in (0.0, 1e-12):
+        model = GLM(formula="y ~ x + rare", alpha=alpha).fit(table[::2])
+        found.append(model.partial_fit(table[1::2]).coef_table().df)
+    assert_allclose(*found, rtol=0.01)
+    assert found[0]["rare"] == pytest.approx(7)
+
+
+def test_a_mean_without_an_error_says_why():
+    table = make(300, n_rare=1)
+    with pytest.warns(StandardErrorWarning):
+        model = GLM(formula="y ~ z + rare").fit(table)
+    with pytest.warns(StandardErrorWarning, match="may have no interval.*single row"):
+        assert model.mean_interval(table).ci_lower.isna().equals(table.rare == 1)

@@ -128,3 +128,10 @@ def test_the_flag(flag, delta, tmp_path):
     ]
     assert not CliRunner().invoke(main, ["fit", str(tmp_path / "rows.csv"), *flags]).exit_code
     assert parerm.load(tmp_path / "m.json").family == Huber(delta)
+
+
+def test_an_update_does_not_know_the_null_deviance():
+    X = np.random.default_rng(0).normal(size=(4000, 2))
+    model = GLM("huber").partial_fit(X[::2, :1], X[::2, 1]).partial_fit(X[1::2, :1], X[1::2, 1])
+    assert np.isnan(model.report_.null_deviance)
+    assert "null" not in dict(model.summary().facts)["Deviance"]

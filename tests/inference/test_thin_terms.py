@@ -136,7 +136,7 @@ def test_few_clusters(n_states):
 
 @pytest.mark.parametrize("cov_type", ["HC0", "HC3", "model"])
 def test_errors_that_ignore_the_clusters(cov_type):
-    with pytest.warns(StandardErrorWarning, match='no use of the clusters.*cov_type="cluster"'):
+    with pytest.warns(StandardErrorWarning, match='no use of the clusters.*cov_type="auto"'):
         GLM(cov_type=cov_type).fit(panel(50, 10), "y", clusters="state")
 
 

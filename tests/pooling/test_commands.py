@@ -61,7 +61,7 @@ def test_least_squares_offers_the_round_that_makes_its_errors_exact(tables):
 
     line = "combine 0.json 1.json 2.json --output model.json"
     assert "approximate" not in first("--cov-type model")
-    said = first()
+    said = first("--cov-type HC0")
     assert "one more round makes them exact" in said
     exact = smf.ols("y ~ age", pool(tables)).fit(cov_type="HC0").bse.to_numpy()
     assert parerm.load("model.json").coef_table()["std_error"].to_numpy() != pytest.approx(exact)
