@@ -131,10 +131,12 @@ def thin_errors(fitted: Fitted) -> str | None:
         return None
     terms = f"{counted(int(thin.sum()), 'term')}"
     if _has_few_clusters(fitted):
+        lacks_t = COV_TYPES[fitted.cov_type or ""].suits_few_clusters
+        remedy = 'Leave use_t at "auto", so that Student\'s t allows for them.'
         return (
             f"With only {fitted.report.n_clusters} clusters, the standard errors of {terms} are "
             f"too small, and the p-values cannot be trusted: {_named(fitted, thin)}. Clustered "
-            f"errors need {FEWEST_CLUSTERS} clusters or more. {USE_DEFAULT}"
+            f"errors need {FEWEST_CLUSTERS} clusters or more. {remedy if lacks_t else USE_DEFAULT}"
         )
     if _has_few_rows(fitted):
         return (

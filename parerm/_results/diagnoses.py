@@ -325,7 +325,7 @@ def incidental_parameters(fitted: Fitted) -> str | None:
         f"With {per_level:,.1f} rows for each absorbed effect, a binomial model's slopes are "
         f"biased away from 0, by about {1 / per_level:.1%} or more, and more levels do not help "
         "(the incidental parameter problem). The intervals do not allow for that. Without an L1 "
-        'penalty, bias_correction="auto" removes it. The families "gaussian" and "poisson" have none.'
+        'penalty, bias_correction="auto" removes it. Least squares has none.'
     )
 
 

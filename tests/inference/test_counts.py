@@ -216,9 +216,8 @@ def test_cloglog(terms, tmp_path):
         sm.GLM.from_formula(formula, table, family=family).fit(method="newton", cov_type="HC0")
         for formula in ("y ~ a + b + C(g)", "y ~ b + C(g)")
     )
-    GLM("binomial", link="cloglog", formula=f"y ~ {terms}", cov_type="HC0").fit(table).save(
-        tmp_path / "m.json"
-    )
+    ours = GLM("binomial", link="cloglog", formula=f"y ~ {terms}", cov_type="HC0")
+    ours.set_params(bias_correction=None).fit(table).save(tmp_path / "m.json")
     model = parerm.load(tmp_path / "m.json")
     assert_allclose(model.predict(table), theirs.predict(table), rtol=1e-6)
     assert_allclose(model.coef_table().std_error[["a", "b"]], theirs.bse[["a", "b"]], rtol=1e-6)

@@ -174,5 +174,5 @@ def test_the_generalisation_gap_and_tic_predict_the_held_out_loss(case):
 
 def test_clusters_that_the_model_absorbs_are_not_silent():
     table = make_table()[["colour", "size"]]
-    with pytest.warns(UserWarning, match="errors of 3 terms are too small"):
-        GLM(cov_type="cluster").fit(table, "size", clusters=table.colour)
+    with pytest.warns(UserWarning, match="no standard error for 3 terms"):
+        GLM().fit(table, "size", clusters=table.colour)
