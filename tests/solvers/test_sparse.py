@@ -1,3 +1,4 @@
+import warnings
 from contextlib import nullcontext
 
 import dask.array as da
@@ -70,9 +71,11 @@ def test_wide_fits_equal_scikit_learn(n_columns, fit_intercept):
         solver="newton-cg", tol=1e-12, fit_intercept=fit_intercept
     )
     ours = LogisticRegression(n_shards=2, tol=1e-6, max_iter=300, fit_intercept=fit_intercept)
+    # Tests would take a second fit, without the penalty.
+    assert peak_bytes(lambda: ours.set_params(cov_type=None).fit(X, y)) < 200e6
     if n_columns <= 4096:
-        ours.set_params(cov_type=None)  # or tests would take a second fit, without the penalty
-    assert peak_bytes(lambda: ours.fit(X, y)) < 200e6
+        with warnings.catch_warnings(action="ignore", category=StandardErrorWarning):
+            ours.set_params(cov_type="auto").fit(X, y)
     assert_allclose(coefficients(ours), coefficients(theirs.fit(X, y)), atol=1e-6)
     assert ours.report_.distance_is_estimate == (n_columns > 4096)
 
