@@ -16,6 +16,7 @@ from parerm import (
     PredictionWarning,
     Ridge,
     SeparationWarning,
+    StandardErrorWarning,
 )
 from tests.support import coefficients, peak_bytes, pooled
 
