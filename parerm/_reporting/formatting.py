@@ -64,6 +64,8 @@ def formatted(frame: pd.DataFrame) -> pd.DataFrame:
     text = frame.astype(object).map(format_number)
     if "p_value" in frame.columns:
         text["p_value"] = frame["p_value"].map(format_p_value)
+    for name in frame.columns.intersection(["df", "df_denominator"]):
+        text[name] = [format_number(round(df) if 1e5 <= df < np.inf else df) for df in frame[name]]
     return text
 
 
