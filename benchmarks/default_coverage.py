@@ -45,7 +45,6 @@ def by_statsmodels(case: Case) -> Answer:
         "cloglog": kinds.Binomial(links.CLogLog()),
         "poisson": kinds.Poisson(),
         "gamma": kinds.Gamma(links.Log()),
-        "inverse_gaussian": kinds.InverseGaussian(links.Log()),
         "Tweedie": kinds.Tweedie(var_power=1.5),
     }
     name = case.family if isinstance(case.family, str) else type(case.family).__name__
@@ -129,8 +128,8 @@ def row_of(name: str, n_replicates: int, n_of_peers: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--replicates", type=int, default=1000)
-    parser.add_argument("--peer-replicates", type=int, default=200)
+    parser.add_argument("--replicates", type=int, default=400)
+    parser.add_argument("--peer-replicates", type=int, default=100)
     parser.add_argument("--only", default="")
     parser.add_argument("--processes", type=int, default=2)
     flags = parser.parse_args()

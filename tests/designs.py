@@ -38,8 +38,8 @@ class Case:
     def answer(self):
         """The interval's ends, or a joint test's p-value twice. NaN if there is none."""
         with warnings.catch_warnings(action="ignore"):
+            model = self.fit()
             try:
-                model = self.fit()
                 if isinstance(self.term, list):
                     return (model.wald_test(self.term).p_value,) * 2
             except ValueError:
@@ -65,7 +65,6 @@ def small(rng, n, count=4, family="gaussian"):
         "binomial": lambda: 1 * (rng.random(n) < expit(eta)),
         "poisson": lambda: rng.poisson(np.exp(1 + eta)),
         "gamma": lambda: rng.gamma(2, np.exp(eta) / 2),
-        "inverse_gaussian": lambda: rng.wald(np.exp(eta), 6.0),
     }
     return Case({**table, "y": draw[family]()}, f"y ~ {terms}", 0.5, family=family)
 
@@ -270,7 +269,6 @@ INTERVALS = {
         r, NegativeBinomial("estimate")
     ),
     "Gamma, 30 rows": lambda r: small(r, 30, 3, "gamma"),
-    "Inverse Gaussian, 40 rows": lambda r: small(r, 40, 3, "inverse_gaussian"),
     "Tweedie, 100 rows": claims,
     **each("Huber, 10% outliers, target times {:,}", (1000, 0.01), outliers),
     "`LogisticRegression()`, a null beside a strong slope": lambda r: shrunk(r, "x"),

@@ -177,7 +177,9 @@ def joint_df(fitted: Fitted, table: TableTerms, matrix: Array, rank: int) -> flo
         projector = axes.T @ axes
         shares = projector.diagonal()
         weights = np.outer(shares, shares) + 2.0 * (np.square(projector) - np.diag(shares**2))
-        total = max(float((weights * covariations).sum()), 1e-12)
+        parts = weights * covariations
+        # One noisy direction gives a longer tail than a Wishart matrix of that variance has.
+        total = max(float(parts.sum() + (1.0 - 1.0 / rank) * parts.diagonal().max()), 1e-12)
     else:
         fewest = mixed_df(np.abs(matrix[:, used]) * unit_rows(table.root[used])[1], df).min()
         if rank == 1:
