@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from parerm._absorb.absorbed_fit import AbsorbedSolution
 from parerm._absorb.panel import Panel
 from parerm._absorb.panel_newton import PanelFit, score_weights
 from parerm._absorb.panel_sweeps import Panels, columns_by_block
+from parerm._cached import cached_property
 from parerm._covariance import meats
 from parerm._covariance.influence import Influence
 from parerm._covariance.level_leverage import MOST_OTHER_LEVELS, CrossedClusters, Dummies

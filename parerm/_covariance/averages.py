@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from scipy import linalg
 
+from parerm._cached import cached_property
 from parerm._covariance.absorbed import AbsorbedInfluence
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._covariance.estimate import meat_of

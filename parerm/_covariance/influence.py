@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy import linalg
 
+from parerm._cached import cached_property
 from parerm._covariance import meats
 from parerm._covariance.effective_counts import effective_counts
 from parerm._covariance.meats import Adjustment, MeatSums, Scorer, ShardScorer

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+from parerm._cached import cached_property
 from parerm._covariance.influence import Influence
 from parerm._data.schema import INTERCEPT, Schema
 from parerm._engine.shards import Engine

@@ -17,6 +17,7 @@ import cloudpickle
 import dask
 import dask.array as da
 import joblib
+import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
@@ -423,3 +424,12 @@ def test_a_grid_search_on_the_same_workers_does_not_deadlock(cluster):
     assert_array_equal(
         search.set_params(n_jobs=1).fit(X, Y).cv_results_["mean_test_score"], on_cluster
     )
+
+
+def test_clustered_fits_inside_the_workers_do_not_deadlock(client):
+    def errors(seed):
+        clusters = np.random.default_rng(seed).integers(50, size=len(X))
+        return GLM("binomial", n_shards=2).fit(X, Y, clusters=clusters).coef_table().std_error
+
+    found = [future.result(timeout=120) for future in client.map(errors, range(6))]
+    assert_array_equal(found[3], errors(3))
