@@ -63,7 +63,10 @@ def test_a_level_with_one_row(cov_type, tmp_path):
     assert list(loaded.summary().table) == list(loaded.coef_table())
     with pytest.warns(StandardErrorWarning, match=r'test cannot be trusted.*"g\[c\]"'):
         loaded.wald_test(contrast={"g[c]": 1, "g[a]": -1})
-    with pytest.warns(StandardErrorWarning, match=r'depend on "g\[c\]" are too narrow'):
+    with (
+        pytest.warns(StandardErrorWarning, match="may have no interval"),
+        pytest.warns(StandardErrorWarning, match=r'depend on "g\[c\]" are too narrow'),
+    ):
         loaded.mean_interval(table)
     assert loaded.wald_test("g[a]").df == 1
     assert not marked(model.set_params(cov_type="model").fit(table))
