@@ -19,12 +19,11 @@ from parerm._postfit.effect_sums import EffectSums, SumLayout, sum_effects
 from parerm._postfit.grouped import Grouped, check_size, group_names, index_of, open_rows, sweep
 from parerm._postfit.own_rows import absorbed_errors
 from parerm._postfit.prediction import Predictor, interval_of_mean, why_no_errors
-from parerm._results.caveats import is_unseen, thin_coefficients, why_unseen
+from parerm._results.caveats import errors_of_mixtures, is_unseen, thin_coefficients, why_unseen
 from parerm._results.coefficients import (
     beside_unpenalised,
     critical_value,
     degrees_of_freedom,
-    errors_of_mixtures,
     estimate_table,
 )
 from parerm._results.fitted import Fitted, term_names

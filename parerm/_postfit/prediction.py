@@ -25,8 +25,13 @@ from parerm._fitting.refusals import check_exposure
 from parerm._fitting.settings import Settings
 from parerm._formula.variables import FormulaPlan
 from parerm._results import diagnoses
-from parerm._results.caveats import thin_coefficients, why_unseen, withheld_errors
-from parerm._results.coefficients import critical_value, degrees_of_freedom, errors_of_mixtures
+from parerm._results.caveats import (
+    errors_of_mixtures,
+    thin_coefficients,
+    why_unseen,
+    withheld_errors,
+)
+from parerm._results.coefficients import critical_value, degrees_of_freedom
 from parerm._results.diagnoses import no_covariance
 from parerm._results.fitted import NEEDS_WEIGHTS, Fitted, term_names, undetermined_rows
 from parerm._shard.rows import Shard
@@ -238,21 +243,32 @@ class Predictor:
     ) -> Any:
         """``finish(eta)`` for every row of X, with NaN for ``eta`` where a row is incomplete."""
         source = self.open(X, {"offset": offset, "exposure": exposure})
+        # An incomplete row may change the type of the result, as it does for labels.
+        has_gaps = self.drop_missing or self._gives_gaps
+        eta = np.full((1, *self.row_shape), np.nan if has_gaps else 0.0)
+        return self.for_each_row(source, predict_chunk, finish, lambda: finish(eta))
+
+    def for_each_row(
+        self,
+        source: Source,
+        function: Callable[..., Array],
+        argument: Any,
+        example: Callable[[], Array],
+    ) -> Any:
+        """``function(chunk, roles, predictor, argument)``, end to end, and lazy where the rows are.
+
+        ``example`` gives one row of a lazy result, for its shape and type.
+        """
         warn_of_unknown_order(source.table.reorderings())
         runner = reader_for(source, Meter())
         chunks, lengths = pair(source, runner)
         counts: list[int] = []
         predictor = self if source.is_lazy else replace(self, on_undetermined=counts.append)
-        task = Task(predict_chunk, source.roles, predictor, finish)
+        task = Task(function, source.roles, predictor, argument)
         with single_blas_thread():
             pieces = [runner.defer(task, chunk) for chunk in chunks]
         self.warn_of_undetermined(None if source.is_lazy else sum(counts))
-        if not source.is_lazy:
-            return pieces[0]
-        # An incomplete row may change the type of the result, as it does for labels.
-        has_gaps = self.drop_missing or self._gives_gaps
-        example = finish(np.full((1, *self.row_shape), np.nan if has_gaps else 0.0))
-        return concatenate_lazily(pieces, lengths, example)
+        return concatenate_lazily(pieces, lengths, example()) if source.is_lazy else pieces[0]
 
 
 def fitted_weights(fitted: Fitted, X: Any, *, allow_equal: bool = False) -> str | None:

@@ -1,21 +1,14 @@
 """Each row's residual, lazy where the rows are."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from parerm._checks import choice
 from parerm._data.batch import Batch, clean
-from parerm._data.chunks import Chunk, pair
-from parerm._data.loading import reader_for
-from parerm._data.row_order import warn_of_unknown_order
+from parerm._data.chunks import Chunk
 from parerm._data.source import Roles
-from parerm._engine.graph import concatenate_lazily
-from parerm._engine.meter import Meter
-from parerm._engine.tasks import Task
-from parerm._engine.threads import single_blas_thread
 from parerm._postfit.grouped import open_rows
 from parerm._postfit.prediction import Predictor
 from parerm._shard.rows import by_row
@@ -35,18 +28,8 @@ def residuals(predictor: Predictor, X: Any, rows: Mapping[str, Any], kind: str) 
     if kind == "response":  # which has no use for weights, so none need be found
         predictor = predictor.without_weights()
     source = open_rows(predictor, X, rows, every_row=True)
-    warn_of_unknown_order(source.table.reorderings())
-    runner = reader_for(source, Meter())
-    chunks, lengths = pair(source, runner)
-    counts: list[int] = []
-    own = predictor if source.is_lazy else replace(predictor, on_undetermined=counts.append)
-    task = Task(_residuals_of_chunk, source.roles, own, kind)
-    with single_blas_thread():
-        pieces = [runner.defer(task, chunk) for chunk in chunks]
-    predictor.warn_of_undetermined(None if source.is_lazy else sum(counts))
-    if not source.is_lazy:
-        return pieces[0]
-    return concatenate_lazily(pieces, lengths, np.zeros((1, *_row_shape(predictor, kind))))
+    example = np.zeros((1, *_row_shape(predictor, kind)))
+    return predictor.for_each_row(source, _residuals_of_chunk, kind, lambda: example)
 
 
 def _row_shape(predictor: Predictor, kind: str) -> tuple[int, ...]:

@@ -1,12 +1,14 @@
 """What must be said of a fit's errors, and the list of all its caveats."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from parerm._covariance.automatic import MOST_UNSEEN
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._covariance.effective_counts import FEWEST_EFFECTIVE
 from parerm._results import diagnoses
-from parerm._results.fitted import NEXT_ROUND, REFIT, Fitted, term_names, terms_in
+from parerm._results.fitted import NEXT_ROUND, REFIT, Estimates, Fitted, term_names, terms_in
 from parerm._sandwich import net_errors, unit_rows
 from parerm._solvers.sufficient import residual_growth
 from parerm._text import counted, listed, quoted
@@ -71,6 +73,17 @@ def is_unseen(errors: Array, unseen: Array) -> Array:
     return np.asarray(hidden > np.sqrt(MOST_UNSEEN) * np.hypot(errors, hidden))
 
 
+def errors_of_mixtures(estimates: Estimates, times: Callable[[Array], Array]) -> Array:
+    """Of the rows by which ``times`` multiplies a matrix. NaN where an error is withheld."""
+    assert estimates.covariance_root is not None
+    errors = unit_rows(times(estimates.covariance_root))[1]
+    if estimates.unseen is not None:
+        errors[is_unseen(errors, times(estimates.unseen))] = np.nan
+    if estimates.negative_root is not None:
+        errors = net_errors(errors, times(estimates.negative_root))
+    return errors
+
+
 def why_unseen(fitted: Fitted) -> str:
     if fitted.is_exact:
         return (
@@ -111,11 +124,7 @@ def withheld_errors(fitted: Fitted) -> str | None:
             return m
         return np.asarray(m.reshape(-1, q, m.shape[1]) - (q > 1) * m[::q, None]).reshape(m.shape)
 
-    errors = unit_rows(as_listed(estimates.covariance_root))[1]
-    if estimates.unseen is not None:
-        errors[is_unseen(errors, as_listed(estimates.unseen))] = np.nan
-    if estimates.negative_root is not None:
-        errors = net_errors(errors, as_listed(estimates.negative_root))
+    errors = errors_of_mixtures(estimates, as_listed)
     names = term_names(fitted.schema, np.isnan(errors) & ~estimates.undetermined)
     if not names:
         return None

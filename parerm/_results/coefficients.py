@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -12,7 +11,7 @@ import pandas as pd
 from scipy import special
 
 from parerm._results.caveats import is_unseen, thin_coefficients
-from parerm._results.fitted import Estimates, Fitted
+from parerm._results.fitted import Fitted
 from parerm._sandwich import net_errors, unit_rows
 from parerm._typing import Array
 
@@ -103,17 +102,6 @@ class TableTerms:
             "aliased" if a else "separated" * s
             for a, s in zip(self.aliased, self.separated.tolist(), strict=True)
         ]
-
-
-def errors_of_mixtures(estimates: Estimates, times: Callable[[Array], Array]) -> Array:
-    """Of the rows by which ``times`` multiplies a matrix. NaN where an error is withheld."""
-    assert estimates.covariance_root is not None
-    errors = unit_rows(times(estimates.covariance_root))[1]
-    if estimates.unseen is not None:
-        errors[is_unseen(errors, times(estimates.unseen))] = np.nan
-    if estimates.negative_root is not None:
-        errors = net_errors(errors, times(estimates.negative_root))
-    return errors
 
 
 def degrees_of_freedom(fitted: Fitted, contrasts: Array) -> Array | None:
