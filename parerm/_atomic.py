@@ -15,8 +15,8 @@ from parerm._text import printable
 def local_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"Give the file's path as text or a Path, not as {type(path).__name__}.")
-    if re.match(r"\w{2,}://", os.fspath(path)):
-        raise ValueError(f"{printable(path)} is a URL. Use a local file, and copy it.")
+    if scheme := re.match(r"[\w:]{2,}://", os.fspath(path)):  # the rest may hold a secret
+        raise ValueError(f"The path {scheme[0]}... is a URL. Use a local file, and copy it.")
     return Path(path).expanduser()
 
 

@@ -1,7 +1,6 @@
-"""One file: its decompressed bytes, whether it has changed, and its URL without any secrets."""
+"""One file: its decompressed bytes, and whether it has changed."""
 
 import lzma
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -11,44 +10,28 @@ from datetime import datetime
 from typing import IO, Any
 
 import pyarrow as pa
-from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from parerm._files.store import Store, StoreError, unsigned
 from parerm._text import printable
-
-_QUERY = re.compile(r"""(https?://[^\s?"']*)\?[^\s"']*""", re.IGNORECASE)
-_PASSWORD = re.compile(r"(://)[^\s/:@]*:[^\s/]*@")
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
 _DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
-
-
-def is_web(path: str) -> bool:
-    return path.lower().startswith(("http://", "https://"))
-
-
-def unsigned(text: object) -> str:
-    """The text with no query, which may be a signature, and no password in any of its URLs."""
-    return _PASSWORD.sub(r"\1", _QUERY.sub(r"\1", str(text)))
-
-
-def cause(error: BaseException, path: str) -> BaseException | None:
-    """The error to chain to another, unless its traceback could show the path's secret."""
-    return error if unsigned(path) == path else None
 
 
 def version_of(info: Mapping[str, Any]) -> str:
     """Whatever the file system offers that changes when the contents do."""
     version = next((info[key] for key in _VERSION_KEYS if info.get(key) is not None), "")
     # Some file systems give a time as a number in listings, and as a datetime for one file.
-    return str(version.timestamp() if isinstance(version, datetime) else version)
+    # Some quote an ETag in only one of the two.
+    return str(version.timestamp() if isinstance(version, datetime) else version).strip('"')
 
 
 @dataclass(frozen=True)
 class FileSource:
     """A file, or one member of a zip file."""
 
-    filesystem: AbstractFileSystem = field(repr=False)
+    filesystem: LocalFileSystem | Store = field(repr=False)
     path: str = field(repr=False)  # which may hold a URL's signature
     name: str  # the shortest path that tells it from the table's other files
     size: int
@@ -57,6 +40,8 @@ class FileSource:
     compression: str | None = None
     member: str | None = None
     partition: Mapping[str, str | None] = field(default_factory=dict, hash=False)  # from key=value/
+    # The file's own name for each column that a table's log spells in another case.
+    spellings: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def is_local(self) -> bool:
@@ -73,23 +58,21 @@ class FileSource:
                 yield self._decompressed(stack.enter_context(self._open_raw()), stack)
         except MemoryError:
             raise
+        except StoreError as error:
+            raise self.error(str(error)) from None
         except _DAMAGE as error:
-            reason = printable(" ".join(unsigned(error).split())[:200].rstrip("."))
+            reason = printable(" ".join(str(error).split())[:200].rstrip("."))
             raise self.error(
                 f"cannot be read ({reason}). If it is damaged or cut short, restore it or leave "
                 "it out."
-            ) from cause(error, self.path)
-        except ValueError as error:
-            if "range requests" not in str(error):
-                raise
-            raise self.error("its server cannot send part of a file. Download it first.") from None
+            ) from error
 
     def _open_raw(self) -> Any:
         if self.is_local:
             return pa.OSFile(self.path)  # pyarrow then reads without the GIL
         # Decompressors ask for a little at a time; every other read is of a known range.
         cache = "none" if self.compression is None else "readahead"
-        return self.filesystem.open(self.path, "rb", cache_type=cache, block_size=8 << 20)
+        return self.filesystem.open(self.path, cache_type=cache, block_size=8 << 20)
 
     def _decompressed(self, raw: Any, stack: ExitStack) -> Any:
         if self.compression is None:
@@ -125,6 +108,8 @@ class FileSource:
                 f"{printable(unsigned(self.path))} is gone, or this machine cannot see it. On a "
                 "cluster, every worker needs the files at the same path."
             ) from None
+        except StoreError as error:
+            raise self.error(str(error)) from None
         if (info["size"], version_of(info)) != (self.size, self.version):
             raise self.error(
                 "the file has changed since it was first read. Run again once nothing writes to it."

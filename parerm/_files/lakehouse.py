@@ -13,16 +13,23 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote, urlsplit
 
 import pyarrow as pa
+from fsspec.core import strip_protocol
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import glob_translate
 
+from parerm._files.store import unsigned
 from parerm._text import listed, printable, quoted
 
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _LOG = "_delta_log"
+_HUDI_PART = ".hoodie_partition_metadata"  # in each partition, even if it was copied alone
 # With these, the Parquet files still hold the table's rows under the table's names.
 _READABLE_FEATURES = {
     *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening", "variantType"),
@@ -32,7 +39,7 @@ _READABLE_FEATURES = {
 _DELTA = "Delta Lake"
 _MARKS = {
     _DELTA: re.compile(rf"(.*?)/{_LOG}/"),
-    "Hudi": re.compile(r"(.*?)/\.hoodie/"),
+    "Hudi": re.compile(rf"(.*?)/(\.hoodie/|\{_HUDI_PART})"),
     "Iceberg": re.compile(r"(.*)/metadata/[^/]*\.metadata\.json(\.gz)?$"),
 }
 
@@ -45,8 +52,81 @@ class Snapshot:
     schema: pa.Schema
     files: Mapping[str, Mapping[str, str | None]]
 
+    def selected(self, root: str, pattern: str, is_glob: bool) -> list[str]:
+        """The files that a folder or a glob stands for.
+
+        A file may lie anywhere, so it also counts as lying in its partition's folder. A path that
+        names a partition goes by that alone.
+        """
+        regex = re.compile(glob_translate(pattern) if is_glob else f"{re.escape(pattern)}$")
+        own = "/".join(pattern.split("/")[root.count("/") + 1 :])
+        keys = next(iter(self.files.values()))
+        by_partition = any(f"{key}=" in own for key in keys)
+
+        def matches(path: str) -> bool:
+            return any(map(regex.match, accumulate(path.split("/"), "{}/{}".format)))
+
+        # Writers escape values variously, so a partition's own files show its folder best.
+        folders = {
+            tuple(values.items()): posixpath.dirname(path)
+            for path, values in self.files.items()
+            if keys and path.startswith(f"{root}/") and self._is_in_place(path)
+        }
+
+        def usual(path: str, values: Mapping[str, str | None]) -> str:
+            parts = (f"{k}={NULL_PARTITION if v is None else quote(v)}" for k, v in values.items())
+            folder = folders.get(tuple(values.items())) or "/".join([root, *parts])
+            return f"{folder}/{posixpath.basename(path)}"
+
+        return [
+            path
+            for path, values in self.files.items()
+            if matches(usual(path, values))
+            or (matches(path) and (not by_partition or self._is_in_place(path)))
+        ]
+
+    def _is_in_place(self, path: str) -> bool:
+        """Whether its folders name the values that the log has."""
+        pairs = (part.split("=", 1) for part in path.split("/") if "=" in part)
+        written = {unquote(key): unquote(value) for key, value in pairs}
+        return all(
+            key in written and not _differs(written[key], value, self.schema.field(key).type)
+            for key, value in self.files[path].items()
+        )
+
+
+@cache
+def _differs(written: str, value: str | None, type_: pa.DataType) -> bool:
+    if value is None or written in (NULL_PARTITION, ""):
+        return value is not None or written not in (NULL_PARTITION, "")
+    if pa.types.is_timestamp(type_):
+        written, value, type_ = written.rstrip("Z"), value.rstrip("Z"), pa.timestamp("us")
+    try:
+        return bool(pa.scalar(written).cast(type_) != pa.scalar(value).cast(type_))
+    except pa.ArrowException:
+        return written != value
+
 
 def read_snapshot(filesystem: Any, root: str) -> Snapshot:
+    snapshot = _read_anywhere(filesystem, root)
+    files = {_located(filesystem, root, path): values for path, values in snapshot.files.items()}
+    return replace(snapshot, files=files)
+
+
+def _located(filesystem: Any, root: str, uri: str) -> str:
+    """The log has each file's address, which may be absolute, as in a shallow clone."""
+    scheme = urlsplit(uri).scheme if re.match(r"\w+:/", uri) else ""
+    protocols = filesystem.protocol
+    if scheme and scheme not in ([protocols] if isinstance(protocols, str) else protocols):
+        raise ValueError(
+            f"The Delta Lake table {quoted(root)} lists the file {quoted(unsigned(uri))}, which is "
+            "in another kind of store. If this is a shallow clone, make a deep one."
+        )
+    path = unquote(uri)
+    return strip_protocol(path) if scheme else posixpath.normpath(posixpath.join(root, path))
+
+
+def _read_anywhere(filesystem: Any, root: str) -> Snapshot:
     with _local_log(filesystem, root) as folder:
         try:
             return _read_log(folder, root)
@@ -101,7 +181,7 @@ def _read_log(folder: str, root: str) -> Snapshot:
     actions = actions.sort_by([("modification_time", "ascending"), ("path", "ascending")])
     values = {key: actions[f"partition.{key}"].cast(pa.string()).to_pylist() for key in keys}
     files = {
-        f"{root}/{unquote(path)}": {key: column[i] for key, column in values.items()}
+        path: {key: column[i] for key, column in values.items()}
         for i, path in enumerate(actions["path"].to_pylist())
     }
     return Snapshot(table.version(), schema, files)
@@ -157,15 +237,34 @@ def tables_among(paths: Iterable[str]) -> dict[str, str]:
     }
 
 
-def table_around(filesystem: Any, folder: str) -> dict[str, str]:
-    """As `tables_among`, for a table that this folder is, or is a partition of."""
-    while "=" in posixpath.basename(folder):
-        folder = posixpath.dirname(folder)
+def tables_around(filesystem: Any, folders: Iterable[str]) -> dict[str, str]:
+    """As `tables_among`, for the nearest table that each of these folders is, or is inside."""
+
+    @cache
+    def around(folder: str) -> dict[str, str]:
+        parent, name = posixpath.split(folder)
+        if not name:
+            return {}
+        # Partitions may be thousands, and each look is a request.
+        is_partition = "=" in name and not isinstance(filesystem, LocalFileSystem)
+        return (not is_partition and _table_at(filesystem, folder)) or around(parent)
+
+    tables: dict[str, str] = {}
+    for folder in sorted(folders):
+        tables |= around(folder)
+        if set(tables.values()) - {_DELTA}:
+            break
+    return tables
+
+
+def _table_at(filesystem: Any, folder: str) -> dict[str, str]:
     # Permission to read some files need not reach to the folders around them.
     with suppress(OSError):
         for format, name in ((_DELTA, _LOG), ("Hudi", ".hoodie")):
             if filesystem.isdir(f"{folder}/{name}"):
                 return {folder: format}
+        if filesystem.exists(f"{folder}/{_HUDI_PART}"):
+            return {folder: "Hudi"}
         parent, name = posixpath.split(folder)
         if name == "data" and filesystem.isdir(f"{parent}/metadata"):
             return tables_among(filesystem.ls(f"{parent}/metadata", detail=False))

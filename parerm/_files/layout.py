@@ -48,9 +48,12 @@ class Segment(ABC):
     def read(self, kinds: Mapping[str, Kind]) -> list[pa.Table]:
         """A table of these columns for each part. With no columns, it still has the rows."""
         partition = self.source.partition
-        stored = {name: kind for name, kind in kinds.items() if name not in partition}
+        names = {self.source.spellings.get(n, n): n for n in kinds if n not in partition}
+        stored = {own: kinds[name] for own, name in names.items()}
         with self.source.unchanged():
             tables = [part._read(stored) for part in self.divided()]
+        if self.source.spellings and stored:
+            tables = [table.rename_columns(names) for table in tables]
         for name in kinds.keys() & partition.keys():
             tables = [
                 table.append_column(name, _repeated(partition[name], kinds[name], len(table)))

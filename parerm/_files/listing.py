@@ -1,19 +1,21 @@
 """Paths, folders, globs and zip files into an ordered list of the files that hold the table."""
 
+import os
 import posixpath
 import re
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from parerm._files import lakehouse
-from parerm._files.file_source import FileSource, cause, is_web, unsigned, version_of
+from parerm._files.file_source import FileSource, version_of
 from parerm._files.lakehouse import Snapshot
+from parerm._files.store import connect, is_web, unsigned
 from parerm._text import listed, printable, quoted
 
 _SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18"  # as pzstd writes first
@@ -72,25 +74,26 @@ def list_files(paths: Sequence[str], storage_options: Mapping[str, Any] | None) 
     """The files come in the order given."""
     found: list[tuple[Any, str, Mapping[str, Any]]] = []
     listing, roots = Listing(), []
-    named: dict[tuple[Any, str], list[str]] = defaultdict(list)
+    named: dict[tuple[str, str], list[str]] = defaultdict(list)
+    stores = {}
     for given in paths:
         try:
-            filesystem, path = fsspec.url_to_fs(given, **(storage_options or {}))
+            filesystem, path = connect(given, storage_options or {})
             root, files = _expand(filesystem, path, unsigned(given), listing)
         except (OSError, ImportError) as error:
-            message = f"Cannot read {quoted(unsigned(given))}: {printable(unsigned(error))}"
-            raise ValueError(message) from cause(error, given)
+            raise ValueError(f"Cannot read {quoted(unsigned(given))}: {printable(error)}") from None
         found += [(filesystem, name, info) for name, info in files.items()]
         roots.append(root)
         if path in files and not is_web(path):
-            named[filesystem, root].append(path)
-    counts = Counter((str(filesystem.protocol), path) for filesystem, path, _ in found)
-    if twice := [unsigned(path) for (_, path), count in counts.items() if count > 1]:
+            stores[str(filesystem.protocol)] = filesystem
+            named[str(filesystem.protocol), root].append(path)
+    counts = Counter(place_of(filesystem, path) for filesystem, path, _ in found)
+    if twice := [unsigned(place[1]) for place, count in counts.items() if count > 1]:
         raise ValueError(
             f"The paths name {listed(twice)} more than once, which would count its rows twice. "
             "Give each file once."
         )
-    listing.doubts += _doubts_of_named_files(named)
+    listing.doubts += _doubts_of_named_files(named, stores)
     listing.root = posixpath.commonpath([rooted(root) for root in roots])
     names = _short_names([path for _, path, _ in found])
     listing.sources = [
@@ -98,6 +101,12 @@ def list_files(paths: Sequence[str], storage_options: Mapping[str, Any] | None) 
         for (filesystem, path, info), name in zip(found, names, strict=True)
     ]
     return listing
+
+
+def place_of(filesystem: Any, path: str) -> tuple[str, str]:
+    """The same for any links and spellings that lead to one file or folder."""
+    is_local = isinstance(filesystem, LocalFileSystem)
+    return str(filesystem.protocol), os.path.realpath(path) if is_local else path
 
 
 def rooted(path: str) -> str:
@@ -112,11 +121,14 @@ def _short_names(paths: list[str]) -> list[str]:
     return [printable(path[shared:].lstrip("/")) for path in paths]
 
 
-def _doubts_of_named_files(by_folder: Mapping[tuple[Any, str], list[str]]) -> list[str]:
+def _doubts_of_named_files(
+    by_folder: Mapping[tuple[str, str], list[str]], stores: Mapping[str, Any]
+) -> list[str]:
     by_table: dict[tuple[Any, str, str], list[str]] = defaultdict(list)
-    for (filesystem, folder), paths in by_folder.items():
-        for root, format in lakehouse.table_around(filesystem, folder).items():
-            by_table[filesystem, root, format] += paths
+    for (protocol, folder), paths in by_folder.items():
+        if _may_be_of_a_table(paths):
+            for root, format in lakehouse.tables_around(stores[protocol], [folder]).items():
+                by_table[stores[protocol], root, format] += paths
     doubts = (lakehouse.doubt_of_named_files(*table, paths) for table, paths in by_table.items())
     return [doubt for doubt in doubts if doubt]
 
@@ -124,24 +136,30 @@ def _doubts_of_named_files(by_folder: Mapping[tuple[Any, str], list[str]]) -> li
 def _expand(filesystem: Any, path: str, shown: str, listing: Listing) -> tuple[str, dict[str, Any]]:
     """The deepest folder before any wildcard, and the path's files in order."""
     filesystem.invalidate_cache()
-    if filesystem.exists(path):
+    wildcard = re.search(r"[*?\[]", unsigned(path))
+    try:
         info = filesystem.info(path)
-        if _is_folder(filesystem, path, info):
-            root = path.rstrip("/")
-            files = _table_files(filesystem, root, {root: info}, listing)
-        else:
-            root = posixpath.dirname(unsigned(path))
-            files = {path: _file_info(filesystem, path, info)}
-    elif wildcard := re.search(r"[*?\[]", unsigned(path)):
+    except OSError as error:
+        if not (wildcard or isinstance(error, FileNotFoundError)):
+            raise
+        info = None
+    if info and not _is_folder(filesystem, path, info):
+        root, files = posixpath.dirname(unsigned(path)), {path: _file_info(filesystem, path, info)}
+    elif info or not wildcard:
+        root = path.rstrip("/")  # a partition of a Delta table need have no folder
+        files = _table_files(filesystem, root, root, {root: info} if info else {}, listing)
+        if not (info or files):
+            raise ValueError(f"There is no file or folder {quoted(shown)}. Check the path.")
+    else:
         fixed = path.rfind("/", 0, wildcard.start()) + 1
-        root, matches = path[:fixed].rstrip("/"), filesystem.glob(path, detail=True)
+        # Otherwise a page of links that fails to load is passed over, and its files with it.
+        strict = {"on_error": "raise"} if is_web(path) else {}
+        root, matches = path[:fixed].rstrip("/"), filesystem.glob(path, detail=True, **strict)
         if not _is_hidden(path[fixed:]):
             hidden = {name for name in matches if _is_hidden(name[fixed:])}
             listing.left_out += _hidden_tables(sorted(name[fixed:] for name in hidden))
             matches = {name: info for name, info in matches.items() if name not in hidden}
-        files = _table_files(filesystem, root, matches, listing)
-    else:
-        raise ValueError(f"There is no file or folder {quoted(shown)}. Check the path.")
+        files = _table_files(filesystem, root, path.rstrip("/"), matches, listing)
     if not files:
         raise ValueError(f"{quoted(shown)} holds or matches no data files. Check the path.")
     for name, info in files.items():
@@ -154,15 +172,18 @@ def _expand(filesystem: Any, path: str, shown: str, listing: Listing) -> tuple[s
 
 
 def _table_files(
-    filesystem: Any, root: str, matches: Mapping[str, Any], listing: Listing
+    filesystem: Any, root: str, pattern: str, matches: Mapping[str, Any], listing: Listing
 ) -> dict[str, Any]:
     """The files among the matches, and the data in the folders among them."""
     walks = {n: _walk(filesystem, n) for n, i in matches.items() if _is_folder(filesystem, n, i)}
     files = {n: _file_info(filesystem, n, info) for n, info in matches.items() if n not in walks}
     everything = files | {name: info for walk in walks.values() for name, info in walk.items()}
     tables = lakehouse.tables_among(everything)
-    for folder in () if is_web(root) else {root, *map(posixpath.dirname, files)}:
-        tables |= lakehouse.table_around(filesystem, folder)
+    if not is_web(root) and _may_be_of_a_table(everything):
+        folders = {root, *walks, *map(posixpath.dirname, files)}
+        if above := re.match(r"(.*?)/[^/]*=", pattern[len(root) :]):
+            folders.update(filesystem.glob(root + above[1]) if above[1] else ())
+        tables = lakehouse.tables_around(filesystem, folders) | tables
     snapshots = lakehouse.snapshots(filesystem, tables)
     managed = tuple(f"{table}/" for table in tables)
     for folder, walk in walks.items():
@@ -173,19 +194,30 @@ def _table_files(
         listing.left_out += others + _hidden_tables(sorted(name[len(folder) :] for name in hidden))
         files |= {name: walk[name] for name in data}
     chosen = sorted((name for name in files if not name.startswith(managed)), key=_natural_order)
-    folders = tuple(f"{folder}/" for folder in walks)
     for table, snapshot in snapshots.items():
-        for name in snapshot.files:
-            if name in everything:
-                chosen.append(name)
-                listing.snapshots[name] = snapshot
-            elif name.startswith(folders):
-                raise ValueError(
-                    f"The Delta Lake table {quoted(table)} lists the file "
-                    f"{quoted(name[len(table) + 1 :])}, which is not in its folder. Restore the "
-                    "file, or if this is a shallow clone, make a deep one."
-                )
+        for name in snapshot.selected(table, pattern, is_glob=pattern != root):
+            if name not in everything:
+                everything[name] = _logged_file(filesystem, table, name)
+            chosen.append(name)
+            listing.snapshots[name] = snapshot
     return {name: _file_info(filesystem, name, everything[name]) for name in chosen}
+
+
+def _may_be_of_a_table(names: Collection[str]) -> bool:
+    """Tables with a log hold no text, so plain text files are spared the search for one."""
+    return not names or any(suffix_of(name) not in (".csv", ".tsv", ".txt") for name in names)
+
+
+def _logged_file(filesystem: Any, table: str, name: str) -> Any:
+    """One that lies elsewhere, or that was written after the folder was listed."""
+    filesystem.invalidate_cache()
+    try:
+        return filesystem.info(name)
+    except FileNotFoundError:
+        raise ValueError(
+            f"The Delta Lake table {quoted(table)} lists the file "
+            f"{quoted(name.removeprefix(f'{table}/'))}, which is not in its folder. Restore it."
+        ) from None
 
 
 def _is_folder(filesystem: Any, name: str, info: Any) -> bool:
@@ -206,7 +238,7 @@ def _walk(filesystem: Any, folder: str) -> dict[str, Any]:
 def _read_start(filesystem: Any, name: str) -> bytes:
     if not filesystem.isfile(name) or not filesystem.size(name):  # a pipe would never answer
         return b""
-    return bytes(filesystem.cat_file(name, 0, _START_BYTES))
+    return bytes(filesystem.cat_file(name, start=0, end=_START_BYTES))
 
 
 def _file_info(filesystem: Any, name: str, info: Any) -> Any:

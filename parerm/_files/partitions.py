@@ -8,13 +8,12 @@ from decimal import Decimal
 from urllib.parse import unquote
 
 from parerm._columns import Kind
-from parerm._files.lakehouse import Snapshot
+from parerm._files.lakehouse import NULL_PARTITION, Snapshot
 from parerm._files.layout import Column, FileLayout, option
 from parerm._files.listing import Listing, rooted
 from parerm._files.parquet import stored_kind
 from parerm._text import listed, quoted
 
-_NULL = "__HIVE_DEFAULT_PARTITION__"
 _KIND_PATTERNS: dict[Kind, str] = {
     "number": r"-?(?:[0-9]{1,18}|[0-9]+\.[0-9]+)(?:[eE][-+]?[0-9]+)?",
     "boolean": "(?i)true|false",
@@ -51,7 +50,7 @@ def with_partitions(
 def _folder_values(path: str, stored: Collection[str]) -> dict[str, str | None]:
     folders = (folder for folder in rooted(path).split("/")[:-1] if folder.find("=") > 0)
     pairs = (map(unquote, folder.split("=", 1)) for folder in folders)
-    return {key: None if v in (_NULL, "") else v for key, v in pairs if key not in stored}
+    return {key: None if v in (NULL_PARTITION, "") else v for key, v in pairs if key not in stored}
 
 
 def _column(values: set[str]) -> Column:
@@ -88,16 +87,20 @@ def _with_folders(
 def _in_delta_table(file: FileLayout, snapshot: Snapshot) -> FileLayout:
     """The log gives the columns and their types. One that was added later is null in old files."""
     constants = dict(snapshot.files[file.source.path])
-    columns = {}
+    columns, spellings = {}, {}
+    by_case = {name.lower(): name for name in file.columns}  # Delta Lake ignores case
     for field in snapshot.schema:
-        if field.name in file.columns and field.name not in constants:
-            columns[field.name] = file.columns[field.name]
+        own = field.name if field.name in file.columns else by_case.get(field.name.lower())
+        if own is not None and field.name not in constants:
+            columns[field.name] = file.columns[own]
+            if own != field.name:
+                spellings[field.name] = own
         else:
             columns[field.name] = Column(stored_kind(field.type), is_guess=False)
             constants.setdefault(field.name, None)
     return replace(
         file,
-        source=replace(file.source, partition=constants),
+        source=replace(file.source, partition=constants, spellings=spellings),
         columns=columns,
         description=f"Delta Lake, version {snapshot.version}",
     )

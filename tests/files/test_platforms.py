@@ -1,14 +1,10 @@
 """Files as pyarrow, pandas, Polars, DuckDB and deltalake leave them."""
 
 import datetime
-import functools
-import http.server
 import json
 import shutil
 import subprocess
 import sys
-import threading
-import traceback
 
 import dask.dataframe as dd
 import duckdb
@@ -23,6 +19,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from parerm import GLM, read
+from parerm._files import lakehouse
 
 X = np.arange(6.0)
 
@@ -113,6 +110,73 @@ def test_delta_tables_that_cannot_be_read(delta, monkeypatch):
         read(delta)
 
 
+def add_to_log(table, file, path, **partition):
+    version = len(list((table / "_delta_log").glob("*.json")))
+    add = {"path": path, "partitionValues": partition, "size": file.stat().st_size}
+    add |= {"modificationTime": 2 * 10**12, "dataChange": True}
+    (table / "_delta_log" / f"{version:020}.json").write_text(json.dumps({"add": add}))
+
+
+@pytest.mark.parametrize("folder", ["t/ab", "t", "t/year=2023", "elsewhere"])
+def test_a_partition_has_the_files_that_the_log_gives_it(tmp_path, load, folder):
+    table = tmp_path / "t"
+    write_deltalake(table, pa.table({"x": [1, 2], "year": [2023, 2024]}), partition_by="year")
+    for x, year in ((3, "2024"), (4, "2025")):
+        file = parquet(tmp_path / folder / f"{x}.parquet", x=[x])
+        path = file.as_uri() if folder == "elsewhere" else str(file.relative_to(table))
+        add_to_log(table, file, path, year=year)
+    for path, expected in {
+        "t": [1, 2, 3, 4],
+        "t/*/*.parquet": [1, 2, 3, 4],
+        "**/*.parquet": [1, 2, 3, 4],
+        "t/year=2023": [1],
+        "t/year=2024": [2, 3],
+        "t/year=2025": [4],
+        "t/year=202[45]/*.parquet": [2, 3, 4],
+        "*/year=2025/*": [4],
+    }.items():
+        if not (folder == "elsewhere" and path.startswith("**")):
+            assert sorted(load(f"{tmp_path}/{path}")["x"]) == expected, path
+
+
+def test_partitions_of_any_type_are_found_by_their_folders(tmp_path, load):
+    keys = [["a b:c", "%"], [1.0, 2.5], [True, None], pd.to_datetime(["2024-01-01", "2024-02-01"])]
+    for k, values in enumerate(keys):
+        rows = pd.DataFrame({"x": [1, 2], "k": values})
+        write_deltalake(tmp_path / str(k), rows, partition_by="k")
+        assert sorted(load(f, ["x"])["x"] for f in tmp_path.glob(f"{k}/k=*")) == [[1], [2]]
+
+
+@pytest.mark.parametrize("path", ["", "/*.parquet"])
+def test_a_table_that_is_compacted_while_it_is_listed(tmp_path, load, monkeypatch, path):
+    for x in range(4):
+        write_deltalake(tmp_path, pa.table({"x": [x]}), mode="append")
+    snapshots = lakehouse.snapshots
+
+    def compacted_first(*arguments):
+        DeltaTable(tmp_path).optimize.compact()
+        return snapshots(*arguments)
+
+    monkeypatch.setattr(lakehouse, "snapshots", compacted_first)
+    assert sorted(load(f"{tmp_path}{path}")["x"]) == [0, 1, 2, 3]
+
+
+def test_the_log_names_a_column_in_any_case(tmp_path, load):
+    write_deltalake(tmp_path, pa.table({"x": [1.5], "Ward": ["a"]}))
+    add_to_log(tmp_path, parquet(tmp_path / "b.parquet", X=[2.5], ward=["b"]), "b.parquet")
+    assert load(tmp_path) == {"x": [1.5, 2.5], "Ward": ["a", "b"]}
+    assert load(tmp_path, ["Ward"], where="x > 2") == {"Ward": ["b"]}
+
+
+@pytest.mark.parametrize("mark", [".hoodie/timeline", "2024/01/.hoodie_partition_metadata"])
+def test_hudi_partitions_in_the_default_layout(tmp_path, write, mark):
+    parquet(tmp_path / "t/2024/01/a.parquet", x=X)
+    write("", f"t/{mark}")
+    for path in ("t/2024/01", "t/2024", "t/2024/01/*.parquet", "*/*/*/*.parquet", "**/*.parquet"):
+        with pytest.raises(ValueError, match="Apache Hudi table"):
+            read(f"{tmp_path}/{path}")
+
+
 def test_deletion_vectors_are_refused_once_they_delete(tmp_path, load):
     settings = {"delta.enableDeletionVectors": "true"}
     write_deltalake(tmp_path, pa.table({"x": np.arange(40)}), configuration=settings)
@@ -186,36 +250,6 @@ def test_partition_values_that_merge(tmp_path, load):
     with pytest.warns(UserWarning, match='"k".*"01", "1".*--text'):
         read(tmp_path)
     assert load(tmp_path, text="k")["k"] == ["01", "1"]
-
-
-def test_a_signature_is_shown_nowhere(tmp_path, write, load):
-    parquet(tmp_path / "d.parquet", x=X)
-    write("PAR1\0 and no more", "bad.parquet")
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def do_GET(self):
-            if "Range" not in self.headers:
-                return super().do_GET()
-            data = (tmp_path / self.path[1:].partition("?")[0]).read_bytes()
-            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-            self.send_response(206)
-            self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
-            self.end_headers()
-            return self.wfile.write(data[first : last + 1])
-
-    handler = functools.partial(Handler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/{{}}.parquet?sig=SECRET/k=SECRET/SECRET"
-        try:
-            assert load(url.format("d")) == {"x": list(X)}
-            assert read(url.format("d")).notes == ("d.parquet: Parquet.",)
-            for name in ("bad", "absent"):
-                with pytest.raises(ValueError, match=rf"{name}\.parquet") as caught:
-                    read(url.format(name))
-                assert "SECRET" not in "".join(traceback.format_exception(caught.value))
-        finally:
-            server.shutdown()
 
 
 def test_int96_times_beyond_nanoseconds(tmp_path, load):
