@@ -1,15 +1,26 @@
-"""One column as numbers, or as labels."""
+"""One column as numbers, or as labels.
+
+Two values are one label if ``level_name`` gives them one name. Factors, classes, absorbed levels,
+clusters, groups and filters all go by that.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import numbers
+import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from pandas.api import types
 
 from parerm._text import quoted
@@ -17,6 +28,15 @@ from parerm._typing import Array, Rows
 
 Kind: TypeAlias = Literal["number", "boolean", "text", "date", "other"]
 Locate: TypeAlias = Callable[[int], str]
+
+_TIME = re.compile(
+    r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d)?)(?:\.(\d+))? ?(?:UTC|(Z|[-+]\d\d(?::?\d\d)*))?",
+    re.ASCII,
+)
+_LONG_FRACTION = re.compile(r"-?\d+\.\d{6,}(?:e-\d+)?", re.ASCII)
+# Any other text is its own name.
+_MAY_BE_RENAMED = rf"[^\x00-\x7f]|^(?:{_TIME.pattern}|{_LONG_FRACTION.pattern})$"
+_LARGEST, _LEAST = str(2**63 - 1), str(-(2**63))
 
 _KIND_OF_CONTENT: dict[str, Kind] = {
     **dict.fromkeys(("integer", "floating", "mixed-integer-float", "decimal", "empty"), "number"),
@@ -103,6 +123,8 @@ class Labels:
             categorical = pd.Categorical(column)
             return cls(categorical.codes, categorical.categories.tolist())
         codes, values = pd.factorize(column)
+        if values.dtype.kind in "mM":  # NumPy would list nanoseconds as integers
+            values = pd.Index(values)
         return cls(codes.astype(code_type(len(values))), values.tolist())
 
     def take(self, rows: Rows) -> Labels:
@@ -120,11 +142,113 @@ def code_type(n_levels: int) -> np.dtype[Any]:
     return np.min_scalar_type(-n_levels - 1)
 
 
-def level_name(value: Any) -> str:
-    """The text by which a level is known, the same for 3 and 3.0: types drift between files."""
+def spelling(value: Any) -> str:
+    """The value as it is stored, by which models of formats 1 and 2 name their levels."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     return str(value)
+
+
+def level_name(value: Any) -> str:
+    """The text by which a label is known, however it was stored.
+
+    Examples
+    --------
+    >>> [level_name(value) for value in (3.0, Decimal("3.00"), np.float32(0.1).item())]
+    ['3', '3', '0.1']
+    >>> level_name("2024-03-01T09:00+09:00"), level_name(pd.Timestamp("2024-03-01"))
+    ('2024-03-01', '2024-03-01')
+    """
+    if isinstance(value, str):
+        return _name_of_text(str(value))
+    if isinstance(value, Decimal) and value.is_finite():
+        if value == value.to_integral_value():
+            return str(int(value))
+        is_float = Decimal(str(float(value))) == value
+        return level_name(float(value)) if is_float else f"{value:f}".rstrip("0")
+    if isinstance(value, float | np.floating):
+        return spelling(_as_written(float(value)))
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeDecodeError):
+            return _name_of_text(value.decode())
+    return _name_of_text(str(value))
+
+
+def _name_of_text(text: str) -> str:
+    if not text.isascii():
+        return unicodedata.normalize("NFC", text)
+    if len(text) < 12 or text[0] > "9":
+        return text
+    if time := _TIME.fullmatch(text):
+        with contextlib.suppress(ValueError, OverflowError):
+            local = datetime.fromisoformat(time[1] + (time[3] or ""))
+            utc = str(local.replace(tzinfo=None) - (local.utcoffset() or timedelta()))
+            fraction = (time[2] or "").rstrip("0")
+            return f"{utc}.{fraction}" if fraction else utc.removesuffix(" 00:00:00")
+    if _LONG_FRACTION.fullmatch(text) and str(float(text)) == text:
+        return level_name(float(text))
+    return text
+
+
+def _as_written(number: float) -> float:
+    """0.1 for float32's 0.1. It goes by the value, since any library may have widened the type."""
+    if number.is_integer() or not abs(number) < 2**24 or float(np.float32(number)) != number:
+        return number
+    return float(np.format_float_scientific(np.float32(number)))
+
+
+def as_written(values: Array) -> Array:
+    """Floats as float64, where they are equal if their names are."""
+    values = values.astype(np.float64)
+    with np.errstate(over="ignore"):
+        is_single = (values.astype(np.float32) == values) & (values != np.rint(values))
+    codes, distinct = pd.factorize(values[is_single])
+    values[is_single] = np.array([_as_written(number) for number in distinct.tolist()]).take(codes)
+    return values
+
+
+def level_names(labels: Array) -> Array:
+    """``level_name`` of each object in an array, without a call for each plain text."""
+    if types.infer_dtype(labels) != "string":
+        return np.array([level_name(label) for label in labels], dtype=object)
+    rows = np.asarray(
+        pc.match_substring_regex(pa.array(labels, pa.large_string()), _MAY_BE_RENAMED)
+    )
+    names = labels.copy()
+    names[rows] = [level_name(label) for label in labels[rows]]
+    return names
+
+
+def are_whole(values: Array) -> bool:
+    """Whether int64 holds all of these exactly."""
+    if values.dtype.kind == "f":
+        return bool(((values == np.rint(values)) & (np.abs(values) < np.float64(2**63))).all())
+    return values.dtype.kind == "i" or (values.dtype.kind == "u" and values.max(initial=0) < 2**63)
+
+
+def as_labels(values: Sequence[Any]) -> Array:
+    """An array of int64 if all values are whole numbers, and otherwise of objects."""
+    labels = np.fromiter(values, dtype=object, count=len(values))
+    kind = types.infer_dtype(labels)
+    is_whole = kind == "integer" or (kind == "floating" and not (labels % 1).any())
+    if kind == "empty" or (is_whole and -(2**63) <= labels.min() <= labels.max() < 2**63):
+        return labels.astype(np.int64)
+    return labels
+
+
+def keys_of_names(names: Array) -> tuple[Array, Array]:
+    """An int64 for each, and a mask of the whole numbers, which are their own. Others are hashed.
+
+    Among ten million hashed names, the chance that any two collide is 3 in a million.
+    """
+    text = pa.array(names, pa.large_string())
+    keys = np.asarray(pd.util.hash_array(names, categorize=False)).view(np.int64)
+    digits = pc.utf8_ltrim(text, "-")
+    fits = pc.or_(pc.less(pc.binary_length(digits), len(_LARGEST)), pc.less_equal(digits, _LARGEST))
+    fits = pc.or_(fits, pc.equal(text, _LEAST))
+    is_whole = pc.and_(pc.match_substring_regex(text, r"^(0|-?[1-9][0-9]{0,18})$"), fits)
+    keys[np.asarray(is_whole)] = text.filter(is_whole).cast(pa.int64()).to_numpy()
+    return keys, np.asarray(is_whole)
 
 
 def sort_levels(values: Iterable[Any]) -> list[Any]:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from parerm._columns import as_written, level_name, level_names
 from parerm._text import printable, quoted, unknown_column
 
 # token[0] is its text. The named groups of _TOKEN say what kind it is.
@@ -70,6 +72,7 @@ _HINTS = {
 }
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d.*)?)?")
+_NAME_OF_DATE = re.compile(r"\d{4}-\d\d(-\d\d( \d\d:\d\d:[\d.]+)?)?")
 _LOCAL_DATE = re.compile(r"\d{1,4}[-/. ](\d\d?|[^\W\d]{3,9})[-/. ]\d{1,4}\b|\w{3,9} \d\d?, \d{4}")
 
 
@@ -186,6 +189,10 @@ def as_operand(name: str, column: pd.Series[Any]) -> Any:
     holds = pd.api.types.infer_dtype(column)
     if holds == "boolean":
         return column.astype("boolean").array
+    if holds == "decimal" and not column.hasnans:
+        whole = column.astype(object).map(int)
+        if whole.dtype == np.int64 and (whole == column).all():  # as floats, codes would merge
+            return whole.to_numpy()
     if holds in ("integer", "floating", "mixed-integer-float", "decimal"):
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
             return column.to_numpy()
@@ -193,7 +200,8 @@ def as_operand(name: str, column: pd.Series[Any]) -> Any:
             return column.to_numpy(dtype=np.int64)
         return column.to_numpy(dtype=np.float64, na_value=np.nan)
     if holds in ("datetime64", "datetime", "date"):
-        return pd.DatetimeIndex(column).array
+        # pandas 2 would take nanoseconds, which end in 2262.
+        return pd.DatetimeIndex(column, dtype="datetime64[us]" if holds == "date" else None).array
     if holds in ("string", "empty"):
         return pd.Categorical(column)
     raise Refusal(f"column {quoted(name)} holds neither numbers, booleans, text nor dates.")
@@ -260,8 +268,10 @@ class Evaluation:
         kinds = {_kind(choice) for choice in choices}
         if kinds == {_kind(value)} and not any(_ISO_DATE.fullmatch(str(c)) for c in choices):
             if isinstance(value, pd.Categorical):
-                return self.booleans(value.isin(choices), value.isna())
+                return self.booleans(_named(value).isin(list(map(_named, choices))), value.isna())
             if isinstance(value, np.ndarray) and value.dtype == np.asarray(choices).dtype:
+                if value.dtype.kind == "f":
+                    value, choices = as_written(value), list(as_written(np.array(choices)))
                 return self.booleans(np.isin(value, choices), pd.isna(value))
         for choice in choices:
             found = found | operator.eq(*_comparable(value, choice, ordered=False))
@@ -289,17 +299,39 @@ def _comparable(a: Any, b: Any, *, ordered: bool) -> tuple[Any, Any]:
     kinds = {_kind(a), _kind(b)}
     if kinds <= {"numbers", "booleans"}:
         a, b = (_floats(side) if _kind(side) == "booleans" else side for side in (a, b))
-        return a, b
+        return _of_one_width(a, b)
     if not kinds <= {"text", "dates"}:
         raise Refusal(
             f"it compares {_kind(a)} with {_kind(b)}. Put text and dates in quotes, and numbers, "
             "true and false not."
         )
     if kinds == {"text"} and not ordered and not _mean_dates(a, b):
+        a, b = _named(a), _named(b)
         if isinstance(a, pd.Categorical) and isinstance(b, pd.Categorical):
             return a.codes, b.set_categories(a.categories).codes
         return a, b
     return _in_one_zone(_dates(a), _dates(b))
+
+
+def _of_one_width(a: Any, b: Any) -> tuple[Any, Any]:
+    """float32's 0.1 equals 0.1, as their labels do."""
+    a, b = (_floats(s) if getattr(s, "dtype", None) == np.float32 else s for s in (a, b))
+    if not all(isinstance(s, float) or getattr(s, "dtype", None) == np.float64 for s in (a, b)):
+        return a, b
+    is_near = (a != b) & (np.float32(a) == np.float32(b))
+    if is_near.any():
+        a, b = map(np.array, np.broadcast_arrays(a, b))
+        a[is_near], b[is_near] = as_written(a[is_near]), as_written(b[is_near])
+    return a, b
+
+
+def _named(text: Any) -> Any:
+    if isinstance(text, str):
+        return level_name(text)
+    spelt = text.categories.to_numpy(dtype=object)
+    if ((names := level_names(spelt)) == spelt).all():
+        return text
+    return pd.Categorical(names).take(text.codes, allow_fill=True)
 
 
 def _levels(text: Any) -> list[str]:
@@ -318,14 +350,22 @@ def _dates(value: Any) -> Any:
         return value
     levels = _levels(value)
     zoned = any(re.search(r":\d\d.*(Z|[+-]\d\d:?(\d\d)?)$", level) for level in levels)
-    dates = pd.to_datetime(levels, format="ISO8601", errors="coerce", utc=zoned)
-    for level, is_bad in zip(levels, dates.isna(), strict=True):
-        if is_bad or not _ISO_DATE.fullmatch(level):
-            raise Refusal(
-                f"{quoted(level)} is not a date in ISO form, such as '2024-01-31'. Other text has "
-                "no order: test it with ==, != or in."
-            )
+    names = list(map(level_name, levels))  # which are in UTC
+    is_in_range = min(names, default="") > "1678" and max(names) < "2262"  # of nanoseconds
+    unit: Literal["us", "ns"] = "ns" if is_in_range else "us"
+    dates = pd.DatetimeIndex(np.array([_date(name, unit) for name in names], f"M8[{unit}]"))
+    dates = dates.tz_localize("UTC") if zoned else dates
     return dates[0] if isinstance(value, str) else dates.array.take(value.codes, allow_fill=True)
+
+
+def _date(name: str, unit: Literal["us", "ns"]) -> np.datetime64:
+    if _NAME_OF_DATE.fullmatch(name):
+        with contextlib.suppress(ValueError):
+            return np.datetime64(name, unit)
+    raise Refusal(
+        f"{quoted(name)} is not a date in ISO form, such as '2024-01-31'. Other text has no "
+        "order: test it with ==, != or in."
+    )
 
 
 def _in_one_zone(a: Any, b: Any) -> tuple[Any, Any]:

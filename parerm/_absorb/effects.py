@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from parerm._absorb.levels import Levels, Spec, coded, name_of, role_of
+from parerm._absorb.levels import Levels, Naming, Spec, coded, name_of, role_of
+from parerm._columns import as_written, level_names
 from parerm._data.batch import Batch
 from parerm._text import listed, quoted
 from parerm._typing import Array
@@ -33,6 +34,7 @@ class FactorEffects:
     probe: Array | None = None
     limits: Array | None = None
     uncorrected: Array | None = None
+    naming: Naming = level_names
 
     @property
     def name(self) -> str:
@@ -42,6 +44,8 @@ class FactorEffects:
         is_fitted = ~np.isnan(self.values)
         columns = [column[is_fitted] for column in self.levels.columns]
         index: pd.Index[Any] = pd.Index(columns[0], name=self.name).infer_objects()
+        if index.dtype == np.float64 and self.naming is level_names:
+            index = pd.Index(as_written(index.to_numpy()), name=self.name)
         if len(columns) > 1:
             index = pd.MultiIndex.from_arrays(columns, names=self.spec)
         series = pd.Series(self.values[is_fitted], index=index, name=self.name)
@@ -58,7 +62,7 @@ class FactorEffects:
 
     def of_rows(self, batch: Batch, by_level: Array, *, allow_unseen: bool) -> Array:
         """Each row's entry of ``by_level``. Where allowed, that of an unknown level is 0."""
-        codes, own = coded([batch.vectors[role_of(column)] for column in self.spec])
+        codes, own = coded([batch.vectors[role_of(column)] for column in self.spec], self.naming)
         found, is_unseen = self.at(own.keys, by_level)
         if is_unseen.any() and not allow_unseen:
             raise ValueError(

@@ -1,22 +1,26 @@
 """Which columns are absorbed, their levels as keys, and rows as codes among their own levels.
 
-A key has 64 bits and follows from a level's name alone, so every shard agrees on it. 3, 3.0 and "3"
-are one level, since types drift between files. So are a date and its midnight. A whole number is
-its own key. Other names are hashed, as the labels of clusters are.
+A key has 64 bits and follows from a level's name alone, so every shard agrees on it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from parerm._columns import Labels, level_name
+from parerm._columns import (
+    Labels,
+    are_whole,
+    as_labels,
+    keys_of_names,
+    level_name,
+    level_names,
+    spelling,
+)
 from parerm._data.clusters import crossed_columns
 from parerm._data.source import ABSORBED_ROLE
 from parerm._text import quoted, unknown_column
@@ -24,8 +28,7 @@ from parerm._typing import Array, Rows
 
 # The columns whose combinations are a factor's levels.
 Spec: TypeAlias = tuple[str, ...]
-_LARGEST, _LEAST = str(2**63 - 1), str(-(2**63))
-_MIDNIGHT = " 00:00:00"
+Naming: TypeAlias = Callable[[Array], Array]
 
 
 def name_of(spec: Spec) -> str:
@@ -62,10 +65,10 @@ class Levels:
     labels: tuple[Array, ...] = ()
 
     @classmethod
-    def of(cls, columns: Sequence[Array]) -> Levels:
-        keys = keys_of(columns[0])
+    def of(cls, columns: Sequence[Array], naming: Naming = level_names) -> Levels:
+        keys = _keys_of(columns[0], naming)
         for column in columns[1:]:
-            keys = _paired(keys, keys_of(column))
+            keys = _paired(keys, _keys_of(column, naming))
         return cls(keys, () if len(columns) == 1 and columns[0].dtype == np.int64 else (*columns,))
 
     def __len__(self) -> int:
@@ -87,32 +90,13 @@ class Levels:
         return [":".join(map(level_name, parts)) for parts in zip(*self.columns, strict=True)]
 
 
-def as_labels(values: Sequence[Any]) -> Array:
-    """An array of int64 if all values are whole numbers, and otherwise of objects."""
-    labels = np.fromiter(values, dtype=object, count=len(values))
-    kind = pd.api.types.infer_dtype(labels)
-    is_whole = kind == "integer" or (kind == "floating" and not (labels % 1).any())
-    if kind == "empty" or (is_whole and -(2**63) <= labels.min() <= labels.max() < 2**63):
-        return labels.astype(np.int64)
-    return labels
+def spellings(labels: Array) -> Array:
+    """The names in a model of format 2, which may have an effect for each spelling of a label."""
+    return np.array([spelling(label).removesuffix(" 00:00:00") for label in labels], dtype=object)
 
 
-def keys_of(labels: Array) -> Array:
-    if labels.dtype == np.int64:
-        return labels
-    if pd.api.types.infer_dtype(labels) != "string":
-        labels = np.array([level_name(label) for label in labels], dtype=object)
-    text = pa.array(labels, pa.large_string())
-    if pc.any(pc.ends_with(text, _MIDNIGHT)).as_py():
-        text = pc.replace_substring_regex(text, rf"^(\d{{4}}-\d\d-\d\d){_MIDNIGHT}$", r"\1")
-        labels = text.to_numpy(zero_copy_only=False)
-    keys = np.asarray(pd.util.hash_array(labels, categorize=False)).view(np.int64)
-    digits = pc.utf8_ltrim(text, "-")
-    fits = pc.or_(pc.less(pc.binary_length(digits), len(_LARGEST)), pc.less_equal(digits, _LARGEST))
-    fits = pc.or_(fits, pc.equal(text, _LEAST))
-    is_whole = pc.and_(pc.match_substring_regex(text, r"^(0|-?[1-9][0-9]{0,18})$"), fits)
-    keys[np.asarray(is_whole)] = text.filter(is_whole).cast(pa.int64()).to_numpy()
-    return keys
+def _keys_of(labels: Array, naming: Naming) -> Array:
+    return labels if labels.dtype == np.int64 else keys_of_names(naming(labels))[0]
 
 
 def _paired(first: Array, second: Array) -> Array:
@@ -144,11 +128,13 @@ def compact(values: Array, *, allow_gaps: bool = False) -> tuple[Array, Array]:
     return ranks.take(shifted), present + low
 
 
-def coded(columns: Sequence[Array | Labels], *, allow_gaps: bool = False) -> tuple[Array, Levels]:
+def coded(
+    columns: Sequence[Array | Labels], naming: Naming = level_names, *, allow_gaps: bool = False
+) -> tuple[Array, Levels]:
     """The rows' codes and levels for an interaction of columns. Neither depends on their order."""
-    codes, levels = _coded_column(columns[0], allow_gaps)
+    codes, levels = _coded_column(columns[0], naming, allow_gaps)
     for column in columns[1:]:
-        own, inner = _coded_column(column, allow_gaps)
+        own, inner = _coded_column(column, naming, allow_gaps)
         codes, pairs = compact(codes.astype(np.int64) * len(inner) + own)
         left, right = (
             levels.take(pairs // max(len(inner), 1)),
@@ -158,22 +144,16 @@ def coded(columns: Sequence[Array | Labels], *, allow_gaps: bool = False) -> tup
     return codes, levels
 
 
-def _coded_column(column: Array | Labels, allow_gaps: bool) -> tuple[Array, Levels]:
+def _coded_column(column: Array | Labels, naming: Naming, allow_gaps: bool) -> tuple[Array, Levels]:
     if not isinstance(column, Labels):
-        if _are_whole(column):
+        if are_whole(column):
             codes, keys = compact(column.astype(np.int64, copy=False), allow_gaps=allow_gaps)
             return codes, Levels(keys)
         column = Labels.of(column)
     codes, present = compact(column.codes)
-    levels = Levels.of([as_labels([column.values[k] for k in present.tolist()])])
+    levels = Levels.of([as_labels([column.values[k] for k in present.tolist()])], naming)
     _, first, ranks = np.unique(levels.keys, return_index=True, return_inverse=True)
     return ranks.astype(np.int32).take(codes), levels.take(first)
-
-
-def _are_whole(values: Array) -> bool:
-    if values.dtype.kind == "f":
-        return bool(((values == np.rint(values)) & (np.abs(values) < np.float64(2**63))).all())
-    return values.dtype.kind == "i" or (values.dtype.kind == "u" and values.max(initial=0) < 2**63)
 
 
 def united(parts: Sequence[Levels]) -> tuple[Levels, list[Array]]:

@@ -79,8 +79,11 @@ def as_series(column: Any) -> pd.Series[Any]:
     elif _is_text(type_):
         column = column.dictionary_encode()
     elif pa.types.is_decimal(type_):
-        # Arrow's direct cast can be off in the last digit.
-        column = column.cast(pa.string()).cast(pa.float64())
+        try:
+            column = column.cast(pa.int64())  # as floats, large codes would merge
+        except pa.ArrowInvalid:
+            # Arrow's direct cast can be off in the last digit. Longer codes stay decimals.
+            column = column.cast(pa.string()).cast(pa.float64()) if type_.scale else column
     elif type_ in (pa.null(), pa.float16()):
         column = column.cast(pa.float32())
     series: pd.Series[Any] = column.to_pandas(

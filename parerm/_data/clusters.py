@@ -1,13 +1,12 @@
 """The argument ``clusters``: one role for each clustering, and its labels as hashed keys."""
 
-import numbers
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from parerm._columns import Labels
+from parerm._columns import Labels, are_whole, as_labels, keys_of_names, level_names
 from parerm._data import arrow
 from parerm._data.inputs import Input, is_dask_vector, is_frame
 from parerm._random import stream
@@ -113,25 +112,16 @@ def keys_of_clusterings(vectors: Mapping[str, Any]) -> Array | None:
 
 
 def cluster_keys(labels: Array | Labels) -> Array:
-    """A 64-bit hash of each label, the same for 3 and 3.0.
-
-    Whole numbers never collide. Among ten million other labels, the chance that any two do is
-    3 in a million.
-    """
-    if isinstance(labels, Labels):
-        is_number = all(isinstance(value, numbers.Real) for value in labels.values)
-        values = np.array(labels.values) if is_number else None
-        if values is None or values.dtype == object:
-            values = np.array([str(value) for value in labels.values], dtype=object)
-        return cluster_keys(values).take(labels.codes)
-    if labels.dtype == object:
-        return np.asarray(pd.util.hash_array(labels, categorize=False))
-    if labels.dtype.kind != "f":
-        return np.asarray(pd.util.hash_array(labels.astype(np.int64)))
-    labels = labels.astype(np.float64)
-    is_whole = (labels == np.rint(labels)) & (np.abs(labels) < 2.0**63)
-    whole = np.where(is_whole, labels, 0.0).astype(np.int64)
-    return np.asarray(pd.util.hash_array(np.where(is_whole, whole, labels.view(np.int64))))
+    """A 64-bit hash of each label's name."""
+    if not isinstance(labels, Labels):
+        if are_whole(labels):
+            return np.asarray(pd.util.hash_array(labels.astype(np.int64)))
+        labels = Labels.of(labels)
+    distinct = as_labels(labels.values)
+    if distinct.dtype == np.int64:
+        return cluster_keys(distinct).take(labels.codes)
+    keys, is_whole = keys_of_names(level_names(distinct))
+    return np.where(is_whole, pd.util.hash_array(keys), keys.view(np.uint64)).take(labels.codes)
 
 
 def chosen_clusters(keys: Array, fraction: float, seed: int, purpose: str) -> Array:

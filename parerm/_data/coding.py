@@ -85,7 +85,7 @@ def _refuse_other_coding(schema: Schema, roles: Roles, coding: Coding) -> None:
             "that it was fitted with, or set drop_first (--drop-first) to what it did."
         )
     for name, level in reference.items():
-        if baselines.get(name, level) != level:
+        if level_name(baselines.get(name, level)) != level:
             raise ValueError(
                 f"reference asks for the baseline {quoted(level)} of column {quoted(name)}, and "
                 f"the model's is {quoted(baselines[name])}. Use the one that it was fitted with."
@@ -140,7 +140,8 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
     if roles.target_is_labels:
         target = roles.describe("y")
         try:
-            order = _order_of_target(source) if len(census.classes) == 2 else ()
+            is_pair = len(set(map(level_name, census.classes))) == 2
+            order = _order_of_target(source) if is_pair else ()
             classes = decide_classes(census.classes, target, coding.accepts, coding.positive, order)
         except ValueError as error:
             if coding.is_partial and len(census.classes) == 1:
@@ -283,7 +284,8 @@ def _ordered_levels(
             f"Column {quoted(name)} has {len(values):,} levels, and a factor may have "
             f"{MOST_LEVELS:,}. Group its rare levels, or leave it out."
         )
-    present = dict.fromkeys(map(level_name, sort_levels(values)))
+    named = (level_name(value) if isinstance(value, str) else value for value in values)
+    present = dict.fromkeys(map(level_name, sort_levels(named)))
     declared = [level for level in map(level_name, order or ()) if level in present]
     levels = tuple(dict.fromkeys([*declared, *present]))
     warn_of_lookalikes(name, levels)
@@ -293,7 +295,9 @@ def _ordered_levels(
 def _baseline(
     name: str, levels: Sequence[str], reference: Mapping[str, str], is_reduced: bool
 ) -> str | None:
-    chosen = reference.get(name, levels[0])
+    chosen = (
+        Factor(tuple(levels), None).level_of(reference[name]) if name in reference else levels[0]
+    )
     if chosen not in levels:
         raise ValueError(
             f"reference asks for the level {quoted(chosen)} of column {quoted(name)}, which no "
@@ -349,7 +353,7 @@ def decide_classes(
 
     Of two, the later in a declared ``order`` is the positive one, unless ``positive`` names it.
     """
-    classes = sort_levels(values)
+    classes = sort_levels({level_name(label): label for label in reversed(values)}.values())
     names = [level_name(label) for label in classes]
     count = f"over {MOST_CLASSES:,}" if len(classes) > MOST_CLASSES else f"{len(classes):,}"
     if any(isinstance(label, float) and not label.is_integer() for label in classes):
@@ -411,7 +415,7 @@ def _position_of(given: Any, classes: Sequence[Any], description: str) -> int:
         elif isinstance(label, int | float):
             matches = is_numeral(positive) and float(positive) == label
         else:
-            matches = positive == str(label)
+            matches = positive == level_name(label)
         if matches:
             return position
     raise ValueError(

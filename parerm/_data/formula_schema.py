@@ -164,7 +164,7 @@ class FormulaSchema(Schema):
     ) -> Design:
         n_rows = len(batch)
         levels = {
-            name: recode(batch.factors[name], name, Factor(factor.levels, None), allow_unseen)
+            name: recode(batch.factors[name], name, factor, allow_unseen, is_reduced=False)
             for name, factor in self.factors.items()
         }
         dense: list[tuple[int, Array]] = []
@@ -222,7 +222,7 @@ class FormulaSchema(Schema):
                 factor = self.factors[name]
                 steps = np.arange(-1, len(factor.levels))  # code 0 is an unseen level
                 if is_reduced:
-                    baseline = factor.levels.index(factor.baseline) + 1
+                    baseline = factor.position(factor.baseline) + 1
                     steps[baseline + 1 :] -= 1
                     steps[baseline] = -1
                 # A level with no column must keep the sum negative, whatever other factors add.

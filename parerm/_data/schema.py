@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from parerm._columns import Labels, code_type, level_name
+from parerm._columns import Labels, code_type, level_name, spelling
 from parerm._data.batch import Batch
 from parerm._data.census import has_only
 from parerm._data.clusters import keys_of_clusterings
@@ -30,6 +30,29 @@ class Factor:
     @property
     def coded(self) -> list[str]:
         return [level for level in self.levels if level != self.baseline]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"levels": self.levels, "baseline": self.baseline}
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, int]:
+        return {level: k for k, level in enumerate(self.levels)}
+
+    @cached_property
+    def _by_name(self) -> dict[str, int]:
+        return {level_name(level): k for k, level in enumerate(self.levels)}
+
+    def position(self, value: Any) -> int:
+        """Among the levels, or -1. A saved model may have a level for each spelling of a label."""
+        found = self._by_spelling.get(spelling(value))
+        return self._by_name.get(level_name(value), -1) if found is None else found
+
+    def positions(self, values: Sequence[Any]) -> Array:
+        return np.fromiter(map(self.position, values), np.intp, len(values))
+
+    def level_of(self, value: Any) -> str:
+        """The level that this value is, or else the name of a new one."""
+        return self.levels[k] if (k := self.position(value)) >= 0 else level_name(value)
 
 
 @dataclass(frozen=True)
@@ -103,8 +126,7 @@ class Schema:
         """A mask of the rows with a weight above 0 and a level that this schema lacks."""
         is_new = np.zeros(len(batch), dtype=bool)
         for factor, labels in zip(self.factors.values(), batch.factors.values(), strict=True):
-            known = set(factor.levels)
-            unknown = np.array([level_name(value) not in known for value in labels.values])
+            unknown = factor.positions(labels.values) < 0
             if unknown.any():
                 is_new |= unknown.take(labels.codes)
         weights = batch.vectors.get("sample_weight")
@@ -131,8 +153,8 @@ class Schema:
         for (name, factor), labels in zip(
             self.factors.items(), batch.factors.values(), strict=True
         ):
-            codes = recode(labels, name, factor, allow_unseen)
-            if factor.coded:
+            codes = recode(labels, name, factor, allow_unseen, is_reduced=True)
+            if len(factor.levels) > (factor.baseline is not None):
                 parts.append(Codes(codes, self.terms_of(name)))
         return Design(len(batch), self.n_terms, tuple(parts))
 
@@ -173,14 +195,16 @@ class Schema:
                 codes = target if self.classes == (0, 1) else target == self.classes[1]
                 return np.ascontiguousarray(codes, dtype=np.float64)
             target = Labels.of(target)
-        position = {label: k for k, label in enumerate(self.classes)}
-        unseen = [label for label in target.present() if label not in position]
+        position = {level_name(label): k for k, label in enumerate(self.classes)}
+        position |= {label: k for k, label in enumerate(self.classes)}  # True is 1 too
+        found = {v: position.get(v, position.get(level_name(v), -1)) for v in target.present()}
+        unseen = [label for label, k in found.items() if k < 0]
         if unseen:
             raise ValueError(
                 f"y has the labels {listed(unseen)}, but the model's classes are "
                 f"{listed(self.classes)}."
             )
-        lookup = np.array([position.get(label, 0) for label in target.values], dtype=np.float64)
+        lookup = np.array([found.get(label, 0) for label in target.values], dtype=np.float64)
         return lookup.take(target.codes)
 
 
@@ -189,17 +213,19 @@ def _zeros_like(part: Part, n_rows: int) -> Part:
     return replace(part, values=zeros((n_rows, *part.values.shape[1:]), dtype=part.values.dtype))
 
 
-def recode(labels: Labels, name: str, factor: Factor, allow_unseen: bool) -> Array:
-    code_of = {level: code for code, level in enumerate(factor.coded, start=1)}
-    if factor.baseline is not None:
-        code_of[factor.baseline] = 0
-    names = [level_name(value) for value in labels.values]
-    if not allow_unseen and any(level not in code_of for level in names):
-        unseen = [level for level in map(level_name, labels.present()) if level not in code_of]
+def recode(
+    labels: Labels, name: str, factor: Factor, allow_unseen: bool, *, is_reduced: bool
+) -> Array:
+    """Codes from 1. An unseen level has 0, as has the baseline if ``is_reduced``."""
+    lookup = factor.positions(labels.values) + 1
+    if not allow_unseen and not lookup.all():
+        unseen = [level_name(value) for value in labels.present() if factor.position(value) < 0]
         if unseen:
             raise ValueError(
                 f"Column {quoted(name)} has levels that the fit did not see: {listed(unseen)}. "
                 'Pass handle_unknown="baseline" (--handle-unknown baseline) to give them no effect.'
             )
-    lookup = np.array([code_of.get(level, 0) for level in names], code_type(len(factor.levels)))
-    return lookup.take(labels.codes)
+    if is_reduced and factor.baseline is not None:
+        baseline = factor.position(factor.baseline) + 1
+        lookup = np.where(lookup == baseline, 0, lookup - (lookup > baseline))
+    return lookup.astype(code_type(len(factor.levels))).take(labels.codes)

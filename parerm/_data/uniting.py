@@ -47,7 +47,7 @@ def extended(schema: Schema, source: Source, census: Census) -> Schema:
             "The formula has other terms, or another target, than the model has. Keep it as it was."
         )
     factors = {
-        name: replace(f, levels=merged(name, [f.levels, [*map(level_name, census.levels[name])]]))
+        name: replace(f, levels=merged(name, [f.levels, [*map(f.level_of, census.levels[name])]]))
         for name, f in schema.factors.items()
     }
     return replace(schema, factors=factors)
@@ -87,6 +87,7 @@ def merged(name: str, orders: Sequence[Sequence[str]]) -> tuple[str, ...]:
     """All levels: sorted if the first list is, and else in the order of their appearance."""
     levels = list(dict.fromkeys(level for order in orders for level in order))
     if len(levels) > len(orders[0]):
+        _refuse_two_spellings(name, levels, orders)
         warn_of_lookalikes(name, levels, n_known=len(lookalikes(orders[0])))
     if respelt := _respelt(levels, orders):
         warn(
@@ -99,6 +100,20 @@ def merged(name: str, orders: Sequence[Sequence[str]]) -> tuple[str, ...]:
         if sorted(orders[0], key=key) == list(orders[0]):
             return tuple(sorted(levels, key=key))
     return tuple(levels)
+
+
+def _refuse_two_spellings(
+    name: str, levels: Sequence[str], orders: Sequence[Sequence[str]]
+) -> None:
+    """Shares of format 1 name their levels as the rows spelt them."""
+    first: dict[str, str] = {}
+    for level in levels:
+        other = first.setdefault(level_name(level), level)
+        if other != level and not any(level in own and other in own for own in orders):
+            raise ValueError(
+                f"Column {quoted(name)} has one level under two names, {listed([other, level])}. "
+                "Make the shares again, with this version of parerm at every site."
+            )
 
 
 def warn_of_lookalikes(name: str, levels: Sequence[str], n_known: int = 0) -> None:

@@ -9,7 +9,7 @@ import contextlib
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -354,6 +354,8 @@ def guess_columns(
             has_na = _is_in(cells[j * n_rows : (j + 1) * n_rows], ["NA"]).any()
             doubt = _NA_AS_CODE if has_na and matching(values, "[A-Z]{2}").all() else None
         columns[name] = Column(kind, unsuitable=why_unsuitable(name, values, kind), doubt=doubt)
+        if kind == "date":
+            columns[name] = _with_clock(columns[name], values)
 
     is_number = np.array([c.kind == "number" for c in columns.values()], dtype=bool)[:, None]
     shows_mark = by_column(np.logical_or(*numerals.evidence(cells))).any(axis=1, keepdims=True)
@@ -371,6 +373,13 @@ def guess_columns(
     return Guess(
         columns, numerals, irregular_names, ambiguous, sorted(missing_seen), frozenset(long_codes)
     )
+
+
+def _with_clock(column: Column, dates: pa.Array) -> Column:
+    if matching(dates, "[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[-+:.0-9 ZUTC]+)?").mean() < 0.5:
+        return replace(column, local_date=dates[0].as_py())
+    has_offsets = matching(dates, ".{16,}(?:Z|UTC|[-+][0-9:]+)").any()
+    return replace(column, zone="UTC") if has_offsets else column
 
 
 def _kind(values: pa.Array, is_numeral: NDArray[np.bool_], is_whole: bool) -> Kind | None:

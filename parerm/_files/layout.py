@@ -34,6 +34,8 @@ class Column:
     unsuitable: str | None = None  # why it looks like a date, an identifier or a code
     doubt: str | None = None  # a guess that could change a result, unless it is read as text
     is_ordered: bool = False  # whether its levels are declared to have an order
+    zone: str | None = None  # of dates and times, if they have one
+    local_date: str | None = None  # an example, if they are text that is not in ISO form
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,7 @@ class Piece:
     columns: tuple[str, ...]
     kinds: Mapping[str, Kind] = field(repr=False)  # of the columns and of those that `where` uses
     where: Expression | None = None
+    in_utc: frozenset[str] = frozenset()  # the columns whose time zones differ between files
 
     def load(self) -> pd.DataFrame:
         """The rows that `where` keeps, indexed by their position in the piece."""
@@ -159,6 +162,9 @@ class Piece:
             else _joined([t[name] for _, t in read], kind)
             for name, kind in self.kinds.items()
         }
+        for name in self.in_utc & values.keys():
+            if isinstance(times := values[name], pd.arrays.DatetimeArray):
+                values[name] = times.tz_convert("UTC") if times.tz else times.tz_localize("UTC")
         frame = pd.DataFrame(values, index=index, copy=False)
         if self.where is None:
             return frame

@@ -150,11 +150,11 @@ class ParquetRows(Segment):
             return column.cast(pa.bool_())
         if kind != "number" or type_ in (pa.float64(), pa.float32()):
             return column
-        if pa.types.is_decimal(type_):  # Arrow's direct cast can be off in the last digit
-            column = column.cast(pa.string())
+        if pa.types.is_decimal(type_) and type_.scale:
             with contextlib.suppress(pa.ArrowInvalid):
-                return column.cast(pa.int64() if type_.scale == 0 else pa.float64())
-            return column.cast(pa.float64())
+                return column.cast(pa.int64())  # as floats, large codes would merge
+            # Arrow's direct cast can be off in the last digit.
+            return column.cast(pa.string()).cast(pa.float64())
         if type_ == pa.float16():
             return column.cast(pa.float32())
         try:
@@ -253,6 +253,7 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
             unsuitable=unsuitable.get(field.name),
             doubt=_LOST_ORDER if field.name in lost else None,
             is_ordered=field.name in ordered,
+            zone=getattr(field.type, "tz", None),
         )
         for field in schema
     }

@@ -21,6 +21,7 @@ from parerm._text import counted, listed, quoted, unknown_column
 # Numbers come first, so that words in a few files are an error and never make a factor.
 _PRECEDENCE: tuple[Kind, ...] = ("number", "boolean", "text", "date", "other")
 
+_UTC = {"UTC", "Etc/UTC", "+00:00"}
 _UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|\.\.\.1")
 
 
@@ -31,6 +32,7 @@ class TableSchema:
     problems: dict[str, str] = field(default_factory=dict)  # raised only if the column is used
     forced_text: frozenset[str] = frozenset()
     doubts: dict[str, str] = field(default_factory=dict)  # guesses that could change a result
+    in_utc: set[str] = field(default_factory=set)  # times whose zones differ between files
 
 
 def merged_schema(files: Sequence[FileLayout], forced_text: Collection[str]) -> TableSchema:
@@ -60,6 +62,8 @@ def merged_schema(files: Sequence[FileLayout], forced_text: Collection[str]) -> 
                     f"Column {quoted(name)}: the files do not agree on the order of its levels. "
                     "They are sorted, so choose the baseline with reference= (--reference)."
                 )
+        if kind == "date" and name not in forced_text:
+            _note_other_clocks(schema, name, [view for view in present if view[1].kind == "date"])
         for place, column in reversed(present):
             if column.doubt and name not in forced_text:
                 schema.doubts[name] = f"{place}, column {quoted(name)}: {column.doubt}"
@@ -67,6 +71,25 @@ def merged_schema(files: Sequence[FileLayout], forced_text: Collection[str]) -> 
         if name not in schema.kinds:
             raise unknown_column(name, schema.kinds, option("text"))
     return schema
+
+
+def _note_other_clocks(schema: TableSchema, name: str, views: list[tuple[str, Column]]) -> None:
+    """Where files store times in ways that may give one day two labels."""
+    local = [(file, column.local_date) for file, column in views if column.local_date]
+    if 0 < len(local) < len(views):
+        other = next(file for file, column in views if not column.local_date)
+        schema.problems[name] = (
+            f"{local[0][0]}, column {quoted(name)}: dates such as {quoted(local[0][1])} cannot be "
+            f"matched with those of {other}. Write them in ISO form, as in 2024-01-31."
+        )
+    zones = {column.zone: file for file, column in views}
+    if len(zones) > 1:
+        schema.in_utc.add(name)
+    if None in zones and (zone := min(filter(None, zones.keys() - _UTC), default=None)):
+        schema.doubts[name] = (
+            f"Column {quoted(name)} has the time zone {zone} in {zones[zone]}. In {zones[None]} it "
+            "has none, and is taken as UTC. If those are local times, save them with their zone."
+        )
 
 
 def _covering_order(orders: Collection[tuple[str, ...] | None]) -> tuple[str, ...] | None:
@@ -195,7 +218,8 @@ class FileTable:
         needed = (*names, *(self._where.columns if self._where else ()))
         kinds = {name: self._schema.kinds[name] for name in needed}
         runs = grouped(self._segments(), lambda segment: segment.fill)
-        return [Piece(run, names, kinds, self._where) for run in runs]
+        in_utc = frozenset(self._schema.in_utc)
+        return [Piece(run, names, kinds, self._where, in_utc) for run in runs]
 
     def _segments(self) -> Sequence[Segment]:
         return [segment for file in self._files for segment in file.segments()]

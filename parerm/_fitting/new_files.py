@@ -6,7 +6,7 @@ model was fitted, would be the numbers 1 and 2 in a file that has no A3.
 
 from collections.abc import Iterable
 
-from parerm._columns import is_numeral, level_name
+from parerm._columns import is_numeral, level_name, spelling
 from parerm._files import FileTable
 from parerm._files.libsvm import Numbering, width_needed
 from parerm._files.table import SparseTable
@@ -71,7 +71,7 @@ def _are_text(levels: Iterable[str]) -> bool:
         level in ("False", "True")
         or (
             is_numeral(level)
-            and level == level_name(int(level) if level.isdecimal() else float(level))
+            and level == spelling(int(level) if level.isdecimal() else float(level))
         )
         for level in levels
     )

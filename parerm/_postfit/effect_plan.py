@@ -271,7 +271,7 @@ class Planner:
         assert terms is not None
         if factor is not None:
             coded = factor.levels if len(terms) == len(factor.levels) else factor.coded
-            level = level_name(value)
+            level = factor.level_of(value)
             entries = {int(terms[coded.index(level)]): 1.0} if level in coded else {}
         elif len(terms) == 2:  # a boolean that stands in for the intercept
             entries = {int(terms[int(value)]): 1.0}
@@ -285,7 +285,7 @@ class Planner:
         value = pd.Timestamp(value) if isinstance(value, np.datetime64) else value
         wrong = f"at gives column {quoted(name)} the value {quoted(value)}"
         if (factor := self._schema.factors.get(name)) is not None:
-            if level_name(value) not in factor.levels:
+            if factor.position(value) < 0:
                 raise ValueError(f"{wrong}, but its levels are {listed(factor.levels)}.")
             return value
         if name in self._booleans:

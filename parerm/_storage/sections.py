@@ -7,11 +7,12 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import pandas as pd
 from msgspec.structs import asdict, replace
 
 from parerm._absorb.effects import Effects, FactorEffects
-from parerm._absorb.levels import Levels, as_labels
-from parerm._columns import level_name
+from parerm._absorb.levels import Levels, spellings
+from parerm._columns import as_labels, level_name, level_names
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
@@ -371,13 +372,17 @@ def _read_factor(record: records.AbsorbedFactor, place: str) -> FactorEffects:
     are_signs = limits is None or (len(limits) == size and np.isin(limits, (-1, 0, 1)).all())
     require(are_signs, f"{place}.limits", "a sign for each level")
     require(len(record.levels) == len(record.columns), f"{place}.levels", "a list for each column")
-    levels = Levels.of([labels(stored) for stored in record.levels])
+    columns = [labels(stored) for stored in record.levels]
+    levels, is_spelt = Levels.of(columns), False
+    if len(pd.unique(levels.keys)) < size:
+        levels, is_spelt = Levels.of(columns, spellings), True
     order = np.argsort(levels.keys, kind="stable")
     levels = levels.take(order)
     require((levels.keys[1:] != levels.keys[:-1]).all(), f"{place}.levels", "free of repeats")
     return FactorEffects(
         spec=record.columns,
         levels=levels,
+        naming=spellings if is_spelt else level_names,
         values=values[order],
         probe=None if probe is None else probe[order],
         limits=None if limits is None else limits[order],
