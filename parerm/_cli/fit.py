@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -82,7 +83,7 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
     type=click.IntRange(min=0),
     default=5,
     metavar="N",
-    help="Refuse if a level or class has fewer rows [5].",
+    help="Refuse if the sums pick out a group of fewer rows [5].",
 )
 @click.option(
     "--min-rows-per-term",
@@ -117,6 +118,7 @@ def share(files: tuple[str, ...], **flags: Any) -> None:
             job.refuse_other_model(at, flags)
             call = job.call_for_saved(at, files, flags)
             at.set_params(**_own_parameters(flags))
+        call = replace(call, listed=tuple(flags["features"] or ()))
         job.refuse_overwriting(flags["output"], call.X, *filter(None, [flags["at"]]))
         with replacing(flags["output"]) as file:
             limits = (flags["min_count"], flags["min_rows_per_term"])

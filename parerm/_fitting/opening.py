@@ -34,11 +34,13 @@ class Call:
     ----------
     arguments : by role, such as "y" or "offset", a vector, a column's name or None
     features : the columns to use, if not all that have no other role
+    listed : those that the user named one by one
     """
 
     X: object
     arguments: Mapping[str, object]
     features: tuple[str, ...] | None = None
+    listed: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, X: object, y: object, **roles: object) -> Call:

@@ -1,35 +1,35 @@
-"""A site's sums, and the refusal of those that would say too much of a few rows."""
+"""A site's sums."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import compress
 
 import numpy as np
 
 from parerm._atomic import replacing
-from parerm._columns import level_name
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Schema
-from parerm._data.uniting import AT_ONE_MODEL, parts_of, with_every_level
+from parerm._data.source import Source
+from parerm._data.uniting import AT_ONE_MODEL, with_every_level
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
+from parerm._files import FileTable
 from parerm._fitting import refusals
 from parerm._fitting.opening import Call, open_like, open_source
 from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
-from parerm._pooling import pooling
+from parerm._formula.variables import columns_of
+from parerm._pooling import disclosure, pooling
 from parerm._results.fitted import Fitted, SharedPoint, SiteSums
-from parerm._shard.moments import LevelCounts, count_levels
 from parerm._solvers.problem import Problem
 from parerm._solvers.refine import fit_ridged
 from parerm._solvers.sufficient import SufficientStatistics
 from parerm._storage import records
 from parerm._storage.file import write_share
-from parerm._text import counted, listed, quoted
+from parerm._text import counted, listed
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -65,9 +65,11 @@ def site_sums(
     settings = replace(settings, earlier=None)
     with single_blas_thread(), metered(settings.progress) as meter:
         source, coding = open_like(at, settings, call) if at else open_source(settings, call)
+        named = _named_columns(settings, source, call, at)
         decided: list[Schema] = []
 
         def recoded(schema: Schema) -> Schema:
+            disclosure.refuse_identifiers(schema, named | coding.asked_factors)
             decided.append(schema)
             return with_every_level(schema)
 
@@ -76,11 +78,13 @@ def site_sums(
         schema, full, engine = decided[-1], dataset.schema, dataset.engine
         if at is None:
             _refuse_own_constants(schema)
-        counts = engine.total("counting", count_levels, len(schema.classes or ()))
-        _refuse_small_groups(full, counts, min_count)
-        _refuse_many_terms(
-            schema, full, counts, settings, moments.target.mean.size, min_rows_per_term
+        tallies = disclosure.count_values(engine, full, min_count)
+        present = set(compress(full.terms, tallies.is_present)) & {*schema.terms}
+        n_terms = (len(present - {full.terms[0]}) + settings.fit_intercept) * max(
+            moments.target.mean.size - 1, 1
         )
+        disclosure.refuse_small_groups(engine, full, moments, tallies, min_count)
+        disclosure.refuse_many_terms(tallies, n_terms, min_rows_per_term)
         # Means, unlike a fit's usual centres, give the same share for any order of the rows.
         can_centre = (moments.is_dense | (moments.typical != 0)) & settings.fit_intercept
         centre = np.where(can_centre, moments.terms.mean, 0.0)
@@ -145,64 +149,14 @@ def _refuse_own_constants(schema: Schema) -> None:
         )
 
 
-def _refuse_small_groups(schema: Schema, counts: LevelCounts, least: int) -> None:
-    if counts.n_rows < least:
-        raise ValueError(
-            f"The share is refused, because it has fewer than {least} rows, and its sums would all "
-            "but show them. Add rows, or lower min_count (--min-count)."
-        )
-    groups = [
-        *zip(map(quoted, schema.terms), counts.not_zero, strict=True),
-        *_cells_with_zeros(schema, counts),
-        *zip(
-            (f"the class {quoted(level_name(c))}" for c in schema.classes or ()),
-            counts.classes,
-            strict=True,
-        ),
-    ]
-    small = [f"{name} ({count:g})" for name, count in groups if 1e-9 < count < least - 1e-9]
-    if small:
-        more = f" and {len(small) - 10:,} more" if len(small) > 10 else ""
-        raise ValueError(
-            f"The share is refused, because fewer than {least} rows have {', '.join(small[:10])}"
-            f"{more}, and its sums would all but show them. Merge rare levels, leave those rows "
-            "out, or lower min_count (--min-count)."
-        )
-
-
-def _cells_with_zeros(schema: Schema, counts: LevelCounts) -> Iterator[tuple[str, float]]:
-    """Of a column of 0 and 1, either value is a level, in interactions too."""
-    terms = parts_of(schema)
-    rows = {frozenset[str](): counts.n_rows, **dict(zip(terms, counts.not_zero, strict=True))}
-    is_binary = dict(zip(terms[1:], (counts.ones == counts.not_zero)[1:], strict=True))
-    for term in terms[1:]:
-        for zeros in _subsets({part for part in term if is_binary.get(frozenset([part]))})[1:]:
-            # By inclusion and exclusion, as a reader of the share could.
-            signs = {term - zeros | ones: (-1) ** len(ones) for ones in _subsets(zeros)}
-            if signs.keys() <= rows.keys():
-                names = (f"not {quoted(p)}" if p in zeros else quoted(p) for p in sorted(term))
-                yield " and ".join(names), sum(sign * rows[cell] for cell, sign in signs.items())
-
-
-def _subsets(parts: Collection[str]) -> list[frozenset[str]]:
-    return [
-        frozenset(c) for size in range(len(parts) + 1) for c in combinations(sorted(parts), size)
-    ]
-
-
-def _refuse_many_terms(
-    schema: Schema,
-    full: Schema,
-    counts: LevelCounts,
-    settings: Settings,
-    n_outputs: int,
-    least: float,
-) -> None:
-    present = {term for term, count in zip(full.terms, counts.not_zero, strict=True) if count}
-    n_terms = (len(present & {*schema.terms}) + settings.fit_intercept) * max(n_outputs - 1, 1)
-    if counts.n_rows < least * n_terms:
-        raise ValueError(
-            f"The share is refused, because {counts.n_rows:,.0f} rows are fewer than {least:g} for "
-            f"each of its {counted(n_terms, 'term')}, and its sums would all but show them. Use "
-            "fewer terms, or lower min_rows_per_term (--min-rows-per-term)."
-        )
+def _named_columns(settings: Settings, source: Source, call: Call, at: Fitted | None) -> set[str]:
+    """Those that the user chose, and that are no features merely by default."""
+    named = set(call.listed)
+    if isinstance(call.X, FileTable):
+        named.update(call.X._chosen or ())
+    if at is not None and at.report.method == "combine":  # as the first round's sites did
+        named.update(at.schema.factors)
+    if settings.formula is not None and (plan := source.roles.formula) is not None:
+        written = columns_of([value for v in settings.formula.variables for value in v.inputs])
+        named.update(n for n, v in plan.inputs("factor").items() if {*v.columns} <= {*written})
+    return named

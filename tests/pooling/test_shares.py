@@ -236,6 +236,7 @@ def test_a_site_that_is_missing_from_a_later_round_is_noticed():
 def test_a_group_of_under_five_rows_is_refused_by_default(column, value, named):
     def table(count):
         rows = make_site(0)
+        rows.loc[:4, ["ward", "smokes", "y"]] = ["a", False, 0]  # so that no cell is smaller
         rows[column] = rows[column] if column == "ward" else type(value)(not value)
         rows.loc[: count - 1, column] = value
         return rows

@@ -1,0 +1,351 @@
+"""The refusal of a share whose sums would say too much of a few rows.
+
+The sums are of each column and of each pair of columns. So they count the rows in every cell of two
+columns that have few values, and they sum over any group that some mixture of columns picks out.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from parerm._columns import level_name
+from parerm._data.schema import Schema
+from parerm._data.uniting import parts_of
+from parerm._design import Codes, Dense, Design, Part, Sparse
+from parerm._engine.shards import Engine
+from parerm._files.cells import _IDENTIFIER_NAME
+from parerm._shard.moments import Moments
+from parerm._shard.rows import Shard
+from parerm._shard.sums import Several
+from parerm._text import counted, listed, quoted
+from parerm._typing import Array
+
+# A count, a sum and a sum of squares give the counts of this many values.
+_MOST_COUNTED_VALUES = 3
+_FIRST_ROWS = 200
+_MOST_LISTED = 10
+_MOST_LEVELS, _MOST_CODES = 30, 10
+_CODE = re.compile(r"\D\d{3}|\d{5}|@")
+
+
+def refuse_identifiers(schema: Schema, asked: Collection[str]) -> None:
+    """A share lists every level, so a factor that may name people must be meant."""
+    for name, factor in schema.factors.items():
+        levels = factor.levels
+        are_codes = len(levels) > _MOST_CODES and all(map(_CODE.search, levels))
+        is_suspect = are_codes or len(levels) > _MOST_LEVELS or _IDENTIFIER_NAME.search(name)
+        if is_suspect and name not in asked:
+            raise ValueError(
+                f"The share is refused, because column {quoted(name)} may hold identifiers, and "
+                f"it would list all {len(levels):,}. Leave the column out, or name it in formula= "
+                "or categorical= (--formula, --categorical)."
+            )
+
+
+@dataclass(frozen=True)
+class Tallies:
+    """For each term and then the target, the rows of each value, or None if it has many values."""
+
+    counts: list[Counter[float] | None]
+    most_values: int
+
+    def __add__(self, other: Tallies) -> Tallies:
+        pairs = zip(self.counts, other.counts, strict=True)
+        both = (None if a is None or b is None else a + b for a, b in pairs)
+        few = [c if c is None or len(c) <= self.most_values else None for c in both]
+        return Tallies(few, self.most_values)
+
+    @property
+    def n_rows(self) -> float:
+        return sum((self.counts[0] or {}).values())
+
+    @property
+    def is_present(self) -> list[bool]:
+        return [counts is None or any(counts) for counts in self.counts[:-1]]
+
+
+def tally(shard: Shard, most_values: int) -> Tallies:
+    design, repeats = shard.design, _repeats(shard)
+    n_rows = float(repeats.sum())
+
+    def of(values: Array, by: Array) -> Counter[float] | None:
+        """The rows that are not given are 0."""
+        if len(np.unique(values[:_FIRST_ROWS])) > most_values:
+            return None
+        distinct, codes = np.unique(values, return_inverse=True)
+        if len(distinct) > most_values:
+            return None
+        counts = dict(zip(distinct.tolist(), np.bincount(codes, by).tolist(), strict=True))
+        return Counter(counts) + Counter({0.0: round(n_rows - by.sum(), 9)})
+
+    counts: list[Any] = [Counter({1.0: n_rows})] * design.n_terms
+    for part in design.parts:
+        if isinstance(part, Codes):
+            found: Any = (of(np.ones(1), n[None]) for n in part.rmatvec(repeats))
+        elif isinstance(part, Sparse):
+            columns = part.values.tocsc()
+            runs = map(slice, columns.indptr, columns.indptr[1:])
+            found = (of(columns.data[run], repeats[columns.indices[run]]) for run in runs)
+        else:
+            found = (of(column, repeats) for column in part.values.T)
+        for term, own in zip(part.terms, found, strict=True):
+            counts[term] = own
+    return Tallies([*counts, of(shard.target, repeats)], most_values)
+
+
+def count_values(engine: Engine, schema: Schema, least: int) -> Tallies:
+    most_values = max(_MOST_COUNTED_VALUES, min(least, _FIRST_ROWS), len(schema.classes or ()))
+    tallies: Tallies = engine.total("counting", tally, most_values)
+    return tallies
+
+
+def _repeats(shard: Shard) -> Array:
+    return np.ones(len(shard)) if shard.repeats is None else shard.repeats
+
+
+def refuse_small_groups(
+    engine: Engine, schema: Schema, moments: Moments, tallies: Tallies, least: int
+) -> None:
+    if tallies.n_rows < least:
+        raise ValueError(
+            f"The share is refused, because it has fewer than {least} rows, and its sums would all "
+            "but show them. Add rows, or lower min_count (--min-count)."
+        )
+    if least < 2:
+        return
+    _refuse(_rare_values(schema, tallies), least)
+    cells = _Cells.of(schema, tallies)
+    gram, by_outcome = engine.total("counting", _grams, cells, moments.terms.mean).items
+    _refuse(cells.small(by_outcome, least), least)
+    _refuse(_isolated_rows(engine, schema, gram, moments.terms.mean, least), least)
+
+
+def _is_small(counts: Any, least: int) -> Any:
+    return (counts > 1e-6) & (counts < least - 1e-6)
+
+
+def _refuse(groups: Iterator[tuple[str, float]], least: int) -> None:
+    small: list[str] = []
+    for name, count in groups:
+        if _is_small(count, least):
+            small.append(f"{name} ({count:g})")
+        if len(small) > _MOST_LISTED:
+            small[-1] = "and more"
+            break
+    if small:
+        raise ValueError(
+            f"The share is refused, because fewer than {least} rows have {', '.join(small)}, and "
+            "its sums would all but show them. Merge rare levels, leave those rows out, or lower "
+            "min_count (--min-count)."
+        )
+
+
+def _value_name(schema: Schema, term: int, value: float, values: Collection[float]) -> str:
+    """Of a term, or after the last term, of the target."""
+    if term == schema.n_terms:
+        classes = schema.classes
+        if classes and value == int(value):
+            return f"the class {quoted(level_name(classes[int(value)]))}"
+        return f"the target {value:g}"
+    name = quoted(schema.terms[term])
+    return f"{'not ' * (not value)}{name}" if set(values) <= {0, 1} else f"{name} = {value:g}"
+
+
+def _rare_values(schema: Schema, tallies: Tallies) -> Iterator[tuple[str, float]]:
+    for term, counts in enumerate(tallies.counts):
+        if counts is None:
+            continue
+        if len(counts) <= _MOST_COUNTED_VALUES or (term == schema.n_terms and schema.classes):
+            yield from ((_value_name(schema, term, v, counts), n) for v, n in counts.items())
+        else:
+            ((usual, n_usual),) = counts.most_common(1)
+            name = _value_name(schema, term, usual, counts)
+            yield f"other than {name}", tallies.n_rows - n_usual
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """Groups of rows that one term, or the columns of one interaction, tell apart.
+
+    Each term has a flag: that it has the higher of its two values, or else that it is not 0.
+
+    Attributes
+    ----------
+    lows : the value of each term at which its flag is not set
+    products : for an interaction of two-valued numbers, the terms whose flags make its own
+    signs : each group's indicator, as a sum of flags
+    outcomes : the name of each target's value that is counted. None stands for any but 0.
+    are_discrete : whether the meat, too, is a sum over few cells, and so counts their outcomes
+    """
+
+    lows: Array
+    products: dict[int, list[int]]
+    names: list[str]
+    signs: Any
+    outcomes: dict[float | None, str]
+    are_discrete: bool
+
+    @classmethod
+    def of(cls, schema: Schema, tallies: Tallies) -> _Cells:
+        *values, targets = (sorted(counts or ()) for counts in tallies.counts)
+        terms = [frozenset[str](), *parts_of(schema)[1:]]
+        position = {term: j for j, term in enumerate(terms)}
+        two_valued = {
+            p: j for j, t in enumerate(terms) if len(t) == 1 < len(values[j]) < 3 for p in t
+        }
+        levels = {f"{name}[{v}]" for name, f in schema.factors.items() for v in f.levels}
+
+        def name(part: str, is_high: bool) -> str:
+            if (j := two_valued.get(part)) is None:
+                return quoted(part)
+            return _value_name(schema, j, values[j][is_high], values[j])
+
+        groups: dict[str, dict[int, int]] = {}
+        products = {}
+        for j, term in list(enumerate(terms))[1:]:
+            is_cell = term <= two_valued.keys()
+            if is_cell and len(term) > 1 and any(values[two_valued[p]] != [0, 1] for p in term):
+                products[j] = [two_valued[part] for part in term]
+            for unset in _subsets(term - levels if is_cell else ()):
+                # By inclusion and exclusion, as a reader of the share could.
+                signs = {term - unset | some: (-1) ** len(some) for some in _subsets(unset)}
+                if signs.keys() <= position.keys():
+                    label = " and ".join(name(part, part not in unset) for part in sorted(term))
+                    groups[label] = {position[cell]: sign for cell, sign in signs.items()}
+        matrix: Any = sparse.lil_array((len(groups), len(terms)))
+        for row, own in enumerate(groups.values()):
+            matrix[row, list(own)] = list(own.values())
+        is_counted = bool(targets) and (schema.classes is not None or len(targets) <= 2)
+        outcomes: dict[float | None, str] = {0.0: "", None: "a target other than 0"}
+        if is_counted:
+            outcomes = {v: _value_name(schema, len(terms), v, targets) for v in targets}
+        lows = np.array([own[0] if len(own) == 2 else 0.0 for own in values])
+        are_discrete = is_counted and all(0 < len(own) <= _MOST_COUNTED_VALUES for own in values)
+        return cls(lows, products, list(groups), matrix.tocsr(), outcomes, are_discrete)
+
+    def flags(self, design: Design) -> Design:
+        """With the flags of the ``products`` after the terms."""
+        parts: list[Part] = []
+        for part in design.parts:
+            lows = self.lows[part.terms]
+            if isinstance(part, Dense):
+                part = Dense((part.values != lows).astype(np.float64), part.terms)
+            elif isinstance(part, Sparse):
+                centred = part.ready(self.lows, np.empty(0)).values
+                part = Sparse((centred != 0).astype(np.float64), part.terms)
+            parts.append(part)
+        flags, n_terms = Design(design.n_rows, design.n_terms, tuple(parts)), design.n_terms
+        if not self.products:
+            return flags
+        made = [flags.columns(np.array(own)).prod(axis=1) for own in self.products.values()]
+        extra = Sparse(sparse.csr_array(np.column_stack(made)), n_terms + np.arange(len(made)))
+        parts.insert(design.dense is not None, extra)
+        return Design(design.n_rows, n_terms + len(made), tuple(parts))
+
+    def small(self, by_outcome: Array, least: int) -> Iterator[tuple[str, float]]:
+        """From the flags' Gram matrix for each outcome."""
+        own = np.arange(len(self.lows))
+        own[list(self.products)] = len(own) + np.arange(len(self.products))
+
+        def crossed(gram: Array) -> Array:
+            return np.asarray(self.signs @ (self.signs @ gram[np.ix_(own, own)]).T)
+
+        def pairs(counts: Array, *more: str) -> Iterator[tuple[str, float]]:
+            for j, k in np.argwhere(np.triu(_is_small(counts, least), 1)):
+                yield " and ".join([self.names[j], self.names[k], *more]), counts[j, k]
+
+        total = crossed(by_outcome.sum(axis=0))
+        yield from zip(self.names, total.diagonal(), strict=True)
+        if _is_small(total.diagonal(), least).any():
+            return
+        yield from pairs(total)
+        for outcome, gram in zip(self.outcomes.values(), by_outcome, strict=True):
+            if outcome:
+                counts = self.signs @ gram[0, own]
+                yield outcome, gram[0, 0]
+                yield from zip((f"{n} and {outcome}" for n in self.names), counts, strict=True)
+                yield from pairs(crossed(gram), outcome) if self.are_discrete else ()
+
+
+def _subsets(parts: Collection[str]) -> list[frozenset[str]]:
+    return [
+        frozenset(c) for size in range(len(parts) + 1) for c in combinations(sorted(parts), size)
+    ]
+
+
+def _grams(shard: Shard, cells: _Cells, mean: Array) -> Several:
+    """Of the centred terms, and for each outcome of their flags."""
+    gram, size = np.zeros((len(mean), len(mean))), len(mean) + len(cells.products)
+    by_outcome, scratch = np.zeros((len(cells.outcomes), size, size)), shard.design.scratch()
+    for block in shard.blocks(_centre(shard, mean)):
+        block.design.add_gram(_repeats(block), gram, scratch)
+    for block in shard.blocks():
+        flags = cells.flags(block.design)
+        for value, own in zip(cells.outcomes, by_outcome, strict=True):
+            rows = np.flatnonzero(block.target != 0 if value is None else block.target == value)
+            if len(rows):
+                flags.take(rows).add_gram(_repeats(block)[rows], own, scratch)
+    return Several([gram, by_outcome])
+
+
+def _centre(shard: Shard, mean: Array) -> Array:
+    centre = np.zeros(len(mean))
+    if (dense := shard.design.dense) is not None:
+        centre[dense.terms] = mean[dense.terms]
+    return centre
+
+
+def _isolated_rows(
+    engine: Engine, schema: Schema, gram: Array, mean: Array, least: int
+) -> Iterator[tuple[str, float]]:
+    """A few rows on which alone some mixture of the terms is not 0, such as a difference of two.
+
+    Each of k such rows that are alike has a leverage of at least 1 / k.
+    """
+    sizes = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1.0))
+    variances, axes = np.linalg.eigh(gram / np.outer(sizes, sizes))
+    kept = variances > 1e-11 * variances[-1]
+    whitener = axes[:, kept] / np.sqrt(variances[kept])
+    lowest = 1.0 / (least - 1) - 1e-6
+    found = engine.total("counting", _high_leverage, mean, whitener / sizes[:, None], lowest)
+    if not found:
+        return
+    rows, repeats = map(np.concatenate, zip(*found, strict=True))
+    shares, mixtures = np.linalg.eigh((rows.T * repeats) @ rows)
+    mixtures = mixtures[:, shares > 1.0 - 1e-6]  # those that are 0 on all other rows
+    within = rows @ mixtures
+    for row in within[np.square(within).sum(axis=1) >= lowest]:
+        count = repeats[np.abs(within @ row) > 1e-3 * (row @ row)].sum()
+        if _is_small(count, least):
+            parts = np.abs(whitener @ mixtures @ row)[1:]
+            terms = [schema.terms[1 + j] for j in np.flatnonzero(parts >= 0.1 * parts.max())]
+            yield f"an unusual mixture of {listed(terms)}", count
+            return
+
+
+def _high_leverage(
+    shard: Shard, mean: Array, whitener: Array, lowest: float
+) -> list[tuple[Array, Array]]:
+    found = []
+    for block in shard.runs(max(2**20 // len(whitener), 1), _centre(shard, mean)):
+        rows = block.design.matvec(whitener)
+        if (is_high := np.einsum("ij,ij->i", rows, rows) >= lowest).any():
+            found.append((rows[is_high], _repeats(block)[is_high]))
+    return found
+
+
+def refuse_many_terms(tallies: Tallies, n_terms: int, least: float) -> None:
+    if tallies.n_rows < least * n_terms:
+        raise ValueError(
+            f"The share is refused, because {tallies.n_rows:,.0f} rows are fewer than {least:g} "
+            f"for each of its {counted(n_terms, 'term')}, and its sums would all but show them. "
+            "Use fewer terms, or lower min_rows_per_term (--min-rows-per-term)."
+        )
