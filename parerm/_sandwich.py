@@ -8,12 +8,12 @@ minimiser. All of it is computed in whitened coordinates, where H is the identit
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy import linalg
 from scipy.linalg import lapack
 
+from parerm._cached import cached_property
 from parerm._design import Basis
 from parerm._typing import Array
 
@@ -21,6 +21,7 @@ from parerm._typing import Array
 _MOST_INFLATION = 1e5
 # M is singular along a level with one row, or a separated term; this much of H stands in.
 MEAT_RIDGE = 1e-8
+_JITTERS, _SMALLER_JITTERS = (0.0, *np.logspace(-13, 3, 9)), np.logspace(-14, 2, 9)
 _NOT_CONVEX = "The loss's second derivative is negative or not finite on these rows."
 
 
@@ -43,7 +44,7 @@ class Bread:
         """Factorise a matrix on the basis's free coefficients, with a positive diagonal."""
         scale = 1.0 / np.sqrt(gram.diagonal())
         unit = gram * scale * scale[:, None]
-        for jitter in (0.0, *np.logspace(-13, 3, 9)):
+        for jitter in _JITTERS:
             root = _inverse_root(unit, jitter)
             if root is not None:
                 ill_conditioned = np.einsum("ij,ij->j", root, root) > _MOST_INFLATION
@@ -123,7 +124,7 @@ class Border:
 def factorise(matrix: Array) -> Array:
     """Cholesky's upper triangle, after adding the least to the diagonal that rounding requires."""
     diagonal = np.abs(matrix.diagonal())
-    for jitter in np.logspace(-14, 2, 9):
+    for jitter in _SMALLER_JITTERS:
         upper, failed = lapack.dpotrf(matrix + np.diag(jitter * diagonal + 1e-300))
         if not failed and np.isfinite(upper.diagonal()).all():
             return np.asarray(upper)
@@ -201,7 +202,7 @@ class Sandwich:
         if not (self.dispersion > 0 and np.isfinite(self.dispersion)):
             return np.inf
         if self.has_meat:
-            whitened = linalg.solve_triangular(self._ridged_root, whitened, "T", check_finite=False)
+            whitened = lapack.dtrtrs(self._ridged_root, whitened, trans=1)[0]
         return float(np.sqrt(np.dot(whitened, whitened) / self.dispersion))
 
     def share_of_meat(self, diagonal: Array) -> float:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from parerm._absorb.levels import compact
+from parerm._cached import cached_property
 from parerm._kernels import allows_compiled, levels
 from parerm._typing import Array
 

@@ -10,7 +10,6 @@ levels: at 4 rows, it takes a logit's slope of 2 to 1.1.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -20,6 +19,7 @@ from parerm._absorb.cell_graph import sum_levels
 from parerm._absorb.panel import Panel
 from parerm._absorb.panel_newton import Assessment, Columns
 from parerm._absorb.panel_sweeps import columns_by_block
+from parerm._cached import cached_property
 from parerm._sandwich import unit_rows
 from parerm._shard.rows import Shard
 from parerm._solvers.newton import descend

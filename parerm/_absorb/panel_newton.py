@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,6 +17,7 @@ from parerm._absorb.elimination import RIDGE, Eliminator, Solved
 from parerm._absorb.panel_loading import Loaded
 from parerm._absorb.panel_sweeps import Sweep, Swept, Totals
 from parerm._absorb.slope_basis import Orthogonal, aliased_norms
+from parerm._cached import cached_property
 from parerm._shard.moments import Moments
 from parerm._solvers.newton import Iterate
 from parerm._solvers.objective import Objective

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from parerm._cached import cached_property
 from parerm._covariance.estimate import Covariance, checked_counts, warn_of_few_curved_rows
 from parerm._covariance.influence import Influence, LeverageSample
 from parerm._covariance.meats import MeatSums, eigenpairs, inflation
@@ -190,7 +191,7 @@ class _Units:
         flat = self.vectors.reshape(-1, len(columns)) @ columns
         return np.asarray(flat.reshape(*self.leverages.shape, columns.shape[1]))
 
-    @property
+    @cached_property
     def seen(self) -> Array:
         """The variance that the adjusted residuals show along each eigenvector."""
         is_seen = inflation(self.leverages, 1.0) > 0
@@ -202,23 +203,22 @@ def _by_leverage(
 ) -> _Found:
     size, is_clustered = len(contrasts), influence.n_ways > 0
     root, batches = (
-        _cluster_units(influence, sample) if is_clustered else _row_units(influence, sample)
+        _cluster_units(influence, sample) if is_clustered else (None, _row_units(influence, sample))
     )
-    inverse = np.linalg.inv(root)
-    contrasts = root.T @ contrasts
+    inverse = None if root is None else np.linalg.inv(root)
+    contrasts = contrasts if root is None else root.T @ contrasts
     # What the sample has not drawn gets the common factor.
     common = _common_factor(influence) * (not sample.is_whole)
     meat, pinned = common * plain.outer, [np.empty((0, size))]
     for units in batches:
         factors, scores = inflation(units.leverages, 0.5), units.scores.copy()
-        along = np.einsum("gak,gk->ga", units.vectors, scores[:, :size] @ root)
-        scores[:, :size] += (
-            np.einsum("gak,ga->gk", units.vectors, (factors - 1.0) * along) @ inverse
-        )
-        meat = meat + (scores.T * units.counts) @ scores
+        along = np.einsum("gak,gk->ga", units.vectors, _times(scores[:, :size], root))
+        added = np.einsum("gak,ga->gk", units.vectors, (factors - 1.0) * along)
+        scores[:, :size] += _times(added, inverse)
+        meat = meat + _gram(scores, units.counts)
         if common:
-            meat -= common * (units.scores.T * units.counts) @ units.scores
-        pinned.append(units.vectors[factors == 0] @ inverse)
+            meat -= _gram(units.scores, common * units.counts)
+        pinned.append(_times(units.vectors[factors == 0], inverse))
     loadings, covariations = _covariations(batches, contrasts)
     found = _Found(
         cov_type="CR2" if is_clustered else "HC2",
@@ -229,6 +229,16 @@ def _by_leverage(
         covariations=covariations,
     )
     return found if sample.has_all_leverage else _with_dummies(influence, found, contrasts)
+
+
+def _times(rows: Array, matrix: Array | None) -> Array:
+    return rows if matrix is None else np.asarray(rows @ matrix)
+
+
+def _gram(rows: Array, weights: Array) -> Array:
+    # With the same array on both sides, BLAS forms one triangle only.
+    scaled = rows * np.sqrt(weights)[:, None]
+    return np.asarray(np.dot(scaled.T, scaled))
 
 
 def _with_dummies(influence: Influence, found: _Found, contrasts: Array) -> _Found:
@@ -248,42 +258,47 @@ def _with_dummies(influence: Influence, found: _Found, contrasts: Array) -> _Fou
     return replace(found, meat=sums.outer, df=df, unseen=linalg.orth(contrasts[:, is_unseen]))
 
 
-def _pieces(influence: Influence, sample: LeverageSample) -> tuple[Array, Array, Array, Array]:
-    """For each row: A with its Hessian A'A, its centred score, its repeats and its variance."""
-    designs, scores, counts, variances = [], [], [], []
+def _pieces(influence: Influence, sample: LeverageSample) -> Iterator[tuple[Array, ...]]:
+    """For runs of rows: each one's A with its Hessian A'A, centred score, repeats and variance."""
     # A sampling weight multiplies a row's noise as well as its curvature. Trials do not.
     is_sampling = not family_of(influence.objective.model.loss).takes_labels or not any(
         (run.rows.target % 1).any() for run in sample.runs
     )
-    for run in sample.runs:
+    repeats = [
+        np.ones(len(run.rows)) if run.rows.repeats is None else run.rows.repeats
+        for run in sample.runs
+    ]
+    variances = [run.shares / own for run, own in zip(sample.runs, repeats, strict=True)]
+    most = max(own.max() for own in variances)
+    for run, counts, variance in zip(sample.runs, repeats, variances, strict=True):
         if run.columns.shape[1] == 1:
-            roots = np.sqrt(run.curvatures.clip(min=0))
-            designs.append(roots * run.columns)
+            design = np.sqrt(run.curvatures.clip(min=0)) * run.columns
         else:
             values, vectors = np.linalg.eigh(run.curvatures)
-            designs.append((np.sqrt(values.clip(min=0))[:, None] * vectors).mT @ run.columns)
-        scores.append(run.values() - np.outer(run.shares, influence.mean_score))
-        counts.append(np.ones(len(run.rows)) if run.rows.repeats is None else run.rows.repeats)
-        variances.append(run.shares / counts[-1] if is_sampling else np.ones(len(run.rows)))
-    design, score, count, variance = map(np.concatenate, (designs, scores, counts, variances))
-    return design, score, count, variance / variance.max()
+            design = (np.sqrt(values.clip(min=0))[:, None] * vectors).mT @ run.columns
+        scores = run.values()
+        scores -= np.outer(run.shares, influence.mean_score)
+        yield design, scores, counts, variance / most if is_sampling else np.ones(len(counts))
 
 
-def _row_units(influence: Influence, sample: LeverageSample) -> tuple[Array, list[_Units]]:
-    design, scores, counts, variances = _pieces(influence, sample)
-    design /= np.sqrt(counts)[:, None, None]
-    scores /= counts[:, None]
-    size, batches = design.shape[2], []
-    step = len(design) if design.shape[1] == 1 else max(DENSE_CELLS // size**2, 1)
-    for rows in (slice(start, start + step) for start in range(0, len(design), step)):
-        leverages, vectors = eigenpairs(design[rows])
-        batches.append(_Units(leverages, vectors.mT, scores[rows], counts[rows], variances[rows]))
-    return np.eye(size), batches
+def _row_units(influence: Influence, sample: LeverageSample) -> list[_Units]:
+    batches = []
+    for design, scores, counts, variances in _pieces(influence, sample):
+        scores /= counts[:, None]
+        step = len(design) if design.shape[1] == 1 else max(DENSE_CELLS // design.shape[2] ** 2, 1)
+        for rows in (slice(start, start + step) for start in range(0, len(design), step)):
+            leverages, vectors = eigenpairs(design[rows])
+            leverages /= counts[rows, None]
+            batches.append(
+                _Units(leverages, vectors.mT, scores[rows], counts[rows], variances[rows])
+            )
+    return batches
 
 
 def _cluster_units(influence: Influence, sample: LeverageSample) -> tuple[Array, list[_Units]]:
     """In the coordinates of a root that whitens the sample's own Hessian, so that 1 stays 1."""
-    design, scores, counts, variances = _pieces(influence, sample)
+    pieces = zip(*_pieces(influence, sample), strict=True)
+    design, scores, counts, variances = map(np.concatenate, pieces)
     keys, members = membership(np.concatenate([run.rows.clusters for run in sample.runs]))
     size = design.shape[2]
     flat = design.reshape(-1, size)
@@ -345,8 +360,9 @@ def _satterthwaite(batches: list[_Units], contrasts: Array) -> Array:
     """
     trace, squares, bound = np.zeros((3, contrasts.shape[1]))
     for units in batches:
-        shown = (units.seen * units.design_effects)[..., None] * np.square(units.along(contrasts))
-        own = shown.sum(axis=1)
+        shown = np.square(units.along(contrasts))
+        shown *= (units.seen * units.design_effects)[..., None]
+        own = _by_unit(shown)
         trace += units.counts @ own
         squares += units.counts @ np.square(own)
         bound += _across_bound(units, shown)
@@ -358,8 +374,14 @@ def _satterthwaite(batches: list[_Units], contrasts: Array) -> Array:
     return np.asarray(np.divide(trace**2, squares + bound, np.ones(len(trace)), where=squares > 0))
 
 
+def _by_unit(values: Array) -> Array:
+    return values[:, 0] if values.shape[1] == 1 else np.asarray(values.sum(axis=1))
+
+
 def _across_bound(units: _Units, shown: Array) -> Array:
     weights = (inflation(units.leverages, 1.0), units.leverages)
+    if shown.shape[1] == 1:
+        return np.asarray(units.counts * np.multiply(*weights)[:, 0] @ np.square(shown[:, 0]))
     first, second = (np.einsum("ga,gaj->gj", own, shown) for own in weights)
     return np.asarray(units.counts @ (first * second))
 
@@ -370,7 +392,7 @@ def _across_units(batches: list[_Units], contrast: Array) -> float:
         ratios = units.leverages.clip(min=0) * inflation(units.leverages, 1.0)
         scales = np.sqrt(units.seen * units.design_effects * ratios)
         shared = np.einsum("gak,ga->gk", units.vectors, scales * units.along(contrast)[..., 0])
-        gram += (shared.T * units.counts) @ shared
+        gram += _gram(shared, units.counts)
         own += units.counts @ np.square(np.einsum("gk,gk->g", shared, shared))
     return max(float(np.square(gram).sum()) - own, 0.0)
 
@@ -386,10 +408,10 @@ def _covariations(batches: list[_Units], contrasts: Array) -> tuple[Array, Array
     for units in batches:
         columns = np.sqrt(units.seen)[..., None] * units.along(axes)
         squares = np.square(columns)
-        own = squares.sum(axis=1)
+        own = _by_unit(squares)
         trace += units.counts @ own
         across += _across_bound(units, squares)
-        products = (own.T * units.counts) @ own
+        products = _gram(own, units.counts)
         if columns.shape[1] == 1 or len(own) * total.size > _MOST_PRODUCTS:  # then a bound
             total += 2.0 * products
         else:

@@ -23,6 +23,8 @@ from parerm._typing import Array
 from parerm.losses._family import family_of
 
 MOST_SHARD_BYTES = 200e6
+# A run's scores stay in the cache.
+_RUN_CELLS = 100_000
 # A leverage this close to 1 is 1: the row or cluster is fitted exactly, whatever its targets.
 _LEAST_LEFT = 1e-9
 # Satterthwaite's degrees of freedom take a number for every three terms.
@@ -98,7 +100,7 @@ class ShardScorer:
     def __call__(self, shard: Shard) -> Iterator[Scores]:
         model = self.model
         coef = self.directions.reshape(len(model.centre), -1)
-        n_rows = max(DENSE_CELLS // (coef.shape[1] + 1), 256)
+        n_rows = max(_RUN_CELLS // (coef.shape[1] + 1), 256, coef.shape[1])
         for rows in model.cut(shard.runs(n_rows, model.centre)):
             eta, extra = rows.predictor(model.shaped(self.theta)), None
             if self.has_extra and (own := family_of(model.loss).extra) is not None:

@@ -17,7 +17,8 @@ from parerm._fitting.defaults import is_wide
 from parerm._penalty import Penalty
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
-from parerm._solvers.problem import Goal, Problem
+from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.refine import refine
 from parerm._solvers.route import choose_route
 from parerm._solvers.sampled import draw_sample, sample_problem
@@ -51,12 +52,15 @@ def with_estimated_delta(problem: Problem, tol: float) -> Problem:
         delta, own = _settled(own.with_penalty(Penalty(np.zeros(size))), delta, tol)
     if isinstance(problem, AbsorbedProblem) and isinstance(own, AbsorbedProblem):
         problem = replace(problem, warm=own.warm)
+    elif not (own.is_sample or is_penalised) and objective.warm is None:
+        problem = replace(problem, objective=replace(objective, warm=own.objective.warm))
     return _at_delta(problem, delta)
 
 
 def _settled(problem: Problem, delta: float, tol: float) -> tuple[float, Problem]:
     """Delta, and the problem with its last fit as a start."""
     goal, first = Goal(tol=max(tol, 1e-8), max_iter=100, is_quiet=True), delta
+    solution = None
     for _ in range(_MOST_FITS):
         problem = _at_delta(problem, delta)
         if isinstance(problem, AbsorbedProblem):
@@ -65,7 +69,7 @@ def _settled(problem: Problem, delta: float, tol: float) -> tuple[float, Problem
             engine = problem.loaded.panels.with_table(columns.table[:, :1])
             parts = engine.gather("scale", _panel_residuals, columns.coef[:, :1])
         else:
-            solution = refine(problem, replace(choose_route(problem, "refine"), polish=False), goal)
+            solution = _refined(problem, goal, solution)
             problem = problem.starting_from(solution)
             parts = problem.engine.gather(
                 "scale", _residuals, problem.objective.model, solution.theta
@@ -79,6 +83,16 @@ def _settled(problem: Problem, delta: float, tol: float) -> tuple[float, Problem
     # Where over half of the rows can be fitted exactly, the median only keeps falling.
     is_falling = delta < 0.99 * last
     return _by_mean(np.abs(residuals), weights) if is_falling else delta, problem
+
+
+def _refined(problem: Problem, goal: Goal, last: Solution | None) -> Solution:
+    """A fit at a nearby delta has found the rank, and is near enough for Newton's steps."""
+    if last is not None and last.sandwich is not None and not last.separated.any():
+        basis = last.sandwich.bread.basis
+        here = ExactCurvature.at(problem.with_free(basis.free), goal, last.theta, basis, meat=True)
+        if (solution := here.solved()).converged:
+            return solution
+    return refine(problem, replace(choose_route(problem, "refine"), polish=False), goal)
 
 
 def _at_delta(problem: Problem, delta: float) -> Problem:

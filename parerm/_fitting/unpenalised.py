@@ -1,6 +1,7 @@
 """A ridge fit's model without its penalty, from which its tests and intervals come.
 
-One Newton step from the fit's own sums gives it where that is exact enough, and a refit elsewhere.
+One Newton step from the fit's own sums gives it where that is exact enough. Otherwise the rows that
+the step moves are fitted again, and only if those are many are all.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from parerm._penalty import Penalty
 from parerm._results.fitted import REFIT, Estimates, Fitted, Unpenalised, probes_of
 from parerm._results.report import statistics_of, with_pearson
 from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.moved_rows import refit_moved_rows
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.route import is_small
@@ -97,7 +99,12 @@ def _unpenalised(
     tol = settings.tol * (_LOOSE_TOL if is_dear else _STEP_TOL)
     if step is not None and step.error(fitted) <= tol:
         return step.taken(fitted, prepared)
-    if step is not None and (prepared is None or not prepared.problem.engine.is_cached):
+    is_cached = prepared is not None and prepared.problem.engine.is_cached
+    if step is not None and prepared is not None and (is_dear or not is_cached):
+        refit = _of_moved_rows(settings, fitted, prepared, step)
+        if refit is not None:
+            return _concluded(settings, prepared, *refit, step)
+    if step is not None and not is_cached:
         # A rare level may be separated, and showing that would take dozens of reads.
         rest, unseen = step.without_rare_levels()
         if unseen.size and rest.error(fitted, minds_leverages=False) <= tol:
@@ -107,7 +114,7 @@ def _unpenalised(
             return step.taken(replace(fitted, estimates=estimates), prepared)
     if prepared is None:
         raise ValueError(_NO_ROWS)
-    return _refitted(settings, prepared, solution, step)
+    return _concluded(settings, prepared, *_of_all_rows(settings, prepared, solution, step), step)
 
 
 @dataclass(frozen=True)
@@ -311,30 +318,62 @@ class _UntilSeparated(ExactCurvature):
         return family.takes_labels and not moments.targets.lowest and is_right
 
 
-def _refitted(
+def _by_newton(problem: Problem, settings: Settings) -> Solution:
+    objective = problem.objective
+    assert objective.warm is not None
+    goal = Goal(tol=settings.tol, max_iter=settings.max_iter, needs_sandwich=True, is_quiet=True)
+    basis = Basis.identity(objective.free)
+    end = _UntilSeparated.at(problem, goal, objective.warm, basis, meat=True).descended(1)
+    if end.is_final:
+        raise ValueError(_SEPARATED)
+    return end.solution(1)
+
+
+def _suits_newton(problem: Problem) -> bool:
+    is_likelihood = family_of(problem.objective.model.loss).is_likelihood
+    return is_likelihood and not isinstance(problem, AbsorbedProblem)
+
+
+def _of_moved_rows(
+    settings: Settings, fitted: Fitted, prepared: Prepared, step: _Step
+) -> tuple[Problem, Solution] | None:
+    is_named = not fitted.has_default_errors and COV_TYPES[fitted.cov_type or ""].leverage_power
+    errors_read = (is_named or fitted.report.n_clusters) and not prepared.problem.engine.is_cached
+    if errors_read or not _suits_newton(prepared.problem):
+        return None
+    problem, start = _without_penalty(prepared.problem, step.solution, step), step.solution
+    tol = settings.tol * _STEP_TOL
+    most_move = tol * step.change / (step.error(fitted, minds_leverages=False) or 1.0) or np.inf
+    solution = refit_moved_rows(
+        problem,
+        step.objective,
+        start,
+        step.along(start.theta),
+        most_move,
+        partial(_by_newton, settings=settings),
+    )
+    return None if solution is None or not solution.converged else (problem, solution)
+
+
+def _of_all_rows(
     settings: Settings, prepared: Prepared, penalised: Solution, step: _Step | None
-) -> Unpenalised:
+) -> tuple[Problem, Solution]:
     problem = _without_penalty(prepared.problem, penalised, step)
-    objective, is_cached = problem.objective, problem.engine.is_cached
-    prepared = replace(prepared, problem=problem, alpha=0.0)
-    tol = settings.tol * (1.0 if is_cached else _LOOSE_TOL)
+    if step and problem.engine.is_cached and _suits_newton(problem):
+        return problem, _by_newton(problem, settings)
+    tol = settings.tol * (1.0 if problem.engine.is_cached else _LOOSE_TOL)
     settings = replace(
         settings, strength=Strength(0.0, on_sum=False), method="refine", tol=tol, may_polish=False
     )
-    is_absorbed = isinstance(problem, AbsorbedProblem)
-    if step and is_cached and family_of(objective.model.loss).is_likelihood and not is_absorbed:
-        assert objective.warm is not None
-        goal = Goal(tol=tol, max_iter=settings.max_iter, needs_sandwich=True, is_quiet=True)
-        basis = Basis.identity(objective.free)
-        end = _UntilSeparated.at(problem, goal, objective.warm, basis, meat=True).descended(1)
-        if end.is_final:
-            raise ValueError(_SEPARATED)
-        solution = end.solution(1)
-    else:
-        solution = solve(settings, prepared)
+    return problem, solve(settings, replace(prepared, problem=problem, alpha=0.0))
+
+
+def _concluded(
+    settings: Settings, prepared: Prepared, problem: Problem, solution: Solution, step: _Step | None
+) -> Unpenalised:
     if solution.is_complete or not solution.converged:
         raise ValueError(_SEPARATED if solution.is_complete else _UNCONVERGED)
-    prepared = prepared.at(solution)
+    prepared = replace(prepared, problem=problem, alpha=0.0).at(solution)
     objective = prepared.problem.objective
     if solution.n_fitted(objective) >= objective.moments.targets.n_observations * max(
         objective.model.n_outputs - 1, 1

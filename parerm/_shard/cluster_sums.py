@@ -21,7 +21,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 def membership(clusters: Array) -> tuple[Array, sparse.csr_array]:
     """The distinct clusters, and a row for each with a 1 at each of its members."""
-    distinct, codes = np.unique(clusters, return_inverse=True)
+    codes, distinct = pd.factorize(clusters, sort=True)
     entries = (np.ones(len(codes)), codes, np.arange(len(codes) + 1))
     return distinct, sparse.csc_array(entries, shape=(len(distinct), len(codes))).tocsr()
 
@@ -119,11 +119,14 @@ def cluster_gradients(shard: Shard, model: Model, theta: Array) -> ClusterSums:
     """The shard's part of each cluster's gradient."""
     q, n_terms = model.n_outputs, shard.design.n_terms
     term_major = np.arange(q * n_terms).reshape(q, n_terms).T.ravel()
-    parts = []
+    parts, is_dense = [], not shard.design.without_dense().parts
     for block in shard.blocks(model.centre):
         assert block.clusters is not None
         shares = block.shares(model.total_weight)
         gradients = model.loss.gradient(block.target, block.predictor(model.shaped(theta)))
+        if is_dense and q == 1:
+            parts.append(_of_dense_rows(block, shares * gradients, shares))
+            continue
         for crossing, clusters in crossings_of(block.clusters):
             keys, members = membership(clusters)
             sums = [
@@ -138,14 +141,40 @@ def cluster_gradients(shard: Shard, model: Model, theta: Array) -> ClusterSums:
     return ClusterSums.empty(len(theta)).merged(*parts)
 
 
+def _of_dense_rows(block: Shard, residuals: Array, shares: Array) -> ClusterSums:
+    assert block.clusters is not None
+    dense, parts = block.design.dense, []
+    for crossing, keys, codes in _coded(block.clusters):
+        sums = np.empty((len(keys), block.design.n_terms))
+        sums[:, 0] = np.bincount(codes, residuals)
+        if dense is not None:
+            sums[:, dense.terms] = _summing(codes, len(keys), residuals) @ dense.values
+        parts.append((keys, crossing, np.bincount(codes, shares), sums))
+    return _end_to_end(parts)
+
+
 def by_cluster(clusters: Array, values: Array, shares: Array | None = None) -> ClusterSums:
     """The sums of ``values``, which has a row for each row, and of the rows' shares if given."""
-    parts, ones = [], np.ones(len(values))
+    parts = []
+    for crossing, keys, codes in _coded(clusters):
+        totals = np.zeros(len(keys)) if shares is None else np.bincount(codes, shares, len(keys))
+        sums = _summing(codes, len(keys), np.ones(len(codes))) @ values
+        parts.append((keys, crossing, totals, sums))
+    return _end_to_end(parts)
+
+
+def _coded(clusters: Array) -> Iterator[tuple[Array, Array, Array]]:
+    """For each crossing: its mask and its key for each cluster, and each row's cluster."""
     for crossing, own in crossings_of(clusters):
         codes, keys = pd.factorize(own)
-        entries = (ones, codes, np.arange(len(codes) + 1))
-        sums = sparse.csc_array(entries, shape=(len(keys), len(codes))) @ values
-        totals = np.zeros(len(keys)) if shares is None else np.bincount(codes, shares, len(keys))
-        parts.append((keys, np.full(len(keys), crossing, np.uint8), totals, sums))
+        yield np.full(len(keys), crossing, np.uint8), keys, codes
+
+
+def _summing(codes: Array, n_clusters: int, weights: Array) -> sparse.csc_array:
+    entries = (weights, codes, np.arange(len(codes) + 1))
+    return sparse.csc_array(entries, shape=(n_clusters, len(codes)))
+
+
+def _end_to_end(parts: list[tuple[Array, Array, Array, Array]]) -> ClusterSums:
     # The keys of different crossings differ, so there is nothing to merge.
     return ClusterSums(*map(np.concatenate, zip(*parts, strict=True)))

@@ -275,6 +275,9 @@ def _sums(
             plan = plan._replace(in_floats=False)
         for total, part in zip(sums, own, strict=True):
             total += part
+    if len(positions) == len(theta):
+        order = np.argsort(positions)
+        return totals, [gram[order[:, None], order] for gram in grams], own_products[:, order]
     matrices, products = (
         [np.zeros((len(theta), len(theta))) for _ in kinds],
         np.zeros((2, len(theta))),

@@ -13,12 +13,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from scipy import linalg
 
+from parerm._cached import cached_property
 from parerm._design import Basis
 from parerm._shard.expansion import ROUNDING, Expansion, Request
 from parerm._shard.grams import expand

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import cast
 
 import numpy as np
 
+from parerm._cached import cached_property
 from parerm._design import Basis
 from parerm._sandwich import Border
 from parerm._shard.dispersion_sums import JointSums, Scan, extra_of, joint_sums, scan

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from parerm._cached import cached_property
 from parerm._design import Basis
 from parerm._sandwich import Bread, Sandwich
 from parerm._shard.expansion import Expansion, Request
@@ -174,7 +174,8 @@ class ExactCurvature(Curvature):
             np.dot(self.smooth_gradient(end), end.basis.coordinates(step))
             for end in (self.point, point)
         )
-        is_whole = np.isclose(before, -np.dot(self.whitened, self.whitened), rtol=0.1, atol=0.0)
+        promised = np.dot(self.whitened, self.whitened)
+        is_whole = abs(before + promised) <= 0.1 * promised
         if (fell_short := bool(is_whole and after < 0.3 * before)) != self.fell_short:
             reached = replace(reached, fell_short=fell_short)
         return reached.fallback() or reached

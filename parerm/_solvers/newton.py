@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, ClassVar, cast
 
 import numpy as np
 
+from parerm._cached import cached_property
 from parerm._shard.sums import RowMeans, line_sums
 from parerm._solvers.metrics import Metric
 from parerm._solvers.problem import Goal, Point, Problem, Solution

@@ -8,12 +8,12 @@ so the distance assumes the worst: along some combination of the terms, only the
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import linalg
 
+from parerm._cached import cached_property
 from parerm._design import Basis
 from parerm._sandwich import factorise
 from parerm._shard.sums import BlockSums, block_sums, hessian_product, hessian_products

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from parerm._cached import cached_property
 from parerm._penalty import Penalty
 from parerm._sandwich import MEAT_RIDGE
 from parerm._shard.model import Model, choose_backend

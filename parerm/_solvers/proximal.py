@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from scipy import linalg
 
+from parerm._cached import cached_property
 from parerm._design import Basis
 from parerm._sandwich import Bread, factorise
 from parerm._shard.expansion import Expansion, Request

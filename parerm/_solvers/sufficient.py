@@ -372,7 +372,7 @@ def stale_directions(
 def indicators(moments: Moments) -> Array:
     """A mask of the terms that are 0 on some rows and 1 on all others."""
     mean, variance = moments.terms.mean, moments.terms.variance
-    return np.asarray((variance > 0) & np.isclose(variance, mean * (1.0 - mean), 1e-9, 0.0))
+    return np.asarray((variance > 0) & (np.abs(variance - mean * (1.0 - mean)) <= 1e-9 * variance))
 
 
 def estimate_drift(

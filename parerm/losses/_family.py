@@ -90,13 +90,14 @@ class _DeclaresFamily(Protocol):
     def gradient(self, y: Array, eta: Array) -> Array: ...
     def mean(self, eta: Array) -> Array: ...
     def _declare_family(self) -> Family: ...
+    def __hash__(self) -> int: ...
 
 
 def family_of(loss: _DeclaresFamily) -> Family:
     """The family that a loss declares, less what a user's subclass may have made untrue."""
-    family = loss._declare_family()
     if _is_built_in(type(loss)):
-        return family
+        return _declared(loss)
+    family = loss._declare_family()
     link = family.link
     if "mean" in _overridden(type(loss)):
         link = link._replace(inverse=loss.mean, closed_form=None)
@@ -114,6 +115,11 @@ def family_of(loss: _DeclaresFamily) -> Family:
         can_flatten=family.can_flatten,
         constants=family.constants,
     )
+
+
+@lru_cache
+def _declared(loss: _DeclaresFamily) -> Family:
+    return loss._declare_family()
 
 
 def _is_built_in(kind: type) -> bool:

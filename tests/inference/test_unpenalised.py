@@ -153,8 +153,29 @@ def test_rare_levels_cost_uncached_rows_no_read():
     assert_is_plain(model.coef_table().loc[["x"]], plain)
     test = model.wald_test(contrast={"g[2]": 1, "g[1]": -1})
     assert abs(test.estimate[0] - plain.loc["g[2]", "estimate"]) < 0.05 * test.std_error[0]
-    with pytest.raises(ValueError, match="no test"):
-        model.wald_test(contrast={"g[14]": 1, "g[1]": -1})
+    rare = model.wald_test(contrast={"g[14]": 1, "g[1]": -1})
+    assert abs(rare.estimate[0] - plain.loc["g[14]", "estimate"]) < 0.05 * rare.std_error[0]
+
+
+@pytest.mark.filterwarnings("ignore::parerm.SeparationWarning")
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("separated", ["Baseline", "later"])
+@pytest.mark.parametrize("coding", ["factor", "dummies", "weighted"])
+def test_rare_levels_are_refitted_without_the_other_rows(coding, separated, cache):
+    data = rows(260_000)[["x", "z", "g", "ok", "w"]]
+    data.loc[:11, "g"], data.loc[12:41, "g"] = "rare", "scarce"
+    data.loc[50:54, ["g", "ok"]] = separated, 1
+    y, weights = data.pop("ok"), data.pop("w").to_numpy()
+    X = pd.get_dummies(data, drop_first=True, dtype=float) if coding == "dummies" else data
+    given = {"sample_weight": weights} if coding == "weighted" else {}
+    options = {"drop_first": True, "cache": cache}
+    model = LogisticRegression(**options).fit(X, y, **given)
+    bare = LogisticRegression(**options, cov_type=None).fit(X, y, **given)
+    plain = GLM("binomial", cov_type="HC2").fit(X, y, **given).coef_table()
+    table = model.coef_table()
+    assert table["p_value"].isna().equals(plain["p_value"].isna())
+    assert_is_plain(table.dropna(), plain)
+    assert model.report_.rounds <= bare.report_.rounds + (8 if cache else 1)
 
 
 def test_sums_undo_a_light_penalty_and_say_when_they_cannot():
