@@ -5,7 +5,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -52,3 +52,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_writable(path: str | os.PathLike[str] | None) -> None:
+    """Raise now what ``replacing`` would, so that a wrong path does not cost a whole fit."""
+    if path is None or local_path(path).is_fifo():  # closing a pipe would end it for its reader
+        return
+    with suppress(InterruptedError), replacing(path):
+        raise InterruptedError  # which leaves the path as it is

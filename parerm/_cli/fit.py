@@ -1,18 +1,23 @@
 """The commands that make a model: ``fit``, and ``share``, ``combine`` and ``update``."""
 
+import os
+import secrets
 import shlex
+import tempfile
+import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import click
 
-from parerm._atomic import local_path, replacing
+from parerm._atomic import check_writable, local_path, replacing
 from parerm._cli import options
 from parerm._cli.session import note, session, wants_progress
 from parerm._text import counted
 
+_SAVING_FAULTS = (OSError, ValueError, TypeError, MemoryError)
 _NOT_FOR_SHARES = (
     "method",
     "admm_rho",
@@ -49,8 +54,7 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
       parerm fit flights.parquet --target late --family binomial --features distance,carrier
     """
     from parerm._cli.job import build_call, build_estimator, refuse_overwriting
-    from parerm._cli.output import print_model
-    from parerm._estimators.for_commands import fit_and_write, start_from
+    from parerm._estimators.for_commands import fit_call, start_from
     from parerm._estimators.restore import load
 
     with session(flags["workers"], flags["scheduler"]):
@@ -60,14 +64,37 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
             start_from(model, load(start))
         call, output = build_call(model, files, flags), flags["output"]
         refuse_overwriting(output, call.X)
-        # Opened first, so that a path that cannot be written does not cost a whole fit.
-        with nullcontext() if output is None else replacing(output) as file:
-            fit_and_write(model, call, file)
-        if output is not None:
-            note(f"Saved the model to {output}.")
-        print_model(model, flags)
+        check_writable(output)
+        fit_call(model, call)
+        _save_and_print(model, output, flags)
     if not model.report_.converged:
         raise click.exceptions.Exit(1)
+
+
+def _save_and_print(model: Any, output: str | None, flags: Mapping[str, Any]) -> None:
+    """A fit may have taken hours, so one that cannot be saved is kept elsewhere, and printed."""
+    from parerm._cli.output import print_model
+
+    failure = None
+    if output is not None:
+        try:
+            model.save(output)
+            note(f"Saved the model to {output}.")
+        except _SAVING_FAULTS as error:
+            reason = str(getattr(error, "strerror", None) or error).rstrip(".")
+            failure = f"The model could not be saved to {output}: {reason}. {_rescued(model)}"
+    print_model(model, flags)
+    if failure is not None:
+        raise OSError(failure)
+
+
+def _rescued(model: Any) -> str:
+    name = f"parerm-model-{secrets.token_hex(4)}.json"
+    for folder in (os.getcwd, tempfile.gettempdir):
+        with suppress(*_SAVING_FAULTS):
+            model.save(path := os.path.join(folder(), name))
+            return f"It was saved to {path} instead."
+    return "Only its table, above, is left."
 
 
 @click.command(cls=options.Command)
@@ -144,7 +171,6 @@ def combine(shares: tuple[str, ...], **flags: Any) -> None:
     Example:
       parerm combine north.json south.json --output model.json
     """
-    from parerm._cli.output import print_model
     from parerm._estimators import restore
     from parerm._estimators.for_commands import has_approximate_errors
 
@@ -153,10 +179,7 @@ def combine(shares: tuple[str, ...], **flags: Any) -> None:
         if output and any(local_path(output).resolve() == local_path(s).resolve() for s in shares):
             raise ValueError(f"--output {output} would overwrite a share. Choose another name.")
         model = restore.combine(shares)
-        if output is not None:
-            model.save(output)
-            note(f"Saved the model to {output}.")
-        print_model(model, flags)
+        _save_and_print(model, output, flags)
     if is_done := model.report_.converged:
         note("The coefficients are the pooled fit's, and need no further round.")
         if not has_approximate_errors(model):
@@ -195,9 +218,9 @@ def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
       parerm update model.json february.parquet
     """
     from parerm._cli.job import call_for_saved, refuse_overwriting
-    from parerm._cli.output import print_model
-    from parerm._estimators.for_commands import update_and_write
+    from parerm._estimators.for_commands import add_call
     from parerm._estimators.restore import load
+    from parerm._pooling.repeats import RepeatWarning
 
     with session(flags["workers"], flags["scheduler"]):
         estimator, output = load(model), flags["output"] or model
@@ -207,17 +230,21 @@ def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
             wants_progress(flags["progress"]),
         )
         refuse_overwriting(output, call.X)
-        with replacing(output) as file:
-            is_repeat = update_and_write(estimator, call, _own_parameters(flags), file)
-            # Rows cannot be taken out again, and this may be the only copy of the model.
-            if flags["output"] is None and (is_repeat or not estimator.report_.converged):
-                cause = "it seems to have these rows" if is_repeat else "the fit did not converge"
-                raise ValueError(
-                    f"{model} stays as it was, because {cause}. To save the result anyway, pass "
-                    "--output."
-                )
-        added = counted(estimator.report_.n_rows - before, "row")
-        note(f"Added {added} to {before:,}, and saved the model to {output}.")
-        print_model(estimator, flags)
+        check_writable(output)
+        # Rows cannot be taken out again, and this may be the only copy of the model.
+        is_in_place, cause = flags["output"] is None, None
+        if is_in_place:
+            warnings.simplefilter("error", RepeatWarning)
+        try:
+            add_call(estimator, call, _own_parameters(flags))
+        except RepeatWarning:
+            cause = "it seems to have these rows"
+        if cause or (is_in_place and not estimator.report_.converged):
+            raise ValueError(
+                f"{model} stays as it was, because {cause or 'the fit did not converge'}. To save "
+                "the result anyway, pass --output."
+            )
+        note(f"Added {counted(estimator.report_.n_rows - before, 'row')} to {before:,}.")
+        _save_and_print(estimator, output, flags)
     if not estimator.report_.converged:
         raise click.exceptions.Exit(1)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import IO, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -270,12 +270,9 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
 
         An existing file is replaced only once the new one is whole.
         """
-        with replacing(path) as file:
-            self._write(file)
-
-    def _write(self, file: IO[bytes]) -> None:
         fitted = self._model
-        write(self._record(int(np.max(self.n_iter_))), fitted, file)
+        with replacing(path) as file:
+            write(self._record(int(np.max(self.n_iter_))), fitted, file)
 
     def _record(self, n_iter: int) -> records.Estimator:
         # A user's subclass is saved as the estimator that it extends.
@@ -560,9 +557,10 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
     ) -> Self:
         """Add rows to the fitted or loaded model, without its earlier rows, or else fit them.
 
-        The errors count all rows, so give each row once. Least squares has the pooled fit's
-        coefficients. Other models estimate their drift from it, as ``report_.distance``, and warn
-        when that passes 0.1 standard errors. If the call fails, the model stays as it was.
+        Files that the model has read are passed over, and a batch that comes again is refused.
+        Least squares has the pooled fit's coefficients. Other models estimate their drift from it,
+        as ``report_.distance``, and warn when that passes 0.1 standard errors. If the call fails,
+        the model stays as it was.
 
         Parameters
         ----------
@@ -634,7 +632,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         at : fitted estimator or path, optional
             The last round's model, at which to take the sums. By default, the site's own fit.
         min_count : int, default=5
-            Refuse if fewer rows have some level, class or value other than 0 in some term.
+            Refuse if the sums pick out a group of fewer rows, such as a cell of two factors.
         min_rows_per_term : float, default=3
             Refuse if there are fewer rows for each term.
 

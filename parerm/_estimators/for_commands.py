@@ -21,21 +21,15 @@ def schema_of(estimator: ShardedEstimator) -> Schema:
     return estimator._model.schema
 
 
-def fit_and_write(estimator: ShardedEstimator, call: Call, file: IO[bytes] | None) -> None:
-    """Fit with the roles that only flags can give, and save to a file that is already open."""
+def fit_call(estimator: ShardedEstimator, call: Call) -> None:
+    """Fit with the roles that only flags can give."""
     estimator._fit(call)
-    if file is not None:
-        estimator._write(file)
 
 
-def update_and_write(
-    estimator: ShardedEstimator, call: Call, passing: Mapping[str, Any], file: IO[bytes]
-) -> bool:
-    """Whether the rows look like earlier ones. The ``passing`` parameters are not saved."""
+def add_call(estimator: ShardedEstimator, call: Call, passing: Mapping[str, Any]) -> None:
+    """The ``passing`` parameters are not kept."""
     saved = {name: getattr(estimator, name) for name in passing}
-    estimator.set_params(**passing)._add_rows(call).set_params(**saved)._write(file)
-    running_sums = estimator._model.running_sums
-    return running_sums is not None and running_sums.ends_with_a_repeat
+    estimator.set_params(**passing)._add_rows(call).set_params(**saved)
 
 
 def share_and_write(

@@ -1,5 +1,6 @@
 """One file: its decompressed bytes, and whether it has changed."""
 
+import hashlib
 import lzma
 import zipfile
 import zlib
@@ -16,7 +17,13 @@ from parerm._files.store import Store, StoreError, unsigned
 from parerm._text import printable
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
+FEWEST_TELLING_ROWS = 5
 _DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+def digest(*facts: object) -> str:
+    content = b"".join(f if isinstance(f, bytes) else ascii(f).encode() for f in facts)
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def version_of(info: Mapping[str, Any]) -> str:
@@ -29,7 +36,15 @@ def version_of(info: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class FileSource:
-    """A file, or one member of a zip file."""
+    """A file, or one member of a zip file.
+
+    Attributes
+    ----------
+    content : a digest of its first bytes, by which a copy is known. Empty if it has so few
+        distinct rows that another file may well be the same.
+    found_in : digests of its folder, and of the folder or glob that was given
+    searched : those of them that were taken whole
+    """
 
     filesystem: LocalFileSystem | Store = field(repr=False)
     path: str = field(repr=False)  # which may hold a URL's signature
@@ -42,6 +57,9 @@ class FileSource:
     partition: Mapping[str, str | None] = field(default_factory=dict, hash=False)  # from key=value/
     # The file's own name for each column that a table's log spells in another case.
     spellings: Mapping[str, str] = field(default_factory=dict, hash=False)
+    content: str = ""
+    found_in: tuple[str, ...] = ()
+    searched: tuple[str, ...] = ()
 
     @property
     def is_local(self) -> bool:

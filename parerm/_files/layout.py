@@ -143,13 +143,30 @@ def _repeated(value: str | None, kind: Kind, n_rows: int) -> pa.ChunkedArray:
 
 
 @dataclass(frozen=True)
+class Remainder:
+    """The rows that a filter keeps, and that no earlier filter of the same file kept."""
+
+    where: Expression | None
+    earlier: tuple[Expression, ...]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        conditions = filter(None, (self.where, *self.earlier))
+        return tuple(dict.fromkeys(name for own in conditions for name in own.columns))
+
+    def holds(self, frame: pd.DataFrame, locate: Callable[[Any], str]) -> Any:
+        is_new = ~np.any([condition.holds(frame, locate) for condition in self.earlier], axis=0)
+        return is_new if self.where is None else is_new & self.where.holds(frame, locate)
+
+
+@dataclass(frozen=True)
 class Piece:
     """Small and picklable: nothing is read before `load`."""
 
     segments: tuple[Segment, ...]
     columns: tuple[str, ...]
     kinds: Mapping[str, Kind] = field(repr=False)  # of the columns and of those that `where` uses
-    where: Expression | None = None
+    where: Expression | Remainder | None = None
     in_utc: frozenset[str] = frozenset()  # the columns whose time zones differ between files
 
     def load(self) -> pd.DataFrame:

@@ -5,17 +5,17 @@ import posixpath
 import re
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
 from parerm._files import lakehouse
-from parerm._files.file_source import FileSource, version_of
+from parerm._files.file_source import FEWEST_TELLING_ROWS, FileSource, digest, version_of
 from parerm._files.lakehouse import Snapshot
-from parerm._files.store import connect, is_web, unsigned
+from parerm._files.store import connect, is_web, unsigned, without_login
 from parerm._text import listed, printable, quoted
 
 _SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18"  # as pzstd writes first
@@ -30,6 +30,9 @@ _COMPRESSIONS = {
 _USUAL_COMPRESSION = 4
 
 _START_BYTES = 4096
+_TELLING_BYTES = 16 << 10
+_FEW_BYTES = 200
+_ALL_FILES = re.compile(r"^\*+(\.\w+)*$")
 _PACKED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4|zip)$", re.IGNORECASE)
 # The suffixes that settle a file's format.
 SUFFIX_FORMATS = {
@@ -72,7 +75,7 @@ class Listing:
 
 def list_files(paths: Sequence[str], storage_options: Mapping[str, Any] | None) -> Listing:
     """The files come in the order given."""
-    found: list[tuple[Any, str, Mapping[str, Any]]] = []
+    found: list[FileSource] = []
     listing, roots = Listing(), []
     named: dict[tuple[str, str], list[str]] = defaultdict(list)
     stores = {}
@@ -82,12 +85,12 @@ def list_files(paths: Sequence[str], storage_options: Mapping[str, Any] | None) 
             root, files = _expand(filesystem, path, unsigned(given), listing)
         except (OSError, ImportError) as error:
             raise ValueError(f"Cannot read {quoted(unsigned(given))}: {printable(error)}") from None
-        found += [(filesystem, name, info) for name, info in files.items()]
+        found += _sources(filesystem, path, files)
         roots.append(root)
         if path in files and not is_web(path):
             stores[str(filesystem.protocol)] = filesystem
             named[str(filesystem.protocol), root].append(path)
-    counts = Counter(place_of(filesystem, path) for filesystem, path, _ in found)
+    counts = Counter(place_of(source.filesystem, source.path) for source in found)
     if twice := [unsigned(place[1]) for place, count in counts.items() if count > 1]:
         raise ValueError(
             f"The paths name {listed(twice)} more than once, which would count its rows twice. "
@@ -95,18 +98,25 @@ def list_files(paths: Sequence[str], storage_options: Mapping[str, Any] | None) 
         )
     listing.doubts += _doubts_of_named_files(named, stores)
     listing.root = posixpath.commonpath([rooted(root) for root in roots])
-    names = _short_names([path for _, path, _ in found])
-    listing.sources = [
-        FileSource(filesystem, path, name, info["size"], version_of(info), n_bytes=info["size"])
-        for (filesystem, path, info), name in zip(found, names, strict=True)
-    ]
+    names = _short_names([source.path for source in found])
+    listing.sources = [replace(s, name=name) for s, name in zip(found, names, strict=True)]
     return listing
+
+
+def _sources(filesystem: Any, given: str, files: Mapping[str, Any]) -> Iterator[FileSource]:
+    scope = cache(lambda path: digest(place_of(filesystem, path.rstrip("/"))))
+    search = () if given in files else (scope(given),)
+    is_whole = bool(search) and not re.search(r"[*?\[]", _ALL_FILES.sub("", given.split("/")[-1]))
+    for path, info in files.items():
+        found_in, size = (*search, scope(posixpath.dirname(unsigned(path)))), info["size"]
+        source = FileSource(filesystem, path, "", size, version_of(info), n_bytes=size)
+        yield replace(source, found_in=found_in, searched=found_in if is_whole else search)
 
 
 def place_of(filesystem: Any, path: str) -> tuple[str, str]:
     """The same for any links and spellings that lead to one file or folder."""
     is_local = isinstance(filesystem, LocalFileSystem)
-    return str(filesystem.protocol), os.path.realpath(path) if is_local else path
+    return str(filesystem.protocol), os.path.realpath(path) if is_local else without_login(path)
 
 
 def rooted(path: str) -> str:
@@ -255,15 +265,17 @@ def _natural_order(path: str) -> tuple[list[int | str], str]:
 def unpack(source: FileSource) -> tuple[list[FileSource], list[LeftOut]]:
     """The file with its compression known, or a zip file's data and its other members."""
     with source.open() as file:
-        start = file.read(8)
+        start = file.read(_TELLING_BYTES)
         compression = next((c for c, mark in _COMPRESSIONS.items() if re.match(mark, start)), None)
         if re.match(_SKIPPABLE_FRAME, start) and source.name.endswith(".lz4"):
             compression = "lz4"
         if compression != "zip":
             n_bytes = source.size * (_USUAL_COMPRESSION if compression else 1)
-            return [replace(source, compression=compression, n_bytes=n_bytes)], []
+            content = _content_of(start, is_text=not (compression or start.startswith(b"PAR1")))
+            return [replace(source, compression=compression, n_bytes=n_bytes, content=content)], []
         with zipfile.ZipFile(file) as archive:
             sizes = {i.filename: i.file_size for i in archive.infolist() if not i.is_dir()}
+            checksums = {i.filename: i.CRC for i in archive.infolist()}
     if "[Content_Types].xml" in sizes or "mimetype" in sizes:
         raise source.error("this is a spreadsheet or a document. Save the sheet as CSV.")
     for format in lakehouse.tables_among(f"/{name}" for name in sizes).values():
@@ -282,10 +294,17 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[LeftOut]]:
             compression="zip",
             member=member,
             n_bytes=sizes[member],
+            content=digest(checksums[member], sizes[member]) * (sizes[member] > _FEW_BYTES),
             name=f"{source.name}/{printable(member)}" if len(members) > 1 else source.name,
         )
         for member in sorted(members, key=_natural_order)
     ], left_out + _hidden_tables(filter(_is_hidden, sizes))
+
+
+def _content_of(start: bytes, *, is_text: bool) -> str:
+    n_lines = len(set(start.splitlines()))
+    is_telling = n_lines > FEWEST_TELLING_ROWS if is_text else len(start) > _FEW_BYTES
+    return digest(start) if is_telling else ""
 
 
 def suffix_of(path: str) -> str:

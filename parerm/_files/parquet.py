@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from parerm._columns import Kind
 from parerm._files.cells import why_unsuitable
-from parerm._files.file_source import FileSource
+from parerm._files.file_source import FEWEST_TELLING_ROWS, FileSource, digest
 from parerm._files.layout import (
     Column,
     FileLayout,
@@ -257,8 +257,11 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
         )
         for field in schema
     }
+    # Files may well start with the same column. The footer has every column's size and range.
+    metadata.write_metadata_file(footer := io.BytesIO())
+    content = digest(source.content, footer.getvalue())
     return ParquetFile(
-        source=source,
+        source=replace(source, content=content * (metadata.num_rows >= FEWEST_TELLING_ROWS)),
         columns=columns,
         n_bytes=sum(n_bytes for _, n_bytes in sizes),
         description="Parquet",

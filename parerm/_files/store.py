@@ -41,8 +41,12 @@ def unsigned(path: str) -> str:
     return _without_secrets(path, ".*")
 
 
+def without_login(text: str) -> str:
+    return _LOGIN.sub(r"\1\2", text)
+
+
 def _without_secrets(text: str, query: str) -> str:
-    return _LOGIN.sub(r"\1\2", re.sub(_QUERY.format(query), r"\1\2", text))
+    return without_login(re.sub(_QUERY.format(query), r"\1\2", text))
 
 
 def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:

@@ -7,13 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any, ClassVar
 
 from parerm._columns import Kind, empty_frame
 from parerm._expression import Expression
 from parerm._files.cells import HOLDS_DATES
 from parerm._files.delimited import DelimitedFile
-from parerm._files.layout import Column, FileLayout, Piece, Segment, grouped, option
+from parerm._files.file_source import FileSource
+from parerm._files.layout import Column, FileLayout, Piece, Remainder, Segment, grouped, option
 from parerm._files.libsvm import LABEL, SparsePiece, SparseRows, width_needed
 from parerm._files.read_options import Options
 from parerm._text import counted, listed, quoted, unknown_column
@@ -157,6 +159,8 @@ class FileTable:
     zero_based: bool | None = None
     _is_delta: bool = False
     _outer: frozenset[str] = frozenset()  # keys of folders above the paths: columns if asked for
+    # By file, the filters whose rows a model already has. A filter of None has kept them all.
+    _taken: Mapping[FileSource, tuple[str | None, ...]] = field(default_factory=dict)
 
     is_sparse: ClassVar[bool] = False
 
@@ -215,11 +219,23 @@ class FileTable:
         """Recipes for these columns, in row order. Their borders depend only on the files."""
         names = tuple(dict.fromkeys(columns))
         self._check(names, self.kinds, "a column to read")
-        needed = (*names, *(self._where.columns if self._where else ()))
-        kinds = {name: self._schema.kinds[name] for name in needed}
-        runs = grouped(self._segments(), lambda segment: segment.fill)
-        in_utc = frozenset(self._schema.in_utc)
-        return [Piece(run, names, kinds, self._where, in_utc) for run in runs]
+        pieces, in_utc = [], frozenset(self._schema.in_utc)
+        for taken, segments in groupby(self._segments(), lambda s: self._taken.get(s.source, ())):
+            if None in taken:
+                continue
+            earlier = tuple(Expression(str(text), "the model's where") for text in taken)
+            where = Remainder(self._where, earlier) if earlier else self._where
+            self._check(filtered := where.columns if where else (), self._schema.kinds, "where")
+            kinds = {name: self._schema.kinds[name] for name in (*names, *filtered)}
+            runs = grouped(segments, lambda segment: segment.fill)
+            pieces += [Piece(run, names, kinds, where, in_utc) for run in runs]
+        return pieces
+
+    @property
+    def _sources(self) -> list[FileSource]:
+        """Those with rows to give."""
+        sources = dict.fromkeys(segment.source for segment in self._segments())
+        return [source for source in sources if None not in self._taken.get(source, ())]
 
     def _segments(self) -> Sequence[Segment]:
         return [segment for file in self._files for segment in file.segments()]

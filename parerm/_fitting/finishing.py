@@ -30,6 +30,7 @@ from parerm._data.source import ABSORBED_ROLE, Source
 from parerm._engine.meter import Meter
 from parerm._files.libsvm import Numbering
 from parerm._fitting.defaults import Errors, choose_errors, is_wide
+from parerm._fitting.new_files import files_read
 from parerm._fitting.preparing import Prepared
 from parerm._fitting.settings import Settings
 from parerm._fitting.solving import has_sums
@@ -262,7 +263,9 @@ def conclude(
         n_clusterings=source.n_clusterings,
         bytes_a_read=source.table.bytes_to_read(source.column_names),
         doubt=doubt,
-        running_sums=None if sufficient is None else RunningSums(sufficient),
+        running_sums=None
+        if sufficient is None
+        else RunningSums(sufficient, files=files_read(source)),
     )
     fitted = finish(settings, outcome)
     if isinstance(problem, AbsorbedProblem) and isinstance(solution, AbsorbedSolution):

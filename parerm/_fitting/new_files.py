@@ -4,14 +4,18 @@ A file's kinds come from its cells. So the codes 01 and 02, which were text besi
 model was fitted, would be the numbers 1 and 2 in a file that has no A3.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from parerm._columns import is_numeral, level_name, spelling
+from parerm._data.inputs import FileInput
+from parerm._data.source import Source
 from parerm._files import FileTable
 from parerm._files.libsvm import Numbering, width_needed
+from parerm._files.seen import SeenFile, files_of, without_seen
 from parerm._files.table import SparseTable
 from parerm._results.fitted import Fitted
-from parerm._text import counted
+from parerm._text import counted, listed
 
 _IGNORE = 'Pass handle_unknown="baseline" (--handle-unknown baseline) to give the others no effect.'
 
@@ -75,3 +79,20 @@ def _are_text(levels: Iterable[str]) -> bool:
         )
         for level in levels
     )
+
+
+def files_read(source: Source) -> tuple[SeenFile, ...]:
+    return files_of(source.table.files) if isinstance(source.table, FileInput) else ()
+
+
+def without_files(source: Source, seen: Sequence[SeenFile]) -> Source:
+    """Without the rows that a model has from these files."""
+    if not (seen and isinstance(source.table, FileInput)):
+        return source
+    rest = without_seen(source.table.files, seen)
+    if rest is not source.table.files and source.vectors:
+        raise ValueError(
+            "The model has rows of some of these files already, and those cannot be taken out of "
+            f"the values of {listed(source.vectors)}. Name columns instead, or only the new files."
+        )
+    return replace(source, table=FileInput(rest))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +27,7 @@ from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
 from parerm._fitting.unpenalised import with_unpenalised
 from parerm._memory import count_bytes
-from parerm._pooling import pooling
+from parerm._pooling import pooling, repeats
 from parerm._results.fitted import NEXT_ROUND, Fitted, RunningSums, SiteSums, groups_of, term_names
 from parerm._shard.sums import take_terms, term_positions
 from parerm._solvers.objective import Objective
@@ -87,10 +86,14 @@ def refuse_disagreement(sites: Sequence[Site]) -> None:
         refuse_other_kinds(list(sums.schema.factors), list(their_sums.schema.factors), name, other)
         _refuse_other_terms(name, sums.schema, other, their_sums.schema)
         _refuse_other_round(name, sums, other, their_sums)
-    prints = [pooling.fingerprint(site.sums.sufficient.moments) for site in sites]
+    batches = [repeats.batch_of(site.sums.sufficient.moments) for site in sites]
+    contents = [{file.content for file in site.sums.files} - {""} for site in sites]
     for j, k in combinations(range(len(sites)), 2):
-        losses = sites[j].sums.sufficient.loss, sites[k].sums.sufficient.loss
-        if prints[j] == prints[k] and math.isclose(*losses):
+        first, second = sites[j].sums.sufficient, sites[k].sums.sufficient
+        is_alike = repeats.are_alike(batches[j], batches[k])
+        if (is_alike and repeats.are_equal(first.loss, second.loss, first)) or (
+            contents[j] & contents[k]
+        ):
             raise ValueError(
                 f"The same rows are given twice, in {sites[j].name} and in {sites[k].name}. Give "
                 "one share from each site."
@@ -221,7 +224,13 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
         + "; a Newton step",
         n_shards=len(sites),
         doubt=doubt,
-        running_sums=RunningSums(sufficient, shift, last_distance=distance),
+        running_sums=RunningSums(
+            sufficient,
+            shift,
+            tuple(repeats.batch_of(part.moments) for part in parts),
+            distance,
+            tuple(file for site in sites for file in site.files),
+        ),
         stale=stale,
     )
     fitted = with_unpenalised(settings, finish(settings, outcome), objective, solution)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -95,18 +94,6 @@ def warn_of_missing_weights(settings: Settings, parts: Sequence[Moments]) -> Non
             "Some of the rows were given weights, and others none, so each of those counts with a "
             "weight of 1. If that is not meant, pass sample_weight (--weights) for all."
         )
-
-
-def fingerprint(moments: Moments) -> str:
-    """The same for the same rows, however they are cut and whatever levels other rows have."""
-    varying = moments.terms.variance > 0
-    spreads: list[Any] = [
-        moments.terms.rms()[varying],
-        np.ravel(moments.target.rms()),
-        [moments.weight],
-    ]
-    text = " ".join(f"{value:.8g}" for value in np.sort(np.concatenate(spreads)))
-    return hashlib.sha256(f"{moments.n_rows} {text}".encode()).hexdigest()[:16]
 
 
 def outcome_of_sums(

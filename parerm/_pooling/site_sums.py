@@ -18,6 +18,7 @@ from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._files import FileTable
 from parerm._fitting import refusals
+from parerm._fitting.new_files import files_read
 from parerm._fitting.opening import Call, open_like, open_source
 from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
@@ -120,6 +121,7 @@ def site_sums(
         numbering=source.table.numbering,
         na_values=source.table.na_values,
         read_options=source.table.read_options,
+        files=tuple(file for file in files_read(source) if file.where is None),
         has_weights=source.has("sample_weight"),
         binary=tuple(sorted(dataset.census.binary)),
         # As powers of 2, since an exact peak would give away an outlier's value.

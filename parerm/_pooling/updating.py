@@ -11,14 +11,15 @@ from parerm._data.schema import Schema
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._fitting.finishing import Origin, finish, warn_of_caveats
+from parerm._fitting.new_files import files_read, without_files
 from parerm._fitting.opening import Call, open_like
 from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
 from parerm._fitting.steps import fit_model
 from parerm._fitting.unpenalised import with_unpenalised
-from parerm._pooling import pooling
+from parerm._pooling import pooling, repeats
 from parerm._results.diagnoses import ASSIGNED
-from parerm._results.fitted import REFIT, Fitted, RunningSums, groups_of
+from parerm._results.fitted import REFIT, Batch, Fitted, RunningSums, groups_of
 from parerm._results.report import UNRECORDED_ROUTE
 from parerm._shard.moments import Moments
 from parerm._solvers.objective import Objective
@@ -39,8 +40,6 @@ from parerm._warnings import warn
 
 # Drift only grows, so the advice comes well before the intervals suffer.
 _MOST_DRIFT = 0.1
-# Fewer rows may well have the moments of as many others.
-_FEWEST_RECOGNISED = 20
 
 
 def add_rows(
@@ -59,6 +58,7 @@ def add_rows(
                 f"X has {width} features, but {owner} is expecting {len(earlier.schema.features)} "
                 "features as input."
             )
+        source = without_files(source, running_sums.files)
         dataset, added, peaks = pooling.load_rows(settings, source, coding, meter)
         if settings.varies_alpha:
             # The strength that cross-validation chose on the first rows stays.
@@ -69,11 +69,18 @@ def add_rows(
         schema = dataset.schema
         old = running_sums.sufficient.in_terms(earlier.schema.terms, schema.terms)
         objective = _objective(settings, schema, added, old)
-        problem = with_statistics(Problem.pooled(objective, dataset.engine), [old])
+        rows = Problem.pooled(objective, dataset.engine)
+        problem = with_statistics(rows, [old])
         positions = _positions(earlier, schema)
         before, was_separated = np.zeros((2, len(objective.free)))
         before[positions] = earlier.estimates.coef
         was_separated[positions] = earlier.estimates.separated
+        batches = [repeats.widened(b, positions, len(before)) for b in running_sums.batches]
+        # The loss of all rows is exact only if they came at once.
+        whole = repeats.batch_of(old.moments, None if batches else before, old.loss)
+        copy = repeats.earlier_copy(rows, added, old, [*batches, whole])
+        if copy is not None and _is_another_pass(copy, added, is_only=not batches):
+            return earlier, 0
         solution = _still_separated(objective, _solve(settings, problem), before, was_separated > 0)
 
         sufficient = SufficientStatistics.of_solution(objective, solution)
@@ -96,8 +103,10 @@ def add_rows(
     )
     solution = replace(solution, distance=solution.distance + drift, distance_is_estimate=drift > 0)
     origin = Origin.united([earlier, Origin.of(source, dataset.census)])
-    batches = running_sums.batches or (pooling.fingerprint(running_sums.sufficient.moments),)
-    batch = pooling.fingerprint(added) if added.n_rows >= _FEWEST_RECOGNISED else ""
+    old_loss, _ = old.centred_at(objective.model.centre).at(solution.theta)
+    loss = (objective.moments.weight * solution.loss - old.moments.weight * old_loss) / added.weight
+    batches = [*(batches or [whole]), repeats.batch_of(added, before + step, loss)]
+    files = (*running_sums.files, *files_read(source))
     outcome = pooling.outcome_of_sums(
         settings,
         objective,
@@ -110,23 +119,40 @@ def add_rows(
         route=f"the sums of {counted(earlier.report.n_rows, 'earlier row')}; Newton steps",
         n_shards=dataset.engine.n_shards,
         doubt=_drift_warning(drift),
-        running_sums=RunningSums(sufficient, shift, (*batches, batch)),
+        running_sums=RunningSums(sufficient, shift, tuple(batches), files=files),
         stale=stale_directions(shift, sufficient, groups, peaks)
         if pooling.keeps_residuals(settings)
         else None,
     )
     fitted = replace(finish(settings, outcome), selection=earlier.selection, search=earlier.search)
     fitted = with_unpenalised(settings, fitted, objective, solution)
-    if fitted.running_sums and fitted.running_sums.ends_with_a_repeat:
-        warn(
-            f"These {added.n_rows:,} rows have the same means and variances as some that the model "
-            "already has. If they are the same rows, they now count twice, and the standard errors "
-            "are too small: one pass is enough."
-        )
     if "sample_weight" not in earlier.named:
         pooling.warn_of_missing_weights(settings, [old.moments, added])
     warn_of_caveats(settings, fitted, solution.n_iter)
     return fitted, solution.n_iter
+
+
+def _is_another_pass(copy: Batch | str, added: Moments, *, is_only: bool) -> bool:
+    """Over all the model's rows, as scikit-learn allows. Any other repeat is refused."""
+    lead = f"These {added.n_rows:,} rows have the same sums as"
+    is_site = isinstance(copy, Batch) and copy.coef is None  # whose count of rows is no chance
+    if not is_site and repeats.may_be_chance(added):
+        warn(
+            f"{lead} some that the model has. With so few distinct values that may be chance, so "
+            "they were added. If they are the same rows, they now count twice.",
+            repeats.RepeatWarning,
+        )
+        return False
+    if not is_only:
+        raise ValueError(
+            f"{lead} some that the model already has, so they would count twice. Give each row "
+            "once."
+        )
+    warn(
+        f"{lead} the model's own, and would count twice. It stays as it was: one pass is enough.",
+        repeats.RepeatWarning,
+    )
+    return True
 
 
 def _running_sums_of(earlier: Fitted) -> RunningSums:

@@ -14,6 +14,7 @@ from parerm._data.penalty_names import term_factors
 from parerm._data.schema import Schema
 from parerm._design import Design
 from parerm._files.libsvm import Numbering
+from parerm._files.seen import SeenFile
 from parerm._formula.variables import FormulaPlan
 from parerm._random import stream
 from parerm._results.report import Report
@@ -45,24 +46,38 @@ def groups_of(schema: Schema) -> list[Array]:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """Rows that were added together, as much as is needed to know them again.
+
+    Attributes
+    ----------
+    marks : two sums over the columns, of their sizes and of their means
+    coef, loss : a model, and the rows' mean loss there. A site's rows have none.
+    """
+
+    n_rows: int
+    marks: tuple[float, float]
+    coef: tuple[float, ...] | None = None
+    loss: float = 0.0
+
+
+@dataclass(frozen=True)
 class RunningSums:
     """Sums over all rows at the fit.
 
     Attributes
     ----------
     shift : None if all sums were taken at this fit
-    batches : a fingerprint of each, by which one that comes twice is known. Empty for a few rows.
+    batches : empty if all rows came in one. Model files of format 2 have a digest of each.
     last_distance : for combined shares, the exact distance of the point that they were made at
+    files : those that rows came from
     """
 
     sufficient: SufficientStatistics
     shift: PredictorShift | None = None
-    batches: tuple[str, ...] = ()
+    batches: tuple[Batch | str, ...] = ()
     last_distance: float | None = None
-
-    @property
-    def ends_with_a_repeat(self) -> bool:
-        return any(batch and batch == self.batches[-1] for batch in self.batches[:-1])
+    files: tuple[SeenFile, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -378,6 +393,7 @@ class SiteSums:
     Attributes
     ----------
     shared_point : None if the sums are at the site's own fit
+    files : those whose rows were all taken, since a filter's text may name people
     peaks : of each term, as in ``is_peaked``. A share of format version 1 has none.
     named, has_offset, numbering, na_values, read_options, has_weights, binary : as in ``Fitted``
     """
@@ -396,3 +412,4 @@ class SiteSums:
     has_weights: bool
     binary: tuple[str, ...]
     peaks: tuple[float, ...]
+    files: tuple[SeenFile, ...]

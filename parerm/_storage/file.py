@@ -29,10 +29,12 @@ from parerm._storage.sections import (
     count_outputs,
     from_document,
     read_estimator,
+    read_files,
     read_loss,
     read_sufficient,
     to_document,
     write_estimator,
+    write_files,
     write_loss,
     write_sufficient,
 )
@@ -170,6 +172,7 @@ def write_share(estimator: records.Estimator, sums: SiteSums, file: IO[bytes]) -
             has_weights=sums.has_weights,
             binary=sums.binary,
             peaks=sums.peaks,
+            files=write_files(sums.files),
         ),
         at=None if sums.shared_point is None else records.SharedPoint(**vars(sums.shared_point)),
         sums=write_sufficient(sums.sufficient),
@@ -188,6 +191,7 @@ def opened_share(
         n_outputs, site = count_outputs(loss, schema), asdict(document.site)
         if site["numbering"] is not None:
             site["numbering"] = Numbering(**asdict(site["numbering"]))
+        site["files"] = read_files(site["files"])
         shared_point = None if document.at is None else SharedPoint(**asdict(document.at))
         for values in shared_point.coefficients.values() if shared_point else ():
             require(len(values) == n_outputs, "at.coefficients", f"lists of {n_outputs}")

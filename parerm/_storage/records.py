@@ -268,11 +268,28 @@ class PredictorShift(Record):
     by_baseline: list[Finite]
 
 
+class Batch(Record):
+    n_rows: Count
+    marks: tuple[Finite, Finite]
+    coef: tuple[Finite, ...] | None
+    loss: Finite
+
+
+class SeenFile(Record, array_like=True):
+    place: str
+    stamp: str
+    content: str
+    size: Count
+    found_in: tuple[str, ...]
+    where: str | None
+
+
 class RunningSums(Record):
     sums: SufficientStatistics
     travel: PredictorShift | None
-    batches: tuple[str, ...]
+    batches: tuple[Batch | str, ...]
     last_distance: Finite | None
+    files: tuple[SeenFile, ...] = ()
 
 
 class Site(Record):
@@ -286,6 +303,7 @@ class Site(Record):
     has_weights: bool = False
     binary: tuple[str, ...] = ()
     peaks: tuple[Annotated[float, Meta(ge=0, le=sys.float_info.max)], ...] = ()
+    files: tuple[SeenFile, ...] = ()
 
 
 class SharedPoint(Record):

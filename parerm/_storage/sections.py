@@ -16,7 +16,9 @@ from parerm._columns import as_labels, level_name, level_names
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._data.schema import Schema
 from parerm._files.libsvm import Numbering
+from parerm._files.seen import SeenFile
 from parerm._results.fitted import (
+    Batch,
     Estimates,
     Fitted,
     RunningSums,
@@ -397,7 +399,17 @@ def _write_running_sums(running: RunningSums) -> records.RunningSums:
         second = finite_or_none(own.second)
         shift = records.PredictorShift(own.first.tolist(), second, by_level, by_baseline)
     last = optional(finite_or_none, running.last_distance)
-    return records.RunningSums(write_sufficient(running.sufficient), shift, running.batches, last)
+    batches = tuple(b if isinstance(b, str) else records.Batch(**vars(b)) for b in running.batches)
+    sums, files = write_sufficient(running.sufficient), write_files(running.files)
+    return records.RunningSums(sums, shift, batches, last, files)
+
+
+def write_files(files: tuple[SeenFile, ...]) -> tuple[records.SeenFile, ...]:
+    return tuple(records.SeenFile(**vars(file)) for file in files)
+
+
+def read_files(files: tuple[records.SeenFile, ...]) -> tuple[SeenFile, ...]:
+    return tuple(SeenFile(**asdict(file)) for file in files)
 
 
 def _read_running_sums(record: records.RunningSums, schema: Schema, n_outputs: int) -> RunningSums:
@@ -412,7 +424,10 @@ def _read_running_sums(record: records.RunningSums, schema: Schema, n_outputs: i
         second = math.inf if stored.second is None else stored.second
         shift = PredictorShift(first, second, by_level, by_baseline)
     sufficient = read_sufficient(record.sums, n_terms, n_outputs, "ledger.sums")
-    return RunningSums(sufficient, shift, record.batches, record.last_distance)
+    batches = tuple(b if isinstance(b, str) else Batch(**asdict(b)) for b in record.batches)
+    sizes = {len(b.coef) for b in batches if isinstance(b, Batch) and b.coef is not None}
+    require(sizes <= {n_terms * n_outputs}, "ledger.batches", "of the model's coefficients")
+    return RunningSums(sufficient, shift, batches, record.last_distance, read_files(record.files))
 
 
 def _write_numbers(sums: Any) -> dict[str, float | None]:

@@ -1,7 +1,10 @@
+import errno
 import io
+import itertools
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -50,6 +53,26 @@ def test_files_with_every_type_of_column(table, tmp_path, suffix):
     assert_allclose(estimates(result).std_error, expected.errors, rtol=1e-8)
     assert json.loads(result.stdout)["report"]["n_shards"] == 3
     assert "Numbers:  size, count, flag\nFactors:  colour" in result.stderr
+
+
+@pytest.mark.parametrize("is_all_full", [False, True])
+def test_a_fit_that_cannot_be_saved_is_not_lost(tmp_path, monkeypatch, is_all_full):
+    def full(_):
+        if is_all_full or next(attempts) == 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    attempts = itertools.count()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "fsync", full)
+    (tmp_path / "d.csv").write_text("x,y\n" + "0,1\n1,4\n0,3\n1,6\n" * 10)
+    result = CliRunner().invoke(main, ["fit", "d.csv", "--target", "y", "--output", "m.json"])
+    assert result.exit_code == 2
+    assert re.search(r"x +3.0000", result.stdout)
+    assert "could not be saved to m.json: No space left" in result.stderr
+    rescued = re.findall(r"saved to (\S+) instead", result.stderr)
+    assert [parerm.load(path).coef_[0] for path in rescued] == pytest.approx(
+        [3] * (not is_all_full)
+    )
 
 
 def test_flags_reach_the_estimator(table, path):

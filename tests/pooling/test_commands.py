@@ -126,9 +126,9 @@ def test_a_doubtful_update_does_not_replace_the_model(tmp_path):
     run(f"fit 0.csv {MODEL} --output model.json")
     run("update model.json 1.csv")
     before = (tmp_path / "model.json").read_bytes()
-    for flags, cause, status in [("1.csv", "these rows", 0), ("2.csv --max-iter 1", "converge", 1)]:
-        assert re.search(f"stays as it was.*{cause}", run(f"update model.json {flags}", 2).stderr)
-        run(f"update model.json {flags} --output other.json", status)
+    update = "update model.json 2.csv --max-iter 1"
+    assert re.search("stays as it was.*converge", run(update, 2).stderr)
+    run(f"{update} --output other.json", 1)
     assert (tmp_path / "model.json").read_bytes() == before
 
 

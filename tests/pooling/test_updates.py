@@ -181,13 +181,6 @@ def test_a_sandwich_whose_earlier_residuals_have_changed_much_is_withheld():
     assert model.coef_table()["std_error"].isna().all()
 
 
-def test_rows_that_come_twice_are_warned_of():
-    tables = alike("gaussian", 3)
-    for repeated in tables[:2]:
-        with pytest.warns(UserWarning, match="count twice"):
-            added(GLM(), [*tables, repeated])
-
-
 @DRIFTS
 def test_combined_shares_and_a_cross_validated_model_take_more_rows():
     tables = alike("binomial", 3)
