@@ -18,6 +18,7 @@ from parerm._text import printable
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
 FEWEST_TELLING_ROWS = 5
+MANY_DIGITS = 14
 _DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
@@ -42,6 +43,7 @@ class FileSource:
     ----------
     content : a digest of its first bytes, by which a copy is known. Empty if it has so few
         distinct rows that another file may well be the same.
+    witnesses : digests of a few of its lines or numbers, which are too long to guess or to recur
     found_in : digests of its folder, and of the folder or glob that was given
     searched : those of them that were taken whole
     """
@@ -58,6 +60,7 @@ class FileSource:
     # The file's own name for each column that a table's log spells in another case.
     spellings: Mapping[str, str] = field(default_factory=dict, hash=False)
     content: str = ""
+    witnesses: tuple[str, ...] = ()
     found_in: tuple[str, ...] = ()
     searched: tuple[str, ...] = ()
 

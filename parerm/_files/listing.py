@@ -6,16 +6,23 @@ import re
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
+from typing import IO, Any
 
 from fsspec.implementations.local import LocalFileSystem
 
 from parerm._files import lakehouse
-from parerm._files.file_source import FEWEST_TELLING_ROWS, FileSource, digest, version_of
+from parerm._files.file_source import (
+    FEWEST_TELLING_ROWS,
+    MANY_DIGITS,
+    FileSource,
+    digest,
+    version_of,
+)
 from parerm._files.lakehouse import Snapshot
-from parerm._files.store import connect, is_web, unsigned, without_login
+from parerm._files.store import StoreError, connect, is_web, unsigned, without_login
 from parerm._text import listed, printable, quoted
 
 _SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18"  # as pzstd writes first
@@ -271,8 +278,10 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[LeftOut]]:
             compression = "lz4"
         if compression != "zip":
             n_bytes = source.size * (_USUAL_COMPRESSION if compression else 1)
-            content = _content_of(start, is_text=not (compression or start.startswith(b"PAR1")))
-            return [replace(source, compression=compression, n_bytes=n_bytes, content=content)], []
+            source = replace(source, compression=compression, n_bytes=n_bytes)
+            if compression or start.startswith(b"PAR1"):
+                return [replace(source, content=digest(start) * (len(start) > _FEW_BYTES))], []
+            return [_with_marks_of_text(source, file, start)], []
         with zipfile.ZipFile(file) as archive:
             sizes = {i.filename: i.file_size for i in archive.infolist() if not i.is_dir()}
             checksums = {i.filename: i.CRC for i in archive.infolist()}
@@ -301,10 +310,19 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[LeftOut]]:
     ], left_out + _hidden_tables(filter(_is_hidden, sizes))
 
 
-def _content_of(start: bytes, *, is_text: bool) -> str:
-    n_lines = len(set(start.splitlines()))
-    is_telling = n_lines > FEWEST_TELLING_ROWS if is_text else len(start) > _FEW_BYTES
-    return digest(start) if is_telling else ""
+def _with_marks_of_text(source: FileSource, file: IO[bytes], start: bytes) -> FileSource:
+    first, last = start.splitlines(), list[bytes]()
+    is_telling = len(set(first)) > FEWEST_TELLING_ROWS
+    if source.size > len(start):
+        with suppress(ValueError, StoreError):  # a server may send a file only from its start
+            file.seek(max(source.size - _START_BYTES, 0))
+            last = file.read(_START_BYTES).splitlines()
+    # Away from the ends, which may be cut, or be a title or a footnote that every file has.
+    lines = [own[k * len(own) // 4] for own in (first, last) if len(own) > 4 for k in (2, 3)]
+    witnesses = tuple(
+        digest(line) for line in lines if len(re.findall(rb"\d", line)) >= MANY_DIGITS
+    )
+    return replace(source, content=digest(start) * is_telling, witnesses=witnesses)
 
 
 def suffix_of(path: str) -> str:

@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 
 from parerm._files.file_source import FileSource, digest
 from parerm._files.listing import place_of
+from parerm._files.parquet import ParquetFile, has_witness
 from parerm._files.table import FileTable
 from parerm._text import counted, listed
 
+_BLOCK_BYTES = 8 << 20
 _REMEDY = "Name only the files whose rows are new"
 
 
@@ -23,6 +25,7 @@ class SeenFile:
     stamp: str
     content: str
     size: int
+    witnesses: tuple[str, ...]
     found_in: tuple[str, ...]
     where: str | None = None
 
@@ -30,7 +33,9 @@ class SeenFile:
     def of(cls, source: FileSource, where: str | None = None) -> "SeenFile":
         place = digest(place_of(source.filesystem, source.path), source.member)
         stamp = digest(source.size, source.version)
-        return cls(place, stamp, source.content, source.size, source.found_in, where)
+        return cls(
+            place, stamp, source.content, source.size, source.witnesses, source.found_in, where
+        )
 
     def is_unchanged_in(self, later: "SeenFile") -> bool:
         is_alike = bool(self.content) and (self.content, self.size) == (later.content, later.size)
@@ -48,8 +53,13 @@ def without_seen(table: FileTable, seen: Sequence[SeenFile]) -> FileTable:
     for file in seen:
         by_place[file.place].append(file)
     given = dict(zip(table._sources, files_of(table), strict=True))
-    known = {source: by_place[f.place] for source, f in given.items() if f.place in by_place}
-    if changed := [s.name for s, old in known.items() if not old[-1].is_unchanged_in(given[s])]:
+    known, changed = {}, []
+    for source, file in given.items():
+        if same := [old for old in by_place[file.place] if old.is_unchanged_in(file)]:
+            known[source] = same
+        elif by_place[file.place] and _may_have_rows_of(table, source, by_place[file.place]):
+            changed.append(source.name)
+    if changed:
         raise ValueError(
             f"The model has rows from {listed(changed)}, which changed since, so some could count "
             f"twice. {_REMEDY}, under names that the model has not seen, or fit all rows again."
@@ -80,3 +90,22 @@ def without_seen(table: FileTable, seen: Sequence[SeenFile]) -> FileTable:
             "they would count twice. Give it new files."
         )
     return rest
+
+
+def _may_have_rows_of(table: FileTable, source: FileSource, earlier: Sequence[SeenFile]) -> bool:
+    """One name may be used for each batch in turn, or for a file that grows or is corrected."""
+    # Witnesses miss rows that were written in another form, so a folder's files get no such trust.
+    if not all(
+        file.witnesses and len(file.found_in) == 1 for file in (SeenFile.of(source), *earlier)
+    ):
+        return True
+    witnesses = {witness for file in earlier for witness in file.witnesses}
+    if any(isinstance(file, ParquetFile) and file.source == source for file in table._files):
+        return has_witness(source, witnesses)
+    with source.open() as file:
+        rest = b""
+        while block := file.read(_BLOCK_BYTES):
+            *lines, rest = (rest + block).splitlines(keepends=True)
+            if any(digest(line.rstrip(b"\r\n")) in witnesses for line in lines):
+                return True
+    return digest(rest.rstrip(b"\r\n")) in witnesses

@@ -121,7 +121,7 @@ def site_sums(
         numbering=source.table.numbering,
         na_values=source.table.na_values,
         read_options=source.table.read_options,
-        files=tuple(file for file in files_read(source) if file.where is None),
+        files=tuple(replace(f, witnesses=()) for f in files_read(source) if f.where is None),
         has_weights=source.has("sample_weight"),
         binary=tuple(sorted(dataset.census.binary)),
         # As powers of 2, since an exact peak would give away an outlier's value.

@@ -393,7 +393,7 @@ class SiteSums:
     Attributes
     ----------
     shared_point : None if the sums are at the site's own fit
-    files : those whose rows were all taken, since a filter's text may name people
+    files : those whose rows were all taken, and without witnesses: both could show a person
     peaks : of each term, as in ``is_peaked``. A share of format version 1 has none.
     named, has_offset, numbering, na_values, read_options, has_weights, binary : as in ``Fitted``
     """

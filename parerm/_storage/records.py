@@ -280,6 +280,7 @@ class SeenFile(Record, array_like=True):
     stamp: str
     content: str
     size: Count
+    witnesses: tuple[Annotated[str, Meta(pattern="^[0-9a-f]{16,19}$")], ...]
     found_in: tuple[str, ...]
     where: str | None
 

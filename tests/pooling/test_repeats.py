@@ -100,6 +100,11 @@ def grown(suffix):
     return "rows"
 
 
+def rolled_on(suffix):
+    save(pool([DAYS[0][450:], DAYS[3][:450]]), f"rows/0.{suffix}")
+    return "rows"
+
+
 def sorted_anew(suffix):
     save(DAYS[0].sort_values("y"), f"rows/0.{suffix}")
     return f"rows/[02].{suffix}"
@@ -113,7 +118,7 @@ def compacted(suffix):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
-@pytest.mark.parametrize("change", [moved, copied, grown, sorted_anew, compacted])
+@pytest.mark.parametrize("change", [moved, copied, grown, rolled_on, sorted_anew, compacted])
 def test_files_whose_rows_may_be_old_are_refused(change, suffix):
     for k in range(2):
         save(DAYS[k], f"rows/{k}.{suffix}")
@@ -123,6 +128,20 @@ def test_files_whose_rows_may_be_old_are_refused(change, suffix):
     with pytest.raises(ValueError, match="count twice"):
         model.partial_fit(read(path))
     assert_has(model.partial_fit(read(f"{path.split('/')[0]}/2.{suffix}")), DAYS[:3])
+
+
+@pytest.mark.parametrize("path", ["day.csv", "day.parquet"])
+def test_one_name_may_serve_each_batch_in_turn(path):
+    save(DAYS[0], path)
+    model = fitted(path)
+    for day in DAYS[1:3]:
+        save(day, path)
+        model.partial_fit(read(path))
+    for old in (DAYS[1], DAYS[2][450:]):
+        save(pool([DAYS[3], old]), path)
+        with pytest.raises(ValueError, match="count twice"):
+            model.partial_fit(read(path))
+    assert_has(model, DAYS[:3])
 
 
 def test_a_delta_table_gives_what_was_appended_until_it_is_compacted():
