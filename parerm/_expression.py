@@ -412,6 +412,12 @@ class Expression:
     def __reduce__(self) -> tuple[Any, ...]:
         return Expression, (self.text, self.role)
 
+    @property
+    def texts(self) -> list[str]:
+        """Its constants that are text."""
+        constants = (node.value for node in ast.walk(self._tree) if isinstance(node, ast.Constant))
+        return [value for value in constants if isinstance(value, str)]
+
     def evaluate(
         self, frame: pd.DataFrame, locate: Callable[[Any], str] = "row {}".format
     ) -> pd.Series[Any]:

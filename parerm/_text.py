@@ -1,9 +1,12 @@
 """Wording shared by errors and warnings."""
 
 import difflib
+import heapq
 from collections.abc import Iterable
+from itertools import pairwise
 
 _MOST_LISTED = 10
+_MOST_COMPARED = 200
 
 
 def printable(text: object) -> str:
@@ -30,6 +33,20 @@ def counted(count: int, noun: str) -> str:
 def unknown_column(name: object, columns: Iterable[object], role: str) -> ValueError:
     """The error for a name that is no column, with the nearest one that is."""
     known = [str(column) for column in columns]
-    near = difflib.get_close_matches(str(name), known, n=1)
-    hint = f"Did you mean {quoted(near[0])}?" if near else f"The columns are {listed(known)}."
+    near = _nearest(str(name), known)
+    hint = f"Did you mean {quoted(near)}?" if near else f"The columns are {listed(known)}."
+    if not (str(name).isascii() or all(map(str.isascii, known))):
+        hint += " If a file's names are garbled, pass --encoding (encoding= in Python)."
     return ValueError(f"There is no column {quoted(name)} (given as {role}). {hint}")
+
+
+def _nearest(name: str, known: list[str]) -> str | None:
+    """In any case. difflib is slow, so it sees only those that share most pairs of letters."""
+    name = name.casefold()
+    pairs = set(pairwise(f" {name} "))
+
+    def difference(column: str) -> int:
+        return len(pairs.symmetric_difference(pairwise(f" {column.casefold()} ")))
+
+    likely = {c.casefold(): c for c in heapq.nsmallest(_MOST_COMPARED, known, key=difference)}
+    return next((likely[c] for c in difflib.get_close_matches(name, likely, n=1)), None)

@@ -120,6 +120,7 @@ def united(schemas: Sequence[Schema], reference: Mapping[Any, Any] | None) -> Sc
 def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
     roles, plan, has_names = source.roles, source.roles.formula, source.table.has_names
     reference = _reference(roles, coding) if plan is None else _formula_reference(plan, coding)
+    source.table.refuse_unmatched([*reference.values(), str(coding.positive)])
     blocks = () if plan is None else _formula_blocks(plan, coding)
     if plan is None:
         reduced = _reduced_factors(list(census.levels), coding)

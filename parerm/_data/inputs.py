@@ -6,7 +6,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
@@ -23,6 +23,7 @@ from parerm._data.row_order import Reordering, Steps, reorderings
 from parerm._engine.runners import compute_collection
 from parerm._engine.tasks import Deferred, Task
 from parerm._files import FileTable, Piece
+from parerm._files.delimited import refuse_unmatched
 from parerm._files.libsvm import LABEL, Numbering, SparsePiece
 from parerm._files.table import SparseTable
 from parerm._text import listed
@@ -96,6 +97,10 @@ class Input(ABC):
     def reorderings(self) -> Steps:
         """The steps that move rows on their way here, if they are computed lazily."""
         return frozenset()
+
+    def refuse_unmatched(self, texts: Sequence[str]) -> None:
+        """Of texts that the user gave, any that a wrong guess of the encoding would hide."""
+        return
 
     def with_every_row(self) -> Input:
         """With the rows that a fit takes for blank lines, so that results line up with X."""
@@ -269,6 +274,9 @@ class FileInput(Input):
         is_unordered = self.files._is_delta and len(self.files._paths) > 1
         return frozenset([Reordering("Delta Lake", None, True)] if is_unordered else [])
 
+    def refuse_unmatched(self, texts: Sequence[str]) -> None:
+        refuse_unmatched(self.files._files, texts, search=False)
+
     def with_every_row(self) -> Input:
         return FileInput(self.files._with_bare_rows())
 
@@ -317,14 +325,32 @@ def open_input(X: Any) -> Input:
         return _Arrow(X)
     if sparse.issparse(X):
         return _Array(X)
-    if isinstance(X, str | os.PathLike) or hasattr(type(X), "scanner"):  # as a pyarrow Dataset has
+    if is_dask(X, "array", "Array"):
+        return _Array(X)
+    is_array = isinstance(X, Sequence) or hasattr(X, "__array__")
+    if not is_array or isinstance(X, str | bytes) or is_dask(X, "dataframe", "Series"):
         raise TypeError(
-            f"X must be an array or a data frame, not {type(X).__name__}. For files, pass "
-            "parerm.read(path)."
+            f"X must be an array or a data frame, not {type(X).__name__}. {_remedy(X)}".strip()
         )
-    if isinstance(X, dict) or X is None or is_dask(X, "dataframe", "Series"):
-        raise TypeError(f"X must be an array or a data frame, not {type(X).__name__}.")
-    return _Array(X if is_dask(X, "array", "Array") else as_array(X))
+    if isinstance(X, list | tuple) and X and (isinstance(X[0], dict) or hasattr(X[0], "columns")):
+        remedy = "pandas.DataFrame(X)" if isinstance(X[0], dict) else "them joined into one table"
+        raise TypeError(f"X is a list of {type(X[0]).__name__} objects. Pass {remedy}.")
+    return _Array(as_array(X))
+
+
+def _remedy(X: Any) -> str:
+    """For an object that gives rows, but is no table."""
+    kind = type(X)
+    if isinstance(X, str | os.PathLike) or hasattr(kind, "scanner") or hasattr(kind, "read"):
+        return "For files, pass parerm.read(path)."
+    if hasattr(kind, "to_table"):
+        return "For an Arrow scanner, pass X.to_table(), or parerm.read(path) of its files."
+    if any(hasattr(kind, method) for method in ("fetchall", "cursor", "connect")):
+        return "For a database's cursor or connection, pass pandas.read_sql(query, connection)."
+    for method in ("to_frame", "to_pandas", "toPandas"):
+        if hasattr(kind, method):
+            return f"Pass X.{method}()."
+    return "Collect its rows first, as with pandas.DataFrame(X)." if isinstance(X, Iterable) else ""
 
 
 def as_array(values: Any) -> Any:

@@ -32,7 +32,7 @@ Steps = frozenset[Reordering]
 
 
 # Polars and DuckDB have no public way to ask whether a query keeps its rows in one order.
-_QUERY = Reordering("a Polars or DuckDB query", None, is_repeatable=False)
+_QUERY = Reordering("a Polars LazyFrame or a DuckDB relation", None, is_repeatable=False)
 
 
 def reorderings(item: Any) -> Steps:
@@ -58,25 +58,16 @@ def _of_dask(collection: Any) -> Steps:
 
 
 def check_pairing(features: Steps, vectors: Mapping[str, Steps]) -> None:
-    """Refuse, or warn of, values whose rows may come in another order than those of X."""
+    """Refuse values whose rows may come in another order than those of X."""
     for role, steps in vectors.items():
-        if _QUERY in features | steps:
+        # Two queries do not share an order, even if they are one.
+        if causes := (features ^ steps) | ({_QUERY} & features):
             raise ValueError(
-                f"X and {role} cannot be paired by position, because a Polars LazyFrame or a "
-                "DuckDB relation may give its rows in another order each time. Pass one table "
-                f'that holds all the columns as X, and name the column, as in {role}="name".'
+                f"X and {role} cannot be paired by position, because "
+                f"{min(step.what for step in causes)} may give their rows in different orders. "
+                "Pass one table that holds all the columns as X, and name the column, as in "
+                f'{role}="name".'
             )
-    differing = {role: steps ^ features for role, steps in vectors.items() if steps != features}
-    if not differing:
-        return
-    roles = " and ".join(differing)
-    cause = min(step.what for steps in differing.values() for step in steps)
-    role = next(iter(differing))
-    warn(
-        f"The rows of X and {roles} may be paired wrongly. They are paired by position, but "
-        f"{cause} moves rows, and is not shared by them. Pass one table that holds all the "
-        f'columns as X, and name the column, as in {role}="name".'
-    )
 
 
 def warn_of_unknown_order(features: Steps) -> None:

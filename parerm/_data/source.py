@@ -114,6 +114,8 @@ class Source:
         return role in self.roles.named or role in self.vectors
 
     def streams(self) -> tuple[Stream, dict[str, Stream]]:
+        if self.roles.formula is not None:
+            self.table.refuse_unmatched(self.roles.formula.texts)
         is_paired = any(is_dask_vector(vector) for vector in self.vectors.values())
         vectors = {
             role: frame_stream(vector, is_paired=True)

@@ -1,6 +1,6 @@
 """Cells of text into numbers, booleans and levels, and a column's kind from a sample of them.
 
-Numbers may be written as 1234.5, 1,234.5, 1.234,5 or 1 234,5.
+Numbers may be written as 1234.5, 1,234.5, 1.234,5 or 1 234,5, and amounts as $5 or ($5).
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -81,10 +82,19 @@ def _pattern(decimal: str, thousands: str | None) -> str:
 
 NUMERAL = f"{_pattern('.', None)}|{_pattern(',', None)}"
 _INTEGER = "[-+]?[0-9]+"
-# Not read, as 5% may mean 5 or 0.05 and currencies may be mixed; but not levels of a factor either.
-_WITH_UNIT = (
-    f"{_SIGN}[$€£¥₹][ \u00a0]?(?:{NUMERAL})|(?:{NUMERAL})[ \u00a0]?[%$€£¥₹]"
-    rf"|\([$€£¥₹]?(?:{NUMERAL})\)|(?:{NUMERAL})-"
+_CURRENCY = r"(?:US|[ACR])?\$|\p{Sc}"
+_GAP = "[ \u00a0\u202f]*"
+_BRACKETED = rf"\({_GAP}(?:{NUMERAL}){_GAP}\)"
+_PRICE = (
+    f"(?:{_CURRENCY}){_GAP}(?:{NUMERAL}|{_BRACKETED}|-)"
+    f"|(?:{NUMERAL}|{_BRACKETED}|-){_GAP}(?:{_CURRENCY})"
+)
+_AMOUNT = rf"{_SIGN}(?:{_PRICE})|\((?:{_PRICE})\)|{_BRACKETED}"
+# Not read, as 5% may mean 5 or 0.05; but not levels of a factor either.
+_WITH_UNIT = f"(?:{NUMERAL})(?:{_GAP}%|-)"
+_ALL_BRACKETED = (
+    "its numbers are all in brackets, and are read as negative. If they are labels, name the "
+    f"column in {option('text')}."
 )
 
 
@@ -195,13 +205,50 @@ def _as_text(name: str) -> str:
     return f"{option('text', quoted(name))} to read the column as text"
 
 
-def to_numbers(name: str, cells: pa.Array, numerals: Numerals, missing: Missing) -> pa.Array:
+def are_numbers(cells: Sequence[str]) -> NDArray[np.bool_]:
+    """Whether each is written as one, perhaps with a currency or a per cent sign."""
+    bare, _ = _bare_amounts(pa.array(cells, pa.string()), None)
+    return matching(bare, f"{NUMERAL}|{_WITH_UNIT}")
+
+
+def _bare_amounts(cells: pa.Array, decimal: str | None) -> tuple[pa.Array, pa.Array | None]:
+    """With -5 for ($5), and 0 for an accountant's $ -. Then each cell's currency."""
+    if not pc.match_substring_regex(cells, r"[(\p{Sc}]").true_count:
+        return cells, None
+    is_amount, bare = pa.array(matching(cells, _AMOUNT)), cells
+    steps = [
+        (f"{_GAP}(?:{_CURRENCY}){_GAP}", ""),
+        ("^-$", "0"),
+        (rf"^\({_GAP}(.*?){_GAP}\)$", r"-\1"),
+    ]
+    if decimal is None:  # $1,234 is no fraction, though 1,234 € may be
+        steps.insert(0, (rf"^([-(]?[$£¥₹]{_GAP}[-(]?[0-9]{{1,3}},[0-9]{{3}})(\)?)$", r"\1.\2"))
+    for pattern, replacement in steps:
+        bare = pc.replace_substring_regex(bare, pattern, replacement)
+    signs = pc.struct_field(pc.extract_regex(cells, f"(?P<sign>{_CURRENCY})"), "sign")
+    return pc.if_else(is_amount, bare, cells), pc.if_else(is_amount, signs, None)
+
+
+def to_numbers(
+    name: str, cells: pa.Array, numerals: Numerals, missing: Missing, currency: str | None
+) -> pa.Array:
     cells = stripped(cells)
     is_missing = missing.among_numbers(cells)
     cells = _without(cells, is_missing)
     if numerals.decimal == "." or (numerals.decimal is None and numerals.trusts_point):
         with contextlib.suppress(pa.ArrowInvalid):
             return _cast(cells)
+    written, (cells, signs) = cells, _bare_amounts(cells, numerals.decimal)
+    if (
+        signs is not None
+        and (row := pc.index(pc.not_equal(signs, currency or ""), True).as_py()) >= 0
+    ):
+        others = f"in {currency}" if currency else "plain numbers"
+        raise BadCell(
+            row,
+            f"found {_shown(written[row])}, but other amounts are {others}. Write them all in one "
+            f"currency, or pass {_as_text(name)}.",
+        )
     numerals = numerals.learned(cells)
     ambiguous = numerals.ambiguous(cells)
     if ambiguous.any():
@@ -210,7 +257,7 @@ def to_numbers(name: str, cells: pa.Array, numerals: Numerals, missing: Missing)
     bad = ~(is_missing | numerals.valid(cells))
     if bad.any():
         position = int(bad.argmax())
-        raise BadCell(position, _why_no_number(name, cells[position : position + 1], numerals))
+        raise BadCell(position, _why_no_number(name, written[position : position + 1], numerals))
     return _cast(numerals.plain(cells))
 
 
@@ -243,7 +290,7 @@ def _why_no_number(name: str, cell: pa.Array, numerals: Numerals) -> str:
     found = f"expected a number, found {_shown(cell[0])}"
     if cell[0].as_py() == name:
         return f"{found}: the header again. Remove that row, or give the joined files one by one."
-    if matching(cell, NUMERAL)[0]:
+    if matching(cell, f"{NUMERAL}|{_AMOUNT}")[0]:
         return (
             f"{found}, but the decimal mark here is {quoted(numerals.decimal or '.')}. Write all "
             f"numbers one way, set {option('decimal')} and {option('thousands')}, or pass "
@@ -322,6 +369,7 @@ class Guess:
     ambiguous: dict[str, str]
     missing_seen: list[str]  # the spellings of a missing value that were seen
     long_codes: frozenset[str]  # columns of whole numbers too long for int64, which are text
+    currencies: dict[str, str]
 
 
 def guess_columns(
@@ -337,6 +385,8 @@ def guess_columns(
         return cells.filter(pa.array(mask.ravel()))
 
     present = by_column(~missing.among_numbers(cells))
+    written, (cells, signs) = cells, _bare_amounts(cells, numerals.decimal)
+    is_amount = by_column(np.asarray(pc.not_equal(written, cells)))
     numeral = by_column(matching(cells, f"{NUMERAL}|{_WITH_UNIT}")) & present
     integer = by_column(matching(cells, _INTEGER))
     columns, long_codes = {}, set()
@@ -363,7 +413,14 @@ def guess_columns(
     is_ambiguous = by_column(numerals.ambiguous(cells)) & is_number
     plain = by_column(matching(cells, f"[-+0-9eE{numerals.decimal or '.'}]*")) & ~is_ambiguous
     in_text = by_column(missing.among_text(cells))
-    irregular = (is_number & present & ~plain).any(axis=1)
+    irregular = (is_number & present & (is_amount | ~plain)).any(axis=1)
+    currencies = {}
+    for j in np.flatnonzero((is_number & is_amount).any(axis=1)).tolist():
+        assert signs is not None
+        if own := Counter(signs[j * n_rows : (j + 1) * n_rows].drop_null().to_pylist()):
+            currencies[names[j]] = own.most_common(1)[0][0]
+        elif is_amount[j][present[j]].all():
+            columns[names[j]] = replace(columns[names[j]], doubt=_ALL_BRACKETED)
     ambiguous = {
         names[j]: _ambiguity(cells[j * n_rows + int(is_ambiguous[j].argmax())].as_py())
         for j in np.flatnonzero(is_ambiguous.any(axis=1)).tolist()
@@ -371,7 +428,13 @@ def guess_columns(
     missing_seen = set(select(in_text | (is_number & ~present)).unique().to_pylist()) - {""}
     irregular_names = frozenset(compress(names, irregular))
     return Guess(
-        columns, numerals, irregular_names, ambiguous, sorted(missing_seen), frozenset(long_codes)
+        columns,
+        numerals,
+        irregular_names,
+        ambiguous,
+        sorted(missing_seen),
+        frozenset(long_codes),
+        currencies,
     )
 
 

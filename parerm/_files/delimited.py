@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -23,7 +23,7 @@ from parerm._files.blocks import MAX_ROW_BYTES, Block, Syntax, line_end
 from parerm._files.cells import Missing, Numerals, guess_columns, stripped
 from parerm._files.encoding import Encoding
 from parerm._files.file_source import FileSource
-from parerm._files.header import Header, find_header
+from parerm._files.header import UNDER_HEADER, Header, find_header
 from parerm._files.layout import Column, FileLayout, Segment, option, repeated_name
 from parerm._files.read_options import Options
 from parerm._text import counted, listed, quoted
@@ -41,6 +41,7 @@ _N_WINDOWS = 4
 _FILES_SAMPLED = 8
 _CONTROL = re.compile(rb"[\x02-\x08\x0e-\x19]")
 _MARKUP = re.compile(rb'(?i)[\xef\xbb\xbf \r\n]*(?:\{"|\[\{|<!doc|<\?xml|<html)')
+_SOME_ENCODINGS = "cp1252, cp1250, cp1251, gbk or shift_jis"
 _DELIMITER_NAMES = {b",": "comma", b";": "semicolon", b"\t": "tab", b"|": "pipe", b" ": "space"}
 
 
@@ -59,6 +60,7 @@ class Dialect:
     is_padded: bool
     irregular: frozenset[str]
     guessed_text: frozenset[str]
+    currencies: Mapping[str, str] = field(default_factory=dict)
 
     def parse(self, data: bytes, types: Mapping[int, pa.DataType]) -> pa.Table:
         """The columns at these positions, as pyarrow reads them."""
@@ -152,14 +154,16 @@ class DelimitedRows(Segment):
             except cells.BadCell as bad:
                 offset, _ = next(itertools.islice(syntax.rows(block.data), bad.position, None))
                 place = self._place(block, offset)
-                raise ValueError(f"{place}, column {quoted(name)}: {bad.problem}") from None
+                is_first = block.offset == self.dialect.data_start and not bad.position
+                remedy = f" If the row is part of the header, {UNDER_HEADER}" if is_first else ""
+                raise ValueError(f"{place}, column {quoted(name)}: {bad.problem}{remedy}") from None
             except UnicodeDecodeError as error:
                 codec = self.dialect.encoding.name
                 place = self._place(block, max(block.data.find(error.object), 0))
                 raise ValueError(
                     f"{place}, column {quoted(name)}: the cell is not {codec} text. Name the "
-                    f"file's encoding, such as cp1252, with {option('encoding')}, or save all of "
-                    "it in one."
+                    f"file's encoding, such as {_SOME_ENCODINGS}, with {option('encoding')}, or "
+                    "save all of it in one."
                 ) from None
         return pa.table(columns) if kinds else raw.select([])
 
@@ -199,7 +203,9 @@ class DelimitedRows(Segment):
                 raw = dialect.parse(data, as_text)[0].combine_chunks()
             if raw.type == pa.binary():
                 text = dialect.encoding.decode_all(raw)
-                raw = cells.to_numbers(name, text, dialect.numerals, dialect.missing)
+                raw = cells.to_numbers(
+                    name, text, dialect.numerals, dialect.missing, dialect.currencies.get(name)
+                )
             return cells.narrowed(raw, dialect.missing.codes(dialect.numerals.decimal))
         levels = dialect.encoding.decode_all(raw.dictionary)
         if kind == "boolean":
@@ -259,6 +265,17 @@ class DelimitedFile(FileLayout):
         numerals = replace(self.dialect.numerals, decimal=mark)
         return replace(self, dialect=replace(self.dialect, numerals=numerals), remarks={})
 
+    def contains(self, text: str) -> bool:
+        """Whether the longest word that is not ASCII occurs anywhere."""
+        encoding, seen = self.dialect.encoding, b""
+        word = max((word for word in re.split(r"[ \"']", text) if not word.isascii()), key=len)
+        wanted = word.encode(encoding.name if encoding.is_bytewise else "utf-8", "replace")
+        with self.source.open() as file:
+            for chunk in encoding.chunks(self.source, file, _HEAD_BYTES):
+                if wanted in (seen := seen[-len(wanted) :] + chunk):
+                    return True
+        return False
+
     def segments(self) -> list[DelimitedRows]:
         source, start = self.source, self.dialect.data_start
         is_gzip = source.compression == "gzip" and self.dialect.encoding.is_bytewise
@@ -306,7 +323,35 @@ def inspect_delimited(
             known[header, file.dialect.encoding] = file
             if len(known) > _FILES_SAMPLED:
                 del known[next(iter(known))]
-    return _with_shared_decimal(files)
+    return _with_shared_decimal(_with_one_currency(files))
+
+
+def refuse_unmatched(files: Sequence[FileLayout], texts: Iterable[str], *, search: bool) -> None:
+    """Where a text that the user gave would miss its rows, if an encoding was guessed wrongly.
+
+    Without ``search``, only a text that the guess could never give is refused.
+    """
+    delimited = [file for file in files if isinstance(file, DelimitedFile)]
+    guessed = next((file for file in delimited if file.dialect.encoding.is_guess), None)
+    for text in (cells.normalized(text) for text in texts if not text.isascii()):
+        if guessed and (
+            not guessed.dialect.encoding.can_write(text)
+            or (search and not any(file.contains(text) for file in delimited))
+        ):
+            raise guessed.source.error(
+                f"it is not Unicode, and read as Windows-1252 it has no {quoted(text)}. Name its "
+                f"encoding, such as {_SOME_ENCODINGS}, with {option('encoding')}."
+            )
+
+
+def _with_one_currency(files: list[DelimitedFile]) -> list[DelimitedFile]:
+    """Reading then refuses an amount in another currency than the first file's."""
+    first = {name: sign for f in reversed(files) for name, sign in f.dialect.currencies.items()}
+    return (
+        [replace(f, dialect=replace(f.dialect, currencies=first)) for f in files]
+        if first
+        else files
+    )
 
 
 def _has_encoding(source: FileSource, start: bytes, encoding: Encoding) -> bool:
@@ -388,10 +433,20 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
             columns.setdefault(given, replace(found.columns[name], problem=problem))
         elif given or found.columns[name].kind:  # no name and no values: a stray delimiter
             columns[name] = found.columns[name]
+        if encoding.is_garbled(given):
+            problem = (
+                f"the name {quoted(given)} is not {encoding.name} text. Name the file's encoding, "
+                f"such as {_SOME_ENCODINGS}, with {option('encoding')}."
+            )
+            columns[given] = replace(found.columns[name], problem=problem)
     text = frozenset(n for n in names if found.columns[n].kind == "text")
     text = text.difference(options.text, found.long_codes)
     dialect = replace(
-        dialect, numerals=found.numerals, irregular=found.irregular, guessed_text=text
+        dialect,
+        numerals=found.numerals,
+        irregular=found.irregular,
+        guessed_text=text,
+        currencies=found.currencies,
     )
     return DelimitedFile(
         source=source,

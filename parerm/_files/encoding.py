@@ -27,6 +27,11 @@ _CANDIDATES = ["utf_32", "utf_16", "utf_8", "cp1252"]
 _BYTEWISE = ("utf-8", "ascii", "cp125", "iso8859", "cp437", "cp85", "mac-", "koi8")
 # Accented Latin letters, signs and typographic punctuation, as UTF-8 writes them.
 _UTF8_LETTER = r"[\xc2\xc3][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]"
+# What other alphabets look like in Windows-1252: words of accents alone, and signs for letters.
+_NOT_WESTERN = (
+    r"^[^A-Za-z]*[\xc0-\xff]{2}[^A-Za-z]*$|[\x81-\x84\x86-\x94\x98-\x9f\xa1-\xff]{4}"
+    r"|[a-z]{2}[\xb3\xb9\xbf][a-z]|\xa3[\xe0-\xff]"
+)
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,23 @@ class Encoding:
         return self.name.startswith(_BYTEWISE)
 
     @property
+    def is_guess(self) -> bool:
+        """Unicode shows in the bytes, but nearly any bytes are valid Windows-1252."""
+        return self == Encoding("cp1252")
+
+    @property
     def label(self) -> str:
-        return "Windows-1252" if self == Encoding("cp1252") else self.name.upper()
+        return "Windows-1252" if self.is_guess else self.name.upper()
+
+    def can_write(self, text: str) -> bool:
+        return text.encode(self.name, "ignore").decode(self.name) == text
+
+    def is_garbled(self, text: str) -> bool:
+        """Of text that was decoded with bad bytes replaced."""
+        if text.isascii() or not self.is_guess:
+            return "\ufffd" in text and self.is_detected
+        cell = pa.array([text.encode(self.name, "replace")])
+        return "\ufffd" in text or pc.match_substring_regex(cell, _NOT_WESTERN)[0].as_py()
 
     def chunks(
         self, source: FileSource, file: IO[bytes], size: int, start: bytes = b""
@@ -91,7 +111,9 @@ class Encoding:
         """Raises UnicodeDecodeError for a cell that is in another encoding."""
         if pc.string_is_ascii(cells.view(pa.string())).false_count == 0:
             return cells.view(pa.string())
-        if errors == "strict" and self == Encoding("cp1252"):
+        if errors == "strict" and self.is_guess:
+            for cell in cells.filter(pc.match_substring_regex(cells, _NOT_WESTERN))[:1].to_pylist():
+                raise UnicodeDecodeError(self.label, cell, 0, len(cell), "it is not Western")
             # Windows-1252 would decode a UTF-8 cell without an error, and garble it.
             for cell in cells.filter(pc.match_substring_regex(cells, _UTF8_LETTER)).to_pylist():
                 if cell.decode(errors="ignore").encode() == cell:

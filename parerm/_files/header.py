@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from parerm._files.blocks import Syntax
-from parerm._files.cells import NUMERAL, Missing, normalized
+from parerm._files.cells import NUMERAL, Missing, are_numbers, normalized
 from parerm._files.encoding import Encoding
 from parerm._files.file_source import FileSource
 from parerm._files.layout import option
@@ -20,6 +20,13 @@ MAX_COLUMNS = 100_000
 _DELIMITERS = (b"\t", b";", b"|", b",")  # on a tie, the one that is rarer inside cells wins
 _ROWS_EXAMINED = 200
 _COLUMNS_EXAMINED = 50
+_MOST_HEADER_ROWS = 5
+_FEWEST_ROWS_TO_A_LEVEL = 4
+_COMMENTS = re.compile(rb"(?:(#[^\r\n]*+)[\r\n]++)++(?=.)")
+UNDER_HEADER = (
+    f"delete it, or skip all the header's lines with {option('skip_rows')} and give "
+    f"{option('names')}."
+)
 _is_numeral = re.compile(NUMERAL).fullmatch
 _ALIGNED = re.compile(r"(?:^| )[-+.0-9]+  +[-+.0-9]+(?: |$)")
 _NA = frozenset(Missing((), defaults=True).in_numbers)
@@ -79,6 +86,8 @@ class _Split:
     def names(self, row: _Row) -> list[str] | None:
         """The row as a name for each column, if it has about the right number of cells."""
         cells = row.cells
+        if self.syntax.delimiter == b" " and cells[0] == "#" and len(cells) == self.width + 1:
+            return cells[1:]  # as numpy.savetxt writes them
         if len(cells) >= self.width:
             return None if any(cells[self.width :]) else cells[: self.width]
         if len(cells) != self.width - 1:
@@ -125,6 +134,36 @@ class _Split:
             if is_complete and not (stands_apart or is_remark or self.is_data(names)):
                 break
         return best
+
+    def under_header(self, at: int, options: Options) -> list[_Row]:
+        """The rows below the header that go on with it, such as units or a survey's questions."""
+        rows = [row for row in self.rows[at + 1 :] if len(row.cells) == self.width]
+        names = self.names(self.rows[at]) or []
+        judged = [j for j in self.filled if names and names[j] not in options.text]
+        missing = _NA.union(options.na_values)
+        found: list[_Row] = []
+        for k, row in enumerate(rows[: min(_MOST_HEADER_ROWS, len(rows) - 1)]):
+            given = [j for j in judged if row.cells[j] not in missing]
+            n_odd = n_usual = 0
+            for j in given:
+                cell = row.cells[j]
+                if _is_numeral(cell):
+                    n_usual += 1
+                    continue
+                later = [other.cells[j] for other in rows[k + 1 :]]
+                body = later[min(_MOST_HEADER_ROWS, len(later) // 2) :]
+                if cell in body:
+                    return found
+                has_levels = len(set(body)) * _FEWEST_ROWS_TO_A_LEVEL <= len(body)
+                if j in self.numeric:
+                    is_word = not are_numbers([cell])[0]
+                    n_odd, n_usual = n_odd + is_word, n_usual + (not is_word)
+                else:
+                    n_odd += has_levels and len(cell) > 2 * max(map(len, body))
+            if n_odd <= n_usual or (n_odd == 1 and sum(map(bool, row.cells)) > 1) or self.width < 2:
+                break
+            found.append(row)
+        return found
 
     def _is_better(self, names: list[str], title: _Row) -> bool:
         if not self.numeric:
@@ -184,6 +223,10 @@ def find_header(source: FileSource, start: bytes, encoding: Encoding, options: O
     lines = re.compile(rb"[^\r\n]*+(?:\r\n|\r|\n)").finditer(start, offset)
     for line in itertools.islice(lines, options.skip_rows or 0):
         offset = line.end()
+    # Comments above columns that are set apart by spaces would be split into cells too.
+    comments = _COMMENTS.match(start, offset) if options.skip_rows is None else None
+    if comments and not any(d in start[comments.end() :] for d in _DELIMITERS):
+        offset = comments.start(1)  # the last may be the header
     data = start[offset:]
     split = _best_split(data, delimiter, encoding, options)
     if split.width > MAX_COLUMNS:
@@ -211,7 +254,15 @@ def find_header(source: FileSource, start: bytes, encoding: Encoding, options: O
             f"with {option('names')}, or give the number of lines above the header, perhaps 0, "
             f"with {option('skip_rows')}."
         )
-    n_lines = len(start[: offset + row.start].splitlines()) if at else 0
+    if more := split.under_header(at, options):
+        n_lines = len(start[: offset + more[-1].end].splitlines())
+        raise source.error(
+            f"its header seems to go on for {counted(len(more), 'more row')}, from "
+            f"{listed(filter(None, more[0].cells))}. Delete what is no data, or pass "
+            f"{option('skip_rows', str(n_lines))} with {option('names')}. If those are missing "
+            f"values, pass them to {option('na_values')}."
+        )
+    n_lines = len(start[: offset + row.start].splitlines()) if at or comments else 0
     skipped = next((r.cells for r in split.rows[:at] if split.is_like_a_row(r)), ())
     return Header(split.syntax, tuple(names), offset + row.end, n_lines, tuple(skipped))
 
@@ -230,15 +281,17 @@ def _best_split(
     if delimiter is not None:
         return split(delimiter)
     lines = [encoding.decode(line, "replace").strip() for line in data[:4096].splitlines()[:20]]
-    present = [d for d in _DELIMITERS if d in data]
+    comments = _COMMENTS.match(data)
+    present = [d for d in _DELIMITERS if d in data[comments.end() if comments else 0 :]]
     has_one_name = len(lines) > 1 and "," not in lines[0] and not options.names[1:]
     if has_one_name and present == [b","] and all(c in _NA or _is_numeral(c) for c in lines[1:]):
         return split(b";")  # one column with decimal commas
     best = max(map(split, present or [b","]), key=_Split.score)
     is_too_narrow = best.has_aligned_numbers() or best.width < len(options.names)
     is_mixed = best.syntax.delimiter == b"\t" and is_too_narrow
-    if best.width > 1 and not is_mixed:
+    if present and best.width > 1 and not is_mixed:
         return best
     spaced = split(b" ")
-    is_table = spaced.numeric and len({len(row.cells) for row in spaced.rows[1:]}) == 1
+    body = spaced.rows[(spaced.header() or 0) + 1 :]
+    is_table = spaced.numeric and len({len(row.cells) for row in body}) == 1
     return spaced if is_table and spaced.score()[0] and (is_mixed or not best.numeric) else best

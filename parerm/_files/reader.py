@@ -1,6 +1,7 @@
 """`read`: from paths to a lazy table."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from parerm._expression import Expression
 from parerm._files import libsvm
-from parerm._files.delimited import inspect_delimited
+from parerm._files.delimited import inspect_delimited, refuse_unmatched
 from parerm._files.file_source import FileSource
 from parerm._files.layout import FileLayout
 from parerm._files.listing import SUFFIX_FORMATS, LeftOut, Listing, list_files, suffix_of, unpack
@@ -26,13 +27,28 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 _FORMATS = ("csv", "parquet", "libsvm")
+# What each format starts with, and a way to convert it.
 _OTHER_FORMATS = {
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"ARROW1": "a Feather file",
-    b"SQLite format": "an SQLite database",
-    b"\x89HDF": "an HDF5 file",
-    b"\x93NUMPY": "a NumPy array",
-    b"version https://git-lfs": "a Git LFS pointer to the data",
+    rb"\xd0\xcf\x11\xe0": ("an Excel workbook", "pandas.read_excel"),
+    rb"ARROW1|FEA1": ("a Feather file", "pandas.read_feather"),
+    rb"\xff{4}..\0\0": ("an Arrow stream", "pyarrow.ipc.open_stream"),
+    rb"ORC.{0,200}[\0-\x08]": ("an ORC file", "pandas.read_orc"),
+    rb"Obj\x01": ("an Avro file", "polars.read_avro"),
+    rb"SQLite format": ("an SQLite database", "pandas.read_sql"),
+    rb".{8}DUCK.{2}\0": ("a DuckDB database", "DuckDB's COPY ... TO"),
+    rb"\0\x01\0\0Standard (Jet|ACE)": ("an Access database", "Access's export"),
+    rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01": ("a Stata file", "pandas.read_stata"),
+    rb"\$FL[23]@": ("an SPSS file", "pandas.read_spss"),
+    rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}": ("a SAS file", "pandas.read_sas"),
+    rb"RD[XA][23]\n|X\n\0\0\0": ("an R data file", "R's write.csv"),
+    rb"MATLAB \d\.\d MAT": ("a MATLAB file", "scipy.io.loadmat"),
+    rb"\x89HDF": ("an HDF5 file", "pandas.read_hdf"),
+    rb"CDF[\x01\x02\x05]": ("a NetCDF file", "xarray.open_dataset"),
+    rb"\x93NUMPY": ("a NumPy array", "numpy.load"),
+    rb"\x80[\x02-\x05][\x95c\]}(]": ("a pickle", "the program that wrote it"),
+    rb"%PDF-": ("a PDF document", "the program that wrote it"),
+    rb"7z\xbc\xaf|Rar!\x1a|.{257}ustar[\0 ][0 ]": ("a 7z, RAR or tar archive", "an unpacker"),
+    rb"version https://git-lfs": ("a Git LFS pointer to the data", "git lfs pull"),
 }
 _START_BYTES = 16 << 10
 _N_THREADS = 8  # for waiting on remote files
@@ -162,6 +178,8 @@ def _table(
     options: Options,
 ) -> FileTable:
     layouts, outer = with_partitions(_layouts(files, options), listing)
+    refuse_unmatched(layouts, condition.texts if condition else (), search=True)
+    refuse_unmatched(layouts, options.na_values, search=False)
     has_text = any(file.format == "csv" for file in files)
     formats = [(file.source, file.format) for file in files]
     schema = merged_schema(layouts, options.text)
@@ -245,9 +263,11 @@ def _identified(source: FileSource, format: str | None) -> _File:
     if start.startswith(b"PAR1") and b"\0" in start:
         format = format or "parquet"
     format = format or SUFFIX_FORMATS.get(suffix_of(source.member or source.path))
-    for magic, name in _OTHER_FORMATS.items():
-        if start.startswith(magic):
-            raise source.error(f"this is {name}. Give the table as CSV or Parquet.")
+    for magic, (name, tool) in _OTHER_FORMATS.items():
+        if re.match(magic, start, re.DOTALL):
+            raise source.error(
+                f"this is {name}. Give the table as CSV or Parquet, by way of {tool}."
+            )
     if format == "parquet" and not start:
         raise source.error(
             "the file is empty, as after a failed write. Restore it or leave it out."

@@ -407,6 +407,12 @@ class FormulaPlan:
         }
 
     @property
+    def texts(self) -> list[str]:
+        """The constants that columns of text are compared with."""
+        values = [self.response, *(value for v in self.variables.values() for value in v.inputs)]
+        return [text for v in values if v and v.expression for text in v.expression.texts]
+
+    @property
     def features(self) -> tuple[str, ...]:
         """The columns that a prediction needs."""
         return columns_of(value for v in self.variables.values() for value in v.inputs)

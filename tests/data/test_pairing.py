@@ -15,7 +15,7 @@ RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame({"id": np.arange(N), "x": RNG.normal(size=N), "w": 1.0})
 ROWS["y"] = 2 * ROWS.x + 0.1 * RNG.normal(size=N)
 SLOPE = np.polyfit(ROWS.x, ROWS.y, 1)[0]
-DOUBT = "may be paired wrongly.*name the column"
+REFUSAL = "cannot be paired by position.*name the column"
 
 
 def lazy(rows=ROWS, **options):
@@ -41,18 +41,18 @@ MOVED = {
 
 
 @pytest.mark.parametrize("make", MOVED.values(), ids=MOVED)
-def test_columns_of_one_dask_frame_are_paired_but_arrays_of_it_are_doubted(make, anywhere):
+def test_columns_of_one_dask_frame_are_paired_but_arrays_of_it_are_refused(make, anywhere):
     frame = make()
     assert slope(frame[["x"]], frame.y) == pytest.approx(SLOPE)
     assert slope(frame[["x"]], frame.y, cache=False) == pytest.approx(SLOPE)
-    with pytest.warns(UserWarning, match=DOUBT):
+    with pytest.raises(ValueError, match=REFUSAL):
         slope(frame[["x"]].to_dask_array(lengths=True), frame.y.to_dask_array(lengths=True))
 
 
 @pytest.mark.parametrize("role", ["sample_weight", "offset", "clusters"])
-def test_every_argument_is_doubted(role):
+def test_every_argument_is_checked(role):
     frame = joined()
-    with pytest.warns(UserWarning, match=f'X and {role} may be paired wrongly.*{role}="name"'):
+    with pytest.raises(ValueError, match=f'X and {role} cannot be paired.*{role}="name"'):
         GLM().fit(frame[["x", "y"]], "y", **{role: (frame.id + 1).to_dask_array()})
 
 
@@ -63,7 +63,7 @@ def test_a_side_that_is_in_memory_shares_no_shuffle():
         (ROWS[["x"]], frame.y.to_dask_array()),
         (frame[["x"]].persist(), frame.y.persist()),
     ]:
-        with pytest.warns(UserWarning, match=DOUBT):
+        with pytest.raises(ValueError, match=REFUSAL):
             model.score(X, y)
 
 
@@ -71,9 +71,9 @@ def test_a_side_that_is_in_memory_shares_no_shuffle():
 def test_a_frame_sorted_after_y_was_taken(cache):
     frame = lazy()
     moved = frame.sort_values("x")[["x"]]
-    with pytest.warns(UserWarning, match=DOUBT):
+    with pytest.raises(ValueError, match=REFUSAL):
         slope(moved.reset_index(drop=True), frame.y.to_dask_array(), cache=cache)
-    with pytest.warns(UserWarning, match=DOUBT), pytest.raises(ValueError, match="different ord"):
+    with pytest.raises(ValueError, match=REFUSAL):
         slope(moved, frame.y, cache=cache)
 
 

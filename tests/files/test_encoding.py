@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from parerm._files import read
+from parerm import GLM, read
 
 WESTERN = ["Zürich", "é", "€", "£5", "°C", "m²", "“x”", "½", "ÉTÉ", "±3", "©2020", "€ü", "„Fuß“"]
 OTHERS = ["Жди", "東京上", "😀", "Łódź", "≥5", "→", "✓", "₹", "الع", "Việt"]
@@ -81,3 +81,57 @@ def test_a_byte_that_fits_no_candidate_asks_for_the_encoding(write, load):
     with pytest.raises(ValueError, match=r'row 2, column "t".*--encoding'):
         load(path)
     assert load(path, encoding="cp850")["t"] == ["Zürich"]
+
+
+ELSEWHERE = {
+    "cp1251": ["Москва", "Уфа"],
+    "koi8-r": ["да", "нет"],
+    "cp1250": ["Łódź", "Kraków"],
+    "iso8859-2": ["Wrocław", "Opole"],
+    "cp1253": ["Αθήνα", "Πάτρα"],
+    "gbk": ["北京", "上海"],
+    "shift_jis": ["東京", "大阪"],
+    "euc_kr": ["서울", "부산"],
+}
+
+
+def cities(write, encoding, names, heading="city"):
+    rows = "".join(f"{names[k % 2]},{k}\n" for k in range(10))
+    return write(f"{heading},y\n{rows}".encode(encoding))
+
+
+@pytest.mark.parametrize(("encoding", "names"), ELSEWHERE.items())
+def test_other_alphabets_ask_for_the_encoding(write, load, encoding, names):
+    path, where = cities(write, encoding, names), f"city != '{names[0]}'"
+    for options in ({}, {"where": where}):
+        with pytest.raises(ValueError, match="encoding="):
+            load(path, **options)
+    assert load(path, ["y"])["y"] == list(range(10))
+    assert load(path, where=where, encoding=encoding)["y"] == [1, 3, 5, 7, 9]
+    path = cities(write, encoding, ["a", "b"], heading=names[0])
+    for formula in ("y ~ .", f"y ~ `{names[0]}`"):
+        with pytest.raises(ValueError, match="encoding="):
+            GLM(formula=formula).fit(read(path))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("cp1250", "Plzeň"), ("cp1254", "Muğla"), ("big5", "台北")]
+)
+def test_a_typed_text_that_the_guess_cannot_give(write, encoding, name):
+    path = cities(write, encoding, [name, "Brno"])
+    for attempt in (
+        lambda: read(path, where=f"city not in ['{name}']"),
+        lambda: read(path, na_values=name),
+        lambda: GLM(formula=f"y ~ I(city == '{name}')").fit(read(path)),
+        lambda: GLM(reference={"city": name}).fit(read(path), "y"),
+        lambda: GLM("binomial", pos_label=name).fit(read(path), "city"),
+    ):
+        with pytest.raises(ValueError, match=f'has no "{name}".*encoding='):
+            attempt()
+
+
+def test_a_western_text_is_looked_for_in_the_whole_file(write, load):
+    path = write("t,x\nKöln,1\n".encode("cp1252") + ASCII_ROWS + "Bad Tölz,7\n".encode("cp1252"))
+    assert load(path, where="t == 'Bad Tölz'")["x"] == [7]
+    with pytest.raises(ValueError, match=r'has no "Köln".*encoding='):
+        read(cities(write, "mac_roman", ["Köln", "Bonn"]), where="city != 'Köln'")

@@ -93,7 +93,7 @@ def test_files_of_a_delta_table_by_name(delta, load):
     assert sorted(load(DeltaTable(delta).file_uris())["y"]) == list(2 * X)
     with pytest.warns(UserWarning, match="Delta Lake table.*replaced or deleted"):
         read(sorted(delta.glob("k=*/*.parquet")))
-    with pytest.warns(UserWarning, match="paired wrongly"):
+    with pytest.raises(ValueError, match="cannot be paired"):
         GLM(cov_type=None).fit(read(delta, "x"), 2 * X)
 
 
