@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import asdict
 
 from parerm._atomic import local_path
@@ -44,6 +45,10 @@ from parerm._version import __version__
 from parerm.losses import Loss
 
 _START_BYTES = 4096
+MOST_FILE_BYTES = 2_000_000_000
+# Each takes up to a hundred bytes in Python. A matrix is one value.
+MOST_FILE_VALUES = 20_000_000
+_EDITED = "it was changed after it was written, as its checksum shows"
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,27 @@ _SHARE = _FileKind(
 
 
 def write(estimator: Estimator, fitted: Fitted, file: IO[bytes]) -> None:
-    _write_json(to_document(estimator, fitted), file)
+    plain = _as_plain(to_document(estimator, fitted))
+    _write_json({**plain, "checksum": _model_checksum(plain)}, file)
 
 
-def _write_json(document: Record, file: IO[bytes]) -> None:
-    file.write(f"{_as_json(_as_plain(document), 0)}\n".encode())
+def _write_json(plain: dict[str, Any], file: IO[bytes]) -> None:
+    content = f"{_as_json(plain, 0)}\n".encode()
+    _refuse_too_large(content)
+    file.write(content)
+
+
+def _refuse_too_large(content: bytes, size: int = 0) -> None:
+    if max(size, len(content)) > MOST_FILE_BYTES:
+        limit = f"{MOST_FILE_BYTES:,} bytes"
+    elif sum(map(content.count, b",:[{")) > MOST_FILE_VALUES:
+        limit = f"{MOST_FILE_VALUES:,} numbers and names"
+    else:
+        return
+    raise ValueError(
+        f"the file has over {limit}, which is the limit. Fit fewer terms or absorbed levels, or "
+        "keep the model with pickle."
+    )
 
 
 def _as_plain(document: Record) -> Any:
@@ -103,7 +124,37 @@ def _as_json(item: Any, depth: int) -> str:
 def opened(path: str | os.PathLike[str], family: Loss | None) -> Iterator[tuple[Estimator, Fitted]]:
     """The file's contents. Errors get its name, also those of the block that uses them."""
     with _opened_json(path, _MODEL) as document:
+        # A changed version must not switch the check off.
+        has_checksum = document["version"] > 2 or "checksum" in document
         yield from_document(checked(document), family)
+        # Last, so that damage is described if it can be.
+        if has_checksum and document.get("checksum") != _model_checksum(document):
+            raise DamageError(_EDITED)
+
+
+def _model_checksum(plain: dict[str, Any]) -> str:
+    """As a share's is blind to a JSON tool's changes, but quick on millions of numbers."""
+    total = hashlib.sha256()
+
+    def add(item: Any) -> None:
+        kinds = set(map(type, item)) if isinstance(item, list | tuple) else None
+        if isinstance(item, dict):
+            total.update(json.dumps({"keys": sorted(item)}).encode())
+            for key in sorted(item):
+                add(item[key])
+        elif type(item) in (int, float):
+            total.update(repr(_number(str(item))).encode() + b",")
+        elif kinds is None or kinds <= {str, type(None)}:
+            total.update(json.dumps(item).encode())
+        elif kinds <= {int, float}:
+            total.update(b"[%d]" % len(item) + (np.array(item, "<f8") + 0.0).tobytes())
+        else:
+            total.update(b"[%d]" % len(item))
+            for inner in item:
+                add(inner)
+
+    add({**plain, "checksum": ""})
+    return total.hexdigest()[:16]
 
 
 @contextmanager
@@ -117,7 +168,7 @@ def _opened_json(path: str | os.PathLike[str], kind: _FileKind) -> Iterator[dict
         raise type(error)(
             f"Cannot open the {kind.noun} {printable(path)}: {error.strerror}."
         ) from None
-    except (DamageError, RecursionError) as error:
+    except (DamageError, RecursionError, OverflowError) as error:
         message = f"{path}: the {kind.noun} is damaged: {error}. {kind.remedy}"
         raise ValueError(printable(message)) from None
     except ValueError as error:
@@ -131,8 +182,10 @@ def _parse(file: IO[bytes], kind: _FileKind) -> dict[str, Any]:
     # A data file given by mistake may be huge, so it is not read to its end.
     if not start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
         raise ValueError(kind.wrong_file)
+    _refuse_too_large(start, os.fstat(file.fileno()).st_size)
+    _refuse_too_large(content := start + file.read())
     try:
-        document: dict[str, Any] = json.loads(start + file.read())
+        document: dict[str, Any] = json.loads(content)
     except (ValueError, RecursionError):
         if kind.mark.encode() in start or len(start) < 30:
             raise ValueError(
@@ -178,8 +231,8 @@ def write_share(estimator: records.Estimator, sums: SiteSums, file: IO[bytes]) -
         sums=write_sufficient(sums.sufficient),
         checksum="",
     )
-    document.checksum = _checksum(_as_plain(document))
-    _write_json(document, file)
+    plain = _as_plain(document)
+    _write_json({**plain, "checksum": _checksum(plain)}, file)
 
 
 def opened_share(
@@ -209,7 +262,7 @@ def opened_share(
             records.keep_delta(document.estimator.parameters)
         estimator = read_estimator(document.estimator, loss)
         if document.checksum != _checksum(plain):
-            raise records.DamageError("it was changed after it was written, as its checksum shows")
+            raise DamageError(_EDITED)
         return estimator, sums
 
 

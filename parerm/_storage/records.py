@@ -342,6 +342,7 @@ class Document(Record):
     absorbed: Absorbed | None = None
     ledger: RunningSums | None = None
     unpenalised: Unpenalised | None = None
+    checksum: str = ""
 
 
 def _from_version_1(document: dict[str, Any]) -> None:

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import datetime
 import json
@@ -15,7 +16,7 @@ from sklearn.exceptions import NotFittedError
 import parerm
 from parerm import GLM, GLMCV, LinearRegression, LogisticRegression, Ridge
 from parerm.losses import Loss, Tweedie
-from tests.support import dummies, make_table
+from tests.support import dummies, make_table, peak_bytes
 
 TABLE = make_table(300)
 FORMULA = "I(y > 0) ~ colour * scale(size) + ns(count, knots=[3]) + flag + offset(size / 9)"
@@ -272,3 +273,40 @@ def test_where_a_model_can_be_saved(path):
         model.save("memory://models/model.json")
     with pytest.raises(FileNotFoundError, match="Cannot open the model"):
         parerm.load(path.with_name("absent.json"))
+
+
+def test_one_changed_digit_is_refused(path):
+    GLM("binomial", formula=FORMULA).fit(TABLE).save(path)
+    text, rng = path.read_text(), np.random.default_rng(0)
+    original = json.loads(text)
+    places = [k for k, sign in enumerate(text) if sign.isdigit()]
+    edits = [(k, (int(text[k]) + rng.integers(1, 10)) % 10) for k in rng.choice(places, 300)]
+    for place, digit in [(places[0], 1), (places[0], 2), *edits]:
+        path.write_text(edited := f"{text[:place]}{digit}{text[place + 1 :]}")
+        with contextlib.suppress(json.JSONDecodeError):
+            if json.loads(edited) == original:  # a 17th digit may not change the number
+                continue
+        with pytest.raises(ValueError, match=r"model\.json"):
+            parerm.load(path)
+    path.write_text(json.dumps({k: v for k, v in original.items() if k != "checksum"}))
+    with pytest.raises(ValueError, match="changed after it was written"):
+        parerm.load(path)
+
+
+def test_a_file_beyond_the_limits_is_neither_parsed_nor_written(path, monkeypatch):
+    model = GLM().fit(TABLE, "y")
+    path.write_text('{"format": "parerm-model", "version": 3, "a": [' + "[]," * 10_000_001 + "0]}")
+
+    def refused():
+        with pytest.raises(ValueError, match="over 20,000,000 numbers and names"):
+            parerm.load(path)
+
+    assert peak_bytes(refused) < 3 * path.stat().st_size
+    os.truncate(path, 2_000_000_001)
+    with pytest.raises(ValueError, match="over 2,000,000,000 bytes"):
+        parerm.load(path)
+    path.unlink()
+    monkeypatch.setattr("parerm._storage.file.MOST_FILE_VALUES", 100)
+    with pytest.raises(ValueError, match="over 100 numbers"):
+        model.save(path)
+    assert not path.exists()
