@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 import click
@@ -23,6 +24,8 @@ from parerm._reporting.formatting import as_text, format_number
 from parerm._text import counted, printable, quoted
 
 _NEGATIVE = re.compile(r"-[0-9.,]+([eE][-+]?[0-9]+)?")
+# Semicolons too: a spreadsheet that splits on them would start a new cell there.
+NEEDS_QUOTES = '[,;"]'
 
 _SCORE_LABELS = {
     "n_rows": "Rows",
@@ -52,7 +55,12 @@ def escape_cell(cell: Any) -> Any:
 
 
 def print_csv(frame: pd.DataFrame) -> None:
-    click.echo(frame.map(escape_cell).to_csv(index=False, lineterminator="\n"), nl=False)
+    def as_cell(value: Any) -> str:
+        text = "" if pd.isna(value) else str(escape_cell(value))
+        return '"{}"'.format(text.replace('"', '""')) if re.search(NEEDS_QUOTES, text) else text
+
+    rows: Any = chain([frame.columns], frame.astype(object).itertuples(index=False))
+    click.echo("\n".join(",".join(map(as_cell, row)) for row in rows))
 
 
 def print_model(model: ShardedEstimator, flags: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from parerm._atomic import replacing
-from parerm._cli.output import escape_cell
+from parerm._cli.output import NEEDS_QUOTES, escape_cell
 from parerm._columns import Kind, level_name
 from parerm._data.chunks import Chunk
 from parerm._data.inputs import FileInput, read_piece
@@ -212,8 +212,7 @@ def _cells(column: pa.Array) -> pa.Array:
     if is_suspect.true_count:
         escaped = pa.array([escape_cell(cell) for cell in text.filter(is_suspect).to_pylist()])
         text = pc.replace_with_mask(text, is_suspect, escaped)
-    # Semicolons too: a spreadsheet that splits on them would start a new cell there.
-    needs_quotes = pc.match_substring_regex(text, '[,;"]')
+    needs_quotes = pc.match_substring_regex(text, NEEDS_QUOTES)
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
     return pc.if_else(needs_quotes, quoted, text)
 

@@ -1,7 +1,9 @@
 """``parerm effects``, ``score --by``, ``predict --intervals`` and ``--plot``."""
 
+import csv
 import io
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -126,3 +128,22 @@ def test_groups_are_printed_by_their_names(command, values, labels):
     ROWS.assign(group=values).to_parquet("groups.parquet")
     lines = run(f"{command} m.json groups.parquet --by group").stdout.splitlines()
     assert [line.split("  ")[0] for line in lines[-len(labels) :]] == labels
+
+
+@pytest.mark.parametrize("name", ["=g", "@g", "+g", "a;=g"])
+def test_names_stay_text_in_every_csv(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    rows = {name: [name, "b"] * 20, "y": [name, name, "c", "c", "d"] * 8}
+    pd.DataFrame(rows).to_parquet("d.parquet")
+    fit = ["fit", "d.parquet", "--target", "y", "--family", "multinomial", "--output", "m.json"]
+    for line in (
+        [*fit, "--format", "csv"],
+        ["effects", "m.json", "d.parquet", "--by", name, "--format", "csv"],
+        ["score", "m.json", "d.parquet", "--by", name, "--format", "csv"],
+        ["predict", "m.json", "d.parquet", "--keep", name],
+    ):
+        text = CliRunner().invoke(main, line).stdout
+        assert "g" in text
+        cells = [cell for row in csv.reader(io.StringIO(text)) for cell in row]
+        assert not [cell for cell in cells if re.match(r"\s*[-+=@]g", cell)]
+        assert ";" not in re.sub('"[^"]*"', "", text)
