@@ -29,6 +29,10 @@ MEMORY_ADVICE = (
     "The usual cause is too little memory: give each thread more, use more shards, or pass "
     "cache=False (--cache never). Unpack a large compressed file, unless it is gzip."
 )
+_LIFETIME_ADVICE = (
+    "Workers reach their --lifetime before one round ends, with no other to take their results. "
+    "Lengthen it, or give several workers a --lifetime-stagger."
+)
 _FEWEST_RESTARTS = 3
 # So that one faulty host among many stops nothing.
 _RESTARTS_A_WORKER = 1.5
@@ -71,7 +75,7 @@ class ClusterRunner:
         self._address = client.scheduler.address
         self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
         self._limits: list[int | None] = []
-        self._health = Health()
+        self._health = Health(client)
         # Dask batches messages, so releasing these before the next round would delay it by 10 ms.
         self._spent: list[Any] = []
         # Not by a bound method, which would make a cycle with the meter.
@@ -121,13 +125,20 @@ class ClusterRunner:
                     time.sleep(_POLL_SECONDS)  # the news of what else was lost is on its way
                 except CacheFullError:
                     raise
+                except distributed.KilledWorker as error:
+                    if not self._health.has_retired(error.last_worker.address):
+                        raise OSError(
+                            f"{error.allowed_failures + 1} workers in a row died on the same "
+                            f"shard, the last at {error.last_worker.address}. {MEMORY_ADVICE}"
+                        ) from error
                 except Exception as error:
                     self._explain(error)
                     raise
+        advice = f"If workers keep dying, see their logs. {MEMORY_ADVICE}"
         raise OSError(
-            f"The cluster lost or cancelled the same work {_MOST_ATTEMPTS} times. If workers "
-            f"keep dying, see their logs. {MEMORY_ADVICE} Data that was given to client.scatter "
-            "dies with its worker: pass the array or the files themselves."
+            f"The cluster lost or cancelled the same work {_MOST_ATTEMPTS} times. "
+            f"{_LIFETIME_ADVICE if self._health.n_renewals else advice} Data that was given to "
+            "client.scatter dies with its worker: pass the array or the files themselves."
         )
 
     def _wait_briefly(self, futures: Sequence[Any]) -> None:
@@ -174,11 +185,6 @@ class ClusterRunner:
         # What a worker cannot unpickle comes back as a plain Exception.
         if isinstance(error, ImportError | AttributeError) or type(error) is Exception:
             self._check_workers()
-        if isinstance(error, distributed.KilledWorker):
-            raise OSError(
-                f"{error.allowed_failures + 1} workers in a row died on the same shard, the last "
-                f"at {error.last_worker.address}. {MEMORY_ADVICE}"
-            ) from error
 
     def _run(
         self, references: Sequence[Any], watched: Sequence[Any] = (), if_it_fits: bool = False
@@ -320,13 +326,21 @@ def _giving_way() -> Iterator[None]:
 class Health:
     """Dask gives up on a task that kills its workers, but not when it is another task each time."""
 
-    def __init__(self) -> None:
+    def __init__(self, client: Any) -> None:
+        self._client = client
         self._by_nanny: dict[str, str] = {}
+        self._present: set[str] = set()
+        self.n_renewals = 0  # since the last result, the times that all workers retired at once
         self._n_restarts, self._interval = 0, _LOOK_SECONDS
         self._looked = self._worked = time.monotonic()
 
     def note_progress(self) -> None:
-        self._worked = time.monotonic()
+        self._worked, self.n_renewals = time.monotonic(), 0
+
+    def has_retired(self, address: str) -> bool:
+        """As at the end of its lifetime, which is no sign of trouble."""
+        events = (event for _, event in self._client.get_events(address))
+        return any(isinstance(e, dict) and e.get("status") == "closing_gracefully" for e in events)
 
     @property
     def is_due(self) -> bool:
@@ -338,8 +352,13 @@ class Health:
         # A lost host takes its nanny with it, so that is no restart, however often it happens.
         for address, worker in workers.items():
             nanny = worker.get("nanny") or address
-            self._n_restarts += self._by_nanny.get(nanny, address) != address
-            self._by_nanny[nanny] = address
+            earlier, self._by_nanny[nanny] = self._by_nanny.get(nanny, address), address
+            self._n_restarts += earlier != address and not self.has_retired(earlier)
+        if workers and self._present and self._present.isdisjoint(workers):
+            self.n_renewals += all(map(self.has_retired, self._present))
+        self._present = set(workers) or self._present
+        if self.n_renewals >= _MOST_ATTEMPTS:
+            raise OSError(_LIFETIME_ADVICE)
         if self._n_restarts >= max(_FEWEST_RESTARTS, _RESTARTS_A_WORKER * len(self._by_nanny)):
             raise OSError(
                 f"Workers have died and restarted {self._n_restarts:,} times. {MEMORY_ADVICE}"

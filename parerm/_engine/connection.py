@@ -1,6 +1,7 @@
 """A cluster for the command line. Dask is imported only once one is asked for."""
 
 import logging
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 _WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
 # With Dask's setting, glibc hands every array of over 128 KB back to the system, and page faults
-# take a third of a study's time. Variables in the user's own environment come before these.
+# take a third of a study's time.
 _REUSED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 64 * 2**20}
 
 
@@ -36,6 +37,17 @@ def _interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def _worker_environment() -> dict[str, Any]:
+    """The two thresholds work together, so a user who has set either gets neither of ours."""
+    import dask
+
+    settings = dict(dask.config.get(_WORKER_ENVIRONMENT))
+    defaults = dask.config.get(_WORKER_ENVIRONMENT, config=dask.config.merge(*dask.config.defaults))
+    own = {*os.environ, *dask.config.get("distributed.nanny.environ")}
+    is_chosen = any(n in own or settings.get(n) != defaults.get(n) for n in _REUSED_MEMORY)
+    return settings if is_chosen else settings | _REUSED_MEMORY
+
+
 @contextmanager
 def connected(workers: int | None, scheduler: str | None) -> Iterator[None]:
     """Make a client current: of this many new processes, or else of that scheduler."""
@@ -49,7 +61,10 @@ def connected(workers: int | None, scheduler: str | None) -> Iterator[None]:
         logger.setLevel(logging.CRITICAL)
         address: Any = scheduler
         if workers:
-            environment = {**dask.config.get(_WORKER_ENVIRONMENT), **_REUSED_MEMORY}
+            environment = _worker_environment()
+            # Dask leaves them in this process, where a later cluster would take them as the user's.
+            for name in environment.keys() - os.environ.keys():
+                stack.callback(os.environ.pop, name, None)
             with _interrupts_held(), dask.config.set({_WORKER_ENVIRONMENT: environment}):
                 cluster = LocalCluster(
                     n_workers=workers,

@@ -38,6 +38,7 @@ from parerm._results import diagnoses
 from parerm._results.caveats import caveats
 from parerm._results.fitted import Estimates, Fitted, RunningSums, SiteSums, aliases_of, probes_of
 from parerm._results.report import Report, Statistics, statistics_of, with_pearson
+from parerm._shard.model import CompiledBackend
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._solvers.sufficient import SufficientStatistics, indicators
@@ -258,7 +259,7 @@ def conclude(
         influence=partial(influence_of, settings, prepared, solution),
         meter=problem.engine.meter,
         method=settings.method,
-        route="; ".join([*solution.stages, f"{objective.model.backend.name} back end"]),
+        route="; ".join([*solution.stages, _back_ends(objective)]),
         n_shards=dataset.engine.n_shards,
         n_clusterings=source.n_clusterings,
         bytes_a_read=source.table.bytes_to_read(source.column_names),
@@ -271,6 +272,13 @@ def conclude(
     if isinstance(problem, AbsorbedProblem) and isinstance(solution, AbsorbedSolution):
         return _with_effects(fitted, problem, solution)
     return fitted
+
+
+def _back_ends(objective: Objective) -> str:
+    """A worker that lacks the compiled loops falls back on NumPy."""
+    own, of_workers = objective.model.backend, objective.moments.backends
+    names = of_workers if isinstance(own, CompiledBackend) and of_workers else {own.name}
+    return f"{' and '.join(sorted(names))} back end{'s' * (len(names) > 1)}"
 
 
 def influence_of(settings: Settings, prepared: Prepared, solution: Solution) -> Influence:

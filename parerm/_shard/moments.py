@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ class Moments:
     typical : a value of each dense or full column that outliers do not move, 0 for other terms
     row_cost : the work of a row in a product, in dense cells
     is_dense, is_single : which terms are stored dense, and which in single precision
+    backends : those of the machines that measured the rows
     """
 
     n_rows: int
@@ -66,6 +67,7 @@ class Moments:
     is_single: Array
     targets: TargetSums
     least_weight: float = 1.0
+    backends: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
     def rounding(self) -> Array:
@@ -108,6 +110,7 @@ class Moments:
                 self.is_single | other.is_single,
                 self.targets + other.targets,
                 min(self.least_weight, other.least_weight),
+                self.backends | other.backends,
             )
 
 
@@ -156,6 +159,7 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
         is_single,
         target_sums(shard, loss) if loss is not None else TargetSums(),
         least,
+        frozenset([backend.name]),
     )
 
 

@@ -160,6 +160,40 @@ def test_workers_that_keep_dying_on_any_shard_are_an_error(expendable, monkeypat
         client.wait_for_workers(2)
 
 
+def end_a_lifetime(client):
+    """What the timer of ``--lifetime`` with ``--lifetime-restart`` does."""
+    (address,) = client.nthreads()
+    client.run(
+        lambda dask_worker: dask_worker.loop.add_callback(dask_worker.close_gracefully, True)
+    )
+    wait_until(lambda: set(client.nthreads()) - {address})
+
+
+def test_workers_may_reach_their_lifetime_again_and_again(at_round, monkeypatch):
+    monkeypatch.setattr(on_cluster, "_LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(on_cluster, "_FEWEST_RESTARTS", 2)
+    expected = fit(X, Y, method="admm", n_shards=4)
+    with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        local_cluster(1) as cluster,
+        Client(cluster) as client,
+    ):
+        for number in (2, 4):
+            at_round(number, lambda: end_a_lifetime(client))
+        assert_array_equal(fit(X, Y, method="admm", n_shards=4), expected)
+
+
+def test_the_route_names_the_back_end_of_the_workers(expendable):
+    with Client(expendable) as client:
+        client.wait_for_workers(2)
+        client.run(lambda: os.environ.update(PARERM_BACKEND="numpy"))
+        try:
+            route = GLM("binomial", n_shards=4).fit(X, Y).report_.route
+        finally:
+            client.run(lambda: os.environ.pop("PARERM_BACKEND"))
+    assert route.endswith("; NumPy back end")
+
+
 def test_scattered_input_that_is_lost_is_an_error(expendable, at_round):
     with Client(expendable) as client:
         client.wait_for_workers(1)
