@@ -29,6 +29,11 @@ from parerm._typing import Array, Rows
 Kind: TypeAlias = Literal["number", "boolean", "text", "date", "other"]
 Locate: TypeAlias = Callable[[int], str]
 
+# Each term costs time and memory, whether or not a row has it. So a small file, or a short formula,
+# may not ask for more than this many, unless it has a row for each thousand.
+MOST_TERMS_FOR_FEW_ROWS = 2_000_000
+MOST_TERMS_A_ROW = 1_000
+
 _TIME = re.compile(
     r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d)?)(?:\.(\d+))? ?(?:UTC|(Z|[-+]\d\d(?::?\d\d)*))?",
     re.ASCII,
@@ -135,6 +140,10 @@ class Labels:
         seen = np.zeros(len(self.values), dtype=bool)
         seen[self.codes] = True
         return [self.values[k] for k in np.flatnonzero(seen)]
+
+
+def most_terms(n_rows: int) -> int:
+    return max(MOST_TERMS_FOR_FEW_ROWS, MOST_TERMS_A_ROW * n_rows)
 
 
 def code_type(n_levels: int) -> np.dtype[Any]:

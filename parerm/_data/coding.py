@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from parerm._columns import is_numeral, level_name, lookalikes, sort_levels
 from parerm._data.census import MOST_CLASSES, Census
 from parerm._data.extent import Extent
-from parerm._data.formula_schema import MOST_COLUMNS, FormulaSchema
+from parerm._data.formula_schema import FormulaSchema
 from parerm._data.inputs import order_of_vector
 from parerm._data.schema import INTERCEPT, Factor, Schema
 from parerm._data.source import Roles, Source
@@ -163,12 +163,7 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
             blocks=blocks,
             constants=constants,
         )
-        if schema.n_terms > MOST_COLUMNS:
-            raise refusal(
-                plan.text,
-                f"its levels make {schema.n_terms:,} terms, and the limit is {MOST_COLUMNS:,}. "
-                "Leave out an interaction, or group rare levels.",
-            )
+        schema.refuse_too_large(census.n_rows)
     if source.table.is_table:
         _refuse_repeated_terms(schema.terms[not coding.fit_intercept :])
     return schema

@@ -10,16 +10,19 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from parerm._columns import code_type
+from parerm._columns import code_type, most_terms
 from parerm._data.batch import Batch
 from parerm._data.schema import INTERCEPT, Factor, Schema, recode
 from parerm._design import Codes, Dense, Design, Part, Sparse
 from parerm._formula.algebra import Block
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import FormulaPlan, Variable
+from parerm._text import counted
 from parerm._typing import Array
 
 MOST_COLUMNS = 10_000_000
+# Products of numbers, as of splines, are formed for every row.
+MOST_PRODUCTS = 25_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +95,24 @@ class FormulaSchema(Schema):
     @cached_property
     def n_terms(self) -> int:
         return max((terms.stop for _, terms in self._placed()), default=1)
+
+    def refuse_too_large(self, n_rows: int) -> None:
+        n_products = sum(
+            math.prod(self._width(*part) for part in block if part[0] not in self.factors)
+            for block, _ in self._placed()
+        )
+        if n_products > MOST_PRODUCTS:
+            raise refusal(
+                self.plan.text,
+                f"it makes {n_products:,} numbers of each row, and the limit is "
+                f"{MOST_PRODUCTS:,}. Leave out an interaction, or give its splines fewer knots.",
+            )
+        if self.n_terms > (limit := min(most_terms(n_rows), MOST_COLUMNS)):
+            raise refusal(
+                self.plan.text,
+                f"its levels make {self.n_terms:,} terms, and the limit is {limit:,} for "
+                f"{counted(n_rows, 'row')}. Leave out an interaction, or group rare levels.",
+            )
 
     @cached_property
     def groups(self) -> dict[str, range]:

@@ -249,12 +249,17 @@ class FileInput(Input):
     is_lazy = notices_changes = True
 
     def __init__(self, table: FileTable) -> None:
-        self.files, self.columns = table, table.columns
+        self.files = table
         self.na_values = table._options.na_values if table._options else ()
         self.read_options = table._read_options
         if isinstance(table, SparseTable):
             self.has_names, self.numbering = False, Numbering(table._width, table.zero_based)
-            self.own_target = LABEL if LABEL in table.kinds else None
+            self.own_target = LABEL if LABEL in (table._chosen or [LABEL]) else None
+
+    @property
+    def columns(self) -> tuple[str, ...]:  # type: ignore[override]
+        """Only on demand, since LIBSVM files may have millions."""
+        return self.files.columns
 
     def kind(self, name: str) -> Kind:
         return self.files.kinds[name]

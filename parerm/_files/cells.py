@@ -189,7 +189,9 @@ def stripped(cells: pa.Array) -> pa.Array:
 
 def normalized(text: str) -> str:
     """One spelling for text that looks the same: macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip(_PADDING)
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).replace("\u00a0", " ")
+    return text.strip(_PADDING)
 
 
 def _without(cells: pa.Array, is_missing: NDArray[np.bool_]) -> pa.Array:

@@ -20,6 +20,7 @@ MAX_COLUMNS = 100_000
 _DELIMITERS = (b"\t", b";", b"|", b",")  # on a tie, the one that is rarer inside cells wins
 _ROWS_EXAMINED = 200
 _COLUMNS_EXAMINED = 50
+_CELLS_EXAMINED = 4 * MAX_COLUMNS
 _MOST_HEADER_ROWS = 5
 _FEWEST_ROWS_TO_A_LEVEL = 4
 _COMMENTS = re.compile(rb"(?:(#[^\r\n]*+)[\r\n]++)++(?=.)")
@@ -60,14 +61,13 @@ class _Split:
 
     @classmethod
     def of(cls, data: bytes, syntax: Syntax, encoding: Encoding) -> _Split:
-        rows = [
-            _Row(
-                at,
-                at + len(row),
-                [normalized(encoding.decode(c, "replace")) for c in syntax.cells(row)],
-            )
-            for at, row in itertools.islice(syntax.rows(data), _ROWS_EXAMINED)
-        ]
+        rows: list[_Row] = []
+        n_cells = 0
+        for at, line in itertools.islice(syntax.rows(data), _ROWS_EXAMINED):
+            cells = [normalized(encoding.decode(c, "replace")) for c in syntax.cells(line)]
+            rows.append(_Row(at, at + len(line), cells))
+            if (n_cells := n_cells + len(cells)) > _CELLS_EXAMINED:
+                break
         # Titles come first and footnotes have one cell, so later and wider rows count for more.
         votes: Counter[int] = Counter()
         for i, row in enumerate(rows):

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, ClassVar
 
-from parerm._columns import Kind, empty_frame
+from parerm._columns import Kind, empty_frame, most_terms
 from parerm._expression import Expression
 from parerm._files.cells import HOLDS_DATES
 from parerm._files.delimited import DelimitedFile
@@ -165,7 +165,8 @@ class FileTable:
     is_sparse: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        self._check(self._chosen or (), self._schema.kinds, "columns")
+        if self._chosen is not None:
+            self._check(self._chosen, self._schema.kinds, "columns")
         if self._where is not None:
             self._check(self._where.columns, self._schema.kinds, "where")
             kinds = {name: self._schema.kinds[name] for name in self._where.columns}
@@ -306,12 +307,19 @@ class SparseTable(FileTable):
     _rows: tuple[SparseRows, ...] = ()
     _width: int = 0
     _is_base_given: bool = False
+    _has_models_width: bool = False
     zero_based: bool = False
 
     is_sparse = True
 
     @cached_property
     def _schema(self) -> TableSchema:
+        n_rows = sum(rows.n_rows for rows in self._rows)
+        if self._width > most_terms(n_rows) and not self._has_models_width:
+            raise max(self._rows, key=lambda rows: rows.highest_index).source.error(
+                f"it would have {self._width:,} features, and the limit is {most_terms(n_rows):,} "
+                f"for {counted(n_rows, 'row')}. Number the features consecutively."
+            )
         return TableSchema(dict.fromkeys([LABEL, *(f"x{j}" for j in range(self._width))], "number"))
 
     def _segments(self) -> Sequence[Segment]:
@@ -326,4 +334,4 @@ class SparseTable(FileTable):
         """With this number of features and, if given, its index base."""
         zero_based = self.zero_based if zero_based is None else zero_based
         width = width_needed(self._rows, zero_based, n_features)
-        return replace(self, _width=width, zero_based=zero_based)
+        return replace(self, _width=width, zero_based=zero_based, _has_models_width=True)

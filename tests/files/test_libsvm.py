@@ -6,6 +6,7 @@ import pytest
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
 
+from parerm import GLM, LogisticRegression
 from parerm._data.inputs import read_piece
 from parerm._files import libsvm, read
 
@@ -61,6 +62,16 @@ def test_a_wide_table_and_its_pieces_stay_small(write):
 def test_a_bad_line_is_located(write, line):
     with pytest.raises(ValueError, match=f'a, row 3: expected one label.*"{line}"'):
         stacked(read(write(f"1 1:1\n\n{line}\n0 3:1\n", "a")))
+
+
+def test_few_rows_cannot_ask_for_millions_of_features(write, monkeypatch):
+    with pytest.raises(ValueError, match=r"a: .*9,999,999 features.*2,000,000 for 2 rows"):
+        GLM(alpha=1).fit(read(write("1 1:1 9999999:2\n0 2:1\n", "a")))
+    # A model that many rows gave still takes few.
+    monkeypatch.setattr("parerm._columns.MOST_TERMS_FOR_FEW_ROWS", 10)
+    rows = "1 1:1 2500:2\n0 2:1\n"
+    model = LogisticRegression().fit(read(write(2 * rows, "a")), "label")
+    assert model.score(read(write(rows, "b")), "label") == 1
 
 
 def test_a_huge_index_is_refused(write):

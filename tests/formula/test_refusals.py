@@ -1,5 +1,6 @@
 import builtins
 import random
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -95,3 +96,22 @@ def test_any_text_is_parsed_or_refused():
         except ValueError as error:
             assert str(error).startswith("Cannot use"), text  # noqa: PT017
     assert n_parsed > 50
+
+
+@pytest.mark.parametrize(
+    ("formula", "problem"),
+    [
+        ("y ~ bs(a, df=150):bs(b, df=150):bs(c, df=150)", "3,375,000 numbers of each row"),
+        ("y ~ C(a) * C(b) * C(c)", "8,000,000 terms, and the limit is 2,000,000 for 200 rows"),
+        ("y ~ C(a):C(b):bs(c, df=100)", "4,000,001 terms"),
+    ],
+)
+def test_too_large_a_model_is_refused_before_it_is_built(formula, problem):
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 4)), columns=list("abcy"))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=problem):
+            GLM(formula=formula).fit(rows)
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
