@@ -7,7 +7,7 @@ import os
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -42,6 +42,16 @@ _SHARD_MARKERS = "os^Dvp<>"
 _DASHES = ("-", "--", ":", "-.")
 _MOST_QUANTILES = 150
 _PANELS_A_ROW = 4
+_LINE_POINTS = 9
+_LETTER_WIDTH = 0.023  # as a fraction of a panel's
+
+
+class _Label(NamedTuple):
+    text: str
+    method: str
+    n_shards: int
+    is_left: bool  # of its mark
+    line: int
 
 
 class Result(ABC):
@@ -137,7 +147,9 @@ def draw_coverage(
 ) -> None:
     counts = sorted(set(table["n_shards"]))
     n_rows = 1 + -(-len(counts) // _PANELS_A_ROW)
-    figure.set_size_inches(11.5, 0.6 + 2.9 * n_rows)
+    labels = _failure_labels(table, n_replicates)
+    room = _LINE_POINTS * max((label.line + 1 for label in labels), default=0)
+    figure.set_size_inches(11.5, 0.6 + 2.9 * n_rows + room / 72)
     figure.suptitle(title)
     grid = figure.subplots(n_rows, _PANELS_A_ROW).ravel()
     above, below = grid[:_PANELS_A_ROW], grid[_PANELS_A_ROW:]
@@ -145,7 +157,8 @@ def draw_coverage(
         axes.sharey(above[0])
         _draw_against_k(axes, table, f"coverage_{kind}", level)
         _draw_failures(axes, table, f"coverage_{kind}", n_replicates)
-        axes.set_title(heading, size="medium")
+        _draw_labels(axes, labels)
+        axes.set_title(heading, size="medium", pad=6 + room)
         axes.set_xticks(counts, [f"{count:,}" for count in counts])
     above[0].set_ylabel("Coverage, % (band: 2 Monte Carlo errors)", size="small")
     for axes, count in zip(below, counts, strict=False):
@@ -181,18 +194,44 @@ def _draw_failures(axes: Axes, table: pd.DataFrame, column: str, n_replicates: i
         counts, colour = runs["n_shards"], _COLOURS[str(method)]
         shares = 100 * runs[column].fillna(0.0) * (1 - runs["n_failed"] / n_replicates)
         axes.plot(counts, shares, "x", color=colour, label=f"{method}, with failures as misses")
-        for count, share, n_failed in zip(counts, shares, runs["n_failed"], strict=True):
-            is_last = count == table["n_shards"].max()
-            axes.annotate(
-                f"{n_failed:,} of {n_replicates:,} failed",
-                (count, share),
-                xytext=(-6 if is_last else 6, 0),
-                textcoords="offset points",
-                ha="right" if is_last else "left",
-                va="center",
-                color=colour,
-                size="x-small",
-            )
+
+
+def _failure_labels(table: pd.DataFrame, n_replicates: int) -> list[_Label]:
+    """Each is beside a mark at its K, on the lowest line that has room."""
+    logs = table["n_shards"].map(np.log)
+    places = (logs - logs.min()) / (logs.max() - logs.min()) if logs.nunique() > 1 else 0.5
+    failed: Any = table.assign(place=places)[table["n_failed"] > 0]
+    labels, ends = [], list[float]()
+    for run in failed.sort_values("n_shards", kind="stable").itertuples():
+        text, is_left = f"{run.n_failed:,} of {n_replicates:,} failed", run.place > 0.5
+        width = (len(text) + 4) * _LETTER_WIDTH
+        start = run.place - width * is_left
+        line = next((k for k, end in enumerate(ends) if end <= start), len(ends))
+        ends[line : line + 1] = [start + width]
+        labels.append(_Label(text, run.method, run.n_shards, is_left, line))
+    return labels
+
+
+def _draw_labels(axes: Axes, labels: Iterable[_Label]) -> None:
+    """Above the panel, where no curve can run through them."""
+    from matplotlib.transforms import ScaledTranslation
+
+    for text, method, count, is_left, line in labels:
+        height, colour = _LINE_POINTS * (line + 0.7), _COLOURS[method]
+        shift = ScaledTranslation(0, height / 72, axes.figure.dpi_scale_trans)
+        above = axes.get_xaxis_transform() + shift
+        axes.scatter(count, 1, 10, colour, marker="v", transform=above, clip_on=False)
+        axes.annotate(
+            text,
+            (count, 1),
+            (-5 if is_left else 5, height),
+            ("data", "axes fraction"),
+            "offset points",
+            ha="right" if is_left else "left",
+            va="center",
+            color=colour,
+            size=7,
+        )
 
 
 def _draw_quantiles(axes: Axes, errors: Mapping[str, Array]) -> None:

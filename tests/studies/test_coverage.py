@@ -1,5 +1,6 @@
 import doctest
 import importlib
+import itertools
 import sys
 
 import dask
@@ -195,6 +196,9 @@ def test_failed_replicates_are_counted_and_explained(tmp_path):
     assert {text.get_text() for text in mean.texts} == {
         f"{n} of 40 failed" for n in (len(absent), 40)
     }
+    mean.figure.draw_without_rendering()
+    boxes = [item.get_window_extent() for item in (mean, mean.title, *mean.texts)]
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
     (misses,) = (line for line in mean.get_lines() if line.get_label().startswith("average, with"))
     covered = study.table.coverage_mean[0] * (40 - len(absent))
     assert_allclose(misses.get_xydata(), [[1, 100 * covered / 40], [8, 0]])
