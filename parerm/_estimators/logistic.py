@@ -211,7 +211,7 @@ class LogisticRegressionCV(LogisticCVParameters, Classifier):
     def _fit(self, call: Call) -> Self:
         settings, cv = self._settings(), 5 if self.cv is None else self.cv
         Cs, ratios = np.array(self._check("Cs")), np.array(self._l1_ratios)
-        candidates = Candidates(Cs, ratios, checked_scoring(self.scoring))
+        candidates = Candidates(Cs, ratios, checked_scoring(self._check("scoring")))
         source, _ = open_source(settings, call)
         if isinstance(cv, Integral) and not (source.is_lazy or source.has("clusters")):
             cv = Stratified(whole_number("cv", cv, 2))
@@ -220,7 +220,7 @@ class LogisticRegressionCV(LogisticCVParameters, Classifier):
         self._set_fitted(fitted, n_iter)
         # scikit-learn puts the intercept last.
         paths = np.roll(paths, -1, axis=-1) if settings.fit_intercept else paths[..., 1:]
-        self.coefs_paths_ = self._by_class(paths) if self.use_legacy_attributes else paths
+        self.coefs_paths_ = self._by_class(paths) if self._check("use_legacy_attributes") else paths
         return self
 
     def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
@@ -231,7 +231,7 @@ class LogisticRegressionCV(LogisticCVParameters, Classifier):
         self.C_: Any = found.C
         self.l1_ratio_: Any = fitted.l1_ratio
         self.scores_: Any = scores
-        if self.use_legacy_attributes:
+        if self._check("use_legacy_attributes"):
             self.C_, self.l1_ratio_ = (
                 np.full(n_outputs, found.C),
                 np.full(n_outputs, fitted.l1_ratio),
@@ -241,17 +241,19 @@ class LogisticRegressionCV(LogisticCVParameters, Classifier):
 
     def _by_class(self, values: Array) -> dict[Any, Array]:
         """From axes for fold, share of L1, C and class, to scikit-learn's older layout."""
-        values = values[:, 0] if self.l1_ratios is None else values.swapaxes(1, 2)
-        by_class = np.moveaxis(values, 2 if self.l1_ratios is None else 3, 0)
+        has_one = self._check("l1_ratios") is None
+        values = values[:, 0] if has_one else values.swapaxes(1, 2)
+        by_class = np.moveaxis(values, 2 if has_one else 3, 0)
         return dict(zip(self._classes[-len(by_class) :], by_class, strict=True))
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
     ) -> float:
         """By ``scoring``. Any but accuracy and "neg_log_loss" needs X and y as values in memory."""
-        if self.scoring in (None, "accuracy"):
+        scoring = self._check("scoring")
+        if scoring in (None, "accuracy"):
             return super().score(X, y, sample_weight, offset=offset)
-        if self.scoring == "neg_log_loss":
+        if scoring == "neg_log_loss":
             return -score(self._predictor, X, y, sample_weight, offset).loss
         if y is None and self._fitted.target in getattr(X, "columns", ()):
             y = self._fitted.target
@@ -264,4 +266,4 @@ class LogisticRegressionCV(LogisticCVParameters, Classifier):
             sample_weight = fitted_weights(self._fitted, X, allow_equal=True)
         y, weights = (X[v] if isinstance(v, str) else v for v in (y, sample_weight))
         weighted = {} if weights is None else {"sample_weight": weights}
-        return float(get_scorer(checked_scoring(self.scoring))(self, X, y, **weighted))
+        return float(get_scorer(checked_scoring(scoring))(self, X, y, **weighted))

@@ -145,6 +145,15 @@ def _max_iter(name: str, value: Any) -> int:
     return _MAX_ITER if value is None else whole_number(name, value, 1)
 
 
+def _or_warn(values: Values, default: Any) -> Values:
+    """scikit-learn's get_params() has "warn" for a default that is going to change."""
+
+    def check(name: str, value: Any) -> Any:
+        return default if isinstance(value, str) and value == "warn" else values.check(name, value)
+
+    return Values(values.text, check, values.read)
+
+
 def _listed(name: str, value: Any) -> Any:
     if np.ndim(value) != 1 or not len(value):
         raise TypeError(f"{name} must be a list of numbers, but it is {value!r}.")
@@ -437,7 +446,9 @@ class LogisticCVParameters(ClassifierParameters):
         "The values of ``C`` to try, or how many to spread from 1e-4 to 1e4 on a log scale.",
     )
     l1_ratios: Sequence[float] | None = parameter(
-        None, optional(Values("list of float", _shares)), "The values of ``l1_ratio`` to try."
+        None,
+        _or_warn(optional(Values("list of float", _shares)), None),
+        "The values of ``l1_ratio`` to try.",
     )
     cv: Any = parameter(
         None,
@@ -448,14 +459,16 @@ class LogisticCVParameters(ClassifierParameters):
     )
     scoring: Any = parameter(
         None,
-        Values("str or scorer"),
+        _or_warn(Values("str or scorer"), None),
         'Accuracy by default. Any scorer of scikit-learn\'s, such as "neg_log_loss" or "roc_auc".',
     )
     refit: bool = parameter(
         True, only(True, "a mean of the folds' fits minimises nothing."), "False is refused."
     )
     use_legacy_attributes: bool = parameter(
-        True, BOOL, "As in scikit-learn: False makes ``C_`` a number and ``scores_`` an array."
+        True,
+        _or_warn(BOOL, True),
+        "As in scikit-learn: False makes ``C_`` a number and ``scores_`` an array.",
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
@@ -282,17 +283,30 @@ def fold_scores(sums: HeldOut, scoring: Any, classes: Array) -> Array:
     if scoring in SUMMED:
         totals = -sums.loss if scoring == "neg_log_loss" else sums.correct
         return np.asarray(totals / sums.weight[:, None])
+    if isinstance(scoring, str) and classes.dtype.kind not in "biuf":
+        classes = np.argsort(np.argsort(classes))  # a named scorer takes 1 as the positive class
     scorer, model = get_scorer(scoring), _FromPredictor().fit(classes)
+
+    def scored(eta: Array, codes: Array, weights: Array) -> list[float]:
+        weighted = {} if np.allclose(weights, 1.0, 1e-12, 0.0) else {"sample_weight": weights}
+        by_candidate = (eta if len(classes) > 2 else eta[..., 0]).swapaxes(0, 1)
+        return [scorer(model, own, classes[codes], **weighted) for own in by_candidate]
+
     scores = np.full(sums.loss.shape, np.nan)
     for fold in {part.fold for part in sums.drawn}:
         parts = [(p.eta, p.target, p.weights) for p in sums.drawn if p.fold == fold]
         eta, target, weights = map(np.concatenate, zip(*parts, strict=True))
-        weighted = {} if np.allclose(weights, 1.0, 1e-12, 0.0) else {"sample_weight": weights}
-        labels = classes[target.astype(np.intp)]
-        for k, own in enumerate(eta.swapaxes(0, 1)):
-            scores[fold, k] = scorer(
-                model, own if len(classes) > 2 else own[:, 0], labels, **weighted
-            )
+        codes = target.astype(np.intp)
+        try:
+            scores[fold] = scored(eta, codes, weights)
+        except ValueError:
+            absent = np.setdiff1d(np.arange(len(classes)), codes)
+            if not len(absent):
+                raise
+            # Rows of weight 0 tell the scorer of the classes that this fold lacks.
+            eta = np.concatenate([eta, np.zeros((len(absent), *eta.shape[1:]))])
+            with suppress(ValueError):
+                scores[fold] = scored(eta, np.append(codes, absent), np.append(weights, 0 * absent))
     return scores
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
-from sklearn.model_selection import GridSearchCV
+from sklearn.metrics import brier_score_loss
+from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -77,3 +78,31 @@ def test_set_params_takes_effect():
 def test_every_parameter_is_documented(estimator):
     for name in inspect.signature(estimator).parameters:
         assert f"{name} : " in estimator.__doc__
+
+
+@pytest.mark.parametrize("name", ["LogisticRegression", "LogisticRegressionCV", "Ridge"])
+def test_scikit_learns_own_defaults_mean_ours(name, tmp_path):
+    X, y = make_rows(200)
+    given = getattr(parerm, name)(**getattr(linear_model, name)().get_params()).fit(X, y)
+    given.save(tmp_path / "model.json")
+    ours = getattr(parerm, name)().fit(X, y)
+    assert_allclose(given.coef_, ours.coef_, atol=1e-3)
+    assert parerm.load(tmp_path / "model.json").score(X, y) == pytest.approx(ours.score(X, y))
+    assert np.shape(getattr(given, "C_", 0)) == np.shape(getattr(ours, "C_", 0))
+
+
+@pytest.mark.filterwarnings("ignore:The least populated", "ignore::parerm.StandardErrorWarning")
+@pytest.mark.parametrize("labels", [[0, 1], ["no", "yes"], ["a", "b", "c"]])
+def test_a_fold_that_lacks_a_class_has_a_brier_score(labels):
+    if len(labels) > 2 and "labels" not in inspect.signature(brier_score_loss).parameters:
+        pytest.skip("this scikit-learn has no Brier score for several classes")
+    rng, last = np.random.default_rng(0), len(labels) - 1
+    X, codes = rng.normal(size=(100, 2)), np.append([last] * 3, rng.integers(0, last, 97))
+    model = LogisticRegressionCV(
+        Cs=[0.5], cv=5, scoring="neg_brier_score", use_legacy_attributes=False, tol=1e-8
+    ).fit(X, np.array(labels)[codes])
+    for score, (train, test) in zip(model.scores_, StratifiedKFold().split(X, codes), strict=True):
+        theirs = linear_model.LogisticRegression(C=0.5, tol=1e-10).fit(X[train], codes[train])
+        errors = theirs.predict_proba(X[test]) - np.eye(len(labels))[codes[test]]
+        expected = np.square(errors).sum(axis=1).mean() / (2 if last == 1 else 1)
+        assert -score.item() == pytest.approx(expected, rel=1e-4)
