@@ -1,6 +1,7 @@
 """Models, tables and scores as text, JSON and CSV."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -56,10 +57,12 @@ def escape_cell(cell: Any) -> Any:
 
 def print_csv(frame: pd.DataFrame) -> None:
     def as_cell(value: Any) -> str:
+        if type(value) is float:
+            return "" if math.isnan(value) else str(value)
         text = "" if pd.isna(value) else str(escape_cell(value))
         return '"{}"'.format(text.replace('"', '""')) if re.search(NEEDS_QUOTES, text) else text
 
-    rows: Any = chain([frame.columns], frame.astype(object).itertuples(index=False))
+    rows: Any = chain([frame.columns], frame.itertuples(index=False, name=None))
     click.echo("\n".join(",".join(map(as_cell, row)) for row in rows))
 
 

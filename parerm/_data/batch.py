@@ -86,9 +86,12 @@ def clean(chunk: Chunk, roles: Roles) -> Batch:
 
 def _clean_columns(chunk: Chunk, roles: Roles) -> Batch:
     table, locate = _as_table(chunk.features, roles), chunk.locate
-    number_names = [name for name in roles.features if name not in roles.factors]
+    number_names, factor_names = roles.features, tuple[str, ...]()
+    if roles.factors:  # a sparse matrix has none, and may have millions of features
+        number_names = tuple(name for name in roles.features if name not in roles.factors)
+        factor_names = tuple(name for name in roles.features if name in roles.factors)
     numbers = _number_matrix(table, number_names, locate)
-    factors = {name: Labels.of(table[name]) for name in roles.features if name in roles.factors}
+    factors = {name: Labels.of(table[name]) for name in factor_names}
     given = {**chunk.vectors, **{role: table[name] for role, name in roles.named.items()}}
     vectors = {role: _vector(values, role, roles, locate) for role, values in given.items()}
 

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -111,6 +112,12 @@ class Input(ABC):
         """The rows of these columns. ``is_paired`` says that other lazy inputs share them."""
 
 
+@lru_cache(maxsize=1)
+def numbered(count: int) -> tuple[str, ...]:
+    """An array's columns. To name them anew would be most of the time of a wide prediction."""
+    return tuple([f"x{j}" for j in range(count)])
+
+
 class _Array(Input):
     is_table = has_names = False
 
@@ -131,7 +138,7 @@ class _Array(Input):
         if array.dtype.kind in "mMV":
             raise TypeError(f"X must hold numbers, not {array.dtype}. Convert it first.")
         self._array, self.is_lazy = array, is_dask(array, "array", "Array")
-        self.columns = tuple([f"x{j}" for j in range(array.shape[1])])
+        self.columns = numbered(array.shape[1])
 
     def estimate_bytes(self, names: Sequence[str]) -> float | None:
         return None if np.isnan(self._array.shape[0]) else float(self._array.nbytes)

@@ -88,6 +88,10 @@ class Schema:
         widths = [len(self.factors[n].coded) if n in self.factors else 1 for n in self.features]
         return np.cumsum([1, *widths])
 
+    @cached_property
+    def _number_terms(self) -> Array:
+        return np.asarray(self._starts[:-1][[name not in self.factors for name in self.features]])
+
     @property
     def n_terms(self) -> int:
         return int(self._starts[-1])
@@ -146,9 +150,8 @@ class Schema:
     def design(self, batch: Batch, *, allow_unseen: bool = False) -> Design:
         parts: list[Part] = []
         if batch.numbers.shape[1]:
-            is_number = np.array([name not in self.factors for name in self.features])
             kind = Dense if isinstance(batch.numbers, np.ndarray) else Sparse
-            parts.append(kind(batch.numbers, self._starts[:-1][is_number]))
+            parts.append(kind(batch.numbers, self._number_terms))
         # Paired by position: new rows may have been matched to the features that way.
         for (name, factor), labels in zip(
             self.factors.items(), batch.factors.values(), strict=True

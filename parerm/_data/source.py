@@ -123,7 +123,8 @@ class Source:
             else array_stream(vector, is_paired=True)
             for role, vector in self.vectors.items()
         }
-        return self.table.stream(self.column_names, is_paired=is_paired), vectors
+        names = self.column_names if self.table.is_table else self.table.columns
+        return self.table.stream(names, is_paired=is_paired), vectors
 
 
 def split_arguments(

@@ -92,7 +92,7 @@ class Predictor:
             roles = Roles(plan.features, frozenset(), named, has_labels, self.drop_missing)
             return Source(table, replace(roles, loss=fitted.loss, formula=plan), vectors)
         columns = self._match_columns(table, set(named.values()))
-        renamed = dict(zip(schema.features, columns, strict=True))
+        renamed = dict(zip(schema.features, columns, strict=True)) if schema.factors else {}
         factors = frozenset(renamed[name] for name in schema.factors)
         roles = Roles(columns, factors, named, has_labels, self.drop_missing, loss=fitted.loss)
         return Source(table, roles, vectors)
@@ -135,7 +135,7 @@ class Predictor:
         if (were_named and table.has_names) or table.numbering is not None:
             _require(schema.features, table)
             return schema.features
-        columns = tuple(name for name in table.columns if name not in taken)
+        columns = tuple(n for n in table.columns if n not in taken) if taken else table.columns
         if table.is_table and set(columns) >= set(schema.features) and table.has_names:
             return schema.features
         if len(columns) != len(schema.features):

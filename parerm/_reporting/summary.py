@@ -19,6 +19,8 @@ from parerm.losses import Loss
 from parerm.losses._family import family_of
 
 _MARK = "thin"
+MOST_PRINTED_TERMS = 2000
+_FIRST_TERMS = 50  # of a longer table
 _FEW_CLUSTERS = 40
 _FEW_ROWS_PER_TERM = 25
 
@@ -37,11 +39,12 @@ class Summary:
 
     @property
     def _printed(self) -> pd.DataFrame:
-        text = formatted(self.table)
-        if self._marks:
-            text["estimate"] = [m or x for m, x in zip(self._marks, text["estimate"], strict=True)]
-        if any(self._thin):
-            text["caution"] = [_MARK * is_thin for is_thin in self._thin]
+        n_shown = _count_shown(self.table)
+        text = formatted(self.table.iloc[:n_shown])
+        if marks := self._marks[:n_shown]:
+            text["estimate"] = [m or x for m, x in zip(marks, text["estimate"], strict=True)]
+        if any(thin := self._thin[:n_shown]):
+            text["caution"] = [_MARK * is_thin for is_thin in thin]
         return text.rename(columns={"estimate": self._heading})
 
     def __str__(self) -> str:
@@ -61,6 +64,10 @@ class Summary:
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
         title = f"<p><b>{html.escape(self.title)}</b></p>"
         return without_mathematics(f"{title}<table>{facts}</table>{table}{notes}")
+
+
+def _count_shown(table: pd.DataFrame) -> int:
+    return len(table) if len(table) <= MOST_PRINTED_TERMS else _FIRST_TERMS
 
 
 def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
@@ -195,6 +202,12 @@ def _notes(fitted: Fitted, table: pd.DataFrame, exponentiate: bool) -> tuple[str
     report = fitted.report
     thin = caveats.thin_errors(fitted)
     notes = [message for message, _ in caveats.caveats(fitted) if message != thin]
+    if (n_shown := _count_shown(table)) < len(table):
+        notes.insert(
+            0,
+            f"Only the first {n_shown} of {len(table):,} terms are shown. For all, use coef_table "
+            "(--format csv).",
+        )
     others = (diagnoses.only_chosen, diagnoses.disconnected, diagnoses.overdispersion)
     notes += filter(None, (note(fitted) for note in others))
     if fitted.is_exact and (withheld := caveats.withheld_errors(fitted)):

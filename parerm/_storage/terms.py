@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from parerm._data.formula_schema import FormulaSchema
+from parerm._data.inputs import numbered
 from parerm._data.schema import Factor, Schema
 from parerm._formula.tokens import tokenize
 from parerm._formula.variables import FormulaPlan, Variable, parse_value, parse_variable
@@ -20,7 +21,7 @@ from parerm._text import listed
 def write_schema(schema: Schema) -> records.Coding:
     count = len(schema.features)
     return records.Coding(
-        features=count if schema.features == _numbered(count) else schema.features,
+        features=count if schema.features == numbered(count) else schema.features,
         has_names=schema.has_names,
         factors={name: records.Factor(f.levels, f.baseline) for name, f in schema.factors.items()},
         classes=write_value(schema.classes, "the classes"),
@@ -29,7 +30,7 @@ def write_schema(schema: Schema) -> records.Coding:
 
 
 def read_schema(record: records.Coding) -> Schema:
-    features = _numbered(record.features) if isinstance(record.features, int) else record.features
+    features = numbered(record.features) if isinstance(record.features, int) else record.features
     _require_distinct(features, "coding.features")
     factors = {name: Factor(f.levels, f.baseline) for name, f in record.factors.items()}
     for name, factor in factors.items():
@@ -48,10 +49,6 @@ def read_schema(record: records.Coding) -> Schema:
     ordered = {name: factors[name] for name in features if name in factors}
     require(len(ordered) == len(factors), "coding.factors", "among the features")
     return replace(schema, factors=ordered)
-
-
-def _numbered(count: int) -> tuple[str, ...]:
-    return tuple([f"x{j}" for j in range(count)])
 
 
 def _require_distinct(items: Sequence[Hashable], place: str) -> None:

@@ -1,7 +1,11 @@
+import itertools
+import sys
+
 import numpy as np
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from scipy import sparse
 
 from parerm import GLM, LinearRegression, LogisticRegression
 from tests.support import dummies, make_table, pooled
@@ -75,3 +79,29 @@ def test_names_stay_text_in_the_summary():
     assert r"colour[r<script>[bold]\x1b[31m]" in str(summary)
     assert "<script>" not in summary._repr_html_()
     assert "&lt;script&gt;" in summary._repr_html_()
+
+
+def test_a_wide_model_prints_a_short_table_and_predicts_without_a_loop_over_its_terms():
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((300, 20_000), density=1e-3, rng=rng, format="csr")
+    model = GLM(alpha=1.0).fit(X, rng.normal(size=300))
+    summary = model.summary()
+    assert len(summary.table) == 20_001
+    for text in (str(summary), summary._repr_html_()):
+        assert ("x48" in text, "x49" in text) == (True, False)
+        assert "first 50 of 20,001 terms" in text
+    lines = itertools.count()
+
+    def trace(*_):
+        next(lines)
+        return trace
+
+    before = sys.gettrace()
+    model.predict(X[:1])
+    sys.settrace(trace)
+    try:
+        predicted = model.predict(X[:1])
+    finally:
+        sys.settrace(before)
+    assert next(lines) < 20_000
+    assert predicted == pytest.approx(X[:1] @ model.coef_ + model.intercept_)
