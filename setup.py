@@ -1,26 +1,32 @@
 """The compiled loops. All else is in pyproject.toml."""
 
+import sysconfig
+
 from setuptools import Extension, setup
 
-loops = Extension(
-    "parerm._kernels._loops",
-    sources=["parerm/_kernels/loops.c"],
-    depends=[
-        f"parerm/_kernels/{name}.h"
-        for name in ("loops", "in_place", "grams", "factors", "expansion")
-    ],
-    extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"],
-    define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    py_limited_api=True,
-    # Without a compiler the install goes on, and fits use NumPy.
-    optional=True,
+# Free-threaded Python has no stable ABI, so there the loops are built for one version.
+IS_STABLE = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
+
+def extension(name: str, headers: list[str], flags: list[str]) -> Extension:
+    return Extension(
+        f"parerm._kernels._{name}",
+        sources=[f"parerm/_kernels/{name}.c"],
+        depends=[f"parerm/_kernels/{header}.h" for header in headers],
+        extra_compile_args=["-O3", "-g0", "-Wno-psabi", *flags],
+        define_macros=[("Py_LIMITED_API", "0x030B0000")] if IS_STABLE else [],
+        py_limited_api=IS_STABLE,
+        # Without a compiler the install goes on, and fits use NumPy.
+        optional=True,
+    )
+
+
+loops = extension(
+    "loops",
+    ["loops", "in_place", "grams", "factors", "expansion"],
+    ["-ffp-contract=fast", "-fno-math-errno"],
 )
-levels = Extension(
-    "parerm._kernels._levels",
-    sources=["parerm/_kernels/levels.c"],
-    extra_compile_args=["-O3", "-g0", "-Wno-psabi"],
-    define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    py_limited_api=True,
-    optional=True,
+setup(
+    ext_modules=[loops, extension("levels", [], [])],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if IS_STABLE else {},
 )
-setup(ext_modules=[loops, levels], options={"bdist_wheel": {"py_limited_api": "cp311"}})

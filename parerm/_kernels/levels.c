@@ -399,4 +399,11 @@ LOOPS(WRAPPER)
 static PyMethodDef functions[] = {LOOPS(ENTRY){NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_levels", NULL, 0, functions};
 
-PyMODINIT_FUNC PyInit__levels(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__levels(void) {
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    /* The loops share no state, and run without the lock anyway. */
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}

@@ -300,5 +300,10 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_loops", NULL, 0
 
 PyMODINIT_FUNC PyInit__loops(void) {
     choose_loops(8);
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    /* The loops share no state, and run without the lock anyway. */
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
 }
