@@ -53,7 +53,7 @@ def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     """The file system, and the path within it."""
     secrets = (*_secrets_among(options), *re.findall(r"://[^/:@]*:([^/]+)@", url))
     filesystem, path = _guarded(partial(fsspec.url_to_fs, url, **options), secrets)
-    if "blockcache" in filesystem.protocol:
+    if "blockcache" in type(filesystem).protocol:
         filesystem = filesystem.fs  # threads that share its sparse files can read zeros
     if isinstance(filesystem, LocalFileSystem):
         return filesystem, path
