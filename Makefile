@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-numpy test-lowest lint benchmark clean
+.PHONY: demo test test-numpy test-lowest test-lowest-quick lint benchmark clean
 
 demo: build/flights.parquet
 	$(BIN)/parerm fit $< --target late --family binomial --features distance,hour,month,carrier,origin \
@@ -26,6 +26,11 @@ test-lowest: $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python build/lowest --constraints build/lowest/versions.txt \
 		--editable '.[test]'
 	build/lowest/bin/python -m pytest -n 2 $(TESTS)
+
+# The tests that lean most on the details of pandas, Arrow and Dask.
+test-lowest-quick:
+	$(MAKE) test-lowest TESTS="tests/data/test_arrow.py tests/data/test_expression.py \
+		tests/data/test_labels.py tests/files/test_parquet.py tests/storage/test_version_2.py"
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
