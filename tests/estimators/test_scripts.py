@@ -126,7 +126,8 @@ def assert_the_same_search(y, weights=None, tight=EXACT, **options):
     ],
 )
 def test_cross_validation_is_scikit_learns(y, scoring):
-    assert_the_same_search(y, scoring=scoring)
+    # In scikit-learn 1.6, newton-cholesky misses the minimum along a path of several classes.
+    assert_the_same_search(y, tight={"solver": "newton-cg", "tol": 1e-10}, scoring=scoring)
 
 
 @pytest.mark.parametrize("scoring", ["accuracy", "roc_auc"])
