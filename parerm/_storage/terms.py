@@ -30,8 +30,10 @@ def write_schema(schema: Schema) -> records.Coding:
 
 
 def read_schema(record: records.Coding) -> Schema:
-    features = numbered(record.features) if isinstance(record.features, int) else record.features
-    _require_distinct(features, "coding.features")
+    if isinstance(features := record.features, int):
+        features = numbered(features)
+    else:
+        _require_distinct(features, "coding.features")
     factors = {name: Factor(f.levels, f.baseline) for name, f in record.factors.items()}
     for name, factor in factors.items():
         _require_distinct(factor.levels, f"coding.factors.{name}.levels")
@@ -46,7 +48,7 @@ def read_schema(record: records.Coding) -> Schema:
     if record.formula is not None:
         return _read_formula(record.formula, schema)
     # A design pairs factors with columns by position, and a tool may have sorted the keys.
-    ordered = {name: factors[name] for name in features if name in factors}
+    ordered = {name: factors[name] for name in features if name in factors} if factors else {}
     require(len(ordered) == len(factors), "coding.factors", "among the features")
     return replace(schema, factors=ordered)
 
