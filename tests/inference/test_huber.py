@@ -100,6 +100,7 @@ def test_shares_need_a_number():
 def test_an_earlier_file_keeps_its_delta(tmp_path):
     GLM(Huber(1.345), formula="y ~ x").fit(rows()).save(path := tmp_path / "model.json")
     document = json.loads(path.read_text()) | {"version": 2}
+    del document["checksum"]
     document["estimator"]["parameters"]["family"] = "huber"
     path.write_text(json.dumps(document))
     assert parerm.load(path).fit(rows(unit=2.0)).family_ == Huber(1.345)
