@@ -249,9 +249,16 @@ def check_memory(moments: Moments, n_shards: int) -> None:
 
 def check_unpenalised(settings: Settings, problem: Problem, schema: Schema) -> None:
     """For the solvers that rely on the penalty to make the fit unique and finite."""
-    if not (settings.penalty_factor and problem.objective.has_unpenalised_slopes):
+    objective, is_wide = problem.objective, len(problem.objective.free) > MOST_DENSE_TERMS
+    is_unpenalised = (objective.free & objective.penalty.unpenalised).reshape(schema.n_terms, -1)
+    if is_wide and (n_terms := is_unpenalised.any(axis=1).sum()) > problem.n_rows:
+        raise ValueError(
+            f"The model has more terms than rows: {n_terms:,} without a penalty, on "
+            f"{counted(problem.n_rows, 'row')}. So it has no single fit. Add a penalty, as "
+            "Ridge() and --alpha do, or use fewer columns."
+        )
+    if not (settings.penalty_factor and objective.has_unpenalised_slopes):
         return
-    is_wide = len(problem.objective.free) > MOST_DENSE_TERMS
     if not (settings.has_lasso or settings.varies_alpha or is_wide):
         return
     faults = ("are combinations of other unpenalised terms", "predict some rows perfectly")

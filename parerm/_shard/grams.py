@@ -40,6 +40,8 @@ _LEAST_EIGENVALUE = 0.01
 _LEAST_SQUARE = 1e-14
 # A few milliseconds of work, after which Python may see a Ctrl-C.
 _BLOCK_CELLS = 3_000_000
+# From this many classes, one product for all of them beats one for each pair.
+_MANY_CLASSES = 8
 MOST_FACTORS = 24  # as in the loops
 
 
@@ -57,6 +59,8 @@ def expand(
     outer = _Gram(basis, model.n_outputs) if request.meat else None
     gradient, first = products = np.zeros((2, len(theta)))
     value, means, meat_weight, scratch = 0.0, RowMeans(), 0.0, shard.design.scratch()
+    is_dense = 4 * shard.design.row_cost >= shard.design.n_terms and not len(basis.replaced)
+    at_once = model.n_outputs >= _MANY_CLASSES and family.is_built_in and is_dense
     with np.errstate(over="ignore", invalid="ignore"):
         for block in model.cut(backend.gram_blocks(shard, model.sweep_centre)):
             y, shares = block.target, block.shares(model.total_weight)
@@ -65,8 +69,12 @@ def expand(
                 if sampler is None
                 else sampler.predictor(block, backend)
             )
-            values, gradients, curvatures = model.derivatives(y, eta, order=2)
-            own = own_curvatures(curvatures)
+            if at_once:
+                (values, gradients), chances = model.derivatives(y, eta, order=1), loss.mean(eta)
+                own = chances * _sum_of_others(chances)
+            else:
+                values, gradients, curvatures = model.derivatives(y, eta, order=2)
+                own = own_curvatures(curvatures)
             if sampler is not None:
                 sampler.note(block, gradients, own)
             flat = np.zeros(gradients.shape, dtype=bool)
@@ -82,7 +90,13 @@ def expand(
                 n_flat=int(np.count_nonzero(flat)),
             )
             grams, residuals = [], [by_row(shares, gradients)]
-            if hessian is not None:
+            if hessian is not None and at_once:
+                if request.hessian == "gram":
+                    chances = ~flat / np.sqrt(np.maximum((~flat).sum(axis=1, keepdims=True), 1))
+                    own = ~flat - np.square(chances)
+                vectors = by_row(np.sqrt(shares), chances)
+                hessian.add_outer(block.design, vectors, by_row(shares, own))
+            elif hessian is not None:
                 if request.hessian == "gram":
                     curvatures = _unit_curvatures(~flat)
                 elif not family.is_likelihood and curvatures.ndim == 1:
@@ -92,7 +106,10 @@ def expand(
             if outer is not None:
                 meat_shares = block.meat_shares(model.total_weight)
                 residuals.append(by_row(meat_shares, gradients))
-                grams.append((outer, _row_products(residuals[1], gradients)))
+                if at_once:
+                    outer.add_outer(block.design, by_row(np.sqrt(meat_shares), gradients))
+                else:
+                    grams.append((outer, _row_products(residuals[1], gradients)))
                 meat_weight += meat_shares.sum()
             pairs = [pair for gram, weights in grams for pair in gram.parts(weights)]
             projected = backend.add_grams(block.design, pairs, residuals, scratch)
@@ -126,6 +143,14 @@ def _flat_rows(loss: Loss, y: Array, eta: Array, derivatives: Array, level: floa
     return np.asarray(np.minimum(*sides) < level)
 
 
+def _sum_of_others(chances: Array) -> Array:
+    """One less each chance, without the cancellation."""
+    others = np.zeros_like(chances)
+    others[:, 1:] = np.cumsum(chances[:, :-1], axis=1)
+    others[:, :-1] += np.cumsum(chances[:, :0:-1], axis=1)[:, ::-1]
+    return others
+
+
 def _row_products(left: Array, right: Array) -> Array:
     return np.multiply(left, right) if left.ndim == 1 else left[:, :, None] * right[:, None, :]
 
@@ -155,6 +180,18 @@ class _Gram:
         q, weights = self._q, weights.reshape(-1, self._q, self._q)
         pairs = ((a, b) for a in range(q) for b in range(a, q))
         return [(self.plain[a::q, b::q], np.ascontiguousarray(weights[:, a, b])) for a, b in pairs]
+
+    def add_outer(self, design: Design, vectors: Array, diagonal: Array | None = None) -> None:
+        """For weights that are each row's v v', or else its -v v' with this diagonal."""
+        columns = design.matvec(np.eye(design.n_terms))
+        (n_rows, width), q = columns.shape, self._q
+        scores = (columns[:, :, None] * vectors[:, None]).reshape(n_rows, -1)
+        gram = np.dot(scores.T, scores)
+        if diagonal is not None:
+            weighted = (columns[:, :, None] * diagonal[:, None]).reshape(n_rows, -1)
+            own = np.einsum("jaka->jka", np.negative(gram, out=gram).reshape(width, q, width, q))
+            own[...] = np.dot(columns.T, weighted).reshape(own.shape)
+        self.plain += gram
 
     def add_replaced(self, design: Design, replaced: Array, weights: Array) -> None:
         """``replaced`` has a row for each row and output, and a column for each replaced one."""

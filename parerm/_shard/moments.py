@@ -13,8 +13,8 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums, take_terms
 from parerm._typing import Array
 from parerm.losses import Loss, Poisson
-from parerm.losses._base import check_derivatives
 from parerm.losses._family import family_of
+from parerm.losses._probes import check_derivatives
 
 _PROBE_ROWS = 33
 # Vectors of this length stay in the cache.

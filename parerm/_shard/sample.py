@@ -154,17 +154,37 @@ def represents(sample: Shard, moments: Moments) -> bool:
 
 
 @dataclass(frozen=True)
-class Picks:
-    """Some rows by position, with their chances.
+class Extremes:
+    """The greatest values among the rows that were not certain to be drawn."""
 
-    Attributes
-    ----------
-    most_leverage : the greatest among the rows that were not certain to be picked
-    """
+    leverage: float = 0.0
+    term_per_chance: float = 0.0
+
+    def __add__(self, other: Extremes) -> Extremes:
+        return Extremes(*map(max, vars(self).values(), vars(other).values()))
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Some rows by position, with their chances."""
 
     rows: Array
     chances: Array
-    most_leverage: float = 0.0
+    extremes: Extremes = Extremes()
+
+
+def _size_rule(means: RowMeans) -> tuple[float, float]:
+    """A row's size is its curvature, plus the first number times its gradient, plus the second."""
+    least = 0.25 * means.curvature
+    return least / (np.sqrt(means.slope_square) or 1.0), least
+
+
+def row_sizes(gradients: Array, curvatures: Array, means: RowMeans) -> Array:
+    gradient_factor, least_size = _size_rule(means)
+    sizes = np.abs(gradients)
+    sizes *= gradient_factor
+    sizes += curvatures + least_size
+    return np.asarray(sizes if sizes.ndim == 1 else sizes.mean(axis=1))
 
 
 @dataclass(frozen=True)
@@ -205,6 +225,8 @@ class LeverageDraw:
         assert rows.chances is not None
         boost = 1.0 / rows.chances
         draw = cls(np.column_stack([theta, whitener]), means, size / boost.sum(), seed)
+        if draw.share >= 1:
+            return draw
         sampler = Sampler(draw, model, len(rows))
         with np.errstate(over="ignore", invalid="ignore"):
             for block in model.backend.gram_blocks(rows, model.centre):
@@ -229,9 +251,7 @@ class Sampler:
         self.probes = model.by_term(draw.probes)
         self.terms, self._leverages = reused_array((2, n_rows))
         self._rows = slice(0, 0)
-        # A row's size is its curvature, plus this much of its gradient, plus the least size.
-        self.least_size = 0.25 * draw.means.curvature
-        self.gradient_factor = self.least_size / (np.sqrt(draw.means.slope_square) or 1.0)
+        self.gradient_factor, self.least_size = _size_rule(draw.means)
 
     def next_rows(self, count: int) -> tuple[Array, Array]:
         """Where to write the next block's terms and leverages."""
@@ -245,11 +265,8 @@ class Sampler:
 
     def note(self, block: Shard, gradients: Array, curvatures: Array) -> None:
         leverages = self._leverages[self._rows]
-        sizes = np.abs(gradients)
-        sizes *= self.gradient_factor
-        sizes += curvatures + self.least_size
         terms = np.sqrt(leverages, out=self.terms[self._rows])
-        terms *= leverages * (sizes if sizes.ndim == 1 else sizes.mean(axis=1))
+        terms *= leverages * row_sizes(gradients, curvatures, self._draw.means)
         if block.weights is not None:
             terms *= block.weights
 
@@ -268,4 +285,6 @@ class Sampler:
             rate *= 0.5 * draw.most_rows(n_rows) / expected
         rows = np.flatnonzero(stream(draw.seed, "leverage", position).random(out=lots) < chances)
         self._leverages[rows[chances[rows] == 1]] = 0.0
-        return Picks(rows, chances[rows], float(self._leverages.max(initial=0.0)))
+        # The cap may have lowered the rate, and the fit's certificate must know of that.
+        extremes = Extremes(float(self._leverages.max(initial=0.0)), 1.0 / max(rate, 1e-300))
+        return Picks(rows, chances[rows], extremes if len(rows) < n_rows else Extremes())

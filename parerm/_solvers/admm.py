@@ -82,12 +82,14 @@ def admm(problem: Problem, route: Route, goal: Goal, rho: float | None) -> Solut
 
 
 def _metric(start: Start, here: Curvature) -> Metric:
-    """The Hessian's, or the Gram matrix's for a loss like Huber's, whose Hessian may vanish."""
+    """The Hessian's, or the Gram matrix's for a loss like Huber's, on whose rows it vanishes."""
     objective, means = start.problem.objective, here.means
     if start.rank is None or family_of(objective.model.loss).is_likelihood:
         return here.metric
     # A parabola with the loss's value and gradient has this curvature.
     parabola = means.slope_square / (2.0 * means.size) if means.size else 0.0
+    if not means.n_flat and means.curvature >= 0.5 * parabola:
+        return here.metric
     return start.rank.bread(objective, max(means.curvature, parabola) or 1.0)
 
 

@@ -5,8 +5,8 @@ sample. The driver minimises
 
     the expansion of all rows + (the sample's loss - the sample's own expansion).
 
-The sample's noise says how far that minimiser may be from the true one. Unless that is well
-within ``tol``, the rows are read again there.
+The sample's noise, and a bound for the rows that it missed, say how far that minimiser may be from
+the true one. Unless that is within ``tol``, the rows are read again there.
 """
 
 from __future__ import annotations
@@ -23,21 +23,20 @@ from parerm._design import Basis
 from parerm._shard.expansion import ROUNDING, Expansion, Request
 from parerm._shard.grams import expand
 from parerm._shard.model import Model
-from parerm._shard.rows import Shard, Spillable, by_row
-from parerm._shard.sample import LeverageDraw, Picks, Sampler
-from parerm._shard.sums import line_sums, own_curvatures
+from parerm._shard.rows import Shard, Spillable
+from parerm._shard.sample import Extremes, LeverageDraw, Picks, Sampler
+from parerm._shard.sums import line_sums
 from parerm._solvers.exact import ExactCurvature, ExpandedPoint
 from parerm._solvers.newton import EPS
-from parerm._solvers.problem import Goal, Point, Problem, Reading, Solution
+from parerm._solvers.problem import Goal, Point, Problem, Reading, Solution, Undrawn
 from parerm._solvers.route import FINEST_JUDGED_TOL, Steps, leverage_sample_size, may_round
+from parerm._solvers.sample_error import SampleError
 from parerm._solvers.sampled import sample_problem
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
 T = TypeVar("T")
 
-# In trials, the sample's estimate of its own error was 0.75 to 1.7 times the truth.
-_SAFETY = 2.0
 # A row whose eta moves by more may be far from its cubic, on which its chance was based.
 _MOST_CHANGE = 2.0
 # The share of tol by which the variances may be off.
@@ -80,35 +79,35 @@ class Anchor:
         return sums, sampler.picks(shard.position)
 
 
-def reach_of(guide: ExactCurvature, most_leverage: float) -> Array:
-    """R, such that a step changes no undrawn row's eta by more than the norm of R step."""
+def undrawn_by(guide: ExactCurvature) -> Undrawn:
+    """Of a draw near this guide, before any rows are seen."""
     free = guide.point.basis.free
     root = np.zeros((np.count_nonzero(free), len(free)))
     root[:, free] = linalg.solve_triangular(guide.metric.whitener[free], np.eye(len(root)))
-    return np.asarray(np.sqrt(most_leverage) * root)
+    return Undrawn(root, guide.means)
 
 
 @dataclass(frozen=True)
 class _Read(Spillable):
     sums: Expansion
     samples: tuple[Shard, ...]
-    most_leverage: float
+    extremes: Extremes
 
     def __add__(self, other: _Read) -> _Read:
-        most = max(self.most_leverage, other.most_leverage)
-        return _Read(self.sums + other.sums, self.samples + other.samples, most)
+        extremes = self.extremes + other.extremes
+        return _Read(self.sums + other.sums, self.samples + other.samples, extremes)
 
 
 def _read(shard: Shard, _: Model, anchor: Anchor) -> _Read:
     sums, picks = anchor.read(shard)
-    return _Read(sums, (shard.take(picks.rows).drawn_with(picks.chances),), picks.most_leverage)
+    return _Read(sums, (shard.take(picks.rows).drawn_with(picks.chances),), picks.extremes)
 
 
 def read_at(guide: ExactCurvature, problem: Problem, theta: Array, rows: Shard) -> Reading:
     anchor = Anchor.near(guide, problem, theta, rows)
     total = problem.total("curvature", _read, anchor)
-    sample, bound = Shard.stack(total.samples), reach_of(guide, total.most_leverage)
-    return Reading(total.sums, anchor.request.basis, sample, bound)
+    sample, undrawn = Shard.stack(total.samples), undrawn_by(guide).among(total.extremes)
+    return Reading(total.sums, anchor.request.basis, sample, undrawn)
 
 
 class _NeedsAllRowsError(ValueError):
@@ -175,7 +174,9 @@ class CorrectedCurvature(ExactCurvature):
         try:
             with np.errstate(all="ignore"):
                 request = Request(basis=reading.basis, flat_below=problem.objective.flat_level)
-                correction = reading.sums - sample.expand(self.point.theta, request)
+                is_whole = len(reading.sample) == problem.n_rows and not sample.is_sample
+                own = reading.sums if is_whole else sample.expand(self.point.theta, request)
+                correction = reading.sums - own
                 corrected = _CorrectedSample(
                     **vars(sample), correction=correction, basis=reading.basis
                 )
@@ -217,19 +218,17 @@ class CorrectedCurvature(ExactCurvature):
             rounding = self._lost_distance(end)
             return rounding if rounding > 0.01 * self.goal.tol else 0.0
         is_quadratic = family_of(objective.model.loss).is_quadratic
-        moves_far = np.linalg.norm(self.reading.reach @ (theta - start)) > _MOST_CHANGE
+        moves_far = self.reading.undrawn.reach(theta - start) > _MOST_CHANGE
         if self.goal.tol < FINEST_JUDGED_TOL or (moves_far and not is_quadratic):
             return np.inf
-        whiteners = end.metric.whitener, end.sandwich.meat_whitener
-        variances = end.problem.engine.total(
-            "judging", _noise, objective.model, start, theta, *whiteners
-        )
-        of_loss, of_gradient, of_hessian, of_meat = np.sqrt(variances).tolist()
-        of_variances = (2.0 * of_hessian + of_meat) / np.sqrt(len(end.whitened))
-        is_precise = of_variances <= _VARIANCE_ERROR * self.goal.tol
-        is_enough = of_loss <= loss_error and (is_precise or not self.goal.needs_sandwich)
+        with np.errstate(over="ignore", invalid="ignore"):
+            error = SampleError.of(end, objective.model, start, self.reading.undrawn)
+        is_precise = error.of_variances <= _VARIANCE_ERROR * self.goal.tol
+        is_precise &= error.missed_variances <= self.goal.tol
+        is_enough = error.of_loss <= loss_error and (is_precise or not self.goal.needs_sandwich)
         of_rounding = self._lost_distance(end) + (0.0 if is_quadratic else ROUNDING * self.distance)
-        return _SAFETY * float(of_gradient) + of_rounding if is_enough else np.inf
+        total = error.of_gradient + error.missed_gradient + of_rounding
+        return total if is_enough else np.inf
 
     def _cancels(self, end: ExactCurvature, loss_error: float) -> bool:
         """Whether rounding in the read's sums spoils the proposal's much smaller ones.
@@ -275,39 +274,3 @@ class CorrectedCurvature(ExactCurvature):
         return replace(
             solution, distance_is_estimate=self._sample_error > 0, sample=self.reading.sample
         )
-
-
-def _noise(
-    shard: Shard, model: Model, start: Array, theta: Array, of_hessian: Array, of_meat: Array
-) -> Array:
-    """The variances of the sample's corrections to the loss, and to the whitened g, H and M."""
-    variances, q = np.zeros(4), model.n_outputs
-    of_hessian, of_meat = model.by_term(of_hessian), model.by_term(of_meat)
-    for rows in shard.runs(max(100_000 // of_meat.shape[1], 1), model.centre):
-        assert rows.chances is not None
-        before, after = (rows.predictor(model.shaped(point)) for point in (start, theta))
-        (old_values, old_gradients, old), (values, gradients, new) = (
-            model.derivatives(rows.target, eta, order=2) for eta in (before, after)
-        )
-        moves = (after - before).reshape(-1, q)
-        linear = np.einsum("ijk,ik->ij", old.reshape(-1, q, q), moves)
-        quadratic = np.einsum("ij,ij->i", old_gradients.reshape(-1, q) + 0.5 * linear, moves)
-        shares, shape = rows.shares(model.total_weight), (len(rows), q, -1)
-        by_meat = rows.design.matvec(of_meat).reshape(shape)
-        by_hessian = rows.design.matvec(of_hessian).reshape(shape)
-        left_out = by_row(shares, (gradients - old_gradients).reshape(-1, q) - linear)
-        scores = np.einsum("ij,ijk->ik", left_out, by_meat)
-        changes = (
-            (by_row(shares, own_curvatures(new - old)), by_hessian),
-            (
-                by_row(rows.meat_shares(model.total_weight), gradients**2 - old_gradients**2),
-                by_meat,
-            ),
-        )
-        squares = [np.square(shares * (values - old_values - quadratic))]
-        squares += [np.einsum("ik,ik->i", scores, scores)] + [
-            (change.reshape(-1, q) * np.einsum("ijk,ijk->ij", columns, columns)).sum(axis=1) ** 2
-            for change, columns in changes
-        ]
-        variances += np.dot(squares, 1.0 - rows.chances)
-    return variances

@@ -14,17 +14,16 @@ from parerm._shard.grams import expand
 from parerm._shard.model import choose_backend
 from parerm._shard.moments import Moments, measure
 from parerm._shard.rows import Shard, Spillable
-from parerm._shard.sample import Draw, Picks, pick_rows
+from parerm._shard.sample import Draw, Extremes, Picks, pick_rows
 from parerm._shard.sums import term_positions
-from parerm._solvers.corrected import Anchor, CorrectedCurvature, reach_of
+from parerm._solvers.corrected import Anchor, CorrectedCurvature, undrawn_by
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.objective import Objective, lacks_intercept
-from parerm._solvers.problem import Goal, Problem, Reading
+from parerm._solvers.problem import Goal, Problem, Reading, Undrawn
 from parerm._solvers.refine import fit_pilot, fit_ridged, suits
 from parerm._solvers.route import first_read_sample_size
 from parerm._solvers.sampled import sample_problem
 from parerm._solvers.submodels import NullAnchor
-from parerm._typing import Array
 from parerm.losses import Loss
 
 
@@ -63,14 +62,14 @@ class _Sums:
     moments: Moments
     own: Expansion | None = None
     null: Expansion | None = None
-    most_leverage: float = 0.0
+    extremes: Extremes = Extremes()
 
     def __add__(self, other: _Sums) -> _Sums:
         return _Sums(
             self.moments + other.moments,
             self.own + other.own if self.own and other.own else None,
             self.null + other.null if self.null and other.null else None,
-            max(self.most_leverage, other.most_leverage),
+            self.extremes + other.extremes,
         )
 
 
@@ -89,7 +88,7 @@ class Examination:
 
     Attributes
     ----------
-    reach : the anchor's, for a leverage of 1. It stays on the driver.
+    undrawn : how the anchor's draw measures rows. It stays on the driver.
     pilot : the sample whose fit gave the anchor. It stays there too.
     """
 
@@ -100,12 +99,12 @@ class Examination:
     draws: bool
     anchor: Anchor | None = None
     null: NullAnchor | None = None
-    reach: Array | None = field(default=None, metadata=NOT_SENT)
+    undrawn: Undrawn | None = field(default=None, metadata=NOT_SENT)
     start: str = "pilot"
     pilot: _Pilot | None = field(default=None, metadata=NOT_SENT)
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"reach": None, "pilot": None}
+        return vars(self) | {"undrawn": None, "pilot": None}
 
     def anchored(self, objective: Objective, rows: Shard) -> Examination:
         """With the fit of a reweighted sample as the point at which to expand."""
@@ -145,7 +144,7 @@ class Examination:
         return replace(
             self,
             anchor=Anchor.near(guide, self.pilot.problem, theta, self.pilot.rows),
-            reach=reach_of(guide, 1.0),
+            undrawn=undrawn_by(guide),
             start="warm" if is_warm else "pilot",
         )
 
@@ -160,7 +159,7 @@ class Examination:
             if self.anchor is not None:
                 own, picks = self.anchor.read(shard)
                 null = None if self.null is None else self.null.read(shard)
-                return picks, _Sums(moments, own, null, picks.most_leverage)
+                return picks, _Sums(moments, own, null, picks.extremes)
             n_rows = self.n_shards * len(shard)
             n_coefficients = shard.design.n_terms * self.n_outputs
             size = first_read_sample_size(n_rows, n_coefficients, moments.row_cost) * self.draws
@@ -173,12 +172,12 @@ class Examination:
 
     def completed(self, sums: _Sums, sample: Shard | None) -> FirstRead:
         first = FirstRead(sums.moments, () if sample is None else (sample,))
-        if self.anchor is None or self.reach is None or sums.own is None or sample is None:
+        if self.anchor is None or self.undrawn is None or sums.own is None or sample is None:
             return first
         factor = self.anchor.model.total_weight / (sums.moments.weight or 1.0)
-        bound = np.sqrt(sums.most_leverage) * self.reach
+        undrawn = self.undrawn.among(sums.extremes)
         reading = Reading(
-            sums.own.scaled(factor), self.anchor.request.basis, sample, bound, self.start
+            sums.own.scaled(factor), self.anchor.request.basis, sample, undrawn, self.start
         )
         null = None
         if self.null is not None and sums.null is not None:
@@ -195,7 +194,7 @@ class Examination:
     ) -> FirstRead:
         """As ``completed``, with the rows of new terms added. Those terms start at 0."""
         assert self.anchor is not None
-        assert self.reach is not None
+        assert self.undrawn is not None
         assert sums.own is not None
         taken, terms = term_positions(names, all_names), term_positions(all_names, names)
         own = sums.own.in_terms(taken)
@@ -204,8 +203,8 @@ class Examination:
         # A new term's coefficients are free or pinned as the last term's are.
         free = np.tile(basis.free[-self.n_outputs :] | (self.n_outputs == 1), len(all_names))
         request = replace(self.anchor.request, basis=basis.widened(coefficients, free))
-        bound = np.zeros((len(self.reach), len(free)))
-        bound[:, coefficients] = self.reach
+        root = np.zeros((len(self.undrawn.root), len(free)))
+        root[:, coefficients] = self.undrawn.root
         moments = measure(aside, self.loss, self.n_outputs)
         null = None if self.null is None else self.null.read(aside)
         added = _Sums(moments, expand(aside, model, own.point, request), null)
@@ -213,4 +212,5 @@ class Examination:
         earlier = replace(earlier, is_dense=moments.is_dense, is_single=moments.is_single)
         total = replace(sums, moments=earlier, own=own) + added
         anchor = replace(self.anchor, model=model, request=request)
-        return replace(self, anchor=anchor, reach=bound).completed(total, sample)
+        undrawn = replace(self.undrawn, root=root)
+        return replace(self, anchor=anchor, undrawn=undrawn).completed(total, sample)

@@ -14,6 +14,7 @@ from parerm._shard.moments import Moments
 from parerm._typing import Array
 from parerm.losses import Loss
 from parerm.losses._family import family_of
+from parerm.losses._probes import null_from_moments
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,19 @@ class Objective:
     @cached_property
     def null(self) -> Array:
         """The predictor, for each output, that fits the target's mean."""
+        if self.own_null is not None:
+            return np.array(self.own_null[:1])
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.atleast_1d(family_of(self.model.loss).link.function(self.moments.target.mean))
+
+    @cached_property
+    def own_null(self) -> tuple[float, float] | None:
+        """For a user's loss: the best constant and its mean loss, if the moments tell them."""
+        family = family_of(self.model.loss)
+        if family.is_built_in or family.is_likelihood or self.model.n_outputs > 1:
+            return None
+        target = self.moments.target
+        return null_from_moments(self.model.loss, float(target.mean), float(target.variance))
 
     @property
     def start(self) -> Array:

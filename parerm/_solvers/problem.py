@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar, cast
 
+import numpy as np
 from greenlet import getcurrent, greenlet
 
 from parerm._design import Basis
@@ -16,6 +17,7 @@ from parerm._sandwich import Border, Sandwich
 from parerm._shard.expansion import Expansion, Request
 from parerm._shard.grams import expand
 from parerm._shard.rows import Shard
+from parerm._shard.sample import Extremes
 from parerm._shard.sums import GradientSums, RowMeans, Several, gradient_sums
 from parerm._solvers.objective import Objective
 from parerm._typing import Array
@@ -35,19 +37,42 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Undrawn:
+    """What is known of the rows that a read's sample lacks.
+
+    Attributes
+    ----------
+    root : R, where R'R is the Hessian by which the draw measured leverage
+    means : those by which it measured a row's size
+    most_leverage, term_per_chance : as in ``Extremes``
+    """
+
+    root: Array
+    means: RowMeans
+    most_leverage: float = 1.0
+    term_per_chance: float = 0.0
+
+    def among(self, extremes: Extremes) -> Undrawn:
+        return Undrawn(self.root, self.means, extremes.leverage, extremes.term_per_chance)
+
+    def reach(self, step: Array) -> float:
+        """The most that a step changes any of their predictors."""
+        return float(np.sqrt(self.most_leverage) * np.linalg.norm(self.root @ step))
+
+
+@dataclass(frozen=True)
 class Reading:
     """The expansion of all rows in a basis, and a sample by leverage from the same read.
 
     Attributes
     ----------
-    reach : R, such that a step changes no undrawn row's eta by more than the norm of R step
     start : where its point came from, for the report
     """
 
     sums: Expansion
     basis: Basis
     sample: Shard
-    reach: Array
+    undrawn: Undrawn
     start: str = "pilot"
 
 

@@ -31,6 +31,7 @@ from parerm._solvers.problem import (
     Reading,
     Solution,
     Sweep,
+    Undrawn,
     in_one_round,
     interleave,
 )
@@ -111,7 +112,8 @@ class NullAnchor:
         return expand(_without_columns(shard), self.model, self.theta, Request(basis=self.basis))
 
     def reading(self, sums: Expansion, sample: Shard) -> Reading:
-        return Reading(sums, self.basis, _without_columns(sample), np.eye(len(self.theta)))
+        undrawn = Undrawn(np.eye(len(self.theta)), sums.means)
+        return Reading(sums, self.basis, _without_columns(sample), undrawn)
 
 
 def _bare(problem: Problem) -> Problem:
@@ -135,6 +137,8 @@ def closed_form(objective: Objective) -> float | None:
             return None
         target_offset = moments.targets.target_offset / moments.weight
         return float(mean[0] * (1.0 - np.log(mean[0] / exposure)) - target_offset)
+    if objective.own_null is not None and has_intercept.any():
+        return objective.own_null[1]
     eta = objective.start[: len(mean)]
     if family.has_output_per_class and family.is_likelihood:
         return float(-np.dot(mean, special.log_softmax(eta)))

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, ClassVar
 
 from parerm._lazy import Array, np
-from parerm.losses._family import Family, family_of
+from parerm.losses._family import Family
 from parerm.losses._links import IDENTITY, LOG, Link
 
 
@@ -112,31 +112,3 @@ def check_parameter(loss: Loss, name: str, low: float, high: float | None = None
         bounds = f"above {low:g}" if high is None else f"from {low:g} to {high:g}"
         raise ValueError(f"{owner}'s {name} must be {bounds}, but it is {value}.")
     object.__setattr__(loss, name, number)
-
-
-def check_derivatives(loss: Loss, y: Array) -> None:
-    """Refuse a user's loss whose derivatives are not those of its value, or that is not convex."""
-    name, step = type(loss).__name__, 1e-5
-    spread = 2.0 * np.sin(1.0 + np.arange(len(y)))
-    # Both near 0, as a link would put it, and near the target, as a residual would.
-    y, eta = np.tile(y, 2), np.concatenate([spread, np.clip(y, -30.0, 30.0) + spread])
-    if family_of(loss).has_output_per_class:
-        return
-    for method, source in (("gradient", "value"), ("hessian", "gradient")):
-        given = getattr(loss, method)(y, eta)
-        above, below = (getattr(loss, source)(y, eta + shift) for shift in (step, -step))
-        for what, result in ((method, given), (source, above)):
-            if np.shape(result) != y.shape:
-                raise ValueError(f"{name}.{what} must return an array with one entry a row.")
-        expected = (above - below) / (2.0 * step)
-        allowed = 1e-3 * np.abs(expected) + 1e-9 * (np.abs(above) + np.abs(below)) + 1e-12
-        wrong = np.flatnonzero(np.abs(given - expected) > allowed)
-        # One row may sit on a kink.
-        if len(wrong) > 1:
-            row = wrong[0]
-            raise ValueError(
-                f"{name}.{method} is not the derivative of {name}.{source} in eta: at y={y[row]:g} "
-                f"and eta={eta[row]:g} it gives {given[row]:g}, and the slope is {expected[row]:g}."
-            )
-    if (given < -1e-12).any():
-        raise ValueError(f"{name} is not convex: its hessian is negative for some eta.")

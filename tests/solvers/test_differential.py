@@ -9,6 +9,7 @@ from scipy import sparse, special
 
 from parerm import AveragingWarning, LogisticRegression
 from tests.hard_cases import Case, judge
+from tests.missed_pieces import Pieces, judge_pieces
 from tests.newton import Reference
 
 QUICK = [c for c in map(Case.drawn, range(80)) if not (c.flaw == "wide" and c.method == "admm")]
@@ -17,8 +18,22 @@ QUICK = [c for c in QUICK if not (c.flaw == "wide" and c.l1_ratio)]
 
 def test_hard_fits_are_right_or_warn_and_few_warn():
     outcomes = [judge(case) for case in QUICK]
-    assert [outcome for outcome in outcomes if (outcome.gap or 0) > 1.5] == []
+    assert [outcome for outcome in outcomes if (outcome.gap or 0) > 1] == []
     assert len([outcome for outcome in outcomes if outcome.complaint]) <= 0.05 * len(outcomes)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Pieces(family="gamma", kept=0.02, n_odd_rare=20, n_columns=1),
+        Pieces(family="gaussian", kept=0.01),
+    ],
+    ids=lambda case: case.family,
+)
+def test_a_heavy_piece_does_not_hide_its_rare_rows_from_the_certificate(case):
+    for verdict in judge_pieces(case, 3):
+        assert verdict.gap <= 1
+        assert verdict.errors_off < 0.005
 
 
 @pytest.mark.parametrize("seed", [306, 449], ids=["fills the Hessian", "has almost no weight"])
