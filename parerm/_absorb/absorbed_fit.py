@@ -24,6 +24,7 @@ from parerm._absorb.panel_newton import (
     score_weights,
 )
 from parerm._absorb.slope_basis import aliased_norms
+from parerm._absorb.weight_spread import WeightSpread
 from parerm._design import Basis
 from parerm._random import stream
 from parerm._sandwich import Bread, Sandwich
@@ -105,7 +106,12 @@ def fit_absorbed(problem: AbsorbedProblem, goal: Goal) -> AbsorbedSolution:
     if not first:
         first.append(first_sweep(loaded, loss, problem.warm, measures=False))
     tol = min(goal.tol, _POLISHED) if problem.is_small else goal.tol
-    assessor = Assessor(loaded, objective, goal, tol, Eliminator(panels.graph))
+    swept, has_exposure = first[0].swept, family_of(loss).link_name == "log"
+    spread = WeightSpread.of(
+        moments, panels.graph, swept.by_cell, swept.by_level[:, -1], has_exposure=has_exposure
+    )
+    del swept  # or its sums by level would outlive the first step
+    assessor = Assessor(loaded, objective, goal, tol, Eliminator(panels.graph, spread))
     stages = [f"{'warm' if first[0].is_warm else 'cold'} start", "Newton with absorbed factors"]
     end = cast(Assessment, descend(assessor.start(first.pop())).end)
     stages += filter(None, [assessor.eliminator.route])

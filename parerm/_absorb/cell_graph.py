@@ -172,6 +172,15 @@ class CellGraph:
             count -= self.n_rest - n_levels
         return roots if count > 1 else None
 
+    def longest_move(self, step: Array) -> float:
+        """The most that a step in the effects changes a cell's predictor."""
+        if not self.n_others:
+            return float(np.abs(step).max())
+        moves = np.repeat(step[: self.n_first], np.diff(self.starts))
+        for others in self.others.T:
+            moves += step[self.n_first :].take(others)
+        return float(np.abs(moves).max())
+
     def eliminate(
         self,
         levels: range,
@@ -181,17 +190,21 @@ class CellGraph:
         right: Array | None = None,
         rest: Array | None = None,
         first: Array | None = None,
+        is_stiff: bool = False,
     ) -> Array:
         """Solve the equations of some first levels, for four right-hand sides and given ``rest``.
 
         The solution goes into ``first``. Without that, the result is what these levels' cells add
-        to the other levels' rows of the Hessian's product with the solution and ``rest``.
+        to the other levels' rows of the Hessian's product with the solution and ``rest``. If
+        ``is_stiff``, heavy cells' parts of that cancel to far below their own rounding.
         """
+        is_stiff &= first is None and rest is not None
         out = np.zeros((self.n_rest, 4)) if first is None else NONE
         if loops := compiled():
             given = (NONE if array is None else array for array in (weights, inverse, right, rest))
             arrays = (self.starts, self.others, *given, out, NONE if first is None else first)
-            loops.eliminate(*arrays, self.n_others, levels.start, levels.stop)
+            loop = loops.stiff_product if is_stiff else loops.eliminate
+            loop(*arrays, self.n_others, levels.start, levels.stop)
             return out
         assert len(levels) == self.n_first
         of_first, of_rest = self.indicators
@@ -199,7 +212,11 @@ class CellGraph:
         sums = np.zeros((len(self.others), 4)) if rest is None else of_rest @ rest
         own = ((0.0 if right is None else right) - of_first.T @ (scale * sums)) * inverse[:, None]
         if first is None:
-            return np.asarray(of_rest.T @ (scale * (sums + of_first @ own)))
+            sums += of_first @ own
+            if is_stiff:
+                left = (0.0 if right is None else right) - of_first.T @ (scale * sums)
+                sums += of_first @ (left * inverse[:, None])
+            return np.asarray(of_rest.T @ (scale * sums))
         first[:] = own
         return out
 

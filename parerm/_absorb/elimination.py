@@ -18,6 +18,7 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
 from parerm._absorb.cell_graph import NONE, CellGraph, compiled
+from parerm._absorb.weight_spread import WeightSpread
 from parerm._engine.meter import Meter
 from parerm._engine.runners import ThreadRunner
 from parerm._engine.tasks import Task, sum_of
@@ -33,7 +34,7 @@ _CELLS_A_TASK = 300_000
 _MOST_TASKS = 16
 _CELLS_A_LEVEL = 30  # among which each level is all but sure to be met
 # The Hessian is singular. This share of its diagonal keeps rounding from causing huge steps.
-RIDGE = 1e-13
+_RIDGE = 1e-13
 # A graph that needs more is so dense that the diagonal serves. An entry takes 28 bytes to form.
 _MOST_ENTRIES = 60_000_000
 # Each level costs conjugate gradients one step at worst, and a factorisation as much as ten.
@@ -58,8 +59,8 @@ class Solved:
 class Eliminator:
     """It keeps its factorisation from one Newton step to the next, for as long as that helps."""
 
-    def __init__(self, graph: CellGraph) -> None:
-        self.graph, self.n_iterations = graph, 0
+    def __init__(self, graph: CellGraph, spread: WeightSpread | None = None) -> None:
+        self.graph, self.spread, self.n_iterations = graph, spread or WeightSpread(), 0
         self._factor: LinearMap | None = None
         self._is_fresh = False
         self._weights: Array | None = None
@@ -76,6 +77,11 @@ class Eliminator:
         return self._factor is not None
 
     @property
+    def ridge(self) -> float:
+        """As a share of the diagonal. It must stay far below the light links."""
+        return _RIDGE * (self.spread.curvature if self.spread.is_stiff else 1.0)
+
+    @property
     def route(self) -> str:
         kind = "approximate Cholesky" if self.is_factorised else "diagonal"
         return f"{self.n_iterations} conjugate gradient steps ({kind})" * bool(self.graph.n_others)
@@ -84,7 +90,7 @@ class Eliminator:
         """``weights`` are the cells', and ``diagonal`` has their sums by level."""
         n_first = self.graph.n_first
         self._weights, self._diagonal, self._is_fresh = weights, diagonal, False
-        self._inverse, self._ridge = 1.0 / diagonal[:n_first], RIDGE * diagonal[n_first:, None]
+        self._inverse, self._ridge = 1.0 / diagonal[:n_first], self.ridge * diagonal[n_first:, None]
 
     @property
     def cell_weights(self) -> Array | None:
@@ -123,7 +129,9 @@ class Eliminator:
 
     def _eliminate(self, **arrays: Array) -> Array:
         def part(levels: range) -> Array:
-            return self.graph.eliminate(levels, self._weights, self._inverse, **arrays)
+            return self.graph.eliminate(
+                levels, self._weights, self._inverse, **arrays, is_stiff=self.spread.is_stiff
+            )
 
         if len(self._ranges) == 1:
             return part(self._ranges[0])
@@ -140,6 +148,9 @@ class Eliminator:
         self, right: Array, targets: Array, gains: Array
     ) -> tuple[Array, Array, Array]:
         """The solution, its residual, and that one's squared length. Each column is on its own."""
+        if self.spread.is_stiff and not self._is_fresh:
+            # The diagonal hides a light link's residual, and so may a factor of other weights.
+            self._refactorise()
         solver = ConjugateGradients(
             right, lambda v: self._eliminate(rest=v) + self._ridge * v, self._precondition
         )
@@ -149,15 +160,18 @@ class Eliminator:
             if not (is_open := solver.squares > targets).any():
                 break
             gaps.append(float((np.log(solver.squares[is_open]) - np.log(targets[is_open])).max()))
-            if not self._is_fresh and self._is_slow(gaps):
-                self._is_fresh = True
-                if factor := factorised(self.graph, self._weights, self._diagonal):
-                    self._factor = factor
-                    solver.restart(self._precondition)
-                    continue
+            if not self._is_fresh and self._is_slow(gaps) and self._refactorise():
+                solver.restart(self._precondition)
+                continue
             solver.step(is_open)
             self.n_iterations += 1
         return solver.solution, solver.residual, solver.squares
+
+    def _refactorise(self) -> bool:
+        fewest = 0 if self.spread.is_stiff else _FEWEST_LEVELS
+        factor = factorised(self.graph, self._weights, self._diagonal, self.ridge, fewest)
+        self._factor, self._is_fresh = factor or self._factor, True
+        return factor is not None
 
     def _is_slow(self, gaps: list[float]) -> bool:
         """From the logarithms of how far the last residuals were above their targets."""
@@ -200,14 +214,16 @@ def _projected(graph: CellGraph) -> Array | None:
     return np.append(first[:, 0], rest[:, 0])
 
 
-def factorised(graph: CellGraph, weights: Array | None, diagonal: Array) -> LinearMap | None:
+def factorised(
+    graph: CellGraph, weights: Array | None, diagonal: Array, ridge: float, fewest: int
+) -> LinearMap | None:
     """``diagonal`` is the Hessian's, for all levels. The result, if any, takes four columns."""
     blocks = []
     for factor in range(1, graph.n_others + 1):
         method = _approximate if compiled() else _exact
         own = graph.rest_levels(factor)
-        is_large = own.stop - own.start >= _FEWEST_LEVELS
-        blocks.append((own, method(graph, weights, diagonal, factor) if is_large else None))
+        is_large = own.stop - own.start >= fewest
+        blocks.append((own, method(graph, weights, diagonal, ridge, factor) if is_large else None))
     if not any(block for _, block in blocks):
         return None
     inverse = 1.0 / diagonal[graph.n_first :, None]
@@ -221,7 +237,7 @@ def factorised(graph: CellGraph, weights: Array | None, diagonal: Array) -> Line
 
 
 def _approximate(
-    graph: CellGraph, weights: Array | None, diagonal: Array, factor: int
+    graph: CellGraph, weights: Array | None, diagonal: Array, ridge: float, factor: int
 ) -> LinearMap | None:
     own, loops = diagonal[graph.levels(factor)], compiled()
     n_levels, lowest = len(own), graph.rest_levels(factor).start
@@ -241,7 +257,9 @@ def _approximate(
     ):
         return None
     # The last level of a connected group has no pivot, and any positive number will do for it.
-    inverse = 1.0 / np.where(pivots > 0, pivots + RIDGE * own[order], own[order])
+    inverse = 1.0 / np.where(pivots > 0, pivots + ridge * own[order], own[order])
+    if ridge < _RIDGE:  # too small to hold the group's constant, so that level stays at 0
+        inverse *= pivots > 0
 
     def solve(right: Array) -> Array:
         values = right.take(order, axis=0)
@@ -252,7 +270,7 @@ def _approximate(
 
 
 def _exact(
-    graph: CellGraph, weights: Array | None, diagonal: Array, factor: int
+    graph: CellGraph, weights: Array | None, diagonal: Array, ridge: float, factor: int
 ) -> LinearMap | None:
     """Without compiled loops: SciPy's factor, if the levels can be ordered so that it is small."""
     of_first, of_rest = graph.indicators
@@ -262,7 +280,7 @@ def _exact(
     if min(np.square(np.diff(pairs.indptr), dtype=float).sum(), len(own) ** 2) > _MOST_ENTRIES:
         return None
     links = pairs.T @ sparse.diags_array(1.0 / diagonal[: graph.n_first]) @ pairs
-    laplacian = sparse.csr_array(sparse.diags_array(own * (1.0 + 1e4 * RIDGE)) - links)
+    laplacian = sparse.csr_array(sparse.diags_array(own * (1.0 + max(1e4 * ridge, 1e-14))) - links)
     ranks = np.argsort(reverse_cuthill_mckee(laplacian, symmetric_mode=True))
     earliest = np.minimum.reduceat(ranks[laplacian.indices], laplacian.indptr[:-1])
     if (ranks - earliest).sum() > _MOST_ENTRIES:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,8 @@ _ROWS_FOR_TWO_SHARDS = 100_000
 _FIRST_OUTLINES, _WAVE_BYTES = 32, 1e9
 _UNINFORMATIVE, _SINGLETON = 1, 2
 _CELLS_AT_ONCE = 32_768
+# Indexing the cells by level costs about as much as this many passes over them.
+_MOST_PASSES = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,12 +155,12 @@ def _read(layout: Layout, recipe: Recipe, reader: Reader) -> _Read:
 
 def _outlines(pieces: list[Any], recipe: Recipe, reader: Reader) -> list[Outline]:
     wanted = [reader.runner.defer(Task(outline_of, recipe), piece) for piece in pieces]
-    outlines, count = list[Outline](), _FIRST_OUTLINES
-    while wave := wanted[len(outlines) : len(outlines) + count]:
+    outlines, size = list[Outline](), _FIRST_OUTLINES
+    while wave := wanted[len(outlines) : len(outlines) + size]:
         outlines += reader.runner.compute(wave, () if reader.is_cached else wave)
         n_bytes = count_bytes(outlines)
         _check_room(n_bytes * len(wanted) / len(outlines))
-        count = max(int(_WAVE_BYTES * len(outlines) / n_bytes), _FIRST_OUTLINES)
+        size = max(int(_WAVE_BYTES * len(outlines) / n_bytes), _FIRST_OUTLINES)
     reader.meter.bytes_sent += count_bytes(outlines)
     return outlines
 
@@ -298,10 +300,13 @@ def drop(
     was_seen, n_rows = tallies[:, 0] > 0, np.zeros(_SINGLETON + 1)
     is_kept: list[Array | None] = [None] * len(outlines)
     limits = np.zeros(n_levels, np.int8)
-    while (faults := _faults(tallies)).any():
-        if flags[0] is not None:
-            not_lowest, not_highest = tallies[(levels := np.flatnonzero(faults)), 1:3].T
-            limits[levels] = np.sign(not_lowest) - np.sign(not_highest)
+    for n_passes in count():
+        if not (faults := _faults(tallies)).any():
+            break
+        if n_passes == _MOST_PASSES:
+            is_kept = _follow_chains(outlines, numbers, flags, is_kept, tallies, limits, n_rows)
+            break
+        _note_limits(limits, tallies, np.flatnonzero(faults))
         for k, (outline, own, where) in enumerate(zip(outlines, flags, numbers, strict=True)):
             if not (local := faults.take(where)).any():
                 continue
@@ -316,6 +321,46 @@ def drop(
             _tally(tallies, where, codes, counts, None if own is None else own[cells], -1.0)
     n_singletons, n_uninformative = int(n_rows[_SINGLETON]), int(n_rows[_UNINFORMATIVE])
     return Dropped(is_kept, was_seen, tallies[:, 0].copy(), limits, n_singletons, n_uninformative)
+
+
+def _note_limits(limits: Array, tallies: Array, levels: Array) -> None:
+    if tallies.shape[1] > 1:
+        limits[levels] = np.sign(tallies[levels, 1]) - np.sign(tallies[levels, 2])
+
+
+def _follow_chains(
+    outlines: Sequence[Outline],
+    numbers: Sequence[Array],
+    flags: Sequence[Array | None],
+    is_kept: list[Array | None],
+    tallies: Array,
+    limits: Array,
+    n_rows: Array,
+) -> list[Array | None]:
+    """Go on dropping, but visit only the levels that have just lost a cell. Gives ``is_kept``.
+
+    A chain of levels loses one link in each pass, which would take the square of its length.
+    """
+    sizes = [outline.codes.shape[1] for outline in outlines]
+    codes = np.hstack([n.take(o.codes) for o, n in zip(outlines, numbers, strict=True)])
+    parts = zip(outlines, flags, strict=True)
+    columns = np.hstack([_tallied(o.codes.shape[1], o.counts, own) for o, own in parts]).T
+    masks = zip(is_kept, sizes, strict=True)
+    is_left = np.concatenate([np.ones(n, bool) if mask is None else mask for mask, n in masks])
+    by_level = np.argsort(codes.ravel(), kind="stable") % len(is_left)
+    starts = np.append(0, np.bincount(codes.ravel(), minlength=len(tallies)).cumsum())
+    faults, levels = np.zeros(len(tallies), np.uint8), np.arange(len(tallies))
+    while len(levels := levels[(found := _faults(tallies[levels])) > 0]):
+        faults[levels] = found[found > 0]
+        _note_limits(limits, tallies, levels)
+        cells = np.concatenate([by_level[starts[k] : starts[k + 1]] for k in levels.tolist()])
+        cells = np.unique(cells[is_left[cells]])
+        is_left[cells], touched = False, codes[:, cells]
+        n_rows += np.bincount(faults[touched].max(axis=0), columns[cells, 0], len(n_rows))
+        for own in touched:
+            np.subtract.at(tallies, own, columns[cells])
+        levels = np.unique(touched)
+    return [None if mask.all() else mask for mask in np.split(is_left, np.cumsum(sizes)[:-1])]
 
 
 def _true_flags(outline: Outline, schema: Schema) -> Array | None:
@@ -341,15 +386,19 @@ def _tally(
     local = np.zeros((len(numbers), tallies.shape[1]))
     for start in range(0, codes.shape[1], _CELLS_AT_ONCE):
         cells = slice(start, start + _CELLS_AT_ONCE)
-        columns = np.empty((tallies.shape[1], len(codes[0, cells])))
-        columns[0] = 1.0 if counts is None else counts[cells]
-        if flags is not None:
-            columns[1:] = flags[cells] & np.array(
-                [[NOT_LOWEST], [NOT_HIGHEST], [REPEATS]], np.uint8
-            )
-        sum_levels(columns, local, codes, start)
+        own = (None if values is None else values[cells] for values in (counts, flags))
+        sum_levels(_tallied(len(codes[0, cells]), *own), local, codes, start)
     local *= sign
     sum_levels(local.T, tallies, numbers[None])
+
+
+def _tallied(n_cells: int, counts: Array | None, flags: Array | None) -> Array:
+    """A column for each cell: its rows, and whether it has each flag."""
+    columns = np.empty((1 if flags is None else 4, n_cells))
+    columns[0] = 1.0 if counts is None else counts
+    if flags is not None:
+        columns[1:] = flags & np.array([[NOT_LOWEST], [NOT_HIGHEST], [REPEATS]], np.uint8)
+    return columns
 
 
 def _faults(tallies: Array) -> Array:

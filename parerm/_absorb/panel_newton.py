@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from parerm._absorb.elimination import RIDGE, Eliminator, Solved
+from parerm._absorb.elimination import Eliminator, Solved
 from parerm._absorb.panel_loading import Loaded
 from parerm._absorb.panel_sweeps import Sweep, Swept, Totals
 from parerm._absorb.slope_basis import Orthogonal, aliased_norms
@@ -31,6 +31,8 @@ from parerm.losses._family import Family, family_of
 _MARGIN = 1e4
 # A Newton step far from the fit needs its squared residuals cut by no more than this.
 _FORCING = 1e-6
+# Beyond this, the residuals of heavy levels are rounding. The next sweep gives fresh ones.
+_STIFF_FORCING = 1e-12
 # Newton's steps along a separating direction stay at about 1, however little they gain.
 _SEPARATING_STEP = 0.3
 # Far from the fit, no row asks for a step of over 1 / this. Small levels would overshoot otherwise.
@@ -220,6 +222,7 @@ class Assessment(Iterate):
         columns, panels, origin = self.columns, self.assessor.loaded.panels, self._origin
         columns.coef[:, 0] = origin[0] + length * self.step[0]
         columns.table[:, 0] = origin[1] + length * self.step[1]
+        is_stiff = self.assessor.eliminator.spread.is_stiff and bool(panels.graph.n_others)
         has_meat, influences = self._next_may_be_last or not length, None
         if has_meat:
             scales = np.sqrt(self.orthogonal.inverse_pivots)
@@ -233,6 +236,7 @@ class Assessment(Iterate):
             wants_cells=bool(panels.graph.places) and not self.assessor.family.is_quadratic,
             damping=self._next_damping(has_meat, has_failed=length < 1),
             influences=influences,
+            gradient_size=is_stiff * float(np.sqrt(self.totals.gradient_squares)),
             cluster_factor=panels.cluster_factor,
         )
         return Trial(columns, panels.sweep(columns.table, sweep), sweep.damping, has_meat)
@@ -425,6 +429,7 @@ class Assessor:
         is_long = longest > _SEPARATING_STEP
         # The solve's ridge shortens a diverging step in the end, but never to almost 0.
         divergence = last.divergence if last and longest > 0.01 * _SEPARATING_STEP else None
+        of_light_rows = dispersion * self.eliminator.spread.variance
         if is_long and self._is_separating(level_gain, dispersion, level_step, curvatures):
             divergence = level_step
         errors = whitener.T @ solved.products[1:, 1:] @ whitener
@@ -462,10 +467,10 @@ class Assessor:
             scores = score_weights(whitener, basis, penalty_gradient / moments.weight)
             # The meat is singular along a term that a few rows fit exactly.
             meat = scores.T @ totals.meat @ scores + 1e-8 * meat
-        # The effects have no meat of their own, and are measured by the rows' mean dispersion.
+        # The effects have no meat of their own, and are measured by the light rows' dispersion.
         # Diverging effects have no minimiser, so their small remaining gain does not count.
-        of_levels = level_gain / dispersion
-        if divergence is not None and of_levels < 1e-4:
+        of_levels = level_gain / of_light_rows
+        if divergence is not None and level_gain < 1e-4 * dispersion:
             of_levels = 0.0
         squared = whitened @ np.linalg.solve(meat, whitened) + of_levels
         return replace(assessment, distance=float(np.sqrt(abs(squared))))
@@ -491,9 +496,12 @@ class Assessor:
         Among very large levels, the solve's ridge takes over before the gain is that small.
         """
         unit, rest = self._least_curvature, slice(self.eliminator.graph.n_first, None)
-        is_ridged = RIDGE * np.dot(curvatures[rest], np.square(step[rest])) > 0.1 * gain
+        graph, ridge = self.eliminator.graph, self.eliminator.ridge
+        is_ridged = ridge * np.dot(curvatures[rest], np.square(step[rest])) > 0.1 * gain
         least = max(1e-6 * min(dispersion, unit), (1e-4 if is_ridged else 1e-12) * dispersion)
-        return bool(gain < least)
+        # Along a chain of levels, effects can move far while no row does.
+        is_small = gain < least * self.eliminator.spread.variance
+        return bool(is_small and graph.longest_move(step) > _SEPARATING_STEP)
 
     def _solve(
         self,
@@ -512,6 +520,7 @@ class Assessor:
         if last is None and is_quadratic:
             # The residuals' variance is not known yet. It is taken to be 1% of the target's.
             targets = 0.01 * within * of_a_row
+        targets[0] *= self.eliminator.spread.variance
         if last is not None and (last.may_diverge or last.divergence is not None):
             # The gradient along a separating direction is far below what any tol would ask for.
             targets[0] = 0.0
@@ -521,7 +530,11 @@ class Assessor:
         gains[is_unsettled] = 0.0
         # What is left of an aliased column is rounding.
         gains[1:][before.is_aliased] = 1.0
-        return self.eliminator.solve(right, np.maximum(targets, 1e-28 * squares), gains)
+        if self.eliminator.spread.is_stiff:
+            gains = np.maximum(gains, _STIFF_FORCING)
+        floors = 1e-28 * squares
+        floors[0] *= self.eliminator.spread.variance
+        return self.eliminator.solve(right, np.maximum(targets, floors), gains)
 
 
 @dataclass(frozen=True)

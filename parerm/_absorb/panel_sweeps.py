@@ -6,6 +6,7 @@ combination of its terms, plus a number for each of its levels.
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,8 +34,8 @@ _CELLS_A_BLOCK = 100_000
 _LEAST_CURVATURE = 1e-100
 _PROBED_ROWS = 4096
 # Shards go in waves, so that the driver never holds the sums by level of all of them.
-_WAVE_BYTES = 300e6
-_FEWEST_IN_A_WAVE = 4
+_WAVE_BYTES = 100e6
+_FEWEST_IN_A_WAVE = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,8 @@ class Sweep:
         secant
     influences : for the last sweep, a row for each slope: its estimate's response to the columns
     cluster_factor : as in a recipe
+    gradient_size : if given, about the greatest weighted gradient. The sums by level then have
+        two parts, of which the coarser is exact, so that heavy rows cancel without a trace.
     """
 
     loss: Loss
@@ -60,6 +63,7 @@ class Sweep:
     damping: float = 0.0
     influences: Array | None = None
     cluster_factor: int | None = None
+    gradient_size: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ class PanelSums(Spillable):
     Attributes
     ----------
     by_level : the gradient, the weighted columns and the curvature
+    fine_gradient : what ``by_level`` lacks of the gradient, if that is summed in two parts
     by_cell : the curvature
     by_cluster : for the levels of the factor that is the clustering: scores, then leverages
     nests : by factor and clustering, each level's cluster (a key, or a code of the factor that is
@@ -100,6 +105,7 @@ class PanelSums(Spillable):
     totals: Totals
     moments: Moments | None
     by_level: Array
+    fine_gradient: Array
     by_cell: Array | None
     by_cluster: Array | None
     nests: dict[tuple[int, int], Array]
@@ -141,6 +147,7 @@ def _sweep(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, Cluster
     loss = size = gradient_squares = pearson = 0.0
     products, meat = np.zeros((width, width - 1)), np.zeros((width, width))
     leverages, n_flat = np.zeros((2, width - 1)), 0
+    fine_gradient = np.zeros((len(table) if sweep.gradient_size else 0, 1))
     for start, rows, columns in columns_by_block(panel, table, sweep.coef):
         eta, partialled, own = columns[0], columns[1:], slice(start, start + len(rows))
         weighted = np.empty((width + 1, len(rows)))
@@ -160,8 +167,12 @@ def _sweep(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, Cluster
             )
         weighted[0], weighted[-1] = gradients, curvatures
         np.multiply(partialled, curvatures, out=weighted[1:-1])
-        sum_levels(weighted, by_level, panel.codes, start)
         products += _inner(weighted[:-1], partialled)
+        if sweep.gradient_size:
+            grid = np.exp2(np.ceil(np.log2(sweep.gradient_size)) - 30)
+            weighted[0] = np.round(gradients / grid) * grid
+            sum_levels(gradients - weighted[:1], fine_gradient, panel.codes, start)
+        sum_levels(weighted, by_level, panel.codes, start)
         loss += values.sum()
         size += 0.0 if family.is_quadratic else np.abs(values).sum()
         gradient_squares += np.dot(
@@ -194,7 +205,7 @@ def _sweep(panel: Panel, table: Array, sweep: Sweep) -> tuple[PanelSums, Cluster
     if sweep.wants_cells:
         by_cell = by_row if panel.cells is None else np.bincount(panel.cells, by_row)
     nests = _nests(panel, factor) if sweep.measures else {}
-    sums = PanelSums(totals, moments, by_level, by_cell, by_cluster, nests)
+    sums = PanelSums(totals, moments, by_level, fine_gradient, by_cell, by_cluster, nests)
     keys = panel.rows.clusters
     return sums, by_key(keys, for_keys) if is_keyed and keys is not None else None
 
@@ -305,9 +316,16 @@ class Panels:
             by_cluster=by_cluster,
         )
         kept = swept.keyed if is_last and self.has_keyed_clusters else None
-        engine, waves = self.with_table(table), self.waves(width)
+        engine, waves = self.with_table(table), list(self.waves(width))
+        ends = {wave[-1] for wave in waves if len(waves) > 1}
+        fine_gradient = np.zeros((len(table) if sweep.gradient_size else 0, 1))
         for k, sums in enumerate(engine.in_waves("sweep", waves, sweep_panel, sweep, kept=kept)):
+            if k in ends:
+                gc.collect()  # Dask leaves what it has sent in reference cycles
             self._add(k, sums, swept)
+            if sweep.gradient_size:
+                sum_levels(sums.fine_gradient.T, fine_gradient, self.numbers[k][None])
+        swept.by_level[: len(fine_gradient), :1] += fine_gradient
         return swept
 
     def cluster_buckets(self, swept: Swept, n_ways: int) -> Buckets:

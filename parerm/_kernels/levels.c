@@ -120,7 +120,8 @@ INLINE int64_t place_cells(const struct call *a) {
     return 0;
 }
 
-INLINE void eliminate_with(size_t q, const struct call *a, int has_rest, int has_out) {
+INLINE void eliminate_with(size_t q, const struct call *a, int has_rest, int has_out,
+                           int is_stiff) {
     const place *starts = a->array[0];
     const code *others = a->array[1];
     const real *weights = a->bytes[2] ? a->array[2] : NULL, *inverse = a->array[3];
@@ -142,10 +143,20 @@ INLINE void eliminate_with(size_t q, const struct call *a, int has_rest, int has
             own -= sum;
         }
         own *= inverse[j];
+        /* Rounding in `own` leaves heavy cells a net flow that would swamp the light ones. */
+        four fix = {0, 0, 0, 0};
+        if (is_stiff && right) fix = right[j];
+        for (int64_t i = start; is_stiff && i < stop; i++) {
+            four sum = own;
+            for (size_t f = 0; f < q; f++) sum += rest[others[i * q + f]];
+            fix -= sum * (weights ? weights[i] : 1.0);
+        }
+        if (is_stiff) fix *= inverse[j];
         if (!has_out) first[j] = own;
         for (int64_t i = start; has_out && i < stop; i++) {
             four sum = own;
             for (size_t f = 0; has_rest && f < q; f++) sum += rest[others[i * q + f]];
+            if (is_stiff) sum += fix;
             if (weights) sum *= weights[i];
             for (size_t f = 0; f < q; f++) out[others[i * q + f]] += sum;
         }
@@ -153,9 +164,9 @@ INLINE void eliminate_with(size_t q, const struct call *a, int has_rest, int has
 }
 
 INLINE void eliminate_of(size_t q, const struct call *a) {
-    if (!a->bytes[5]) eliminate_with(q, a, 0, 1);
-    else if (!a->bytes[6]) eliminate_with(q, a, 1, 0);
-    else eliminate_with(q, a, 1, 1);
+    if (!a->bytes[5]) eliminate_with(q, a, 0, 1, 0);
+    else if (!a->bytes[6]) eliminate_with(q, a, 1, 0, 0);
+    else eliminate_with(q, a, 1, 1, 0);
 }
 
 /* (starts, others, weights, inverse, right, rest, out, first; n_others, from, to)
@@ -163,6 +174,12 @@ INLINE void eliminate_of(size_t q, const struct call *a) {
  * levels' rows of the whole product to out. */
 INLINE int64_t eliminate(const struct call *a) {
     BY_WIDTH(a->size[0], eliminate_of, a);
+    return 0;
+}
+
+/* The same with rest and out, for weights that lie many powers of ten apart. */
+INLINE int64_t stiff_product(const struct call *a) {
+    eliminate_with(a->size[0], a, 1, 1, 1);
     return 0;
 }
 
@@ -378,7 +395,7 @@ static PyObject *run(int64_t (*loop)(const struct call *), int n_arrays, int n_s
 
 #define LOOPS(X)                                                                                   \
     X(add_levels, 4, 3) X(sum_levels, 3, 4) X(place_cells, 6, 2) X(eliminate, 8, 3)                \
-    X(find_groups, 3, 4) X(factorise, 8, 3) X(substitute, 5, 0)
+    X(find_groups, 3, 4) X(factorise, 8, 3) X(substitute, 5, 0) X(stiff_product, 8, 3)
 #if defined(__x86_64__)
 #define WIDE __attribute__((target("avx2")))
 #define HAS_WIDE __builtin_cpu_supports("avx2")

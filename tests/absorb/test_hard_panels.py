@@ -17,6 +17,7 @@ from parerm import (
     SeparationWarning,
     StandardErrorWarning,
 )
+from parerm._absorb import panel_loading
 from parerm.losses import Huber
 from tests.absorb.panels import SLOPES, make_panel, with_dummies, with_targets
 
@@ -287,3 +288,20 @@ def test_a_shard_that_loses_all_its_rows(either_loops, clusters):
     expected = fit(PANEL, "count ~ x + z", "poisson", clusters)
     assert_allclose(model.coef_table(), expected.coef_table(), rtol=1e-6, atol=1e-12)
     assert model.report_.n_singletons == 500
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_a_chain_of_singletons_is_dropped_in_linear_work(family, monkeypatch):
+    links = np.arange(4000)
+    tail = pd.DataFrame({"worker": 10**6 + links // 2, "firm": 10**6 + (links + 1) // 2})
+    core = pd.DataFrame(np.random.default_rng(0).integers(12, size=(600, 2)), columns=FACTORS)
+    tail.loc[0, "firm"] = 0
+    rows, rng = pd.concat([core, tail], ignore_index=True), np.random.default_rng(1)
+    rows["x"], rows["y"] = rng.normal(size=len(rows)), 1.0 + rng.poisson(2.0, len(rows))
+    faults, looked_at = panel_loading._faults, []
+    monkeypatch.setattr(panel_loading, "_faults", lambda t: looked_at.append(len(t)) or faults(t))
+    model = GLM(family, formula="y ~ x | worker + firm", cov_type="HC0", n_shards=3).fit(rows)
+    assert sum(looked_at) < 20 * len(rows)
+    assert (model.report_.n_singletons, model.report_.n_rows) == (4000, 600)
+    dummies = GLM(family, formula="y ~ x + C(worker) + C(firm)").fit(rows[:600])
+    assert_allclose(model.coef_[0], dummies.coef_[0], rtol=1e-7)
