@@ -19,13 +19,14 @@ test-numpy: $(VENV)/.has-test
 		tests/absorb/test_estimates.py
 
 # The same tests, in a new environment with the lowest versions that pyproject.toml allows.
+# Without cached bytecode, each worker and command that they start would compile its imports.
 test-lowest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) build/lowest
 	$(BIN)/uv pip compile --quiet --python build/lowest --resolution lowest-direct --no-deps \
 		--extra plot --extra s3 pyproject.toml > build/lowest/versions.txt
 	$(BIN)/uv pip install --quiet --python build/lowest --constraints build/lowest/versions.txt \
 		--editable '.[test]'
-	build/lowest/bin/python -m pytest -n 2 $(TESTS)
+	PYTHONDONTWRITEBYTECODE= build/lowest/bin/python -m pytest -n 2 $(TESTS)
 
 # The tests that lean most on the details of pandas, Arrow and Dask.
 test-lowest-quick:

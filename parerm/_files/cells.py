@@ -89,7 +89,7 @@ _PRICE = (
     f"(?:{_CURRENCY}){_GAP}(?:{NUMERAL}|{_BRACKETED}|-)"
     f"|(?:{NUMERAL}|{_BRACKETED}|-){_GAP}(?:{_CURRENCY})"
 )
-_AMOUNT = rf"{_SIGN}(?:{_PRICE})|\((?:{_PRICE})\)|{_BRACKETED}"
+_AMOUNT = rf"{_SIGN}(?:{_PRICE})|\((?:{_PRICE})\)|{_BRACKETED}|[0-9][0-9.,]*[.,][0-9]+-"
 # Not read, as 5% may mean 5 or 0.05; but not levels of a factor either.
 _WITH_UNIT = f"(?:{NUMERAL})(?:{_GAP}%|-)"
 _ALL_BRACKETED = (
@@ -214,13 +214,14 @@ def are_numbers(cells: Sequence[str]) -> NDArray[np.bool_]:
 
 
 def _bare_amounts(cells: pa.Array, decimal: str | None) -> tuple[pa.Array, pa.Array | None]:
-    """With -5 for ($5), and 0 for an accountant's $ -. Then each cell's currency."""
-    if not pc.match_substring_regex(cells, r"[(\p{Sc}]").true_count:
+    """With -5 for ($5) or 5.00-, and 0 for an accountant's $ -. Then each cell's currency."""
+    if not pc.match_substring_regex(cells, r"[(\p{Sc}]|[0-9]-$").true_count:
         return cells, None
     is_amount, bare = pa.array(matching(cells, _AMOUNT)), cells
     steps = [
         (f"{_GAP}(?:{_CURRENCY}){_GAP}", ""),
         ("^-$", "0"),
+        ("^(.+)-$", r"-\1"),
         (rf"^\({_GAP}(.*?){_GAP}\)$", r"-\1"),
     ]
     if decimal is None:  # $1,234 is no fraction, though 1,234 € may be

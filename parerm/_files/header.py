@@ -160,7 +160,8 @@ class _Split:
                     n_odd, n_usual = n_odd + is_word, n_usual + (not is_word)
                 else:
                     n_odd += has_levels and len(cell) > 2 * max(map(len, body))
-            if n_odd <= n_usual or (n_odd == 1 and sum(map(bool, row.cells)) > 1) or self.width < 2:
+            is_alone = sum(cell not in missing for cell in row.cells) == 1 < self.width
+            if n_odd <= n_usual or (n_odd == 1 and not is_alone):
                 break
             found.append(row)
         return found

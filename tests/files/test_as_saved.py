@@ -27,7 +27,7 @@ def without_last_column(text):
     [
         ("id,q1,q2,q3\n" + QUESTIONS + IDS + ANSWERS, 4),
         (without_last_column("id,q1,q2,q3\n" + QUESTIONS + IDS + ANSWERS), 4),
-        ("id,q1,q2,q3\n,,,kg\n" + ANSWERS, 2),
+        ("id,q1,q2,q3\n,,-,kg\n" + ANSWERS, 2),
         ("x,y\nm/s,°C\n" + FRAME.to_csv(index=False, header=False), 2),
         (
             "Logger 7\n\nx;y\n[kg];[kg]\nAvg;Max\n"
@@ -90,6 +90,7 @@ def test_the_header_that_numpy_writes(tmp_path, load):
         (["1.234,50 €", "-3,00\u00a0€", "(7,25 €)"], [1234.5, -3, -7.25]),
         (["R$ 1.234,50", "R$ 2,00"], [1234.5, 2]),
         (["£5", "£6"], [5, 6]),
+        (["1.200,50-", "3,00"], [-1200.5, 3]),
         (["1,200.00", "(300.50)"], [1200, -300.5]),
     ],
 )
