@@ -100,12 +100,12 @@ def joint_sums(shard: Shard, model: Model, theta: Array, request: Request) -> Jo
 def joint_cluster_gradients(shard: Shard, model: Model, theta: Array) -> ClusterSums:
     """As ``cluster_gradients``, with the extra parameters' as the last columns."""
     sums, extra = cluster_gradients(shard, model, theta), extra_of(model)
-    column = np.zeros((len(sums.keys), len(extra.values)))
+    column, order = np.zeros((len(sums.keys), len(extra.values))), np.argsort(sums.keys)
     for block in shard.blocks(model.centre):
         assert block.clusters is not None
         scores = extra.derivatives(block.target, block.predictor(theta))[0]
         for _, keys in crossings_of(block.clusters):
-            places = np.searchsorted(sums.keys, keys)
+            places = order[np.searchsorted(sums.keys, keys, sorter=order)]
             for total, own in zip(column.T, scores.T, strict=True):
                 np.add.at(total, places, own * block.shares(model.total_weight))
     if sparse.issparse(sums.values):
