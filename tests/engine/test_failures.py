@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import cloudpickle
@@ -60,11 +60,12 @@ def local_cluster(n_workers, **settings):
 def expendable():
     """A cluster whose nannies start a new worker for each one that dies."""
     # Dask would otherwise close a nanny whose worker is down 15 s after an earlier death.
-    with (
-        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
-        local_cluster(2) as cluster,
-    ):
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}):
+        cluster = local_cluster(2)
         yield cluster
+        # On a busy machine, Dask 2025.5 may never finish closing once workers have been killed.
+        with suppress(TimeoutError):
+            cluster.close(timeout=30)
 
 
 @pytest.fixture
