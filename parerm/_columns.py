@@ -39,8 +39,9 @@ _TIME = re.compile(
     re.ASCII,
 )
 _LONG_FRACTION = re.compile(r"-?\d+\.\d{6,}(?:e-\d+)?", re.ASCII)
-# Any other text is its own name.
-_MAY_BE_RENAMED = rf"[^\x00-\x7f]|^(?:{_TIME.pattern}|{_LONG_FRACTION.pattern})$"
+# Any other ASCII text is its own name.
+_MAY_BE_RENAMED = rf"^(?:{_TIME.pattern}|{_LONG_FRACTION.pattern})$"
+_SHORTEST_RENAMED = 12
 _LARGEST, _LEAST = str(2**63 - 1), str(-(2**63))
 
 _KIND_OF_CONTENT: dict[str, Kind] = {
@@ -186,8 +187,10 @@ def level_name(value: Any) -> str:
 def _name_of_text(text: str) -> str:
     if not text.isascii():
         return unicodedata.normalize("NFC", text)
-    if len(text) < 12 or text[0] > "9":
+    if len(text) < _SHORTEST_RENAMED or text[0] > "9":
         return text
+    if text[4::3] == "-- ::" and len(text) == 19:  # the usual time, which needs no parsing
+        return text.removesuffix(" 00:00:00")
     if time := _TIME.fullmatch(text):
         with contextlib.suppress(ValueError, OverflowError):
             local = datetime.fromisoformat(time[1] + (time[3] or ""))
@@ -220,9 +223,12 @@ def level_names(labels: Array) -> Array:
     """``level_name`` of each object in an array, without a call for each plain text."""
     if types.infer_dtype(labels) != "string":
         return np.array([level_name(label) for label in labels], dtype=object)
-    rows = np.asarray(
-        pc.match_substring_regex(pa.array(labels, pa.large_string()), _MAY_BE_RENAMED)
-    )
+    text = pa.array(labels, pa.large_string())
+    rows = ~np.asarray(pc.string_is_ascii(text))
+    if (pc.max(pc.binary_length(text)).as_py() or 0) >= _SHORTEST_RENAMED:
+        rows |= np.asarray(pc.match_substring_regex(text, _MAY_BE_RENAMED))
+    if not rows.any():
+        return labels
     names = labels.copy()
     names[rows] = [level_name(label) for label in labels[rows]]
     return names

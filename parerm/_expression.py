@@ -9,7 +9,7 @@ import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -200,8 +200,10 @@ def as_operand(name: str, column: pd.Series[Any]) -> Any:
             return column.to_numpy(dtype=np.int64)
         return column.to_numpy(dtype=np.float64, na_value=np.nan)
     if holds in ("datetime64", "datetime", "date"):
-        # pandas 2 would take nanoseconds, which end in 2262.
-        return pd.DatetimeIndex(column, dtype="datetime64[us]" if holds == "date" else None).array
+        try:
+            return pd.DatetimeIndex(column).array
+        except pd.errors.OutOfBoundsDatetime:  # pandas 2 takes nanoseconds, which end in 2262
+            return pd.DatetimeIndex(column, dtype="datetime64[us]").array
     if holds in ("string", "empty"):
         return pd.Categorical(column)
     raise Refusal(f"column {quoted(name)} holds neither numbers, booleans, text nor dates.")
@@ -350,20 +352,20 @@ def _dates(value: Any) -> Any:
         return value
     levels = _levels(value)
     zoned = any(re.search(r":\d\d.*(Z|[+-]\d\d:?(\d\d)?)$", level) for level in levels)
-    names = list(map(level_name, levels))  # which are in UTC
-    is_in_range = min(names, default="") > "1678" and max(names) < "2262"  # of nanoseconds
-    unit: Literal["us", "ns"] = "ns" if is_in_range else "us"
-    dates = pd.DatetimeIndex(np.array([_date(name, unit) for name in names], f"M8[{unit}]"))
-    dates = dates.tz_localize("UTC") if zoned else dates
+    dates = pd.to_datetime(levels, format="ISO8601", errors="coerce", utc=zoned)
+    if dates.hasnans or not all(map(_ISO_DATE.fullmatch, levels)):
+        # Or they are beyond 2262, where nanoseconds end, and pandas 2 reads no other unit.
+        dates = pd.DatetimeIndex(np.array([_date(level) for level in levels]))
+        dates = dates.tz_localize("UTC") if zoned else dates
     return dates[0] if isinstance(value, str) else dates.array.take(value.codes, allow_fill=True)
 
 
-def _date(name: str, unit: Literal["us", "ns"]) -> np.datetime64:
-    if _NAME_OF_DATE.fullmatch(name):
+def _date(text: str) -> np.datetime64:
+    if _NAME_OF_DATE.fullmatch(name := level_name(text)):  # which is in UTC
         with contextlib.suppress(ValueError):
-            return np.datetime64(name, unit)
+            return np.datetime64(name, "us")
     raise Refusal(
-        f"{quoted(name)} is not a date in ISO form, such as '2024-01-31'. Other text has no "
+        f"{quoted(text)} is not a date in ISO form, such as '2024-01-31'. Other text has no "
         "order: test it with ==, != or in."
     )
 

@@ -1,3 +1,4 @@
+import datetime
 import math
 import pickle
 
@@ -139,3 +140,17 @@ def test_refused_before_any_data(text, message):
 def test_refused_on_data(text, message):
     with pytest.raises(ValueError, match=message):
         Expression(text).evaluate(FRAME)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        ["2024-01-31", "9999-12-31 23:59:59.9999999", None],
+        [datetime.date(2024, 1, 31), datetime.date.max, None],
+        [datetime.datetime(2024, 1, 31), datetime.datetime.max, None],
+        np.array(["2024-01-31", "9999-12-31", "NaT"], "M8[ms]"),
+    ],
+)
+def test_the_last_day_of_the_calendar(end):
+    frame = pd.DataFrame({"end": end})
+    assert Expression("'0001-01-01' < end < '9999-12-31'").holds(frame).tolist() == [T, F, F]
