@@ -18,7 +18,7 @@ from parerm._typing import Array
 
 # Below this ratio, the plain sums and the plain ridge would show in the light links.
 _STIFF = 1e-5
-# A link may be of this many rows, each as much lighter.
+# A link's weight is that of all its rows. Each is taken to have at least one part in this many.
 _ROWS_OF_A_LINK = 100.0
 
 

@@ -189,10 +189,15 @@ def warn_of_few_curved_rows(influence: Influence) -> None:
     n_rows, loss = influence.objective.moments.n_rows, influence.objective.model.loss
     n_curved = n_rows - influence.solution.n_flat
     if n_curved < min(10 * influence.n_fitted, n_rows / 2) and not family_of(loss).is_likelihood:
+        advice = "Widen the part of the loss that is curved."
+        if family_of(loss).is_built_in:
+            advice = (
+                "A number for Huber's delta is in the target's units: raise it, or leave it at "
+                '"auto".'
+            )
         warn(
-            f"The loss has curvature on only {n_curved:,} of {n_rows:,} rows, so the "
-            "standard errors cannot be trusted. A number for Huber's delta is in the target's "
-            'units: raise it, or leave it at "auto".',
+            f"The loss has curvature on only {n_curved:,} of {n_rows:,} rows, so the standard "
+            f"errors cannot be trusted. {advice}",
             StandardErrorWarning,
         )
 

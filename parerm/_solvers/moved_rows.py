@@ -25,7 +25,7 @@ from parerm._typing import Array
 
 # With more, the driver's sweeps would be no faster than the workers'.
 _MOST_SHARE, _MOST_CELLS = 0.2, 4e6
-# Less of a direction's curvature than this is what subtracting two Hessians leaves of nothing.
+# If the other rows have less of a direction's curvature than this, that is rounding error.
 _LEAST_SHARE = 5.0 * ROUNDING
 
 
@@ -37,10 +37,11 @@ def refit_moved_rows(
     most_move: float,
     solve: Callable[[Problem], Solution],
 ) -> Solution | None:
-    """None if too many rows move by over ``most_move``, or others than ``step`` foretold.
+    """The rows that ``step`` moves by over ``most_move`` are kept as rows.
 
-    ``start`` is the fit of the same rows under ``objective``. Uncached rows are not read: its
-    sample must have all that move.
+    None if those are too many, or if the whole refit moves other rows too. ``start`` is the fit
+    of the same rows under ``objective``. Uncached rows are not read, so its sample
+    must have all that move.
     """
     pool = replace(problem, run_sweep=None)
     if not problem.engine.is_cached:
@@ -73,13 +74,13 @@ def _moves(shard: Shard, model: Model, step: Array) -> Array:
 
 
 def _count_moved(
-    shard: Shard, model: Model, step: Array, most_move: float, foretold: Array | None = None
+    shard: Shard, model: Model, step: Array, most_move: float, first_step: Array | None = None
 ) -> int:
-    """Without the rows that ``foretold`` moves by half as much."""
+    """Rows that ``first_step`` moves by half as much do not count."""
     moved = np.flatnonzero(_moves(shard, model, step) > most_move)
-    if foretold is None:
+    if first_step is None:
         return len(moved)
-    return int(np.count_nonzero(_moves(shard.take(moved), model, foretold) < 0.499 * most_move))
+    return int(np.count_nonzero(_moves(shard.take(moved), model, first_step) < 0.499 * most_move))
 
 
 def _moved(shard: Shard, model: Model, step: Array, most_move: float) -> list[Shard]:

@@ -28,7 +28,7 @@ _PROBED_ROWS = 256
 
 @dataclass(frozen=True)
 class SampleError:
-    """The gradient's is in standard errors, and the variances' a share of them.
+    """Errors of the gradient are in standard errors. Those of the variances are relative.
 
     Attributes
     ----------
@@ -98,8 +98,8 @@ def _nonlinearity(
     for move in reach * np.array([1.0, -1.0, 0.125, -0.125]) if reach else ():
         moved = model.derivatives(y, eta + move * units.reshape(eta.shape), order=1)[1]
         left = np.linalg.norm((moved - gradients).reshape(-1, q) - move * tangents, axis=1)
-        most = max(most, float((left / np.maximum(sizes, 1e-300)).max()) / move**2)
-    return most
+        most = np.maximum(most, (left / np.maximum(sizes, 1e-300)).max() / move**2)
+    return float(most)
 
 
 def _noise(
@@ -115,7 +115,7 @@ def _noise(
     """The variances of the sample's corrections to the loss, and to the whitened H and M.
 
     Then the covariance of its correction to the whitened gradient. Last, the loss's nonlinearity
-    and the greatest weighted gradient of a row that was not certain.
+    and the greatest weighted gradient among the rows that were drawn by chance.
     """
     variances, maxima, q = np.zeros(3), np.zeros(2), model.n_outputs
     covariance = np.zeros((of_meat.shape[1],) * 2)

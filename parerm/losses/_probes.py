@@ -52,7 +52,7 @@ def _find_kink(loss: Loss, targets: Array) -> tuple[float, float] | None:
     y = np.repeat(np.tile(targets, 2), grid.shape[1] - 1)
     low, high = grid[:, :-1].ravel(), grid[:, 1:].ravel()
     with np.errstate(all="ignore"):
-        rise = loss.gradient(y, high) - loss.gradient(y, low)
+        rise, unexplained = loss.gradient(y, high) - loss.gradient(y, low), []
         for _ in range(30):
             etas = np.array([low, 0.5 * (low + high), high])
             gradients, curvatures = (
@@ -62,13 +62,15 @@ def _find_kink(loss: Loss, targets: Array) -> tuple[float, float] | None:
             explained = 0.5 * (curvatures[1:] + curvatures[:-1]) * np.diff(etas, axis=0)
             jumps = np.diff(gradients, axis=0) - explained
             low, high = np.where(jumps[0] > jumps[1], etas[:2], etas[1:])
-        rounding = 1e-5 * (np.abs(rise) + np.abs(gradients).max(axis=0))
-        # A formula that overflows far out may jump there too, but then its value does.
-        values = loss.value(y, low), loss.value(y, high)
-        is_continuous = np.abs(values[1] - values[0]) <= 2 * np.abs(gradients).max(axis=0) * (
-            high - low
-        ) + 1e-12 * np.abs(values[0])
-        kinks = np.flatnonzero((jumps.max(axis=0) > rounding + 1e-12) & is_continuous)
+            unexplained.append(jumps.sum(axis=0))
+        jump, size = unexplained[-1], np.abs(gradients).max(axis=0)
+        # Rounding makes small jumps, and a steep gradient's shrink with the interval.
+        is_kink = jump > 0.05 * size + 1e-5 * np.abs(rise) + 1e-12
+        is_kink &= jump > 0.45 * unexplained[-11]
+        # A formula that overflows far out may jump there too, but then so does its value.
+        before, after = loss.value(y, low), loss.value(y, high)
+        is_kink &= np.abs(after - before) <= 2 * size * (high - low) + 1e-12 * np.abs(before)
+    kinks = np.flatnonzero(is_kink)
     return (float(y[kinks[0]]), round(float(low[kinks[0]]), 6)) if len(kinks) else None
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special
+from scipy import special, stats
 
 from parerm import GLM
 from parerm.losses import Loss
@@ -84,3 +84,17 @@ def test_a_jump_in_the_curvature_is_no_kink():
     y = 2 * LABELS - 1
     model = GLM(squared_hinge, tol=1e-6).fit(X, y)
     assert np.abs(squared_hinge.gradient(y, model.predict(X)) @ X).max() < 1e-2
+
+
+def mills(y, eta):
+    return np.exp(stats.norm.logpdf(eta) - special.log_ndtr(y * eta))
+
+
+def test_rounding_far_out_is_no_kink():
+    probit = loss_of(
+        lambda y, eta: -special.log_ndtr(y * eta),
+        lambda y, eta: -y * mills(y, eta),
+        lambda y, eta: mills(y, eta) * (mills(y, eta) + y * eta),
+    )
+    expected = GLM("binomial", link="probit").fit(X, LABELS).coef_
+    assert_allclose(GLM(probit).fit(X, 2 * LABELS - 1).coef_, expected, atol=1e-4)
