@@ -165,7 +165,9 @@ class Grouped:
 def whole_if_all_are(values: list[Any]) -> list[Any]:
     """A missing value turns a piece's integers into floats, which must not show in the labels."""
     are_numbers = all(type(value) in (int, float) for value in values)
-    return list(map(int, values)) if are_numbers and all(v == int(v) for v in values) else values
+    if are_numbers and all(v == int(v) for v in values):
+        return list(map(int, values))
+    return [float(level_name(v)) if type(v) is float else v for v in values]  # float32's 0.1 is 0.1
 
 
 def _declared_order(source: Source, predictor: Predictor, role: str) -> Sequence[Any]:

@@ -236,3 +236,10 @@ def test_files_whose_days_may_not_match(tmp_path):
     rows.to_csv(tmp_path / "b.csv", index=False, date_format="%d/%m/%Y")
     with pytest.raises(ValueError, match=r'b.csv, column "g": dates such as "28/03/2024".*ISO'):
         GLM(formula="y ~ C(g)").fit(parerm.read(tmp_path))
+
+
+def test_groups_of_results_are_labels_too():
+    rows = pd.DataFrame({"x": X, "y": Y, "g": CODES / 10})
+    mixed = pd.concat([rows, rows.astype({"g": np.float32})])
+    found = GLM(formula="y ~ x").fit(rows).average_prediction(mixed, by="g")
+    assert list(found.index) == [0, 0.1, 0.2, 0.3, 0.4, 0.5]
