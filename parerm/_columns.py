@@ -178,6 +178,8 @@ def level_name(value: Any) -> str:
         return level_name(float(value)) if is_float else f"{value:f}".rstrip("0")
     if isinstance(value, float | np.floating):
         return spelling(_as_written(float(value)))
+    if isinstance(value, timedelta | np.timedelta64):
+        return str(pd.Timedelta(value))
     if isinstance(value, bytes):
         with contextlib.suppress(UnicodeDecodeError):
             return _name_of_text(value.decode())
@@ -206,7 +208,14 @@ def _as_written(number: float) -> float:
     """0.1 for float32's 0.1. It goes by the value, since any library may have widened the type."""
     if number.is_integer() or not abs(number) < 2**24 or float(np.float32(number)) != number:
         return number
-    return float(np.format_float_scientific(np.float32(number)))
+    shortest = float(np.format_float_scientific(np.float32(number)))
+    # 1000000.125 was written as it is, though float32 would also store 1000000.1 so.
+    is_written = _n_digits(shortest) > 6 and _n_digits(number) < _n_digits(shortest) + 4
+    return number if is_written else shortest
+
+
+def _n_digits(number: float) -> int:
+    return len(Decimal(repr(number)).as_tuple().digits)
 
 
 def as_written(values: Array) -> Array:

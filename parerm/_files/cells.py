@@ -422,6 +422,12 @@ def guess_columns(
         assert signs is not None
         if own := Counter(signs[j * n_rows : (j + 1) * n_rows].drop_null().to_pylist()):
             currencies[names[j]] = own.most_common(1)[0][0]
+            amounts = cells[j * n_rows : (j + 1) * n_rows]
+            # Most who write euros set thousands apart by a point.
+            doubtful = amounts.filter(pa.array(matching(amounts, _AMBIGUOUS.format("."))))
+            if "€" in own and numerals.decimal is None and len(doubtful):
+                problem = _ambiguity(doubtful[0].as_py())
+                columns[names[j]] = replace(columns[names[j]], problem=problem)
         elif is_amount[j][present[j]].all():
             columns[names[j]] = replace(columns[names[j]], doubt=_ALL_BRACKETED)
     ambiguous = {

@@ -40,7 +40,7 @@ _WINDOW_BYTES = 32 << 10
 _N_WINDOWS = 4
 _FILES_SAMPLED = 8
 _CONTROL = re.compile(rb"[\x02-\x08\x0e-\x19]")
-_MARKUP = re.compile(rb'(?i)[\xef\xbb\xbf \r\n]*(?:\{"|\[\{|<!doc|<\?xml|<html)')
+_MARKUP = re.compile(rb'(?i)[\xef\xbb\xbf \r\n]*(?:\{\s*"|\[\s*\{|<!doc|<\?xml|<html)')
 _SOME_ENCODINGS = "cp1252, cp1250, cp1251, gbk or shift_jis"
 _DELIMITER_NAMES = {b",": "comma", b";": "semicolon", b"\t": "tab", b"|": "pipe", b" ": "space"}
 

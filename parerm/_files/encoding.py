@@ -29,7 +29,7 @@ _BYTEWISE = ("utf-8", "ascii", "cp125", "iso8859", "cp437", "cp85", "mac-", "koi
 _UTF8_LETTER = r"[\xc2\xc3][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]"
 # What other alphabets look like in Windows-1252: words of accents alone, and signs for letters.
 _NOT_WESTERN = (
-    r"^[^A-Za-z]*[\xc0-\xff]{2}[^A-Za-z]*$|[\x81-\x84\x86-\x94\x98-\x9f\xa1-\xff]{4}"
+    r"^[^A-Za-z]*[\xc0-\xff]{2}[^A-Za-z]*$|[\x81-\x84\x86-\x94\x98-\x9f\xa1\xa2\xa4-\xff]{4}"
     r"|[a-z]{2}[\xb3\xb9\xbf][a-z]|\xa3[\xe0-\xff]"
 )
 

@@ -23,7 +23,7 @@ _COLUMNS_EXAMINED = 50
 _CELLS_EXAMINED = 4 * MAX_COLUMNS
 _MOST_HEADER_ROWS = 5
 _FEWEST_ROWS_TO_A_LEVEL = 4
-_COMMENTS = re.compile(rb"(?:(#[^\r\n]*+)[\r\n]++)++(?=.)")
+_COMMENTS = re.compile(rb"(?:([#%][^\r\n]*+)[\r\n]++)++(?=.)")
 UNDER_HEADER = (
     f"delete it, or skip all the header's lines with {option('skip_rows')} and give "
     f"{option('names')}."
@@ -130,7 +130,7 @@ class _Split:
             best = i
             is_complete = all(names[j] for j in self.filled if j) and len(row.cells) == self.width
             stands_apart = i + 1 < len(self.rows) and self.rows[i + 1].start > row.end
-            is_remark = names[0].startswith("#") or names[0].endswith(":")
+            is_remark = names[0].startswith("#") or names[0] == "%" or names[0].endswith(":")
             if is_complete and not (stands_apart or is_remark or self.is_data(names)):
                 break
         return best
@@ -144,7 +144,7 @@ class _Split:
         found: list[_Row] = []
         for k, row in enumerate(rows[: min(_MOST_HEADER_ROWS, len(rows) - 1)]):
             given = [j for j in judged if row.cells[j] not in missing]
-            n_odd = n_usual = 0
+            n_odd = n_usual = n_unmatched = 0
             for j in given:
                 cell = row.cells[j]
                 if _is_numeral(cell):
@@ -159,7 +159,9 @@ class _Split:
                     is_word = not are_numbers([cell])[0]
                     n_odd, n_usual = n_odd + is_word, n_usual + (not is_word)
                 else:
-                    n_odd += has_levels and len(cell) > 2 * max(map(len, body))
+                    n_unmatched += has_levels
+            # Beside a number, a rare level is just that.
+            n_odd += 0 if n_usual else n_unmatched
             is_alone = sum(cell not in missing for cell in row.cells) == 1 < self.width
             if n_odd <= n_usual or (n_odd == 1 and not is_alone):
                 break

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from parerm._columns import Kind
+from parerm._columns import Kind, Labels, level_name
 from parerm._expression import Expression
 from parerm._files.file_source import FileSource
 from parerm._text import quoted
@@ -130,8 +130,17 @@ def rows_only(n_rows: int) -> pa.Table:
 
 
 def as_levels(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if pa.types.is_dictionary(column.type):
+    if pa.types.is_dictionary(type_ := column.type):
         return column.cast(LEVELS)
+    if (
+        pa.types.is_time(type_)
+        or pa.types.is_duration(type_)
+        or isinstance(type_, pa.BaseExtensionType)
+    ):
+        # Arrow's text for these depends on their unit, or is that of the stored number or bytes.
+        labels = Labels.of(column.to_pandas())
+        names = pa.array(map(level_name, labels.values), pa.string())
+        column = pa.chunked_array([names.take(pa.array(labels.codes, mask=labels.codes < 0))])
     return column.cast(pa.string()).dictionary_encode()
 
 

@@ -161,3 +161,30 @@ def test_other_formats_are_named(tmp_path, name, save):
 def test_sources_of_rows_that_are_no_tables(make, remedy):
     with pytest.raises(TypeError, match=remedy):
         GLM().fit(make(), "y")
+
+
+@pytest.mark.parametrize("second", ["Gender,Region,Satisfied", ",Response,Response"])
+def test_a_second_header_of_short_words(write, second):
+    rows = "".join(
+        f"{'MF'[i % 2]},{['North', 'South'][i % 3 > 0]},{i % 5 > 2}y\n" for i in range(40)
+    )
+    with pytest.raises(ValueError, match="skip_rows=2"):
+        read(write(f"Q1,Q2,Q3\n{second}\n{rows}"))
+
+
+def test_rare_levels_beside_a_number_are_data(write, load):
+    rows = "".join(f"{['US', 'FR'][i % 2]},{['ok', 'no'][i % 3 > 1]},{i}\n" for i in range(40))
+    path = write(f"country,status,y\nUnited Kingdom,Pending review,3\n{rows}")
+    assert len(load(path)["y"]) == 41
+
+
+def test_euros_with_a_point_before_three_digits_are_ambiguous(write, load):
+    path = write("price,n\n€1.234,1\n€750,2\n€2.500,3\n")
+    with pytest.raises(ValueError, match="decimal"):
+        load(path)
+    assert load(path, thousands=".")["price"] == [1234, 750, 2500]
+
+
+def test_comments_after_a_percent_sign(write, load):
+    rows = "".join(f"{i}  {i}.5  3\n" for i in range(40))
+    assert load(write(f"% first line\n% more text is here\nx  y  z\n{rows}"))["y"][:2] == [0.5, 1.5]
