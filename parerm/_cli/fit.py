@@ -220,7 +220,8 @@ def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
     from parerm._cli.job import call_for_saved, refuse_overwriting
     from parerm._estimators.for_commands import add_call
     from parerm._estimators.restore import load
-    from parerm._pooling.repeats import RepeatWarning
+    from parerm._fitting.new_files import RepeatWarning
+    from parerm._pooling.repeats import AnotherPassWarning
 
     with session(flags["workers"], flags["scheduler"]):
         estimator, output = load(model), flags["output"] or model
@@ -232,11 +233,15 @@ def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
         refuse_overwriting(output, call.X)
         check_writable(output)
         # Rows cannot be taken out again, and this may be the only copy of the model.
-        is_in_place, cause = flags["output"] is None, None
+        is_in_place = flags["output"] is None
+        warnings.simplefilter("error", AnotherPassWarning)
         if is_in_place:
             warnings.simplefilter("error", RepeatWarning)
+        cause = None
         try:
             add_call(estimator, call, _own_parameters(flags))
+        except AnotherPassWarning as warning:
+            raise ValueError(str(warning)) from None
         except RepeatWarning:
             cause = "it seems to have these rows"
         if cause or (is_in_place and not estimator.report_.converged):

@@ -12,6 +12,7 @@ import pandas as pd
 from parerm._columns import Labels
 from parerm._data.batch import Batch
 from parerm._data.extent import Extent
+from parerm._data.witnesses import joined, sightings, witnesses_of
 from parerm._typing import Array
 
 # A target with more distinct values is refused, so no more than this are collected.
@@ -32,6 +33,8 @@ class Census:
     extents: Mapping[str, Extent] = field(default_factory=dict)
     binary: frozenset[str] = frozenset()
     single: frozenset[str] = frozenset()
+    witnesses: bytes = b""
+    sightings: Any = 0.0
 
     def __add__(self, other: Census) -> Census:
         return Census(
@@ -44,10 +47,13 @@ class Census:
             {name: own + other.extents[name] for name, own in self.extents.items()},
             self.binary & other.binary,
             self.single | other.single,
+            joined(self.witnesses, other.witnesses),
+            self.sightings + other.sightings,
         )
 
 
-def count_batch(batch: Batch, target_is_labels: bool) -> Census:
+def count_batch(batch: Batch, target_is_labels: bool, sought: bytes | None = None) -> Census:
+    """With ``sought``, also the batch's witnesses, and its sightings of those."""
     classes: list[Any] = []
     if target_is_labels and len(batch):
         target = batch.vectors["y"]
@@ -64,6 +70,8 @@ def count_batch(batch: Batch, target_is_labels: bool) -> Census:
         batch.extents,
         batch.binary,
         batch.single,
+        b"" if sought is None else witnesses_of(batch),
+        sightings(batch.take(weighted), sought) if sought else 0.0,
     )
 
 

@@ -66,7 +66,7 @@ class Reader:
         return [self.runner.defer(task, chunk) for chunk in chunks]
 
     def census(self, batches: Sequence[Any], *, shows_progress: bool = False) -> Census:
-        task = Task(count_batch, self.source.roles.target_is_labels)
+        task = Task(count_batch, self.source.roles.target_is_labels, self.source.roles.sought)
         counts = [self.runner.defer(task, batch) for batch in batches]
         sums = partial_sums(counts, self.runner)
         return cast(Census, sum_of(*self.runner.compute(sums, counts if shows_progress else ())))

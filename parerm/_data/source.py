@@ -51,6 +51,7 @@ class Roles:
         they show in the first sums.
     loss : says which targets are valid
     formula : makes the batch's columns from the features, if there is one
+    sought : in a fit, the witnesses of any earlier rows, to look for among these
     """
 
     features: tuple[str, ...]
@@ -61,6 +62,7 @@ class Roles:
     check_features: bool = True
     loss: Loss | None = None
     formula: FormulaPlan | None = None
+    sought: bytes | None = None
 
     def describe(self, role: str) -> str:
         """What a message calls an argument."""

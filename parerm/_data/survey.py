@@ -142,8 +142,8 @@ class Survey:
     def _examine(
         self, positions: Sequence[int], examine: Examine, *, with_checksums: bool
     ) -> Findings:
-        runner = self._runner
-        task = Task(_findings, examine, self._source.roles.target_is_labels, with_checksums)
+        runner, roles = self._runner, self._source.roles
+        task = Task(_findings, examine, roles.target_is_labels, roles.sought, with_checksums)
         numbered = (
             runner.defer(Task(_numbered, k), self._held.get(k, self._batches[k])) for k in positions
         )
@@ -171,14 +171,18 @@ def _numbered(batch: Batch, position: int) -> tuple[Batch, int]:
 
 
 def _findings(
-    numbered: tuple[Batch, int], examine: Examine, has_labels: bool, with_checksum: bool
+    numbered: tuple[Batch, int],
+    examine: Examine,
+    has_labels: bool,
+    sought: bytes | None,
+    with_checksum: bool,
 ) -> Findings:
     batch, position = numbered
     rows, chances, sums = examine(batch, position)
     # The census already has the extents, whose histograms may be larger than the sample.
     sample = ((replace(batch.take(rows), extents={}), chances),) if len(rows) else ()
     checksums = (checksum(batch),) if with_checksum else ()
-    return Findings(count_batch(batch, has_labels), checksums, sample, sums)
+    return Findings(count_batch(batch, has_labels, sought), checksums, sample, sums)
 
 
 def checksum(batch: Batch) -> int:

@@ -13,12 +13,11 @@ from typing import IO, Any
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from parerm._files.store import Store, StoreError, unsigned
+from parerm._files.store import Store, StoreError, UnreachableError, unsigned
 from parerm._text import printable
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
 FEWEST_TELLING_ROWS = 5
-MANY_DIGITS = 14
 _DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
@@ -41,9 +40,8 @@ class FileSource:
 
     Attributes
     ----------
-    content : a digest of its first bytes, by which a copy is known. Empty if it has so few
+    content : a digest of its size and its ends, by which a copy is known. Empty if it has so few
         distinct rows that another file may well be the same.
-    witnesses : digests of a few of its lines or numbers, which are too long to guess or to recur
     found_in : digests of its folder, and of the folder or glob that was given
     searched : those of them that were taken whole
     """
@@ -60,7 +58,6 @@ class FileSource:
     # The file's own name for each column that a table's log spells in another case.
     spellings: Mapping[str, str] = field(default_factory=dict, hash=False)
     content: str = ""
-    witnesses: tuple[str, ...] = ()
     found_in: tuple[str, ...] = ()
     searched: tuple[str, ...] = ()
 
@@ -80,7 +77,7 @@ class FileSource:
         except MemoryError:
             raise
         except StoreError as error:
-            raise self.error(str(error)) from None
+            raise UnreachableError(f"{self.name}: {error}") from None
         except _DAMAGE as error:
             reason = printable(" ".join(str(error).split())[:200].rstrip("."))
             raise self.error(
@@ -125,12 +122,12 @@ class FileSource:
         try:
             info = self.filesystem.info(self.path)
         except FileNotFoundError:
-            raise self.error(
-                f"{printable(unsigned(self.path))} is gone, or this machine cannot see it. On a "
-                "cluster, every worker needs the files at the same path."
+            raise UnreachableError(
+                f"{self.name}: {printable(unsigned(self.path))} is gone, or this machine cannot "
+                "see it. On a cluster, every worker needs the files at the same path."
             ) from None
         except StoreError as error:
-            raise self.error(str(error)) from None
+            raise UnreachableError(f"{self.name}: {error}") from None
         if (info["size"], version_of(info)) != (self.size, self.version):
             raise self.error(
                 "the file has changed since it was first read. Run again once nothing writes to it."

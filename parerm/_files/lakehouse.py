@@ -37,7 +37,7 @@ _READABLE_FEATURES = {
 }
 
 _DELTA = "Delta Lake"
-_MARKS = {
+_BOOKKEEPING = {
     _DELTA: re.compile(rf"(.*?)/{_LOG}/"),
     "Hudi": re.compile(rf"(.*?)/(\.hoodie/|\{_HUDI_PART})"),
     "Iceberg": re.compile(r"(.*)/metadata/[^/]*\.metadata\.json(\.gz)?$"),
@@ -232,8 +232,8 @@ def tables_among(paths: Iterable[str]) -> dict[str, str]:
     return {
         found[1]: format
         for path in paths
-        for format, mark in _MARKS.items()
-        if (found := mark.match(path))
+        for format, pattern in _BOOKKEEPING.items()
+        if (found := pattern.match(path))
     }
 
 

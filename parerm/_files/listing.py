@@ -16,13 +16,19 @@ from fsspec.implementations.local import LocalFileSystem
 from parerm._files import lakehouse
 from parerm._files.file_source import (
     FEWEST_TELLING_ROWS,
-    MANY_DIGITS,
     FileSource,
     digest,
     version_of,
 )
 from parerm._files.lakehouse import Snapshot
-from parerm._files.store import StoreError, connect, is_web, unsigned, without_login
+from parerm._files.store import (
+    StoreError,
+    UnreachableError,
+    connect,
+    is_web,
+    unsigned,
+    without_login,
+)
 from parerm._text import listed, printable, quoted
 
 _SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18"  # as pzstd writes first
@@ -90,24 +96,41 @@ def list_files(paths: Sequence[str], storage_options: Mapping[str, Any] | None) 
         try:
             filesystem, path = connect(given, storage_options or {})
             root, files = _expand(filesystem, path, unsigned(given), listing)
+        except UnreachableError:
+            raise
         except (OSError, ImportError) as error:
-            raise ValueError(f"Cannot read {quoted(unsigned(given))}: {printable(error)}") from None
+            message = f"Cannot read {quoted(unsigned(given))}: {printable(error)}"
+            raise UnreachableError(message) from None
         found += _sources(filesystem, path, files)
         roots.append(root)
         if path in files and not is_web(path):
             stores[str(filesystem.protocol)] = filesystem
-            named[str(filesystem.protocol), root].append(path)
-    counts = Counter(place_of(source.filesystem, source.path) for source in found)
-    if twice := [unsigned(place[1]) for place, count in counts.items() if count > 1]:
-        raise ValueError(
-            f"The paths name {listed(twice)} more than once, which would count its rows twice. "
-            "Give each file once."
-        )
+            folder = _real(filesystem, root)
+            named[str(filesystem.protocol), folder].append(folder + path[len(root) :])
+    _refuse_repeated(found)
     listing.doubts += _doubts_of_named_files(named, stores)
     listing.root = posixpath.commonpath([rooted(root) for root in roots])
     names = _short_names([source.path for source in found])
     listing.sources = [replace(s, name=name) for s, name in zip(found, names, strict=True)]
     return listing
+
+
+def _refuse_repeated(sources: Sequence[FileSource]) -> None:
+    alike = Counter((unsigned(source.path), source.size) for source in sources)
+    counts = Counter[tuple[str, ...]]()
+    for source in sources:
+        place: tuple[str, ...] = place_of(source.filesystem, source.path)
+        # A query may be a signature, or may choose the file. Only the contents tell which.
+        if alike[unsigned(source.path), source.size] > 1 and is_web(source.path):
+            named = replace(source, name=printable(unsigned(source.path)))
+            if content := unpack(named)[0][0].content:
+                place = content, unsigned(source.path)
+        counts[place] += 1
+    if twice := [unsigned(place[1]) for place, count in counts.items() if count > 1]:
+        raise ValueError(
+            f"The paths name {listed(twice)} more than once, which would count its rows twice. "
+            "Give each file once."
+        )
 
 
 def _sources(filesystem: Any, given: str, files: Mapping[str, Any]) -> Iterator[FileSource]:
@@ -122,8 +145,11 @@ def _sources(filesystem: Any, given: str, files: Mapping[str, Any]) -> Iterator[
 
 def place_of(filesystem: Any, path: str) -> tuple[str, str]:
     """The same for any links and spellings that lead to one file or folder."""
-    is_local = isinstance(filesystem, LocalFileSystem)
-    return str(filesystem.protocol), os.path.realpath(path) if is_local else without_login(path)
+    return str(filesystem.protocol), without_login(_real(filesystem, path))
+
+
+def _real(filesystem: Any, path: str) -> str:
+    return os.path.realpath(path) if isinstance(filesystem, LocalFileSystem) else path
 
 
 def rooted(path: str) -> str:
@@ -166,7 +192,7 @@ def _expand(filesystem: Any, path: str, shown: str, listing: Listing) -> tuple[s
         root = path.rstrip("/")  # a partition of a Delta table need have no folder
         files = _table_files(filesystem, root, root, {root: info} if info else {}, listing)
         if not (info or files):
-            raise ValueError(f"There is no file or folder {quoted(shown)}. Check the path.")
+            raise UnreachableError(f"There is no file or folder {quoted(shown)}. Check the path.")
     else:
         fixed = path.rfind("/", 0, wildcard.start()) + 1
         # Otherwise a page of links that fails to load is passed over, and its files with it.
@@ -217,7 +243,28 @@ def _table_files(
                 everything[name] = _logged_file(filesystem, table, name)
             chosen.append(name)
             listing.snapshots[name] = snapshot
-    return {name: _file_info(filesystem, name, everything[name]) for name in chosen}
+    found = {name: _file_info(filesystem, name, everything[name]) for name in chosen}
+    return _without_superseded_behind_links(filesystem, found, listing)
+
+
+def _without_superseded_behind_links(
+    filesystem: Any, files: Mapping[str, Any], listing: Listing
+) -> dict[str, Any]:
+    """A link to a partition hides the table around it. Files found so get their real paths."""
+    plain = [n for n in files if n not in listing.snapshots and _may_be_of_a_table([n])]
+    real = {folder: _real(filesystem, folder) for folder in set(map(posixpath.dirname, plain))}
+    linked = {folder: target for folder, target in real.items() if folder != target}
+    tables = lakehouse.snapshots(filesystem, lakehouse.tables_around(filesystem, linked.values()))
+    current = {}
+    for name, info in files.items():
+        folder, base = posixpath.split(name)
+        path = f"{linked[folder]}/{base}" if folder in linked else ""
+        snapshot = next((s for root, s in tables.items() if path.startswith(f"{root}/")), None)
+        if snapshot is None:
+            current[name] = info
+        elif path in snapshot.files:
+            current[path], listing.snapshots[path] = info, snapshot
+    return current
 
 
 def _may_be_of_a_table(names: Collection[str]) -> bool:
@@ -279,9 +326,7 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[LeftOut]]:
         if compression != "zip":
             n_bytes = source.size * (_USUAL_COMPRESSION if compression else 1)
             source = replace(source, compression=compression, n_bytes=n_bytes)
-            if compression or start.startswith(b"PAR1"):
-                return [replace(source, content=digest(start) * (len(start) > _FEW_BYTES))], []
-            return [_with_marks_of_text(source, file, start)], []
+            return [replace(source, content=_content(source, file, start))], []
         with zipfile.ZipFile(file) as archive:
             sizes = {i.filename: i.file_size for i in archive.infolist() if not i.is_dir()}
             checksums = {i.filename: i.CRC for i in archive.infolist()}
@@ -303,26 +348,22 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[LeftOut]]:
             compression="zip",
             member=member,
             n_bytes=sizes[member],
-            content=digest(checksums[member], sizes[member]) * (sizes[member] > _FEW_BYTES),
+            content=digest(checksums[member], sizes[member]) if sizes[member] > _FEW_BYTES else "",
             name=f"{source.name}/{printable(member)}" if len(members) > 1 else source.name,
         )
         for member in sorted(members, key=_natural_order)
     ], left_out + _hidden_tables(filter(_is_hidden, sizes))
 
 
-def _with_marks_of_text(source: FileSource, file: IO[bytes], start: bytes) -> FileSource:
-    first, last = start.splitlines(), list[bytes]()
-    is_telling = len(set(first)) > FEWEST_TELLING_ROWS
-    if source.size > len(start):
+def _content(source: FileSource, file: IO[bytes], start: bytes) -> str:
+    end, is_text = b"", not (source.compression or start.startswith(b"PAR1"))
+    if len(set(start.splitlines())) <= FEWEST_TELLING_ROWS if is_text else len(start) <= _FEW_BYTES:
+        return ""
+    if source.size > len(start) and not start.startswith(b"PAR1"):  # whose footer is added later
         with suppress(ValueError, StoreError):  # a server may send a file only from its start
-            file.seek(max(source.size - _START_BYTES, 0))
-            last = file.read(_START_BYTES).splitlines()
-    # Away from the ends, which may be cut, or be a title or a footnote that every file has.
-    lines = [own[k * len(own) // 4] for own in (first, last) if len(own) > 4 for k in (2, 3)]
-    witnesses = tuple(
-        digest(line) for line in lines if len(re.findall(rb"\d", line)) >= MANY_DIGITS
-    )
-    return replace(source, content=digest(start) * is_telling, witnesses=witnesses)
+            file.seek(source.size - _START_BYTES)
+            end = file.read(_START_BYTES)
+    return digest(source.size, start, end)
 
 
 def suffix_of(path: str) -> str:

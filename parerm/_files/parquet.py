@@ -6,7 +6,7 @@ import io
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from parerm._columns import Kind
 from parerm._files.cells import why_unsuitable
-from parerm._files.file_source import FEWEST_TELLING_ROWS, MANY_DIGITS, FileSource, digest
+from parerm._files.file_source import FEWEST_TELLING_ROWS, FileSource, digest
 from parerm._files.layout import (
     Column,
     FileLayout,
@@ -36,7 +36,6 @@ PIECE_BYTES = 64 << 20
 LARGEST_PART_BYTES = 256 << 20
 _BATCH_BYTES = 8 << 20
 _SAMPLE_ROWS = 5_000
-_MOST_WITNESSES, _LAST_BITS = 8, 0xFFF
 # With fewer, a call for each column costs more than the copy that it saves.
 _FEWEST_ROWS_BY_COLUMN = 30_000
 _TOO_FEW_ROWS = "it holds fewer rows than its footer says"
@@ -260,9 +259,11 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
     }
     # Files may well start with the same column. The footer has every column's size and range.
     metadata.write_metadata_file(footer := io.BytesIO())
-    content = digest(source.content, footer.getvalue()) * (metadata.num_rows >= FEWEST_TELLING_ROWS)
+    is_telling = metadata.num_rows >= FEWEST_TELLING_ROWS
     return ParquetFile(
-        source=replace(source, content=content, witnesses=_witnesses(groups)),
+        source=replace(
+            source, content=digest(source.content, footer.getvalue()) if is_telling else ""
+        ),
         columns=columns,
         n_bytes=sum(n_bytes for _, n_bytes in sizes),
         description="Parquet",
@@ -277,32 +278,6 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
         delta_encoded=_delta_encoded(groups, strings),
         doubts=(f"it has a Polars Enum, and {_LOST_ORDER}",) if b"_PL_ENUM" in unread else (),
     )
-
-
-def _witnesses(groups: list[pq.RowGroupMetaData]) -> tuple[str, ...]:
-    """From the columns' extremes. Each starts with the number's last bits, to find it quickly."""
-    ends = groups[:1] + groups[1:][-1:]
-    chunks = (g.column(j) for j in range(ends[0].num_columns if ends else 0) for g in ends)
-    found = (c.statistics for c in chunks if c.physical_type == "DOUBLE")
-    values = (v for s in found if s and s.has_min_max for v in (s.min, s.max))
-    long = (value for value in values if float(f"{value:.{MANY_DIGITS - 1}g}") != value)
-    return tuple(map(_witness, itertools.islice(long, _MOST_WITNESSES)))
-
-
-def _witness(value: float) -> str:
-    return f"{np.float64(value).view(np.uint64) & _LAST_BITS:03x}{digest(float(value))}"
-
-
-def has_witness(source: FileSource, witnesses: Collection[str]) -> bool:
-    bits = [int(witness[:3], 16) for witness in witnesses]
-    with _opened(source) as file:
-        names = [field.name for field in file.schema_arrow if field.type == pa.float64()]
-        for column in (c for batch in file.iter_batches(columns=names) for c in batch.columns):
-            values = column.drop_null().to_numpy()
-            suspects = np.unique(values[np.isin(values.view(np.uint64) & _LAST_BITS, bits)])
-            if any(_witness(value) in witnesses for value in suspects):
-                return True
-    return not names  # they may be there at another precision
 
 
 def _delta_encoded(groups: list[pq.RowGroupMetaData], names: frozenset[str]) -> frozenset[str]:

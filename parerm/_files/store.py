@@ -1,6 +1,7 @@
 """Remote file systems: passing faults are retried, and errors give the cause and no secret."""
 
 import io
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -17,12 +18,13 @@ from parerm._text import printable
 T = TypeVar("T")
 
 # Outside HTTP, a question mark is a wildcard unless a key follows it.
-_QUERY = r"""(?i)(https?://[^\s?"']*)\?{0}|(\w://[^\s?"']*)\?[\w-]+={0}"""
-_LOGIN = re.compile(r"(?i)(https?://)[^\s/]*@|(://)[^\s/:@]*:[^\s/]*@")
+_QUERY = r"""(?i)(https?:/[^\s?"']*)\?{0}|(\w://[^\s?"']*)\?[\w-]+={0}"""
+_LOGIN = re.compile(r"(?i)(https?://?)[^\s/]*@|(://)[^\s/:@]*:[^\s/]*@")
 _SECRET_OPTION = re.compile(r"(?i)key|secret|token|pass|auth|credential|connection|header|cookie")
 _SHORTEST_SECRET = 6
 
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+# Those from 520 on are what Cloudflare and the like say of a busy server behind them.
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524, 529)
 _MOST_ATTEMPTS = 7
 _BACK_OFF = tenacity.wait_exponential(0.1) + tenacity.wait_random(0, 0.1)
 _MOST_WAIT_SECONDS = 60
@@ -30,6 +32,10 @@ _MOST_WAIT_SECONDS = 60
 
 class StoreError(OSError):
     """A store's fault, with what to do about it."""
+
+
+class UnreachableError(OSError, ValueError):
+    """A file that cannot be reached, whether the fault is the store's or the path's."""
 
 
 def is_web(path: str) -> bool:
@@ -51,6 +57,10 @@ def _without_secrets(text: str, query: str) -> str:
 
 def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     """The file system, and the path within it."""
+    if not isinstance(options, Mapping):
+        raise TypeError(f"storage_options must be a dict, not {type(options).__name__}.")
+    if re.match(r"(?i)https?:/[^/]", url):
+        raise StoreError("an address has two slashes, which Path makes one. Give it as a string.")
     secrets = (*_secrets_among(options), *re.findall(r"://[^/:@]*:([^/]+)@", url))
     filesystem, path = _guarded(partial(fsspec.url_to_fs, url, **options), secrets)
     if "blockcache" in type(filesystem).protocol:
@@ -94,7 +104,22 @@ class Store:
         return _guarded(attempt, self._secrets)
 
     def open(self, path: str, **options: Any) -> io.BufferedIOBase:
-        return _RemoteFile(self, self.call(self._filesystem.open, path, "rb", **options))
+        return _RemoteFile(self, self.call(self._open, path, **options))
+
+    def _open(self, path: str, **options: Any) -> Any:
+        try:
+            file = self._filesystem.open(path, "rb", **options)
+        except FileNotFoundError:
+            # fsspec's caches take any fault of a web server for a missing file. This names it.
+            self._filesystem.info(path)
+            raise ConnectionError("the download failed") from None
+        # They also keep a download that broke off, as if it were the whole file.
+        is_download = self._is_web and isinstance(file, io.BufferedReader)
+        if is_download and os.path.getsize(file.name) < self._filesystem.size(path):
+            file.close()
+            os.remove(file.name)
+            raise ConnectionError("the download broke off")
+        return file
 
 
 class _RemoteFile(io.BufferedIOBase):
@@ -159,8 +184,10 @@ def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
 
 def _explained(error: Any, secrets: tuple[str, ...]) -> OSError:
     status = getattr(error, "status", None)
-    if status in responses:
-        reason = f"the server answered {status} {responses[status]}"
+    if type(error).__name__ == "TooManyRedirects":
+        reason = "the server redirects without end"
+    elif status and isinstance(status, int):
+        reason = f"the server answered {status} {responses.get(status, '')}".rstrip()
     else:
         reason = _without_secrets(str(error), r"\S*") or type(error).__name__
         for secret in (s for s in secrets if len(s) >= _SHORTEST_SECRET):

@@ -250,6 +250,7 @@ def conclude(
         source.n_clusterings or solution.border or settings.absorb
     )
     sufficient = SufficientStatistics.of_solution(objective, solution) if can_grow else None
+    witnesses = dataset.census.witnesses
     outcome = Outcome(
         schema=dataset.schema,
         origin=Origin.of(source, dataset.census),
@@ -266,7 +267,7 @@ def conclude(
         doubt=doubt,
         running_sums=None
         if sufficient is None
-        else RunningSums(sufficient, files=files_read(source)),
+        else RunningSums(sufficient, files=files_read(source, witnesses), witnesses=(witnesses,)),
     )
     fitted = finish(settings, outcome)
     if isinstance(problem, AbsorbedProblem) and isinstance(solution, AbsorbedSolution):

@@ -10,14 +10,21 @@ from dataclasses import replace
 from parerm._columns import is_numeral, level_name, spelling
 from parerm._data.inputs import FileInput
 from parerm._data.source import Source
+from parerm._data.witnesses import count_witnesses
 from parerm._files import FileTable
+from parerm._files.file_source import FileSource
 from parerm._files.libsvm import Numbering, width_needed
-from parerm._files.seen import SeenFile, files_of, without_seen
+from parerm._files.seen import Recognised, SeenFile, copies_among, recognise
 from parerm._files.table import SparseTable
 from parerm._results.fitted import Fitted
 from parerm._text import counted, listed
+from parerm._warnings import warn
 
 _IGNORE = 'Pass handle_unknown="baseline" (--handle-unknown baseline) to give the others no effect.'
+
+
+class RepeatWarning(UserWarning):
+    """New rows look like earlier ones."""
 
 
 def read_as_fitted(
@@ -81,18 +88,36 @@ def _are_text(levels: Iterable[str]) -> bool:
     )
 
 
-def files_read(source: Source) -> tuple[SeenFile, ...]:
-    return files_of(source.table.files) if isinstance(source.table, FileInput) else ()
+def _files_and_filter(source: Source) -> tuple[list[FileSource], str | None]:
+    if not isinstance(source.table, FileInput):
+        return [], None
+    table = source.table.files
+    return table._sources, None if table._where is None else table._where.text
 
 
-def without_files(source: Source, seen: Sequence[SeenFile]) -> Source:
-    """Without the rows that a model has from these files."""
-    if not (seen and isinstance(source.table, FileInput)):
-        return source
-    rest = without_seen(source.table.files, seen)
-    if rest is not source.table.files and source.vectors:
+def files_read(source: Source, witnesses: bytes = b"") -> tuple[SeenFile, ...]:
+    files, where = _files_and_filter(source)
+    if copies := copies_among(files):
+        warn(f"{copies} seem to be copies, whose rows count twice. Leave one out.", RepeatWarning)
+    per_byte = count_witnesses(witnesses) / max(sum(file.n_bytes for file in files), 1)
+    return tuple(SeenFile.of(file, where, round(per_byte * file.n_bytes, 3)) for file in files)
+
+
+def without_files(source: Source, seen: Sequence[SeenFile]) -> tuple[Source | None, Recognised]:
+    """Without the rows that a model has from these files, or None if it has them all."""
+    known = recognise(*_files_and_filter(source), seen)
+    if not isinstance(source.table, FileInput):
+        return source, known
+    rest = replace(source.table.files, _taken=known.taken)
+    if known.taken and not rest._sources:
+        return None, known
+    if known.taken and source.vectors:
         raise ValueError(
             "The model has rows of some of these files already, and those cannot be taken out of "
             f"the values of {listed(source.vectors)}. Name columns instead, or only the new files."
         )
-    return replace(source, table=FileInput(rest))
+    if copies := copies_among(rest._sources):
+        raise ValueError(
+            f"{copies} seem to be copies, whose rows would count twice. Leave one out."
+        )
+    return replace(source, table=FileInput(rest)), known

@@ -68,7 +68,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         features, factors = plan.features, frozenset()
     is_labels = family_of(settings.loss).takes_labels
     roles = Roles(
-        features, factors, named, is_labels, settings.drop_missing, False, settings.loss, plan
+        features, factors, named, is_labels, settings.drop_missing, False, settings.loss, plan, b""
     )
     penalty_names.check_columns(features, plan, settings.penalty_factor)
     coding = Coding(

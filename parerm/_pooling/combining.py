@@ -23,6 +23,7 @@ from parerm._data.uniting import (
 from parerm._engine.meter import Meter
 from parerm._engine.threads import single_blas_thread
 from parerm._fitting.finishing import Origin, finish, warn_of_caveats
+from parerm._fitting.new_files import RepeatWarning
 from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
 from parerm._fitting.unpenalised import with_unpenalised
@@ -86,18 +87,35 @@ def refuse_disagreement(sites: Sequence[Site]) -> None:
         refuse_other_kinds(list(sums.schema.factors), list(their_sums.schema.factors), name, other)
         _refuse_other_terms(name, sums.schema, other, their_sums.schema)
         _refuse_other_round(name, sums, other, their_sums)
+
+
+def _check_repeats(sites: Sequence[Site]) -> None:
     batches = [repeats.batch_of(site.sums.sufficient.moments) for site in sites]
-    contents = [{file.content for file in site.sums.files} - {""} for site in sites]
+    files = [{file.identity: file.where for file in site.sums.files} for site in sites]
+    doubts = []
     for j, k in combinations(range(len(sites)), 2):
-        first, second = sites[j].sums.sufficient, sites[k].sums.sufficient
+        one, other, pair = sites[j], sites[k], f"{sites[j].name} and in {sites[k].name}"
+        first, second = one.sums.sufficient, other.sums.sufficient
         is_alike = repeats.are_alike(batches[j], batches[k])
-        if (is_alike and repeats.are_equal(first.loss, second.loss, first)) or (
-            contents[j] & contents[k]
-        ):
+        is_alike = is_alike and repeats.are_equal(first.loss, second.loss, first)
+        filters = {own[file] for file in files[j].keys() & files[k] for own in (files[j], files[k])}
+        is_same = first is second or one.name == other.name or None in filters
+        if is_same or (is_alike and not repeats.may_be_chance(first.moments)):
             raise ValueError(
-                f"The same rows are given twice, in {sites[j].name} and in {sites[k].name}. Give "
-                "one share from each site."
+                f"The same rows are given twice, in {pair}. Give one share from each site."
             )
+        if filters:
+            doubts.append(
+                f"Filtered rows of one file are in {pair}. Any that both filters keep count twice, "
+                "so check that there are none."
+            )
+        elif is_alike:
+            doubts.append(
+                f"The same sums are in {pair}. With so few distinct values that may be chance, so "
+                "both were taken. If they are the same rows, they now count twice."
+            )
+    if doubts:
+        warn(doubts[0], RepeatWarning)
 
 
 def differing_settings(ours: Settings, theirs: Settings) -> list[str]:
@@ -162,6 +180,7 @@ def _refuse_other_round(name: str, sums: SiteSums, other: str, theirs: SiteSums)
 
 def combined(named: Sequence[Site]) -> Fitted:
     refuse_disagreement(named)
+    _check_repeats(named)
     with single_blas_thread(), Meter() as meter:
         return _combined(named[0].settings, [site.sums for site in named], meter)
 
@@ -227,7 +246,7 @@ def _combined(settings: Settings, sites: Sequence[SiteSums], meter: Meter) -> Fi
         running_sums=RunningSums(
             sufficient,
             shift,
-            tuple(repeats.batch_of(part.moments) for part in parts),
+            tuple(repeats.batch_of_site(part, objective) for part in parts),
             distance,
             tuple(file for site in sites for file in site.files),
         ),

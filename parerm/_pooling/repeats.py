@@ -1,4 +1,4 @@
-"""Recognise rows that come a second time, from their sums."""
+"""Recognise rows that come a second time: a whole batch by its sums, and a part by witnesses."""
 
 from __future__ import annotations
 
@@ -8,32 +8,89 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy import linalg, special
 
+from parerm._data.census import Census
+from parerm._data.witnesses import BITS_OF_A_RARE_TARGET, unpacked
+from parerm._files.seen import REMEDY, Recognised
+from parerm._fitting.new_files import RepeatWarning
 from parerm._results.fitted import Batch
 from parerm._shard.moments import Moments
+from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem
 from parerm._solvers.sufficient import SufficientStatistics
 from parerm._typing import Array
 
-# Of each column's size. Storing it in float32 changes it by a sixteenth of that at the most.
+# The relative change in a column that is still put down to storage. That of float32 is 6e-8.
 _PRECISION = 1e-6
-# A mean loss is a small difference of such columns.
+# The same for a mean loss, in which subtracting the fitted values magnifies the change.
 _PRECISION_OF_LOSS = 1e-4
 # Fewer rows may well have the moments of as many others.
-_FEWEST_RECOGNISED = 20
+FEWEST_RECOGNISED = 20
 _NO_COINCIDENCE = 1e-6
+# With fewer witnesses from a file, finding none says little.
+_FEWEST_WITNESSES = 4
 
 
-class RepeatWarning(UserWarning):
-    """New rows look like earlier ones."""
+class AnotherPassWarning(RepeatWarning):
+    """The model has all these rows, and stays as it was."""
 
 
 def batch_of(moments: Moments, coef: Array | None = None, loss: float = 0.0) -> Batch:
     """The same however the rows are ordered, cut or stored, and whatever levels others have."""
     mean, rms = _columns(moments)
-    marks = np.log(rms).sum() + math.log(moments.weight), (mean / rms).sum()
-    point = None if coef is None else tuple(coef.tolist())
-    return Batch(moments.n_rows, (float(marks[0]), float(marks[1])), point, float(loss))
+    sums = float(np.log(rms).sum() + math.log(moments.weight)), float((mean / rms).sum())
+    return Batch(moments.n_rows, sums, None if coef is None else tuple(coef.tolist()), float(loss))
+
+
+def batch_of_site(sums: SufficientStatistics, objective: Objective) -> Batch:
+    """With a model that predicts as the one did at which the site took its sums."""
+    axes, theta = sums.centred_at(objective.model.centre).axes, np.zeros(len(objective.free))
+    theta[objective.free] = linalg.lstsq(
+        axes[:, objective.free], sums.origin, lapack_driver="gelsy"
+    )[0]
+    batch = batch_of(sums.moments, objective.model.uncentred(theta), sums.loss)
+    return replace(batch, is_shared=True)
+
+
+def count_old(witnesses: Sequence[bytes], census: Census) -> tuple[int, bool]:
+    """How many witnesses the new rows have, and whether that is too many for chance."""
+    total, lowest, stop = 0, 1.0, 0
+    for own in map(unpacked, filter(None, witnesses)):
+        seen = census.sightings[:, stop : (stop := stop + len(own))]
+        lengths = own["length"]
+        found = [_matches(seen[:, lengths == n], census.n_rows) for n in set(lengths.tolist())]
+        counts, chances = zip(*found, strict=True)
+        total, lowest = total + min(counts), min(lowest, *chances)
+    return total, lowest * max(len(witnesses), 1) < _NO_COINCIDENCE
+
+
+def _matches(sightings: Array, n_rows: int) -> tuple[int, float]:
+    """The number of witnesses that were found, and the chance of so many among other rows."""
+    rows, features, chances = sightings
+    n_found = int(np.count_nonzero(rows))
+    # A design that is run again has the same features, and only some of the same targets.
+    if n_found <= 10 * np.count_nonzero((rows == 0) & (features == 1)):
+        return 0, 1.0
+    # Few new rows may show no match among themselves even where matches are common. And in a
+    # design that is run again, even a rare target recurs now and then.
+    chance = min(chances.max() + max(2.0 / n_rows, 2.0**-BITS_OF_A_RARE_TARGET), 1.0)
+    return n_found, float(special.bdtrc(n_found - 1, len(rows), chance)) if n_found > 2 else 1.0
+
+
+def refuse_overlap(known: Recognised, n_found: int, is_sure: bool) -> None:
+    """Files that changed or went are no reason, if witnesses show that the rows are new."""
+    for doubt, n_witnesses in known.doubts.items():
+        if is_sure or n_witnesses < max(_FEWEST_WITNESSES, 4 * n_found):
+            raise ValueError(
+                f"{doubt}, so some could count twice. {REMEDY}, under names that the model has not "
+                "seen, or fit all rows again."
+            )
+    if is_sure:
+        raise ValueError(
+            "The model already has some of these rows, so they would count twice. Give only "
+            "the new rows, or fit all rows again."
+        )
 
 
 def _columns(moments: Moments) -> tuple[Array, Array]:
@@ -44,12 +101,12 @@ def _columns(moments: Moments) -> tuple[Array, Array]:
 
 
 def are_alike(one: Batch, another: Batch) -> bool:
-    is_near = np.allclose(one.marks, another.marks, rtol=0.0, atol=_PRECISION)
+    is_near = np.allclose(one.moments, another.moments, rtol=0.0, atol=_PRECISION)
     return one.n_rows == another.n_rows and is_near
 
 
 def are_equal(loss: float, other: float, like: SufficientStatistics) -> bool:
-    """But for the rounding in rows like these."""
+    """Whether two mean losses of such rows differ by no more than storage could make them."""
     size = max(like.means.size, _PRECISION * float(like.moments.target.variance.max()))
     return abs(loss - other) <= _PRECISION_OF_LOSS * size
 
@@ -70,7 +127,7 @@ def earlier_copy(
             coef = np.reshape(batch.coef, (-1, objective.model.n_outputs))
             theta = np.asarray(objective.starting_from(coef).warm)
             loss = rows.with_weight(added.weight).evaluate(theta).loss
-            if added.n_rows >= _FEWEST_RECOGNISED and are_equal(loss, batch.loss, old):
+            if are_equal(loss, batch.loss, old):
                 return batch
     return None
 

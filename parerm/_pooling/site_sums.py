@@ -17,6 +17,7 @@ from parerm._data.uniting import AT_ONE_MODEL, with_every_level
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._files import FileTable
+from parerm._files.seen import SECRET_FILTER
 from parerm._fitting import refusals
 from parerm._fitting.new_files import files_read
 from parerm._fitting.opening import Call, open_like, open_source
@@ -121,7 +122,7 @@ def site_sums(
         numbering=source.table.numbering,
         na_values=source.table.na_values,
         read_options=source.table.read_options,
-        files=tuple(replace(f, witnesses=()) for f in files_read(source) if f.where is None),
+        files=tuple(replace(f, where=f.where and SECRET_FILTER) for f in files_read(source)),
         has_weights=source.has("sample_weight"),
         binary=tuple(sorted(dataset.census.binary)),
         # As powers of 2, since an exact peak would give away an outlier's value.

@@ -11,7 +11,7 @@ from parerm._data.schema import Schema
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._fitting.finishing import Origin, finish, warn_of_caveats
-from parerm._fitting.new_files import files_read, without_files
+from parerm._fitting.new_files import RepeatWarning, files_read, without_files
 from parerm._fitting.opening import Call, open_like
 from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
@@ -34,9 +34,10 @@ from parerm._solvers.sufficient import (
     stale_directions,
     with_statistics,
 )
-from parerm._text import counted
+from parerm._text import counted, listed
 from parerm._typing import Array
 from parerm._warnings import warn
+from parerm.losses._family import family_of
 
 # Drift only grows, so the advice comes well before the intervals suffer.
 _MOST_DRIFT = 0.1
@@ -58,7 +59,12 @@ def add_rows(
                 f"X has {width} features, but {owner} is expecting {len(earlier.schema.features)} "
                 "features as input."
             )
-        source = without_files(source, running_sums.files)
+        new, known = without_files(source, running_sums.files)
+        has_sites = any(isinstance(b, Batch) and b.is_shared for b in running_sums.batches)
+        if new is None:
+            _pass_over(f"the rows of {listed(file.name for file in known.taken)}", has_sites)
+            return earlier, 0
+        source = replace(new, roles=replace(new.roles, sought=b"".join(running_sums.witnesses)))
         dataset, added, peaks = pooling.load_rows(settings, source, coding, meter)
         if settings.varies_alpha:
             # The strength that cross-validation chose on the first rows stays.
@@ -76,11 +82,22 @@ def add_rows(
         before[positions] = earlier.estimates.coef
         was_separated[positions] = earlier.estimates.separated
         batches = [repeats.widened(b, positions, len(before)) for b in running_sums.batches]
-        # The loss of all rows is exact only if they came at once.
-        whole = repeats.batch_of(old.moments, None if batches else before, old.loss)
+        # The loss of all rows is exact only if they came at once, or for least squares.
+        is_exact = not batches or family_of(objective.model.loss).is_quadratic
+        whole = repeats.batch_of(old.moments, before if is_exact else None, old.loss)
+        whole = replace(whole, is_shared=has_sites)
         copy = repeats.earlier_copy(rows, added, old, [*batches, whole])
-        if copy is not None and _is_another_pass(copy, added, is_only=not batches):
+        n_found, is_sure = repeats.count_old(running_sums.witnesses, dataset.census)
+        if copy is not None and (is_sure or _is_no_chance(added, n_found)):
+            _pass_over(f"these {added.n_rows:,} rows", isinstance(copy, Batch) and copy.is_shared)
             return earlier, 0
+        repeats.refuse_overlap(known, n_found, is_sure)
+        if known.shared:
+            warn(
+                f"A site has shared some rows of {listed(known.shared)}. If where= (--where) keeps "
+                "any of those, they now count twice.",
+                RepeatWarning,
+            )
         solution = _still_separated(objective, _solve(settings, problem), before, was_separated > 0)
 
         sufficient = SufficientStatistics.of_solution(objective, solution)
@@ -106,7 +123,8 @@ def add_rows(
     old_loss, _ = old.centred_at(objective.model.centre).at(solution.theta)
     loss = (objective.moments.weight * solution.loss - old.moments.weight * old_loss) / added.weight
     batches = [*(batches or [whole]), repeats.batch_of(added, before + step, loss)]
-    files = (*running_sums.files, *files_read(source))
+    files = (*running_sums.files, *files_read(source, dataset.census.witnesses))
+    witnesses = (*running_sums.witnesses, dataset.census.witnesses)
     outcome = pooling.outcome_of_sums(
         settings,
         objective,
@@ -119,7 +137,7 @@ def add_rows(
         route=f"the sums of {counted(earlier.report.n_rows, 'earlier row')}; Newton steps",
         n_shards=dataset.engine.n_shards,
         doubt=_drift_warning(drift),
-        running_sums=RunningSums(sufficient, shift, tuple(batches), files=files),
+        running_sums=RunningSums(sufficient, shift, tuple(batches), None, files, witnesses),
         stale=stale_directions(shift, sufficient, groups, peaks)
         if pooling.keeps_residuals(settings)
         else None,
@@ -132,27 +150,32 @@ def add_rows(
     return fitted, solution.n_iter
 
 
-def _is_another_pass(copy: Batch | str, added: Moments, *, is_only: bool) -> bool:
-    """Over all the model's rows, as scikit-learn allows. Any other repeat is refused."""
-    lead = f"These {added.n_rows:,} rows have the same sums as"
-    is_site = isinstance(copy, Batch) and copy.coef is None  # whose count of rows is no chance
-    if not is_site and repeats.may_be_chance(added):
+def _is_no_chance(added: Moments, n_witnesses: int) -> bool:
+    """That these rows have the sums of an earlier batch."""
+    may_be_chance, are_few = repeats.may_be_chance(added), added.n_rows < repeats.FEWEST_RECOGNISED
+    if not may_be_chance and (n_witnesses or not are_few):
+        return True
+    if not (may_be_chance and are_few):  # which happens all the time
         warn(
-            f"{lead} some that the model has. With so few distinct values that may be chance, so "
-            "they were added. If they are the same rows, they now count twice.",
-            repeats.RepeatWarning,
+            f"These {added.n_rows:,} rows have the same sums as some that the model has. With so "
+            "few distinct values that may be chance, so they were added. If they are the same "
+            "rows, they now count twice.",
+            RepeatWarning,
         )
-        return False
-    if not is_only:
+    return False
+
+
+def _pass_over(rows: str, are_shared: bool) -> None:
+    """Further passes are usual in scikit-learn, but a site's rows come again only by mistake."""
+    if are_shared:
         raise ValueError(
-            f"{lead} some that the model already has, so they would count twice. Give each row "
-            "once."
+            f"The model already has {rows}, so they would count twice. Give each row once."
         )
     warn(
-        f"{lead} the model's own, and would count twice. It stays as it was: one pass is enough.",
-        repeats.RepeatWarning,
+        f"The model already has {rows}, and they would count twice. It stays as it was: one pass "
+        "is enough.",
+        repeats.AnotherPassWarning,
     )
-    return True
 
 
 def _running_sums_of(earlier: Fitted) -> RunningSums:

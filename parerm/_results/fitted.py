@@ -51,14 +51,16 @@ class Batch:
 
     Attributes
     ----------
-    marks : two sums over the columns, of their sizes and of their means
-    coef, loss : a model, and the rows' mean loss there. A site's rows have none.
+    moments : two sums over the columns, of their sizes and of their means
+    coef, loss : a model, if one is known at which this is the rows' exact mean loss
+    is_shared : whether they came from a site
     """
 
     n_rows: int
-    marks: tuple[float, float]
-    coef: tuple[float, ...] | None = None
-    loss: float = 0.0
+    moments: tuple[float, float]
+    coef: tuple[float, ...] | None
+    loss: float
+    is_shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class RunningSums:
     batches : empty if all rows came in one. Model files of format 2 have a digest of each.
     last_distance : for combined shares, the exact distance of the point that they were made at
     files : those that rows came from
+    witnesses : of each batch, but of no site
     """
 
     sufficient: SufficientStatistics
@@ -78,6 +81,7 @@ class RunningSums:
     batches: tuple[Batch | str, ...] = ()
     last_distance: float | None = None
     files: tuple[SeenFile, ...] = ()
+    witnesses: tuple[bytes, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -393,7 +397,7 @@ class SiteSums:
     Attributes
     ----------
     shared_point : None if the sums are at the site's own fit
-    files : those whose rows were all taken, and without witnesses: both could show a person
+    files : those that rows came from, without their filters, which could name a person
     peaks : of each term, as in ``is_peaked``. A share of format version 1 has none.
     named, has_offset, numbering, na_values, read_options, has_weights, binary : as in ``Fitted``
     """

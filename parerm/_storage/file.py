@@ -133,7 +133,7 @@ def opened(path: str | os.PathLike[str], family: Loss | None) -> Iterator[tuple[
 
 
 def _model_checksum(plain: dict[str, Any]) -> str:
-    """As a share's is blind to a JSON tool's changes, but quick on millions of numbers."""
+    """The same however a JSON tool rewrites the file. For speed, lists are hashed as arrays."""
     total = hashlib.sha256()
 
     def add(item: Any) -> None:
@@ -192,6 +192,8 @@ def _parse(file: IO[bytes], kind: _FileKind) -> dict[str, Any]:
                 f"the {kind.noun} is cut short, or no valid JSON. {kind.remedy}"
             ) from None
         raise ValueError(kind.wrong_file) from None
+    if kind is _MODEL and document.get("format") == _SHARE.mark:
+        raise ValueError("this is a share, and no parerm model. Combine the shares to get one.")
     if document.get("format") != kind.mark:
         raise ValueError(kind.wrong_file)
     version: Any = document.get("version")
@@ -232,7 +234,7 @@ def write_share(estimator: records.Estimator, sums: SiteSums, file: IO[bytes]) -
         checksum="",
     )
     plain = _as_plain(document)
-    _write_json({**plain, "checksum": _checksum(plain)}, file)
+    _write_json({**plain, "checksum": _share_checksum(plain)}, file)
 
 
 def opened_share(
@@ -261,13 +263,13 @@ def opened_share(
             document.estimator.parameters = dict(document.estimator.parameters)
             records.keep_delta(document.estimator.parameters)
         estimator = read_estimator(document.estimator, loss)
-        if document.checksum != _checksum(plain):
+        if document.checksum != _share_checksum(plain):
             raise DamageError(_EDITED)
         return estimator, sums
 
 
-def _checksum(plain: dict[str, Any]) -> str:
-    """The same however a JSON tool lays the file out, orders its keys or writes whole numbers."""
+def _share_checksum(plain: dict[str, Any]) -> str:
+    """The same however a JSON tool rewrites the file. Shares of format 1 fix this scheme."""
     content = json.dumps({**plain, "checksum": ""})
     canonical = json.loads(content, parse_int=_number, parse_float=_number)
     return hashlib.sha256(json.dumps(canonical, sort_keys=True).encode()).hexdigest()[:16]

@@ -270,19 +270,19 @@ class PredictorShift(Record):
 
 class Batch(Record):
     n_rows: Count
-    marks: tuple[Finite, Finite]
+    moments: tuple[Finite, Finite]
     coef: tuple[Finite, ...] | None
     loss: Finite
+    is_shared: bool
 
 
 class SeenFile(Record, array_like=True):
     place: str
     stamp: str
     content: str
-    size: Count
-    witnesses: tuple[Annotated[str, Meta(pattern="^[0-9a-f]{16,19}$")], ...]
     found_in: tuple[str, ...]
     where: str | None
+    n_witnesses: Finite
 
 
 class RunningSums(Record):
@@ -291,6 +291,7 @@ class RunningSums(Record):
     batches: tuple[Batch | str, ...]
     last_distance: Finite | None
     files: tuple[SeenFile, ...] = ()
+    witnesses: tuple[bytes, ...] = ()
 
 
 class Site(Record):

@@ -15,6 +15,7 @@ from parerm._absorb.levels import Levels, spellings
 from parerm._columns import as_labels, level_name, level_names
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._data.schema import Schema
+from parerm._data.witnesses import WITNESS
 from parerm._files.libsvm import Numbering
 from parerm._files.seen import SeenFile
 from parerm._results.fitted import (
@@ -401,7 +402,7 @@ def _write_running_sums(running: RunningSums) -> records.RunningSums:
     last = optional(finite_or_none, running.last_distance)
     batches = tuple(b if isinstance(b, str) else records.Batch(**vars(b)) for b in running.batches)
     sums, files = write_sufficient(running.sufficient), write_files(running.files)
-    return records.RunningSums(sums, shift, batches, last, files)
+    return records.RunningSums(sums, shift, batches, last, files, running.witnesses)
 
 
 def write_files(files: tuple[SeenFile, ...]) -> tuple[records.SeenFile, ...]:
@@ -427,7 +428,9 @@ def _read_running_sums(record: records.RunningSums, schema: Schema, n_outputs: i
     batches = tuple(b if isinstance(b, str) else Batch(**asdict(b)) for b in record.batches)
     sizes = {len(b.coef) for b in batches if isinstance(b, Batch) and b.coef is not None}
     require(sizes <= {n_terms * n_outputs}, "ledger.batches", "of the model's coefficients")
-    return RunningSums(sufficient, shift, batches, record.last_distance, read_files(record.files))
+    files, witnesses = read_files(record.files), record.witnesses
+    require(not any(len(w) % WITNESS.itemsize for w in witnesses), "ledger.witnesses", "whole")
+    return RunningSums(sufficient, shift, batches, record.last_distance, files, witnesses)
 
 
 def _write_numbers(sums: Any) -> dict[str, float | None]:

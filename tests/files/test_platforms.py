@@ -305,3 +305,22 @@ def test_an_unused_polars_int128_column(tmp_path, load):
     pl.DataFrame({"x": [1.5, 2.5], "wide": wide, "g": ["a", "b"]}).write_parquet(path)
     assert load(path, ["x", "g"]) == {"x": [1.5, 2.5], "g": ["a", "b"]}
     assert read(path).kinds["wide"] == "other"
+
+
+def test_a_link_to_a_partition_hides_no_table(tmp_path, load):
+    for mode, x in (("error", [0, 0]), ("overwrite", [1, 2])):
+        rows = pd.DataFrame({"x": x, "k": [1, 2]})
+        write_deltalake(tmp_path / "delta", rows, mode=mode, partition_by="k")
+    (tmp_path / "links").mkdir()
+    (link := tmp_path / "links/current").symlink_to(tmp_path / "delta/k=2")
+    for path in (link, link / "*.parquet", link.parent, link.parent / "c*"):
+        assert load(path) == {"x": [2], "k": [2]}
+    with pytest.warns(UserWarning, match="since replaced"):
+        read(list(link.iterdir()))
+    for folder in ("data/k=1", "metadata"):
+        (tmp_path / "iceberg" / folder).mkdir(parents=True)
+    (tmp_path / "iceberg/metadata/v1.metadata.json").write_text("{}")
+    rows.to_parquet(tmp_path / "iceberg/data/k=1/a.parquet")
+    (tmp_path / "other").symlink_to(tmp_path / "iceberg/data/k=1")
+    with pytest.raises(ValueError, match="Apache Iceberg"):
+        read(tmp_path / "other")

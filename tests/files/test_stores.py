@@ -7,6 +7,7 @@ import logging
 import threading
 import traceback
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -92,7 +93,7 @@ def everything_in(error):
 
 
 @pytest.mark.parametrize("name", ["d.parquet", "d.csv", "d.csv.gz"])
-@pytest.mark.parametrize("fault", [503, 429, 500, "reset", "cut"])
+@pytest.mark.parametrize("fault", [503, 429, 520, "reset", "cut"])
 def test_passing_faults_are_retried(web, name, fault):
     web.fault = failing_at_first(fault)
     model = GLM().fit(read(f"{web.url}/{name}?sig=1"), "y")
@@ -113,6 +114,7 @@ def test_a_page_of_links_that_fails_loses_no_file(web, load, fault):
     [
         (403, "access was refused.*403 Forbidden"),
         (401, "access was refused.*401"),
+        (499, "answered 499"),
         (503, "503 Service Unavailable"),
         ("reset", "try again later"),
         (404, "no file|is gone"),
@@ -127,6 +129,7 @@ def test_a_lasting_fault_is_named_without_any_secret(web, fault, cause, login):
     for fail in (lambda: read(url, storage_options=options), lambda: GLM().fit(table, "y")):
         with pytest.raises(ValueError, match=rf"(?=.*d\.parquet).*({cause})") as caught:
             fail()
+        assert isinstance(caught.value, OSError)
         assert "SECRET" not in everything_in(caught.value)
 
 
@@ -158,6 +161,27 @@ def test_a_signature_is_no_part_of_a_name_or_a_partition(web, load):
     with pytest.raises(ValueError, match=r"d\.csv: cannot be read") as caught:
         read(url.replace(".parquet", ".csv"), format="parquet")
     assert "SECRET" not in everything_in(caught.value)
+
+
+@pytest.mark.parametrize("faults", [[503, 503], [None, 503], [None, "cut"]])
+def test_passing_faults_are_retried_through_a_cache(web, faults):
+    left = iter(faults)
+    web.fault = lambda request: next(left, None) if request.command == "GET" else None
+    assert GLM().fit(read(f"simplecache::{web.url}/d.csv"), "y").coef_ == pytest.approx([SLOPE])
+
+
+def test_one_file_under_two_signatures_is_refused(web):
+    with pytest.raises(ValueError, match="more than once"):
+        read([f"{web.url}/d.csv?sig=A", f"{web.url}/d.csv?sig=B"])
+
+
+def test_arguments_of_the_wrong_type_show_no_secret(web):
+    path = Path(f"{web.url}/d.csv?sig=SECRET")
+    with pytest.raises(ValueError, match="Give it as a string") as caught:
+        read(path)
+    assert "SECRET" not in everything_in(caught.value)
+    with pytest.raises(TypeError, match=r"must be a dict, not str\.$"):
+        read(f"{web.url}/d.csv", storage_options="Bearer SECRET")
 
 
 def test_commands_show_no_secret(web):

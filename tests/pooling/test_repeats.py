@@ -1,7 +1,9 @@
 """No row is counted twice."""
 
+import json
 import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 from deltalake import DeltaTable, write_deltalake
 from numpy.testing import assert_allclose
+from scipy import sparse
 
 import parerm
 from parerm import GLM, combine, read
@@ -81,8 +84,8 @@ def test_filters_that_overlap():
     model.partial_fit(read("rows", columns, where="day in [2, 3]"))
     assert_has(model, [table.loc[table.day <= 3, columns]])
     assert_has(model.partial_fit(read("rows")), DAYS)
-    with pytest.raises(ValueError, match="already"):
-        model.partial_fit(read("rows", where="day == 1"))
+    with pytest.warns(UserWarning, match="one pass is enough"):
+        assert_has(model.partial_fit(read("rows", where="day == 1")), DAYS)
 
 
 def moved(suffix):
@@ -151,7 +154,7 @@ def test_a_delta_table_gives_what_was_appended_until_it_is_compacted():
     assert_has(model.partial_fit(read("table")), DAYS[:2])
     write_deltalake("table", DAYS[2], mode="append")
     DeltaTable("table").optimize.compact()
-    with pytest.raises(ValueError, match="compaction"):
+    with pytest.raises(ValueError, match="Compaction"):
         model.partial_fit(read("table"))
 
 
@@ -188,7 +191,7 @@ def test_a_sites_rows_are_known_however_they_are_stored(family):
     for again in stored_otherwise(tables[1]):
         with pytest.raises(ValueError, match="given twice, in share 2 and in share 4"):
             combine([*shares, estimator.share(again, "y")])
-        with pytest.raises(ValueError, match="the model already has"):
+        with pytest.raises(ValueError, match="The model already has"):
             parerm.load("model.json").partial_fit(again)
     with pytest.raises(ValueError, match="count twice"):
         parerm.load("model.json").partial_fit(pool(tables))
@@ -210,8 +213,9 @@ def test_any_earlier_batch_is_known_however_it_is_stored(family):
     model = GLM(family, **EXACT).fit(tables[0], "y").partial_fit(tables[1]).partial_fit(tables[2])
     model.save("model.json")
     for again in (again for table in tables for again in stored_otherwise(table)):
-        with pytest.raises(ValueError, match="count twice"):
-            parerm.load("model.json").partial_fit(again)
+        with pytest.warns(UserWarning, match="one pass is enough"):
+            found = parerm.load("model.json").partial_fit(again)
+        assert found.coef_table().equals(model.coef_table())
 
 
 def test_another_pass_over_all_rows_changes_nothing():
@@ -229,3 +233,174 @@ def test_other_rows_with_the_same_moments_are_added():
     X, y = np.repeat([[0], [1]], 20, axis=0), np.repeat([0, 1, 0, 1], [12, 8, 7, 13])
     with pytest.warns(UserWarning, match="may be chance"):
         assert GLM("binomial").fit(X, y).partial_fit(X, y).report_.n_rows == 80
+
+
+def draw(seed, n_rows=500, decimals=None):
+    table = pd.DataFrame(np.random.default_rng(seed).normal(size=(n_rows, 3)), columns=list("xzy"))
+    return table if decimals is None else table.round(decimals)
+
+
+def answers(seed, n_rows=500):
+    rng = np.random.default_rng(seed)
+    levels = {name: rng.choice(list("abc"), n_rows) for name in "gh"}
+    return pd.DataFrame({**levels, "y": rng.integers(0, 2, n_rows)})
+
+
+def rounded(seed, n_rows=500):
+    return draw(seed, n_rows, 2)
+
+
+RESAVED = {
+    "fewer digits": lambda t, path: t.to_csv(path, index=False, float_format="%.5f"),
+    "more columns": lambda t, path: t.assign(note="a")[["note", *t.columns[::-1]]].to_csv(path),
+    "sorted": lambda t, path: t.sort_values("z").to_csv(path, index=False),
+}
+
+
+@pytest.mark.parametrize("make", [draw, rounded])
+@pytest.mark.parametrize("form", RESAVED)
+@pytest.mark.parametrize("path", ["old.csv", "rows/new.csv.gz"])
+def test_old_rows_among_new_ones_are_refused(make, form, path):
+    save(make(0), "old.csv")
+    model = fitted("old.csv")
+    RESAVED[form](pool([make(1, 100), make(0)]), path)
+    with pytest.raises(ValueError, match="count twice"):
+        model.partial_fit(read(path))
+    assert_has(model, [make(0)])
+
+
+@pytest.mark.parametrize("make", [draw, rounded, answers])
+@pytest.mark.parametrize("cache", [True, False])
+def test_rows_are_known_between_memory_and_files(make, cache):
+    save(make(0), "old.parquet")
+    save(both := pool([make(1), make(0)[200:]]), "both.parquet")
+    for old, new in ((read("old.parquet"), both), (make(0), read("both.parquet"))):
+        with pytest.raises(ValueError, match="already has some of these rows"):
+            GLM(cache=cache).fit(old, "y").partial_fit(new, "y")
+
+
+def test_rows_are_known_between_sparse_and_dense(anywhere):
+    X = np.random.default_rng(0).normal(size=(600, 30)).clip(min=0)
+    model = GLM(**EXACT).fit(X[:300, 1:], X[:300, 0])
+    with pytest.raises(ValueError, match="already has some of these rows"):
+        model.partial_fit(sparse.csr_array(X[150:, 1:]), X[150:, 0])
+    assert model.partial_fit(sparse.csr_array(X[300:, 1:]), X[300:, 0]).report_.n_rows == 600
+
+
+@pytest.mark.parametrize("make", [draw, rounded, answers])
+@pytest.mark.parametrize("name", ["batch.csv", "{}.csv"])
+def test_an_inbox_may_be_emptied_or_overwritten(make, name):
+    model = GLM(**EXACT)
+    for seed in range(6):
+        shutil.rmtree("rows")
+        save(make(seed), f"rows/{name.format(seed)}")
+        model.partial_fit(read("rows"), "y")
+    assert_has(model, [make(seed) for seed in range(6)])
+
+
+def test_a_changed_file_is_refused_if_its_rows_cannot_be_told_from_others():
+    save(answers(0).sort_values(["g", "h", "y"]), "all.csv")
+    model = fitted("all.csv")
+    save(pool([answers(0), answers(1)]).sort_values(["g", "h", "y"]), "all.csv")
+    with pytest.raises(ValueError, match="changed since"):
+        model.partial_fit(read("all.csv"))
+
+
+def test_a_growing_file_or_zip_gives_its_new_rows():
+    save(draw(0).assign(month=1), "all.csv")
+    model = fitted("all.csv", columns=list("xzy"), where="month == 1")
+    save(pool([draw(0).assign(month=1), draw(1).assign(month=2)]), "all.csv")
+    model.partial_fit(read("all.csv", where="month == 2"))
+    for seed in (2, 3):
+        with zipfile.ZipFile("all.zip", "a") as archive:
+            archive.writestr(f"{seed}.csv", draw(seed).to_csv(index=False))
+        model.partial_fit(read("all.zip"))
+    assert_has(model, [draw(seed) for seed in range(4)])
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.5])
+def test_the_same_people_with_other_outcomes_are_new_rows(rate):
+    X, rng = draw(0, 5000), np.random.default_rng(0)
+    model = GLM("binomial")
+    for _ in range(5):
+        model.partial_fit(X, rng.random(5000) < rate)
+    assert model.report_.n_rows == 25_000
+
+
+def test_a_second_epoch_changes_nothing_and_the_command_refuses_it():
+    batches = [draw(seed, n_rows) for seed, n_rows in enumerate([100, 100, 15])]
+    model = GLM(**EXACT)
+    for batch in batches:
+        model.partial_fit(batch, "y")
+    for batch in batches:
+        with pytest.warns(UserWarning, match="one pass is enough"):
+            assert_has(model.partial_fit(batch, "y"), batches)
+    model.save("model.json")
+    save(batches[1], "again.csv")
+    result = CliRunner().invoke(main, ["update", "model.json", "again.csv", "--output", "new.json"])
+    assert (result.exit_code, "count twice" in result.stderr) == (2, True)
+    assert not Path("new.json").exists()
+
+
+def test_copies_in_one_folder():
+    save(DAYS[0], "rows/0.csv")
+    model = fitted("rows")
+    for name in ("1.csv", "1 (1).csv"):
+        save(DAYS[1], f"rows/{name}")
+    with pytest.raises(ValueError, match="seem to be copies"):
+        model.partial_fit(read("rows"))
+    with pytest.warns(UserWarning, match="seem to be copies"):
+        GLM().fit(read("rows"), "y")
+
+
+def test_a_file_that_was_corrected_near_its_end_has_changed():
+    save(table := draw(0, 2000).assign(k=np.arange(2000) % 2), "rows/0.csv")
+    model = fitted("rows")
+    save(table.assign(k=table.k.where(table.index < 1990, 2)), "rows/0.csv")
+    os.utime("rows/0.csv", (1, 1))
+    with pytest.raises(ValueError, match="changed since"):
+        model.partial_fit(read("rows"))
+
+
+def test_sites_that_filter_one_file():
+    def share(where):
+        return GLM(**EXACT).share(read("all.csv", where=where), "y")
+
+    save(draw(0), "all.csv")
+    with pytest.warns(UserWarning, match="both filters keep"):
+        assert_has(combine([share("z > 0.123"), share("z <= 0.123")]), [draw(0)])
+    with pytest.raises(ValueError, match="given twice"):
+        combine([share("z > 0.123"), share(None)])
+    share("z > 0.123").save("share.json")
+    assert "z > 0.123" not in Path("share.json").read_text()
+    with pytest.raises(ValueError, match="from a site"):
+        combine(["share.json"]).partial_fit(read("all.csv"))
+    with pytest.warns(UserWarning, match="A site has shared"):
+        model = combine(["share.json"]).partial_fit(read("all.csv", where="z <= 0.123"))
+    assert_has(model, [draw(0)])
+
+
+def test_sites_that_only_look_alike_are_combined():
+    def shares(tables):
+        return [GLM(**EXACT).share(table, "y") for table in tables]
+
+    scores = [(table - table.mean()) / table.std() + 1 for table in map(draw, range(3))]
+    assert_has(combine(shares(scores[:2])).partial_fit(scores[2]), scores)
+    y = np.repeat([0, 1, 0, 1], [60, 40, 40, 60])
+    trial = pd.DataFrame({"treated": np.repeat([0, 1], 100), "y": y})
+    with pytest.warns(UserWarning, match="may be chance"):
+        assert_has(combine(shares([trial, trial[::-1]])), [trial, trial])
+    with pytest.raises(ValueError, match="given twice"):
+        combine(2 * shares([trial]))
+    tables = [pd.DataFrame({"x": range(5000), "y": [0] * 3000 + [k, 5] * 1000}) for k in (1, 2)]
+    for k, table in enumerate(tables):
+        save(table, f"{k}.csv")
+    assert_has(combine(shares([read("0.csv"), read("1.csv")])), tables)
+
+
+def test_digests_of_rows_never_change():
+    """Saved models hold them."""
+    table = answers(0).assign(x=np.arange(500) / 7)
+    GLM(**EXACT).fit(table, "y").save("model.json")
+    (witnesses,) = json.loads(Path("model.json").read_text())["ledger"]["witnesses"]
+    assert witnesses[:28] == "AiAcSLiMAAEOCgAACAMBDgoAADgD"
