@@ -160,7 +160,8 @@ def test_the_declared_second_level_is_positive(rows, tmp_path):
         model = GLM("binomial").fit(*call)
         assert model.classes_.tolist() == ["low", "high"]
         np.testing.assert_allclose(model.coef_, expected, rtol=1e-3)
-    assert model.partial_fit(table[:900].astype({"y": str})).classes_.tolist() == ["low", "high"]
+    later = table.assign(x=table.x + 1e-2).astype({"y": str})
+    assert model.partial_fit(later).classes_.tolist() == ["low", "high"]
     assert GLM("binomial", pos_label="low").fit(X, y).classes_.tolist() == ["high", "low"]
     assert y[0] == "low"
     assert GLM("binomial").fit(X, pa.array(y.tolist())).classes_.tolist() == ["high", "low"]
