@@ -10,18 +10,18 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, compress
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from parerm._columns import level_name
 from parerm._data.schema import Schema
 from parerm._data.uniting import parts_of
 from parerm._design import Codes, Dense, Design, Part, Sparse
 from parerm._engine.shards import Engine
-from parerm._files.cells import _IDENTIFIER_NAME
+from parerm._random import stream
 from parerm._shard.moments import Moments
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Several
@@ -32,17 +32,32 @@ from parerm._typing import Array
 _MOST_COUNTED_VALUES = 3
 _FIRST_ROWS = 200
 _MOST_LISTED = 10
-_MOST_LEVELS, _MOST_CODES = 30, 10
-_CODE = re.compile(r"\D\d{3}|\d{5}|@")
+_MOST_PATTERNS = 2000
+# A mixture with less than this share of its squares on other rows shows a few rows to within 1%.
+_NEGLIGIBLE = 1e-4
+# The weeks of a year and the states of a country pass.
+_MOST_LEVELS, _MOST_CODES = 56, 10
+_CODE = re.compile(r"\D\d{3}|\d{5}|@|^[A-Z][a-z]+,? [A-Z][a-z]+$")
+_YEAR = re.compile(r"(?<!\d)(19|20)\d\d(?!\d)")
+_OF_IDS = re.compile(r"(?i:(^|[\W_])(id|uuid)$|^id[\W_])|[a-z]I[dD]$")
+_OF_PEOPLE = re.compile(
+    r"(?i)(patient|subject|person|participant|respondent|customer|client|employee|member|student"
+    r"|user)[\W_]?(id|name|no|number|code)?|(first|last|full|sur)?[\W_]?name|e?mail|mrn|ssn"
+)
+
+
+def _may_name_people(name: str, levels: Collection[str]) -> bool:
+    if len(levels) <= _MOST_CODES:
+        return len(levels) > 2 and bool(_OF_PEOPLE.fullmatch(name))
+    are_codes = all(map(_CODE.search, levels)) and not all(map(_YEAR.search, levels))
+    is_named = bool(_OF_PEOPLE.fullmatch(name) or _OF_IDS.search(name))
+    return are_codes or is_named or len(levels) > _MOST_LEVELS
 
 
 def refuse_identifiers(schema: Schema, asked: Collection[str]) -> None:
     """A share lists every level, so a factor that may name people must be meant."""
     for name, factor in schema.factors.items():
-        levels = factor.levels
-        are_codes = len(levels) > _MOST_CODES and all(map(_CODE.search, levels))
-        is_suspect = are_codes or len(levels) > _MOST_LEVELS or _IDENTIFIER_NAME.search(name)
-        if is_suspect and name not in asked:
+        if name not in asked and _may_name_people(name, levels := factor.levels):
             raise ValueError(
                 f"The share is refused, because column {quoted(name)} may hold identifiers, and "
                 f"it would list all {len(levels):,}. Leave the column out, or name it in formula= "
@@ -111,6 +126,10 @@ def _repeats(shard: Shard) -> Array:
     return np.ones(len(shard)) if shard.repeats is None else shard.repeats
 
 
+def _weights(shard: Shard) -> Array:
+    return np.ones(len(shard)) if shard.weights is None else shard.weights
+
+
 def refuse_small_groups(
     engine: Engine, schema: Schema, moments: Moments, tallies: Tallies, least: int
 ) -> None:
@@ -123,9 +142,14 @@ def refuse_small_groups(
         return
     _refuse(_rare_values(schema, tallies), least)
     cells = _Cells.of(schema, tallies)
-    gram, by_outcome = engine.total("counting", _grams, cells, moments.terms.mean).items
-    _refuse(cells.small(by_outcome, least), least)
-    _refuse(_isolated_rows(engine, schema, gram, moments.terms.mean, least), least)
+    # Unless all rows weigh the same, a few of them may decide the sums of a larger group.
+    is_weighted = moments.n_effective < tallies.n_rows * (1.0 - 1e-9)
+    by_outcome, off_ends = engine.total("counting", _count_cells, cells, is_weighted).items
+    _refuse(cells.small(by_outcome, off_ends, least), least)
+    if any(cells.small_by_outcome(by_outcome, least)) and _can_solve_for_counts(engine):
+        _refuse(cells.small_by_outcome(by_outcome, least), least)
+    for by_weight in {False, is_weighted}:
+        _refuse(_isolated_rows(engine, schema, _Rows.of(moments, by_weight), least), least)
 
 
 def _is_small(counts: Any, least: int) -> Any:
@@ -136,7 +160,7 @@ def _refuse(groups: Iterator[tuple[str, float]], least: int) -> None:
     small: list[str] = []
     for name, count in groups:
         if _is_small(count, least):
-            small.append(f"{name} ({count:g})")
+            small.append(f"{name} ({count:.3g})")
         if len(small) > _MOST_LISTED:
             small[-1] = "and more"
             break
@@ -160,10 +184,13 @@ def _value_name(schema: Schema, term: int, value: float, values: Collection[floa
 
 
 def _rare_values(schema: Schema, tallies: Tallies) -> Iterator[tuple[str, float]]:
+    # Two terms that split the rows alike, as g and its square do, give the counts of more values.
+    splits = Counter(tuple(sorted(counts.values())) for counts in tallies.counts[:-1] if counts)
     for term, counts in enumerate(tallies.counts):
         if counts is None:
             continue
-        if len(counts) <= _MOST_COUNTED_VALUES or (term == schema.n_terms and schema.classes):
+        is_counted = len(counts) <= _MOST_COUNTED_VALUES or splits[*sorted(counts.values())] > 1
+        if is_counted or (term == schema.n_terms and schema.classes):
             yield from ((_value_name(schema, term, v, counts), n) for v, n in counts.items())
         else:
             ((usual, n_usual),) = counts.most_common(1)
@@ -183,7 +210,9 @@ class _Cells:
     products : for an interaction of two-valued numbers, the terms whose flags make its own
     signs : each group's indicator, as a sum of flags
     outcomes : the name of each target's value that is counted. None stands for any but 0.
-    are_discrete : whether the meat, too, is a sum over few cells, and so counts their outcomes
+    ends : the lowest and the highest value of each column that has a few, with the column's term.
+        A group's sum shows if nearly all its rows have one of them.
+    are_discrete : whether the target and all terms have few values
     """
 
     lows: Array
@@ -191,6 +220,7 @@ class _Cells:
     names: list[str]
     signs: Any
     outcomes: dict[float | None, str]
+    ends: dict[str, tuple[int, float]]
     are_discrete: bool
 
     @classmethod
@@ -229,7 +259,12 @@ class _Cells:
             outcomes = {v: _value_name(schema, len(terms), v, targets) for v in targets}
         lows = np.array([own[0] if len(own) == 2 else 0.0 for own in values])
         are_discrete = is_counted and all(0 < len(own) <= _MOST_COUNTED_VALUES for own in values)
-        return cls(lows, products, list(groups), matrix.tocsr(), outcomes, are_discrete)
+        ends = {
+            f"other than {_value_name(schema, j, end, own)}": (j, end)
+            for j, own in enumerate(values if is_counted else [*values, targets])
+            for end in ((own[0], own[-1]) if len(own) > 2 else ())
+        }
+        return cls(lows, products, list(groups), matrix.tocsr(), outcomes, ends, are_discrete)
 
     def flags(self, design: Design) -> Design:
         """With the flags of the ``products`` after the terms."""
@@ -250,29 +285,47 @@ class _Cells:
         parts.insert(design.dense is not None, extra)
         return Design(design.n_rows, n_terms + len(made), tuple(parts))
 
-    def small(self, by_outcome: Array, least: int) -> Iterator[tuple[str, float]]:
-        """From the flags' Gram matrix for each outcome."""
+    @property
+    def _own_flags(self) -> Array:
         own = np.arange(len(self.lows))
         own[list(self.products)] = len(own) + np.arange(len(self.products))
+        return own
 
-        def crossed(gram: Array) -> Array:
-            return np.asarray(self.signs @ (self.signs @ gram[np.ix_(own, own)]).T)
+    def _crossed(self, grams: Array) -> Array:
+        """The rows in each pair of groups. With weights, as many equal ones as are as precise."""
+        own = np.ix_(self._own_flags, self._own_flags)
+        return _effective(*(self.signs @ (self.signs @ gram[own]).T for gram in grams))
 
-        def pairs(counts: Array, *more: str) -> Iterator[tuple[str, float]]:
-            for j, k in np.argwhere(np.triu(_is_small(counts, least), 1)):
-                yield " and ".join([self.names[j], self.names[k], *more]), counts[j, k]
+    def _pairs(self, counts: Array, least: int, *more: str) -> Iterator[tuple[str, float]]:
+        for j, k in np.argwhere(np.triu(_is_small(counts, least), 1)):
+            yield " and ".join([self.names[j], self.names[k], *more]), counts[j, k]
 
-        total = crossed(by_outcome.sum(axis=0))
+    def small(self, by_outcome: Array, off_ends: Array, least: int) -> Iterator[tuple[str, float]]:
+        """From the sums of `_count_cells`."""
+        total = self._crossed(by_outcome.sum(axis=0))
         yield from zip(self.names, total.diagonal(), strict=True)
         if _is_small(total.diagonal(), least).any():
             return
-        yield from pairs(total)
-        for outcome, gram in zip(self.outcomes.values(), by_outcome, strict=True):
-            if outcome:
-                counts = self.signs @ gram[0, own]
-                yield outcome, gram[0, 0]
-                yield from zip((f"{n} and {outcome}" for n in self.names), counts, strict=True)
-                yield from pairs(crossed(gram), outcome) if self.are_discrete else ()
+        yield from self._pairs(total, least)
+        margins = [*zip(self.outcomes.values(), by_outcome[:, 0, 0], strict=True)]
+        for name, margin in [*margins, *zip(self.ends, off_ends, strict=True)]:
+            if name:
+                counts = self.signs @ margin[self._own_flags]
+                yield name, margin[0]
+                yield from zip((f"{n} and {name}" for n in self.names), counts, strict=True)
+
+    def small_by_outcome(self, by_outcome: Array, least: int) -> Iterator[tuple[str, float]]:
+        """Cells of two groups and an outcome."""
+        for outcome, grams in zip(self.outcomes.values(), by_outcome, strict=True):
+            if self.are_discrete:
+                yield from self._pairs(self._crossed(grams[:1]), least, outcome)
+
+
+def _effective(counts: Array, weights: Array | None = None, squares: Array | None = None) -> Array:
+    if weights is None or squares is None:
+        return counts
+    has_rows = (counts > 1e-6) & (squares > 0)
+    return np.asarray(np.divide(weights**2, squares, out=counts.copy(), where=has_rows))
 
 
 def _subsets(parts: Collection[str]) -> list[frozenset[str]]:
@@ -281,64 +334,138 @@ def _subsets(parts: Collection[str]) -> list[frozenset[str]]:
     ]
 
 
-def _grams(shard: Shard, cells: _Cells, mean: Array) -> Several:
-    """Of the centred terms, and for each outcome of their flags."""
-    gram, size = np.zeros((len(mean), len(mean))), len(mean) + len(cells.products)
-    by_outcome, scratch = np.zeros((len(cells.outcomes), size, size)), shard.design.scratch()
-    for block in shard.blocks(_centre(shard, mean)):
-        block.design.add_gram(_repeats(block), gram, scratch)
+def _count_cells(shard: Shard, cells: _Cells, is_weighted: bool) -> Several:
+    """The flags' Gram matrices for each outcome, and their sums over the rows off each end.
+
+    The first matrix counts rows. Any others sum their weights, and the squares of those.
+    """
+    size, scratch = len(cells.lows) + len(cells.products), shard.design.scratch()
+    by_outcome = np.zeros((len(cells.outcomes), 3 if is_weighted else 1, size, size))
+    off_ends = np.zeros((len(cells.ends), size))
     for block in shard.blocks():
-        flags = cells.flags(block.design)
-        for value, own in zip(cells.outcomes, by_outcome, strict=True):
+        flags, repeats, weights = cells.flags(block.design), _repeats(block), _weights(block)
+        for value, grams in zip(cells.outcomes, by_outcome, strict=True):
             rows = np.flatnonzero(block.target != 0 if value is None else block.target == value)
-            if len(rows):
-                flags.take(rows).add_gram(_repeats(block)[rows], own, scratch)
-    return Several([gram, by_outcome])
+            for by, gram in zip((repeats, weights, weights**2 / repeats), grams, strict=False):
+                if len(rows):
+                    flags.take(rows).add_gram(by[rows], gram, scratch)
+        for (term, end), sums in zip(cells.ends.values(), off_ends, strict=True):
+            is_target = term == len(cells.lows)
+            column = block.target if is_target else block.design.columns(np.array([term]))[:, 0]
+            sums += flags.rmatvec(repeats * (column != end))
+    return Several([by_outcome, off_ends])
 
 
-def _centre(shard: Shard, mean: Array) -> Array:
-    centre = np.zeros(len(mean))
-    if (dense := shard.design.dense) is not None:
-        centre[dense.terms] = mean[dense.terms]
-    return centre
+def _can_solve_for_counts(engine: Engine) -> bool:
+    """Whether the sums give as many equations as there are counts of distinct rows by outcome.
+
+    The Hessian and the meat each give one for every independent product of two terms, and the means
+    and the gradient one for every independent term. Each distinct row has two counts or more.
+    """
+    rows = np.unique(np.concatenate(engine.total("counting", _distinct_rows)), axis=0)
+    if len(rows) > _MOST_PATTERNS:
+        return bool(rows.shape[1] * (rows.shape[1] + 3) / 2 >= _MOST_PATTERNS)
+    basis = linalg.orth(rows)
+    n_products = np.linalg.matrix_rank(np.square(basis @ basis.T), hermitian=True)
+    return bool(n_products + basis.shape[1] >= len(rows))
+
+
+def _distinct_rows(shard: Shard) -> list[Array]:
+    n_terms = shard.design.n_terms
+    found = np.zeros((0, n_terms))
+    for block in shard.runs(max(2**20 // n_terms, 1)):
+        if len(found) <= _MOST_PATTERNS:
+            keys = block.design.matvec(stream(0, "probes").random(n_terms))
+            rows = block.design.take(np.unique(keys, return_index=True)[1])
+            found = np.unique(np.vstack([found, rows.columns(np.arange(n_terms))]), axis=0)
+    return [found]
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Centred rows of the terms, the target and the offset, scaled by their weights if asked.
+
+    The target counts, since one that follows a tariff in all rows but one shows that row.
+    """
+
+    mean: Array
+    target_mean: float | None  # None for several classes, whose numbers are no amounts
+    offset_mean: float
+    by_weight: bool
+
+    @classmethod
+    def of(cls, moments: Moments, by_weight: bool) -> _Rows:
+        target_mean = float(moments.target.mean) if moments.target.mean.size == 1 else None
+        return cls(moments.terms.mean, target_mean, float(moments.offset.mean), by_weight)
+
+    def runs(self, shard: Shard) -> Iterator[tuple[Shard, Array, Array]]:
+        """Some rows with centred terms, their two other columns, and the weight of one repeat."""
+        centre = np.zeros(len(self.mean))
+        if (dense := shard.design.dense) is not None:
+            centre[dense.terms] = self.mean[dense.terms]
+        for run in shard.runs(max(2**20 // len(centre), 1), centre):
+            others = np.zeros((len(run), 2))
+            if self.target_mean is not None:
+                others[:, 0] = run.target - self.target_mean
+            if run.offset is not None:
+                others[:, 1] = run.offset - self.offset_mean
+            yield (
+                run,
+                others,
+                _weights(run) / _repeats(run) if self.by_weight else np.ones(len(run)),
+            )
+
+
+def _gram(shard: Shard, rows: _Rows) -> Array:
+    size, scratch = shard.design.n_terms, shard.design.scratch()
+    of_terms, of_others = np.zeros((size, size)), np.zeros((size + 2, 2))
+    for run, others, weights in rows.runs(shard):
+        by = weights * _repeats(run)
+        run.design.add_gram(by, of_terms, scratch)
+        weighted = by[:, None] * others
+        of_others += np.vstack([run.design.rmatvec(weighted), others.T @ weighted])
+    return np.block([[of_terms, of_others[:size]], [of_others.T]])
 
 
 def _isolated_rows(
-    engine: Engine, schema: Schema, gram: Array, mean: Array, least: int
+    engine: Engine, schema: Schema, columns: _Rows, least: int
 ) -> Iterator[tuple[str, float]]:
-    """A few rows on which alone some mixture of the terms is not 0, such as a difference of two.
+    """A few rows on which alone some mixture of the columns is not 0, such as a difference of two.
 
     Each of k such rows that are alike has a leverage of at least 1 / k.
     """
+    gram = engine.total("counting", _gram, columns)
     sizes = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1.0))
     variances, axes = np.linalg.eigh(gram / np.outer(sizes, sizes))
     kept = variances > 1e-11 * variances[-1]
     whitener = axes[:, kept] / np.sqrt(variances[kept])
-    lowest = 1.0 / (least - 1) - 1e-6
-    found = engine.total("counting", _high_leverage, mean, whitener / sizes[:, None], lowest)
+    lowest = 1.0 / (least - 1) - _NEGLIGIBLE
+    found = engine.total("counting", _high_leverage, columns, whitener / sizes[:, None], lowest)
     if not found:
         return
     rows, repeats = map(np.concatenate, zip(*found, strict=True))
-    shares, mixtures = np.linalg.eigh((rows.T * repeats) @ rows)
-    mixtures = mixtures[:, shares > 1.0 - 1e-6]  # those that are 0 on all other rows
-    within = rows @ mixtures
+    eigenvalues, mixtures = np.linalg.eigh((rows.T * repeats) @ rows)
+    mixtures = mixtures[:, eigenvalues > 1.0 - _NEGLIGIBLE]  # those that are 0 on all other rows
+    within, names = rows @ mixtures, [*schema.terms[1:], "the target", "the offset"]
     for row in within[np.square(within).sum(axis=1) >= lowest]:
         count = repeats[np.abs(within @ row) > 1e-3 * (row @ row)].sum()
         if _is_small(count, least):
             parts = np.abs(whitener @ mixtures @ row)[1:]
-            terms = [schema.terms[1 + j] for j in np.flatnonzero(parts >= 0.1 * parts.max())]
-            yield f"an unusual mixture of {listed(terms)}", count
+            mixed = list(compress(names, parts >= 0.1 * parts.max()))
+            yield f"an unusual mixture of {listed(mixed)}", count
             return
 
 
 def _high_leverage(
-    shard: Shard, mean: Array, whitener: Array, lowest: float
+    shard: Shard, columns: _Rows, whitener: Array, lowest: float
 ) -> list[tuple[Array, Array]]:
     found = []
-    for block in shard.runs(max(2**20 // len(whitener), 1), _centre(shard, mean)):
-        rows = block.design.matvec(whitener)
+    for run, others, weights in columns.runs(shard):
+        rows = (run.design.matvec(whitener[:-2]) + others @ whitener[-2:]) * np.sqrt(weights)[
+            :, None
+        ]
         if (is_high := np.einsum("ij,ij->i", rows, rows) >= lowest).any():
-            found.append((rows[is_high], _repeats(block)[is_high]))
+            found.append((rows[is_high], _repeats(run)[is_high]))
     return found
 
 

@@ -87,7 +87,34 @@ def cost_within_a_level(t, count):
     return "cost ~ ward", only(t, count, t.ward == "a", "cost", 70.0, 0.0)
 
 
+def tariff(t, count):
+    fee = t.ward.map({"a": 100.0, "b": 200.0, "c": 300.0}) + 77 * (np.arange(N) < count)
+    return "fee ~ ward + age", t.assign(fee=fee + 2 * t.age)
+
+
+def paid_as_billed(t, count):
+    return "paid ~ cost + age", t.assign(paid=t.cost + 77 * (np.arange(N) < count))
+
+
+def grade_within_a_level(t, count):
+    return "cost ~ n + sex", only(t.assign(n=1 + t.u + t.v), count, t.sex == "m", "n", 3, 1)
+
+
+def graded_target_within_a_level(t, count):
+    return "n ~ age + sex", only(t.assign(n=1 + t.u + t.v), count, t.sex == "m", "n", 1, 3)
+
+
+def rare_value_and_its_square(t, count):
+    t = t.assign(n=(1 + t.u + t.v).where(np.arange(N) >= count, 4))
+    return "cost ~ n + I(n**2)", t
+
+
 DESIGNS = [
+    (tariff, 'mixture of .*"the target"'),
+    (paid_as_billed, 'mixture of "cost", "the target"'),
+    (grade_within_a_level, r'"sex\[m\]" and other than "n" = 1'),
+    (graded_target_within_a_level, r'"sex\[m\]" and other than the target 3'),
+    (rare_value_and_its_square, '"n" = 4'),
     (crossed_factors, r'"sex\[m\]" and "ward\[c\]"'),
     (coded_one_and_two, '"u" = 2'),
     (rare_middle_value, '"u" = 2'),
@@ -150,7 +177,17 @@ def test_rows_count_by_frequency_weights_and_by_no_others():
     [
         ("who", [f"Name {k}" for k in range(60)]),
         ("who", [f"P{k:04}" for k in range(12)]),
+        (
+            "who",
+            [
+                f"{first} {last}"
+                for first in ("Ann", "Bo", "Cy")
+                for last in ("Lee", "Roy", "Poe", "Fox")
+            ],
+        ),
         ("patient_id", list("abcd")),
+        ("name", list("abcd")),
+        ("subject", [f"S{k}" for k in range(25)]),
     ],
 )
 def test_identifiers_are_written_only_if_asked_for_by_name(tmp_path, name, labels):
@@ -175,3 +212,34 @@ def test_identifiers_are_written_only_if_asked_for_by_name(tmp_path, name, label
     assert not output.exists()
     assert CliRunner().invoke(main, [*command, "--features", name]).exit_code == 0
     assert set(json.loads(output.read_text())["coding"]["factors"][name]["levels"]) == set(labels)
+
+
+@pytest.mark.parametrize(
+    ("name", "labels"),
+    [
+        ("arm_id", list("ab")),
+        ("month", [f"Jan {year}" for year in range(2010, 2023)]),
+        ("state", [a + b for a in "ABCDEFG" for b in "ABCDEFG"]),
+    ],
+)
+def test_ordinary_factors_are_no_identifiers(name, labels):
+    table = patients()[["age", "cost"]].assign(**{name: np.resize(labels, N)})
+    assert GLM().share(table, "cost").n_rows == N
+
+
+def test_a_row_that_outweighs_its_level_counts_as_one():
+    table, weights = patients(), np.random.default_rng(0).uniform(1, 3, N)
+    assert GLM(formula="cost ~ ward + age").share(table, None, weights).n_rows == N
+    weights[np.flatnonzero(table.ward == "c")[0]] = 1e6
+    with pytest.raises(ValueError, match=r'"ward\[c\]" \(1\)'):
+        GLM(formula="cost ~ ward + age").share(table, None, weights)
+    formula, table = difference_of_amounts(table, 6)
+    with pytest.raises(ValueError, match=r'mixture of "age", "later" \(1\)'):
+        GLM(formula=formula).share(table, None, np.where(np.arange(N) < 5, 1e-9, 1))
+
+
+def test_cells_of_an_outcome_count_only_where_the_sums_can_be_solved_for_them():
+    table = only(t := patients(), 2, (t.ward == "a") & (t.sex == "m"), "u", 1, 0)
+    assert GLM("binomial", formula="u ~ ward + sex + v + w").share(table).n_rows == N
+    with pytest.raises(ValueError, match=r'"ward\[a\]" and "sex\[m\]" and the class "1" \(2\)'):
+        GLM("binomial", formula="u ~ ward + sex + v").share(table)
