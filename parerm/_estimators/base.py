@@ -557,7 +557,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
     ) -> Self:
         """Add rows to the fitted or loaded model, without its earlier rows, or else fit them.
 
-        Files that the model has read are passed over, and a batch that comes again is refused.
+        Files and batches that the model has are passed over, and old rows among new are refused.
         Least squares has the pooled fit's coefficients. Other models estimate their drift from it,
         as ``report_.distance``, and warn when that passes 0.1 standard errors. If the call fails,
         the model stays as it was.
