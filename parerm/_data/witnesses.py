@@ -16,8 +16,11 @@ from parerm._columns import Labels, level_name
 from parerm._data.batch import Batch
 from parerm._typing import Array
 
-# Of a digest's bits, the first ``feature_bits`` are of the features alone.
-WITNESS = np.dtype([("length", "u1"), ("width", "u1"), ("feature_bits", "u1"), ("digest", "<u4")])
+# Of a digest's bits, the first ``feature_bits`` are of the features alone. ``decimals`` is the most
+# that the numbers around it have, up to as many as can change a digest.
+_FACTS = ("length", "width", "feature_bits", "decimals")
+WITNESS = np.dtype([*((name, "u1") for name in _FACTS), ("digest", "<u4")])
+_MOST_DECIMALS = 5
 _NARROWEST, _WIDEST, _SPARE_BITS, _TARGET_BITS = 10, 32, 4, 4
 BITS_OF_A_RARE_TARGET = 6
 _LENGTHS = (1, 2, 4, 8, 16)
@@ -46,7 +49,10 @@ def count_witnesses(witnesses: bytes) -> float:
 def witnesses_of(batch: Batch) -> bytes:
     if len(batch) < 2:
         return b""
-    *of_features, of_target = _bits(batch.take(slice(None, None, -(-len(batch) // _PROBED_ROWS))))
+    probe = batch.take(slice(None, None, -(-len(batch) // _PROBED_ROWS)))
+    numbers = _some_columns(probe.numbers)
+    *of_features, of_target = _bits(numbers, [*probe.factors.values(), probe.vectors["y"]])
+    decimals = max(_decimals(v) for v in (numbers, probe.vectors["y"]) if isinstance(v, np.ndarray))
     is_rare = of_target >= BITS_OF_A_RARE_TARGET
     bits = sum(of_features) + (of_target if is_rare else 0.0)
     longest = next((n for n in _LENGTHS if n * bits >= _WIDEST + _SPARE_BITS), _LENGTHS[-1])
@@ -57,7 +63,7 @@ def witnesses_of(batch: Batch) -> bytes:
         if width >= _NARROWEST and length <= len(batch):
             kind = length, width, 0 if is_rare else width - _TARGET_BITS
             digests = _of_runs(_keys(batch.take(_chosen_runs(batch, length))), *kind)[::length]
-            found += np.array([(*kind, digest) for digest in digests.tolist()], WITNESS).tobytes()
+            found += np.array([(*kind, decimals, d) for d in digests.tolist()], WITNESS).tobytes()
     return joined(found, b"")
 
 
@@ -93,19 +99,32 @@ def sightings(batch: Batch, sought: bytes) -> Array:
     return found
 
 
-def _bits(probe: Batch) -> list[float]:
-    """The information in a value of each feature and of the target, from how often two agree."""
-    numbers: Any = probe.numbers
+def _some_columns(numbers: Any) -> Array:
     if isinstance(numbers, np.ndarray):
-        numbers = numbers[:, :_PROBED_COLUMNS]
-    else:
-        columns, counts = np.unique(numbers.indices, return_counts=True)
-        numbers = numbers[:, columns[np.argsort(-counts)[:_PROBED_COLUMNS]]].toarray()
-    others = (*probe.factors.values(), probe.vectors["y"])
+        return numbers[:, :_PROBED_COLUMNS]
+    columns, counts = np.unique(numbers.indices, return_counts=True)
+    return np.asarray(numbers[:, columns[np.argsort(-counts)[:_PROBED_COLUMNS]]].toarray())
+
+
+def _decimals(values: Array) -> int:
+    with np.errstate(over="ignore", invalid="ignore"):
+        scaled = 10.0 ** np.arange(_MOST_DECIMALS)[:, None] * values[:16].ravel()
+        is_whole = np.abs(scaled - scaled.round()) <= 1e-7 * np.abs(scaled)
+    return int(np.count_nonzero(~is_whole.all(axis=1)))
+
+
+def is_coarser(witnesses: bytes, earlier: bytes) -> bool:
+    """Whether these rows have fewer decimals, so that they may be the earlier ones, rounded."""
+    own, theirs = (unpacked(w)["decimals"].max(initial=0) for w in (witnesses, earlier))
+    return bool(witnesses and own < theirs)
+
+
+def _bits(numbers: Array, others: list[Any]) -> list[float]:
+    """The information in a value of each column, from how often two values agree."""
     values = np.vstack([_rounded(numbers).T, *map(_digests, others)])
     values.sort(axis=1)
     # Each value agrees with those between it and the first of its kind.
-    positions = np.arange(1, len(probe))
+    positions = np.arange(1, len(numbers))
     firsts = np.maximum.accumulate((values[:, 1:] != values[:, :-1]) * positions, axis=1)
     bits: list[float] = np.log2(positions.sum() / (positions - firsts).sum(axis=1).clip(1)).tolist()
     return bits

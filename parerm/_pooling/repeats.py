@@ -78,10 +78,10 @@ def _matches(sightings: Array, n_rows: int) -> tuple[int, float]:
     return n_found, float(special.bdtrc(n_found - 1, len(rows), chance)) if n_found > 2 else 1.0
 
 
-def refuse_overlap(known: Recognised, n_found: int, is_sure: bool) -> None:
+def refuse_overlap(known: Recognised, n_found: int, is_sure: bool, is_rounded: bool) -> None:
     """Files that changed or went are no reason, if witnesses show that the rows are new."""
     for doubt, n_witnesses in known.doubts.items():
-        if is_sure or n_witnesses < max(_FEWEST_WITNESSES, 4 * n_found):
+        if is_sure or is_rounded or n_witnesses < max(_FEWEST_WITNESSES, 4 * n_found):
             raise ValueError(
                 f"{doubt}, so some could count twice. {REMEDY}, under names that the model has not "
                 "seen, or fit all rows again."

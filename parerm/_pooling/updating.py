@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from parerm._data.schema import Schema
+from parerm._data.witnesses import is_coarser
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._fitting.finishing import Origin, finish, warn_of_caveats
@@ -91,7 +92,8 @@ def add_rows(
         if copy is not None and (is_sure or _is_no_chance(added, n_found)):
             _pass_over(f"these {added.n_rows:,} rows", isinstance(copy, Batch) and copy.is_shared)
             return earlier, 0
-        repeats.refuse_overlap(known, n_found, is_sure)
+        is_rounded = is_coarser(dataset.census.witnesses, b"".join(running_sums.witnesses[-1:]))
+        repeats.refuse_overlap(known, n_found, is_sure, is_rounded)
         if known.shared:
             warn(
                 f"A site has shared some rows of {listed(known.shared)}. If where= (--where) keeps "
