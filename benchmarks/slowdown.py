@@ -78,6 +78,9 @@ def workloads(folder: Path) -> dict[str, Callable[[], Callable[[], Any]]]:
         "1,000 x 10": fit(LogisticRegression(**bare), logistic, 1000, 10),
         "1,000 x 10 with errors": fit(GLM("binomial"), logistic, 1000, 10),
         "1,000 x 10, LogisticRegression()": fit(LogisticRegression(), logistic, 1000, 10),
+        "1,000 x 10, least squares": fit(GLM(), ridge, 1000, 10),
+        "1,000 x 10, Ridge()": fit(Ridge(), ridge, 1000, 10),
+        "1,000 x 10, Huber": fit(GLM("huber"), ridge, 1000, 10),
         "ADMM, 100,000 x 100": fit(
             GLM("binomial", method="admm", n_shards=16, **bare), logistic, 100_000, 100
         ),
