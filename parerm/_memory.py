@@ -26,17 +26,25 @@ def reused_array(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
 
 
 def side_by_side(columns: Sequence[Array]) -> Array | None:
-    """The columns as one matrix without a copy, if they lie evenly spaced in memory."""
+    """The columns as one matrix without a copy, if they lie evenly spaced in one allocation."""
     first, starts = columns[0], [column.ctypes.data for column in columns]
     gaps = set(np.diff(starts).tolist()) or {first.nbytes}
     if len(gaps) > 1 or not first.size or min(gaps) < first.nbytes:
         return None
     if any((c.dtype, c.strides) != (first.dtype, (first.itemsize,)) for c in columns):
         return None
+    # If a copy of the matrix were allocated between its columns, NumPy would take the two to
+    # overlap, and copy it again until the stack overflowed.
+    if min(gaps) > first.nbytes and _owner(first) is not _owner(columns[-1]):
+        return None
     layout = {"shape": (len(first), len(columns)), "strides": (first.itemsize, gaps.pop())}
     interface = first.__array_interface__ | layout
     # The matrix keeps this owner alive, and with it every column.
     return np.asarray(SimpleNamespace(__array_interface__=interface, columns=columns))
+
+
+def _owner(array: Array) -> Array:
+    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
 
 
 def count_bytes(item: Any) -> int:

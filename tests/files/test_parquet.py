@@ -150,12 +150,17 @@ def test_long_columns_keep_their_values_and_floats_are_fitted_where_they_lie(tmp
     for names in (["a", "a.b", "c"], ["a", "c"], ["d"], ["c", "a"], ["a", "c", "d"], ["a", "k"]):
         matrix = clean(Chunk(loaded, {}, str), Roles(tuple(names))).numbers
         assert_array_equal(matrix, frame[names])
-        is_evenly_spaced = names in (["a", "a.b", "c"], ["a", "c"], ["d"])
-        assert np.shares_memory(matrix, loaded[names[0]].to_numpy()) == is_evenly_spaced
+        are_adjacent = names in (["a", "a.b", "c"], ["d"])
+        assert np.shares_memory(matrix, loaded[names[0]].to_numpy()) == are_adjacent
 
 
-def test_a_matrix_of_separate_columns_keeps_them_alive():
+def test_a_matrix_never_spans_memory_that_others_may_get():
     columns = sorted((np.full(100_000, 1.0 * k) for k in range(2)), key=lambda c: c.ctypes.data)
+    assert side_by_side(columns) is None
+
+
+def test_a_matrix_of_columns_keeps_them_alive():
+    columns = list(np.arange(300_000.0).reshape(3, -1)[::2])
     expected, last = np.column_stack(columns), weakref.ref(columns[1])
     rows = side_by_side(columns)[5:]
     del columns
