@@ -138,7 +138,9 @@ def as_levels(column: pa.ChunkedArray) -> pa.ChunkedArray:
         or isinstance(type_, pa.BaseExtensionType)
     ):
         # Arrow's text for these depends on their unit, or is that of the stored number or bytes.
-        labels = Labels.of(column.to_pandas())
+        labels = Labels.of(
+            pd.Series(column.to_pylist()) if type_ == pa.uuid() else column.to_pandas()
+        )
         names = pa.array(map(level_name, labels.values), pa.string())
         column = pa.chunked_array([names.take(pa.array(labels.codes, mask=labels.codes < 0))])
     return column.cast(pa.string()).dictionary_encode()
