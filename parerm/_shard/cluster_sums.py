@@ -22,8 +22,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 def membership(clusters: Array) -> tuple[Array, sparse.csr_array]:
     """The distinct clusters, and a row for each with a 1 at each of its members."""
     codes, distinct = pd.factorize(clusters, sort=True)
-    entries = (np.ones(len(codes)), codes, np.arange(len(codes) + 1))
-    return distinct, sparse.csc_array(entries, shape=(len(distinct), len(codes))).tocsr()
+    return distinct, _summing(codes, len(distinct), np.ones(len(codes))).tocsr()
 
 
 @dataclass(frozen=True)

@@ -106,8 +106,8 @@ def _read(shard: Shard, _: Model, anchor: Anchor) -> _Read:
 def read_at(guide: ExactCurvature, problem: Problem, theta: Array, rows: Shard) -> Reading:
     anchor = Anchor.near(guide, problem, theta, rows)
     total = problem.total("curvature", _read, anchor)
-    sample, undrawn = Shard.stack(total.samples), undrawn_by(guide).among(total.extremes)
-    return Reading(total.sums, anchor.request.basis, sample, undrawn)
+    undrawn = replace(undrawn_by(guide), extremes=total.extremes)
+    return Reading(total.sums, anchor.request.basis, Shard.stack(total.samples), undrawn)
 
 
 class _NeedsAllRowsError(ValueError):

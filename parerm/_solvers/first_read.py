@@ -175,7 +175,7 @@ class Examination:
         if self.anchor is None or self.undrawn is None or sums.own is None or sample is None:
             return first
         factor = self.anchor.model.total_weight / (sums.moments.weight or 1.0)
-        undrawn = self.undrawn.among(sums.extremes)
+        undrawn = replace(self.undrawn, extremes=sums.extremes)
         reading = Reading(
             sums.own.scaled(factor), self.anchor.request.basis, sample, undrawn, self.start
         )

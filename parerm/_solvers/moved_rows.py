@@ -100,9 +100,8 @@ def _without(
     of_data, vectors = np.linalg.eigh(whole.times_hessian(np.eye(len(whole.axes))))
     # These axes whiten the rows' Hessian, without the penalty's.
     axes = vectors[:, of_data > 5e-8] / np.sqrt(of_data[of_data > 5e-8])
-    taken, vectors = np.linalg.eigh(
-        (bread.root @ axes).T @ bread.basis.restrict(own.hessian) @ (bread.root @ axes)
-    )
+    in_basis = bread.root @ axes
+    taken, vectors = np.linalg.eigh(in_basis.T @ bread.basis.restrict(own.hessian) @ in_basis)
     is_left = 1.0 - taken > _LEAST_SHARE
     axes = axes @ vectors[:, is_left]
     in_basis, coordinates = bread.root @ axes, whole.times_hessian(axes).T

@@ -44,20 +44,15 @@ class Undrawn:
     ----------
     root : R, where R'R is the Hessian by which the draw measured leverage
     means : those by which it measured a row's size
-    most_leverage, term_per_chance : as in ``Extremes``
     """
 
     root: Array
     means: RowMeans
-    most_leverage: float = 1.0
-    term_per_chance: float = 0.0
-
-    def among(self, extremes: Extremes) -> Undrawn:
-        return Undrawn(self.root, self.means, extremes.leverage, extremes.term_per_chance)
+    extremes: Extremes = Extremes()
 
     def reach(self, step: Array) -> float:
         """The most that a step changes any of their predictors."""
-        return float(np.sqrt(self.most_leverage) * np.linalg.norm(self.root @ step))
+        return float(np.sqrt(self.extremes.leverage) * np.linalg.norm(self.root @ step))
 
 
 @dataclass(frozen=True)

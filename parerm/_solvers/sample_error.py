@@ -61,7 +61,7 @@ class SampleError:
         root = _within_rows(undrawn.root, whiteners[0], end.problem.objective.penalty.ridge)
         length = float(np.linalg.norm(root @ (theta - start)))
         by_hessian, by_meat = (np.linalg.norm(root @ own, 2) for own in whiteners)
-        terms = _MISSED_CHANCE * undrawn.term_per_chance / model.total_weight
+        terms = _MISSED_CHANCE * undrawn.extremes.term_per_chance / model.total_weight
         missed_hessian = 2.0 * nonlinearity * length * by_hessian**2 * terms
         missed_meat = 2.0 * most_score * length * by_meat**2 * terms
         return cls(

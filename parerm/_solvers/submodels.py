@@ -21,6 +21,7 @@ from parerm._shard.expansion import Expansion, Request
 from parerm._shard.grams import expand
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
+from parerm._shard.sample import Extremes
 from parerm._solvers.corrected import CorrectedCurvature
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.objective import Objective, lacks_intercept
@@ -112,7 +113,7 @@ class NullAnchor:
         return expand(_without_columns(shard), self.model, self.theta, Request(basis=self.basis))
 
     def reading(self, sums: Expansion, sample: Shard) -> Reading:
-        undrawn = Undrawn(np.eye(len(self.theta)), sums.means)
+        undrawn = Undrawn(np.eye(len(self.theta)), sums.means, Extremes(leverage=1.0))
         return Reading(sums, self.basis, _without_columns(sample), undrawn)
 
 
