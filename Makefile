@@ -10,11 +10,11 @@ demo: build/flights.parquet
 		--categorical month --shards 4
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 $(TESTS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS)
 
 # The solvers again, without the compiled loops.
 test-numpy: $(VENV)/.has-test
-	PARERM_BACKEND=numpy $(BIN)/python -m pytest -n 2 tests/solvers/test_refine.py \
+	PARERM_BACKEND=numpy $(BIN)/python -m pytest -n 2 --dist worksteal tests/solvers/test_refine.py \
 		tests/solvers/test_lasso.py tests/solvers/test_one_read.py tests/inference/test_families.py \
 		tests/absorb/test_estimates.py
 
@@ -26,7 +26,7 @@ test-lowest: $(BIN)/uv
 		--extra plot --extra s3 pyproject.toml > build/lowest/versions.txt
 	$(BIN)/uv pip install --quiet --python build/lowest --constraints build/lowest/versions.txt \
 		--editable '.[test]'
-	PYTHONDONTWRITEBYTECODE= build/lowest/bin/python -m pytest -n 2 $(TESTS)
+	PYTHONDONTWRITEBYTECODE= build/lowest/bin/python -m pytest -n 2 --dist worksteal $(TESTS)
 
 # The tests that lean most on the details of pandas, Arrow and Dask.
 test-lowest-quick:

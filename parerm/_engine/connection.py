@@ -48,11 +48,27 @@ def _worker_environment() -> dict[str, Any]:
     return settings if is_chosen else settings | _REUSED_MEMORY
 
 
+def _client_of(address: Any, timeout: Any) -> Any:
+    from distributed import Client
+
+    class ClosedOnFailure(Client):  # type: ignore[misc]
+        """Left to the garbage collector, a failed client can deadlock the next one's start."""
+
+        def start(self, **options: Any) -> None:
+            try:
+                super().start(**options)
+            except Exception:
+                self.close()
+                raise
+
+    return ClosedOnFailure(address, timeout=timeout, set_as_default=False)
+
+
 @contextmanager
 def connected(workers: int | None, scheduler: str | None) -> Iterator[None]:
     """Make a client current: of this many new processes, or else of that scheduler."""
     import dask
-    from distributed import Client, LocalCluster
+    from distributed import LocalCluster
 
     with ExitStack() as stack:
         # The client logs a traceback for a lost scheduler, which the fit's own error names.
@@ -78,8 +94,7 @@ def connected(workers: int | None, scheduler: str | None) -> Iterator[None]:
         timeout = dask.config.get("distributed.comm.timeouts.connect")
         timeout = 5 if scheduler and timeout == "30s" else timeout
         try:
-            # Not as the default: one that fails to connect would stay so, and spoil later fits.
-            client = Client(address, timeout=timeout, set_as_default=False)
+            client = _client_of(address, timeout)
         except (OSError, RuntimeError) as error:
             raise OSError(
                 f"No Dask scheduler answered at {scheduler} ({error.__cause__ or error}). Check "

@@ -1,5 +1,6 @@
 """S3 and TLS, against servers of our own on loopback."""
 
+import gc
 import io
 import json
 import logging
@@ -9,7 +10,7 @@ import dask
 import psutil
 import pytest
 from click.testing import CliRunner
-from distributed import LocalCluster, Security, get_client
+from distributed import Client, LocalCluster, Security, get_client
 from moto.server import ThreadedMotoServer
 from s3fs import S3FileSystem
 
@@ -88,6 +89,7 @@ def test_tls_comes_from_dasks_configuration(tmp_path):
             result = CliRunner().invoke(main, command)
         assert cluster.workers[0].state.executed_count
         refusal = CliRunner().invoke(main, command)
+    assert {o.status for o in gc.get_objects() if issubclass(type(o), Client)} == {"closed"}
     estimates = [term["estimate"] for term in json.loads(result.stdout)["terms"]]
     assert estimates == pytest.approx(pooled(dummies(TABLE), TABLE.y).coef, abs=1e-4)
     assert refusal.exit_code == 2
