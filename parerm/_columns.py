@@ -138,9 +138,16 @@ class Labels:
 
     def present(self) -> list[Any]:
         """The values that some row has. No row may be missing."""
-        seen = np.zeros(len(self.values), dtype=bool)
-        seen[self.codes] = True
-        return [self.values[k] for k in np.flatnonzero(seen)]
+        return [self.values[k] for k in np.flatnonzero(used_codes(self.codes, len(self.values)))]
+
+
+def used_codes(codes: Array, n_levels: int) -> Array:
+    """A mask of the levels that some row has. The first rows mostly have them all."""
+    used, start, stop = np.zeros(n_levels + 1, dtype=bool), 0, 4096 + 8 * n_levels
+    while start < len(codes) and not used[:-1].all():
+        used[codes[start:stop]] = True
+        start, stop = stop, 8 * stop
+    return used[:-1]
 
 
 def most_terms(n_rows: int) -> int:

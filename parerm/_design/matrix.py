@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,10 @@ from parerm._typing import Array, Rows
 _BLOCK_CELLS = 400_000
 # The C library maps a longer vector afresh each time, which makes a loss three times slower.
 _MOST_BLOCK_ROWS = 16_000
+# The sums of this many levels stay in the cache.
+_MOST_CROSSED_LEVELS = 512
+# BLAS forms this many in a fraction of the time that crossing saves on a row.
+_PRODUCTS_A_ROW = 40
 
 
 @dataclass(frozen=True)
@@ -108,6 +113,31 @@ class Design:
                 else part.ready(centre, np.empty(0))
             )
         return Design(self.n_rows, self.n_terms, tuple(parts))
+
+    def crossed(self) -> tuple[Design, Array] | None:
+        """The same rows with the smallest factors as one, so that each row is added to one level.
+
+        The matrix takes the result's columns back to these. None where it would save no time.
+        """
+        factors = sorted((p for p in self.parts if isinstance(p, Codes)), key=lambda p: len(p.terms))
+        shape: list[int] = []
+        for part in factors:
+            n_cells = math.prod(shape) * (len(part.terms) + 1)
+            cost = (self.n_terms + n_cells) ** 2 * self.n_terms
+            if n_cells <= _MOST_CROSSED_LEVELS and cost <= _PRODUCTS_A_ROW * self.n_rows:
+                shape.append(len(part.terms) + 1)
+        if len(shape) < 2:
+            return None
+        small, n_cells = factors[: len(shape)], math.prod(shape)
+        codes = np.zeros(self.n_rows, np.int16)
+        back = np.eye(self.n_terms + n_cells, self.n_terms)[:-1]
+        for part, size, levels in zip(small, shape, np.indices(shape), strict=True):
+            codes *= size
+            codes += part.values
+            back[self.n_terms :, part.terms] = np.eye(size)[levels.ravel()[1:], 1:]
+        others = (part for part in self.parts if not any(part is own for own in small))
+        cells = Codes(codes, np.arange(self.n_terms, len(back)))
+        return Design(self.n_rows, len(back), (*others, cells)), back
 
     def without_dense(self) -> Design:
         return Design(self.n_rows, self.n_terms, self.parts[self.dense is not None :])

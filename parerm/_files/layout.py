@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from parerm._columns import Kind, Labels, level_name
+from parerm._columns import Kind, Labels, level_name, used_codes
 from parerm._expression import Expression
 from parerm._files.file_source import FileSource
 from parerm._text import quoted
@@ -261,6 +261,5 @@ def _exceeds_floats(integers: pa.ChunkedArray) -> bool:
 
 def _without_unused_levels(values: pd.Categorical) -> pd.Categorical:
     """As `remove_unused_categories`, which sorts the codes and is ten times slower."""
-    used = np.zeros(len(values.categories) + 1, dtype=bool)
-    used[values.codes] = True
-    return values if used[:-1].all() else values.set_categories(values.categories[used[:-1]])
+    used = used_codes(values.codes, len(values.categories))
+    return values if used.all() else values.set_categories(values.categories[used])

@@ -279,9 +279,29 @@ def _sums(
     mean_weight: float,
 ) -> tuple[Array, list[Array], Array]:
     """The loop's totals, the matrices that were asked for, and two products with residuals."""
+    probes = None if sampler is None else padded_probes(sampler.probes)
+    arguments = (model, request, sampler, mean_weight)
+    if (crossed := shard.design.crossed()) is None:
+        return _run_loop(shard, theta, probes, *arguments)
+    design, back = crossed
+    probes = None if probes is None else np.dot(back, probes)
+    totals, matrices, products = _run_loop(
+        shard.with_design(design), np.dot(back, theta), probes, *arguments
+    )
+    return totals, [back.T @ matrix @ back for matrix in matrices], np.dot(products, back)
+
+
+def _run_loop(
+    shard: Shard,
+    theta: Array,
+    probes: Array | None,
+    model: Model,
+    request: Request,
+    sampler: Sampler | None,
+    mean_weight: float,
+) -> tuple[Array, list[Array], Array]:
     dense = shard.design.dense or Dense(np.empty((len(shard), 0)), np.empty(0, dtype=np.intp))
     positions, code = np.append(dense.terms, 0), LOSS_CODES[family_of(model.loss).compiled_as]
-    probes = None if sampler is None else padded_probes(sampler.probes)
     coef = theta[positions] if probes is None else probes[positions]
     levels = LevelSums(shard.design.without_dense(), len(positions), theta, probes)
     plan = Plan(

@@ -131,10 +131,10 @@ class PilotPlan:
 
 
 def plan_pilot(n_rows: float, n_coefficients: int, row_cost: float) -> PilotPlan:
-    # One read was seen to leave 4e-4 x d**1.5 x (1 / share - 1) / sqrt(rows kept) standard errors,
-    # for d coefficients. This share leaves a quarter of the default tol.
+    # One read was seen to certify 1.5e-3 x d**1.5 x (1 / share - 1) / sqrt(rows kept) standard
+    # errors, for d coefficients. This share leaves half the default tol, as a margin for chance.
     kept = leverage_sample_size(n_rows, n_coefficients, row_cost)
-    share = 1.0 / (1.0 + 6.0 * math.sqrt(kept) / max(n_coefficients, 1) ** 1.5)
+    share = 1.0 / (1.0 + 3.3 * math.sqrt(kept) / max(n_coefficients, 1) ** 1.5)
     # A pilot that would need much more than the most it may have cannot save the second read.
     share = 0.0 if share > 2 * _MOST_PILOT_SHARE else min(share, _MOST_PILOT_SHARE)
     small = max(_ROWS_PER_TERM * n_coefficients, 0.5 * _CHEAP_SAMPLE_CELLS / (row_cost + 1.0))
