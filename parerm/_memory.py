@@ -63,7 +63,7 @@ def count_bytes(item: Any) -> int:
         return sum([count_bytes(getattr(item, name)) for name in names])
     if isinstance(item, sparse.csr_array):
         return count_bytes((item.data, item.indices, item.indptr))
-    return 0
+    return int(getattr(item, "nbytes", 0))
 
 
 @lru_cache(maxsize=256)

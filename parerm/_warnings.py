@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_is_silent = ContextVar("is_silent", default=False)
+# A warning's message and category.
+Note = tuple[str, type[Warning]]
+
+_notes: ContextVar[list[Note] | None] = ContextVar("notes", default=None)
 
 
 class AveragingWarning(UserWarning):
@@ -31,18 +34,20 @@ class PredictionWarning(UserWarning):
 
 
 @contextmanager
-def silence() -> Iterator[None]:
-    """Drop this thread's warnings. ``warnings.catch_warnings`` would drop every thread's."""
-    token = _is_silent.set(True)
+def silence() -> Iterator[list[Note]]:
+    """Only list this thread's warnings. ``warnings.catch_warnings`` would take every thread's."""
+    notes: list[Note] = []
+    token = _notes.set(notes)
     try:
-        yield
+        yield notes
     finally:
-        _is_silent.reset(token)
+        _notes.reset(token)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Raise a warning that points at the user's own line of code."""
-    if _is_silent.get():
+    if (notes := _notes.get()) is not None:
+        notes.append((message, category))
         return
     package = os.path.dirname(__file__) + os.sep
     frame, level = inspect.currentframe(), 1

@@ -16,7 +16,7 @@ from scipy import linalg
 
 from parerm._cached import cached_property
 from parerm._covariance.estimate import Covariance, checked_counts, warn_of_few_curved_rows
-from parerm._covariance.influence import Influence, LeverageSample
+from parerm._covariance.influence import DenseInfluence, Influence, LeverageSample
 from parerm._covariance.meats import MeatSums, eigenpairs, inflation
 from parerm._random import stream
 from parerm._sandwich import covariance_root, unit_rows
@@ -37,7 +37,7 @@ _MOST_ORTHOGONALISED = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Found:
+class Found:
     """A whitened meat. All else is of the contrasts that have an error.
 
     Attributes
@@ -56,14 +56,22 @@ class _Found:
     scales: Array | float = 1.0
 
 
+@dataclass(frozen=True, kw_only=True)
+class AdjustedInfluence(DenseInfluence):
+    """Of a fit whose rows were adjusted beside those of other fits, and are no longer at hand."""
+
+    found: Found
+
+
 def default_covariance(influence: Influence, *, use_t: bool) -> Covariance:
+    if isinstance(influence, AdjustedInfluence):
+        return _assembled(influence, influence.found, (), use_t)
     warn_of_few_curved_rows(influence)
     plain = influence.cluster_meat if influence.n_ways else influence.row_meat
     cluster_counts = checked_counts(plain) if influence.n_ways else ()
     n_units = min(cluster_counts, default=influence.objective.moments.targets.n_observations)
     has_error = influence.listed_with_error
-    directions, lengths = unit_rows(influence.listed_whitener)
-    contrasts = directions.T[:, has_error]
+    contrasts = unit_rows(influence.listed_whitener)[0].T[:, has_error]
 
     counts = None
     if _may_be_ample(influence, n_units):
@@ -79,7 +87,13 @@ def default_covariance(influence: Influence, *, use_t: bool) -> Covariance:
         most = n_units if influence.n_ways else n_units / _common_factor(influence) + 1.0
         own = np.minimum(counts[has_error], most)
         found = _by_counts(influence, plain, contrasts, own, None if not is_ample else n_units)
+    return _assembled(influence, found, cluster_counts, use_t)
 
+
+def _assembled(
+    influence: Influence, found: Found, cluster_counts: tuple[int, ...], use_t: bool
+) -> Covariance:
+    has_error, lengths = influence.listed_with_error, unit_rows(influence.listed_whitener)[1]
     meat, extra_errors = influence.marginal(found.meat)
     df, scales = (
         np.full(len(has_error), max(found.df.max(initial=1.0), 1.0)),
@@ -93,7 +107,7 @@ def default_covariance(influence: Influence, *, use_t: bool) -> Covariance:
     return Covariance(
         cov_type=found.cov_type,
         root=scales[:, None] * covariance_root(meat, influence.whitener),
-        gap=influence.gap(plain if influence.n_ways else None),
+        gap=influence.gap(influence.cluster_meat if influence.n_ways else None),
         cluster_counts=cluster_counts,
         counts=np.where(has_error, df + 1.0, np.inf),
         df=df if use_t else None,
@@ -128,11 +142,11 @@ def _common_factor(influence: Influence) -> float:
 
 def _by_counts(
     influence: Influence, plain: MeatSums, contrasts: Array, counts: Array, n_ample: float | None
-) -> _Found:
+) -> Found:
     """Without the units' Hessians. A term that k units decide has lost one part in k."""
     is_clustered = influence.n_ways > 0
     common, meat = _common_factor(influence), _largest_way(plain)
-    found = _Found(
+    found = Found(
         cov_type="cluster" if is_clustered else "HC1",
         meat=meat,
         df=counts - 1.0,
@@ -200,7 +214,7 @@ class _Units:
 
 def _by_leverage(
     influence: Influence, sample: LeverageSample, plain: MeatSums, contrasts: Array
-) -> _Found:
+) -> Found:
     size, is_clustered = len(contrasts), influence.n_ways > 0
     root, batches = (
         _cluster_units(influence, sample) if is_clustered else (None, _row_units(influence, sample))
@@ -220,7 +234,7 @@ def _by_leverage(
             meat -= _gram(units.scores, common * units.counts)
         pinned.append(_times(units.vectors[factors == 0], inverse))
     loadings, covariations = _covariations(batches, contrasts)
-    found = _Found(
+    found = Found(
         cov_type="CR2" if is_clustered else "HC2",
         meat=meat,
         df=_satterthwaite(batches, contrasts),
@@ -241,7 +255,7 @@ def _gram(rows: Array, weights: Array) -> Array:
     return np.asarray(np.dot(scaled.T, scaled))
 
 
-def _with_dummies(influence: Influence, found: _Found, contrasts: Array) -> _Found:
+def _with_dummies(influence: Influence, found: Found, contrasts: Array) -> Found:
     """The meat and the degrees of freedom anew, with the leverage of absorbed factors."""
     if not influence.n_ways:
         most = influence.objective.moments.targets.n_observations - influence.n_fitted

@@ -103,7 +103,8 @@ def _clean_columns(chunk: Chunk, roles: Roles) -> Batch:
     checked += [(name, f"column {quoted(name)}", values) for name, values in features]
     missing = {}
     for key, description, values in checked:
-        is_missing = _missing_rows(values, description, roles, locate)
+        may_drop = roles.drop_missing or (roles.drops_targets and values is vectors.get("y"))
+        is_missing = _missing_rows(values, description, may_drop, locate)
         if is_missing is not None:
             missing[key] = is_missing
     _refuse_out_of_range(vectors, roles, locate)
@@ -324,7 +325,7 @@ def _columns_not_finite(numbers: Any, names: Sequence[str]) -> Iterator[tuple[st
 
 
 def _missing_rows(
-    values: Array | Labels, description: str, roles: Roles, locate: Locate
+    values: Array | Labels, description: str, may_drop: bool, locate: Locate
 ) -> Array | None:
     """The rows where a value is missing, if there are any and they may be dropped."""
     if isinstance(values, Labels):
@@ -341,7 +342,7 @@ def _missing_rows(
             )
     if not is_missing.any():
         return None
-    if not roles.drop_missing:
+    if not may_drop:
         raise ValueError(
             f"{locate(int(is_missing.argmax()))}, {description}: the value is missing (NaN). "
             'Fill it in, or pass missing="drop" (--missing drop) to leave out incomplete rows.'

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from parerm._columns import Locate
-from parerm._data.inputs import Located, Stream
+from parerm._data.inputs import Input, Located, Stream
 from parerm._data.source import Source
 from parerm._engine.tasks import Runner, Task
 from parerm._warnings import warn
@@ -57,6 +57,12 @@ class Chunk:
     locate: Locate
 
 
+class Paired(Input):
+    """Rows that lie beside their vectors already. ``chunks`` has a reference for each piece."""
+
+    chunks: Sequence[Any]
+
+
 class UnevenPiecesError(ValueError):
     """A piece of X and the piece of a vector beside it differ in length, or in their labels."""
 
@@ -73,6 +79,8 @@ def pair(
     them. ``trust`` skips that read if every argument has as many pieces as X. A piece that does
     not match then raises ``UnevenPiecesError``.
     """
+    if isinstance(source.table, Paired):
+        return list(source.table.chunks), None
     features, vectors = source.streams()
     streams = [features, *vectors.values()]
     is_unknown = any(stream.lengths is None for stream in streams)

@@ -329,6 +329,8 @@ def _locate_in_file(row: int, piece: Piece, positions: Any) -> str:
 
 
 def open_input(X: Any) -> Input:
+    if isinstance(X, Input):
+        return X
     if isinstance(X, FileTable):
         return FileInput(X)
     if is_frame(X):

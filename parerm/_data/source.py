@@ -52,6 +52,7 @@ class Roles:
     loss : says which targets are valid
     formula : makes the batch's columns from the features, if there is one
     sought : in a fit, the witnesses of any earlier rows, to look for among these
+    drops_targets : whether a row whose target is missing is dropped, even if others are refused
     """
 
     features: tuple[str, ...]
@@ -63,6 +64,7 @@ class Roles:
     loss: Loss | None = None
     formula: FormulaPlan | None = None
     sought: bytes | None = None
+    drops_targets: bool = False
 
     def describe(self, role: str) -> str:
         """What a message calls an argument."""

@@ -119,7 +119,9 @@ class Design:
 
         The matrix takes the result's columns back to these. None where it would save no time.
         """
-        factors = sorted((p for p in self.parts if isinstance(p, Codes)), key=lambda p: len(p.terms))
+        factors = sorted(
+            (p for p in self.parts if isinstance(p, Codes)), key=lambda p: len(p.terms)
+        )
         shape: list[int] = []
         for part in factors:
             n_cells = math.prod(shape) * (len(part.terms) + 1)

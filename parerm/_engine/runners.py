@@ -6,9 +6,9 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -137,8 +137,23 @@ class _Gate:
             self._change.wait_for(lambda: not self._n_running)
 
 
+_given: contextvars.ContextVar[Runner | None] = contextvars.ContextVar("runner", default=None)
+
+
+@contextmanager
+def running_on(runner: Runner) -> Iterator[None]:
+    """For a fit that is one of many, and so does not choose its runner."""
+    token = _given.set(runner)
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
 def choose_runner(meter: Meter, *, single_task: bool = False) -> Runner:
     """What Dask's ``scheduler`` setting names, unless a round is one task and needs none."""
+    if (given := _given.get()) is not None:
+        return given
     client = current_client()
     if client is None and single_task:
         return InlineRunner(meter)

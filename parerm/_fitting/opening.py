@@ -35,12 +35,14 @@ class Call:
     arguments : by role, such as "y" or "offset", a vector, a column's name or None
     features : the columns to use, if not all that have no other role
     listed : those that the user named one by one
+    drops_targets : as in ``Roles``
     """
 
     X: object
     arguments: Mapping[str, object]
     features: tuple[str, ...] | None = None
     listed: tuple[str, ...] = ()
+    drops_targets: bool = False
 
     @classmethod
     def of(cls, X: object, y: object, **roles: object) -> Call:
@@ -70,6 +72,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
     roles = Roles(
         features, factors, named, is_labels, settings.drop_missing, False, settings.loss, plan, b""
     )
+    roles = replace(roles, drops_targets=call.drops_targets)
     penalty_names.check_columns(features, plan, settings.penalty_factor)
     coding = Coding(
         asked,

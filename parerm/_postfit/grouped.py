@@ -49,9 +49,13 @@ def open_rows(
             raise ValueError("The fit was given its target as values, so pass y (--target).")
     if arguments["sample_weight"] is None:
         arguments["sample_weight"] = fitted_weights(fitted, X)
+    return predictor.open(X, arguments | group_arguments(X, by), every_row=every_row)
+
+
+def group_arguments(X: Any, by: Any) -> dict[str, Any]:
+    """``by`` with a role for each of its columns."""
     each = _groupings(X, by)
-    roles = {GROUP_ROLE + (f" {k + 1}" if k else ""): given for k, given in enumerate(each)}
-    return predictor.open(X, arguments | roles, every_row=every_row)
+    return {GROUP_ROLE + (f" {k + 1}" if k else ""): given for k, given in enumerate(each)}
 
 
 def _groupings(X: Any, by: Any) -> list[Any]:
@@ -144,7 +148,9 @@ class Grouped:
     def __sizeof__(self) -> int:
         return self.sums.nbytes
 
-    def in_order(self, source: Source, predictor: Predictor) -> tuple[list[tuple[Any, ...]], Array]:
+    def in_order(
+        self, source: Source, predictor: Predictor | None
+    ) -> tuple[list[tuple[Any, ...]], Array]:
         """The labels and sums of the groups that have rows, in the order of their levels."""
         present = np.flatnonzero(self.sums[:, 0])
         if not len(present):
@@ -170,11 +176,11 @@ def whole_if_all_are(values: list[Any]) -> list[Any]:
     return [float(level_name(v)) if type(v) is float else v for v in values]  # float32's 0.1 is 0.1
 
 
-def _declared_order(source: Source, predictor: Predictor, role: str) -> Sequence[Any]:
+def _declared_order(source: Source, predictor: Predictor | None, role: str) -> Sequence[Any]:
     if (column := source.roles.named.get(role)) is None:
         dtype = source.vectors[role].dtype
         return list(dtype.categories) if isinstance(dtype, pd.CategoricalDtype) else ()
-    if column in predictor.fitted.schema.factors:
+    if predictor is not None and column in predictor.fitted.schema.factors:
         return predictor.fitted.schema.factors[column].levels
     # A Dask frame might have to be read for it.
     is_free = not source.is_lazy or isinstance(source.table, FileInput)
