@@ -71,9 +71,9 @@ _HINTS = {
     "%in%": "Write x in [1, 2].",
 }
 
-_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d.*)?)?")
+ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d.*)?)?")
 _NAME_OF_DATE = re.compile(r"\d{4}-\d\d(-\d\d( \d\d:\d\d:[\d.]+)?)?")
-_LOCAL_DATE = re.compile(r"\d{1,4}[-/. ](\d\d?|[^\W\d]{3,9})[-/. ]\d{1,4}\b|\w{3,9} \d\d?, \d{4}")
+LOCAL_DATE = re.compile(r"\d{1,4}[-/. ](\d\d?|[^\W\d]{3,9})[-/. ]\d{1,4}\b|\w{3,9} \d\d?, \d{4}")
 
 
 class Refusal(Exception):
@@ -268,7 +268,7 @@ class Evaluation:
     def among(self, value: Any, choices: list[Any]) -> Any:
         found: Any = False
         kinds = {_kind(choice) for choice in choices}
-        if kinds == {_kind(value)} and not any(_ISO_DATE.fullmatch(str(c)) for c in choices):
+        if kinds == {_kind(value)} and not any(ISO_DATE.fullmatch(str(c)) for c in choices):
             if isinstance(value, pd.Categorical):
                 return self.booleans(_named(value).isin(list(map(_named, choices))), value.isna())
             if isinstance(value, np.ndarray) and value.dtype == np.asarray(choices).dtype:
@@ -312,7 +312,7 @@ def _comparable(a: Any, b: Any, *, ordered: bool) -> tuple[Any, Any]:
         if isinstance(a, pd.Categorical) and isinstance(b, pd.Categorical):
             return a.codes, b.set_categories(a.categories).codes
         return a, b
-    return _in_one_zone(_dates(a), _dates(b))
+    return _in_one_zone(as_dates(a), as_dates(b))
 
 
 def _of_one_width(a: Any, b: Any) -> tuple[Any, Any]:
@@ -343,17 +343,17 @@ def _levels(text: Any) -> list[str]:
 def _mean_dates(a: Any, b: Any) -> bool:
     """Whether both sides are dates and one is in ISO form, so that spelling must not decide."""
     firsts = [level for side in (a, b) for level in _levels(side)[:1]]
-    is_iso = [len(text) >= 10 and bool(_ISO_DATE.fullmatch(text)) for text in firsts]
-    return any(is_iso) and all(_LOCAL_DATE.match(text.replace("T", " ")) for text in firsts)
+    is_iso = [len(text) >= 10 and bool(ISO_DATE.fullmatch(text)) for text in firsts]
+    return any(is_iso) and all(LOCAL_DATE.match(text.replace("T", " ")) for text in firsts)
 
 
-def _dates(value: Any) -> Any:
+def as_dates(value: Any) -> Any:
     if _kind(value) == "dates":
         return value
     levels = _levels(value)
     zoned = any(re.search(r":\d\d.*(Z|[+-]\d\d:?(\d\d)?)$", level) for level in levels)
     dates = pd.to_datetime(levels, format="ISO8601", errors="coerce", utc=zoned)
-    if dates.hasnans or not all(map(_ISO_DATE.fullmatch, levels)):
+    if dates.hasnans or not all(map(ISO_DATE.fullmatch, levels)):
         # Or they are beyond 2262, where nanoseconds end, and pandas 2 reads no other unit.
         dates = pd.DatetimeIndex(np.array([_date(level) for level in levels]))
         dates = dates.tz_localize("UTC") if zoned else dates

@@ -18,7 +18,7 @@ import pyarrow as pa
 from dask.sizeof import sizeof
 from scipy import sparse
 
-from parerm._columns import Kind, Locate, is_numeral, kind_of
+from parerm._columns import Kind, Locate, empty_frame, is_numeral, kind_of
 from parerm._data import arrow
 from parerm._data.row_order import Reordering, Steps, reorderings
 from parerm._engine.runners import compute_collection
@@ -282,9 +282,9 @@ class FileInput(Input):
         return self.files._candidates
 
     def reorderings(self) -> Steps:
-        # Other readers take a Delta table's files in another order.
-        is_unordered = self.files._is_delta and len(self.files._paths) > 1
-        return frozenset([Reordering("Delta Lake", None, True)] if is_unordered else [])
+        # Other readers take such a table's files in another order.
+        format = self.files._table_format if len(self.files._paths) > 1 else None
+        return frozenset([Reordering(format, None, True)] if format else [])
 
     def refuse_unmatched(self, texts: Sequence[str]) -> None:
         refuse_unmatched(self.files._files, texts, search=False)
@@ -312,11 +312,16 @@ class FileInput(Input):
 
     def bytes_to_read(self, names: Sequence[str]) -> float | None:
         needed = {*names, *(self.files._where.columns if self.files._where else ())}
-        return sum(file.bytes_to_read(needed) for file in self.files._files)
+        return sum(
+            file.bytes_to_read(names if file.source.keeps == "all" else needed)
+            for file in self.files._files
+            if file.source.keeps != "none"
+        )
 
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
         pieces = [Deferred(Task(read_piece, piece)) for piece in self.files._pieces(names)]
-        return Stream(pieces, None, is_lazy=True)
+        kinds = {} if pieces else {name: self.kind(name) for name in names}
+        return Stream(pieces or [Deferred(Task(empty_frame, kinds))], None, is_lazy=True)
 
 
 def read_piece(piece: Piece) -> Located:

@@ -8,13 +8,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import IO, Any
+from typing import IO, Any, Literal, TypeAlias
 
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from parerm._files.store import Store, StoreError, UnreachableError, unsigned
 from parerm._text import printable
+
+Keeps: TypeAlias = Literal["none", "some", "all"]
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
 FEWEST_TELLING_ROWS = 5
@@ -44,6 +46,7 @@ class FileSource:
         distinct rows that another file may well be the same.
     found_in : digests of its folder, and of the folder or glob that was given
     searched : those of them that were taken whole
+    keeps : which of its rows the table's filter keeps, as far as is known without reading them
     """
 
     filesystem: LocalFileSystem | Store = field(repr=False)
@@ -55,11 +58,12 @@ class FileSource:
     compression: str | None = None
     member: str | None = None
     partition: Mapping[str, str | None] = field(default_factory=dict, hash=False)  # from key=value/
-    # The file's own name for each column that a table's log spells in another case.
+    # The file's own name for each column that a table's log has renamed, or spells otherwise.
     spellings: Mapping[str, str] = field(default_factory=dict, hash=False)
     content: str = ""
     found_in: tuple[str, ...] = ()
     searched: tuple[str, ...] = ()
+    keeps: Keeps = "some"
 
     @property
     def is_local(self) -> bool:

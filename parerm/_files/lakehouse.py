@@ -1,6 +1,7 @@
 """Delta Lake, Iceberg and Hudi tables, whose folders keep files that no longer count.
 
-A Delta table's current files come from its log, through ``deltalake``. The others are refused.
+A Delta table's current files come from its log, through ``deltalake``, and an Iceberg table's
+from ``iceberg.py``. Hudi tables are refused.
 """
 
 import json
@@ -13,18 +14,20 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from datetime import datetime
 from functools import cache
 from itertools import accumulate
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
-from fsspec.core import strip_protocol
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
-from parerm._files.store import unsigned
+from parerm._files.layout import option
+from parerm._files.snapshot import DELTA, ICEBERG, Request, Snapshot, located, unsupported
+from parerm._files.statistics import LAST_CHARACTER, Bounds, bounds_of
 from parerm._text import listed, printable, quoted
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -36,63 +39,65 @@ _READABLE_FEATURES = {
     *("columnMapping", "deletionVectors"),  # unless they are in use
 }
 
-_DELTA = "Delta Lake"
+_HUDI = "Apache Hudi"
 _BOOKKEEPING = {
-    _DELTA: re.compile(rf"(.*?)/{_LOG}/"),
-    "Hudi": re.compile(rf"(.*?)/(\.hoodie/|\{_HUDI_PART})"),
-    "Iceberg": re.compile(r"(.*)/metadata/[^/]*\.metadata\.json(\.gz)?$"),
+    DELTA: re.compile(rf"(.*?)/{_LOG}/"),
+    _HUDI: re.compile(rf"(.*?)/(\.hoodie/|\{_HUDI_PART})"),
+    ICEBERG: re.compile(r"(.*)/metadata/[^/]*\.metadata\.json(\.gz)?$"),
 }
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """``files`` has each current file's partition values by its path, oldest file first."""
+def selected(snapshot: Snapshot, root: str, pattern: str, is_glob: bool) -> list[str]:
+    """The files that a folder or a glob stands for.
 
-    version: int
-    schema: pa.Schema
-    files: Mapping[str, Mapping[str, str | None]]
+    A file may lie anywhere, so it also counts as lying in its partition's folder. A path that
+    names a partition goes by that alone.
+    """
+    regex = re.compile(glob_translate(pattern) if is_glob else f"{re.escape(pattern)}$")
+    own = "/".join(pattern.split("/")[root.count("/") + 1 :])
+    keys = next(iter(snapshot.files.values()))
+    by_partition = any(f"{key}=" in own for key in keys)
 
-    def selected(self, root: str, pattern: str, is_glob: bool) -> list[str]:
-        """The files that a folder or a glob stands for.
+    def matches(path: str) -> bool:
+        return any(map(regex.match, accumulate(path.split("/"), "{}/{}".format)))
 
-        A file may lie anywhere, so it also counts as lying in its partition's folder. A path that
-        names a partition goes by that alone.
-        """
-        regex = re.compile(glob_translate(pattern) if is_glob else f"{re.escape(pattern)}$")
-        own = "/".join(pattern.split("/")[root.count("/") + 1 :])
-        keys = next(iter(self.files.values()))
-        by_partition = any(f"{key}=" in own for key in keys)
+    if snapshot.format == ICEBERG:
+        if not matches(root):
+            raise ValueError(
+                f"The path is part of the {ICEBERG} table {quoted(root)}, whose folders also keep "
+                "files that no longer count. Give the table's folder, and choose its rows with "
+                f"{option('where')}."
+            )
+        return list(snapshot.files)
 
-        def matches(path: str) -> bool:
-            return any(map(regex.match, accumulate(path.split("/"), "{}/{}".format)))
+    # Writers escape values variously, so a partition's own files show its folder best.
+    folders = {
+        tuple(values.items()): posixpath.dirname(path)
+        for path, values in snapshot.files.items()
+        if keys and path.startswith(f"{root}/") and _is_in_place(snapshot, path)
+    }
 
-        # Writers escape values variously, so a partition's own files show its folder best.
-        folders = {
-            tuple(values.items()): posixpath.dirname(path)
-            for path, values in self.files.items()
-            if keys and path.startswith(f"{root}/") and self._is_in_place(path)
-        }
+    def usual(path: str, values: Mapping[str, str | None]) -> str:
+        parts = (f"{k}={NULL_PARTITION if v is None else quote(v)}" for k, v in values.items())
+        folder = folders.get(tuple(values.items())) or "/".join([root, *parts])
+        return f"{folder}/{posixpath.basename(path)}"
 
-        def usual(path: str, values: Mapping[str, str | None]) -> str:
-            parts = (f"{k}={NULL_PARTITION if v is None else quote(v)}" for k, v in values.items())
-            folder = folders.get(tuple(values.items())) or "/".join([root, *parts])
-            return f"{folder}/{posixpath.basename(path)}"
+    return [
+        path
+        for path, values in snapshot.files.items()
+        if matches(usual(path, values))
+        or (matches(path) and (not by_partition or _is_in_place(snapshot, path)))
+    ]
 
-        return [
-            path
-            for path, values in self.files.items()
-            if matches(usual(path, values))
-            or (matches(path) and (not by_partition or self._is_in_place(path)))
-        ]
 
-    def _is_in_place(self, path: str) -> bool:
-        """Whether its folders name the values that the log has."""
-        pairs = (part.split("=", 1) for part in path.split("/") if "=" in part)
-        written = {unquote(key): unquote(value) for key, value in pairs}
-        return all(
-            key in written and not _differs(written[key], value, self.schema.field(key).type)
-            for key, value in self.files[path].items()
-        )
+def _is_in_place(snapshot: Snapshot, path: str) -> bool:
+    """Whether its folders name the values that the log has."""
+    pairs = (part.split("=", 1) for part in path.split("/") if "=" in part)
+    written = {unquote(key): unquote(value) for key, value in pairs}
+    return all(
+        key in written and not _differs(written[key], value, snapshot.schema.field(key).type)
+        for key, value in snapshot.files[path].items()
+    )
 
 
 @cache
@@ -107,36 +112,48 @@ def _differs(written: str, value: str | None, type_: pa.DataType) -> bool:
         return written != value
 
 
-def read_snapshot(filesystem: Any, root: str) -> Snapshot:
-    snapshot = _read_anywhere(filesystem, root)
-    files = {_located(filesystem, root, path): values for path, values in snapshot.files.items()}
-    return replace(snapshot, files=files)
-
-
-def _located(filesystem: Any, root: str, uri: str) -> str:
-    """The log has each file's address, which may be absolute, as in a shallow clone."""
-    scheme = urlsplit(uri).scheme if re.match(r"\w+:/", uri) else ""
-    protocols = filesystem.protocol
-    if scheme and scheme not in ([protocols] if isinstance(protocols, str) else protocols):
-        raise ValueError(
-            f"The Delta Lake table {quoted(root)} lists the file {quoted(unsigned(uri))}, which is "
-            "in another kind of store. If this is a shallow clone, make a deep one."
-        )
-    path = unquote(uri)
-    return strip_protocol(path) if scheme else posixpath.normpath(posixpath.join(root, path))
-
-
-def _read_anywhere(filesystem: Any, root: str) -> Snapshot:
-    with _local_log(filesystem, root) as folder:
+def read_snapshot(
+    filesystem: Any, root: str, format: str, request: Request, file: str | None = None
+) -> Snapshot:
+    """``file`` is the metadata of an Iceberg table, if that was given."""
+    if format == ICEBERG:
         try:
-            return _read_log(folder, root)
+            from parerm._files import iceberg
+        except ImportError:
+            raise ImportError(
+                f"it is an {ICEBERG} table, and only its metadata says which files are current. "
+                "Install the extra parerm[iceberg], or run: pip install pyiceberg"
+            ) from None
+        return iceberg.read_snapshot(filesystem, root, request, file)
+    if format != DELTA:
+        raise ValueError(
+            f"{quoted(root)} is an {format} table. Its folder also keeps files that no longer "
+            "count, and parerm does not read its metadata. Export the table to plain Parquet, or "
+            "read it with a library for its format and pass the table."
+        )
+    if isinstance(request.version, str):
+        raise ValueError(f"The versions of a {DELTA} table are numbers, not {request.version!r}.")
+    snapshot = _read_anywhere(filesystem, root, request)
+    paths = {u: located(filesystem.protocol, DELTA, root, u, unquote(u)) for u in snapshot.files}
+    return replace(
+        snapshot,
+        files={paths[uri]: values for uri, values in snapshot.files.items()},
+        bounds={n: {paths[u]: b for u, b in own.items()} for n, own in snapshot.bounds.items()},
+    )
+
+
+def _read_anywhere(filesystem: Any, root: str, request: Request) -> Snapshot:
+    with _local_log(filesystem, root, request.version is None) as folder:
+        try:
+            return _read_log(folder, root, request)
         except BaseException as error:  # a panic in Rust is no Exception
             if "Forked process" not in str(error):
                 raise
         # deltalake panics in a forked child of a process that has used it. Such a child is
         # often a pool's worker, which multiprocessing forbids to have children of its own.
-        command = [sys.executable, "-c", f"import {__name__} as m; m.serve()", folder, root]
-        outcome = pickle.loads(subprocess.check_output(command))
+        command = [sys.executable, "-c", f"import {__name__} as m; m.serve()"]
+        arguments = pickle.dumps((folder, root, request))
+        outcome = pickle.loads(subprocess.check_output(command, input=arguments))
     if isinstance(outcome, Snapshot):
         return outcome
     raise outcome
@@ -146,13 +163,13 @@ def serve() -> None:
     """Read a log for the parent process."""
     outcome: Snapshot | ValueError
     try:
-        outcome = _read_log(*sys.argv[1:])
+        outcome = _read_log(*pickle.load(sys.stdin.buffer))
     except ValueError as error:
         outcome = error
     pickle.dump(outcome, sys.stdout.buffer)
 
 
-def _read_log(folder: str, root: str) -> Snapshot:
+def _read_log(folder: str, root: str, request: Request) -> Snapshot:
     try:
         import deltalake
     except ImportError:
@@ -162,19 +179,23 @@ def _read_log(folder: str, root: str) -> Snapshot:
         ) from None
     try:
         table = deltalake.DeltaTable(folder)
+        if isinstance(request.version, int):
+            if request.version > table.version():
+                raise ValueError(
+                    f"The Delta Lake table {quoted(root)} has no version {request.version}. Its "
+                    f"latest is {table.version()}."
+                )
+            table = deltalake.DeltaTable(folder, version=request.version)
         if feature := _unsupported_feature(table):
-            raise ValueError(
-                f"The Delta Lake table {quoted(root)} uses {feature}, so its Parquet files are "
-                "not its rows. Export it to plain Parquet, or read it with a library that "
-                "supports that, and pass the table."
-            )
+            raise ValueError(unsupported(DELTA, root, feature))
         actions = pa.table(table.get_add_actions(flatten=True))
         schema, keys = pa.schema(table.schema().to_arrow()), table.metadata().partition_columns
     except (deltalake.exceptions.DeltaError, OSError) as error:
+        old = "" if request.version is None else "Choose a later version, if it was cleaned up. "
         raise ValueError(
             f"Cannot read the log of the Delta Lake table {quoted(root)} "
-            f"({printable(' '.join(str(error).split())[:300])}). Restore its {_LOG} folder, or "
-            "export the table to plain Parquet."
+            f"({printable(' '.join(str(error).split())[:300])}). {old}Restore its {_LOG} folder, "
+            "or export the table to plain Parquet."
         ) from error
     if not actions.num_rows:
         raise ValueError(f"The Delta Lake table {quoted(root)} holds no rows.")
@@ -184,7 +205,32 @@ def _read_log(folder: str, root: str) -> Snapshot:
         path: {key: column[i] for key, column in values.items()}
         for i, path in enumerate(actions["path"].to_pylist())
     }
-    return Snapshot(table.version(), schema, files)
+    bounds = {
+        field.name: dict(zip(files, _logged_bounds(actions, field), strict=True))
+        for field in schema
+        if field.name in request.bounded and field.name not in keys
+    }
+    return Snapshot(DELTA, f"version {table.version()}", schema, files, bounds)
+
+
+def _logged_bounds(actions: pa.Table, field: pa.Field) -> Iterator[Bounds]:
+    def column(name: str) -> list[Any]:
+        # A time may lie beyond Python's years.
+        with suppress(KeyError, OverflowError, ValueError):
+            return list(actions[name].to_pylist())
+        return [None] * actions.num_rows
+
+    names = [*(f"{part}.{field.name}" for part in ("min", "max", "null_count")), "num_records"]
+    for low, high, n_nulls, n_rows in zip(*map(column, names), strict=True):
+        if pa.types.is_decimal(field.type):  # the log has them as floats, with digits lost
+            low = high = None
+        # The log cuts text short, and times to the millisecond.
+        found = bounds_of(field.type, low, high, n_nulls, n_rows)
+        if isinstance(found.high, str):
+            found = found._replace(high=found.high + LAST_CHARACTER)
+        elif isinstance(high, datetime) and found.high is not None:
+            found = found._replace(low=found.low - 1000 * (found.low <= 0), high=found.high + 1000)
+        yield found
 
 
 def _unsupported_feature(table: Any) -> str | None:
@@ -208,7 +254,7 @@ def _has_deleted_rows(table: Any) -> bool:
 
 
 @contextmanager
-def _local_log(filesystem: Any, root: str) -> Iterator[str]:
+def _local_log(filesystem: Any, root: str, is_latest: bool) -> Iterator[str]:
     """A folder with the log. A remote one is copied, as deltalake takes other storage options."""
     if isinstance(filesystem, LocalFileSystem):
         yield pathlib.Path(root).as_uri()
@@ -219,7 +265,7 @@ def _local_log(filesystem: Any, root: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         for path in filesystem.find(log):
             name = path[len(log) + 1 :]
-            is_superseded = name[:20].isdecimal() and int(name[:20]) < checkpoint
+            is_superseded = is_latest and name[:20].isdecimal() and int(name[:20]) < checkpoint
             if not is_superseded and ".." not in name.split("/"):
                 copy = pathlib.Path(folder, _LOG, name)
                 copy.parent.mkdir(parents=True, exist_ok=True)
@@ -252,7 +298,7 @@ def tables_around(filesystem: Any, folders: Iterable[str]) -> dict[str, str]:
     tables: dict[str, str] = {}
     for folder in sorted(folders):
         tables |= around(folder)
-        if set(tables.values()) - {_DELTA}:
+        if _HUDI in tables.values():
             break
     return tables
 
@@ -260,36 +306,29 @@ def tables_around(filesystem: Any, folders: Iterable[str]) -> dict[str, str]:
 def _table_at(filesystem: Any, folder: str) -> dict[str, str]:
     # Permission to read some files need not reach to the folders around them.
     with suppress(OSError):
-        for format, name in ((_DELTA, _LOG), ("Hudi", ".hoodie")):
+        for format, name in ((DELTA, _LOG), (_HUDI, ".hoodie")):
             if filesystem.isdir(f"{folder}/{name}"):
                 return {folder: format}
         if filesystem.exists(f"{folder}/{_HUDI_PART}"):
-            return {folder: "Hudi"}
+            return {folder: _HUDI}
         parent, name = posixpath.split(folder)
         if name == "data" and filesystem.isdir(f"{parent}/metadata"):
             return tables_among(filesystem.ls(f"{parent}/metadata", detail=False))
     return {}
 
 
-def snapshots(filesystem: Any, tables: Mapping[str, str]) -> dict[str, Snapshot]:
-    for root, format in tables.items():
-        if format != _DELTA:
-            raise ValueError(
-                f"{quoted(root)} is an Apache {format} table. Its folder also keeps files that no "
-                f"longer count, and parerm does not read {format}'s metadata. Export the table to "
-                f"plain Parquet, or read it with a library for {format} and pass the table."
-            )
-    return {root: read_snapshot(filesystem, root) for root in tables}
+def snapshots(filesystem: Any, tables: Mapping[str, str], request: Request) -> dict[str, Snapshot]:
+    return {root: read_snapshot(filesystem, root, kind, request) for root, kind in tables.items()}
 
 
 def doubt_of_named_files(filesystem: Any, root: str, format: str, paths: list[str]) -> str | None:
     """Files that are named one by one are read as they are, whether or not they still count."""
-    if format == _DELTA:
-        with suppress(ImportError, ValueError):
-            if read_snapshot(filesystem, root).files.keys() >= set(paths):
-                return None
-    remedy = "Give the table's folder instead" if format == _DELTA else "Export the table instead"
+    with suppress(ImportError, ValueError):
+        snapshot = read_snapshot(filesystem, root, format, Request())
+        if snapshot.files.keys() - snapshot.refusals.keys() >= set(paths):
+            return None
+    remedy = "Export the table instead" if format == _HUDI else "Give the table's folder instead"
     return (
-        f"The files belong to the {format} table {quoted(root)}, and may hold rows that it has "
-        f"since replaced or deleted. {remedy}."
+        f"The files belong to the {format.removeprefix('Apache ')} table {quoted(root)}, and may "
+        f"hold rows that it has since replaced or deleted. {remedy}."
     )

@@ -20,7 +20,7 @@ from parerm._files.file_source import (
     digest,
     version_of,
 )
-from parerm._files.lakehouse import Snapshot
+from parerm._files.snapshot import ICEBERG, Request, Snapshot
 from parerm._files.store import (
     StoreError,
     UnreachableError,
@@ -75,21 +75,28 @@ class Listing:
     Attributes
     ----------
     root : the deepest folder that holds all that the paths name
-    snapshots : by the path of a file, the Delta table that it is a current part of
+    snapshots : by the path of a file, the table that it is a current part of
+    refusals : by the path of such a file, why it cannot be read
+    skipped : the files that the filter rules out, which are never opened
     doubts : warnings for the user
     """
 
+    request: Request
     sources: list[FileSource] = field(default_factory=list)
     root: str = ""
     left_out: list[LeftOut] = field(default_factory=list)
     snapshots: dict[str, Snapshot] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
+    refusals: dict[str, str] = field(default_factory=dict)
+    skipped: list[FileSource] = field(default_factory=list)
 
 
-def list_files(paths: Sequence[str], storage_options: Mapping[str, Any] | None) -> Listing:
+def list_files(
+    paths: Sequence[str], storage_options: Mapping[str, Any] | None, request: Request
+) -> Listing:
     """The files come in the order given."""
     found: list[FileSource] = []
-    listing, roots = Listing(), []
+    listing, roots = Listing(request), []
     named: dict[tuple[str, str], list[str]] = defaultdict(list)
     stores = {}
     for given in paths:
@@ -101,7 +108,7 @@ def list_files(paths: Sequence[str], storage_options: Mapping[str, Any] | None) 
         except (OSError, ImportError) as error:
             message = f"Cannot read {quoted(unsigned(given))}: {printable(error)}"
             raise UnreachableError(message) from None
-        found += _sources(filesystem, path, files)
+        found += _sources(filesystem, root if _is_iceberg_metadata(path) else path, files)
         roots.append(root)
         if path in files and not is_web(path):
             stores[str(filesystem.protocol)] = filesystem
@@ -186,7 +193,12 @@ def _expand(filesystem: Any, path: str, shown: str, listing: Listing) -> tuple[s
         if not (wildcard or isinstance(error, FileNotFoundError)):
             raise
         info = None
-    if info and not _is_folder(filesystem, path, info):
+    if info and _is_iceberg_metadata(path):
+        root = posixpath.dirname(posixpath.dirname(path))
+        snapshot = lakehouse.read_snapshot(filesystem, root, ICEBERG, listing.request, path)
+        present = _walk(filesystem, f"{root}/data")  # which spares a request for each file
+        files = _logged_files(filesystem, root, snapshot, snapshot.files, present, listing)
+    elif info and not _is_folder(filesystem, path, info):
         root, files = posixpath.dirname(unsigned(path)), {path: _file_info(filesystem, path, info)}
     elif info or not wildcard:
         root = path.rstrip("/")  # a partition of a Delta table need have no folder
@@ -227,7 +239,7 @@ def _table_files(
         if above := re.match(r"(.*?)/[^/]*=", pattern[len(root) :]):
             folders.update(filesystem.glob(root + above[1]) if above[1] else ())
         tables = lakehouse.tables_around(filesystem, folders) | tables
-    snapshots = lakehouse.snapshots(filesystem, tables)
+    snapshots = lakehouse.snapshots(filesystem, tables, listing.request)
     managed = tuple(f"{table}/" for table in tables)
     for folder, walk in walks.items():
         names = [name for name in walk if not name.startswith(managed)]
@@ -237,13 +249,10 @@ def _table_files(
         listing.left_out += others + _hidden_tables(sorted(name[len(folder) :] for name in hidden))
         files |= {name: walk[name] for name in data}
     chosen = sorted((name for name in files if not name.startswith(managed)), key=_natural_order)
-    for table, snapshot in snapshots.items():
-        for name in snapshot.selected(table, pattern, is_glob=pattern != root):
-            if name not in everything:
-                everything[name] = _logged_file(filesystem, table, name)
-            chosen.append(name)
-            listing.snapshots[name] = snapshot
     found = {name: _file_info(filesystem, name, everything[name]) for name in chosen}
+    for table, snapshot in snapshots.items():
+        names = lakehouse.selected(snapshot, table, pattern, is_glob=pattern != root)
+        found |= _logged_files(filesystem, table, snapshot, names, everything, listing)
     return _without_superseded_behind_links(filesystem, found, listing)
 
 
@@ -254,7 +263,8 @@ def _without_superseded_behind_links(
     plain = [n for n in files if n not in listing.snapshots and _may_be_of_a_table([n])]
     real = {folder: _real(filesystem, folder) for folder in set(map(posixpath.dirname, plain))}
     linked = {folder: target for folder, target in real.items() if folder != target}
-    tables = lakehouse.snapshots(filesystem, lakehouse.tables_around(filesystem, linked.values()))
+    around = lakehouse.tables_around(filesystem, linked.values())
+    tables = lakehouse.snapshots(filesystem, around, listing.request)
     current = {}
     for name, info in files.items():
         folder, base = posixpath.split(name)
@@ -262,6 +272,10 @@ def _without_superseded_behind_links(
         snapshot = next((s for root, s in tables.items() if path.startswith(f"{root}/")), None)
         if snapshot is None:
             current[name] = info
+        elif snapshot.format == ICEBERG:
+            raise ValueError(
+                f"{quoted(folder)} is a link into an {ICEBERG} table. Give the table's folder."
+            )
         elif path in snapshot.files:
             current[path], listing.snapshots[path] = info, snapshot
     return current
@@ -272,16 +286,40 @@ def _may_be_of_a_table(names: Collection[str]) -> bool:
     return not names or any(suffix_of(name) not in (".csv", ".tsv", ".txt") for name in names)
 
 
-def _logged_file(filesystem: Any, table: str, name: str) -> Any:
-    """One that lies elsewhere, or that was written after the folder was listed."""
-    filesystem.invalidate_cache()
-    try:
-        return filesystem.info(name)
-    except FileNotFoundError:
-        raise ValueError(
-            f"The Delta Lake table {quoted(table)} lists the file "
-            f"{quoted(name.removeprefix(f'{table}/'))}, which is not in its folder. Restore it."
-        ) from None
+def _is_iceberg_metadata(path: str) -> bool:
+    return path.endswith(".metadata.json") and not re.search(r"[*?\[]", path)
+
+
+def _logged_files(
+    filesystem: Any,
+    table: str,
+    snapshot: Snapshot,
+    names: Iterable[str],
+    present: Mapping[str, Any],
+    listing: Listing,
+) -> dict[str, Any]:
+    """The details of these files of a table, which are entered in the listing."""
+    found = {}
+    for name in names:
+        listing.snapshots[name] = snapshot
+        if name in snapshot.refusals:
+            listing.refusals[name] = snapshot.refusals[name]
+        if name in present:
+            found[name] = _file_info(filesystem, name, present[name])
+            continue
+        # It lies elsewhere, or was written after the folder was listed.
+        filesystem.invalidate_cache()
+        try:
+            found[name] = filesystem.info(name)
+        except FileNotFoundError:
+            found[name] = {"type": "file", "size": 0}
+            old = "" if listing.request.version is None else ", or choose a later version"
+            listing.refusals[name] = (
+                f"The {snapshot.format} table {quoted(table)} lists the file "
+                f"{quoted(name.removeprefix(f'{table}/'))}, which is not in its folder. Restore "
+                f"it{old}."
+            )
+    return found
 
 
 def _is_folder(filesystem: Any, name: str, info: Any) -> bool:

@@ -6,7 +6,7 @@ import io
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,7 @@ from parerm._files.layout import (
     repeated_name,
     rows_only,
 )
+from parerm._files.statistics import Footer
 from parerm._memory import reused_array
 from parerm._text import quoted
 
@@ -74,7 +75,7 @@ def _without_arrow_schema(file: Any) -> pq.FileMetaData:
 
 @dataclass(frozen=True)
 class ParquetRows(Segment):
-    """Rows `start` to `stop` of some consecutive row groups."""
+    """Rows `start` to `stop` of some row groups."""
 
     groups: tuple[int, ...]
     first_row: int  # of those groups, in the file
@@ -82,6 +83,9 @@ class ParquetRows(Segment):
     stop: int
     batch_rows: int | None  # None: the groups are read whole
     strings: frozenset[str]  # the text columns that pyarrow can read as codes
+    gaps: tuple[
+        tuple[int, int], ...
+    ] = ()  # among those rows, where others are skipped, and how many
 
     def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
         if not kinds:
@@ -97,11 +101,16 @@ class ParquetRows(Segment):
             if table.num_rows != self.stop - self.start:
                 raise OSError(_TOO_FEW_ROWS)
             return pa.table(
-                {name: self._converted(name, kind, table[name]) for name, kind in kinds.items()}
+                {
+                    name: converted(self.source, name, kind, table[name])
+                    for name, kind in kinds.items()
+                }
             )
 
     def locate(self, position: int) -> str:
-        return f"{self.source.name}, row {self.first_row + self.start + position + 1:,}"
+        row = self.start + position
+        row += sum(n_skipped for at, n_skipped in self.gaps if at <= row)
+        return f"{self.source.name}, row {self.first_row + row + 1:,}"
 
     def _rows(self, file: pq.ParquetFile, names: list[str]) -> pa.Table:
         if self.batch_rows is None:
@@ -135,35 +144,38 @@ class ParquetRows(Segment):
             columns[name] = column
         return pa.table(columns)
 
-    def _converted(self, name: str, kind: Kind, column: pa.ChunkedArray) -> pa.ChunkedArray:
-        if column.null_count == len(column) and (kind == "date" or column.type != pa.float32()):
-            column = pa.chunked_array([pa.nulls(len(column))])
-        type_ = column.type
-        if kind == "text":
-            if pa.types.is_floating(type_):
-                # pandas stores whole numbers as floats beside a gap: 1.0 must stay the level "1".
-                with contextlib.suppress(pa.ArrowInvalid):
-                    column = pa.chunked_array([pa.array(column.to_numpy(), from_pandas=True)])
-                    column = column.cast(pa.int64())
-            return as_levels(column)
-        if kind == "boolean":
-            return column.cast(pa.bool_())
-        if kind != "number" or type_ in (pa.float64(), pa.float32()):
-            return column
-        if pa.types.is_decimal(type_) and type_.scale:
+
+def converted(
+    source: FileSource, name: str, kind: Kind, column: pa.ChunkedArray
+) -> pa.ChunkedArray:
+    if column.null_count == len(column) and (kind == "date" or column.type != pa.float32()):
+        column = pa.chunked_array([pa.nulls(len(column))])
+    type_ = column.type
+    if kind == "text":
+        if pa.types.is_floating(type_):
+            # pandas stores whole numbers as floats beside a gap: 1.0 must stay the level "1".
             with contextlib.suppress(pa.ArrowInvalid):
-                return column.cast(pa.int64())  # as floats, large codes would merge
-            # Arrow's direct cast can be off in the last digit.
-            return column.cast(pa.string()).cast(pa.float64())
-        if type_ == pa.float16():
-            return column.cast(pa.float32())
-        try:
-            return column.cast(pa.int64())
-        except pa.ArrowInvalid:
-            raise self.source.error(
-                f"column {quoted(name)} has integers above 2**63. If they are identifiers, pass "
-                f"{option('text', quoted(name))}."
-            ) from None
+                column = pa.chunked_array([pa.array(column.to_numpy(), from_pandas=True)])
+                column = column.cast(pa.int64())
+        return as_levels(column)
+    if kind == "boolean":
+        return column.cast(pa.bool_())
+    if kind != "number" or type_ in (pa.float64(), pa.float32()):
+        return column
+    if pa.types.is_decimal(type_) and type_.scale:
+        with contextlib.suppress(pa.ArrowInvalid):
+            return column.cast(pa.int64())  # as floats, large codes would merge
+        # Arrow's direct cast can be off in the last digit.
+        return column.cast(pa.string()).cast(pa.float64())
+    if type_ == pa.float16():
+        return column.cast(pa.float32())
+    try:
+        return column.cast(pa.int64())
+    except pa.ArrowInvalid:
+        raise source.error(
+            f"column {quoted(name)} has integers above 2**63. If they are identifiers, pass "
+            f"{option('text', quoted(name))}."
+        ) from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,6 +185,8 @@ class ParquetFile(FileLayout):
     integers: frozenset[str]
     delta_encoded: frozenset[str]  # text that pyarrow cannot read as codes
     stored: Mapping[str, int]  # each column's bytes in the first row group
+    footer: Footer | None = None
+    skipped: frozenset[int] = frozenset()  # the row groups that the filter rules out
 
     def bytes_to_read(self, names: Iterable[str]) -> float:
         fraction = sum(self.stored.get(name, 0) for name in names) / (
@@ -189,8 +203,10 @@ class ParquetFile(FileLayout):
         segments: list[ParquetRows] = []
         # The same set where possible, so that pickled segments share it.
         strings = self.strings - self.delta_encoded if self.delta_encoded else self.strings
-        first_row = 0
-        for run in grouped(range(len(self.groups)), lambda i: self.groups[i][1] / PIECE_BYTES):
+        starts = [0, *itertools.accumulate(n_rows for n_rows, _ in self.groups)]
+        kept = (i for i in range(len(self.groups)) if i not in self.skipped)
+        for run in grouped(kept, lambda i: self.groups[i][1] / PIECE_BYTES):
+            first_row, gaps = starts[run[0]], _gaps(run, starts) if self.skipped else ()
             n_rows, n_bytes = map(sum, zip(*(self.groups[i] for i in run), strict=True))
             n_parts = min(math.ceil(n_bytes / LARGEST_PART_BYTES), n_rows)
             batch_rows = max(n_rows * _BATCH_BYTES // n_bytes, 1) if n_parts > 1 else None
@@ -198,9 +214,10 @@ class ParquetFile(FileLayout):
             for start, stop in itertools.pairwise(borders):
                 fill = n_bytes / n_parts / PIECE_BYTES
                 segments.append(
-                    ParquetRows(self.source, fill, run, first_row, start, stop, batch_rows, strings)
+                    ParquetRows(
+                        self.source, fill, run, first_row, start, stop, batch_rows, strings, gaps
+                    )
                 )
-            first_row += n_rows
         return segments
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
@@ -225,13 +242,22 @@ class ParquetFile(FileLayout):
         return found | super().unsuitable(names)
 
 
-def inspect_parquet(source: FileSource) -> ParquetFile:
+def _gaps(run: Sequence[int], starts: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    ends = itertools.accumulate(starts[i + 1] - starts[i] for i in run)
+    pairs = zip(ends, itertools.pairwise(run), strict=False)
+    return tuple((end, starts[b] - starts[a + 1]) for end, (a, b) in pairs if b > a + 1)
+
+
+def inspect_parquet(
+    source: FileSource, examine: Callable[[pq.ParquetFile], Footer] | None = None
+) -> ParquetFile:
     with _opened(source, buffer_size=1 << 16, pre_buffer=False) as file:
         schema, metadata = file.schema_arrow, file.metadata
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
         sizes = [(g.num_rows, max(g.total_byte_size, 8 * g.num_rows * len(schema))) for g in groups]
         levels = _category_orders(file, groups)
         empty = _empty_columns(groups)
+        examined = examine(file) if examine else None
     repeats = Counter(schema.names)
     fields = [field for field in schema if repeats[field.name] == 1]
     strings = frozenset(field.name for field in fields if stored_kind(field.type) == "text")
@@ -275,6 +301,7 @@ def inspect_parquet(source: FileSource) -> ParquetFile:
             for c in map(g.column, range(g.num_columns))
         },
         integers=frozenset(field.name for field in fields if pa.types.is_integer(field.type)),
+        footer=examined,
         delta_encoded=_delta_encoded(groups, strings),
         doubts=(f"it has a Polars Enum, and {_LOST_ORDER}",) if b"_PL_ENUM" in unread else (),
     )

@@ -9,15 +9,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
 
+from parerm._checks import whole_number
 from parerm._expression import Expression
-from parerm._files import libsvm
+from parerm._files import libsvm, skipping
 from parerm._files.delimited import inspect_delimited, refuse_unmatched
 from parerm._files.file_source import FileSource
 from parerm._files.layout import FileLayout
 from parerm._files.listing import SUFFIX_FORMATS, LeftOut, Listing, list_files, suffix_of, unpack
-from parerm._files.parquet import inspect_parquet
+from parerm._files.parquet import ParquetFile, inspect_parquet
 from parerm._files.partitions import with_partitions
 from parerm._files.read_options import Options, checked_options, strings
+from parerm._files.snapshot import Request
+from parerm._files.statistics import Footer
 from parerm._files.table import FileTable, SparseTable, merged_schema
 from parerm._text import counted, listed, quoted
 from parerm._warnings import silence, warn
@@ -76,6 +79,7 @@ def read(
     text: str | Iterable[str] | None = None,
     n_features: int | None = None,
     zero_based: bool | None = None,
+    version: int | str | None = None,
 ) -> FileTable:
     """Open Parquet, CSV or LIBSVM files as one lazy table.
 
@@ -86,11 +90,13 @@ def read(
     Parameters
     ----------
     paths : path or list of paths
-        Files, folders, Delta Lake tables, globs or fsspec URLs. Files may be compressed or zipped.
+        Files, folders, globs or fsspec URLs. Files may be compressed or zipped. A Delta Lake table
+        is given by its folder, and an Iceberg table also by a metadata file or a pyiceberg Table.
     columns : list of str, optional
         The columns to offer. By default, all.
     where : str, optional
         Keep the rows on which this condition is true, such as ``"month <= 6 and origin == 'JFK'"``.
+        Partitions, files and row groups that it rules out are not read.
     format : {"csv", "parquet", "libsvm"}, optional
         "csv" stands for any delimited text.
     storage_options : dict, optional
@@ -115,6 +121,9 @@ def read(
         The width of LIBSVM files. By default, the least that holds them.
     zero_based : bool, optional
         Whether LIBSVM indices count from 0. By default, only if some file uses that index.
+    version : int or str, optional
+        A Delta Lake table's version, or an Iceberg table's snapshot id, tag or branch. By default,
+        the latest.
 
     Returns
     -------
@@ -146,15 +155,62 @@ def read_like(
     if chosen == ():
         raise ValueError("columns is empty. Name some columns, or leave it out for all of them.")
     condition = None if where is None else Expression(where, "where")
-    listing = list_files(_as_paths(arguments["paths"]), arguments.get("storage_options"))
-    files, left_out = _find_files(listing, format)
-    options.refuse_unused({file.format for file in files})
+    request = Request(_version(arguments.get("version")), condition.columns if condition else ())
+    listing = list_files(_as_paths(arguments["paths"]), arguments.get("storage_options"), request)
+    if request.version is not None and not listing.snapshots:
+        raise ValueError(
+            "version (--table-version) applies only to the folder of a Delta Lake or Iceberg "
+            "table. Leave it out."
+        )
+    like = options.like(na_values, earlier)
+    listing, files, left_out, layouts = _opened(listing, format, condition, options, like, set())
     passed_over = listed(file.name for file in left_out)
     notes = [f"Left out as empty or not data: {passed_over}."] if left_out else []
     _warn_of_listing(listing, left_out)
-    if any(file.format == "libsvm" for file in files):
+    if not layouts:
         return _sparse_table(files, chosen, condition, options, notes)
-    return _table(listing, files, chosen, condition, notes, options.like(na_values, earlier))
+    return _table(listing, files, layouts, chosen, condition, notes, like)
+
+
+def _version(given: Any) -> int | str | None:
+    if isinstance(given, str):
+        return int(given) if given.isdecimal() else given
+    return None if given is None else whole_number("version", given, 0)
+
+
+def _opened(
+    whole: Listing,
+    format: str | None,
+    condition: Expression | None,
+    given: Options,
+    options: Options,
+    doubted: set[str],
+) -> tuple[Listing, list["_File"], list[LeftOut], list[FileLayout]]:
+    """The files that may have rows to give, and unless they are LIBSVM their layouts."""
+    listing = whole
+    if condition is not None:
+        listing = skipping.before_opening(whole, condition, options.text, doubted)
+    try:
+        for source in listing.sources if listing.refusals else ():
+            if source.path in listing.refusals:
+                raise ValueError(listing.refusals[source.path])
+        files, left_out = _find_files(listing, format)
+    except ValueError as error:
+        if listing.sources[0].keeps != "none" or condition is None:
+            raise
+        raise ValueError(
+            f"The data has no rows, since {quoted(condition.text)} rules out every file."
+        ) from error
+    unopened = (SUFFIX_FORMATS.get(suffix_of(source.path), "csv") for source in listing.skipped)
+    given.refuse_unused({*(file.format for file in files), *unopened})
+    is_sparse = any(file.format == "libsvm" for file in files)
+    layouts = [] if is_sparse else _layouts(files, options, listing)
+    is_judged = bool(listing.skipped) or any(source.keeps != "some" for source in listing.sources)
+    if condition is not None and is_judged:
+        found = skipping.contradicted(layouts, listing, condition, options.text)
+        if more := (set(condition.columns) if is_sparse else found) - doubted:
+            return _opened(whole, format, condition, given, options, doubted | more)
+    return listing, files, left_out, layouts
 
 
 def _reopened(
@@ -166,39 +222,51 @@ def _reopened(
 ) -> FileTable:
     files = _for_each(lambda pair: _identified(*pair), formats)
     with silence():  # the first opening has warned
-        return _table(listing, files, chosen, condition, [], options)
+        layouts = _layouts(files, options, listing)
+        return _table(listing, files, layouts, chosen, condition, [], options)
 
 
 def _table(
     listing: Listing,
     files: list["_File"],
+    layouts: list[FileLayout],
     chosen: tuple[str, ...] | None,
     condition: Expression | None,
     notes: list[str],
     options: Options,
 ) -> FileTable:
-    layouts, outer = with_partitions(_layouts(files, options), listing)
-    refuse_unmatched(layouts, condition.texts if condition else (), search=True)
+    layouts, outer = with_partitions(layouts, listing)
+    paths = tuple(source.path for source in (*(f.source for f in layouts), *listing.skipped))
+    schema, skipped = merged_schema(layouts, options.text), list(listing.skipped)
+    if condition is not None:
+        layouts = skipping.by_footers(layouts, condition, schema)
+        notes = skipping.describe(layouts, skipped) + notes
+        skipped += [layout.source for layout in layouts if layout.source.keeps == "none"]
+        layouts, schema = skipping.without_conflicts(layouts, schema)
+        # A folder's name is Unicode, whatever the encoding of its files.
+        keys = {key for layout in layouts for key in layout.source.partition}
+        is_of_cells = not keys.issuperset(condition.columns)
+        refuse_unmatched(layouts, condition.texts if is_of_cells else (), search=True)
     refuse_unmatched(layouts, options.na_values, search=False)
     has_text = any(file.format == "csv" for file in files)
     formats = [(file.source, file.format) for file in files]
-    schema = merged_schema(layouts, options.text)
     used = set(chosen or schema.kinds)
     needed = used.union(condition.columns if condition else ())
     _warn_of_guesses(layouts, {name: why for name, why in schema.doubts.items() if name in needed})
     notes = _detection_notes(layouts, used - set(options.text)) + notes
     return FileTable(
         notes=tuple(notes),
-        n_bytes=sum(layout.n_bytes for layout in layouts),
-        _paths=tuple(layout.source.path for layout in layouts),
+        n_bytes=sum(layout.n_bytes for layout in layouts if layout.source.keeps != "none"),
+        _paths=paths,
         _chosen=chosen,
         _where=condition,
         _files=tuple(layouts),
         _stored_schema=schema,
         _options=options if has_text else None,
         _reopen=partial(_reopened, listing, formats, chosen, condition) if has_text else None,
-        _is_delta=bool(listing.snapshots),
+        _table_format=next((snapshot.format for snapshot in listing.snapshots.values()), None),
         _outer=outer.difference(options.text),
+        _skipped=tuple(skipped),
     )
 
 
@@ -233,6 +301,7 @@ def _as_paths(paths: Any) -> list[str]:
     is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
     is_table_or_stream = hasattr(paths, "columns") or hasattr(paths, "read")
     items = list(paths) if is_many and not is_table_or_stream else [paths]
+    items = [getattr(item, "metadata_location", item) for item in items]  # of a pyiceberg Table
     for item in items:
         if not isinstance(item, str | os.PathLike):
             raise TypeError(f"read takes a path or a list of paths, not {type(item).__name__}.")
@@ -275,12 +344,22 @@ def _identified(source: FileSource, format: str | None) -> _File:
     return _File(source, format or ("libsvm" if libsvm.looks_like_libsvm(start) else "csv"), start)
 
 
-def _layouts(files: list[_File], options: Options) -> list[FileLayout]:
+def _inspect_stored(listing: Listing, source: FileSource) -> ParquetFile:
+    """With as much of the footer as a filter or an Iceberg table needs."""
+    names, snapshot = listing.request.bounded, listing.snapshots.get(source.path)
+    if snapshot is None or snapshot.field_ids is None:
+        return inspect_parquet(source, partial(Footer.of, names=names, ids=()) if names else None)
+    ids = {snapshot.field_ids[name] for name in names if name in snapshot.field_ids}
+    return inspect_parquet(source, partial(Footer.of, names=names, ids=ids))
+
+
+def _layouts(files: list[_File], options: Options, listing: Listing) -> list[FileLayout]:
     texts = [file for file in files if file.format == "csv"]
     delimited: Iterator[FileLayout] = iter(
         inspect_delimited([f.source for f in texts], [f.start for f in texts], options)
     )
-    stored = _for_each(inspect_parquet, [f.source for f in files if f.format == "parquet"])
+    inspect = partial(_inspect_stored, listing)
+    stored = _for_each(inspect, [f.source for f in files if f.format == "parquet"])
     for i, file in enumerate(stored):
         if i and file.columns == (last := stored[i - 1]).columns:  # one copy keeps the table small
             stored[i] = replace(file, columns=last.columns, strings=last.strings)

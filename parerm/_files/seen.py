@@ -23,7 +23,7 @@ class SeenFile:
     Attributes
     ----------
     place, stamp : digests of its path, and of its size and version
-    where : the filter that chose its rows
+    where : the filter that chose its rows, or None if they were all taken
     n_witnesses : how many of the model's witnesses are from it, as judged by its size
     """
 
@@ -38,6 +38,7 @@ class SeenFile:
     def of(cls, source: FileSource, where: str | None, n_witnesses: float = 0.0) -> "SeenFile":
         place = digest(place_of(source.filesystem, source.path), source.member)
         stamp = digest(source.size, source.version)
+        where = None if source.keeps == "all" else where
         return cls(place, stamp, source.content, source.found_in, where, n_witnesses)
 
     @property
@@ -71,8 +72,12 @@ def copies_among(sources: Sequence[FileSource]) -> str | None:
 
 
 def recognise(
-    sources: Sequence[FileSource], where: str | None, seen: Sequence[SeenFile]
+    sources: Sequence[FileSource],
+    where: str | None,
+    seen: Sequence[SeenFile],
+    skipped: Sequence[FileSource],
 ) -> Recognised:
+    """``skipped`` are the files that the filter rules out. They are not gone, but give no rows."""
     by_place, by_content = defaultdict(list), defaultdict(list)
     for file in seen:
         by_place[file.place].append(file)
@@ -83,7 +88,7 @@ def recognise(
         same = [old for old in earlier if old.identity == file.identity or old.stamp == file.stamp]
         copies = by_content[file.content] if file.content else []
         filters = tuple(old.where for old in same or copies)
-        if where is not None and {*filters} == {SECRET_FILTER}:
+        if file.where is not None and {*filters} == {SECRET_FILTER}:
             found.shared.append(source.name)
         elif SECRET_FILTER in filters or (copies and not same):
             raise ValueError(
@@ -98,7 +103,7 @@ def recognise(
                 doubt = f"The model has rows from {listed([source.name])}, which changed since"
                 found.doubts[doubt] = earlier[-1].n_witnesses
     searched = {scope for source in new for scope in source.searched}
-    places = {file.place for file in given.values()}
+    places = {file.place for file in (*given.values(), *(SeenFile.of(s, where) for s in skipped))}
     if gone := [f for f in seen if f.place not in places and searched.intersection(f.found_in)]:
         doubt = (
             f"The paths no longer hold {counted(len({f.place for f in gone}), 'file')} that the "

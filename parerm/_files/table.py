@@ -23,7 +23,7 @@ from parerm._text import counted, listed, quoted, unknown_column
 # Numbers come first, so that words in a few files are an error and never make a factor.
 _PRECEDENCE: tuple[Kind, ...] = ("number", "boolean", "text", "date", "other")
 
-_UTC = {"UTC", "Etc/UTC", "+00:00"}
+UTC_NAMES = {"UTC", "Etc/UTC", "+00:00"}
 _UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|\.\.\.1")
 
 
@@ -87,7 +87,7 @@ def _note_other_clocks(schema: TableSchema, name: str, views: list[tuple[str, Co
     zones = {column.zone: file for file, column in views}
     if len(zones) > 1:
         schema.in_utc.add(name)
-    if None in zones and (zone := min(filter(None, zones.keys() - _UTC), default=None)):
+    if None in zones and (zone := min(filter(None, zones.keys() - UTC_NAMES), default=None)):
         schema.doubts[name] = (
             f"Column {quoted(name)} has the time zone {zone} in {zones[zone]}. In {zones[None]} it "
             "has none, and is taken as UTC. If those are local times, save them with their zone."
@@ -157,7 +157,8 @@ class FileTable:
     _options: Options | None = None  # None if no file is delimited text
     _reopen: Callable[[Options], FileTable] | None = None
     zero_based: bool | None = None
-    _is_delta: bool = False
+    _table_format: str | None = None  # such as Delta Lake
+    _skipped: tuple[FileSource, ...] = ()  # by the filter. Some may be among the files too.
     _outer: frozenset[str] = frozenset()  # keys of folders above the paths: columns if asked for
     # By file, the filters whose rows a model already has. A filter of None has kept them all.
     _taken: Mapping[FileSource, tuple[str | None, ...]] = field(default_factory=dict)
@@ -203,7 +204,7 @@ class FileTable:
         """Of these columns, those that look like dates, identifiers or an index, and why."""
         found = {}
         if self._files:
-            largest = max(self._files, key=lambda file: file.n_bytes)
+            largest = max(self._files, key=lambda f: (f.source.keeps != "none", f.n_bytes))
             found = largest.unsuitable([name for name in columns if name in largest.columns])
         for name in columns:
             if name not in self.kinds:
@@ -229,7 +230,16 @@ class FileTable:
             self._check(filtered := where.columns if where else (), self._schema.kinds, "where")
             kinds = {name: self._schema.kinds[name] for name in (*names, *filtered)}
             runs = grouped(segments, lambda segment: segment.fill)
-            pieces += [Piece(run, names, kinds, where, in_utc) for run in runs]
+            if earlier or where is None:
+                pieces += [Piece(run, names, kinds, where, in_utc) for run in runs]
+                continue
+            own = {name: kinds[name] for name in names}
+            pieces += [
+                Piece(run, names, own, None, in_utc)
+                if all(segment.source.keeps == "all" for segment in run)
+                else Piece(run, names, kinds, where, in_utc)
+                for run in runs
+            ]
         return pieces
 
     @property
@@ -239,7 +249,8 @@ class FileTable:
         return [source for source in sources if None not in self._taken.get(source, ())]
 
     def _segments(self) -> Sequence[Segment]:
-        return [segment for file in self._files for segment in file.segments()]
+        live = (file for file in self._files if file.source.keeps != "none")
+        return [segment for file in live for segment in file.segments()]
 
     @property
     def _read_options(self) -> dict[str, Any]:

@@ -105,9 +105,9 @@ def files_read(source: Source, witnesses: bytes = b"") -> tuple[SeenFile, ...]:
 
 def without_files(source: Source, seen: Sequence[SeenFile]) -> tuple[Source | None, Recognised]:
     """Without the rows that a model has from these files, or None if it has them all."""
-    known = recognise(*_files_and_filter(source), seen)
     if not isinstance(source.table, FileInput):
-        return source, known
+        return source, Recognised()
+    known = recognise(*_files_and_filter(source), seen, source.table.files._skipped)
     rest = replace(source.table.files, _taken=known.taken)
     if known.taken and not rest._sources:
         return None, known
