@@ -259,5 +259,12 @@ read_options = group(
     click.option(
         "--storage-options", metavar="JSON", callback=_as_object, help="Passed to fsspec."
     ),
+    click.option(
+        "--table-version",
+        "--version",
+        "version",
+        metavar="VERSION",
+        help="Of a Delta table, or an Iceberg table's snapshot id, tag or branch [the latest].",
+    ),
     click.option("--n-features", type=int, metavar="N", help="The width of LIBSVM files."),
 )
