@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from parerm import bounds, losses
     from parerm._estimators.glm import GLM, GLMCV, LinearRegression, Ridge
     from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
+    from parerm._estimators.many_models import fit_many
     from parerm._estimators.presenting import model_table, plot_intervals
     from parerm._estimators.restore import combine, load
     from parerm._files import read
@@ -38,6 +39,7 @@ __all__ = [
     "combine",
     "compare",
     "coverage",
+    "fit_many",
     "load",
     "losses",
     "model_table",
@@ -54,6 +56,7 @@ _HOMES = {
     "LogisticRegression": "_estimators.logistic",
     "LogisticRegressionCV": "_estimators.logistic",
     "Ridge": "_estimators.glm",
+    "fit_many": "_estimators.many_models",
     "load": "_estimators.restore",
     "model_table": "_estimators.presenting",
     "plot_intervals": "_estimators.presenting",

@@ -33,10 +33,13 @@ _NOT_FOR_SHARES = (
 @click.command(cls=options.Command)
 @options.files_argument
 @options.column_options
+@click.option(
+    "--by", metavar="A,B", multiple=True, help="Fit a model for each group of these columns."
+)
 @options.model_options()
 @options.cluster_options
 @options.table_options
-@click.option("--output", metavar="MODEL.json", help="Save the model.")
+@click.option("--output", "--save", "output", metavar="MODEL.json", help="Save the model.")
 @click.option(
     "--start",
     "warm_start",
@@ -47,27 +50,41 @@ _NOT_FOR_SHARES = (
 def fit(files: tuple[str, ...], **flags: Any) -> None:
     """Fit a generalised linear model to Parquet, CSV or LIBSVM files.
 
-    Exits with 1 if the fit did not converge, and with 2 on bad input.
+    With --target A,B or --by, it fits a model for each target and group, which share their reads.
+
+    Exits with 1 if a fit did not converge or a group failed, and with 2 on bad input.
 
     \b
     Example:
       parerm fit flights.parquet --target late --family binomial --features distance,carrier
     """
-    from parerm._cli.job import build_call, build_estimator, refuse_overwriting
-    from parerm._estimators.for_commands import fit_call, start_from
-    from parerm._estimators.restore import load
+    from parerm._cli.job import build_call, build_estimator, refuse_overwriting, split_columns
+    from parerm._estimators import many_models
+    from parerm._estimators.for_commands import are_all_fitted, fit_call, start_from
+    from parerm._estimators.restore import load_one
 
     with session(flags["workers"], flags["scheduler"]):
         start = flags.pop("warm_start")
-        model = build_estimator({**flags, "progress": wants_progress(flags["progress"])})
+        model: Any = build_estimator({**flags, "progress": wants_progress(flags["progress"])})
         if start is not None:
-            start_from(model, load(start))
+            start_from(model, load_one(start))
         call, output = build_call(model, files, flags), flags["output"]
         refuse_overwriting(output, call.X)
         check_writable(output)
-        fit_call(model, call)
+        if isinstance(call.arguments["y"], list) or flags["by"]:
+            if start is not None:
+                raise ValueError(
+                    "--start is for one model, so leave it out with --by or several targets."
+                )
+            model = many_models.fit_call(
+                model, call, None, split_columns(call.X, flags["by"]) or None
+            )
+            is_done = are_all_fitted(model)
+        else:
+            fit_call(model, call)
+            is_done = model.report_.converged
         _save_and_print(model, output, flags)
-    if not model.report_.converged:
+    if not is_done:
         raise click.exceptions.Exit(1)
 
 
@@ -133,7 +150,7 @@ def share(files: tuple[str, ...], **flags: Any) -> None:
     """
     from parerm._cli import job
     from parerm._estimators.for_commands import share_and_write
-    from parerm._estimators.restore import load
+    from parerm._estimators.restore import load_one
 
     with session(flags["workers"], flags["scheduler"]):
         flags["progress"] = wants_progress(flags["progress"])
@@ -141,7 +158,7 @@ def share(files: tuple[str, ...], **flags: Any) -> None:
             at, estimator = None, job.build_estimator(flags)
             call = job.build_call(estimator, files, flags)
         else:
-            at = estimator = load(flags["at"])
+            at = estimator = load_one(flags["at"])
             job.refuse_other_model(at, flags)
             call = job.call_for_saved(at, files, flags)
             at.set_params(**_own_parameters(flags))
@@ -219,12 +236,12 @@ def update(model: str, files: tuple[str, ...], **flags: Any) -> None:
     """
     from parerm._cli.job import call_for_saved, refuse_overwriting
     from parerm._estimators.for_commands import add_call
-    from parerm._estimators.restore import load
+    from parerm._estimators.restore import load_one
     from parerm._fitting.new_files import RepeatWarning
     from parerm._pooling.repeats import AnotherPassWarning
 
     with session(flags["workers"], flags["scheduler"]):
-        estimator, output = load(model), flags["output"] or model
+        estimator, output = load_one(model), flags["output"] or model
         before = estimator.report_.n_rows
         call, flags["progress"] = (
             call_for_saved(estimator, files, flags),

@@ -16,7 +16,7 @@ from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.for_commands import predictor_of, schema_of, settings_of
 from parerm._estimators.glm import GLM, GLMCV, FamilyModel
 from parerm._estimators.parameters import choose_loss
-from parerm._estimators.restore import load
+from parerm._estimators.restore import load_one
 from parerm._files import FileTable, read
 from parerm._files.libsvm import LABEL
 from parerm._files.reader import read_like
@@ -72,7 +72,13 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
         flags = {**flags, "target": (target := LABEL)}
     arguments = {role: flags[flag] for role, flag in _COLUMN_FLAGS.items()}
     named = {f"--{f}": [flags[f]] for f in _COLUMN_FLAGS.values() if flags[f] is not None}
-    clusters = _cluster_columns(table, flags["clusters"])
+    if "by" in flags:  # the command can fit many models
+        if flags["target"] is not None:
+            named["--target"] = split_columns(table, [flags["target"]])
+        if len(named.get("--target", ())) > 1:
+            arguments["y"] = named["--target"]
+        named["--by"] = split_columns(table, flags["by"])
+    clusters = split_columns(table, flags["clusters"])
     arguments["clusters"] = clusters[0] if len(clusters) == 1 else clusters or None
     named["--clusters"] = [c for way in clusters for c in crossed_columns(way, table.columns)]
     absorbed = resolve(settings.absorb, table.columns)
@@ -82,11 +88,12 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
             if column not in table.columns:
                 raise unknown_column(column, table.columns, flag)
     family = family_of(settings.loss)
-    if table.kinds.get(target) == "text" and not family.takes_labels:
-        raise ValueError(
-            f"The target {quoted(target)} holds text. For labels, pass --family binomial "
-            "or multinomial."
-        )
+    for name in named.get("--target", [target]):
+        if table.kinds.get(name) == "text" and not family.takes_labels:
+            raise ValueError(
+                f"The target {quoted(name)} holds text. For labels, pass --family binomial "
+                "or multinomial."
+            )
     features = _features(table, named, flags) if formula is None else None
     call = Call(table, arguments, features)
     named |= {"--clusters": clusters, "--absorb": list(map(name_of, absorbed))}
@@ -94,7 +101,7 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
     return call
 
 
-def _cluster_columns(table: FileTable, values: Sequence[str]) -> list[str]:
+def split_columns(table: Any, values: Sequence[str]) -> list[str]:
     """Commas separate columns, unless they are part of a column's name."""
     parts = ([v] if v in table.columns else map(str.strip, v.split(",")) for v in values)
     return list(chain(*parts))
@@ -112,8 +119,8 @@ def _features(
             if name not in columns:
                 raise unknown_column(name, table.columns, flag)
     if features is not None:
-        if flags["target"] in features:
-            raise ValueError(f"The target {quoted(flags['target'])} cannot be a feature too.")
+        for name in (name for name in named.get("--target", ()) if name in features):
+            raise ValueError(f"The target {quoted(name)} cannot be a feature too.")
         return tuple(dict.fromkeys(features))
     taken = {*chain(*named.values()), *(exclude or ())}
     defaults = tuple(name for name in table._candidates if name not in taken)
@@ -123,7 +130,10 @@ def _features(
 
 
 def _describe_roles(estimator: FamilyModel, call: Call, named: Mapping[str, list[str]]) -> None:
-    source, _ = open_source(settings_of(estimator), call)
+    first, *others = named.get("--target", [None])
+    spare = {f"by {k}": name for k, name in enumerate([*others, *named.get("--by", ())])}
+    arguments = {**call.arguments, **spare, "y": first}
+    source, _ = open_source(settings_of(estimator), replace(call, arguments=arguments))
     features, factors, plan = source.roles.features, source.roles.factors, source.roles.formula
     used = set(source.column_names)
     roles = {flag.removeprefix("--").capitalize(): columns for flag, columns in named.items()}
@@ -207,7 +217,7 @@ def refuse_other_model(at: ShardedEstimator, flags: Mapping[str, Any]) -> None:
 
 
 def load_model(path: str) -> ShardedEstimator:
-    model: ShardedEstimator = load(path)
+    model: ShardedEstimator = load_one(path)
     if not model.report_.converged:
         note("Warning: this model's fit did not converge.")
     return model

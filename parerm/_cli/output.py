@@ -14,6 +14,8 @@ import pandas as pd
 from parerm._cli.options import is_given
 from parerm._cli.session import note
 from parerm._estimators.base import ShardedEstimator
+from parerm._estimators.for_commands import as_many, failure_lines
+from parerm._estimators.many_models import ManyModels
 from parerm._estimators.presenting import model_table
 from parerm._files import FileTable
 from parerm._files.libsvm import LABEL
@@ -66,14 +68,30 @@ def print_csv(frame: pd.DataFrame) -> None:
     click.echo("\n".join(",".join(map(as_cell, row)) for row in rows))
 
 
-def print_model(model: ShardedEstimator, flags: Mapping[str, Any]) -> None:
+def print_model(model: Any, flags: Mapping[str, Any]) -> None:
     asked = {name: flags[name] for name in ("level", "exponentiate", "of")}
-    if flags["output_format"] == "table":
+    if (many := as_many(model)) is not None:
+        _print_many(many, flags["output_format"], asked)
+    elif flags["output_format"] == "table":
         click.echo(model.summary(**asked))
     elif flags["output_format"] == "csv":
         print_csv(model.coef_table(**asked).reset_index())
     else:
         print_json(_document(model, model.coef_table(**asked).reset_index()))
+
+
+def _print_many(models: ManyModels, output_format: str, asked: Mapping[str, Any]) -> None:
+    if output_format == "json":
+        each = [
+            {"key": key, **_document(model, model.coef_table(**asked).reset_index())}
+            for key, model in models.items()
+        ]
+        failures = [{"key": key, "reason": reason} for key, reason in models.failures.items()]
+        print_json({"models": each, "failures": failures})
+        return
+    print_table(models.coef_table(**asked), output_format)
+    for line in failure_lines(models):
+        note(line)
 
 
 def print_models(models: Mapping[str, ShardedEstimator], flags: Mapping[str, Any]) -> None:

@@ -37,7 +37,7 @@ def summary(models: tuple[str, ...], **flags: Any) -> None:
     """
     from parerm._cli.output import check_plot, print_model, print_models, wrote_figure
     from parerm._estimators.presenting import plot_intervals
-    from parerm._estimators.restore import load
+    from parerm._estimators.restore import load, load_one
 
     with session():
         check_plot(plot := flags["plot"])
@@ -45,7 +45,8 @@ def summary(models: tuple[str, ...], **flags: Any) -> None:
         if flags["of"] == "penalised" and (plot is not None or not is_plain):
             raise click.UsageError("--of penalised is for one model's table, without --plot.")
         stems = Counter(Path(path).stem for path in set(models))
-        named = {Path(p).stem if stems[Path(p).stem] == 1 else p: load(p) for p in models}
+        opened = load if is_plain and plot is None else load_one
+        named = {Path(p).stem if stems[Path(p).stem] == 1 else p: opened(p) for p in models}
         if is_plain:
             print_model(next(iter(named.values())), flags)
         else:

@@ -27,12 +27,14 @@ from parerm.losses._family import family_of
 
 # With this many units for each term, adjusting them would change its error by under 0.3%.
 AMPLE = 500
-_AMPLE_A_COORDINATE = 100
+AMPLE_A_COORDINATE = 100
 # If the residuals cannot show more of an estimate's variance than this, it gets no error.
 MOST_UNSEEN = 0.1
 _MOST_UNSEEN_COLUMNS = 8
 # Multiplications for exact degrees of freedom. Terms beyond that keep a lower bound.
-_MOST_PRODUCTS = 2e8
+MOST_PRODUCTS = 2e8
+# The share of a variance's own variance from which a bound on it will not do.
+LOOSE_BOUND = 0.03
 _MOST_ORTHOGONALISED = 1000
 
 
@@ -124,7 +126,7 @@ def _may_be_ample(influence: Influence, n_units: float) -> bool:
     moments = influence.objective.moments
     shares = moments.terms.mean[indicators(moments)]
     has_rare_level = (shares * moments.targets.n_observations < 0.9 * AMPLE).any()
-    fewest = max(AMPLE, _AMPLE_A_COORDINATE * influence.directions.shape[1])
+    fewest = max(AMPLE, AMPLE_A_COORDINATE * influence.directions.shape[1])
     return bool(n_units >= fewest and not has_rare_level)
 
 
@@ -382,8 +384,8 @@ def _satterthwaite(batches: list[_Units], contrasts: Array) -> Array:
         bound += _across_bound(units, shown)
     size, n_pairs = len(contrasts), sum(units.leverages.size for units in batches)
     ratios = np.divide(bound, squares, np.zeros(len(bound)), where=squares > 0)
-    for j in np.argsort(-ratios)[: int(_MOST_PRODUCTS / (n_pairs * size**2))]:
-        if ratios[j] > 0.03:
+    for j in np.argsort(-ratios)[: int(MOST_PRODUCTS / (n_pairs * size**2))]:
+        if ratios[j] > LOOSE_BOUND:
             bound[j] = min(bound[j], _across_units(batches, contrasts[:, [j]]))
     return np.asarray(np.divide(trace**2, squares + bound, np.ones(len(trace)), where=squares > 0))
 
@@ -426,7 +428,7 @@ def _covariations(batches: list[_Units], contrasts: Array) -> tuple[Array, Array
         trace += units.counts @ own
         across += _across_bound(units, squares)
         products = _gram(own, units.counts)
-        if columns.shape[1] == 1 or len(own) * total.size > _MOST_PRODUCTS:  # then a bound
+        if columns.shape[1] == 1 or len(own) * total.size > MOST_PRODUCTS:  # then a bound
             total += 2.0 * products
         else:
             total += products + np.tensordot(units.counts, np.square(columns.mT @ columns), 1)

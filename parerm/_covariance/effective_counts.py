@@ -29,9 +29,9 @@ _BLOCK_CELLS = 100_000
 _FEWEST_DIRECTIONS = 32
 # A third of a sample goes by the rows' norms, so every row of a level with 20 is drawn.
 _ROWS_PER_TERM = 60
-_FEWEST_ROWS = 6000
+FEWEST_ROWS = 6000
 # Up to this many cells, all rows take no longer than drawing some would.
-_FEW_CELLS = 500_000
+FEW_CELLS = 500_000
 # On fewer rows or clusters than this, a 5% test rejects a true hypothesis 15% of the time or more.
 FEWEST_EFFECTIVE = 6
 
@@ -323,8 +323,8 @@ def _partial_leverages(
 
 def _draw(problem: Problem, sample: Shard | None) -> Draw | None:
     objective, n_rows = problem.objective, problem.n_rows if sample is None else len(sample)
-    size = max(_ROWS_PER_TERM * len(objective.model.centre), _FEWEST_ROWS)
-    if n_rows <= max(2 * size, _FEW_CELLS / len(objective.free)):
+    size = max(_ROWS_PER_TERM * len(objective.model.centre), FEWEST_ROWS)
+    if n_rows <= max(2 * size, FEW_CELLS / len(objective.free)):
         return None
     # The dense columns' norms would cost a sweep, which only a rare dummy among them needs.
     dense_norms = (

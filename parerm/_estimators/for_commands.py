@@ -5,8 +5,10 @@ from typing import IO, Any
 
 from parerm._data.schema import Schema
 from parerm._estimators.base import ShardedEstimator
+from parerm._estimators.many_models import ManyModels
 from parerm._fitting.opening import Call
 from parerm._fitting.settings import Settings
+from parerm._many.members import Attempt
 from parerm._pooling.site_sums import Share
 from parerm._postfit.prediction import Predictor
 from parerm._results.caveats import is_meat_moved
@@ -24,6 +26,23 @@ def schema_of(estimator: ShardedEstimator) -> Schema:
 def fit_call(estimator: ShardedEstimator, call: Call) -> None:
     """Fit with the roles that only flags can give."""
     estimator._fit(call)
+
+
+def as_many(model: Any) -> ManyModels | None:
+    """The models of ``fit_many``, or of a fit to a 2-D y. None for a single one."""
+    if isinstance(model, ManyModels):
+        return model
+    return model._models if len(getattr(model, "_each", ())) > 1 else None
+
+
+def are_all_fitted(models: Any) -> bool:
+    """Those that were solved in stacks have all converged."""
+    attempts = (own for own in models._found.values() if isinstance(own, Attempt))
+    return not models.failures and all(own.model.report_.converged for own in attempts)
+
+
+def failure_lines(models: ManyModels) -> list[str]:
+    return [f"No model for {models._keys.name(p)}: {why}" for p, why in models._reasons.items()]
 
 
 def add_call(estimator: ShardedEstimator, call: Call, passing: Mapping[str, Any]) -> None:

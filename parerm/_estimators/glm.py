@@ -18,6 +18,7 @@ from parerm._estimators.parameters import (
     RidgeParameters,
     choose_loss,
 )
+from parerm._estimators.several_targets import SeveralTargets
 from parerm._fitting.cross_validation import (
     checked_alphas,
     coefficient_path,
@@ -54,9 +55,43 @@ class Regressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         return score(self._predictor, X, y, sample_weight, offset, exposure).r_squared
 
 
+class LeastSquares(SeveralTargets, Regressor):
+    def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Any:
+        """The predicted mean of each row, of shape (n_rows,): a Dask array if X is lazy.
+
+        After a fit to a 2-D ``y`` it has a column for each target.
+        A table's columns are found by name. An offset column that the fit was given by name is used
+        again; any other must be passed.
+        """
+        if not hasattr(self, "_each") or self._is_raveled:
+            return super().predict(X, offset=offset, exposure=exposure)
+        router = self._models._router("predict")
+        return router.predict(X, None, {"offset": offset, "exposure": exposure})
+
+    def score(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> float:
+        """The coefficient of determination, R squared. Of several targets, the mean of theirs."""
+        if not hasattr(self, "_each"):
+            return super().score(X, y, sample_weight, offset=offset, exposure=exposure)
+        pairs = zip(self.estimators_, self._own_targets(Call.of(X, y)), strict=True)
+        scores = [
+            m.score(X, own, sample_weight, offset=offset, exposure=exposure) for m, own in pairs
+        ]
+        return float(np.mean(scores))
+
+
 @public_estimator
-class LinearRegression(BorrowedByLinear, Regressor):
+class LinearRegression(BorrowedByLinear, LeastSquares):
     """Least squares. Collinear columns are dropped as R's ``lm`` drops them.
+
+    ``y`` may have a column for each of several targets. ``coef_`` then has a row for each.
 
     Parameters
     ----------
@@ -75,8 +110,10 @@ class LinearRegression(BorrowedByLinear, Regressor):
 
 
 @public_estimator
-class Ridge(BorrowedByRidge, RidgeParameters, Regressor):
-    """Least squares with an L2 penalty: scikit-learn's objective, for one target.
+class Ridge(BorrowedByRidge, RidgeParameters, LeastSquares):
+    """Least squares with an L2 penalty: scikit-learn's objective.
+
+    ``y`` may have a column for each of several targets. ``coef_`` then has a row for each.
 
     Parameters
     ----------
@@ -89,6 +126,8 @@ class Ridge(BorrowedByRidge, RidgeParameters, Regressor):
     >>> Ridge(alpha=25.0).fit(X, y).coef_.round(2)
     array([0.95])
     """
+
+    _ravels_one = True
 
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         return Gaussian(), Strength(checked["alpha"], on_sum=True)

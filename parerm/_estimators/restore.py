@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable
 from typing import Any
 
 from parerm._estimators.glm import GLM, GLMCV, LinearRegression, Ridge
 from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
+from parerm._estimators.many_models import ManyModels
+from parerm._estimators.several_targets import SeveralTargets
 from parerm._fitting.refusals import check_features_agree
+from parerm._many.members import Attempt
+from parerm._many.naming import Keys
 from parerm._pooling.combining import Site, combined
 from parerm._pooling.site_sums import Share
+from parerm._results.fitted import Fitted
 from parerm._storage import records
-from parerm._storage.file import opened, opened_share
+from parerm._storage.file import SavedModel, opened, opened_any, opened_share
 from parerm._storage.records import DamageError, require
 from parerm._text import listed, printable
 from parerm.losses import Loss
@@ -35,7 +41,8 @@ def load(path: str | os.PathLike[str], family: Loss | None = None) -> Any:
     Returns
     -------
     estimator
-        Fitted, of the class that was saved, and with the same predictions to the last bit.
+        Fitted, of the class that was saved, and with the same predictions to the last bit. The
+        models of ``fit_many`` come back as the same mapping.
 
     Examples
     --------
@@ -50,12 +57,31 @@ def load(path: str | os.PathLike[str], family: Loss | None = None) -> Any:
     """
     if family is not None and not isinstance(family, Loss):
         raise TypeError(f"family must be an instance of your own Loss, not {family!r}.")
-    with opened(path, family) as (saved, fitted):
-        estimator, name = restored(saved), saved.class_name
-        chose = (fitted.selection is not None, fitted.search is not None)
-        is_fitted_by = chose == (name == "GLMCV", name == "LogisticRegressionCV")
-        require(is_fitted_by, "estimator.class", "the one that was fitted")
-        return estimator._set_fitted(fitted, saved.n_iter)
+    with opened_any(path, family) as saved:
+        if isinstance(saved, SavedModel):
+            return _fitted(*saved)
+        models = {place: _fitted(*own) for place, own in sorted(saved.models.items())}
+        if saved.is_joint:
+            first = copy.copy(models[0, 0])
+            require(isinstance(first, SeveralTargets), "estimator.class", "one of least squares")
+            return first._set_each(saved.targets, list(models.values()))
+        found: Any = {place: Attempt(failure=reason) for place, reason in saved.failures.items()}
+        found |= {place: Attempt(model) for place, model in models.items()}
+        return ManyModels(Keys(saved.targets, saved.by, saved.labels), found, None)
+
+
+def load_one(path: str | os.PathLike[str]) -> Any:
+    """For what cannot be done with many models."""
+    with opened(path, None) as saved:
+        return _fitted(*saved)
+
+
+def _fitted(saved: records.Estimator, fitted: Fitted) -> Any:
+    estimator, name = restored(saved), saved.class_name
+    chose = (fitted.selection is not None, fitted.search is not None)
+    is_fitted_by = chose == (name == "GLMCV", name == "LogisticRegressionCV")
+    require(is_fitted_by, "estimator.class", "the one that was fitted")
+    return estimator._set_fitted(fitted, saved.n_iter)
 
 
 def restored(saved: records.Estimator) -> Any:

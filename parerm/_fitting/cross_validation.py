@@ -19,7 +19,7 @@ from sklearn.model_selection import BaseCrossValidator, StratifiedKFold
 
 from parerm._checks import number, whole_number
 from parerm._data.clusters import with_each_clustering
-from parerm._data.inputs import open_input
+from parerm._data.inputs import Located, open_input
 from parerm._data.source import Source
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
@@ -89,7 +89,7 @@ def _formula_target(source: Source) -> Array:
     response = source.roles.formula.response
     names = [source.roles.named["y"]] if response is None else list(response.columns)
     (frame,) = source.table.stream(names, is_paired=False).pieces
-    frame = frame.rename(columns=str)
+    frame = (frame.rows if isinstance(frame, Located) else frame).rename(columns=str)
     expression = None if response is None else response.expression
     values = frame[names[0]] if expression is None else expression.evaluate(frame)
     is_labels = source.roles.target_is_labels or values.dtype.kind == "b"

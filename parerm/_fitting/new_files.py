@@ -39,7 +39,7 @@ def read_as_fitted(
     if schema.has_names:  # a model fitted on all partitions may be given one of them
         table = table._with_outer_keys()
     if plan is None:
-        text = [name for name, factor in schema.factors.items() if _are_text(factor.levels)]
+        text = [name for name, factor in schema.factors.items() if are_text(factor.levels)]
     else:
         alone = {v.name: name for name, v in plan.inputs("factor").items() if not v.expression}
         compared = {
@@ -49,10 +49,10 @@ def read_as_fitted(
             for column in value.columns
         }
         text = [name for name in compared if plan.kinds[name] == "text"]
-        text += [column for column, name in alone.items() if _are_text(schema.factors[name].levels)]
+        text += [column for column, name in alone.items() if are_text(schema.factors[name].levels)]
     for factor in fitted.effects.factors if fitted.effects else ():
         labels = zip(factor.spec, factor.levels.columns, strict=True)
-        text += [n for n, own in labels if own.dtype == object and _are_text(map(level_name, own))]
+        text += [n for n, own in labels if own.dtype == object and are_text(map(level_name, own))]
     if isinstance(target, str) and any(isinstance(label, str) for label in schema.classes or ()):
         text.append(target)
     changed = [name for name in text if table.kinds.get(name) in ("number", "boolean")]
@@ -76,7 +76,7 @@ def _numbered_alike(
     return table._with_width(max(needed, numbering.n_features), zero_based)
 
 
-def _are_text(levels: Iterable[str]) -> bool:
+def are_text(levels: Iterable[str]) -> bool:
     """Whether some level is not the name that a number or a truth value would have."""
     return not all(
         level in ("False", "True")

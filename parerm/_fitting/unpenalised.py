@@ -38,7 +38,7 @@ from parerm._warnings import silence
 from parerm.losses._family import family_of
 
 # One step may leave this many times tol: of the estimate in errors, and of the errors as a share.
-_STEP_TOL = 5.0
+STEP_TOL = 5.0
 # Where a refit takes reads or cannot be had. An interval that is off by 0.1 errors covers 94.9%.
 _LOOSE_TOL = 10.0
 # A direction with less of its columns' curvature than this has only the penalty's.
@@ -96,7 +96,7 @@ def _unpenalised(
     objective = solution.objective or objective
     step = _Step.of(objective, solution)
     is_dear = prepared is None or not is_small(prepared.problem)
-    tol = settings.tol * (_LOOSE_TOL if is_dear else _STEP_TOL)
+    tol = settings.tol * (_LOOSE_TOL if is_dear else STEP_TOL)
     if step is not None and step.error(fitted) <= tol:
         return step.taken(fitted, prepared)
     is_cached = prepared is not None and prepared.problem.engine.is_cached
@@ -342,7 +342,7 @@ def _of_moved_rows(
     if errors_read or not _suits_newton(prepared.problem):
         return None
     problem, start = _without_penalty(prepared.problem, step.solution, step), step.solution
-    tol = settings.tol * _STEP_TOL
+    tol = settings.tol * STEP_TOL
     most_move = tol * step.change / (step.error(fitted, minds_leverages=False) or 1.0) or np.inf
     solution = refit_moved_rows(
         problem,

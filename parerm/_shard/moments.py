@@ -16,7 +16,7 @@ from parerm.losses import Loss, Poisson
 from parerm.losses._family import family_of
 from parerm.losses._probes import check_derivatives
 
-_PROBE_ROWS = 33
+PROBE_ROWS = 33
 # Vectors of this length stay in the cache.
 _RUN_ROWS = 65_536
 _CHECKED_ROWS = 64
@@ -166,7 +166,7 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
 def _probe(shard: Shard) -> tuple[Array, bool]:
     """The medians of a few rows, and whether any dwarfs its column's range."""
     typical, ranges = np.zeros((2, shard.design.n_terms))
-    probe = shard.design.take(np.arange(0, len(shard), max(len(shard) // _PROBE_ROWS, 1)))
+    probe = shard.design.take(np.arange(0, len(shard), max(len(shard) // PROBE_ROWS, 1)))
     for part in probe.parts if len(shard) else ():
         if isinstance(part, Codes):
             continue

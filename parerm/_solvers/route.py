@@ -85,8 +85,13 @@ def may_round(objective: Objective, tol: float) -> bool:
 
 def is_small(problem: Problem) -> bool:
     """Whether a sweep that forms Gram matrices takes only a few milliseconds."""
-    cost = problem.objective.moments.row_cost + 1.0
-    return problem.n_rows * cost * (1.0 + cost / 50.0) <= 1e6 and len(problem.objective.free) <= 200
+    objective = problem.objective
+    return is_small_size(problem.n_rows, objective.moments.row_cost, len(objective.free))
+
+
+def is_small_size(n_rows: int, row_cost: float, n_coefficients: int) -> bool:
+    cost = row_cost + 1.0
+    return n_rows * cost * (1.0 + cost / 50.0) <= 1e6 and n_coefficients <= 200
 
 
 def _sample_size(problem: Problem) -> float:

@@ -3,16 +3,17 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import IO, Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import IO, Any, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import asdict
 
 from parerm._atomic import local_path
+from parerm._columns import level_name
 from parerm._data.uniting import with_every_level
 from parerm._files.libsvm import Numbering
 from parerm._results.fitted import Fitted, SharedPoint, SiteSums
@@ -40,7 +41,8 @@ from parerm._storage.sections import (
     write_sufficient,
 )
 from parerm._storage.terms import read_schema, write_schema
-from parerm._text import printable
+from parerm._storage.values import read_value, write_value
+from parerm._text import counted, printable
 from parerm._version import __version__
 from parerm.losses import Loss
 
@@ -76,6 +78,72 @@ _MODEL = _FileKind(
 _SHARE = _FileKind(
     "share", "parerm-share", 2, "a share's save() or parerm share", "Have the site send it again."
 )
+_MODELS = replace(_MODEL, mark="parerm-models", version=1)
+
+
+class SavedModel(NamedTuple):
+    estimator: Estimator
+    fitted: Fitted
+
+
+class SavedModels(NamedTuple):
+    """Those of ``fit_many``, by the positions of their targets and groups."""
+
+    targets: Sequence[Any] | None
+    by: Sequence[tuple[str, bool]]
+    labels: Sequence[tuple[Any, ...]]
+    models: Mapping[tuple[int, int], SavedModel]
+    failures: Mapping[tuple[int, int], str]
+    is_joint: bool
+
+
+def write_models(saved: SavedModels, file: IO[bytes]) -> None:
+    members = [
+        records.Member(*k, _as_plain(to_document(*m)), None) for k, m in saved.models.items()
+    ]
+    members += [records.Member(*place, None, reason) for place, reason in saved.failures.items()]
+    document = records.Models(
+        format=_MODELS.mark,
+        version=_MODELS.version,
+        written_by=f"parerm {__version__}",
+        targets=None if saved.targets is None else list(map(_write_label, saved.targets)),
+        by=list(saved.by),
+        groups=[list(map(_write_label, labels)) for labels in saved.labels],
+        is_joint=saved.is_joint,
+        models=members,
+        checksum="",
+    )
+    plain = _as_plain(document)
+    _write_json({**plain, "checksum": _model_checksum(plain)}, file)
+
+
+def _write_label(label: Any) -> Any:
+    """One of a type that the file lacks is still found by its name."""
+    with suppress(TypeError):
+        if not isinstance(label, tuple):
+            return write_value(label, "a label")
+    return level_name(label)
+
+
+def _read_models(plain: dict[str, Any], family: Loss | None) -> SavedModels:
+    document = records.converted(plain, records.Models)
+    targets, by = read_value(document.targets, "targets"), document.by
+    labels = list(map(tuple, read_value(document.groups, "groups")))
+    require(all(len(own) == len(by) for own in labels), "groups", "a label for each of by")
+    models, failures = {}, {}
+    for member in document.models:
+        place = member.target, member.group
+        is_known = member.target < len(targets or [0]) and member.group < len(labels)
+        require(is_known, "models", "of the targets and groups that are listed")
+        if member.model is None:
+            failures[place] = member.failure or ""
+            continue
+        is_readable = member.model.get("version") in range(1, VERSION + 1)
+        require(is_readable, "each model's version", f"at most {VERSION}. Upgrade parerm")
+        models[place] = SavedModel(*from_document(checked(dict(member.model)), family))
+    is_whole = not by and targets is not None and len(models) == len(targets)
+    require(is_whole or not document.is_joint, "models", "one for each target")
+    return SavedModels(targets, by, labels, models, failures, document.is_joint)
 
 
 def write(estimator: Estimator, fitted: Fitted, file: IO[bytes]) -> None:
@@ -121,12 +189,31 @@ def _as_json(item: Any, depth: int) -> str:
 
 
 @contextmanager
-def opened(path: str | os.PathLike[str], family: Loss | None) -> Iterator[tuple[Estimator, Fitted]]:
+def opened(path: str | os.PathLike[str], family: Loss | None) -> Iterator[SavedModel]:
+    """The file's one model."""
+    with opened_any(path, family) as saved:
+        if isinstance(saved, SavedModels):
+            one = ".estimators_[k]" if saved.is_joint else "[key]"
+            raise ValueError(
+                f"it holds {counted(len(saved.models), 'model')}, for targets or groups, and this "
+                f"needs one. Save that one alone: in Python, parerm.load(path){one}.save(...)."
+            )
+        yield saved
+
+
+@contextmanager
+def opened_any(
+    path: str | os.PathLike[str], family: Loss | None
+) -> Iterator[SavedModel | SavedModels]:
     """The file's contents. Errors get its name, also those of the block that uses them."""
     with _opened_json(path, _MODEL) as document:
+        are_many = document["format"] == _MODELS.mark
         # A changed version must not switch the check off.
-        has_checksum = document["version"] > 2 or "checksum" in document
-        yield from_document(checked(document), family)
+        has_checksum = are_many or document["version"] > 2 or "checksum" in document
+        if are_many:
+            yield _read_models(document, family)
+        else:
+            yield SavedModel(*from_document(checked(document), family))
         # Last, so that damage is described if it can be.
         if has_checksum and document.get("checksum") != _model_checksum(document):
             raise DamageError(_EDITED)
@@ -194,6 +281,8 @@ def _parse(file: IO[bytes], kind: _FileKind) -> dict[str, Any]:
         raise ValueError(kind.wrong_file) from None
     if kind is _MODEL and document.get("format") == _SHARE.mark:
         raise ValueError("this is a share, and no parerm model. Combine the shares to get one.")
+    if kind is _MODEL and document.get("format") == _MODELS.mark:
+        kind = _MODELS
     if document.get("format") != kind.mark:
         raise ValueError(kind.wrong_file)
     version: Any = document.get("version")

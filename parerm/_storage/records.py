@@ -346,6 +346,29 @@ class Document(Record):
     checksum: str = ""
 
 
+class Member(Record):
+    """``model`` is a whole document, so that it has its own version and migrations."""
+
+    target: Count
+    group: Count
+    model: dict[str, Any] | None
+    failure: str | None
+
+
+class Models(Record):
+    """``is_joint`` says that they are one estimator's, which was fitted to a 2-D y."""
+
+    format: str
+    version: int
+    written_by: str
+    targets: Annotated[list[Any], Meta(min_length=1)] | None
+    by: list[tuple[str, bool]]
+    groups: list[list[Any]]
+    is_joint: bool = field(name="one_estimator")
+    models: list[Member]
+    checksum: str
+
+
 def _from_version_1(document: dict[str, Any]) -> None:
     if isinstance(document.get("report"), dict):
         document["report"]["route"] = UNRECORDED_ROUTE
