@@ -22,7 +22,9 @@ def write_log(folder: Path, n_rows: int) -> Path:
     """Snappy Parquet with a folder for each day. Users and stores have effects of their own."""
     log, rng = folder / f"log-{n_rows}", np.random.default_rng(0)
     slopes = rng.normal(scale=0.3, size=(len(NUMBERS), N_TARGETS))
-    effects = {name: rng.normal(scale=0.3, size=(len(own), N_TARGETS)) for name, own in LEVELS.items()}
+    effects = {
+        name: rng.normal(scale=0.3, size=(len(own), N_TARGETS)) for name, own in LEVELS.items()
+    }
     of_users, of_stores = rng.normal(scale=0.5, size=N_USERS), rng.normal(scale=0.1, size=N_STORES)
     for day in range(N_DAYS):
         if (path := log / f"day={day + 1}" / "part-0.parquet").exists():

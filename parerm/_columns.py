@@ -136,6 +136,11 @@ class Labels:
     def take(self, rows: Rows) -> Labels:
         return Labels(self.codes[rows], self.values)
 
+    def compact(self) -> Labels:
+        """Without the values that no row has. No row may be missing."""
+        codes, used = pd.factorize(self.codes)
+        return Labels(codes.astype(self.codes.dtype), [self.values[k] for k in used.tolist()])
+
     def present(self) -> list[Any]:
         """The values that some row has. No row may be missing."""
         return [self.values[k] for k in np.flatnonzero(used_codes(self.codes, len(self.values)))]

@@ -12,13 +12,13 @@ from scipy import linalg
 
 from parerm._cached import cached_property
 from parerm._covariance import meats
+from parerm._covariance.clustered import ExchangedScores, exchanged_scores
 from parerm._covariance.effective_counts import effective_counts, rows_of_high_leverage
 from parerm._covariance.meats import Adjustment, MeatSums, Scorer, Scores, ShardScorer
-from parerm._engine.exchange import Buckets, MostBytes
+from parerm._engine.exchange import MostBytes
 from parerm._engine.shards import Engine
 from parerm._sandwich import Bread, unit_rows
-from parerm._shard.cluster_sums import ClusterSums, cluster_gradients, crossings_of
-from parerm._shard.dispersion_sums import joint_cluster_gradients
+from parerm._shard.cluster_sums import ClusterSums, most_cluster_bytes
 from parerm._shard.rows import Shard
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
@@ -207,24 +207,7 @@ class Influence(ABC):
         return None
 
     def _most_bytes(self, width: int) -> MostBytes:
-        """Any shard may have all the clusters that a sample shows, and its share of the others.
-
-        By Good and Turing, the rows of those are about as many as the sample's lone rows stand for.
-        """
-        sample, n_rows = self._sample, self.objective.moments.n_rows
-        bounds = [(0.0, float(n_rows))] * (2**self.n_ways - 1)
-        if sample is not None and len(sample) and (chances := sample.chances) is not None:
-            assert sample.clusters is not None
-            for crossing, keys in crossings_of(sample.clusters):
-                _, first, counts = np.unique(keys, return_index=True, return_counts=True)
-                unseen = (1.0 / chances[first[counts == 1]]).sum() + 3.0 / chances.min()
-                bounds[crossing - 1] = len(counts), unseen
-
-        def most_bytes(share: float) -> float:
-            n_clusters = (min(seen + share * unseen, share * n_rows) for seen, unseen in bounds)
-            return 8.0 * (width + 2) * sum(n_clusters)
-
-        return most_bytes
+        return most_cluster_bytes(self._sample, self.objective.moments.n_rows, self.n_ways, width)
 
 
 def _column_sums(bucket: ClusterSums) -> Array:
@@ -289,24 +272,20 @@ class DenseInfluence(Influence):
         return MeatSums(summed.meat)
 
     @cached_property
-    def _cluster_gradients(self) -> tuple[Buckets, Array]:
-        """With their whitener, which comes last since factors leave them sparse until then."""
+    def _clustered(self) -> tuple[ExchangedScores, MeatSums]:
+        assert self.problem is not None
         n_extra = len(self.mean_score) - self.directions.shape[1]
         whitener = linalg.block_diag(self.directions, np.eye(n_extra))
-        gradients = joint_cluster_gradients if n_extra else cluster_gradients
-        arguments = (gradients, self.objective.model, self.solution.theta)
-        return self.engine.exchange(
-            "clusters", self._most_bytes(len(whitener)), *arguments
-        ), whitener
+        listed = self.listed_whitener[self.listed_with_error]
+        whitener = np.vstack([whitener, -self.mean_score])
+        return exchanged_scores(self.problem, self.solution.theta, whitener, listed, self.n_ways)
 
     @cached_property
     def cluster_meat(self) -> MeatSums:
-        buckets, whitener = self._cluster_gradients
-        return buckets.total(meats.cluster_meat, whitener, self.mean_score, self.n_ways)
+        return self._clustered[1]
 
     def scores_of_clusters(self, keys: Array) -> Array:
-        buckets, whitener = self._cluster_gradients
-        return buckets.total(meats.chosen_scores, keys, whitener, self.mean_score)
+        return self._clustered[0].of_clusters(keys)
 
     @cached_property
     def _drawn(self) -> Shard | None:

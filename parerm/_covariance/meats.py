@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from scipy import sparse
 
 from parerm._shard.cluster_sums import DENSE_CELLS, ClusterSums, by_cluster
 from parerm._shard.model import Model
@@ -195,7 +194,7 @@ def cluster_meat(bucket: ClusterSums, whitener: Array, mean_score: Array, n_ways
 
     By inclusion and exclusion, the meat of an even number of ways is subtracted.
     """
-    (width, size), is_sparse = whitener.shape, sparse.issparse(bucket.values)
+    width, size = whitener.shape
     outer, step = np.zeros((size, size)), max(DENSE_CELLS // (4 * width + 1), 256)
     leverages = np.zeros((2**n_ways, 2, bucket.values.shape[1] - width))
     by_way = np.zeros((n_ways, size, size)) if n_ways > 1 else None
@@ -205,8 +204,6 @@ def cluster_meat(bucket: ClusterSums, whitener: Array, mean_score: Array, n_ways
             run = slice(start, start + step)
             few = bucket.take(run if n_ways == 1 else own[run])
             values = few.values
-            if is_sparse and values.nnz > 0.1 * np.prod(values.shape):
-                values = values.toarray()
             if leverages.size:
                 values, partial = values[:, :width], values[:, width:]
                 leverages[crossing] += np.ones(len(partial)) @ partial, _squares(partial)
@@ -219,14 +216,6 @@ def cluster_meat(bucket: ClusterSums, whitener: Array, mean_score: Array, n_ways
     ways = 2 ** np.arange(n_ways)
     counts = np.bincount(bucket.crossings, minlength=2**n_ways)
     return MeatSums(outer, counts[ways], leverages[ways], by_way)
-
-
-def chosen_scores(bucket: ClusterSums, keys: Array, whitener: Array, mean_score: Array) -> Array:
-    """A row for each of some sorted keys, which is 0 if the bucket lacks that cluster."""
-    few = bucket.take(np.flatnonzero(np.isin(bucket.keys, keys)))
-    scores, rows = np.zeros((len(keys), len(mean_score))), np.searchsorted(keys, few.keys)
-    scores[rows] = few.values @ whitener - np.outer(few.shares, mean_score)
-    return scores
 
 
 def _squares(columns: Array) -> Array:

@@ -74,6 +74,12 @@ class Batch:
             },
         )
 
+    def sample(self, rows: Array) -> Batch:
+        """Without what may be far larger than a few rows: the extents, and the others' labels."""
+        few = self.take(rows)
+        vectors = {r: v.compact() if isinstance(v, Labels) else v for r, v in few.vectors.items()}
+        return replace(few, vectors=vectors, extents={})
+
     def __sizeof__(self) -> int:
         return count_bytes(self)
 

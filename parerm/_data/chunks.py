@@ -13,7 +13,7 @@ import pandas as pd
 from parerm._columns import Locate
 from parerm._data.inputs import Input, Located, Stream
 from parerm._data.source import Source
-from parerm._engine.tasks import Runner, Task
+from parerm._engine.tasks import Each, Runner, Task, on_each
 from parerm._warnings import warn
 
 _MODULUS = 2**64
@@ -72,7 +72,7 @@ Hold = Callable[[Sequence[Any]], list[Any]]
 
 def pair(
     source: Source, runner: Runner, hold: Hold = list, *, trust: bool = False
-) -> tuple[list[Any], list[int] | None]:
+) -> tuple[Sequence[Any], list[int] | None]:
     """References to a chunk for each piece of X, and their lengths if those are known.
 
     Pieces of unknown length are read to measure them, after ``hold`` has had the chance to cache
@@ -82,6 +82,8 @@ def pair(
     if isinstance(source.table, Paired):
         return list(source.table.chunks), None
     features, vectors = source.streams()
+    if isinstance(features.pieces, Each) and not vectors:
+        return on_each(Task(_join, (), None, False), features.pieces, runner), None
     streams = [features, *vectors.values()]
     is_unknown = any(stream.lengths is None for stream in streams)
     is_alike = all(s.is_lazy and len(s.pieces) == len(features.pieces) for s in streams)

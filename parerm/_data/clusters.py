@@ -17,6 +17,8 @@ from parerm._typing import Array
 CLUSTER_ROLES = ("clusters", *(f"clusters[{way}]" for way in range(1, 6)))
 # Each further column of a clustering such as "state:year" has that one's role, this, and a number.
 _PART = " part "
+# The temporaries of a hash of this many rows stay in the cache.
+_RUN_ROWS = 32_768
 
 
 def with_each_clustering(table: Input, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,7 +117,12 @@ def cluster_keys(labels: Array | Labels) -> Array:
     """A 64-bit hash of each label's name."""
     if not isinstance(labels, Labels):
         if are_whole(labels):
-            return np.asarray(pd.util.hash_array(labels.astype(np.int64)))
+            keys = labels.astype(np.int64).view(np.uint64)
+            for start in range(0, len(keys), _RUN_ROWS):
+                keys[start : start + _RUN_ROWS] = pd.util.hash_array(
+                    keys[start : start + _RUN_ROWS]
+                )
+            return keys
         labels = Labels.of(labels)
     distinct = as_labels(labels.values)
     if distinct.dtype == np.int64:

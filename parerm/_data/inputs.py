@@ -22,10 +22,11 @@ from parerm._columns import Kind, Locate, empty_frame, is_numeral, kind_of
 from parerm._data import arrow
 from parerm._data.row_order import Reordering, Steps, reorderings
 from parerm._engine.runners import compute_collection
-from parerm._engine.tasks import Deferred, Task
+from parerm._engine.tasks import Deferred, Each, Task
 from parerm._files import FileTable, Piece
 from parerm._files.delimited import refuse_unmatched
 from parerm._files.libsvm import LABEL, Numbering, SparsePiece
+from parerm._files.parquet import ParquetFile
 from parerm._files.table import SparseTable
 from parerm._text import listed
 
@@ -34,7 +35,7 @@ from parerm._text import listed
 class Stream:
     """Rows in order: one piece in memory, or lazy pieces whose lengths may be unknown."""
 
-    pieces: list[Any]
+    pieces: Sequence[Any]
     lengths: list[int] | None
     is_lazy: bool
     has_index: bool = False  # whether the pieces are pandas objects
@@ -62,6 +63,7 @@ class Input(ABC):
     is_lazy = False
     has_names = True
     notices_changes = False  # whether a read fails by itself once the data has changed
+    is_quick_to_read = False  # whether a read takes less time than a fit's sums
     own_target: str | None = None  # the column that the format sets aside for it
     numbering: Numbering | None = None
     na_values: tuple[str, ...] = ()
@@ -259,6 +261,11 @@ class FileInput(Input):
         self.files = table
         self.na_values = table._options.na_values if table._options else ()
         self.read_options = table._read_options
+        self.is_quick_to_read = bool(table._files) and all(
+            isinstance(file, ParquetFile) and file.source.is_local and not file.source.compression
+            for file in table._files
+            if file.source.keeps != "none"
+        )
         if isinstance(table, SparseTable):
             self.has_names, self.numbering = False, Numbering(table._width, table.zero_based)
             self.own_target = LABEL if LABEL in (table._chosen or [LABEL]) else None
@@ -319,7 +326,7 @@ class FileInput(Input):
         )
 
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
-        pieces = [Deferred(Task(read_piece, piece)) for piece in self.files._pieces(names)]
+        pieces = Each(self.files._pieces(names), (Task(read_piece),))
         kinds = {} if pieces else {name: self.kind(name) for name in names}
         return Stream(pieces or [Deferred(Task(empty_frame, kinds))], None, is_lazy=True)
 

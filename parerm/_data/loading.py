@@ -14,13 +14,15 @@ from parerm._data.coding import Coding, decide_schema
 from parerm._data.schema import Schema
 from parerm._data.source import Source
 from parerm._data.split import Layout, split_in_memory, split_lazily
-from parerm._data.survey import Survey
+from parerm._data.survey import Survey, WorthCachingError
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, choose_runner
 from parerm._engine.shards import Engine, Rereader
-from parerm._engine.tasks import CacheFullError, Runner, Task, partial_sums, sum_of
+from parerm._engine.tasks import CacheFullError, Runner, Task, on_each, partial_sums, sum_of
 
 T = TypeVar("T")
+# With fewer, the pilot would be over a quarter of them.
+_FEWEST_PIECES_READ_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,10 @@ class Reader:
         self.meter.data_reads += 1
         return list(references)
 
-    def batches(self) -> list[Any]:
+    def batches(self) -> Sequence[Any]:
         """A reference to each piece's checked rows. Rows in memory are one batch, at hand."""
         chunks, _ = pair(self.source, self.runner, self.hold, trust=self.trusts_pieces)
-        task = Task(clean, self.source.roles)
-        return [self.runner.defer(task, chunk) for chunk in chunks]
+        return on_each(Task(clean, self.source.roles), chunks, self.runner)
 
     def census(self, batches: Sequence[Any], *, shows_progress: bool = False) -> Census:
         task = Task(count_batch, self.source.roles.target_is_labels, self.source.roles.sought)
@@ -104,7 +105,18 @@ def load(
     meter: Meter,
     survey_pieces: Callable[[Survey], tuple[Dataset, T]],
 ) -> tuple[Dataset, T | None]:
-    """The shards. Lazy input that is not cached is left to ``survey_pieces``, with its result."""
+    """The shards. Lazy input that is not cached is left to ``survey_pieces``, with its result.
+
+    So are files that are quick to read, where one read may do: to keep their rows would cost more
+    than it is likely to save.
+    """
+    is_plain = layout.cache == "auto" and not (layout.recuts or source.vectors)
+    if layout.may_read_once and is_plain and source.table.is_quick_to_read:
+        runner = reader_for(source, meter)
+        batches = Reader(source, meter, runner, is_cached=False).batches()
+        if len(batches) >= _FEWEST_PIECES_READ_ONCE:
+            with suppress(WorthCachingError):
+                return survey_pieces(Survey(source, layout, batches, runner, meter, may_cache=True))
 
     def read(reader: Reader) -> tuple[Dataset, T | None]:
         batches, runner = reader.batches(), reader.runner

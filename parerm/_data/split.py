@@ -26,13 +26,17 @@ _MOST_SHARD_CELLS = 32_000_000
 
 @dataclass(frozen=True)
 class Layout:
-    """How to split. ``for_averaging`` keeps the default K where plain averaging is sound."""
+    """How to split. ``for_averaging`` keeps the default K where plain averaging is sound.
+
+    ``may_read_once`` says that the fit may need no sweep after its first read.
+    """
 
     n_shards: int | None
     shuffle: bool
     seed: int
     for_averaging: bool
     cache: bool | Literal["auto"] = "auto"
+    may_read_once: bool = False
 
     @property
     def recuts(self) -> bool:
@@ -120,11 +124,11 @@ def _deal(piece: Shard | Batch, n_shards: int, start: int, seed: int, position: 
 def _assemble(*arguments: Any) -> Shard | Batch:
     *pieces, position = arguments
     if isinstance(pieces[0], Batch):
-        return _stacked(*pieces)
+        return stack_batches(*pieces)
     return replace(Shard.stack(pieces).with_weight(), position=position)
 
 
-def _stacked(*batches: Batch) -> Batch:
+def stack_batches(*batches: Batch) -> Batch:
     first, *others = [batch for batch in batches if len(batch)] or batches[:1]
     if not others:
         return first

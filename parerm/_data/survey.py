@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import compress
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -16,12 +18,25 @@ from parerm._data.batch import Batch
 from parerm._data.census import Census, count_batch
 from parerm._data.schema import Schema
 from parerm._data.source import Source
-from parerm._data.split import Layout, read_apart, split_lazily
+from parerm._data.split import Layout, read_apart, split_lazily, stack_batches
+from parerm._engine.exchange import PART_BYTES, MostBytes, WithKeyed, add_and_keep
+from parerm._engine.graph import fewest_tasks
 from parerm._engine.meter import Meter
+from parerm._engine.runners import count_threads
 from parerm._engine.shards import Engine, Rereader, check_unchanged
-from parerm._engine.tasks import Runner, Task, add_up
+from parerm._engine.tasks import (
+    CacheFullError,
+    Later,
+    Runner,
+    Task,
+    add_up,
+    branches,
+    leaf,
+    on_each,
+)
 from parerm._memory import count_bytes
 from parerm._random import stream
+from parerm._shard.cluster_scores import ClusterScores
 from parerm._typing import Array
 
 _PILOT_FRACTION = 0.04
@@ -31,8 +46,26 @@ _MOST_PILOT_BYTES = 256e6
 _MOST_PILOT_PIECES = 128
 _MOST_PILOT_PIECES_OF_UNKNOWN_SIZE = 8
 
-# From a batch and its position: the rows to keep, their chances, and any sums that add.
-Examine: TypeAlias = Callable[[Batch, int], tuple[Array, Array, Any]]
+# The driver codes each part of the sample apart, so many are joined on the workers.
+_MOST_SAMPLE_PARTS = 64
+# To keep quick files in fresh memory takes about as long as to read them again.
+_MOST_READS_UNCACHED = 2
+
+
+class Examined(NamedTuple):
+    """Of a batch: the rows to keep, their chances, any sums that add, and any sums by cluster."""
+
+    rows: Array
+    chances: Array
+    sums: Any = None
+    scores: ClusterScores | None = None
+
+
+Examine: TypeAlias = Callable[[Batch, int], Examined]
+
+
+class WorthCachingError(Exception):
+    """The pilot shows that one read is unlikely to do."""
 
 
 @dataclass(frozen=True)
@@ -43,17 +76,22 @@ class Findings:
     ----------
     sample : rows of each piece with their chances, not yet coded
     sums : the total of the pieces' sums, or None if any piece had none
+    scores : references to the sums by cluster, if those were kept
     """
 
     census: Census
     checksums: tuple[int, ...]
     sample: tuple[tuple[Batch, Array], ...]
     sums: Any
+    scores: Sequence[Any] = ()
 
     def __add__(self, other: Findings) -> Findings:
         with np.errstate(over="ignore", invalid="ignore"):
             sums = None if self.sums is None or other.sums is None else self.sums + other.sums
         checksums, sample = self.checksums + other.checksums, self.sample + other.sample
+        if len(sample) > _MOST_SAMPLE_PARTS:
+            batches, chances = zip(*sample, strict=True)
+            sample = ((stack_batches(*batches), np.concatenate(chances)),)
         return Findings(self.census + other.census, checksums, sample, sums)
 
     def __sizeof__(self) -> int:
@@ -67,19 +105,29 @@ class EvenDraw:
     chance: float
     seed: int
 
-    def __call__(self, batch: Batch, position: int) -> tuple[Array, Array, None]:
+    def __call__(self, batch: Batch, position: int) -> Examined:
         rows = np.flatnonzero(stream(self.seed, "even", position).random(len(batch)) < self.chance)
-        return rows, np.full(len(rows), min(self.chance, 1.0)), None
+        return Examined(rows, np.full(len(rows), min(self.chance, 1.0)))
 
 
 class Survey:
-    """``batches`` has a reference for each piece of the source."""
+    """``batches`` has a reference for each piece of the source.
+
+    With ``may_cache``, a third read keeps the rows if they fit.
+    """
 
     def __init__(
-        self, source: Source, layout: Layout, batches: list[Any], runner: Runner, meter: Meter
+        self,
+        source: Source,
+        layout: Layout,
+        batches: Sequence[Any],
+        runner: Runner,
+        meter: Meter,
+        *,
+        may_cache: bool = False,
     ) -> None:
         self._source, self._layout, self._batches = source, layout, batches
-        self._runner, self._meter = runner, meter
+        self._runner, self._meter, self._may_cache = runner, meter, may_cache
         self._held: dict[int, Any] = {}
         self._checksums: tuple[int, ...] | None = None
 
@@ -97,17 +145,34 @@ class Survey:
         census: Census = add_up([runner.defer(count, batch) for batch in held], runner)
         return census
 
+    def give_way_to_caching(self) -> None:
+        """Unless the rows are not to be cached, or would not fit."""
+        if self._may_cache and self._fits:
+            self._meter.partial_reads += self.pilot_fraction
+            raise WorthCachingError
+
+    @property
+    def _fits(self) -> bool:
+        source = self._source
+        return self._runner.can_cache(source.table.estimate_bytes(source.column_names) or 0)
+
     @property
     def pilot_fraction(self) -> float:
         return len(self._held) / self.n_pieces
 
     def examine_pilot(self, examine: Examine, share: float = 0.0) -> Findings:
         """Of the held pieces, and others to make up this share. Chances are among those rows."""
-        rest = [k for k in range(self.n_pieces) if k not in self._held]
-        count = max(round(share * self.n_pieces) - len(self._held), 0)
-        more = [rest[int((k + 0.5) * len(rest) / count)] for k in range(count)]
+        n_rest, held = self.n_pieces - len(self._held), np.array(sorted(self._held))
+        count = max(round(share * self.n_pieces) - len(held), 0)
+        places = ((np.arange(count) + 0.5) * n_rest / max(count, 1)).astype(int)
+        more = places + np.searchsorted(held - np.arange(len(held)), places, "right")
         self._meter.partial_reads += count / self.n_pieces
-        return self._examine(sorted([*self._held, *more]), examine, with_checksums=False)
+        task, runner = self._task(examine, with_checksums=False), self._runner
+        positions = sorted([*self._held, *more.tolist()])
+        leaves = [leaf(task, k, self._held.get(k) or self._batches[k], runner) for k in positions]
+        found: Findings = add_up(leaves, runner)
+        self._meter.bytes_sent += count_bytes(found.sample)
+        return found
 
     def sample_pilot(self, chance: float) -> Findings:
         """Some of the pilot's rows, with their chances among all rows."""
@@ -125,64 +190,83 @@ class Survey:
         first = stream(self._layout.seed, "pilot pieces").random()
         return [int((first + k) * self.n_pieces / count) for k in range(count)]
 
-    def read(self, examine: Examine) -> Findings:
-        self._meter.start_round("reading", self.n_pieces)
-        found = self._examine(range(self.n_pieces), examine, with_checksums=self._needs_checksums)
+    def read(self, examine: Examine, most_bytes: MostBytes | None = None) -> Findings:
+        """With ``most_bytes``, which bounds them, the sums by cluster are kept on the workers."""
+        runner, n_pieces, keeps = self._runner, self.n_pieces, most_bytes is not None
+        task = self._task(examine, with_checksums=self._needs_checksums, keeps_scores=keeps)
+        size = n_pieces / fewest_tasks(count_threads() if n_pieces > fewest_tasks(1) else 1)
+        while most_bytes is not None and size > 1 and most_bytes(size / n_pieces) > PART_BYTES:
+            size /= 2
+        level = branches(task, self._batches, self._held, size, runner)
+        self._meter.start_round("reading", len(level))
+        found, scores = (
+            (add_up(level, runner), ())
+            if most_bytes is None
+            else add_and_keep(level, most_bytes, runner)
+        )
         self._held = {}
         self._meter.data_reads += 1
         self._meter.bytes_sent += self.n_pieces * count_bytes((examine, found.sums))
+        self._meter.bytes_sent += count_bytes(found.sample)
         check_unchanged(found.checksums, self._checksums or found.checksums)
         self._checksums = found.checksums
-        return found
+        return replace(cast(Findings, found), scores=scores)
 
     @property
     def _needs_checksums(self) -> bool:
         return not self._source.table.notices_changes
 
-    def _examine(
-        self, positions: Sequence[int], examine: Examine, *, with_checksums: bool
-    ) -> Findings:
-        runner, roles = self._runner, self._source.roles
-        task = Task(_findings, examine, roles.target_is_labels, roles.sought, with_checksums)
-        numbered = (
-            runner.defer(Task(_numbered, k), self._held.get(k, self._batches[k])) for k in positions
-        )
-        found: Findings = add_up([runner.defer(task, item) for item in numbered], runner)
-        self._meter.bytes_sent += count_bytes(found.sample)
-        return found
+    def _task(self, examine: Examine, *, with_checksums: bool, keeps_scores: bool = False) -> Task:
+        roles = self._source.roles
+        arguments = (roles.target_is_labels, roles.sought, with_checksums, keeps_scores)
+        return Task(_findings, examine, *arguments)
 
     def engine(self, schema: Schema, census: Census) -> Engine:
         """For any further rounds, each of which reads the input again."""
-        runner, code = self._runner, Task(schema.shard)
-        pieces = [runner.defer(code, batch) for batch in self._batches]
-        shards = split_lazily(pieces, census.lengths, self._layout, runner)
-        read = list(compress(self._batches, census.lengths))
-        checksums = [runner.defer(Task(checksum), batch) for batch in read if self._needs_checksums]
-        expected = tuple(compress(self._checksums or (), census.lengths))
-        n_bytes = self._source.table.estimate_bytes(self._source.column_names)
-        is_large = not self._needs_checksums and not runner.can_cache(n_bytes or 0)
-        surplus = read_apart(shards, len(read), self._layout) if is_large else 0.0
-        rereader = Rereader(runner, self._meter, read, checksums, expected, surplus)
-        return Engine(shards, rereader, self._meter, is_cached=False)
+        runner, meter, layout, batches = self._runner, self._meter, self._layout, self._batches
+        lengths, n_read = census.lengths, self.n_pieces - census.lengths.count(0)
 
+        @cache
+        def uncached() -> list[Any]:
+            pieces = on_each(Task(schema.shard), batches, runner)
+            return split_lazily(pieces, lengths, layout, runner)
 
-def _numbered(batch: Batch, position: int) -> tuple[Batch, int]:
-    return batch, position
+        @cache
+        def cached_if_they_fit() -> list[Any]:
+            if self._fits:
+                meter.rounds += 1
+                with suppress(CacheFullError):
+                    return rereader.keep(uncached(), if_it_fits=True)
+            return uncached()
+
+        def for_next_round() -> list[Any]:
+            is_due = self._may_cache and meter.data_reads >= _MOST_READS_UNCACHED
+            return cached_if_they_fit() if is_due else uncached()
+
+        shards: Sequence[Any] = uncached() if layout.recuts else Later(n_read, for_next_round)
+        read = compress(batches, lengths) if self._needs_checksums else ()
+        checksums = [runner.defer(Task(checksum), batch) for batch in read]
+        expected = tuple(compress(self._checksums or (), lengths))
+        is_large = layout.recuts and not (self._needs_checksums or self._fits)
+        surplus = read_apart(shards, n_read, layout) if is_large else 0.0
+        rereader = Rereader(runner, meter, batches, checksums, expected, surplus)
+        return Engine(shards, rereader, meter, is_cached=False)
 
 
 def _findings(
-    numbered: tuple[Batch, int],
+    batch: Batch,
+    position: int,
     examine: Examine,
     has_labels: bool,
     sought: bytes | None,
     with_checksum: bool,
-) -> Findings:
-    batch, position = numbered
-    rows, chances, sums = examine(batch, position)
-    # The census already has the extents, whose histograms may be larger than the sample.
-    sample = ((replace(batch.take(rows), extents={}), chances),) if len(rows) else ()
+    keeps_scores: bool,
+) -> Findings | WithKeyed:
+    rows, chances, sums, scores = examine(batch, position)
+    sample = ((batch.sample(rows), chances),) if len(rows) else ()
     checksums = (checksum(batch),) if with_checksum else ()
-    return Findings(count_batch(batch, has_labels, sought), checksums, sample, sums)
+    found = Findings(count_batch(batch, has_labels, sought), checksums, sample, sums)
+    return WithKeyed(found, scores or ClusterScores()) if keeps_scores else found
 
 
 def checksum(batch: Batch) -> int:

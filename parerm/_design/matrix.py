@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from parerm._design.parts import (
     as_array,
     cross_gram,
 )
+from parerm._kernels import allows_compiled, loops
 from parerm._typing import Array, Rows
 
 # A block is read twice in a sweep; at this size the second read comes from the cache. Smaller
@@ -73,7 +74,7 @@ class Design:
     @property
     def streamed_block_rows(self) -> int:
         """More, for a compiled sweep that reads each cell once and writes no copy."""
-        return self.block_rows * (8 if len(self.parts) == 1 else 1)
+        return self.block_rows * (8 if len(self.parts) == 1 else 4)
 
     @property
     def can_fuse_grams(self) -> bool:
@@ -102,6 +103,13 @@ class Design:
     def ready(self, centre: Array | None, scratch: Array) -> Design:
         parts = tuple(part.ready(centre, scratch) for part in self.parts)
         return Design(self.n_rows, self.n_terms, parts)
+
+    def centred(self, centre: Array | None, dtype: Any = np.float64) -> Design:
+        """A copy whose dense columns are stored row by row, so that any rows are quick to take."""
+        parts: list[Part] = [] if self.dense is None else [self.dense.centred(centre, dtype)]
+        for part in self.without_dense().parts:
+            parts.append(part.ready(centre, np.empty(0)) if isinstance(part, Sparse) else part)
+        return Design(self.n_rows, self.n_terms, tuple(parts))
 
     def compiled(self, centre: Array | None) -> Design:
         """As ``ready``, but the dense part is centred as it is read, and nothing is copied."""
@@ -188,6 +196,26 @@ class Design:
         terms = np.concatenate([[0], *(part.terms for part in self.parts)])
         shape = (left.shape[0], self.n_terms)
         return sparse.csr_array((joined.data, terms[joined.indices], joined.indptr), shape=shape)
+
+    def add_by_group(
+        self, residuals: Array, groups: Array, table: Array, places: Array, centre: Array | None
+    ) -> None:
+        """Add each centred row, times its residual, to these places of its group's row."""
+        factors = [part for part in self.parts if isinstance(part, Codes)]
+        is_compiled = loops is not None and allows_compiled()
+        rest = tuple(p for p in self.parts if isinstance(p, Sparse) or not is_compiled)
+        if is_compiled:
+            dense = self.dense or Dense(np.empty((self.n_rows, 0)), np.empty(0, dtype=np.intp))
+            terms = np.concatenate([[0], dense.terms, *(np.append(0, p.terms) for p in factors)])
+            Compiled.of(dense, centre).add_by_group(
+                residuals, groups, factors, places[terms], table
+            )
+        if rest or not is_compiled:
+            entries = (residuals, groups, np.arange(self.n_rows + 1))
+            left = sparse.csc_array(entries, shape=(len(table), self.n_rows)).tocsr()
+            sums = replace(self, parts=rest).centred(centre).premultiplied(left).tocoo()
+            own = sums.col >= is_compiled  # the loop has added the constant
+            table[sums.row[own], places[sums.col[own]]] += sums.data[own]
 
     def add_gram(self, weights: Array, out: Array, scratch: Array) -> None:
         """Add ``X' diag(weights) X`` to ``out``. The weights may be negative."""

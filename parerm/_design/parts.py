@@ -14,10 +14,12 @@ import numpy as np
 from scipy import sparse
 
 from parerm._kernels import LOSS_CODES, loops
+from parerm._memory import reused_array
 from parerm._typing import Array, Rows
 
 # Wider, a tile of rows leaves the cache, and BLAS forms a Gram matrix faster.
 MOST_GRAM_COLUMNS = 256
+_CACHED_CELLS = 30_000
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,18 @@ class Dense:
         return np.dot if self.values.flags.forc else np.matmul
 
     def take(self, rows: Rows) -> Dense:
+        # For rows that lie whole, take is twice as fast as indexing. Others it would copy first.
+        if isinstance(rows, np.ndarray) and rows.dtype != bool and self.values.flags.c_contiguous:
+            return Dense(self.values.take(rows, axis=0), self.terms)
         return Dense(self.values[rows], self.terms)
+
+    def centred(self, centre: Array | None, dtype: Any) -> Dense:
+        values, size = reused_array(self.values.shape, dtype), _CACHED_CELLS // len(self.terms) + 1
+        own = 0.0 if centre is None else centre[self.terms]
+        with np.errstate(over="ignore"):
+            for start in range(0, len(values), size):
+                values[start : start + size] = self.values[start : start + size] - own
+        return Dense(values, self.terms)
 
     def stack(self, parts: Sequence[Any]) -> Dense:
         return Dense(np.concatenate([part.values for part in parts]), self.terms)
@@ -286,6 +299,15 @@ class Compiled(Dense):
 
     def expand(self, *arguments: Any) -> None:
         self._run("expand", *arguments)
+
+    def add_by_group(
+        self, residuals: Array, groups: Array, factors: Sequence[Codes], places: Array, table: Array
+    ) -> None:
+        n_slots = np.array([len(part.terms) + 1 for part in factors], np.int32)
+        codes = np.array([part.values for part in factors], np.int32)
+        groups, places = (np.ascontiguousarray(own, np.int64) for own in (groups, places))
+        rows = as_doubles(residuals), groups, n_slots, codes
+        self._run("by_group", *rows, places, table, table.shape[1])
 
     def margin_and_gram(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
         if len(self.terms) > MOST_GRAM_COLUMNS:

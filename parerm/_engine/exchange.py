@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 PART_BYTES = 24e6
 # More buckets than this are reached in stages, so that the tasks do not grow as their square.
-_MOST_BUCKETS_A_STAGE = 16
+_MOST_BUCKETS_A_STAGE = 32
 _MOST_PARTS_A_TASK = 64
 
 # From a share of the shards, about the largest size that their rows can have once they are merged.
@@ -48,6 +48,20 @@ class Keyed(Protocol):
     def take(self, rows: Array) -> Self: ...
 
     def merged(self, *others: Self) -> Self: ...
+
+
+@dataclass(frozen=True)
+class WithKeyed:
+    """Sums for the driver, and keyed rows of the same read that are to stay on the workers."""
+
+    sums: Any
+    keyed: Keyed
+
+    def __add__(self, other: WithKeyed) -> WithKeyed:
+        return WithKeyed(self.sums + other.sums, self.keyed.merged(other.keyed))
+
+    def __sizeof__(self) -> int:
+        return count_bytes(self)
 
 
 @dataclass(frozen=True)
@@ -91,8 +105,10 @@ class _Group:
 
     @property
     def n_buckets(self) -> int:
-        # With a margin, so that chance leaves few of them over the size.
-        return min(math.ceil(1.1 * sum(self.sizes) / PART_BYTES), _MOST_BUCKETS_A_STAGE) or 1
+        # A power of two, so that keys are dealt by their lowest bits. With the margin, chance
+        # leaves few buckets over the size.
+        wanted = max(1.1 * sum(self.sizes) / PART_BYTES, 1.0)
+        return min(1 << math.ceil(math.log2(wanted)), _MOST_BUCKETS_A_STAGE)
 
 
 def exchange(leaves: Sequence[Any], most_bytes: MostBytes, runner: Runner, meter: Meter) -> Buckets:
@@ -108,6 +124,20 @@ def exchange(leaves: Sequence[Any], most_bytes: MostBytes, runner: Runner, meter
         buckets += [runner.defer(Task(_merged), *group.parts) for group in small]
         groups = _dealt([group for group in groups if len(group.runs()) > 1], runner)
     return Buckets(buckets, runner, meter)
+
+
+def add_and_keep(
+    level: Sequence[Any], most_bytes: MostBytes, runner: Runner
+) -> tuple[Any, list[Any]]:
+    """From references to ``WithKeyed``: the total, and the keyed rows, held for an exchange."""
+    leaves = level
+    while len(level) > FAN_IN and most_bytes(FAN_IN / len(level)) <= PART_BYTES:
+        level = tree_level(Task(sum_of), level, runner)
+    sums, parts = (
+        [runner.defer(Task(getattr, name), both) for both in level] for name in ("sums", "keyed")
+    )
+    held, sums = _kept(parts, partial_sums(sums, runner), runner, leaves)
+    return sum_of(*sums), held
 
 
 def _dealt(groups: list[_Group], runner: Runner) -> list[_Group]:
@@ -156,7 +186,8 @@ def _merged(first: Keyed, *others: Any) -> Keyed:
 def _deal(*arguments: Any) -> list[Keyed]:
     *parts, stride, n_buckets = arguments
     rows = _merged(*parts)
-    buckets = rows.keys // np.uint64(min(stride, 2**63)) % np.uint64(n_buckets)
+    shift = np.uint64(min(stride.bit_length() - 1, 63))
+    buckets = (rows.keys >> shift).astype(np.uint8) & (n_buckets - 1)
     return [rows.take(np.flatnonzero(buckets == k)) for k in range(n_buckets)]
 
 

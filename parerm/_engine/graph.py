@@ -33,7 +33,7 @@ def build_graph(
     time then grows with them, and not with the pieces. Neither changes a bit of the result.
     """
     outputs = [r if isinstance(r, Deferred) else Deferred(Task(_hold), r) for r in references]
-    outputs = _folded(outputs, max(_FEWEST_TASKS, _TASKS_PER_WORKER * n_workers))
+    outputs = _folded(outputs, fewest_tasks(n_workers))
     everything = list(ancestry(outputs))
     steps = [item for item in everything if isinstance(item, Deferred)]
     inlined = _inlined(steps, outputs)
@@ -47,6 +47,11 @@ def build_graph(
     layer = {keys[id(step)]: _call(step, keys, bind) for step in steps if id(step) in keys}
     partitions = [item for item in everything if not isinstance(item, Deferred | Held)]
     return _joined(layer, partitions, token), [keys[id(output)] for output in outputs]
+
+
+def fewest_tasks(n_workers: int) -> int:
+    """Enough to keep them all busy to the end."""
+    return max(_FEWEST_TASKS, _TASKS_PER_WORKER * n_workers)
 
 
 def _call(step: Deferred, keys: Mapping[int, Any], bind: Bind) -> Any:
@@ -77,7 +82,7 @@ def _inlined(steps: Sequence[Deferred], outputs: Sequence[Deferred]) -> set[int]
     return {id(items[0]) for items in awaited if len(items) == 1 and uses[id(items[0])] == 1}
 
 
-def _folded(outputs: list[Deferred], fewest_tasks: int) -> list[Deferred]:
+def _folded(outputs: list[Deferred], fewest: int) -> list[Deferred]:
     """The same results, with each low branch of their trees of sums as one opaque step."""
     steps = [item for item in ancestry(outputs) if isinstance(item, Deferred)]
     if not any(step.n_peers or step.reads_alone for step in steps):
@@ -92,7 +97,7 @@ def _folded(outputs: list[Deferred], fewest_tasks: int) -> list[Deferred]:
 
     def fold(item: Any) -> Any:
         if isinstance(item, Deferred) and id(item) not in folded:
-            is_low = item.n_peers >= fewest_tasks and all(map(is_self_contained, item.inputs))
+            is_low = item.n_peers >= fewest and all(map(is_self_contained, item.inputs))
             if is_low or (item.reads_alone and _is_read_from_files(item)):
                 folded[id(item)] = Deferred(Task(_fold, item))
             else:

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
+from parerm._cached import cached_property
 from parerm._engine.exchange import Buckets, Keyed, MostBytes, exchange
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, ThreadRunner
@@ -29,7 +30,7 @@ class Engine:
         self, shards: Sequence[Any], runner: Runner, meter: Meter, *, is_cached: bool = True
     ) -> None:
         self.n_shards, self._runner, self.meter = len(shards), runner, meter
-        self._shard_at: Callable[[int], Any] = list(shards).__getitem__
+        self._shard_at: Callable[[int], Any] = shards.__getitem__
         self.is_cached = is_cached
         self._views: tuple[Callable[[Any], Any], ...] = ()
         self._constants: tuple[Any, ...] = ()
@@ -122,8 +123,12 @@ class Engine:
         """The shards' results, regrouped by key without passing through the driver."""
         return self.regroup_by_key(self._start(label, function, arguments, None), most_bytes)
 
-    def regroup_by_key(self, references: Sequence[Any], most_bytes: MostBytes) -> Buckets:
-        return exchange(references, most_bytes, self._runner, self.meter)
+    def regroup_by_key(
+        self, references: Sequence[Any], most_bytes: MostBytes, *at_hand: Keyed
+    ) -> Buckets:
+        self.meter.bytes_sent += count_bytes(at_hand)
+        placed = self._runner.place(at_hand) if at_hand else []
+        return exchange([*references, *placed], most_bytes, self._runner, self.meter)
 
     def in_waves(
         self,
@@ -212,7 +217,7 @@ class Rereader:
     ) -> None:
         self._runner, self._meter = runner, meter
         self.can_spill = runner.can_spill
-        self._pieces = {id(piece): piece for piece in pieces}
+        self._pieces = pieces
         self._checksums, self._expected, self._surplus = checksums, expected, surplus
 
     def defer(self, task: Task, *inputs: Any) -> Any:
@@ -241,7 +246,11 @@ class Rereader:
         return values[: len(references)]
 
     def _reads(self, references: Sequence[Any]) -> bool:
-        return any(id(item) in self._pieces for item in ancestry(references))
+        return any(id(item) in self._ids for item in ancestry(references))
+
+    @cached_property
+    def _ids(self) -> set[int]:
+        return set(map(id, self._pieces))
 
     def _note(self, checksums: list[int]) -> None:
         self._meter.data_reads += 1

@@ -4,8 +4,8 @@ A tree's shape depends on the number of terms alone, and so do the bits of its t
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, reduce
 from typing import Any, Protocol
 
 import numpy as np
@@ -51,6 +51,49 @@ class Held:
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
+
+
+class Later(Sequence[Any]):
+    """References that ``make`` lists whenever one is asked for, which may be never."""
+
+    def __init__(self, length: int, make: Callable[[], list[Any]]) -> None:
+        self._length, self._make = length, make
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._make()[position]
+
+
+class Each(Sequence[Any]):
+    """References to the results of the same steps on each of some items, such as a file's pieces.
+
+    A sum over very many needs no reference to each: see ``branches``.
+    """
+
+    def __init__(
+        self,
+        items: Sequence[Any],
+        steps: tuple[Task, ...],
+        make: Callable[[int], Any] | None = None,
+    ) -> None:
+        self.items, self.steps = items, steps
+        self._make = cache(make or (lambda k: Deferred(Task(steps[0].function, items[k]))))
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, position: Any) -> Any:
+        chosen = range(len(self))[position]
+        return self._make(chosen) if isinstance(chosen, int) else list(map(self._make, chosen))
+
+
+def on_each(task: Task, references: Sequence[Any], runner: "Runner") -> Sequence[Any]:
+    if not isinstance(references, Each):
+        return [runner.defer(task, reference) for reference in references]
+    steps = (*references.steps, task)
+    return Each(references.items, steps, lambda k: runner.defer(task, references[k]))
 
 
 def ancestry(references: Sequence[Any]) -> Iterator[Any]:
@@ -107,6 +150,49 @@ def tree_level(task: Task, below: Sequence[Any], runner: Runner) -> list[Any]:
         if isinstance(branch, Deferred):
             branch.n_peers = len(level)
     return level
+
+
+def leaf(task: Task, position: int, reference: Any, runner: Runner) -> Any:
+    """A reference to ``task(value, position)``."""
+    return runner.defer(Task(_at_position, task, position), reference)
+
+
+def _at_position(value: Any, task: Task, position: int) -> Any:
+    return task(value, position)
+
+
+def branches(
+    task: Task, references: Sequence[Any], held: Mapping[int, Any], most_size: float, runner: Runner
+) -> list[Any]:
+    """A level of the tree of sums over each ``leaf``, where ``held`` stands in for some references.
+
+    Each branch has up to ``most_size`` leaves, and its worker plans their steps.
+    """
+    if not isinstance(references, Each) or most_size < FAN_IN:
+        return [leaf(task, k, held.get(k) or references[k], runner) for k in range(len(references))]
+    size, level = FAN_IN, []
+    while size * FAN_IN <= most_size:
+        size *= FAN_IN
+    for start in range(0, len(references), size):
+        own = [k for k in held if start <= k < start + size]
+        plan = (references.items[start : start + size], references.steps, start, size, own)
+        level.append(runner.defer(Task(_branch, task, plan), *(held[k] for k in own)))
+    return level
+
+
+def _branch(*arguments: Any) -> Any:
+    *held, task, (items, steps, first, size, positions) = arguments
+    at_hand = dict(zip(positions, held, strict=True))
+
+    def total(start: int, size: int) -> Any:
+        if size > 1:
+            starts = range(start, min(start + size, first + len(items)), size // FAN_IN)
+            return sum_of(*(total(own, size // FAN_IN) for own in starts))
+        if start in at_hand:
+            return task(at_hand[start], start)
+        return task(reduce(lambda value, step: step(value), steps, items[start - first]), start)
+
+    return total(first, size)
 
 
 def partial_sums(terms: Sequence[Any], runner: Runner) -> list[Any]:

@@ -33,7 +33,7 @@ from parerm._data.source import (
     warn_of_merged_labels,
 )
 from parerm._data.split import Layout
-from parerm._data.survey import EvenDraw, Findings, Survey
+from parerm._data.survey import EvenDraw, Examined, Findings, Survey
 from parerm._engine.meter import Meter
 from parerm._engine.shards import Engine
 from parerm._fitting import refusals
@@ -46,7 +46,7 @@ from parerm._shard.rows import Shard, Weighting, class_totals
 from parerm._solvers.first_read import Examination, FirstRead, measure_and_sample
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
-from parerm._solvers.route import MOST_DENSE_TERMS, PilotPlan, plan_pilot
+from parerm._solvers.route import FINEST_JUDGED_TOL, MOST_DENSE_TERMS, PilotPlan, plan_pilot
 from parerm._text import listed, quoted
 from parerm._typing import Array
 from parerm._warnings import silence
@@ -73,13 +73,15 @@ class Prepared:
         return replace(self, problem=replace(self.problem, objective=solution.objective))
 
 
-def prepare(settings: Settings, call: Call, meter: Meter) -> Prepared:
+def prepare(settings: Settings, call: Call, meter: Meter, *, is_one_fit: bool = False) -> Prepared:
+    """``is_one_fit`` says that the shards will serve no other fit or test."""
     source, coding = open_source(settings, call)
     warn_of_merged_labels(source)
     shuffle = settings.shuffle
     if shuffle == "auto":
         shuffle = settings.averages and not source.is_lazy
     layout = Layout(settings.n_shards, shuffle, settings.seed, settings.averages, settings.cache)
+    layout = replace(layout, may_read_once=is_one_fit and _may_read_once(settings))
     if settings.absorb:
         problem = absorbed_problem(settings, source, coding, layout, meter)
         dataset = Dataset(problem.engine, problem.loaded.schema, problem.loaded.census)
@@ -183,22 +185,26 @@ def survey_pieces(
     """One read, or two if the pilot's terms prove wrong."""
     census = survey.hold_pilot()
     n_rows, features = census.n_rows / survey.pilot_fraction, source.roles.features
-    width = len(features) + sum(map(len, census.levels.values()))
-    plan = plan_pilot(n_rows, width, min(len(features), 1000))
     # Balanced weights need the classes' totals before any sum can be formed.
-    can_guess, guess = settings.class_weight != "balanced", None
+    can_guess, guess, schema = settings.class_weight != "balanced", None, None
     # The fault may lie in the pilot alone, which may have one class. If not, it comes up again.
     with suppress(ValueError), silence():
-        if can_guess:
-            schema = decide_schema(source, census, coding)
+        schema = decide_schema(source, census, coding)
+    width = schema.n_terms if schema else len(features) + sum(map(len, census.levels.values()))
+    plan = plan_pilot(n_rows, width, min(len(features), 1000))
+    if not (schema and plan.may_suffice and len(census.classes) <= 2):
+        survey.give_way_to_caching()
+    with suppress(ValueError), silence():
+        if can_guess and schema:
             guess = _first_guess(settings, source, schema, survey, plan, census.n_rows)
     even = EvenDraw(plan.large_sample / max(n_rows, 1), settings.seed)
-    found = survey.read(replace(guess, otherwise=even) if guess else even)
+    guess, found = guess.read(survey, even) if guess else (None, survey.read(even))
     schema = decide_schema(source, found.census, coding)
     first = None if guess is None else guess.completed(schema, found)
     if first is None and can_guess:
         guess = _Guess.of(settings, source, schema, found, survey.n_pieces)
-        first = guess.completed(schema, survey.read(guess))
+        guess, again = guess.read(survey, None)
+        first = guess.completed(schema, again)
     dataset = Dataset(survey.engine(schema, found.census), schema, found.census)
     return dataset, None if guess is None or first is None else (guess.weighting, first)
 
@@ -231,13 +237,27 @@ def _expands(settings: Settings) -> bool:
     return settings.method == "refine" and not (settings.has_lasso or is_open)
 
 
+def _may_read_once(settings: Settings) -> bool:
+    """Whether the fit and its errors may come from the first read."""
+    kind = COV_TYPES.get(settings.cov_type or "")
+    has_sweeps = is_to_estimate(settings.loss) or (kind is not None and kind.leverage_power > 0)
+    is_plain = not has_sweeps and settings.class_weight != "balanced"
+    return _expands(settings) and is_plain and settings.tol >= FINEST_JUDGED_TOL
+
+
 @dataclass(frozen=True)
 class _Guess:
-    """What each piece does in the read. One that does not fit is sampled ``otherwise``."""
+    """What each piece does in the read. One that does not fit is sampled ``otherwise``.
+
+    Attributes
+    ----------
+    n_clusterings : of those whose scores the read is to sum
+    """
 
     schema: Schema
     weighting: Weighting | None
     examination: Examination
+    n_clusterings: int
     otherwise: EvenDraw | None = None
 
     @classmethod
@@ -257,9 +277,18 @@ class _Guess:
                 refusals.check_moments(moments, source, schema)
                 refusals.check_memory(moments, n_pieces)
                 examination = examination.anchored(objective_of(settings, schema, moments), rows)
-        return cls(schema, weighting, examination)
+        has_scores = settings.cov_type is not None and _may_read_once(settings)
+        return cls(schema, weighting, examination, source.n_clusterings * has_scores)
 
-    def __call__(self, batch: Batch, position: int) -> tuple[Array, Array, object]:
+    def read(self, survey: Survey, otherwise: EvenDraw | None) -> tuple[_Guess, Findings]:
+        """The guess as it was read, and what that found."""
+        own, most_bytes = self.examination, None
+        if self.n_clusterings:
+            own, most_bytes = own.with_scores(self.n_clusterings, survey.pilot_fraction or 1.0)
+        guess = replace(self, examination=own, otherwise=otherwise)
+        return guess, survey.read(guess, most_bytes)
+
+    def __call__(self, batch: Batch, position: int) -> Examined:
         is_new = self.schema.has_new_levels(batch)
         aside, known = np.flatnonzero(is_new), None
         if len(aside) or not isinstance(batch.weighted_rows, slice):
@@ -278,9 +307,9 @@ class _Guess:
             # A class weight of 0 drops rows.
             origins = np.arange(len(batch)) if known is None else known
             shard = self.weighting(replace(shard, origins=origins))
-        picks, sums = self.examination.examine(shard)
+        picks, sums, scores = self.examination.examine(shard)
         rows = np.append(picks.rows if shard.origins is None else shard.origins[picks.rows], aside)
-        return rows, np.append(picks.chances, np.ones(len(aside))), sums
+        return Examined(rows, np.append(picks.chances, np.ones(len(aside))), sums, scores)
 
     def corrected(self, found: Findings) -> _Guess | None:
         """Anchored at the minimiser of the rows that were examined, less those of new levels."""
@@ -297,7 +326,7 @@ class _Guess:
             return None
         sample = _coded(schema, self.weighting, found.sample) if found.sample else None
         if schema == self.schema:
-            return self.examination.completed(found.sums, sample)
+            return self.examination.completed(found.sums, sample, found.scores)
         if not schema.extends(self.schema) or sample is None:
             return None
         new = [
@@ -305,7 +334,8 @@ class _Guess:
             for batch, _ in found.sample
         ]
         aside = _coded(schema, self.weighting, [(batch, np.ones(len(batch))) for batch in new])
-        return self.examination.widened(found.sums, sample, aside, self.schema.terms, schema.terms)
+        names = (self.schema.terms, schema.terms)
+        return self.examination.widened(found.sums, sample, aside, *names, found.scores)
 
 
 def _coded(

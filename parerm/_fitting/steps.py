@@ -16,7 +16,7 @@ from parerm._results.fitted import Fitted
 def fit_model(settings: Settings, call: Call) -> tuple[Fitted, int]:
     """The fitted model, and the number of global updates."""
     with single_blas_thread(), metered(settings.progress) as meter:
-        return fit_prepared(settings, prepare(settings, call, meter))
+        return fit_prepared(settings, prepare(settings, call, meter, is_one_fit=True))
 
 
 def fit_prepared(settings: Settings, prepared: Prepared) -> tuple[Fitted, int]:

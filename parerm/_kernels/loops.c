@@ -39,19 +39,19 @@ struct sweep {
     size_t ahead_step, ahead_bytes; /* the next tile's cells, in one share for each column */
 };
 
-/* What `expand` is to do. The order is that of `Plan` in parerm/_shard/fused.py. */
+/* What `expand` is to do. The order is that of `Plan` in parerm/_shard/grams.py. */
 struct plan {
     double weight_scale, flat_below, has_hessian, counts_live_rows, has_meat, in_floats;
     double slope_factor, least_size; /* of a sampler's terms */
 };
 
-/* The rows' own numbers. All but `y` may be NULL. The last two are written, for a sampler. */
+/* The rows' own numbers. All but `y` may be NULL. The last three are written, for a sampler. */
 struct rows {
     const double *y, *weights, *repeats, *offset;
-    double *terms, *leverages;
+    double *terms, *leverages, *gradients;
 };
 
-/* In the order of `LevelSums.arguments` in parerm/_shard/level_sums.py. */
+/* In the order of `LevelSums.arguments` in parerm/_shard/grams.py. */
 struct factors {
     size_t count;
     const int32_t *n_slots, *codes;
@@ -182,7 +182,7 @@ static void *begin(struct sweep *s, const Py_buffer *matrix, const double *centr
 
 /* A call's arrays, each None or a buffer, and then one integer. Only the first may be strided. */
 struct call {
-    Py_buffer arrays[19];
+    Py_buffer arrays[20];
     int n_arrays;
     long option;
 };
@@ -236,12 +236,53 @@ SWEEP(gradient, 7, size, 0,
       result = chosen->gradient(&s, ARRAY(2), call.option, ARRAY(3), ARRAY(4), ARRAY(5), ARRAY(6)))
 SWEEP(grams, 6, LENGTH(5) + call.option * (size + 9) * (size + 9) / 2, 1,
       chosen->grams(&s, call.option, ARRAY(2), LENGTH(5) / size, ARRAY(3), ARRAY(4), ARRAY(5)))
-SWEEP(expand, 19, 2 * size + (size + 9) * (size + 9), 1,
+SWEEP(expand, 20, 2 * size + (size + 9) * (size + 9), 1,
       chosen->expand(&s, ARRAY(2), call.option, (struct plan *)ARRAY(3),
-                     (struct rows){ARRAY(4), ARRAY(5), ARRAY(6), ARRAY(7), ARRAY(8), ARRAY(9)},
-                     (struct factors){call.arrays[10].len / 4, call.arrays[10].buf, call.arrays[11].buf,
-                                      ARRAY(12), ARRAY(13), ARRAY(14), ARRAY(15)},
-                     ARRAY(16), ARRAY(17), ARRAY(18)))
+                     (struct rows){ARRAY(4), ARRAY(5), ARRAY(6), ARRAY(7), ARRAY(8), ARRAY(9), ARRAY(10)},
+                     (struct factors){call.arrays[11].len / 4, call.arrays[11].buf, call.arrays[12].buf,
+                                      ARRAY(13), ARRAY(14), ARRAY(15), ARRAY(16)},
+                     ARRAY(17), ARRAY(18), ARRAY(19)))
+
+#define ADD_RUN(type)                                            \
+    for (size_t k = 0; k < run; k++, cell += s.column_stride) \
+        own[k] += residual * (*(const type *)cell - centre[k])
+
+/* Add each row, times its residual, to the table's row for its group. `places` has the table's
+ * column for the constant, for each of the matrix's, and then for each slot of each factor. */
+static void add_by_group(struct sweep s, const double *residuals, const int64_t *groups,
+                         struct factors f, const int64_t *places, double *table, size_t width) {
+    enum { AHEAD = 8 };
+    static const double HAS_TERM[] = {0, 1}; /* faster than a branch that goes either way */
+    /* The number of columns from each one on whose places follow each other. */
+    size_t *runs = (size_t *)s.sums;
+    for (size_t j = s.width; j--;)
+        runs[j] = j + 1 < s.width && places[j + 2] == places[j + 1] + 1 ? runs[j + 1] + 1 : 1;
+    for (size_t i = 0; i < s.n_rows; i++) {
+        /* Groups come in no order, so the processor cannot guess the next. */
+        const double *later = table + groups[i + AHEAD < s.n_rows ? i + AHEAD : i] * width;
+        for (size_t j = 0; j < width + 7 && j < 48; j += 8) __builtin_prefetch(later + j, 1);
+        double *sums = table + groups[i] * width, residual = residuals[i];
+        const char *cell = s.cells + (ptrdiff_t)i * s.row_stride;
+        sums[places[0]] += residual;
+        for (size_t j = 0, run; j < s.width; j += run) {
+            double *restrict own = sums + places[j + 1];
+            const double *centre = s.centre + j;
+            run = runs[j];
+            if (s.is_single) ADD_RUN(any_float);
+            else ADD_RUN(any_double);
+        }
+        const int64_t *place = places + 1 + s.width;
+        for (size_t a = 0; a < f.count; place += f.n_slots[a++]) {
+            int32_t code = f.codes[a * s.n_rows + i];
+            sums[place[code]] += residual * HAS_TERM[code > 0];
+        }
+    }
+}
+
+SWEEP(by_group, 8, size, 0,
+      add_by_group(s, ARRAY(2), call.arrays[3].buf,
+                   (struct factors){call.arrays[4].len / 4, call.arrays[4].buf, call.arrays[5].buf},
+                   call.arrays[6].buf, ARRAY(7), call.option))
 
 static PyObject *derivatives(PyObject *module, PyObject *arguments) {
     struct call call;
@@ -288,8 +329,10 @@ static PyMethodDef functions[] = {
     {"gradient", gradient, METH_VARARGS, "(matrix, centre, coef, y, weights, eta, out, loss)"},
     {"grams", grams, METH_VARARGS, "(matrix, centre, weights, residuals, grams, products, n_grams)"},
     {"expand", expand, METH_VARARGS,
-     "(matrix, centre, coef, plan, y, weights, repeats, offset, terms, leverages, *factors, "
-     "totals, grams, products, loss)"},
+     "(matrix, centre, coef, plan, y, weights, repeats, offset, terms, leverages, gradients, "
+     "*factors, totals, grams, products, loss)"},
+    {"by_group", by_group, METH_VARARGS,
+     "(matrix, centre, residuals, groups, n_slots, codes, places, table, width)"},
     {"derivatives", derivatives, METH_VARARGS, "(y, eta, values, slopes, curvatures, loss)"},
     {"by_code", by_code, METH_VARARGS, "(codes, table, rows, is_transposed)"},
     {"limit_lanes", limit_lanes, METH_O, "Use narrower vectors, for tests. Returns their width."},

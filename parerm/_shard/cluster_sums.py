@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from parerm._memory import count_bytes
-from parerm._shard.model import Model
-from parerm._shard.rows import Shard, by_row
+from parerm._shard.rows import Shard
 from parerm._typing import Array
 
 DENSE_CELLS = 2_000_000
@@ -22,7 +20,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 def membership(clusters: Array) -> tuple[Array, sparse.csr_array]:
     """The distinct clusters, and a row for each with a 1 at each of its members."""
     codes, distinct = pd.factorize(clusters, sort=True)
-    return distinct, _summing(codes, len(distinct), np.ones(len(codes))).tocsr()
+    return distinct, summing(codes, len(distinct), np.ones(len(codes))).tocsr()
 
 
 @dataclass(frozen=True)
@@ -33,13 +31,12 @@ class ClusterSums:
     ----------
     crossings : the clusterings whose intersection each cluster belongs to, as a mask of bits
     shares : of the total weight
-    values : a dense or a CSR array
     """
 
     keys: Array
     crossings: Array
     shares: Array
-    values: Any
+    values: Array
 
     def __sizeof__(self) -> int:
         # Without this, Dask never spills them.
@@ -60,9 +57,6 @@ class ClusterSums:
         crossings = np.empty(len(keys), np.uint8)
         crossings[codes] = np.concatenate([part.crossings for part in parts])
         shares = np.bincount(codes, np.concatenate([part.shares for part in parts]))
-        if any(sparse.issparse(part.values) for part in parts):
-            stacked = sparse.vstack([sparse.csr_array(part.values) for part in parts], format="csr")
-            return ClusterSums(keys, crossings, shares, membership(codes)[1] @ stacked)
         values, start = np.zeros((len(keys), self.values.shape[1])), 0
         for part in parts:
             values[codes[start : start + len(part.keys)]] += part.values
@@ -114,42 +108,40 @@ def crossings_of(clusters: Array) -> Iterator[tuple[int, Array]]:
         yield crossing, keys
 
 
-def cluster_gradients(shard: Shard, model: Model, theta: Array) -> ClusterSums:
-    """The shard's part of each cluster's gradient."""
-    q, n_terms = model.n_outputs, shard.design.n_terms
-    term_major = np.arange(q * n_terms).reshape(q, n_terms).T.ravel()
-    parts, is_dense = [], not shard.design.without_dense().parts
-    for block in shard.blocks(model.centre):
-        assert block.clusters is not None
-        shares = block.shares(model.total_weight)
-        gradients = model.loss.gradient(block.target, block.predictor(model.shaped(theta)))
-        if is_dense and q == 1:
-            parts.append(_of_dense_rows(block, shares * gradients, shares))
-            continue
-        for crossing, clusters in crossings_of(block.clusters):
-            keys, members = membership(clusters)
-            sums = [
-                block.design.premultiplied(sparse.csr_array(members * column))
-                for column in by_row(shares, gradients).reshape(len(block), q).T
-            ]
-            values = sums[0] if q == 1 else sparse.hstack(sums, format="csr")[:, term_major]
-            if 2 * values.nnz > len(keys) * len(theta):
-                values = values.toarray()
-            crossings = np.full(len(keys), crossing, np.uint8)
-            parts.append(ClusterSums(keys, crossings, members @ shares, values))
-    return ClusterSums.empty(len(theta)).merged(*parts)
+def effective_clusters(sample: Shard) -> float:
+    """One over the chance that two rows share a cluster, in the clustering where that is most."""
+    assert sample.clusters is not None
+    assert sample.chances is not None
+    counts, most = 1.0 / sample.chances, 0.0
+    for keys in sample.clusters.reshape(len(sample), -1).T:
+        sizes = np.bincount(pd.factorize(keys)[0], counts)
+        most = max(most, (sizes @ sizes - counts @ counts) / counts.sum() ** 2)
+    return 1.0 / max(most, 1e-12)
 
 
-def _of_dense_rows(block: Shard, residuals: Array, shares: Array) -> ClusterSums:
-    assert block.clusters is not None
-    dense, parts = block.design.dense, []
-    for crossing, keys, codes in _coded(block.clusters):
-        sums = np.empty((len(keys), block.design.n_terms))
-        sums[:, 0] = np.bincount(codes, residuals)
-        if dense is not None:
-            sums[:, dense.terms] = _summing(codes, len(keys), residuals) @ dense.values
-        parts.append((keys, crossing, np.bincount(codes, shares), sums))
-    return _end_to_end(parts)
+def most_cluster_bytes(
+    sample: Shard | None, n_rows: float, n_ways: int, width: int, covered: float = 1.0
+) -> Callable[[float], float]:
+    """For a share of the shards, about the most that their sums by cluster can take.
+
+    Any shard may have all the clusters that a sample shows, and its share of the others. By Good
+    and Turing, the rows of those are about as many as the sample's lone rows stand for. If it has
+    ``covered`` only some shards, the rest may have clusters of their own.
+    """
+    bounds = [(0.0, float(n_rows))] * (2**n_ways - 1)
+    if sample is not None and len(sample) and (chances := sample.chances) is not None:
+        assert sample.clusters is not None
+        for crossing, keys in crossings_of(sample.clusters):
+            codes, distinct = pd.factorize(keys)
+            is_lone = np.bincount(codes)[codes] == 1
+            unseen = (1.0 / chances[is_lone]).sum() + 3.0 / chances.min()
+            bounds[crossing - 1] = len(distinct), unseen + len(distinct) * (1.0 / covered - 1.0)
+
+    def most_bytes(share: float) -> float:
+        n_clusters = (min(seen + share * unseen, share * n_rows) for seen, unseen in bounds)
+        return 8.0 * (width + 2) * sum(n_clusters)
+
+    return most_bytes
 
 
 def by_cluster(clusters: Array, values: Array, shares: Array | None = None) -> ClusterSums:
@@ -157,7 +149,7 @@ def by_cluster(clusters: Array, values: Array, shares: Array | None = None) -> C
     parts = []
     for crossing, keys, codes in _coded(clusters):
         totals = np.zeros(len(keys)) if shares is None else np.bincount(codes, shares, len(keys))
-        sums = _summing(codes, len(keys), np.ones(len(codes))) @ values
+        sums = summing(codes, len(keys), np.ones(len(codes))) @ values
         parts.append((keys, crossing, totals, sums))
     return _end_to_end(parts)
 
@@ -169,7 +161,7 @@ def _coded(clusters: Array) -> Iterator[tuple[Array, Array, Array]]:
         yield np.full(len(keys), crossing, np.uint8), keys, codes
 
 
-def _summing(codes: Array, n_clusters: int, weights: Array) -> sparse.csc_array:
+def summing(codes: Array, n_clusters: int, weights: Array) -> sparse.csc_array:
     entries = (weights, codes, np.arange(len(codes) + 1))
     return sparse.csc_array(entries, shape=(n_clusters, len(codes)))
 

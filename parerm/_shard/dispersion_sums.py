@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 
-from parerm._shard.cluster_sums import ClusterSums, cluster_gradients, crossings_of
 from parerm._shard.expansion import Expansion, Request
 from parerm._shard.grams import expand
 from parerm._shard.model import Model
@@ -95,20 +92,3 @@ def joint_sums(shard: Shard, model: Model, theta: Array, request: Request) -> Jo
             outer[:, size:] += np.dot(weighted, scores)
     expansion, targets = expand(shard, model, theta, request), target_sums(shard, model.loss)
     return JointSums(expansion, targets, gradient, hessian, outer, first)
-
-
-def joint_cluster_gradients(shard: Shard, model: Model, theta: Array) -> ClusterSums:
-    """As ``cluster_gradients``, with the extra parameters' as the last columns."""
-    sums, extra = cluster_gradients(shard, model, theta), extra_of(model)
-    column, order = np.zeros((len(sums.keys), len(extra.values))), np.argsort(sums.keys)
-    for block in shard.blocks(model.centre):
-        assert block.clusters is not None
-        scores = extra.derivatives(block.target, block.predictor(theta))[0]
-        for _, keys in crossings_of(block.clusters):
-            places = order[np.searchsorted(sums.keys, keys, sorter=order)]
-            for total, own in zip(column.T, scores.T, strict=True):
-                np.add.at(total, places, own * block.shares(model.total_weight))
-    if sparse.issparse(sums.values):
-        both: list[Any] = [sums.values, sparse.csr_array(column)]
-        return replace(sums, values=sparse.hstack(both, format="csr"))
-    return replace(sums, values=np.hstack([sums.values, column]))

@@ -323,7 +323,7 @@ def _run_loop(
         given = shard.target, shard.weights, shard.repeats, shard.offset
         rows = [None if vector is None else as_doubles(vector[block]) for vector in given]
         columns = Compiled.of(dense.take(block), model.centre)
-        rows += [None, None] if sampler is None else sampler.next_rows(len(columns.values))
+        rows += [None] * 3 if sampler is None else sampler.next_rows(len(columns.values))
         while True:
             own = [np.zeros(shape) for shape in shapes]
             columns.expand(coef, as_doubles(plan), *rows, *levels.arguments(block), *own, code)

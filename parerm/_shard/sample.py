@@ -221,7 +221,8 @@ class LeverageDraw:
         """For about ``size`` rows, judging by a reweighted sample of all."""
         if (width := whitener.shape[1]) > _N_PROBES:
             mixing = stream(seed, "probes").standard_normal((width, _N_PROBES))
-            whitener = whitener @ (mixing / np.sqrt(_N_PROBES))
+            # A rare level lies close to one axis, so each axis keeps its length.
+            whitener = whitener @ (mixing / np.linalg.norm(mixing, axis=1, keepdims=True))
         assert rows.chances is not None
         boost = 1.0 / rows.chances
         draw = cls(np.column_stack([theta, whitener]), means, size / boost.sum(), seed)
@@ -244,27 +245,34 @@ class LeverageDraw:
 
 
 class Sampler:
-    """One shard's draw. It is shown the centred blocks in order, and then picks from them all."""
+    """One shard's draw. It is shown the centred blocks in order, and then picks from them all.
+
+    Attributes
+    ----------
+    gradients : each row's derivative of the loss in its predictor, which clusters' scores need
+    """
 
     def __init__(self, draw: LeverageDraw, model: Model, n_rows: int) -> None:
         self._draw, self._n_outputs = draw, model.n_outputs
         self.probes = model.by_term(draw.probes)
         self.terms, self._leverages = reused_array((2, n_rows))
+        self.gradients = reused_array((n_rows, model.n_outputs))
         self._rows = slice(0, 0)
         self.gradient_factor, self.least_size = _size_rule(draw.means)
 
-    def next_rows(self, count: int) -> tuple[Array, Array]:
-        """Where to write the next block's terms and leverages."""
+    def next_rows(self, count: int) -> tuple[Array, Array, Array]:
+        """Where to write the next block's terms, leverages and gradients."""
         self._rows = slice(self._rows.stop, self._rows.stop + count)
-        return self.terms[self._rows], self._leverages[self._rows]
+        return self.terms[self._rows], self._leverages[self._rows], self.gradients[self._rows]
 
     def predictor(self, block: Shard, backend: Backend) -> Array:
-        _, leverages = self.next_rows(len(block))
+        _, leverages, _ = self.next_rows(len(block))
         eta, leverages[:] = backend.probe(block.design, self.probes, self._n_outputs)
         return eta if block.offset is None else eta + block.offset
 
     def note(self, block: Shard, gradients: Array, curvatures: Array) -> None:
         leverages = self._leverages[self._rows]
+        self.gradients[self._rows] = gradients.reshape(len(block), -1)
         terms = np.sqrt(leverages, out=self.terms[self._rows])
         terms *= leverages * row_sizes(gradients, curvatures, self._draw.means)
         if block.weights is not None:

@@ -73,10 +73,11 @@ class Anchor:
         )
         return cls(objective.model, theta, request, draw)
 
-    def read(self, shard: Shard) -> tuple[Expansion, Picks]:
+    def read(self, shard: Shard) -> tuple[Expansion, Picks, Array]:
+        """With each row's derivative of the loss in its predictor."""
         sampler = Sampler(self.draw, self.model, len(shard))
         sums = expand(shard, self.model, self.theta, self.request, sampler)
-        return sums, sampler.picks(shard.position)
+        return sums, sampler.picks(shard.position), sampler.gradients
 
 
 def undrawn_by(guide: ExactCurvature) -> Undrawn:
@@ -98,8 +99,8 @@ class _Read(Spillable):
         return _Read(self.sums + other.sums, self.samples + other.samples, extremes)
 
 
-def _read(shard: Shard, _: Model, anchor: Anchor) -> _Read:
-    sums, picks = anchor.read(shard)
+def _read(shard: Shard, model: Model, anchor: Anchor) -> _Read:
+    sums, picks, _ = anchor.read(shard)
     return _Read(sums, (shard.take(picks.rows).drawn_with(picks.chances),), picks.extremes)
 
 

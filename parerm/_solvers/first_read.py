@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from parerm._engine.exchange import MostBytes
 from parerm._engine.shards import Engine
 from parerm._memory import NOT_SENT
+from parerm._shard.cluster_scores import ClusterScores, cluster_scores, scores_of
+from parerm._shard.cluster_sums import effective_clusters, most_cluster_bytes
 from parerm._shard.expansion import Expansion
 from parerm._shard.grams import expand
 from parerm._shard.model import choose_backend
@@ -19,9 +23,13 @@ from parerm._shard.sums import term_positions
 from parerm._solvers.corrected import Anchor, CorrectedCurvature, undrawn_by
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.objective import Objective, lacks_intercept
-from parerm._solvers.problem import Goal, Problem, Reading, Undrawn
+from parerm._solvers.problem import Goal, Problem, Reading, ReadScores, Undrawn
 from parerm._solvers.refine import fit_pilot, fit_ridged, suits
-from parerm._solvers.route import first_read_sample_size
+from parerm._solvers.route import (
+    MOST_FACTOR_FOR_CLUSTERS,
+    factor_for_clusters,
+    first_read_sample_size,
+)
 from parerm._solvers.sampled import sample_problem
 from parerm._solvers.submodels import NullAnchor
 from parerm.losses import Loss
@@ -40,6 +48,7 @@ class FirstRead(Spillable):
     samples: tuple[Shard, ...] = ()
     reading: Reading | None = None
     null_reading: Reading | None = None
+    scores: ReadScores | None = None
 
     def __add__(self, other: FirstRead) -> FirstRead:
         return FirstRead(self.moments + other.moments, self.samples + other.samples)
@@ -47,13 +56,14 @@ class FirstRead(Spillable):
     def added_to(self, problem: Problem) -> Problem:
         """The problem, with what this read knows of it."""
         sample = Shard.stack(self.samples) if sum(map(len, self.samples)) else None
-        return replace(problem, sample=sample, reading=self.reading, null_reading=self.null_reading)
+        problem = replace(problem, reading=self.reading, null_reading=self.null_reading)
+        return replace(problem, sample=sample, read_scores=self.scores)
 
 
 def measure_and_sample(
     shard: Shard, n_shards: int, loss: Loss, n_outputs: int, seed: int
 ) -> FirstRead:
-    picks, sums = Examination(loss, n_outputs, n_shards, seed, draws=True).examine(shard)
+    picks, sums, _ = Examination(loss, n_outputs, n_shards, seed, draws=True).examine(shard)
     return FirstRead(sums.moments, (shard.take(picks.rows).drawn_with(picks.chances),))
 
 
@@ -75,11 +85,17 @@ class _Sums:
 
 @dataclass(frozen=True)
 class _Pilot:
-    """``objective`` is that of all rows, and ``problem`` has the sample's ``rows`` alone."""
+    """``objective`` is that of all rows, and ``problem`` has the sample's ``rows`` alone.
+
+    Attributes
+    ----------
+    n_rows : those whose minimiser the anchor is
+    """
 
     objective: Objective
     problem: Problem
     rows: Shard
+    n_rows: int
 
 
 @dataclass(frozen=True)
@@ -88,6 +104,7 @@ class Examination:
 
     Attributes
     ----------
+    by_cluster : whether it also gives its part of each cluster's score at the anchor
     undrawn : how the anchor's draw measures rows. It stays on the driver.
     pilot : the sample whose fit gave the anchor. It stays there too.
     """
@@ -99,6 +116,7 @@ class Examination:
     draws: bool
     anchor: Anchor | None = None
     null: NullAnchor | None = None
+    by_cluster: bool = False
     undrawn: Undrawn | None = field(default=None, metadata=NOT_SENT)
     start: str = "pilot"
     pilot: _Pilot | None = field(default=None, metadata=NOT_SENT)
@@ -113,7 +131,8 @@ class Examination:
         sample = sample_problem(objective, rows, use_threads=True)
         pilot = fit_pilot(sample) or fit_ridged(sample)
         is_warm = objective.warm is not None and suits(pilot, objective.warm)
-        known = replace(self, pilot=_Pilot(objective, sample, rows), null=NullAnchor.of(sample))
+        fitted = _Pilot(objective, sample, rows, len(rows))
+        known = replace(self, pilot=fitted, null=NullAnchor.of(sample))
         return known._near(pilot, is_warm)
 
     def corrected(self, sums: _Sums, sample: Shard) -> Examination | None:
@@ -135,7 +154,29 @@ class Examination:
             # Chance alone puts the minimiser of some rows about this far from that of all.
             usual = np.sqrt(2.0 * (len(end.whitened) + 5))
             is_warm = warm is not None and end.sandwich.step_length(warm - end.point.theta) <= usual
-            return self._near(end, is_warm)
+            return replace(self, pilot=replace(self.pilot, n_rows=moments.n_rows))._near(
+                end, is_warm
+            )
+
+    def with_scores(self, n_ways: int, covered: float) -> tuple[Examination, MostBytes | None]:
+        """Also summing by cluster, unless those sums are sure to be too rough, with their size.
+
+        ``covered`` is the share of the pieces that the pilot's sample is from.
+        """
+        if self.pilot is None or self.anchor is None:
+            return self, None
+        rows, draw, size = self.pilot.rows, self.anchor.draw, len(self.anchor.theta)
+        assert rows.chances is not None
+        n_rows = float(np.sum(1.0 / rows.chances))
+        shape = (n_rows, self.pilot.n_rows, draw.share * n_rows, size, effective_clusters(rows))
+        factor = factor_for_clusters(*shape)
+        # Other pieces may have other clusters.
+        if factor * covered > MOST_FACTOR_FOR_CLUSTERS:
+            return self, None
+        factor = min(factor, MOST_FACTOR_FOR_CLUSTERS)
+        draw = replace(draw, share=factor * draw.share, rate=factor * draw.rate)
+        own = replace(self, anchor=replace(self.anchor, draw=draw), by_cluster=True)
+        return own, most_cluster_bytes(rows, n_rows, n_ways, size, covered)
 
     def _near(self, guide: ExactCurvature, is_warm: bool) -> Examination:
         assert self.pilot is not None
@@ -152,25 +193,36 @@ class Examination:
         """How many of a shard's rows may be sent to the driver for having a new level."""
         return 0.0 if self.anchor is None else self.anchor.draw.most_rows(n_rows)
 
-    def examine(self, shard: Shard) -> tuple[Picks, _Sums]:
+    @property
+    def _scores_in_floats(self) -> bool:
+        """Not if most rows are kept, since the result then counts as exact."""
+        assert self.anchor is not None
+        return self.anchor.draw.share < 0.2 and not len(self.anchor.request.basis.replaced)
+
+    def examine(self, shard: Shard) -> tuple[Picks, _Sums, ClusterScores | None]:
         moments = measure(shard, self.loss, self.n_outputs)
         # Values that are too large to fit are refused as soon as the driver sees their moments.
         with np.errstate(all="ignore"):
             if self.anchor is not None:
-                own, picks = self.anchor.read(shard)
+                own, picks, gradients = self.anchor.read(shard)
                 null = None if self.null is None else self.null.read(shard)
-                return picks, _Sums(moments, own, null, picks.extremes)
+                scores = None
+                if self.by_cluster:
+                    model, in_floats = self.anchor.model, self._scores_in_floats
+                    scores = scores_of(shard, model, gradients, in_floats=in_floats)
+                return picks, _Sums(moments, own, null, picks.extremes), scores
             n_rows = self.n_shards * len(shard)
             n_coefficients = shard.design.n_terms * self.n_outputs
             size = first_read_sample_size(n_rows, n_coefficients, moments.row_cost) * self.draws
             if not size or not n_rows:
-                return Picks(np.empty(0, dtype=np.intp), np.empty(0)), _Sums(moments)
+                return Picks(np.empty(0, dtype=np.intp), np.empty(0)), _Sums(moments), None
             # The shard's own moments set the chances, since those of all rows are not known yet.
             size = np.inf if size >= n_rows else size / self.n_shards
             draw = Draw(size, moments, True, self.seed, choose_backend(1))
-            return pick_rows(shard, draw), _Sums(moments)
+            return pick_rows(shard, draw), _Sums(moments), None
 
-    def completed(self, sums: _Sums, sample: Shard | None) -> FirstRead:
+    def completed(self, sums: _Sums, sample: Shard | None, parts: Sequence[Any] = ()) -> FirstRead:
+        """``parts`` are references to the clusters' scores."""
         first = FirstRead(sums.moments, () if sample is None else (sample,))
         if self.anchor is None or self.undrawn is None or sums.own is None or sample is None:
             return first
@@ -182,7 +234,14 @@ class Examination:
         null = None
         if self.null is not None and sums.null is not None:
             null = self.null.reading(sums.null.scaled(factor), sample)
-        return replace(first, reading=reading, null_reading=null)
+        scores = ReadScores(
+            model=self.anchor.model,
+            theta=sums.own.point,
+            sample=sample,
+            parts=parts,
+            in_floats=self._scores_in_floats,
+        )
+        return replace(first, reading=reading, null_reading=null, scores=scores if parts else None)
 
     def widened(
         self,
@@ -191,6 +250,7 @@ class Examination:
         aside: Shard,
         names: Sequence[str],
         all_names: Sequence[str],
+        parts: Sequence[Any],
     ) -> FirstRead:
         """As ``completed``, with the rows of new terms added. Those terms start at 0."""
         assert self.anchor is not None
@@ -213,4 +273,8 @@ class Examination:
         total = replace(sums, moments=earlier, own=own) + added
         anchor = replace(self.anchor, model=model, request=request)
         undrawn = replace(self.undrawn, root=root)
-        return replace(self, anchor=anchor, undrawn=undrawn).completed(total, sample)
+        first = replace(self, anchor=anchor, undrawn=undrawn).completed(total, sample, parts)
+        if first.scores is None:
+            return first
+        of_aside = cluster_scores(aside, model, own.point, has_extra=False)
+        return replace(first, scores=replace(first.scores, places=coefficients, aside=of_aside))

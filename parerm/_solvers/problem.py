@@ -14,8 +14,10 @@ from parerm._design import Basis
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
 from parerm._sandwich import Border, Sandwich
+from parerm._shard.cluster_scores import ClusterScores
 from parerm._shard.expansion import Expansion, Request
 from parerm._shard.grams import expand
+from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sample import Extremes
 from parerm._shard.sums import GradientSums, RowMeans, Several, gradient_sums
@@ -71,6 +73,27 @@ class Reading:
     start: str = "pilot"
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReadScores:
+    """The clusters' scores that a read summed at ``theta``, and the sample of the same read.
+
+    Attributes
+    ----------
+    parts : references to them, on the workers
+    in_floats : whether their columns may have been rounded to single precision
+    places : those of their coefficients among all, if the read went on to find new levels
+    aside : the scores of the rows that have such levels
+    """
+
+    model: Model
+    theta: Array
+    sample: Shard
+    parts: Sequence[Any]
+    in_floats: bool
+    places: Array | None = None
+    aside: ClusterScores = field(default_factory=ClusterScores)
+
+
 @dataclass(frozen=True)
 class Problem:
     """An objective over the rows of an engine.
@@ -81,7 +104,8 @@ class Problem:
     n_effective : the number of equally weighted rows that they are worth, or stand for
     is_sample : whether these rows stand for others too
     sample : a reweighted sample of them, if one was drawn while they were measured
-    reading, null_reading : what that read summed, for the model and for the null model
+    reading, null_reading, read_scores : what that read summed: of the model, of the null model,
+        and by cluster
     view : what to do to each shard before a sweep
     run_sweep : where several fits share their rounds, what takes a sweep and returns its total
     """
@@ -94,6 +118,7 @@ class Problem:
     sample: Shard | None = None
     reading: Reading | None = None
     null_reading: Reading | None = None
+    read_scores: ReadScores | None = None
     view: Callable[[Shard], Shard] | None = None
     run_sweep: Callable[[Sweep], Any] | None = None
 

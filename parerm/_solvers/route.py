@@ -27,6 +27,10 @@ _MOST_SAMPLE_CELLS = 16e6
 _MOST_PILOT_SHARE = 0.2
 # A finer tol needs exact sums: a sample's estimate of its own error is too rough for it.
 FINEST_JUDGED_TOL = 1e-3
+# In a typical clustered error. The worst term's was seen to be up to three times as much.
+_USUAL_CLUSTER_NOISE = 5e-4
+# A sample that is larger by more than this takes the driver as long as a second read.
+MOST_FACTOR_FOR_CLUSTERS = 3.0
 
 
 class Steps(StrEnum):
@@ -119,6 +123,15 @@ def leverage_sample_size(n_rows: float, n_coefficients: int, row_cost: float) ->
     return min(wanted, 0.5 * _MOST_SAMPLE_CELLS / (row_cost + 1.0))
 
 
+def factor_for_clusters(
+    n_rows: float, n_piloted: float, n_kept: float, n_coefficients: int, n_clusters: float
+) -> float:
+    """How many times larger a read's sample must be, to show how the clusters' scores change."""
+    step_square = n_coefficients * max(n_rows / n_piloted - 1.0, 0.0)
+    variance = step_square * max(1.0 / n_kept - 1.0 / n_rows, 0.0) / n_clusters
+    return max(variance / _USUAL_CLUSTER_NOISE**2, 1.0)
+
+
 @dataclass(frozen=True)
 class PilotPlan:
     """How to find the point at which uncached rows are read.
@@ -128,11 +141,13 @@ class PilotPlan:
     small_sample : the rows to fit first, or 0 if too few others are left to correct that fit
     share : of all pieces, whose sums then correct it
     large_sample : the rows to fit in its place, if there is no such fit
+    may_suffice : whether one read there is likely to be enough, and faster than sweeps of a cache
     """
 
     small_sample: float
     share: float
     large_sample: float
+    may_suffice: bool
 
 
 def plan_pilot(n_rows: float, n_coefficients: int, row_cost: float) -> PilotPlan:
@@ -140,9 +155,10 @@ def plan_pilot(n_rows: float, n_coefficients: int, row_cost: float) -> PilotPlan
     # errors, for d coefficients. This share leaves half the default tol, as a margin for chance.
     kept = leverage_sample_size(n_rows, n_coefficients, row_cost)
     share = 1.0 / (1.0 + 3.3 * math.sqrt(kept) / max(n_coefficients, 1) ** 1.5)
+    may_suffice = share <= 1.5 * _MOST_PILOT_SHARE and n_rows >= 15 * kept
     # A pilot that would need much more than the most it may have cannot save the second read.
     share = 0.0 if share > 2 * _MOST_PILOT_SHARE else min(share, _MOST_PILOT_SHARE)
     small = max(_ROWS_PER_TERM * n_coefficients, 0.5 * _CHEAP_SAMPLE_CELLS / (row_cost + 1.0))
     large = first_read_sample_size(n_rows, n_coefficients, row_cost)
     is_worthwhile = large > 0 and 2 * small < max(large, share * n_rows)
-    return PilotPlan(small * is_worthwhile, share, large)
+    return PilotPlan(small * is_worthwhile, share, large, may_suffice)

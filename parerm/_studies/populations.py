@@ -17,7 +17,7 @@ from parerm._data.loading import Dataset, load, reader_for
 from parerm._data.schema import INTERCEPT
 from parerm._data.source import Source, warn_of_merged_labels
 from parerm._data.split import Layout
-from parerm._data.survey import EvenDraw, Survey
+from parerm._data.survey import EvenDraw, Examined, Survey
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, count_threads
 from parerm._engine.shards import Engine
@@ -352,8 +352,8 @@ def _sampling_probability(
     return float(min(max(_SAMPLE_BYTES / size, asked), 1.0))
 
 
-def _count_batch_bytes(batch: Batch, _: int) -> tuple[Array, Array, int]:
-    return np.empty(0, np.intp), np.empty(0), count_bytes(batch)
+def _count_batch_bytes(batch: Batch, _: int) -> Examined:
+    return Examined(np.empty(0, np.intp), np.empty(0), count_bytes(batch))
 
 
 @dataclass(frozen=True)
@@ -363,8 +363,8 @@ class _UnitDraw:
     chance: float
     seed: int
 
-    def __call__(self, batch: Batch, position: int) -> tuple[Array, Array, None]:
+    def __call__(self, batch: Batch, position: int) -> Examined:
         if (keys := keys_of_clusterings(batch.vectors)) is None or self.chance == 1:
             return EvenDraw(self.chance, self.seed)(batch, position)
         rows = np.flatnonzero(chosen_clusters(keys, self.chance, self.seed, "population"))
-        return rows, np.full(len(rows), self.chance), None
+        return Examined(rows, np.full(len(rows), self.chance))
