@@ -151,7 +151,7 @@ def judge(case, rows=None):
     table, y, weights = rows or case.rows()
     model = case.estimator()
     # Only larger data has its pilot corrected by further pieces, so every other case is made to.
-    plan = (lambda *_: PilotPlan(3000, 0.2, 20_000)) if case.seed % 2 else plan_pilot
+    plan = (lambda *_: PilotPlan(3000, 0.2, 20_000, True)) if case.seed % 2 else plan_pilot
     with (
         warnings.catch_warnings(record=True) as caught,
         patch.object(preparing, "plan_pilot", plan),

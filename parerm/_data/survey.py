@@ -19,7 +19,7 @@ from parerm._data.census import Census, count_batch
 from parerm._data.schema import Schema
 from parerm._data.source import Source
 from parerm._data.split import Layout, read_apart, split_lazily, stack_batches
-from parerm._engine.exchange import PART_BYTES, MostBytes, WithKeyed, add_and_keep
+from parerm._engine.exchange import MostBytes, WithKeyed, add_and_keep, most_merged
 from parerm._engine.graph import fewest_tasks
 from parerm._engine.meter import Meter
 from parerm._engine.runners import count_threads
@@ -195,8 +195,8 @@ class Survey:
         runner, n_pieces, keeps = self._runner, self.n_pieces, most_bytes is not None
         task = self._task(examine, with_checksums=self._needs_checksums, keeps_scores=keeps)
         size = n_pieces / fewest_tasks(count_threads() if n_pieces > fewest_tasks(1) else 1)
-        while most_bytes is not None and size > 1 and most_bytes(size / n_pieces) > PART_BYTES:
-            size /= 2
+        if most_bytes is not None:
+            size = min(size, most_merged(n_pieces, most_bytes))
         level = branches(task, self._batches, self._held, size, runner)
         self._meter.start_round("reading", len(level))
         found, scores = (

@@ -126,6 +126,14 @@ def exchange(leaves: Sequence[Any], most_bytes: MostBytes, runner: Runner, meter
     return Buckets(buckets, runner, meter)
 
 
+def most_merged(n_leaves: int, most_bytes: MostBytes) -> int:
+    """The leaves of the highest branch whose keyed rows one task may hold."""
+    size = 1
+    while size < n_leaves and most_bytes(FAN_IN * size / n_leaves) <= PART_BYTES:
+        size *= FAN_IN
+    return size
+
+
 def add_and_keep(
     level: Sequence[Any], most_bytes: MostBytes, runner: Runner
 ) -> tuple[Any, list[Any]]:

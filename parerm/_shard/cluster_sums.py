@@ -126,7 +126,7 @@ def most_cluster_bytes(
 
     Any shard may have all the clusters that a sample shows, and its share of the others. By Good
     and Turing, the rows of those are about as many as the sample's lone rows stand for. If it has
-    ``covered`` only some shards, the rest may have clusters of their own.
+    ``covered`` only some shards, the rest have as many clusters of their own as those do.
     """
     bounds = [(0.0, float(n_rows))] * (2**n_ways - 1)
     if sample is not None and len(sample) and (chances := sample.chances) is not None:
@@ -135,7 +135,8 @@ def most_cluster_bytes(
             codes, distinct = pd.factorize(keys)
             is_lone = np.bincount(codes)[codes] == 1
             unseen = (1.0 / chances[is_lone]).sum() + 3.0 / chances.min()
-            bounds[crossing - 1] = len(distinct), unseen + len(distinct) * (1.0 / covered - 1.0)
+            n_local = len(distinct) - len(np.intersect1d(*np.array_split(codes, 2)))
+            bounds[crossing - 1] = len(distinct), unseen + n_local * (1.0 / covered - 1.0)
 
     def most_bytes(share: float) -> float:
         n_clusters = (min(seen + share * unseen, share * n_rows) for seen, unseen in bounds)

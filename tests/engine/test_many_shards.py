@@ -2,6 +2,8 @@ import weakref
 from typing import ClassVar
 
 import cloudpickle
+from unittest import mock
+
 import dask
 import dask.array as da
 import numpy as np
@@ -18,7 +20,7 @@ from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
 from parerm._engine.runners import ThreadRunner, choose_runner
 from parerm._engine.shards import Engine
-from parerm._engine.tasks import Task, partial_sums, sum_of
+from parerm._engine.tasks import Deferred, Task, partial_sums, sum_of
 from parerm._files import parquet, read
 from parerm._memory import count_bytes
 from tests.support import make_rows, pooled
@@ -200,3 +202,20 @@ def test_the_pilots_rows_are_not_counted_as_sent_to_each_piece():
     report = GLM("binomial", cache=False).fit(*lazy).report_
     # About a quarter of the rows are sampled, with their targets and chances.
     assert X.nbytes / 4 < report.bytes_sent < X.nbytes
+
+
+def test_workers_plan_the_steps_of_their_own_pieces_and_no_bit_changes(tmp_path, monkeypatch):
+    X, y = make_rows(10_000, 1, "binomial")
+    pd.DataFrame({"x": X[:, 0], "y": y}).to_parquet(tmp_path / "rows.parquet", row_group_size=50)
+    monkeypatch.setattr(parquet, "PIECE_BYTES", 1)
+    counts, tables, defer = [], [], Deferred.__init__
+    for fewest in (4, 1000):
+        monkeypatch.setattr(graph_module, "_FEWEST_TASKS", fewest)
+        monkeypatch.setattr(graph_module, "_TASKS_PER_WORKER", 1)
+        with mock.patch.object(Deferred, "__init__", autospec=True, side_effect=defer) as made:
+            model = GLM("binomial", cache=False).fit(read(tmp_path), "y")
+        counts.append(made.call_count)
+        tables.append(model.coef_table())
+    assert counts[0] < model.report_.n_shards == 200 < counts[1]
+    pd.testing.assert_frame_equal(*tables, check_exact=True)
+    assert pooled(X, y).distance(model) <= 0.01

@@ -22,7 +22,7 @@ UNSEEN = slice(123_400, 123_460)
 def pilot(request, monkeypatch):
     """A small sample is corrected by some pieces only in larger data than a test can afford."""
     if request.param != "one sample":
-        monkeypatch.setattr(preparing, "plan_pilot", lambda *_: PilotPlan(3000, 0.2, 20_000))
+        monkeypatch.setattr(preparing, "plan_pilot", lambda *_: PilotPlan(3000, 0.2, 20_000, True))
 
 
 @pytest.fixture
