@@ -232,7 +232,9 @@ read_options = group(
     click.option(
         "--input-format",
         "format",
-        type=click.Choice(["csv", "parquet", "libsvm"]),
+        type=click.Choice(
+            ["csv", "parquet", "libsvm", "jsonl", "feather", "orc", "stata", "excel"]
+        ),
         help="The files' format [detected].",
     ),
     click.option("--delimiter", metavar="SIGN", help='Between cells; or "tab" [detected].'),
@@ -259,6 +261,7 @@ read_options = group(
     click.option(
         "--storage-options", metavar="JSON", callback=_as_object, help="Passed to fsspec."
     ),
+    click.option("--sheet", metavar="NAME", help="Of a workbook [its only one]."),
     click.option(
         "--table-version",
         "--version",

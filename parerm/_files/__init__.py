@@ -1,4 +1,4 @@
-"""Parquet, delimited text and LIBSVM files as one lazy table."""
+"""Files of many formats as one lazy table."""
 
 from parerm._files.layout import Piece
 from parerm._files.reader import read

@@ -196,7 +196,7 @@ class Block:
 
 
 def can_split(source: FileSource, encoding: Encoding) -> bool:
-    return source.compression is None and encoding.is_bytewise
+    return source.compression is None and source.sheet is None and encoding.is_bytewise
 
 
 def row_too_long(source: FileSource) -> ValueError:

@@ -103,6 +103,7 @@ class Numerals:
     decimal: str | None  # None: no cell has shown it yet
     thousands: str | None  # None: any of the usual marks
     trusts_point: bool  # whether 1.234, with nothing else to go by, is a fraction
+    is_fixed: bool = False  # by the format, which then takes no option for the marks
 
     def evidence(self, cells: pa.Array) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """The cells that are numbers only with a decimal point, and only with a decimal comma."""
@@ -294,6 +295,8 @@ def _why_no_number(name: str, cell: pa.Array, numerals: Numerals) -> str:
     if cell[0].as_py() == name:
         return f"{found}: the header again. Remove that row, or give the joined files one by one."
     if matching(cell, f"{NUMERAL}|{_AMOUNT}")[0]:
+        if numerals.is_fixed:
+            return f"{found}, which is text. Store it as a number, or pass {_as_text(name)}."
         return (
             f"{found}, but the decimal mark here is {quoted(numerals.decimal or '.')}. Write all "
             f"numbers one way, set {option('decimal')} and {option('thousands')}, or pass "
@@ -343,6 +346,17 @@ def to_levels(levels: pa.Array, codes: pa.Array, missing: Missing) -> pa.Diction
         levels = pc.replace_with_mask(levels, pc.invert(is_ascii), pa.array(others))
     merged = _without(levels, missing.among_text(levels)).dictionary_encode()
     return pa.DictionaryArray.from_arrays(merged.indices.take(codes), merged.dictionary)
+
+
+def refuse_levels(column: pa.DictionaryArray, levels: Sequence[str], why: str) -> None:
+    if (is_bad := _is_in(column.dictionary, tuple(levels))).any():
+        code = int(is_bad.argmax())
+        found = _shown(column.dictionary[code])
+        raise BadCell(
+            pc.index(column.indices, code).as_py(),
+            f"found {found}, so {why}. Mend it, or pass {option('na_values', found)} to treat it "
+            "as missing.",
+        )
 
 
 def refuse_numbers_as_levels(name: str, column: pa.DictionaryArray) -> None:

@@ -11,7 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,7 @@ from parerm._files import blocks, cells
 from parerm._files.blocks import MAX_ROW_BYTES, Block, Syntax, line_end
 from parerm._files.cells import Missing, Numerals, guess_columns, stripped
 from parerm._files.encoding import Encoding
+from parerm._files.excel import ERROR_CELLS
 from parerm._files.file_source import FileSource
 from parerm._files.header import UNDER_HEADER, Header, find_header
 from parerm._files.layout import Column, FileLayout, Segment, option, repeated_name
@@ -38,7 +39,7 @@ _MOST_WHOLE_PIECES = 2
 _HEAD_BYTES = 512 << 10
 _WINDOW_BYTES = 32 << 10
 _N_WINDOWS = 4
-_FILES_SAMPLED = 8
+FILES_SAMPLED = 8
 _CONTROL = re.compile(rb"[\x02-\x08\x0e-\x19]")
 _MARKUP = re.compile(rb'(?i)[\xef\xbb\xbf \r\n]*(?:\{\s*"|\[\s*\{|<!doc|<\?xml|<html)')
 _SOME_ENCODINGS = "cp1252, cp1250, cp1251, gbk or shift_jis"
@@ -211,6 +212,8 @@ class DelimitedRows(Segment):
         if kind == "boolean":
             return cells.to_booleans(name, levels, raw.indices, dialect.missing)
         column = cells.to_levels(levels, raw.indices, dialect.missing)
+        if self.source.sheet is not None:
+            cells.refuse_levels(column, ERROR_CELLS, "the cell's formula has failed")
         if name in dialect.guessed_text:
             cells.refuse_numbers_as_levels(name, column)
         return column
@@ -251,6 +254,8 @@ class DelimitedRows(Segment):
 class DelimitedFile(FileLayout):
     dialect: Dialect
 
+    rows: ClassVar[type[DelimitedRows]] = DelimitedRows
+
     def with_bare_rows(self) -> Self:
         syntax, width = self.dialect.syntax, self.dialect.width
         if syntax.delimiter == b" " or width < 2:
@@ -279,21 +284,20 @@ class DelimitedFile(FileLayout):
     def segments(self) -> list[DelimitedRows]:
         source, start = self.source, self.dialect.data_start
         is_gzip = source.compression == "gzip" and self.dialect.encoding.is_bytewise
+        is_gzip &= source.sheet is None
         if is_gzip and self.n_bytes > _MOST_WHOLE_PIECES * PIECE_BYTES:
             step = math.ceil(source.size / math.ceil(self.n_bytes / PIECE_BYTES))
             return [
-                DelimitedRows(source, 1.0, self.dialect, a, a + step, gzip_step=step)
+                self.rows(source, 1.0, self.dialect, a, a + step, gzip_step=step)
                 for a in range(0, source.size, step)
             ]
         if not blocks.can_split(source, self.dialect.encoding):
-            return [
-                DelimitedRows(source, self.n_bytes / PIECE_BYTES, self.dialect, start, source.size)
-            ]
+            return [self.rows(source, self.n_bytes / PIECE_BYTES, self.dialect, start, source.size)]
         size = source.size - start
         n_parts = max(math.ceil(size / PIECE_BYTES), 1)
         borders = [start + size * part // n_parts for part in range(n_parts + 1)]
         return [
-            DelimitedRows(source, (b - a) / PIECE_BYTES, self.dialect, a, b)
+            self.rows(source, (b - a) / PIECE_BYTES, self.dialect, a, b)
             for a, b in itertools.pairwise(borders)
         ]
 
@@ -302,7 +306,7 @@ def inspect_delimited(
     sources: Sequence[FileSource], starts: Sequence[bytes], options: Options
 ) -> list[DelimitedFile]:
     """Sample some of the files, and every file that does not begin as a sampled one does."""
-    sampled = set(np.linspace(0, len(sources) - 1, _FILES_SAMPLED).round().astype(int).tolist())
+    sampled = set(np.linspace(0, len(sources) - 1, FILES_SAMPLED).round().astype(int).tolist())
     known: dict[tuple[bytes, Encoding], DelimitedFile] = {}
     files = []
     for i, (source, start) in enumerate(zip(sources, starts, strict=True)):
@@ -321,7 +325,7 @@ def inspect_delimited(
         is_whole = len(header) == file.dialect.data_start and header.endswith(b"\n")
         if has_rows and file.dialect.encoding.is_bytewise and (is_whole or options.names):
             known[header, file.dialect.encoding] = file
-            if len(known) > _FILES_SAMPLED:
+            if len(known) > FILES_SAMPLED:
                 del known[next(iter(known))]
     return _with_shared_decimal(_with_one_currency(files))
 
@@ -370,7 +374,7 @@ def _with_shared_decimal(files: list[DelimitedFile]) -> list[DelimitedFile]:
     return files
 
 
-def _head(source: FileSource, options: Options) -> tuple[Encoding, bytes, bool]:
+def head_of(source: FileSource, options: Options) -> tuple[Encoding, bytes, bool]:
     """The encoding, the first whole lines, and whether they are all there is."""
     head = b""
     with source.open() as file:
@@ -386,8 +390,8 @@ def _head(source: FileSource, options: Options) -> tuple[Encoding, bytes, bool]:
             first = head[:512]
             if len(_CONTROL.findall(first)) > 2 or first.count(0) > 0.39 * len(first):
                 raise source.error(
-                    "it is not Parquet, delimited text or LIBSVM, or it is cut short. If it is "
-                    f"text, name its encoding with {option('encoding')}."
+                    "it is not Parquet, delimited text or another format that parerm reads, or it "
+                    f"is cut short. If it is text, name its encoding with {option('encoding')}."
                 )
             end = head.rfind(line_end(head)) + 1
             if len(head) - end > MAX_ROW_BYTES:
@@ -400,9 +404,12 @@ def _head(source: FileSource, options: Options) -> tuple[Encoding, bytes, bool]:
 
 
 def _inspect(source: FileSource, options: Options) -> DelimitedFile:
-    encoding, head, is_all = _head(source, options)
+    encoding, head, is_all = head_of(source, options)
     if _MARKUP.match(head):
-        raise source.error("it is JSON, XML or HTML. Save the table as CSV or Parquet.")
+        raise source.error(
+            "it is JSON, XML or HTML. Save the table as CSV, as Parquet, or as JSON with one "
+            "object on each line."
+        )
     if is_all and options.skip_footer:
         head = blocks.without_footer(head, options.skip_footer)
     header = find_header(source, head, encoding, options)
@@ -412,7 +419,9 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
     dialect = Dialect(
         encoding=encoding,
         syntax=syntax,
-        numerals=Numerals(options.decimal, options.thousands, syntax.delimiter == b","),
+        numerals=Numerals(
+            options.decimal, options.thousands, syntax.delimiter == b",", source.sheet is not None
+        ),
         missing=Missing(options.na_values, options.default_na),
         positions={name: position for position, name in enumerate(names)},
         width=len(names),
@@ -422,7 +431,7 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
         irregular=frozenset(),
         guessed_text=frozenset(),
     )
-    samples = [sample] if is_all else [sample, *_windows(source, dialect, len(head))]
+    samples = [sample] if is_all else [sample, *windows_of(source, dialect, len(head))]
     found = guess_columns(
         names, _sampled_cells(samples, dialect), dialect.numerals, dialect.missing
     )
@@ -452,7 +461,7 @@ def _inspect(source: FileSource, options: Options) -> DelimitedFile:
         source=source,
         columns=columns,
         n_bytes=source.n_bytes,
-        description=_describe(header, dialect, found.missing_seen),
+        description=_describe(source, header, dialect, found.missing_seen),
         remarks=found.ambiguous,
         doubts=_doubts(header),
         dialect=dialect,
@@ -478,7 +487,7 @@ def _distinct_names(given: Sequence[str]) -> list[str]:
     return list(names)
 
 
-def _windows(source: FileSource, dialect: Dialect, start: int) -> list[bytes]:
+def windows_of(source: FileSource, dialect: Dialect, start: int) -> list[bytes]:
     """Rows from further on, since files are often sorted and columns may begin empty."""
     if not blocks.can_split(source, dialect.encoding):
         return []
@@ -515,10 +524,14 @@ def _sampled_cells(samples: list[bytes], dialect: Dialect) -> pa.Array:
     return stripped(dialect.encoding.decode_all(cells, "replace"))
 
 
-def _describe(header: Header, dialect: Dialect, missing_seen: Sequence[str]) -> str:
+def _describe(
+    source: FileSource, header: Header, dialect: Dialect, missing_seen: Sequence[str]
+) -> str:
     delimiter = dialect.syntax.delimiter
     name = _DELIMITER_NAMES.get(delimiter) or quoted(delimiter.decode())
     parts = [f"{name}-separated {dialect.encoding.label}"]
+    if source.sheet is not None:
+        parts = [f"sheet {quoted(source.sheet)}"]
     if dialect.numerals.decimal == ",":
         parts.append("decimal comma")
     if dialect.irregular and dialect.numerals.decimal:

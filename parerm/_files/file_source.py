@@ -1,18 +1,21 @@
 """One file: its decompressed bytes, and whether it has changed."""
 
 import hashlib
+import io
 import lzma
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import lru_cache
 from typing import IO, Any, Literal, TypeAlias
 
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
+from parerm._files.excel import WorkbookError, sheet_as_csv
 from parerm._files.store import Store, StoreError, UnreachableError, unsigned
 from parerm._text import printable
 
@@ -21,6 +24,10 @@ Keeps: TypeAlias = Literal["none", "some", "all"]
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
 FEWEST_TELLING_ROWS = 5
 _DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+# A sheet is opened several times, and to parse it takes far longer than to fetch it.
+_converted_sheet = lru_cache(4)(sheet_as_csv)
 
 
 def digest(*facts: object) -> str:
@@ -46,6 +53,7 @@ class FileSource:
         distinct rows that another file may well be the same.
     found_in : digests of its folder, and of the folder or glob that was given
     searched : those of them that were taken whole
+    sheet : of a workbook, which then reads as the CSV file of that sheet
     keeps : which of its rows the table's filter keeps, as far as is known without reading them
     """
 
@@ -63,6 +71,7 @@ class FileSource:
     content: str = ""
     found_in: tuple[str, ...] = ()
     searched: tuple[str, ...] = ()
+    sheet: str | None = None
     keeps: Keeps = "some"
 
     @property
@@ -75,6 +84,9 @@ class FileSource:
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The decompressed bytes. Whatever goes wrong in reading them names the file."""
+        if self.sheet is not None:
+            yield io.BytesIO(self._sheet(self.sheet)[1])
+            return
         try:
             with ExitStack() as stack:
                 yield self._decompressed(stack.enter_context(self._open_raw()), stack)
@@ -88,6 +100,20 @@ class FileSource:
                 f"cannot be read ({reason}). If it is damaged or cut short, restore it or leave "
                 "it out."
             ) from error
+
+    def with_sheet(self, wanted: str | None) -> "FileSource":
+        """A workbook's sheet of this name, or its only one."""
+        name, rows = self._sheet(wanted or "")
+        is_telling = len(set(rows[:1_000_000].splitlines())) > FEWEST_TELLING_ROWS
+        return replace(self, sheet=name, n_bytes=len(rows), content=digest(rows) * is_telling)
+
+    def _sheet(self, wanted: str) -> tuple[str, bytes]:
+        with replace(self, sheet=None).open() as file:
+            content = file.read()
+        try:
+            return _converted_sheet(content, wanted)
+        except WorkbookError as error:
+            raise self.error(str(error)) from None
 
     def _open_raw(self) -> Any:
         if self.is_local:

@@ -251,7 +251,9 @@ def _bounds(
     """From the file's statistics or, if the table keeps none, from its hidden partitioning."""
     low = high = bucket = None
     n_nulls = (file.null_value_counts or {}).get(field.field_id)
-    ends = [(own or {}).get(field.field_id) for own in (file.lower_bounds, file.upper_bounds)]
+    ends: list[Any] = [
+        (own or {}).get(field.field_id) for own in (file.lower_bounds, file.upper_bounds)
+    ]
     if None not in ends:
         # A time may lie beyond Python's years, and an end have the type that its column once had.
         with suppress(struct.error, OverflowError, ValueError, TypeError):

@@ -51,10 +51,19 @@ _PACKED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4|zip)$", re.IGNORECASE)
 SUFFIX_FORMATS = {
     **dict.fromkeys([".parquet", ".parq", ".pq"], "parquet"),
     **dict.fromkeys([".libsvm", ".svm", ".svmlight"], "libsvm"),
+    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
+    **dict.fromkeys([".feather", ".arrow", ".arrows", ".ipc"], "feather"),
+    ".orc": "orc",
 }
-_TABLE_SUFFIXES = (*SUFFIX_FORMATS, ".csv", ".tsv", ".tab", ".psv")
-# Next to files of the kinds above, these are probably their description.
 _TEXT_SUFFIXES = (".txt", ".dat", ".data")
+# A folder's data is the first of these that it has. The others probably describe or copy that.
+_SUFFIX_RANKS = (
+    (".parquet", ".parq", ".pq", ".libsvm", ".svm", ".svmlight", ".csv", ".tsv", ".tab", ".psv"),
+    (".jsonl", ".ndjson", ".feather", ".arrow", ".arrows", ".ipc", ".orc", ".dta"),
+    _TEXT_SUFFIXES,
+    (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
+)
+_TABLE_SUFFIXES = {suffix for rank in _SUFFIX_RANKS for suffix in rank} - {*_TEXT_SUFFIXES}
 _NEVER_DATA = re.compile(
     r"(?i)\.(md|rst|pdf|docx?|html?|png|jpe?g|svg|py|r|rmd|ipynb|sh|sql|ya?ml|toml|ini|cfg|log"
     r"|crc|md5|sha\d*|names|bib)$"
@@ -368,8 +377,8 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[LeftOut]]:
         with zipfile.ZipFile(file) as archive:
             sizes = {i.filename: i.file_size for i in archive.infolist() if not i.is_dir()}
             checksums = {i.filename: i.CRC for i in archive.infolist()}
-    if "[Content_Types].xml" in sizes or "mimetype" in sizes:
-        raise source.error("this is a spreadsheet or a document. Save the sheet as CSV.")
+    if "[Content_Types].xml" in sizes or "mimetype" in sizes:  # a workbook, or a document
+        return [source], []
     for format in lakehouse.tables_among(f"/{name}" for name in sizes).values():
         raise source.error(f"it holds a table of {format}. Unpack the zip file first.")
 
@@ -394,7 +403,7 @@ def unpack(source: FileSource) -> tuple[list[FileSource], list[LeftOut]]:
 
 
 def _content(source: FileSource, file: IO[bytes], start: bytes) -> str:
-    end, is_text = b"", not (source.compression or start.startswith(b"PAR1"))
+    end, is_text = b"", not (source.compression or start.startswith((b"PAR1", b"ARROW1", b"ORC")))
     if len(set(start.splitlines())) <= FEWEST_TELLING_ROWS if is_text else len(start) <= _FEW_BYTES:
         return ""
     if source.size > len(start) and not start.startswith(b"PAR1"):  # whose footer is added later
@@ -429,7 +438,7 @@ def _data_among(
 ) -> tuple[list[str], list[LeftOut]]:
     """The table's files and the others. ``read_start`` is asked where a name does not tell."""
     data = candidates = [name for name in names if not _is_description(name)]
-    for suffixes in (_TABLE_SUFFIXES, _TEXT_SUFFIXES):
+    for suffixes in _SUFFIX_RANKS:
         if known := [name for name in candidates if suffix_of(name) in suffixes or _is_zip(name)]:
             data = known + _unnamed_parts(candidates, known[0], read_start)
             break

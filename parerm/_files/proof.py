@@ -68,7 +68,7 @@ def verdicts(condition: Expression, known: Mapping[str, Known], n_parts: int) ->
     with np.errstate(all="ignore"):
         may_be = _Proof(columns, n_parts).outcomes(condition._tree)
     keeps_none = ~(may_be[_TRUE] | may_be[_UNDEFINED])
-    keeps_all = ~may_be[:_TRUE].any(axis=0)
+    keeps_all = ~(may_be[_FALSE] | may_be[_MISSING] | may_be[_UNDEFINED])
     return [
         "none" if none else "all" if every else "some"
         for none, every in zip(keeps_none.tolist(), keeps_all.tolist(), strict=True)
@@ -194,6 +194,7 @@ def _compared(
     are_texts = {isinstance(constant, str) for constant in constants}
     if are_texts != {column.kind in ("text", "date")} or column.kind in ("other", None):
         raise Refusal("it compares text with numbers.")
+    spans: list[tuple[Any, Any]]
     ends: list[tuple[Any, Any]] = [(own.low, own.high) for own in bounds]
     if column.kind == "text" and is_equality and not any(map(_is_date, constants)):
         spans = [span for constant in constants for span in _spellings(constant)]

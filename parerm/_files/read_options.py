@@ -10,7 +10,19 @@ from parerm._checks import whole_number
 from parerm._files.layout import option
 
 _SPELLED_OUT = {"tab": "\t", "\\t": "\t", "space": " ", "none": ""}
-_APPLY_TO = {"parquet": {"text"}, "libsvm": {"n_features", "zero_based"}}
+_OF_CELLS = {"text", "na_values", "default_na"}
+_OF_LINES = {"skip_rows", "skip_footer", "names"}
+# The formats, and the options that each takes.
+FORMATS = {
+    "csv": {*_OF_CELLS, *_OF_LINES, "delimiter", "quote", "decimal", "thousands", "encoding"},
+    "parquet": {"text"},
+    "libsvm": {"n_features", "zero_based"},
+    "jsonl": {*_OF_CELLS, "encoding"},
+    "feather": {"text"},
+    "orc": {"text"},
+    "stata": {"text", "na_values", "encoding"},
+    "excel": {*_OF_CELLS, *_OF_LINES, "sheet"},
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class Options:
     text: tuple[str, ...] = ()
     n_features: int | None = None
     zero_based: bool | None = None
+    sheet: str | None = None
     usual_encoding: str | None = None  # for the files that are not plainly Unicode
 
     def like(self, na_values: Iterable[str], earlier: Mapping[str, Any]) -> "Options":
@@ -57,8 +70,7 @@ class Options:
 
     def refuse_unused(self, formats: set[str]) -> None:
         given = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
-        for_csv = given - _APPLY_TO["libsvm"]
-        if unused := given.difference(*(_APPLY_TO.get(format, for_csv) for format in formats)):
+        if unused := given.difference(*(FORMATS[format] for format in formats)):
             raise ValueError(
                 f"{option(min(unused))} does not apply to {' or '.join(sorted(formats))} files. "
                 "Leave it out."
@@ -77,6 +89,8 @@ def checked_options(arguments: Mapping[str, Any]) -> Options:
     for name, allowed in (("default_na", bool), ("zero_based", bool | None)):
         if not isinstance(given[name], allowed):
             raise TypeError(f"{option(name)} must be True or False, not {given[name]!r}.")
+    if not isinstance(given["sheet"], str | None):
+        raise TypeError(f"{option('sheet')} must be a sheet's name, not {given['sheet']!r}.")
     if given["decimal"] not in (None, ".", ","):
         raise ValueError(f'{option("decimal")} must be "." or ",", not {given["decimal"]!r}.')
     for first, second in (("decimal", "thousands"), ("delimiter", "quote")):

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,35 +12,43 @@ from typing import Any, Literal, TypeVar
 from parerm._checks import whole_number
 from parerm._expression import Expression
 from parerm._files import libsvm, skipping
+from parerm._files.columnar import inspect_columnar
 from parerm._files.delimited import inspect_delimited, refuse_unmatched
 from parerm._files.file_source import FileSource
+from parerm._files.json_lines import inspect_json
 from parerm._files.layout import FileLayout
 from parerm._files.listing import SUFFIX_FORMATS, LeftOut, Listing, list_files, suffix_of, unpack
 from parerm._files.parquet import ParquetFile, inspect_parquet
-from parerm._files.partitions import with_partitions
-from parerm._files.read_options import Options, checked_options, strings
+from parerm._files.partitions import folder_values, with_partitions
+from parerm._files.read_options import FORMATS, Options, checked_options, strings
 from parerm._files.snapshot import Request
+from parerm._files.stata import inspect_stata
 from parerm._files.statistics import Footer
 from parerm._files.table import FileTable, SparseTable, merged_schema
 from parerm._text import counted, listed, quoted
 from parerm._warnings import silence, warn
 
 _Path = str | os.PathLike[str]
+_Format = Literal["csv", "parquet", "libsvm", "jsonl", "feather", "orc", "stata", "excel"]
 S = TypeVar("S")
 T = TypeVar("T")
 
-_FORMATS = ("csv", "parquet", "libsvm")
-# What each format starts with, and a way to convert it.
+# What the formats start with, other than Parquet and plain text.
+_MAGICS = {
+    "excel": rb"\xd0\xcf\x11\xe0|PK\x03\x04",
+    "feather": rb"ARROW1|FEA1|\xff{4}..\0\0",
+    "orc": rb"ORC.{0,200}[\0-\x08]",
+    "stata": rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01",
+    "jsonl": rb'(?:\xef\xbb\xbf|\xff\xfe)?[\s\0]*\{[\s\0]*["}]',
+}
+# Those whose options say how to read their values.
+_OF_CELLS = ("csv", "jsonl", "excel", "stata")
+# What each other format starts with, and a way to convert it.
 _OTHER_FORMATS = {
-    rb"\xd0\xcf\x11\xe0": ("an Excel workbook", "pandas.read_excel"),
-    rb"ARROW1|FEA1": ("a Feather file", "pandas.read_feather"),
-    rb"\xff{4}..\0\0": ("an Arrow stream", "pyarrow.ipc.open_stream"),
-    rb"ORC.{0,200}[\0-\x08]": ("an ORC file", "pandas.read_orc"),
     rb"Obj\x01": ("an Avro file", "polars.read_avro"),
     rb"SQLite format": ("an SQLite database", "pandas.read_sql"),
     rb".{8}DUCK.{2}\0": ("a DuckDB database", "DuckDB's COPY ... TO"),
     rb"\0\x01\0\0Standard (Jet|ACE)": ("an Access database", "Access's export"),
-    rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01": ("a Stata file", "pandas.read_stata"),
     rb"\$FL[23]@": ("an SPSS file", "pandas.read_spss"),
     rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}": ("a SAS file", "pandas.read_sas"),
     rb"RD[XA][23]\n|X\n\0\0\0": ("an R data file", "R's write.csv"),
@@ -64,7 +72,7 @@ def read(
     columns: str | Iterable[str] | None = None,
     where: str | None = None,
     *,
-    format: Literal["csv", "parquet", "libsvm"] | None = None,
+    format: _Format | None = None,
     storage_options: Mapping[str, Any] | None = None,
     delimiter: str | None = None,
     quote: str | None = None,
@@ -79,13 +87,14 @@ def read(
     text: str | Iterable[str] | None = None,
     n_features: int | None = None,
     zero_based: bool | None = None,
+    sheet: str | None = None,
     version: int | str | None = None,
 ) -> FileTable:
-    """Open Parquet, CSV or LIBSVM files as one lazy table.
+    """Open files, or a Delta Lake or Iceberg table, as one lazy table.
 
-    Only samples and metadata are read now (LIBSVM files are scanned for their width). Settings
-    left at None are detected, and the table's `notes` say what was found. Whatever is left
-    out or guessed, and could change a result, also raises a warning.
+    Only samples and metadata are read now, but LIBSVM files, Arrow streams and workbooks are
+    scanned. Settings left at None are detected, and the table's `notes` say what was found.
+    Whatever is left out or guessed, and could change a result, also raises a warning.
 
     Parameters
     ----------
@@ -97,8 +106,8 @@ def read(
     where : str, optional
         Keep the rows on which this condition is true, such as ``"month <= 6 and origin == 'JFK'"``.
         Partitions, files and row groups that it rules out are not read.
-    format : {"csv", "parquet", "libsvm"}, optional
-        "csv" stands for any delimited text.
+    format : {"csv", "parquet", "libsvm", "jsonl", "feather", "orc", "stata", "excel"}, optional
+        "csv" stands for any delimited text, and "feather" for any Arrow file or stream.
     storage_options : dict, optional
         Passed to the fsspec file system.
     delimiter, quote : str, optional
@@ -121,6 +130,8 @@ def read(
         The width of LIBSVM files. By default, the least that holds them.
     zero_based : bool, optional
         Whether LIBSVM indices count from 0. By default, only if some file uses that index.
+    sheet : str, optional
+        The name of a workbook's sheet. By default, its only visible one that holds anything.
     version : int or str, optional
         A Delta Lake table's version, or an Iceberg table's snapshot id, tag or branch. By default,
         the latest.
@@ -149,13 +160,15 @@ def read_like(
     """`read` with these arguments, and with the options of earlier files, as in `Options.like`."""
     options = checked_options(arguments)
     format, columns, where = (arguments.get(name) for name in ("format", "columns", "where"))
-    if format is not None and format not in _FORMATS:
-        raise ValueError(f"format must be one of {listed(_FORMATS)}, not {format!r}.")
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"format must be one of {listed(FORMATS)}, not {format!r}.")
     chosen = None if columns is None else tuple(dict.fromkeys(strings("columns", columns)))
     if chosen == ():
         raise ValueError("columns is empty. Name some columns, or leave it out for all of them.")
     condition = None if where is None else Expression(where, "where")
-    request = Request(_version(arguments.get("version")), condition.columns if condition else ())
+    request = Request(
+        _version(arguments.get("version")), condition.columns if condition else (), chosen or ()
+    )
     listing = list_files(_as_paths(arguments["paths"]), arguments.get("storage_options"), request)
     if request.version is not None and not listing.snapshots:
         raise ValueError(
@@ -194,7 +207,7 @@ def _opened(
         for source in listing.sources if listing.refusals else ():
             if source.path in listing.refusals:
                 raise ValueError(listing.refusals[source.path])
-        files, left_out = _find_files(listing, format)
+        files, left_out = _find_files(listing, format, options.sheet)
     except ValueError as error:
         if listing.sources[0].keeps != "none" or condition is None:
             raise
@@ -248,7 +261,7 @@ def _table(
         is_of_cells = not keys.issuperset(condition.columns)
         refuse_unmatched(layouts, condition.texts if is_of_cells else (), search=True)
     refuse_unmatched(layouts, options.na_values, search=False)
-    has_text = any(file.format == "csv" for file in files)
+    has_text = any(file.format in _OF_CELLS for file in files)
     formats = [(file.source, file.format) for file in files]
     used = set(chosen or schema.kinds)
     needed = used.union(condition.columns if condition else ())
@@ -315,29 +328,35 @@ def _for_each(function: Callable[[S], T], sources: Sequence[S]) -> list[T]:
         return list(pool.map(function, sources))
 
 
-def _find_files(listing: Listing, format: str | None) -> tuple[list[_File], list[LeftOut]]:
+def _find_files(
+    listing: Listing, format: str | None, sheet: str | None
+) -> tuple[list[_File], list[LeftOut]]:
     unpacked = _for_each(unpack, listing.sources)
     left_out = listing.left_out + [file for _, others in unpacked for file in others]
     members = [member for found, _ in unpacked for member in found]
-    files = _for_each(lambda source: _identified(source, format), members)
+    files = _for_each(lambda source: _identified(source, format, sheet), members)
     empty = [LeftOut(file.source.name, may_be_data=False) for file in files if not file.start]
     if len(empty) == len(files):
         raise files[0].source.error("the file is empty.")
     return [file for file in files if file.start], left_out + empty
 
 
-def _identified(source: FileSource, format: str | None) -> _File:
+def _identified(source: FileSource, format: str | None, sheet: str | None = None) -> _File:
     with source.open() as file:
         start = file.read(_START_BYTES)
     if start.startswith(b"PAR1") and b"\0" in start:
         format = format or "parquet"
+    known = (name for name, magic in _MAGICS.items() if re.match(magic, start, re.DOTALL))
+    format = format or next(known, None)
+    if format == "excel" and source.sheet is None:
+        return _identified(source.with_sheet(sheet), format)
     format = format or SUFFIX_FORMATS.get(suffix_of(source.member or source.path))
     for magic, (name, tool) in _OTHER_FORMATS.items():
         if re.match(magic, start, re.DOTALL):
             raise source.error(
                 f"this is {name}. Give the table as CSV or Parquet, by way of {tool}."
             )
-    if format == "parquet" and not start:
+    if format in ("parquet", "feather", "orc") and not start:
         raise source.error(
             "the file is empty, as after a failed write. Restore it or leave it out."
         )
@@ -354,20 +373,39 @@ def _inspect_stored(listing: Listing, source: FileSource) -> ParquetFile:
 
 
 def _layouts(files: list[_File], options: Options, listing: Listing) -> list[FileLayout]:
-    texts = [file for file in files if file.format == "csv"]
-    delimited: Iterator[FileLayout] = iter(
-        inspect_delimited([f.source for f in texts], [f.start for f in texts], options)
-    )
-    inspect = partial(_inspect_stored, listing)
-    stored = _for_each(inspect, [f.source for f in files if f.format == "parquet"])
-    for i, file in enumerate(stored):
-        if i and file.columns == (last := stored[i - 1]).columns:  # one copy keeps the table small
-            stored[i] = replace(file, columns=last.columns, strings=last.strings)
-    parquet: Iterator[FileLayout] = iter(stored)
-    layouts: list[FileLayout] = [next(delimited if f.format == "csv" else parquet) for f in files]
+    formats = {file.format for file in files}
+    found = {
+        format: iter(_inspected([f for f in files if f.format == format], options, listing))
+        for format in sorted(formats)
+    }
+    layouts = [next(found[file.format]) for file in files]
     if not any(layout.columns for layout in layouts):
         raise files[0].source.error("the file is empty.")
     return [layout for layout in layouts if layout.columns]
+
+
+def _inspected(files: list[_File], options: Options, listing: Listing) -> Sequence[FileLayout]:
+    """Of files that have one format."""
+    sources, starts = [file.source for file in files], [file.start for file in files]
+    match files[0].format:
+        case "csv":
+            return inspect_delimited(sources, starts, options)
+        case "excel":
+            as_csv = replace(options, delimiter=",", quote='"', encoding="utf-8", thousands=None)
+            return inspect_delimited(sources, starts, replace(as_csv, decimal="."))
+        case "jsonl":
+            keys = {key for source in listing.sources for key in folder_values(source.path, ())}
+            wanted = {*listing.request.bounded, *listing.request.chosen, *options.text}
+            return inspect_json(sources, options, wanted - keys)
+        case "stata":
+            return [inspect_stata(source, options) for source in sources]
+        case "feather" | "orc":
+            return _for_each(lambda file: inspect_columnar(file.source, file.start), files)
+    stored = _for_each(partial(_inspect_stored, listing), sources)
+    for i, file in enumerate(stored):
+        if i and file.columns == (last := stored[i - 1]).columns:  # one copy keeps the table small
+            stored[i] = replace(file, columns=last.columns, strings=last.strings)
+    return stored
 
 
 def _first_of(names: Sequence[str]) -> str:

@@ -36,7 +36,8 @@ class SeenFile:
 
     @classmethod
     def of(cls, source: FileSource, where: str | None, n_witnesses: float = 0.0) -> "SeenFile":
-        place = digest(place_of(source.filesystem, source.path), source.member)
+        sheet = () if source.sheet is None else (source.sheet,)
+        place = digest(place_of(source.filesystem, source.path), source.member, *sheet)
         stamp = digest(source.size, source.version)
         where = None if source.keeps == "all" else where
         return cls(place, stamp, source.content, source.found_in, where, n_witnesses)

@@ -18,10 +18,11 @@ DELTA, ICEBERG = "Delta Lake", "Apache Iceberg"
 
 
 class Request(NamedTuple):
-    """The version to read, if not the latest, and the columns whose statistics are wanted."""
+    """What `read` was asked for, as far as it bears on what is learned of the files."""
 
-    version: int | str | None = None
-    bounded: tuple[str, ...] = ()
+    version: int | str | None = None  # None for the latest
+    bounded: tuple[str, ...] = ()  # the columns whose statistics are wanted
+    chosen: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

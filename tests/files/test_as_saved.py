@@ -133,13 +133,9 @@ def duckdb_file(path):
 @pytest.mark.parametrize(
     ("name", "save"),
     [
-        ("Stata", FRAME.to_stata),
-        ("Stata", lambda path: FRAME.to_stata(path, version=118)),
-        ("ORC", FRAME.to_orc),
         ("pickle", FRAME.to_pickle),
         ("DuckDB", duckdb_file),
         ("MATLAB", lambda path: scipy.io.savemat(path, FRAME.to_dict("list"))),
-        ("Arrow stream", lambda path: pa.ipc.new_stream(str(path), pa.table(FRAME).schema).close()),
     ],
 )
 def test_other_formats_are_named(tmp_path, name, save):
@@ -153,7 +149,6 @@ def test_other_formats_are_named(tmp_path, name, save):
     [
         (lambda: sqlite3.connect(":memory:").execute("select 1"), "cursor.*read_sql"),
         (lambda: duckdb.connect().execute("select 1"), "cursor.*read_sql"),
-        (lambda: pyarrow.dataset.dataset(pa.table(FRAME)).scanner(), "scanner.*to_table"),
         (FRAME.itertuples, "Collect its rows"),
         (lambda: FRAME.to_dict("records"), "pandas.DataFrame"),
     ],

@@ -198,7 +198,7 @@ def test_a_partition_that_is_ruled_out_is_never_opened(tmp_path, opened, suffix,
     expected = GLM(formula="y ~ x + z + C(year)").fit(rows)
     pd.testing.assert_frame_equal(model.coef_table(), expected.coef_table())
     assert_allclose(model.predict(table).compute(), expected.predict(rows))
-    with pytest.raises(ValueError, match='year=2022.*no column "z"'):
+    with pytest.raises(ValueError, match=r'year=2022.*no column "z"'):
         GLM().fit(read(tmp_path, where="year != 2023"), "y")
 
 
