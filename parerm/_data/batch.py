@@ -19,6 +19,7 @@ from parerm._engine.tasks import Task
 from parerm._files.libsvm import SparseColumns
 from parerm._formula.variables import FormulaPlan, Value
 from parerm._memory import count_bytes, reused_array, side_by_side
+from parerm._sharing import is_sharing, once
 from parerm._text import quoted
 from parerm._typing import Array, Rows
 from parerm.losses._family import family_of
@@ -85,6 +86,38 @@ class Batch:
 
 
 def clean(chunk: Chunk, roles: Roles) -> Batch:
+    if is_sharing() and (batch := _beside_shared(chunk, roles)) is not None:
+        return batch
+    return _clean(chunk, roles)
+
+
+def _beside_shared(chunk: Chunk, roles: Roles) -> Batch | None:
+    """With the other columns checked once for all targets. None if this one has gaps or faults."""
+    vectors = {role: values for role, values in chunk.vectors.items() if role != "y"}
+    named = {role: name for role, name in roles.named.items() if role != "y"}
+    # Folds may be stratified by the target.
+    if "y" not in {*chunk.vectors, *roles.named} or "folds" in vectors:
+        return None
+    features = _as_table(chunk.features, Roles(()))
+    given = chunk.vectors["y"] if "y" in chunk.vectors else features[roles.named["y"]]
+    try:
+        target = _vector(given, "y", roles, chunk.locate)
+        _missing_rows(target, "y", False, chunk.locate)
+        _refuse_out_of_range({"y": target}, roles, chunk.locate)
+    except ValueError:
+        return None
+    # The result holds the chunk, so that no other can come to have its id.
+    others = Chunk(chunk.features, vectors, chunk.locate), replace(roles, named=named)
+    purpose = "clean", id(chunk.features), roles.check_features
+    batch, _ = once(purpose, (), lambda: (_clean(*others), chunk))
+    if batch.complete is not None:
+        target = (
+            target.take(batch.complete) if isinstance(target, Labels) else target[batch.complete]
+        )
+    return replace(batch, vectors={**batch.vectors, "y": target})
+
+
+def _clean(chunk: Chunk, roles: Roles) -> Batch:
     if roles.formula is None:
         return _clean_columns(chunk, roles)
     return _clean_variables(chunk, roles, roles.formula)

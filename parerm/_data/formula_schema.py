@@ -165,6 +165,10 @@ class FormulaSchema(Schema):
         }
 
     @property
+    def _coding(self) -> tuple[object, ...]:
+        return (*super()._coding, *self.constants.values())
+
+    @property
     def _depends_on_rows(self) -> bool:
         return bool(self.factors or self.constants)
 

@@ -14,6 +14,7 @@ from parerm._data.census import has_only
 from parerm._data.clusters import keys_of_clusterings
 from parerm._design import Codes, Dense, Design, Part, Sparse
 from parerm._shard.rows import Shard
+from parerm._sharing import is_sharing, once
 from parerm._text import listed, quoted
 from parerm._typing import Array
 
@@ -162,14 +163,21 @@ class Schema:
         return Design(len(batch), self.n_terms, tuple(parts))
 
     def shard(self, batch: Batch, allow_unseen: bool = False) -> Shard:
+        columns = batch.numbers, batch.factors, batch.vectors.get("sample_weight")
+        purpose = ("design", len(batch), allow_unseen, *self._coding) if is_sharing() else ()
         return Shard(
-            self._weighted_design(batch, allow_unseen),
+            once(purpose, columns, lambda: self._weighted_design(batch, allow_unseen)),
             self.target(batch.vectors["y"]),
             batch.vectors.get("sample_weight"),
             batch.vectors.get("offset"),
             folds=batch.vectors.get("folds"),
             clusters=keys_of_clusterings(batch.vectors),
         )
+
+    @property
+    def _coding(self) -> tuple[object, ...]:
+        """What may differ between the designs of two targets' models."""
+        return tuple(self.factors.values())
 
     def _weighted_design(self, batch: Batch, allow_unseen: bool) -> Design:
         """Rows of weight 0 keep their places, but may have values that the model cannot code."""

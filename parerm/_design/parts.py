@@ -300,6 +300,9 @@ class Compiled(Dense):
     def expand(self, *arguments: Any) -> None:
         self._run("expand", *arguments)
 
+    def expand_runs(self, *arguments: Any) -> None:
+        self._run("expand_runs", *arguments)
+
     def add_by_group(
         self, residuals: Array, groups: Array, factors: Sequence[Codes], places: Array, table: Array
     ) -> None:

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dask.sizeof import sizeof
 from greenlet import getcurrent, greenlet
 
 from parerm._engine.meter import Meter
 from parerm._engine.runners import running_on
 from parerm._engine.tasks import CacheFullError, Deferred, Held, Runner, Task, ancestry
+from parerm._sharing import arrays_in, sharing
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,9 @@ class _Results:
         self.values = values
 
     def __sizeof__(self) -> int:
-        return int(sizeof(self.values))
+        """What the fits share is counted once."""
+        arrays = {(a.ctypes.data, a.nbytes): a.nbytes for a in arrays_in(self.values)}
+        return sum(arrays.values())
 
 
 def _picked(results: _Results, position: int) -> Any:
@@ -194,11 +196,12 @@ def _run_steps(*arguments: Any) -> _Results:
     split = next(k for k, item in enumerate(arguments) if isinstance(item, _Wiring))
     values, wiring, tasks = list(arguments[:split]), arguments[split], arguments[split + 1 :]
     last_uses = {k: step for step, own in enumerate(wiring.inputs) for k in own}
-    for step, (task, own) in enumerate(zip(tasks, wiring.inputs, strict=True)):
-        values.append(task(*(values[k] for k in own)))
-        for k in own:
-            if last_uses[k] == step and k not in wiring.outputs:
-                values[k] = None
+    with sharing(*(value.values for value in values if isinstance(value, _Results))):
+        for step, (task, own) in enumerate(zip(tasks, wiring.inputs, strict=True)):
+            values.append(task(*(values[k] for k in own)))
+            for k in own:
+                if last_uses[k] == step and k not in wiring.outputs:
+                    values[k] = None
     return _Results([values[k] for k in wiring.outputs])
 
 

@@ -243,6 +243,34 @@ SWEEP(expand, 20, 2 * size + (size + 9) * (size + 9), 1,
                                       ARRAY(13), ARRAY(14), ARRAY(15), ARRAY(16)},
                      ARRAY(17), ARRAY(18), ARRAY(19)))
 
+/* `expand` on each run of rows, with the run's own coefficients, matrices and products. */
+static void expand_each_run(const struct sweep *s, const double *coef, int loss,
+                            const struct plan *plan, struct rows all, const int64_t *bounds,
+                            size_t n_runs, double *totals, double *matrices, double *products) {
+    size_t size = s->width + 1, n_grams = plan->has_hessian + plan->has_meat;
+    for (size_t k = 0; k < n_runs; k++) {
+        struct sweep run = *s;
+        size_t first = bounds[k];
+        run.cells += (ptrdiff_t)first * s->row_stride, run.n_rows = bounds[k + 1] - first;
+        /* Tiles of one size, so that the last is not mostly empty. */
+        size_t n_tiles = (run.n_rows - 1) / s->tile_rows + 1;
+        run.tile_rows = ((run.n_rows - 1) / n_tiles / 32 + 1) * 32, run.pitch = run.tile_rows + 8;
+        run.ahead_bytes = s->ahead_bytes / s->tile_rows * run.tile_rows;
+#define FROM(vector) (all.vector ? all.vector + first : NULL)
+        struct rows rows = {FROM(y),     FROM(weights),   FROM(repeats),  FROM(offset),
+                            FROM(terms), FROM(leverages), FROM(gradients)};
+#undef FROM
+        memset(s->sums, 0, 2 * size * chosen->lanes * sizeof(double));
+        chosen->expand(&run, coef + 9 * size * k, loss, plan, rows, (struct factors){0}, totals,
+                       matrices + n_grams * size * size * k, products + 2 * size * k);
+    }
+}
+
+SWEEP(expand_runs, 15, 2 * size + (size + 9) * (size + 9), 1,
+      expand_each_run(&s, ARRAY(2), call.option, (struct plan *)ARRAY(3),
+                      (struct rows){ARRAY(4), ARRAY(5), ARRAY(6), ARRAY(7), ARRAY(8), ARRAY(9), ARRAY(10)},
+                      call.arrays[11].buf, LENGTH(11) - 1, ARRAY(12), ARRAY(13), ARRAY(14)))
+
 #define ADD_RUN(type)                                            \
     for (size_t k = 0; k < run; k++, cell += s.column_stride) \
         own[k] += residual * (*(const type *)cell - centre[k])
@@ -331,6 +359,9 @@ static PyMethodDef functions[] = {
     {"expand", expand, METH_VARARGS,
      "(matrix, centre, coef, plan, y, weights, repeats, offset, terms, leverages, gradients, "
      "*factors, totals, grams, products, loss)"},
+    {"expand_runs", expand_runs, METH_VARARGS,
+     "(matrix, centre, probes, plan, y, weights, repeats, offset, terms, leverages, gradients, "
+     "bounds, totals, grams, products, loss)"},
     {"by_group", by_group, METH_VARARGS,
      "(matrix, centre, residuals, groups, n_slots, codes, places, table, width)"},
     {"derivatives", derivatives, METH_VARARGS, "(y, eta, values, slopes, curvatures, loss)"},

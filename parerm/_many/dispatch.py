@@ -6,7 +6,7 @@ on the worker that has them. Large groups stay in their pieces, and their fits s
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, product
@@ -32,6 +32,7 @@ from parerm._many.members import Attempt, Job, open_job
 from parerm._many.naming import Keys
 from parerm._many.small_groups import Found, fit_groups
 from parerm._postfit.grouped import Grouped, group_names, sweep
+from parerm._sharing import sharing
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import silence, warn
@@ -73,7 +74,7 @@ def fit_each(
 
 def _fit_targets(job: Job, source: Source, chunks: list[Any], meter: Meter) -> Found:
     if not source.is_lazy:
-        return dict(_one_by_one(job, chunks[0], 0, meter))
+        return _one_by_one(job, chunks[0], 0, meter)
     found = _in_lockstep(job, source, chunks, [None], meter)
     # Unlike a group's model, these have all the rows of the files, as partial_fit must know.
     with silence() as notes:
@@ -87,13 +88,14 @@ def _fit_targets(job: Job, source: Source, chunks: list[Any], meter: Meter) -> F
     return dict(found)
 
 
-def _one_by_one(
-    job: Job, chunk: Chunk, group: int, meter: Meter
-) -> Iterator[tuple[tuple[int, int], Attempt]]:
+def _one_by_one(job: Job, chunk: Chunk, group: int, meter: Meter) -> Found:
     meter.start_round("fitting", len(job.targets))
-    for target in range(len(job.targets)):
-        yield (target, group), job.fit_chunk(chunk, target)
-        meter.task_done()
+    found = Found()
+    with sharing():
+        for target in range(len(job.targets)):
+            found[target, group] = job.fit_chunk(chunk, target)
+            meter.task_done()
+    return found
 
 
 def _in_lockstep(

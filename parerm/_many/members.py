@@ -78,7 +78,7 @@ class LazyView(View, Paired):
 
     n_bytes: float | None
     n_bytes_read: float | None
-    is_quick_to_read: bool = False
+    is_quick_to_read: bool
 
     is_lazy = True
 
@@ -148,7 +148,7 @@ class Job:
             **self._of_view(chunks),
             n_bytes=table.estimate_bytes(columns),
             n_bytes_read=table.bytes_to_read(columns),
-            is_quick_to_read=getattr(table, "is_quick_to_read", False),
+            is_quick_to_read=table.is_quick_to_read,
         )
         return replace(
             self.call, X=view, arguments={**self.call.arguments, "y": self.targets[target]}

@@ -22,6 +22,7 @@ from parerm._design import (
     as_doubles,
     padded_probes,
 )
+from parerm._design.cell_order import CellOrder
 from parerm._kernels import LOSS_CODES
 from parerm._memory import reused_array
 from parerm._shard.expansion import Expansion, Meat, Request
@@ -29,6 +30,7 @@ from parerm._shard.model import Backend, CompiledBackend, Model
 from parerm._shard.rows import Shard, by_row
 from parerm._shard.sample import Sampler
 from parerm._shard.sums import RowMeans, own_curvatures
+from parerm._sharing import is_shared, once
 from parerm._typing import Array
 from parerm.losses import Loss
 from parerm.losses._family import family_of
@@ -49,6 +51,26 @@ def expand(
     shard: Shard, model: Model, theta: Array, request: Request, sampler: Sampler | None = None
 ) -> Expansion:
     """A sampler sees each block's rows on the way, and forms their predictor with its probes."""
+    columns = shard.design.parts, shard.weights
+    is_gram = request.hessian and family_of(model.loss).is_quadratic
+    if not (is_gram and not len(request.basis.replaced) and is_shared(columns)):
+        return _expand(shard, model, theta, request, sampler)
+    # Least squares has one Hessian for all targets.
+    own: list[Expansion] = []
+
+    def gram() -> Array:
+        own.append(_expand(shard, model, theta, request, sampler))
+        return np.array(own[0].hessian)
+
+    purpose = "gram", len(shard), model.centre.tobytes(), model.total_weight, request.may_round
+    hessian = once(purpose, columns, gram).copy()
+    sums = own[0] if own else _expand(shard, model, theta, replace(request, hessian=None), sampler)
+    return replace(sums, hessian=hessian, plain_diagonal=hessian.diagonal().copy())
+
+
+def _expand(
+    shard: Shard, model: Model, theta: Array, request: Request, sampler: Sampler | None
+) -> Expansion:
     if can_fuse(shard, model, request):
         return expand_fused(shard, model, theta, request, sampler)
     loss, family, basis = model.loss, family_of(model.loss), request.basis
@@ -281,6 +303,10 @@ def _sums(
     """The loop's totals, the matrices that were asked for, and two products with residuals."""
     probes = None if sampler is None else padded_probes(sampler.probes)
     arguments = (model, request, sampler, mean_weight)
+    if sampler is not None and is_shared(parts := shard.design.parts):
+        cells = once("cell order", parts, lambda: CellOrder.of(shard.design))
+        if cells is not None:
+            return _run_by_cell(shard, cells, model, request, sampler, mean_weight)
     if (crossed := shard.design.crossed()) is None:
         return _run_loop(shard, theta, probes, *arguments)
     design, back = crossed
@@ -289,6 +315,50 @@ def _sums(
         shard.with_design(design), np.dot(back, theta), probes, *arguments
     )
     return totals, [back.T @ matrix @ back for matrix in matrices], np.dot(products, back)
+
+
+def _plan(request: Request, sampler: Sampler | None, mean_weight: float, in_floats: bool) -> Plan:
+    return Plan(
+        1.0 / mean_weight,
+        request.flat_below,
+        request.hessian is not None,
+        request.hessian == "gram",
+        request.meat,
+        in_floats,
+        *((0.0, 0.0) if sampler is None else (sampler.gradient_factor, sampler.least_size)),
+    )
+
+
+def _run_by_cell(
+    shard: Shard,
+    cells: CellOrder,
+    model: Model,
+    request: Request,
+    sampler: Sampler,
+    mean_weight: float,
+) -> tuple[Array, list[Array], Array]:
+    def in_order(vector: Array) -> Array:
+        return as_doubles(vector).take(cells.rows, out=reused_array((len(shard),)), mode="clip")
+
+    given = shard.target, shard.weights, shard.repeats, shard.offset
+    rows = [None if vector is None else in_order(vector) for vector in given]
+    plan, sampler.order = _plan(request, sampler, mean_weight, False), cells.rows
+    n_cells, size = len(cells.constants), len(cells.dense.terms) + 1
+    totals, products = np.zeros(7), np.zeros((n_cells, 2, size))
+    grams = np.zeros((n_cells, plan.has_hessian + plan.has_meat, size, size))
+    Compiled.of(cells.dense, model.centre).expand_runs(
+        as_doubles(cells.coefficients(padded_probes(sampler.probes))),
+        as_doubles(plan),
+        *rows,
+        *sampler.next_rows(len(shard)),
+        cells.bounds,
+        totals,
+        grams,
+        products,
+        LOSS_CODES[family_of(model.loss).compiled_as],
+    )
+    matrices = [cells.matrix(own) for own in grams.swapaxes(0, 1)]
+    return totals, matrices, np.array([cells.vector(own) for own in products.swapaxes(0, 1)])
 
 
 def _run_loop(
@@ -304,16 +374,9 @@ def _run_loop(
     positions, code = np.append(dense.terms, 0), LOSS_CODES[family_of(model.loss).compiled_as]
     coef = theta[positions] if probes is None else probes[positions]
     levels = LevelSums(shard.design.without_dense(), len(positions), theta, probes)
-    plan = Plan(
-        1.0 / mean_weight,
-        request.flat_below,
-        request.hessian is not None,
-        request.hessian == "gram",
-        request.meat,
-        # The check of whether floats were accurate enough needs the whole matrix in one block.
-        request.may_round and shard.design.without_dense().parts == (),
-        *((0.0, 0.0) if sampler is None else (sampler.gradient_factor, sampler.least_size)),
-    )
+    # The check of whether floats were accurate enough needs the whole matrix in one block.
+    in_floats = request.may_round and shard.design.without_dense().parts == ()
+    plan = _plan(request, sampler, mean_weight, in_floats)
     kinds = np.flatnonzero([plan.has_hessian, plan.has_meat]).tolist()
     shapes = (7,), (len(kinds), len(positions), len(positions)), (2, len(positions))
     totals, grams, own_products = sums = [np.zeros(shape) for shape in shapes]

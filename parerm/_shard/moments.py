@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from parerm._design import Codes, Sparse
-from parerm._shard.model import choose_backend
+from parerm._shard.model import Backend, choose_backend
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums, take_terms
+from parerm._sharing import once
 from parerm._typing import Array
 from parerm.losses import Loss, Poisson
 from parerm.losses._family import family_of
@@ -122,21 +123,10 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
         is_dense[part.terms] = part is design.dense
         is_single[part.terms] = part.values.dtype == np.float32
     with np.errstate(over="ignore", invalid="ignore"):
-        typical, dwarfs = _probe(shard)
-        shift = typical if dwarfs else None
-        backend = choose_backend(1)
-        sums, scratch = np.zeros((2, design.n_terms)), design.scratch()
-        shares = np.empty(0)
-        for block in backend.moment_blocks(shard, shift):
-            if shard.weights is not None or len(shares) < len(block):
-                shares = block.shares(weight)
-            sums += block.design.moments(shares[: len(block)], scratch)
-        first, second = sums
-        variance = np.maximum(second - first**2, 0.0)
-        if shift is not None:
-            first += shift
-        first[0], variance[0] = 1.0, 0.0
-        terms = Spread(first, variance)
+        backend, columns = choose_backend(1), (design.parts, shard.weights)
+        terms, typical = once(
+            ("terms", len(shard), design.n_terms), columns, lambda: _of_terms(shard, backend)
+        )
         by = None if shard.weights is None else shard.shares(weight)
         target, offset = _spread(shard.target, by), _spread(shard.offset, by)
         if n_outputs > 1 and len(shard):
@@ -161,6 +151,25 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
         least,
         frozenset([backend.name]),
     )
+
+
+def _of_terms(shard: Shard, backend: Backend) -> tuple[Spread, Array]:
+    """With their typical values."""
+    design, weight = shard.design, shard.weight
+    typical, dwarfs = _probe(shard)
+    shift = typical if dwarfs else None
+    sums, scratch = np.zeros((2, design.n_terms)), design.scratch()
+    shares = np.empty(0)
+    for block in backend.moment_blocks(shard, shift):
+        if shard.weights is not None or len(shares) < len(block):
+            shares = block.shares(weight)
+        sums += block.design.moments(shares[: len(block)], scratch)
+    first, second = sums
+    variance = np.maximum(second - first**2, 0.0)
+    if shift is not None:
+        first += shift
+    first[0], variance[0] = 1.0, 0.0
+    return Spread(first, variance), typical
 
 
 def _probe(shard: Shard) -> tuple[Array, bool]:

@@ -18,6 +18,7 @@ from parerm._shard.model import Backend, Model
 from parerm._shard.moments import Moments
 from parerm._shard.rows import Shard
 from parerm._shard.sums import RowMeans, own_curvatures
+from parerm._sharing import once
 from parerm._typing import Array
 
 # Vectors of this length stay in the cache.
@@ -250,6 +251,7 @@ class Sampler:
     Attributes
     ----------
     gradients : each row's derivative of the loss in its predictor, which clusters' scores need
+    order : the shard's rows in the order in which it was shown them, if that is another
     """
 
     def __init__(self, draw: LeverageDraw, model: Model, n_rows: int) -> None:
@@ -258,6 +260,7 @@ class Sampler:
         self.terms, self._leverages = reused_array((2, n_rows))
         self.gradients = reused_array((n_rows, model.n_outputs))
         self._rows = slice(0, 0)
+        self.order: Array | None = None
         self.gradient_factor, self.least_size = _size_rule(draw.means)
 
     def next_rows(self, count: int) -> tuple[Array, Array, Array]:
@@ -278,11 +281,27 @@ class Sampler:
         if block.weights is not None:
             terms *= block.weights
 
+    def gradients_by_row(self) -> Array:
+        if self.order is None:
+            return self.gradients
+        gradients = np.empty_like(self.gradients)
+        gradients[self.order] = self.gradients
+        return gradients
+
+    def _lots(self, position: int) -> Array:
+        def drawn() -> Array:
+            lots = stream(self._draw.seed, "leverage", position).random(
+                out=reused_array(self.terms.shape)
+            )
+            return lots if self.order is None else lots[self.order]
+
+        return once(("lots", self._draw.seed, position, len(self.terms)), self.order, drawn)
+
     def picks(self, position: int) -> Picks:
         draw, n_rows = self._draw, len(self.terms)
         if draw.share >= 1:
             return Picks(np.arange(n_rows), np.ones(n_rows))
-        rate, (chances, lots) = draw.rate, reused_array((2, n_rows))
+        rate, chances = draw.rate, reused_array((n_rows,))
         for _ in range(8):
             with np.errstate(over="ignore", invalid="ignore"):
                 np.multiply(self.terms, rate, out=chances)
@@ -291,8 +310,11 @@ class Sampler:
             if (expected := np.fmin(chances, 1.0, out=chances).sum()) <= draw.most_rows(n_rows):
                 break
             rate *= 0.5 * draw.most_rows(n_rows) / expected
-        rows = np.flatnonzero(stream(draw.seed, "leverage", position).random(out=lots) < chances)
+        rows = np.flatnonzero(self._lots(position) < chances)
         self._leverages[rows[chances[rows] == 1]] = 0.0
         # The cap may have lowered the rate, and the fit's certificate must know of that.
         extremes = Extremes(float(self._leverages.max(initial=0.0)), 1.0 / max(rate, 1e-300))
-        return Picks(rows, chances[rows], extremes if len(rows) < n_rows else Extremes())
+        if self.order is not None:
+            rows = rows[np.argsort(self.order[rows])]
+        picked = rows if self.order is None else self.order[rows]
+        return Picks(picked, chances[rows], extremes if len(rows) < n_rows else Extremes())

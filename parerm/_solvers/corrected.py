@@ -73,11 +73,11 @@ class Anchor:
         )
         return cls(objective.model, theta, request, draw)
 
-    def read(self, shard: Shard) -> tuple[Expansion, Picks, Array]:
-        """With each row's derivative of the loss in its predictor."""
+    def read(self, shard: Shard) -> tuple[Expansion, Picks, Callable[[], Array]]:
+        """With the means to get each row's derivative of the loss in its predictor."""
         sampler = Sampler(self.draw, self.model, len(shard))
         sums = expand(shard, self.model, self.theta, self.request, sampler)
-        return sums, sampler.picks(shard.position), sampler.gradients
+        return sums, sampler.picks(shard.position), sampler.gradients_by_row
 
 
 def undrawn_by(guide: ExactCurvature) -> Undrawn:

@@ -209,7 +209,7 @@ class Examination:
                 scores = None
                 if self.by_cluster:
                     model, in_floats = self.anchor.model, self._scores_in_floats
-                    scores = scores_of(shard, model, gradients, in_floats=in_floats)
+                    scores = scores_of(shard, model, gradients(), in_floats=in_floats)
                 return picks, _Sums(moments, own, null, picks.extremes), scores
             n_rows = self.n_shards * len(shard)
             n_coefficients = shard.design.n_terms * self.n_outputs

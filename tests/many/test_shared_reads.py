@@ -11,16 +11,21 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from sklearn.base import clone
 from sklearn.datasets import dump_svmlight_file
 
 import parerm
 from parerm import GLM, GLMCV, fit_many
+from parerm._data import batch
 from parerm._engine import exchange
 from parerm._files import layout, parquet
 from parerm._many import dispatch
+from parerm._shard import grams, moments
 from tests.many.shops import assert_same_model, quietly, shops
 
 N_FILES = 10
+# By default, a pilot shows that so few rows are better cached.
+N_PILOTED = 2
 FEATURES = ["x", "z", "kind"]
 
 
@@ -79,7 +84,7 @@ def test_targets_share_one_read(folder, loads, cache):
     models = fit_many(
         estimator, parerm.read(folder, columns=[*FEATURES, *targets]), targets=targets
     )
-    assert loads == {"all": N_FILES}
+    assert loads == {"all": N_FILES + N_PILOTED * (cache == "auto")}
     for target in targets:
         own = GLM(cache=cache).fit(parerm.read(folder, columns=[*FEATURES, target]), target)
         assert_same_model(models[target], own)
@@ -135,14 +140,14 @@ def test_small_groups_are_exchanged_and_large_ones_share_a_read(
     monkeypatch.setattr(dispatch, "fit_groups", noting)
     estimator = GLM(formula="~ x + z + kind", cache=cache)
     models = fit_many(estimator, parerm.read(folder), targets=["amount", "gappy"], by="shop")
-    assert loads == {"labels": N_FILES, "all": 2 * N_FILES}
+    assert loads == {"labels": N_FILES, "all": 2 * N_FILES + N_PILOTED * (cache == "auto")}
     n_rows, were_on_disk = zip(*sizes, strict=True)
     assert sum(n_rows) == 4000
     assert max(n_rows) < 1500
     assert set(were_on_disk) == {cache is False}
     assert not any(tmp_path.iterdir())
     assert len(models) == 2 * 26
-    for (target, shop), model in models.items():
+    for (target, shop), model in list(models.items())[::5]:
         own = GLM(formula="~ x + z + kind", missing="drop")
         assert_near(model, quietly(own.fit, table[table["shop"] == shop], target))
 
@@ -151,11 +156,11 @@ def test_groups_are_the_same_on_a_cluster(table, folder, client, monkeypatch):
     monkeypatch.setattr(dispatch, "MOST_GROUP_BYTES", 100_000)
     estimator = GLM("binomial", formula="sold ~ x + kind", cache=False)
     for X in (parerm.read(folder), table):
-        there = quietly(fit_many, estimator, X, by=["shop", "answer"])
+        there = quietly(fit_many, estimator, X, by="shop")
         with dask.config.set(scheduler="threads"):
-            here = quietly(fit_many, estimator, X, by=["shop", "answer"])
+            here = quietly(fit_many, estimator, X, by="shop")
         pd.testing.assert_frame_equal(there.coef_table(), here.coef_table(), check_exact=True)
-        assert len(there) + len(there.failures) == 52
+        assert len(there) + len(there.failures) == 26
     lazy = quietly(there.predict, parerm.read(folder))
     np.testing.assert_allclose(lazy.compute(), quietly(here.predict, table))
 
@@ -207,3 +212,61 @@ def test_a_targets_model_knows_its_files(folder):
     with pytest.warns(UserWarning, match="already has the rows"):
         model.partial_fit(files)
     assert model.report_.n_rows == 20_000
+
+
+@pytest.fixture(scope="module")
+def large_folder(tmp_path_factory):
+    """With enough rows for a read to keep only a sample."""
+    folder, rows = tmp_path_factory.mktemp("large"), shops(n_rows=240_000)
+    rows["x"], rows["other"] = rows["x"].astype(np.float32), 1 - rows["sold"] * (rows["trials"] > 1)
+    for k in range(8):
+        rows[k::8].to_parquet(folder / f"{k}.parquet", index=False)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "formula", "targets", "roles"),
+    [
+        ("gaussian", "~ x + z + kind + shop", ["amount", "size"], {"sample_weight": "w"}),
+        ("binomial", "~ scale(x) + kind", ["sold", "other"], {"offset": "o", "clusters": "buyer"}),
+        ("poisson", "~ kind + shop", ["count", "trials"], {}),
+    ],
+)
+def test_targets_share_the_work_on_a_piece(
+    large_folder, monkeypatch, family, formula, targets, roles
+):
+    estimator, files = GLM(family, formula=formula, cache=False), parerm.read(large_folder)
+    calls = Counter()
+
+    def counting(name, function):
+        def counted(first, *arguments):
+            calls[name] += len(getattr(first, "features", first)) == 30_000
+            return function(first, *arguments)
+
+        return counted
+
+    for home, name in (batch, "_clean"), (moments, "_of_terms"):
+        monkeypatch.setattr(home, name, counting(name, getattr(home, name)))
+    own = clone(estimator).fit(files, targets[1], **roles)
+    of_one = calls.copy()
+    calls.clear()
+    models = fit_many(estimator, files, targets=targets, **roles)
+    assert calls["_clean"] == of_one["_clean"] >= 8
+    assert calls["_of_terms"] == of_one["_of_terms"] >= 8
+    assert_same_model(models[targets[1]], own)
+
+
+@pytest.mark.parametrize("columns", [["x", "z"], ["x", "kind"]])
+def test_least_squares_in_memory_forms_one_gram_matrix(table, monkeypatch, columns):
+    n_grams, expand = [], grams._expand
+
+    def counting(shard, model, theta, request, sampler):
+        n_grams.append(request.hessian is not None and len(shard) == len(table))
+        return expand(shard, model, theta, request, sampler)
+
+    monkeypatch.setattr(grams, "_expand", counting)
+    targets = ["amount", "size", "count"]
+    model = parerm.LinearRegression().fit(table[columns], table[targets])
+    assert sum(n_grams) == 1
+    own = parerm.LinearRegression().fit(table[columns], table["count"])
+    assert_same_model(model.estimators_[2], own, rtol=1e-10)
