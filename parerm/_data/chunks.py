@@ -84,6 +84,9 @@ def pair(
     features, vectors = source.streams()
     if isinstance(features.pieces, Each) and not vectors:
         return on_each(Task(_join, (), None, False), features.pieces, runner), None
+    if (load := features.load) is not None:
+        placed = runner.place(features.pieces)
+        features = replace(features, pieces=[runner.defer(load, piece) for piece in placed])
     streams = [features, *vectors.values()]
     is_unknown = any(stream.lengths is None for stream in streams)
     is_alike = all(s.is_lazy and len(s.pieces) == len(features.pieces) for s in streams)

@@ -102,7 +102,7 @@ def _are_names(table: Input, values: list[Any]) -> bool:
     is_text = all(isinstance(value, str) for value in values)
     if not (table.is_table and is_text and 0 < len(values) <= 2 * len(CLUSTER_ROLES)):
         return False
-    if table.is_lazy:
+    if table.is_query or table.is_lazy:
         return any(names_columns(value, table.columns) for value in values)
     return table.stream(table.columns[:1], is_paired=False).lengths != [len(values)]
 

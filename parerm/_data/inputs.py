@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import lru_cache
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from dask.sizeof import sizeof
 from scipy import sparse
 
 from parerm._columns import Kind, Locate, empty_frame, is_numeral, kind_of
-from parerm._data import arrow
+from parerm._data import arrow, queries
 from parerm._data.row_order import Reordering, Steps, reorderings
 from parerm._engine.runners import compute_collection
 from parerm._engine.tasks import Deferred, Each, Task
@@ -28,7 +29,10 @@ from parerm._files.delimited import refuse_unmatched
 from parerm._files.libsvm import LABEL, Numbering, SparsePiece
 from parerm._files.parquet import ParquetFile
 from parerm._files.table import SparseTable
-from parerm._text import listed
+from parerm._text import listed, quoted
+
+# A query that gives more is fitted from a temporary file.
+_MOST_COLLECTED_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Stream:
     lengths: list[int] | None
     is_lazy: bool
     has_index: bool = False  # whether the pieces are pandas objects
+    load: Task | None = None  # if the pieces are in this process: from one of them to its rows
 
     @classmethod
     def in_memory(cls, rows: Any) -> Stream:
@@ -61,6 +66,7 @@ class Input(ABC):
     columns: tuple[str, ...]
     is_table = True
     is_lazy = False
+    is_query = False  # whether only running it shows if it is lazy. Its results never are.
     has_names = True
     notices_changes = False  # whether a read fails by itself once the data has changed
     is_quick_to_read = False  # whether a read takes less time than a fit's sums
@@ -108,6 +114,10 @@ class Input(ABC):
     def with_every_row(self) -> Input:
         """With the rows that a fit takes for blank lines, so that results line up with X."""
         return self
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Say which columns are in use, before asking whether they are lazy."""
+        return
 
     @abstractmethod
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
@@ -208,12 +218,11 @@ def _categories(column: Any) -> Any:
 
 
 class _Arrow(Input):
-    """An Arrow or Polars table. Only the columns in use are converted, or collected."""
+    """An Arrow or Polars table. Only the columns in use are converted."""
 
     def __init__(self, table: Any) -> None:
-        self._reorderings = reorderings(table)
-        if arrow.is_polars(table, "DataFrame", "LazyFrame"):
-            self._table, self._schema = table, table.clear().lazy().collect().to_arrow().schema
+        if arrow.is_polars(table, "DataFrame"):
+            self._table, self._schema = table, table.clear().to_arrow().schema
         else:
             self._table = arrow.as_table(table)
             self._schema = self._table.schema
@@ -227,17 +236,16 @@ class _Arrow(Input):
         if not isinstance(self._table, pa.Table):
             dtype = self._table.collect_schema()[name]
             return dtype.categories.to_list() if arrow.is_polars(dtype, "Enum") else None
+        return arrow.declared_order(self._table[name]) if self._declares_order(name) else None
+
+    def _declares_order(self, name: str) -> bool:
         type_ = self._schema.field(name).type
         from_pandas = b"pandas" in (self._schema.metadata or {})
-        is_declared = pa.types.is_dictionary(type_) and (type_.ordered or from_pandas)
-        return arrow.declared_order(self._table[name]) if is_declared else None
+        return bool(pa.types.is_dictionary(type_) and (type_.ordered or from_pandas))
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
         index = (self._schema.pandas_metadata or {}).get("index_columns", [])
         return {name: "it was the index of a pandas frame" for name in names if name in index}
-
-    def reorderings(self) -> Steps:
-        return self._reorderings
 
     def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
         positions = {name: position for position, name in enumerate(self.columns)}
@@ -246,6 +254,113 @@ class _Arrow(Input):
         if not isinstance(self._table, pa.Table):
             chosen = sys.modules["polars"].nth(chosen)
         return Stream.in_memory(arrow.as_frame(self._table.select(chosen)))
+
+
+class _Query(_Arrow):
+    """A query, a dataset or a stream. It is run once, and its rows are collected or spooled."""
+
+    is_query = notices_changes = True
+
+    def __init__(self, item: Any) -> None:
+        self._query, self._reorderings = queries.open_query(item), reorderings(item)
+        self._schema, self.columns = self._query.schema, tuple(self._query.schema.names)
+        self._table = item.clear().collect() if arrow.is_polars(item, "LazyFrame") else None
+        self._fetched: list[str] = []
+        self._rows: _Arrow | queries.Spool | None = None
+        self._orders: dict[str, dict[Any, None]] = {}
+        _refuse_repeated(self.columns)
+
+    @property
+    def is_lazy(self) -> bool:  # type: ignore[override]
+        self.fetch(self._fetched or self.columns)
+        return isinstance(self._rows, queries.Spool)
+
+    def fetch(self, names: Sequence[str]) -> None:
+        wanted = {*names, *self._fetched} if self._query.is_repeatable else set(self.columns)
+        if self._rows is not None and len(wanted) == len(self._fetched):
+            return
+        # One column keeps the rows.
+        positions = [k for k, name in enumerate(self.columns) if name in wanted] or [0]
+        self._rows, self._fetched = None, [self.columns[k] for k in positions]
+        batches, first, n_bytes = iter(self._query.run(positions)), [], 0
+        for batch in batches:
+            first.append(batch)
+            if (n_bytes := n_bytes + queries.size_of(batch)) > _MOST_COLLECTED_BYTES:
+                # In a way that lets go of each batch once it is written.
+                self._rows = self._spooled(
+                    chain((first.pop(0) for _ in range(len(first))), batches)
+                )
+                return
+        if self._table is not None:
+            polars = sys.modules["polars"]
+            empty = self._table.select(polars.nth(positions))
+            self._rows = _Arrow(polars.concat(first or [empty], rechunk=False))
+        else:
+            fields = [self._schema.field(k) for k in positions]
+            schema = first[0].schema if first else pa.schema(fields)
+            table = pa.Table.from_batches(first, schema).rename_columns(self._fetched)
+            self._rows = _Arrow(table.replace_schema_metadata(self._schema.metadata))
+
+    def _spooled(self, batches: Iterable[Any]) -> queries.Spool:
+        spool = queries.Spool()
+        self._orders = {name: {} for name in self._fetched if self._declares_order(name)}
+        try:
+            for given in batches:
+                for batch in given.to_arrow().to_batches() if self._is_polars(given) else [given]:
+                    batch = batch.rename_columns(self._fetched)
+                    for name, order in self._orders.items():
+                        order.update(dict.fromkeys(batch[name].dictionary.to_pylist()))
+                    spool.add(batch)
+            spool.flush()
+        except BaseException:
+            spool.close()  # which the traceback would put off
+            raise
+        return spool
+
+    def _is_polars(self, batch: Any) -> bool:
+        for name, dtype in batch.schema.items() if self._table is not None else ():
+            if dtype.is_object():
+                raise ValueError(
+                    f"Column {quoted(name)} holds Python objects, which a large query cannot keep "
+                    "on disk. Turn them into numbers or text, or collect the query."
+                )
+        return self._table is not None
+
+    def level_order(self, name: str) -> Sequence[Any] | None:
+        if self._table is not None:
+            return super().level_order(name)
+        if not self._declares_order(name):
+            return None
+        self.fetch([name])
+        rows = self._rows
+        return rows.level_order(name) if isinstance(rows, _Arrow) else list(self._orders[name])
+
+    def reorderings(self) -> Steps:
+        return self._reorderings
+
+    def estimate_bytes(self, names: Sequence[str]) -> float | None:
+        if not isinstance(self._rows, queries.Spool):
+            return None
+        return self._rows.n_bytes * len(names) / len(self._fetched)
+
+    def stream(self, names: Sequence[str], *, is_paired: bool) -> Stream:
+        self.fetch(names)
+        if isinstance(spool := self._rows, _Arrow):
+            return spool.stream(names, is_paired=is_paired)
+        assert spool is not None
+        lengths = [n_rows for _, _, n_rows in spool.extents]
+        starts = enumerate(accumulate(lengths[:-1], initial=0))
+        pieces = [queries.SpooledPiece(spool, position, start) for position, start in starts]
+        return Stream(pieces, lengths, is_lazy=True, load=Task(_read_spooled, tuple(names)))
+
+
+def _read_spooled(piece: queries.SpooledPiece, names: Sequence[str]) -> Located:
+    rows = arrow.as_frame(piece.table().select([*names] if names else [0]))
+    return Located(rows, Task(_locate_in_query, piece.first_row))
+
+
+def _locate_in_query(row: int, first_row: int) -> str:
+    return f"Row {first_row + row:,}"
 
 
 def _refuse_repeated(columns: Sequence[str]) -> None:
@@ -340,7 +455,14 @@ def _locate_in_file(row: int, piece: Piece, positions: Any) -> str:
     return piece.locate(int(positions[row]))
 
 
+def reusable(X: Any) -> Any:
+    """What can be opened several times: a stream gives its rows once, and a query costs time."""
+    return _Query(X) if queries.is_query(X) else X
+
+
 def open_input(X: Any) -> Input:
+    if isinstance(X := reusable(X), Input):
+        return X
     if isinstance(X, Input):
         return X
     if isinstance(X, FileTable):
@@ -367,12 +489,13 @@ def open_input(X: Any) -> Input:
 def _remedy(X: Any) -> str:
     """For an object that gives rows, but is no table."""
     kind = type(X)
-    if isinstance(X, str | os.PathLike) or hasattr(kind, "scanner") or hasattr(kind, "read"):
+    if isinstance(X, str | os.PathLike) or hasattr(kind, "read"):
         return "For files, pass parerm.read(path)."
-    if hasattr(kind, "to_table"):
-        return "For an Arrow scanner, pass X.to_table(), or parerm.read(path) of its files."
     if any(hasattr(kind, method) for method in ("fetchall", "cursor", "connect")):
-        return "For a database's cursor or connection, pass pandas.read_sql(query, connection)."
+        return (
+            "For a database's cursor or connection, pass pandas.read_sql(query, connection), or "
+            "for many rows a DuckDB relation or an Arrow reader."
+        )
     for method in ("to_frame", "to_pandas", "toPandas"):
         if hasattr(kind, method):
             return f"Pass X.{method}()."

@@ -4,7 +4,6 @@ A join, a shuffle or a grouping promises no order, and runs once for each select
 from it. A Dask graph is searched for such steps, and other queries are assumed to have one.
 """
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from dask.core import get_dependencies
 
 from parerm._data.arrow import is_polars
+from parerm._data.queries import is_relation
 from parerm._warnings import warn
 
 _DASK_SHUFFLES = {"diskshuffle", "taskshuffle", "simpleshuffle", "p2pshuffle", "hashjoinp2p"}
@@ -37,8 +37,7 @@ _QUERY = Reordering("a Polars LazyFrame or a DuckDB relation", None, is_repeatab
 
 def reorderings(item: Any) -> Steps:
     """The steps of a lazy object that may move rows. An object in memory has none."""
-    duckdb = sys.modules.get("duckdb")
-    if is_polars(item, "LazyFrame") or (duckdb and isinstance(item, duckdb.DuckDBPyRelation)):
+    if is_polars(item, "LazyFrame") or is_relation(item):
         return frozenset([_QUERY])
     return _of_dask(item) if hasattr(type(item), "__dask_graph__") else frozenset()
 

@@ -97,6 +97,8 @@ class Source:
 
     @property
     def is_lazy(self) -> bool:
+        if self.table.is_query:
+            self.table.fetch(self.column_names)
         return self.table.is_lazy
 
     @property

@@ -241,8 +241,11 @@ class ClusterRunner:
         pending, sizes = futures, list[int]()
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while pending:
-            with suppress(TimeoutError):
+            try:
                 self._wait_briefly(pending[:_MOST_AWAITED])
+            except TimeoutError as error:
+                # Dask leaves it in a cycle, which would keep our callers' rows and files alive.
+                error.__traceback__ = None
             self._check_scheduler()
             done, pending = _sorted_out(pending)
             for future in done:

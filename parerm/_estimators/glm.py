@@ -80,9 +80,10 @@ class LeastSquares(SeveralTargets, Regressor):
         """The coefficient of determination, R squared. Of several targets, the mean of theirs."""
         if not hasattr(self, "_each"):
             return super().score(X, y, sample_weight, offset=offset, exposure=exposure)
-        pairs = zip(self.estimators_, self._own_targets(Call.of(X, y)), strict=True)
+        pairs = zip(self.estimators_, self._own_targets(call := Call.of(X, y)), strict=True)
         scores = [
-            m.score(X, own, sample_weight, offset=offset, exposure=exposure) for m, own in pairs
+            m.score(call.X, own, sample_weight, offset=offset, exposure=exposure)
+            for m, own in pairs
         ]
         return float(np.mean(scores))
 

@@ -60,7 +60,7 @@ def with_folds(settings: Settings, call: Call, cv: Any) -> tuple[Call, int]:
     if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         return call, whole_number("cv", cv, 2)
     if hasattr(cv, "split"):
-        if open_input(call.X).is_lazy:
+        if (opened := open_input(call.X)).is_query or opened.is_lazy:
             raise TypeError("With lazy input, cv must be a number of folds, not a splitter.")
         table = cast(Any, call.X)
         ways = with_each_clustering(open_input(table), call.arguments)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from parerm._absorb.levels import resolve, roles_of
 from parerm._data import penalty_names
 from parerm._data.coding import Coding
-from parerm._data.inputs import open_input
+from parerm._data.inputs import open_input, reusable
 from parerm._data.source import (
     Roles,
     Source,
@@ -47,7 +47,7 @@ class Call:
     @classmethod
     def of(cls, X: object, y: object, **roles: object) -> Call:
         unused = dict.fromkeys(("sample_weight", "offset", "exposure", "clusters"))
-        return cls(X, {"y": y, **unused, **roles})
+        return cls(reusable(X), {"y": y, **unused, **roles})
 
 
 def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
@@ -98,7 +98,7 @@ def with_fitted_columns(fitted: Fitted, call: Call) -> Call:
     for role in ("y", "sample_weight", *(() if has_offset else ("offset", "exposure"))):
         arguments[role] = fitted.named.get(role) if arguments[role] is None else arguments[role]
     if_wider = "Fit it with room for them all, by n_features (--n-features)."
-    X = read_as_fitted(call.X, fitted, arguments["y"], False, if_wider)
+    X = read_as_fitted(reusable(call.X), fitted, arguments["y"], False, if_wider)
     table = open_input(X)
     if not table.is_table:
         return Call(X, arguments)

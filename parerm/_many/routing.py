@@ -10,10 +10,10 @@ import numpy as np
 
 from parerm._columns import level_name, sort_levels
 from parerm._data.chunks import Chunk, pair
+from parerm._data.inputs import reusable
 from parerm._data.loading import reader_for
 from parerm._data.row_order import warn_of_unknown_order
 from parerm._data.source import GROUP_ROLE, Roles
-from parerm._engine.graph import concatenate_lazily
 from parerm._engine.meter import Meter
 from parerm._engine.tasks import Task
 from parerm._files import FileTable
@@ -22,6 +22,7 @@ from parerm._many.group_rows import GroupRows, numbers_of_rows
 from parerm._many.members import View
 from parerm._many.naming import Keys, Place
 from parerm._postfit.grouped import group_arguments
+from parerm._postfit.prediction import end_to_end
 from parerm._text import counted, listed
 from parerm._typing import Array
 from parerm._warnings import Note, PredictionWarning, silence, warn
@@ -49,6 +50,7 @@ class Router:
         """An array with the columns of each target side by side, lazy if X is."""
         if isinstance(X, FileTable):
             X = self._read_as_fitted(X)
+        X = reusable(X)
         with silence():  # each model gives its own
             first = self.model_at(next(iter(self.places)))
             source = first._predictor.open(X, {**arguments, **self._group_arguments(X, by)})
@@ -61,10 +63,10 @@ class Router:
         view = View.of(table, columns=tuple(name for name in table.columns if name not in spare))
         given = {role: name for role, name in arguments.items() if isinstance(name, str)}
         task = Task(_predict, self, view, Roles((), named=by_named, drop_missing=True), used, given)
-        runner = reader_for(source, Meter())
+        runner = reader_for(source, meter := Meter())
         chunks, lengths = pair(source, runner)
         pieces = [runner.defer(task, chunk) for chunk in chunks]
-        return concatenate_lazily(pieces, lengths, self.blank(1)) if source.is_lazy else pieces[0]
+        return end_to_end(source, runner, meter, pieces, lengths, lambda: self.blank(1))
 
     def blank(self, n_rows: int) -> Array:
         shape = n_rows, sum(len(own) or 1 for own in self.classes)

@@ -11,11 +11,10 @@ import numpy as np
 import pandas as pd
 
 from parerm._columns import Labels, level_name, sort_levels
-from parerm._data import arrow
 from parerm._data.batch import Batch
 from parerm._data.chunks import UnevenPiecesError, pair
 from parerm._data.clusters import clusterings
-from parerm._data.inputs import FileInput, open_input
+from parerm._data.inputs import FileInput, open_input, reusable
 from parerm._data.loading import reader_for
 from parerm._data.source import GROUP_ROLE, Source
 from parerm._engine.meter import Meter
@@ -41,8 +40,7 @@ def open_rows(
 ) -> Source:
     """New rows with their groups. The fit's columns stand in for the target and the weights."""
     fitted, arguments = predictor.fitted, dict(arguments)
-    if arrow.is_arrow_table(X) and not arrow.is_polars(X, "DataFrame", "LazyFrame"):
-        X = arrow.as_table(X)  # a stream could not be opened twice
+    X = reusable(X)
     if "y" in arguments and arguments["y"] is None:
         arguments["y"] = fitted.named.get("y")
         if fitted.target is None:

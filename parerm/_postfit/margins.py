@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from parerm._absorb.incidental import FEWEST_ROWS
-from parerm._data import arrow
+from parerm._data.inputs import reusable
 from parerm._data.source import ABSORBED_ROLE, Source
 from parerm._engine.tasks import Task
 from parerm._fitting.refitting import OtherRowsError
@@ -84,8 +84,7 @@ def _prepare(
 ) -> tuple[_Request, Planner]:
     fitted = predictor.fitted
     critical_value(level)  # refuses a bad level before the rows are read
-    if arrow.is_arrow_table(X) and not arrow.is_polars(X, "DataFrame", "LazyFrame"):
-        X = arrow.as_table(X)  # a stream could not be read again
+    X = reusable(X)
     source = open_rows(predictor, X, {r: v for r, v in rows.items() if r not in _OF_THE_FIT}, by)
     if fitted.formula is not None:
         booleans = {name for name, kind in fitted.formula.kinds.items() if kind == "boolean"}

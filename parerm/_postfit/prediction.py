@@ -18,7 +18,7 @@ from parerm._data.source import Roles, Source, split_arguments
 from parerm._design import Design
 from parerm._engine.graph import as_lazy_frame, concatenate_lazily
 from parerm._engine.meter import Meter
-from parerm._engine.tasks import Task
+from parerm._engine.tasks import Runner, Task
 from parerm._engine.threads import single_blas_thread
 from parerm._fitting.new_files import read_as_fitted
 from parerm._fitting.refusals import check_exposure
@@ -260,7 +260,8 @@ class Predictor:
         ``example`` gives one row of a lazy result, for its shape and type.
         """
         warn_of_unknown_order(source.table.reorderings())
-        runner = reader_for(source, Meter())
+        meter = Meter()
+        runner = reader_for(source, meter)
         chunks, lengths = pair(source, runner)
         counts: list[int] = []
         predictor = self if source.is_lazy else replace(self, on_undetermined=counts.append)
@@ -268,7 +269,24 @@ class Predictor:
         with single_blas_thread():
             pieces = [runner.defer(task, chunk) for chunk in chunks]
         self.warn_of_undetermined(None if source.is_lazy else sum(counts))
-        return concatenate_lazily(pieces, lengths, example()) if source.is_lazy else pieces[0]
+        return end_to_end(source, runner, meter, pieces, lengths, example)
+
+
+def end_to_end(
+    source: Source,
+    runner: Runner,
+    meter: Meter,
+    pieces: Sequence[Any],
+    lengths: Sequence[int] | None,
+    example: Callable[[], Array],
+) -> Any:
+    """The results for X's pieces as one array. How large a query is does not decide its type."""
+    if not source.is_lazy:
+        return pieces[0]
+    if not source.table.is_query:
+        return concatenate_lazily(pieces, lengths, example())
+    with meter:
+        return np.concatenate(runner.compute(pieces))
 
 
 def fitted_weights(fitted: Fitted, X: Any, *, allow_equal: bool = False) -> str | None:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from parerm._columns import level_name
-from parerm._data import arrow
 from parerm._data.batch import clean
 from parerm._data.chunks import Chunk, pair
+from parerm._data.inputs import reusable
 from parerm._data.loading import reader_for
 from parerm._data.source import Roles
 from parerm._design import Dense, Design
@@ -84,8 +84,7 @@ def scored_rows(
     exposure: Any = None,
 ) -> tuple[Engine, int]:
     """Shards whose only column is the model's linear predictor, and the rows dropped."""
-    if arrow.is_arrow_table(X) and not arrow.is_polars(X, "DataFrame", "LazyFrame"):
-        X = arrow.as_table(X)  # a stream could not be opened twice
+    X = reusable(X)
     if sample_weight is None:
         # scikit-learn scores with values of y, and takes no weights to mean equal ones.
         is_as_in_sklearn = y is not None and not isinstance(y, str)

@@ -12,6 +12,7 @@ import numpy as np
 from sklearn.base import clone
 
 from parerm._checks import whole_number
+from parerm._data.inputs import reusable
 from parerm._design import Basis
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.parameters import seed_from
@@ -139,7 +140,7 @@ def fit_call(estimator: ShardedEstimator, X: Any, y: Any, fit_params: Mapping[st
                 f"{name} is an argument neither of the study nor of fit, which takes "
                 f"{', '.join(roles)}. {where}".rstrip()
             )
-    return Call(X, {**dict.fromkeys(roles), **fit_params, "y": y})
+    return Call(reusable(X), {**dict.fromkeys(roles), **fit_params, "y": y})
 
 
 @dataclass(frozen=True)
