@@ -1,13 +1,21 @@
-"""NumPy and SciPy, imported on first use.
+"""Libraries that are imported on first use.
 
-``parerm --help`` reads the declarations of the losses, covariances and parameters. Their modules
-take these names from here, because importing the libraries would make it several times slower.
+``parerm --help`` reads the declarations of the losses, covariances and parameters, whose modules
+take NumPy and SciPy from here. A small ``parerm fit`` needs none of the others.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Array", "np", "special"]
+__all__ = [
+    "Array",
+    "np",
+    "optimize",
+    "sklearn_base",
+    "sklearn_datasets",
+    "sklearn_exceptions",
+    "special",
+]
 
 
 class _LazyModule:
@@ -24,9 +32,15 @@ class _LazyModule:
 
 if TYPE_CHECKING:
     import numpy as np
-    from scipy import special
+    from scipy import optimize, special
+    from sklearn import base as sklearn_base
+    from sklearn import datasets as sklearn_datasets
+    from sklearn import exceptions as sklearn_exceptions
 
     from parerm._typing import Array
 else:
     np, special = _LazyModule("numpy"), _LazyModule("scipy.special")
+    optimize, sklearn_base = _LazyModule("scipy.optimize"), _LazyModule("sklearn.base")
+    sklearn_datasets = _LazyModule("sklearn.datasets")
+    sklearn_exceptions = _LazyModule("sklearn.exceptions")
     Array = Any

@@ -61,12 +61,13 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
     from parerm._cli.job import build_call, build_estimator, refuse_overwriting, split_columns
     from parerm._estimators import many_models
     from parerm._estimators.for_commands import are_all_fitted, fit_call, start_from
-    from parerm._estimators.restore import load_one
 
     with session(flags["workers"], flags["scheduler"]):
         start = flags.pop("warm_start")
         model: Any = build_estimator({**flags, "progress": wants_progress(flags["progress"])})
         if start is not None:
+            from parerm._estimators.restore import load_one
+
             start_from(model, load_one(start))
         call, output = build_call(model, files, flags), flags["output"]
         refuse_overwriting(output, call.X)

@@ -14,9 +14,8 @@ from parerm._data.clusters import crossed_columns
 from parerm._data.source import refuse_unsuitable, target_argument
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.for_commands import predictor_of, schema_of, settings_of
-from parerm._estimators.glm import GLM, GLMCV, FamilyModel
 from parerm._estimators.parameters import choose_loss
-from parerm._estimators.restore import load_one
+from parerm._estimators.regressors import GLM, FamilyModel
 from parerm._files import FileTable, read
 from parerm._files.libsvm import LABEL
 from parerm._files.reader import read_like
@@ -39,8 +38,12 @@ _FIXED_BY_AT = ("missing", "handle_unknown", "tol")
 
 
 def build_estimator(flags: Mapping[str, Any]) -> FamilyModel:
-    estimator = GLMCV() if flags.get("alpha") == "cv" else GLM()
-    if not isinstance(estimator, GLMCV) and (flags.get("cv"), flags.get("alphas")) != (None, None):
+    estimator: FamilyModel = GLM()
+    if flags.get("alpha") == "cv":
+        from parerm._estimators.glm import GLMCV
+
+        estimator = GLMCV()
+    elif (flags.get("cv"), flags.get("alphas")) != (None, None):
         raise ValueError("--cv and --alphas go with --alpha cv.")
     given = {name: flags.get(name) for name in estimator.get_params()}
     parameters = {name: value for name, value in given.items() if value is not None}
@@ -217,6 +220,8 @@ def refuse_other_model(at: ShardedEstimator, flags: Mapping[str, Any]) -> None:
 
 
 def load_model(path: str) -> ShardedEstimator:
+    from parerm._estimators.restore import load_one
+
     model: ShardedEstimator = load_one(path)
     if not model.report_.converged:
         note("Warning: this model's fit did not converge.")

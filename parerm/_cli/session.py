@@ -1,5 +1,6 @@
 """What surrounds every command: errors, warnings and the cluster."""
 
+import gc
 import sys
 import warnings
 from collections.abc import Iterator
@@ -29,6 +30,10 @@ def session(workers: int | None = None, scheduler: str | None = None) -> Iterato
     """Run a command on the chosen workers, with plain lines in place of tracebacks."""
     if workers and scheduler:
         raise click.UsageError("Give --workers or --scheduler, not both.")
+
+    if not gc.isenabled():  # as it is while the command's modules are imported
+        gc.freeze()
+        gc.enable()
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         note(f"Warning: {message}")

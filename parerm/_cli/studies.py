@@ -14,7 +14,7 @@ from parerm._engine.connection import count_cores
 from parerm._estimators.parameters import COMPARED_METHODS
 
 if TYPE_CHECKING:
-    from parerm._estimators.glm import FamilyModel
+    from parerm._estimators.regressors import FamilyModel
     from parerm._studies.plan import StudyPlan
     from parerm._studies.result import Result
 

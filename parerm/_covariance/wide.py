@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
 from parerm._cached import cached_property
 from parerm._covariance.influence import Influence
 from parerm._data.schema import INTERCEPT, Schema
 from parerm._engine.shards import Engine
+from parerm._lazy import sklearn_exceptions
 from parerm._shard.model import Model
 from parerm._solvers.newton_cg import MOST_PRODUCTS, inverse_columns
 from parerm._solvers.problem import Problem, Solution
@@ -126,6 +126,6 @@ def inverse_of_chosen(
         warn(
             f"The standard errors of {names} were not reached in {MOST_PRODUCTS:,} rounds, and are "
             "left out. Absorb the large factors (absorb=), or raise the penalty.",
-            ConvergenceWarning,
+            sklearn_exceptions.ConvergenceWarning,
         )
     return has_error, found.columns[:, has_error[positions]]

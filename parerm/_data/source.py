@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.exceptions import DataConversionWarning
 
 from parerm._columns import Kind, empty_frame, kind_of
 from parerm._data import arrow
@@ -28,6 +27,7 @@ from parerm._engine.runners import compute_collection
 from parerm._formula.algebra import Formula
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import FormulaPlan, Value, Variable, VariableKind, columns_of
+from parerm._lazy import sklearn_exceptions
 from parerm._text import listed, quoted, unknown_column
 from parerm._warnings import warn
 from parerm.losses import Loss
@@ -239,7 +239,7 @@ def _as_vector(given: Any, role: str) -> Any:
     vector = given if is_kept else as_array(given)
     if vector.ndim == 2 and vector.shape[1] == 1:
         message = f"A column-vector {role} was passed when a 1d array was expected."
-        warn(message, DataConversionWarning)
+        warn(message, sklearn_exceptions.DataConversionWarning)
         return vector[vector.columns[0]] if is_frame(given) else vector[:, 0]
     if vector.ndim != 1:
         raise ValueError(

@@ -6,12 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted
 
 from parerm._atomic import replacing
 from parerm._checks import choice, number, whole_number
@@ -21,6 +19,7 @@ from parerm._fitting.opening import Call
 from parerm._fitting.refusals import check_features_agree, given_roles
 from parerm._fitting.settings import Settings, Strength
 from parerm._fitting.steps import fit_model
+from parerm._lazy import sklearn_exceptions
 from parerm._pooling.site_sums import Share, site_sums
 from parerm._pooling.updating import add_rows
 from parerm._postfit.anova import likelihood_ratio_anova, wald_anova
@@ -104,8 +103,15 @@ def public_estimator(kind: T) -> T:
     return kind
 
 
-class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[misc]
+class ShardedEstimator(SharedParameters, ABC):
+    """Each public class adds scikit-learn's own base classes after this one."""
+
     _is_namesake = True  # of one of scikit-learn's, whose predictions are always numbers
+    if TYPE_CHECKING:
+
+        def get_params(self, deep: bool = True) -> dict[str, Any]: ...
+
+        def set_params(self, **parameters: Any) -> Self: ...
 
     @abstractmethod
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
@@ -189,7 +195,10 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
     @property
     def _model(self) -> Fitted:
         """The fitted model, with any changes that were made to ``coef_`` and ``intercept_``."""
-        check_is_fitted(self, "_fitted")
+        if not hasattr(self, "_fitted"):
+            raise sklearn_exceptions.NotFittedError(
+                f"This {type(self).__name__} instance is not fitted yet. Call fit first."
+            )
         return with_assigned(self._fitted, self.intercept_, self.coef_)
 
     @property
@@ -683,7 +692,7 @@ class ShardedEstimator(SharedParameters, BaseEstimator, ABC):  # type: ignore[mi
         )
 
     def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
+        tags = super().__sklearn_tags__()  # type: ignore[misc]
         tags.input_tags.allow_nan = self.missing == "drop"
         tags.input_tags.sparse = True
         return tags

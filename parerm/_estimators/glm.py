@@ -6,18 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import RegressorMixin
+from sklearn.base import BaseEstimator, RegressorMixin
 
-from parerm._estimators.base import ShardedEstimator, public_estimator
+from parerm._estimators.base import public_estimator
 from parerm._estimators.parameters import (
     BorrowedByLinear,
     BorrowedByRidge,
-    FamilyParameters,
     GLMCVParameters,
     GLMParameters,
     RidgeParameters,
-    choose_loss,
 )
+from parerm._estimators.regressors import FamilyModel, Regressor
 from parerm._estimators.several_targets import SeveralTargets
 from parerm._fitting.cross_validation import (
     checked_alphas,
@@ -27,35 +26,11 @@ from parerm._fitting.cross_validation import (
 )
 from parerm._fitting.opening import Call
 from parerm._fitting.settings import Settings, Strength
-from parerm._postfit.scores import score
 from parerm._results.fitted import Fitted
 from parerm.losses import Gaussian, Loss
 
 
-class Regressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
-    def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Any:
-        """The predicted mean of each row, of shape (n_rows,): a Dask array if X is lazy.
-
-        A multinomial model gives each class's probability, of shape (n_rows, n_classes).
-        A table's columns are found by name. An offset or exposure column that the fit was given by
-        name is used again; any other must be passed.
-        """
-        return self._predictor.apply(X, offset, self._model.loss.mean, exposure)
-
-    def score(
-        self,
-        X: Any,
-        y: Any = None,
-        sample_weight: Any = None,
-        *,
-        offset: Any = None,
-        exposure: Any = None,
-    ) -> float:
-        """The coefficient of determination, R squared."""
-        return score(self._predictor, X, y, sample_weight, offset, exposure).r_squared
-
-
-class LeastSquares(SeveralTargets, Regressor):
+class LeastSquares(SeveralTargets, Regressor, RegressorMixin, BaseEstimator):  # type: ignore[misc]
     def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Any:
         """The predicted mean of each row, of shape (n_rows,): a Dask array if X is lazy.
 
@@ -134,32 +109,8 @@ class Ridge(BorrowedByRidge, RidgeParameters, LeastSquares):
         return Gaussian(), Strength(checked["alpha"], on_sum=True)
 
 
-class FamilyModel(FamilyParameters, Regressor):
-    _is_namesake = False
-
-    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
-        strength = Strength(checked.get("alpha", 1.0), on_sum=False, l1_ratio=checked["l1_ratio"])
-        return choose_loss(self.family, self.link), strength
-
-    def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
-        self.family_ = fitted.loss
-        return super()._set_fitted(fitted, n_iter)
-
-    def score(
-        self,
-        X: Any,
-        y: Any = None,
-        sample_weight: Any = None,
-        *,
-        offset: Any = None,
-        exposure: Any = None,
-    ) -> float:
-        """The share of deviance explained, against an intercept and the offset on these rows."""
-        return score(self._predictor, X, y, sample_weight, offset, exposure).deviance_explained
-
-
 @public_estimator
-class GLM(GLMParameters, FamilyModel):
+class GLM(GLMParameters, FamilyModel, RegressorMixin, BaseEstimator):  # type: ignore[misc]
     """A generalised linear model, unpenalised by default.
 
     Parameters
@@ -216,7 +167,7 @@ class GLM(GLMParameters, FamilyModel):
 
 
 @public_estimator
-class GLMCV(GLMCVParameters, FamilyModel):
+class GLMCV(GLMCVParameters, FamilyModel, RegressorMixin, BaseEstimator):  # type: ignore[misc]
     """A generalised linear model whose ``alpha`` is chosen by cross-validation.
 
     Each sweep over the rows serves all folds and alphas. The model is then fitted to all rows,

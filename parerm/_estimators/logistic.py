@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from scipy import special
-from sklearn.base import ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import get_scorer
 
 from parerm._checks import whole_number
@@ -42,7 +42,7 @@ from parerm.losses import Binomial, Loss, Multinomial
 _TAKE_SORTED_CLASSES = ("sklearn.utils._response", "sklearn.metrics.", "sklearn.calibration")
 
 
-class Classifier(BorrowedByLogistic, ClassifierMixin, ShardedEstimator):  # type: ignore[misc]
+class Classifier(BorrowedByLogistic, ShardedEstimator, ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _settings(self, **fixed: Any) -> Settings:
         settings = super()._settings(**fixed)
         if self.solver == "liblinear" and settings.fit_intercept and settings.strength.value:

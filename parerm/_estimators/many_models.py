@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone, is_classifier
 
 from parerm._atomic import replacing
 from parerm._cached import cached_property
@@ -24,6 +23,7 @@ from parerm._engine.graph import as_lazy_frame
 from parerm._estimators.base import ShardedEstimator
 from parerm._fitting.opening import Call
 from parerm._fitting.settings import Settings
+from parerm._lazy import sklearn_base
 from parerm._many.dispatch import fit_each
 from parerm._many.members import Attempt
 from parerm._many.naming import Keys, Place
@@ -141,7 +141,7 @@ def fitted_models(
     needs_all: bool = False,
 ) -> ManyModels:
     """``names`` are those of the targets, unless the keys are to have none."""
-    estimator = clone(estimator)
+    estimator = sklearn_base.clone(estimator)
     keys, found = fit_each(estimator, call, targets, by, names is not None)
     models = ManyModels(replace(keys, targets=names), found, estimator)
     keys, reasons = models._keys, models._reasons
@@ -311,7 +311,7 @@ class ManyModels(Mapping[Any, Any]):
         first = self._model_at(next(iter(self._found)))
         if not hasattr(first, method):
             raise TypeError(f"{type(first).__name__} has no {method}. Use predict.")
-        gives_labels = method == "predict" and is_classifier(first)
+        gives_labels = method == "predict" and isinstance(first, sklearn_base.ClassifierMixin)
         classes: list[list[Any]] = [[] for _ in range(self._keys.n_targets)]
         if method != "predict" or (first._fitted.n_outputs > 1 and not gives_labels):
             for target, places in groupby(self._found, lambda place: place[0]):

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from scipy import sparse
-from sklearn.datasets import load_svmlight_file
 
 from parerm._columns import Kind
 from parerm._files.file_source import FileSource
 from parerm._files.layout import Piece, Segment, option, rows_only
+from parerm._lazy import sklearn_datasets
 from parerm._memory import count_bytes
 from parerm._text import quoted
 from parerm._typing import Array
@@ -155,7 +155,7 @@ class SparseRows(Segment):
             return file.read(self.stop - self.start).removeprefix(_BOM)
 
     def _parsed(self, data: bytes) -> SparseColumns:
-        matrix, labels = load_svmlight_file(
+        matrix, labels = sklearn_datasets.load_svmlight_file(
             io.BytesIO(data), n_features=max(self.width, 1), zero_based=self.zero_based
         )
         indices, starts = (part.astype(np.int32) for part in (matrix.indices, matrix.indptr))

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
 from parerm._absorb.absorbed_fit import AbsorbedProblem, AbsorbedSolution
 from parerm._covariance.absorbed import AbsorbedInfluence
@@ -34,6 +33,7 @@ from parerm._fitting.new_files import files_read
 from parerm._fitting.preparing import Prepared
 from parerm._fitting.settings import Settings
 from parerm._fitting.solving import has_sums
+from parerm._lazy import sklearn_exceptions
 from parerm._results import diagnoses
 from parerm._results.caveats import caveats
 from parerm._results.fitted import Estimates, Fitted, RunningSums, SiteSums, aliases_of, probes_of
@@ -344,6 +344,9 @@ def warn_of_caveats(settings: Settings, fitted: Fitted, n_iter: int) -> None:
     # Shares that need another round say so in their doubt, with its own remedy.
     if not report.converged and report.method != "combine":
         limits = (settings.tol, settings.max_iter)
-        warn(diagnoses.non_convergence(report, n_iter, *limits), ConvergenceWarning)
+        warn(
+            diagnoses.non_convergence(report, n_iter, *limits),
+            sklearn_exceptions.ConvergenceWarning,
+        )
     if report.doubt:
         warn(report.doubt, AveragingWarning)

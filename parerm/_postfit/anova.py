@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 from scipy import linalg, special
-from sklearn.exceptions import ConvergenceWarning
 
 from parerm._absorb.absorbed_fit import AbsorbedProblem, fit_absorbed
 from parerm._compatibility import refuse_conflicts
@@ -21,6 +20,7 @@ from parerm._fitting.defaults import is_wide
 from parerm._fitting.opening import Call
 from parerm._fitting.refitting import OtherRowsError, refit
 from parerm._fitting.settings import Settings
+from parerm._lazy import sklearn_exceptions
 from parerm._postfit.wald import Overlap, WaldTest, chi_square, joint_test, root_of, testable
 from parerm._results.caveats import why_unseen
 from parerm._results.coefficients import TableTerms
@@ -215,7 +215,7 @@ def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd
         warn(
             f"The refits for {listed(unconverged)} did not converge, so their statistics are "
             "inexact. Raise max_iter.",
-            ConvergenceWarning,
+            sklearn_exceptions.ConvergenceWarning,
         )
     _warn_of_wrong_variance(fitted, groups, full, (statistics.dispersion or 0.0) / moments.weight)
     return anova_table(groups, rows)

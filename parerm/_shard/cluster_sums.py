@@ -135,7 +135,8 @@ def most_cluster_bytes(
             codes, distinct = pd.factorize(keys)
             is_lone = np.bincount(codes)[codes] == 1
             unseen = (1.0 / chances[is_lone]).sum() + 3.0 / chances.min()
-            n_local = len(distinct) - len(np.intersect1d(*np.array_split(codes, 2)))
+            first, second = np.array_split(codes, 2)
+            n_local = len(distinct) - len(np.intersect1d(first, second))
             bounds[crossing - 1] = len(distinct), unseen + n_local * (1.0 / covered - 1.0)
 
     def most_bytes(share: float) -> float:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize
 
+from parerm._lazy import optimize
 from parerm._solvers.metrics import Metric
 from parerm._typing import Array
 

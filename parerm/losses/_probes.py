@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
-from scipy import optimize
 
+from parerm._lazy import optimize
 from parerm._typing import Array
 from parerm.losses._base import Loss
 from parerm.losses._family import family_of

@@ -1,9 +1,8 @@
 import weakref
 from typing import ClassVar
-
-import cloudpickle
 from unittest import mock
 
+import cloudpickle
 import dask
 import dask.array as da
 import numpy as np
