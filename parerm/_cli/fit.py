@@ -59,7 +59,6 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
       parerm fit flights.parquet --target late --family binomial --features distance,carrier
     """
     from parerm._cli.job import build_call, build_estimator, refuse_overwriting, split_columns
-    from parerm._estimators import many_models
     from parerm._estimators.for_commands import are_all_fitted, fit_call, start_from
 
     with session(flags["workers"], flags["scheduler"]):
@@ -77,6 +76,8 @@ def fit(files: tuple[str, ...], **flags: Any) -> None:
                 raise ValueError(
                     "--start is for one model, so leave it out with --by or several targets."
                 )
+            from parerm._estimators import many_models
+
             model = many_models.fit_call(
                 model, call, None, split_columns(call.X, flags["by"]) or None
             )

@@ -1,11 +1,13 @@
 """From a command's flags to an estimator or a saved model, and the files to use it on."""
 
+from __future__ import annotations
+
 import inspect
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from parerm._absorb.levels import name_of, resolve, roles_of
 from parerm._cli.options import LOSS_FLAGS, OWN_PARAMETERS, is_given
@@ -20,11 +22,12 @@ from parerm._files import FileTable, read
 from parerm._files.libsvm import LABEL
 from parerm._files.reader import read_like
 from parerm._fitting.opening import Call, open_source
-from parerm._pooling.combining import differing_settings
-from parerm._postfit.prediction import Predictor
 from parerm._results.fitted import Fitted
 from parerm._text import listed, printable, quoted, unknown_column
 from parerm.losses._family import family_of
+
+if TYPE_CHECKING:
+    from parerm._postfit.prediction import Predictor
 
 _COLUMN_FLAGS = {
     "y": "target",
@@ -188,6 +191,8 @@ def call_for_saved(model: ShardedEstimator, files: Sequence[str], flags: Mapping
 
 def refuse_other_model(at: ShardedEstimator, flags: Mapping[str, Any]) -> None:
     """The first round's flags may be repeated, but must then say what the model does."""
+    from parerm._pooling.combining import differing_settings
+
     saved = at.get_params()
     typed = {name: value for name, value in flags.items() if is_given(name)}
     if {"family", "link"} & typed.keys():

@@ -1,46 +1,30 @@
 """Models, tables and scores as text, JSON and CSV."""
 
+from __future__ import annotations
+
 import json
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import pandas as pd
 
-from parerm._cli.options import is_given
 from parerm._cli.session import note
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.for_commands import as_many, failure_lines
-from parerm._estimators.many_models import ManyModels
-from parerm._estimators.presenting import model_table
-from parerm._files import FileTable
-from parerm._files.libsvm import LABEL
-from parerm._postfit.calibration import Calibration, calibrate
-from parerm._postfit.prediction import Predictor, fitted_weights
-from parerm._postfit.scores import assess
-from parerm._reporting.drawing import check_target
-from parerm._reporting.formatting import as_text, format_number
-from parerm._text import counted, printable, quoted
+from parerm._reporting.formatting import as_text
+from parerm._text import printable
+
+if TYPE_CHECKING:
+    from parerm._estimators.many_models import ManyModels
 
 _NEGATIVE = re.compile(r"-[0-9.,]+([eE][-+]?[0-9]+)?")
 # Semicolons too: a spreadsheet that splits on them would start a new cell there.
 NEEDS_QUOTES = '[,;"]'
-
-_SCORE_LABELS = {
-    "n_rows": "Rows",
-    "n_dropped": "Dropped as incomplete",
-    "mean_loss": "Mean loss",
-    "null_loss": "Null model's mean loss",
-    "deviance_explained": "Deviance explained",
-    "predicted_mean": "Predicted mean",
-    "observed_mean": "Observed mean",
-    "accuracy": "Accuracy",
-    "auc": "AUC",
-}
 
 
 def print_json(document: Any) -> None:
@@ -95,6 +79,8 @@ def _print_many(models: ManyModels, output_format: str, asked: Mapping[str, Any]
 
 
 def print_models(models: Mapping[str, ShardedEstimator], flags: Mapping[str, Any]) -> None:
+    from parerm._estimators.presenting import model_table
+
     output_format = flags["output_format"]
     level, exponentiate = flags["level"], flags["exponentiate"]
     if output_format not in ("csv", "json"):
@@ -125,6 +111,8 @@ def flattened(table: pd.DataFrame) -> pd.DataFrame:
 
 def check_plot(path: str | None) -> None:
     """Refuse a figure that cannot be saved, before any rows are read."""
+    from parerm._reporting.drawing import check_target
+
     if path is not None:
         check_target(path)
 
@@ -135,75 +123,3 @@ def wrote_figure(path: str) -> None:
 
 def _document(model: ShardedEstimator, table: pd.DataFrame) -> dict[str, Any]:
     return {"terms": table.to_dict("records"), "report": asdict(model.report_)}
-
-
-def print_score(predictor: Predictor, table: FileTable, flags: Mapping[str, Any]) -> None:
-    fitted = predictor.fitted
-    target = flags["target"]
-    if target is None and fitted.target is None and table.is_sparse:
-        target = LABEL
-    if target is None and fitted.target is None:
-        raise ValueError("The model's target was given as values. Name its column with --target.")
-    weights = flags["weights"]
-    if weights is None and (column := fitted.named.get("sample_weight")) is not None:
-        weights = column if column in table.columns else None
-        used = "Weighted by" if weights else "Not weighted, as the files have no column"
-        note(f"{used} {quoted(column)}.")
-        predictor = predictor.without_weights()
-    weights = weights or fitted_weights(predictor.fitted, table)
-    check_plot(flags["plot"])
-    calibration = _calibration(predictor, table, target, weights, flags)
-    if calibration is not None and flags["output_format"] == "csv":
-        print_csv(flattened(calibration.table))
-    else:
-        scores = assess(predictor, table, target, weights, flags["offset"])
-        _print_scores(scores, calibration, flags["output_format"])
-    if calibration is not None and flags["plot"] is not None:
-        calibration.plot(flags["plot"])
-        wrote_figure(flags["plot"])
-
-
-def _calibration(
-    predictor: Predictor, table: FileTable, target: Any, weights: Any, flags: Mapping[str, Any]
-) -> Calibration | None:
-    if all(flags[name] is None for name in ("by", "n_bins", "plot")):
-        if is_given("level"):
-            raise click.UsageError("--level needs --by, --n-bins or --plot.")
-        return None
-    rows = {"y": target, "sample_weight": weights, "offset": flags["offset"]}
-    n_bins = 10 if flags["n_bins"] is None else flags["n_bins"]
-    calibration = calibrate(predictor, table, rows, flags["by"], n_bins, flags["level"])
-    if calibration.n_dropped:  # which may be more than the scores drop, since --by needs a value
-        note(f"The calibration leaves out {counted(calibration.n_dropped, 'incomplete row')}.")
-    if flags["n_bins"] is not None and "lowest" not in calibration.table:
-        note(
-            "Warning: --n-bins has no effect, and each value has a row. --by is cut into bins "
-            "only if it is one column, of many fractions."
-        )
-    return calibration
-
-
-def _print_scores(
-    scores: dict[str, Any], calibration: Calibration | None, output_format: str
-) -> None:
-    if output_format == "json":
-        if calibration is not None:
-            scores = {**scores, "calibration": flattened(calibration.table).to_dict("records")}
-        print_json(scores)
-        return
-    flat: dict[str, tuple[str, Any]] = {}
-    for key, score in scores.items():
-        if isinstance(score, dict):
-            flat |= {
-                f"{key}[{c}]": (f"{_SCORE_LABELS[key]} of {quoted(c)}", v) for c, v in score.items()
-            }
-        else:
-            flat[key] = _SCORE_LABELS[key], score
-    if output_format == "csv":
-        print_csv(pd.DataFrame([{key: score for key, (_, score) in flat.items()}]))
-        return
-    width = max(len(label) for label, _ in flat.values()) + 1
-    for label, score in flat.values():
-        click.echo(f"{label + ':':<{width}} {format_number(score) or 'undefined on these rows'}")
-    if calibration is not None:
-        click.echo(f"\n{calibration}")

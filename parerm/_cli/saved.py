@@ -116,7 +116,7 @@ def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
       parerm score model.json flights.parquet --where "month > 9" --by origin --plot origins.png
     """
     from parerm._cli.job import load_predictor, open_files
-    from parerm._cli.output import print_score
+    from parerm._cli.scoring import print_score
 
     with session(flags["workers"], flags["scheduler"]):
         predictor = load_predictor(model, flags)

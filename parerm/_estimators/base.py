@@ -1,4 +1,9 @@
-"""What all estimators share."""
+"""What all estimators share.
+
+What follows a fit is imported by the method that needs it, so that a small fit starts sooner.
+"""
+
+from __future__ import annotations
 
 import os
 import sys
@@ -20,25 +25,22 @@ from parerm._fitting.refusals import check_features_agree, given_roles
 from parerm._fitting.settings import Settings, Strength
 from parerm._fitting.steps import fit_model
 from parerm._lazy import sklearn_exceptions
-from parerm._pooling.site_sums import Share, site_sums
-from parerm._pooling.updating import add_rows
-from parerm._postfit.anova import likelihood_ratio_anova, wald_anova
-from parerm._postfit.calibration import Calibration, calibrate
-from parerm._postfit.margins import average_prediction, marginal_effects
-from parerm._postfit.prediction import Predictor, mean_interval
-from parerm._postfit.residuals import residuals
-from parerm._postfit.wald import WaldTest, wald_test
 from parerm._reporting.summary import Summary, summarise
 from parerm._results.coefficients import covariance_table, tested_table
 from parerm._results.diagnoses import ASSIGNED, no_covariance
 from parerm._results.fitted import Fitted
-from parerm._storage import records
-from parerm._storage.file import opened, write
 from parerm._text import listed
 from parerm._typing import Array
 from parerm._warnings import silence
 from parerm.losses import Loss
 from parerm.losses._family import family_of
+
+if TYPE_CHECKING:
+    from parerm._pooling.site_sums import Share
+    from parerm._postfit.calibration import Calibration
+    from parerm._postfit.prediction import Predictor
+    from parerm._postfit.wald import WaldTest
+    from parerm._storage import records
 
 T = TypeVar("T", bound=type)
 _ATTRIBUTES = """
@@ -230,7 +232,7 @@ class ShardedEstimator(SharedParameters, ABC):
         return covariance_table(self._model)
 
     @property
-    def effects_(self) -> dict[str, "pd.Series[Any]"]:
+    def effects_(self) -> dict[str, pd.Series[Any]]:
         """Each absorbed factor's effects, by level. They are differences from ``intercept_``."""
         if (effects := self._model.effects) is None:
             raise AttributeError("There are no effects_, because the fit absorbed no factors.")
@@ -279,12 +281,16 @@ class ShardedEstimator(SharedParameters, ABC):
 
         An existing file is replaced only once the new one is whole.
         """
+        from parerm._storage.file import write
+
         fitted = self._model
         with replacing(path) as file:
             write(self._record(int(np.max(self.n_iter_))), fitted, file)
 
     def _record(self, n_iter: int) -> records.Estimator:
         # A user's subclass is saved as the estimator that it extends.
+        from parerm._storage import records
+
         kind: Any = next(c for c in type(self).__mro__ if c.__module__.startswith("parerm."))
         parameters = {name: getattr(self, name) for name in sorted(declared(kind))}
         if isinstance(self.random_state, np.random.Generator | np.random.RandomState):
@@ -328,6 +334,8 @@ class ShardedEstimator(SharedParameters, ABC):
         >>> round(model.wald_test(contrast={"soil[b]": 1, "soil[c]": -1}).p_value, 3)
         1.0
         """
+        from parerm._postfit.wald import wald_test
+
         return wald_test(self._with_covariance("wald_test").tested, terms, contrast, value)
 
     def anova(
@@ -364,6 +372,8 @@ class ShardedEstimator(SharedParameters, ABC):
         >>> GLM().fit(plots, "crop").anova(plots, test="lr")["statistic"].round(1).to_dict()
         {'soil': 81.7}
         """
+        from parerm._postfit.anova import likelihood_ratio_anova, wald_anova
+
         if choice("test", test, ("wald", "lr")) == "wald":
             return wald_anova(self._with_covariance('anova(test="wald")').tested)
         call = Call.of(X, y, sample_weight=sample_weight, offset=offset, exposure=exposure)
@@ -381,6 +391,8 @@ class ShardedEstimator(SharedParameters, ABC):
             target, and is NaN where the fit does not determine the mean. A ridge fit's
             interval is that of the unpenalised model.
         """
+        from parerm._postfit.prediction import mean_interval
+
         return mean_interval(self._predictor, X, offset, exposure, level)
 
     def marginal_effects(
@@ -433,6 +445,8 @@ class ShardedEstimator(SharedParameters, ABC):
         >>> GLM("binomial").fit(trial, "ok").marginal_effects(trial)["estimate"].round(2).to_dict()
         {'arm[b]': 0.5}
         """
+        from parerm._postfit.margins import marginal_effects
+
         rows = {"sample_weight": sample_weight, "offset": offset, "exposure": exposure}
         rows |= {"y": y, "clusters": clusters}
         return marginal_effects(self._predictor, X, columns, by, rows, level)
@@ -473,6 +487,8 @@ class ShardedEstimator(SharedParameters, ABC):
         >>> model.average_prediction(trial, at={"arm": ["a", "b"]})["estimate"].round(2).to_dict()
         {'a': 0.25, 'b': 0.75}
         """
+        from parerm._postfit.margins import average_prediction
+
         rows = {"sample_weight": sample_weight, "offset": offset, "exposure": exposure}
         rows |= {"y": y, "clusters": clusters}
         return average_prediction(self._predictor, X, at, by, rows, level)
@@ -510,6 +526,8 @@ class ShardedEstimator(SharedParameters, ABC):
         >>> GLM("poisson").fit(X, y).residuals(X, y, kind="pearson")[:4].round(2)
         array([-1.,  1., -1.,  1.])
         """
+        from parerm._postfit.residuals import residuals
+
         rows = {"y": y, "sample_weight": sample_weight, "offset": offset, "exposure": exposure}
         return residuals(self._predictor, X, rows, kind)
 
@@ -550,6 +568,8 @@ class ShardedEstimator(SharedParameters, ABC):
         >>> GLM("poisson").fit(X, y).calibration(X, y).table["observed"].to_dict()
         {1: 4.0, 2: 9.0}
         """
+        from parerm._postfit.calibration import calibrate
+
         rows = {"y": y, "sample_weight": sample_weight, "offset": offset, "exposure": exposure}
         return calibrate(self._predictor, X, rows, by, n_bins, level)
 
@@ -598,6 +618,8 @@ class ShardedEstimator(SharedParameters, ABC):
         return self._add_rows(Call.of(X, y, sample_weight=sample_weight, **roles), classes)
 
     def _add_rows(self, call: Call, classes: Any = None) -> Self:
+        from parerm._pooling.updating import add_rows
+
         settings, earlier = self._settings(), self._model if hasattr(self, "_fitted") else None
         roles = given_roles(call.arguments)
         if earlier is not None and earlier.report.n_clusters:
@@ -658,6 +680,9 @@ class ShardedEstimator(SharedParameters, ABC):
         return self._share(Call.of(X, y, sample_weight=sample_weight, **roles), at, *limits)
 
     def _share(self, call: Call, at: Any, min_count: int, min_rows_per_term: float) -> Share:
+        from parerm._pooling.site_sums import Share, site_sums
+        from parerm._storage.file import opened
+
         settings, record, model = self._settings(), self._record(0), None
         if isinstance(at, str | os.PathLike):
             own = None if family_of(settings.loss).is_built_in else settings.loss
@@ -678,6 +703,8 @@ class ShardedEstimator(SharedParameters, ABC):
 
     @property
     def _predictor(self) -> Predictor:
+        from parerm._postfit.prediction import Predictor
+
         fitted, settings = self._model, None
         if fitted.effects is not None:
             with silence():  # the fit has given these warnings

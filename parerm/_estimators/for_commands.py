@@ -1,18 +1,20 @@
 """All that the commands need of an estimator beyond its public methods."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
 from parerm._data.schema import Schema
 from parerm._estimators.base import ShardedEstimator
-from parerm._estimators.many_models import ManyModels
 from parerm._fitting.opening import Call
 from parerm._fitting.settings import Settings
-from parerm._many.members import Attempt
-from parerm._pooling.site_sums import Share
-from parerm._postfit.prediction import Predictor
 from parerm._results.caveats import is_meat_moved
-from parerm._storage.file import write_share
+
+if TYPE_CHECKING:
+    from parerm._estimators.many_models import ManyModels
+    from parerm._pooling.site_sums import Share
+    from parerm._postfit.prediction import Predictor
 
 
 def settings_of(estimator: ShardedEstimator) -> Settings:
@@ -30,13 +32,15 @@ def fit_call(estimator: ShardedEstimator, call: Call) -> None:
 
 def as_many(model: Any) -> ManyModels | None:
     """The models of ``fit_many``, or of a fit to a 2-D y. None for a single one."""
-    if isinstance(model, ManyModels):
-        return model
-    return model._models if len(getattr(model, "_each", ())) > 1 else None
+    if not isinstance(model, ShardedEstimator):
+        return cast("ManyModels", model)
+    return cast(Any, model)._models if len(getattr(model, "_each", ())) > 1 else None
 
 
 def are_all_fitted(models: Any) -> bool:
     """Those that were solved in stacks have all converged."""
+    from parerm._many.members import Attempt
+
     attempts = (own for own in models._found.values() if isinstance(own, Attempt))
     return not models.failures and all(own.model.report_.converged for own in attempts)
 
@@ -58,6 +62,8 @@ def share_and_write(
     limits: tuple[int, float],
     file: IO[bytes],
 ) -> Share:
+    from parerm._storage.file import write_share
+
     share = estimator._share(call, at, *limits)
     write_share(share._estimator, share._sums, file)
     return share

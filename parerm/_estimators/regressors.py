@@ -8,7 +8,6 @@ from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.declaration import declared
 from parerm._estimators.parameters import FamilyParameters, GLMParameters, choose_loss
 from parerm._fitting.settings import Strength
-from parerm._postfit.scores import score
 from parerm._results.fitted import Fitted
 from parerm.losses import Loss
 
@@ -33,6 +32,8 @@ class Regressor(ShardedEstimator):
         exposure: Any = None,
     ) -> float:
         """The coefficient of determination, R squared."""
+        from parerm._postfit.scores import score
+
         return score(self._predictor, X, y, sample_weight, offset, exposure).r_squared
 
 
@@ -57,6 +58,8 @@ class FamilyModel(FamilyParameters, Regressor):
         exposure: Any = None,
     ) -> float:
         """The share of deviance explained, against an intercept and the offset on these rows."""
+        from parerm._postfit.scores import score
+
         return score(self._predictor, X, y, sample_weight, offset, exposure).deviance_explained
 
 

@@ -176,6 +176,17 @@ def test_help_needs_neither_dask_nor_scikit_learn():
     assert not imported & {"dask", "sklearn", "numpy", "pandas"}
 
 
+def test_a_small_fit_needs_no_scikit_learn_and_saves_an_ordinary_model(path, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "parerm", "fit", path, "--target", "y"]
+    command += ["--family", "binomial", "--output", tmp_path / "model.json"]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "pandas" in imported
+    slow = ("sklearn", "scipy.stats", "scipy.optimize", "distributed")
+    assert not [name for name in imported if name.startswith(slow)]
+    assert type(parerm.load(tmp_path / "model.json")) is GLM
+
+
 def test_a_saved_row_index_is_left_out(table, path, tmp_path):
     table.to_csv(tmp_path / "indexed.csv")
     expected = estimates(fit(path, BINOMIAL))
