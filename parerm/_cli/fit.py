@@ -48,7 +48,7 @@ _NOT_FOR_SHARES = (
 )
 @options.read_options
 def fit(files: tuple[str, ...], **flags: Any) -> None:
-    """Fit a generalised linear model to Parquet, CSV or LIBSVM files.
+    """Fit a generalised linear model to files, such as Parquet, CSV or Excel.
 
     With --target A,B or --by, it fits a model for each target and group, which share their reads.
 

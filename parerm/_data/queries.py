@@ -90,8 +90,17 @@ def _dataset_batches(dataset: Any, positions: Sequence[int]) -> Any:
 
 def size_of(batch: Any) -> int:
     """A value counts as at least a float, which a fit makes of it."""
-    own = batch.estimated_size() if is_polars(batch, "DataFrame") else batch.nbytes
+    try:
+        own = batch.estimated_size() if is_polars(batch, "DataFrame") else batch.nbytes
+    except pa.ArrowTypeError:  # older versions cannot measure a slice of string views
+        own = batch.get_total_buffer_size()
     return max(int(own), 8 * batch.shape[0] * batch.shape[1])
+
+
+def _plain_type(type_: pa.DataType) -> pa.DataType | None:
+    if pa.types.is_string_view(type_):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(type_) else None
 
 
 class Spool:
@@ -109,6 +118,9 @@ class Spool:
         self.n_bytes = 0.0  # as ``size_of`` counts them
 
     def add(self, batch: pa.RecordBatch) -> None:
+        # A slice of views would be written with all the text of its table.
+        columns = [c.cast(plain) if (plain := _plain_type(c.type)) else c for c in batch.columns]
+        batch = pa.record_batch(columns, names=batch.schema.names)
         row_bytes = size_of(batch) / max(len(batch), 1)
         while len(batch):
             n_rows = min(int((PIECE_BYTES - self._n_waiting) / row_bytes) + 1, len(batch))

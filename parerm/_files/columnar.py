@@ -115,7 +115,7 @@ def inspect_columnar(source: FileSource, start: bytes) -> PlannedFile:
     first = [*Batches(source, 0.0, format, 0, min(n_batches, 1))._batches(None)]
     sample = pa.table(first[0]) if first else schema.empty_table()
     # Only the first batch has been seen, and it may be an odd one.
-    size = max(sample.nbytes, source.n_bytes / max(n_batches, 1))
+    size = max(sample.get_total_buffer_size(), source.n_bytes / max(n_batches, 1))
     can_split = not source.compression and (format != _STREAM or offsets)
     runs = grouped(range(n_batches), lambda _: size / PIECE_BYTES if can_split else 0.0)
     planned = (

@@ -203,10 +203,15 @@ class ParquetFile(FileLayout):
         segments: list[ParquetRows] = []
         # The same set where possible, so that pickled segments share it.
         strings = self.strings - self.delta_encoded if self.delta_encoded else self.strings
-        starts = [0, *itertools.accumulate(n_rows for n_rows, _ in self.groups)]
-        kept = (i for i in range(len(self.groups)) if i not in self.skipped)
+        kept: Sequence[int] = range(len(self.groups))
+        gaps: tuple[tuple[int, int], ...] = ()
+        first_row, starts = 0, []
+        if self.skipped:
+            kept = [i for i in kept if i not in self.skipped]
+            starts = [0, *itertools.accumulate(n_rows for n_rows, _ in self.groups)]
         for run in grouped(kept, lambda i: self.groups[i][1] / PIECE_BYTES):
-            first_row, gaps = starts[run[0]], _gaps(run, starts) if self.skipped else ()
+            if starts:
+                first_row, gaps = starts[run[0]], _gaps(run, starts)
             n_rows, n_bytes = map(sum, zip(*(self.groups[i] for i in run), strict=True))
             n_parts = min(math.ceil(n_bytes / LARGEST_PART_BYTES), n_rows)
             batch_rows = max(n_rows * _BATCH_BYTES // n_bytes, 1) if n_parts > 1 else None
@@ -218,6 +223,7 @@ class ParquetFile(FileLayout):
                         self.source, fill, run, first_row, start, stop, batch_rows, strings, gaps
                     )
                 )
+            first_row += n_rows
         return segments
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:

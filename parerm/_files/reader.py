@@ -11,18 +11,15 @@ from typing import Any, Literal, TypeVar
 
 from parerm._checks import whole_number
 from parerm._expression import Expression
-from parerm._files import libsvm, skipping
-from parerm._files.columnar import inspect_columnar
+from parerm._files import libsvm
 from parerm._files.delimited import inspect_delimited, refuse_unmatched
 from parerm._files.file_source import FileSource
-from parerm._files.json_lines import inspect_json
 from parerm._files.layout import FileLayout
 from parerm._files.listing import SUFFIX_FORMATS, LeftOut, Listing, list_files, suffix_of, unpack
 from parerm._files.parquet import ParquetFile, inspect_parquet
 from parerm._files.partitions import folder_values, with_partitions
 from parerm._files.read_options import FORMATS, Options, checked_options, strings
 from parerm._files.snapshot import Request
-from parerm._files.stata import inspect_stata
 from parerm._files.statistics import Footer
 from parerm._files.table import FileTable, SparseTable, merged_schema
 from parerm._text import counted, listed, quoted
@@ -202,6 +199,8 @@ def _opened(
     """The files that may have rows to give, and unless they are LIBSVM their layouts."""
     listing = whole
     if condition is not None:
+        from parerm._files import skipping
+
         listing = skipping.before_opening(whole, condition, options.text, doubted)
     try:
         for source in listing.sources if listing.refusals else ():
@@ -252,6 +251,8 @@ def _table(
     paths = tuple(source.path for source in (*(f.source for f in layouts), *listing.skipped))
     schema, skipped = merged_schema(layouts, options.text), list(listing.skipped)
     if condition is not None:
+        from parerm._files import skipping
+
         layouts = skipping.by_footers(layouts, condition, schema)
         notes = skipping.describe(layouts, skipped) + notes
         skipped += [layout.source for layout in layouts if layout.source.keeps == "none"]
@@ -385,7 +386,7 @@ def _layouts(files: list[_File], options: Options, listing: Listing) -> list[Fil
 
 
 def _inspected(files: list[_File], options: Options, listing: Listing) -> Sequence[FileLayout]:
-    """Of files that have one format."""
+    """Of files that have one format. The rarer ones' modules are imported only if needed."""
     sources, starts = [file.source for file in files], [file.start for file in files]
     match files[0].format:
         case "csv":
@@ -394,12 +395,18 @@ def _inspected(files: list[_File], options: Options, listing: Listing) -> Sequen
             as_csv = replace(options, delimiter=",", quote='"', encoding="utf-8", thousands=None)
             return inspect_delimited(sources, starts, replace(as_csv, decimal="."))
         case "jsonl":
+            from parerm._files.json_lines import inspect_json
+
             keys = {key for source in listing.sources for key in folder_values(source.path, ())}
             wanted = {*listing.request.bounded, *listing.request.chosen, *options.text}
             return inspect_json(sources, options, wanted - keys)
         case "stata":
+            from parerm._files.stata import inspect_stata
+
             return [inspect_stata(source, options) for source in sources]
         case "feather" | "orc":
+            from parerm._files.columnar import inspect_columnar
+
             return _for_each(lambda file: inspect_columnar(file.source, file.start), files)
     stored = _for_each(partial(_inspect_stored, listing), sources)
     for i, file in enumerate(stored):

@@ -179,6 +179,14 @@ def test_labels_are_those_of_the_table(source, spools):
     assert len(spools) == 1
 
 
+def test_slices_of_string_views_are_spooled_without_their_tables_text(spools):
+    words = pa.array([f"a rather long label {k % 3}" for k in range(3000)], pa.string_view())
+    table = inputs.open_input(pa.table({"w": words}).to_reader(100))
+    pieces = table.stream(["w"], is_paired=False).pieces
+    assert [w for piece in pieces for w in piece.table()["w"].to_pylist()] == words.to_pylist()
+    assert spools[0].tell() < 50 * 3000
+
+
 def test_errors_name_the_row_and_leave_no_file(spools, tmp_path):
     gappy = pa.table(ROWS.assign(y=ROWS.y.mask(ROWS.index == 2500)))
     with pytest.raises(ValueError, match='Row 2,500, column "y"'):
@@ -191,6 +199,8 @@ def test_errors_name_the_row_and_leave_no_file(spools, tmp_path):
     with pytest.raises(ConnectionError, match="went away"):
         GLM().fit(pa.RecordBatchReader.from_batches(TABLE.schema, broken()), "y")
     assert spools[-1].closed
+    with pytest.raises(pl.exceptions.InvalidOperationError):
+        GLM().fit(SOURCES["polars"](TABLE).with_columns(pl.col("g").cast(int)), "y")
     absent = dask.config.set({"temporary-directory": str(tmp_path / "absent")})
     with absent, pytest.raises(OSError, match=r"absent.*TMPDIR"):
         GLM().fit(TABLE.to_reader(700), "y")
