@@ -84,3 +84,16 @@ def test_sums_in_a_basis_are_the_plain_sums_transformed(design_and_matrix):
     assert_allclose(changed.hessian, change.T @ plain.hessian @ change, atol=1e-13)
     assert_allclose(changed.meat.outer, change.T @ plain.meat.outer @ change, atol=1e-13)
     assert_allclose(basis.expand(basis.coordinates(theta)), theta)
+
+
+def test_a_quadratic_form_of_each_row():
+    rng = np.random.default_rng(0)
+    parts = (
+        Dense(rng.normal(size=(50, 2)), np.array([1, 4])),
+        Codes(rng.integers(3, size=50), np.array([2, 3])),
+        Codes(rng.integers(4, size=50), np.array([5, 6, 7])),
+    )
+    root = rng.normal(size=(8, 8))
+    for design in (Design(50, 8, parts), Design(50, 8, parts[1:])):
+        expected = np.square(design.matvec(root)).sum(axis=1)
+        np.testing.assert_allclose(design.quadratic(root @ root.T), expected)

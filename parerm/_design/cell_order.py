@@ -31,11 +31,13 @@ class CellOrder:
     Attributes
     ----------
     rows : the design's, in this order
+    places : of each of the design's rows, in this order
     bounds : where each cell starts among them, and then the end
     constants : each cell's value of every term that is not dense
     """
 
     rows: Array
+    places: Array
     dense: Dense
     bounds: Array
     constants: Array
@@ -64,9 +66,18 @@ class CellOrder:
         firsts = design.without_dense().take(rows[bounds[:-1]])
         constants = firsts.matvec(np.eye(design.n_terms))
         columns = reused_array(dense.values.shape[::-1], dense.values.dtype)
+        places = reused_array(rows.shape, rows.dtype)
+        places[rows] = np.arange(len(rows))
+        # Writing to a few hundred runs is twice as fast as reading from all over.
         for column, values in zip(columns, dense.values.T, strict=True):
-            values.take(rows, out=column, mode="clip")
-        return cls(rows, Dense(columns.T, dense.terms), bounds, constants)
+            column[places] = values
+        return cls(rows, places, Dense(columns.T, dense.terms), bounds, constants)
+
+    def arranged(self, vector: Array) -> Array:
+        """A number for each of the design's rows, in this order."""
+        arranged = reused_array(vector.shape)
+        arranged[self.places] = vector
+        return arranged
 
     def coefficients(self, coef: Array) -> Array:
         """For each cell, those of the dense columns and then of its constant."""

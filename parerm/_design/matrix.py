@@ -263,6 +263,23 @@ class Design:
             product += self.dense.square_matvec(coef[self.dense.terms], scratch)
         return product
 
+    def quadratic(self, matrix: Array) -> Array:
+        """``x' matrix x`` for each row x, of a symmetric matrix. No part may be sparse."""
+        factors = self.without_dense()
+        # Code 0 has no term, and takes a last row and column of zeros.
+        padded = np.pad(matrix, (0, 1))
+        terms = [np.append(self.n_terms, part.terms) for part in factors.parts]
+        total = 2.0 * factors.matvec(matrix[0]) - matrix[0, 0]
+        for k, (part, own) in enumerate(zip(factors.parts, terms, strict=True)):
+            total += padded[own, own].take(part.values)
+            for other, theirs in zip(factors.parts[:k], terms[:k], strict=True):
+                total += 2.0 * padded[np.ix_(own, theirs)][part.values, other.values]
+        if (dense := self.dense) is not None:
+            beside = factors.matvec(2.0 * matrix[:, dense.terms])
+            beside += dense.matvec(matrix[np.ix_(dense.terms, dense.terms)])
+            total += np.einsum("ij,ij->i", beside, dense.values)
+        return np.asarray(total)
+
     def squared(self, scratch: Array) -> Design:
         """The design with every entry squared."""
         parts = tuple(part.squared(scratch) for part in self.parts)

@@ -7,9 +7,11 @@ then become one task, and so do their branches of the trees of sums. Each sum ke
 from __future__ import annotations
 
 import contextvars
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +19,7 @@ from typing import Any
 from greenlet import getcurrent, greenlet
 
 from parerm._engine.meter import Meter
-from parerm._engine.runners import running_on
+from parerm._engine.runners import count_own_threads, running_on
 from parerm._engine.tasks import CacheFullError, Deferred, Held, Runner, Task, ancestry
 from parerm._sharing import arrays_in, sharing
 
@@ -26,7 +28,7 @@ from parerm._sharing import arrays_in, sharing
 class _Fault:
     """In place of a value, so that one fit's bad rows do not stop the others."""
 
-    error: ValueError
+    error: Exception
 
 
 @dataclass(frozen=True)
@@ -39,33 +41,85 @@ class _Request:
 class _Member:
     """The runner of each fit. ``n_copies`` fits may each want to cache the same rows."""
 
-    def __init__(self, runner: Runner, ask: Callable[[_Request], list[Any]], n_copies: int) -> None:
-        self._runner, self._ask, self._n_copies = runner, ask, n_copies
+    def __init__(self, runner: Runner, n_copies: int) -> None:
+        self._runner, self._n_copies, self._lock = runner, n_copies, threading.Lock()
         self.can_spill = runner.can_spill
 
     def defer(self, task: Task, *inputs: Any) -> Any:
         return self._runner.defer(Task(_guarded, task), *inputs)
 
     def place(self, items: Sequence[Any]) -> list[Any]:
-        return self._runner.place(items)
+        with self._lock:
+            return self._runner.place(items)
 
     def keep(
         self, references: Sequence[Any], watched: Sequence[Any] = (), *, if_it_fits: bool = False
     ) -> list[Any]:
-        return self._answer(_Request(references, True, if_it_fits))
+        return _ask.get()(_Request(references, True, if_it_fits))
 
     def compute(self, references: Sequence[Any], watched: Sequence[Any] = ()) -> list[Any]:
-        return self._answer(_Request(references))
+        return _ask.get()(_Request(references))
 
     def can_cache(self, n_bytes: float) -> bool:
-        return self._runner.can_cache(n_bytes * self._n_copies)
+        with self._lock:
+            return self._runner.can_cache(n_bytes * self._n_copies)
 
-    def _answer(self, request: _Request) -> list[Any]:
-        values = self._ask(request)
-        for value in values:
-            if isinstance(value, _Fault):
-                raise value.error
-        return values
+
+_ask: contextvars.ContextVar[Callable[[_Request], list[Any]]] = contextvars.ContextVar("ask")
+
+
+class _Host:
+    """Runs some of the fits, on a thread of its own if ``is_apart``. A greenlet cannot move."""
+
+    def __init__(self, member: _Member, *, is_apart: bool) -> None:
+        self._member, self._context = member, contextvars.copy_context()
+        self._thread = ThreadPoolExecutor(1, "parerm-fits") if is_apart else None
+        self._runs: list[Any] = []
+        # A fit may have greenlets of its own, and a reply must go to the one that asked.
+        self._asking: dict[int, Any] = {}
+        self._is_closing = False
+
+    def advance(self, replies: dict[int, Any]) -> Callable[[], dict[int, Any]]:
+        """Start these fits, or answer them. The result waits for their next requests or ends."""
+        if self._thread is None:
+            return partial(self._advance, replies)
+        return self._thread.submit(self._advance, replies).result
+
+    def _advance(self, replies: dict[int, Any]) -> dict[int, Any]:
+        states = {}
+        for k, reply in replies.items():
+            if k not in self._asking:
+                self._runs.append(run := greenlet(partial(self._run, k, getcurrent())))
+                run.gr_context, self._asking[k] = self._context.copy(), run
+            if not self._is_closing:
+                states[k] = self._asking[k].switch(reply)
+        return states
+
+    def _run(self, k: int, home: Any, fit: Callable[[], Any]) -> Any:
+        def ask(request: _Request) -> list[Any]:
+            self._asking[k] = getcurrent()
+            values: list[Any] = home.switch(request)
+            for value in values:
+                if isinstance(value, _Fault):
+                    raise value.error
+            return values
+
+        _ask.set(ask)
+        with running_on(self._member):
+            return fit()
+
+    def close(self) -> None:
+        """A suspended greenlet is never collected, and would hold on to the rows."""
+        self._is_closing = True
+        if self._thread is None:
+            self._end_runs()
+        else:
+            self._thread.submit(self._end_runs)
+            self._thread.shutdown()
+
+    def _end_runs(self) -> None:
+        for run in self._runs:
+            run.throw()
 
 
 def _guarded(*arguments: Any) -> Any:
@@ -88,32 +142,26 @@ class Lockstep:
         self._held: weakref.WeakSet[Held] = weakref.WeakSet()
 
     def run(self, fits: Sequence[Callable[[], Any]], n_copies: int = 1) -> list[Any]:
-        """The fits' results."""
-        # A fit may have greenlets of its own, so its reply must go to the one that asked.
-        main = getcurrent()
-        member = _Member(
-            self._runner, lambda request: main.switch((getcurrent(), request)), n_copies
-        )
+        """The fits' results. Their work between rounds is spread over this process's threads."""
+        member = _Member(self._runner, n_copies)
+        n_hosts, states = min(count_own_threads(), len(fits)), dict[int, Any]()
+        hosts = [_Host(member, is_apart=n_hosts > 1) for _ in range(n_hosts)]
 
-        def on_member(fit: Callable[[], Any]) -> Any:
-            with running_on(member):
-                return None, fit()
+        def advance(replies: dict[int, Any]) -> None:
+            shares = [
+                {k: r for k, r in replies.items() if k % n_hosts == h} for h in range(n_hosts)
+            ]
+            for outcome in [host.advance(own) for host, own in zip(hosts, shares, strict=True)]:
+                states.update(outcome())
 
-        runs = [greenlet(partial(on_member, fit)) for fit in fits]
-        for run in runs:
-            run.gr_context = contextvars.copy_context()
         try:
-            states = [run.switch() for run in runs]
-            while waiting := {
-                k: request for k, (run, request) in enumerate(states) if run is not None
-            }:
-                for k, reply in self._served(waiting).items():
-                    states[k] = states[k][0].switch(reply)
-            return [result for _, result in states]
+            advance(dict(enumerate(fits)))
+            while waiting := {k: s for k, s in sorted(states.items()) if isinstance(s, _Request)}:
+                advance(self._served(waiting))
+            return [states[k] for k in range(len(fits))]
         finally:
-            # A suspended greenlet is never collected, and would hold on to the rows.
-            for run in runs:
-                run.throw()
+            for host in hosts:
+                host.close()
 
     def _served(self, waiting: dict[int, _Request]) -> dict[int, list[Any]]:
         """Those that read least go first, so that all fits meet again for a whole read."""
@@ -128,7 +176,7 @@ class Lockstep:
         try:
             values = iter(self._values(list(served.values())))
         except CacheFullError as error:
-            return {k: [_Fault(error)] for k in served}  # type: ignore[arg-type]
+            return {k: [_Fault(error)] for k in served}
         return {k: [next(values) for _ in request.references] for k, request in served.items()}
 
     def _share_read(self, references: Sequence[Any]) -> float:

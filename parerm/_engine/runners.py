@@ -217,12 +217,16 @@ def _local_setting() -> Any:
     return pool if pool is not None and get in (threaded.get, dask.multiprocessing.get) else get
 
 
+def count_own_threads() -> int:
+    return 1 if _local_setting() is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
+
+
 def own_threads() -> Get:
     """For work that stays in this process, whatever the setting. It may be synchronous."""
     if _local_setting() is dask.get:
         return dask.get  # type: ignore[no-any-return]
     # Not Dask's default pool, which a forked child inherits without its threads.
-    size = dask.config.get("num_workers", None) or CPU_COUNT
+    size = count_own_threads()
     if size not in _pools.by_size:
         _pools.by_size[size] = ThreadPoolExecutor(size, "parerm")
     return partial(threaded.get, pool=_pools.by_size[size])

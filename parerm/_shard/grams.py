@@ -337,12 +337,9 @@ def _run_by_cell(
     sampler: Sampler,
     mean_weight: float,
 ) -> tuple[Array, list[Array], Array]:
-    def in_order(vector: Array) -> Array:
-        return as_doubles(vector).take(cells.rows, out=reused_array((len(shard),)), mode="clip")
-
     given = shard.target, shard.weights, shard.repeats, shard.offset
-    rows = [None if vector is None else in_order(vector) for vector in given]
-    plan, sampler.order = _plan(request, sampler, mean_weight, False), cells.rows
+    rows = [None if vector is None else cells.arranged(vector) for vector in given]
+    plan, sampler.order = _plan(request, sampler, mean_weight, False), cells
     n_cells, size = len(cells.constants), len(cells.dense.terms) + 1
     totals, products = np.zeros(7), np.zeros((n_cells, 2, size))
     grams = np.zeros((n_cells, plan.has_hessian + plan.has_meat, size, size))

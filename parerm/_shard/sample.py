@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from parerm._design import Codes, Dense, Design, Part
+from parerm._design.cell_order import CellOrder
 from parerm._memory import reused_array
 from parerm._random import stream
 from parerm._shard.folds import Folds
@@ -251,7 +252,7 @@ class Sampler:
     Attributes
     ----------
     gradients : each row's derivative of the loss in its predictor, which clusters' scores need
-    order : the shard's rows in the order in which it was shown them, if that is another
+    order : that in which it was shown the rows, if it is not the shard's
     """
 
     def __init__(self, draw: LeverageDraw, model: Model, n_rows: int) -> None:
@@ -260,7 +261,7 @@ class Sampler:
         self.terms, self._leverages = reused_array((2, n_rows))
         self.gradients = reused_array((n_rows, model.n_outputs))
         self._rows = slice(0, 0)
-        self.order: Array | None = None
+        self.order: CellOrder | None = None
         self.gradient_factor, self.least_size = _size_rule(draw.means)
 
     def next_rows(self, count: int) -> tuple[Array, Array, Array]:
@@ -282,18 +283,14 @@ class Sampler:
             terms *= block.weights
 
     def gradients_by_row(self) -> Array:
-        if self.order is None:
-            return self.gradients
-        gradients = np.empty_like(self.gradients)
-        gradients[self.order] = self.gradients
-        return gradients
+        return self.gradients if self.order is None else self.gradients[self.order.places]
 
     def _lots(self, position: int) -> Array:
         def drawn() -> Array:
             lots = stream(self._draw.seed, "leverage", position).random(
                 out=reused_array(self.terms.shape)
             )
-            return lots if self.order is None else lots[self.order]
+            return lots if self.order is None else self.order.arranged(lots)
 
         return once(("lots", self._draw.seed, position, len(self.terms)), self.order, drawn)
 
@@ -315,6 +312,6 @@ class Sampler:
         # The cap may have lowered the rate, and the fit's certificate must know of that.
         extremes = Extremes(float(self._leverages.max(initial=0.0)), 1.0 / max(rate, 1e-300))
         if self.order is not None:
-            rows = rows[np.argsort(self.order[rows])]
-        picked = rows if self.order is None else self.order[rows]
+            rows = rows[np.argsort(self.order.rows[rows])]
+        picked = rows if self.order is None else self.order.rows[rows]
         return Picks(picked, chances[rows], extremes if len(rows) < n_rows else Extremes())

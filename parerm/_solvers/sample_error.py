@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
+from parerm._design import Codes, Design
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, by_row
 from parerm._shard.sample import row_sizes
@@ -48,7 +49,8 @@ class SampleError:
         """``end`` is the corrected sample at its minimiser, and ``start`` the point of the read."""
         theta, whiteners = end.point.theta, (end.metric.whitener, end.sandwich.meat_whitener)
         arguments = (model, start, theta, *whiteners, undrawn.means, undrawn.reach(theta - start))
-        parts = end.problem.engine.gather("judging", _noise, *arguments)
+        is_conditioned = not len(end.point.basis.replaced)
+        parts = end.problem.engine.gather("judging", _noise, *arguments, is_conditioned)
         variances, covariances, maxima = zip(*parts, strict=True)
         of_loss, of_hessian, of_meat = np.sqrt(sum(variances)).tolist()
         covariance = np.nan_to_num(
@@ -102,6 +104,28 @@ def _nonlinearity(
     return float(most)
 
 
+def _through_rows(
+    design: Design, of_hessian: Array, of_meat: Array, noise: Array
+) -> tuple[Array, Array, Array]:
+    """Each row's squared norms under the two whiteners, and the scatter of the whitened noise."""
+    by_hessian, by_meat = (
+        design.matvec(w).reshape(*noise.shape, -1) for w in (of_hessian, of_meat)
+    )
+    first, second = (np.einsum("ijk,ijk->ij", own, own) for own in (by_hessian, by_meat))
+    whitened = np.einsum("ij,ijk->ik", noise, by_meat)
+    return first, second, np.dot(whitened.T, whitened)
+
+
+def _through_products(
+    design: Design, of_hessian: Array, of_meat: Array, noise: Array
+) -> tuple[Array, Array, Array]:
+    """The same for one output, but with the rounding of a Gram matrix."""
+    first, second = (design.quadratic(np.dot(w, w.T))[:, None] for w in (of_hessian, of_meat))
+    gram = np.zeros((design.n_terms, design.n_terms))
+    design.add_gram(np.square(noise[:, 0]), gram, design.scratch())
+    return first, second, of_meat.T @ gram @ of_meat
+
+
 def _noise(
     shard: Shard,
     model: Model,
@@ -111,6 +135,7 @@ def _noise(
     of_meat: Array,
     means: RowMeans,
     reach: float,
+    is_conditioned: bool,
 ) -> tuple[Array, Array, Array]:
     """The variances of the sample's corrections to the loss, and to the whitened H and M.
 
@@ -120,7 +145,14 @@ def _noise(
     variances, maxima, q = np.zeros(3), np.zeros(2), model.n_outputs
     covariance = np.zeros((of_meat.shape[1],) * 2)
     of_hessian, of_meat = model.by_term(of_hessian), model.by_term(of_meat)
-    for rows in shard.runs(max(100_000 // of_meat.shape[1], 1), model.centre):
+    design = shard.design
+    is_coded = all(isinstance(part, Codes) for part in design.without_dense().parts)
+    # Whitening a row fills in all its terms, of which factors leave most at 0.
+    if q == 1 and is_conditioned and is_coded and design.n_terms > 2 * design.row_cost + 1:
+        whitened, size = _through_products, design.block_rows
+    else:
+        whitened, size = _through_rows, max(100_000 // of_meat.shape[1], 1)
+    for rows in shard.runs(size, model.centre):
         assert rows.chances is not None
         before, after = (rows.predictor(model.shaped(point)) for point in (start, theta))
         (old_values, old_gradients, old), (values, gradients, new) = (
@@ -129,12 +161,11 @@ def _noise(
         moves = (after - before).reshape(-1, q)
         linear = np.einsum("ijk,ik->ij", old.reshape(-1, q, q), moves)
         quadratic = np.einsum("ij,ij->i", old_gradients.reshape(-1, q) + 0.5 * linear, moves)
-        shares, shape = rows.shares(model.total_weight), (len(rows), q, -1)
-        by_meat = rows.design.matvec(of_meat).reshape(shape)
-        by_hessian = rows.design.matvec(of_hessian).reshape(shape)
+        shares = rows.shares(model.total_weight)
         left_out = by_row(shares, (gradients - old_gradients).reshape(-1, q) - linear)
-        noise = np.einsum("ij,ijk->ik", by_row(np.sqrt(1.0 - rows.chances), left_out), by_meat)
-        covariance += np.dot(noise.T, noise)
+        noise = by_row(np.sqrt(1.0 - rows.chances), left_out)
+        by_hessian, by_meat, scatter = whitened(rows.design, of_hessian, of_meat, noise)
+        covariance += scatter
         changes = (
             (by_row(shares, own_curvatures(new - old)), by_hessian),
             (
@@ -143,10 +174,7 @@ def _noise(
             ),
         )
         squares = [np.square(shares * (values - old_values - quadratic))]
-        squares += [
-            (change.reshape(-1, q) * np.einsum("ijk,ijk->ij", columns, columns)).sum(axis=1) ** 2
-            for change, columns in changes
-        ]
+        squares += [(change.reshape(-1, q) * norms).sum(axis=1) ** 2 for change, norms in changes]
         variances += np.dot(squares, 1.0 - rows.chances)
         lengths = np.linalg.norm(gradients.reshape(-1, q), axis=1)
         scores = rows.meat_shares(model.total_weight) / shares * lengths

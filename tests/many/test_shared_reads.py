@@ -21,6 +21,7 @@ from parerm._engine import exchange
 from parerm._files import layout, parquet
 from parerm._many import dispatch
 from parerm._shard import grams, moments
+from parerm._solvers import sample_error
 from tests.many.shops import assert_same_model, quietly, shops
 
 N_FILES = 10
@@ -270,3 +271,17 @@ def test_least_squares_in_memory_forms_one_gram_matrix(table, monkeypatch, colum
     assert sum(n_grams) == 1
     own = parerm.LinearRegression().fit(table[columns], table["count"])
     assert_same_model(model.estimators_[2], own, rtol=1e-10)
+
+
+def test_a_sample_is_judged_alike_through_its_factors(large_folder, monkeypatch):
+    found, through_products = [], sample_error._through_products
+
+    def both(*arguments):
+        found.append((through_products(*arguments), sample_error._through_rows(*arguments)))
+        return found[-1][0]
+
+    monkeypatch.setattr(sample_error, "_through_products", both)
+    estimator = GLM("binomial", formula="sold ~ x + C(buyer) + kind", cache=False)
+    estimator.fit(parerm.read(large_folder))
+    for quick, plain in zip(*found[0], strict=True):
+        np.testing.assert_allclose(quick, plain, rtol=1e-8, atol=1e-10 * abs(plain).max())
