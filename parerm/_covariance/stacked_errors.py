@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from parerm._covariance import automatic
-from parerm._covariance.meats import inflation
 from parerm._solvers.stacked import Stack, diagonals, roots_of
 from parerm._typing import Array
 
@@ -143,9 +142,9 @@ def adjust(
     is_ample = (n_rows >= max(automatic.AMPLE, automatic.AMPLE_A_COORDINATE * size)) & ~has_rare
     is_ample &= (counts >= automatic.AMPLE).all(axis=1)
 
-    factors = inflation(leverages, 0.5)
-    added = (factors - 1.0) * np.einsum("gkn,gkn->gn", rows, here.scores)
-    scores = rows * np.divide(added, leverages, np.zeros_like(added), where=leverages > 0)[:, None]
+    inflated = 1.0 / (1.0 - leverages)
+    added = (np.sqrt(inflated) - 1.0) * np.einsum("gkn,gkn->gn", rows, here.scores)
+    scores = rows * (added / np.maximum(leverages, 1e-300))[:, None]
     scores += here.scores
     meat = scores @ scores.mT
     meat[is_ample] = (here.meat * (n_rows[:, None] / n_left)[..., None])[is_ample]
@@ -153,7 +152,6 @@ def adjust(
     if (variances != 1).any():
         rows = rows * np.sqrt(variances)[:, None]
         shown *= variances[:, None]
-    inflated = np.square(factors)
     df = _satterthwaite(rows, shown, leverages, inflated, variances, n_rows)
     loadings, covariations = _covariations(rows, contrasts, leverages * inflated)
     return Adjusted(
@@ -170,8 +168,9 @@ def _satterthwaite(
     rows: Array, shown: Array, leverages: Array, inflated: Array, variances: Array, n_rows: Array
 ) -> Array:
     size, squared = shown.shape[1], np.square(shown)
-    weights = np.stack([np.ones_like(leverages), leverages * inflated, (leverages * inflated) ** 2])
-    squares, bound, own = np.moveaxis(squared @ np.moveaxis(weights, 0, 2), 2, 0)
+    odds = leverages * inflated
+    weights = np.stack([np.ones_like(odds), odds, odds * odds], axis=1)
+    squares, bound, own = (weights @ squared.mT).swapaxes(0, 1)
     ratios = bound / squares
     ranks = np.argsort(np.argsort(-ratios, axis=1), axis=1)
     is_exact = ranks < (automatic.MOST_PRODUCTS / (n_rows * size**2)).astype(int)[:, None]
@@ -185,10 +184,12 @@ def _satterthwaite(
 
 def _squared_grams(rows: Array, weights: Array) -> Array:
     """For each of several weightings, the sum of the squared entries of the Gram matrix."""
+    # It is a few percent of a variance's variance, and no entry is over 1, so floats will do.
+    rows, weights = rows.astype(np.float32), weights.astype(np.float32)
     total, products = np.zeros(weights.shape[:2]), np.empty_like(rows)
     for k in range(rows.shape[1]):
         own = np.multiply(rows[:, : k + 1], rows[:, k, None], out=products[:, : k + 1])
-        entries = np.square(own @ weights.mT)
+        entries = np.square(own @ weights.mT, dtype=np.float64)
         total += 2.0 * entries.sum(axis=1) - entries[:, k]
     return total
 
@@ -197,7 +198,7 @@ def _covariations(rows: Array, contrasts: Array, ratios: Array) -> tuple[Array, 
     axes, triangle = np.linalg.qr(contrasts.mT[..., ::-1])
     squares = np.square(axes.mT @ rows)
     trace, total = squares.sum(axis=2), 2.0 * (squares @ squares.mT)
-    diagonals(total)[...] += 2.0 * np.einsum("gkn,gkn,gn->gk", squares, squares, ratios)
+    diagonals(total)[...] += 2.0 * (np.square(squares) @ ratios[..., None])[..., 0]
     scale = np.where(trace > 1e-12 * trace.max(axis=1, keepdims=True), 1.0 / trace, 0.0)
     loadings = triangle.mT[:, ::-1] * np.sqrt(trace)[:, None]
     return loadings, total * scale[:, None] * scale[..., None]

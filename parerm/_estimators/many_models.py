@@ -20,6 +20,7 @@ from parerm._columns import level_name
 from parerm._data import arrow
 from parerm._data.inputs import as_array, is_dask_vector, is_frame, open_input
 from parerm._engine.graph import as_lazy_frame
+from parerm._engine.threads import single_blas_thread
 from parerm._estimators.base import ShardedEstimator
 from parerm._fitting.opening import Call
 from parerm._fitting.settings import Settings
@@ -210,7 +211,8 @@ class ManyModels(Mapping[Any, Any]):
 
     def _model_at(self, place: Place) -> Any:
         if isinstance(own := self._found[place], Stacked):
-            model = copy.deepcopy(self._estimator)._set_fitted(*own.fitted(self._settings))
+            with single_blas_thread():
+                model = copy.deepcopy(self._estimator)._set_fitted(*own.fitted(self._settings))
             own = self._found[place] = Attempt(model, own.notes)
         return own.model
 

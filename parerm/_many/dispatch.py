@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise, product
+from itertools import accumulate, pairwise, product
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from parerm._engine.tasks import Task, add_up
 from parerm._engine.threads import single_blas_thread
 from parerm._fitting.new_files import files_read
 from parerm._fitting.opening import Call
-from parerm._many.group_rows import GroupRows, Numbers, count_groups, numbers_of_rows
+from parerm._many.group_rows import Grouping, GroupRows, Numbers, count_groups
 from parerm._many.members import Attempt, Job, open_job
 from parerm._many.naming import Keys
 from parerm._many.small_groups import Found, fit_groups
@@ -45,6 +45,8 @@ MOST_HELD_BYTES = 256e6
 _MOST_AT_ONCE = 64
 # Of rows in memory, a task gets about this many, or this many groups.
 _TASK_ROWS, _TASK_GROUPS = 65_536, 128
+# A larger group in memory has a fit in shards, which keeps all threads busy by itself.
+_MOST_TASK_ROWS = 1_000_000
 
 
 def fit_each(
@@ -58,10 +60,9 @@ def fit_each(
         if not names:
             return Keys(None, (), [()]), _fit_targets(job, source, chunks, meter)
         meter.start_round("counting", 0)
-        if source.is_lazy:
-            counts: Grouped = sweep(of_groups, Task(count_groups, of_groups.roles))
-        else:
-            counts = count_groups(chunks[0], of_groups.roles)
+        grouping = None if source.is_lazy else Grouping.of(chunks[0], of_groups.roles)
+        task = Task(count_groups, of_groups.roles)
+        counts: Grouped = grouping.counts if grouping else sweep(of_groups, task)
         if counts.n_dropped:
             warn(f"Dropped {counted(counts.n_dropped, 'row')} whose group is missing.")
         if not counts.sums.any():
@@ -69,7 +70,7 @@ def fit_each(
         labels, sums = counts.in_order(of_groups, None)
         groups = _Groups(job, source, chunks, of_groups.roles, labels, sums[:, 0], meter)
         by = [(name, name in of_groups.roles.named.values()) for name in names]
-        return Keys(None, by, labels), groups.fitted()
+        return Keys(None, by, labels), groups.in_memory(grouping) if grouping else groups.lazily()
 
 
 def _fit_targets(job: Job, source: Source, chunks: list[Any], meter: Meter) -> Found:
@@ -133,10 +134,8 @@ class _Groups:
     n_rows: Array
     meter: Meter
 
-    def fitted(self) -> Found:
+    def lazily(self) -> Found:
         source = self.source
-        if not source.is_lazy:
-            return self._in_memory()
         n_bytes = self.n_rows * 8.0 * (len(source.column_names) + len(source.vectors))
         if source.table.numbering is not None:  # sparse rows
             n_bytes = self.n_rows * (source.table.estimate_bytes(source.table.columns) or 0.0)
@@ -171,18 +170,15 @@ class _Groups:
         task = Task(fit_groups, self.job, None)
         return dict(add_up([runner.defer(task, bucket) for bucket in buckets], runner))
 
-    def _in_memory(self) -> Found:
-        (chunk,), found = self.chunks, Found()
-        rows = _sorted_rows(chunk, *self._sorting(range(len(self.labels))))
-        bounds, parts = rows.bounds, []
-        is_large = np.diff(bounds) > 16 * _TASK_ROWS
-        # A task ends wherever one of these changes.
-        marks = [bounds[:-1] // _TASK_ROWS, np.arange(len(is_large)) // _TASK_GROUPS, is_large]
-        starts = np.flatnonzero(np.diff(marks, prepend=-1).any(axis=0))
-        for first, stop in pairwise([*starts.tolist(), len(is_large)]):
-            part = rows.take(slice(bounds[first], bounds[stop]))
-            if is_large[first]:
-                found |= _one_by_one(self.job, part.chunk(chunk.locate), first, self.meter)
+    def in_memory(self, grouping: Grouping) -> Found:
+        (chunk,), found, parts = self.chunks, Found(), []
+        _, numbers, columns = self._sorting(range(len(self.labels)))
+        rows = GroupRows.of(chunk, grouping.numbered(numbers), columns)
+        for start, stop in pairwise(_cuts(self.n_rows.astype(int).tolist())):
+            part = rows.take(slice(start, stop))
+            if len(part) > _MOST_TASK_ROWS:
+                group = int(part.groups[0])
+                found |= _one_by_one(self.job, part.chunk(chunk.locate), group, self.meter)
             else:
                 parts.append(part)
         if parts:
@@ -193,12 +189,23 @@ class _Groups:
         return found
 
 
+def _cuts(n_rows: list[int]) -> list[int]:
+    """Where each task's rows start, and then the end. A larger group has one to itself."""
+    cuts, n_groups = [0], 0
+    for stop, own in zip(accumulate(n_rows), n_rows, strict=True):
+        if n_groups and (n_groups == _TASK_GROUPS or stop - cuts[-1] > _TASK_ROWS):
+            cuts.append(stop - own)
+            n_groups = 0
+        n_groups += 1
+    return [*cuts, sum(n_rows)]
+
+
 def _without(named: Any, others: Any) -> dict[str, str]:
     return {role: name for role, name in named.items() if role not in others}
 
 
 def _sorted_rows(chunk: Chunk, roles: Roles, numbers: Numbers, columns: list[str]) -> GroupRows:
-    return GroupRows.of(chunk, numbers_of_rows(chunk, roles, numbers), columns)
+    return GroupRows.of(chunk, Grouping.of(chunk, roles).numbered(numbers), columns)
 
 
 def _rows_to_exchange(chunk: Chunk, *sorting: Any) -> GroupRows:

@@ -12,8 +12,8 @@ import pandas as pd
 from pandas.api.types import union_categoricals
 from scipy import sparse
 
-from parerm._columns import Locate
-from parerm._data.batch import Batch, clean, plain_columns
+from parerm._columns import Locate, kind_of
+from parerm._data.batch import clean, plain_columns
 from parerm._data.chunks import Chunk
 from parerm._data.source import GROUP_ROLE, Roles
 from parerm._engine.tasks import Task
@@ -27,29 +27,39 @@ from parerm._typing import Array, Rows
 Numbers = Mapping[tuple[str, ...], int]
 
 
-def _labelled(chunk: Chunk, roles: Roles) -> Batch:
-    """The columns of ``by`` alone, which ``roles`` names unless they are vectors."""
-    vectors = {role: v for role, v in chunk.vectors.items() if role.startswith(GROUP_ROLE)}
-    columns = plain_columns(chunk.features, list(roles.named.values()))
-    return clean(Chunk(columns, vectors, chunk.locate), roles)
+@dataclass(frozen=True)
+class Grouping:
+    """Of a chunk. ``codes`` has each row's position among ``groups``, or -1 if it has none."""
+
+    codes: Array
+    groups: dict[tuple[str, ...], tuple[Any, ...]]
+
+    @classmethod
+    def of(cls, chunk: Chunk, roles: Roles) -> Grouping:
+        """``roles`` names the columns of ``by``, unless they are vectors."""
+        vectors = {role: v for role, v in chunk.vectors.items() if role.startswith(GROUP_ROLE)}
+        columns = plain_columns(chunk.features, list(roles.named.values()))
+        batch = clean(Chunk(columns, vectors, chunk.locate), roles)
+        codes, groups = groups_of(batch)
+        if batch.complete is None:
+            return cls(codes, groups)
+        padded = np.full(len(batch.complete), -1)
+        padded[batch.complete] = codes
+        return cls(padded, groups)
+
+    @property
+    def counts(self) -> Grouped:
+        counts = np.bincount(self.codes + 1, minlength=len(self.groups) + 1)
+        return Grouped(self.groups, counts[1:, None], int(counts[0]))
+
+    def numbered(self, numbers: Numbers) -> Array:
+        """Each row's group by its number, or -1 if it has none."""
+        known = [numbers.get(name, -1) for name in self.groups]
+        return np.array([*known, -1], dtype=np.int32).take(self.codes)
 
 
 def count_groups(chunk: Chunk, roles: Roles) -> Grouped:
-    batch = _labelled(chunk, roles)
-    codes, groups = groups_of(batch)
-    return Grouped(groups, np.bincount(codes, minlength=len(groups))[:, None], batch.n_dropped)
-
-
-def numbers_of_rows(chunk: Chunk, roles: Roles, numbers: Numbers) -> Array:
-    """-1 for a row whose group is missing, or has no number."""
-    batch = _labelled(chunk, roles)
-    codes, groups = groups_of(batch)
-    found = np.array([numbers.get(name, -1) for name in groups], dtype=np.int32)[codes]
-    if batch.complete is None:
-        return np.asarray(found)
-    padded = np.full(len(batch.complete), -1, dtype=np.int32)
-    padded[batch.complete] = found
-    return padded
+    return Grouping.of(chunk, roles).counts
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,7 @@ class GroupRows(Spillable):
         features = chunk.features
         if isinstance(features, pd.DataFrame):
             positions = {str(label): k for k, label in enumerate(features.columns)}
-            features = {name: _values(features.iloc[:, positions[name]]) for name in columns}
+            features = {name: _coded(features.iloc[:, positions[name]]) for name in columns}
         elif sparse.issparse(features):
             features = sparse.csr_array(cast(Any, features))
         vectors = {r: _values(v) for r, v in chunk.vectors.items() if not r.startswith(GROUP_ROLE)}
@@ -137,6 +147,14 @@ def _values(column: Any) -> Any:
     return column.to_numpy() if is_plain else column.array
 
 
+def _coded(column: pd.Series[Any]) -> Any:
+    """Codes are far quicker to move than text."""
+    if column.dtype == object or kind_of(column) != "text" or column.dtype == "category":
+        return _values(column)
+    codes, levels = pd.factorize(column)
+    return pd.Categorical.from_codes(codes, pd.Index(levels.tolist()), validate=False)
+
+
 def _column(values: Any) -> Any:
     """Each use of a column lists its categories, of which one group may hold very few."""
     if isinstance(values, pd.Categorical) and len(values.categories) > max(len(values), 100):
@@ -151,6 +169,8 @@ def _taken(values: Any, rows: Rows) -> Any:
         return {name: _taken(own, rows) for name, own in values.items()}
     if isinstance(values, SparseColumns):
         return replace(values, matrix=values.matrix[rows], labels=values.labels[rows], index=None)
+    if isinstance(values, np.ndarray) and values.ndim == 1 and not isinstance(rows, slice):
+        return values.take(rows)
     return None if values is None else values[rows]
 
 

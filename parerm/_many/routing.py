@@ -16,9 +16,10 @@ from parerm._data.row_order import warn_of_unknown_order
 from parerm._data.source import GROUP_ROLE, Roles
 from parerm._engine.meter import Meter
 from parerm._engine.tasks import Task
+from parerm._engine.threads import single_blas_thread
 from parerm._files import FileTable
 from parerm._fitting.new_files import are_text, read_as_fitted
-from parerm._many.group_rows import GroupRows, numbers_of_rows
+from parerm._many.group_rows import Grouping, GroupRows
 from parerm._many.members import View
 from parerm._many.naming import Keys, Place
 from parerm._postfit.grouped import group_arguments
@@ -65,7 +66,8 @@ class Router:
         task = Task(_predict, self, view, Roles((), named=by_named, drop_missing=True), used, given)
         runner = reader_for(source, meter := Meter())
         chunks, lengths = pair(source, runner)
-        pieces = [runner.defer(task, chunk) for chunk in chunks]
+        with single_blas_thread():
+            pieces = [runner.defer(task, chunk) for chunk in chunks]
         return end_to_end(source, runner, meter, pieces, lengths, lambda: self.blank(1))
 
     def blank(self, n_rows: int) -> Array:
@@ -107,7 +109,7 @@ def _predict(
     keys, n_rows = router.keys, chunk.features.shape[0]
     parts: list[tuple[int, Any, Chunk]] = [(0, slice(None), chunk)]
     if keys.by:
-        rows = GroupRows.of(chunk, numbers_of_rows(chunk, roles, keys.numbers), used)
+        rows = GroupRows.of(chunk, Grouping.of(chunk, roles).numbered(keys.numbers), used)
         parts = [(group, own.places, own.chunk(chunk.locate)) for group, own in rows.each()]
     result, is_left = router.blank(n_rows), np.ones((keys.n_targets, n_rows), dtype=bool)
     starts = np.cumsum([0, *(len(own) or 1 for own in router.classes)])
