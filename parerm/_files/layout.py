@@ -89,6 +89,10 @@ class FileLayout(ABC):
     @abstractmethod
     def segments(self) -> Sequence[Segment]: ...
 
+    @property
+    def has_rows(self) -> bool:
+        return bool(self.segments())
+
     def bytes_to_read(self, names: Iterable[str]) -> float:
         """From storage, for one read of these columns."""
         return self.source.size
@@ -107,11 +111,11 @@ def grouped(items: Iterable[T], fill: Callable[[T], float]) -> list[tuple[T, ...
     runs: list[list[T]] = []
     free = 0.0
     for item in items:
-        if not runs or fill(item) > free:
+        if (own := fill(item)) > free or not runs:
             runs.append([])
             free = 1.0
         runs[-1].append(item)
-        free -= fill(item)
+        free -= own
     return [tuple(run) for run in runs]
 
 

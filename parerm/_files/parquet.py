@@ -192,38 +192,46 @@ class ParquetFile(FileLayout):
         fraction = sum(self.stored.get(name, 0) for name in names) / (
             sum(self.stored.values()) or 1
         )
+        if self.source.compression:
+            return self.source.size * len(self.segments())
         # A part of a huge row group is reached by reading the group from its start.
-        n_decoded = sum(segment.stop for segment in self.segments())
-        repeats = n_decoded / (sum(n_rows for n_rows, _ in self.groups) or 1)
-        return self.source.size * (
-            len(self.segments()) if self.source.compression else fraction * repeats
+        n_decoded = sum(
+            n_rows * (math.ceil(n_bytes / LARGEST_PART_BYTES) + 1) / 2
+            for n_rows, n_bytes in self._kept_groups
         )
+        return self.source.size * fraction * n_decoded / (sum(n for n, _ in self.groups) or 1)
+
+    @property
+    def _kept_groups(self) -> Sequence[tuple[int, int]]:
+        if not self.skipped:
+            return self.groups
+        return [group for i, group in enumerate(self.groups) if i not in self.skipped]
+
+    @property
+    def has_rows(self) -> bool:
+        return any(n_rows for n_rows, _ in self._kept_groups)
 
     def segments(self) -> list[ParquetRows]:
         segments: list[ParquetRows] = []
         # The same set where possible, so that pickled segments share it.
         strings = self.strings - self.delta_encoded if self.delta_encoded else self.strings
-        kept: Sequence[int] = range(len(self.groups))
-        gaps: tuple[tuple[int, int], ...] = ()
-        first_row, starts = 0, []
-        if self.skipped:
-            kept = [i for i in kept if i not in self.skipped]
-            starts = [0, *itertools.accumulate(n_rows for n_rows, _ in self.groups)]
-        for run in grouped(kept, lambda i: self.groups[i][1] / PIECE_BYTES):
-            if starts:
-                first_row, gaps = starts[run[0]], _gaps(run, starts)
-            n_rows, n_bytes = map(sum, zip(*(self.groups[i] for i in run), strict=True))
+        kept = (i for i in range(len(self.groups)) if i not in self.skipped)
+        starts = [0, *itertools.accumulate(n_rows for n_rows, _ in self.groups)]
+        fills = [n_bytes / PIECE_BYTES for _, n_bytes in self.groups]
+        for run in grouped(kept, fills.__getitem__):
+            n_rows, n_bytes = self.groups[run[0]]
+            gaps: tuple[tuple[int, int], ...] = ()
+            if len(run) > 1:
+                n_rows, n_bytes = map(sum, zip(*(self.groups[i] for i in run), strict=True))
+                gaps = _gaps(run, starts) if self.skipped else ()
             n_parts = min(math.ceil(n_bytes / LARGEST_PART_BYTES), n_rows)
             batch_rows = max(n_rows * _BATCH_BYTES // n_bytes, 1) if n_parts > 1 else None
-            borders = [n_rows * part // n_parts for part in range(n_parts + 1)] if n_rows else []
-            for start, stop in itertools.pairwise(borders):
+            for part in range(n_parts):
+                rows = (starts[run[0]], n_rows * part // n_parts, n_rows * (part + 1) // n_parts)
                 fill = n_bytes / n_parts / PIECE_BYTES
                 segments.append(
-                    ParquetRows(
-                        self.source, fill, run, first_row, start, stop, batch_rows, strings, gaps
-                    )
+                    ParquetRows(self.source, fill, run, *rows, batch_rows, strings, gaps)
                 )
-            first_row += n_rows
         return segments
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:

@@ -222,7 +222,8 @@ class FileTable:
         names = tuple(dict.fromkeys(columns))
         self._check(names, self.kinds, "a column to read")
         pieces, in_utc = [], frozenset(self._schema.in_utc)
-        for taken, segments in groupby(self._segments(), lambda s: self._taken.get(s.source, ())):
+        get = self._taken.get
+        for taken, segments in groupby(self._segments(), lambda s: get(s.source, ()) if self._taken else ()):
             if None in taken:
                 continue
             earlier = tuple(Expression(str(text), "the model's where") for text in taken)
@@ -245,8 +246,11 @@ class FileTable:
     @property
     def _sources(self) -> list[FileSource]:
         """Those with rows to give."""
-        sources = dict.fromkeys(segment.source for segment in self._segments())
+        sources = dict.fromkeys(self._sources_with_rows())
         return [source for source in sources if None not in self._taken.get(source, ())]
+
+    def _sources_with_rows(self) -> list[FileSource]:
+        return [f.source for f in self._files if f.source.keeps != "none" and f.has_rows]
 
     def _segments(self) -> Sequence[Segment]:
         live = (file for file in self._files if file.source.keeps != "none")
@@ -332,6 +336,9 @@ class SparseTable(FileTable):
                 f"for {counted(n_rows, 'row')}. Number the features consecutively."
             )
         return TableSchema(dict.fromkeys([LABEL, *(f"x{j}" for j in range(self._width))], "number"))
+
+    def _sources_with_rows(self) -> list[FileSource]:
+        return [rows.source for rows in self._rows]
 
     def _segments(self) -> Sequence[Segment]:
         return [replace(rows, zero_based=self.zero_based, width=self._width) for rows in self._rows]
