@@ -31,7 +31,6 @@ from parerm._engine.tasks import (
     Task,
     add_up,
     branches,
-    leaf,
     on_each,
 )
 from parerm._memory import count_bytes
@@ -167,10 +166,8 @@ class Survey:
         places = ((np.arange(count) + 0.5) * n_rest / max(count, 1)).astype(int)
         more = places + np.searchsorted(held - np.arange(len(held)), places, "right")
         self._meter.partial_reads += count / self.n_pieces
-        task, runner = self._task(examine, with_checksums=False), self._runner
-        positions = sorted([*self._held, *more.tolist()])
-        leaves = [leaf(task, k, self._held.get(k) or self._batches[k], runner) for k in positions]
-        found: Findings = add_up(leaves, runner)
+        task, positions = self._task(examine), sorted([*self._held, *more.tolist()])
+        found: Findings = add_up(self._branches(task, positions), self._runner)
         self._meter.bytes_sent += count_bytes(found.sample)
         return found
 
@@ -194,10 +191,8 @@ class Survey:
         """With ``most_bytes``, which bounds them, the sums by cluster are kept on the workers."""
         runner, n_pieces, keeps = self._runner, self.n_pieces, most_bytes is not None
         task = self._task(examine, with_checksums=self._needs_checksums, keeps_scores=keeps)
-        size = n_pieces / fewest_tasks(count_threads() if n_pieces > fewest_tasks(1) else 1)
-        if most_bytes is not None:
-            size = min(size, most_merged(n_pieces, most_bytes))
-        level = branches(task, self._batches, self._held, size, runner)
+        most_size = n_pieces if most_bytes is None else most_merged(n_pieces, most_bytes)
+        level = self._branches(task, range(n_pieces), most_size)
         self._meter.start_round("reading", len(level))
         found, scores = (
             (add_up(level, runner), ())
@@ -216,7 +211,16 @@ class Survey:
     def _needs_checksums(self) -> bool:
         return not self._source.table.notices_changes
 
-    def _task(self, examine: Examine, *, with_checksums: bool, keeps_scores: bool = False) -> Task:
+    def _branches(
+        self, task: Task, positions: Sequence[int], most_size: float = math.inf
+    ) -> list[Any]:
+        n_threads = count_threads() if len(positions) > fewest_tasks(1) else 1
+        size = min(len(positions) / fewest_tasks(n_threads), most_size)
+        return branches(task, self._batches, positions, self._held, size, self._runner)
+
+    def _task(
+        self, examine: Examine, *, with_checksums: bool = False, keeps_scores: bool = False
+    ) -> Task:
         roles = self._source.roles
         arguments = (roles.target_is_labels, roles.sought, with_checksums, keeps_scores)
         return Task(_findings, examine, *arguments)

@@ -141,13 +141,13 @@ class ClusterRunner:
             "client.scatter dies with its worker: pass the array or the files themselves."
         )
 
-    def _wait_briefly(self, futures: Sequence[Any]) -> None:
+    def _wait_briefly(self, futures: Sequence[Any], seconds: float) -> None:
         with ExitStack() as stack:
             try:
                 distributed.default_client()
             except ValueError:  # wait needs one, and this client came from the scheduler setting
                 stack.enter_context(self._client.as_current())
-            distributed.wait(futures, timeout=_POLL_SECONDS)
+            distributed.wait(futures, timeout=seconds)
 
     def _meet_workers(self) -> None:
         """Wait for a first worker, and check all that there are."""

@@ -152,47 +152,49 @@ def tree_level(task: Task, below: Sequence[Any], runner: Runner) -> list[Any]:
     return level
 
 
-def leaf(task: Task, position: int, reference: Any, runner: Runner) -> Any:
-    """A reference to ``task(value, position)``."""
-    return runner.defer(Task(_at_position, task, position), reference)
-
-
-def _at_position(value: Any, task: Task, position: int) -> Any:
-    return task(value, position)
-
-
 def branches(
-    task: Task, references: Sequence[Any], held: Mapping[int, Any], most_size: float, runner: Runner
+    task: Task,
+    references: Sequence[Any],
+    positions: Sequence[int],
+    held: Mapping[int, Any],
+    most_size: float,
+    runner: Runner,
 ) -> list[Any]:
-    """A level of the tree of sums over each ``leaf``, where ``held`` stands in for some references.
+    """A level of the tree of sums over ``task(value, position)``, for some of the references.
 
-    Each branch has up to ``most_size`` leaves, and its worker plans their steps.
+    ``held`` stands in for those that it has. A branch has up to ``most_size`` leaves, and its
+    worker plans their steps.
     """
     if not isinstance(references, Each) or most_size < FAN_IN:
-        return [leaf(task, k, held.get(k) or references[k], runner) for k in range(len(references))]
+        return [runner.defer(Task(_leaf, task, k), held.get(k) or references[k]) for k in positions]
     size, level = FAN_IN, []
     while size * FAN_IN <= most_size:
         size *= FAN_IN
-    for start in range(0, len(references), size):
-        own = [k for k in held if start <= k < start + size]
-        plan = (references.items[start : start + size], references.steps, start, size, own)
-        level.append(runner.defer(Task(_branch, task, plan), *(held[k] for k in own)))
+    for start in range(0, len(positions), size):
+        own = positions[start : start + size]
+        at_hand = [k for k in own if k in held]
+        plan = ([references.items[k] for k in own], references.steps, own, size, at_hand)
+        level.append(runner.defer(Task(_branch, task, plan), *(held[k] for k in at_hand)))
     return level
 
 
+def _leaf(value: Any, task: Task, position: int) -> Any:
+    return task(value, position)
+
+
 def _branch(*arguments: Any) -> Any:
-    *held, task, (items, steps, first, size, positions) = arguments
-    at_hand = dict(zip(positions, held, strict=True))
+    *values, task, (items, steps, positions, size, at_hand) = arguments
+    held = dict(zip(at_hand, values, strict=True))
 
     def total(start: int, size: int) -> Any:
         if size > 1:
-            starts = range(start, min(start + size, first + len(items)), size // FAN_IN)
+            starts = range(start, min(start + size, len(items)), size // FAN_IN)
             return sum_of(*(total(own, size // FAN_IN) for own in starts))
-        if start in at_hand:
-            return task(at_hand[start], start)
-        return task(reduce(lambda value, step: step(value), steps, items[start - first]), start)
+        if (position := positions[start]) in held:
+            return task(held[position], position)
+        return task(reduce(lambda value, step: step(value), steps, items[start]), position)
 
-    return total(first, size)
+    return total(0, size)
 
 
 def partial_sums(terms: Sequence[Any], runner: Runner) -> list[Any]:

@@ -223,7 +223,9 @@ class FileTable:
         self._check(names, self.kinds, "a column to read")
         pieces, in_utc = [], frozenset(self._schema.in_utc)
         get = self._taken.get
-        for taken, segments in groupby(self._segments(), lambda s: get(s.source, ()) if self._taken else ()):
+        for taken, segments in groupby(
+            self._segments(), lambda s: get(s.source, ()) if self._taken else ()
+        ):
             if None in taken:
                 continue
             earlier = tuple(Expression(str(text), "the model's where") for text in taken)
