@@ -177,15 +177,16 @@ def _satterthwaite(
     is_exact &= ratios > automatic.LOOSE_BOUND
     if len(fits := np.flatnonzero(is_exact.any(axis=1))):
         by = (inflated / np.where(variances > 0, variances, 1.0))[fits, None]
-        across = _squared_grams(rows[fits], shown[fits] * by) - own[fits]
+        # Where it is a small part of the whole, floats will do.
+        dtype = np.float32 if ratios[fits].max() < 0.5 and variances.min() > 1e-3 else np.float64
+        across = _squared_grams(rows[fits].astype(dtype), (shown[fits] * by).astype(dtype))
+        across -= own[fits]
         bound[fits] = np.where(is_exact[fits], across.clip(0.0, bound[fits]), bound[fits])
     return np.asarray(np.square(shown.sum(axis=2)) / (squares + bound))
 
 
 def _squared_grams(rows: Array, weights: Array) -> Array:
     """For each of several weightings, the sum of the squared entries of the Gram matrix."""
-    # It is a few percent of a variance's variance, and no entry is over 1, so floats will do.
-    rows, weights = rows.astype(np.float32), weights.astype(np.float32)
     total, products = np.zeros(weights.shape[:2]), np.empty_like(rows)
     for k in range(rows.shape[1]):
         own = np.multiply(rows[:, : k + 1], rows[:, k, None], out=products[:, : k + 1])
