@@ -26,7 +26,7 @@ from parerm._files.layout import (
 from parerm._files.parquet import PIECE_BYTES, converted, stored_kind
 
 SAMPLE_ROWS = 5_000
-_ORC, _STREAM, _FIRST_FEATHER, _FEATHER = "ORC", "Arrow stream", "Feather 1", "Feather"
+_ORC, _STREAM, _FEATHER = "ORC", "Arrow stream", "Feather"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,11 +64,7 @@ class Batches(Segment):
                 yield from (stream.read_next_batch() for _ in range(self.start, self.stop))
             return
         with seekable(self.source) as file:
-            if self.format == _FIRST_FEATHER:
-                from pyarrow import feather
-
-                yield feather.read_table(file, names or None)
-            elif self.format == _ORC:
+            if self.format == _ORC:
                 stripes = _open_orc(file)
                 wanted = None if names is None else list(names) or stripes.schema.names[:1]
                 yield from (stripes.read_stripe(k, wanted) for k in range(self.start, self.stop))
@@ -109,7 +105,7 @@ def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def inspect_columnar(source: FileSource, start: bytes) -> PlannedFile:
-    magics = {b"ORC": _ORC, b"FEA1": _FIRST_FEATHER, b"\xff\xff\xff\xff": _STREAM}
+    magics = {b"ORC": _ORC, b"\xff\xff\xff\xff": _STREAM}
     format = next((name for magic, name in magics.items() if start.startswith(magic)), _FEATHER)
     schema, n_batches, offsets = _outline(source, format)
     first = [*Batches(source, 0.0, format, 0, min(n_batches, 1))._batches(None)]
@@ -140,8 +136,6 @@ def inspect_columnar(source: FileSource, start: bytes) -> PlannedFile:
 
 def _outline(source: FileSource, format: str) -> tuple[Any, int, list[int]]:
     """The schema, the number of batches and, for a stream that can be split, their offsets."""
-    if format == _FIRST_FEATHER:
-        return None, 1, []
     if format == _STREAM:
         with source.open() as file:
             stream = pa.ipc.open_stream(file)

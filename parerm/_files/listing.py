@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 from fsspec.implementations.local import LocalFileSystem
 
@@ -30,6 +30,9 @@ from parerm._files.store import (
     without_login,
 )
 from parerm._text import listed, printable, quoted
+
+# Of some paths, those whose folders show that the filter keeps none of their rows.
+RulesOut: TypeAlias = Callable[[list[str]], set[str]]
 
 _SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18"  # as pzstd writes first
 _COMPRESSIONS = {
@@ -91,6 +94,7 @@ class Listing:
     """
 
     request: Request
+    rules_out: RulesOut
     sources: list[FileSource] = field(default_factory=list)
     root: str = ""
     left_out: list[LeftOut] = field(default_factory=list)
@@ -101,11 +105,14 @@ class Listing:
 
 
 def list_files(
-    paths: Sequence[str], storage_options: Mapping[str, Any] | None, request: Request
+    paths: Sequence[str],
+    storage_options: Mapping[str, Any] | None,
+    request: Request,
+    rules_out: RulesOut,
 ) -> Listing:
     """The files come in the order given."""
     found: list[FileSource] = []
-    listing, roots = Listing(request), []
+    listing, roots = Listing(request, rules_out), []
     named: dict[tuple[str, str], list[str]] = defaultdict(list)
     stores = {}
     for given in paths:
@@ -254,7 +261,7 @@ def _table_files(
         names = [name for name in walk if not name.startswith(managed)]
         hidden = {name for name in names if _is_hidden(name[len(folder) :])}
         visible = [name for name in names if name not in hidden]
-        data, others = _data_among(visible, partial(_read_start, filesystem))
+        data, others = _data_among(visible, partial(_read_start, filesystem), listing.rules_out)
         listing.left_out += others + _hidden_tables(sorted(name[len(folder) :] for name in hidden))
         files |= {name: walk[name] for name in data}
     chosen = sorted((name for name in files if not name.startswith(managed)), key=_natural_order)
@@ -434,16 +441,18 @@ def _hidden_tables(paths: Iterable[str]) -> list[LeftOut]:
 
 
 def _data_among(
-    names: list[str], read_start: Callable[[str], bytes]
+    names: list[str], read_start: Callable[[str], bytes], rules_out: RulesOut = lambda _: set()
 ) -> tuple[list[str], list[LeftOut]]:
     """The table's files and the others. ``read_start`` is asked where a name does not tell."""
     data = candidates = [name for name in names if not _is_description(name)]
+    unopened = cache(lambda: rules_out(names))
     for suffixes in _SUFFIX_RANKS:
         if known := [name for name in candidates if suffix_of(name) in suffixes or _is_zip(name)]:
-            data = known + _unnamed_parts(candidates, known[0], read_start)
+            bare = [name for name in candidates if not suffix_of(name) and not _is_zip(name)]
+            data = known + (_unnamed_parts(bare, known, read_start, unopened()) if bare else [])
             break
     _refuse_copies(data)
-    others = sorted(set(names) - set(data))
+    others = [name for name in sorted(set(names) - set(data)) if name not in unopened()]
     return data, [LeftOut(posixpath.basename(n), _may_be_data(n, read_start)) for n in others]
 
 
@@ -457,12 +466,16 @@ def _is_zip(name: str) -> bool:
     return bool(_PACKED.search(name)) and not suffix_of(name)
 
 
-def _unnamed_parts(names: list[str], known: str, read_start: Callable[[str], bytes]) -> list[str]:
+def _unnamed_parts(
+    bare: list[str], known: list[str], read_start: Callable[[str], bytes], unopened: set[str]
+) -> list[str]:
     """Files with no suffix, as Hive and Athena write, that are Parquet or have a known header."""
-    bare = [name for name in names if not suffix_of(name) and not _is_zip(name)]
-    header = read_start(known).splitlines()[:1] if bare else []
-    starts = ((name, read_start(name)) for name in bare)
-    return [n for n, s in starts if s.startswith(b"PAR1") or (s and s.splitlines()[:1] == header)]
+    header = cache(lambda: read_start(min(known, key=unopened.__contains__)).splitlines()[:1])
+
+    def is_part(start: bytes) -> bool:
+        return start.startswith(b"PAR1") or (bool(start) and start.splitlines()[:1] == header())
+
+    return [name for name in bare if name in unopened or is_part(read_start(name))]
 
 
 def _refuse_copies(names: list[str]) -> None:

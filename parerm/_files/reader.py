@@ -33,7 +33,7 @@ T = TypeVar("T")
 # What the formats start with, other than Parquet and plain text.
 _MAGICS = {
     "excel": rb"\xd0\xcf\x11\xe0|PK\x03\x04",
-    "feather": rb"ARROW1|FEA1|\xff{4}..\0\0",
+    "feather": rb"ARROW1|\xff{4}..\0\0",
     "orc": rb"ORC.{0,200}[\0-\x08]",
     "stata": rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01",
     "jsonl": rb'(?:\xef\xbb\xbf|\xff\xfe)?[\s\0]*\{[\s\0]*["}]',
@@ -42,6 +42,7 @@ _MAGICS = {
 _OF_CELLS = ("csv", "jsonl", "excel", "stata")
 # What each other format starts with, and a way to convert it.
 _OTHER_FORMATS = {
+    rb"FEA1.{0,200}\0": ("a Feather file of the retired version 1", "pandas.read_feather"),
     rb"Obj\x01": ("an Avro file", "polars.read_avro"),
     rb"SQLite format": ("an SQLite database", "pandas.read_sql"),
     rb".{8}DUCK.{2}\0": ("a DuckDB database", "DuckDB's COPY ... TO"),
@@ -166,7 +167,8 @@ def read_like(
     request = Request(
         _version(arguments.get("version")), condition.columns if condition else (), chosen or ()
     )
-    listing = list_files(_as_paths(arguments["paths"]), arguments.get("storage_options"), request)
+    paths, rules_out = _as_paths(arguments["paths"]), partial(_ruled_out, condition, options.text)
+    listing = list_files(paths, arguments.get("storage_options"), request, rules_out)
     if request.version is not None and not listing.snapshots:
         raise ValueError(
             "version (--table-version) applies only to the folder of a Delta Lake or Iceberg "
@@ -180,6 +182,14 @@ def read_like(
     if not layouts:
         return _sparse_table(files, chosen, condition, options, notes)
     return _table(listing, files, layouts, chosen, condition, notes, like)
+
+
+def _ruled_out(condition: Expression | None, text: Sequence[str], paths: list[str]) -> set[str]:
+    if condition is None:
+        return set()
+    from parerm._files import skipping
+
+    return skipping.by_folders(paths, condition, text)
 
 
 def _version(given: Any) -> int | str | None:

@@ -22,6 +22,18 @@ from parerm._text import counted
 _UNKNOWN = Bounds()
 
 
+def by_folders(paths: Sequence[str], condition: Expression, text: Collection[str]) -> set[str]:
+    """Those that their folders rule out, of paths that need not all be the table's."""
+    values = [folder_values(path, ()) for path in paths]
+    kinds = {key: "text" if key in text else own.kind for key, own in key_columns(values).items()}
+    known = {
+        name: Known(kinds.get(name), [Constant(v[name]) if name in v else _UNKNOWN for v in values])
+        for name in condition.columns
+    }
+    found = zip(paths, verdicts(condition, known, len(paths)), strict=True)
+    return {path for path, keeps in found if keeps == "none"}
+
+
 def before_opening(
     listing: Listing, condition: Expression, text: Collection[str], doubted: Collection[str]
 ) -> Listing:

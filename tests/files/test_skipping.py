@@ -20,6 +20,7 @@ from numpy.testing import assert_allclose
 from parerm import GLM, read
 from parerm._cli import main
 from parerm._expression import Expression
+from parerm._files import listing
 from parerm._files.file_source import FileSource
 
 NAN, LONG = float("nan"), "p" * 70
@@ -200,6 +201,15 @@ def test_a_partition_that_is_ruled_out_is_never_opened(tmp_path, opened, suffix,
     assert_allclose(model.predict(table).compute(), expected.predict(rows))
     with pytest.raises(ValueError, match=r'year=2022.*no column "z"'):
         GLM().fit(read(tmp_path, where="year != 2023"), "y")
+
+
+def test_files_whose_names_do_not_tell_are_not_sniffed_either(write, load, monkeypatch):
+    for name in ("k=1/a.csv", "k=1/000000_0", "k=1/a.bak", "k=2/b.csv", "k=2/000000_0"):
+        folder = write(f"x,y\n{len(name)},0\n", name).parents[1]
+    sniffed, read_start = set(), listing._read_start
+    monkeypatch.setattr(listing, "_read_start", lambda f, n: sniffed.add(n) or read_start(f, n))
+    assert load(folder, ["x"], where="k == 2") == {"x": [12, 9]}
+    assert {name.split("/")[-2] for name in sniffed} == {"k=2"}
 
 
 def test_the_command_skips_too_and_overwrites_no_skipped_file(tmp_path):
