@@ -242,7 +242,7 @@ class ClusterRunner:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while pending:
             try:
-                self._wait_briefly(pending[:_MOST_AWAITED])
+                self._wait_briefly(pending[:_MOST_AWAITED], _POLL_SECONDS)
             except TimeoutError as error:
                 # Dask leaves it in a cycle, which would keep our callers' rows and files alive.
                 error.__traceback__ = None
