@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 from deltalake import write_deltalake
@@ -242,6 +243,20 @@ def test_a_folder_on_s3_reads_as_on_disk(s3, write, load):
     folder = write("Some words.\n", "t/notes.txt").parent
     S3FileSystem(**s3).put(str(folder), "lake/t", recursive=True)
     assert load("s3://lake/t", storage_options=s3) == load(folder) == {"x": [3, 1], "y": [4, 2]}
+
+
+def test_an_iceberg_table_on_s3_takes_the_storage_options(s3, tmp_path, load):
+    from pyiceberg.catalog.sql import SqlCatalog
+
+    catalog = SqlCatalog("local", uri="sqlite://", warehouse=tmp_path.as_uri())
+    catalog.create_namespace("db")
+    table = catalog.create_table("db.t", pa.schema({"x": pa.int64()}))
+    for x in (1, 2):
+        table.append(pa.table({"x": [x]}))
+    catalog.close()
+    S3FileSystem(**s3).put(table.location().removeprefix("file://"), "lake/ice", recursive=True)
+    for path in ("", "/metadata/" + table.metadata_location.rsplit("/", 1)[1]):
+        assert load(f"s3://lake/ice{path}", storage_options=s3, where="x > 1") == {"x": [2]}
 
 
 @pytest.mark.parametrize("cache", ["blockcache", "filecache", "simplecache"])
