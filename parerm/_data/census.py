@@ -89,6 +89,9 @@ def _distinct(values: Array) -> list[Any]:
 def has_only(values: Array, first: Any, second: Any) -> bool:
     """In runs that stay in the cache, so that the values are read once."""
     runs = (values[start : start + _RUN_ROWS] for start in range(0, len(values), _RUN_ROWS))
+    if values.dtype.kind in "iub" and (first, second) == (0, 1):
+        # Seen as unsigned, no other value is below 2.
+        return bool(values.view(f"u{values.itemsize}").max(initial=0) <= 1)
     return all(((run == first) | (run == second)).all() for run in runs)
 
 

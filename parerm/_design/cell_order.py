@@ -14,6 +14,7 @@ import numpy as np
 
 from parerm._design.matrix import Design
 from parerm._design.parts import Codes, Dense
+from parerm._kernels import loops
 from parerm._memory import reused_array
 from parerm._typing import Array
 
@@ -58,16 +59,13 @@ class CellOrder:
         for part, size in zip(factors, shape, strict=True):
             codes *= size
             codes += part.values
-        is_narrow = math.prod(shape) <= 256  # which halves the passes of NumPy's radix sort
-        rows = np.argsort(codes.astype(np.uint8) if is_narrow else codes, kind="stable")
-        counts = np.bincount(codes)
-        cells = np.flatnonzero(counts)
-        bounds = np.append(0, counts[cells].cumsum()).astype(np.int64)
-        firsts = design.without_dense().take(rows[bounds[:-1]])
-        constants = firsts.matvec(np.eye(design.n_terms))
+        counts, (places, rows) = np.bincount(codes), reused_array((2, design.n_rows), np.int64)
+        ends = counts.cumsum(dtype=np.int64)
+        loops.sort_codes(codes, ends - counts, places, 0)
+        rows[places] = np.arange(design.n_rows)
+        bounds = np.append(0, ends[counts > 0])
+        constants = design.without_dense().take(rows[bounds[:-1]]).matvec(np.eye(design.n_terms))
         columns = reused_array(dense.values.shape[::-1], dense.values.dtype)
-        places = reused_array(rows.shape, rows.dtype)
-        places[rows] = np.arange(len(rows))
         # Writing to a few hundred runs is twice as fast as reading from all over.
         for column, values in zip(columns, dense.values.T, strict=True):
             column[places] = values

@@ -52,7 +52,7 @@ static TARGET void NAME(expand)(const struct sweep *s, const double *coef, int l
                 rows.terms[start + i] = sqrt(norms[i]) * norms[i] * row_size * weights[i];
             }
             memcpy(rows.leverages + start, norms, n * sizeof(double));
-            memcpy(rows.gradients + start, slopes, n * sizeof(double));
+            if (rows.gradients) memcpy(rows.gradients + start, slopes, n * sizeof(double));
         }
         for (size_t i = n; i < length; i++) {
             /* A row that is not flat, and has no say. */

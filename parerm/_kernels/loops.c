@@ -252,8 +252,8 @@ static void expand_each_run(const struct sweep *s, const double *coef, int loss,
         struct sweep run = *s;
         size_t first = bounds[k];
         run.cells += (ptrdiff_t)first * s->row_stride, run.n_rows = bounds[k + 1] - first;
-        /* Tiles of one size, so that the last is not mostly empty. */
-        size_t n_tiles = (run.n_rows - 1) / s->tile_rows + 1;
+        /* Tiles that stay in the first cache, of one size so that the last is not mostly empty. */
+        size_t n_tiles = (run.n_rows - 1) / (s->tile_rows < 128 ? s->tile_rows : 128) + 1;
         run.tile_rows = ((run.n_rows - 1) / n_tiles / 32 + 1) * 32, run.pitch = run.tile_rows + 8;
         run.ahead_bytes = s->ahead_bytes / s->tile_rows * run.tile_rows;
 #define FROM(vector) (all.vector ? all.vector + first : NULL)
@@ -345,6 +345,19 @@ static PyObject *by_code(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+/* A counting sort. `next` comes with the place at which each code's rows start. */
+static PyObject *sort_codes(PyObject *module, PyObject *arguments) {
+    struct call call;
+    if (!unpack(&call, arguments, 3)) return NULL;
+    const int16_t *codes = call.arrays[0].buf;
+    int64_t *restrict next = call.arrays[1].buf, *restrict places = call.arrays[2].buf;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0, n = LENGTH(2); i < n; i++) places[i] = next[codes[i]]++;
+    Py_END_ALLOW_THREADS
+    release(&call);
+    Py_RETURN_NONE;
+}
+
 static PyObject *limit_lanes(PyObject *module, PyObject *most) {
     choose_loops(PyLong_AsLong(most));
     return PyErr_Occurred() ? NULL : PyLong_FromLong(chosen->lanes);
@@ -366,6 +379,7 @@ static PyMethodDef functions[] = {
      "(matrix, centre, residuals, groups, n_slots, codes, places, table, width)"},
     {"derivatives", derivatives, METH_VARARGS, "(y, eta, values, slopes, curvatures, loss)"},
     {"by_code", by_code, METH_VARARGS, "(codes, table, rows, is_transposed)"},
+    {"sort_codes", sort_codes, METH_VARARGS, "(codes, next, places, 0)"},
     {"limit_lanes", limit_lanes, METH_O, "Use narrower vectors, for tests. Returns their width."},
     {NULL},
 };

@@ -235,22 +235,25 @@ def target_sums(shard: Shard, loss: Loss) -> TargetSums:
         check_derivatives(loss, y[:: max(len(y) // _CHECKED_ROWS, 1)])
 
     def total(values: Array | float, by: Array | None) -> float:
+        if not np.ndim(values) and not values:
+            return 0.0
         values = np.broadcast_to(values, y.shape)
         return float(values.sum() if by is None else np.dot(by, values))
 
     n_observations = float(len(y) if repeats is None else repeats.sum())
     # Labels can be fitted exactly, and their likelihood has no constant.
-    if family_of(loss).takes_labels and (y == y.astype(np.int16)).all():
+    runs = (y[start : start + _RUN_ROWS] for start in range(0, len(y), _RUN_ROWS))
+    if family_of(loss).takes_labels and all((run == np.rint(run)).all() for run in runs):
         return TargetSums(n_observations, exposure=np.nan)
     prior = 1.0 if weights is None else weights if repeats is None else weights / repeats
     exposure = target_offset = np.nan
     if type(loss) is Poisson and shard.offset is not None:
         exposure = total(np.exp(shard.offset), weights)
         target_offset = total(y * shard.offset, weights)
-    lowest, constant = (
-        total(family_of(loss).lowest_value(y), weights),
-        family_of(loss).constants(y, prior),
+    lowest = (
+        0.0 if family_of(loss).is_quadratic else total(family_of(loss).lowest_value(y), weights)
     )
+    constant = family_of(loss).constants(y, prior)
     return TargetSums(n_observations, lowest, total(constant, repeats), exposure, target_offset)
 
 

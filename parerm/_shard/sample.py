@@ -255,19 +255,22 @@ class Sampler:
     order : that in which it was shown the rows, if it is not the shard's
     """
 
-    def __init__(self, draw: LeverageDraw, model: Model, n_rows: int) -> None:
+    def __init__(
+        self, draw: LeverageDraw, model: Model, n_rows: int, keeps_gradients: bool = False
+    ) -> None:
         self._draw, self._n_outputs = draw, model.n_outputs
         self.probes = model.by_term(draw.probes)
         self.terms, self._leverages = reused_array((2, n_rows))
-        self.gradients = reused_array((n_rows, model.n_outputs))
+        self.gradients = reused_array((n_rows, model.n_outputs)) if keeps_gradients else None
         self._rows = slice(0, 0)
         self.order: CellOrder | None = None
         self.gradient_factor, self.least_size = _size_rule(draw.means)
 
-    def next_rows(self, count: int) -> tuple[Array, Array, Array]:
+    def next_rows(self, count: int) -> tuple[Array, Array, Array | None]:
         """Where to write the next block's terms, leverages and gradients."""
         self._rows = slice(self._rows.stop, self._rows.stop + count)
-        return self.terms[self._rows], self._leverages[self._rows], self.gradients[self._rows]
+        gradients = None if self.gradients is None else self.gradients[self._rows]
+        return self.terms[self._rows], self._leverages[self._rows], gradients
 
     def predictor(self, block: Shard, backend: Backend) -> Array:
         _, leverages, _ = self.next_rows(len(block))
@@ -276,14 +279,17 @@ class Sampler:
 
     def note(self, block: Shard, gradients: Array, curvatures: Array) -> None:
         leverages = self._leverages[self._rows]
-        self.gradients[self._rows] = gradients.reshape(len(block), -1)
+        if self.gradients is not None:
+            self.gradients[self._rows] = gradients.reshape(len(block), -1)
         terms = np.sqrt(leverages, out=self.terms[self._rows])
         terms *= leverages * row_sizes(gradients, curvatures, self._draw.means)
         if block.weights is not None:
             terms *= block.weights
 
-    def gradients_by_row(self) -> Array:
-        return self.gradients if self.order is None else self.gradients[self.order.places]
+    def gradients_by_row(self) -> Array | None:
+        if self.order is None or self.gradients is None:
+            return self.gradients
+        return np.asarray(self.gradients[self.order.places])
 
     def _lots(self, position: int) -> Array:
         def drawn() -> Array:

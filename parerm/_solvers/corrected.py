@@ -73,11 +73,13 @@ class Anchor:
         )
         return cls(objective.model, theta, request, draw)
 
-    def read(self, shard: Shard) -> tuple[Expansion, Picks, Callable[[], Array]]:
-        """With the means to get each row's derivative of the loss in its predictor."""
-        sampler = Sampler(self.draw, self.model, len(shard))
+    def read(
+        self, shard: Shard, with_gradients: bool = False
+    ) -> tuple[Expansion, Picks, Array | None]:
+        """The last is each row's derivative of the loss in its predictor, if that is asked for."""
+        sampler = Sampler(self.draw, self.model, len(shard), with_gradients)
         sums = expand(shard, self.model, self.theta, self.request, sampler)
-        return sums, sampler.picks(shard.position), sampler.gradients_by_row
+        return sums, sampler.picks(shard.position), sampler.gradients_by_row()
 
 
 def undrawn_by(guide: ExactCurvature) -> Undrawn:

@@ -204,12 +204,12 @@ class Examination:
         # Values that are too large to fit are refused as soon as the driver sees their moments.
         with np.errstate(all="ignore"):
             if self.anchor is not None:
-                own, picks, gradients = self.anchor.read(shard)
+                own, picks, gradients = self.anchor.read(shard, self.by_cluster)
                 null = None if self.null is None else self.null.read(shard)
                 scores = None
-                if self.by_cluster:
+                if gradients is not None:
                     model, in_floats = self.anchor.model, self._scores_in_floats
-                    scores = scores_of(shard, model, gradients(), in_floats=in_floats)
+                    scores = scores_of(shard, model, gradients, in_floats=in_floats)
                 return picks, _Sums(moments, own, null, picks.extremes), scores
             n_rows = self.n_shards * len(shard)
             n_coefficients = shard.design.n_terms * self.n_outputs
