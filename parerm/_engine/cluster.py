@@ -239,10 +239,12 @@ class ClusterRunner:
     ) -> None:
         """Until all are finished. Dask's own wait notices neither one error nor a lost client."""
         pending, sizes = futures, list[int]()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = (started := time.monotonic()) + _PATIENCE_SECONDS
         while pending:
+            # A long round is looked at less often, since each look takes the driver's time.
+            seconds = min(max((time.monotonic() - started) / 20, _POLL_SECONDS), _LOOK_SECONDS)
             try:
-                self._wait_briefly(pending[:_MOST_AWAITED], _POLL_SECONDS)
+                self._wait_briefly(pending[:_MOST_AWAITED], seconds)
             except TimeoutError as error:
                 # Dask leaves it in a cycle, which would keep our callers' rows and files alive.
                 error.__traceback__ = None
