@@ -244,15 +244,30 @@ def level_names(labels: Array) -> Array:
     """``level_name`` of each object in an array, without a call for each plain text."""
     if types.infer_dtype(labels) != "string":
         return np.array([level_name(label) for label in labels], dtype=object)
-    text = pa.array(labels, pa.large_string())
-    rows = ~np.asarray(pc.string_is_ascii(text))
-    if (pc.max(pc.binary_length(text)).as_py() or 0) >= _SHORTEST_RENAMED:
-        rows |= np.asarray(pc.match_substring_regex(text, _MAY_BE_RENAMED))
+    rows = _may_be_renamed(pa.array(labels, pa.large_string()))
     if not rows.any():
         return labels
     names = labels.copy()
     names[rows] = [level_name(label) for label in labels[rows]]
     return names
+
+
+def names_of_text(text: pa.LargeStringArray) -> pa.LargeStringArray:
+    """As ``level_names``, without a Python object for each. No value may be missing."""
+    if not (rows := _may_be_renamed(text)).any():
+        return text
+    names = [level_name(label) for label in text.filter(rows).to_pylist()]
+    return pc.replace_with_mask(text, pa.array(rows), pa.array(names, text.type))
+
+
+def _may_be_renamed(text: pa.LargeStringArray) -> Array:
+    rows = ~np.asarray(pc.string_is_ascii(text))
+    # A pattern is slow to match, so it is tried only on what starts as a time or a number does.
+    is_long = pc.greater_equal(pc.binary_length(text), _SHORTEST_RENAMED)
+    is_suspect = np.asarray(pc.and_(is_long, pc.less(text, ":")))
+    matches = pc.match_substring_regex(text.filter(is_suspect), _MAY_BE_RENAMED)
+    rows[is_suspect] |= np.asarray(matches)
+    return rows
 
 
 def are_whole(values: Array) -> bool:
@@ -272,19 +287,25 @@ def as_labels(values: Sequence[Any]) -> Array:
     return labels
 
 
-def keys_of_names(names: Array) -> tuple[Array, Array]:
-    """An int64 for each, and a mask of the whole numbers, which are their own. Others are hashed.
+def keys_of_names(names: Array) -> Array:
+    """An int64 for each. Whole numbers are their own, and others are hashed.
 
     Among ten million hashed names, the chance that any two collide is 3 in a million.
     """
-    text = pa.array(names, pa.large_string())
     keys = np.asarray(pd.util.hash_array(names, categorize=False)).view(np.int64)
-    digits = pc.utf8_ltrim(text, "-")
+    return with_whole_numbers(keys, pa.array(names, pa.large_string()))
+
+
+def with_whole_numbers(keys: Array, text: pa.LargeStringArray) -> Array:
+    """The keys, with its number in place of each text's that spells one."""
+    digits = pc.ascii_ltrim(text, "-")
+    rows = np.flatnonzero(pc.ascii_is_decimal(digits))
+    text, digits = text.take(rows), digits.take(rows)
     fits = pc.or_(pc.less(pc.binary_length(digits), len(_LARGEST)), pc.less_equal(digits, _LARGEST))
     fits = pc.or_(fits, pc.equal(text, _LEAST))
     is_whole = pc.and_(pc.match_substring_regex(text, r"^(0|-?[1-9][0-9]{0,18})$"), fits)
-    keys[np.asarray(is_whole)] = text.filter(is_whole).cast(pa.int64()).to_numpy()
-    return keys, np.asarray(is_whole)
+    keys[rows[np.asarray(is_whole)]] = text.filter(is_whole).cast(pa.int64()).to_numpy()
+    return keys
 
 
 def sort_levels(values: Iterable[Any]) -> list[Any]:

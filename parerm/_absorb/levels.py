@@ -96,7 +96,7 @@ def spellings(labels: Array) -> Array:
 
 
 def _keys_of(labels: Array, naming: Naming) -> Array:
-    return labels if labels.dtype == np.int64 else keys_of_names(naming(labels))[0]
+    return labels if labels.dtype == np.int64 else keys_of_names(naming(labels))
 
 
 def _paired(first: Array, second: Array) -> Array:

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from parerm._columns import Kind, Labels, Locate, as_numbers, empty_frame, kind_of
 from parerm._data.chunks import Chunk
-from parerm._data.clusters import with_crossed_labels
+from parerm._data.clusters import numbered_ids, with_crossed_labels
 from parerm._data.extent import Extent
 from parerm._data.source import ABSORBED_ROLE, GROUP_ROLE, Roles
 from parerm._engine.tasks import Task
@@ -345,7 +345,8 @@ def _vector(values: Any, role: str, roles: Roles, locate: Locate) -> Array | Lab
     if is_grouping or (role == "y" and roles.target_is_labels):
         is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiubc"
         if not is_plain and values.dtype.kind != "f":
-            return Labels.of(values)
+            ids = numbered_ids(values) if role.startswith("clusters") else None
+            return Labels.of(values) if ids is None else ids
         return as_numbers(values, roles.describe(role), locate)
     return np.ascontiguousarray(as_numbers(values, roles.describe(role), locate), dtype=np.float64)
 

@@ -5,8 +5,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from parerm._columns import Labels, are_whole, as_labels, keys_of_names, level_names
+from parerm._columns import (
+    Labels,
+    are_whole,
+    as_labels,
+    level_names,
+    names_of_text,
+    with_whole_numbers,
+)
 from parerm._data import arrow
 from parerm._data.inputs import Input, is_dask_vector, is_frame
 from parerm._random import stream
@@ -19,6 +28,11 @@ CLUSTER_ROLES = ("clusters", *(f"clusters[{way}]" for way in range(1, 6)))
 _PART = " part "
 # The temporaries of a hash of this many rows stay in the cache.
 _RUN_ROWS = 32_768
+_PROBED_IDS = 10_000
+# In bytes. Longer text is hashed one value at a time.
+_LONGEST_ID = 128
+_NO_WORD = np.zeros(8, np.uint8)
+_FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
 
 
 def with_each_clustering(table: Input, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,8 +141,43 @@ def cluster_keys(labels: Array | Labels) -> Array:
     distinct = as_labels(labels.values)
     if distinct.dtype == np.int64:
         return cluster_keys(distinct).take(labels.codes)
-    keys, is_whole = keys_of_names(level_names(distinct))
-    return np.where(is_whole, pd.util.hash_array(keys), keys.view(np.uint64)).take(labels.codes)
+    names = pa.array(level_names(distinct), pa.large_string())
+    return cluster_keys(_numbered(names)).take(labels.codes)
+
+
+def numbered_ids(column: Any) -> Array | None:
+    """For Arrow's text with few repeats: whole numbers that are the same clusters. Otherwise None.
+
+    A Python object for each of millions of ids would take ten times as long as the fit.
+    """
+    if not isinstance(getattr(column, "array", None), pd.arrays.ArrowExtensionArray):
+        return None
+    text = pa.chunked_array(pa.array(column.array))
+    if text.null_count or text.type not in (pa.string(), pa.large_string()):
+        return None
+    probe = text.take(np.arange(0, len(text), len(text) // _PROBED_IDS + 1))
+    if 2 * len(pc.unique(probe)) <= len(probe) or not len(text):
+        return None
+    runs = (text.slice(start, _RUN_ROWS) for start in range(0, len(text), _RUN_ROWS))
+    names = (names_of_text(run.cast(pa.large_string()).combine_chunks()) for run in runs)
+    return np.concatenate([_numbered(own) for own in names])
+
+
+def _numbered(names: pa.LargeStringArray) -> Array:
+    """A hash of each, formed eight bytes at a time, or the whole number that it spells."""
+    _, ends, content = names.buffers()
+    ends = np.frombuffer(ends, np.int64, len(names) + 1, 8 * names.offset)
+    starts, lengths = ends[:-1] - ends[0], np.diff(ends)
+    content = np.append(np.frombuffer(content or b"", np.uint8)[ends[0] : ends[-1]], _NO_WORD)
+    words = np.ndarray(len(content) - 7, "<u8", content, strides=1)
+    keys = pd.util.hash_array(lengths + 1)
+    for done in range(0, min(lengths.max(initial=0), _LONGEST_ID), 8):
+        rows = slice(None) if lengths.min() > done else np.flatnonzero(lengths > done)
+        masks = _FIRST_BYTES[np.minimum(lengths[rows] - done, 8)]
+        keys[rows] = pd.util.hash_array(keys[rows] ^ (words[starts[rows] + done] & masks))
+    if len(rows := np.flatnonzero(lengths > _LONGEST_ID)):
+        keys[rows] = pd.util.hash_array(names.take(rows).to_numpy(False), categorize=False)
+    return with_whole_numbers(keys.view(np.int64), names)
 
 
 def chosen_clusters(keys: Array, fraction: float, seed: int, purpose: str) -> Array:

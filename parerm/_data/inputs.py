@@ -6,7 +6,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import lru_cache
@@ -110,6 +110,10 @@ class Input(ABC):
     def refuse_unmatched(self, texts: Sequence[str]) -> None:
         """Of texts that the user gave, any that a wrong guess of the encoding would hide."""
         return
+
+    def with_ids(self, names: Collection[str]) -> Input:
+        """Where the labels of these columns are only to be told apart, and so need no list."""
+        return self
 
     def with_every_row(self) -> Input:
         """With the rows that a fit takes for blank lines, so that results line up with X."""
@@ -410,6 +414,9 @@ class FileInput(Input):
 
     def refuse_unmatched(self, texts: Sequence[str]) -> None:
         refuse_unmatched(self.files._files, texts, search=False)
+
+    def with_ids(self, names: Collection[str]) -> Input:
+        return FileInput(self.files._with_ids(names)) if names and self.files._files else self
 
     def with_every_row(self) -> Input:
         return FileInput(self.files._with_bare_rows())

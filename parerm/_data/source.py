@@ -130,7 +130,16 @@ class Source:
             for role, vector in self.vectors.items()
         }
         names = self.column_names if self.table.is_table else self.table.columns
-        return self.table.stream(names, is_paired=is_paired), vectors
+        return self.table.with_ids(self._ids).stream(names, is_paired=is_paired), vectors
+
+    @property
+    def _ids(self) -> set[str]:
+        """The columns that only tell clusters apart."""
+        roles = self.roles
+        ids = {name for role, name in roles.named.items() if role.startswith("clusters")}
+        ids -= {name for role, name in roles.named.items() if not role.startswith("clusters")}
+        used = roles.features if roles.formula is None else roles.formula.columns
+        return ids.difference(used) if ids else ids
 
 
 def split_arguments(

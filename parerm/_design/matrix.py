@@ -104,10 +104,13 @@ class Design:
         parts = tuple(part.ready(centre, scratch) for part in self.parts)
         return Design(self.n_rows, self.n_terms, parts)
 
-    def centred(self, centre: Array | None, dtype: Any = np.float64) -> Design:
-        """A copy whose dense columns are stored row by row, so that any rows are quick to take."""
-        parts: list[Part] = [] if self.dense is None else [self.dense.centred(centre, dtype)]
+    def centred(
+        self, centre: Array | None, dtype: Any = np.float64, order: Array | None = None
+    ) -> Design:
+        """A copy, in this order of all rows, whose dense columns are stored row by row."""
+        parts: list[Part] = [] if self.dense is None else [self.dense.centred(centre, dtype, order)]
         for part in self.without_dense().parts:
+            part = part if order is None else part.take(order)
             parts.append(part.ready(centre, np.empty(0)) if isinstance(part, Sparse) else part)
         return Design(self.n_rows, self.n_terms, tuple(parts))
 

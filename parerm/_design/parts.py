@@ -51,12 +51,18 @@ class Dense:
             return Dense(self.values.take(rows, axis=0), self.terms)
         return Dense(self.values[rows], self.terms)
 
-    def centred(self, centre: Array | None, dtype: Any) -> Dense:
+    def centred(self, centre: Array | None, dtype: Any, order: Array | None) -> Dense:
         values, size = reused_array(self.values.shape, dtype), _CACHED_CELLS // len(self.terms) + 1
         own = 0.0 if centre is None else centre[self.terms]
+        places = np.arange(len(values))
+        if order is not None:
+            places[order] = places.copy()
+        # Each row as one item, which is several times faster to put in its place.
+        row = np.dtype((np.void, values.shape[1] * values.itemsize))
         with np.errstate(over="ignore"):
-            for start in range(0, len(values), size):
-                values[start : start + size] = self.values[start : start + size] - own
+            for run in (slice(start, start + size) for start in range(0, len(values), size)):
+                rows = np.ascontiguousarray(self.values[run] - own, dtype)
+                values.view(row)[:, 0][places[run]] = rows.view(row)[:, 0]
         return Dense(values, self.terms)
 
     def stack(self, parts: Sequence[Any]) -> Dense:

@@ -97,6 +97,10 @@ class FileLayout(ABC):
         """From storage, for one read of these columns."""
         return self.source.size
 
+    def with_ids(self, names: frozenset[str]) -> Self:
+        """Where these text columns may be read as plain text, if they have many labels."""
+        return self
+
     def with_bare_rows(self) -> Self:
         """Where a row of bare delimiters is one of missing values, and no blank line."""
         return self
@@ -227,6 +231,8 @@ def _joined(parts: list[pa.ChunkedArray], kind: Kind) -> Any:
     column = pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)
     if kind == "boolean" and column.null_count:
         return column.to_pandas(types_mapper={pa.bool_(): pd.BooleanDtype()}.get).array
+    if kind == "text" and column.type == pa.large_string():
+        return pd.arrays.ArrowExtensionArray(column)
     if pa.types.is_dictionary(column.type):
         return _without_unused_levels(column.to_pandas().array)
     return column.to_pandas(date_as_object=False).array

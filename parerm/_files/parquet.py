@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +39,8 @@ _BATCH_BYTES = 8 << 20
 _SAMPLE_ROWS = 5_000
 # With fewer, a call for each column costs more than the copy that it saves.
 _FEWEST_ROWS_BY_COLUMN = 30_000
+# Text that takes more for each row has too many labels for a dictionary to be of use.
+_MOST_BYTES_A_CODE = 3
 _TOO_FEW_ROWS = "it holds fewer rows than its footer says"
 _LOST_CATEGORY = "pandas saved it as a category, but Parquet holds it as plain numbers"
 _WAS_INDEX = "it was the index of a pandas frame"
@@ -83,14 +85,13 @@ class ParquetRows(Segment):
     stop: int
     batch_rows: int | None  # None: the groups are read whole
     strings: frozenset[str]  # the text columns that pyarrow can read as codes
-    gaps: tuple[
-        tuple[int, int], ...
-    ] = ()  # among those rows, where others are skipped, and how many
+    gaps: tuple[tuple[int, int], ...] = ()  # among the rows, where others are skipped, and how many
+    ids: frozenset[str] = frozenset()  # the text columns that are not to be coded
 
     def _read(self, kinds: Mapping[str, Kind]) -> pa.Table:
         if not kinds:
             return rows_only(self.stop - self.start)
-        coded = [name for name in kinds if name in self.strings]
+        coded = [name for name in kinds if name in self.strings - self.ids]
         buffer_size = 0 if self.batch_rows is None else 1 << 18
         # Reading ahead saves requests to a server, but is slower for a local file.
         ahead = not (buffer_size or self.source.is_local)
@@ -102,7 +103,9 @@ class ParquetRows(Segment):
                 raise OSError(_TOO_FEW_ROWS)
             return pa.table(
                 {
-                    name: converted(self.source, name, kind, table[name])
+                    name: table[name].cast(pa.large_string())
+                    if name in self.ids
+                    else converted(self.source, name, kind, table[name])
                     for name, kind in kinds.items()
                 }
             )
@@ -187,6 +190,12 @@ class ParquetFile(FileLayout):
     stored: Mapping[str, int]  # each column's bytes in the first row group
     footer: Footer | None = None
     skipped: frozenset[int] = frozenset()  # the row groups that the filter rules out
+    ids: frozenset[str] = frozenset()
+
+    def with_ids(self, names: frozenset[str]) -> Self:
+        least = _MOST_BYTES_A_CODE * sum(n_rows for n_rows, _ in self.groups[:1])
+        ids = frozenset(name for name in names & self.strings if self.stored.get(name, 0) > least)
+        return replace(self, ids=ids) if ids else self
 
     def bytes_to_read(self, names: Iterable[str]) -> float:
         fraction = sum(self.stored.get(name, 0) for name in names) / (
@@ -230,7 +239,7 @@ class ParquetFile(FileLayout):
                 rows = (starts[run[0]], n_rows * part // n_parts, n_rows * (part + 1) // n_parts)
                 fill = n_bytes / n_parts / PIECE_BYTES
                 segments.append(
-                    ParquetRows(self.source, fill, run, *rows, batch_rows, strings, gaps)
+                    ParquetRows(self.source, fill, run, *rows, batch_rows, strings, gaps, self.ids)
                 )
         return segments
 

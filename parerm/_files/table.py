@@ -293,6 +293,14 @@ class FileTable:
         """With a row of missing values for each row of bare delimiters, as predictions need."""
         return replace(self, _files=tuple(file.with_bare_rows() for file in self._files))
 
+    def _with_ids(self, columns: Collection[str]) -> FileTable:
+        ids = frozenset(columns).difference(self._where.columns if self._where else ())
+        return (
+            self
+            if self._taken
+            else replace(self, _files=tuple(f.with_ids(ids) for f in self._files))
+        )
+
     def _with_text(self, columns: Sequence[str]) -> FileTable:
         """With these columns read as text too."""
         text = {*self._schema.forced_text, *columns}

@@ -63,8 +63,8 @@ class ScoreRows:
             keys=self.keys[rows],
             shares=self.shares[rows] if isinstance(self.shares, np.ndarray) else self.shares,
             design=self.design and self.design.take(rows),
-            residuals=None if self.residuals is None else self.residuals[rows],
-            plain=None if self.plain is None else self.plain[rows],
+            residuals=None if self.residuals is None else _rows_of(self.residuals, rows),
+            plain=None if self.plain is None else _rows_of(self.plain, rows),
         )
 
     def add_to(self, table: Array, groups: Array, centre: Array | None = None) -> None:
@@ -151,6 +151,10 @@ class ClusterScores(Spillable):
                 yield ScoreTable(crossing, own, values, noise)
 
 
+def _rows_of(matrix: Array, rows: Rows) -> Array:
+    return matrix[rows] if isinstance(rows, slice) else matrix.take(rows, axis=0)
+
+
 def _keys_of(blocks: Sequence[ScoreRows]) -> Array:
     if len(blocks) == 1:
         return blocks[0].keys
@@ -227,7 +231,7 @@ def scores_of(
     )
     dtype = np.dtype(np.float32 if in_floats else np.float64)
     row_bytes = 8 + dtype.itemsize * shard.design.row_cost + 8 * model.n_outputs
-    blocks, stored = [], None
+    blocks = []
     for crossing, keys in crossings_of(shard.clusters):
         rows = ScoreRows(
             keys=np.ascontiguousarray(keys),
@@ -240,10 +244,10 @@ def scores_of(
         if _sums_are_smaller([rows.keys], rows.width, row_bytes * len(shard)):
             blocks.append(_summed([rows], model.centre))
         else:
-            stored = stored or shard.design.centred(model.centre, dtype)
             # An exchange deals keys by their lowest bits, and in this order it needs no copy.
             order = np.argsort(_REVERSED.take(rows.keys.astype(np.uint8)), kind="stable")
-            blocks.append(replace(rows, design=stored).take(order))
+            design = shard.design.centred(model.centre, dtype, order)
+            blocks.append(replace(replace(rows, design=None).take(order), design=design))
     return ClusterScores(tuple(blocks))
 
 

@@ -3,6 +3,7 @@
 import datetime
 import unicodedata
 from decimal import Decimal
+from unittest import mock
 
 import dask
 import dask.dataframe as dd
@@ -17,7 +18,8 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import parerm
-from parerm import GLM
+from parerm import GLM, read
+from parerm._files import parquet
 
 pytestmark = pytest.mark.filterwarnings("ignore:With only 6 clusters")
 
@@ -243,3 +245,36 @@ def test_groups_of_results_are_labels_too():
     mixed = pd.concat([rows, rows.astype({"g": np.float32})])
     found = GLM(formula="y ~ x").fit(rows).average_prediction(mixed, by="g")
     assert list(found.index) == [0, 0.1, 0.2, 0.3, 0.4, 0.5]
+
+
+@pytest.mark.parametrize("has_gap", [False, True])
+def test_many_text_ids_are_the_same_clusters_however_they_are_read(tmp_path, has_gap):
+    rng = np.random.default_rng(0)
+    forms = [
+        "{}",
+        "-{}",
+        "0{}",
+        "user-{}",
+        "é{}",
+        "x" * 200 + "{}",
+        "{}-00000000-0000-0000",
+        "{}\0",
+    ]
+    ids = [form.format(k) for k in range(700) for form in forms] + ["", "2024-03-01"]
+    codes = rng.integers(len(ids), size=9000)
+    rows = pd.DataFrame({"x": rng.normal(size=9000), "user": np.array(ids, dtype=object)[codes]})
+    rows["y"] = rows.x + rng.normal(size=len(ids))[codes]
+    codes[[0, -1]], rows.loc[[0, 8999], "user"] = len(ids) - 1, ["2024-03-01 00:00:00", ids[-1]]
+    rows.loc[5, "user"] = None if has_gap else rows.user[5]
+    rows.loc[:3000, "user"] = rows.user[:3001].str.replace("é", "e\u0301")
+    rows[:3000].to_parquet(tmp_path / "a.parquet", compression="none")
+    rows[3000:6000].astype({"user": "category"}).to_parquet(tmp_path / "b.parquet")
+    rows[6000:].to_parquet(tmp_path / "c.parquet", compression="none", use_dictionary=False)
+    kept = rows.user.notna().to_numpy()
+    expected = GLM(cov_type="cluster").fit(rows[["x"]][kept], rows.y[kept], clusters=codes[kept])
+    in_arrow = rows.astype({"user": pd.ArrowDtype(pa.string())})
+    for X, piece_bytes in ((read(tmp_path), 1), (read(tmp_path), 1 << 30), (in_arrow, 1)):
+        with mock.patch.object(parquet, "PIECE_BYTES", piece_bytes):
+            model = GLM(cov_type="cluster", missing="drop").fit(X, "y", clusters="user")
+        assert model.report_.n_clusters == expected.report_.n_clusters
+        assert_allclose(model.covariance_, expected.covariance_, rtol=1e-9)
