@@ -23,7 +23,7 @@ def extension(name: str, headers: list[str], flags: list[str]) -> Extension:
 
 loops = extension(
     "loops",
-    ["loops", "in_place", "grams", "factors", "expansion"],
+    ["loops", "in_place", "grams", "factors", "expansion", "targets"],
     ["-ffp-contract=fast", "-fno-math-errno"],
 )
 setup(

@@ -8,24 +8,30 @@ own rows, is worked on as usual.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import fields, is_dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
+from greenlet import getcurrent, greenlet
 from scipy import sparse
 
 from parerm._typing import Array
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+# Each step that waits holds its own target, twice.
+_MOST_AT_A_MEETING = 12
 
 
 class _Scope:
     def __init__(self) -> None:
         self.owners: dict[int, Array] = {}
         self.results: dict[Hashable, Any] = {}
+        self.home: Any = None  # the greenlet that serves meetings, if there is one
 
     def share(self, item: Any) -> None:
         self.owners |= {id(owner): owner for owner in map(_owner, arrays_in(item))}
@@ -58,11 +64,68 @@ def once(purpose: Hashable, inputs: Any, make: Callable[[], T]) -> T:
     """``make()``, which must depend on nothing but its purpose and the arrays in ``inputs``."""
     if (scope := _scope.get()) is None or not is_shared(inputs):
         return make()
-    key = purpose, *((a.ctypes.data, a.shape, a.strides, a.dtype) for a in arrays_in(inputs))
-    if key not in scope.results:
+    if (key := _key(purpose, inputs)) not in scope.results:
         scope.share(result := make())
         scope.results[key] = result
     return cast(T, scope.results[key])
+
+
+def _key(purpose: Hashable, inputs: Any) -> Hashable:
+    def of_each(item: Any) -> Hashable:
+        return tuple((a.ctypes.data, a.shape, a.strides, a.dtype) for a in arrays_in(item))
+
+    return purpose, *map(of_each, inputs if isinstance(inputs, tuple) else [inputs])
+
+
+class _Meeting(NamedTuple):
+    key: Hashable
+    request: Any
+    serve: Callable[[Sequence[Any]], Sequence[Any]]
+
+
+def together(
+    purpose: Hashable, inputs: Any, request: R, serve: Callable[[Sequence[R]], Sequence[T | None]]
+) -> T | None:
+    """This request's answer, once other steps have come with the same purpose and inputs.
+
+    ``serve`` answers them all at once. None if there can be no others.
+    """
+    if (scope := _scope.get()) is None or scope.home is None or not is_shared(inputs):
+        return None
+    return cast(T, scope.home.switch(_Meeting(_key(purpose, inputs), request, serve)))
+
+
+def run_steps(
+    steps: Sequence[Callable[[], None]], is_ready: Callable[[int], bool], *given: Any
+) -> None:
+    """Run each step once it is ready, in a scope in which they can meet. ``given`` is shared."""
+    pending, meetings = list(range(len(steps))), dict[Any, _Meeting]()
+
+    def resume(run: Any, *reply: Any) -> None:
+        if isinstance(meeting := run.switch(*reply), _Meeting):
+            meetings[run] = meeting
+
+    with sharing(*given):
+        cast(_Scope, _scope.get()).home = getcurrent()
+        try:
+            while pending or meetings:
+                for k in pending.copy():
+                    if len(meetings) < _MOST_AT_A_MEETING and is_ready(k):
+                        pending.remove(k)
+                        run = greenlet(steps[k])
+                        run.gr_context = copy_context()
+                        resume(run)
+                for first in list(meetings.values())[:1]:
+                    alike = {
+                        run: own.request for run, own in meetings.items() if own.key == first.key
+                    }
+                    for run, answer in zip(alike, first.serve(list(alike.values())), strict=True):
+                        del meetings[run]
+                        resume(run, answer)
+        finally:
+            # A suspended greenlet is never collected, and would hold on to the rows.
+            for run in meetings:
+                run.throw()
 
 
 def arrays_in(item: Any) -> Iterator[Array]:

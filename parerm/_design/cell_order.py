@@ -21,8 +21,12 @@ from parerm._typing import Array
 # On average. A shorter run does not repay the storing of its sums.
 _FEWEST_CELL_ROWS = 200
 _MOST_CELLS = 2**15
+# The sums of more columns' products would leave the cache.
+_MOST_COLUMNS = 40
+# What it may cost to turn the cells' sums into those of the terms.
+_PRODUCTS_A_ROW = 40
 # Of the cells' sums, or of their terms.
-_MOST_CELL_ENTRIES = 4_000_000
+_MOST_CELL_ENTRIES = 250_000
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,8 @@ class CellOrder:
         dense = design.dense or Dense(np.empty((design.n_rows, 0)), np.empty(0, dtype=np.intp))
         most = min(design.n_rows // _FEWEST_CELL_ROWS, _MOST_CELLS)
         most = min(most, _MOST_CELL_ENTRIES // max(design.n_terms, (len(dense.terms) + 1) ** 2))
-        if design.n_terms**2 > design.n_rows:
+        most = min(most, _PRODUCTS_A_ROW * design.n_rows // design.n_terms**2)
+        if len(dense.terms) > _MOST_COLUMNS:
             return None
         if not factors or math.prod(shape) > most or not all(isinstance(p, Codes) for p in factors):
             return None
@@ -71,6 +76,9 @@ class CellOrder:
             column[places] = values
         return cls(rows, places, Dense(columns.T, dense.terms), bounds, constants)
 
+    def __len__(self) -> int:
+        return len(self.constants)
+
     def arranged(self, vector: Array) -> Array:
         """A number for each of the design's rows, in this order."""
         arranged = reused_array(vector.shape)
@@ -84,17 +92,19 @@ class CellOrder:
         )
         return np.concatenate([own, np.dot(self.constants, coef)[:, None]], axis=1)
 
-    def vector(self, sums: Array) -> Array:
-        """Of all terms, from each cell's sums over its dense columns and its constant."""
-        vector = np.dot(sums[:, -1], self.constants)
-        vector[self.dense.terms] = sums[:, :-1].sum(axis=0)
-        return np.asarray(vector)
+    def vectors(self, sums: Array) -> Array:
+        """Of all terms, from several of each cell's sums of its dense columns and its constant."""
+        vectors = np.dot(sums[..., -1].T, self.constants)
+        vectors[:, self.dense.terms] = sums[..., :-1].sum(axis=0)
+        return np.asarray(vectors)
 
-    def matrix(self, sums: Array) -> Array:
-        """Likewise, from each cell's Gram matrix."""
+    def matrices(self, sums: Array) -> Array:
+        """Likewise, from the lower triangles of several of each cell's Gram matrices."""
         terms, constants = self.dense.terms, self.constants
-        matrix = np.dot(constants.T * sums[:, -1, -1], constants)
-        cross = np.dot(sums[:, -1, :-1].T, constants)
-        matrix[terms], matrix[:, terms] = cross, cross.T
-        matrix[np.ix_(terms, terms)] = sums[:, :-1, :-1].sum(axis=0)
-        return np.asarray(matrix)
+        inner, margins = np.split(sums, [len(terms) * (len(terms) + 1) // 2], axis=2)
+        matrices = np.array([np.dot(constants.T * own, constants) for own in margins[..., -1].T])
+        cross = np.tensordot(margins[..., :-1], constants, (0, 0))
+        matrices[:, terms], matrices[:, :, terms] = cross, cross.mT
+        down, across = (terms[positions] for positions in np.tril_indices(len(terms)))
+        matrices[:, down, across] = matrices[:, across, down] = inner.sum(axis=0)
+        return matrices

@@ -306,8 +306,8 @@ class Compiled(Dense):
     def expand(self, *arguments: Any) -> None:
         self._run("expand", *arguments)
 
-    def expand_runs(self, *arguments: Any) -> None:
-        self._run("expand_runs", *arguments)
+    def expand_targets(self, *arguments: Any) -> None:
+        self._run("expand_targets", *arguments)
 
     def add_by_group(
         self, residuals: Array, groups: Array, factors: Sequence[Codes], places: Array, table: Array

@@ -9,11 +9,12 @@ from __future__ import annotations
 import contextvars
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from greenlet import getcurrent, greenlet
@@ -21,7 +22,7 @@ from greenlet import getcurrent, greenlet
 from parerm._engine.meter import Meter
 from parerm._engine.runners import count_own_threads, running_on
 from parerm._engine.tasks import CacheFullError, Deferred, Held, Runner, Task, ancestry
-from parerm._sharing import arrays_in, sharing
+from parerm._sharing import arrays_in, run_steps
 
 
 @dataclass(frozen=True)
@@ -242,14 +243,20 @@ def _picked(results: _Results, position: int) -> Any:
 def _run_steps(*arguments: Any) -> _Results:
     """Of the inputs, a wiring, and the steps' tasks."""
     split = next(k for k, item in enumerate(arguments) if isinstance(item, _Wiring))
-    values, wiring, tasks = list(arguments[:split]), arguments[split], arguments[split + 1 :]
-    last_uses = {k: step for step, own in enumerate(wiring.inputs) for k in own}
-    with sharing(*(value.values for value in values if isinstance(value, _Results))):
-        for step, (task, own) in enumerate(zip(tasks, wiring.inputs, strict=True)):
-            values.append(task(*(values[k] for k in own)))
-            for k in own:
-                if last_uses[k] == step and k not in wiring.outputs:
-                    values[k] = None
+    wiring, tasks = arguments[split], arguments[split + 1 :]
+    values = dict(enumerate(arguments[:split]))
+    n_uses = Counter(chain(wiring.outputs, *wiring.inputs))
+
+    def run(step: int) -> None:
+        values[split + step] = tasks[step](*(values[k] for k in wiring.inputs[step]))
+        for k in wiring.inputs[step]:
+            n_uses[k] -= 1
+            if not n_uses[k]:
+                del values[k]
+
+    steps = [partial(run, step) for step in range(len(tasks))]
+    held = (value.values for value in values.values() if isinstance(value, _Results))
+    run_steps(steps, lambda step: all(k in values for k in wiring.inputs[step]), *held)
     return _Results([values[k] for k in wiring.outputs])
 
 

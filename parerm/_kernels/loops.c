@@ -62,6 +62,26 @@ struct factors {
 enum { MOST_FACTORS = 24, MOST_GRAM_ROWS = 384 };
 enum { LOSS, SIZE, SLOPE_SQUARE, CURVATURE, N_FLAT, MEAT_WEIGHT, PEARSON, N_TOTALS };
 enum { N_VECTORS = 14 };
+enum { EXPECTED = N_TOTALS, MOST_LEVERAGE, N_TARGET_TOTALS };
+/* All targets' weights for a tile of this many rows stay in the first cache. */
+enum { TARGET_ROWS = 96, TARGET_PITCH = TARGET_ROWS + 8 };
+
+struct target_plan {
+    double flat_below, slope_factor, least_size, rate, least_chance, has_own_probes;
+};
+
+/* What `expand_targets` reads and then what it writes, as in parerm/_shard/joint_read.py. */
+struct targets {
+    size_t count, n_cells, capacity; /* the last is of each target's picked rows */
+    const double *probes;
+    const struct target_plan *plans;
+    double weight_scale;
+    const double *y, *weights, *repeats, *offset, *lots;
+    const int64_t *bounds;
+    double *gradients, *totals, *grams, *products;
+    int64_t *n_picked, *picked;
+    double *chances;
+};
 
 struct loops {
     int lanes;
@@ -75,6 +95,7 @@ struct loops {
                   double *);
     void (*expand)(const struct sweep *, const double *, int, const struct plan *, struct rows,
                    struct factors, double *, double *, double *);
+    void (*expand_targets)(const struct sweep *, int, const struct targets *);
 };
 
 static inline size_t rows_from(const struct sweep *s, size_t start) {
@@ -243,33 +264,19 @@ SWEEP(expand, 20, 2 * size + (size + 9) * (size + 9), 1,
                                       ARRAY(13), ARRAY(14), ARRAY(15), ARRAY(16)},
                      ARRAY(17), ARRAY(18), ARRAY(19)))
 
-/* `expand` on each run of rows, with the run's own coefficients, matrices and products. */
-static void expand_each_run(const struct sweep *s, const double *coef, int loss,
-                            const struct plan *plan, struct rows all, const int64_t *bounds,
-                            size_t n_runs, double *totals, double *matrices, double *products) {
-    size_t size = s->width + 1, n_grams = plan->has_hessian + plan->has_meat;
-    for (size_t k = 0; k < n_runs; k++) {
-        struct sweep run = *s;
-        size_t first = bounds[k];
-        run.cells += (ptrdiff_t)first * s->row_stride, run.n_rows = bounds[k + 1] - first;
-        /* Tiles that stay in the first cache, of one size so that the last is not mostly empty. */
-        size_t n_tiles = (run.n_rows - 1) / (s->tile_rows < 128 ? s->tile_rows : 128) + 1;
-        run.tile_rows = ((run.n_rows - 1) / n_tiles / 32 + 1) * 32, run.pitch = run.tile_rows + 8;
-        run.ahead_bytes = s->ahead_bytes / s->tile_rows * run.tile_rows;
-#define FROM(vector) (all.vector ? all.vector + first : NULL)
-        struct rows rows = {FROM(y),     FROM(weights),   FROM(repeats),  FROM(offset),
-                            FROM(terms), FROM(leverages), FROM(gradients)};
-#undef FROM
-        memset(s->sums, 0, 2 * size * chosen->lanes * sizeof(double));
-        chosen->expand(&run, coef + 9 * size * k, loss, plan, rows, (struct factors){0}, totals,
-                       matrices + n_grams * size * size * k, products + 2 * size * k);
-    }
+/* The room for the vectors and the patches of `expand_targets`, in units of eight numbers. */
+static size_t room_for_targets(size_t size, size_t count) {
+    size_t n_patched = (size + 2 + size * (size + 1) / 2 + 2) * (2 * count + 3);
+    return (4 * count + 19) * TARGET_PITCH / 8 + count * N_TARGET_TOTALS + n_patched;
 }
 
-SWEEP(expand_runs, 15, 2 * size + (size + 9) * (size + 9), 1,
-      expand_each_run(&s, ARRAY(2), call.option, (struct plan *)ARRAY(3),
-                      (struct rows){ARRAY(4), ARRAY(5), ARRAY(6), ARRAY(7), ARRAY(8), ARRAY(9), ARRAY(10)},
-                      call.arrays[11].buf, LENGTH(11) - 1, ARRAY(12), ARRAY(13), ARRAY(14)))
+SWEEP(expand_targets, 18, room_for_targets(size, LENGTH(15)), 1,
+      chosen->expand_targets(
+          &s, call.option,
+          &(struct targets){LENGTH(15), LENGTH(10) - 1, LENGTH(16) / LENGTH(15), ARRAY(2),
+                            (struct target_plan *)ARRAY(3), *ARRAY(4), ARRAY(5), ARRAY(6), ARRAY(7),
+                            ARRAY(8), ARRAY(9), call.arrays[10].buf, ARRAY(11), ARRAY(12), ARRAY(13),
+                            ARRAY(14), call.arrays[15].buf, call.arrays[16].buf, ARRAY(17)}))
 
 #define ADD_RUN(type)                                            \
     for (size_t k = 0; k < run; k++, cell += s.column_stride) \
@@ -372,9 +379,7 @@ static PyMethodDef functions[] = {
     {"expand", expand, METH_VARARGS,
      "(matrix, centre, coef, plan, y, weights, repeats, offset, terms, leverages, gradients, "
      "*factors, totals, grams, products, loss)"},
-    {"expand_runs", expand_runs, METH_VARARGS,
-     "(matrix, centre, probes, plan, y, weights, repeats, offset, terms, leverages, gradients, "
-     "bounds, totals, grams, products, loss)"},
+    {"expand_targets", expand_targets, METH_VARARGS, "(matrix, centre, *as in struct targets, loss)"},
     {"by_group", by_group, METH_VARARGS,
      "(matrix, centre, residuals, groups, n_slots, codes, places, table, width)"},
     {"derivatives", derivatives, METH_VARARGS, "(y, eta, values, slopes, curvatures, loss)"},

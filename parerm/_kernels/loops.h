@@ -304,10 +304,12 @@ static TARGET void NAME(grams)(const struct sweep *s, size_t n_grams, const doub
 }
 
 #include "expansion.h"
+#include "targets.h"
 
 static const struct loops NAME(loops) = {
     LANES,         NAME(derivatives), NAME(products), NAME(probe),
     NAME(moments), NAME(gradient),    NAME(grams),    NAME(expand),
+    NAME(expand_targets),
 };
 
 #undef V

@@ -22,10 +22,10 @@ from parerm._design import (
     as_doubles,
     padded_probes,
 )
-from parerm._design.cell_order import CellOrder
 from parerm._kernels import LOSS_CODES
 from parerm._memory import reused_array
 from parerm._shard.expansion import Expansion, Meat, Request
+from parerm._shard.joint_read import read_jointly
 from parerm._shard.model import Backend, CompiledBackend, Model
 from parerm._shard.rows import Shard, by_row
 from parerm._shard.sample import Sampler
@@ -303,10 +303,8 @@ def _sums(
     """The loop's totals, the matrices that were asked for, and two products with residuals."""
     probes = None if sampler is None else padded_probes(sampler.probes)
     arguments = (model, request, sampler, mean_weight)
-    if sampler is not None and is_shared(parts := shard.design.parts):
-        cells = once("cell order", parts, lambda: CellOrder.of(shard.design))
-        if cells is not None:
-            return _run_by_cell(shard, cells, model, request, sampler, mean_weight)
+    if sampler and (sums := read_jointly(shard, model, request, sampler, mean_weight)):
+        return sums
     if (crossed := shard.design.crossed()) is None:
         return _run_loop(shard, theta, probes, *arguments)
     design, back = crossed
@@ -315,47 +313,6 @@ def _sums(
         shard.with_design(design), np.dot(back, theta), probes, *arguments
     )
     return totals, [back.T @ matrix @ back for matrix in matrices], np.dot(products, back)
-
-
-def _plan(request: Request, sampler: Sampler | None, mean_weight: float, in_floats: bool) -> Plan:
-    return Plan(
-        1.0 / mean_weight,
-        request.flat_below,
-        request.hessian is not None,
-        request.hessian == "gram",
-        request.meat,
-        in_floats,
-        *((0.0, 0.0) if sampler is None else (sampler.gradient_factor, sampler.least_size)),
-    )
-
-
-def _run_by_cell(
-    shard: Shard,
-    cells: CellOrder,
-    model: Model,
-    request: Request,
-    sampler: Sampler,
-    mean_weight: float,
-) -> tuple[Array, list[Array], Array]:
-    given = shard.target, shard.weights, shard.repeats, shard.offset
-    rows = [None if vector is None else cells.arranged(vector) for vector in given]
-    plan, sampler.order = _plan(request, sampler, mean_weight, False), cells
-    n_cells, size = len(cells.constants), len(cells.dense.terms) + 1
-    totals, products = np.zeros(7), np.zeros((n_cells, 2, size))
-    grams = np.zeros((n_cells, plan.has_hessian + plan.has_meat, size, size))
-    Compiled.of(cells.dense, model.centre).expand_runs(
-        as_doubles(cells.coefficients(padded_probes(sampler.probes))),
-        as_doubles(plan),
-        *rows,
-        *sampler.next_rows(len(shard)),
-        cells.bounds,
-        totals,
-        grams,
-        products,
-        LOSS_CODES[family_of(model.loss).compiled_as],
-    )
-    matrices = [cells.matrix(own) for own in grams.swapaxes(0, 1)]
-    return totals, matrices, np.array([cells.vector(own) for own in products.swapaxes(0, 1)])
 
 
 def _run_loop(
@@ -371,9 +328,16 @@ def _run_loop(
     positions, code = np.append(dense.terms, 0), LOSS_CODES[family_of(model.loss).compiled_as]
     coef = theta[positions] if probes is None else probes[positions]
     levels = LevelSums(shard.design.without_dense(), len(positions), theta, probes)
-    # The check of whether floats were accurate enough needs the whole matrix in one block.
-    in_floats = request.may_round and shard.design.without_dense().parts == ()
-    plan = _plan(request, sampler, mean_weight, in_floats)
+    plan = Plan(
+        1.0 / mean_weight,
+        request.flat_below,
+        request.hessian is not None,
+        request.hessian == "gram",
+        request.meat,
+        # The check of whether floats were accurate enough needs the whole matrix in one block.
+        request.may_round and shard.design.without_dense().parts == (),
+        *((0.0, 0.0) if sampler is None else (sampler.gradient_factor, sampler.least_size)),
+    )
     kinds = np.flatnonzero([plan.has_hessian, plan.has_meat]).tolist()
     shapes = (7,), (len(kinds), len(positions), len(positions)), (2, len(positions))
     totals, grams, own_products = sums = [np.zeros(shape) for shape in shapes]

@@ -11,7 +11,6 @@ from typing import Self
 import numpy as np
 
 from parerm._design import Codes, Dense, Design, Part
-from parerm._design.cell_order import CellOrder
 from parerm._memory import reused_array
 from parerm._random import stream
 from parerm._shard.folds import Folds
@@ -19,7 +18,6 @@ from parerm._shard.model import Backend, Model
 from parerm._shard.moments import Moments
 from parerm._shard.rows import Shard
 from parerm._shard.sums import RowMeans, own_curvatures
-from parerm._sharing import once
 from parerm._typing import Array
 
 # Vectors of this length stay in the cache.
@@ -252,7 +250,6 @@ class Sampler:
     Attributes
     ----------
     gradients : each row's derivative of the loss in its predictor, which clusters' scores need
-    order : that in which it was shown the rows, if it is not the shard's
     """
 
     def __init__(
@@ -263,7 +260,7 @@ class Sampler:
         self.terms, self._leverages = reused_array((2, n_rows))
         self.gradients = reused_array((n_rows, model.n_outputs)) if keeps_gradients else None
         self._rows = slice(0, 0)
-        self.order: CellOrder | None = None
+        self._settled: Picks | None = None
         self.gradient_factor, self.least_size = _size_rule(draw.means)
 
     def next_rows(self, count: int) -> tuple[Array, Array, Array | None]:
@@ -286,21 +283,39 @@ class Sampler:
         if block.weights is not None:
             terms *= block.weights
 
-    def gradients_by_row(self) -> Array | None:
-        if self.order is None or self.gradients is None:
-            return self.gradients
-        return np.asarray(self.gradients[self.order.places])
+    @property
+    def takes_all(self) -> bool:
+        return self._draw.share >= 1
 
-    def _lots(self, position: int) -> Array:
-        def drawn() -> Array:
-            lots = stream(self._draw.seed, "leverage", position).random(
-                out=reused_array(self.terms.shape)
-            )
-            return lots if self.order is None else self.order.arranged(lots)
+    @property
+    def most_rows(self) -> float:
+        return self._draw.most_rows(len(self.terms))
 
-        return once(("lots", self._draw.seed, position, len(self.terms)), self.order, drawn)
+    @property
+    def kind(self) -> tuple[int, bool]:
+        """Those of one kind draw the same lots, and keep the same."""
+        return self._draw.seed, self.gradients is None
+
+    @property
+    def rule(self) -> tuple[float, ...]:
+        """The numbers that give a row's size, and from its term its chance."""
+        draw = self._draw
+        return self.gradient_factor, self.least_size, draw.rate, _EVEN_SHARE * draw.share
+
+    def lots(self, position: int) -> Array:
+        random = stream(self._draw.seed, "leverage", position)
+        return random.random(out=reused_array(self.terms.shape))
+
+    def settle(self, rows: Array, chances: Array, leverage: float) -> None:
+        """With picks that were made by its ``rule``, in place of being shown the rows."""
+        extremes = Extremes(leverage, 1.0 / max(self._draw.rate, 1e-300))
+        self._settled = Picks(
+            rows, chances, extremes if len(rows) < len(self.terms) else Extremes()
+        )
 
     def picks(self, position: int) -> Picks:
+        if self._settled is not None:
+            return self._settled
         draw, n_rows = self._draw, len(self.terms)
         if draw.share >= 1:
             return Picks(np.arange(n_rows), np.ones(n_rows))
@@ -313,11 +328,8 @@ class Sampler:
             if (expected := np.fmin(chances, 1.0, out=chances).sum()) <= draw.most_rows(n_rows):
                 break
             rate *= 0.5 * draw.most_rows(n_rows) / expected
-        rows = np.flatnonzero(self._lots(position) < chances)
+        rows = np.flatnonzero(self.lots(position) < chances)
         self._leverages[rows[chances[rows] == 1]] = 0.0
         # The cap may have lowered the rate, and the fit's certificate must know of that.
         extremes = Extremes(float(self._leverages.max(initial=0.0)), 1.0 / max(rate, 1e-300))
-        if self.order is not None:
-            rows = rows[np.argsort(self.order.rows[rows])]
-        picked = rows if self.order is None else self.order.rows[rows]
-        return Picks(picked, chances[rows], extremes if len(rows) < n_rows else Extremes())
+        return Picks(rows, chances[rows], extremes if len(rows) < n_rows else Extremes())

@@ -79,7 +79,7 @@ class Anchor:
         """The last is each row's derivative of the loss in its predictor, if that is asked for."""
         sampler = Sampler(self.draw, self.model, len(shard), with_gradients)
         sums = expand(shard, self.model, self.theta, self.request, sampler)
-        return sums, sampler.picks(shard.position), sampler.gradients_by_row()
+        return sums, sampler.picks(shard.position), sampler.gradients
 
 
 def undrawn_by(guide: ExactCurvature) -> Undrawn:

@@ -20,7 +20,7 @@ from parerm._data import batch
 from parerm._engine import exchange
 from parerm._files import layout, parquet
 from parerm._many import dispatch
-from parerm._shard import grams, moments
+from parerm._shard import grams, joint_read, moments
 from parerm._solvers import sample_error
 from tests.many.shops import assert_same_model, quietly, shops
 
@@ -228,9 +228,14 @@ def large_folder(tmp_path_factory):
 @pytest.mark.parametrize(
     ("family", "formula", "targets", "roles"),
     [
-        ("gaussian", "~ x + z + kind + shop", ["amount", "size"], {"sample_weight": "w"}),
-        ("binomial", "~ scale(x) + kind", ["sold", "other"], {"offset": "o", "clusters": "buyer"}),
-        ("poisson", "~ kind + shop", ["count", "trials"], {}),
+        ("gaussian", "~ x + z + kind + shop", ["amount", "size", "o"], {"sample_weight": "w"}),
+        (
+            "binomial",
+            "~ scale(x) + kind",
+            ["sold", "other", "answer"],
+            {"offset": "o", "clusters": "buyer"},
+        ),
+        ("poisson", "~ kind + shop", ["count", "trials", "sold"], {}),
     ],
 )
 def test_targets_share_the_work_on_a_piece(
@@ -251,8 +256,11 @@ def test_targets_share_the_work_on_a_piece(
     own = clone(estimator).fit(files, targets[1], **roles)
     of_one = calls.copy()
     calls.clear()
+    n_joined, read = [], joint_read._read
+    monkeypatch.setattr(joint_read, "_read", lambda *a: n_joined.extend(sums := read(*a)) or sums)
     models = fit_many(estimator, files, targets=targets, **roles)
     assert calls["_clean"] == of_one["_clean"] >= 8
+    assert sum(sums is not None for sums in n_joined) >= 3 * 8
     assert calls["_of_terms"] == of_one["_of_terms"] >= 8
     assert_same_model(models[targets[1]], own)
 
