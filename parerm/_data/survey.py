@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -14,8 +14,10 @@ import numpy as np
 import pandas as pd
 
 from parerm._columns import Labels, level_name
-from parerm._data.batch import Batch
+from parerm._data.batch import Batch, clean
 from parerm._data.census import Census, count_batch
+from parerm._data.chunks import pair
+from parerm._data.class_balance import are_uneven, class_totals, target_alone
 from parerm._data.schema import Schema
 from parerm._data.source import Source
 from parerm._data.split import Layout, read_apart, split_lazily, stack_batches
@@ -128,6 +130,7 @@ class Survey:
         self._source, self._layout, self._batches = source, layout, batches
         self._runner, self._meter, self._may_cache = runner, meter, may_cache
         self._held: dict[int, Any] = {}
+        self._class_totals: Array | None = None
         self._checksums: tuple[int, ...] | None = None
 
     @property
@@ -161,15 +164,41 @@ class Survey:
 
     def examine_pilot(self, examine: Examine, share: float = 0.0) -> Findings:
         """Of the held pieces, and others to make up this share. Chances are among those rows."""
+        positions = self._examined(share)
+        self._meter.partial_reads += (len(positions) - len(self._held)) / self.n_pieces
+        level = self._branches(self._task(examine), self._batches, positions, self._held)
+        found: Findings = add_up(level, self._runner)
+        self._meter.bytes_sent += count_bytes(found.sample)
+        return found
+
+    def _examined(self, share: float) -> list[int]:
         n_rest, held = self.n_pieces - len(self._held), np.array(sorted(self._held))
         count = max(round(share * self.n_pieces) - len(held), 0)
         places = ((np.arange(count) + 0.5) * n_rest / max(count, 1)).astype(int)
         more = places + np.searchsorted(held - np.arange(len(held)), places, "right")
-        self._meter.partial_reads += count / self.n_pieces
-        task, positions = self._task(examine), sorted([*self._held, *more.tolist()])
-        found: Findings = add_up(self._branches(task, positions), self._runner)
-        self._meter.bytes_sent += count_bytes(found.sample)
-        return found
+        return sorted([*self._held, *more.tolist()])
+
+    def count_classes_if_uneven(self, schema: Schema, pilot: Findings) -> None:
+        """In every piece, if a sample of the pilot shows that its pieces differ in them."""
+        if self._class_totals is not None or len(schema.classes or ()) != 2 or not pilot.sample:
+            return
+        classes = np.concatenate([schema.target(batch.vectors["y"]) for batch, _ in pilot.sample])
+        source, runner = target_alone(self._source), self._runner
+        if source is None or not are_uneven(classes, len(self._held)):
+            return
+        batches = on_each(Task(clean, source.roles), pair(source, runner)[0], runner)
+        level = self._branches(Task(class_totals, schema), batches, range(len(batches)), {})
+        self._meter.start_round("counting classes", len(level))
+        own, whole = (s.table.bytes_to_read(s.column_names) for s in (source, self._source))
+        self._meter.partial_reads += (own or 0.0) / (whole or 1.0)
+        self._class_totals = np.array(add_up(level, runner))
+
+    def class_factors(self, share: float = 0.0) -> Array | None:
+        """If they were counted, weights that give the examined pieces the classes' true shares."""
+        if self._class_totals is None:
+            return None
+        own, totals = self._class_totals[self._examined(share)].sum(0), self._class_totals.sum(0)
+        return totals / totals.sum() * own.sum() / own if own.all() else None
 
     def sample_pilot(self, chance: float) -> Findings:
         """Some of the pilot's rows, with their chances among all rows."""
@@ -192,7 +221,7 @@ class Survey:
         runner, n_pieces, keeps = self._runner, self.n_pieces, most_bytes is not None
         task = self._task(examine, with_checksums=self._needs_checksums, keeps_scores=keeps)
         most_size = n_pieces if most_bytes is None else most_merged(n_pieces, most_bytes)
-        level = self._branches(task, range(n_pieces), most_size)
+        level = self._branches(task, self._batches, range(n_pieces), self._held, most_size)
         self._meter.start_round("reading", len(level))
         found, scores = (
             (add_up(level, runner), ())
@@ -212,11 +241,16 @@ class Survey:
         return not self._source.table.notices_changes
 
     def _branches(
-        self, task: Task, positions: Sequence[int], most_size: float = math.inf
+        self,
+        task: Task,
+        batches: Sequence[Any],
+        positions: Sequence[int],
+        held: Mapping[int, Any],
+        most_size: float = math.inf,
     ) -> list[Any]:
         n_threads = count_threads() if len(positions) > fewest_tasks(1) else 1
         size = min(len(positions) / fewest_tasks(n_threads), most_size)
-        return branches(task, self._batches, positions, self._held, size, self._runner)
+        return branches(task, batches, positions, held, size, self._runner)
 
     def _task(
         self, examine: Examine, *, with_checksums: bool = False, keeps_scores: bool = False

@@ -221,15 +221,25 @@ def _first_guess(
 
     def from_sample(size: float) -> _Guess:
         found = survey.sample_pilot(size / max(n_held, 1))
-        return _Guess.of(settings, source, schema, found, survey.n_pieces)
+        survey.count_classes_if_uneven(schema, found)
+        return _Guess.of(settings, source, schema, found, survey.n_pieces, survey.class_factors())
 
     if not _expands(settings):
         return from_sample(0.0)
     if plan.small_sample and (guess := from_sample(plan.small_sample)).examination.pilot:
-        found = survey.examine_pilot(replace(guess, otherwise=EvenDraw(0.0, 0)), plan.share)
-        if (better := guess.corrected(found)) is not None:
-            return better
+        weighting = _balanced(guess.weighting, survey.class_factors(plan.share))
+        of_pilot = replace(guess, weighting=weighting, otherwise=EvenDraw(0.0, 0))
+        if (better := of_pilot.corrected(survey.examine_pilot(of_pilot, plan.share))) is not None:
+            return replace(guess, examination=better)
     return from_sample(plan.large_sample)
+
+
+def _balanced(weighting: Weighting | None, class_factors: Array | None) -> Weighting | None:
+    if class_factors is None:
+        return weighting
+    weighting = weighting or Weighting(is_frequency=False)
+    own = 1.0 if weighting.by_class is None else weighting.by_class
+    return replace(weighting, by_class=own * class_factors)
 
 
 def _expands(settings: Settings) -> bool:
@@ -262,7 +272,13 @@ class _Guess:
 
     @classmethod
     def of(
-        cls, settings: Settings, source: Source, schema: Schema, found: Findings, n_pieces: int
+        cls,
+        settings: Settings,
+        source: Source,
+        schema: Schema,
+        found: Findings,
+        n_pieces: int,
+        class_factors: Array | None = None,
     ) -> _Guess:
         loss, n_outputs = checked_loss(settings, source, schema)
         weighting = choose_weighting(settings, None, schema)
@@ -271,7 +287,7 @@ class _Guess:
         )
         is_narrow = schema.n_terms * n_outputs <= MOST_DENSE_TERMS
         if _expands(settings) and is_narrow and found.sample:
-            rows = _coded(schema, weighting, found.sample)
+            rows = _coded(schema, _balanced(weighting, class_factors), found.sample)
             with suppress(ValueError), np.errstate(all="ignore"):
                 moments = with_precision(measure(rows, loss, n_outputs), schema, found.census)
                 refusals.check_moments(moments, source, schema)
@@ -311,14 +327,13 @@ class _Guess:
         rows = np.append(picks.rows if shard.origins is None else shard.origins[picks.rows], aside)
         return Examined(rows, np.append(picks.chances, np.ones(len(aside))), sums, scores)
 
-    def corrected(self, found: Findings) -> _Guess | None:
+    def corrected(self, found: Findings) -> Examination | None:
         """Anchored at the minimiser of the rows that were examined, less those of new levels."""
         if found.sums is None or not found.sample:
             return None
         known = (np.flatnonzero(~self.schema.has_new_levels(batch)) for batch, _ in found.sample)
         sample = [(b.take(rows), p[rows]) for (b, p), rows in zip(found.sample, known, strict=True)]
-        better = self.examination.corrected(found.sums, _coded(self.schema, self.weighting, sample))
-        return None if better is None else replace(self, examination=better)
+        return self.examination.corrected(found.sums, _coded(self.schema, self.weighting, sample))
 
     def completed(self, schema: Schema, found: Findings) -> FirstRead | None:
         """The read in the terms of all rows, or None if those do not merely add to the guess's."""

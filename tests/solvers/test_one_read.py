@@ -8,7 +8,8 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy import special
 
-from parerm import GLM, CollinearityWarning, LogisticRegression, SeparationWarning
+from parerm import GLM, CollinearityWarning, LogisticRegression, SeparationWarning, read
+from parerm._files import parquet
 from parerm._fitting import preparing
 from parerm._solvers.route import PilotPlan
 from tests.support import pooled
@@ -127,3 +128,16 @@ def test_a_huge_effect_that_the_pilot_missed_leaves_no_rounding_error(n_rows, ef
     expected = sm.OLS(x + noise, np.c_[np.ones(n_rows), x, is_rare]).fit(cov_type="HC0")
     assert_allclose(model.coef_table()["std_error"], expected.bse, rtol=1e-3)
     assert model.report_.log_likelihood == pytest.approx(expected.llf, abs=0.05)
+
+
+@pytest.mark.parametrize("formula", [None, "y ~ a + b + c"])
+def test_parquet_that_is_sorted_by_the_label_takes_one_read(table, tmp_path, monkeypatch, formula):
+    monkeypatch.setattr(parquet, "PIECE_BYTES", 1)
+    rows = table[["a", "b", "c", "y", "w"]].sort_values("y")
+    rows.to_parquet(tmp_path / "rows.parquet", index=False, row_group_size=20_000)
+    model = GLM("binomial", formula=formula, cache=False, cov_type="HC0")
+    model.fit(read(tmp_path), None if formula else "y", sample_weight="w")
+    expected = pooled(rows[["a", "b", "c"]], rows.y, weights=rows.w)
+    assert model.report_.data_reads == 1
+    assert expected.distance(model) <= 0.01
+    assert_allclose(model.coef_table().std_error, expected.errors, rtol=1e-3)
