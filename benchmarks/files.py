@@ -136,7 +136,7 @@ def main() -> None:
     show("decoding alone, two workers", decoding, paths, 3)
     show("parerm, two workers", on_workers, paths, 3)
     show("parerm, threads", on_threads, paths, 3)
-    show("parerm, two workers, sorted by the label", on_workers, sorted_by_label(paths), 1)
+    show("parerm, two workers, sorted by the label", on_workers, sorted_by_label(paths), 3)
     for tol in (1e-4, 1e-5, 1e-6, 1e-7):
         if (
             show(f"pyarrow and glum, tol={tol:g}", partial(by_glum, tol), paths, 1)

@@ -69,7 +69,7 @@ def main() -> None:
         f"{report.n_shards:,} pieces, {report.data_reads} reads: {report.seconds:.0f} s.\n"
         f"The scheduler: {loop:.1f} s of its loop's CPU, {graphs:.1f} s taking in graphs, and "
         f"{1e3 * a_task:.1f} ms for a task.\n"
-        f"The driver: {own:.1f} s of CPU. "
+        f"The driver: {own:.1f} s of CPU, or {1e3 * own / report.n_shards:.3f} ms a piece. "
         f"The two grew by {clusters.peak_megabytes() - memory:.0f} MB."
     )
 
