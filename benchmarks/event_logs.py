@@ -100,7 +100,8 @@ def by_glum(log: Path, _: Any, by: str | None) -> Any:
     model = GeneralizedLinearRegressor(
         family="binomial", alpha=0, drop_first=True, gradient_tol=1e-6, robust=True
     )
-    model.fit(X, rows.y0, store_covariance_matrix=True, clusters=rows[by] if by else None)
+    groups = pd.factorize(rows[by])[0] if by else None
+    model.fit(X, rows.y0, store_covariance_matrix=True, clusters=groups)
     return np.c_[harness.coefficients(model), np.sqrt(np.diag(model.covariance_matrix_))], 1
 
 

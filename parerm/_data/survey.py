@@ -226,7 +226,7 @@ class Survey:
         found, scores = (
             (add_up(level, runner), ())
             if most_bytes is None
-            else add_and_keep(level, most_bytes, runner)
+            else add_and_keep(level, most_bytes, runner, self._meter)
         )
         self._held = {}
         self._meter.data_reads += 1

@@ -16,6 +16,7 @@ from typing import Any, Protocol, Self, TypeVar, cast
 import numpy as np
 
 from parerm._engine.meter import Meter
+from parerm._engine.spilling import Spilling
 from parerm._engine.tasks import (
     FAN_IN,
     CacheFullError,
@@ -117,12 +118,12 @@ def exchange(leaves: Sequence[Any], most_bytes: MostBytes, runner: Runner, meter
     while len(level) > 1 and most_bytes(min(FAN_IN / len(level), 1.0)) <= PART_BYTES:
         level = tree_level(Task(_merged), level, runner)
     measures = [runner.defer(Task(count_bytes), part) for part in level]
-    groups = [_Group(*_kept(level, measures, runner, watched=leaves))]
+    groups = [_Group(*_kept(level, measures, runner, meter, leaves))]
     buckets: list[Any] = []
     while groups:
         small = [group for group in groups if len(group.runs()) == 1]
         buckets += [runner.defer(Task(_merged), *group.parts) for group in small]
-        groups = _dealt([group for group in groups if len(group.runs()) > 1], runner)
+        groups = _dealt([group for group in groups if len(group.runs()) > 1], runner, meter)
     return Buckets(buckets, runner, meter)
 
 
@@ -135,7 +136,7 @@ def most_merged(n_leaves: int, most_bytes: MostBytes) -> int:
 
 
 def add_and_keep(
-    level: Sequence[Any], most_bytes: MostBytes, runner: Runner
+    level: Sequence[Any], most_bytes: MostBytes, runner: Runner, meter: Meter
 ) -> tuple[Any, list[Any]]:
     """From references to ``WithKeyed``: the total, and the keyed rows, held for an exchange."""
     leaves = level
@@ -144,11 +145,11 @@ def add_and_keep(
     sums, parts = (
         [runner.defer(Task(getattr, name), both) for both in level] for name in ("sums", "keyed")
     )
-    held, sums = _kept(parts, partial_sums(sums, runner), runner, leaves)
+    held, sums = _kept(parts, partial_sums(sums, runner), runner, meter, leaves)
     return sum_of(*sums), held
 
 
-def _dealt(groups: list[_Group], runner: Runner) -> list[_Group]:
+def _dealt(groups: list[_Group], runner: Runner, meter: Meter) -> list[_Group]:
     """Each group as several smaller ones, by the next digit of the keys."""
     if not groups:
         return []
@@ -161,7 +162,7 @@ def _dealt(groups: list[_Group], runner: Runner) -> list[_Group]:
                 runner.defer(Task(operator.getitem, k), hands) for k in range(group.n_buckets)
             ]
             measures.append(runner.defer(Task(_sizes), hands))
-    parts, sizes_by_run = _kept(picks, measures, runner)
+    parts, sizes_by_run = _kept(picks, measures, runner, meter)
     sizes = [size for own in sizes_by_run for size in own]
     smaller, start = [], 0
     for group in groups:
@@ -174,16 +175,13 @@ def _dealt(groups: list[_Group], runner: Runner) -> list[_Group]:
 
 
 def _kept(
-    parts: list[Any], measures: list[Any], runner: Runner, watched: Sequence[Any] = ()
+    parts: list[Any], measures: list[Any], runner: Runner, meter: Meter, watched: Sequence[Any] = ()
 ) -> tuple[list[Any], list[Any]]:
     """The parts, held, and the values of the measures, which are taken before any is spilled."""
     try:
         held = runner.keep([*parts, *measures], watched, if_it_fits=not runner.can_spill)
     except CacheFullError:
-        raise ValueError(
-            "The sums of so many clusters do not fit in this machine's memory. Fit on a "
-            "distributed.Client (--workers), whose workers can spill them to disk."
-        ) from None
+        held = Spilling(runner, meter).keep([*parts, *measures], watched)
     return held[: len(parts)], runner.compute(held[len(parts) :])
 
 

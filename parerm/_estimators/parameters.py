@@ -319,7 +319,8 @@ class SharedParameters:
         "auto",
         replace(BOOL_OR_AUTO, read={"auto": "auto", "always": True, "never": False}),
         "Hold the shards in memory, or read them again in every round and take a route with few "
-        "rounds. \"auto\" holds them if they fit in 40% of the workers' or this machine's memory.",
+        "rounds. \"auto\" holds them if they fit in 40% of the workers' or this machine's memory, "
+        "unless one read of local Parquet is likely to do.",
     )
     weight_type: str = parameter(
         "sampling",

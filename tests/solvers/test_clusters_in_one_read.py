@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, special
 
 from parerm import GLM, LogisticRegression, SeparationWarning, read
-from parerm._engine import exchange
+from parerm._engine import exchange, runners
 from parerm._files import parquet
 from parerm._fitting import preparing
 from parerm._solvers.route import PilotPlan
@@ -141,3 +141,15 @@ def test_a_default_fit_that_needs_many_sweeps_keeps_the_rows_at_its_third_read(
     with pytest.warns(SeparationWarning, match=r"level\[nn\]"):
         report = GLM("binomial").fit(saved(table, "y"), "y").report_
     assert report.data_reads == 3 < report.rounds - 3
+
+
+def test_scores_that_do_not_fit_in_memory_wait_on_the_disk(table, saved, monkeypatch, tmp_path):
+    files, folder = saved(table, "y", "user"), tmp_path / "scratch"
+    expected = fit(files, "user").coef_table().std_error
+    folder.mkdir()
+    untouched = folder.stat().st_mtime_ns
+    monkeypatch.setattr(runners, "fits_on_machine", lambda n_bytes: n_bytes < 1e6)
+    with dask.config.set({"temporary-directory": str(folder)}):
+        assert_array_equal(fit(files, "user").coef_table().std_error, expected)
+    assert folder.stat().st_mtime_ns > untouched
+    assert not list(folder.iterdir())
