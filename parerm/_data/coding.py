@@ -60,7 +60,7 @@ class Coding:
 
 
 def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
-    _check_rows(census)
+    _check_rows(census, source.table.where)
     if coding.earlier is None:
         schema = _from_census(source, census, coding)
     else:
@@ -169,13 +169,17 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
     return schema
 
 
-def _check_rows(census: Census) -> None:
+def _check_rows(census: Census, where: str | None) -> None:
     worst = Counter(census.missing_by_column).most_common(10)
     counts = ", ".join(f"{quoted(name)}: {count:,}" for name, count in worst)
     if not census.n_rows and census.n_dropped:
         raise ValueError(
             f"No rows are left: all {census.n_dropped:,} have a missing value ({counts}). "
             "Leave out the emptiest columns."
+        )
+    if not census.n_rows and where:
+        raise ValueError(
+            f"The data has no rows for which {quoted(where)} holds, so there is nothing to fit."
         )
     if not census.n_rows:
         raise ValueError("The data has no rows (0 samples), so there is nothing to fit.")

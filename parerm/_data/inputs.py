@@ -70,6 +70,7 @@ class Input(ABC):
     has_names = True
     notices_changes = False  # whether a read fails by itself once the data has changed
     is_quick_to_read = False  # whether a read takes less time than a fit's sums
+    where: str | None = None  # the condition that its rows were chosen by
     own_target: str | None = None  # the column that the format sets aside for it
     numbering: Numbering | None = None
     na_values: tuple[str, ...] = ()
@@ -380,6 +381,7 @@ class FileInput(Input):
         self.files = table
         self.na_values = table._options.na_values if table._options else ()
         self.read_options = table._read_options
+        self.where = table._where.text if table._where else None
         self.is_quick_to_read = bool(table._files) and all(
             isinstance(file, ParquetFile) and file.source.is_local and not file.source.compression
             for file in table._files
@@ -469,8 +471,6 @@ def reusable(X: Any) -> Any:
 
 def open_input(X: Any) -> Input:
     if isinstance(X := reusable(X), Input):
-        return X
-    if isinstance(X, Input):
         return X
     if isinstance(X, FileTable):
         return FileInput(X)

@@ -24,6 +24,7 @@ from parerm._text import printable
 
 PIECE_BYTES = 16 << 20
 _BATCH_ROWS = 1 << 16
+_begun_readers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,18 @@ def open_query(item: Any) -> Query:
         return Query(item.projected_schema, lambda _: item.to_batches(), is_repeatable=False)
     is_reader = isinstance(item, pa.RecordBatchReader)
     reader = item if is_reader else pa.RecordBatchReader.from_stream(item)
-    return Query(reader.schema, lambda _: reader, is_repeatable=False)
+    return Query(reader.schema, lambda _: _only_once(reader), is_repeatable=False)
+
+
+def _only_once(reader: Any) -> Any:
+    """After a call that ended or failed midway, it would give none of its rows, or only some."""
+    if reader in _begun_readers:
+        raise ValueError(
+            "An earlier call has read from this Arrow reader, which gives its rows only once. "
+            "Make a new reader, or keep the rows with read_all() before the first call."
+        )
+    _begun_readers.add(reader)
+    return reader
 
 
 def _polars_frames(query: Any, positions: Sequence[int]) -> Iterator[Any]:

@@ -112,10 +112,10 @@ def _chosen(metadata: Any, root: str, version: int | str | None) -> tuple[Any, A
     """The snapshot, and the schema to read it with."""
     if version is None:
         snapshot = metadata.current_snapshot()
-    elif isinstance(version, str):
-        snapshot = metadata.snapshot_by_name(version)
+    elif str(version) in metadata.refs or not str(version).isdecimal():
+        snapshot = metadata.snapshot_by_name(version := str(version))
     else:
-        snapshot = metadata.snapshot_by_id(version)
+        snapshot = metadata.snapshot_by_id(int(version))
     if snapshot is None and version is not None:
         known = [*metadata.refs, *(own.snapshot_id for own in reversed(metadata.snapshots))]
         raise _Refusal(

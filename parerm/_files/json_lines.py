@@ -286,7 +286,29 @@ def _seek_keys(
                 found = re.finditer(re.escape(key) + _HAS_VALUE, block.data)
                 places = (own.start() for own in islice(found, _LINES_FOR_A_KEY))
                 _add_lines(source, dialect, (_line_at(block.data, at) for at in places), values)
+            # A known key may come up in another object, as id does in user.id.
+            for name in set(wanted).difference(map(".".join, values)):
+                keys = [json.dumps(key, ensure_ascii=False).encode() for key in name.split(".")]
+                if known.issuperset(keys):
+                    lines = (own for own in block.data.splitlines() if all(k in own for k in keys))
+                    _add_named(source, dialect, lines, name, values)
     return True
+
+
+def _add_named(
+    source: FileSource,
+    dialect: Dialect,
+    lines: Iterable[bytes],
+    name: str,
+    values: dict[Path, list[Any]],
+) -> None:
+    def has_it(line: bytes) -> bool:
+        with suppress(_BadLine):
+            path = tuple(name.split("."))
+            return any(_value_at(record, path) is not None for record in _objects(line, dialect))
+        return False
+
+    _add_lines(source, dialect, islice(filter(has_it, lines), _LINES_FOR_A_KEY), values)
 
 
 def _line_at(data: bytes, offset: int) -> bytes:

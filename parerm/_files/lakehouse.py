@@ -131,8 +131,10 @@ def read_snapshot(
             "count, and parerm does not read its metadata. Export the table to plain Parquet, or "
             "read it with a library for its format and pass the table."
         )
-    if isinstance(request.version, str):
-        raise ValueError(f"The versions of a {DELTA} table are numbers, not {request.version!r}.")
+    if isinstance(version := request.version, str):
+        if not version.isdecimal():
+            raise ValueError(f"The versions of a {DELTA} table are numbers, not {version!r}.")
+        request = replace(request, version=int(version))
     snapshot = _read_anywhere(filesystem, root, request)
     paths = {u: located(filesystem.protocol, DELTA, root, u, unquote(u)) for u in snapshot.files}
     return replace(

@@ -193,9 +193,8 @@ def _ruled_out(condition: Expression | None, text: Sequence[str], paths: list[st
 
 
 def _version(given: Any) -> int | str | None:
-    if isinstance(given, str):
-        return int(given) if given.isdecimal() else given
-    return None if given is None else whole_number("version", given, 0)
+    """Text stays text, since digits may be an Iceberg table's tag."""
+    return given if given is None or isinstance(given, str) else whole_number("version", given, 0)
 
 
 def _opened(

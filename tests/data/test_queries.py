@@ -204,3 +204,14 @@ def test_errors_name_the_row_and_leave_no_file(spools, tmp_path):
     absent = dask.config.set({"temporary-directory": str(tmp_path / "absent")})
     with absent, pytest.raises(OSError, match=r"absent.*TMPDIR"):
         GLM().fit(TABLE.to_reader(700), "y")
+
+
+def test_a_reader_that_an_earlier_call_has_read_is_refused():
+    reader = TABLE.to_reader(400)
+    with pytest.raises(ValueError, match="no column"):
+        GLM(formula="y ~ typo").fit(reader)
+    model = GLM(formula=FORMULA).fit(reader)
+    assert model.report_.n_rows == len(ROWS)
+    for call in (model.predict, GLM(formula=FORMULA).fit):
+        with pytest.raises(ValueError, match="earlier call has read from this Arrow reader"):
+            call(reader)

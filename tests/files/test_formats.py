@@ -177,6 +177,14 @@ def test_a_rare_key_is_found_in_a_small_file_or_if_it_is_named(write, load, monk
     assert load(path, ["x"], where="rare > 0") == {"x": [3100]}
 
 
+def test_a_named_key_is_found_though_another_object_has_it_too(write, load):
+    records = [{"id": k, "pad": "p" * 200, "user": {"age": 1}} for k in range(6000)]
+    records[3100] |= {"user": {"id": 7}, "age": 2}
+    path = write(lines(*records), "a.jsonl")
+    for where in ("user.id == 7", "age == 2"):
+        assert load(path, ["id"], where=where) == {"id": [3100]}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

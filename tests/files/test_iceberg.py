@@ -123,7 +123,8 @@ def test_hidden_partitions_are_skipped_without_statistics(catalog, load, transfo
 def test_versions_of_an_iceberg_table(table, load):
     first = table.snapshots()[0].snapshot_id
     table.manage_snapshots().create_tag(first, "audit").commit()
-    for version in (first, "audit"):
+    table.manage_snapshots().create_tag(first, "20240131").commit()
+    for version in (first, str(first), "audit", "20240131"):
         assert sorted(load(table, version=version)["y"]) == sorted(-2 * X)
     flags = ["--formula", "y ~ x", "--cov-type", "none", "--format", "csv"]
     result = CliRunner().invoke(main, ["fit", folder(table), *flags, "--table-version", str(first)])

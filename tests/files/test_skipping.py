@@ -244,7 +244,7 @@ def test_a_filter_that_rules_out_everything(tmp_path, suffix, where):
     table = read(tmp_path, where=where)
     assert table.columns == ("x", "z", "y", "year")
     for cache in (True, False):
-        with pytest.raises(ValueError, match="no rows"):
+        with pytest.raises(ValueError, match=f'no rows for which "{where}" holds'):
             GLM(cache=cache).fit(table, "y")
     assert model.predict(table).compute().shape == (0,)
 
