@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from parerm._covariance import automatic
-from parerm._solvers.stacked import Stack, diagonals, roots_of
+from parerm._memory import reused_array
+from parerm._solvers.stacked import Stack, diagonals, mixed, roots_of, scaled, squared, taken
 from parerm._typing import Array
 
 # A tenth of the variance inflation at which a fit replaces its columns.
@@ -55,10 +56,10 @@ class Sandwiches:
         root = np.linalg.inv(upper)
         inflations = np.einsum("gk,gkj,gkj->gj", diagonals(hessians), root, root)
         is_plain &= inflations.max(axis=1) < _MOST_INFLATION
-        columns = root.mT @ stack.columns
+        columns = mixed(root.mT, stack.columns)
         mean_score = (columns @ (shares * first)[..., None])[..., 0]
-        scores = columns * (shares * first)[:, None]
-        scores -= mean_score[..., None] * shares[:, None]
+        scores = scaled(columns, shares * first)
+        scores -= scaled(np.broadcast_to(mean_score[..., None], scores.shape), shares)
         meat = scores @ scores.mT
         upper, is_sound = roots_of(meat)
         meat_whitener = np.linalg.inv(upper)
@@ -129,13 +130,13 @@ def adjust(
     """
     size = whitener.shape[1]
     # Each row's own Hessian is the outer product of its column here.
-    rows = here.columns * np.sqrt((stack.shares * here.second).clip(min=0))[:, None]
+    rows = scaled(here.columns, np.sqrt((stack.shares * here.second).clip(min=0)))
     leverages = np.einsum("gkn,gkn->gn", rows, rows)
     is_plain = here.is_plain & (leverages.max(axis=1) < _MOST_LEVERAGE)
     contrasts = whitener / np.linalg.norm(whitener, axis=2, keepdims=True)
     contrasts[~is_plain] = np.eye(size)
 
-    shown = np.square(contrasts @ rows)
+    shown = squared(mixed(contrasts, rows))
     counts = np.square(shown.sum(axis=2)) / np.vecdot(shown, shown)
     n_left = (n_rows - size)[:, None]
     counts = np.minimum(counts, n_left + stack.ridge.any())
@@ -144,13 +145,13 @@ def adjust(
 
     inflated = 1.0 / (1.0 - leverages)
     added = (np.sqrt(inflated) - 1.0) * np.einsum("gkn,gkn->gn", rows, here.scores)
-    scores = rows * (added / np.maximum(leverages, 1e-300))[:, None]
+    scores = scaled(rows, added / np.maximum(leverages, 1e-300))
     scores += here.scores
     meat = scores @ scores.mT
     meat[is_ample] = (here.meat * (n_rows[:, None] / n_left)[..., None])[is_ample]
 
     if (variances != 1).any():
-        rows = rows * np.sqrt(variances)[:, None]
+        rows *= np.sqrt(variances)[:, None]
         shown *= variances[:, None]
     df = _satterthwaite(rows, shown, leverages, inflated, variances, n_rows)
     loadings, covariations = _covariations(rows, contrasts, leverages * inflated)
@@ -167,19 +168,21 @@ def adjust(
 def _satterthwaite(
     rows: Array, shown: Array, leverages: Array, inflated: Array, variances: Array, n_rows: Array
 ) -> Array:
-    size, squared = shown.shape[1], np.square(shown)
+    size = shown.shape[1]
     odds = leverages * inflated
     weights = np.stack([np.ones_like(odds), odds, odds * odds], axis=1)
-    squares, bound, own = (weights @ squared.mT).swapaxes(0, 1)
+    squares, bound, own = (weights @ squared(shown).mT).swapaxes(0, 1)
     ratios = bound / squares
     ranks = np.argsort(np.argsort(-ratios, axis=1), axis=1)
     is_exact = ranks < (automatic.MOST_PRODUCTS / (n_rows * size**2)).astype(int)[:, None]
     is_exact &= ratios > automatic.LOOSE_BOUND
     if len(fits := np.flatnonzero(is_exact.any(axis=1))):
-        by = (inflated / np.where(variances > 0, variances, 1.0))[fits, None]
+        by = (inflated / np.where(variances > 0, variances, 1.0))[fits]
         # Where it is a small part of the whole, floats will do.
         dtype = np.float32 if ratios[fits].max() < 0.5 and variances.min() > 1e-3 else np.float64
-        across = _squared_grams(rows[fits].astype(dtype), (shown[fits] * by).astype(dtype))
+        pair = reused_array((2, len(fits), *rows.shape[1:]), dtype)
+        pair[0], pair[1] = taken(rows, fits), scaled(taken(shown, fits), by)
+        across = _squared_grams(*pair)
         across -= own[fits]
         bound[fits] = np.where(is_exact[fits], across.clip(0.0, bound[fits]), bound[fits])
     return np.asarray(np.square(shown.sum(axis=2)) / (squares + bound))
@@ -187,7 +190,7 @@ def _satterthwaite(
 
 def _squared_grams(rows: Array, weights: Array) -> Array:
     """For each of several weightings, the sum of the squared entries of the Gram matrix."""
-    total, products = np.zeros(weights.shape[:2]), np.empty_like(rows)
+    total, products = np.zeros(weights.shape[:2]), reused_array(rows.shape, rows.dtype)
     for k in range(rows.shape[1]):
         own = np.multiply(rows[:, : k + 1], rows[:, k, None], out=products[:, : k + 1])
         entries = np.square(own @ weights.mT, dtype=np.float64)
@@ -197,9 +200,9 @@ def _squared_grams(rows: Array, weights: Array) -> Array:
 
 def _covariations(rows: Array, contrasts: Array, ratios: Array) -> tuple[Array, Array]:
     axes, triangle = np.linalg.qr(contrasts.mT[..., ::-1])
-    squares = np.square(axes.mT @ rows)
+    squares = squared(mixed(axes.mT, rows))
     trace, total = squares.sum(axis=2), 2.0 * (squares @ squares.mT)
-    diagonals(total)[...] += 2.0 * (np.square(squares) @ ratios[..., None])[..., 0]
+    diagonals(total)[...] += 2.0 * (squared(squares) @ ratios[..., None])[..., 0]
     scale = np.where(trace > 1e-12 * trace.max(axis=1, keepdims=True), 1.0 / trace, 0.0)
     loadings = triangle.mT[:, ::-1] * np.sqrt(trace)[:, None]
     return loadings, total * scale[:, None] * scale[..., None]

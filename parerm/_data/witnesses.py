@@ -7,6 +7,8 @@ Values are compared as parsed, to about three digits, so it does not matter how 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ import pandas as pd
 
 from parerm._columns import Labels, level_name
 from parerm._data.batch import Batch
+from parerm._sharing import once
 from parerm._typing import Array
 
 # Of a digest's bits, the first ``feature_bits`` are of the features alone. ``decimals`` is the most
@@ -28,6 +31,7 @@ _OF_A_PIECE, _MOST = 64, 512
 _PROBED_ROWS, _PROBED_COLUMNS = 256, 40
 _DROPPED_BITS = 12  # of the 23 in a float32's fraction
 _BLOCK_CELLS = 100_000
+_FEW_LABELS = 200
 
 
 def unpacked(witnesses: bytes) -> Array:
@@ -50,8 +54,11 @@ def witnesses_of(batch: Batch) -> bytes:
     if len(batch) < 2:
         return b""
     probe = batch.take(slice(None, None, -(-len(batch) // _PROBED_ROWS)))
-    numbers = _some_columns(probe.numbers)
-    *of_features, of_target = _bits(numbers, [*probe.factors.values(), probe.vectors["y"]])
+    numbers, columns = _some_columns(probe.numbers), (batch.numbers, batch.factors)
+    of_features = once(
+        ("bits", len(batch)), columns, lambda: _bits(numbers, [*probe.factors.values()])
+    )
+    (of_target,) = _bits(numbers[:, :0], [probe.vectors["y"]])
     decimals = max(_decimals(v) for v in (numbers, probe.vectors["y"]) if isinstance(v, np.ndarray))
     is_rare = of_target >= BITS_OF_A_RARE_TARGET
     bits = sum(of_features) + (of_target if is_rare else 0.0)
@@ -161,9 +168,19 @@ def _of_runs(keys: tuple[Array, Array], length: int, width: int, feature_bits: i
 def _digests(column: Any) -> Array:
     if not isinstance(column, Labels):
         return _rounded(column)
+    if len(column.values) <= _FEW_LABELS and all(type(label) is str for label in column.values):
+        return np.asarray(_remembered(tuple(column.values))[column.codes])
     codes, used = pd.factorize(column.codes)
-    names = np.array([ascii(level_name(column.values[code])) for code in used], dtype=object)
-    return np.asarray(pd.util.hash_array(names, categorize=False)[codes])
+    return np.asarray(_of_labels([column.values[code] for code in used])[codes])
+
+
+def _of_labels(labels: Sequence[Any]) -> Array:
+    names = np.array([ascii(level_name(label)) for label in labels], dtype=object)
+    return np.asarray(pd.util.hash_array(names, categorize=False))
+
+
+# Most pieces have the same few levels.
+_remembered = lru_cache(maxsize=64)(_of_labels)
 
 
 def _rounded(values: Array) -> Array:

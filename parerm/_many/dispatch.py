@@ -168,7 +168,7 @@ class _Groups:
         buckets = exchange(leaves, lambda share: share * n_bytes, runner, self.meter).references
         self.meter.start_round("fitting", len(buckets))
         task = Task(fit_groups, self.job, None)
-        return dict(add_up([runner.defer(task, bucket) for bucket in buckets], runner))
+        return dict(add_up([runner.defer(task, bucket) for bucket in buckets], runner).found)
 
     def in_memory(self, grouping: Grouping) -> Found:
         (chunk,), found, parts = self.chunks, Found(), []
@@ -185,7 +185,9 @@ class _Groups:
             runner = choose_runner(self.meter, single_task=len(parts) == 1)
             self.meter.start_round("fitting", len(parts))
             task = Task(fit_groups, self.job, chunk.locate)
-            found |= add_up([runner.defer(task, part) for part in runner.place(parts)], runner)
+            found |= add_up(
+                [runner.defer(task, part) for part in runner.place(parts)], runner
+            ).found
         return found
 
 

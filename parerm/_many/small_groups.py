@@ -10,7 +10,6 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,8 +36,18 @@ Found = dict[tuple[int, int], Attempt | Stacked]
 _MOST_CELLS = 2**24
 
 
-def fit_groups(rows: GroupRows, job: Job, locate: Locate | None) -> list[tuple[Any, Any]]:
-    """The items of a ``Found``. ``locate`` is that of the rows' places."""
+@dataclass(frozen=True)
+class Fits:
+    """No plain collection, whose items Dask would pickle apart, each with its whole stack."""
+
+    found: Found
+
+    def __add__(self, other: Fits) -> Fits:
+        return Fits(self.found | other.found)
+
+
+def fit_groups(rows: GroupRows, job: Job, locate: Locate | None) -> Fits:
+    """``locate`` is that of the rows' places."""
     rows, settings, found = rows.in_order(), job.settings, Found()
     with running_on(InlineRunner()):
         for target in range(len(job.targets)) if can_stack(settings) else ():
@@ -52,7 +61,7 @@ def fit_groups(rows: GroupRows, job: Job, locate: Locate | None) -> list[tuple[A
             for target in range(len(job.targets)):
                 if (target, group) not in found:
                     found[target, group] = job.fit_chunk(chunk, target)
-    return list(found.items())
+    return Fits(found)
 
 
 def _members(job: Job, settings: Settings, target: int, rows: GroupRows) -> list[Member]:

@@ -27,6 +27,7 @@ from parerm._fitting.finishing import Origin, Outcome, finish
 from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings, Strength
 from parerm._fitting.unpenalised import STEP_TOL
+from parerm._memory import reused_array
 from parerm._results.fitted import Fitted, RunningSums, Unpenalised
 from parerm._sandwich import Bread, Sandwich
 from parerm._shard.model import choose_backend
@@ -35,7 +36,7 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import RowMeans
 from parerm._solvers.problem import Solution
 from parerm._solvers.route import is_small_size
-from parerm._solvers.stacked import Stack, minimise
+from parerm._solvers.stacked import Stack, minimise, squared
 from parerm._solvers.submodels import closed_form
 from parerm._solvers.sufficient import SufficientStatistics, indicators
 from parerm._typing import Array
@@ -46,6 +47,8 @@ from parerm.losses._family import family_of
 
 # A stack's columns, and the few arrays like them, should stay in the processor's cache.
 _STACK_CELLS = 200_000
+# The C library maps a longer vector afresh each time.
+_STACK_ROWS = 16_000
 _MOST_STEPS = 14
 # Of a predictor in the last step. The next would be of the order of its square.
 _LAST_CHANGE = 1e-5
@@ -304,7 +307,7 @@ def _in_stacks(settings: Settings, members: Sequence[Member]) -> Iterator[list[M
     for size, alike in by_size.items():
         stack: list[Member] = []
         for member in sorted(alike, key=lambda member: member.n_rows):
-            is_full = (len(stack) + 1) * member.n_rows * size > _STACK_CELLS
+            is_full = (len(stack) + 1) * member.n_rows > min(_STACK_CELLS / size, _STACK_ROWS)
             if stack and (is_full or member.n_rows > 2 * stack[0].n_rows + 50):
                 yield stack
                 stack = []
@@ -349,7 +352,10 @@ def _stacked(settings: Settings, members: list[Member]) -> tuple[Stack, _Measure
     first, loss = members[0], members[0].loss
     n_rows = np.array([member.n_rows for member in members])
     shape, size = (len(members), n_rows.max()), first.schema.n_terms
-    columns, (target, weights, offset) = np.empty((shape[0], size, shape[1])), np.zeros((3, *shape))
+    columns, (target, weights, offset) = (
+        reused_array((shape[0], size, shape[1])),
+        np.zeros((3, *shape)),
+    )
     is_dense, is_single = np.zeros((2, shape[0], size), dtype=bool)
     factors, row_cost = np.empty((shape[0], size)), np.empty(shape[0])
     sharing = defaultdict(list)
@@ -376,7 +382,7 @@ def _stacked(settings: Settings, members: list[Member]) -> tuple[Stack, _Measure
     typical = _typical(columns, n_rows) * is_dense
     columns -= typical[..., None]
     shifted = (columns @ shares[..., None])[..., 0]
-    variance = ((np.square(columns) @ shares[..., None])[..., 0] - np.square(shifted)).clip(min=0)
+    variance = ((squared(columns) @ shares[..., None])[..., 0] - np.square(shifted)).clip(min=0)
     shifted[:, 0], variance[:, 0] = 1.0, 0.0
     terms, spread = Spread(typical + shifted, variance), np.sqrt(variance)
     centre = (
@@ -431,7 +437,7 @@ def _penalty_factors(schema: Schema, settings: Settings) -> Array | float:
 
 
 def _transposed(design: Design) -> Array:
-    columns = np.empty((design.n_terms, design.n_rows))
+    columns = reused_array((design.n_terms, design.n_rows))
     columns[0] = 1.0
     for part in design.parts:
         if isinstance(part, Codes):

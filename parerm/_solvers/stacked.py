@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 from scipy.linalg import lapack
 
+from parerm._memory import reused_array
 from parerm._shard.model import Backend
 from parerm._solvers.newton import Iterate, descend
 from parerm._solvers.problem import Goal
@@ -47,7 +48,9 @@ class Stack:
     least_curvatures: Array
 
     def take(self, problems: Array) -> Stack:
-        arrays: Any = {n: v[problems] for n, v in vars(self).items() if isinstance(v, np.ndarray)}
+        arrays: Any = {
+            n: taken(v, problems) for n, v in vars(self).items() if isinstance(v, np.ndarray)
+        }
         return replace(self, **arrays)
 
     def predictor(self, theta: Array) -> Array:
@@ -64,9 +67,28 @@ class Stack:
         return np.asarray(sums[..., 0] + self.ridge * theta)
 
     def hessians(self, second: Array) -> Array:
-        grams = (self.columns * (self.shares * second)[:, None]) @ self.columns.mT
+        grams = scaled(self.columns, self.shares * second) @ self.columns.mT
         diagonals(grams)[...] += self.ridge
         return np.asarray(grams)
+
+
+def taken(values: Array, problems: Array) -> Array:
+    out = reused_array((len(problems), *values.shape[1:]), values.dtype)
+    return values.take(problems, axis=0, out=out, mode="clip")
+
+
+def scaled(columns: Array, by: Array) -> Array:
+    """With each row times its number."""
+    return np.multiply(columns, by[:, None], out=reused_array(columns.shape, columns.dtype))
+
+
+def mixed(matrices: Array, columns: Array) -> Array:
+    """``matrices @ columns``, for square matrices."""
+    return np.asarray(np.matmul(matrices, columns, out=reused_array(columns.shape)))
+
+
+def squared(columns: Array) -> Array:
+    return np.square(columns, out=reused_array(columns.shape))
 
 
 def diagonals(matrices: Array) -> Array:
@@ -153,7 +175,11 @@ class _Steps(Iterate):
         if is_open.mean() > 0.7:
             return replace(here, is_open=is_open, eta=eta)
         kept = {"problems": problems, "is_open": is_open, "eta": eta}
-        return replace(here, stack=stack.take(is_open), **{n: v[is_open] for n, v in kept.items()})
+        return replace(
+            here,
+            stack=stack.take(np.flatnonzero(is_open)),
+            **{n: v[is_open] for n, v in kept.items()},
+        )
 
     def accepts(self, trial: _Steps) -> bool:
         return True

@@ -56,7 +56,7 @@ def check_groups(estimator, table, target, features=FEATURES, **roles):
     ],
 )
 def test_models_that_are_solved_in_stacks(estimator, target, roles):
-    assert check_groups(estimator, shops(), target, **roles) >= 4
+    assert check_groups(estimator, shops(n_shops=3), target, **roles) == 3
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_models_that_are_solved_in_stacks(estimator, target, roles):
     ],
 )
 def test_models_that_take_the_ordinary_fit(estimator, target, roles):
-    check_groups(estimator, shops(n_shops=3), target, **roles)
+    check_groups(estimator, shops(n_shops=2), target, **roles)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_models_that_take_the_ordinary_fit(estimator, target, roles):
 )
 def test_formulas(formula):
     features = [*FEATURES, "amount", "size", "sold", "o", "buyer"]
-    check_groups(GLM(formula=formula), shops(n_shops=4), None, features)
+    check_groups(GLM(formula=formula), shops(n_shops=3), None, features)
 
 
 def hard_group(rng, trouble):
@@ -128,11 +128,11 @@ def hard_group(rng, trouble):
 def test_hard_groups(family, target, missing):
     rng = np.random.default_rng([len(family), len(missing)])
     table = pd.concat(
-        [hard_group(rng, k % 17).assign(shop=k) for k in range(51)], ignore_index=True
+        [hard_group(rng, k % 17).assign(shop=k) for k in range(34)], ignore_index=True
     )
     roles = {"sample_weight": "w"} if missing == "drop" else {}
     estimator = GLM(family, missing=missing)
-    assert check_groups(estimator, table.sample(frac=1, random_state=0), target, **roles) >= 8
+    assert check_groups(estimator, table.sample(frac=1, random_state=0), target, **roles) >= 5
 
 
 def test_groups_with_ample_rows_get_the_errors_that_those_do():

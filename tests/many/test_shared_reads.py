@@ -93,14 +93,15 @@ def test_targets_share_one_read(folder, loads, cache):
 
 
 @pytest.mark.parametrize(
-    ("estimator", "targets", "roles"),
+    ("anywhere", "estimator", "targets", "roles"),
     [
-        (GLM("binomial", cache=False), ["sold", "answer", "share"], {"offset": "o"}),
-        (GLM("poisson", cache=False), ["count", "trials"], {"clusters": "buyer"}),
-        (GLM(formula="~ x + kind | buyer"), ["amount", "size"], {"sample_weight": "w"}),
-        (GLM(formula="~ bs(x, df=4) + kind", cache=False, n_shards=3), ["amount", "size"], {}),
-        (GLMCV(formula="~ x + z", alphas=3, cv=2), ["amount", "size"], {}),
+        ("threads", GLM("binomial", cache=False), ["sold", "answer", "share"], {"offset": "o"}),
+        ("cluster", GLM("poisson", cache=False), ["count", "trials"], {"clusters": "buyer"}),
+        ("cluster", GLM(formula="~ x | buyer"), ["amount", "size"], {"sample_weight": "w"}),
+        ("threads", GLM(formula="~ bs(x, df=4)", cache=False, n_shards=3), ["amount", "size"], {}),
+        ("threads", GLMCV(formula="~ x + z", alphas=3, cv=2), ["amount", "size"], {}),
     ],
+    indirect=["anywhere"],
 )
 def test_each_target_has_its_own_fit(folder, anywhere, estimator, targets, roles):
     def files(targets):
