@@ -73,7 +73,7 @@ def fit_each(
         return Keys(None, by, labels), groups.in_memory(grouping) if grouping else groups.lazily()
 
 
-def _fit_targets(job: Job, source: Source, chunks: list[Any], meter: Meter) -> Found:
+def _fit_targets(job: Job, source: Source, chunks: Sequence[Any], meter: Meter) -> Found:
     if not source.is_lazy:
         return _one_by_one(job, chunks[0], 0, meter)
     found = _in_lockstep(job, source, chunks, [None], meter)
@@ -100,7 +100,7 @@ def _one_by_one(job: Job, chunk: Chunk, group: int, meter: Meter) -> Found:
 
 
 def _in_lockstep(
-    job: Job, source: Source, pieces: list[Any], groups: Sequence[int | None], meter: Meter
+    job: Job, source: Source, pieces: Sequence[Any], groups: Sequence[int | None], meter: Meter
 ) -> dict[tuple[int, int], Attempt]:
     """Each piece is a chunk, or with groups a chunk for each."""
     runner = choose_runner(meter)
@@ -128,7 +128,7 @@ def _own_chunk(piece: Any, job: Job, group: int | None, target: int) -> Chunk:
 class _Groups:
     job: Job
     source: Source
-    chunks: list[Any]
+    chunks: Sequence[Any]
     roles: Roles  # of the labels
     labels: list[tuple[Any, ...]]
     n_rows: Array
