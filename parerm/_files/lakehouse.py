@@ -134,7 +134,7 @@ def read_snapshot(
     if isinstance(version := request.version, str):
         if not version.isdecimal():
             raise ValueError(f"The versions of a {DELTA} table are numbers, not {version!r}.")
-        request = replace(request, version=int(version))
+        request = request._replace(version=int(version))
     snapshot = _read_anywhere(filesystem, root, request)
     paths = {u: located(filesystem.protocol, DELTA, root, u, unquote(u)) for u in snapshot.files}
     return replace(

@@ -401,7 +401,8 @@ def _inspected(files: list[_File], options: Options, listing: Listing) -> Sequen
         case "csv":
             return inspect_delimited(sources, starts, options)
         case "excel":
-            as_csv = replace(options, delimiter=",", quote='"', encoding="utf-8", thousands=None)
+            # A cell with a comma is text, and the sheet does not show whether 1,100 is 1.1.
+            as_csv = replace(options, delimiter=",", quote='"', encoding="utf-8", thousands="")
             return inspect_delimited(sources, starts, replace(as_csv, decimal="."))
         case "jsonl":
             from parerm._files.json_lines import inspect_json

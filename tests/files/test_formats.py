@@ -278,6 +278,13 @@ def test_sheets_and_error_cells(tmp_path, load):
     assert load(tmp_path / "a.zip", sheet="first") == load(path, sheet="first")
 
 
+@pytest.mark.parametrize("cell", ["1,100", "1,100 €", "0,05"])
+def test_a_number_that_a_sheet_has_as_text_with_a_comma_is_refused(tmp_path, load, cell):
+    workbook(path := tmp_path / "a.xlsx", only=[["x", "y"], [1.5, 1], [2.5, 2], [cell, 3]])
+    with pytest.raises(ValueError, match=r'row 4, column "x".*Store it as a number'):
+        load(path)
+
+
 def test_an_update_tells_a_workbooks_sheets_apart(tmp_path):
     halves = [[list(ROWS), *ROWS[k::2].to_numpy().tolist()] for k in (0, 1)]
     workbook(path := tmp_path / "a.xlsx", first=halves[0], second=halves[1])

@@ -191,3 +191,11 @@ def test_tables_that_cannot_be_told_or_read(catalog, table, monkeypatch, load):
     monkeypatch.setitem(sys.modules, "pyiceberg", None)
     with pytest.raises(ValueError, match=r"parerm\[iceberg\]"):
         read(again)
+
+
+def test_the_command_takes_a_delta_tables_version(tmp_path):
+    for slope in (2, 3):
+        write_deltalake(tmp_path, pa.table({"x": X, "y": slope * X}), mode="overwrite")
+    flags = ["--formula", "y ~ x", "--cov-type", "none", "--format", "csv", "--table-version", "0"]
+    result = CliRunner().invoke(main, ["fit", str(tmp_path), *flags])
+    assert float(result.stdout.splitlines()[2].split(",")[1]) == pytest.approx(2)
