@@ -108,7 +108,8 @@ def _beside_shared(chunk: Chunk, roles: Roles) -> Batch | None:
         return None
     # The result holds the chunk, so that no other can come to have its id.
     others = Chunk(chunk.features, vectors, chunk.locate), replace(roles, named=named)
-    purpose = "clean", id(chunk.features), roles.check_features
+    flags = roles.check_features, roles.drop_missing
+    purpose = "clean", id(chunk.features), roles.features, *named.items(), *vectors, *flags
     batch, _ = once(purpose, (), lambda: (_clean(*others), chunk))
     if batch.complete is not None:
         target = (

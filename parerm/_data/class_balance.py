@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from parerm._data.batch import Batch
+from parerm._data.chunks import Paired
 from parerm._data.schema import Schema
 from parerm._data.source import Roles, Source
 from parerm._typing import Array
@@ -34,7 +35,8 @@ def target_alone(source: Source) -> Source | None:
         if plan.response.expression is not None:
             return None
         named["y"] = plan.response.name
-    if source.vectors or not source.table.is_quick_to_read:
+    # Pieces that several fits share are read whole.
+    if source.vectors or isinstance(source.table, Paired) or not source.table.is_quick_to_read:
         return None
     kept = {role: name for role, name in named.items() if role in ("y", "sample_weight")}
     return replace(source, roles=Roles((), named=kept, target_is_labels=True, drop_missing=True))

@@ -294,3 +294,14 @@ def test_a_sample_is_judged_alike_through_its_factors(large_folder, monkeypatch)
     estimator.fit(parerm.read(large_folder))
     for quick, plain in zip(*found[0], strict=True):
         np.testing.assert_allclose(quick, plain, rtol=1e-8, atol=1e-10 * abs(plain).max())
+
+
+def test_a_target_that_sorts_the_files_does_not_disturb_the_others(large_folder, tmp_path):
+    rows = pd.read_parquet(large_folder, columns=["x", "kind", "sold", "other"]).sort_values("sold")
+    for k in range(8):
+        rows[30_000 * k : 30_000 * (k + 1)].to_parquet(tmp_path / f"{k}.parquet", index=False)
+    estimator = GLM("binomial", formula="~ x + kind", cache=False)
+    models = fit_many(estimator, parerm.read(tmp_path), targets=["sold", "other"])
+    for target, model in models.items():
+        assert_near(model, clone(estimator).fit(rows, target))
+    assert len(models) == 2
