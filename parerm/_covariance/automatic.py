@@ -326,7 +326,7 @@ def _cluster_units(influence: Influence, sample: LeverageSample) -> tuple[Array,
     scores = members @ scores if sample.is_whole else influence.scores_of_clusters(keys)
     # A shock to a whole cluster gives large ones more noise than their rows alone would. Imbens
     # and Kolesár (2016) allow for it in the degrees of freedom.
-    correlation = _intraclass_correlation(sample, members, counts)
+    correlation = _intraclass_correlation(influence, sample, members, counts)
     shocks = members @ (np.sqrt(counts)[:, None] * design[:-1, 0])
     batches = []
     for clusters, rows in _padded(members, size):
@@ -340,7 +340,9 @@ def _cluster_units(influence: Influence, sample: LeverageSample) -> tuple[Array,
     return root, batches
 
 
-def _intraclass_correlation(sample: LeverageSample, members: Any, counts: Array) -> float:
+def _intraclass_correlation(
+    influence: Influence, sample: LeverageSample, members: Any, counts: Array
+) -> float:
     """Of the residuals, between 0 and 1/2. With several outputs it is taken to be 0."""
     gradients = np.concatenate([run.gradients for run in sample.runs])
     if gradients.shape[1] > 1:
@@ -349,6 +351,13 @@ def _intraclass_correlation(sample: LeverageSample, members: Any, counts: Array)
     columns = np.column_stack([gradients, np.sqrt(curvatures * counts)])
     pairs = np.square(members @ columns).sum(axis=0) - np.square(columns).sum(axis=0)
     squares = (1.0 / counts) @ np.square(columns)
+    objective = influence.objective
+    has_repeats = objective.moments.targets.n_observations != objective.moments.n_rows
+    if not sample.is_whole and objective.free[0] and not has_repeats:
+        # A sample is far too noisy for large clusters. The meats have the intercept's sums.
+        ones = np.linalg.lstsq(influence.directions, np.eye(1, len(objective.free))[0])[0]
+        across = influence.cluster_meat.outer - influence.row_meat.outer
+        pairs[0] = ones @ across[: len(ones), : len(ones)] @ ones
     if not (pairs > 0).all():
         return 0.0
     return float(min(pairs[0] / pairs[1] * squares[1] / squares[0], 0.5))
