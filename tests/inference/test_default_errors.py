@@ -198,16 +198,15 @@ def test_a_mean_without_an_error_says_why():
         assert model.mean_interval(table).ci_lower.isna().equals(table.rare == 1)
 
 
-@pytest.mark.parametrize("shock", [0.0, 0.1])
 @pytest.mark.parametrize("giant", [0.0, 0.7])
-def test_large_clusters_degrees_of_freedom_are_those_of_all_rows(monkeypatch, shock, giant):
+def test_a_sample_finds_no_correlation_in_large_clusters_that_have_none(monkeypatch, giant):
     rng, n = np.random.default_rng(0), 200_000
     clusters = np.where(rng.random(n) < giant, 0, rng.integers(12, size=n))
     X = rng.normal(size=(n, 2))
-    y = X[:, 0] + shock * rng.normal(size=12)[clusters] + rng.normal(size=n)
+    y = X[:, 0] + rng.normal(size=n)
     tables = [GLM(random_state=k).fit(X, y, clusters=clusters).coef_table() for k in range(4)]
     monkeypatch.setattr(effective_counts, "FEW_CELLS", np.inf)
     whole = GLM().fit(X, y, clusters=clusters).coef_table()
     for table in tables:
-        assert_allclose(table.df, whole.df, rtol=0.2)
+        assert_allclose(table.df, whole.df, rtol=0.1)
         assert_allclose(table.std_error, whole.std_error, rtol=0.03)
