@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse, special
 
 from parerm import GLM, StandardErrorWarning, losses
-from parerm._fitting import preparing
+from parerm._fitting import surveying
 from parerm._solvers.route import PilotPlan, plan_pilot
 from tests.newton import Reference
 
@@ -154,7 +154,7 @@ def judge(case, rows=None):
     plan = (lambda *_: PilotPlan(3000, 0.2, 20_000, True)) if case.seed % 2 else plan_pilot
     with (
         warnings.catch_warnings(record=True) as caught,
-        patch.object(preparing, "plan_pilot", plan),
+        patch.object(surveying, "plan_pilot", plan),
     ):
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "The average of|The loss has curvature on only")

@@ -83,6 +83,8 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
             named["--target"] = split_columns(table, [flags["target"]])
         if len(named.get("--target", ())) > 1:
             arguments["y"] = named["--target"]
+            if len(set(named["--target"])) < len(named["--target"]):
+                raise ValueError(f"--target names a column twice: {listed(named['--target'])}.")
         named["--by"] = split_columns(table, flags["by"])
     clusters = split_columns(table, flags["clusters"])
     arguments["clusters"] = clusters[0] if len(clusters) == 1 else clusters or None

@@ -23,8 +23,9 @@ from parerm._data.inputs import Located, open_input
 from parerm._data.source import Source
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
+from parerm._fitting.modelling import choose_weighting
 from parerm._fitting.opening import Call, open_source
-from parerm._fitting.preparing import Prepared, choose_weighting, prepare
+from parerm._fitting.preparing import Prepared, prepare
 from parerm._fitting.refusals import check_features_agree, given_roles
 from parerm._fitting.settings import Settings
 from parerm._fitting.solving import solve

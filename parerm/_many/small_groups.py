@@ -21,8 +21,8 @@ from parerm._data.chunks import Chunk
 from parerm._data.coding import Coding, decide_schema
 from parerm._data.source import Source
 from parerm._engine.runners import InlineRunner, running_on
+from parerm._fitting.modelling import checked_loss
 from parerm._fitting.opening import open_source
-from parerm._fitting.preparing import checked_loss
 from parerm._fitting.settings import Settings
 from parerm._many.group_rows import GroupRows
 from parerm._many.members import Attempt, Job

@@ -24,7 +24,7 @@ from parerm._data.source import Source
 from parerm._design import Basis, Codes, Dense, Design
 from parerm._engine.meter import Meter
 from parerm._fitting.finishing import Origin, Outcome, finish
-from parerm._fitting.preparing import objective_of
+from parerm._fitting.modelling import objective_of
 from parerm._fitting.settings import Settings, Strength
 from parerm._fitting.unpenalised import STEP_TOL
 from parerm._memory import reused_array

@@ -23,8 +23,8 @@ from parerm._data.uniting import (
 from parerm._engine.meter import Meter
 from parerm._engine.threads import single_blas_thread
 from parerm._fitting.finishing import Origin, finish, warn_of_caveats
+from parerm._fitting.modelling import objective_of
 from parerm._fitting.new_files import RepeatWarning
-from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
 from parerm._fitting.unpenalised import with_unpenalised
 from parerm._memory import count_bytes

@@ -20,7 +20,7 @@ from parerm._data.survey import EvenDraw, Survey
 from parerm._engine.meter import Meter
 from parerm._fitting import refusals
 from parerm._fitting.finishing import Outcome
-from parerm._fitting.preparing import checked_loss, choose_weighting, with_precision
+from parerm._fitting.modelling import checked_loss, choose_weighting, with_precision
 from parerm._fitting.settings import Settings
 from parerm._shard.moments import Moments, even_powers, measure
 from parerm._shard.rows import Shard

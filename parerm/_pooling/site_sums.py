@@ -19,9 +19,9 @@ from parerm._engine.threads import single_blas_thread
 from parerm._files import FileTable
 from parerm._files.seen import SECRET_FILTER
 from parerm._fitting import refusals
+from parerm._fitting.modelling import objective_of
 from parerm._fitting.new_files import files_read
 from parerm._fitting.opening import Call, open_like, open_source
-from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
 from parerm._formula.variables import columns_of
 from parerm._pooling import disclosure, pooling

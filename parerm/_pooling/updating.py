@@ -12,9 +12,9 @@ from parerm._data.witnesses import is_coarser
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
 from parerm._fitting.finishing import Origin, finish, warn_of_caveats
+from parerm._fitting.modelling import objective_of
 from parerm._fitting.new_files import RepeatWarning, files_read, without_files
 from parerm._fitting.opening import Call, open_like
-from parerm._fitting.preparing import objective_of
 from parerm._fitting.settings import Settings
 from parerm._fitting.steps import fit_model
 from parerm._fitting.unpenalised import with_unpenalised

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # which imports optimize on first use
 
-from parerm._lazy import optimize
 from parerm._solvers.metrics import Metric
 from parerm._typing import Array
 
@@ -96,7 +96,7 @@ class Search:
             return change, gradient
 
         with suppress(_Stop):
-            optimize.minimize(
+            scipy.optimize.minimize(
                 scaled,
                 np.zeros(len(first_gradient)),
                 jac=True,

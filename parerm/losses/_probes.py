@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
+import scipy  # which imports optimize on first use
 
-from parerm._lazy import optimize
 from parerm._typing import Array
 from parerm.losses._base import Loss
 from parerm.losses._family import family_of
@@ -88,7 +88,7 @@ def null_from_moments(loss: Loss, mean: float, variance: float) -> tuple[float, 
         ends = (end for end in 2.0 ** np.arange(7) if slope(-end) < 0 < slope(end) < np.inf)
         if not loss.is_valid(y).all() or (end := next(ends, None)) is None:
             return None
-        eta = float(optimize.brentq(slope, -end, end, xtol=1e-14, disp=False))
+        eta = float(scipy.optimize.brentq(slope, -end, end, xtol=1e-14, disp=False))
         others = np.append(mean * np.array([0.0, 0.5]), mean + variance**0.5 * np.array([1, 30]))
         value, others = (
             float(shares @ loss.value(y, np.full(len(y), eta))),

@@ -226,6 +226,7 @@ def test_the_command_with_a_comma_in_a_name_and_a_failure(tmp_path):
     table.to_csv(file := tmp_path / "shops.csv", index=False)
     fit = ("fit", file, "--target", "sold, net", "--family", "binomial")
     assert run(*fit, "--exclude", "shop").exit_code == 0
+    assert "names a column twice" in run("fit", file, "--target", "x,x").stderr
     result = run(*fit, "--by", "shop")
     assert result.exit_code == 1
     assert 'No model for shop "s1"' in result.stderr

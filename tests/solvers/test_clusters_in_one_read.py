@@ -12,7 +12,7 @@ from scipy import sparse, special
 from parerm import GLM, LogisticRegression, SeparationWarning, read
 from parerm._engine import exchange, runners
 from parerm._files import parquet
-from parerm._fitting import preparing
+from parerm._fitting import surveying
 from parerm._solvers.route import PilotPlan
 from tests.support import pooled
 
@@ -126,7 +126,7 @@ def test_by_default_quick_files_are_kept_only_if_more_reads_are_likely(
     table, saved, monkeypatch, may_suffice
 ):
     monkeypatch.setattr(
-        preparing, "plan_pilot", lambda *_: PilotPlan(3000, 0.2, 20_000, may_suffice)
+        surveying, "plan_pilot", lambda *_: PilotPlan(3000, 0.2, 20_000, may_suffice)
     )
     report = GLM("binomial").fit(saved(table, "y"), "y").report_
     assert report.data_reads == 1
@@ -136,7 +136,7 @@ def test_by_default_quick_files_are_kept_only_if_more_reads_are_likely(
 def test_a_default_fit_that_needs_many_sweeps_keeps_the_rows_at_its_third_read(
     table, saved, monkeypatch, anywhere
 ):
-    monkeypatch.setattr(preparing, "plan_pilot", lambda *_: PilotPlan(3000, 0.2, 20_000, True))
+    monkeypatch.setattr(surveying, "plan_pilot", lambda *_: PilotPlan(3000, 0.2, 20_000, True))
     table.loc[UNSEEN, ["level", "y"]] = "nn", 1
     with pytest.warns(SeparationWarning, match=r"level\[nn\]"):
         report = GLM("binomial").fit(saved(table, "y"), "y").report_

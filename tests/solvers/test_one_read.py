@@ -10,7 +10,7 @@ from scipy import special
 
 from parerm import GLM, CollinearityWarning, LogisticRegression, SeparationWarning, read
 from parerm._files import parquet
-from parerm._fitting import preparing
+from parerm._fitting import surveying
 from parerm._solvers.route import PilotPlan
 from tests.support import pooled
 
@@ -23,7 +23,7 @@ UNSEEN = slice(123_400, 123_460)
 def pilot(request, monkeypatch):
     """A small sample is corrected by some pieces only in larger data than a test can afford."""
     if request.param != "one sample":
-        monkeypatch.setattr(preparing, "plan_pilot", lambda *_: PilotPlan(3000, 0.2, 20_000, True))
+        monkeypatch.setattr(surveying, "plan_pilot", lambda *_: PilotPlan(3000, 0.2, 20_000, True))
 
 
 @pytest.fixture
