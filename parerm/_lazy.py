@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 __all__ = [
     "Array",
     "np",
-    "optimize",
     "sklearn_base",
     "sklearn_datasets",
     "sklearn_exceptions",
@@ -32,7 +31,7 @@ class _LazyModule:
 
 if TYPE_CHECKING:
     import numpy as np
-    from scipy import optimize, special
+    from scipy import special
     from sklearn import base as sklearn_base
     from sklearn import datasets as sklearn_datasets
     from sklearn import exceptions as sklearn_exceptions
@@ -40,7 +39,7 @@ if TYPE_CHECKING:
     from parerm._typing import Array
 else:
     np, special = _LazyModule("numpy"), _LazyModule("scipy.special")
-    optimize, sklearn_base = _LazyModule("scipy.optimize"), _LazyModule("sklearn.base")
+    sklearn_base = _LazyModule("sklearn.base")
     sklearn_datasets = _LazyModule("sklearn.datasets")
     sklearn_exceptions = _LazyModule("sklearn.exceptions")
     Array = Any

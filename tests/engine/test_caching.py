@@ -109,8 +109,9 @@ def test_files_are_sorted_by_a_factor_need_no_scan(as_files, n_shards):
     model = GLM("binomial", cache=False, missing="drop", n_shards=n_shards)
     reads = model.fit(as_files(table), "y").report_.data_reads
     assert reads <= 2
-    assert as_files.reads_of("size") == {reads}
-    assert as_files.reads_of("colour") == as_files.reads_of("y") == {reads}
+    assert as_files.reads_of("size") == as_files.reads_of("colour") == {reads}
+    # The colours differ in their rates, so the classes are counted first.
+    assert as_files.reads_of("y") == {reads + 1}
     assert pooled(dummies(table), table.y).distance(model) <= 0.01
 
 
