@@ -178,7 +178,7 @@ def main() -> None:
     print("\n| | Seconds | First run | Times decoding | Reads | Gap | Errors off by | Peak MB |")
     print("| --- " + "| ---: " * 7 + "|")
 
-    def show(name: str, work: Any, truth: Any, on_workers: bool, n_runs: int = 5) -> None:
+    def show(name: str, work: Any, truth: Any, on_workers: bool, n_runs: int = 4) -> None:
         first, best, result, peak = in_new_process(work, log, on_workers, n_runs)
         floor, accuracy = floors.setdefault(on_workers, best), "| |"
         if truth is not None:

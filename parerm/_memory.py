@@ -13,6 +13,7 @@ from scipy import sparse
 
 from parerm._typing import Array
 
+_FEWEST_POOLED = 50_000
 _NUMBERS = (int, float, np.generic)
 # The metadata of a dataclass's field that is left out when it is pickled, and so is not counted.
 NOT_SENT = {"is_sent": False}
@@ -70,3 +71,17 @@ def count_bytes(item: Any) -> int:
 def _field_names(kind: type) -> tuple[str, ...]:
     own = fields(kind) if is_dataclass(kind) else ()
     return tuple(field.name for field in own if field.metadata != NOT_SENT)
+
+
+def as_reused(values: Array, dtype: Any) -> Array:
+    """A copy of another type, from the pool."""
+    copy = reused_array(values.shape, dtype)
+    np.copyto(copy, values, casting="unsafe")
+    return copy
+
+
+def looked_up(table: Array, codes: Array) -> Array:
+    """``table[codes]``, not to be written to. NumPy would first copy narrow codes as int64."""
+    if len(codes) < _FEWEST_POOLED:
+        return table.take(codes)
+    return np.asarray(pa.array(table).take(pa.array(codes)))

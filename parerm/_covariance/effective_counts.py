@@ -118,10 +118,7 @@ def sampled(shard: Shard, draw: Draw | DrawByLeverage | None) -> Shard:
     if draw is None or not len(shard):
         return shard
     picks = pick_rows(shard, draw) if isinstance(draw, Draw) else draw.pick(shard)
-    rows = shard.take(picks.rows).drawn_with(picks.chances)
-    if shard.chances is None:
-        return rows
-    return replace(rows, chances=picks.chances * shard.chances[picks.rows])
+    return shard.subsample(picks.rows, picks.chances)
 
 
 def row_leverages(

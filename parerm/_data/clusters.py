@@ -18,6 +18,7 @@ from parerm._columns import (
 )
 from parerm._data import arrow
 from parerm._data.inputs import Input, is_dask_vector, is_frame
+from parerm._memory import as_reused, reused_array
 from parerm._random import stream
 from parerm._text import listed
 from parerm._typing import Array
@@ -131,18 +132,23 @@ def cluster_keys(labels: Array | Labels) -> Array:
     """A 64-bit hash of each label's name."""
     if not isinstance(labels, Labels):
         if are_whole(labels):
-            keys = labels.astype(np.int64).view(np.uint64)
-            for start in range(0, len(keys), _RUN_ROWS):
-                keys[start : start + _RUN_ROWS] = pd.util.hash_array(
-                    keys[start : start + _RUN_ROWS]
-                )
-            return keys
+            return _scrambled(as_reused(labels, np.int64).view(np.uint64))
         labels = Labels.of(labels)
     distinct = as_labels(labels.values)
     if distinct.dtype == np.int64:
         return cluster_keys(distinct).take(labels.codes)
     names = pa.array(level_names(distinct), pa.large_string())
     return cluster_keys(_numbered(names)).take(labels.codes)
+
+
+def _scrambled(keys: Array) -> Array:
+    """SplitMix64's last step, in place. pandas' hash is the same, but takes fresh memory."""
+    shifted = reused_array(keys.shape, np.uint64)
+    for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, None)):
+        keys ^= np.right_shift(keys, shift, out=shifted)
+        if odd is not None:
+            keys *= np.uint64(odd)
+    return keys
 
 
 def numbered_ids(column: Any) -> Array | None:
@@ -170,11 +176,11 @@ def _numbered(names: pa.LargeStringArray) -> Array:
     starts, lengths = ends[:-1] - ends[0], np.diff(ends)
     content = np.append(np.frombuffer(content or b"", np.uint8)[ends[0] : ends[-1]], _NO_WORD)
     words = np.ndarray(len(content) - 7, "<u8", content, strides=1)
-    keys = pd.util.hash_array(lengths + 1)
+    keys = _scrambled((lengths + 1).view(np.uint64))
     for done in range(0, min(lengths.max(initial=0), _LONGEST_ID), 8):
         rows = slice(None) if lengths.min() > done else np.flatnonzero(lengths > done)
         masks = _FIRST_BYTES[np.minimum(lengths[rows] - done, 8)]
-        keys[rows] = pd.util.hash_array(keys[rows] ^ (words[starts[rows] + done] & masks))
+        keys[rows] = _scrambled(keys[rows] ^ (words[starts[rows] + done] & masks))
     if len(rows := np.flatnonzero(lengths > _LONGEST_ID)):
         keys[rows] = pd.util.hash_array(names.take(rows).to_numpy(False), categorize=False)
     return with_whole_numbers(keys.view(np.int64), names)

@@ -12,7 +12,8 @@ from parerm._columns import Labels, code_type, level_name, spelling
 from parerm._data.batch import Batch
 from parerm._data.census import has_only
 from parerm._data.clusters import keys_of_clusterings
-from parerm._design import Codes, Dense, Design, Part, Sparse
+from parerm._design import Codes, Dense, Design, Part, Sparse, as_doubles
+from parerm._memory import as_reused, looked_up
 from parerm._shard.rows import Shard
 from parerm._sharing import is_sharing, once
 from parerm._text import listed, quoted
@@ -204,7 +205,9 @@ class Schema:
             are_numbers = all(isinstance(label, int | float) for label in self.classes)
             if len(self.classes) == 2 and are_numbers and has_only(target, *self.classes):
                 codes = target if self.classes == (0, 1) else target == self.classes[1]
-                return np.ascontiguousarray(codes, dtype=np.float64)
+                return (
+                    as_doubles(codes) if codes.dtype == np.float64 else as_reused(codes, np.float64)
+                )
             target = Labels.of(target)
         position = {level_name(label): k for k, label in enumerate(self.classes)}
         position |= {label: k for k, label in enumerate(self.classes)}  # True is 1 too
@@ -239,4 +242,4 @@ def recode(
     if is_reduced and factor.baseline is not None:
         baseline = factor.position(factor.baseline) + 1
         lookup = np.where(lookup == baseline, 0, lookup - (lookup > baseline))
-    return lookup.astype(code_type(len(factor.levels))).take(labels.codes)
+    return looked_up(lookup.astype(code_type(len(factor.levels))), labels.codes)

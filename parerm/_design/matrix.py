@@ -201,9 +201,18 @@ class Design:
         return sparse.csr_array((joined.data, terms[joined.indices], joined.indptr), shape=shape)
 
     def add_by_group(
-        self, residuals: Array, groups: Array, table: Array, places: Array, centre: Array | None
+        self,
+        residuals: Array,
+        groups: Array,
+        shares: Array | float,
+        table: Array,
+        places: Array,
+        centre: Array | None,
     ) -> None:
-        """Add each centred row, times its residual, to these places of its group's row."""
+        """Add each centred row, times its residual, to these places of its group's row.
+
+        Its share goes to the last column.
+        """
         factors = [part for part in self.parts if isinstance(part, Codes)]
         is_compiled = loops is not None and allows_compiled()
         rest = tuple(p for p in self.parts if isinstance(p, Sparse) or not is_compiled)
@@ -211,8 +220,10 @@ class Design:
             dense = self.dense or Dense(np.empty((self.n_rows, 0)), np.empty(0, dtype=np.intp))
             terms = np.concatenate([[0], dense.terms, *(np.append(0, p.terms) for p in factors)])
             Compiled.of(dense, centre).add_by_group(
-                residuals, groups, factors, places[terms], table
+                (residuals, groups, shares), factors, places[terms], table
             )
+        else:
+            table[:, -1] += np.bincount(groups, np.broadcast_to(shares, len(groups)), len(table))
         if rest or not is_compiled:
             entries = (residuals, groups, np.arange(self.n_rows + 1))
             left = sparse.csc_array(entries, shape=(len(table), self.n_rows)).tocsr()

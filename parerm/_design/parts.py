@@ -47,22 +47,30 @@ class Dense:
 
     def take(self, rows: Rows) -> Dense:
         # For rows that lie whole, take is twice as fast as indexing. Others it would copy first.
-        if isinstance(rows, np.ndarray) and rows.dtype != bool and self.values.flags.c_contiguous:
+        is_whole = self.values.flags.c_contiguous and self.values.flags.aligned
+        if is_whole and isinstance(rows, np.ndarray) and rows.dtype != bool:
             return Dense(self.values.take(rows, axis=0), self.terms)
         return Dense(self.values[rows], self.terms)
 
     def centred(self, centre: Array | None, dtype: Any, order: Array | None) -> Dense:
         values, size = reused_array(self.values.shape, dtype), _CACHED_CELLS // len(self.terms) + 1
         own = 0.0 if centre is None else centre[self.terms]
-        places = np.arange(len(values))
+        places = np.arange(len(values), dtype=np.int32)
         if order is not None:
             places[order] = places.copy()
         # Each row as one item, which is several times faster to put in its place.
         row = np.dtype((np.void, values.shape[1] * values.itemsize))
+        rounded = reused_array((size, len(self.terms)), dtype)
+        scratch = (
+            reused_array(rounded.shape[::-1]).T
+            if self._is_by_column
+            else reused_array(rounded.shape)
+        )
         with np.errstate(over="ignore"):
             for run in (slice(start, start + size) for start in range(0, len(values), size)):
-                rows = np.ascontiguousarray(self.values[run] - own, dtype)
-                values.view(row)[:, 0][places[run]] = rows.view(row)[:, 0]
+                count = len(places[run])
+                rounded[:count] = np.subtract(self.values[run], own, out=scratch[:count])
+                values.view(row)[:, 0][places[run]] = rounded.view(row)[:count, 0]
         return Dense(values, self.terms)
 
     def stack(self, parts: Sequence[Any]) -> Dense:
@@ -310,13 +318,15 @@ class Compiled(Dense):
         self._run("expand_targets", *arguments)
 
     def add_by_group(
-        self, residuals: Array, groups: Array, factors: Sequence[Codes], places: Array, table: Array
+        self, rows: tuple[Any, ...], factors: Sequence[Codes], places: Array, table: Array
     ) -> None:
+        """``rows`` has their residuals, groups and shares."""
         n_slots = np.array([len(part.terms) + 1 for part in factors], np.int32)
-        codes = np.array([part.values for part in factors], np.int32)
-        groups, places = (np.ascontiguousarray(own, np.int64) for own in (groups, places))
-        rows = as_doubles(residuals), groups, n_slots, codes
-        self._run("by_group", *rows, places, table, table.shape[1])
+        codes = reused_array((len(factors), len(self.values)), np.int32)
+        for own, part in zip(codes, factors, strict=True):
+            own[:] = part.values
+        rows = as_doubles(rows[0]), np.ascontiguousarray(rows[1], np.int32), as_doubles(rows[2])
+        self._run("by_group", *rows, n_slots, codes, places.astype(np.int64), table, table.shape[1])
 
     def margin_and_gram(self, weights: Array, scratch: Array) -> tuple[Array, Array]:
         if len(self.terms) > MOST_GRAM_COLUMNS:

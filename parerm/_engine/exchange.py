@@ -26,12 +26,12 @@ from parerm._engine.tasks import (
     sum_of,
     tree_level,
 )
-from parerm._memory import count_bytes
+from parerm._memory import as_reused, count_bytes, reused_array
 from parerm._typing import Array
 
 T = TypeVar("T")
 
-PART_BYTES = 24e6
+PART_BYTES = 32e6
 # More buckets than this are reached in stages, so that the tasks do not grow as their square.
 _MOST_BUCKETS_A_STAGE = 32
 _MOST_PARTS_A_TASK = 64
@@ -192,9 +192,10 @@ def _merged(first: Keyed, *others: Any) -> Keyed:
 def _deal(*arguments: Any) -> list[Keyed]:
     *parts, stride, n_buckets = arguments
     rows = _merged(*parts)
-    shift = np.uint64(min(stride.bit_length() - 1, 63))
-    buckets = (rows.keys >> shift).astype(np.uint8) & (n_buckets - 1)
-    return [rows.take(np.flatnonzero(buckets == k)) for k in range(n_buckets)]
+    keys = rows.keys if stride == 1 else rows.keys >> np.uint64(min(stride.bit_length() - 1, 63))
+    buckets, is_own = as_reused(keys, np.uint8), reused_array(keys.shape, bool)
+    buckets &= n_buckets - 1
+    return [rows.take(np.flatnonzero(np.equal(buckets, k, out=is_own))) for k in range(n_buckets)]
 
 
 def _sizes(hands: list[Keyed]) -> list[int]:

@@ -283,9 +283,10 @@ SWEEP(expand_targets, 18, room_for_targets(size, LENGTH(15)), 1,
         own[k] += residual * (*(const type *)cell - centre[k])
 
 /* Add each row, times its residual, to the table's row for its group. `places` has the table's
- * column for the constant, for each of the matrix's, and then for each slot of each factor. */
-static void add_by_group(struct sweep s, const double *residuals, const int64_t *groups,
-                         struct factors f, const int64_t *places, double *table, size_t width) {
+ * column for the constant, for each of the matrix's, and then for each slot of each factor. The
+ * row's share goes to the last column. */
+static void add_by_group(struct sweep s, const double *residuals, const int32_t *groups,
+                         const double *shares, size_t share_step, struct factors f, const int64_t *places, double *table, size_t width) {
     enum { AHEAD = 8 };
     static const double HAS_TERM[] = {0, 1}; /* faster than a branch that goes either way */
     /* The number of columns from each one on whose places follow each other. */
@@ -298,7 +299,7 @@ static void add_by_group(struct sweep s, const double *residuals, const int64_t 
         for (size_t j = 0; j < width + 7 && j < 48; j += 8) __builtin_prefetch(later + j, 1);
         double *sums = table + groups[i] * width, residual = residuals[i];
         const char *cell = s.cells + (ptrdiff_t)i * s.row_stride;
-        sums[places[0]] += residual;
+        sums[places[0]] += residual, sums[width - 1] += shares[i * share_step];
         for (size_t j = 0, run; j < s.width; j += run) {
             double *restrict own = sums + places[j + 1];
             const double *centre = s.centre + j;
@@ -314,10 +315,10 @@ static void add_by_group(struct sweep s, const double *residuals, const int64_t 
     }
 }
 
-SWEEP(by_group, 8, size, 0,
-      add_by_group(s, ARRAY(2), call.arrays[3].buf,
-                   (struct factors){call.arrays[4].len / 4, call.arrays[4].buf, call.arrays[5].buf},
-                   call.arrays[6].buf, ARRAY(7), call.option))
+SWEEP(by_group, 9, size, 0,
+      add_by_group(s, ARRAY(2), call.arrays[3].buf, ARRAY(4), LENGTH(4) > 1,
+                   (struct factors){call.arrays[5].len / 4, call.arrays[5].buf, call.arrays[6].buf},
+                   call.arrays[7].buf, ARRAY(8), call.option))
 
 static PyObject *derivatives(PyObject *module, PyObject *arguments) {
     struct call call;
@@ -381,7 +382,7 @@ static PyMethodDef functions[] = {
      "*factors, totals, grams, products, loss)"},
     {"expand_targets", expand_targets, METH_VARARGS, "(matrix, centre, *as in struct targets, loss)"},
     {"by_group", by_group, METH_VARARGS,
-     "(matrix, centre, residuals, groups, n_slots, codes, places, table, width)"},
+     "(matrix, centre, residuals, groups, shares, n_slots, codes, places, table, width)"},
     {"derivatives", derivatives, METH_VARARGS, "(y, eta, values, slopes, curvatures, loss)"},
     {"by_code", by_code, METH_VARARGS, "(codes, table, rows, is_transposed)"},
     {"sort_codes", sort_codes, METH_VARARGS, "(codes, next, places, 0)"},

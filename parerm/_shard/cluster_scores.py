@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from parerm._design import Design
-from parerm._memory import count_bytes, reused_array
+from parerm._memory import as_reused, count_bytes, looked_up, reused_array
 from parerm._shard.cluster_sums import crossings_of, summing
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, Spillable, by_row
@@ -73,11 +74,10 @@ class ScoreRows:
             q, n_terms = self.residuals.shape[1], self.design.n_terms
             for output, residuals in enumerate(self.residuals.T):
                 places = q * np.arange(n_terms) + output
-                self.design.add_by_group(residuals, groups, table, places, centre)
-        if isinstance(self.shares, np.ndarray):
-            table[:, -1] += np.bincount(groups, self.shares, len(table))
-        elif self.shares:
-            table[:, -1] += self.shares * np.bincount(groups, minlength=len(table))
+                shares = 0.0 if output else self.shares
+                self.design.add_by_group(residuals, groups, shares, table, places, centre)
+        else:
+            table[:, -1] += np.bincount(groups, np.asarray(self.shares), len(table))
         if self.plain is not None:
             sums = summing(groups, len(table), np.ones(len(groups))) @ self.plain
             table[:, -1 - sums.shape[1] : -1] += sums
@@ -163,10 +163,12 @@ def _keys_of(blocks: Sequence[ScoreRows]) -> Array:
 
 def _numbered(blocks: Sequence[ScoreRows]) -> tuple[Array, list[Array]]:
     """The distinct keys, and for each block its rows' positions among them."""
-    keys = _keys_of(blocks)
-    # A table that is sized for the rows would not stay in the cache.
-    groups, keys = pd.factorize(keys, size_hint=4 * _count_clusters([keys]) + 1024)
-    return keys, np.split(groups, np.cumsum([len(block.keys) for block in blocks[:-1]], dtype=int))
+    coded = pa.chunked_array([block.keys for block in blocks], pa.uint64()).dictionary_encode()
+    groups = np.concatenate(
+        [own.indices for own in coded.chunks], out=reused_array((len(coded),), np.int32)
+    )
+    stops = np.cumsum([len(block.keys) for block in blocks[:-1]], dtype=int)
+    return np.asarray(coded.chunks[-1].dictionary), np.split(groups, stops)
 
 
 def _zeros(n_rows: int, width: int) -> Array:
@@ -225,10 +227,9 @@ def scores_of(
     if not len(shard):
         return ClusterScores()
     shares = 1.0 / model.total_weight if shard.weights is None else shard.shares(model.total_weight)
-    residuals, plain = (
-        None if own is None else np.reshape(shares, (-1, 1)) * own.reshape(len(shard), -1)
-        for own in (gradients, extra)
-    )
+    by, gradients = np.reshape(shares, (-1, 1)), gradients.reshape(len(shard), -1)
+    residuals = np.multiply(by, gradients, out=reused_array(gradients.shape))
+    plain = None if extra is None else by * extra
     dtype = np.dtype(np.float32 if in_floats else np.float64)
     row_bytes = 8 + dtype.itemsize * shard.design.row_cost + 8 * model.n_outputs
     blocks = []
@@ -245,7 +246,7 @@ def scores_of(
             blocks.append(_summed([rows], model.centre))
         else:
             # An exchange deals keys by their lowest bits, and in this order it needs no copy.
-            order = np.argsort(_REVERSED.take(rows.keys.astype(np.uint8)), kind="stable")
+            order = np.argsort(looked_up(_REVERSED, as_reused(rows.keys, np.uint8)), kind="stable")
             design = shard.design.centred(model.centre, dtype, order)
             blocks.append(replace(replace(rows, design=None).take(order), design=design))
     return ClusterScores(tuple(blocks))

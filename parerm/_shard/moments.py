@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from parerm._design import Codes, Sparse
+from parerm._memory import reused_array
 from parerm._shard.model import Backend, choose_backend
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums, take_terms
@@ -194,7 +195,7 @@ def _spread(values: Array | None, shares: Array | None) -> Spread:
         return Spread(np.zeros(()), np.zeros(()))
     # Measured from one of the values, so that a constant has a variance of exactly 0.
     total, weight = Spread(np.zeros(()), np.zeros(())), 0.0
-    scratch = np.empty(min(len(values), _RUN_ROWS))
+    scratch = reused_array((min(len(values), _RUN_ROWS),))
     for start in range(0, len(values), _RUN_ROWS):
         run = values[start : start + _RUN_ROWS]
         gaps = np.subtract(run, values[0], out=scratch[: len(run)])
@@ -242,8 +243,7 @@ def target_sums(shard: Shard, loss: Loss) -> TargetSums:
 
     n_observations = float(len(y) if repeats is None else repeats.sum())
     # Labels can be fitted exactly, and their likelihood has no constant.
-    runs = (y[start : start + _RUN_ROWS] for start in range(0, len(y), _RUN_ROWS))
-    if family_of(loss).takes_labels and all((run == np.rint(run)).all() for run in runs):
+    if family_of(loss).takes_labels and (y == np.rint(y, out=reused_array(y.shape))).all():
         return TargetSums(n_observations, exposure=np.nan)
     prior = 1.0 if weights is None else weights if repeats is None else weights / repeats
     exposure = target_offset = np.nan

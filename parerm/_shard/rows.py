@@ -72,6 +72,13 @@ class Shard(Spillable):
         )
         return replace(self, weights=weights, repeats=repeats, chances=chances)
 
+    def subsample(self, rows: Array, chances: Array) -> Shard:
+        """Some rows that were drawn with these chances, also from what is a sample already."""
+        drawn = self.take(rows).drawn_with(chances)
+        return (
+            drawn if self.chances is None else replace(drawn, chances=chances * self.chances[rows])
+        )
+
     @staticmethod
     def stack(shards: Sequence[Shard]) -> Shard:
         if len(shards) == 1:

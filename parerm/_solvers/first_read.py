@@ -11,6 +11,7 @@ import numpy as np
 from parerm._engine.exchange import MostBytes
 from parerm._engine.shards import Engine
 from parerm._memory import NOT_SENT
+from parerm._random import stream
 from parerm._shard.cluster_scores import ClusterScores, cluster_scores, scores_of
 from parerm._shard.cluster_sums import effective_clusters, most_cluster_bytes
 from parerm._shard.expansion import Expansion
@@ -105,6 +106,7 @@ class Examination:
     Attributes
     ----------
     by_cluster : whether it also gives its part of each cluster's score at the anchor
+    sample_factor : how many times as many rows it draws for those scores as the fit needs
     undrawn : how the anchor's draw measures rows. It stays on the driver.
     pilot : the sample whose fit gave the anchor. It stays there too.
     """
@@ -117,6 +119,7 @@ class Examination:
     anchor: Anchor | None = None
     null: NullAnchor | None = None
     by_cluster: bool = False
+    sample_factor: float = 1.0
     undrawn: Undrawn | None = field(default=None, metadata=NOT_SENT)
     start: str = "pilot"
     pilot: _Pilot | None = field(default=None, metadata=NOT_SENT)
@@ -175,7 +178,9 @@ class Examination:
             return self, None
         factor = min(factor, MOST_FACTOR_FOR_CLUSTERS)
         draw = replace(draw, share=factor * draw.share, rate=factor * draw.rate)
-        own = replace(self, anchor=replace(self.anchor, draw=draw), by_cluster=True)
+        own = replace(
+            self, anchor=replace(self.anchor, draw=draw), by_cluster=True, sample_factor=factor
+        )
         return own, most_cluster_bytes(rows, n_rows, n_ways, size, covered)
 
     def _near(self, guide: ExactCurvature, is_warm: bool) -> Examination:
@@ -223,11 +228,13 @@ class Examination:
 
     def completed(self, sums: _Sums, sample: Shard | None, parts: Sequence[Any] = ()) -> FirstRead:
         """``parts`` are references to the clusters' scores."""
-        first = FirstRead(sums.moments, () if sample is None else (sample,))
         if self.anchor is None or self.undrawn is None or sums.own is None or sample is None:
-            return first
+            return FirstRead(sums.moments, () if sample is None else (sample,))
+        whole, sample = sample, self._thinned(sample)
+        first = FirstRead(sums.moments, (sample,))
         factor = self.anchor.model.total_weight / (sums.moments.weight or 1.0)
-        undrawn = replace(self.undrawn, extremes=sums.extremes)
+        lowered = self.sample_factor * sums.extremes.term_per_chance
+        undrawn = replace(self.undrawn, extremes=replace(sums.extremes, term_per_chance=lowered))
         reading = Reading(
             sums.own.scaled(factor), self.anchor.request.basis, sample, undrawn, self.start
         )
@@ -237,11 +244,19 @@ class Examination:
         scores = ReadScores(
             model=self.anchor.model,
             theta=sums.own.point,
-            sample=sample,
+            sample=whole,
             parts=parts,
             in_floats=self._scores_in_floats,
         )
         return replace(first, reading=reading, null_reading=null, scores=scores if parts else None)
+
+    def _thinned(self, sample: Shard) -> Shard:
+        """Back to the size that the fit needs. The certain rows stay."""
+        if self.sample_factor == 1 or sample.chances is None:
+            return sample
+        chances = np.where(sample.chances < 1, 1.0 / self.sample_factor, 1.0)
+        rows = np.flatnonzero(stream(self.seed, "thinning").random(len(sample)) < chances)
+        return sample.subsample(rows, chances[rows])
 
     def widened(
         self,
