@@ -13,6 +13,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -98,12 +99,13 @@ def serve(checkout: str, folder: Path, pipe: Any) -> None:
     warnings.simplefilter("ignore")
     known = workloads(folder)
     pipe.send(list(known))
-    while True:
-        if name := pipe.recv():
-            run = known[name]()
-        started = time.perf_counter()
-        run()
-        pipe.send(time.perf_counter() - started)
+    with suppress(EOFError):  # the parent has ended
+        while True:
+            if name := pipe.recv():
+                run = known[name]()
+            started = time.perf_counter()
+            run()
+            pipe.send(time.perf_counter() - started)
 
 
 def main() -> None:

@@ -243,7 +243,11 @@ def target_sums(shard: Shard, loss: Loss) -> TargetSums:
 
     n_observations = float(len(y) if repeats is None else repeats.sum())
     # Labels can be fitted exactly, and their likelihood has no constant.
-    if family_of(loss).takes_labels and (y == np.rint(y, out=reused_array(y.shape))).all():
+    runs = (y[start : start + _RUN_ROWS] for start in range(0, len(y), _RUN_ROWS))
+    scratch = reused_array((min(len(y), _RUN_ROWS),))
+    if family_of(loss).takes_labels and all(
+        (r == np.rint(r, scratch[: len(r)])).all() for r in runs
+    ):
         return TargetSums(n_observations, exposure=np.nan)
     prior = 1.0 if weights is None else weights if repeats is None else weights / repeats
     exposure = target_offset = np.nan
