@@ -46,7 +46,7 @@ def targets(log: Path, family: str) -> str:
     def one() -> Any:
         return GLM(family).fit(read(log, columns=[*FEATURES, names[-1]]), names[-1]).coef_table()
 
-    (of_one, own), (of_all, (models, table)) = timed(one, 2), timed(many, 1)
+    (of_one, own), (of_all, (models, table)) = timed(one, 2), timed(many, 3)
     np.testing.assert_allclose(table.loc[names[-1]], own, rtol=1e-4, atol=1e-9)
     reads = max(model.report_.data_reads for model in models.values())
     return f"{of_one:.2f} | {of_all:.2f} | {of_all / of_one:.1f} times one | {reads}"

@@ -59,17 +59,25 @@ def main() -> None:
         pq.write_table(pa.table({"x": x, "y": y, "group": group}), path, GROUP_ROWS)
     parquet.PIECE_BYTES = 1
     with clusters.two_workers() as client:
-        rows = read(paths, columns=["x", "y", *["group"] * arguments.clusters])
         model, a_task = GLM("binomial", cache=False), seconds_a_task(client)
-        memory = clusters.peak_megabytes()
-        before, own = scheduler_seconds(client), time.thread_time()
-        report = model.fit(rows, "y", clusters="group" if arguments.clusters else None).report_
-        own, (loop, graphs) = time.thread_time() - own, scheduler_seconds(client) - before
+
+        def fit(files: list[Path]) -> tuple[Any, float]:
+            rows = read(files, columns=["x", "y", *["group"] * arguments.clusters])
+            started = time.thread_time()
+            model.fit(rows, "y", clusters="group" if arguments.clusters else None)
+            return model.report_, time.thread_time() - started
+
+        # A fifth of the files shows what any fit costs, such as its pilot.
+        few, of_few = fit(paths[: len(paths) // 5])
+        memory, before = clusters.peak_megabytes(), scheduler_seconds(client)
+        report, own = fit(paths)
+        loop, graphs = scheduler_seconds(client) - before
+    a_piece = (own - of_few) / (report.n_shards - few.n_shards)
     print(
         f"{report.n_shards:,} pieces, {report.data_reads} reads: {report.seconds:.0f} s.\n"
         f"The scheduler: {loop:.1f} s of its loop's CPU, {graphs:.1f} s taking in graphs, and "
         f"{1e3 * a_task:.1f} ms for a task.\n"
-        f"The driver: {own:.1f} s of CPU, or {1e3 * own / report.n_shards:.3f} ms a piece. "
+        f"The driver: {own:.1f} s of CPU, and {1e3 * a_piece:.3f} ms for each further piece. "
         f"The two grew by {clusters.peak_megabytes() - memory:.0f} MB."
     )
 
