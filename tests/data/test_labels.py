@@ -268,7 +268,10 @@ def test_many_text_ids_are_the_same_clusters_however_they_are_read(tmp_path, has
     rows.loc[5, "user"] = None if has_gap else rows.user[5]
     rows.loc[:3000, "user"] = rows.user[:3001].str.replace("é", "e\u0301")
     rows[:3000].to_parquet(tmp_path / "a.parquet", compression="none")
-    rows[3000:6000].astype({"user": "category"}).to_parquet(tmp_path / "b.parquet")
+    # Not by pandas' categories, which in version 2 cut text at a NUL.
+    coded = pa.table(rows[3000:6000].reset_index(drop=True).to_dict("list"))
+    coded = coded.set_column(1, "user", coded["user"].dictionary_encode())
+    pq.write_table(coded, tmp_path / "b.parquet")
     rows[6000:].to_parquet(tmp_path / "c.parquet", compression="none", use_dictionary=False)
     kept = rows.user.notna().to_numpy()
     expected = GLM(cov_type="cluster").fit(rows[["x"]][kept], rows.y[kept], clusters=codes[kept])
