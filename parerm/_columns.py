@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
+from itertools import compress
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -33,6 +34,9 @@ Locate: TypeAlias = Callable[[int], str]
 # may not ask for more than this many, unless it has a row for each thousand.
 MOST_TERMS_FOR_FEW_ROWS = 2_000_000
 MOST_TERMS_A_ROW = 1_000
+
+# The levels that stand for no label, and for all those with too few rows.
+MISSING, RARE = "(missing)", "(rare)"
 
 _TIME = re.compile(
     r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d)?)(?:\.(\d+))? ?(?:UTC|(Z|[-+]\d\d(?::?\d\d)*))?",
@@ -118,10 +122,13 @@ def is_numeral(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Labels:
-    """A column of levels: each row's position in ``values``, or -1 where it is missing."""
+    """A column of levels: each row's position in ``values``, or -1 where it is missing.
+
+    A hash's values are a range, which is the same in every piece and may be far too long to list.
+    """
 
     codes: Array
-    values: list[Any]
+    values: Sequence[Any]
 
     @classmethod
     def of(cls, column: Any) -> Labels:
@@ -136,6 +143,14 @@ class Labels:
     def take(self, rows: Rows) -> Labels:
         return Labels(self.codes[rows], self.values)
 
+    def filled(self) -> Labels:
+        """With a level for the rows that have none."""
+        if self.codes.min(initial=0) >= 0:
+            return self
+        codes = self.codes.astype(code_type(len(self.values) + 1))
+        codes[codes < 0] = len(self.values)
+        return Labels(codes, [*self.values, MISSING])
+
     def compact(self) -> Labels:
         """Without the values that no row has. No row may be missing."""
         codes, used = pd.factorize(self.codes)
@@ -143,7 +158,7 @@ class Labels:
 
     def present(self) -> list[Any]:
         """The values that some row has. No row may be missing."""
-        return [self.values[k] for k in np.flatnonzero(used_codes(self.codes, len(self.values)))]
+        return list(compress(self.values, used_codes(self.codes, len(self.values)).tolist()))
 
 
 def used_codes(codes: Array, n_levels: int) -> Array:
@@ -258,6 +273,24 @@ def names_of_text(text: pa.LargeStringArray) -> pa.LargeStringArray:
         return text
     names = [level_name(label) for label in text.filter(rows).to_pylist()]
     return pc.replace_with_mask(text, pa.array(rows), pa.array(names, text.type))
+
+
+def names_in_arrow(labels: Sequence[Any] | pd.Index[Any]) -> pa.LargeStringArray:
+    """``level_name`` of each, without a Python call for plain text and whole numbers."""
+    if isinstance(labels, pd.Index) and labels.dtype.kind in "iuf":
+        values = labels.to_numpy()
+        values = values.astype(np.int64) if are_whole(values) else as_labels(values.tolist())
+    elif isinstance(labels, pd.Index) and isinstance(labels.dtype, pd.StringDtype):
+        text = pa.array(labels.array)
+        text = text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+        return names_of_text(text.cast(pa.large_string()))
+    else:
+        values = as_labels(labels.tolist() if isinstance(labels, pd.Index) else labels)
+    if values.dtype == np.int64:
+        return pa.array(values).cast(pa.large_string())
+    if types.infer_dtype(values) == "string":
+        return names_of_text(pa.array(values, pa.large_string()))
+    return pa.array(level_names(values), pa.large_string())
 
 
 def _may_be_renamed(text: pa.LargeStringArray) -> Array:

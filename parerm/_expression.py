@@ -16,6 +16,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from parerm._columns import as_written, level_name, level_names
+from parerm._hashing import DEFAULT_BITS, MOST_BITS, buckets, shares
 from parerm._text import printable, quoted, unknown_column
 
 # token[0] is its text. The named groups of _TOKEN say what kind it is.
@@ -41,8 +42,17 @@ MATH: dict[str, Callable[[Any], Any]] = {
     for name in "abs ceil cos exp expm1 floor log log10 log1p log2 sign sin sqrt tan tanh".split()  # noqa: SIM905
 }
 PAIRWISE: dict[str, Callable[[Any, Any], Any]] = {"minimum": np.minimum, "maximum": np.maximum}
-_N_ARGUMENTS = dict.fromkeys([*MATH, "isna", "notna", "I"], 1) | dict.fromkeys(PAIRWISE, 2)
-FUNCTIONS = frozenset(_N_ARGUMENTS)
+# Monday is weekday 0, as in pandas.
+DATE_PARTS = "year quarter month day dayofyear weekday hour minute second".split()  # noqa: SIM905
+_ATTRIBUTES = {"weekday": "day_of_week", "dayofyear": "day_of_year"}
+# NumPy's name, and R's.
+CONDITIONALS = ("where", "ifelse")
+_N_ARGUMENTS = {
+    **dict.fromkeys([*MATH, *DATE_PARTS, "isna", "notna", "I"], 1),
+    **dict.fromkeys([*PAIRWISE, "sample"], 2),
+    **dict.fromkeys(CONDITIONALS, 3),
+}
+FUNCTIONS = frozenset([*_N_ARGUMENTS, "hash"])
 
 ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: np.add,
@@ -98,7 +108,12 @@ def cannot_use(text: str, place: str, problem: object) -> ValueError:
 def parse(text: str) -> tuple[ast.expr, tuple[str, ...]]:
     """The tree, in which the i-th column is named c<i>, and the columns."""
     columns: dict[str, int] = {}
-    source = " ".join(_as_python(token, columns) for token in lex(text))
+    words, tokens = [], lex(text)
+    spelt = ["", *(token[0] for token in tokens), ""]
+    for token, before, after in zip(tokens, spelt, spelt[2:], strict=False):
+        is_keyword = ("bits", "=") in ((token[0], after), (before, token[0]))
+        words.append(token[0] if is_keyword else _as_python(token, columns))
+    source = " ".join(words)
     try:
         tree = ast.parse(source, mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -154,6 +169,16 @@ def _check(node: ast.expr, depth: int) -> None:
             parts = [left]
         case ast.Compare(left, ops, others) if all(type(op) in COMPARISONS for op in ops):
             parts = [left, *others]
+        case ast.Call(ast.Name("hash"), parts):
+            bits_of(node)
+            if not parts or any(isinstance(part, ast.Constant) for part in parts):
+                raise Refusal("hash takes columns, as in hash(site, user, bits=18).")
+        case ast.Call(ast.Name("sample"), [labels, ast.Constant(int() | float() as share)], []) if (
+            0 <= share <= 1 and not isinstance(labels, ast.Constant)
+        ):
+            parts = [labels]
+        case ast.Call(ast.Name("sample")):
+            raise Refusal("sample takes a column and a share from 0 to 1, as in sample(user, 0.1).")
         case ast.Call(ast.Name(name), parts, []) if name in FUNCTIONS:
             if len(parts) != _N_ARGUMENTS[name]:
                 raise Refusal(f"{name} takes {_N_ARGUMENTS[name]}, not {len(parts)} arguments.")
@@ -164,6 +189,15 @@ def _check(node: ast.expr, depth: int) -> None:
             )
     for part in parts:
         _check(part, depth + 1)
+
+
+def bits_of(call: ast.Call) -> int:
+    match call.keywords:
+        case []:
+            return DEFAULT_BITS
+        case [ast.keyword("bits", ast.Constant(int() as bits))] if 1 <= bits <= MOST_BITS:
+            return int(bits)
+    raise Refusal(f"hash takes one bits=, a whole number from 1 to {MOST_BITS}.")
 
 
 def constants_of(node: ast.expr) -> list[Any]:
@@ -211,8 +245,11 @@ def as_operand(name: str, column: pd.Series[Any]) -> Any:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """``stored`` has the columns before they became operands, which may round long codes."""
+
     inputs: list[Any]
     n_rows: int
+    stored: list[Any] | None = None
 
     def of(self, node: ast.expr) -> Any:
         match node:
@@ -240,6 +277,10 @@ class Evaluation:
                 sides = [self.of(side) for side in (left, *others)]
                 tests = (COMPARISONS[type(op)] for op in ops)
                 return functools.reduce(operator.and_, map(self.compare, tests, sides, sides[1:]))
+            case ast.Call(ast.Name("hash"), arguments):
+                return buckets([*map(self.labels, arguments)], bits_of(node))
+            case ast.Call(ast.Name("sample"), [labels, share]):
+                return self.compare(operator.lt, shares(self.labels(labels)), self.of(share))
             case ast.Call(ast.Name(name), arguments):
                 return self.call(name, [self.of(argument) for argument in arguments])
         raise AssertionError("_check lets no other node through")
@@ -249,7 +290,33 @@ class Evaluation:
             return arguments[0]
         if name in ("isna", "notna"):
             return self.booleans(pd.isna(arguments[0]) == (name == "isna"), False)
+        if name in DATE_PARTS:
+            return _date_part(name, arguments[0])
+        if name in CONDITIONALS:
+            return self.choose(*arguments)
         return (MATH.get(name) or PAIRWISE[name])(*map(_floats, arguments))
+
+    def labels(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Name) and self.stored is not None:
+            return self.stored[int(node.id[1:])]
+        return pd.Series(self.of(node), index=range(self.n_rows))
+
+    def choose(self, condition: Any, a: Any, b: Any) -> Any:
+        if _kind(condition) != "booleans":
+            raise Refusal("a conditional starts with a condition, as in where(x > 0, x, 0).")
+        test, kinds = self.truth(condition), {_kind(a), _kind(b)}
+        holds, missing = test.to_numpy(dtype=bool, na_value=False), test.isna()
+        if kinds == {"text"}:
+            a, b = (v if isinstance(v, str) else np.asarray(v, dtype=object) for v in (a, b))
+            chosen = np.where(holds, np.array(a, dtype=object), np.array(b, dtype=object))
+            chosen[missing] = None
+            return pd.Categorical(chosen)
+        if not kinds <= {"numbers", "booleans"}:
+            raise Refusal(
+                f"a conditional gives two numbers or two texts, not {_kind(a)} and {_kind(b)}."
+            )
+        chosen = np.where(missing, np.nan, np.where(holds, _floats(a), _floats(b)))
+        return self.booleans(chosen == 1, np.isnan(chosen)) if kinds == {"booleans"} else chosen
 
     def booleans(self, values: Any, missing: Any) -> pd.arrays.BooleanArray:
         values, missing = (np.full(self.n_rows, part, dtype=bool) for part in (values, missing))
@@ -295,6 +362,15 @@ def _floats(value: Any) -> Any:
     if isinstance(value, pd.arrays.BooleanArray):
         return value.to_numpy(dtype=np.float64, na_value=np.nan)
     return np.asarray(value, dtype=np.float64)[()]
+
+
+def _date_part(name: str, value: Any) -> Any:
+    """On the column's own clock."""
+    if _kind(value) in ("text", "dates"):
+        return np.asarray(getattr(as_dates(value), _ATTRIBUTES.get(name, name)), np.float64)[()]
+    if not np.all(pd.isna(value)) or not np.size(value):
+        raise Refusal(f"{name} needs dates, or text such as '2024-01-31', not {_kind(value)}.")
+    return _floats(value)  # a piece without values may have any type
 
 
 def _comparable(a: Any, b: Any, *, ordered: bool) -> tuple[Any, Any]:
@@ -420,6 +496,19 @@ class Expression:
         constants = (node.value for node in ast.walk(self._tree) if isinstance(node, ast.Constant))
         return [value for value in constants if isinstance(value, str)]
 
+    @property
+    def functions(self) -> set[str]:
+        return {ast.unparse(n.func) for n in ast.walk(self._tree) if isinstance(n, ast.Call)}
+
+    @functools.cached_property
+    def operands(self) -> frozenset[str]:
+        """The columns, but for those that are only hashed, and so may hold labels of any kind."""
+        nodes = list(ast.walk(self._tree))
+        calls = (n for n in nodes if isinstance(n, ast.Call))
+        hashed = {a for c in calls if ast.unparse(c.func) in ("hash", "sample") for a in c.args}
+        names = (n.id for n in nodes if isinstance(n, ast.Name) and n not in hashed)
+        return frozenset(self.columns[int(name[1:])] for name in names if name not in FUNCTIONS)
+
     def evaluate(
         self, frame: pd.DataFrame, locate: Callable[[Any], str] = "row {}".format
     ) -> pd.Series[Any]:
@@ -432,9 +521,13 @@ class Expression:
             if name not in frame.columns:
                 raise unknown_column(name, frame.columns, self.role)
         try:
-            inputs = [as_operand(name, frame[name]) for name in self.columns]
+            stored = [frame[name] for name in self.columns]
+            inputs = [
+                as_operand(name, column) if name in self.operands else column.array
+                for name, column in zip(self.columns, stored, strict=True)
+            ]
             with np.errstate(all="ignore"):
-                value = Evaluation(inputs, len(frame)).of(self._tree)
+                value = Evaluation(inputs, len(frame), stored).of(self._tree)
         except Refusal as refusal:
             self._fail(refusal)
         result: pd.Series[Any] = pd.Series(value, index=frame.index, name=self.text)

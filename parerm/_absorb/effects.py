@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from parerm._absorb.levels import Levels, Naming, Spec, coded, name_of, role_of
-from parerm._columns import as_written, level_names
+from parerm._columns import MISSING, as_written, level_names
 from parerm._data.batch import Batch
 from parerm._text import listed, quoted
 from parerm._typing import Array
@@ -64,6 +64,11 @@ class FactorEffects:
         """Each row's entry of ``by_level``. Where allowed, that of an unknown level is 0."""
         codes, own = coded([batch.vectors[role_of(column)] for column in self.spec], self.naming)
         found, is_unseen = self.at(own.keys, by_level)
+        if is_unseen.any():
+            # A missing level that no row of the fit had has no effect.
+            is_missing = np.any([c == MISSING for c in own.columns if c.dtype == object], axis=0)
+            found[is_unseen & is_missing] = 0.0
+            is_unseen &= ~is_missing
         if is_unseen.any() and not allow_unseen:
             raise ValueError(
                 f"The absorbed factor {quoted(self.name)} has levels that the fit did not see: "

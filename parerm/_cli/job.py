@@ -13,7 +13,7 @@ from parerm._absorb.levels import name_of, resolve, roles_of
 from parerm._cli.options import LOSS_FLAGS, OWN_PARAMETERS, is_given
 from parerm._cli.session import note
 from parerm._data.clusters import crossed_columns
-from parerm._data.source import refuse_unsuitable, target_argument
+from parerm._data.source import is_call, refuse_unsuitable, target_argument
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.for_commands import predictor_of, schema_of, settings_of
 from parerm._estimators.parameters import choose_loss
@@ -93,7 +93,7 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
     named["--absorb"] = list(roles_of(absorbed).values())
     for flag, columns in named.items():
         for column in columns:
-            if column not in table.columns:
+            if column not in table.columns and not (flag == "--weights" and is_call(column)):
                 raise unknown_column(column, table.columns, flag)
     family = family_of(settings.loss)
     for name in named.get("--target", [target]):
@@ -237,6 +237,8 @@ def load_model(path: str) -> ShardedEstimator:
 
 def load_predictor(path: str, flags: dict[str, Any]) -> Predictor:
     model = load_model(path)
+    if model.missing == "indicator" and not is_given("missing"):
+        flags = {**flags, "missing": None}
     model.set_params(**{k: flags[k] for k in ("missing", "handle_unknown") if flags[k] is not None})
     predictor = predictor_of(model)
     fitted = predictor.fitted

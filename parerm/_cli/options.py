@@ -131,7 +131,11 @@ column_options = group(
     click.option("--target", metavar="COLUMN", help="The column to predict."),
     names("--features", "The columns to use [all that have no other role]."),
     names("--exclude", "Columns not to use."),
-    click.option("--weights", metavar="COLUMN", help="The rows' weights."),
+    click.option(
+        "--weights",
+        metavar="COLUMN",
+        help='The rows\' weights: a column, or a call such as "where(clicked == 1, 1, 10)".',
+    ),
     click.option("--offset", metavar="COLUMN", help="A fixed addition to the linear predictor."),
     click.option("--exposure", metavar="COLUMN", help="An offset of this column's logarithm."),
     click.option(

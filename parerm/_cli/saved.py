@@ -16,7 +16,9 @@ from parerm._text import counted, quoted
 _row_options = options.group(
     click.option("--offset", metavar="COLUMN", help="The offset [the fit's column]."),
     click.option("--exposure", metavar="COLUMN", help="The exposure [the fit's column]."),
-    options.parameter_flag("missing", "Pass over an incomplete row, or raise [drop]."),
+    options.parameter_flag(
+        "missing", "drop, raise or indicator [indicator if fitted so, else drop]."
+    ),
     options.parameter_flag("handle_unknown", "What to do about an unseen level [as saved]."),
 )
 

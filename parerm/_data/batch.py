@@ -10,14 +10,16 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from parerm._columns import Kind, Labels, Locate, as_numbers, empty_frame, kind_of
+from parerm._columns import Kind, Labels, Locate, as_numbers, code_type, empty_frame, kind_of
 from parerm._data.chunks import Chunk
 from parerm._data.clusters import numbered_ids, with_crossed_labels
 from parerm._data.extent import Extent
 from parerm._data.source import ABSORBED_ROLE, GROUP_ROLE, Roles
+from parerm._data.tallies import Tallying
 from parerm._engine.tasks import Task
+from parerm._expression import Expression
 from parerm._files.libsvm import SparseColumns
-from parerm._formula.variables import FormulaPlan, Value
+from parerm._formula.variables import FormulaPlan, Value, columns_of
 from parerm._memory import count_bytes, reused_array, side_by_side
 from parerm._sharing import is_sharing, once
 from parerm._text import quoted
@@ -28,6 +30,8 @@ from parerm.losses._family import family_of
 @dataclass(frozen=True)
 class Batch:
     """Complete rows, with levels still numbered in this batch's own way.
+
+    Under ``keeps_missing`` a number may be NaN, until the schema fills it in.
 
     Attributes
     ----------
@@ -47,6 +51,7 @@ class Batch:
     extents: Mapping[str, Extent] = field(default_factory=dict)
     binary: frozenset[str] = frozenset()
     single: frozenset[str] = frozenset()
+    tallying: Tallying = field(default_factory=Tallying)
 
     def __len__(self) -> int:
         return int(self.numbers.shape[0])
@@ -108,7 +113,7 @@ def _beside_shared(chunk: Chunk, roles: Roles) -> Batch | None:
         return None
     # The result holds the chunk, so that no other can come to have its id.
     others = Chunk(chunk.features, vectors, chunk.locate), replace(roles, named=named)
-    flags = roles.check_features, roles.drop_missing
+    flags = roles.check_features, roles.drop_missing, roles.keeps_missing, roles.tallying
     purpose = "clean", id(chunk.features), roles.features, *named.items(), *vectors, *flags
     batch, _ = once(purpose, (), lambda: (_clean(*others), chunk))
     if batch.complete is not None:
@@ -124,7 +129,8 @@ def _clean(chunk: Chunk, roles: Roles) -> Batch:
     return _clean_variables(chunk, roles, roles.formula)
 
 
-def _clean_columns(chunk: Chunk, roles: Roles) -> Batch:
+def _clean_columns(chunk: Chunk, roles: Roles, *, are_needed: bool = False) -> Batch:
+    """``are_needed`` says that no row is kept without these features, whatever the roles say."""
     table, locate = _as_table(chunk.features, roles), chunk.locate
     number_names, factor_names = roles.features, tuple[str, ...]()
     if roles.factors:  # a sparse matrix has none, and may have millions of features
@@ -132,8 +138,12 @@ def _clean_columns(chunk: Chunk, roles: Roles) -> Batch:
         factor_names = tuple(name for name in roles.features if name in roles.factors)
     numbers = _number_matrix(table, number_names, locate)
     factors = {name: Labels.of(table[name]) for name in factor_names}
-    given = {**chunk.vectors, **{role: table[name] for role, name in roles.named.items()}}
+    named = {role: _named(table, name, locate) for role, name in roles.named.items()}
+    given = {**chunk.vectors, **named}
     vectors = {role: _vector(values, role, roles, locate) for role, values in given.items()}
+    if roles.keeps_missing:
+        factors = factors if are_needed else {n: labels.filled() for n, labels in factors.items()}
+        vectors |= {r: _filled(v) for r, v in vectors.items() if r.startswith(ABSORBED_ROLE)}
 
     # Each column to check: its key in the counts of missing values, its name in errors, its values.
     checked = [(roles.named.get(r, r), roles.describe(r), v) for r, v in vectors.items()]
@@ -142,20 +152,36 @@ def _clean_columns(chunk: Chunk, roles: Roles) -> Batch:
         features += _columns_not_finite(numbers, number_names)
     checked += [(name, f"column {quoted(name)}", values) for name, values in features]
     missing = {}
-    for key, description, values in checked:
+    for k, (key, description, values) in enumerate(checked):
+        is_kept = roles.keeps_missing and k >= len(vectors) and not are_needed
         may_drop = roles.drop_missing or (roles.drops_targets and values is vectors.get("y"))
-        is_missing = _missing_rows(values, description, may_drop, locate)
-        if is_missing is not None:
+        is_missing = _missing_rows(values, description, may_drop or is_kept, locate)
+        if is_missing is not None and not is_kept:
             missing[key] = is_missing
     _refuse_out_of_range(vectors, roles, locate)
     if "exposure" in vectors:
         vectors["offset"] = np.log(cast(Array, vectors.pop("exposure")))
-    batch = Batch(numbers, factors, vectors, single=_single_precision(table, number_names))
+    single = _single_precision(table, number_names)
+    batch = Batch(numbers, factors, vectors, single=single, tallying=roles.tallying)
     if missing:
         complete = ~np.logical_or.reduce(list(missing.values()))
         counts = {key: int(is_missing.sum()) for key, is_missing in missing.items()}
         batch = replace(batch.take(complete), complete=complete, missing_by_column=counts)
     return replace(batch, vectors=with_crossed_labels(batch.vectors))
+
+
+def _named(table: Any, name: str, locate: Locate) -> Any:
+    """A column, or else the weights that an expression gives."""
+    if not isinstance(table, pd.DataFrame) or name in table.columns:
+        return table[name]
+    expression = Expression(name, "the weights")
+    return expression.evaluate(plain_columns(table, expression.columns), locate)
+
+
+def _filled(labels: Array | Labels) -> Array | Labels:
+    if not isinstance(labels, Labels) and (np.isinf(labels).any() or not np.isnan(labels).any()):
+        return labels
+    return (labels if isinstance(labels, Labels) else Labels.of(labels)).filled()
 
 
 def _single_precision(table: Any, names: Sequence[str]) -> frozenset[str]:
@@ -170,10 +196,12 @@ def _binary_columns(table: pd.DataFrame, plan: FormulaPlan) -> frozenset[str]:
     """The moments show as much of a column that is a term, at no cost."""
 
     def is_binary(name: str) -> bool:
+        if name not in operands and kind_of(table[name]) != "number":
+            return False
         values = as_numbers(table[name], f"column {quoted(name)}", str)
         return all(((run == 0) | (run == 1)).all() for run in (values[:64], values))
 
-    terms = set(plan.terms)
+    terms, operands = set(plan.terms), columns_of(plan.inputs("number", "offset").values())
     return frozenset(
         name
         for name in plan.features
@@ -183,12 +211,18 @@ def _binary_columns(table: pd.DataFrame, plan: FormulaPlan) -> frozenset[str]:
 
 def _clean_variables(chunk: Chunk, roles: Roles, plan: FormulaPlan) -> Batch:
     """Drop the incomplete rows, and only then evaluate the formula's variables."""
-    table = plain_columns(chunk.features, [*plan.columns, *roles.named.values()])
-    incomplete = tuple(name for name in plan.columns if _has_missing(table[name]))
+    named = list(roles.named.values())
+    if "sample_weight" in roles.named and isinstance(chunk.features, pd.DataFrame):
+        named = roles.named_columns([str(label) for label in chunk.features.columns])
+    table, offsets = plain_columns(chunk.features, [*plan.columns, *named]), plan.inputs("offset")
+    target = {} if plan.response is None else {plan.response.name: plan.response}
+    needed = columns_of((target | offsets).values()) if roles.keeps_missing else plan.columns
+    incomplete = tuple(name for name in needed if _has_missing(table[name]))
     not_floats = frozenset(name for name in incomplete if table[name].dtype.kind != "f")
     rows = _clean_columns(
         replace(chunk, features=table),
         replace(roles, features=incomplete, factors=not_floats, check_features=True, formula=None),
+        are_needed=True,
     )
     table, locate = plain_columns(table, plan.columns), chunk.locate
     if rows.complete is not None:
@@ -196,13 +230,19 @@ def _clean_variables(chunk: Chunk, roles: Roles, plan: FormulaPlan) -> Batch:
         locate = Task(_locate_complete, rows.complete, chunk.locate)
     if table.empty:
         table = empty_frame(plan.kinds).reindex(table.index)
-    offsets = plan.inputs("offset")
-    target = {} if plan.response is None else {plan.response.name: plan.response}
     wanted = target | offsets | plan.inputs("number", "boolean") | plan.inputs("factor")
     values = {name: _evaluate(value, table, plan.kinds, locate) for name, value in wanted.items()}
     derived = Chunk(pd.DataFrame(values, index=table.index, copy=False), {}, locate)
     strict = replace(roles.of_variables(), drop_missing=False, check_features=True)
+    hashes = plan.hashes
+    strict = replace(strict, features=tuple(name for name in strict.features if name not in hashes))
     batch = _clean_columns(derived, strict)
+    factors = {
+        name: Labels(np.asarray(values[name], code_type(hashes[name])), range(hashes[name]))
+        if name in hashes
+        else batch.factors[name]
+        for name in plan.inputs("factor")
+    }
     vectors = {**rows.vectors, **batch.vectors}
     if offsets:
         parts = _clean_columns(derived, Roles(tuple(offsets))).numbers
@@ -220,7 +260,7 @@ def _clean_variables(chunk: Chunk, roles: Roles, plan: FormulaPlan) -> Batch:
     return replace(
         rows,
         numbers=batch.numbers,
-        factors=batch.factors,
+        factors=factors,
         vectors=vectors,
         extents=extents,
         binary=_binary_columns(table, plan),
@@ -233,11 +273,13 @@ def _evaluate(value: Value, table: pd.DataFrame, kinds: Mapping[str, Kind], loca
         return table[value.name]
     operands: dict[str, Any] = {name: table[name] for name in value.columns}
     for name, column in operands.items():
+        if name not in value.expression.operands:
+            continue
         if kinds[name] == "number" and (column.dtype == object or kind_of(column) != "number"):
             operands[name] = as_numbers(column, f"column {quoted(name)}", locate)
     frame = pd.DataFrame(operands, index=table.index, copy=False)
     result = value.expression.evaluate(frame, locate)
-    return result.astype(bool) if result.dtype == "boolean" else result
+    return result.astype(bool) if result.dtype == "boolean" and not result.hasnans else result
 
 
 def plain_columns(table: Any, names: Sequence[str]) -> pd.DataFrame:
@@ -386,7 +428,8 @@ def _missing_rows(
     if not may_drop:
         raise ValueError(
             f"{locate(int(is_missing.argmax()))}, {description}: the value is missing (NaN). "
-            'Fill it in, or pass missing="drop" (--missing drop) to leave out incomplete rows.'
+            'Fill it in, or pass missing="drop" (--missing drop) to leave out incomplete rows. '
+            'A missing feature can also be kept, by missing="indicator".'
         )
     return np.asarray(is_missing)
 

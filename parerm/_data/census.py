@@ -12,6 +12,7 @@ import pandas as pd
 from parerm._columns import Labels
 from parerm._data.batch import Batch
 from parerm._data.extent import Extent
+from parerm._data.tallies import Presence, Tally
 from parerm._data.witnesses import joined, sightings, witnesses_of
 from parerm._typing import Array
 
@@ -22,7 +23,10 @@ _RUN_ROWS = 50_000
 
 @dataclass(frozen=True)
 class Census:
-    """Of consecutive batches. ``lengths`` has the number of rows in each."""
+    """Of consecutive batches. ``lengths`` has the number of rows in each.
+
+    A hash's levels are known beforehand, so its list only shows whether there are any rows.
+    """
 
     n_rows: int
     lengths: tuple[int, ...] = ()
@@ -35,6 +39,8 @@ class Census:
     single: frozenset[str] = frozenset()
     witnesses: bytes = b""
     sightings: Any = 0.0
+    tallies: Mapping[tuple[str, ...], Tally] = field(default_factory=dict)
+    presence: Presence | None = None
 
     def __add__(self, other: Census) -> Census:
         return Census(
@@ -49,6 +55,8 @@ class Census:
             self.single | other.single,
             joined(self.witnesses, other.witnesses),
             self.sightings + other.sightings,
+            {names: own + other.tallies[names] for names, own in self.tallies.items()},
+            self.presence + other.presence if self.presence and other.presence else None,
         )
 
 
@@ -59,20 +67,29 @@ def count_batch(batch: Batch, target_is_labels: bool, sought: bytes | None = Non
         target = batch.vectors["y"]
         classes = target.present() if isinstance(target, Labels) else _distinct(target)
     # Rows of weight 0 are no part of the fit, so their levels are none of the model's.
-    weighted = batch.weighted_rows
+    weighted, wanted = batch.weighted_rows, batch.tallying
+    factors = {name: labels.take(weighted) for name, labels in batch.factors.items()}
+    weights = batch.vectors.get("sample_weight")
+    repeats = weights[weighted] if wanted.by_weight and weights is not None else None
     return Census(
         len(batch),
         (len(batch),),
         batch.n_dropped,
         batch.missing_by_column,
-        {name: labels.take(weighted).present() for name, labels in batch.factors.items()},
+        {name: _levels(labels) for name, labels in factors.items()},
         classes[: MOST_CLASSES + 1],
         batch.extents,
         batch.binary,
         batch.single,
         b"" if sought is None else witnesses_of(batch),
         sightings(batch.take(weighted), sought) if sought else 0.0,
+        {names: Tally.of([factors[n] for n in names], repeats) for names in wanted.factors},
+        Presence.of(batch.numbers, weights) if wanted.means else None,
     )
+
+
+def _levels(labels: Labels) -> list[Any]:
+    return [0][: len(labels.codes)] if isinstance(labels.values, range) else labels.present()
 
 
 def _distinct(values: Array) -> list[Any]:

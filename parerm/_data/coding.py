@@ -1,19 +1,30 @@
 """Decide the levels, baselines and classes from the census, and refuse what cannot be meant."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
-from parerm._columns import is_numeral, level_name, lookalikes, sort_levels
+from parerm._columns import (
+    MISSING,
+    RARE,
+    is_numeral,
+    level_name,
+    lookalikes,
+    names_in_arrow,
+    sort_levels,
+)
 from parerm._data.census import MOST_CLASSES, Census
+from parerm._data.crosses import Cross, united_cross
 from parerm._data.extent import Extent
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.inputs import order_of_vector
-from parerm._data.schema import INTERCEPT, Factor, Schema
+from parerm._data.schema import INTERCEPT, Buckets, Factor, Filling, Schema
 from parerm._data.source import Roles, Source
-from parerm._data.uniting import AT_ONE_MODEL, extended, merged, warn_of_lookalikes
+from parerm._data.tallies import Tallying
+from parerm._data.uniting import AT_ONE_MODEL, extended, gaps_in, merged, warn_of_lookalikes
 from parerm._formula.algebra import Block, full_rank_blocks
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import FormulaPlan, Value, Variable
@@ -23,6 +34,11 @@ from parerm._warnings import warn
 MOST_LEVELS = 1_000_000
 # Text with more levels than this is checked for being numbers or an identifier.
 _FEW_LEVELS = 50
+
+NOT_FITTED_WITH_INDICATORS = (
+    'The model was not fitted with missing="indicator" (--missing indicator), so it has nothing to '
+    'put in the place of a missing value. Fit it so, or use "drop".'
+)
 
 # What a model accepts: any number of labels, or else two labels or proportions.
 Accepts: TypeAlias = Literal["labels", "two labels"]
@@ -39,6 +55,7 @@ class Coding:
     unpenalised : the columns, or the formula's terms, that the penalty leaves alone
     earlier : a model's schema, to which these rows can only add levels
     is_partial : whether other rows will join these, and may bring the baseline that was asked for
+    min_frequency : the fewest rows of a level, or of a combination, that has its own term
     recoded : makes the coding that the shards get, from the one that is decided
     """
 
@@ -53,10 +70,30 @@ class Coding:
     earlier: Schema | None = None
     is_partial: bool = False
     recoded: Callable[[Schema], Schema] | None = None
+    min_frequency: int | None = None
 
     @property
     def drops_baselines(self) -> bool:
         return not self.is_penalised if self.drop_first == "auto" else self.drop_first
+
+
+def tallying_for(roles: Roles, coding: Coding, by_weight: bool) -> Tallying:
+    """What the census must count for ``decide_schema``."""
+    plan, wanted = roles.formula, list[tuple[str, ...]]()
+    if coding.min_frequency:
+        factors = roles.of_variables().factors - {*(plan.hashes if plan else ())}
+        wanted += zip(sorted(factors))
+    if plan is not None:
+        wanted += map(plan.factors_in, _crossed_terms(plan, coding))
+    return Tallying(tuple(dict.fromkeys(wanted)), by_weight, roles.keeps_missing)
+
+
+def _crossed_terms(plan: FormulaPlan, coding: Coding) -> list[tuple[str, ...]]:
+    """The interactions of factors whose penalty leaves the empty combinations at 0."""
+    if not coding.is_penalised or coding.drops_baselines:
+        return []
+    crossed = (term for term in plan.terms if len(plan.factors_in(term)) > 1)
+    return [term for term in crossed if ":".join(term) not in coding.unpenalised]
 
 
 def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
@@ -64,9 +101,20 @@ def decide_schema(source: Source, census: Census, coding: Coding) -> Schema:
     if coding.earlier is None:
         schema = _from_census(source, census, coding)
     else:
-        schema = extended(coding.earlier, source, census)
+        _refuse_other_levels(coding.earlier, source.roles, coding)
+        # A site cannot tell which levels are rare among the rows of all, so it adds none.
+        least = math.inf if coding.is_partial and coding.min_frequency else coding.min_frequency
+        schema = extended(coding.earlier, source, census, least or 0)
         _refuse_other_coding(schema, source.roles, coding)
     return schema if coding.recoded is None else coding.recoded(schema)
+
+
+def _refuse_other_levels(earlier: Schema, roles: Roles, coding: Coding) -> None:
+    pooled = {f.is_pooled for f in earlier.factors.values() if not f.is_hashed}
+    if pooled - {bool(coding.min_frequency)}:
+        raise ValueError("min_frequency is not what the model was fitted with. Set it back.")
+    if roles.keeps_missing and earlier.filling is None:
+        raise ValueError(NOT_FITTED_WITH_INDICATORS)
 
 
 def _refuse_other_coding(schema: Schema, roles: Roles, coding: Coding) -> None:
@@ -108,13 +156,35 @@ def united(schemas: Sequence[Schema], reference: Mapping[Any, Any] | None) -> Sc
         chosen = {str(column): level_name(level) for column, level in coding.reference.items()}
     factors = {}
     for name, factor in first.factors.items():
+        if factor.is_hashed:
+            factors[name] = factor
+            continue
         # The longest list of levels decides their order.
         orders = sorted((schema.factors[name].levels for schema in schemas), key=len, reverse=True)
         levels, baseline = merged(name, orders), factor.baseline
         if reference is not None and baseline is not None:
             baseline = _baseline(name, levels, chosen, is_reduced=True)
-        factors[name] = Factor(levels, baseline)
-    return replace(first, factors=factors)
+        factors[name] = replace(factor, levels=levels, baseline=baseline)
+    schema = replace(first, factors=factors)
+    if first.filling is not None:
+        fillings = [own.filling for own in schemas if own.filling is not None]
+        # They differ only if no site has a missing number, and then serve predictions alone.
+        means = {n: statistics.mean(f.means[n] for f in fillings) for n in first.filling.means}
+        schema = replace(schema, filling=Filling(means))
+        schema = schema.with_indicators({name for own in fillings for name in own.indicators})
+    if not isinstance(schema, FormulaSchema):
+        return schema
+    crosses = {}
+    for term in schema.crosses:
+        alike = [
+            (cross, own.factors)
+            for own in cast(Sequence[FormulaSchema], schemas)
+            for other, cross in own.crosses.items()
+            if set(other) == set(term)
+        ]
+        names = [cross.names(own) for cross, own in alike]
+        crosses[term] = united_cross(names, factors, any(cross.has_rare for cross, _ in alike))
+    return replace(schema, crosses=crosses)
 
 
 def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
@@ -128,15 +198,18 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
         reduced = {
             name for term in blocks for block in term for name, is_reduced in block if is_reduced
         }
-    factors = {}
-    for name, values in census.levels.items():
-        order = _declared_order(source, name)
-        if order is None and name not in coding.asked_factors:
-            _refuse_accidental_factor(name, values, census.n_rows)
-        levels = _ordered_levels(name, values, order)
+    factors, hashes = {}, {} if plan is None else plan.hashes
+    for name in census.levels:
+        if name in hashes:
+            if name in reference:
+                raise ValueError(f"reference names {quoted(name)}, whose levels mean nothing.")
+            factors[name] = Factor(Buckets(hashes[name]), "0" if name in reduced else None)
+            continue
+        levels = _levels_of(name, source, census, coding)
         if coding.is_partial and reference.get(name, levels[0]) not in levels:
             del reference[name]
-        factors[name] = Factor(levels, _baseline(name, levels, reference, name in reduced))
+        baseline = _baseline(name, levels, reference, name in reduced)
+        factors[name] = Factor(levels, baseline, is_pooled=bool(coding.min_frequency))
     classes = None
     if roles.target_is_labels:
         target = roles.describe("y")
@@ -162,11 +235,47 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
             plan=plan,
             blocks=blocks,
             constants=constants,
+            crosses={
+                term: _cross(plan.factors_in(term), factors, census, coding)
+                for term in _crossed_terms(plan, coding)
+            },
         )
         schema.refuse_too_large(census.n_rows)
+    if census.presence is not None:
+        means = dict(zip(schema.number_names, census.presence.means.tolist(), strict=True))
+        schema = replace(schema, filling=Filling(means)).with_indicators(gaps_in(schema, census))
     if source.table.is_table:
-        _refuse_repeated_terms(schema.terms[not coding.fit_intercept :])
+        terms = schema.unsure_terms if isinstance(schema, FormulaSchema) else schema.terms
+        _refuse_repeated_terms(terms[not coding.fit_intercept :])
     return schema
+
+
+def _levels_of(name: str, source: Source, census: Census, coding: Coding) -> tuple[str, ...]:
+    """In order, with the missing and then the rare one last, where neither is the baseline."""
+    values, order = census.levels[name], _declared_order(source, name)
+    last = [MISSING] if source.roles.keeps_missing and MISSING in values else []
+    values = [value for value in values if value != MISSING] if last else values
+    if order is None and name not in coding.asked_factors:
+        _refuse_accidental_factor(name, values, math.inf if coding.min_frequency else census.n_rows)
+    if coding.min_frequency:
+        (names,), has_rare = census.tallies[name,].split(coding.min_frequency)
+        kept = set(names.to_pylist())
+        if RARE in kept:
+            raise ValueError(
+                f"Column {quoted(name)} has the label {quoted(RARE)}, which min_frequency gives to "
+                "the levels that it pools. Rename it."
+            )
+        own = names_in_arrow(values).to_pylist()
+        values = [value for value, level in zip(values, own, strict=True) if level in kept]
+        last = [level for level in last if level in kept] + [RARE] * has_rare
+    return (*_ordered_levels(name, values, order), *last)
+
+
+def _cross(
+    names: tuple[str, ...], factors: Mapping[str, Factor], census: Census, coding: Coding
+) -> Cross:
+    kept, has_rare = census.tallies[names].split(coding.min_frequency or 0)
+    return Cross.of(dict(zip(names, kept, strict=True)), factors, has_rare)
 
 
 def _check_rows(census: Census, where: str | None) -> None:
@@ -183,6 +292,11 @@ def _check_rows(census: Census, where: str | None) -> None:
         )
     if not census.n_rows:
         raise ValueError("The data has no rows (0 samples), so there is nothing to fit.")
+    if census.presence is not None and all(census.levels.values()):
+        for name in (name for name, extent in census.extents.items() if not extent.count):
+            raise ValueError(
+                f"{quoted(name)} is missing on every row, so it has no scale or range."
+            )
     if not all([*census.levels.values(), *(extent.count for extent in census.extents.values())]):
         raise ValueError("All sample weights are zero: at least one must be above zero.")
     fraction = census.n_dropped / (census.n_rows + census.n_dropped)
@@ -258,7 +372,7 @@ def _order_of_target(source: Source) -> Sequence[Any]:
     return order_of_vector(source.vectors.get("y")) or ()
 
 
-def _refuse_accidental_factor(name: str, values: Sequence[Any], n_rows: int) -> None:
+def _refuse_accidental_factor(name: str, values: Sequence[Any], n_rows: float) -> None:
     if len(values) <= _FEW_LEVELS:
         return
     remedy = "If it really is a factor, name it in categorical= (--categorical)."
@@ -272,7 +386,8 @@ def _refuse_accidental_factor(name: str, values: Sequence[Any], n_rows: int) -> 
     if len(values) > 0.5 * n_rows:
         raise ValueError(
             f"Column {quoted(name)} has {len(values):,} different values in {n_rows:,} rows, "
-            f"like an identifier. Leave it out (--exclude). {remedy}"
+            f"like an identifier. Leave it out (--exclude), or pool its rare levels with "
+            f"min_frequency (--min-frequency). {remedy}"
         )
 
 
@@ -282,7 +397,8 @@ def _ordered_levels(
     if len(values) > MOST_LEVELS:
         raise ValueError(
             f"Column {quoted(name)} has {len(values):,} levels, and a factor may have "
-            f"{MOST_LEVELS:,}. Group its rare levels, or leave it out."
+            f"{MOST_LEVELS:,}. Group its rare levels with min_frequency (--min-frequency), hash it "
+            "in a formula, or leave it out."
         )
     named = (level_name(value) if isinstance(value, str) else value for value in values)
     present = dict.fromkeys(map(level_name, sort_levels(named)))
@@ -301,7 +417,7 @@ def _baseline(
     if chosen not in levels:
         raise ValueError(
             f"reference asks for the level {quoted(chosen)} of column {quoted(name)}, which no "
-            f"row has. Its levels are {listed(levels)}."
+            f"row has{', or too few' * (RARE in levels)}. Its levels are {listed(levels)}."
         )
     if not is_reduced and name in reference:
         warn(

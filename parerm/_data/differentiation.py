@@ -10,7 +10,7 @@ import pandas as pd
 
 from parerm._columns import as_numbers
 from parerm._data.formula_schema import FormulaSchema
-from parerm._expression import Evaluation, Expression, as_operand
+from parerm._expression import CONDITIONALS, Evaluation, Expression, as_operand
 from parerm._formula.variables import BasisCall, Value, Variable
 from parerm._text import quoted
 from parerm._typing import Array
@@ -102,8 +102,8 @@ def derivatives_of(
     if not np.isfinite(derivatives).all():
         raise ValueError(
             f"{variable.name} has no finite derivative in {quoted(column)} on some rows, as a "
-            "square root has none at 0. Leave those rows or that column out, or compare its values "
-            "with average_prediction(at=) (--at)."
+            "square root has none at 0, and a missing value none at all. Leave those rows or that "
+            "column out, or compare its values with average_prediction(at=) (--at)."
         )
     return list(derivatives.T)
 
@@ -147,6 +147,9 @@ def derivative(expression: Expression, frame: pd.DataFrame, derivatives: Mapping
     def derivative_of(node: ast.expr) -> Any:
         if isinstance(node, ast.Name):
             return derivatives.get(expression.columns[int(node.id[1:])], 0.0)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in CONDITIONALS:
+            condition, *branches = node.args
+            return evaluation.choose(evaluation.of(condition), *map(derivative_of, branches))
         operands, partials = _rule(node)
         total: Any = 0.0
         for operand, partial in zip(operands, partials, strict=True):
@@ -197,6 +200,8 @@ def _rule(node: ast.expr) -> tuple[list[ast.expr], tuple[Callable[..., Any], ...
             return [operand], (lambda x: -1.0,)
         case ast.UnaryOp(ast.UAdd(), operand):
             return [operand], (lambda x: 1.0,)
+        case ast.Call(ast.Name(name), [_, *branches]) if name in CONDITIONALS:
+            return branches, ()
         case ast.Call(ast.Name(name), operands) if name in _PARTIALS:
             return operands, _PARTIALS[name]
         case ast.Call(ast.Name(name), operands) if name in _DERIVATIVES:

@@ -83,6 +83,8 @@ class Extent:
 
     @classmethod
     def of(cls, values: Array, repeats: Array | None, *, with_quantiles: bool = False) -> Extent:
+        if (is_missing := np.isnan(values)).any():
+            values, repeats = values[~is_missing], None if repeats is None else repeats[~is_missing]
         if repeats is not None:
             values, repeats = values[repeats > 0], repeats[repeats > 0]
         if not len(values):

@@ -3,26 +3,44 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from parerm._columns import code_type, most_terms
+from parerm._columns import RARE, code_type, most_terms
 from parerm._data.batch import Batch
+from parerm._data.crosses import Cross
 from parerm._data.schema import INTERCEPT, Factor, Schema, recode
 from parerm._design import Codes, Dense, Design, Part, Sparse
+from parerm._expression import CONDITIONALS
 from parerm._formula.algebra import Block
 from parerm._formula.tokens import refusal
-from parerm._formula.variables import FormulaPlan, Variable
+from parerm._formula.variables import FormulaPlan, Value, Variable
 from parerm._text import counted
 from parerm._typing import Array
 
 MOST_COLUMNS = 10_000_000
 # Products of numbers, as of splines, are formed for every row.
 MOST_PRODUCTS = 25_000
+# With those of hashes, which the user asks for by number.
+MOST_TERMS = 2**26
+
+
+class Placed(NamedTuple):
+    """A block and its terms. With a cross, its first factor stands for all of them together."""
+
+    block: Block
+    terms: range
+    cross: Cross | None
+
+    @property
+    def axes(self) -> Block:
+        others = self.cross.factors[1:] if self.cross else ()
+        return tuple(part for part in self.block if part[0] not in others)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +54,13 @@ class FormulaSchema(Schema):
     blocks : those of each of the plan's terms
     constants : for a spline, its bounds and any knots at quantiles; otherwise the shift and
         divisor of each scaling
+    crosses : for each term that has only some combinations of its factors' levels
     """
 
     plan: FormulaPlan
     blocks: tuple[tuple[Block, ...], ...]
     constants: Mapping[str, tuple[float, ...]]
+    crosses: Mapping[tuple[str, ...], Cross] = field(default_factory=dict)
 
     def _labels(self, name: str, is_reduced: bool) -> list[str]:
         variable = self.plan.variables[name]
@@ -55,24 +75,51 @@ class FormulaSchema(Schema):
             return [name]
         return [f"{name}[{level}]" for level in levels]
 
-    def _width(self, name: str, is_reduced: bool) -> int:
+    def _width(self, name: str, is_reduced: bool, cross: Cross | None = None) -> int:
         if name in self.factors:
-            return len(self.factors[name].levels) - is_reduced
+            return cross.width if cross else len(self.factors[name].levels) - is_reduced
         return len(self._labels(name, is_reduced))
 
-    def _placed(self) -> Iterator[tuple[Block, range]]:
-        """Each block with its terms."""
+    def placed(self) -> Iterator[Placed]:
         stop = 1
-        for block in itertools.chain(*self.blocks):
-            start, stop = stop, stop + math.prod(self._width(*part) for part in block)
-            yield block, range(start, stop)
+        for term, blocks in zip(self.plan.terms, self.blocks, strict=True):
+            for block in blocks:
+                own = Placed(block, range(0), self.crosses.get(term))
+                width = math.prod(self._width(*part, own.cross) for part in own.axes)
+                start, stop = stop, stop + width
+                yield own._replace(terms=range(start, stop))
 
-    def products(self) -> Iterator[tuple[list[tuple[str, int, bool]], Array]]:
-        """Each block's variables, as name, width and whether they sum to 1, and its terms."""
-        for block, terms in self._placed():
-            if terms:
-                parts = [(p[0], self._width(*p), self._sums_to_one(*p)) for p in block]
-                yield parts, np.arange(terms.start, terms.stop)
+    def places(self, placed: Placed) -> dict[str, Array]:
+        """Each variable's column in each term, among those that the block keeps of it.
+
+        A factor has -1 in the term of a cross's rare combinations.
+        """
+        axes, cross = placed.axes, placed.cross
+        widths = [self._width(*part, cross) for part in axes]
+        found = np.unravel_index(np.arange(len(placed.terms)), widths, order="F")
+        places: dict[str, Array] = {name: own for (name, _), own in zip(axes, found, strict=True)}
+        if cross is not None:
+            cells = np.pad(cross.cells, ((0, 1), (0, 0)), constant_values=-1)
+            places |= zip(cross.factors, cells[places[cross.factors[0]]].T, strict=True)
+        return places
+
+    def products(self) -> Iterator[tuple[list[tuple[str, int, bool]], list[Array], Array]]:
+        """Of each block: its variables' names, widths and whether they sum to 1, their columns in
+        each term, and the terms.
+        """
+        for placed in (placed for placed in self.placed() if placed.terms):
+            block, terms, cross = placed
+            parts = [(p[0], self._width(*p), self._sums_to_one(*p)) for p in block]
+            places = self.places(placed)
+            if cross and (cross.has_rare or any(self.factors[f].is_hashed for f in cross.factors)):
+                # Its sums over one factor are not the other's own terms.
+                joint = ":".join(cross.factors)
+                cell = cross.positions([places[name] for name in cross.factors])
+                parts = [p for p in parts if p[0] not in cross.factors] + [
+                    (joint, cross.width, True)
+                ]
+                places[joint] = cell
+            yield parts, [places[name] for name, _, _ in parts], np.arange(terms.start, terms.stop)
 
     def _sums_to_one(self, name: str, is_reduced: bool) -> bool:
         variable = self.plan.variables[name]
@@ -84,22 +131,53 @@ class FormulaSchema(Schema):
     def parts(self) -> Iterator[tuple[str, ...]]:
         """What each term is the product of."""
         yield (INTERCEPT,)
-        for block, _ in self._placed():
-            labels = [self._labels(*part) for part in reversed(block)]
-            yield from (names[::-1] for names in itertools.product(*labels))
+        for placed in self.placed():
+            yield from self._parts_of(placed)
+        yield from zip(self.indicator_terms)
+
+    def _parts_of(self, placed: Placed) -> Iterator[tuple[str, ...]]:
+        if placed.cross is None:
+            labels = [self._labels(*part) for part in reversed(placed.block)]
+            return (names[::-1] for names in itertools.product(*labels))
+        places, columns = self.places(placed), []
+        for name, is_reduced in placed.block:
+            own = [*self._labels(name, is_reduced), f"{name}[{RARE}]"]
+            columns.append([own[k] for k in places[name].tolist()])
+        return zip(*columns, strict=True)
 
     @cached_property
     def terms(self) -> list[str]:
         return [":".join(names) for names in self.parts]
 
+    @property
+    def unsure_terms(self) -> list[str]:
+        """Those that might share a name. A hash's are numbered, and may be very many."""
+        blocks = (placed for placed in self.placed() if not self._is_hash(placed.block))
+        names = (":".join(parts) for placed in blocks for parts in self._parts_of(placed))
+        return [INTERCEPT, *names, *self.indicator_terms]
+
+    def _is_hash(self, block: Block) -> bool:
+        return len(block) == 1 and self.plan.variables[block[0][0]].bits is not None
+
     @cached_property
     def n_terms(self) -> int:
-        return max((terms.stop for _, terms in self._placed()), default=1)
+        return max((own.terms.stop for own in self.placed()), default=1) + len(self.indicators)
+
+    @property
+    def number_names(self) -> list[str]:
+        return list(self.plan.inputs("number", "boolean"))
+
+    def with_indicators(self, names: Collection[str]) -> Self:
+        """Transforms of the same columns are missing together, and so share one."""
+        values, first = self.plan.inputs("number", "boolean"), dict[object, str]()
+        for name, value in sorted(values.items(), key=lambda item: bool(item[1].expression)):
+            first.setdefault(_causes_of_gaps(value), name)
+        return super().with_indicators({first[_causes_of_gaps(values[name])] for name in names})
 
     def refuse_too_large(self, n_rows: int) -> None:
         n_products = sum(
             math.prod(self._width(*part) for part in block if part[0] not in self.factors)
-            for block, _ in self._placed()
+            for block, _, _ in self.placed()
         )
         if n_products > MOST_PRODUCTS:
             raise refusal(
@@ -107,17 +185,26 @@ class FormulaSchema(Schema):
                 f"it makes {n_products:,} numbers of each row, and the limit is "
                 f"{MOST_PRODUCTS:,}. Leave out an interaction, or give its splines fewer knots.",
             )
-        if self.n_terms > (limit := min(most_terms(n_rows), MOST_COLUMNS)):
+        sizes = [(own.terms.stop - own.terms.start, own.block) for own in self.placed()]
+        n_listed = 1 + sum(size for size, block in sizes if not self._is_hash(block))
+        if n_listed > (limit := min(most_terms(n_rows), MOST_COLUMNS)):
             raise refusal(
                 self.plan.text,
-                f"its levels make {self.n_terms:,} terms, and the limit is {limit:,} for "
-                f"{counted(n_rows, 'row')}. Leave out an interaction, or group rare levels.",
+                f"its levels make {n_listed:,} terms, and the limit is {limit:,} for "
+                f"{counted(n_rows, 'row')}. Leave out an interaction, or group rare levels, as "
+                "min_frequency and hash(a, b) do. Under a penalty, an interaction has terms only "
+                "for the combinations that occur.",
+            )
+        if self.n_terms > MOST_TERMS:
+            raise refusal(
+                self.plan.text,
+                f"it makes {self.n_terms:,} terms, and the limit is {MOST_TERMS:,}. Lower bits.",
             )
 
     @cached_property
     def groups(self) -> dict[str, range]:
         """The terms that each term of the formula makes, such as "a:b"."""
-        placed, groups, stop = self._placed(), {}, 1
+        placed, groups, stop = self.placed(), {}, 1
         for term, blocks in zip(self.plan.terms, self.blocks, strict=True):
             start, stop = stop, stop + sum(len(next(placed)[1]) for _ in blocks)
             groups[":".join(term)] = range(start, stop)
@@ -161,12 +248,30 @@ class FormulaSchema(Schema):
         return {
             name: factor
             for name, factor in self.factors.items()
-            if len(self.groups.get(name, ())) == len(factor.coded) > 0
+            if len(self.groups.get(name, ()))
+            == len(factor.levels) - (factor.baseline is not None)
+            > 0
         }
 
     @property
     def _coding(self) -> tuple[object, ...]:
-        return (*super()._coding, *self.constants.values())
+        return (*super()._coding, *self.constants.values(), *self.crosses.values())
+
+    def _lacks_term(self, batch: Batch) -> Array:
+        is_new = super()._lacks_term(batch)
+        for cross in (cross for cross in self.crosses.values() if not cross.has_rare):
+            is_new |= cross.positions([self._levels(batch, f, True) - 1 for f in cross.factors]) < 0
+        return is_new
+
+    @property
+    def _codes_every_row(self) -> bool:
+        return super()._codes_every_row or any(cross.has_rare for cross in self.crosses.values())
+
+    def _with_levels_of(self, other: Self) -> Self:
+        return replace(super()._with_levels_of(other), crosses=other.crosses)
+
+    def _levels(self, batch: Batch, name: str, allow_unseen: bool) -> Array:
+        return recode(batch.factors[name], name, self.factors[name], allow_unseen, is_reduced=False)
 
     @property
     def _depends_on_rows(self) -> bool:
@@ -177,7 +282,7 @@ class FormulaSchema(Schema):
 
     def numbers(self, batch: Batch) -> dict[str, list[Array]]:
         """The columns of each variable that is no factor."""
-        inputs = dict(zip(self.plan.inputs("number", "boolean"), batch.numbers.T, strict=True))
+        inputs = dict(zip(self.number_names, self.filled_numbers(batch).T, strict=True))
         return {
             name: self._columns(variable, inputs)
             for name, variable in self.plan.variables.items()
@@ -188,17 +293,14 @@ class FormulaSchema(Schema):
         self, batch: Batch, numbers: Mapping[str, list[Array]], allow_unseen: bool
     ) -> Design:
         n_rows = len(batch)
-        levels = {
-            name: recode(batch.factors[name], name, factor, allow_unseen, is_reduced=False)
-            for name, factor in self.factors.items()
-        }
+        levels = {name: self._levels(batch, name, allow_unseen) for name in self.factors}
         dense: list[tuple[int, Array]] = []
         scattered: list[tuple[range, list[Array], list[Array]]] = []
         coded: list[Part] = []
-        for block, terms in self._placed():
-            if not terms:
+        for placed in self.placed():
+            if not (terms := placed.terms):
                 continue
-            cell, products = self._cell(block, levels), self._products(block, numbers)
+            cell, products = self._cell(placed, levels), self._products(placed, numbers)
             if cell is None:
                 dense += [(terms[step], column) for step, column in products]
             elif not products:
@@ -209,7 +311,7 @@ class FormulaSchema(Schema):
                 scattered.append((terms, cells, [column for _, column in products]))
         parts: list[Part] = [_dense(dense, batch.numbers)] if dense else []
         parts += [_sparse(scattered, n_rows)] if scattered else []
-        return Design(n_rows, self.n_terms, (*parts, *coded))
+        return Design(n_rows, self.n_terms, (*parts, *coded, *self._indicator_parts(batch)))
 
     def _columns(self, variable: Variable, inputs: Mapping[str, Array]) -> list[Array]:
         """The full coding of a variable that is no factor."""
@@ -233,16 +335,21 @@ class FormulaSchema(Schema):
             raise refusal(variable.name, "it is infinite on some row. Rescale it, or leave it out.")
         return columns
 
-    def _strided(self, block: Block) -> Iterator[tuple[str, bool, int]]:
+    def _strided(self, placed: Placed) -> Iterator[tuple[str, bool, int]]:
         stride = 1
-        for name, is_reduced in block:
+        for name, is_reduced in placed.axes:
             yield name, is_reduced, stride
-            stride *= self._width(name, is_reduced)
+            stride *= self._width(name, is_reduced, placed.cross)
 
-    def _cell(self, block: Block, levels: Mapping[str, Array]) -> Array | None:
+    def _cell(self, placed: Placed, levels: Mapping[str, Array]) -> Array | None:
         """Where in the block each row's levels put it, or -1. None if it has no factor."""
         cell = None
-        for name, is_reduced, stride in self._strided(block):
+        for name, is_reduced, stride in self._strided(placed):
+            if name in levels and placed.cross is not None:
+                found = placed.cross.positions([levels[f] - 1 for f in placed.cross.factors])
+                return np.asarray(np.maximum(found * stride, -1))
+            if name in levels and len(placed.block) == 1 and not is_reduced:
+                return np.asarray(levels[name] - 1)
             if name in levels:
                 factor = self.factors[name]
                 steps = np.arange(-1, len(factor.levels))  # code 0 is an unseen level
@@ -251,16 +358,16 @@ class FormulaSchema(Schema):
                     steps[baseline + 1 :] -= 1
                     steps[baseline] = -1
                 # A level with no column must keep the sum negative, whatever other factors add.
-                own = np.where(steps < 0, -2 * MOST_COLUMNS, steps * stride).take(levels[name])
+                own = np.where(steps < 0, -2 * MOST_TERMS, steps * stride).take(levels[name])
                 cell = own if cell is None else cell + own
         return None if cell is None else np.maximum(cell, -1)
 
     def _products(
-        self, block: Block, numbers: Mapping[str, list[Array]]
+        self, placed: Placed, numbers: Mapping[str, list[Array]]
     ) -> list[tuple[int, Array]]:
         """The products of the block's numbers, each with its distance from the row's cell."""
         products: list[tuple[int, Array]] = []
-        for name, is_reduced, stride in self._strided(block):
+        for name, is_reduced, stride in self._strided(placed):
             if name in numbers:
                 own = [(k * stride, x) for k, x in enumerate(numbers[name][is_reduced:])]
                 products = [
@@ -269,6 +376,12 @@ class FormulaSchema(Schema):
                     for before, earlier in products
                 ] or own
         return products
+
+
+def _causes_of_gaps(value: Value) -> object:
+    """A conditional is missing only where the branch that it takes is, and a hash never is."""
+    calls = () if value.expression is None else value.expression.functions
+    return value.name if {*CONDITIONALS, "hash"}.intersection(calls) else frozenset(value.columns)
 
 
 def _dense(columns: Sequence[tuple[int, Array]], numbers: Array) -> Dense:

@@ -1,17 +1,22 @@
 """One coding of columns, levels and classes for every shard."""
 
-from collections.abc import Collection, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 
-from parerm._columns import Labels, code_type, level_name, spelling
+from parerm._columns import MISSING, RARE, Labels, code_type, level_name, spelling
 from parerm._data.batch import Batch
 from parerm._data.census import has_only
 from parerm._data.clusters import keys_of_clusterings
+from parerm._data.tallies import filled, where_missing
 from parerm._design import Codes, Dense, Design, Part, Sparse, as_doubles
 from parerm._memory import as_reused, looked_up
 from parerm._shard.rows import Shard
@@ -23,18 +28,71 @@ INTERCEPT = "intercept"
 
 
 @dataclass(frozen=True)
-class Factor:
-    """A column's levels, by name. The baseline, if there is one, has no term."""
+class Buckets(Sequence[str]):
+    """The levels of a hash, "0", "1" and so on, without a list of them."""
 
-    levels: tuple[str, ...]
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        found = range(self.size)[index]
+        return str(found) if isinstance(found, int) else list(map(str, found))
+
+    def __iter__(self) -> Iterator[str]:
+        return map(str, range(self.size))
+
+
+@dataclass(frozen=True)
+class Filling:
+    """What stands in for each missing number, and the numbers that have an indicator for that."""
+
+    means: Mapping[str, float]
+    indicators: tuple[str, ...] = ()
+
+    def __eq__(self, other: object) -> bool:
+        # If no row lacked a number, the means have no part in the fit.
+        is_alike = isinstance(other, Filling) and self.indicators == other.indicators
+        return is_alike and (not self.indicators or self.means == cast(Filling, other).means)
+
+    def __hash__(self) -> int:
+        return hash(self.indicators)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A column's levels, by name. The baseline, if there is one, has no term.
+
+    ``is_pooled`` says that labels with too few rows have no level of their own, but share ``RARE``.
+    """
+
+    levels: Sequence[str]
     baseline: str | None
+    is_pooled: bool = False
 
     @property
-    def coded(self) -> list[str]:
+    def coded(self) -> Sequence[str]:
+        if self.baseline is None:
+            return self.levels
         return [level for level in self.levels if level != self.baseline]
 
+    @property
+    def is_hashed(self) -> bool:
+        return isinstance(self.levels, Buckets)
+
+    @property
+    def rare(self) -> int:
+        """The position of the level that stands for all unlisted labels, or -1."""
+        return len(self.levels) - 1 if self.is_pooled and self.levels[-1] == RARE else -1
+
+    @property
+    def takes_unseen(self) -> bool:
+        """Under a penalty, a rare level that no row had would have had a coefficient of 0."""
+        return self.rare >= 0 or (self.is_pooled and self.baseline is None)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {"levels": self.levels, "baseline": self.baseline}
+        return {name: self.__dict__[name] for name in self.__dataclass_fields__}
 
     @cached_property
     def _by_spelling(self) -> dict[str, int]:
@@ -46,11 +104,25 @@ class Factor:
 
     def position(self, value: Any) -> int:
         """Among the levels, or -1. A saved model may have a level for each spelling of a label."""
+        if self.is_hashed:
+            name = level_name(value)
+            return int(name) if name.isdecimal() and int(name) < len(self.levels) else -1
         found = self._by_spelling.get(spelling(value))
         return self._by_name.get(level_name(value), -1) if found is None else found
 
     def positions(self, values: Sequence[Any]) -> Array:
         return np.fromiter(map(self.position, values), np.intp, len(values))
+
+    def positions_of_names(self, names: pa.ChunkedArray) -> Array:
+        if self.is_hashed:
+            return np.asarray(names.cast(pa.int32()))
+        levels = pa.array(self.levels, pa.large_string())
+        return np.asarray(pc.index_in(names, value_set=levels).fill_null(-1))
+
+    def names_at(self, positions: Array) -> pa.Array:
+        if self.is_hashed:
+            return pa.array(positions).cast(pa.large_string())
+        return pa.array(self.levels, pa.large_string()).take(positions)
 
     def level_of(self, value: Any) -> str:
         """The level that this value is, or else the name of a new one."""
@@ -65,12 +137,14 @@ class Schema:
     ----------
     has_names : whether the features were named by the user, and are found by name later
     classes : the target's labels, in the order of their codes, if it has labels
+    filling : if rows with missing features are kept. Its indicators are the last terms.
     """
 
     features: tuple[str, ...]
     factors: Mapping[str, Factor] = field(default_factory=dict)
     has_names: bool = False
     classes: tuple[Any, ...] | None = None
+    filling: Filling | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # The cached lists are long for wide data, and quick to rebuild.
@@ -82,7 +156,44 @@ class Schema:
         for name in self.features:
             factor = self.factors.get(name)
             terms += [name] if factor is None else [f"{name}[{level}]" for level in factor.coded]
-        return terms
+        return terms + self.indicator_terms
+
+    @property
+    def number_names(self) -> list[str]:
+        """Of the columns of a batch's numbers."""
+        return [name for name in self.features if name not in self.factors]
+
+    @property
+    def indicators(self) -> tuple[str, ...]:
+        return () if self.filling is None else self.filling.indicators
+
+    @property
+    def indicator_terms(self) -> list[str]:
+        return [f"{name}[{MISSING}]" for name in self.indicators]
+
+    def with_indicators(self, names: Collection[str]) -> Self:
+        """With one for each of these numbers too."""
+        assert self.filling is not None
+        wanted = {*names, *self.indicators}
+        indicators = tuple(name for name in self.number_names if name in wanted)
+        return replace(self, filling=replace(self.filling, indicators=indicators))
+
+    def filled_numbers(self, batch: Batch) -> Any:
+        if self.filling is None or where_missing(batch.numbers) is None:
+            return batch.numbers
+        return filled(batch.numbers, np.array([self.filling.means[n] for n in self.number_names]))
+
+    def _indicator_parts(self, batch: Batch) -> list[Part]:
+        if not self.indicators:
+            return []
+        place = {name: k for k, name in enumerate(self.number_names)}
+        columns = batch.numbers[:, [place[name] for name in self.indicators]]
+        terms = np.arange(self.n_terms - len(self.indicators), self.n_terms)
+        if isinstance(columns, np.ndarray):
+            masks = np.ascontiguousarray(np.isnan(columns).T).view(np.int8)
+        else:
+            masks = [np.isnan(own.toarray().ravel()).view(np.int8) for own in columns.T.tocsr()]  # type: ignore[assignment]
+        return [Codes(mask, terms[k : k + 1]) for k, mask in enumerate(masks)]
 
     @cached_property
     def _starts(self) -> Array:
@@ -96,7 +207,7 @@ class Schema:
 
     @property
     def n_terms(self) -> int:
-        return int(self._starts[-1])
+        return int(self._starts[-1]) + len(self.indicators)
 
     @property
     def main_factors(self) -> Mapping[str, Factor]:
@@ -114,7 +225,8 @@ class Schema:
 
     def plain_numbers(self, terms: Array) -> list[str]:
         """The features that are numbers, and are themselves among the terms of this mask."""
-        positions = np.searchsorted(self._starts, np.flatnonzero(terms[1:]) + 1, "right") - 1
+        found = np.flatnonzero(terms[1 : self._starts[-1]]) + 1
+        positions = np.searchsorted(self._starts, found, "right") - 1
         names = (self.features[k] for k in positions.tolist())
         return [name for name in names if name not in self.factors]
 
@@ -129,14 +241,34 @@ class Schema:
         return [self.terms[j] for j in self.terms_of(name)] if name in self.factors else []
 
     def has_new_levels(self, batch: Batch) -> Array:
-        """A mask of the rows with a weight above 0 and a level that this schema lacks."""
+        """A mask of the rows with a weight above 0 that need a term which this schema lacks."""
+        is_new = self._lacks_term(batch)
+        weights = batch.vectors.get("sample_weight")
+        return is_new if weights is None else is_new & (weights > 0)
+
+    def _lacks_term(self, batch: Batch) -> Array:
         is_new = np.zeros(len(batch), dtype=bool)
         for factor, labels in zip(self.factors.values(), batch.factors.values(), strict=True):
+            if factor.is_hashed or factor.rare >= 0:
+                continue
             unknown = factor.positions(labels.values) < 0
             if unknown.any():
                 is_new |= unknown.take(labels.codes)
-        weights = batch.vectors.get("sample_weight")
-        return is_new if weights is None else is_new & (weights > 0)
+        if (
+            self.filling
+            and not self.indicators
+            and (mask := where_missing(batch.numbers)) is not None
+        ):
+            is_new |= mask.sum(axis=1) > 0
+        return is_new
+
+    @property
+    def _codes_every_row(self) -> bool:
+        """Whether rows that belong to other terms may have got a rare level's, or a mean."""
+        return bool(self.indicators) or any(f.rare >= 0 for f in self.factors.values())
+
+    def _with_levels_of(self, other: Self) -> Self:
+        return replace(self, factors=other.factors, filling=other.filling)
 
     def extends(self, other: Self) -> bool:
         """Whether it differs from the other only by further levels, none of them a baseline."""
@@ -145,7 +277,8 @@ class Schema:
         )
         return (
             same_baselines
-            and replace(self, factors=other.factors) == other
+            and not other._codes_every_row
+            and self._with_levels_of(other) == other
             and set(other.terms) <= set(self.terms)
         )
 
@@ -153,7 +286,7 @@ class Schema:
         parts: list[Part] = []
         if batch.numbers.shape[1]:
             kind = Dense if isinstance(batch.numbers, np.ndarray) else Sparse
-            parts.append(kind(batch.numbers, self._number_terms))
+            parts.append(kind(self.filled_numbers(batch), self._number_terms))
         # Paired by position: new rows may have been matched to the features that way.
         for (name, factor), labels in zip(
             self.factors.items(), batch.factors.values(), strict=True
@@ -161,7 +294,7 @@ class Schema:
             codes = recode(labels, name, factor, allow_unseen, is_reduced=True)
             if len(factor.levels) > (factor.baseline is not None):
                 parts.append(Codes(codes, self.terms_of(name)))
-        return Design(len(batch), self.n_terms, tuple(parts))
+        return Design(len(batch), self.n_terms, (*parts, *self._indicator_parts(batch)))
 
     def shard(self, batch: Batch, allow_unseen: bool = False) -> Shard:
         columns = batch.numbers, batch.factors, batch.vectors.get("sample_weight")
@@ -178,7 +311,7 @@ class Schema:
     @property
     def _coding(self) -> tuple[object, ...]:
         """What may differ between the designs of two targets' models."""
-        return tuple(self.factors.values())
+        return (*self.factors.values(), self.filling)
 
     def _weighted_design(self, batch: Batch, allow_unseen: bool) -> Design:
         """Rows of weight 0 keep their places, but may have values that the model cannot code."""
@@ -230,10 +363,14 @@ def _zeros_like(part: Part, n_rows: int) -> Part:
 def recode(
     labels: Labels, name: str, factor: Factor, allow_unseen: bool, *, is_reduced: bool
 ) -> Array:
-    """Codes from 1. An unseen level has 0, as has the baseline if ``is_reduced``."""
+    """Codes from 1: the rare level's or 0 if unseen, and 0 for a baseline if ``is_reduced``."""
+    if isinstance(labels.values, range) and not is_reduced:
+        return np.add(labels.codes, 1, dtype=code_type(len(factor.levels)))
     lookup = factor.positions(labels.values) + 1
-    if not allow_unseen and not lookup.all():
+    lookup[lookup == 0] = factor.rare + 1
+    if not (allow_unseen or factor.takes_unseen or lookup.all()):
         unseen = [level_name(value) for value in labels.present() if factor.position(value) < 0]
+        unseen = [level for level in unseen if level != MISSING]
         if unseen:
             raise ValueError(
                 f"Column {quoted(name)} has levels that the fit did not see: {listed(unseen)}. "

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,7 +24,9 @@ from parerm._data.inputs import (
     is_frame,
 )
 from parerm._data.row_order import check_pairing, reorderings
+from parerm._data.tallies import Tallying
 from parerm._engine.runners import compute_collection
+from parerm._expression import FUNCTIONS, Expression
 from parerm._formula.algebra import Formula
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import FormulaPlan, Value, Variable, VariableKind, columns_of
@@ -53,6 +56,7 @@ class Roles:
     formula : makes the batch's columns from the features, if there is one
     sought : in a fit, the witnesses of any earlier rows, to look for among these
     drops_targets : whether a row whose target is missing is dropped, even if others are refused
+    keeps_missing : whether a feature or an absorbed level may be missing, in a row that is kept
     """
 
     features: tuple[str, ...]
@@ -65,12 +69,18 @@ class Roles:
     formula: FormulaPlan | None = None
     sought: bytes | None = None
     drops_targets: bool = False
+    keeps_missing: bool = False
+    tallying: Tallying = field(default_factory=Tallying)
 
     def describe(self, role: str) -> str:
         """What a message calls an argument."""
         if role == "y" and self.formula is not None and self.formula.response is not None:
             return f"the target {quoted(self.formula.response.name)}"
         return f"column {quoted(self.named[role])}" if role in self.named else role
+
+    def named_columns(self, available: Collection[str]) -> list[str]:
+        """Those that ``named`` needs."""
+        return [c for name in self.named.values() for c in columns_in(name, available)]
 
     def of_variables(self) -> Roles:
         """The roles once the formula has made its variables: the numbers, then the factors."""
@@ -106,7 +116,10 @@ class Source:
         """The columns of X that are read."""
         roles = self.roles
         used = roles.features if roles.formula is None else roles.formula.columns
-        return list(dict.fromkeys([*used, *roles.named.values()]))
+        named = list(roles.named.values())
+        if "sample_weight" in roles.named:
+            named = roles.named_columns(self.table.columns)
+        return list(dict.fromkeys([*used, *named]))
 
     @property
     def has_offset(self) -> bool:
@@ -142,6 +155,17 @@ class Source:
         return ids.difference(used) if ids else ids
 
 
+def is_call(text: str) -> bool:
+    return (found := re.match(r"(?:np\.)?(\w+)\(", text)) is not None and found[1] in FUNCTIONS
+
+
+def columns_in(name: str, available: Collection[str]) -> tuple[str, ...]:
+    """The column of this name, or else those of the call that it spells, as weights may."""
+    if name in available or not is_call(name):
+        return (name,)
+    return Expression(name, "the weights").columns
+
+
 def split_arguments(
     table: Input, arguments: Mapping[str, Any]
 ) -> tuple[dict[str, str], dict[str, Any]]:
@@ -156,9 +180,10 @@ def split_arguments(
                 vectors[role] = compute_collection(vectors[role])
         elif not table.is_table:
             raise TypeError(f"{role}={given!r} names a column, but X is an array, not a table.")
-        elif given not in table.columns:
-            raise unknown_column(given, table.columns, role)
         else:
+            for name in columns_in(given, table.columns) if role == "sample_weight" else [given]:
+                if name not in table.columns:
+                    raise unknown_column(name, table.columns, role)
             named[role] = given
     if vectors:
         check_pairing(table.reorderings(), steps)
@@ -197,7 +222,9 @@ def warn_of_merged_labels(source: Source) -> None:
     roles = source.roles
     factors = roles.of_variables().factors
     labels = (c for r, c in roles.named.items() if r.startswith(("clusters", ABSORBED_ROLE)))
-    names = [*sorted(factors), *labels]
+    plan = roles.formula
+    hashed = columns_of(plan.variables[name].value for name in plan.hashes) if plan else ()
+    names = [*sorted(factors), *labels, *hashed]
     for name, spellings in source.table.merged_spellings(list(dict.fromkeys(names))).items():
         warn(
             f"Column {quoted(name)} was read as numbers, which makes some of {listed(spellings)} "

@@ -140,6 +140,7 @@ def stack_batches(*batches: Batch) -> Batch:
         else np.vstack(numbers),
         {name: _labels([part.factors[name] for part in parts]) for name in first.factors},
         {role: _vector([part.vectors[role] for part in parts]) for role in first.vectors},
+        tallying=first.tallying,
     )
 
 
@@ -151,6 +152,8 @@ def _vector(parts: list[Any]) -> Array | Labels:
 
 
 def _labels(parts: list[Labels]) -> Labels:
+    if isinstance(parts[0].values, range):
+        return Labels(np.concatenate([part.codes for part in parts]), parts[0].values)
     positions: dict[Any, int] = {}
     codes = [
         np.array([positions.setdefault(v, len(positions)) for v in part.values]).take(part.codes)

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
-from parerm._columns import is_numeral, level_name, lookalikes
+from parerm._columns import MISSING, RARE, is_numeral, level_name, lookalikes
 from parerm._data.census import Census
+from parerm._data.crosses import united_cross
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.schema import Factor, Schema
 from parerm._data.source import Source
@@ -31,8 +33,17 @@ def in_the_order_of(schema: Schema, source: Source) -> Source:
     return replace(source, roles=replace(source.roles, features=plan.features, formula=plan))
 
 
-def extended(schema: Schema, source: Source, census: Census) -> Schema:
-    """A model's schema with the levels of new rows. Its baselines and constants stay."""
+def gaps_in(schema: Schema, census: Census) -> list[str]:
+    """The numbers that some row lacks."""
+    assert census.presence is not None
+    return list(compress(schema.number_names, census.presence.has_gaps))
+
+
+def extended(schema: Schema, source: Source, census: Census, least: float) -> Schema:
+    """A model's schema with the levels of new rows. Its baselines and constants stay.
+
+    A new level or combination needs ``least`` of these rows for a term of its own.
+    """
     plan, features = source.roles.formula, source.roles.features
     if features != schema.features and (plan is None or set(features) != set(schema.features)):
         raise ValueError(
@@ -46,11 +57,34 @@ def extended(schema: Schema, source: Source, census: Census) -> Schema:
         raise ValueError(
             "The formula has other terms, or another target, than the model has. Keep it as it was."
         )
-    factors = {
-        name: replace(f, levels=merged(name, [f.levels, [*map(f.level_of, census.levels[name])]]))
-        for name, f in schema.factors.items()
-    }
-    return replace(schema, factors=factors)
+    factors = {name: _with_levels(name, f, census, least) for name, f in schema.factors.items()}
+    earlier, schema = schema, replace(schema, factors=factors)
+    if census.presence is not None:
+        schema = schema.with_indicators(gaps_in(schema, census))
+    if not isinstance(schema, FormulaSchema):
+        return schema
+    crosses = dict(schema.crosses)
+    for term, cross in schema.crosses.items():
+        # There is no tally under other parameters, which the caller refuses.
+        for names in (names for names in census.tallies if set(names) == set(cross.factors)):
+            kept, has_rare = census.tallies[names].split(least)
+            parts = [cross.names(earlier.factors), dict(zip(names, kept, strict=True))]
+            crosses[term] = united_cross(parts, factors, cross.has_rare)
+            if has_rare and not cross.has_rare:
+                every = dict(zip(names, census.tallies[names].split(0)[0], strict=True))
+                has_others = united_cross([parts[0], every], factors, False) != crosses[term]
+                crosses[term] = replace(crosses[term], has_rare=has_others)
+    return replace(schema, crosses=crosses)
+
+
+def _with_levels(name: str, factor: Factor, census: Census, least: float) -> Factor:
+    if factor.is_hashed:
+        return factor
+    found = [*map(factor.level_of, census.levels[name])]
+    if factor.is_pooled:
+        kept = {*census.tallies[name,].split(least)[0][0].to_pylist(), *factor.levels}
+        found = [level if level in kept else RARE for level in found]
+    return replace(factor, levels=merged(name, [factor.levels, found]))
 
 
 def _meaning(plan: FormulaPlan) -> object:
@@ -85,6 +119,9 @@ def refuse_other_kinds(ours: Sequence[str], theirs: Sequence[str], here: str, th
 
 def merged(name: str, orders: Sequence[Sequence[str]]) -> tuple[str, ...]:
     """All levels: sorted if the first list is, and else in the order of their appearance."""
+    last = [level for level in (MISSING, RARE) if any(level in order for order in orders)]
+    if last:
+        return (*merged(name, [[v for v in own if v not in last] for own in orders]), *last)
     levels = list(dict.fromkeys(level for order in orders for level in order))
     if len(levels) > len(orders[0]):
         _refuse_two_spellings(name, levels, orders)
@@ -148,7 +185,7 @@ def parts_of(schema: Schema) -> list[frozenset[str]]:
 
 def with_every_level(schema: Schema) -> Schema:
     """The schema without baselines, whose terms include those of any choice of baselines."""
-    factors = {name: Factor(factor.levels, None) for name, factor in schema.factors.items()}
+    factors = {name: replace(factor, baseline=None) for name, factor in schema.factors.items()}
     if not isinstance(schema, FormulaSchema):
         return replace(schema, factors=factors)
     blocks = tuple(

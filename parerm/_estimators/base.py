@@ -712,7 +712,8 @@ class ShardedEstimator(SharedParameters, ABC):
         return Predictor(
             fitted=fitted,
             owner=type(self).__name__,
-            drop_missing=self._check("missing") == "drop",
+            drop_missing=self._check("missing") != "raise",
+            keeps_missing=self._check("missing") == "indicator",
             allow_unseen=self._check("handle_unknown") != "error",
             settings=settings,
             keeps_arbitrary=self._is_namesake,
@@ -720,6 +721,6 @@ class ShardedEstimator(SharedParameters, ABC):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()  # type: ignore[misc]
-        tags.input_tags.allow_nan = self.missing == "drop"
+        tags.input_tags.allow_nan = self.missing in ("drop", "indicator")
         tags.input_tags.sparse = True
         return tags

@@ -329,8 +329,10 @@ class SharedParameters:
     )
     missing: str = parameter(
         "raise",
-        one_of("raise", "drop"),
-        '"drop" leaves incomplete rows out of a fit, and predicts a missing value for them.',
+        one_of("raise", "drop", "indicator"),
+        '"drop" leaves incomplete rows out of a fit, and predicts a missing value for them. '
+        '"indicator" makes a missing level a level, and gives a missing number its column\'s mean '
+        "and an indicator; it drops only rows that lack a target, weight, offset or cluster.",
         flag_default="drop",
     )
     formula: str | None = parameter(
@@ -369,6 +371,12 @@ class SharedParameters:
         "auto",
         BOOL_OR_AUTO,
         'Whether the baseline goes without a term; "auto" means only without a penalty.',
+    )
+    min_frequency: int | None = parameter(
+        None,
+        optional(at_least(1)),
+        "A factor's levels with fewer rows share one term, which also serves unseen levels.",
+        metavar="N",
     )
     handle_unknown: str = parameter(
         "error",

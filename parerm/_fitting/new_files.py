@@ -7,7 +7,7 @@ model was fitted, would be the numbers 1 and 2 in a file that has no A3.
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from parerm._columns import is_numeral, level_name, spelling
+from parerm._columns import MISSING, RARE, is_numeral, level_name, spelling
 from parerm._data.inputs import FileInput
 from parerm._data.source import Source
 from parerm._data.witnesses import count_witnesses
@@ -85,6 +85,7 @@ def are_text(levels: Iterable[str]) -> bool:
             and level == spelling(int(level) if level.isdecimal() else float(level))
         )
         for level in levels
+        if level not in (MISSING, RARE)
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from parerm._absorb.levels import resolve, roles_of
 from parerm._data import penalty_names
-from parerm._data.coding import Coding
+from parerm._data.coding import Coding, tallying_for
 from parerm._data.inputs import open_input, reusable
 from parerm._data.source import (
     Roles,
@@ -72,7 +72,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
     roles = Roles(
         features, factors, named, is_labels, settings.drop_missing, False, settings.loss, plan, b""
     )
-    roles = replace(roles, drops_targets=call.drops_targets)
+    roles = replace(roles, drops_targets=call.drops_targets, keeps_missing=settings.keeps_missing)
     penalty_names.check_columns(features, plan, settings.penalty_factor)
     coding = Coding(
         asked,
@@ -87,7 +87,9 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         unpenalised=frozenset(
             penalty_names.unpenalised_groups(features, plan, settings.penalty_factor)
         ),
+        min_frequency=settings.min_frequency,
     )
+    roles = replace(roles, tallying=tallying_for(roles, coding, settings.is_frequency))
     return Source(table, roles, vectors, absorbed), coding
 
 

@@ -48,6 +48,8 @@ class Settings:
     formula: Formula | None
     admm_rho: float | None
     is_frequency: bool
+    keeps_missing: bool = False
+    min_frequency: int | None = None
     class_weight: Any = None
     penalty_factor: Mapping[str, float] = field(default_factory=dict)
     pos_label: Any = None
@@ -104,7 +106,8 @@ class Settings:
             loss,
             strength,
             seed=checked["random_state"],
-            drop_missing=checked["missing"] == "drop",
+            drop_missing=checked["missing"] != "raise",
+            keeps_missing=checked["missing"] == "indicator",
             is_frequency=checked["weight_type"] == "frequency",
             **values,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeGuard
 import numpy as np
 
 from parerm._columns import Kind, level_name
-from parerm._expression import FUNCTIONS, Expression, Token
+from parerm._expression import FUNCTIONS, Expression, Token, bits_of
 from parerm._formula.tokens import (
     arguments,
     call_end,
@@ -215,6 +216,7 @@ class Variable:
     ----------
     text : as it was written, or None for a column
     kind : None until the table's columns decide it
+    bits : of a factor that is a hash
     """
 
     text: str | None
@@ -224,6 +226,7 @@ class Variable:
     scalings: tuple[Scaling, ...] = ()
     basis: BasisCall | None = None
     baseline: str | None = None
+    bits: int | None = None
 
     @classmethod
     def of_column(cls, name: str) -> Variable:
@@ -261,6 +264,12 @@ def parse_variable(text: str) -> Variable:
         value = parse_value(given["x"], f"inside {function}")
         baseline = _baseline(text, given["contrasts"]) if "contrasts" in given else None
         return Variable(text, value.name, value, "factor", baseline=baseline)
+    if function == "hash":
+        value = parse_value(tokens, "inside hash")
+        assert value.expression is not None
+        call = value.expression._tree
+        assert isinstance(call, ast.Call)
+        return Variable(text, text, value, "factor", bits=bits_of(call))
     if function == "offset":
         value = parse_value(arguments(tokens, ("x",))["x"], "in an offset")
         return Variable(text, text, value, "offset")
@@ -296,7 +305,10 @@ def parse_value(tokens: Sequence[Token], place: str) -> Value:
 def _check_function(text: str, function: str, place: str) -> None:
     short = function.removeprefix("np.")
     if short in ("isna", "notna"):
-        problem = f"incomplete rows are dropped before any transform, so {short} is constant."
+        problem = (
+            f"incomplete rows are dropped before any transform, so {short} is constant. To keep "
+            'them, pass missing="indicator".'
+        )
     elif short in FUNCTIONS or function in ("and", "or", "not", "in"):
         return
     elif function in _SCALINGS:
@@ -405,6 +417,14 @@ class FormulaPlan:
             if variable.kind in kinds
             for value in variable.inputs
         }
+
+    @property
+    def hashes(self) -> dict[str, int]:
+        """The number of levels of each factor that is a hash."""
+        return {name: 2**v.bits for name, v in self.variables.items() if v.bits}
+
+    def factors_in(self, term: Sequence[str]) -> tuple[str, ...]:
+        return tuple(name for name in term if self.variables[name].kind == "factor")
 
     @property
     def texts(self) -> list[str]:

@@ -74,6 +74,10 @@ def _members(job: Job, settings: Settings, target: int, rows: GroupRows) -> list
         # A scale or a spline takes its constants from the group's own rows.
         if source.has("clusters") or (plan and any(v.measured for v in plan.variables.values())):
             return []
+        # So do rare levels, combinations and the means that fill gaps.
+        tallying = source.roles.tallying
+        if tallying.factors or tallying.means or (plan and plan.hashes):
+            return []
         batch = clean(chunk, source.roles)
     except ValueError:
         if len(bounds := rows.bounds) < 8:

@@ -131,6 +131,8 @@ def _of_settings(settings: Settings) -> dict[str, Any]:
         "the formula": settings.formula and "".join(settings.formula.text.split()),
         "the penalty": settings.strength.value,
         "frequency weights": settings.is_frequency,
+        "min_frequency": settings.min_frequency,
+        "indicators of missing values": settings.keeps_missing,
         **{name: getattr(settings, name) for name in _SETTINGS},
     }
 

@@ -66,6 +66,11 @@ def site_sums(
     refusals.check_features_agree(settings, refusals.given_roles(call.arguments), task="share")
     settings = replace(settings, earlier=None)
     with single_blas_thread(), metered(settings.progress) as meter:
+        if settings.min_frequency and at is None:
+            raise ValueError(
+                "There is no share under min_frequency without a model that lists the levels, "
+                f"because each site would find other levels rare. {AT_ONE_MODEL}"
+            )
         source, coding = open_like(at, settings, call) if at else open_source(settings, call)
         named = _named_columns(settings, source, call, at)
         decided: list[Schema] = []
@@ -144,6 +149,11 @@ def _shared_point(at: Fitted) -> SharedPoint:
 
 
 def _refuse_own_constants(schema: Schema) -> None:
+    if schema.indicators:
+        raise ValueError(
+            f"Missing values of {listed(schema.indicators)} would get this site's mean, and so "
+            f"mean something else at each site. {AT_ONE_MODEL}"
+        )
     if isinstance(schema, FormulaSchema) and schema.constants:
         raise ValueError(
             f"{listed(schema.constants)} would take its centre, scale or range from this site's "

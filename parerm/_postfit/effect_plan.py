@@ -240,7 +240,7 @@ class Planner:
             len(self._users[name]) == 1 and name not in self._offsets
             for name in columns_of(variable.inputs)
         )
-        return is_alone and variable.kind in ("factor", "boolean")
+        return is_alone and variable.kind in ("factor", "boolean") and not variable.bits
 
     @cached_property
     def _terms_by_column(self) -> dict[str, Array]:
@@ -277,6 +277,10 @@ class Planner:
             entries = {int(terms[int(value)]): 1.0}
         else:
             entries = {int(terms[0]): float(value)}
+        if name in (indicators := self._schema.indicators):  # no row lacks it any more
+            terms = np.append(
+                terms, self._schema.n_terms - len(indicators) + indicators.index(name)
+            )
         return Scenario((terms,), entries, offset)
 
     def _checked(self, name: str, value: Any) -> Any:

@@ -11,10 +11,11 @@ from parerm._absorb.levels import roles_of
 from parerm._compatibility import refuse_conflicts
 from parerm._data.batch import Batch, clean
 from parerm._data.chunks import Chunk, pair
+from parerm._data.coding import NOT_FITTED_WITH_INDICATORS
 from parerm._data.inputs import Input, open_input
 from parerm._data.loading import reader_for
 from parerm._data.row_order import warn_of_unknown_order
-from parerm._data.source import Roles, Source, split_arguments
+from parerm._data.source import Roles, Source, is_call, split_arguments
 from parerm._design import Design
 from parerm._engine.graph import as_lazy_frame, concatenate_lazily
 from parerm._engine.meter import Meter
@@ -57,6 +58,7 @@ class Predictor:
     settings: Settings | None = None  # with absorbed factors, whose errors take a refit
     on_undetermined: Callable[[int], None] | None = None  # is told each batch's count of such rows
     keeps_arbitrary: bool = False  # as scikit-learn does, where the fit determines no prediction
+    keeps_missing: bool = False
 
     def without_weights(self) -> "Predictor":
         """For rows that are to count equally, whatever the fit's did."""
@@ -72,6 +74,8 @@ class Predictor:
         ``every_row`` keeps those that a fit takes for blank lines: by default, unless y is wanted.
         """
         fitted, schema = self.fitted, self.fitted.schema
+        if self.keeps_missing and schema.filling is None:
+            raise ValueError(NOT_FITTED_WITH_INDICATORS)
         table = open_input(read_as_fitted(X, fitted, arguments.get("y"), self.allow_unseen))
         if "y" not in arguments if every_row is None else every_row:
             table = table.with_every_row()
@@ -87,15 +91,15 @@ class Predictor:
             _require(list(absorbed.values()), table)
             named |= absorbed
         has_labels = "y" in arguments and fitted.schema.classes is not None
+        roles = Roles((), frozenset(), named, has_labels, self.drop_missing, loss=fitted.loss)
+        roles = replace(roles, keeps_missing=self.keeps_missing)
         if fitted.formula is not None:
             plan = _plan_for(table, fitted.formula, wants_target=arguments.get("y", "") is None)
-            roles = Roles(plan.features, frozenset(), named, has_labels, self.drop_missing)
-            return Source(table, replace(roles, loss=fitted.loss, formula=plan), vectors)
+            return Source(table, replace(roles, features=plan.features, formula=plan), vectors)
         columns = self._match_columns(table, set(named.values()))
         renamed = dict(zip(schema.features, columns, strict=True)) if schema.factors else {}
         factors = frozenset(renamed[name] for name in schema.factors)
-        roles = Roles(columns, factors, named, has_labels, self.drop_missing, loss=fitted.loss)
-        return Source(table, roles, vectors)
+        return Source(table, replace(roles, features=columns, factors=factors), vectors)
 
     def _offset(self, table: Input, offset: Any, exposure: Any) -> dict[str, Any]:
         for column, given, role in (offset, "offset", "exposure"), (exposure, "exposure", "offset"):
@@ -297,9 +301,13 @@ def fitted_weights(fitted: Fitted, X: Any, *, allow_equal: bool = False) -> str 
         return column
     if allow_equal:
         return None
+    if is_call(column):  # such weights undo a sampling, which other rows may not have had
+        cause = f"{quoted(column)}, which is applied to no other rows"
+    else:
+        cause = f"column {quoted(column)}, which X lacks"
     warn(
-        f"The fit was weighted by column {quoted(column)}, which X lacks, so these rows count "
-        "equally. Pass sample_weight= (--weights) to weight them."
+        f"The fit was weighted by {cause}, so these rows count equally. Pass sample_weight= "
+        "(--weights) to weight them."
     )
     return None
 

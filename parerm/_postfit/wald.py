@@ -456,10 +456,9 @@ class Overlap:
 
 
 def _margins(schema: Schema) -> Iterator[_Margin]:
-    for parts, terms in _blocks(schema):
-        names, widths, sum_to_one = zip(*parts, strict=True)
+    for parts, cells, terms in _blocks(schema):
+        names, _, sum_to_one = zip(*parts, strict=True)
         whole = list(itertools.compress(names, sum_to_one))
-        cells = np.unravel_index(np.arange(len(terms)), widths, order="F")
         places = dict(zip(names, cells, strict=True))
         for count in range(len(whole) + 1):
             for summed in itertools.combinations(whole, count):
@@ -467,13 +466,15 @@ def _margins(schema: Schema) -> Iterator[_Margin]:
                 sums = np.zeros(len(terms), dtype=np.intp)
                 for name, width in kept:
                     sums = sums * width + places[name]
+                    if len(kept) > 1:  # not every combination need have a term
+                        sums = np.unique(sums, return_inverse=True)[1]
                 yield _Margin(tuple(kept), terms, sums)
 
 
-def _blocks(schema: Schema) -> Iterator[tuple[list[tuple[str, int, bool]], Array]]:
+def _blocks(schema: Schema) -> Iterator[tuple[list[tuple[str, int, bool]], list[Array], Array]]:
     if isinstance(schema, FormulaSchema):
         yield from schema.products()
         return
     names = [name for name, factor in schema.factors.items() if factor.baseline is None]
     for name, terms in zip(names, schema.terms_of_each(names), strict=True):
-        yield [(name, len(terms), True)], terms
+        yield [(name, len(terms), True)], [np.arange(len(terms))], terms

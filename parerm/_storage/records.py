@@ -144,9 +144,24 @@ StoredReport: Any = msgspec.defstruct(
 )
 
 
-class Factor(Record):
-    levels: Annotated[tuple[str, ...], Meta(min_length=1)]
+class Factor(Record, omit_defaults=True):
+    """A hash has only the number of its levels."""
+
+    levels: Annotated[tuple[str, ...], Meta(min_length=1)] | Count
     baseline: str | None
+    is_pooled: bool = field(name="pooled", default=False)
+
+
+class Filling(Record):
+    means: dict[str, Finite]
+    indicators: tuple[str, ...]
+
+
+class Cross(Record):
+    """``cells`` has, as int32, the position of each factor's level in each combination."""
+
+    cells: bytes
+    has_rare: bool = field(name="rare")
 
 
 class Variable(Record):
@@ -157,9 +172,10 @@ class Variable(Record):
     constants: tuple[Finite, ...]
 
 
-class Term(Record):
+class Term(Record, omit_defaults=True):
     variables: tuple[str, ...]
     blocks: tuple[Block, ...]
+    cross: Cross | None = None
 
 
 class Formula(Record):
@@ -176,6 +192,7 @@ class Coding(Record):
     factors: dict[str, Factor]
     classes: Annotated[list[Any], Meta(min_length=2)] | None
     formula: Formula | None
+    filling: Filling | None = None
 
 
 class Matrix(Record):
@@ -184,8 +201,15 @@ class Matrix(Record):
     float64: bytes
 
 
+class LongVector(Record):
+    """The entries that are not 0, and their positions as uint32 unless they are all there."""
+
+    positions: bytes | None
+    float64: bytes
+
+
 class Estimates(Record):
-    coefficients: list[Finite]
+    coefficients: list[Finite] | LongVector
     aliased: list[Count]
     separated: list[Count]
     complete_separation: bool

@@ -57,6 +57,9 @@ from parerm.losses._family import family_of
 _TO_ESTIMATE = {"loss": "estimate"}
 # Likewise for Huber("auto").
 _AUTO = {"loss": "auto"}
+# More coefficients are stored as bytes, and without the zeros of a hash's empty levels.
+_MOST_LISTED = 50_000
+_MOST_COEFFICIENTS = 2**28
 
 
 def to_document(estimator: records.Estimator, fitted: Fitted) -> records.Document:
@@ -200,7 +203,7 @@ def _write_estimates(estimates: Estimates) -> records.Estimates:
 
     counts = estimates.effective_counts
     return records.Estimates(
-        coefficients=estimates.coef.tolist(),
+        coefficients=_write_coefficients(estimates.coef),
         aliased=positions(estimates.aliased),
         separated=positions(estimates.separated),
         complete_separation=estimates.is_complete,
@@ -218,13 +221,44 @@ def _write_estimates(estimates: Estimates) -> records.Estimates:
     )
 
 
+def _write_coefficients(coef: Array) -> list[float] | records.LongVector:
+    if len(coef) <= _MOST_LISTED:
+        return list(coef.tolist())
+    present = np.flatnonzero(coef)
+    if 3 * len(present) > 2 * len(coef):
+        return records.LongVector(None, coef.astype("<f8").tobytes())
+    return records.LongVector(
+        present.astype("<u4").tobytes(), coef[present].astype("<f8").tobytes()
+    )
+
+
+def _read_coefficients(stored: list[float] | records.LongVector, size: int) -> Array:
+    place, expected = "estimates.coefficients", f"{size:,} finite numbers"
+    if isinstance(stored, list):
+        require(len(stored) == size, place, expected)
+        return np.array(stored)
+    count = size if stored.positions is None else len(stored.positions) / 4
+    require(len(stored.float64) == 8 * count and count % 1 == 0, place, expected)
+    require(size <= _MOST_COEFFICIENTS, place, f"{_MOST_COEFFICIENTS:,} numbers at most")
+    values = np.frombuffer(stored.float64, "<f8")
+    require(np.isfinite(values).all(), place, expected)
+    if stored.positions is None:
+        return values.astype(np.float64)
+    positions, coef = np.frombuffer(stored.positions, "<u4"), np.zeros(size)
+    require(positions.max(initial=0) < size, place, f"at positions below {size:,}")
+    coef[positions] = values
+    return coef
+
+
 def _read_estimates(record: records.Estimates, size: int) -> Estimates:
-    require(len(record.coefficients) == size, "estimates.coefficients", f"{size:,} finite numbers")
+    coef = _read_coefficients(record.coefficients, size)
 
     def mask(key: str) -> Array:
         positions = getattr(record, key)
         require(max(positions, default=0) < size, f"estimates.{key}", f"positions below {size:,}")
-        return np.isin(np.arange(size), positions)
+        found = np.zeros(size, dtype=bool)
+        found[positions] = True
+        return found
 
     root, place = record.covariance_root, "estimates.covariance_root"
     counts, probes = record.effective_counts, None
@@ -245,7 +279,7 @@ def _read_estimates(record: records.Estimates, size: int) -> Estimates:
         # Version 1 says only which terms are separated, so any row that has one is in doubt.
         probes = mixed(1e12 * (np.arange(size)[:, None] == separated))
     return Estimates(
-        coef=np.array(record.coefficients),
+        coef=coef,
         covariance_root=optional(read_matrix, root, size, place),
         aliased=mask("aliased"),
         separated=mask("separated"),

@@ -7,9 +7,12 @@ on the version of formulaic.
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from parerm._data.formula_schema import FormulaSchema
+import numpy as np
+
+from parerm._data.crosses import Cross
+from parerm._data.formula_schema import MOST_TERMS, FormulaSchema
 from parerm._data.inputs import numbered
-from parerm._data.schema import Factor, Schema
+from parerm._data.schema import Buckets, Factor, Filling, Schema
 from parerm._formula.tokens import tokenize
 from parerm._formula.variables import FormulaPlan, Variable, parse_value, parse_variable
 from parerm._storage import records
@@ -19,26 +22,55 @@ from parerm._text import listed
 
 
 def write_schema(schema: Schema) -> records.Coding:
-    count = len(schema.features)
+    count, filling = len(schema.features), schema.filling
     return records.Coding(
         features=count if schema.features == numbered(count) else schema.features,
         has_names=schema.has_names,
-        factors={name: records.Factor(f.levels, f.baseline) for name, f in schema.factors.items()},
+        factors={name: _write_factor(factor) for name, factor in schema.factors.items()},
         classes=write_value(schema.classes, "the classes"),
         formula=_write_formula(schema) if isinstance(schema, FormulaSchema) else None,
+        filling=records.Filling(dict(filling.means), filling.indicators) if filling else None,
     )
 
 
+def _write_factor(factor: Factor) -> records.Factor:
+    levels = len(factor.levels) if factor.is_hashed else tuple(factor.levels)
+    return records.Factor(levels, factor.baseline, factor.is_pooled)
+
+
+def _read_factor(record: records.Factor, place: str) -> Factor:
+    if isinstance(record.levels, int):
+        require(record.baseline in ("0", None), f"{place}.baseline", '"0" or null')
+        return Factor(Buckets(record.levels), record.baseline)
+    _require_distinct(record.levels, f"{place}.levels")
+    require(record.baseline in (*record.levels, None), f"{place}.baseline", "one of the levels")
+    return Factor(record.levels, record.baseline, record.is_pooled)
+
+
 def read_schema(record: records.Coding) -> Schema:
+    schema = _read_terms(record)
+    hashes = schema.plan.hashes if isinstance(schema, FormulaSchema) else {}
+    sizes = {
+        name: f.levels.size for name, f in schema.factors.items() if isinstance(f.levels, Buckets)
+    }
+    require(sizes == hashes, "coding.factors", "lists of levels, and their number for a hash")
+    require(
+        sum(sizes.values()) <= MOST_TERMS, "coding.factors", f"of {MOST_TERMS:,} levels at most"
+    )
+    if (stored := record.filling) is None:
+        return schema
+    _require_distinct(stored.indicators, "coding.filling.indicators")
+    is_whole = set(stored.indicators) <= stored.means.keys() == set(schema.number_names)
+    require(is_whole, "coding.filling", "of the model's numbers")
+    return replace(schema, filling=Filling(stored.means, stored.indicators))
+
+
+def _read_terms(record: records.Coding) -> Schema:
     if isinstance(features := record.features, int):
         features = numbered(features)
     else:
         _require_distinct(features, "coding.features")
-    factors = {name: Factor(f.levels, f.baseline) for name, f in record.factors.items()}
-    for name, factor in factors.items():
-        _require_distinct(factor.levels, f"coding.factors.{name}.levels")
-        is_level = factor.baseline in (*factor.levels, None)
-        require(is_level, f"coding.factors.{name}.baseline", "one of the levels")
+    factors = {n: _read_factor(f, f"coding.factors.{n}") for n, f in record.factors.items()}
     labels = read_value(record.classes, "coding.classes")
     classes = optional(tuple, labels)
     are_labels = all(isinstance(label, Hashable) and label is not None for label in classes or ())
@@ -73,8 +105,31 @@ def _write_formula(schema: FormulaSchema) -> records.Formula:
             )
             for name, variable in plan.variables.items()
         ],
-        terms=[records.Term(*pair) for pair in zip(plan.terms, schema.blocks, strict=True)],
+        terms=[
+            records.Term(term, blocks, optional(_write_cross, schema.crosses.get(term)))
+            for term, blocks in zip(plan.terms, schema.blocks, strict=True)
+        ],
     )
+
+
+def _write_cross(cross: Cross) -> records.Cross:
+    return records.Cross(cross.packed, cross.has_rare)
+
+
+def _read_cross(term: records.Term, plan: FormulaPlan, plain: Schema) -> Cross:
+    assert term.cross is not None
+    place = f"coding.formula.terms: the cross of {listed(term.variables)}"
+    require(set(term.variables) <= set(plan.variables), place, "of variables")
+    names = plan.factors_in(term.variables)
+    is_full = all((name, False) in block for name in names for block in term.blocks)
+    require(len(names) > 1 and is_full, place, "of factors that are coded in full")
+    require(not len(term.cross.cells) % (4 * len(names)), place, "a level of each for each cell")
+    cross = Cross(names, term.cross.cells, term.cross.has_rare)
+    cells, sizes = cross.cells, [len(plain.factors[name].levels) for name in names]
+    require(((cells >= 0) & (cells < sizes)).all(), place, "of the factors' levels")
+    rises = np.sign(np.diff(cells, axis=0)) @ 2 ** np.arange(len(names)) > 0
+    require(rises.all(), place, "in order, and free of repeats")
+    return cross
 
 
 def _read_formula(record: records.Formula, plain: Schema) -> FormulaSchema:
@@ -105,6 +160,7 @@ def _read_formula(record: records.Formula, plain: Schema) -> FormulaSchema:
         plan=plan,
         blocks=tuple(term.blocks for term in record.terms),
         constants={v.name: v.constants for v in record.variables if v.constants},
+        crosses={t.variables: _read_cross(t, plan, plain) for t in record.terms if t.cross},
     )
 
 

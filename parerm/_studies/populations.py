@@ -321,6 +321,7 @@ def _draw_population(
             first, *others = (count_batch(b, source.roles.target_is_labels) for b in batches)
             own = sum(others, first)
             census = replace(census, levels=own.levels, classes=own.classes)
+            census = replace(census, tallies=own.tallies, presence=own.presence)
         schema = decide_schema(source, census, coding)
         rows = Shard.stack([schema.shard(batch) for batch in batches]).with_weight()
         dataset = Dataset(Engine.local(rows), schema, census)
