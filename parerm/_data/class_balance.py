@@ -42,7 +42,7 @@ def target_alone(source: Source) -> Source | None:
     return replace(source, roles=Roles((), named=kept, target_is_labels=True, drop_missing=True))
 
 
-def class_totals(batch: Batch, position: int, schema: Schema) -> list[Array]:
+def totals_by_piece(batch: Batch, position: int, schema: Schema) -> list[Array]:
     """In a list, so that a sum has each piece's."""
     classes = schema.target(batch.vectors["y"]).astype(np.intp) if len(batch) else np.empty(0, int)
     return [np.bincount(classes, batch.vectors.get("sample_weight"), 2)]

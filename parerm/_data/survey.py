@@ -17,7 +17,7 @@ from parerm._columns import Labels, level_name
 from parerm._data.batch import Batch, clean
 from parerm._data.census import Census, count_batch
 from parerm._data.chunks import pair
-from parerm._data.class_balance import are_uneven, class_totals, target_alone
+from parerm._data.class_balance import are_uneven, target_alone, totals_by_piece
 from parerm._data.schema import Schema
 from parerm._data.source import Source
 from parerm._data.split import Layout, read_apart, split_lazily, stack_batches
@@ -187,7 +187,7 @@ class Survey:
         if source is None or not are_uneven(classes, len(self._held)):
             return
         batches = on_each(Task(clean, source.roles), pair(source, runner)[0], runner)
-        level = self._branches(Task(class_totals, schema), batches, range(len(batches)), {})
+        level = self._branches(Task(totals_by_piece, schema), batches, range(len(batches)), {})
         self._meter.start_round("counting classes", len(level))
         own, whole = (s.table.bytes_to_read(s.column_names) for s in (source, self._source))
         self._meter.partial_reads += (own or 0.0) / (whole or 1.0)
@@ -220,8 +220,7 @@ class Survey:
         """With ``most_bytes``, which bounds them, the sums by cluster are kept on the workers."""
         runner, n_pieces, keeps = self._runner, self.n_pieces, most_bytes is not None
         task = self._task(examine, with_checksums=self._needs_checksums, keeps_scores=keeps)
-        most_size = n_pieces if most_bytes is None else most_merged(n_pieces, most_bytes)
-        level = self._branches(task, self._batches, range(n_pieces), self._held, most_size)
+        level = self._branches(task, self._batches, range(n_pieces), self._held, most_bytes)
         self._meter.start_round("reading", len(level))
         found, scores = (
             (add_up(level, runner), ())
@@ -246,10 +245,13 @@ class Survey:
         batches: Sequence[Any],
         positions: Sequence[int],
         held: Mapping[int, Any],
-        most_size: float = math.inf,
+        most_bytes: MostBytes | None = None,
     ) -> list[Any]:
         n_threads = count_threads() if len(positions) > fewest_tasks(1) else 1
-        size = min(len(positions) / fewest_tasks(n_threads), most_size)
+        most = max(len(positions) // fewest_tasks(n_threads), 1)
+        size = 1 << (most.bit_length() - 1)
+        if most_bytes is not None:
+            size = most_merged(len(positions), most_bytes, most)
         return branches(task, batches, positions, held, size, self._runner)
 
     def _task(

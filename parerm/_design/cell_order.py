@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from parerm._design.matrix import Design
-from parerm._design.parts import Codes, Dense
+from parerm._design.parts import Codes, Dense, cell_codes
 from parerm._kernels import loops
 from parerm._memory import reused_array
 from parerm._typing import Array
@@ -60,10 +60,7 @@ class CellOrder:
             return None
         if not factors or math.prod(shape) > most or not all(isinstance(p, Codes) for p in factors):
             return None
-        codes = np.zeros(design.n_rows, np.int16)
-        for part, size in zip(factors, shape, strict=True):
-            codes *= size
-            codes += part.values
+        codes = cell_codes(factors)
         counts, (places, rows) = np.bincount(codes), reused_array((2, design.n_rows), np.int64)
         ends = counts.cumsum(dtype=np.int64)
         loops.sort_codes(codes, ends - counts, places, 0)

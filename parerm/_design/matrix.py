@@ -19,6 +19,7 @@ from parerm._design.parts import (
     Part,
     Sparse,
     as_array,
+    cell_codes,
     cross_gram,
 )
 from parerm._kernels import allows_compiled, loops
@@ -142,14 +143,11 @@ class Design:
         if len(shape) < 2:
             return None
         small, n_cells = factors[: len(shape)], math.prod(shape)
-        codes = np.zeros(self.n_rows, np.int16)
         back = np.eye(self.n_terms + n_cells, self.n_terms)[:-1]
         for part, size, levels in zip(small, shape, np.indices(shape), strict=True):
-            codes *= size
-            codes += part.values
             back[self.n_terms :, part.terms] = np.eye(size)[levels.ravel()[1:], 1:]
         others = (part for part in self.parts if not any(part is own for own in small))
-        cells = Codes(codes, np.arange(self.n_terms, len(back)))
+        cells = Codes(cell_codes(small), np.arange(self.n_terms, len(back)))
         return Design(self.n_rows, len(back), (*others, cells)), back
 
     def without_dense(self) -> Design:

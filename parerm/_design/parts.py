@@ -54,6 +54,7 @@ class Dense:
 
     def centred(self, centre: Array | None, dtype: Any, order: Array | None) -> Dense:
         values, size = reused_array(self.values.shape, dtype), _CACHED_CELLS // len(self.terms) + 1
+        size = max(min(size, len(values)), 1)
         own = 0.0 if centre is None else centre[self.terms]
         places = np.arange(len(values), dtype=np.int32)
         if order is not None:
@@ -223,6 +224,15 @@ class Sparse:
 
 
 Part: TypeAlias = Dense | Codes | Sparse
+
+
+def cell_codes(factors: Sequence[Part]) -> Array:
+    """Each row's combination of their levels, of which there may be up to 2**15."""
+    codes = np.zeros(len(factors[0].values), np.int16)
+    for part in factors:
+        codes *= len(part.terms) + 1
+        codes += part.values
+    return codes
 
 
 def row_range(matrix: Any, rows: slice) -> Any:

@@ -115,7 +115,7 @@ class _Group:
 def exchange(leaves: Sequence[Any], most_bytes: MostBytes, runner: Runner, meter: Meter) -> Buckets:
     """``leaves`` are references to keyed rows."""
     level = list(leaves)
-    while len(level) > 1 and most_bytes(min(FAN_IN / len(level), 1.0)) <= PART_BYTES:
+    while len(level) > 1 and _can_merge(FAN_IN / len(level), most_bytes):
         level = tree_level(Task(_merged), level, runner)
     measures = [runner.defer(Task(count_bytes), part) for part in level]
     groups = [_Group(*_kept(level, measures, runner, meter, leaves))]
@@ -127,10 +127,15 @@ def exchange(leaves: Sequence[Any], most_bytes: MostBytes, runner: Runner, meter
     return Buckets(buckets, runner, meter)
 
 
-def most_merged(n_leaves: int, most_bytes: MostBytes) -> int:
-    """The leaves of the highest branch whose keyed rows one task may hold."""
+def _can_merge(share: float, most_bytes: MostBytes) -> bool:
+    """Whether one task may hold the keyed rows of this share of the shards."""
+    return most_bytes(min(share, 1.0)) <= PART_BYTES
+
+
+def most_merged(n_leaves: int, most_bytes: MostBytes, most_leaves: int) -> int:
+    """The leaves of the highest branch, among those that ``add_and_keep`` would merge itself."""
     size = 1
-    while size < n_leaves and most_bytes(FAN_IN * size / n_leaves) <= PART_BYTES:
+    while FAN_IN * size <= most_leaves and _can_merge(FAN_IN * size / n_leaves, most_bytes):
         size *= FAN_IN
     return size
 
@@ -140,7 +145,7 @@ def add_and_keep(
 ) -> tuple[Any, list[Any]]:
     """From references to ``WithKeyed``: the total, and the keyed rows, held for an exchange."""
     leaves = level
-    while len(level) > FAN_IN and most_bytes(FAN_IN / len(level)) <= PART_BYTES:
+    while len(level) > FAN_IN and _can_merge(FAN_IN / len(level), most_bytes):
         level = tree_level(Task(sum_of), level, runner)
     sums, parts = (
         [runner.defer(Task(getattr, name), both) for both in level] for name in ("sums", "keyed")

@@ -1,10 +1,11 @@
 """Steps of a recipe, what it takes to run them, and trees of sums.
 
-A tree's shape depends on the number of terms alone, and so do the bits of its total.
+Terms are added in pairs, so the bits of a total depend on their number alone, and not on how many
+of them one task adds.
 """
 
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, reduce
 from typing import Any, Protocol
 
@@ -157,25 +158,36 @@ def branches(
     references: Sequence[Any],
     positions: Sequence[int],
     held: Mapping[int, Any],
-    most_size: float,
+    size: int,
     runner: Runner,
 ) -> list[Any]:
     """A level of the tree of sums over ``task(value, position)``, for some of the references.
 
-    ``held`` stands in for those that it has. A branch has up to ``most_size`` leaves, and its
-    worker plans their steps.
+    ``held`` stands in for those that it has. A branch has ``size`` leaves, which must be a power of
+    two, and its worker plans their steps. So the driver makes no reference to any leaf.
     """
-    if not isinstance(references, Each) or most_size < FAN_IN:
+    if not isinstance(references, Each) or size < FAN_IN:
         return [runner.defer(Task(_leaf, task, k), held.get(k) or references[k]) for k in positions]
-    size, level = FAN_IN, []
-    while size * FAN_IN <= most_size:
-        size *= FAN_IN
+    level, steps = [], references.steps
     for start in range(0, len(positions), size):
         own = positions[start : start + size]
         at_hand = [k for k in own if k in held]
-        plan = ([references.items[k] for k in own], references.steps, own, size, at_hand)
-        level.append(runner.defer(Task(_branch, task, plan), *(held[k] for k in at_hand)))
+        plan = (_Items([references.items[k] for k in own]), own, at_hand)
+        level.append(runner.defer(Task(_branch, task, steps, plan), *(held[k] for k in at_hand)))
     return level
+
+
+class _Items:
+    """Of importable classes, which plain pickle writes three times as fast as cloudpickle."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+
+    def __getstate__(self) -> bytes:
+        return pickle.dumps(self.items, pickle.HIGHEST_PROTOCOL)
+
+    def __setstate__(self, state: bytes) -> None:
+        self.items = pickle.loads(state)
 
 
 def _leaf(value: Any, task: Task, position: int) -> Any:
@@ -183,18 +195,15 @@ def _leaf(value: Any, task: Task, position: int) -> Any:
 
 
 def _branch(*arguments: Any) -> Any:
-    *values, task, (items, steps, positions, size, at_hand) = arguments
+    *values, task, steps, (own, positions, at_hand) = arguments
     held = dict(zip(at_hand, values, strict=True))
 
-    def total(start: int, size: int) -> Any:
-        if size > 1:
-            starts = range(start, min(start + size, len(items)), size // FAN_IN)
-            return sum_of(*(total(own, size // FAN_IN) for own in starts))
-        if (position := positions[start]) in held:
+    def term(item: Any, position: int) -> Any:
+        if position in held:
             return task(held[position], position)
-        return task(reduce(lambda value, step: step(value), steps, items[start]), position)
+        return task(reduce(lambda value, step: step(value), steps, item), position)
 
-    return total(0, size)
+    return _in_pairs(map(term, own.items, positions))
 
 
 def partial_sums(terms: Sequence[Any], runner: Runner) -> list[Any]:
@@ -211,6 +220,23 @@ def add_up(terms: Sequence[Any], runner: Runner) -> Any:
 
 
 def sum_of(*terms: Any) -> Any:
+    return _in_pairs(terms)
+
+
+def _in_pairs(terms: Iterable[Any]) -> Any:
+    """Their sum. Only one partial sum is held for each height of the tree."""
+    partial: list[Any] = []
+    for count, term in enumerate(terms, 1):
+        partial.append(term)
+        while count % 2 == 0:
+            _add_last_two(partial)
+            count //= 2
+    while len(partial) > 1:
+        _add_last_two(partial)
+    return partial[0]
+
+
+def _add_last_two(terms: list[Any]) -> None:
     # A trial step may overflow some shards, and the solver then rejects it.
     with np.errstate(over="ignore", invalid="ignore"):
-        return reduce(operator.add, terms)
+        terms[-2:] = [terms[-2] + terms[-1]]

@@ -1,3 +1,4 @@
+import operator
 import weakref
 from typing import ClassVar
 from unittest import mock
@@ -19,7 +20,7 @@ from parerm._engine.graph import build_graph
 from parerm._engine.meter import Meter
 from parerm._engine.runners import ThreadRunner, choose_runner
 from parerm._engine.shards import Engine
-from parerm._engine.tasks import Deferred, Task, partial_sums, sum_of
+from parerm._engine.tasks import Deferred, Each, Task, add_up, branches, partial_sums, sum_of
 from parerm._files import parquet, read
 from parerm._memory import count_bytes
 from tests.support import make_rows, pooled
@@ -106,8 +107,8 @@ def test_clustered_errors_take_few_tasks_for_many_pieces(tmp_path, monkeypatch):
     table = pd.DataFrame({"x": X[:, 0], "y": y, "group": group})
     table.to_parquet(tmp_path / "rows.parquet", row_group_size=25)
     monkeypatch.setattr(parquet, "PIECE_BYTES", 1)
-    monkeypatch.setattr(graph_module, "_FEWEST_TASKS", 4)
-    monkeypatch.setattr(graph_module, "_TASKS_PER_WORKER", 4)
+    monkeypatch.setattr(graph_module, "_FEWEST_TASKS", 32)
+    monkeypatch.setattr(graph_module, "_TASKS_PER_WORKER", 0)
     # Enough for all 30 clusters, but not for one in each row of eight pieces.
     monkeypatch.setattr(exchange, "PART_BYTES", 3_000)
     sizes = []
@@ -218,3 +219,11 @@ def test_workers_plan_the_steps_of_their_own_pieces_and_no_bit_changes(tmp_path,
     assert counts[0] < model.report_.n_shards == 200 < counts[1]
     pd.testing.assert_frame_equal(*tables, check_exact=True)
     assert pooled(X, y).distance(model) <= 0.01
+
+
+@pytest.mark.parametrize("size", [1, 8, 16, 64, 256])
+def test_a_branch_of_any_power_of_two_gives_the_same_bits(size):
+    terms = np.random.default_rng(1).lognormal(0, 10, 1001).tolist()
+    runner, each = ThreadRunner(Meter()), Each(terms, (Task(float),))
+    level = branches(Task(operator.add), each, range(len(terms)), {}, size, runner)
+    assert add_up(level, runner) == sum_of(*(term + k for k, term in enumerate(terms)))
