@@ -46,6 +46,7 @@ _LONG_FRACTION = re.compile(r"-?\d+\.\d{6,}(?:e-\d+)?", re.ASCII)
 # Any other ASCII text is its own name.
 _MAY_BE_RENAMED = rf"^(?:{_TIME.pattern}|{_LONG_FRACTION.pattern})$"
 _SHORTEST_RENAMED = 12
+_MANY_LEVELS = 1000
 _LARGEST, _LEAST = str(2**63 - 1), str(-(2**63))
 
 _KIND_OF_CONTENT: dict[str, Kind] = {
@@ -349,9 +350,32 @@ def sort_levels(values: Iterable[Any]) -> list[Any]:
         return sorted(values, key=level_name)
 
 
+def as_arrow_text(values: Sequence[Any]) -> pa.LargeStringArray | None:
+    """None unless all are text, and so many that Arrow is quicker than a call for each."""
+    if len(values) >= _MANY_LEVELS and set(map(type, values)) == {str}:
+        with contextlib.suppress(UnicodeError):
+            return pa.array(values, pa.large_string())
+    return None
+
+
+def sorted_names(values: Sequence[Any]) -> list[str]:
+    """The distinct names of distinct labels, in the labels' order."""
+    if (text := as_arrow_text(values)) is None:
+        named = (level_name(value) if isinstance(value, str) else value for value in values)
+        return list(dict.fromkeys(map(level_name, sort_levels(named))))
+    names = names_of_text(text)
+    # Arrow sorts by UTF-8's bytes, which is Python's order too.
+    names = (names if names is text else names.unique()).sort()
+    return list(names.to_numpy(zero_copy_only=False).tolist())
+
+
 def lookalikes(names: Sequence[str]) -> list[str]:
-    """The names that differ from another only in case or spaces."""
+    """Of distinct names, those that differ from another only in case or spaces."""
+    whole = "".join(names)
+    if whole.split() == [whole] and whole.casefold() == whole:
+        return []
+    keys = ["".join(name.split()).casefold() for name in names]
     groups = defaultdict(list)
-    for name in names:
-        groups["".join(name.split()).casefold()].append(name)
+    for key, name in zip(keys, names, strict=True) if len(set(keys)) < len(keys) else ():
+        groups[key].append(name)
     return [name for group in groups.values() if len(group) > 1 for name in group]

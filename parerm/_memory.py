@@ -14,6 +14,7 @@ from scipy import sparse
 from parerm._typing import Array
 
 _FEWEST_POOLED = 50_000
+_FEW_ITEMS = 100
 _NUMBERS = (int, float, np.generic)
 # The metadata of a dataclass's field that is left out when it is pickled, and so is not counted.
 NOT_SENT = {"is_sent": False}
@@ -57,6 +58,8 @@ def count_bytes(item: Any) -> int:
     if isinstance(item, str):
         return len(item)
     if isinstance(item, list | tuple):
+        if len(item) > _FEW_ITEMS and set(map(type, item)) == {str}:
+            return sum(map(len, item))
         return sum(map(count_bytes, item))
     if isinstance(item, dict):
         return count_bytes(list(item.values()))

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse, islice
 from typing import Any, Literal, TypeAlias, cast
 
 from parerm._columns import (
@@ -15,6 +16,7 @@ from parerm._columns import (
     lookalikes,
     names_in_arrow,
     sort_levels,
+    sorted_names,
 )
 from parerm._data.census import MOST_CLASSES, Census
 from parerm._data.crosses import Cross, united_cross
@@ -245,8 +247,7 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
         means = dict(zip(schema.number_names, census.presence.means.tolist(), strict=True))
         schema = replace(schema, filling=Filling(means)).with_indicators(gaps_in(schema, census))
     if source.table.is_table:
-        terms = schema.unsure_terms if isinstance(schema, FormulaSchema) else schema.terms
-        _refuse_repeated_terms(terms[not coding.fit_intercept :])
+        _refuse_repeated_terms(schema.unsure_terms[not coding.fit_intercept :])
     return schema
 
 
@@ -376,7 +377,7 @@ def _refuse_accidental_factor(name: str, values: Sequence[Any], n_rows: float) -
     if len(values) <= _FEW_LEVELS:
         return
     remedy = "If it really is a factor, name it in categorical= (--categorical)."
-    words = [value for value in values if not is_numeral(value)]
+    words = list(islice(filterfalse(is_numeral, values), len(values) // 10 + 1))
     if len(words) <= 0.1 * len(values):
         besides = f", besides {listed(words)}" if words else ""
         raise ValueError(
@@ -400,10 +401,11 @@ def _ordered_levels(
             f"{MOST_LEVELS:,}. Group its rare levels with min_frequency (--min-frequency), hash it "
             "in a formula, or leave it out."
         )
-    named = (level_name(value) if isinstance(value, str) else value for value in values)
-    present = dict.fromkeys(map(level_name, sort_levels(named)))
-    declared = [level for level in map(level_name, order or ()) if level in present]
-    levels = tuple(dict.fromkeys([*declared, *present]))
+    levels = tuple(sorted_names(values))
+    if order:
+        present = set(levels)
+        declared = [level for level in map(level_name, order) if level in present]
+        levels = tuple(dict.fromkeys([*declared, *levels]))
     warn_of_lookalikes(name, levels)
     return levels
 
@@ -456,8 +458,8 @@ def _constants(variable: Variable, extents: Mapping[str, Extent]) -> tuple[float
 
 
 def _refuse_repeated_terms(terms: Sequence[str]) -> None:
-    repeated = [term for term, count in Counter(terms).items() if count > 1]
-    if repeated:
+    if len(set(terms)) < len(terms):
+        repeated = [term for term, count in Counter(terms).items() if count > 1]
         hint = " or pass fit_intercept=False" if INTERCEPT in repeated else ""
         raise ValueError(f"Two terms would be named {listed(repeated)}. Rename the column{hint}.")
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from parerm._columns import MISSING, RARE, Labels, code_type, level_name, spelling
+from parerm._columns import MISSING, RARE, Labels, as_arrow_text, code_type, level_name, spelling
 from parerm._data.batch import Batch
 from parerm._data.census import has_only
 from parerm._data.clusters import keys_of_clusterings
@@ -96,7 +96,7 @@ class Factor:
 
     @cached_property
     def _by_spelling(self) -> dict[str, int]:
-        return {level: k for k, level in enumerate(self.levels)}
+        return dict(zip(self.levels, range(len(self.levels)), strict=True))
 
     @cached_property
     def _by_name(self) -> dict[str, int]:
@@ -111,7 +111,15 @@ class Factor:
         return self._by_name.get(level_name(value), -1) if found is None else found
 
     def positions(self, values: Sequence[Any]) -> Array:
-        return np.fromiter(map(self.position, values), np.intp, len(values))
+        # Arrow hashes all levels anew in each call, which only many values repay.
+        is_worthwhile = not self.is_hashed and 16 * len(values) >= len(self.levels)
+        text = as_arrow_text(values) if is_worthwhile else None
+        if text is None or (levels := as_arrow_text(self.levels)) is None:
+            return np.fromiter(map(self.position, values), np.intp, len(values))
+        found = np.array(pc.index_in(text, value_set=levels).fill_null(-1), np.intp)
+        for k in np.flatnonzero(found < 0).tolist():
+            found[k] = self.position(values[k])
+        return found
 
     def positions_of_names(self, names: pa.ChunkedArray) -> Array:
         if self.is_hashed:
@@ -157,6 +165,12 @@ class Schema:
             factor = self.factors.get(name)
             terms += [name] if factor is None else [f"{name}[{level}]" for level in factor.coded]
         return terms + self.indicator_terms
+
+    @property
+    def unsure_terms(self) -> Sequence[str]:
+        """Those that could have the name of another. A level's cannot, if no name has a bracket."""
+        has_brackets = any("[" in name for name in self.features)
+        return self.terms if has_brackets else [INTERCEPT, *self.number_names]
 
     @property
     def number_names(self) -> list[str]:
@@ -226,8 +240,8 @@ class Schema:
     def plain_numbers(self, terms: Array) -> list[str]:
         """The features that are numbers, and are themselves among the terms of this mask."""
         found = np.flatnonzero(terms[1 : self._starts[-1]]) + 1
-        positions = np.searchsorted(self._starts, found, "right") - 1
-        names = (self.features[k] for k in positions.tolist())
+        counts = np.diff(np.searchsorted(found, self._starts))
+        names = (self.features[k] for k in np.flatnonzero(counts).tolist())
         return [name for name in names if name not in self.factors]
 
     def proportional_to(self, numbers: Collection[str]) -> Array:

@@ -17,6 +17,7 @@ from parerm._fitting import refusals
 from parerm._fitting.settings import Settings
 from parerm._shard.moments import Moments
 from parerm._shard.rows import Weighting, class_totals
+from parerm._shard.sums import take_terms, term_positions
 from parerm._solvers.objective import Objective
 from parerm._text import listed
 from parerm._typing import Array
@@ -57,9 +58,8 @@ def objective_of(
         return objective
     # A separated term's value is arbitrary, and a new term has none.
     coef = np.where(earlier.estimates.undetermined, 0.0, earlier.estimates.coef)
-    known = dict(zip(earlier.schema.terms, coef.reshape(-1, earlier.n_outputs), strict=True))
-    zeros = np.zeros(earlier.n_outputs)
-    return objective.starting_from(np.array([known.get(term, zeros) for term in schema.terms]))
+    taken = term_positions(earlier.schema.terms, schema.terms)
+    return objective.starting_from(take_terms(coef.reshape(-1, earlier.n_outputs), taken))
 
 
 def checked_loss(settings: Settings, source: Source, schema: Schema) -> tuple[Loss, int]:
