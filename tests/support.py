@@ -109,3 +109,23 @@ def peak_bytes(fit):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def click_log(n_rows: int, seed: int = 0) -> pd.DataFrame:
+    """Text ids, of which a few are frequent. An ad decides its campaign, advertiser and price."""
+    rng = np.random.default_rng(seed)
+
+    def draw(n_levels, size):
+        chances = np.arange(1.0, n_levels + 1) ** -0.9
+        return rng.choice(n_levels, size, p=chances / chances.sum())
+
+    codes = {"user": draw(n_rows // 3, n_rows), "ad": draw(2000, n_rows), "slot": draw(3, n_rows)}
+    codes["campaign"] = draw(200, 2000)[codes["ad"]]
+    codes["advertiser"] = draw(20, 200)[codes["campaign"]]
+    eta = sum(rng.normal(0, 0.4, own.max() + 1)[own] for own in codes.values())
+    return pd.DataFrame(
+        {name: np.char.add(name[0], own.astype(str)) for name, own in codes.items()}
+    ).assign(
+        price=rng.lognormal(size=2000)[codes["ad"]],
+        click=eta - eta.mean() - 1 > rng.logistic(size=n_rows),
+    )

@@ -10,6 +10,7 @@ from parerm._design.parts import (
     Part,
     Sparse,
     as_doubles,
+    is_run,
     padded_probes,
 )
 
@@ -23,5 +24,6 @@ __all__ = [
     "Part",
     "Sparse",
     "as_doubles",
+    "is_run",
     "padded_probes",
 ]

@@ -15,12 +15,15 @@ from parerm._design.parts import (
     Codes,
     Compiled,
     CompiledCodes,
+    CompiledSparse,
     Dense,
     Part,
     Sparse,
+    add_in_place,
     as_array,
     cell_codes,
     cross_gram,
+    is_run,
 )
 from parerm._kernels import allows_compiled, loops
 from parerm._typing import Array, Rows
@@ -40,7 +43,7 @@ _PRODUCTS_A_ROW = 40
 class Design:
     """Rows of the model's terms. Term 0 is the constant 1, which is not stored.
 
-    The parts come in the order dense, sparse, codes, and at most one is dense.
+    The parts come in the order dense, sparse, codes, and at most one is dense. Their terms rise.
     """
 
     n_rows: int
@@ -64,6 +67,17 @@ class Design:
             min(max(_BLOCK_CELLS // (width + 1), 1024), _MOST_BLOCK_ROWS),
             self.n_terms // (width + 1),
         )
+
+    @property
+    def product_block_rows(self) -> int:
+        """For compiled products. Where those are added in place, a block need not be large."""
+        if not all(
+            CompiledSparse.suits(part) if isinstance(part, Sparse) else is_run(part.terms)
+            for part in self.without_dense().parts
+        ):
+            return self.block_rows
+        width = len(self.dense.terms) if self.dense else 0
+        return min(max(_BLOCK_CELLS // (width + 1), 1024), _MOST_BLOCK_ROWS)
 
     @property
     def copied_block_rows(self) -> int:
@@ -119,11 +133,11 @@ class Design:
         """As ``ready``, but the dense part is centred as it is read, and nothing is copied."""
         parts: list[Part] = [] if self.dense is None else [Compiled.of(self.dense, centre)]
         for part in self.without_dense().parts:
-            parts.append(
-                CompiledCodes.of(part)
-                if isinstance(part, Codes)
-                else part.ready(centre, np.empty(0))
-            )
+            if isinstance(part, Codes):
+                parts.append(CompiledCodes.of(part))
+            elif isinstance(part := part.ready(centre, np.empty(0)), Sparse):
+                is_suited = CompiledSparse.suits(part)
+                parts.append(CompiledSparse(part.values, part.terms) if is_suited else part)
         return Design(self.n_rows, self.n_terms, tuple(parts))
 
     def crossed(self) -> tuple[Design, Array] | None:
@@ -155,33 +169,82 @@ class Design:
 
     def matvec(self, coef: Array) -> Array:
         """``X coef``, for ``coef`` of shape (n_terms,) or (n_terms, k)."""
-        if not self.parts:
-            return np.full((self.n_rows, *coef.shape[1:]), coef[0])
-        first, *others = self.parts
-        product = first.matvec(coef[first.terms])
-        for part in others:
-            product += part.matvec(coef[part.terms])
+        fused, others = self._fused_and_others()
+        if others:
+            product = others[0].matvec(coef[_run(others[0].terms)])
+        else:
+            product = np.zeros((self.n_rows, *coef.shape[1:]))
+        for part in others[1:]:
+            product += part.matvec(coef[_run(part.terms)])
+        add_in_place(fused, coef, product, is_transposed=False)
         product += coef[0]
         return product
 
     def rmatvec(self, residual: Array) -> Array:
         """``X' residual``, for ``residual`` of shape (n_rows,) or (n_rows, k)."""
         product = np.zeros((self.n_terms, *residual.shape[1:]))
-        product[0] = residual.sum(axis=0)
-        for part in self.parts:
-            product[part.terms] = part.rmatvec(residual)
+        self.add_rmatvec(residual, product)
         return product
+
+    def add_rmatvec(self, residual: Array, out: Array) -> None:
+        """Add ``X' residual`` to ``out``, which must be contiguous."""
+        fused, others = self._fused_and_others()
+        out[0] += residual.sum(axis=0)
+        for part in others:
+            out[_run(part.terms)] += part.rmatvec(residual)
+        add_in_place(fused, out, residual, is_transposed=True)
+
+    def _fused_and_others(self) -> tuple[list[Part], list[Part]]:
+        """The parts that the compiled loops add in place, and the others."""
+        fused, others = list[Part](), list[Part]()
+        for part in self.parts:
+            is_fused = isinstance(part, CompiledCodes | CompiledSparse) and is_run(part.terms)
+            (fused if is_fused else others).append(part)
+        return fused, others
+
+    def plain(self, scratch: Array) -> Design:
+        """With every cell of the dense part stored."""
+        if self.dense is None:
+            return self
+        return replace(self, parts=(self.dense.plain(scratch), *self.parts[1:]))
 
     def columns(self, terms: Array) -> Array:
         """Some columns as a dense matrix."""
         chosen = np.ones((self.n_rows, len(terms)))
-        for part in self.parts:
-            _, own, positions = np.intersect1d(part.terms, terms, True, return_indices=True)
-            if len(own) and isinstance(part, Codes):
+        for part in self.parts if terms.any() else ():
+            places = np.searchsorted(part.terms, terms)
+            positions = np.flatnonzero(places < np.searchsorted(part.terms, terms, "right"))
+            if len(own := places[positions]) and isinstance(part, Codes):
                 chosen[:, positions] = part.values[:, None] == own + 1
             elif len(own):
                 chosen[:, positions] = as_array(part.values[:, own])
         return chosen
+
+    def codes_of(self, factor: slice) -> Array:
+        """Which of a run of dummies each row has, counting from 1, or 0 for none."""
+        for part in self.parts:
+            if isinstance(part, Codes) and part.terms[0] == factor.start:
+                return part.values
+        ramp = np.zeros(self.n_terms)
+        ramp[factor] = np.arange(1, factor.stop - factor.start + 1)
+        rows = replace(self, parts=tuple(p for p in self.parts if isinstance(p, Sparse)))
+        return rows.matvec(ramp).clip(0, factor.stop - factor.start).astype(np.int32)
+
+    def used_terms(self, besides: Array | int = 0) -> Array:
+        """In order: the terms that some row has, and each part's first, so that none is empty."""
+        is_used = np.zeros(self.n_terms, dtype=bool)
+        for part in self.parts:
+            is_used[_run(part.terms)] = part.used()
+            is_used[part.terms[:1]] = True
+        is_used[0] = is_used[besides] = True
+        return np.flatnonzero(is_used)
+
+    def narrowed(self, terms: Array) -> Design:
+        """The same rows with these terms alone, which must include those of ``used_terms``."""
+        positions = np.full(self.n_terms, -1)
+        positions[terms] = np.arange(len(terms))
+        parts = tuple(part.narrowed(positions[_run(part.terms)]) for part in self.parts)
+        return Design(self.n_rows, len(terms), parts)
 
     def premultiplied(self, left: Any) -> Any:
         """``left X``, where both it and the result are CSR arrays."""
@@ -298,9 +361,14 @@ class Design:
         return Design(self.n_rows, self.n_terms, parts)
 
 
+def _run(terms: Array) -> Rows:
+    """Rising terms as a slice if possible, which spares a copy."""
+    return slice(terms[0], terms[-1] + 1) if is_run(terms) else terms
+
+
 def _cells(rows: Part, columns: Part) -> tuple[Rows, Rows]:
     """Where two parts meet in a Gram matrix: as slices if possible, which is far faster."""
     down, across = rows.terms, columns.terms
-    if all(terms[-1] - terms[0] == len(terms) - 1 for terms in (down, across)):
+    if is_run(down) and is_run(across):
         return slice(down[0], down[-1] + 1), slice(across[0], across[-1] + 1)
     return down[:, None], across

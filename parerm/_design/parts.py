@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from parerm._columns import used_codes
 from parerm._kernels import LOSS_CODES, loops
 from parerm._memory import reused_array
 from parerm._typing import Array, Rows
@@ -20,6 +21,7 @@ from parerm._typing import Array, Rows
 # Wider, a tile of rows leaves the cache, and BLAS forms a Gram matrix faster.
 MOST_GRAM_COLUMNS = 256
 _CACHED_CELLS = 30_000
+_MOST_FUSED_FACTORS = 16  # as in loops.c
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,14 @@ class Dense:
         if is_whole and isinstance(rows, np.ndarray) and rows.dtype != bool:
             return Dense(self.values.take(rows, axis=0), self.terms)
         return Dense(self.values[rows], self.terms)
+
+    def used(self) -> Array:
+        """A mask of the columns that may have an entry."""
+        return np.ones(len(self.terms), dtype=bool)
+
+    def narrowed(self, terms: Array) -> Dense:
+        """With these new terms for the columns, and without those that get -1."""
+        return Dense(self.values, terms)
 
     def centred(self, centre: Array | None, dtype: Any, order: Array | None) -> Dense:
         values, size = reused_array(self.values.shape, dtype), _CACHED_CELLS // len(self.terms) + 1
@@ -151,6 +161,15 @@ class Codes:
     def take(self, rows: Rows) -> Codes:
         return Codes(self.values[rows], self.terms)
 
+    def used(self) -> Array:
+        return used_codes(self.values - 1, len(self.terms))
+
+    def narrowed(self, terms: Array) -> Codes:
+        if (is_kept := terms >= 0).all():
+            return Codes(self.values, terms)
+        codes = np.append(0, np.cumsum(is_kept))
+        return Codes(codes.astype(np.min_scalar_type(-codes[-1] - 1))[self.values], terms[is_kept])
+
     def stack(self, parts: Sequence[Any]) -> Codes:
         return Codes(np.concatenate([part.values for part in parts]), self.terms)
 
@@ -191,6 +210,17 @@ class Sparse:
         if isinstance(rows, slice):
             return Sparse(row_range(self.values, rows), self.terms)
         return Sparse(self.values[rows], self.terms)
+
+    def used(self) -> Array:
+        is_used = np.zeros(len(self.terms), dtype=bool)
+        is_used[self.values.indices] = True
+        return is_used
+
+    def narrowed(self, terms: Array) -> Sparse:
+        rows, is_kept = self.values, terms >= 0
+        indices = (np.cumsum(is_kept) - 1).astype(rows.indices.dtype)[rows.indices]
+        shape = (rows.shape[0], int(is_kept.sum()))
+        return Sparse(_view(sparse.csr_array, shape, rows, indices=indices), terms[is_kept])
 
     def stack(self, parts: Sequence[Any]) -> Sparse:
         return Sparse(sparse.vstack([part.values for part in parts], format="csr"), self.terms)
@@ -386,6 +416,45 @@ class CompiledCodes(Codes):
         sums = np.zeros(len(self.terms) + 1)
         loops.by_code(self.values, sums, as_doubles(residual), True)
         return sums[1:]
+
+
+@dataclass(frozen=True)
+class CompiledSparse(Sparse):
+    @staticmethod
+    def suits(part: Sparse) -> bool:
+        rows = part.values
+        has_narrow_indices = rows.indices.dtype == rows.indptr.dtype == np.int32
+        return has_narrow_indices and rows.dtype in (np.float32, np.float64) and is_run(part.terms)
+
+    def squared(self, scratch: Array) -> Sparse:
+        return CompiledSparse(super().squared(scratch).values, self.terms)
+
+
+def is_run(terms: Array) -> bool:
+    """Whether these rising terms have no gaps."""
+    return bool(len(terms) and terms[-1] - terms[0] == len(terms) - 1)
+
+
+def add_in_place(
+    parts: Sequence[Part], by_term: Array, by_row: Array, *, is_transposed: bool
+) -> None:
+    """Add compiled parts' product to the rows' vector, or if transposed to that of all terms."""
+    if not parts:
+        return
+    by_term, by_row = (
+        (by_term, as_doubles(by_row)) if is_transposed else (as_doubles(by_term), by_row)
+    )
+    for part in parts:
+        if isinstance(part, Sparse):
+            arrays = (part.values.indptr, part.values.indices, part.values.data)
+            own = (np.require(array, requirements=("C", "A")) for array in arrays)
+            loops.by_entries(*own, by_term[part.terms[0] :], by_row, is_transposed)
+    factors = [part for part in parts if isinstance(part, Codes)]
+    for first in range(0, len(factors), _MOST_FUSED_FACTORS):
+        some = factors[first : first + _MOST_FUSED_FACTORS]
+        codes = [part.values for part in some] + [None] * (_MOST_FUSED_FACTORS - len(some))
+        starts = np.array([part.terms[0] for part in some], np.int64)
+        loops.by_factors(starts, by_term, by_row, *codes, is_transposed)
 
 
 def padded_probes(probes: Array) -> Array:

@@ -41,6 +41,14 @@ class Engine:
         engine._views = (*self._views, view)
         return engine
 
+    def unviewed(self) -> Engine:
+        engine = copy.copy(self)
+        engine._views = ()
+        return engine
+
+    def can_cache(self, n_bytes: float) -> bool:
+        return self._runner.can_cache(n_bytes)
+
     def paired(self, item_at: Callable[[int], Any]) -> Engine:
         """Each shard as a pair with the item for its position, which each round sends anew."""
 
@@ -177,8 +185,11 @@ class Engine:
         if each is None:
             tasks = [self._task(Task(function, *arguments))] * self.n_shards
         else:
+            self.meter.bytes_sent += (n_bytes := count_bytes(list(each)))
+            if self.is_cached and n_bytes > _MOST_ITEM_BYTES * max(self.n_shards, 50):
+                task, items = self._task(Task(function, *arguments)), self._runner.place(each)
+                return lambda k: self._runner.defer(task, self._shard_at(k), *constants, items[k])
             tasks = [self._task(Task(function, item, *arguments)) for item in each]
-            self.meter.bytes_sent += count_bytes(list(each))
         return lambda k: self._runner.defer(tasks[k], self._shard_at(k), *constants)
 
 

@@ -353,6 +353,76 @@ static PyObject *by_code(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+/* Code 0 has no term, and goes to a spare entry. */
+#define BY_FACTOR(type)                                 \
+    if (is_transposed)                                  \
+        for (size_t i = start; i < stop; i++) {         \
+            size_t code = ((const type *)codes)[i];     \
+            *(code ? table + code : &spare) += rows[i]; \
+        }                                               \
+    else                                                \
+        for (size_t i = start; i < stop; i++) {         \
+            size_t code = ((const type *)codes)[i];     \
+            rows[i] += *(code ? table + code : &spare); \
+        }
+
+/* As `by_code`, for several factors whose entries start at these places of one table. */
+static PyObject *by_factors(PyObject *module, PyObject *arguments) {
+    enum { MOST_FUSED_FACTORS = 16, TILE_ROWS = 16384 };
+    struct call call;
+    if (!unpack(&call, arguments, 3 + MOST_FUSED_FACTORS)) return NULL;
+    const int64_t *firsts = call.arrays[0].buf;
+    double *restrict rows = ARRAY(2), spare = 0;
+    size_t n = LENGTH(2), is_transposed = call.option;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t start = 0; start < n; start += TILE_ROWS)
+        for (size_t a = 0; a < LENGTH(0); a++) {
+            const void *codes = call.arrays[3 + a].buf;
+            size_t stop = n - start < TILE_ROWS ? n : start + TILE_ROWS;
+            size_t bytes = call.arrays[3 + a].itemsize;
+            double *table = ARRAY(1) + firsts[a] - 1;
+            if (bytes == 1) { BY_FACTOR(uint8_t) }
+            else if (bytes == 2) { BY_FACTOR(uint16_t) }
+            else if (bytes == 4) { BY_FACTOR(uint32_t) }
+            else { BY_FACTOR(uint64_t) }
+        }
+    Py_END_ALLOW_THREADS
+    release(&call);
+    Py_RETURN_NONE;
+}
+
+#define BY_ENTRY(type)                                                                  \
+    for (size_t i = 0; i < n; i++) {                                                    \
+        const type *cells = data;                                                       \
+        double own = rows[i], other = 0;                                                \
+        int32_t k = starts[i], stop = starts[i + 1];                                    \
+        if (is_transposed)                                                              \
+            for (; k < stop; k++) table[columns[k]] += own * cells[k];                  \
+        else {                                                                          \
+            for (; k + 1 < stop; k += 2) {                                              \
+                own += table[columns[k]] * cells[k];                                    \
+                other += table[columns[k + 1]] * cells[k + 1];                          \
+            }                                                                           \
+            rows[i] = own + other + (k < stop ? table[columns[k]] * cells[k] : 0);      \
+        }                                                                               \
+    }
+
+/* As `by_code`, for the rows of a CSR matrix. */
+static PyObject *by_entries(PyObject *module, PyObject *arguments) {
+    struct call call;
+    if (!unpack(&call, arguments, 5)) return NULL;
+    const int32_t *starts = call.arrays[0].buf, *columns = call.arrays[1].buf;
+    const void *data = call.arrays[2].buf;
+    double *restrict table = ARRAY(3), *restrict rows = ARRAY(4);
+    size_t n = LENGTH(4), is_transposed = call.option;
+    Py_BEGIN_ALLOW_THREADS
+    if (call.arrays[2].itemsize == 4) { BY_ENTRY(any_float) }
+    else { BY_ENTRY(any_double) }
+    Py_END_ALLOW_THREADS
+    release(&call);
+    Py_RETURN_NONE;
+}
+
 /* A counting sort. `next` comes with the place at which each code's rows start. */
 static PyObject *sort_codes(PyObject *module, PyObject *arguments) {
     struct call call;
@@ -385,6 +455,8 @@ static PyMethodDef functions[] = {
      "(matrix, centre, residuals, groups, shares, n_slots, codes, places, table, width)"},
     {"derivatives", derivatives, METH_VARARGS, "(y, eta, values, slopes, curvatures, loss)"},
     {"by_code", by_code, METH_VARARGS, "(codes, table, rows, is_transposed)"},
+    {"by_factors", by_factors, METH_VARARGS, "(firsts, table, rows, *16 codes, is_transposed)"},
+    {"by_entries", by_entries, METH_VARARGS, "(starts, columns, data, table, rows, is_transposed)"},
     {"sort_codes", sort_codes, METH_VARARGS, "(codes, next, places, 0)"},
     {"limit_lanes", limit_lanes, METH_O, "Use narrower vectors, for tests. Returns their width."},
     {NULL},

@@ -30,22 +30,23 @@ class Backend:
         self, shard: Shard, centre: Array | None, loss: Loss, coef: Array
     ) -> tuple[float, Array]:
         """Weighted sums over the rows."""
-        return self._in_steps(shard.blocks(centre), loss, coef)
-
-    def _in_steps(self, blocks: Iterator[Shard], loss: Loss, coef: Array) -> tuple[float, Array]:
         total, gradient = 0.0, np.zeros_like(coef)
-        for block in blocks:
+        for block in self.product_blocks(shard, centre):
             values, gradients = self.derivatives(loss, block.target, block.predictor(coef), order=1)
             if block.weights is not None:
                 values, gradients = block.weights * values, by_row(block.weights, gradients)
             total += values.sum()
-            gradient += block.design.rmatvec(gradients)
+            block.design.add_rmatvec(gradients, gradient)
         return total, gradient
 
     def derivatives(self, loss: Loss, y: Array, eta: Array, *, order: int) -> Sequence[Array]:
         """Each row's loss, and its derivatives up to the first or the second."""
         both = family_of(loss).value_and_gradient(y, eta)
         return both if order == 1 else (*both, loss.hessian(y, eta))
+
+    def product_blocks(self, shard: Shard, centre: Array | None) -> Iterator[Shard]:
+        """Centred blocks for products with one vector for each output."""
+        return shard.blocks(centre)
 
     def moment_blocks(self, shard: Shard, centre: Array | None) -> Iterator[Shard]:
         """Centred blocks for ``Design.moments`` and ``Design.square_matvec``."""
@@ -88,9 +89,10 @@ class CompiledBackend(Backend):
         self, shard: Shard, centre: Array | None, loss: Loss, coef: Array
     ) -> tuple[float, Array]:
         if not (name := family_of(loss).compiled_as) or shard.design.dense is None:
-            return self._in_steps(_compiled(shard, centre, shard.design.block_rows), loss, coef)
+            return super().loss_and_gradient(shard, centre, loss, coef)
         total, gradient = 0.0, np.zeros_like(coef)
-        for block in self.moment_blocks(shard, centre):
+        is_wide = shard.design.product_block_rows < shard.design.block_rows
+        for block in (self.product_blocks if is_wide else self.moment_blocks)(shard, centre):
             dense, others = block.design.dense, block.design.without_dense()
             assert isinstance(dense, Compiled)
             eta_then_gradients = others.matvec(coef)
@@ -100,7 +102,7 @@ class CompiledBackend(Backend):
                 coef[dense.terms], name, block.target, block.weights, eta_then_gradients
             )
             total += value
-            gradient += others.rmatvec(eta_then_gradients)
+            others.add_rmatvec(eta_then_gradients, gradient)
             gradient[dense.terms] += dense_gradient
         return total, gradient
 
@@ -110,6 +112,11 @@ class CompiledBackend(Backend):
         rows = [np.empty(len(y)) for _ in range(order + 1)]
         loops.derivatives(as_doubles(y), as_doubles(eta), *(*rows, None)[:3], LOSS_CODES[name])
         return rows
+
+    def product_blocks(self, shard: Shard, centre: Array | None) -> Iterator[Shard]:
+        # Looking for a sparse column's centre in each block would take a pass over all terms.
+        centre = centre if centre is not None and centre.any() else None
+        return _compiled(shard, centre, shard.design.product_block_rows)
 
     def moment_blocks(self, shard: Shard, centre: Array | None) -> Iterator[Shard]:
         return _compiled(shard, centre, shard.design.streamed_block_rows)
@@ -212,6 +219,6 @@ class Model:
 
     def from_sweep(self, gradient: Array) -> Array:
         """A gradient from such a sweep, flat and in centred coordinates."""
-        if not self.centre_rows:
+        if not self.centre_rows and self.centre.any():
             gradient = gradient - np.multiply.outer(self.centre, gradient[0])
         return gradient.ravel()

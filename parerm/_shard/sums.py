@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
 
+from parerm._design import Codes
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, Spillable, by_row
 from parerm._typing import Array
@@ -15,6 +17,7 @@ from parerm.losses._family import family_of
 
 _MOST_PRODUCT_CELLS = 2_000_000
 _MOST_RUN_CELLS = 2**19
+_FEW_COLUMNS = 8
 # The fit passes through a row of leverage 1, whose residual is then rounding error.
 _MOST_LEVERAGE = 0.95
 
@@ -72,7 +75,7 @@ class RowMeans(Sums):
 class GradientSums(Sums):
     weight: float
     value: float
-    gradient: Array
+    gradient: Array = field(metadata={"term_axis": 0})
     pearson: float = np.nan
 
 
@@ -87,10 +90,10 @@ class BlockSums(Sums):
     hessian_diagonal, meat_diagonal : of shape (n_terms, n_outputs)
     """
 
-    hessian_columns: Array
+    hessian_columns: Array = field(metadata={"term_axis": 1})
     meat_block: Array
-    hessian_diagonal: Array
-    meat_diagonal: Array
+    hessian_diagonal: Array = field(metadata={"term_axis": 0})
+    meat_diagonal: Array = field(metadata={"term_axis": 0})
     means: RowMeans
 
 
@@ -135,15 +138,15 @@ def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Ar
 def hessian_product(shard: Shard, model: Model, theta: Array, vector: Array) -> Array:
     coef, direction = model.sweep_coef(theta), model.sweep_coef(vector)
     product, is_quadratic = np.zeros_like(coef), family_of(model.loss).is_quadratic
-    for block in model.cut(shard.blocks(model.sweep_centre)):
+    for block in model.cut(model.backend.product_blocks(shard, model.sweep_centre)):
         change = block.design.matvec(direction)
         if not is_quadratic:
-            curvatures = model.loss.hessian(block.target, block.predictor(coef))
-            is_single = change.ndim == 1
+            eta, is_single = block.predictor(coef), change.ndim == 1
+            curvatures = model.derivatives(block.target, eta, order=2)[2]
             change = (
                 curvatures * change if is_single else np.einsum("ijk,ik->ij", curvatures, change)
             )
-        product += block.design.rmatvec(by_row(block.shares(model.total_weight), change))
+        block.design.add_rmatvec(by_row(block.shares(model.total_weight), change), product)
     return model.from_sweep(product)
 
 
@@ -164,22 +167,37 @@ def hessian_products(shard: Shard, model: Model, theta: Array, directions: Array
 
 def block_sums(shard: Shard, model: Model, theta: Array, block_terms: Array) -> BlockSums:
     q, n_terms, width = model.n_outputs, shard.design.n_terms, len(block_terms)
-    columns, meat_block = np.zeros((q, n_terms, width)), np.zeros((q, width, width))
-    diagonals, means, scratch = np.zeros((2, n_terms, q)), RowMeans(), shard.design.scratch()
-    for rows in model.cut(shard.blocks(model.centre)):
+    columns, meat_block = np.zeros((q, width, n_terms)), np.zeros((q, width, width))
+    diagonals, means, scratch = np.zeros((2, q, n_terms)), RowMeans(), shard.design.scratch()
+    # One column at a time is fastest for a few, since the compiled loops can then add them.
+    is_narrow = width <= _FEW_COLUMNS
+    blocks = model.backend.product_blocks if is_narrow else Shard.blocks
+    has_only_dummies = all(isinstance(part, Codes) for part in shard.design.parts)
+    for rows in model.cut(blocks(shard, model.centre)):
         eta, shares = rows.predictor(model.shaped(theta)), rows.shares(model.total_weight)
         values, gradients, curvatures = model.derivatives(rows.target, eta, order=2)
         curvatures = own_curvatures(curvatures)
         means += RowMeans.of(shares, values, gradients, curvatures)
         for_hessian = by_row(shares, curvatures).reshape(-1, q)
         for_meat = by_row(rows.meat_shares(model.total_weight), np.square(gradients)).reshape(-1, q)
-        chosen = rows.design.columns(block_terms)
+        chosen = rows.design.plain(scratch).columns(block_terms)
         for k in range(q):
-            columns[k] += rows.design.rmatvec(by_row(for_hessian[:, k], chosen))
+            weighted = by_row(for_hessian[:, k], chosen)
+            if is_narrow:
+                for column, total in zip(weighted.T, columns[k], strict=True):
+                    rows.design.add_rmatvec(column, total)
+            else:
+                columns[k] += rows.design.rmatvec(weighted).T
             meat_block[k] += np.dot(chosen.T, by_row(for_meat[:, k], chosen))
         squares = rows.design.squared(scratch)
-        diagonals += [squares.rmatvec(weights) for weights in (for_hessian, for_meat)]
-    return BlockSums(columns, meat_block, diagonals[0], diagonals[1], means)
+        for k in range(q):
+            if not has_only_dummies:
+                squares.add_rmatvec(for_hessian[:, k], diagonals[0, k])
+            squares.add_rmatvec(for_meat[:, k], diagonals[1, k])
+    if has_only_dummies:  # each is its own square, and its product with the intercept
+        diagonals[0] = columns[:, 0]
+    by_term = (np.ascontiguousarray(own.swapaxes(-1, -2)) for own in (columns, *diagonals))
+    return BlockSums(next(by_term), meat_block, next(by_term), next(by_term), means)
 
 
 def own_curvatures(curvatures: Array) -> Array:
@@ -245,8 +263,8 @@ def third_derivative_sums(shard: Shard, model: Model, theta: Array, step: float)
 
 def term_positions(own: Sequence[Hashable], terms: Sequence[Hashable]) -> Array:
     """Each term's position among ``own``, or -1 if it is not there."""
-    position = {term: j for j, term in enumerate(own)}
-    return np.array([position.get(term, -1) for term in terms])
+    position = dict(zip(own, range(len(own)), strict=True))
+    return np.fromiter(map(position.get, terms, repeat(-1)), np.intp, len(terms))
 
 
 def take_terms(values: Array, taken: Array) -> Array:

@@ -116,7 +116,7 @@ def begin(here: Curvature, natural: Metric, theta: Array, rho: float | None) -> 
     if isinstance(natural, Bread):
         natural = MatrixMetric(natural.whitener)
     elif isinstance(here, WideCurvature) and (not penalty.is_smooth or rho is not None):
-        natural = here.eliminating(1, free)  # the prox needs each penalised term by itself
+        natural = here.scales.eliminating(1, free)  # the prox needs each penalised term by itself
     metric: Metric = natural
     preconditioner: Metric = DiagonalMetric(np.sqrt(0.5))
     if rho is not None:

@@ -1,12 +1,13 @@
 """Steps, a distance and columns of the inverse Hessian, for models too wide for a matrix.
 
 The intercept and the dense columns form a block, whose Hessian is kept exactly and eliminated.
-Of the other terms only the diagonal is kept. That cannot see two columns that are nearly equal,
-so the distance assumes the worst: along some combination of the terms, only the ridge curves F.
+Of the other terms only the diagonal is kept, and how factors nest. That cannot see every pair of
+nearly equal columns, so the distance assumes that along some combination only the ridge curves F.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,19 +20,28 @@ from parerm._sandwich import factorise
 from parerm._shard.sums import BlockSums, block_sums, hessian_product, hessian_products
 from parerm._solvers.conjugate import ConjugateGradients, column_dots
 from parerm._solvers.exact import ExactCurvature
-from parerm._solvers.metrics import BlockMetric, Secants, precondition
+from parerm._solvers.metrics import (
+    BlockMetric,
+    ClassMetric,
+    FactorMetric,
+    Metric,
+    Secants,
+    precondition,
+    times,
+)
 from parerm._solvers.newton import Curvature
-from parerm._solvers.problem import Goal, Point, Problem
+from parerm._solvers.outline import outlined
+from parerm._solvers.problem import Goal, Outline, Point, Problem
 from parerm._solvers.quadratic import ImplicitQuadratic
 from parerm._solvers.route import Steps
 from parerm._typing import Array
 
-_MOST_BLOCK_TERMS = 128
-_MOST_BLOCK_CELLS = 4e6
 # L-BFGS needs no Hessian products, and solves a well-conditioned problem within these steps.
 _QUASI_NEWTON_STEPS = 40
 # The curvature changes most in the first steps from the null model.
 _FIRST_REFRESH = 3
+# Under a weak ridge it goes on changing, for as long as the distance is this large.
+_LATER_REFRESHES, _FAR = (8, 16, 28), 300.0
 _FEWEST_ENTERING = 500
 # A combination of columns with less than this share of their curvature is collinear, as in R.
 _LEAST_CURVATURE = 1e-14
@@ -42,64 +52,144 @@ MOST_PRODUCTS = 2000
 _MOST_INFLATION = 1e10
 
 
-@dataclass(frozen=True, kw_only=True)
-class WideCurvature(Curvature):
-    kind = Steps.NEWTON_CG
+@dataclass(frozen=True)
+class Scales:
+    """What the sums at one point give. The steps that follow share it, and what it has cached.
 
-    block: Array
+    Attributes
+    ----------
+    ridge : the penalty's, and a trace that keeps a step finite along collinear columns
+    """
+
+    problem: Problem
+    outline: Outline
     sums: BlockSums
-    secants: Secants = Secants()
-
-    @classmethod
-    def at(cls, problem: Problem, goal: Goal, point: Point) -> WideCurvature:
-        objective = problem.objective
-        is_full = objective.moments.is_dense | (objective.moments.typical != 0)
-        most = min(_MOST_BLOCK_TERMS, int(_MOST_BLOCK_CELLS // len(objective.free)))
-        # No ridge bounds the error of an unpenalised term, so those come first.
-        is_unpenalised = objective.penalty.unpenalised[:: objective.model.n_outputs].copy()
-        is_unpenalised[0] = False
-        is_unpenalised &= is_unpenalised.sum() <= most
-        wanted = np.append(
-            np.flatnonzero(is_unpenalised), np.flatnonzero(is_full & ~is_unpenalised)
-        )
-        block = np.append(0, np.sort(wanted[:most]))
-        sums = problem.total("diagonals", block_sums, point.theta, block)
-        diagonal = sums.hessian_diagonal.ravel() + 1e-30 * objective.typical_diagonal
-        state: Any = {"means": sums.means, "diagonal": diagonal, "block": block, "sums": sums}
-        return cls(problem=problem, goal=goal, point=point, **state)
-
-    @cached_property
-    def metric(self) -> BlockMetric:
-        return self.eliminating(len(self.block), self.problem.objective.free)
+    diagonal: Array
+    ridge: Array
 
     def eliminating(self, width: int, moving: Array) -> BlockMetric:
         """The metric on the moving coefficients, with the first few of the block eliminated."""
-        shape, block = self.sums.hessian_diagonal.shape, self.block[:width]
+        shape, block = self.sums.hessian_diagonal.shape, self.outline.block[:width]
         columns, moving = self.sums.hessian_columns[..., :width], moving.reshape(shape)
-        ridge, diagonal = (v.reshape(shape) for v in (self._ridge, self.diagonal))
+        ridge, diagonal = (v.reshape(shape) for v in (self.ridge, self.diagonal))
         roots = np.zeros((shape[1], width, width))
         for k, root in enumerate(roots):
             own = np.ix_(*[moving[block, k]] * 2)
             hessian = columns[k, block] + np.diag(ridge[block, k])
             root[own] = linalg.solve_triangular(factorise(hessian[own]), np.eye(len(own[0])))
-        explained = columns @ roots
-        left = diagonal - np.square(explained).sum(axis=2).T
+        explained = times(columns, roots)
+        left = diagonal - np.einsum("otk,otk->to", explained, explained)
         scale = moving / np.sqrt(np.maximum(left, 1e-13 * diagonal) + ridge)
         scale[block] = 0.0
-        return BlockMetric(block, roots, explained @ roots.swapaxes(1, 2), scale)
+        return BlockMetric(block, roots, times(explained, roots.swapaxes(1, 2)), scale)
 
     @cached_property
-    def _ridge(self) -> Array:
-        """The penalty's, and a trace that keeps a step finite along collinear columns."""
-        penalty = self.problem.objective.penalty
-        damping = np.zeros(self.sums.hessian_diagonal.shape)
+    def base(self) -> BlockMetric:
+        return self.eliminating(len(self.outline.block), self.problem.objective.free)
+
+    @cached_property
+    def metric(self) -> Metric:
+        outline, objective, shape = self.outline, self.problem.objective, self.base.scale.shape
+        metric: Metric = self.base
+        ridge = self.ridge.reshape(shape)
+        if outline.factors:
+            hessian = self.sums.hessian_columns, self.diagonal.reshape(shape), ridge
+            metric = FactorMetric.of(self.base, outline.factors, outline.nestings, *hessian)
+        if objective.model.n_outputs == 1:
+            return metric
+        can_shift = (objective.free & (objective.penalty.ridge > 0)).reshape(shape).all(axis=1)
+        return ClassMetric(metric, can_shift / np.sqrt(ridge.sum(axis=1)))
+
+    @cached_property
+    def fitted(self) -> Array:
+        """With several outputs, a pinned one's gradient shows what the others share."""
+        free = self.problem.objective.free.reshape(self.sums.hessian_diagonal.shape)
+        return np.repeat(free.any(axis=1), self.problem.objective.model.n_outputs)
+
+    @cached_property
+    def smooth_distance(self) -> Callable[[Array], float]:
+        return self.distance_on(self.fitted)
+
+    def distance_on(self, is_active: Array) -> Callable[[Array], float]:
+        """The distance, as a function of a subgradient."""
+        objective, sums, q = self.problem.objective, self.sums, self.sums.hessian_diagonal.shape[1]
+        if q == 1 and is_active is self.fitted:
+            metric = self.base
+        else:  # the block knows nothing of how the outputs depend on each other
+            metric = self.eliminating(len(self.outline.block) if q == 1 else 1, is_active)
+        variance = max(sums.means.dispersion / self.problem.n_effective, 1e-200)
+        width, least_meat = len(metric.block), objective.meat_ridge * variance
+        meat_roots = [
+            factorise(root.T @ meat[:width, :width] @ root + least_meat * np.eye(width))
+            for root, meat in zip(metric.roots, sums.meat_block, strict=True)
+        ]
+        weights, rest = np.zeros(len(is_active)), np.flatnonzero(metric.scale > 0)
+        if len(rest):
+            ridge, diagonal = objective.penalty.ridge[rest], self.diagonal[rest]
+            own = 1.0 / np.square(metric.scale.ravel()[rest]) - self.ridge[rest]
+            own = np.maximum(own, 1e-13 * diagonal)
+            # The first factor bounds the error in F's own norm. Along a combination that only the
+            # ridge curves, standard errors are smaller than that norm says, hence the second.
+            n_used = max(np.count_nonzero(sums.hessian_diagonal.ravel()[rest] > 0), 1)
+            flatness = np.minimum(ridge / own, 1.0) * np.minimum(ridge * n_used / own.sum(), 1.0)
+            is_smooth = objective.penalty.is_smooth
+            least = _LEAST_CURVATURE if is_smooth else _LEAST_CURVATURE_UNDER_L1
+            ratios = sums.meat_diagonal.ravel()[rest] / diagonal
+            variances = own * np.maximum(ratios * np.maximum(flatness, least), 1e-16 * variance)
+            weights[rest] = 1.0 / np.sqrt(variances)
+
+        def distance(subgradient: Array) -> float:
+            subgradient = subgradient if is_active.all() else np.where(is_active, subgradient, 0.0)
+            others = metric.residual(subgradient).ravel()
+            others *= weights
+            pairs = zip(meat_roots, metric.of_block(subgradient).T, strict=True)
+            in_block = [linalg.solve_triangular(root, own, "T") for root, own in pairs]
+            return float(np.sqrt(np.square(in_block).sum() + np.dot(others, others)))
+
+        return distance
+
+
+@dataclass(frozen=True, kw_only=True)
+class WideCurvature(Curvature):
+    kind = Steps.NEWTON_CG
+
+    scales: Scales
+    secants: Secants = Secants()
+
+    @classmethod
+    def at(cls, problem: Problem, goal: Goal, point: Point) -> WideCurvature:
+        problem = outlined(problem)
+        objective, outline, penalty = problem.objective, problem.outline, problem.objective.penalty
+        assert outline is not None
+        sums = problem.total_by_term("diagonals", block_sums, point.theta, outline.block)
+        diagonal = sums.hessian_diagonal.ravel() + 1e-30 * objective.typical_diagonal
+        damping = np.zeros(sums.hessian_diagonal.shape)
         if not penalty.is_smooth:
             # Until the right terms are found, there may be more of them than the rows determine.
-            subgradient = self.subgradient(self.point)[self.problem.objective.free]
-            squares = np.sum(np.square(subgradient) / self.diagonal[self.problem.objective.free])
-            damping += min(np.sqrt(squares / max(self.means.dispersion, 1e-200)), 1.0)
-            damping[self.block] = 0.0
-        return np.add(penalty.ridge, (damping.ravel() + _LEAST_CURVATURE) * self.diagonal)
+            gradient = point.gradient + penalty.gradient(point.theta)
+            subgradient = penalty.subgradient(point.theta, gradient)[objective.free]
+            squares = np.sum(np.square(subgradient) / diagonal[objective.free])
+            damping += min(np.sqrt(squares / max(sums.means.dispersion, 1e-200)), 1.0)
+            damping[outline.block] = 0.0
+        ridge = penalty.ridge + (damping.ravel() + _LEAST_CURVATURE) * diagonal
+        scales = Scales(problem, outline, sums, diagonal, ridge)
+        state: Any = {"means": sums.means, "diagonal": diagonal, "scales": scales}
+        return cls(problem=problem, goal=goal, point=point, **state)
+
+    @property
+    def metric(self) -> Metric:
+        return self.scales.metric
+
+    @cached_property
+    def _gradient(self) -> Array:
+        return super().smooth_gradient(self.point)
+
+    def smooth_gradient(self, point: Point) -> Array:
+        return self._gradient if point is self.point else super().smooth_gradient(point)
+
+    @property
+    def _takes_secants(self) -> bool:
+        return self.problem.objective.penalty.is_smooth and self.n_steps < _QUASI_NEWTON_STEPS
 
     def _working_set(self) -> Array:
         """The coefficients that a step may move. Under L1, their number at most doubles."""
@@ -112,57 +202,52 @@ class WideCurvature(Curvature):
         return np.asarray(is_in & objective.free)
 
     def step(self) -> Array:
-        problem, theta = self.problem, self.point.theta
-        if problem.objective.penalty.is_smooth and self.n_steps < _QUASI_NEWTON_STEPS:
-            return -self.secants.solve(self.smooth_gradient(self.point), self.metric)
-        model = ImplicitQuadratic(
-            product=lambda v: (
-                problem.total("Hessian product", hessian_product, theta, v) + self._ridge * v
-            ),
-            metric=lambda moving: self.eliminating(len(self.block), moving),
-            penalty=problem.objective.penalty,
-            free=self._working_set(),
-        )
+        problem, theta, scales = self.problem, self.point.theta, self.scales
+        if self._takes_secants:
+            return -self.secants.solve(self._gradient, self.metric)
+
+        def metric(moving: Array) -> Metric:
+            if problem.objective.penalty.is_smooth:
+                return self.metric
+            # Long steps along the factors' flat directions would only cross many kinks.
+            return scales.eliminating(len(scales.outline.block), moving)
+
+        def product(vector: Array) -> Array:
+            of_loss = problem.total_by_term("Hessian product", hessian_product, theta, vector)
+            return np.asarray(of_loss + scales.ridge * vector)
+
+        model = ImplicitQuadratic(product, metric, problem.objective.penalty, self._working_set())
         enough = 0.3 * self.goal.tol / self.distance if self.distance else 1.0
-        return model.minimiser(theta, self.smooth_gradient(self.point), enough) - theta
+        return model.minimiser(theta, self._gradient, enough) - theta
+
+    def shortened(self, length: float, trial: Point) -> float:
+        """To where the derivative would vanish, if F is near a parabola. That takes no round."""
+        if self._takes_secants and np.isfinite(trial.loss) and np.isfinite(trial.gradient).all():
+            ends = (self.point, trial)
+            before, after = (np.dot(self.smooth_gradient(end), self._step) for end in ends)
+            if 0 < -0.5 * before < after <= -20.0 * before:
+                return float(length * before / (before - after))
+        return super().shortened(length, trial)
 
     def distance_of(self, point: Point) -> float:
-        objective, sums = self.problem.objective, self.sums
-        (n_terms, q), subgradient = sums.hessian_diagonal.shape, self.subgradient(point)
-        # With several outputs, a pinned one's gradient shows what the others share.
-        is_active = np.repeat(objective.free.reshape(n_terms, q).any(axis=1), q)
-        is_active &= objective.penalty.active(point.theta, subgradient)
-        # The block knows nothing of how the outputs depend on each other.
-        metric = self.eliminating(len(self.block) if q == 1 else 1, is_active)
-        subgradient, block = np.where(is_active, subgradient, 0.0), metric.block
-        variance = max(self.means.dispersion / self.problem.n_effective, 1e-200)
-        in_block, squares = metric.to_whitened(subgradient).reshape(n_terms, q)[block], 0.0
-        for k, root in enumerate(metric.roots):
-            meat = root.T @ sums.meat_block[k, : len(block), : len(block)] @ root
-            meat_root = factorise(meat + objective.meat_ridge * variance * np.eye(len(block)))
-            squares += np.square(linalg.solve_triangular(meat_root, in_block[:, k], "T")).sum()
-        rest = np.flatnonzero(metric.scale)
-        if len(rest):
-            ridge, diagonal = objective.penalty.ridge[rest], self.diagonal[rest]
-            own = np.maximum(metric.scale.ravel()[rest] ** -2 - self._ridge[rest], 1e-13 * diagonal)
-            # The first factor bounds the error in F's own norm. Along a combination that only the
-            # ridge curves, standard errors are smaller than that norm says, hence the second.
-            flatness = np.minimum(ridge / own, 1.0) * np.minimum(ridge / own.mean(), 1.0)
-            is_smooth = objective.penalty.is_smooth
-            least = _LEAST_CURVATURE if is_smooth else _LEAST_CURVATURE_UNDER_L1
-            ratios = sums.meat_diagonal.ravel()[rest] / diagonal
-            variances = own * np.maximum(ratios * np.maximum(flatness, least), 1e-16 * variance)
-            squares += np.sum(np.square(metric.residual(subgradient).ravel()[rest]) / variances)
-        return float(np.sqrt(squares))
+        penalty, subgradient = self.problem.objective.penalty, self.subgradient(point)
+        if penalty.is_smooth:
+            return self.scales.smooth_distance(subgradient)
+        is_active = self.scales.fitted & penalty.active(point.theta, subgradient)
+        return self.scales.distance_on(is_active)(subgradient)
 
     def updated(self, point: Point) -> Curvature:
-        n_steps = self.n_steps + 1
-        is_smooth = self.problem.objective.penalty.is_smooth
-        if not is_smooth or n_steps >= _QUASI_NEWTON_STEPS or n_steps == _FIRST_REFRESH:
-            return replace(WideCurvature.at(self.problem, self.goal, point), n_steps=n_steps)
-        change = self.smooth_gradient(point) - self.smooth_gradient(self.point)
-        secants = self.secants.plus(point.theta - self.point.theta, change)
-        return replace(self, point=point, secants=secants, is_stale=True, n_steps=n_steps)
+        here = replace(self, point=point, is_stale=True, n_steps=self.n_steps + 1)
+        if not here._takes_secants or here.n_steps == _FIRST_REFRESH:
+            return replace(WideCurvature.at(self.problem, self.goal, point), n_steps=here.n_steps)
+        step, change = point.theta - self.point.theta, here._gradient - self._gradient
+        here = replace(here, secants=self.secants.plus(step, change))
+        is_due = here.n_steps in _LATER_REFRESHES and self.distance > _FAR
+        return here._rescaled(point) if is_due else here
+
+    def _rescaled(self, point: Point) -> WideCurvature:
+        fresh = WideCurvature.at(self.problem, self.goal, point)
+        return replace(fresh, secants=self.secants, n_steps=self.n_steps)
 
     def confirmed(self) -> Curvature:
         return self.refreshed(self.point) if self.is_stale or self.goal.needs_sandwich else self
@@ -172,8 +257,7 @@ class WideCurvature(Curvature):
         if goal.needs_sandwich:
             basis = Basis.identity(problem.objective.free)
             return ExactCurvature.at(problem, goal, point.theta, basis, meat=True).confirmed()
-        fresh = WideCurvature.at(problem, goal, point)
-        return replace(fresh, secants=self.secants, n_steps=self.n_steps)
+        return self._rescaled(point)
 
     def fallback(self) -> Curvature | None:
         if self.n_steps >= _QUASI_NEWTON_STEPS:
@@ -193,6 +277,7 @@ class InverseColumns:
 
 def inverse_columns(problem: Problem, theta: Array, contrasts: Array, tol: float) -> InverseColumns:
     """By conjugate gradients, in which all columns share their rounds."""
+    problem = outlined(problem)
     objective, point = problem.objective, Point(theta, np.nan, np.zeros(len(theta)))
     metric = WideCurvature.at(problem, Goal(tol=tol, max_iter=0), point).metric
     ridge, free = objective.penalty.ridge[:, None], objective.free[:, None]

@@ -14,6 +14,7 @@ from parerm._shard.folds import Folds, FoldSums, fold_sums, without_fold
 from parerm._shard.rows import Shard
 from parerm._shard.sums import GradientSums, Several, gradient_sums
 from parerm._solvers.objective import Objective
+from parerm._solvers.outline import outlined
 from parerm._solvers.problem import Goal, Problem, Solution, Sweep, interleave, sweep_all
 from parerm._solvers.refine import Start, fit_sample
 from parerm._solvers.route import Route, Steps
@@ -93,6 +94,8 @@ def solve_path(
     on_sum: bool = False,
 ) -> Path:
     """``on_sum`` keeps the penalty beside the summed loss as it is when a fold is left out."""
+    if route.steps == Steps.NEWTON_CG:
+        problem = outlined(problem, narrows=False)
     shares, fold_problems = np.zeros(1), [problem]
     if folds is not None:
         shares = _fold_shares(problem, folds)

@@ -11,6 +11,7 @@ import numpy as np
 from greenlet import getcurrent, greenlet
 
 from parerm._design import Basis
+from parerm._engine.narrow import NarrowShards
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
 from parerm._sandwich import Border, Sandwich
@@ -21,6 +22,7 @@ from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sample import Extremes
 from parerm._shard.sums import GradientSums, RowMeans, Several, gradient_sums
+from parerm._solvers.metrics import Nesting
 from parerm._solvers.objective import Objective
 from parerm._typing import Array
 from parerm.losses._family import family_of
@@ -95,6 +97,24 @@ class ReadScores:
 
 
 @dataclass(frozen=True)
+class Outline:
+    """How the terms of a wide model lie.
+
+    Attributes
+    ----------
+    block : the few terms whose Hessian is kept exactly, the intercept first
+    factors : runs of terms of which a row has at most one
+    nestings : among those, in the order of their parents, and each parent's best child first
+    narrow : the same shards with their own terms alone, where that shortens the messages
+    """
+
+    block: Array
+    factors: tuple[slice, ...] = ()
+    nestings: tuple[Nesting, ...] = ()
+    narrow: NarrowShards | None = None
+
+
+@dataclass(frozen=True)
 class Problem:
     """An objective over the rows of an engine.
 
@@ -121,6 +141,7 @@ class Problem:
     read_scores: ReadScores | None = None
     view: Callable[[Shard], Shard] | None = None
     run_sweep: Callable[[Sweep], Any] | None = None
+    outline: Outline | None = None
 
     @classmethod
     def pooled(cls, objective: Objective, engine: Engine) -> Problem:
@@ -153,10 +174,17 @@ class Problem:
         sweep = Sweep(label, function, (self.objective.model, *arguments), self.view)
         return cast(T, sweep.run(self.engine) if self.run_sweep is None else self.run_sweep(sweep))
 
+    def total_by_term(self, label: str, function: Callable[..., T], *arguments: Any) -> T:
+        """As ``total``, for a function that ``NarrowShards.total`` can take."""
+        narrow = None if self.outline is None else self.outline.narrow
+        if narrow is None or self.view is not None or self.run_sweep is not None:
+            return self.total(label, function, *arguments)
+        return cast(T, narrow.total(label, function, self.objective.model, *arguments))
+
     def evaluate(self, theta: Array) -> Point:
         # Any point may be the last, and a sweep for Pearson's statistic alone would be a read.
         with_pearson = not self.engine.is_cached and family_of(self.objective.model.loss).is_count
-        sums: GradientSums = self.total("gradient", gradient_sums, theta, with_pearson)
+        sums: GradientSums = self.total_by_term("gradient", gradient_sums, theta, with_pearson)
         return Point(theta, sums.value, sums.gradient, pearson=sums.pearson)
 
     def expand(self, theta: Array, request: Request) -> Expansion:

@@ -19,6 +19,7 @@ from parerm._solvers.lbfgs import Search
 from parerm._solvers.newton import SHORTER, Curvature, best_length
 from parerm._solvers.newton_cg import WideCurvature
 from parerm._solvers.objective import lacks_intercept
+from parerm._solvers.outline import outlined
 from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.proximal import ProximalCurvature
 from parerm._solvers.rank import Rank, find_rank
@@ -164,6 +165,8 @@ class Start:
 
 def find_start(problem: Problem, route: Route, *, needs_gram: bool = False) -> Start:
     """``needs_gram`` asks for the Gram matrix, if there is no pilot, even under a penalty."""
+    if route.steps == Steps.NEWTON_CG:
+        problem = outlined(problem)
     start, warm = _cold_start(problem, route, needs_gram), problem.objective.warm
     if warm is None or (
         start.rank is not None and family_of(problem.objective.model.loss).is_quadratic
