@@ -38,6 +38,7 @@ from parerm._typing import Array
 from parerm._warnings import silence
 from parerm.losses._continuous import has_auto_delta
 from parerm.losses._counts import is_to_estimate
+from parerm.losses._family import family_of
 
 
 def survey_pieces(
@@ -87,6 +88,8 @@ def _first_guess(
 
     if not _expands(settings):
         return from_sample(0.0)
+    if family_of(settings.loss).has_kink:
+        return from_sample(plan.large_sample)
     if plan.small_sample and (guess := from_sample(plan.small_sample)).examination.pilot:
         weighting = _balanced(guess.weighting, survey.class_factors(plan.share))
         of_pilot = replace(guess, weighting=weighting, otherwise=EvenDraw(0.0, 0))
@@ -105,7 +108,8 @@ def _balanced(weighting: Weighting | None, class_factors: Array | None) -> Weigh
 
 def _expands(settings: Settings) -> bool:
     is_open = settings.varies_alpha or has_auto_delta(settings.loss)
-    return settings.method == "refine" and not (settings.has_lasso or is_open)
+    is_proximal = settings.has_lasso and not family_of(settings.loss).has_kink
+    return settings.method == "refine" and not (is_proximal or is_open)
 
 
 def may_read_once(settings: Settings) -> bool:

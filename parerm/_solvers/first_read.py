@@ -20,9 +20,11 @@ from parerm._shard.model import choose_backend
 from parerm._shard.moments import Moments, measure
 from parerm._shard.rows import Shard, Spillable
 from parerm._shard.sample import Draw, Extremes, Picks, pick_rows
+from parerm._shard.screening import Screen
 from parerm._shard.sums import term_positions
 from parerm._solvers.corrected import Anchor, CorrectedCurvature, undrawn_by
 from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.kinked import ScreenedReading, first_screen, undrawn_by_screen
 from parerm._solvers.objective import Objective, lacks_intercept
 from parerm._solvers.problem import Goal, Problem, Reading, ReadScores, Undrawn
 from parerm._solvers.refine import fit_pilot, fit_ridged, suits
@@ -32,8 +34,9 @@ from parerm._solvers.route import (
     first_read_sample_size,
 )
 from parerm._solvers.sampled import sample_problem
-from parerm._solvers.submodels import NullAnchor
+from parerm._solvers.submodels import NullAnchor, NullScreen
 from parerm.losses import Loss
+from parerm.losses._family import family_of
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def measure_and_sample(
 class _Sums:
     moments: Moments
     own: Expansion | None = None
-    null: Expansion | None = None
+    null: Any = None  # as the null model's anchor reads it
     extremes: Extremes = Extremes()
 
     def __add__(self, other: _Sums) -> _Sums:
@@ -116,8 +119,8 @@ class Examination:
     n_shards: int
     seed: int
     draws: bool
-    anchor: Anchor | None = None
-    null: NullAnchor | None = None
+    anchor: Anchor | Screen | None = None
+    null: NullAnchor | NullScreen | None = None
     by_cluster: bool = False
     sample_factor: float = 1.0
     undrawn: Undrawn | None = field(default=None, metadata=NOT_SENT)
@@ -131,6 +134,11 @@ class Examination:
         """With the fit of a reweighted sample as the point at which to expand."""
         if not objective.has_finite_start or lacks_intercept(objective, rows.target):
             return self
+        if family_of(self.loss).has_kink:
+            if (screen := first_screen(objective, rows)) is None:
+                return self
+            null = NullScreen.of(objective, rows)
+            return replace(self, anchor=screen, undrawn=undrawn_by_screen(screen), null=null)
         sample = sample_problem(objective, rows, use_threads=True)
         pilot = fit_pilot(sample) or fit_ridged(sample)
         is_warm = objective.warm is not None and suits(pilot, objective.warm)
@@ -166,7 +174,7 @@ class Examination:
 
         ``covered`` is the share of the pieces that the pilot's sample is from.
         """
-        if self.pilot is None or self.anchor is None:
+        if self.pilot is None or not isinstance(self.anchor, Anchor):
             return self, None
         rows, draw, size = self.pilot.rows, self.anchor.draw, len(self.anchor.theta)
         assert rows.chances is not None
@@ -196,12 +204,15 @@ class Examination:
 
     def most_aside(self, n_rows: int) -> float:
         """How many of a shard's rows may be sent to the driver for having a new level."""
+        if isinstance(self.anchor, Screen):
+            return self.anchor.most_rows(n_rows)
         return 0.0 if self.anchor is None else self.anchor.draw.most_rows(n_rows)
 
     @property
     def _scores_in_floats(self) -> bool:
         """Not if most rows are kept, since the result then counts as exact."""
-        assert self.anchor is not None
+        if not isinstance(self.anchor, Anchor):
+            return False
         return self.anchor.draw.share < 0.2 and not len(self.anchor.request.basis.replaced)
 
     def examine(self, shard: Shard) -> tuple[Picks, _Sums, ClusterScores | None]:
@@ -209,7 +220,10 @@ class Examination:
         # Values that are too large to fit are refused as soon as the driver sees their moments.
         with np.errstate(all="ignore"):
             if self.anchor is not None:
-                own, picks, gradients = self.anchor.read(shard, self.by_cluster)
+                if isinstance(self.anchor, Screen):
+                    (own, picks, _), gradients = self.anchor.read(shard), None
+                else:
+                    own, picks, gradients = self.anchor.read(shard, self.by_cluster)
                 null = None if self.null is None else self.null.read(shard)
                 scores = None
                 if gradients is not None:
@@ -238,6 +252,8 @@ class Examination:
         reading = Reading(
             sums.own.scaled(factor), self.anchor.request.basis, sample, undrawn, self.start
         )
+        if isinstance(self.anchor, Screen):
+            reading = ScreenedReading(**vars(reading), loss=self.anchor.loss)
         null = None
         if self.null is not None and sums.null is not None:
             null = self.null.reading(sums.null.scaled(factor), sample)

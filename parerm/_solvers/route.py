@@ -23,6 +23,10 @@ _FEWEST_ROWS_PER_TERM = 20
 _CHEAP_SAMPLE_CELLS = 2e6
 # About 130 MB, for the driver to hold.
 _MOST_SAMPLE_CELLS = 16e6
+# About 250 MB, of the rows near a kink.
+_MOST_SCREENED_CELLS = 32e6
+# Fewer rows are solved whole in less time than a pilot and a screen take.
+_FEWEST_SCREENED_ROWS = 8000
 # With more, a pilot and one read would read the files over 1.2 times.
 _MOST_PILOT_SHARE = 0.2
 # A finer tol needs exact sums: a sample's estimate of its own error is too rough for it.
@@ -41,6 +45,7 @@ class Steps(StrEnum):
     QUASI_NEWTON = "quasi-Newton"
     PROXIMAL = "proximal quasi-Newton"
     NEWTON_CG = "Newton-CG"
+    INTERIOR = "interior point"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +66,8 @@ class Route:
 def choose_route(problem: Problem, method: str) -> Route:
     """``method`` is an estimator's, or "path", or "local" for one shard's own fit."""
     objective, size = problem.objective, len(problem.objective.free)
+    if family_of(objective.model.loss).has_kink:
+        return Route(steps=Steps.INTERIOR)
     polish = method == "refine" and is_small(problem) and problem.engine.is_cached
     is_proximal = not objective.penalty.is_smooth or method == "path"
     # Where a sweep costs far less than factorising, factorise only for the sandwich at the end.
@@ -106,6 +113,21 @@ def _sample_size(problem: Problem) -> float:
     size = min(max(_ROWS_PER_TERM * n_terms, _FEWEST_SAMPLE_ROWS, affordable), problem.n_rows / 5)
     is_useful = size >= max(_FEWEST_ROWS_PER_TERM * n_terms, 0.2 * _FEWEST_SAMPLE_ROWS)
     return size if is_useful and not is_small(problem) else 0.0
+
+
+def most_screened_rows(objective: Objective) -> float:
+    """With fewer than the second number, a read would not narrow the next one's screen."""
+    most = _MOST_SCREENED_CELLS / (objective.moments.row_cost + 15.0)
+    return float(max(most, 4.0 * len(objective.free) ** 1.5))
+
+
+def kinked_sample_size(problem: Problem) -> float:
+    """About as many rows as the pilot's screen then keeps, or 0 if all rows cost no more."""
+    n_rows, root = problem.n_rows, math.sqrt(len(problem.objective.free))
+    size, most = (n_rows * root * (root + 3.0)) ** (2 / 3), most_screened_rows(problem.objective)
+    if n_rows > most:
+        return float(min(size, 0.5 * most))
+    return size if n_rows >= max(4.0 * size, _FEWEST_SCREENED_ROWS) else 0.0
 
 
 def first_read_sample_size(n_rows: float, n_coefficients: int, row_cost: float) -> float:

@@ -22,8 +22,10 @@ from parerm._shard.grams import expand
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sample import Extremes
+from parerm._shard.screening import Screen
 from parerm._solvers.corrected import CorrectedCurvature
 from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.kinked import ScreenedRows, first_screen, screened_rows, solve_kinked
 from parerm._solvers.objective import Objective, lacks_intercept
 from parerm._solvers.problem import (
     Fit,
@@ -64,6 +66,7 @@ def with_null_loss(problem: Problem, solve: Callable[[Problem], Solution]) -> So
     if (
         problem.null_reading is None
         and rows is not None
+        and not family_of(objective.model.loss).has_kink
         and not lacks_intercept(objective, rows.target)
     ):
         start = null_fit(Problem.local(objective, rows))[0]
@@ -80,6 +83,8 @@ def null_fit(
 ) -> tuple[Array, float]:
     """The null model's intercept and mean loss, from sweeps that skip the columns."""
     problem, goal = _bare(problem), Goal(tol=tol, max_iter=100, is_quiet=True)
+    if family_of(problem.objective.model.loss).has_kink:
+        return _kinked_null_fit(problem, goal)
     if problem.null_reading is None:
         theta = problem.objective.start if start is None else start
         here = ExactCurvature.at(
@@ -91,6 +96,36 @@ def null_fit(
     assert isinstance(end, ExactCurvature)
     gain = 0.5 * np.dot(end.whitened, end.whitened) if end.is_within_tol else 0.0
     return end.point.theta, float(end.point.loss - gain)
+
+
+def _kinked_null_fit(bare: Problem, goal: Goal) -> tuple[Array, float]:
+    if not bare.objective.free.any():
+        return np.zeros(1), bare.evaluate(np.zeros(1)).loss
+    sample = None if bare.sample is None else _without_columns(bare.sample)
+    engine = bare.engine.through(_without_columns)
+    end = solve_kinked(replace(bare, engine=engine, sample=sample, reading=bare.null_reading), goal)
+    return end.theta, end.loss
+
+
+@dataclass(frozen=True)
+class NullScreen:
+    """As ``NullAnchor``, for a kinked loss. It keeps rows of its own."""
+
+    screen: Screen
+
+    @classmethod
+    def of(cls, objective: Objective, rows: Shard) -> NullScreen | None:
+        if closed_form(objective) is not None or not objective.free[0]:
+            return None
+        bare = _bare(Problem.local(objective, rows)).objective
+        screen = first_screen(bare, _without_columns(rows))
+        return None if screen is None else cls(screen)
+
+    def read(self, shard: Shard) -> ScreenedRows:
+        return screened_rows(_without_columns(shard), self.screen.model, self.screen)
+
+    def reading(self, sums: ScreenedRows, sample: Shard) -> Reading:
+        return sums.reading(self.screen)
 
 
 @dataclass(frozen=True)
@@ -143,6 +178,8 @@ def closed_form(objective: Objective) -> float | None:
     eta = objective.start[: len(mean)]
     if family.has_output_per_class and family.is_likelihood:
         return float(-np.dot(mean, special.log_softmax(eta)))
+    if family.has_kink and family.takes_labels:
+        return float(2.0 * min(mean[0], 1.0 - mean[0])) if has_intercept.any() else 1.0
     if family.is_quadratic:
         return float(loss.value(mean, eta)[0] + 0.5 * moments.target.variance)
     return float(loss.value(mean, eta)[0]) if family.is_affine_in_target else None

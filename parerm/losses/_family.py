@@ -58,6 +58,7 @@ class Family(NamedTuple):
     has_output_per_class: bool = False  # eta has a column for each class
     can_separate: bool = True  # the loss may keep falling as a coefficient goes to infinity
     is_quadratic: bool = False  # half the squared error, which one Newton step minimises
+    has_kink: bool = False  # a ``Kinked`` loss, which has a solver and a bread of its own
     is_likelihood: bool = False  # a negative log-likelihood, up to a dispersion and constants
     is_affine_in_target: bool = False  # so the mean target gives a constant model's mean loss
     has_dispersion: bool = False  # one that is estimated from the residuals

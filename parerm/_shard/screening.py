@@ -1,0 +1,154 @@
+"""Which rows lie so near the loss's kink that a step might take them across it.
+
+A step ``root @ u`` moves a row's predictor by at most ``|root' x| |u|``. So while ``|u| <= 1``, a
+row that is further than ``|root' x|`` from its kink stays on one linear part of the loss.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from parerm._design import Basis, Codes, Design
+from parerm._memory import reused_array
+from parerm._random import stream
+from parerm._shard.expansion import Expansion, Request
+from parerm._shard.grams import expand
+from parerm._shard.model import Model
+from parerm._shard.rows import Shard
+from parerm._shard.sample import Extremes, Picks
+from parerm._typing import Array
+from parerm.losses._kinked import WithTies
+
+_RUN_CELLS = 200_000
+_FEWEST_RUN_ROWS = 256
+_TINY = 1e-150
+
+
+def sums_in(basis: Basis) -> Request:
+    return Request(basis=basis, hessian=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Screen:
+    """One read: the loss's sums at ``theta``, the rows near the kink, and a sample of the others.
+
+    Attributes
+    ----------
+    model : whose loss is a ``WithTies``
+    root : as above. None keeps every row.
+    window : rows this near the kink are kept too, since they show the density there
+    share : of the other rows, to be drawn by weight and by ``|root' x|``
+    typical : the mean of a row's weight times ``|root' x|**2``
+    tie_share : likewise of the rows at the kink, where those are too many to keep
+    tie_sides : coefficients whose logistic curve says how far such a row counts as above the kink
+    most_share : of a shard's rows, that may be kept
+    """
+
+    model: Model
+    theta: Array
+    request: Request
+    root: Array | None = None
+    window: float = 0.0
+    share: float = 1.0
+    typical: float = 1.0
+    tie_share: float = 1.0
+    tie_sides: Array | None = None
+    most_share: float = 1.0
+    seed: int = 0
+
+    @property
+    def loss(self) -> WithTies:
+        assert isinstance(self.model.loss, WithTies)
+        return self.model.loss
+
+    @property
+    def basis(self) -> Basis:
+        return self.request.basis
+
+    def most_rows(self, n_rows: int) -> float:
+        return self.most_share * n_rows + 20.0
+
+    def read(self, shard: Shard) -> tuple[Expansion, Picks, Array]:
+        """The last is what ``tie_sides`` adds to the gradient, on the tied rows not kept."""
+        sums, tilt = expand(shard, self.model, self.theta, self.request), np.zeros(len(self.theta))
+        if self.root is None:
+            return sums, Picks(np.arange(len(shard)), np.ones(len(shard))), tilt
+        gaps, reaches = self._squares(shard, self.root)
+        is_tied = gaps <= max(self.loss.width, _TINY) ** 2
+        np.maximum(gaps, _TINY**2, out=gaps)
+        with np.errstate(over="ignore"):
+            chances = self._chances(shard, gaps, reaches, is_tied)
+            lots = stream(self.seed, "screen", shard.position).random(out=reused_array(gaps.shape))
+            rows = np.flatnonzero(lots < chances)
+            nearness = np.divide(reaches, gaps, out=reaches)
+        nearness[rows[chances[rows] == 1]] = 0.0
+        is_tied[rows] = False
+        if self.tie_sides is not None and is_tied.any():
+            tilt = self._tilt(shard.take(np.flatnonzero(is_tied)), self.tie_sides)
+        extremes = Extremes(min(float(nearness.max(initial=0.0)), 1.0 / _TINY))
+        return sums, Picks(rows, chances[rows], extremes), tilt
+
+    def _squares(self, shard: Shard, root: Array) -> tuple[Array, Array]:
+        """Of each row's gap, and of the most that a step can change it."""
+        (gaps, reaches), start = reused_array((2, len(shard))), 0
+        for rows in shard.runs(_run_rows(shard.design, self.basis), self.model.centre):
+            own, start = slice(start, start + len(rows)), start + len(rows)
+            np.square(self.loss.gaps(rows.target, rows.predictor(self.theta)), out=gaps[own])
+            reaches[own] = squared_reaches(rows.design, root, self.basis)
+        return gaps, reaches
+
+    def _chances(self, shard: Shard, gaps: Array, reaches: Array, is_tied: Array) -> Array:
+        """They fall with the fourth power of the gap. A shard with too many gives up the window."""
+        sizes, chances = reused_array((2, len(shard)))
+        np.multiply(reaches, 0.5 / self.typical, out=sizes)
+        if shard.weights is not None:
+            sizes *= shard.weights
+        sizes += 0.5
+        tied = np.flatnonzero(is_tied) if self.tie_share < 1 else np.empty(0, np.intp)
+        of_tied, most = self.tie_share * sizes[tied], self.most_rows(len(shard))
+        for window in (self.window, 0.0):
+            np.add(reaches, window**2, out=chances)
+            chances /= gaps
+            np.square(chances, out=chances)
+            chances /= self.share
+            chances += sizes
+            chances *= self.share
+            chances[tied] = of_tied
+            if (expected := np.fmin(chances, 1.0, out=chances).sum()) <= most:
+                return np.asarray(chances)
+        chances *= np.maximum(sizes, 1.0)
+        for _ in range(8):
+            chances *= 0.9 * most / expected
+            if (expected := np.fmin(chances, 1.0).sum()) <= most:
+                break
+        return np.asarray(np.fmin(chances, 1.0, out=chances))
+
+    def _tilt(self, tied: Shard, sides: Array) -> Array:
+        total = np.zeros(len(sides))
+        for rows in tied.blocks(self.model.centre):
+            beyond_half = special.expit(rows.design.matvec(sides)) - 0.5
+            total += rows.design.rmatvec(rows.shares(self.model.total_weight) * beyond_half)
+        return self.basis.project(total)
+
+
+def _is_coded(design: Design, basis: Basis) -> bool:
+    """Whether most terms are factors' zeros, and a Gram matrix's rounding does no harm."""
+    are_codes = all(isinstance(part, Codes) for part in design.without_dense().parts)
+    return are_codes and design.n_terms > 2 * design.row_cost + 1 and not len(basis.replaced)
+
+
+def _run_rows(design: Design, basis: Basis) -> int:
+    if _is_coded(design, basis):
+        return max(design.block_rows, design.n_terms**2 // 20)
+    return max(_RUN_CELLS // design.n_terms, _FEWEST_RUN_ROWS)
+
+
+def squared_reaches(design: Design, root: Array, basis: Basis) -> Array:
+    """``|root' x|**2`` of each centred row, or a little more."""
+    if _is_coded(design, basis):
+        return np.abs(design.quadratic(np.dot(root, root.T))) * (1.0 + 1e-6)
+    moves = design.matvec(root)
+    return np.asarray(np.einsum("ij,ij->i", moves, moves))
