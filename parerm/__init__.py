@@ -14,6 +14,7 @@ from parerm._warnings import (
 
 if TYPE_CHECKING:
     from parerm import bounds, losses
+    from parerm._data.periods import ForwardSplit
     from parerm._estimators.glm import GLM, GLMCV, LinearRegression, Ridge
     from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
     from parerm._estimators.many_models import fit_many
@@ -28,6 +29,7 @@ __all__ = [
     "GLMCV",
     "AveragingWarning",
     "CollinearityWarning",
+    "ForwardSplit",
     "LinearRegression",
     "LogisticRegression",
     "LogisticRegressionCV",
@@ -50,6 +52,7 @@ __all__ = [
 # Imported on first use, so that `parerm --help` loads neither Dask nor scikit-learn.
 _SUBMODULES = ("bounds", "losses")
 _HOMES = {
+    "ForwardSplit": "_data.periods",
     "GLM": "_estimators.glm",
     "GLMCV": "_estimators.glm",
     "LinearRegression": "_estimators.glm",

@@ -32,6 +32,7 @@ FEATURES = {
     "path": "`GLM.path`",
     "penalty": "A penalty",
     "share": "`share`",
+    "sql": "`to_sql`",
     "study": "The studies",
     "update": "`partial_fit`",
     "use_t": "`use_t=True`",
@@ -252,6 +253,13 @@ CONFLICTS = (
         ("offset",),
         "it would cancel between classes",
         "A multinomial model takes no offset: {reason}.",
+    ),
+    Conflict(
+        "multinomial",
+        ("sql",),
+        "a row has several means",
+        "There is no query for a multinomial model, because {reason}. Fit each class against the "
+        "rest, or use weights_table() (--weights-table).",
     ),
     Conflict(
         "multinomial",

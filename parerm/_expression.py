@@ -365,9 +365,11 @@ def _floats(value: Any) -> Any:
 
 
 def _date_part(name: str, value: Any) -> Any:
-    """On the column's own clock."""
+    """A time with a zone is read in UTC, since files and databases seldom keep the zone."""
     if _kind(value) in ("text", "dates"):
-        return np.asarray(getattr(as_dates(value), _ATTRIBUTES.get(name, name)), np.float64)[()]
+        dates = as_dates(value)
+        dates = dates if dates.tz is None else dates.tz_convert("UTC")
+        return np.asarray(getattr(dates, _ATTRIBUTES.get(name, name)), np.float64)[()]
     if not np.all(pd.isna(value)) or not np.size(value):
         raise Refusal(f"{name} needs dates, or text such as '2024-01-31', not {_kind(value)}.")
     return _floats(value)  # a piece without values may have any type

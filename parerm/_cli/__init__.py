@@ -3,7 +3,7 @@
 import click
 
 from parerm._cli.fit import combine, fit, share, update
-from parerm._cli.saved import anova, effects, predict, score, summary
+from parerm._cli.saved import anova, effects, export, predict, score, summary
 from parerm._cli.studies import compare, coverage
 from parerm._version import __version__
 
@@ -21,6 +21,7 @@ for command in (
     summary,
     anova,
     effects,
+    export,
     update,
     share,
     combine,

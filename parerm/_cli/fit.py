@@ -37,6 +37,11 @@ _NOT_FOR_SHARES = (
     "--by", metavar="A,B", multiple=True, help="Fit a model for each group of these columns."
 )
 @options.model_options()
+@click.option(
+    "--forward-split",
+    metavar="COLUMN",
+    help="With --alpha cv: validate each fold on the period after its rows, by these times.",
+)
 @options.cluster_options
 @options.table_options
 @click.option("--output", "--save", "output", metavar="MODEL.json", help="Save the model.")

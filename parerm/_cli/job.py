@@ -13,6 +13,7 @@ from parerm._absorb.levels import name_of, resolve, roles_of
 from parerm._cli.options import LOSS_FLAGS, OWN_PARAMETERS, is_given
 from parerm._cli.session import note
 from parerm._data.clusters import crossed_columns
+from parerm._data.periods import ForwardSplit
 from parerm._data.source import is_call, refuse_unsuitable, target_argument
 from parerm._estimators.base import ShardedEstimator
 from parerm._estimators.for_commands import predictor_of, schema_of, settings_of
@@ -46,8 +47,11 @@ def build_estimator(flags: Mapping[str, Any]) -> FamilyModel:
         from parerm._estimators.glm import GLMCV
 
         estimator = GLMCV()
-    elif (flags.get("cv"), flags.get("alphas")) != (None, None):
-        raise ValueError("--cv and --alphas go with --alpha cv.")
+        if flags.get("forward_split") is not None:
+            count = estimator.cv if flags["cv"] is None else flags["cv"]
+            flags = {**flags, "cv": ForwardSplit(flags["forward_split"], count)}
+    elif any(flags.get(name) is not None for name in ("cv", "alphas", "forward_split")):
+        raise ValueError("--forward-split, --cv and --alphas go with --alpha cv.")
     given = {name: flags.get(name) for name in estimator.get_params()}
     parameters = {name: value for name, value in given.items() if value is not None}
     for name in ("cov_type", "bias_correction"):
@@ -90,6 +94,9 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
     arguments["clusters"] = clusters[0] if len(clusters) == 1 else clusters or None
     named["--clusters"] = [c for way in clusters for c in crossed_columns(way, table.columns)]
     absorbed = resolve(settings.absorb, table.columns)
+    if flags.get("forward_split") is not None:
+        arguments["folds"] = flags["forward_split"]
+        named["--forward-split"] = [flags["forward_split"]]
     named["--absorb"] = list(roles_of(absorbed).values())
     for flag, columns in named.items():
         for column in columns:
@@ -145,6 +152,7 @@ def _describe_roles(estimator: FamilyModel, call: Call, named: Mapping[str, list
     features, factors, plan = source.roles.features, source.roles.factors, source.roles.formula
     used = set(source.column_names)
     roles = {flag.removeprefix("--").capitalize(): columns for flag, columns in named.items()}
+    roles["Time"] = roles.pop("Forward-split", [])
     if plan is not None:
         target = source.roles.named["y"] if plan.response is None else plan.response.name
         roles = {"Target": [target], **roles}
@@ -177,7 +185,7 @@ def open_files(
 
 
 def refuse_overwriting(output: str | None, table: Any, *others: str) -> None:
-    inputs = [*table._paths, *others]
+    inputs = [*(() if table is None else table._paths), *others]
     if output is None or not os.path.isfile(output):
         return
     if any(os.path.isfile(path) and os.path.samefile(path, output) for path in inputs):

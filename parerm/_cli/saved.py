@@ -1,4 +1,4 @@
-"""The commands on saved models: ``summary``, ``anova``, ``score``, ``predict``, ``effects``."""
+"""The commands that show, apply or export a saved model."""
 
 import csv
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from parerm._atomic import replacing
 from parerm._cli import options
 from parerm._cli.session import note, session
 from parerm._text import counted, quoted
@@ -244,3 +245,64 @@ def effects(model: str, files: tuple[str, ...], **flags: Any) -> None:
         if flags["plot"] is not None:
             plot_intervals(result, flags["plot"])
             wrote_figure(flags["plot"])
+
+
+@click.command(cls=options.Command)
+@options.model_argument
+@click.option(
+    "--dialect",
+    metavar="NAME",
+    default="duckdb",
+    help="duckdb, sqlite, postgres, bigquery, snowflake, spark, databricks or trino [duckdb].",
+)
+@click.option("--table", metavar="NAME", default="data", help="The table of rows to score [data].")
+@click.option("--name", metavar="NAME", default="prediction", help="The new column [prediction].")
+@click.option("--output", metavar="FILE", help="Where to write the query [standard output].")
+@click.option(
+    "--weights-table",
+    metavar="FILE",
+    help="In place of a query, write each column, level and weight to a .parquet or .csv file, or "
+    "with - to standard output.",
+)
+@click.option(
+    "--join", metavar="NAME", help="Read the levels from this table, where that file is stored."
+)
+@options.parameter_flag("missing", "drop, raise or indicator [indicator if fitted so, else drop].")
+@options.parameter_flag("handle_unknown", "What to do about an unseen level [as saved].")
+def export(model: str, **flags: Any) -> None:
+    """Write a query that gives a table's columns and each row's prediction.
+
+    \b
+    Examples:
+      parerm export model.json --dialect sqlite --table impressions --output score.sql
+      parerm export model.json --weights-table weights.parquet
+    """
+    import pyarrow as pa
+
+    from parerm._cli.job import load_predictor, refuse_overwriting
+    from parerm._cli.streaming import open_sink
+    from parerm._export.scoring_query import to_sql
+    from parerm._export.weights import weights_table
+
+    output, stored = flags["output"], flags["weights_table"]
+    of_query = ("dialect", "table", "name", "output", "join")
+    if stored is not None and any(map(options.is_given, of_query)):
+        raise click.UsageError("--weights-table writes no query. Ask for that in another run.")
+    with session():
+        predictor = load_predictor(model, {**flags, "offset": None, "exposure": None})
+        refuse_overwriting(output or stored, None, model)
+        if stored is not None:
+            weights = weights_table(predictor.fitted)
+            rows = pa.Table.from_pandas(weights, preserve_index=False).replace_schema_metadata()
+            types = [pa.string() if t == pa.large_string() else t for t in rows.schema.types]
+            with open_sink(stored) as sink:
+                sink.write(rows.cast(pa.schema(zip(rows.column_names, types, strict=True))))
+            note(f"Wrote {counted(len(weights), 'weight')}.")
+            return
+        query = to_sql(predictor, flags["table"], flags["dialect"], flags["name"], flags["join"])
+        if output in (None, "-"):
+            click.echo(f"{query}\n".encode(), nl=False)
+            return
+        with replacing(output) as file:
+            file.write(f"{query}\n".encode())
+        note(f"Wrote the query to {output}.")

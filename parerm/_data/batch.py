@@ -14,6 +14,7 @@ from parerm._columns import Kind, Labels, Locate, as_numbers, code_type, empty_f
 from parerm._data.chunks import Chunk
 from parerm._data.clusters import numbered_ids, with_crossed_labels
 from parerm._data.extent import Extent
+from parerm._data.periods import as_times
 from parerm._data.source import ABSORBED_ROLE, GROUP_ROLE, Roles
 from parerm._data.tallies import Tallying
 from parerm._engine.tasks import Task
@@ -384,6 +385,8 @@ def _array_of_numbers(array: Any) -> Any:
 
 
 def _vector(values: Any, role: str, roles: Roles, locate: Locate) -> Array | Labels:
+    if role == "folds" and role in roles.named:
+        return as_times(values, roles.describe(role))
     is_grouping = role.startswith(("clusters", ABSORBED_ROLE, GROUP_ROLE))
     if is_grouping or (role == "y" and roles.target_is_labels):
         is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiubc"

@@ -62,7 +62,7 @@ class FormulaSchema(Schema):
     constants: Mapping[str, tuple[float, ...]]
     crosses: Mapping[tuple[str, ...], Cross] = field(default_factory=dict)
 
-    def _labels(self, name: str, is_reduced: bool) -> list[str]:
+    def labels(self, name: str, is_reduced: bool) -> list[str]:
         variable = self.plan.variables[name]
         levels: Sequence[object]
         if variable.kind == "factor":
@@ -78,7 +78,7 @@ class FormulaSchema(Schema):
     def _width(self, name: str, is_reduced: bool, cross: Cross | None = None) -> int:
         if name in self.factors:
             return cross.width if cross else len(self.factors[name].levels) - is_reduced
-        return len(self._labels(name, is_reduced))
+        return len(self.labels(name, is_reduced))
 
     def placed(self) -> Iterator[Placed]:
         stop = 1
@@ -137,11 +137,11 @@ class FormulaSchema(Schema):
 
     def _parts_of(self, placed: Placed) -> Iterator[tuple[str, ...]]:
         if placed.cross is None:
-            labels = [self._labels(*part) for part in reversed(placed.block)]
+            labels = [self.labels(*part) for part in reversed(placed.block)]
             return (names[::-1] for names in itertools.product(*labels))
         places, columns = self.places(placed), []
         for name, is_reduced in placed.block:
-            own = [*self._labels(name, is_reduced), f"{name}[{RARE}]"]
+            own = [*self.labels(name, is_reduced), f"{name}[{RARE}]"]
             columns.append([own[k] for k in places[name].tolist()])
         return zip(*columns, strict=True)
 

@@ -39,6 +39,7 @@ from parerm.losses import Loss
 ABSORBED_ROLE = "absorbed column "
 # So has each column by which results are grouped.
 GROUP_ROLE = "by"
+_ROLE_NAMES = {"folds": "the column of ForwardSplit"}
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,7 @@ def split_arguments(
         else:
             for name in columns_in(given, table.columns) if role == "sample_weight" else [given]:
                 if name not in table.columns:
-                    raise unknown_column(name, table.columns, role)
+                    raise unknown_column(name, table.columns, _ROLE_NAMES.get(role, role))
             named[role] = given
     if vectors:
         check_pairing(table.reorderings(), steps)

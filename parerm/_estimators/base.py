@@ -18,6 +18,7 @@ import pandas as pd
 
 from parerm._atomic import replacing
 from parerm._checks import choice, number, whole_number
+from parerm._data.periods import ForwardSplit
 from parerm._estimators.declaration import declared
 from parerm._estimators.parameters import SharedParameters
 from parerm._fitting.opening import Call
@@ -287,6 +288,65 @@ class ShardedEstimator(SharedParameters, ABC):
         with replacing(path) as file:
             write(self._record(int(np.max(self.n_iter_))), fitted, file)
 
+    def to_sql(
+        self, table: Any, *, dialect: str = "duckdb", name: str = "prediction", weights: Any = None
+    ) -> str:
+        """A query that gives a table's columns and each row's prediction. It needs sqlglot.
+
+        The prediction is the mean, or the positive class's probability. It is NULL where
+        ``predict`` would give none or raise an error, as for an unseen level under
+        ``handle_unknown="error"``. The rows may come in any order.
+
+        Parameters
+        ----------
+        table : str or list of str
+            A name such as ``"logs"`` or ``"ads.logs"``, or a list of its parts. It is never SQL.
+        dialect : str
+            "duckdb", "sqlite", "postgres", "bigquery", "snowflake", "spark", "databricks" or
+            "trino".
+        name : str
+            Of the new column.
+        weights : str or list of str, optional
+            A table in which ``weights_table()`` is stored, to join in place of listing the levels.
+
+        Examples
+        --------
+        >>> import sqlite3
+        >>> import pandas as pd
+        >>> from parerm import GLM
+        >>> trial = pd.DataFrame({"arm": list("aaaabbbb") * 5, "ok": [0, 0, 0, 1, 0, 1, 1, 1] * 5})
+        >>> query = GLM("binomial").fit(trial, "ok").to_sql("trial", dialect="sqlite")
+        >>> _ = trial.to_sql("trial", database := sqlite3.connect(":memory:"))
+        >>> pd.read_sql(query, database)["prediction"].round(2).unique().tolist()
+        [0.25, 0.75]
+        """
+        from parerm._export.scoring_query import to_sql
+
+        return to_sql(self._predictor, table, dialect, name, weights)
+
+    def weights_table(self) -> pd.DataFrame:
+        """The coefficients and any absorbed effects, as a table to store or to serve from.
+
+        Returns
+        -------
+        DataFrame
+            ``column``, ``level`` and ``weight``, after ``class`` for a multinomial model. A number
+            has no level, and a baseline has the weight 0. A hash lists only the levels whose weight
+            is not 0. The level of an interaction is its labels joined by colons, with a backslash
+            before each colon or backslash in a label.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from parerm import GLM
+        >>> plots = pd.DataFrame({"soil": list("ab") * 10, "crop": [1, 5, 3, 7] * 5})
+        >>> GLM().fit(plots, "crop").weights_table().round(2).values.tolist()
+        [['intercept', <NA>, 2.0], ['soil', 'a', 0.0], ['soil', 'b', 4.0]]
+        """
+        from parerm._export.weights import weights_table
+
+        return weights_table(self._model)
+
     def _record(self, n_iter: int) -> records.Estimator:
         # A user's subclass is saved as the estimator that it extends.
         from parerm._storage import records
@@ -295,7 +355,7 @@ class ShardedEstimator(SharedParameters, ABC):
         parameters = {name: getattr(self, name) for name in sorted(declared(kind))}
         if isinstance(self.random_state, np.random.Generator | np.random.RandomState):
             parameters["random_state"] = None
-        if not isinstance(parameters.get("cv"), Integral | None):
+        if not isinstance(parameters.get("cv"), Integral | ForwardSplit | None):
             # A splitter is code, and its splits are about the rows.
             parameters["cv"] = self._fitted.n_folds
         # Parameters may have been set since the fit, and a file that cannot be opened is of no use.

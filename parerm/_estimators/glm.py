@@ -194,8 +194,8 @@ class GLMCV(GLMCVParameters, FamilyModel, RegressorMixin, BaseEstimator):  # typ
 
     def _fit(self, call: Call) -> Self:
         alphas, settings = checked_alphas(self.alphas), self._settings()
-        call, n_folds = with_folds(settings, call, self.cv)
-        return self._set_fitted(*fit_cross_validated(settings, call, alphas, n_folds))
+        call, splits = with_folds(settings, call, self.cv)
+        return self._set_fitted(*fit_cross_validated(settings, call, alphas, splits))
 
     def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
         selection = fitted.selection
@@ -204,7 +204,8 @@ class GLMCV(GLMCVParameters, FamilyModel, RegressorMixin, BaseEstimator):  # typ
         variance = (
             np.square(selection.losses - selection.mean_loss[:, None]) @ selection.fold_shares
         )
-        columns = {"mean_loss": selection.mean_loss, "std_error": np.sqrt(variance / (n_folds - 1))}
+        errors = np.sqrt(variance / (n_folds - 1 or np.nan))
+        columns = {"mean_loss": selection.mean_loss, "std_error": errors}
         self.alpha_, self.alphas_ = fitted.alpha, selection.alphas
         self.cv_results_ = pd.DataFrame(columns, index=pd.Index(selection.alphas, name="alpha"))
         return super()._set_fitted(fitted, n_iter)

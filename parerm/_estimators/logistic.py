@@ -212,11 +212,12 @@ class LogisticRegressionCV(LogisticCVParameters, Classifier):
         settings, cv = self._settings(), 5 if self.cv is None else self.cv
         Cs, ratios = np.array(self._check("Cs")), np.array(self._l1_ratios)
         candidates = Candidates(Cs, ratios, checked_scoring(self._check("scoring")))
-        source, _ = open_source(settings, call)
-        if isinstance(cv, Integral) and not (source.is_lazy or source.has("clusters")):
-            cv = Stratified(whole_number("cv", cv, 2))
-        call, n_folds = with_folds(settings, call, cv)
-        fitted, n_iter, paths = search(settings, call, candidates, n_folds)
+        if isinstance(cv, Integral):
+            source, _ = open_source(settings, call)
+            if not (source.is_lazy or source.has("clusters")):
+                cv = Stratified(whole_number("cv", cv, 2))
+        call, splits = with_folds(settings, call, cv)
+        fitted, n_iter, paths = search(settings, call, candidates, splits)
         self._set_fitted(fitted, n_iter)
         # scikit-learn puts the intercept last.
         paths = np.roll(paths, -1, axis=-1) if settings.fit_intercept else paths[..., 1:]

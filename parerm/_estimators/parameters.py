@@ -429,8 +429,9 @@ class GLMCVParameters(FamilyParameters):
     cv: Any = parameter(
         5,
         Values("int, splitter or list of (train, test) positions", read=int),
-        "The number of folds. Rows are dealt to them at random; clusters are dealt whole. Given "
-        "splits must hold out each row once, as ``KFold`` does.",
+        "The number of folds. Rows are dealt to them at random; clusters are dealt whole. "
+        "``parerm.ForwardSplit`` validates on later rows. Rows in memory also take any splitter of "
+        "scikit-learn's, whose groups are the clusters.",
         metavar="FOLDS",
         help="With --alpha cv: the folds [5].",
     )
@@ -463,8 +464,8 @@ class LogisticCVParameters(ClassifierParameters):
         None,
         Values("int, splitter or list of (train, test) positions"),
         "The number of folds, 5 by default. Rows in memory are split as by ``StratifiedKFold``; "
-        "lazy rows are dealt at random, and clusters whole. Given splits must hold out each row "
-        "once.",
+        "lazy rows are dealt at random, and clusters whole. ``parerm.ForwardSplit`` validates on "
+        "later rows. Rows in memory take any splitter, whose groups are the clusters.",
     )
     scoring: Any = parameter(
         None,

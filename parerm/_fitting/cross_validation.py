@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from numbers import Integral
 from typing import Any, Self, cast
 
@@ -19,7 +21,9 @@ from sklearn.model_selection import BaseCrossValidator, StratifiedKFold
 
 from parerm._checks import number, whole_number
 from parerm._data.clusters import with_each_clustering
+from parerm._data.extent import Histogram
 from parerm._data.inputs import Located, open_input
+from parerm._data.periods import ForwardSplit
 from parerm._data.source import Source
 from parerm._engine.meter import metered
 from parerm._engine.threads import single_blas_thread
@@ -32,6 +36,7 @@ from parerm._fitting.solving import solve
 from parerm._fitting.steps import fit_prepared
 from parerm._results.fitted import Fitted, Search, Selection, likeliest
 from parerm._shard.folds import FewClusters, Folds, HeldOut, held_out
+from parerm._shard.rows import Shard
 from parerm._solvers.path import Path, alpha_grid, solve_path, with_alpha
 from parerm._solvers.problem import Goal
 from parerm._solvers.route import choose_route
@@ -56,32 +61,97 @@ def checked_alphas(alphas: Any) -> int | Array:
     return np.unique([number("Each of alphas", alpha, above=0.0) for alpha in alphas])[::-1]
 
 
-def with_folds(settings: Settings, call: Call, cv: Any) -> tuple[Call, int]:
-    """The call, with each row's fold if ``cv`` gives the splits, and the number of folds."""
+@dataclass(frozen=True)
+class Splits:
+    """What ``cv`` asks for. ``uses`` is as in ``Folds``."""
+
+    count: int
+    uses: tuple[Array, Array] | None = None
+    forward: ForwardSplit | None = None
+
+    def folds(self, prepared: Prepared, seed: int) -> Folds:
+        folds, engine = Folds(self.count, seed, uses=self.uses), prepared.problem.engine
+        if self.forward is not None:
+            return replace(folds, starts=self.forward._starts(engine.total("folds", _times)))
+        if prepared.source.has("clusters") and not prepared.source.has("folds"):
+            return replace(folds, clusters=engine.total("folds", FewClusters.of).all)
+        return folds
+
+
+def _times(shard: Shard) -> Histogram:
+    assert shard.folds is not None
+    return Histogram.of(shard.folds, None)
+
+
+def with_folds(settings: Settings, call: Call, cv: Any) -> tuple[Call, Splits]:
+    """The call, with each row's part or time if ``cv`` gives the splits."""
+    if isinstance(cv, ForwardSplit):
+        periods, folds = np.arange(cv.n_splits + 1)[:, None], np.arange(cv.n_splits)
+        splits = Splits(cv.n_splits, (periods <= folds, periods == folds + 1), cv)
+        return replace(call, arguments={**call.arguments, "folds": cv.column}), splits
     if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
-        return call, whole_number("cv", cv, 2)
+        return call, Splits(whole_number("cv", cv, 2))
+    opened, table = open_input(call.X), cast(Any, call.X)
+    n_rows = None
+    if not (opened.is_query or opened.is_lazy):
+        n_rows = table.shape[0] if hasattr(table, "shape") else len(table)
     if hasattr(cv, "split"):
-        if (opened := open_input(call.X)).is_query or opened.is_lazy:
-            raise TypeError("With lazy input, cv must be a number of folds, not a splitter.")
-        table = cast(Any, call.X)
-        ways = with_each_clustering(open_input(table), call.arguments)
+        if n_rows is None:
+            raise TypeError(
+                "With lazy input, cv must be a number of folds or a parerm.ForwardSplit, not a "
+                "splitter that needs the rows in memory."
+            )
+        ways = with_each_clustering(opened, call.arguments)
         check_features_agree(settings, given_roles(ways))
         given = (call.arguments["y"], ways["clusters"])
         y, groups = (table[column] if isinstance(column, str) else column for column in given)
         if y is None and settings.formula is not None:
             y = _formula_target(open_source(settings, call)[0])
-        cv = cv.split(table, y) if groups is None else cv.split(table, y, groups)
-    splits: list[Any] = [(np.asarray(train), np.asarray(test)) for train, test in cv]
-    held_out = np.concatenate([test for _, test in splits] or [[]])
-    everything = np.arange(len(held_out))
-    parts = [held_out, *(np.concatenate(split) for split in splits)]
-    if len(splits) < 2 or not all(np.array_equal(np.sort(part), everything) for part in parts):
-        raise ValueError(
-            "cv must hold out every row exactly once, and train on all the others, as KFold does."
-        )
-    folds = np.empty(len(held_out))
-    folds[held_out] = np.repeat(np.arange(len(splits)), [len(test) for _, test in splits])
-    return replace(call, arguments={**call.arguments, "folds": folds}), len(splits)
+        cv = _split(cv, table, y, groups)
+    parts, splits = _parts([(_positions(train), _positions(test)) for train, test in cv], n_rows)
+    return replace(call, arguments={**call.arguments, "folds": parts}), splits
+
+
+def _split(splitter: Any, table: Any, y: Any, groups: Any) -> list[Any]:
+    if groups is not None:
+        with warnings.catch_warnings():  # they are the clusters too, and so not ignored
+            warnings.filterwarnings("ignore", "The groups parameter is ignored")
+            return list(splitter.split(table, y, groups))
+    try:
+        return list(splitter.split(table, y))
+    except ValueError as error:
+        if "groups" not in str(error):
+            raise
+        raise ValueError(f"{error} Pass the groups to fit as clusters=.") from None
+
+
+def _positions(rows: Any) -> Array:
+    rows = np.asarray(rows)
+    if rows.ndim != 1 or not rows.size or rows.dtype.kind not in "biu" or rows.min() < 0:
+        raise ValueError("Each of cv's splits must have the positions of training and test rows.")
+    return np.flatnonzero(rows) if rows.dtype == bool else np.asarray(rows, np.intp)
+
+
+def _parts(pairs: list[tuple[Array, Array]], n_rows: int | None) -> tuple[Array, Splits]:
+    """Rows that every split uses alike are one part."""
+    if not pairs:
+        raise ValueError("cv has no splits. A generator of them serves one fit only: pass a list.")
+    needed = 1 + max(int(rows.max(initial=0)) for pair in pairs for rows in pair)
+    if needed > (n_rows := needed if n_rows is None else n_rows):
+        raise ValueError(f"cv has the position {needed - 1:,}, and X has {n_rows:,} rows.")
+    parts = np.zeros(n_rows, np.intp)
+    for rows in chain(*pairs):
+        counts = np.bincount(rows, minlength=n_rows)
+        parts = pd.factorize(parts * (counts.max() + 1) + counts)[0]
+    first = np.unique(parts, return_index=True)[1]
+    trained, tested = (
+        np.column_stack([np.bincount(rows, minlength=n_rows)[first] for rows in side])
+        for side in zip(*pairs, strict=True)
+    )
+    if (trained + tested == 1).all() and (tested.sum(axis=1) == 1).all():
+        return tested.argmax(axis=1)[parts], Splits(len(pairs))
+    dtype = np.min_scalar_type(max(trained.max(), tested.max()))
+    return parts, Splits(len(pairs), (trained.astype(dtype), tested.astype(dtype)))
 
 
 def _formula_target(source: Source) -> Array:
@@ -145,7 +215,7 @@ def _cross_validate(
     call: Call,
     strengths: int | Array,
     l1_ratios: Iterable[float],
-    n_folds: int,
+    splits: Splits,
     score: Callable[[Prepared, Folds, list[Path]], Array],
 ) -> _Validated:
     """``strengths`` are in any order and on the settings' scale, or are a number to choose."""
@@ -154,10 +224,8 @@ def _cross_validate(
         for ratio in l1_ratios
     ]
     with single_blas_thread(), metered(settings.progress) as meter:
-        prepared, folds = prepare(settings, call, meter), Folds(n_folds, settings.seed)
-        problem = prepared.problem
-        if prepared.source.has("clusters"):
-            folds = replace(folds, clusters=problem.engine.total("folds", FewClusters.of).all)
+        prepared = prepare(settings, call, meter)
+        problem, folds = prepared.problem, splits.folds(prepared, settings.seed)
         if settings.strength.on_sum and not isinstance(strengths, int):
             strengths = strengths / problem.objective.model.total_weight
         paths = [_solved_path(variant, prepared, strengths, folds) for variant in variants]
@@ -169,14 +237,14 @@ def _cross_validate(
 
 
 def fit_cross_validated(
-    settings: Settings, call: Call, alphas: int | Array, n_folds: int
+    settings: Settings, call: Call, alphas: int | Array, splits: Splits
 ) -> tuple[Fitted, int]:
     """At the alpha with the least held-out loss."""
 
     def score(_: Prepared, __: Folds, paths: list[Path]) -> Array:
         return np.stack([-(path.held_out * path.fold_shares).T for path in paths], axis=1)
 
-    found = _cross_validate(settings, call, alphas, [settings.strength.l1_ratio], n_folds, score)
+    found = _cross_validate(settings, call, alphas, [settings.strength.l1_ratio], splits, score)
     (path,) = found.paths
     selection = Selection(path.alphas, path.held_out, path.fold_shares)
     return replace(found.fitted, selection=selection), found.n_iter
@@ -339,12 +407,12 @@ class Stratified(BaseCrossValidator):  # type: ignore[misc]
 
 
 def search(
-    settings: Settings, call: Call, candidates: Candidates, n_folds: int
+    settings: Settings, call: Call, candidates: Candidates, splits: Splits
 ) -> tuple[Fitted, int, Array]:
     """The refitted model, its updates, and coefficients by fold, share of L1, C, class and term."""
     score = partial(_scores, settings, candidates.scoring)
     found = _cross_validate(
-        settings, call, 1.0 / candidates.Cs, candidates.l1_ratios, n_folds, score
+        settings, call, 1.0 / candidates.Cs, candidates.l1_ratios, splits, score
     )
     record = Search(
         C=float(candidates.Cs[found.best]),

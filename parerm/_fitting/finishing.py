@@ -65,7 +65,7 @@ class Origin:
     @classmethod
     def of(cls, source: Source, census: Census) -> Origin:
         return cls(
-            named=as_written(source.roles.named),
+            named=as_written({r: c for r, c in source.roles.named.items() if r != "folds"}),
             has_offset=source.has_offset,
             numbering=source.table.numbering,
             na_values=source.table.na_values,

@@ -146,8 +146,6 @@ class BasisCall:
 
     def columns(self, x: Array, constants: tuple[float, ...]) -> Array:
         """Of shape (n_rows, width)."""
-        from scipy.interpolate import BSpline, CubicSpline
-
         if self.function == "poly":
             return np.power(x[:, None], np.arange(1, self.degree + 1))
         if self.n_quantiles:
@@ -161,23 +159,29 @@ class BasisCall:
                 f"{upper:.15g}. Fit with a wider lower_bound= and upper_bound=, with "
                 "extrapolation='clip' or 'extend', or with ns, which goes on in a straight line.",
             )
-        spline: Any
-        if self.function == "cr":
-            knots = [lower, *self.knots, upper]
-            spline = CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
-        else:
-            order = self.degree + 1
-            knots = [*[lower] * order, *self.knots, *[upper] * order]
-            chosen = np.eye(len(knots) - order)[:, int(not self.spans_intercept) :]
-            spline = BSpline(knots, chosen, self.degree)
-            if self.function == "bs":
-                return np.asarray(spline(inside if self.extrapolation == "clip" else x))
-            # As in R: the combinations that have no curvature at the bounds.
-            straight = np.linalg.qr(spline([lower, upper], 2).T, mode="complete").Q[:, 2:]
-            spline = BSpline(knots, chosen @ straight, self.degree)
+        spline = self.spline(lower, upper)
+        if self.function == "bs":
+            return np.asarray(spline(inside if self.extrapolation == "clip" else x))
         values, beyond = np.asarray(spline(inside)), np.flatnonzero(inside != x)
         values[beyond] += (x - inside)[beyond, None] * spline(inside[beyond], 1)
         return values
+
+    def spline(self, lower: float, upper: float) -> Any:
+        """A function of x and of the order of a derivative, once the knots are placed."""
+        from scipy.interpolate import BSpline, CubicSpline
+
+        if self.function == "cr":
+            knots = [lower, *self.knots, upper]
+            return CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
+        order = self.degree + 1
+        knots = [*[lower] * order, *self.knots, *[upper] * order]
+        chosen = np.eye(len(knots) - order)[:, int(not self.spans_intercept) :]
+        spline = BSpline(knots, chosen, self.degree)
+        if self.function == "bs":
+            return spline
+        # As in R: the combinations that have no curvature at the bounds.
+        straight = np.linalg.qr(spline([lower, upper], 2).T, mode="complete").Q[:, 2:]
+        return BSpline(knots, chosen @ straight, self.degree)
 
 
 def _is_finite(value: object) -> TypeGuard[float]:

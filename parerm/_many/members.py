@@ -13,6 +13,7 @@ import pandas as pd
 from parerm._columns import Kind
 from parerm._data.chunks import Chunk, Paired
 from parerm._data.inputs import Input, Located, Stream, open_input, order_of_vector
+from parerm._data.periods import ForwardSplit
 from parerm._data.source import ABSORBED_ROLE, GROUP_ROLE, Roles, Source, warn_of_merged_labels
 from parerm._files.libsvm import Numbering
 from parerm._fitting.opening import Call, open_source
@@ -183,6 +184,8 @@ def open_job(
             raise unknown_column(name, table.columns, "a target")
     others = {f"{_TARGET_ROLE}{k}": target for k, target in enumerate(targets) if k}
     arguments = {**call.arguments, "y": targets[0], **others, **group_arguments(table, by)}
+    if isinstance(cv := getattr(estimator, "cv", None), ForwardSplit):
+        arguments["folds"] = cv.column
     settings = copy.deepcopy(estimator)._settings()
     has_response = settings.formula is not None and settings.formula.response is not None
     if has_response and are_listed:
@@ -200,7 +203,7 @@ def open_job(
     names = [own for own in (named.get("y"), *own_targets) if isinstance(own, str)]
     if both := set(names) & set(by_named.values()):
         raise ValueError(f"{listed(both)} cannot be a target, and define the groups too.")
-    if by is not None and isinstance(getattr(estimator, "cv", None), Collection):
+    if by is not None and isinstance(cv, Collection):
         raise TypeError(
             "With by=, cv must be a number of folds or a splitter, not a list of splits."
         )

@@ -20,19 +20,52 @@ _PREDICTED_CELLS = 500_000
 
 @dataclass(frozen=True)
 class Folds:
-    """``clusters`` lists them all, sorted, if they are so few that chance would deal them badly."""
+    """Each row is in a part, and by default fold k holds out part k and trains on all others.
+
+    Attributes
+    ----------
+    clusters : all of them, sorted, if they are so few that chance would deal them badly
+    uses : else how often each fold trains on a part's rows, and tests on them, by part and fold
+    starts : of each part but the first, if the shards have times in place of parts
+    """
 
     count: int
     seed: int
     clusters: Array | None = None
+    uses: tuple[Array, Array] | None = None
+    starts: Array | None = None
 
     def assigned(self, shard: Shard) -> Shard:
-        """With each row's fold. A cluster stays in one, whichever shards its rows are in."""
-        return shard if shard.folds is not None else replace(shard, folds=self._of(shard))
+        """With each row's part. A cluster stays in one, whichever shards its rows are in."""
+        if shard.folds is None:
+            return replace(shard, folds=self._of(shard))
+        if shard.folds.dtype.kind == "i":
+            return shard
+        if self.starts is None:
+            return replace(shard, folds=shard.folds.astype(np.intp))
+        return replace(shard, folds=np.searchsorted(self.starts, shard.folds, "right"))
+
+    def used(self, parts: Array | None, folds: Array) -> tuple[Array, Array]:
+        """How often each of these folds trains on each row, and tests on it."""
+        assert parts is not None
+        if self.uses is None:
+            is_tested = parts[:, None] == folds
+            return ~is_tested, is_tested
+        return self.uses[0][parts[:, None], folds], self.uses[1][parts[:, None], folds]
+
+    def rows(self, shard: Shard, fold: int, *, are_tested: bool = False) -> Shard:
+        counts = self.used(shard.folds, np.array([fold]))[are_tested][:, 0]
+        return shard.take(np.repeat(np.arange(len(shard)), counts))
 
     def weights(self, shard: Shard) -> Array:
-        folds = np.asarray(self.assigned(shard).folds, np.intp)
-        return np.bincount(folds, shard.weights, self.count).astype(np.float64)
+        """The shard's whole weight, and then for each fold that of its training and test rows."""
+        parts = self.assigned(shard).folds
+        assert parts is not None
+        size = self.count if self.uses is None else len(self.uses[0])
+        totals = np.bincount(parts, shard.weights, size).astype(np.float64)
+        if self.uses is None:
+            return np.concatenate([[totals.sum()], totals.sum() - totals, totals])
+        return np.concatenate([[totals.sum()], *(totals @ counts for counts in self.uses)])
 
     def _of(self, shard: Shard) -> Array:
         if shard.clusters is None:
@@ -75,12 +108,10 @@ class FoldSums(Sums):
     held_out_value: Array
 
 
-def without_fold(shard: Shard, fold: int) -> Shard:
-    return shard.take(np.flatnonzero(shard.folds != fold))
-
-
-def fold_sums(shard: Shard, model: Model, thetas: Array, left_out: Array | None) -> FoldSums:
-    """``left_out`` has a fold for each row of ``thetas``, if the shard has folds."""
+def fold_sums(
+    shard: Shard, model: Model, thetas: Array, folds: Folds | None, left_out: Array
+) -> FoldSums:
+    """``left_out`` has a fold for each row of ``thetas``, if there are folds."""
     n_fits, n_terms, q = len(thetas), shard.design.n_terms, model.n_outputs
     coef = np.stack([model.sweep_coef(theta) for theta in thetas], axis=1).reshape(n_terms, -1)
     (value, held_out), gradient = np.zeros((2, n_fits)), np.zeros_like(coef)
@@ -97,13 +128,12 @@ def fold_sums(shard: Shard, model: Model, thetas: Array, left_out: Array | None)
             )
             values, shares = values.reshape(len(rows), n_fits), rows.shares(model.total_weight)
             gradients = gradients.reshape(len(rows), n_fits, q)
-            if rows.folds is not None:
-                is_own = rows.folds[:, None] != left_out
-                held_out += np.dot(shares, np.where(is_own, 0.0, values))
-                values, gradients = (
-                    np.where(is_own, values, 0),
-                    np.where(is_own[..., None], gradients, 0),
-                )
+            if folds is not None:
+                trained, tested = folds.used(rows.folds, left_out)
+                # A row that a fit leaves out may have an infinite loss.
+                held_out += np.dot(shares, np.where(tested, values, 0.0) * tested)
+                values = np.where(trained, values, 0.0) * trained
+                gradients = np.where(trained[..., None], gradients, 0.0) * trained[..., None]
             value += np.dot(shares, values)
             gradient += rows.design.rmatvec(by_row(shares, gradients).reshape(len(rows), -1))
         by_fit = gradient.reshape(n_terms, n_fits, q).swapaxes(0, 1)
@@ -142,7 +172,7 @@ def held_out(
     for fold, own in enumerate(thetas):
         coef = np.stack([model.sweep_coef(theta) for theta in own], axis=1)
         coef = coef.reshape(shard.design.n_terms, -1)
-        rows = replace(shard.take(np.flatnonzero(shard.folds == fold)), folds=None)
+        rows = replace(folds.rows(shard, fold, are_tested=True), folds=None)
         for run in rows.runs(max(_PREDICTED_CELLS // (n_fits * q), 64), model.sweep_centre):
             eta, weights = run.design.matvec(coef).reshape(len(run), n_fits, q), run.shares(1.0)
             if run.offset is not None:

@@ -89,7 +89,7 @@ class Search(Record):
     C: Finite
     Cs: list[Finite]
     l1_ratios: list[Finite]
-    scores: Annotated[list[list[list[Finite]]], Meta(min_length=2)]
+    scores: Annotated[list[list[list[Finite]]], Meta(min_length=1)]
 
 
 class ReadOptions(TypedDict, total=False):
@@ -228,7 +228,7 @@ class Estimates(Record):
 
 class CrossValidation(Record):
     alphas: list[Finite]
-    fold_shares: Annotated[list[Finite], Meta(min_length=2)]
+    fold_shares: Annotated[list[Finite], Meta(min_length=1)]
     losses: Matrix
 
 

@@ -14,6 +14,7 @@ from parerm._absorb.effects import Effects, FactorEffects
 from parerm._absorb.levels import Levels, spellings
 from parerm._columns import as_labels, level_name, level_names
 from parerm._covariance.cov_types import COV_TYPES
+from parerm._data.periods import ForwardSplit
 from parerm._data.schema import Schema
 from parerm._data.witnesses import WITNESS
 from parerm._files.libsvm import Numbering
@@ -137,6 +138,8 @@ def write_estimator(estimator: records.Estimator, loss: Loss) -> records.Estimat
 
 
 def _write_parameter(name: str, value: Any) -> Any:
+    if isinstance(value, ForwardSplit):
+        return {"forward": [value.column, value.n_splits]}
     if has_auto_delta(value):
         return _AUTO
     if isinstance(value, Loss):
@@ -148,6 +151,9 @@ def read_estimator(stored: records.Estimator, loss: Loss) -> records.Estimator:
     def read(name: str, value: Any) -> Any:
         if value == _AUTO and isinstance(loss, Huber):
             return with_delta(loss, "auto")
+        if isinstance(value, dict) and value.keys() == {"forward"}:
+            with contextlib.suppress(TypeError, ValueError):  # and else it is reported below
+                return ForwardSplit(*value["forward"])
         if value == _TO_ESTIMATE:
             return NegativeBinomial("estimate")
         return (

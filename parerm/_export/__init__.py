@@ -1,0 +1,1 @@
+"""A model outside Python: as a table of weights, and as a query."""
