@@ -9,6 +9,7 @@ import pandas as pd
 from parerm._cli.options import is_given
 from parerm._cli.output import check_plot, flattened, print_csv, print_json, wrote_figure
 from parerm._cli.session import note
+from parerm._data.source import is_call
 from parerm._files import FileTable
 from parerm._files.libsvm import LABEL
 from parerm._postfit.calibration import Calibration, calibrate
@@ -40,7 +41,8 @@ def print_score(predictor: Predictor, table: FileTable, flags: Mapping[str, Any]
     weights = flags["weights"]
     if weights is None and (column := fitted.named.get("sample_weight")) is not None:
         weights = column if column in table.columns else None
-        used = "Weighted by" if weights else "Not weighted, as the files have no column"
+        cause = "by the fit's own" if is_call(column) else "as the files have no column"
+        used = "Weighted by" if weights else f"Not weighted{',' * (not is_call(column))} {cause}"
         note(f"{used} {quoted(column)}.")
         predictor = predictor.without_weights()
     weights = weights or fitted_weights(predictor.fitted, table)

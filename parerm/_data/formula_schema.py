@@ -147,7 +147,16 @@ class FormulaSchema(Schema):
 
     @cached_property
     def terms(self) -> list[str]:
-        return [":".join(names) for names in self.parts]
+        terms = [INTERCEPT]
+        for placed in self.placed():
+            is_single = len(placed.block) == 1  # which saves half the time of a hash's many names
+            own = (
+                self.labels(*placed.block[0])
+                if is_single
+                else map(":".join, self._parts_of(placed))
+            )
+            terms += own
+        return terms + self.indicator_terms
 
     @property
     def unsure_terms(self) -> list[str]:

@@ -41,6 +41,11 @@ def to_sql(
             f"There is no query for the loss {type(fitted.loss).__name__}, whose mean is your own "
             "Python code. weights_table() has the coefficients."
         )
+    if fitted.schema.classes is not None and family_of(fitted.loss).name != "binomial":
+        raise ValueError(
+            f"There is no query for the loss {type(fitted.loss).__name__}, which gives no "
+            "probability of a positive class. weights_table() has the coefficients."
+        )
     if fitted.has_offset and not fitted.named.keys() & {"offset", "exposure"}:
         raise ValueError(
             "There is no query for an offset or exposure that was given as values. Fit with the "

@@ -258,10 +258,10 @@ class Translator:
 
     def _beside(self, value: Sql, other: Sql) -> str:
         """A side of a comparison. As doubles, long codes would merge and float32's digits show."""
-        long = [c for c in (value.constant, other.constant) if isinstance(c, int)]
-        if any(2**53 <= abs(code) < 2**63 for code in long) and (
-            value.is_column or other.is_column
-        ):
+        is_long = any(
+            isinstance(c, int) and 2**53 <= abs(c) < 2**63 for c in (value.constant, other.constant)
+        )
+        if is_long and (value.is_column or other.is_column):
             return value.text if value.is_column else f"({value.constant})"
         is_fraction = isinstance(other.constant, float) and not other.constant.is_integer()
         if is_fraction and value[1:3] == ("number", True) and self.sql.has("number as written"):

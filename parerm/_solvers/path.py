@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from parerm._penalty import Penalty
-from parerm._shard.folds import Folds, FoldSums, fold_sums, without_fold
+from parerm._shard.folds import Folds, FoldSums, fold_sums
 from parerm._shard.rows import Shard
 from parerm._shard.sums import GradientSums, Several, gradient_sums
 from parerm._solvers.objective import Objective
@@ -36,7 +36,7 @@ class Path:
     ----------
     thetas : of shape (n_alphas, n_fits, n_coefficients): one fit, or one for each fold
     held_out : the mean loss on each fit's own fold, of shape (n_alphas, n_fits)
-    fold_shares : each fold's share of the weight
+    fold_shares : each fold's share of the held-out weight
     converged : for each alpha, whether all its fits did
     """
 
@@ -96,10 +96,11 @@ def solve_path(
     """``on_sum`` keeps the penalty beside the summed loss as it is when a fold is left out."""
     if route.steps == Steps.NEWTON_CG:
         problem = outlined(problem, narrows=False)
-    shares, fold_problems = np.zeros(1), [problem]
+    # Of the whole weight, the share that each fit is trained on, and that it is tested on.
+    shares, tested, fold_problems = np.ones(1), np.ones(1), [problem]
     if folds is not None:
-        shares = _fold_shares(problem, folds)
-        fold_problems = [_leaving_out(problem, k, share) for k, share in enumerate(shares)]
+        shares, tested = _fold_shares(problem, folds)
+        fold_problems = [_leaving_out(problem, folds, k, share) for k, share in enumerate(shares)]
     rows = None if route.steps == Steps.NEWTON_CG else _guide_rows(problem, route, folds)
     guides = [None if rows is None else _guide(fit, rows) for fit in fold_problems]
     size = len(problem.objective.free)
@@ -117,7 +118,7 @@ def solve_path(
                 fold_problems, guides, thetas[-1], shares, strict=True
             ):
                 if on_sum:
-                    penalty = with_alpha(problem.objective, alpha / (1.0 - share), l1_ratio).penalty
+                    penalty = with_alpha(problem.objective, alpha / share, l1_ratio).penalty
                 start = Start("path", fit.with_penalty(penalty), route, theta)
                 if pilot is not None and guide is not None:
                     own = replace(pilot, problem=guide.with_penalty(penalty))
@@ -134,8 +135,8 @@ def solve_path(
         for first in range(0, len(alphas), step := max(int(_MOST_CELLS / 8 // found[0].size), 1)):
             points = found[first : first + step].reshape(-1, size)
             sums, _ = _round(problem, folds, points, np.arange(len(points)) % folds.count, [])
-            held_out[first : first + step] = sums.held_out_value.reshape(-1, folds.count) / shares
-    return Path(alphas, found, held_out, shares, np.array(converged))
+            held_out[first : first + step] = sums.held_out_value.reshape(-1, folds.count) / tested
+    return Path(alphas, found, held_out, tested / tested.sum(), np.array(converged))
 
 
 def _solve(start: Start, goal: Goal, run_sweep: Callable[[Sweep], Any]) -> Solution:
@@ -144,20 +145,20 @@ def _solve(start: Start, goal: Goal, run_sweep: Callable[[Sweep], Any]) -> Solut
     return start.curvature(replace(goal, max_iter=goal.max_iter + 1)).solved(n_iter=1)
 
 
-def _fold_shares(problem: Problem, folds: Folds) -> Array:
-    engine = problem.engine
-    weights = engine.total("folds", folds.weights)
+def _fold_shares(problem: Problem, folds: Folds) -> tuple[Array, Array]:
+    weights = problem.engine.total("folds", folds.weights)
     if not (weights > 0).all():
         raise ValueError(
             f"There are too few rows or clusters to fill {folds.count} folds. Lower cv."
         )
-    return np.asarray(weights / weights.sum())
+    trained, tested = np.split(weights[1:] / weights[0], 2)
+    return trained, tested
 
 
-def _leaving_out(problem: Problem, fold: int, share: float) -> Problem:
-    rest = problem.with_weight((1.0 - share) * problem.objective.model.total_weight)
-    n_effective = (1.0 - share) * problem.n_effective
-    return replace(rest, n_effective=n_effective, view=partial(without_fold, fold=fold))
+def _leaving_out(problem: Problem, folds: Folds, fold: int, share: float) -> Problem:
+    rest = problem.with_weight(share * problem.objective.model.total_weight)
+    n_effective = share * problem.n_effective
+    return replace(rest, n_effective=n_effective, view=partial(folds.rows, fold=fold))
 
 
 def _guide_rows(problem: Problem, route: Route, folds: Folds | None) -> Shard | None:
@@ -182,7 +183,7 @@ def _answer(
     sums, totals = _round(problem, folds, np.array(list(points.values())), left_out, others)
     gradients = (
         GradientSums(1.0, sums.value[j] / rest, sums.gradient[j] / rest)
-        for j, rest in enumerate(1.0 - shares[left_out])
+        for j, rest in enumerate(shares[left_out])
     )
     return [next(gradients) if k in points else totals.pop(0) for k in sweeps]
 
@@ -191,7 +192,7 @@ def _round(
     problem: Problem, folds: Folds | None, thetas: Array, left_out: Array, others: list[Sweep]
 ) -> tuple[FoldSums, list[Any]]:
     engine, model = problem.engine, problem.objective.model
-    sweeps = [Sweep("path", fold_sums, (model, thetas, left_out))][: len(thetas)] + others
+    sweeps = [Sweep("path", fold_sums, (model, thetas, folds, left_out))][: len(thetas)] + others
     totals = engine.total("path", _sweep_folds, folds, sweeps).items
     return totals[0], totals[bool(len(thetas)) :]
 

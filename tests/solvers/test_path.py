@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import GroupKFold, KFold, ShuffleSplit
+from sklearn.model_selection import GroupKFold, KFold
 
 from parerm import GLM, GLMCV
 from tests.solvers.test_sparse import make_sparse
@@ -80,9 +80,7 @@ def test_a_path_that_does_not_converge_warns():
         GLM("binomial", l1_ratio=1.0, max_iter=1, tol=1e-9).path(*make_rows(), alphas=5)
 
 
-@pytest.mark.parametrize(
-    "options", [{"alphas": [1.0, 0.0]}, {"alphas": 1}, {"cv": 1}, {"cv": ShuffleSplit()}]
-)
+@pytest.mark.parametrize("options", [{"alphas": [1.0, 0.0]}, {"alphas": 1}, {"cv": 1}, {"cv": []}])
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         GLMCV(**options).fit(*make_rows())
