@@ -423,19 +423,24 @@ class FileInput(Input):
     def with_every_row(self) -> Input:
         return FileInput(self.files._with_bare_rows())
 
-    def merged_spellings(self, names: Sequence[str]) -> dict[str, list[str]]:
-        """Only the first rows are examined."""
+    def first_cells(self, names: Sequence[str]) -> dict[str, Sequence[str]]:
+        """For the columns of numbers in delimited text, how the first rows spell their values."""
         numbers = [name for name in names if self.files.kinds.get(name) == "number"]
         if not numbers or self.files._options is None:  # no file is delimited text
             return {}
         pieces = replace(self.files, _where=None)._with_text(numbers)._pieces(numbers)
+        columns = next(iter(pieces[0].divided())).load().items() if pieces else ()
+        return {str(name): column.dropna().unique().tolist() for name, column in columns}
+
+    def merged_spellings(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """Only the first rows are examined."""
         found = {}
-        for name, column in next(iter(pieces[0].divided())).load().items() if pieces else ():
+        for name, cells in self.first_cells(names).items():
             by_number = defaultdict(set)
-            for text in filter(is_numeral, column.dropna().unique()):
+            for text in filter(is_numeral, cells):
                 by_number[Decimal(text)].add(text.removesuffix(".0"))
             if merged := sorted(t for same in by_number.values() if len(same) > 1 for t in same):
-                found[str(name)] = merged
+                found[name] = merged
         return found
 
     def estimate_bytes(self, names: Sequence[str]) -> float | None:

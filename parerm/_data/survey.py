@@ -321,6 +321,8 @@ def checksum(batch: Batch) -> int:
 
 
 def _by_row(values: Any) -> Array:
+    if isinstance(values, Labels) and isinstance(values.values, range):
+        return values.codes.astype(np.uint64)
     if isinstance(values, Labels):
         # Each read may number the levels in its own way.
         names = np.array([level_name(value) for value in values.values], dtype=object)

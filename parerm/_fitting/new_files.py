@@ -4,7 +4,8 @@ A file's kinds come from its cells. So the codes 01 and 02, which were text besi
 model was fitted, would be the numbers 1 and 2 in a file that has no A3.
 """
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from parerm._columns import MISSING, RARE, is_numeral, level_name, spelling
@@ -16,10 +17,12 @@ from parerm._files.file_source import FileSource
 from parerm._files.libsvm import Numbering, width_needed
 from parerm._files.seen import Recognised, SeenFile, copies_among, recognise
 from parerm._files.table import SparseTable
+from parerm._formula.variables import Variable, columns_of
 from parerm._results.fitted import Fitted
 from parerm._text import counted, listed
 from parerm._warnings import warn
 
+_PADDED = re.compile(r"0\d")
 _IGNORE = 'Pass handle_unknown="baseline" (--handle-unknown baseline) to give the others no effect.'
 
 
@@ -56,7 +59,22 @@ def read_as_fitted(
     if isinstance(target, str) and any(isinstance(label, str) for label in schema.classes or ()):
         text.append(target)
     changed = [name for name in text if table.kinds.get(name) in ("number", "boolean")]
-    return table._with_text(changed) if changed else table
+    table = table._with_text(changed) if changed else table
+    return with_padded_ids(table, plan.variables.values()) if plan else table
+
+
+def with_padded_ids(table: object, variables: Collection[Variable]) -> object:
+    """Ids such as 007 stay text where they are only hashed, as they would in any other format."""
+    if not isinstance(table, FileTable) or table._options is None:  # no file is delimited text
+        return table
+    values = [value for variable in variables for value in variable.inputs]
+    expressions = [e for e in (table._where, *(value.expression for value in values)) if e]
+    others = {value.name for value in values}.union(*(e.operands for e in expressions))
+    hashed = columns_of(variable.value for variable in variables if variable.bits)
+    numbers = [name for name in hashed if table.kinds.get(name) == "number" and name not in others]
+    first = FileInput(table).first_cells(numbers)
+    padded = [name for name, cells in first.items() if any(map(_PADDED.match, cells))]
+    return table._with_text(padded) if padded else table
 
 
 def _numbered_alike(

@@ -19,7 +19,7 @@ from parerm._data.source import (
 )
 from parerm._data.uniting import in_the_order_of
 from parerm._fitting import refusals
-from parerm._fitting.new_files import read_as_fitted
+from parerm._fitting.new_files import read_as_fitted, with_padded_ids
 from parerm._fitting.settings import Settings
 from parerm._results.fitted import NEEDS_WEIGHTS, Fitted
 from parerm._text import listed
@@ -52,7 +52,9 @@ class Call:
 
 def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
     refusals.check_call(settings, call.arguments)
-    table = open_input(call.X)
+    table = open_input(
+        with_padded_ids(call.X, settings.formula.variables if settings.formula else ())
+    )
     y = target_argument(settings.formula, call.arguments["y"], table.own_target)
     named, vectors = split_arguments(table, {**call.arguments, "y": y})
     refusals.check_features_agree(settings, {*named, *vectors})

@@ -16,6 +16,7 @@ from parerm._data.inputs import Input, Located, Stream, open_input, order_of_vec
 from parerm._data.periods import ForwardSplit
 from parerm._data.source import ABSORBED_ROLE, GROUP_ROLE, Roles, Source, warn_of_merged_labels
 from parerm._files.libsvm import Numbering
+from parerm._fitting.new_files import with_padded_ids
 from parerm._fitting.opening import Call, open_source
 from parerm._fitting.settings import Settings
 from parerm._postfit.grouped import group_arguments
@@ -178,7 +179,10 @@ def open_job(
 
     Mistakes in the call are raised here. Each target is a name, a vector, or None for a formula's.
     """
-    table = open_input(call.X)
+    settings = copy.deepcopy(estimator)._settings()
+    table = open_input(
+        with_padded_ids(call.X, settings.formula.variables if settings.formula else ())
+    )
     for name in targets if table.is_table else ():
         if isinstance(name, str) and name not in table.columns:
             raise unknown_column(name, table.columns, "a target")
@@ -186,7 +190,6 @@ def open_job(
     arguments = {**call.arguments, "y": targets[0], **others, **group_arguments(table, by)}
     if isinstance(cv := getattr(estimator, "cv", None), ForwardSplit):
         arguments["folds"] = cv.column
-    settings = copy.deepcopy(estimator)._settings()
     has_response = settings.formula is not None and settings.formula.response is not None
     if has_response and are_listed:
         raise ValueError('With several targets, the formula must have none: write "~ x + z".')

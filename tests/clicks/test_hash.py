@@ -104,3 +104,13 @@ def test_the_file_holds_only_the_buckets_in_use(tmp_path):
 def test_bad_calls_are_refused(term):
     with pytest.raises(ValueError, match="hash takes"):
         parerm.Ridge(formula=f"clicked ~ {term}").fit(logs(50))
+
+
+def test_padded_ids_in_a_csv_are_the_text_that_parquet_would_hold(tmp_path):
+    frame = pd.DataFrame({"id": ["007", "7", "12"] * 20, "y": [1.0, 2.0, 4.0] * 20})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    model, table = parerm.Ridge(formula="y ~ hash(id, bits=9)"), parerm.read(tmp_path / "a.csv")
+    model.set_params(cov_type=None)
+    np.testing.assert_allclose(model.fit(table).predict(frame), frame["y"], atol=0.1)
+    model.fit(frame.assign(id=[8, 7, 12] * 20))
+    np.testing.assert_array_equal(model.predict(table), model.predict(frame))

@@ -97,7 +97,11 @@ def test_any_splitter_gives_scikit_learns_scores(cv, tmp_path):
     model = parerm.LogisticRegressionCV(Cs=[0.01, 1.0], scoring="neg_log_loss", **options)
     expected = [
         model_selection.cross_val_score(
-            linear_model.LogisticRegression(C=C, tol=1e-12), X, y, cv=splits, scoring="neg_log_loss"
+            linear_model.LogisticRegression(C=C, solver="newton-cholesky", tol=1e-10),
+            X,
+            y,
+            cv=splits,
+            scoring="neg_log_loss",
         )
         for C in (0.01, 1.0)
     ]
