@@ -41,6 +41,7 @@ lint: $(VENV)/.has-lint
 
 benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python -m benchmarks.speed --write
+	$(BIN)/python -m benchmarks.other_problems --write
 
 clean:
 	rm -rf $(VENV) build

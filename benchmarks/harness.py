@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
@@ -130,6 +131,18 @@ def peak_bytes(fit: Fit) -> int:
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak
+
+
+def one_read(X: Any) -> tuple[float, int]:
+    """The seconds that one product with X takes, which no fit can beat, and X's bytes."""
+    if isinstance(X, pd.DataFrame):
+        X = np.column_stack([getattr(column.array, "codes", column) for _, column in X.items()])
+    vector, seconds = np.ones(X.shape[1], dtype=X.dtype), []
+    for _ in range(5):
+        started = time.perf_counter()
+        _ = X @ vector
+        seconds.append(time.perf_counter() - started)
+    return min(seconds), X.nbytes if isinstance(X, np.ndarray) else X.data.nbytes + X.indices.nbytes
 
 
 def print_table(ours: Sequence[Timing], peers: Sequence[Timing]) -> None:

@@ -10,30 +10,13 @@ a Python that has it. ``--write`` puts the figures into docs/benchmarks.md, and 
 from __future__ import annotations
 
 import argparse
-import time
 from functools import partial
 from itertools import product
-from typing import Any
-
-import numpy as np
-import pandas as pd
 
 from benchmarks import harness, publish
 from benchmarks.cases import CASES, DENSE, Case, varied
 from benchmarks.publish import Row
 from benchmarks.workloads import VARIANTS
-
-
-def one_read(X: Any) -> tuple[float, int]:
-    """The seconds that one product with X takes, which no fit can beat, and X's bytes."""
-    if isinstance(X, pd.DataFrame):
-        X = np.column_stack([getattr(column.array, "codes", column) for _, column in X.items()])
-    vector, seconds = np.ones(X.shape[1], dtype=X.dtype), []
-    for _ in range(5):
-        started = time.perf_counter()
-        _ = X @ vector
-        seconds.append(time.perf_counter() - started)
-    return min(seconds), X.nbytes if isinstance(X, np.ndarray) else X.data.nbytes + X.indices.nbytes
 
 
 def run(name: str, case: Case) -> list[Row]:
@@ -55,7 +38,7 @@ def run(name: str, case: Case) -> list[Row]:
     print(f"\n{name}")
     harness.print_table(ours, peers)
     best = min((p for p in peers if p.is_accurate), key=lambda p: p.seconds, default=None)
-    floor, n_bytes = one_read(case.X)
+    floor, n_bytes = harness.one_read(case.X)
     return [
         Row(
             f"{name}, {timing.setting}" if timing.setting else name,

@@ -15,7 +15,7 @@ from parerm._warnings import (
 if TYPE_CHECKING:
     from parerm import bounds, losses
     from parerm._data.periods import ForwardSplit
-    from parerm._estimators.glm import GLM, GLMCV, LinearRegression, Ridge
+    from parerm._estimators.glm import GLM, GLMCV, LinearRegression, QuantileRegressor, Ridge
     from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
     from parerm._estimators.many_models import fit_many
     from parerm._estimators.presenting import model_table, plot_intervals
@@ -34,6 +34,7 @@ __all__ = [
     "LogisticRegression",
     "LogisticRegressionCV",
     "PredictionWarning",
+    "QuantileRegressor",
     "Ridge",
     "SeparationWarning",
     "StandardErrorWarning",
@@ -58,6 +59,7 @@ _HOMES = {
     "LinearRegression": "_estimators.glm",
     "LogisticRegression": "_estimators.logistic",
     "LogisticRegressionCV": "_estimators.logistic",
+    "QuantileRegressor": "_estimators.glm",
     "Ridge": "_estimators.glm",
     "fit_many": "_estimators.many_models",
     "load": "_estimators.restore",

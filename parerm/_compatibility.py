@@ -16,9 +16,11 @@ FEATURES = {
     "by row leverage": "HC2 or HC3",
     "clusters": "`clusters`",
     "cv": "Cross-validation",
+    "debiased": '`method="debiased"`',
     "delta": '`Huber(delta="auto")`',
     "dispersion": "An estimated dispersion",
     "errors_for": "`errors_for`",
+    "kink": "A quantile or hinge loss",
     "lasso": "An L1 penalty",
     "lr": '`anova(test="lr")`',
     "mean_interval": "`mean_interval`",
@@ -87,6 +89,32 @@ CONFLICTS = (
     _from_sums("lasso", "an L1 penalty chooses its terms from all rows at once", "Use l1_ratio=0"),
     _from_sums(
         "dispersion", "estimating the dispersion needs every row again", "Give it as a number"
+    ),
+    _from_sums(
+        "kink",
+        "a loss with a kink needs the rows near it, which sums cannot show",
+        "Fit all rows together",
+    ),
+    Conflict(
+        "kink",
+        ("absorb",),
+        "its exact solver has an equation for every term",
+        "The {loss} loss does not go with absorbed factors (absorb): {reason}. Instead, "
+        f"{_AS_TERMS}.",
+    ),
+    Conflict(
+        "kink",
+        ("wide",),
+        "its exact solver factorises a matrix of all terms",
+        "The {loss} loss takes at most 4,096 terms, and the model has {size:,}: {reason}. Use a "
+        "smooth loss, such as the squared hinge or Huber's.",
+    ),
+    Conflict(
+        "kink",
+        ("debiased",),
+        "the correction needs a third derivative",
+        'method="debiased" does not go with the {loss} loss: {reason}. Use "refine", which is '
+        'exact, or "average".',
     ),
     _from_sums("absorb", "absorbed factors need every row again", "Make them ordinary factors"),
     _from_sums(

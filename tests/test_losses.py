@@ -33,7 +33,9 @@ CASES = [
     (losses.Multinomial(), np.arange(40.0) % 3),
     (SquaredHinge(), 2.0 * (COUNTS > 1) - 1),
 ]
-every_loss = pytest.mark.parametrize(("loss", "y"), CASES, ids=lambda x: type(x).__name__)
+KINKED = [(losses.Quantile(0.3), AMOUNTS - 2), (losses.Hinge(), 1.0 * (COUNTS > 1))]
+every_smooth_loss = pytest.mark.parametrize(("loss", "y"), CASES, ids=lambda x: type(x).__name__)
+every_loss = pytest.mark.parametrize(("loss", "y"), CASES + KINKED, ids=lambda x: type(x).__name__)
 
 
 def predictors(loss, scale=2.0):
@@ -42,7 +44,7 @@ def predictors(loss, scale=2.0):
 
 
 def test_every_public_loss_is_covered():
-    assert {type(loss).__name__ for loss, _ in CASES} >= set(losses.__all__) - {"Loss"}
+    assert {type(loss).__name__ for loss, _ in CASES + KINKED} >= set(losses.__all__) - {"Loss"}
 
 
 @every_loss
@@ -74,7 +76,7 @@ def test_the_lowest_value_is_the_infimum(loss, y):
     if isinstance(loss, losses.Multinomial):
         lowest = loss.value(y, 50.0 * np.eye(3)[y.astype(int)])
     else:
-        grid = np.r_[-100, np.linspace(-8, 8, 160_001), 100]
+        grid = np.r_[-100, np.linspace(-8, 8, 160_001), 100, y]
         lowest = [loss.value(np.full(len(grid), target), grid).min() for target in y]
     assert_allclose(family_of(loss).lowest_value(y), lowest, atol=1e-7)
 
@@ -87,7 +89,7 @@ def test_survives_the_trip_to_a_worker(loss, y):
 
 @pytest.mark.filterwarnings("ignore::parerm.AveragingWarning")
 @pytest.mark.parametrize("method", ["refine", "admm", "average"])
-@every_loss
+@every_smooth_loss
 def test_every_method_minimises_it(loss, y, method):
     X, q = np.random.default_rng(2).normal(1, 1, (40, 2)), predictors(loss).size // 40
 

@@ -14,6 +14,7 @@ from parerm._estimators.parameters import (
     BorrowedByRidge,
     GLMCVParameters,
     GLMParameters,
+    QuantileParameters,
     RidgeParameters,
 )
 from parerm._estimators.regressors import FamilyModel, Regressor
@@ -27,7 +28,7 @@ from parerm._fitting.cross_validation import (
 from parerm._fitting.opening import Call
 from parerm._fitting.settings import Settings, Strength
 from parerm._results.fitted import Fitted
-from parerm.losses import Gaussian, Loss
+from parerm.losses import Gaussian, Loss, Quantile
 
 
 class LeastSquares(SeveralTargets, Regressor, RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -107,6 +108,31 @@ class Ridge(BorrowedByRidge, RidgeParameters, LeastSquares):
 
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         return Gaussian(), Strength(checked["alpha"], on_sum=True)
+
+
+@public_estimator
+class QuantileRegressor(QuantileParameters, Regressor, RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """Quantile regression with an L1 penalty: scikit-learn's objective, minimised exactly.
+
+    As there, the default ``alpha`` is strong. ``alpha=0`` gives plain quantile regression, with
+    standard errors.
+
+    Parameters
+    ----------
+    {parameters}
+
+    Examples
+    --------
+    >>> from parerm import QuantileRegressor
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0], [4.0]], [0.0, 2.0, 4.0, 50.0, 8.0]
+    >>> QuantileRegressor(alpha=0, cov_type=None).fit(X, y).coef_.round(6)
+    array([2.])
+    """
+
+    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
+        alpha = checked["alpha"]
+        strength = Strength(alpha, on_sum=False, l1_ratio=float(alpha > 0))
+        return Quantile(checked["quantile"]), strength
 
 
 @public_estimator

@@ -502,3 +502,14 @@ class RidgeParameters(SharedParameters):
     )
     _: KW_ONLY
     penalty_factor: Mapping[Any, float] | None = _penalty_factor()
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class QuantileParameters(SharedParameters):
+    quantile: float = parameter(0.5, POSITIVE, "The quantile to predict, between 0 and 1.")
+    alpha: float = parameter(
+        1.0, NOT_NEGATIVE, "Multiplies ``sum(|coef|)``, beside the weighted mean of the check loss."
+    )
+    penalty_factor: Mapping[Any, float] | None = _penalty_factor()
+    solver: str = _solver("highs", "highs-ds", "highs-ipm", "interior-point", "revised simplex")
+    solver_options: Mapping[str, Any] | None = parameter(None, Values("dict"), NO_EFFECT)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from parerm._estimators.glm import GLM, GLMCV, LinearRegression, Ridge
+from parerm._estimators.glm import GLM, GLMCV, LinearRegression, QuantileRegressor, Ridge
 from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
 from parerm._estimators.many_models import ManyModels
 from parerm._estimators.several_targets import SeveralTargets
@@ -25,7 +25,15 @@ from parerm.losses import Loss
 
 _CLASSES: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (GLM, GLMCV, LinearRegression, LogisticRegression, LogisticRegressionCV, Ridge)
+    for kind in (
+        GLM,
+        GLMCV,
+        LinearRegression,
+        LogisticRegression,
+        LogisticRegressionCV,
+        QuantileRegressor,
+        Ridge,
+    )
 }
 
 

@@ -21,6 +21,7 @@ from parerm._covariance.estimate import (
     without_empty_errors,
 )
 from parerm._covariance.influence import DenseInfluence, Influence
+from parerm._covariance.kinked import KinkedInfluence
 from parerm._covariance.wide import WideInfluence, chosen_terms, inverse_of_chosen
 from parerm._data.census import Census
 from parerm._data.clusters import as_written
@@ -39,6 +40,7 @@ from parerm._results.caveats import caveats
 from parerm._results.fitted import Estimates, Fitted, RunningSums, SiteSums, aliases_of, probes_of
 from parerm._results.report import Report, Statistics, statistics_of, with_pearson
 from parerm._shard.model import CompiledBackend
+from parerm._solvers.kinked import KinkedSolution
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Solution
 from parerm._solvers.sufficient import SufficientStatistics, indicators
@@ -142,6 +144,8 @@ def covariance_of(
     if errors.cov_type == "auto" and bias is not None and covariance.root is not None:
         # On many short levels it outgrows the noise, and intervals must still cover.
         covariance = replace(covariance, root=np.column_stack([covariance.root, bias]))
+    if isinstance(influence, KinkedInfluence):
+        covariance = influence.allowing_for_density(covariance)
     return without_empty_errors(covariance, influence, statistics.deviance, is_exact=is_exact)
 
 
@@ -247,7 +251,10 @@ def conclude(
     dataset, problem, source = prepared.dataset, prepared.problem, prepared.source
     objective, solution = problem.objective, with_pearson(problem, solution)
     can_grow = has_sums(settings, prepared) and not (
-        source.n_clusterings or solution.border or settings.absorb
+        source.n_clusterings
+        or solution.border
+        or settings.absorb
+        or isinstance(solution, KinkedSolution)
     )
     sufficient = SufficientStatistics.of_solution(objective, solution) if can_grow else None
     witnesses = dataset.census.witnesses
@@ -293,6 +300,8 @@ def influence_of(settings: Settings, prepared: Prepared, solution: Solution) -> 
         panels = problem.loaded.panels
         shared["n_ways"] = shared["n_ways"] or int(panels.cluster_factor is not None)
         return AbsorbedInfluence(panels=panels, **shared)
+    if isinstance(solution, KinkedSolution):
+        return KinkedInfluence.of(problem, solution, prepared.source.n_clusterings)
     if not is_wide(len(solution.theta)):
         return DenseInfluence(problem=problem, **shared)
     is_chosen = chosen_terms(schema, settings.errors_for, settings.fit_intercept)

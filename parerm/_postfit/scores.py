@@ -51,6 +51,7 @@ class Scores:
     null_loss: float
     lowest_loss: float
     accuracy: float
+    squared_error: float
     target_variance: float
 
     @property
@@ -59,7 +60,7 @@ class Scores:
 
     @property
     def r_squared(self) -> float:
-        return _explained(2.0 * self.loss, self.target_variance)
+        return _explained(self.squared_error, self.target_variance)
 
 
 def _explained(left: float, total: float) -> float:
@@ -72,6 +73,7 @@ class _Totals(Sums):
     loss: float
     lowest_loss: float
     correct: float
+    squared_error: float
 
 
 def scored_rows(
@@ -125,6 +127,7 @@ def scores_of(engine: Engine, fitted: Fitted) -> Scores:
         totals.lowest_loss if null is None else null,
         totals.lowest_loss,
         totals.correct,
+        totals.squared_error,
         float(moments.target.variance.sum()),
     )
 
@@ -149,7 +152,9 @@ def scored_predictor(shard: Shard) -> Array:
 def _totals(shard: Shard, loss: Loss, total_weight: float) -> _Totals:
     eta, y = scored_predictor(shard), shard.target
     weights = np.ones(len(shard)) if shard.weights is None else shard.weights
-    columns = (loss.value(y, eta), family_of(loss).lowest_value(y), likeliest(eta) == y)
+    # R squared is for the identity link.
+    errors = y - eta if family_of(loss).link_name == "identity" else np.full(len(y), np.nan)
+    columns = (loss.value(y, eta), family_of(loss).lowest_value(y), likeliest(eta) == y, errors**2)
     return _Totals(*(float(np.dot(weights, column)) / total_weight for column in columns))
 
 

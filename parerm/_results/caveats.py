@@ -98,6 +98,13 @@ def why_unseen(fitted: Fitted) -> str:
         )
     if fitted.estimates.negative_root is not None:
         return NEGATIVE_VARIANCE
+    if family_of(fitted.loss).has_kink:
+        return (
+            "Each rests on too few rows on the rarer side of the fit, or on so many that are tied "
+            "with the fit that its estimate jumps between a few values"
+            + ", or on a single cluster" * is_clustered(fitted)
+            + ". Use more rows or a less extreme quantile, or merge rare levels."
+        )
     if is_clustered(fitted):
         return (
             "Each rests on a single cluster, such as one that has its own dummy or is the only one "

@@ -25,6 +25,7 @@ from parerm.losses._kinked import WithTies
 _RUN_CELLS = 200_000
 _FEWEST_RUN_ROWS = 256
 _TINY = 1e-150
+_WINDOWS = np.append(4.0 ** -np.arange(6), 0.0)
 
 
 def sums_in(basis: Basis) -> Request:
@@ -42,7 +43,8 @@ class Screen:
     window : rows this near the kink are kept too, since they show the density there
     share : of the other rows, to be drawn by weight and by ``|root' x|``
     typical : the mean of a row's weight times ``|root' x|**2``
-    tie_share : likewise of the rows at the kink, where those are too many to keep
+    tie_root : where rows at the kink are too many to keep, one's chance is its weight times
+        ``|tie_root' x|**2``
     tie_sides : coefficients whose logistic curve says how far such a row counts as above the kink
     most_share : of a shard's rows, that may be kept
     """
@@ -54,7 +56,7 @@ class Screen:
     window: float = 0.0
     share: float = 1.0
     typical: float = 1.0
-    tie_share: float = 1.0
+    tie_root: Array | None = None
     tie_sides: Array | None = None
     most_share: float = 1.0
     seed: int = 0
@@ -72,24 +74,28 @@ class Screen:
         return self.most_share * n_rows + 20.0
 
     def read(self, shard: Shard) -> tuple[Expansion, Picks, Array]:
-        """The last is what ``tie_sides`` adds to the gradient, on the tied rows not kept."""
-        sums, tilt = expand(shard, self.model, self.theta, self.request), np.zeros(len(self.theta))
+        """The last has two rows: what ``tie_sides`` adds to the gradient of the tied rows that are
+        not kept, and that less the sample's estimate of it.
+        """
+        sums = expand(shard, self.model, self.theta, self.request)
+        tilts = np.zeros((2, len(self.theta)))
         if self.root is None:
-            return sums, Picks(np.arange(len(shard)), np.ones(len(shard))), tilt
+            return sums, Picks(np.arange(len(shard)), np.ones(len(shard))), tilts
         gaps, reaches = self._squares(shard, self.root)
-        is_tied = gaps <= max(self.loss.width, _TINY) ** 2
+        tied = np.flatnonzero(gaps <= max(self.loss.width, _TINY) ** 2)
         np.maximum(gaps, _TINY**2, out=gaps)
         with np.errstate(over="ignore"):
-            chances = self._chances(shard, gaps, reaches, is_tied)
+            chances = self._chances(shard, gaps, reaches, tied)
             lots = stream(self.seed, "screen", shard.position).random(out=reused_array(gaps.shape))
             rows = np.flatnonzero(lots < chances)
             nearness = np.divide(reaches, gaps, out=reaches)
         nearness[rows[chances[rows] == 1]] = 0.0
-        is_tied[rows] = False
-        if self.tie_sides is not None and is_tied.any():
-            tilt = self._tilt(shard.take(np.flatnonzero(is_tied)), self.tie_sides)
+        if self.tie_sides is not None and len(tied):
+            is_kept = lots[tied] < chances[tied]
+            counts = np.column_stack([~is_kept, 1.0 - is_kept / chances[tied]])
+            tilts = self._tilts(shard.take(tied), self.tie_sides, counts)
         extremes = Extremes(min(float(nearness.max(initial=0.0)), 1.0 / _TINY))
-        return sums, Picks(rows, chances[rows], extremes), tilt
+        return sums, Picks(rows, chances[rows], extremes), tilts
 
     def _squares(self, shard: Shard, root: Array) -> tuple[Array, Array]:
         """Of each row's gap, and of the most that a step can change it."""
@@ -100,38 +106,49 @@ class Screen:
             reaches[own] = squared_reaches(rows.design, root, self.basis)
         return gaps, reaches
 
-    def _chances(self, shard: Shard, gaps: Array, reaches: Array, is_tied: Array) -> Array:
-        """They fall with the fourth power of the gap. A shard with too many gives up the window."""
-        sizes, chances = reused_array((2, len(shard)))
+    def _chances(self, shard: Shard, gaps: Array, reaches: Array, tied: Array) -> Array:
+        """They fall with the fourth power of the gap. A shard with too many narrows the window."""
+        sizes, chances, clipped = reused_array((3, len(shard)))
         np.multiply(reaches, 0.5 / self.typical, out=sizes)
         if shard.weights is not None:
             sizes *= shard.weights
         sizes += 0.5
-        tied = np.flatnonzero(is_tied) if self.tie_share < 1 else np.empty(0, np.intp)
-        of_tied, most = self.tie_share * sizes[tied], self.most_rows(len(shard))
-        for window in (self.window, 0.0):
+        most = self.most_rows(len(shard))
+        of_tied = _at_most(self._tie_chances(shard.take(tied)), 0.5 * most)
+        most -= of_tied.sum()
+        for window in self.window * _WINDOWS:
             np.add(reaches, window**2, out=chances)
             chances /= gaps
             np.square(chances, out=chances)
-            chances /= self.share
-            chances += sizes
-            chances *= self.share
-            chances[tied] = of_tied
-            if (expected := np.fmin(chances, 1.0, out=chances).sum()) <= most:
-                return np.asarray(chances)
-        chances *= np.maximum(sizes, 1.0)
-        for _ in range(8):
-            chances *= 0.9 * most / expected
-            if (expected := np.fmin(chances, 1.0).sum()) <= most:
+            chances += np.multiply(sizes, self.share, out=clipped)
+            chances[tied] = 0.0
+            if np.fmin(chances, 1.0, out=clipped).sum() <= most:
                 break
-        return np.asarray(np.fmin(chances, 1.0, out=chances))
+        else:
+            # Within the screen they then fall with the gap, so that the nearest rows stay certain.
+            chances = np.fmin(chances, np.fmin(chances**0.25, most))
+            clipped = _at_most(chances * np.maximum(sizes, 1.0), most)
+        clipped[tied] = of_tied
+        return np.asarray(clipped)
 
-    def _tilt(self, tied: Shard, sides: Array) -> Array:
-        total = np.zeros(len(sides))
-        for rows in tied.blocks(self.model.centre):
-            beyond_half = special.expit(rows.design.matvec(sides)) - 0.5
-            total += rows.design.rmatvec(rows.shares(self.model.total_weight) * beyond_half)
-        return self.basis.project(total)
+    def _tie_chances(self, tied: Shard) -> Array:
+        if self.tie_root is None or not len(tied):
+            return np.ones(len(tied))
+        runs = tied.runs(_run_rows(tied.design, self.basis), self.model.centre)
+        sizes = [squared_reaches(rows.design, self.tie_root, self.basis) for rows in runs]
+        return np.asarray(np.clip(np.concatenate(sizes) * tied.shares(1.0), _TINY, 1e6))
+
+    def _tilts(self, tied: Shard, sides: Array, counts: Array) -> Array:
+        design = tied.design.centred(self.model.centre)
+        tilts = tied.shares(self.model.total_weight) * (special.expit(design.matvec(sides)) - 0.5)
+        return np.array([self.basis.project(design.rmatvec(own * tilts)) for own in counts.T])
+
+
+def _at_most(chances: Array, most: float) -> Array:
+    """Lowered alike, until no more than so many rows are expected."""
+    while (expected := (clipped := np.fmin(chances, 1.0)).sum()) > most:
+        chances = chances * (0.9 * most / expected)
+    return np.asarray(clipped)
 
 
 def _is_coded(design: Design, basis: Basis) -> bool:

@@ -27,7 +27,7 @@ _WIDTH = 1.2
 _FEWEST_WINDOW_ROWS = 10
 # For each term, the rows of the window that the model of the spread counts as.
 _PRIOR_ROWS, _PRIOR_ROWS_OF_HINGE = 8.0, 1.0
-_SPREAD_STEPS = 4
+_SPREAD_STEPS, _SPREAD_ROWS = 4, 5000
 # A term of that model needs a squared t above this, and is shrunk by as much.
 _LEAST_EVIDENCE = 2.0
 _PROBED_ROWS = 1000
@@ -156,35 +156,45 @@ def _spreads(
     """Each row's usual gap over that of all: log-linear in its terms, and in their sizes."""
     if not (total := shares.sum()):
         return np.ones(len(sizes))
-    columns, shares = _with_sizes(rows, objective, basis), shares / total
+    few, shares, count = rows, shares / total, max(_SPREAD_ROWS, 20 * rows.design.n_terms)
+    if len(rows) > 2 * count:
+        drawn = np.searchsorted(np.cumsum(shares), (np.arange(count) + 0.5) / count)
+        chosen, times = np.unique(drawn, return_counts=True)
+        few, shares, sizes = rows.take(chosen), times / count, sizes[chosen]
+        n_rows = min(n_rows, 1.0 / np.dot(shares, shares))
+    design, free = _with_sizes(few.design, objective), np.append(True, basis.free[1:])
+    if (dense := rows.design.dense) is not None:
+        free = np.append(free, free[dense.terms])
+    model = replace(objective.model, centre=np.zeros(len(free)))
+    columns = Columns(few.with_design(design), model, Basis.identity(free))
     gram = columns.gram(shares)
     # A dummy's size is a combination of itself and the constant.
-    root = bread_of(gram + np.diag(1e-4 * gram.diagonal()), columns.basis).root
-    whitened, most = np.zeros(len(root)), np.log(_MOST_SPREAD)
+    bread = bread_of(gram + np.diag(1e-4 * gram.diagonal()), columns.basis)
+    root, whitened, most = bread.root, np.zeros(len(gram)), np.log(_MOST_SPREAD)
     usual = float(np.exp(np.dot(shares, np.log(np.where(shares > 0, sizes, 1.0)))))
-
-    def logs() -> Array:
-        values = columns.times(root @ whitened)
-        return np.asarray(np.clip(values - np.dot(shares, values), -most, most))
-
     for _ in range(_SPREAD_STEPS):
-        ratios = np.minimum(sizes * np.exp(-logs()) / usual, _MOST_GAP)
+        logs = columns.times(root @ whitened)
+        logs = np.clip(logs - np.dot(shares, logs), -most, most)
+        ratios = np.minimum(sizes * np.exp(-logs) / usual, _MOST_GAP)
         excess = ratios / np.dot(shares, ratios) - 1.0
         whitened += columns.transposed(shares * excess) @ root
     by_chance = _LEAST_EVIDENCE * np.dot(shares, np.square(excess)) / n_rows
     whitened *= np.maximum(1.0 - by_chance / (np.square(whitened) + 1e-300), 0.0)
-    return np.asarray(np.exp(logs()))
+    coef = bread.to_coefficients(whitened)
+    coef[0] -= np.dot(shares, columns.times(root @ whitened))
+    logs = np.concatenate(
+        [_with_sizes(run.design, objective).matvec(coef) for run in rows.runs(_SPREAD_ROWS)]
+    )
+    return np.asarray(np.exp(np.clip(logs, -most, most)))
 
 
-def _with_sizes(rows: Shard, objective: Objective, basis: Basis) -> Columns:
-    """The constant and the free terms, and then each dense one's distance from its mean."""
-    design, model, free = rows.design, objective.model, np.append(True, basis.free[1:])
-    centre = np.where(objective.moments.is_dense, objective.moments.terms.mean, 0.0)
-    if (dense := design.dense) is not None:
-        values, count = dense.values - centre[dense.terms], len(dense.terms)
-        terms = np.append(dense.terms, design.n_terms + np.arange(count))
-        parts = (Dense(np.hstack([values, np.abs(values)]), terms), *design.parts[1:])
-        design = Design(len(rows), design.n_terms + count, parts)
-        free = np.append(free, free[dense.terms])
-    model = replace(model, centre=np.zeros(design.n_terms))
-    return Columns(rows.with_design(design), model, Basis.identity(free))
+def _with_sizes(design: Design, objective: Objective) -> Design:
+    """With the dense columns centred, and then each one's size as a further term."""
+    if (dense := design.dense) is None:
+        return design
+    count = len(dense.terms)
+    values = np.empty((2 * count, design.n_rows)).T
+    np.subtract(dense.values, objective.moments.terms.mean[dense.terms], out=values[:, :count])
+    np.abs(values[:, :count], out=values[:, count:])
+    both = Dense(values, np.append(dense.terms, design.n_terms + np.arange(count)))
+    return Design(design.n_rows, design.n_terms + count, (both, *design.parts[1:]))

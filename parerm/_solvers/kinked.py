@@ -11,35 +11,31 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from scipy import linalg, special
+from scipy import linalg
 
 from parerm._cached import cached_property
 from parerm._design import Basis
-from parerm._penalty import Penalty
-from parerm._sandwich import Bread, Sandwich, factorise
+from parerm._sandwich import Sandwich
 from parerm._shard.columns import Columns
 from parerm._shard.expansion import Expansion
 from parerm._shard.grams import expand
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, Spillable
 from parerm._shard.sample import Extremes
-from parerm._shard.screening import Screen, squared_reaches, sums_in
+from parerm._shard.screening import Screen, sums_in
 from parerm._shard.sums import RowMeans
 from parerm._solvers.density import Density, bread_of, usual_gap, with_ties
-from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.interior_point import Kinks, Optimum, Program
 from parerm._solvers.newton import Iterate, descend
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Goal, Problem, Reading, Solution, Undrawn
 from parerm._solvers.rank import Rank, find_rank, moved_by
-from parerm._solvers.route import Steps, kinked_sample_size, most_screened_rows
+from parerm._solvers.route import Steps, kinked_sample_size
 from parerm._solvers.sampled import draw_sample
+from parerm._solvers.screen_plan import Pull, plan_screen, smooth_hessian
 from parerm._typing import Array
-from parerm.losses import Binomial
 from parerm.losses._kinked import WithTies
 
-# The chance that the minimiser lies outside a screen's radius, if its sample is a fair one.
-_MISS = 1e-3
 # A step may move the predictors by this many times the widest gap. It keeps a bound finite.
 _BOX = 100.0
 # Of its walls, beside the most that the rows can pull.
@@ -48,18 +44,7 @@ _STEEPNESS = 10.0
 _MOST_EXCESS = 1e-11
 # Gaps that shrink by more than this were rounded too coarsely at the start.
 _MOST_SHRINKAGE = 1e-4
-# With this many tied rows a term in a sample, the ties of all rows are too many to keep.
-_MANY_TIES = 30
-_PROBED_ROWS = 2000
 _EPS = float(np.finfo(float).eps)
-
-
-@dataclass(frozen=True)
-class Pull:
-    """Adds ``(theta - anchor)' matrix (theta - anchor) / 2`` to F."""
-
-    matrix: Array
-    anchor: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +72,19 @@ def solve_kinked(problem: Problem, goal: Goal, pull: Pull | None = None) -> Solu
     return solution.with_aliased(rank.aliased, rank.unit_directions)
 
 
+def pooled_fit(problem: Problem, goal: Goal) -> Solution:
+    """To measure other methods by, since a kinked loss's gradient is too rough to tell."""
+    return solve_kinked(problem, replace(goal, needs_sandwich=True, max_iter=100, is_quiet=True))
+
+
+def beside_minimiser(problem: Problem, pooled: Solution, theta: Array) -> Solution:
+    """Another point, with its distance from the pooled fit and that fit's sandwich."""
+    assert pooled.sandwich is not None
+    step, loss = pooled.theta - theta, problem.evaluate(theta).loss
+    distance = pooled.sandwich.step_length(step)
+    return replace(pooled, theta=theta, loss=loss, distance=distance, remainder=step, n_iter=1)
+
+
 def _first_read(
     problem: Problem, goal: Goal, pull: Pull | None
 ) -> tuple[Screened, Rank | None, str]:
@@ -101,7 +99,7 @@ def _first_read(
             rank, reading = find_rank(problem, objective.start), None
         problem = problem.with_free(rank.basis.free)
     if isinstance(reading, ScreenedReading):
-        here = Screened(goal=goal, problem=problem, reading=reading, tilt=0.0)
+        here = Screened(goal=goal, problem=problem, reading=reading, tilts=np.zeros(2))
         return here, rank, f"{reading.start} start"
     basis = Basis.identity(objective.free) if rank is None else rank.basis
     if rows is None or not size:
@@ -129,87 +127,7 @@ def _pilot_screen(
     own = replace(rows, chances=None, repeats=None)
     goal = Goal(tol=1.0, max_iter=10, is_quiet=True)
     pilot = solve_kinked(Problem.local(objective, own), goal, pull)
-    return _screen(objective, rows, n_rows, basis, pull, pilot.theta)
-
-
-def _screen(
-    objective: Objective,
-    rows: Shard,
-    n_rows: float,
-    basis: Basis,
-    pull: Pull | None,
-    theta: Array,
-    *,
-    known: Array | float = 0.0,
-    sides: Array | None = None,
-    n_reads: int = 0,
-) -> Screen:
-    """``theta`` is the fit of this sample, less the ``known`` part of its rows' gradients."""
-    assert rows.chances is not None
-    columns, shares = Columns(rows, objective.model, basis), rows.shares(rows.weight)
-    density = Density.of(rows, objective, theta, basis, len(rows))
-    eta, size = columns.predictor(theta), np.count_nonzero(basis.free)
-    gradients = density.loss.gradient(rows.target, eta)
-    # The second part keeps the radius above 0.
-    variances = (1.0 - rows.chances) * np.square(gradients - known)
-    variances += 1e-2 * rows.chances * density.tail
-    meat, smooth = columns.gram(shares**2 * variances), _smooth_hessian(objective, basis, pull)
-    # Neither estimate of the Hessian is safe alone: one is noisy, and the other ignores spread.
-    roots = [_noise_root(density.bread(smooth, is_even=is_even), meat) for is_even in (False, True)]
-    lower = np.linalg.qr(np.hstack(roots).T).R.T
-    root = basis.expand(lower) * np.sqrt(0.5 * special.chdtri(float(size), _MISS))
-
-    probed = slice(None, None, len(rows) // _PROBED_ROWS + 1)
-    few = rows.take(probed)
-    reaches = squared_reaches(few.design.centred(objective.model.centre), root, basis)
-    is_tied = np.abs(density.loss.gaps(rows.target, eta)) <= density.loss.width
-    n_drawn = min(len(rows), n_rows ** (2.0 / 3.0) + 50.0 * size)
-    has_many_ties = np.count_nonzero(is_tied) > _MANY_TIES * size
-    tie_sides = None
-    if has_many_ties and sides is not None:
-        tie_sides = _tie_sides(objective, rows, is_tied, sides)
-    return Screen(
-        model=replace(objective.model, loss=replace(density.loss, density=0.0)),
-        theta=theta,
-        request=sums_in(basis),
-        root=root,
-        window=density.window * (len(rows) / n_rows) ** (1.0 / 3.0),
-        share=min(n_drawn / n_rows, 1.0),
-        typical=float(np.average(reaches, weights=shares[probed])) * rows.weight / n_rows or 1.0,
-        tie_share=min(4.0 ** (n_reads + 1) * n_drawn / n_rows, 1.0) if has_many_ties else 1.0,
-        tie_sides=tie_sides,
-        most_share=most_screened_rows(objective) / n_rows,
-        seed=objective.seed + n_reads,
-    )
-
-
-def _noise_root(bread: Bread, meat: Array) -> Array:
-    """Of the sandwich. A direction in which the sample shows no noise gets some of the others'."""
-    whitened = bread.root.T @ meat @ bread.root
-    whitened += 0.1 * np.mean(whitened.diagonal()) * np.eye(len(meat))
-    return np.asarray(bread.root @ factorise(whitened).T)
-
-
-def _tie_sides(objective: Objective, rows: Shard, is_tied: Array, sides: Array) -> Array:
-    """A logistic curve through the tied rows' sides, which therefore has the same gradient."""
-    tied = replace(rows, target=sides.clip(0.0, 1.0), offset=None).take(np.flatnonzero(is_tied))
-    model, zeros = replace(objective.model, loss=Binomial()), np.zeros(len(objective.free))
-    penalty = Penalty(1e-3 * objective.typical_diagonal / len(tied))
-    curve = Objective(model, penalty, objective.free, objective.moments, objective.seed)
-    goal = Goal(tol=0.01, max_iter=20, is_quiet=True, confirms=False)
-    problem, basis = Problem.local(curve, tied), Basis.identity(objective.free)
-    start = ExactCurvature.at(problem, goal, zeros, basis, meat=False, is_finite=True)
-    return start.descended().point.theta
-
-
-def _smooth_hessian(objective: Objective, basis: Basis, pull: Pull | None) -> Array:
-    """Of the ridge and the pull, in the basis."""
-    size = len(basis.free)
-    hessian = basis.add_diagonal(np.zeros((size, size)), objective.penalty.ridge)
-    if pull is None:
-        return hessian
-    directions = basis.expand(np.eye(len(hessian)))
-    return np.asarray(hessian + directions.T @ pull.matrix @ directions)
+    return plan_screen(objective, rows, n_rows, basis, pull, pilot.theta)
 
 
 @dataclass(frozen=True)
@@ -219,7 +137,7 @@ class ScreenedRows(Spillable):
     sums: Expansion
     samples: tuple[Shard, ...]
     extremes: Extremes
-    tilt: Array
+    tilts: Array
 
     def __add__(self, other: ScreenedRows) -> ScreenedRows:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
@@ -227,7 +145,7 @@ class ScreenedRows(Spillable):
 
     def scaled(self, factor: float) -> ScreenedRows:
         """As if the total weight had been this many times smaller."""
-        return replace(self, sums=self.sums.scaled(factor), tilt=factor * self.tilt)
+        return replace(self, sums=self.sums.scaled(factor), tilts=factor * self.tilts)
 
     def reading(self, screen: Screen) -> ScreenedReading:
         undrawn = replace(undrawn_by_screen(screen), extremes=self.extremes)
@@ -237,9 +155,9 @@ class ScreenedRows(Spillable):
 
 def screened_rows(shard: Shard, model: Model, screen: Screen) -> ScreenedRows:
     screen = replace(screen, model=replace(screen.model, total_weight=model.total_weight))
-    sums, picks, tilt = screen.read(shard)
+    sums, picks, tilts = screen.read(shard)
     rows = shard.take(picks.rows).drawn_with(picks.chances)
-    return ScreenedRows(sums, (rows,), picks.extremes, tilt)
+    return ScreenedRows(sums, (rows,), picks.extremes, tilts)
 
 
 def undrawn_by_screen(screen: Screen) -> Undrawn:
@@ -262,14 +180,15 @@ class _End:
 
 @dataclass(frozen=True, kw_only=True)
 class Screened(Iterate):
-    """A point at which the rows were read. ``tilt`` is as in ``Screen.read``."""
+    """A point at which the rows were read. ``tilts`` and ``tie_sides`` are as in ``Screen``."""
 
     kind = Steps.INTERIOR
     most_trials = 6
 
     problem: Problem
     reading: ScreenedReading
-    tilt: Array | float
+    tilts: Array
+    tie_sides: Array | None = None
     pull: Pull | None = None
     n_reads: int = 1
 
@@ -282,7 +201,8 @@ class Screened(Iterate):
             goal=goal,
             problem=problem,
             reading=total.reading(screen),
-            tilt=total.tilt,
+            tilts=total.tilts,
+            tie_sides=screen.tie_sides,
             pull=pull,
             n_reads=n_reads,
         )
@@ -336,7 +256,7 @@ class Screened(Iterate):
     def value(self) -> float:
         return self.reading.sums.loss + self._penalty(self.theta)
 
-    def _minimised(self, rows: Array, shares: Array, tilt: Array | float, box: Array) -> _End:
+    def _minimised(self, rows: Array, shares: Array, tilt: Array, box: Array) -> _End:
         """With these rows' own losses in place of their part of the read's gradient.
 
         No coefficient moves further than ``box``.
@@ -358,7 +278,7 @@ class Screened(Iterate):
         program = Program(
             columns=columns,
             gradient=gradient - columns.transposed(shares * self._gradients[rows]),
-            hessian=_smooth_hessian(objective, basis, self.pull),
+            hessian=smooth_hessian(objective, basis, self.pull),
             of_rows=Kinks(self._gaps[rows], self._loss.levels(sample.target), shares),
             of_coefficients=Kinks(walls, np.ones(len(boxed)), steepness)
             + Kinks(-walls, np.zeros(len(boxed)), steepness)
@@ -406,14 +326,23 @@ class Screened(Iterate):
         box, root = self._wide_box.copy(), self.reading.undrawn.root
         if (is_screened := root.any(axis=0)).any():
             box[is_screened] = 2.0 * np.linalg.norm(np.linalg.inv(root[:, is_screened]), axis=1)
-        return self._minimised(rows, (self._shares * self._chances)[rows], self.tilt, box)
+        # Where ties pin a coefficient the screen is flat, and the box must still hold rounding.
+        box = np.maximum(box, 1e-9 * self._wide_box)
+        return self._minimised(rows, (self._shares * self._chances)[rows], self.tilts[0], box)
 
     @cached_property
     def _estimate(self) -> _End:
         """Of the sample's estimate of F."""
         if not self.reading.undrawn.root.any():
             return self._bound
-        return self._minimised(np.arange(len(self._shares)), self._shares, 0.0, self._wide_box)
+        if self._bound.is_minimiser:
+            eta = self._columns.predictor(self._bound.theta)
+            has_moved = self._loss.gradient(self.reading.sample.target, eta) != self._gradients
+            if not has_moved[self._chances < 1].any():
+                return self._bound
+        return self._minimised(
+            np.arange(len(self._shares)), self._shares, self.tilts[1], self._wide_box
+        )
 
     @cached_property
     def _minimiser(self) -> Array | None:
@@ -449,7 +378,7 @@ class Screened(Iterate):
     def trial(self, length: float) -> Screened:
         end, problem = self._estimate, self.problem
         theta = end.theta if length == 1 else self.theta + length * (end.theta - self.theta)
-        screen = _screen(
+        screen = plan_screen(
             problem.objective,
             self.reading.sample,
             problem.n_rows,
@@ -457,13 +386,12 @@ class Screened(Iterate):
             self.pull,
             theta,
             known=self._gradients,
-            sides=end.optimum.sides,
+            sides=None if end is self._bound else end.optimum.sides,
+            tie_sides=self.tie_sides,
             n_reads=self.n_reads,
         )
         if (self._chances == 1).all() and len(self._chances) == problem.n_rows:
             screen = replace(screen, root=None)
-        elif length < 1 and screen.root is not None:
-            screen = replace(screen, root=screen.root / length**2)
         return Screened.read(problem, self.goal, screen, self.pull, self.n_reads + 1)
 
     def accepts(self, trial: Screened) -> bool:
@@ -472,6 +400,11 @@ class Screened(Iterate):
         if trial.value <= self.value + noise or trial.is_final:
             return True
         return trial.value + trial._estimate.optimum.change <= self.value and self.n_reads < 5
+
+    def shortened(self, length: float, trial: Screened) -> float:
+        """To where F would stop falling, if it had a single kink on the way."""
+        gain = -length * self._estimate.optimum.change
+        return length * min(max(gain / (gain + trial.value - self.value), 1e-3), 0.5)
 
     def updated(self, trial: Screened) -> Screened:
         return trial
@@ -494,7 +427,7 @@ class Screened(Iterate):
         density = Density.of(self.reading.sample, objective, theta, basis, problem.n_effective)
         sums = self._sums_at(theta, density.loss)
         assert sums.meat is not None
-        bread = density.bread(_smooth_hessian(objective, basis, self.pull))
+        bread = density.bread(smooth_hessian(objective, basis, self.pull))
         own = density.hessian.diagonal()
         data_shares = own / np.maximum(own + objective.penalty.ridge[basis.free], 1e-300)
         expected = density.tail / density.loss.density / problem.n_effective
@@ -505,7 +438,9 @@ class Screened(Iterate):
     def solution(self, n_iter: int) -> Solution:
         theta = self.theta if self._minimiser is None else self._minimiser
         sandwich, density = None, None
-        if self.goal.needs_sandwich:
+        # Studies measure distances by it, even where there are no errors.
+        is_measured = not (self.goal.is_quiet or self.problem.objective.penalty.is_smooth)
+        if self.goal.needs_sandwich or is_measured:
             sandwich, density, sums = self._sandwich(theta)
         else:
             sums = self._sums_at(theta, self._loss)
@@ -525,7 +460,7 @@ class Screened(Iterate):
             means=sums.means,
             sample=self.reading.sample,
         )
-        may_separate = self.problem.objective.may_separate and self.pull is None
+        may_separate = self.problem.objective.may_separate and not self.goal.is_quiet
         return _with_separation(self.problem, solution, sums) if may_separate else solution
 
 

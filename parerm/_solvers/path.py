@@ -13,11 +13,12 @@ from parerm._penalty import Penalty
 from parerm._shard.folds import Folds, FoldSums, fold_sums
 from parerm._shard.rows import Shard
 from parerm._shard.sums import GradientSums, Several, gradient_sums
+from parerm._solvers.kinked import solve_kinked
 from parerm._solvers.objective import Objective
 from parerm._solvers.outline import outlined
 from parerm._solvers.problem import Goal, Problem, Solution, Sweep, interleave, sweep_all
 from parerm._solvers.refine import Start, fit_sample
-from parerm._solvers.route import Route, Steps
+from parerm._solvers.route import Route, Steps, kinked_sample_size
 from parerm._solvers.sampled import draw_sample, sample_problem
 from parerm._solvers.submodels import fit_unpenalised, null_fit
 from parerm._typing import Array
@@ -96,12 +97,14 @@ def solve_path(
     """``on_sum`` keeps the penalty beside the summed loss as it is when a fold is left out."""
     if route.steps == Steps.NEWTON_CG:
         problem = outlined(problem, narrows=False)
+    if route.steps == Steps.INTERIOR:
+        problem = replace(problem, sample=draw_sample(problem, kinked_sample_size(problem)))
     # Of the whole weight, the share that each fit is trained on, and that it is tested on.
     shares, tested, fold_problems = np.ones(1), np.ones(1), [problem]
     if folds is not None:
         shares, tested = _fold_shares(problem, folds)
         fold_problems = [_leaving_out(problem, folds, k, share) for k, share in enumerate(shares)]
-    rows = None if route.steps == Steps.NEWTON_CG else _guide_rows(problem, route, folds)
+    rows = None if route.steps != Steps.PROXIMAL else _guide_rows(problem, route, folds)
     guides = [None if rows is None else _guide(fit, rows) for fit in fold_problems]
     size = len(problem.objective.free)
     # Without a sample to follow the path on, only a solved alpha gives a start for the next.
@@ -141,6 +144,8 @@ def solve_path(
 
 def _solve(start: Start, goal: Goal, run_sweep: Callable[[Sweep], Any]) -> Solution:
     start = replace(start, problem=replace(start.problem, run_sweep=run_sweep))
+    if start.route.steps == Steps.INTERIOR:
+        return solve_kinked(start.problem, goal)
     # Counting the start as an update lets a fit stop there.
     return start.curvature(replace(goal, max_iter=goal.max_iter + 1)).solved(n_iter=1)
 

@@ -15,6 +15,7 @@ from parerm._sandwich import Sandwich
 from parerm._shard.rows import Shard
 from parerm._solvers.corrected import CorrectedCurvature, read_at
 from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.kinked import solve_kinked
 from parerm._solvers.lbfgs import Search
 from parerm._solvers.newton import SHORTER, Curvature, best_length
 from parerm._solvers.newton_cg import WideCurvature
@@ -33,6 +34,8 @@ _PILOT_TOL = 0.4
 
 
 def refine(problem: Problem, route: Route, goal: Goal) -> Solution:
+    if route.steps == Steps.INTERIOR:
+        return solve_kinked(problem, goal)
     if route.polish:
         goal = replace(goal, polish=True, needs_sandwich=True)
     if (here := _after_first_read(problem, route, goal)) is not None:

@@ -20,6 +20,7 @@ from parerm._design import Dense, Design
 from parerm._shard.rows import Shard
 from parerm._typing import Array
 from parerm.losses import Gaussian, Loss
+from parerm.losses._kinked import Kinked
 
 _MOST_STEPS = 200
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -27,6 +28,8 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _INTERCEPT = -0.5
 _FINE, _COARSE = 401, 121
 _MOST_COUNT = 1000
+# The grids resolve a kink that is blurred by this much.
+_BLUR = 0.1
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,46 @@ def _shifted_grids(n_grids: int, n_nodes: int) -> tuple[Array, Array]:
     return grids, special.softmax(-0.5 * grids**2, axis=1)
 
 
+@dataclass(frozen=True)
+class _Blurred(Loss):
+    """A kinked loss's mean over normal noise in eta, which is smooth."""
+
+    loss: Kinked
+    width: float
+
+    def _parts(self, y: Array, eta: Array) -> tuple[Array, Array, Array | float]:
+        gap = eta - self.loss.position(y)
+        return gap, special.ndtr(gap / self.width), self.loss.level(y)
+
+    def value(self, y: Array, eta: Array) -> Array:
+        gap, above, level = self._parts(y, eta)
+        return np.asarray(gap * (above - level) + self.width**2 * self.hessian(y, eta))
+
+    def gradient(self, y: Array, eta: Array) -> Array:
+        _, above, level = self._parts(y, eta)
+        return np.asarray(above - level)
+
+    def hessian(self, y: Array, eta: Array) -> Array:
+        gap = (eta - self.loss.position(y)) / self.width
+        return np.asarray(np.exp(-0.5 * gap**2) / (self.width * np.sqrt(2.0 * np.pi)))
+
+    def square(self, y: Array, eta: Array) -> Array:
+        """The mean of the kinked loss's squared gradient."""
+        _, above, level = self._parts(y, eta)
+        return np.asarray(above * (1.0 - 2.0 * level) + level**2)
+
+
 def _minimiser_and_sandwich(
     nodes: Nodes, direction: Array, loss: Loss, alpha: float, fit_intercept: bool, cluster_size: int
 ) -> tuple[Array, Array]:
     """The coefficients that are fitted, and Sigma: m times the covariance from m rows."""
+    if isinstance(loss, Kinked):
+        # Blurring adds an error in proportion to its variance, which two widths cancel.
+        narrow, wide = (
+            _minimiser_and_sandwich(nodes, direction, own, alpha, fit_intercept, cluster_size)
+            for own in (_Blurred(loss, _BLUR), _Blurred(loss, _BLUR * 2**0.5))
+        )
+        return 2.0 * narrow[0] - wide[0], 2.0 * narrow[1] - wide[1]
     fitted = slice(0 if fit_intercept else 1, None)
     design = np.column_stack([np.ones(len(nodes.index)), nodes.index])[:, fitted]
     ridge = np.array([0.0, alpha])[fitted]
@@ -90,15 +129,18 @@ def _expected(nodes: Nodes, loss: Loss, eta: Array) -> list[Array]:
             part(y.ravel(), grid.ravel()).reshape(y.shape)
             for part in (loss.value, loss.gradient, loss.hessian)
         )
+        square = loss.square(y, grid) if isinstance(loss, _Blurred) else gradient**2
         return [
-            (nodes.target_mass * term).sum(axis=1)
-            for term in (value, gradient, gradient**2, curvature)
+            (nodes.target_mass * term).sum(axis=1) for term in (value, gradient, square, curvature)
         ]
 
 
 def _minimise(nodes: Nodes, design: Array, loss: Loss, ridge: Array) -> Array:
     """Damped Newton steps, independent of the solvers that the study is to check."""
     point, step, lowest = np.zeros(len(ridge)), np.zeros(len(ridge)), np.inf
+    if isinstance(loss, _Blurred) and loss.width < 1:
+        # At 0, no row of a hinge is near its kink.
+        point = _minimise(nodes, design, _Blurred(loss.loss, 4.0 * loss.width), ridge)
     for _ in range(_MOST_STEPS):
         trial = point + step
         values, gradient, _, curvature = _expected(nodes, loss, design @ trial)

@@ -36,7 +36,7 @@ from parerm._studies.builtin import BUILT_IN, BuiltIn
 from parerm._studies.plan import PooledFit, at_alpha
 from parerm._text import counted, listed
 from parerm._typing import Array
-from parerm.losses import Binomial, Loss
+from parerm.losses import Binomial, Hinge, Loss, Quantile
 from parerm.losses._family import family_of
 
 _USUAL_ROWS = 20_000
@@ -162,8 +162,10 @@ def built_in(
 
 
 def _default_population(settings: Settings) -> str:
-    if isinstance(settings.loss, Binomial):
+    if isinstance(settings.loss, Binomial | Hinge):
         return "logistic"
+    if isinstance(settings.loss, Quantile):
+        return "heteroscedastic"
     for name, kind in BUILT_IN.items():
         if choose_loss(kind.family, None) == settings.loss:
             return name

@@ -15,6 +15,7 @@ from parerm._solvers.average import LocalFit
 from parerm._solvers.objective import Objective
 from parerm._solvers.stacked import Stack, minimise
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 _MOST_CELLS = 4_000_000
 _MOST_STEPS = 9
@@ -30,6 +31,8 @@ def fit_together(
     """None unless every shard has one minimiser, to which the steps lead straight."""
     model, free = objective.model, objective.free
     n_rows = max(map(len, shards))
+    if family_of(model.loss).has_kink:
+        return None
     if model.n_outputs > 1 or len(shards) * n_rows * len(free) > _MOST_CELLS:
         return None
     # Shorter shards are filled up with their last row, at no weight.

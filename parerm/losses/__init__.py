@@ -4,18 +4,21 @@ from parerm.losses._base import Loss
 from parerm.losses._classes import Binomial, CLogLog, Multinomial, Probit
 from parerm.losses._continuous import Gamma, Gaussian, Huber, Tweedie
 from parerm.losses._counts import NegativeBinomial, Poisson
+from parerm.losses._kinked import Hinge, Quantile
 
 __all__ = [
     "Binomial",
     "CLogLog",
     "Gamma",
     "Gaussian",
+    "Hinge",
     "Huber",
     "Loss",
     "Multinomial",
     "NegativeBinomial",
     "Poisson",
     "Probit",
+    "Quantile",
     "Tweedie",
 ]
 
@@ -31,4 +34,6 @@ _BUILT_IN = (
     Gamma,
     Tweedie,
     Huber,
+    Quantile,
+    Hinge,
 )

@@ -39,8 +39,9 @@ def check_derivatives(loss: Loss, y: Array) -> None:
     if (kink := _find_kink(loss, np.unique(y)[[0, -1]])) is not None:
         raise ValueError(
             f"{name} has a kink: at y={kink[0]:g} its gradient jumps at eta={kink[1]:.6g}, as that "
-            "of a hinge, an absolute error or a pinball loss does. A loss needs a continuous "
-            "gradient. Round the kink off, as Huber's loss and the squared hinge do."
+            "of a hinge, an absolute error or a pinball loss does. A loss of your own needs a "
+            "continuous gradient. Use parerm.losses.Quantile or Hinge, which are fitted exactly, "
+            "or round the kink off, as Huber's loss does."
         )
 
 

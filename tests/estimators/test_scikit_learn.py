@@ -11,7 +11,15 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import parerm
-from parerm import GLM, GLMCV, LinearRegression, LogisticRegression, LogisticRegressionCV, Ridge
+from parerm import (
+    GLM,
+    GLMCV,
+    LinearRegression,
+    LogisticRegression,
+    LogisticRegressionCV,
+    QuantileRegressor,
+    Ridge,
+)
 from tests.support import coefficients, make_rows
 
 
@@ -26,6 +34,8 @@ from tests.support import coefficients, make_rows
         LogisticRegression(),
         Ridge(),
         LinearRegression(),
+        QuantileRegressor(),
+        QuantileRegressor(alpha=0.01, quantile=0.4),
         GLM(),
         GLMCV(alphas=4, cv=2),
         LogisticRegressionCV(Cs=[0.1, 1.0], cv=2),
