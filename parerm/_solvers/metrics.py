@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import blas
 
 from parerm._typing import Array
@@ -165,6 +166,8 @@ class FactorMetric:
     ) -> FactorMetric:
         """``columns`` and ``diagonal`` are the loss's Hessian's, as in ``BlockSums``."""
         pivots, beside_block, explained = [], [], list[Array]()
+        has_rows = np.asarray(columns[:, :, 0].any(axis=0))
+        nestings = [_among(nesting, factors, has_rows) for nesting in nestings]
         for position, terms in enumerate(factors):
             is_moving, own = base.scale[terms] > 0, diagonal[terms]
             own_ridge = ridge[terms] + _LEAST_RIDGE * own
@@ -224,6 +227,16 @@ class FactorMetric:
                 passed = nesting.shares.T @ (own if signal is None else own + signal)
                 above[nesting.child] = passed + above.get(nesting.child, 0.0)
         return base.with_block(step, by_term[base.block])
+
+
+def _among(nesting: Nesting, factors: Sequence[slice], has_rows: Array) -> Nesting:
+    """Without the levels that a fold lacks. Their errors are 0, so they must stay at exactly 0."""
+    shares = nesting.shares
+    children = np.repeat(has_rows[factors[nesting.child]], np.diff(shares.indptr))
+    if (is_kept := children & has_rows[factors[nesting.parent]][shares.indices]).all():
+        return nesting
+    cells = (shares.data * is_kept, shares.indices, shares.indptr)
+    return replace(nesting, shares=sparse.csc_array(cells, shape=shares.shape))
 
 
 def _beside_block(base: BlockMetric, columns: Array, inverse: Array) -> Array:

@@ -122,3 +122,15 @@ def test_mistakes():
     ]:
         with pytest.raises(ValueError, match=message):
             parerm.GLMCV(cv=cv).fit(frame, "clicked")
+
+
+def test_a_wide_fold_leaves_the_levels_that_it_lacks_at_0():
+    """Or else its distance, in their standard errors of 0, would never reach tol."""
+    frame, cv = logs(2000, n_users=900), parerm.ForwardSplit("time", 2)
+    formula = "clicked ~ user * site + hash(user, site, bits=12)"
+    model = parerm.LogisticRegressionCV(formula=formula, cv=cv, Cs=[0.1], cov_type=None).fit(frame)
+    first = frame.iloc[next(cv.split(frame))[0]]
+    coef = pd.Series(model.coefs_paths_[1][0, 0, :-1], model.coef_table().index[1:])
+    absent = [f"user[{user}]" for user in set(frame["user"]) - set(first["user"])]
+    assert len(absent) > 50
+    assert not coef[absent].any()
