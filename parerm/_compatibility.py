@@ -14,6 +14,7 @@ FEATURES = {
     "balanced": '`class_weight="balanced"`',
     "by cluster leverage": "CR2 or CR3",
     "by row leverage": "HC2 or HC3",
+    "checkpoint": "`checkpoint`",
     "clusters": "`clusters`",
     "cv": "Cross-validation",
     "debiased": '`method="debiased"`',
@@ -24,6 +25,7 @@ FEATURES = {
     "lasso": "An L1 penalty",
     "lr": '`anova(test="lr")`',
     "mean_interval": "`mean_interval`",
+    "many": "`fit_many`, or several targets",
     "model errors": '`cov_type="model"`',
     "multinomial": "A multinomial model",
     "multiway": "Several clusterings",
@@ -39,6 +41,7 @@ FEATURES = {
     "update": "`partial_fit`",
     "use_t": "`use_t=True`",
     "wide": "Over 4,096 terms",
+    "wide without penalty": "Over 4,096 terms without a penalty",
 }
 
 
@@ -77,6 +80,11 @@ def _dispersion(others: tuple[str, ...], name: str, reason: str, remedy: str = "
 def _likelihood_ratio(other: str, reason: str) -> Conflict:
     message = 'There is no likelihood-ratio test, because {reason}. Use test="wald" (--test wald).'
     return Conflict("lr", (other,), reason, message)
+
+
+def _checkpoint(others: tuple[str, ...], name: str, reason: str) -> Conflict:
+    message = f"checkpoint (--checkpoint) does not go with {name}: {{reason}}. Leave it out."
+    return Conflict("checkpoint", others, reason, message)
 
 
 def _from_sums(feature: str, reason: str, remedy: str) -> Conflict:
@@ -304,11 +312,22 @@ CONFLICTS = (
     ),
     Conflict(
         "wide",
+        ("debiased",),
+        "it weights the shards by their whole Hessians",
+        'method="debiased" takes at most 4,096 terms, and the model has {size:,}: {reason}. Use '
+        'method="refine", or "average" under a ridge.',
+    ),
+    Conflict(
+        "wide without penalty",
         ("averaging",),
         "no shard could pin them down",
-        'method="{method}" takes at most 4,096 terms, and the model has {size:,}: {reason}. Use '
-        'method="refine".',
+        'Without a penalty, method="{method}" takes at most 4,096 terms, and the model has '
+        '{size:,}: {reason}. Add a ridge, or use method="refine".',
     ),
+    _checkpoint(("averaging",), 'method="{method}"', "one round has no point to go on from"),
+    _checkpoint(("kink",), "a quantile or hinge loss", "its few reads each start afresh"),
+    _checkpoint(("share", "update"), "a share or an update", "those read the rows once"),
+    _checkpoint(("many", "study"), "many models or a study", "the file holds one fit"),
     Conflict(
         "wide",
         ("mean_interval",),

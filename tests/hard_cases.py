@@ -94,6 +94,11 @@ class Case:
                 codes[rng.choice(n, 40, replace=False)] = np.repeat([3, 4], [15, 25])
             table["level"] = pd.Categorical(codes)
             eta += rng.normal(0, 0.5, codes.max() + 1)[codes]
+        if self.flaw == "nested factors":
+            codes = np.minimum(rng.zipf(1.4, n), 80) - 1
+            table["level"], table["parent"] = pd.Categorical(codes), pd.Categorical(codes % 7)
+            table["x0"] = rng.normal(size=80)[codes]
+            eta += rng.normal(0, 0.5, 80)[codes]
         y = self._target(rng, np.clip(eta, -4, 4))
         if self.flaw == "outlier in y" and self.family not in ("binomial", "multinomial"):
             y[rng.integers(n)] = np.round(10 ** rng.uniform(3, 8))
@@ -136,9 +141,12 @@ def design_of(table, has_penalty):
     numbers = table.select_dtypes("number").to_numpy()
     if "level" not in table:
         return numbers
-    codes = table["level"].cat.codes.to_numpy()
-    dummies = sparse.csr_array((np.ones(len(codes)), (np.arange(len(codes)), codes)))
-    design = sparse.hstack([numbers, dummies[:, 0 if has_penalty else 1 :]], format="csr")
+    parts = [numbers]
+    for name in table.select_dtypes("category"):
+        codes = table[name].cat.codes.to_numpy()
+        dummies = sparse.csr_array((np.ones(len(codes)), (np.arange(len(codes)), codes)))
+        parts.append(dummies[:, 0 if has_penalty else 1 :])
+    design = sparse.hstack(parts, format="csr")
     return design if design.shape[1] > 100 else design.toarray()
 
 

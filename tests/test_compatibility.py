@@ -33,6 +33,7 @@ USES = {
     "balanced": ({"family": None, "class_weight": "balanced"}, ()),
     "by cluster leverage": ({"cov_type": "CR2", "clusters": "g"}, ("clusters", "named errors")),
     "by row leverage": ({"cov_type": "HC3"}, ("named errors",)),
+    "checkpoint": ({"checkpoint": "fit.checkpoint"}, ()),
     "clusters": ({"clusters": "g"}, ()),
     "cv": ({"alpha": "cv"}, ("penalty",)),
     "delta": ({"family": "huber"}, ("no likelihood",)),
@@ -55,6 +56,8 @@ USES = {
     "update": ({"task": "update"}, ()),
     "use_t": ({"use_t": True}, ()),
 }
+# In test_chosen_terms.py, test_wide_methods.py and test_checkpoint.py.
+TESTED_ELSEWHERE = {"wide", "wide without penalty", "debiased", "many"}
 
 
 def can_be_asked(first, second):
@@ -99,14 +102,15 @@ def use(options):
 
 
 def test_the_features_are_those_of_the_table():
-    assert USES.keys() == FEATURES.keys() - {"wide"}  # which has its tests in test_chosen_terms.py
+    assert USES.keys() == FEATURES.keys() - TESTED_ELSEWHERE
     assert {f for c in CONFLICTS for f in (c.feature, *c.others)} == FEATURES.keys()
 
 
 @pytest.mark.parametrize(
     "pair", [p for p in itertools.combinations(USES, 2) if can_be_asked(*p)], ids=" + ".join
 )
-def test_a_pair_works_unless_it_is_listed(pair):
+def test_a_pair_works_unless_it_is_listed(pair, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     features = {implied for name in pair for implied in (name, *USES[name][1])}
     options = USES[pair[0]][0] | USES[pair[1]][0]
     listed = [c for c in CONFLICTS if c.feature in features and features.intersection(c.others)]

@@ -288,6 +288,9 @@ class Assessment(Iterate):
     def fallback(self) -> Assessment:
         return replace(self.updated(self.trial(0.0)), is_stuck=True)
 
+    def to_keep(self) -> Array:
+        return np.append(self.columns.coef[:, 0], self.columns.table[:, 0])
+
     def show_progress(self) -> None:
         self.assessor.loaded.panels.shards.meter.reached(self.columns.coef[:, 0], self.distance)
 

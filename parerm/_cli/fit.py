@@ -19,6 +19,7 @@ from parerm._text import counted
 
 _SAVING_FAULTS = (OSError, ValueError, TypeError, MemoryError)
 _NOT_FOR_SHARES = (
+    "checkpoint",
     "method",
     "admm_rho",
     "shuffle",

@@ -36,7 +36,7 @@ def _study_options(methods: str, shards: str) -> options.Decorator:
     return options.group(
         options.column_options,
         options.model_options(
-            without=("method", "n_shards", "cv", "alphas", "absorb", "errors_for")
+            without=("checkpoint", "method", "n_shards", "cv", "alphas", "absorb", "errors_for")
         ),
         options.names("--methods", f"The methods to run [{methods}].", "--method"),
         click.option(

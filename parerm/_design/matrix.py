@@ -77,7 +77,9 @@ class Design:
         ):
             return self.block_rows
         width = len(self.dense.terms) if self.dense else 0
-        return min(max(_BLOCK_CELLS // (width + 1), 1024), _MOST_BLOCK_ROWS)
+        # SciPy takes as long to make a block as to multiply a thousand of its rows.
+        most = _MOST_BLOCK_ROWS * (4 if any(isinstance(p, Sparse) for p in self.parts) else 1)
+        return min(max(_BLOCK_CELLS // (width + 1), 1024), most)
 
     @property
     def copied_block_rows(self) -> int:

@@ -1,8 +1,10 @@
-"""What a fit has cost so far, and the progress bar that shows it."""
+"""What a fit has cost so far, and the bar, the log and the dashboard's span that show it."""
 
+import logging
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Self, TypeVar
 
 from rich import progress
@@ -13,6 +15,7 @@ from parerm._typing import Array
 T = TypeVar("T")
 
 _MOST_WATCHED = 500
+_LOG = logging.getLogger("parerm")
 
 
 class Meter:
@@ -24,7 +27,8 @@ class Meter:
     at_close : what to undo when the work ends, well or badly, such as data on the workers
     """
 
-    def __init__(self, bar: progress.Progress | None = None) -> None:
+    def __init__(self, bar: progress.Progress | None = None, *, logs: bool = False) -> None:
+        self._logs, self._status = logs, ""
         self.rounds = 0
         self.data_reads = 0
         self.partial_reads = 0.0
@@ -55,6 +59,9 @@ class Meter:
 
     def start_round(self, label: str, n_tasks: int) -> None:
         self.rounds += 1
+        if self._logs:
+            facts = self.seconds, self.bytes_sent / 1e6, self._status and f", {self._status}"
+            _LOG.info("Round %d: %s (%.2f s, %.1f MB sent%s)", self.rounds, label, *facts)
         self.show(f"Round {self.rounds}: {label}", len(self.to_watch(range(n_tasks))))
 
     def show(self, description: str, n_tasks: int) -> None:
@@ -67,16 +74,22 @@ class Meter:
 
     def reached(self, theta: Array, distance: float) -> None:
         """Note the latest point, and how far the solver takes it to be from the pooled fit."""
+        self._status = f"distance {distance:.2g}"
         if self._bar is not None:
-            self._bar.update(self._task, status=f"distance {distance:.2g}")
+            self._bar.update(self._task, status=self._status)
 
 
 @contextmanager
-def metered(show: bool) -> Iterator[Meter]:
-    if not show:
-        with Meter() as meter:
-            yield meter
-        return
+def metered(show: bool, name: str = "fit") -> Iterator[Meter]:
+    """For work that the user asked for. Its rounds are logged, and its tasks form one span."""
+    # There can be no cluster unless someone has imported distributed, which is slow to import.
+    span = getattr(sys.modules.get("distributed"), "span", nullcontext)
+    shown = _bar() if show else nullcontext()
+    with span(f"parerm {name}"), shown as bar, Meter(bar, logs=True) as meter:
+        yield meter
+
+
+def _bar() -> progress.Progress:
     columns = (
         progress.TextColumn("{task.description:<26}"),
         progress.BarColumn(),
@@ -86,6 +99,4 @@ def metered(show: bool) -> Iterator[Meter]:
     console = Console(stderr=True)
     # Where the bar cannot redraw itself, its last state is left as one line.
     redraws = console.is_terminal or console.is_jupyter
-    bar = progress.Progress(*columns, console=console, transient=redraws, redirect_stdout=False)
-    with bar, Meter(bar) as meter:
-        yield meter
+    return progress.Progress(*columns, console=console, transient=redraws, redirect_stdout=False)

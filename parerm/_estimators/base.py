@@ -355,6 +355,8 @@ class ShardedEstimator(SharedParameters, ABC):
         parameters = {name: getattr(self, name) for name in sorted(declared(kind))}
         if isinstance(self.random_state, np.random.Generator | np.random.RandomState):
             parameters["random_state"] = None
+        # A model's file must not make a later fit write to some path.
+        parameters["checkpoint"] = None
         if not isinstance(parameters.get("cv"), Integral | ForwardSplit | None):
             # A splitter is code, and its splits are about the rows.
             parameters["cv"] = self._fitted.n_folds

@@ -1,5 +1,6 @@
 """Every estimator's parameters. ``parerm --help`` reads this, so it imports nothing heavy."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -210,6 +211,12 @@ def _penalty_factor() -> Any:
     )
 
 
+def _path(name: str, value: Any) -> str:
+    if not (isinstance(value, str | os.PathLike) and os.fspath(value)):
+        raise TypeError(f"{name} must be the path of a file, but it is {value!r}.")
+    return str(os.fspath(value))
+
+
 def _label(name: str, value: Any) -> Any:
     if np.ndim(value) or isinstance(value, Mapping | set):
         raise TypeError(f"{name} must be one of the target's labels, but it is {value!r}.")
@@ -308,6 +315,13 @@ class SharedParameters:
         False,
         BOOL,
         "Start from the fitted or loaded model, if it suits the rows. The answer is the same.",
+    )
+    checkpoint: str | os.PathLike[str] | None = parameter(
+        None,
+        optional(Values("str or Path", _path)),
+        "A local file in which the fit keeps its point. If the fit is stopped, the same call goes "
+        "on from there. The file is removed once the fit has converged.",
+        metavar="FILE",
     )
     progress: bool = parameter(
         False,

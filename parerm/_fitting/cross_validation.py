@@ -25,15 +25,13 @@ from parerm._data.extent import Histogram
 from parerm._data.inputs import Located, open_input
 from parerm._data.periods import ForwardSplit
 from parerm._data.source import Source
-from parerm._engine.meter import metered
-from parerm._engine.threads import single_blas_thread
 from parerm._fitting.modelling import choose_weighting
 from parerm._fitting.opening import Call, open_source
-from parerm._fitting.preparing import Prepared, prepare
+from parerm._fitting.preparing import Prepared
 from parerm._fitting.refusals import check_features_agree, given_roles
 from parerm._fitting.settings import Settings
 from parerm._fitting.solving import solve
-from parerm._fitting.steps import fit_prepared
+from parerm._fitting.steps import fit_prepared, running
 from parerm._results.fitted import Fitted, Search, Selection, likeliest
 from parerm._shard.folds import FewClusters, Folds, HeldOut, held_out
 from parerm._shard.rows import Shard
@@ -168,8 +166,7 @@ def _formula_target(source: Source) -> Array:
 
 
 def coefficient_path(settings: Settings, call: Call, alphas: int | Array) -> pd.DataFrame:
-    with single_blas_thread(), metered(settings.progress) as meter:
-        prepared = prepare(settings, call, meter)
+    with running(settings, call, alphas=alphas) as prepared:
         path = _solved_path(settings, prepared, alphas, None)
     schema, n_outputs = prepared.dataset.schema, prepared.problem.objective.model.n_outputs
     labels: pd.Index[Any] = pd.Index(schema.terms, name="term")
@@ -223,8 +220,8 @@ def _cross_validate(
         replace(settings, strength=replace(settings.strength, l1_ratio=float(ratio)))
         for ratio in l1_ratios
     ]
-    with single_blas_thread(), metered(settings.progress) as meter:
-        prepared = prepare(settings, call, meter)
+    ratios = [variant.strength.l1_ratio for variant in variants]
+    with running(settings, call, alphas=strengths, l1_ratios=ratios, cv=splits.count) as prepared:
         problem, folds = prepared.problem, splits.folds(prepared, settings.seed)
         if settings.strength.on_sum and not isinstance(strengths, int):
             strengths = strengths / problem.objective.model.total_weight
@@ -290,7 +287,16 @@ def _solved_path(
         falling, places = np.unique(-grid, return_inverse=True)
         goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
         route = choose_route(problem, "path")
-        path = solve_path(problem, route, goal, -falling, l1_ratio, folds, on_sum=on_sum)
+        path = solve_path(
+            problem,
+            route,
+            goal,
+            -falling,
+            l1_ratio,
+            folds,
+            on_sum=on_sum,
+            checkpoint=prepared.checkpoint,
+        )
         path = Path(
             grid,
             path.thetas[places],

@@ -40,6 +40,7 @@ from parerm._fitting.settings import Settings
 from parerm._fitting.surveying import may_read_once, survey_pieces
 from parerm._shard.moments import measure
 from parerm._shard.rows import Weighting
+from parerm._solvers.checkpoint import Checkpoint
 from parerm._solvers.first_read import FirstRead, measure_and_sample
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
@@ -58,6 +59,7 @@ class Prepared:
     problem: Problem
     alpha: float
     is_shuffled: bool
+    checkpoint: Checkpoint | None = None
 
     def at(self, solution: Solution) -> Prepared:
         """With the loss at any extra parameters that the solution has estimated."""

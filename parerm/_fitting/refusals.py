@@ -72,10 +72,12 @@ def check_features_agree(
         "balanced": settings.class_weight == "balanced",
         "by cluster leverage": kind and kind.suits_few_clusters,
         "by row leverage": kind and kind.meat == "leverages",
+        "checkpoint": settings.checkpoint,
         # Cross-validation deals clusters to its folds, with or without errors.
         "clusters": ("clusters" in roles and not (is_cv and not is_from_sums))
         or (is_from_sums and kind and kind.needs_clusters),
         "cv": is_cv,
+        "debiased": settings.method == "debiased",
         "dispersion": is_to_estimate(loss),
         "delta": has_auto_delta(loss),
         "errors_for": settings.errors_for,
@@ -91,6 +93,7 @@ def check_features_agree(
         "penalty": settings.strength.value,
         "use_t": settings.use_t is True,
         "wide": is_wide(size),
+        "wide without penalty": is_wide(size) and not settings.strength.value,
     }
     refuse_conflicts(
         features | ({task: True} if task else {}),

@@ -50,6 +50,7 @@ class Settings:
     is_frequency: bool
     keeps_missing: bool = False
     min_frequency: int | None = None
+    checkpoint: str | None = None
     class_weight: Any = None
     penalty_factor: Mapping[str, float] = field(default_factory=dict)
     pos_label: Any = None

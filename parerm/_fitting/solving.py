@@ -10,6 +10,7 @@ from parerm._absorb.absorbed_fit import AbsorbedProblem, fit_absorbed
 from parerm._absorb.incidental import without_bias
 from parerm._fitting.defaults import choose_errors, is_wide
 from parerm._fitting.preparing import Prepared
+from parerm._fitting.resuming import resumed
 from parerm._fitting.settings import Settings
 from parerm._results import diagnoses
 from parerm._results.report import SAFE_DISTANCE
@@ -39,6 +40,8 @@ def doubt_of_average(settings: Settings, prepared: Prepared, solution: Solution)
     if not (settings.averages and solution.distance > SAFE_DISTANCE):
         return None
     problem, is_debiased = prepared.problem, settings.method == "debiased"
+    if solution.sandwich is None:
+        return diagnoses.far_wide_average(solution.distance, problem.engine.n_shards)
     is_ordered = not prepared.is_shuffled and shards_differ(problem, solution)
     is_noise = is_debiased and largest_shift(solution, problem.objective) <= SAFE_SHIFT
     if is_noise and not is_ordered:
@@ -68,8 +71,23 @@ def solve(
 
     A quiet fit is one of many: it shows no progress, and needs no null model or covariance.
     """
-    problem = prepared.problem
     goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=is_quiet)
+    if (checkpoint := prepared.checkpoint) is None:
+        return _solve(settings, prepared, goal, one_round)
+    slot = checkpoint.slot(prepared.alpha, settings.strength.l1_ratio)
+    if (problem := resumed(prepared.problem, slot)) is not None:
+        prepared = replace(prepared, problem=problem)
+    solution = _solve(settings, prepared, replace(goal, slot=slot), one_round)
+    checkpoint.unfinished |= not solution.converged
+    if problem is not None and solution.stages[:1] == ("warm start",):
+        return replace(solution, stages=("checkpoint start", *solution.stages[1:]))
+    return solution
+
+
+def _solve(
+    settings: Settings, prepared: Prepared, goal: Goal, one_round: OneRound | None
+) -> Solution:
+    problem, is_quiet = prepared.problem, goal.is_quiet
     if isinstance(problem, AbsorbedProblem):
         solution = fit_absorbed(problem, goal)
         is_biased = family_of(settings.loss).name == "binomial"

@@ -365,7 +365,7 @@ def _of_all_rows(
     settings = replace(
         settings, strength=Strength(0.0, on_sum=False), method="refine", tol=tol, may_polish=False
     )
-    return problem, solve(settings, replace(prepared, problem=problem, alpha=0.0))
+    return problem, solve(settings, replace(prepared, problem=problem, alpha=0.0, checkpoint=None))
 
 
 def _concluded(

@@ -396,6 +396,11 @@ static PyObject *by_factors(PyObject *module, PyObject *arguments) {
         const type *cells = data;                                                       \
         double own = rows[i], other = 0;                                                \
         int32_t k = starts[i], stop = starts[i + 1];                                    \
+        /* The scattered reads of the table keep the processor from looking ahead. */   \
+        for (size_t j = (size_t)k + 256; j < (size_t)stop + 256; j += 16) {             \
+            __builtin_prefetch(cells + j), __builtin_prefetch(cells + j + 8);           \
+            __builtin_prefetch(columns + j);                                            \
+        }                                                                               \
         if (is_transposed)                                                              \
             for (; k < stop; k++) table[columns[k]] += own * cells[k];                  \
         else {                                                                          \

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from parerm._columns import Kind
+from parerm._compatibility import refuse_conflicts
 from parerm._data.chunks import Chunk, Paired
 from parerm._data.inputs import Input, Located, Stream, open_input, order_of_vector
 from parerm._data.periods import ForwardSplit
@@ -180,6 +181,7 @@ def open_job(
     Mistakes in the call are raised here. Each target is a name, a vector, or None for a formula's.
     """
     settings = copy.deepcopy(estimator)._settings()
+    refuse_conflicts({"checkpoint": settings.checkpoint, "many": True})
     table = open_input(
         with_padded_ids(call.X, settings.formula.variables if settings.formula else ())
     )

@@ -65,7 +65,7 @@ def site_sums(
 ) -> SiteSums:
     refusals.check_features_agree(settings, refusals.given_roles(call.arguments), task="share")
     settings = replace(settings, earlier=None)
-    with single_blas_thread(), metered(settings.progress) as meter:
+    with single_blas_thread(), metered(settings.progress, "share") as meter:
         if settings.min_frequency and at is None:
             raise ValueError(
                 "There is no share under min_frequency without a model that lists the levels, "

@@ -51,7 +51,7 @@ def add_rows(
         return fit_model(replace(settings, keeps_sums=True), call)
     running_sums = _running_sums_of(earlier)
     settings = replace(settings.with_delta_of(earlier.loss), earlier=earlier)
-    with single_blas_thread(), metered(settings.progress) as meter:
+    with single_blas_thread(), metered(settings.progress, "update") as meter:
         source, coding = open_like(earlier, settings, call)
         if not source.table.is_table and (width := len(source.roles.features)) != len(
             earlier.schema.features

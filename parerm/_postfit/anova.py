@@ -176,7 +176,7 @@ def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd
         raise ValueError('test="lr" refits the model, so it needs the rows that it was fitted on.')
     settings = replace(settings, cov_type="auto", tol=min(settings.tol, _TOL))
     groups = term_groups(fitted.schema)
-    with single_blas_thread(), metered(settings.progress) as meter:
+    with single_blas_thread(), metered(settings.progress, "anova") as meter:
         try:
             prepared, full, statistics = refit(fitted, settings, call, meter)
         except OtherRowsError as error:

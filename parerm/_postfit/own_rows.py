@@ -65,7 +65,7 @@ def absorbed_errors(
     settings = replace(settings, cov_type=cov_type, strength=strength)
     # Weights that the call gives may be meant for the average alone.
     given = None if "sample_weight" in fitted.named else rows["sample_weight"]
-    with single_blas_thread(), metered(settings.progress) as meter:
+    with single_blas_thread(), metered(settings.progress, "diagnostics") as meter:
         for weights in [given] if given is None or fitted.is_frequency else [given, None]:
             call = Call.of(X, **{**rows, "sample_weight": weights})
             try:

@@ -216,6 +216,14 @@ def far_average(
     )
 
 
+def far_wide_average(distance: float, n_shards: int) -> str:
+    return (
+        f"The average of {n_shards:,} shards is about {distance:.3g} standard errors from the "
+        "pooled fit. With so many terms, a shard has few rows of most, and the mean is biased. "
+        f"compare shows what that costs in held-out loss. For the pooled fit, {_USE_REFINE}."
+    )
+
+
 def flawed_shards(
     flaws: Mapping[int, Flaw], n_shards: int, schema: Schema, is_shuffled: bool
 ) -> str:
@@ -250,7 +258,8 @@ def _unidentified(flaw: Flaw, schema: Schema) -> str:
     if flaw.separated is not None:
         return f"its rows are separated along {names(flaw.separated)}"
     assert flaw.aliased is not None
-    if flaw.n_rows < schema.n_terms:
+    is_penalised = flaw.term_means is not None and np.isnan(flaw.term_means).any()
+    if flaw.n_rows < schema.n_terms and not is_penalised:
         return f"it has fewer rows than the model's {schema.n_terms:,} terms"
     if flaw.term_means is not None:
         for name, factor in schema.main_factors.items():

@@ -42,8 +42,10 @@ def admm(problem: Problem, route: Route, goal: Goal, rho: float | None) -> Solut
     problem, here = start.problem, start.curvature(goal)
     if start.pilot is None:
         here = here.confirmed()
-    theta = here.point.theta if rho is None else problem.objective.start
-    state = begin(here, _metric(start, here), theta, rho)
+    is_resumed = goal.slot is not None and goal.slot.point(len(start.theta)) is not None
+    is_textbook = rho is not None and not is_resumed
+    theta = problem.objective.start if is_textbook else here.point.theta
+    state = begin(here, _metric(start, here), theta, rho, warm_duals=not is_textbook)
     residuals: list[tuple[float, float]] = []
     check_at, checked = _FIRST_CHECK if start.pilot is None else _FIRST_CHECK_AFTER_PILOT, np.inf
     while True:
@@ -52,6 +54,8 @@ def admm(problem: Problem, route: Route, goal: Goal, rho: float | None) -> Solut
         with np.errstate(over="ignore", invalid="ignore"):
             distance = here.distance_of(point) if is_finite else np.inf
         problem.engine.meter.reached(point.theta, distance)
+        if goal.slot is not None and n_iter:
+            goal.slot.keep(problem.objective.model.uncentred(point.theta))
         is_last = n_iter >= goal.max_iter
         is_due = n_iter >= check_at or not is_finite
         if n_iter and (distance <= ESTIMATE_MARGIN * goal.tol or is_due or is_last):
@@ -76,7 +80,7 @@ def admm(problem: Problem, route: Route, goal: Goal, rho: float | None) -> Solut
     # With a number for rho, the residuals are in the user's units, as the textbook has them.
     history = np.multiply(residuals, 1.0 if rho is None else [rho**-0.5, rho**0.5])
     solution = diagnosis or here.solution(n_iter)
-    stages = (f"{start.name if rho is None else 'null model'} start", "ADMM", *solution.stages)
+    stages = (f"{'null model' if is_textbook else start.name} start", "ADMM", *solution.stages)
     solution = start.with_aliased(solution)
     return replace(solution, n_iter=n_iter, sample=start.sample, residuals=history, stages=stages)
 
@@ -104,12 +108,14 @@ def _no_higher(last: Curvature, point: Point) -> Point:
 
 def _diagnosed(here: ExactCurvature) -> Solution | None:
     """Newton's fit if it finds separation, where ADMM's cannot converge."""
-    goal = replace(here.goal, max_iter=100, is_quiet=True)
+    goal = replace(here.goal, max_iter=100, is_quiet=True, slot=None)
     newton = replace(here, goal=goal).solved()
     return newton if newton.separated.any() else None
 
 
-def begin(here: Curvature, natural: Metric, theta: Array, rho: float | None) -> Consensus:
+def begin(
+    here: Curvature, natural: Metric, theta: Array, rho: float | None, *, warm_duals: bool = True
+) -> Consensus:
     """ADMM from ``theta``: in the natural metric, or with a number for rho in the user's units."""
     objective, penalty = here.problem.objective, here.problem.objective.penalty
     model, free, q = objective.model, objective.free, objective.model.n_outputs
@@ -145,7 +151,7 @@ def begin(here: Curvature, natural: Metric, theta: Array, rho: float | None) -> 
         return here.metric.from_coefficients(shrunk - theta), shrunk
 
     relaxation = _RELAXATION if rho is None else 1.0
-    return Consensus(here.problem, local, shrink, relaxation, warm_duals=rho is None)
+    return Consensus(here.problem, local, shrink, relaxation, warm_duals=warm_duals)
 
 
 def _preconditioner(plain: BlockMetric, natural: Metric, free: Array) -> Metric:

@@ -22,12 +22,15 @@ from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums, gradient_sums, skew_sums, unshrunk_meat
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.metrics import precondition
+from parerm._solvers.newton_cg import WideCurvature
 from parerm._solvers.objective import Objective, lacks_intercept
-from parerm._solvers.problem import Goal, Problem, Solution
+from parerm._solvers.outline import exact_block
+from parerm._solvers.problem import Goal, Outline, Problem, Solution
 from parerm._solvers.rank import find_rank
-from parerm._solvers.refine import find_start
-from parerm._solvers.route import Route, choose_route
+from parerm._solvers.refine import find_start, refine
+from parerm._solvers.route import MOST_DENSE_TERMS, Route, Steps, choose_route
 from parerm._solvers.sampled import SampledCurvature, draw_sample, sample_problem
+from parerm._solvers.submodels import undetermined
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
@@ -49,7 +52,8 @@ class Flaw:
     only_target : the one value of the target, if that is the cause
     absent_class : a class that no row has, if that is
     aliased, separated : the coefficients that the shard cannot determine, as masks
-    term_means : where terms are aliased, their means, which show the levels that are absent
+    term_means : where terms are aliased, their means, which show the levels that are absent. A
+        penalised term has NaN.
     """
 
     n_rows: int
@@ -119,19 +123,37 @@ def fit_shard(shard: Shard, objective: Objective, tol: float) -> LocalFit | Flaw
     own_tol = tol * np.sqrt(min(problem.n_effective / objective.moments.n_effective, 1.0))
     solution = _solve_shard(problem, Goal(tol=own_tol, max_iter=_MOST_STEPS))
     if isinstance(solution, Flaw):
-        return replace(solution, term_means=measure(shard).terms.mean)
+        # A penalised level may be absent, and is not the cause.
+        is_unpenalised = objective.penalty.unpenalised[:: objective.model.n_outputs]
+        return replace(
+            solution, term_means=np.where(is_unpenalised, measure(shard).terms.mean, np.nan)
+        )
     if solution.separated.any():
         return Flaw(len(shard), separated=solution.separated)
     return LocalFit(shard.weight, solution.theta, solution.remainder, solution.converged)
 
 
 def _solve_shard(problem: Problem, goal: Goal) -> Solution | Flaw:
-    start = find_start(problem, choose_route(problem, "local"), needs_gram=True)
+    route = choose_route(problem, "local")
+    if route.steps == Steps.NEWTON_CG:
+        return _solve_wide_shard(problem, route, goal)
+    start = find_start(problem, route, needs_gram=True)
     if start.aliased.any():
         return Flaw(problem.n_rows, aliased=start.aliased)
     point, n_iter = start.run_lbfgs(0.7 * goal.tol, _MOST_LBFGS_STEPS)
     # The Newton loop confirms the point, and takes over where L-BFGS-B fell short.
     return start.curvature(goal, point).solved(max(n_iter, 1))
+
+
+def _solve_wide_shard(problem: Problem, route: Route, goal: Goal) -> Solution | Flaw:
+    """The ridge determines all but a few terms, and those are checked by themselves."""
+    if problem.objective.has_unpenalised_slopes:
+        aliased, separated = undetermined(problem)
+        if aliased.any():
+            return Flaw(problem.n_rows, aliased=aliased)
+        if separated.any():
+            return Flaw(problem.n_rows, separated=separated)
+    return refine(problem, route, goal)
 
 
 def plain_round(problem: Problem, tol: float) -> Round:
@@ -140,6 +162,8 @@ def plain_round(problem: Problem, tol: float) -> Round:
 
 
 def average(problem: Problem, route: Route, goal: Goal, one_round: OneRound) -> Solution:
+    if route.steps == Steps.NEWTON_CG and not goal.needs_sandwich:
+        return _wide_average(problem, goal, one_round)
     try:
         return _average(problem, route, goal, one_round)
     except NoLocalMinimiserError as error:
@@ -176,6 +200,30 @@ def _average(problem: Problem, route: Route, goal: Goal, one_round: OneRound) ->
     )
 
 
+def _wide_average(problem: Problem, goal: Goal, one_round: OneRound) -> Solution:
+    """Each shard bounds its own distance, so none has to be checked against the pooled errors."""
+    objective = problem.objective
+    if (n_unpenalised := np.count_nonzero(objective.penalty.unpenalised)) > MOST_DENSE_TERMS:
+        raise ValueError(
+            f"{n_unpenalised:,} terms have a penalty_factor of 0, and no shard could pin them "
+            'down. Give them a factor above 0, or use method="refine".'
+        )
+    mean = one_round(problem, goal.tol)
+    point = problem.evaluate(mean.theta)
+    _refuse_overflow(point.loss)
+    outline = Outline(exact_block(objective))
+    here = WideCurvature.at(replace(problem, outline=outline), goal, point)
+    # The bound is far too high for an average, but only the bound can show that one is near.
+    distance = max(here.scales.likely_distance(here.subgradient(point)), min(here.distance, 1.0))
+    problem.engine.meter.reached(point.theta, distance)
+    return replace(
+        here.solution(1),
+        distance=distance,
+        converged=all(fit.converged for fit in mean.fits),
+        stages=("local fits by Newton-CG", mean.stage),
+    )
+
+
 def _locate(problem: Problem, route: Route, goal: Goal, theta: Array) -> Solution:
     """The distance of ``theta``, from exact sums or from an exact gradient and a sample."""
     basis = Basis.identity(problem.objective.free)
@@ -189,12 +237,16 @@ def _locate(problem: Problem, route: Route, goal: Goal, theta: Array) -> Solutio
             if pilot.sandwich.is_nonsingular() and here.with_own_meat().is_consistent:
                 return here.solution(1)
     exact = ExactCurvature.at(problem, replace(goal, needs_sandwich=True), theta, basis, meat=True)
-    if not np.isfinite([exact.point.loss, exact.means.slope_square]).all():
+    _refuse_overflow(exact.point.loss, exact.means.slope_square)
+    return exact.confirmed().solution(1)
+
+
+def _refuse_overflow(*means: float) -> None:
+    if not np.isfinite(means).all():
         raise ValueError(
             "The loss of some rows overflows at the average of the shards' fits, because the other "
             'shards have no rows like them. Look for extreme values, or use method="refine".'
         )
-    return exact.confirmed().solution(1)
 
 
 def checked_against_null(problem: Problem, solution: Solution) -> Solution:

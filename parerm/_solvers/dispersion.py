@@ -209,6 +209,9 @@ class BorderedCurvature(Iterate):
         has_stalled = _NEGLIGIBLE >= trial.distance >= 0.5 * self.distance
         return replace(trial, has_stalled=True) if has_stalled else trial
 
+    def to_keep(self) -> Array:
+        return self.given.to_keep()
+
     def show_progress(self) -> None:
         self.given.problem.engine.meter.reached(self.given.point.theta, self.distance)
 

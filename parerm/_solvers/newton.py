@@ -71,6 +71,10 @@ class Iterate(ABC):
     def show_progress(self) -> None:
         return None
 
+    def to_keep(self) -> Array:
+        """What a checkpoint needs of this point, if the goal has one."""
+        raise NotImplementedError
+
     @property
     def is_near(self) -> bool:
         """Whether the fit may stop, if ``confirmed()`` agrees."""
@@ -122,6 +126,8 @@ def descend(here: Iterate, n_iter: int = 0) -> Descent:
         kinds[here.kind] = None
         if (lower := _line_search(here)) is not None:
             here, n_iter = lower, n_iter + 1
+            if goal.slot is not None:
+                goal.slot.keep(here.to_keep())
         elif (better := here.fallback()) is not None:
             here = better
         else:
@@ -243,6 +249,9 @@ class Curvature(Iterate):
 
     def show_progress(self) -> None:
         self.problem.engine.meter.reached(self.point.theta, self.distance)
+
+    def to_keep(self) -> Array:
+        return self.problem.objective.model.uncentred(self.point.theta)
 
     def descended(self, n_iter: int = 0) -> Curvature:
         """Where the Newton loop leads from here, after ``n_iter`` earlier updates."""

@@ -110,7 +110,14 @@ class Scales:
     def smooth_distance(self) -> Callable[[Array], float]:
         return self.distance_on(self.fitted)
 
-    def distance_on(self, is_active: Array) -> Callable[[Array], float]:
+    @cached_property
+    def likely_distance(self) -> Callable[[Array], float]:
+        """By the meat's diagonal. That suits a point which is off by noise, as an average is."""
+        return self.distance_on(self.fitted, assumes_worst=False)
+
+    def distance_on(
+        self, is_active: Array, *, assumes_worst: bool = True
+    ) -> Callable[[Array], float]:
         """The distance, as a function of a subgradient."""
         objective, sums, q = self.problem.objective, self.sums, self.sums.hessian_diagonal.shape[1]
         if q == 1 and is_active is self.fitted:
@@ -132,6 +139,7 @@ class Scales:
             # ridge curves, standard errors are smaller than that norm says, hence the second.
             n_used = max(np.count_nonzero(sums.hessian_diagonal.ravel()[rest] > 0), 1)
             flatness = np.minimum(ridge / own, 1.0) * np.minimum(ridge * n_used / own.sum(), 1.0)
+            flatness = flatness if assumes_worst else np.ones(len(rest))
             is_smooth = objective.penalty.is_smooth
             least = _LEAST_CURVATURE if is_smooth else _LEAST_CURVATURE_UNDER_L1
             ratios = sums.meat_diagonal.ravel()[rest] / diagonal
@@ -238,7 +246,8 @@ class WideCurvature(Curvature):
 
     def updated(self, point: Point) -> Curvature:
         here = replace(self, point=point, is_stale=True, n_steps=self.n_steps + 1)
-        if not here._takes_secants or here.n_steps == _FIRST_REFRESH:
+        is_cold = self.problem.objective.warm is None
+        if not here._takes_secants or (here.n_steps == _FIRST_REFRESH and is_cold):
             return replace(WideCurvature.at(self.problem, self.goal, point), n_steps=here.n_steps)
         step, change = point.theta - self.point.theta, here._gradient - self._gradient
         here = replace(here, secants=self.secants.plus(step, change))

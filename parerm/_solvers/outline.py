@@ -48,7 +48,7 @@ def outlined(problem: Problem, *, narrows: bool = True) -> Problem:
     objective, engine = problem.objective, problem.engine
     may_narrow = narrows and engine.is_cached and engine.n_shards > 1
     found = _total(problem, "outline", _glance, problem.n_rows // _SAMPLE_ROWS + 1, may_narrow)
-    rows, block = found.rows(len(objective.model.centre)), _block(objective)
+    rows, block = found.rows(len(objective.model.centre)), exact_block(objective)
     factors, narrow = _factors(objective, rows), None
     pairs = _nested_pairs([rows.codes_of(factor) for factor in factors[:_MOST_PAIRED_FACTORS]])
     pairs = pairs if objective.penalty.is_smooth else []
@@ -70,7 +70,7 @@ def _total(problem: Problem, label: str, function: Callable[..., T], *arguments:
     return bare.total(label, function, *arguments)
 
 
-def _block(objective: Objective) -> Array:
+def exact_block(objective: Objective) -> Array:
     """The intercept and the full columns, whose Hessian is kept exactly."""
     is_full = objective.moments.is_dense | (objective.moments.typical != 0)
     most = min(_MOST_BLOCK_TERMS, int(_MOST_BLOCK_CELLS // len(objective.free)))

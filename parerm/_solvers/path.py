@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from parerm._penalty import Penalty
 from parerm._shard.folds import Folds, FoldSums, fold_sums
 from parerm._shard.rows import Shard
 from parerm._shard.sums import GradientSums, Several, gradient_sums
+from parerm._solvers.checkpoint import Checkpoint
 from parerm._solvers.kinked import solve_kinked
 from parerm._solvers.objective import Objective
 from parerm._solvers.outline import outlined
@@ -93,6 +94,7 @@ def solve_path(
     folds: Folds | None,
     *,
     on_sum: bool = False,
+    checkpoint: Checkpoint | None = None,
 ) -> Path:
     """``on_sum`` keeps the penalty beside the summed loss as it is when a fold is left out."""
     if route.steps == Steps.NEWTON_CG:
@@ -111,14 +113,14 @@ def solve_path(
     together = 1 if rows is None else max(int(_MOST_CELLS // (4 * len(shares) * size**2)), 1)
     pilot, thetas, converged = None, [[problem.objective.start] * len(shares)], []
     for first in range(0, len(alphas), together):
-        starts = []
+        fits = []
         for alpha in alphas[first : first + together]:
             penalty = with_alpha(problem.objective, alpha, l1_ratio).penalty
             if rows is not None:
                 whole = _guide(problem, rows).with_penalty(penalty)
                 pilot = fit_sample(whole, problem.objective.start, pilot)
-            for fit, guide, theta, share in zip(
-                fold_problems, guides, thetas[-1], shares, strict=True
+            for fold, (fit, guide, theta, share) in enumerate(
+                zip(fold_problems, guides, thetas[-1], shares, strict=True)
             ):
                 if on_sum:
                     penalty = with_alpha(problem.objective, alpha / share, l1_ratio).penalty
@@ -126,12 +128,14 @@ def solve_path(
                 if pilot is not None and guide is not None:
                     own = replace(pilot, problem=guide.with_penalty(penalty))
                     start = replace(start, theta=pilot.point.theta, pilot=own)
-                starts.append(start)
-        fits = [partial(_solve, start, goal) for start in starts]
+                slot = None if checkpoint is None else checkpoint.slot(alpha, l1_ratio, fold)
+                fits.append(partial(_solve, start, replace(goal, slot=slot)))
         solutions = interleave(fits, partial(_answer, problem, folds, shares))
         for k in range(0, len(solutions), len(shares)):
             thetas.append([solution.theta for solution in solutions[k : k + len(shares)]])
             converged.append(all(solution.converged for solution in solutions[k : k + len(shares)]))
+    if checkpoint is not None and not all(converged):
+        checkpoint.unfinished = True
     found: Array = np.array(thetas[1:])
     held_out = np.full(found.shape[:2], np.nan)
     if folds is not None:
@@ -146,6 +150,10 @@ def _solve(start: Start, goal: Goal, run_sweep: Callable[[Sweep], Any]) -> Solut
     start = replace(start, problem=replace(start.problem, run_sweep=run_sweep))
     if start.route.steps == Steps.INTERIOR:
         return solve_kinked(start.problem, goal)
+    objective = start.problem.objective
+    if goal.slot is not None and (coef := goal.slot.point(len(start.theta))) is not None:
+        warm = objective.starting_from(coef.reshape(-1, objective.model.n_outputs)).warm
+        start = replace(start, theta=cast(Array, warm))
     # Counting the start as an update lets a fit stop there.
     return start.curvature(replace(goal, max_iter=goal.max_iter + 1)).solved(n_iter=1)
 

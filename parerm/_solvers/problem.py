@@ -22,6 +22,7 @@ from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sample import Extremes
 from parerm._shard.sums import GradientSums, RowMeans, Several, gradient_sums
+from parerm._solvers.checkpoint import Slot
 from parerm._solvers.metrics import Nesting
 from parerm._solvers.objective import Objective
 from parerm._typing import Array
@@ -201,6 +202,7 @@ class Goal:
     polish : whether to go on past ``tol`` while the distance keeps falling
     confirms : whether the last distance must be confirmed, as it need not be for a mere start
     is_quiet : whether this is a side calculation, whose points are not the fit's progress
+    slot : where to keep each point, for a later run to go on from
     """
 
     tol: float
@@ -209,6 +211,7 @@ class Goal:
     polish: bool = False
     confirms: bool = True
     is_quiet: bool = False
+    slot: Slot | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

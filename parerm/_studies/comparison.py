@@ -211,7 +211,11 @@ def run_comparison(
     if number("holdout", holdout) >= 1:
         raise ValueError(f"holdout must be a share below 1, as 0.2 is, but it is {holdout}.")
     check_call(plan.base, call.arguments)
-    with single_blas_thread(), metered(plan.base.progress) as bar, Meter() as pooled_meter:
+    with (
+        single_blas_thread(),
+        metered(plan.base.progress, "compare") as bar,
+        Meter() as pooled_meter,
+    ):
         bar.show("The pooled fit", 1)
         # Going first, this fit also warms every cache, so that no method pays for being first.
         pooled = replace(plan.pooled, cov_type=plan.base.cov_type or "auto")

@@ -326,7 +326,7 @@ class Experiment:
 def run_coverage(plan: StudyPlan, call: Call | None, experiment: Experiment) -> Coverage:
     experiment.check(has_table=call is not None)
     plan = plan.with_default_errors() if experiment.default_errors else plan
-    with single_blas_thread(), metered(plan.base.progress) as bar:
+    with single_blas_thread(), metered(plan.base.progress, "coverage") as bar:
         bar.show("The population", 1)
         if call is None:
             shape = (experiment.n_rows, experiment.n_features)

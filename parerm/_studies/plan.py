@@ -29,6 +29,7 @@ from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Several, gradient_sums
 from parerm._solvers.newton import EPS, Curvature
+from parerm._solvers.newton_cg import WideCurvature
 from parerm._solvers.problem import Goal, Point, Solution
 from parerm._solvers.refine import Start
 from parerm._solvers.route import choose_route
@@ -197,9 +198,19 @@ class PooledFit:
         if not np.isfinite(point.gradient).all():
             return np.inf
         if self.solution.sandwich is None:
-            return self._curvature.distance_of(point)
+            return self._without_sandwich(point)
         of_penalty = self.prepared.problem.objective.penalty.gradient(point.theta)
         return self.solution.sandwich.gradient_distance(point.gradient + of_penalty)
+
+    def _without_sandwich(self, point: Point) -> float:
+        pooled, problem = self._curvature, self.prepared.problem
+        if not (isinstance(pooled, WideCurvature) and problem.objective.penalty.is_smooth):
+            return pooled.distance_of(point)
+        # The meat's diagonal misses errors along collinear columns, which the Hessian's norm shows.
+        gradient = pooled.smooth_gradient(point)
+        square = max(np.dot(gradient, point.theta - pooled.point.theta), 0.0)
+        variance = max(pooled.means.dispersion / problem.n_effective, 1e-200)
+        return max(pooled.scales.likely_distance(gradient), float(np.sqrt(square / variance)))
 
     @cached_property
     def _curvature(self) -> Curvature:

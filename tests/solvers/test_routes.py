@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from parerm._fitting import solving
+from parerm._solvers import average
 from parerm._solvers.route import Route, Steps
 from tests.hard_cases import Case, judge
 
@@ -53,6 +54,19 @@ def test_the_route_reaches_the_minimiser(monkeypatch, problem, route, method):
     assert outcome.gap <= 1
     assert ("pilot" in outcome.route) == bool(ROUTES[route].sample_size)
     assert ("ADMM" if method == "admm" else f"{ROUTES[route].steps} steps") in outcome.route
+
+
+@pytest.mark.parametrize("method", ["refine", "admm", "average"])
+@pytest.mark.parametrize(
+    ("family", "alpha"), [("binomial", 1e-4), ("gaussian", 1e-6), ("multinomial", 1e-3)]
+)
+def test_the_wide_route_on_nested_factors(monkeypatch, family, alpha, method):
+    for module in (solving, average):
+        monkeypatch.setattr(module, "choose_route", lambda *_: ROUTES["Newton-CG"])
+    case = Case(family=family, flaw="nested factors", alpha=alpha, weight_spread=1.0, n_rows=8000)
+    outcome = judge(replace(case, cov_type=None, method=method, n_shards=2))
+    assert outcome.gap is not None, outcome.complaint
+    assert outcome.gap <= 1
 
 
 @pytest.mark.parametrize(

@@ -106,8 +106,8 @@ def test_a_wide_covariance_is_refused_with_its_size():
         Ridge(cov_type="HC0").fit(X, y)
     with pytest.raises(AttributeError, match=r"320\.0 GB"):
         _ = Ridge().fit(X, y).covariance_
-    with pytest.raises(ValueError, match="average"):
-        Ridge(method="average").fit(X, y)
+    with pytest.raises(ValueError, match="debiased"):
+        Ridge(method="debiased").fit(X, y)
 
 
 def test_a_wide_fit_without_a_penalty_says_what_was_not_judged():
