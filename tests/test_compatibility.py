@@ -6,6 +6,7 @@ import runpy
 import warnings
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -52,6 +53,7 @@ USES = {
     "path": ({"alpha": 1.0, "task": "path"}, ()),
     "penalty": ({"alpha": 0.01}, ()),
     "share": ({"task": "share"}, ()),
+    "sql": ({"task": "sql"}, ()),
     "study": ({"task": "study"}, ()),
     "update": ({"task": "update"}, ()),
     "use_t": ({"use_t": True}, ()),
@@ -96,6 +98,9 @@ def use(options):
             return parerm.compare(model, ROWS, n_shards=[2], **roles).table["distance"].dropna()
         case "lr":
             return model.fit(ROWS, **roles).anova(ROWS, test="lr")
+        case "sql":
+            query = model.fit(ROWS, **roles).to_sql("ROWS")
+            return duckdb.from_df(ROWS).query("ROWS", query).df()["prediction"]
         case "mean_interval":
             return model.fit(ROWS, **roles).mean_interval(ROWS)
     return model.fit(ROWS, **roles).coef_
