@@ -1,6 +1,7 @@
 """A ridge logistic model of a click log with twelve text ids, from partitioned Parquet.
 
-Usage: python -m benchmarks.click_logs FOLDER [--rows 3000000] [--independent] [--peers] [--hashed]
+Usage: python -m benchmarks.click_logs FOLDER [--rows 3000000] [--C 1] [--independent] [--peers]
+       python -m benchmarks.click_logs FOLDER --hashed
 
 The files are written to FOLDER and left there. Each line runs in a new process. --peers adds
 scikit-learn's newton-cg at equal objective, and LIBLINEAR and any installed Vowpal Wabbit at equal
@@ -94,22 +95,22 @@ HELD_OUT_GAP = 1e-3
 HASHED_BITS = {"user": 19, "ad": 18, "page": 18}
 
 
-def judged(log: Path, margins: Callable[[pa.Table], Any], coef: Any) -> dict[str, float]:
-    """The objective at C = 1, and the mean loss of the held-out day."""
+def judged(log: Path, C: float, margins: Callable[[pa.Table], Any], coef: Any) -> dict[str, float]:
+    """The summed objective, and the mean loss of the held-out day."""
 
     def losses(rows: pa.Table) -> Any:
         return np.logaddexp(0.0, (1 - 2 * rows["click"].to_numpy()) * margins(rows))
 
-    objective = losses(pq.read_table(log)).sum() + 0.5 * np.square(coef).sum()
+    objective = losses(pq.read_table(log)).sum() + 0.5 * np.square(coef).sum() / C
     return {"objective": objective, "held out": losses(pq.read_table(held_out(log))).mean()}
 
 
-def by_parerm(log: Path, memory: str | None, start: str = "cold") -> dict[str, Any]:
+def by_parerm(log: Path, C: float, memory: str | None, start: str = "cold") -> dict[str, Any]:
     """``memory`` is each worker's, or None for threads. ``start`` is "first days" or "warm"."""
     from parerm import LogisticRegression, read
 
     saved, days = log.with_suffix(".pickle"), sorted(log.glob("*/*.parquet"))
-    model = LogisticRegression(handle_unknown="ignore", warm_start=True)
+    model = LogisticRegression(C, handle_unknown="ignore", warm_start=True)
     model = pickle.loads(saved.read_bytes()) if start == "warm" else model
     with clusters.two_workers(memory) if memory else nullcontext() as client:
         if client:
@@ -121,7 +122,7 @@ def by_parerm(log: Path, memory: str | None, start: str = "cold") -> dict[str, A
         saved.write_bytes(pickle.dumps(model))
         return found
     margins = lambda rows: model.decision_function(rows.select(list(IDS)))  # noqa: E731
-    return found | judged(log, margins, model.coef_) | {"terms": model.coef_.size}
+    return found | judged(log, C, margins, model.coef_) | {"terms": model.coef_.size}
 
 
 def measured(started: float, report: Any = None, client: Any = None) -> dict[str, Any]:
@@ -134,7 +135,7 @@ def measured(started: float, report: Any = None, client: Any = None) -> dict[str
     return found
 
 
-def by_scikit_learn(log: Path, solver: str, tol: float) -> dict[str, Any]:
+def by_scikit_learn(log: Path, C: float, solver: str, tol: float) -> dict[str, Any]:
     """Coded by Arrow, which is several times faster than by OneHotEncoder."""
     from scipy import sparse
     from sklearn.linear_model import LogisticRegression
@@ -146,7 +147,7 @@ def by_scikit_learn(log: Path, solver: str, tol: float) -> dict[str, Any]:
     starts = np.arange(0, columns.size + 1, len(IDS), dtype=np.int32)
     X = sparse.csr_array((np.ones(columns.size), columns.ravel(), starts))
     # LIBLINEAR penalises the intercept, which a large scale all but undoes.
-    model = LogisticRegression(solver=solver, tol=tol, max_iter=10_000, intercept_scaling=10.0)
+    model = LogisticRegression(C=C, solver=solver, tol=tol, max_iter=10_000, intercept_scaling=10.0)
     with warnings.catch_warnings(action="ignore"):
         coef = model.fit(X, rows["click"].to_numpy()).coef_[0]
     found = measured(started)
@@ -158,7 +159,7 @@ def by_scikit_learn(log: Path, solver: str, tol: float) -> dict[str, Any]:
             total += np.where(codes < 0, 0.0, coef[first + codes])
         return total
 
-    return found | judged(log, margins, coef)
+    return found | judged(log, C, margins, coef)
 
 
 def by_vowpal_wabbit(log: Path, n_passes: int, rate: float) -> dict[str, Any]:
@@ -186,11 +187,11 @@ def by_vowpal_wabbit(log: Path, n_passes: int, rate: float) -> dict[str, Any]:
     return found | {"held out": np.logaddexp(0.0, signs * np.loadtxt(margins)).mean()}
 
 
-def hashed(log: Path) -> dict[str, Any]:
+def hashed(log: Path, C: float) -> dict[str, Any]:
     from parerm import LogisticRegression, read
 
     terms = (f"hash({n}, bits={HASHED_BITS[n]})" if n in HASHED_BITS else n for n in IDS)
-    model = LogisticRegression(formula=f"click ~ {' + '.join(terms)}", handle_unknown="ignore")
+    model = LogisticRegression(C, formula=f"click ~ {' + '.join(terms)}", handle_unknown="ignore")
     # The text would not fit, and "auto" goes by that. Its codes do.
     model.set_params(cache=True)
     with clusters.two_workers("2GB") as client:
@@ -218,7 +219,7 @@ def show(name: str, found: dict[str, Any], ours: dict[str, Any]) -> None:
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-def show_peers(log: Path, ours: dict[str, Any], solvers: list[str]) -> None:
+def show_peers(log: Path, C: float, ours: dict[str, Any], solvers: list[str]) -> None:
     """Each at tighter settings in turn, until it is as good as ours."""
     enough = ours["held out"] * (1.0 + HELD_OUT_GAP)
     for solver in solvers:
@@ -229,10 +230,10 @@ def show_peers(log: Path, ours: dict[str, Any], solvers: list[str]) -> None:
                 if found["held out"] <= enough:
                     break
             continue
-        for tol in (1e-2, 1e-3, 1e-4) if solver == "liblinear" else (1e-6, 1e-7, 1e-8, 1e-9):
+        for tol in (1e-2, 1e-3, 1e-4) if solver == "liblinear" else (1e-5, 1e-6, 1e-7, 1e-8):
             show(
                 f"{solver}, tol={tol:g}",
-                found := in_new_process(by_scikit_learn, log, solver, tol),
+                found := in_new_process(by_scikit_learn, log, C, solver, tol),
                 ours,
             )
             is_as_good = found["objective"] <= ours["objective"] + OBJECTIVE_GAP
@@ -244,15 +245,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=3_000_000)
+    parser.add_argument("--C", type=float, default=1.0, help="about 0.1 predicts best")
     parser.add_argument("--independent", action="store_true", help="no id decides another")
     parser.add_argument("--peers", nargs="*", choices=["newton-cg", "lbfgs", "liblinear", "vw"])
     parser.add_argument("--hashed", action="store_true")
     arguments = parser.parse_args()
-    n_rows = arguments.rows * (10 if arguments.hashed else 1)
+    n_rows, C = arguments.rows * (10 if arguments.hashed else 1), arguments.C
     log = in_new_process(write_log, arguments.folder, n_rows, not arguments.independent)
     clusters.into_page_cache(list(log.glob("*/*.parquet")))
     print(harness.describe_machine("distributed", "pyarrow", "scikit-learn"))
-    ours = in_new_process(hashed if arguments.hashed else partial(by_parerm, memory=None), log)
+    ours = in_new_process(hashed if arguments.hashed else partial(by_parerm, memory=None), log, C)
     print(f"{n_rows:,} rows" + (f", {ours['terms']:,} terms" if "terms" in ours else ""))
     print(
         "\n| | Seconds | Times ours | Objective gap | Held-out loss | Rounds | MB sent | Peak MB |"
@@ -261,12 +263,12 @@ def main() -> None:
     show("hashed, two workers of 2 GB" if arguments.hashed else "threads", ours, ours)
     if arguments.hashed:
         return
-    show("two workers", in_new_process(by_parerm, log, "auto"), ours)
-    in_new_process(by_parerm, log, None, "first days")
-    show("threads, from nine days' fit", in_new_process(by_parerm, log, None, "warm"), ours)
+    show("two workers", in_new_process(by_parerm, log, C, "auto"), ours)
+    in_new_process(by_parerm, log, C, None, "first days")
+    show("threads, from nine days' fit", in_new_process(by_parerm, log, C, None, "warm"), ours)
     if arguments.peers is not None:
         has_vw = importlib.util.find_spec("vowpalwabbit") is not None
-        show_peers(log, ours, arguments.peers or ["newton-cg", "liblinear", *["vw"] * has_vw])
+        show_peers(log, C, ours, arguments.peers or ["newton-cg", "liblinear", *["vw"] * has_vw])
 
 
 if __name__ == "__main__":

@@ -66,6 +66,15 @@ class NarrowShards:
         return total
 
 
+def total_without_centre(
+    engine: Engine, label: str, function: Callable[..., Any], model: Model, *arguments: Any
+) -> Any:
+    """For shards that have all terms. They are spared the centre's zeros, a third of a round."""
+    centred = np.flatnonzero(model.centre != 0)
+    bare = replace(model, centre=model.centre[centred])
+    return engine.total(label, _with_centre, [centred, *arguments], function, bare)
+
+
 def _own_terms(shard: Shard, shared: Array) -> Array:
     return shard.design.used_terms(shared).astype(np.int32)
 

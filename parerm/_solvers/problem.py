@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from greenlet import getcurrent, greenlet
 
 from parerm._design import Basis
-from parerm._engine.narrow import NarrowShards
+from parerm._engine.narrow import NarrowShards, total_without_centre
 from parerm._engine.shards import Engine
 from parerm._penalty import Penalty
 from parerm._sandwich import Border, Sandwich
@@ -177,10 +178,11 @@ class Problem:
 
     def total_by_term(self, label: str, function: Callable[..., T], *arguments: Any) -> T:
         """As ``total``, for a function that ``NarrowShards.total`` can take."""
-        narrow = None if self.outline is None else self.outline.narrow
-        if narrow is None or self.view is not None or self.run_sweep is not None:
+        if self.outline is None or self.view is not None or self.run_sweep is not None:
             return self.total(label, function, *arguments)
-        return cast(T, narrow.total(label, function, self.objective.model, *arguments))
+        narrow = self.outline.narrow
+        total = partial(total_without_centre, self.engine) if narrow is None else narrow.total
+        return cast(T, total(label, function, self.objective.model, *arguments))
 
     def evaluate(self, theta: Array) -> Point:
         # Any point may be the last, and a sweep for Pearson's statistic alone would be a read.
