@@ -91,3 +91,12 @@ BOOL_OR_AUTO = Values('bool or "auto"', partial(choice, choices=("auto", True, F
 NOT_NEGATIVE = Values("float", number, float)
 
 POSITIVE = Values("float", partial(number, above=0.0), float)
+
+
+def withheld(reason: str) -> Any:
+    """In place of an inherited method, so that scikit-learn's ``hasattr`` finds none."""
+
+    def refuse(estimator: Any) -> None:
+        raise AttributeError(f"{type(estimator).__name__} has no such method: {reason}.")
+
+    return property(refuse)

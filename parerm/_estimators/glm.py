@@ -9,6 +9,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
 
 from parerm._estimators.base import public_estimator
+from parerm._estimators.declaration import withheld
 from parerm._estimators.parameters import (
     BorrowedByLinear,
     BorrowedByRidge,
@@ -128,6 +129,8 @@ class QuantileRegressor(QuantileParameters, Regressor, RegressorMixin, BaseEstim
     >>> QuantileRegressor(alpha=0, cov_type=None).fit(X, y).coef_.round(6)
     array([2.])
     """
+
+    partial_fit = withheld("a loss with a kink needs all rows near it at once")
 
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         alpha = checked["alpha"]

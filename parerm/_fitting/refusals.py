@@ -81,6 +81,7 @@ def check_features_agree(
         "dispersion": is_to_estimate(loss),
         "delta": has_auto_delta(loss),
         "errors_for": settings.errors_for,
+        "kink": family_of(loss).has_kink,
         "lasso": settings.has_lasso,
         "model errors": kind and kind.needs_likelihood,
         "multinomial": family_of(loss).has_output_per_class,
@@ -158,6 +159,16 @@ def check_size(
     """Once the terms are known."""
     size = schema.n_terms * n_outputs
     check_multi_class(settings, n_outputs)
+    family = family_of(settings.loss)
+    if (
+        family.takes_labels
+        and schema.classes is None
+        and not settings.loss.is_valid(np.array([0.5]))[0]
+    ):
+        raise ValueError(
+            f"The {type(settings.loss).__name__} loss needs each target to be "
+            f"{family.valid_targets}, but some are fractions."
+        )
     if schema.n_terms == 1 and not settings.fit_intercept:
         raise ValueError("The model has no terms: there are no features, and no intercept.")
     check_degrees_of_freedom(settings, size)

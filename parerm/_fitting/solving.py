@@ -27,9 +27,10 @@ from parerm._solvers.average import (
     shards_differ,
 )
 from parerm._solvers.dispersion import estimate_dispersion
+from parerm._solvers.kinked_admm import kinked_admm
 from parerm._solvers.problem import Goal, Solution
 from parerm._solvers.refine import refine
-from parerm._solvers.route import choose_route
+from parerm._solvers.route import Steps, choose_route
 from parerm._solvers.submodels import with_null_loss
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
@@ -117,6 +118,8 @@ def _by_method(
         "debiased": partial(average, one_round=one_round or debiased_round),
         "admm": partial(admm, rho=settings.admm_rho),
     }
+    if route.steps == Steps.INTERIOR:
+        methods["admm"] = lambda problem, route, goal: kinked_admm(problem, goal, settings.admm_rho)
     method = partial(methods[settings.method], route=route, goal=goal)
     if goal.is_quiet:
         return method(prepared.problem)

@@ -114,7 +114,7 @@ class Screen:
             sizes *= shard.weights
         sizes += 0.5
         most = self.most_rows(len(shard))
-        of_tied = _at_most(self._tie_chances(shard.take(tied)), 0.5 * most)
+        of_tied = _at_most(self._tie_chances(shard.take(tied), sizes[tied]), 0.5 * most)
         most -= of_tied.sum()
         for window in self.window * _WINDOWS:
             np.add(reaches, window**2, out=chances)
@@ -131,12 +131,12 @@ class Screen:
         clipped[tied] = of_tied
         return np.asarray(clipped)
 
-    def _tie_chances(self, tied: Shard) -> Array:
+    def _tie_chances(self, tied: Shard, sizes: Array) -> Array:
         if self.tie_root is None or not len(tied):
-            return np.ones(len(tied))
+            return np.minimum(2.0 * sizes, 1e6)
         runs = tied.runs(_run_rows(tied.design, self.basis), self.model.centre)
-        sizes = [squared_reaches(rows.design, self.tie_root, self.basis) for rows in runs]
-        return np.asarray(np.clip(np.concatenate(sizes) * tied.shares(1.0), _TINY, 1e6))
+        squares = [squared_reaches(rows.design, self.tie_root, self.basis) for rows in runs]
+        return np.asarray(np.clip(np.concatenate(squares) * tied.shares(1.0), _TINY, 1e6))
 
     def _tilts(self, tied: Shard, sides: Array, counts: Array) -> Array:
         design = tied.design.centred(self.model.centre)

@@ -29,6 +29,7 @@ from parerm._solvers.problem import Goal, Outline, Problem, Solution
 from parerm._solvers.rank import find_rank
 from parerm._solvers.refine import find_start, refine
 from parerm._solvers.route import MOST_DENSE_TERMS, Route, Steps, choose_route
+from parerm._solvers.kinked import beside_minimiser, pooled_fit, solve_kinked
 from parerm._solvers.sampled import SampledCurvature, draw_sample, sample_problem
 from parerm._solvers.submodels import undetermined
 from parerm._typing import Array
@@ -137,6 +138,9 @@ def _solve_shard(problem: Problem, goal: Goal) -> Solution | Flaw:
     route = choose_route(problem, "local")
     if route.steps == Steps.NEWTON_CG:
         return _solve_wide_shard(problem, route, goal)
+    if route.steps == Steps.INTERIOR:
+        end = solve_kinked(problem, goal)
+        return Flaw(problem.n_rows, aliased=end.aliased) if end.aliased.any() else end
     start = find_start(problem, route, needs_gram=True)
     if start.aliased.any():
         return Flaw(problem.n_rows, aliased=start.aliased)
@@ -191,10 +195,11 @@ def _average(problem: Problem, route: Route, goal: Goal, one_round: OneRound) ->
             break
         tol *= 0.1 * goal.tol / worst
     problem.engine.meter.reached(solution.theta, solution.distance)
+    solver = "interior point steps" if route.steps == Steps.INTERIOR else "L-BFGS-B"
     return replace(
         solution,
         converged=is_solved and worst <= goal.tol,
-        stages=("local fits by L-BFGS-B", mean.stage),
+        stages=(f"local fits by {solver}", mean.stage),
         correction=mean.correction,
         local_gap=worst / goal.tol,
     )
@@ -226,6 +231,8 @@ def _wide_average(problem: Problem, goal: Goal, one_round: OneRound) -> Solution
 
 def _locate(problem: Problem, route: Route, goal: Goal, theta: Array) -> Solution:
     """The distance of ``theta``, from exact sums or from an exact gradient and a sample."""
+    if route.steps == Steps.INTERIOR:
+        return beside_minimiser(problem, pooled_fit(problem, goal), theta)
     basis = Basis.identity(problem.objective.free)
     rows = None if goal.needs_sandwich else draw_sample(problem, route.sample_size)
     if rows is not None:

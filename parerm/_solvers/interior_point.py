@@ -122,7 +122,7 @@ class Program:
         return self.columns.gram(weights[:n_rows], own)
 
     def _by_coefficient(self, values: Array) -> Array:
-        return np.bincount(self.positions, values, len(self.columns.basis.free))
+        return np.bincount(self.positions, values, len(self.columns.basis.free)).astype(np.float64)
 
 
 class _CentralPath:
@@ -173,6 +173,8 @@ class _CentralPath:
     def follow(self) -> bool:
         """Whether it came to its end."""
         program, n_fine = self._program, 0
+        if not len(self.step):
+            return True
         most_left = _FEASIBLE * program.scales * max(program.of_rows.weights.sum(), 1e-3)
         for _ in range(_MOST_STEPS):
             left = self._gradient(self.step, self.high)

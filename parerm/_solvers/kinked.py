@@ -37,13 +37,14 @@ from parerm._typing import Array
 from parerm.losses._kinked import WithTies
 
 # A step may move the predictors by this many times the widest gap. It keeps a bound finite.
-_BOX = 100.0
+_BOX = 30.0
 # Of its walls, beside the most that the rows can pull.
 _STEEPNESS = 10.0
 # What F may exceed its lower bound by, as a share of the usual gap.
 _MOST_EXCESS = 1e-11
 # Gaps that shrink by more than this were rounded too coarsely at the start.
 _MOST_SHRINKAGE = 1e-4
+_MOST_REREADS = 3
 _EPS = float(np.finfo(float).eps)
 
 
@@ -180,10 +181,14 @@ class _End:
 
 @dataclass(frozen=True, kw_only=True)
 class Screened(Iterate):
-    """A point at which the rows were read. ``tilts`` and ``tie_sides`` are as in ``Screen``."""
+    """A point at which the rows were read. ``tilts`` and ``tie_sides`` are as in ``Screen``.
+
+    ``trust`` is the size of the box within which its sample's estimate of F is followed.
+    ``n_rereads`` counts the earlier reads at this very point.
+    """
 
     kind = Steps.INTERIOR
-    most_trials = 6
+    most_trials = 8
 
     problem: Problem
     reading: ScreenedReading
@@ -191,6 +196,8 @@ class Screened(Iterate):
     tie_sides: Array | None = None
     pull: Pull | None = None
     n_reads: int = 1
+    trust: float = 1.0
+    n_rereads: int = 0
 
     @classmethod
     def read(
@@ -313,10 +320,20 @@ class Screened(Iterate):
         return np.asarray(np.sqrt(objective.typical_diagonal / objective.typical_curvature))
 
     @cached_property
+    def _unit_box(self) -> Array:
+        """What moves the predictors by a large gap, in the direction that moves them least."""
+        objective, basis = self.problem.objective, self.reading.basis
+        # No minimiser lies far along a direction that only a penalty sees.
+        held = np.where(objective.penalty.unpenalised, 1e-14, 1e-2) * self._sizes**2
+        gram = self._gram + np.diag(held[basis.free])
+        spreads = np.linalg.norm(bread_of(gram, basis).whitener, axis=1)
+        gap = 3.0 * usual_gap(self._gaps, self._loss.width) or 1.0
+        return np.asarray(gap * np.maximum(spreads, 1.0 / self._sizes))
+
+    @cached_property
     def _wide_box(self) -> Array:
-        spreads = np.linalg.norm(bread_of(self._gram, self.reading.basis).whitener, axis=1)
-        widest = max(float(np.abs(self._gaps).max(initial=0.0)), self._loss.width) or 1.0
-        return np.asarray(_BOX * widest * spreads.clip(1.0 / self._sizes, 1e7 / self._sizes))
+        widest = np.abs(self._gaps).max(initial=0.0) / (usual_gap(self._gaps, 0.0) or 1.0)
+        return np.asarray(_BOX * self.trust * max(widest, 1.0) * self._unit_box)
 
     @cached_property
     def _bound(self) -> _End:
@@ -327,7 +344,7 @@ class Screened(Iterate):
         if (is_screened := root.any(axis=0)).any():
             box[is_screened] = 2.0 * np.linalg.norm(np.linalg.inv(root[:, is_screened]), axis=1)
         # Where ties pin a coefficient the screen is flat, and the box must still hold rounding.
-        box = np.maximum(box, 1e-9 * self._wide_box)
+        box = np.maximum(box, 1e-7 * self._unit_box)
         return self._minimised(rows, (self._shares * self._chances)[rows], self.tilts[0], box)
 
     @cached_property
@@ -341,7 +358,7 @@ class Screened(Iterate):
             if not has_moved[self._chances < 1].any():
                 return self._bound
         return self._minimised(
-            np.arange(len(self._shares)), self._shares, self.tilts[1], self._wide_box
+            np.arange(len(self._shares)), self._shares, self.tilts[1], self.trust * self._unit_box
         )
 
     @cached_property
@@ -392,19 +409,31 @@ class Screened(Iterate):
         )
         if (self._chances == 1).all() and len(self._chances) == problem.n_rows:
             screen = replace(screen, root=None)
-        return Screened.read(problem, self.goal, screen, self.pull, self.n_reads + 1)
+        trust = (length or 0.1) * self.trust * (1.0 if end.is_minimiser else 4.0)
+        read = Screened.read(problem, self.goal, screen, self.pull, self.n_reads + 1)
+        return replace(read, trust=trust)
 
     def accepts(self, trial: Screened) -> bool:
         """A point that is a little worse may still have rows that prove the minimiser."""
         noise = 1e-13 * abs(self.value) + self._loss.width
         if trial.value <= self.value + noise or trial.is_final:
             return True
-        return trial.value + trial._estimate.optimum.change <= self.value and self.n_reads < 5
+        if self.n_reads > 4 or not trial._estimate.is_minimiser:
+            return False
+        return trial.value + trial._estimate.optimum.change <= self.value + noise
 
     def shortened(self, length: float, trial: Screened) -> float:
         """To where F would stop falling, if it had a single kink on the way."""
+        if self.n_rereads < 2 and (self._chances[np.abs(self._gaps) <= self._loss.width] < 1).any():
+            return 0.0
         gain = -length * self._estimate.optimum.change
         return length * min(max(gain / (gain + trial.value - self.value), 1e-3), 0.5)
+
+    def fallback(self) -> Screened | None:
+        """A sample of too few ties can mistake their minimiser, so this point is read again."""
+        if self.n_rereads >= _MOST_REREADS:
+            return None
+        return replace(self.trial(0.0), n_rereads=self.n_rereads + 1)
 
     def updated(self, trial: Screened) -> Screened:
         return trial

@@ -24,7 +24,7 @@ from parerm.losses import Binomial
 # The chance that the minimiser lies outside a screen's radius, if its sample is a fair one.
 _MISS = 1e-3
 # With this many tied rows a term in a sample, the ties of all rows are too many to keep.
-_MANY_TIES = 30
+_MANY_TIES = 3
 _PROBED_ROWS = 2000
 
 

@@ -28,6 +28,7 @@ from parerm._shard.expansion import Request
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Several, gradient_sums
+from parerm._solvers.kinked import KinkedSolution
 from parerm._solvers.newton import EPS, Curvature
 from parerm._solvers.newton_cg import WideCurvature
 from parerm._solvers.problem import Goal, Point, Solution
@@ -199,6 +200,8 @@ class PooledFit:
             return np.inf
         if self.solution.sandwich is None:
             return self._without_sandwich(point)
+        if isinstance(self.solution, KinkedSolution):
+            return self.solution.sandwich.step_length(point.theta - self.solution.theta)
         of_penalty = self.prepared.problem.objective.penalty.gradient(point.theta)
         return self.solution.sandwich.gradient_distance(point.gradient + of_penalty)
 
