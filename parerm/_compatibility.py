@@ -124,6 +124,12 @@ CONFLICTS = (
         'method="debiased" does not go with the {loss} loss: {reason}. Use "refine", which is '
         'exact, or "average".',
     ),
+    Conflict(
+        "kink",
+        ("checkpoint",),
+        "its fit takes a sweep or two, and no saved point would shorten it",
+        "The {loss} loss has no use for a checkpoint: {reason}. Leave it out.",
+    ),
     _from_sums("absorb", "absorbed factors need every row again", "Make them ordinary factors"),
     _from_sums(
         "clusters",

@@ -40,6 +40,7 @@ USES = {
     "delta": ({"family": "huber"}, ("no likelihood",)),
     "dispersion": ({"family": NegativeBinomial("estimate")}, ()),
     "errors_for": ({"errors_for": ["x"]}, ()),
+    "kink": ({"family": "quantile"}, ("no likelihood",)),
     "lasso": ({"l1_ratio": 1.0}, ("penalty", "no errors")),
     "lr": ({"task": "lr"}, ()),
     "mean_interval": ({"task": "mean_interval"}, ()),

@@ -21,7 +21,7 @@ from parerm._covariance.estimate import (
     without_empty_errors,
 )
 from parerm._covariance.influence import DenseInfluence, Influence
-from parerm._covariance.kinked import KinkedInfluence
+from parerm._covariance.kinked_errors import KinkedInfluence
 from parerm._covariance.wide import WideInfluence, chosen_terms, inverse_of_chosen
 from parerm._data.census import Census
 from parerm._data.clusters import as_written

@@ -21,6 +21,7 @@ from parerm._shard.moments import measure
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Sums, gradient_sums, skew_sums, unshrunk_meat
 from parerm._solvers.exact import ExactCurvature
+from parerm._solvers.kinked import beside_minimiser, pooled_fit, solve_kinked
 from parerm._solvers.metrics import precondition
 from parerm._solvers.newton_cg import WideCurvature
 from parerm._solvers.objective import Objective, lacks_intercept
@@ -29,7 +30,6 @@ from parerm._solvers.problem import Goal, Outline, Problem, Solution
 from parerm._solvers.rank import find_rank
 from parerm._solvers.refine import find_start, refine
 from parerm._solvers.route import MOST_DENSE_TERMS, Route, Steps, choose_route
-from parerm._solvers.kinked import beside_minimiser, pooled_fit, solve_kinked
 from parerm._solvers.sampled import SampledCurvature, draw_sample, sample_problem
 from parerm._solvers.submodels import undetermined
 from parerm._typing import Array

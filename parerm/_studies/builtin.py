@@ -20,7 +20,7 @@ from parerm._design import Dense, Design
 from parerm._shard.rows import Shard
 from parerm._typing import Array
 from parerm.losses import Gaussian, Loss
-from parerm.losses._kinked import Kinked
+from parerm.losses._kinked import Kinked, WithTies
 
 _MOST_STEPS = 200
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -67,12 +67,12 @@ def _shifted_grids(n_grids: int, n_nodes: int) -> tuple[Array, Array]:
 class _Blurred(Loss):
     """A kinked loss's mean over normal noise in eta, which is smooth."""
 
-    loss: Kinked
+    loss: WithTies
     width: float
 
-    def _parts(self, y: Array, eta: Array) -> tuple[Array, Array, Array | float]:
-        gap = eta - self.loss.position(y)
-        return gap, special.ndtr(gap / self.width), self.loss.level(y)
+    def _parts(self, y: Array, eta: Array) -> tuple[Array, Array, Array]:
+        gap = self.loss.gaps(y, eta)
+        return gap, special.ndtr(gap / self.width), self.loss.levels(y)
 
     def value(self, y: Array, eta: Array) -> Array:
         gap, above, level = self._parts(y, eta)
@@ -83,7 +83,7 @@ class _Blurred(Loss):
         return np.asarray(above - level)
 
     def hessian(self, y: Array, eta: Array) -> Array:
-        gap = (eta - self.loss.position(y)) / self.width
+        gap = self.loss.gaps(y, eta) / self.width
         return np.asarray(np.exp(-0.5 * gap**2) / (self.width * np.sqrt(2.0 * np.pi)))
 
     def square(self, y: Array, eta: Array) -> Array:
@@ -100,7 +100,7 @@ def _minimiser_and_sandwich(
         # Blurring adds an error in proportion to its variance, which two widths cancel.
         narrow, wide = (
             _minimiser_and_sandwich(nodes, direction, own, alpha, fit_intercept, cluster_size)
-            for own in (_Blurred(loss, _BLUR), _Blurred(loss, _BLUR * 2**0.5))
+            for own in (_Blurred(WithTies(loss, 0.0), _BLUR * k) for k in (1.0, 2**0.5))
         )
         return 2.0 * narrow[0] - wide[0], 2.0 * narrow[1] - wide[1]
     fitted = slice(0 if fit_intercept else 1, None)

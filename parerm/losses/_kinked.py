@@ -12,21 +12,21 @@ class Kinked(FusedLoss):
     """With the gap ``eta - position``, the slope is ``-level`` below 0 and ``1 - level`` above."""
 
     @abstractmethod
-    def position(self, y: Array) -> Array: ...
+    def _position(self, y: Array) -> Array: ...
 
     @abstractmethod
-    def level(self, y: Array) -> Array | float: ...
+    def _level(self, y: Array) -> Array | float: ...
 
     @property
     def _tie_width(self) -> float:
         return 0.0
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
-        gap = eta - self.position(y)
+        gap = eta - self._position(y)
         # At the kink the slope is midway between the two.
         gradient = np.add(gap > self._tie_width, gap >= -self._tie_width, dtype=np.float64)
         gradient *= 0.5
-        gradient -= self.level(y)
+        gradient -= self._level(y)
         return np.multiply(gap, gradient, out=gap), gradient
 
     def hessian(self, y: Array, eta: Array) -> Array:
@@ -60,10 +60,10 @@ class Quantile(Kinked):
             has_kink=True,
         )
 
-    def position(self, y: Array) -> Array:
+    def _position(self, y: Array) -> Array:
         return y
 
-    def level(self, y: Array) -> float:
+    def _level(self, y: Array) -> float:
         return self.quantile
 
 
@@ -79,10 +79,10 @@ class Hinge(Kinked):
     def is_valid(self, y: Array) -> Array:
         return np.asarray((y == 0) | (y == 1))
 
-    def position(self, y: Array) -> Array:
+    def _position(self, y: Array) -> Array:
         return 2.0 * y - 1.0
 
-    def level(self, y: Array) -> Array:
+    def _level(self, y: Array) -> Array:
         return y
 
 
@@ -107,17 +107,17 @@ class WithTies(Kinked):
     def _tie_width(self) -> float:
         return self.width
 
-    def position(self, y: Array) -> Array:
-        return self.loss.position(y)
+    def _position(self, y: Array) -> Array:
+        return self.loss._position(y)
 
-    def level(self, y: Array) -> Array | float:
-        return self.loss.level(y)
+    def _level(self, y: Array) -> Array | float:
+        return self.loss._level(y)
 
     def hessian(self, y: Array, eta: Array) -> Array:
         return np.full_like(eta, self.density)
 
     def gaps(self, y: Array, eta: Array) -> Array:
-        return np.asarray(eta - self.position(y))
+        return np.asarray(eta - self._position(y))
 
     def levels(self, y: Array) -> Array:
-        return np.broadcast_to(self.level(y), y.shape)
+        return np.broadcast_to(self._level(y), y.shape)
