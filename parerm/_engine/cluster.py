@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
+import dask
 import distributed
 
 from parerm import _version
@@ -204,9 +205,17 @@ class ClusterRunner:
     def _submit(self, references: Sequence[Any]) -> list[Any]:
         graph, keys = build_graph(references, Sealer(), len(self._limits))
         distinct = list(dict.fromkeys(keys))
-        futures = self._own(self._client.get(graph, distinct, sync=False))
+        with self._in_span():
+            futures = self._own(self._client.get(graph, distinct, sync=False))
         by_key = dict(zip(distinct, futures, strict=True))
         return [by_key[key] for key in keys]
+
+    def _in_span(self) -> Any:
+        """Only around a submission, since a Dask frame that is made within a span warns."""
+        if self._meter.name is not None and not self._meter.span:
+            with distributed.span(f"parerm {self._meter.name}"):
+                self._meter.span = {"span": dask.get_annotations()["span"]}
+        return dask.annotate(**self._meter.span)
 
     def _own(self, futures: Sequence[Any]) -> list[Any]:
         self._futures.update(futures)

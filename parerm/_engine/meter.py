@@ -1,11 +1,10 @@
-"""What a fit has cost so far, and the bar, the log and the dashboard's span that show it."""
+"""What a fit has cost so far, and the bar and the log that show it."""
 
 import logging
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from rich import progress
 from rich.console import Console
@@ -23,12 +22,15 @@ class Meter:
 
     Attributes
     ----------
+    name : of the work, if the user asked for it and it is no side calculation
+    span : the annotations that put its tasks in one span, once it has run on a cluster
     partial_reads : the share of the input that was read besides, as by a pilot
     at_close : what to undo when the work ends, well or badly, such as data on the workers
     """
 
-    def __init__(self, bar: progress.Progress | None = None, *, logs: bool = False) -> None:
-        self._logs, self._status = logs, ""
+    def __init__(self, bar: progress.Progress | None = None, name: str | None = None) -> None:
+        self.name, self._status = name, ""
+        self.span: dict[str, Any] = {}
         self.rounds = 0
         self.data_reads = 0
         self.partial_reads = 0.0
@@ -59,7 +61,7 @@ class Meter:
 
     def start_round(self, label: str, n_tasks: int) -> None:
         self.rounds += 1
-        if self._logs:
+        if self.name is not None:
             facts = self.seconds, self.bytes_sent / 1e6, self._status and f", {self._status}"
             _LOG.info("Round %d: %s (%.2f s, %.1f MB sent%s)", self.rounds, label, *facts)
         self.show(f"Round {self.rounds}: {label}", len(self.to_watch(range(n_tasks))))
@@ -82,10 +84,7 @@ class Meter:
 @contextmanager
 def metered(show: bool, name: str = "fit") -> Iterator[Meter]:
     """For work that the user asked for. Its rounds are logged, and its tasks form one span."""
-    # There can be no cluster unless someone has imported distributed, which is slow to import.
-    span = getattr(sys.modules.get("distributed"), "span", nullcontext)
-    shown = _bar() if show else nullcontext()
-    with span(f"parerm {name}"), shown as bar, Meter(bar, logs=True) as meter:
+    with _bar() if show else nullcontext() as bar, Meter(bar, name) as meter:
         yield meter
 
 
