@@ -140,7 +140,8 @@ def test_wide_sparse_rows():
     X = sparse.random_array((2000, 5000), density=0.002, rng=rng, format="csr")
     y = X @ rng.standard_normal(5000) + rng.logistic(size=2000) > 0
     study = compare(GLM("binomial", alpha=0.01), X, y, n_shards=2)
-    assert "at most 4,096 terms" in study.table.failure[1]
+    assert not study.table.failure.any()
+    assert study.table.distance[1] > 0.01
     assert study.table.distance[[0, 2]].max() <= 0.01 < 1 < study.paths.distance[0]
 
 
