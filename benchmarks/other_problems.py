@@ -89,6 +89,7 @@ def support_vectors(loss: str) -> Case:
 CASES: dict[str, Callable[[], Case]] = {
     "quantile 0.9, 2,000,000 x 16": quantile,
     "hinge, 1,000,000 x 15": partial(support_vectors, "hinge"),
+    "squared hinge, 1,000,000 x 15": partial(support_vectors, "squared_hinge"),
 }
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from parerm._estimators.many_models import fit_many
     from parerm._estimators.presenting import model_table, plot_intervals
     from parerm._estimators.restore import combine, load
+    from parerm._estimators.support_vectors import LinearSVC
     from parerm._files import read
     from parerm._studies.comparison import compare
     from parerm._studies.coverage import coverage
@@ -31,6 +32,7 @@ __all__ = [
     "CollinearityWarning",
     "ForwardSplit",
     "LinearRegression",
+    "LinearSVC",
     "LogisticRegression",
     "LogisticRegressionCV",
     "PredictionWarning",
@@ -57,6 +59,7 @@ _HOMES = {
     "GLM": "_estimators.glm",
     "GLMCV": "_estimators.glm",
     "LinearRegression": "_estimators.glm",
+    "LinearSVC": "_estimators.support_vectors",
     "LogisticRegression": "_estimators.logistic",
     "LogisticRegressionCV": "_estimators.logistic",
     "QuantileRegressor": "_estimators.glm",

@@ -30,6 +30,7 @@ CASES = [
     (losses.Tweedie(1.0), COUNTS),
     (losses.Tweedie(1.3), COUNTS * AMOUNTS),
     (losses.Tweedie(2.0), AMOUNTS),
+    (losses.SquaredHinge(), 1.0 * (COUNTS > 1)),
     (losses.Multinomial(), np.arange(40.0) % 3),
     (SquaredHinge(), 2.0 * (COUNTS > 1) - 1),
 ]

@@ -31,6 +31,7 @@ from parerm._files.listing import SUFFIX_FORMATS
 from parerm._postfit.prediction import Predictor, predict_chunk, with_intervals
 from parerm._text import listed, printable, quoted, unknown_column
 from parerm._typing import Array
+from parerm.losses._family import family_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -99,6 +100,8 @@ def _output_names(predictor: Predictor) -> list[str]:
     classes = predictor.fitted.schema.classes
     if classes is None:
         return ["prediction"]
+    if family_of(predictor.fitted.loss).gives_margin:
+        return ["margin"]
     if len(classes) == 2:
         return ["probability"]
     return [f"probability[{level_name(label)}]" for label in classes]

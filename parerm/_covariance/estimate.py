@@ -190,7 +190,9 @@ def warn_of_few_curved_rows(influence: Influence) -> None:
     n_curved = n_rows - influence.solution.n_flat
     if n_curved < min(10 * influence.n_fitted, n_rows / 2) and not family_of(loss).is_likelihood:
         advice = "Widen the part of the loss that is curved."
-        if family_of(loss).is_built_in:
+        if family_of(loss).gives_margin:
+            advice = "The classes are all but separated: strengthen the penalty."
+        elif family_of(loss).is_built_in:
             advice = (
                 "A number for Huber's delta is in the target's units: raise it, or leave it at "
                 '"auto".'

@@ -1,22 +1,18 @@
 """The classifiers, with a given penalty or a cross-validated one."""
 
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral
-from traceback import walk_stack
 from typing import Any, Self
 
 import numpy as np
 from scipy import special
-from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import get_scorer
 
 from parerm._checks import whole_number
-from parerm._columns import sort_levels
 from parerm._data.inputs import open_input
-from parerm._engine.tasks import Task
-from parerm._estimators.base import ShardedEstimator, public_estimator
+from parerm._estimators.base import public_estimator
+from parerm._estimators.classifiers import Classifier
 from parerm._estimators.parameters import (
     BorrowedByLogistic,
     LogisticCVParameters,
@@ -34,15 +30,13 @@ from parerm._fitting.opening import Call, open_source
 from parerm._fitting.settings import Settings, Strength
 from parerm._postfit.prediction import fitted_weights
 from parerm._postfit.scores import score
-from parerm._results.fitted import Fitted, likeliest
+from parerm._results.fitted import Fitted
 from parerm._typing import Array
 from parerm._warnings import warn
 from parerm.losses import Binomial, Loss, Multinomial
 
-_TAKE_SORTED_CLASSES = ("sklearn.utils._response", "sklearn.metrics.", "sklearn.calibration")
 
-
-class Classifier(BorrowedByLogistic, ShardedEstimator, ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+class Logistic(BorrowedByLogistic, Classifier):
     def _settings(self, **fixed: Any) -> Settings:
         settings = super()._settings(**fixed)
         if self.solver == "liblinear" and settings.fit_intercept and settings.strength.value:
@@ -52,37 +46,6 @@ class Classifier(BorrowedByLogistic, ShardedEstimator, ClassifierMixin, BaseEsti
             )
         progress = settings.progress or self.verbose > 0
         return replace(settings, many_classes=Multinomial(), progress=progress)
-
-    def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
-        super()._set_fitted(fitted, n_iter)
-        self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
-        self.n_iter_ = np.array([n_iter])
-        return self
-
-    @property
-    def _classes(self) -> Array:
-        """In the model's own order."""
-        return self.classes_[::-1] if self._is_reversed_for_caller() else self.classes_
-
-    @property
-    def classes_(self) -> Array:
-        """The labels. Of two, the second is the positive one."""
-        if "classes_" not in vars(self):
-            raise AttributeError(f"This {type(self).__name__} has no classes_ until it is fitted.")
-        classes: Array = vars(self)["classes_"]
-        return classes[::-1] if self._is_reversed_for_caller() else classes
-
-    @classes_.setter
-    def classes_(self, value: Array) -> None:
-        self.__dict__["classes_"] = value
-
-    def _is_reversed_for_caller(self) -> bool:
-        """scikit-learn's scorers and calibration take classes to be sorted, and have no hook."""
-        classes = list(self._fitted.schema.classes or ()) if hasattr(self, "_fitted") else []
-        if classes == sort_levels(classes):
-            return False
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
-        return any(module.startswith(_TAKE_SORTED_CLASSES) for module in modules)
 
     def _apply(self, X: Any, offset: Any, finish: Callable[[Array], Array]) -> Any:
         """With a column for each of ``classes_``."""
@@ -105,19 +68,9 @@ class Classifier(BorrowedByLogistic, ShardedEstimator, ClassifierMixin, BaseEsti
         """Each class's probability, of shape (n_rows, n_classes)."""
         return self._apply(X, offset, probabilities)
 
-    def predict(self, X: Any, *, offset: Any = None) -> Any:
-        """The likeliest label, of shape (n_rows,). None for a row that is dropped as incomplete."""
-        return self._predictor.apply(X, offset, Task(_labels, self._classes))
-
-    def score(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
-    ) -> float:
-        """The share of rows whose label is predicted correctly."""
-        return score(self._predictor, X, y, sample_weight, offset).accuracy
-
 
 @public_estimator
-class LogisticRegression(LogisticParameters, Classifier):
+class LogisticRegression(LogisticParameters, Logistic):
     """Logistic regression, multinomial for over two classes, with scikit-learn's objective.
 
     Predictions are Dask arrays if X is lazy. A table's columns are found by name. An offset
@@ -165,16 +118,8 @@ def _log_probabilities(eta: Array) -> Array:
     return np.asarray(special.log_expit(np.column_stack([-eta, eta])))
 
 
-def _labels(eta: Array, classes: Array) -> Array:
-    labels, incomplete = classes[likeliest(eta)], np.isnan(eta if eta.ndim == 1 else eta[:, 0])
-    if incomplete.any():
-        labels = labels.astype(object)
-        labels[incomplete] = None
-    return labels
-
-
 @public_estimator
-class LogisticRegressionCV(LogisticCVParameters, Classifier):
+class LogisticRegressionCV(LogisticCVParameters, Logistic):
     """Logistic regression whose ``C`` and share of L1 are chosen by cross-validation.
 
     Each sweep over the rows serves all folds and values of C. The model is then fitted to all rows

@@ -121,6 +121,14 @@ class BorrowedByLogistic:
     verbose: int = parameter(0, Values("int", _verbosity), "Above 0, the same as ``progress``.")
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
+class BorrowedBySVC:
+    dual: bool | Literal["auto"] = parameter("auto", BOOL_OR_AUTO, NO_EFFECT)
+    intercept_scaling: float = parameter(1.0, POSITIVE, f"{NO_EFFECT} The intercept is free.")
+    multi_class: str = parameter("ovr", one_of("ovr"), "Each class is fitted against the rest.")
+    verbose: int = parameter(0, Values("int", _verbosity), "Above 0, the same as ``progress``.")
+
+
 def seed_from(random_state: Any) -> int:
     if isinstance(random_state, np.random.RandomState):
         return int(random_state.randint(2**31))
@@ -505,6 +513,20 @@ class LogisticParameters(ClassifierParameters):
     )
     _: KW_ONLY
     l1_ratio: float | None = parameter(0.0, optional(Values("float", _share)), _ELASTIC_NET)
+
+
+@dataclass(eq=False, repr=False)
+class SVCParameters(ClassifierParameters):
+    penalty: str = parameter("l2", one_of("l2", "l1"), "``sum(coef**2) / 2``, or ``sum(|coef|)``.")
+    loss: str = parameter(
+        "squared_hinge", one_of("squared_hinge", "hinge"), "The hinge is minimised exactly."
+    )
+    _: KW_ONLY
+    C: float = parameter(
+        1.0,
+        Values("float", partial(number, above=0.0, infinite=True)),
+        "Multiplies the sum of the weighted losses, beside the penalty.",
+    )
 
 
 @dataclass(eq=False, repr=False)

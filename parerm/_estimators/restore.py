@@ -10,7 +10,8 @@ from typing import Any
 from parerm._estimators.glm import GLM, GLMCV, LinearRegression, QuantileRegressor, Ridge
 from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
 from parerm._estimators.many_models import ManyModels
-from parerm._estimators.several_targets import SeveralTargets
+from parerm._estimators.several_targets import SeveralModels
+from parerm._estimators.support_vectors import LinearSVC
 from parerm._fitting.refusals import check_features_agree
 from parerm._many.members import Attempt
 from parerm._many.naming import Keys
@@ -29,6 +30,7 @@ _CLASSES: dict[str, Any] = {
         GLM,
         GLMCV,
         LinearRegression,
+        LinearSVC,
         LogisticRegression,
         LogisticRegressionCV,
         QuantileRegressor,
@@ -71,7 +73,7 @@ def load(path: str | os.PathLike[str], family: Loss | None = None) -> Any:
         models = {place: _fitted(*own) for place, own in sorted(saved.models.items())}
         if saved.is_joint:
             first = copy.copy(models[0, 0])
-            require(isinstance(first, SeveralTargets), "estimator.class", "one of least squares")
+            require(isinstance(first, SeveralModels), "estimator.class", "one of several models")
             return first._set_each(saved.targets, list(models.values()))
         found: Any = {place: Attempt(failure=reason) for place, reason in saved.failures.items()}
         found |= {place: Attempt(model) for place, model in models.items()}

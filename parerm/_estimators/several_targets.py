@@ -1,4 +1,4 @@
-"""Least squares with a column of ``y`` for each target, as scikit-learn has it."""
+"""Estimators that hold a model for each of several targets, or classes."""
 
 from __future__ import annotations
 
@@ -22,10 +22,83 @@ from parerm._text import counted
 _OF_SEVERAL = ("_targets", "_each")
 
 
-class SeveralTargets(ShardedEstimator):
-    """After a fit to a 2-D ``y``, ``_each`` has the fitted model of each of ``_targets``."""
+class SeveralModels(ShardedEstimator):
+    """After a fit of several, ``_each`` has the fitted model of each of ``_targets``."""
 
     _ravels_one = False  # whether one column gives the coefficients and predictions of a vector
+
+    def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
+        for name in _OF_SEVERAL:
+            self.__dict__.pop(name, None)
+        return super()._set_fitted(fitted, n_iter)
+
+    def _set_each(self, names: Sequence[Any], models: Sequence[Any]) -> Self:
+        self._set_fitted(models[0]._fitted, models[0].n_iter_)
+        if len(models) > 1:
+            del self._fitted, self.report_
+        self._targets, self._each = list(names), [model._fitted for model in models]
+        coef = np.vstack([model.coef_ for model in models])
+        self.coef_ = coef[0] if self._is_raveled else coef
+        self.intercept_ = np.hstack([model.intercept_ for model in models])
+        self.n_iter_ = np.array([model.n_iter_ for model in models])
+        return self
+
+    @property
+    def _is_raveled(self) -> bool:
+        return self._ravels_one and len(self._each) == 1
+
+    @property
+    def estimators_(self) -> list[Self]:
+        """After a fit to a 2-D ``y`` or to many classes, a copy of each one's own model."""
+        if not hasattr(self, "_each"):
+            raise AttributeError("There are estimators_ only after a fit of several models.")
+        coef, models = np.atleast_2d(self.coef_), []
+        intercepts = np.broadcast_to(self.intercept_, len(self._each))
+        if len(coef) != len(self._each):
+            raise ValueError(
+                f"coef_ must keep a row for each of {counted(len(self._each), 'target')}."
+            )
+        for fitted, n_iter, own, intercept in zip(
+            self._each, np.broadcast_to(self.n_iter_, len(coef)), coef, intercepts, strict=True
+        ):
+            models.append(model := copy.copy(self)._set_fitted(fitted, int(n_iter)))
+            model.coef_ = own.reshape(model.coef_.shape).copy()
+            model.intercept_ = np.array([intercept]) if model.coef_.ndim > 1 else float(intercept)
+        return models
+
+    @property
+    def _models(self) -> ManyModels:
+        found: Any = {(k, 0): Attempt(model) for k, model in enumerate(self.estimators_)}
+        return ManyModels(Keys(self._targets, (), [()]), found, None)
+
+    @property
+    def _model(self) -> Fitted:
+        if len(getattr(self, "_each", ())) > 1:
+            raise _SeveralTargetsError(
+                f"The model has {len(self._each)} targets or classes, and this is for one. Use "
+                "that one's own model, in estimators_."
+            )
+        return super()._model
+
+    def coef_table(
+        self, level: float = 0.95, exponentiate: bool = False, *, of: str = "unpenalised"
+    ) -> pd.DataFrame:
+        tabled: Any = self._models if len(getattr(self, "_each", ())) > 1 else super()
+        table: pd.DataFrame = tabled.coef_table(level, exponentiate, of=of)
+        return table
+
+    coef_table.__doc__ = ShardedEstimator.coef_table.__doc__
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if hasattr(self, "_each"):
+            return self._models._save(path, is_joint=True)
+        return super().save(path)
+
+    save.__doc__ = ShardedEstimator.save.__doc__
+
+
+class SeveralTargets(SeveralModels):
+    """Least squares with a column of ``y`` for each target, as scikit-learn has it."""
 
     def _fit(self, call: Call) -> Self:
         if (columns := columns_of(call.arguments["y"], call.X)) is None:
@@ -61,74 +134,6 @@ class SeveralTargets(ShardedEstimator):
             )
         is_reordered = set(names) == set(self._targets) and len(set(names)) == len(names)
         return [targets[names.index(name)] for name in self._targets] if is_reordered else targets
-
-    def _set_fitted(self, fitted: Fitted, n_iter: int) -> Self:
-        for name in _OF_SEVERAL:
-            self.__dict__.pop(name, None)
-        return super()._set_fitted(fitted, n_iter)
-
-    def _set_each(self, names: Sequence[Any], models: Sequence[Any]) -> Self:
-        self._set_fitted(models[0]._fitted, models[0].n_iter_)
-        if len(models) > 1:
-            del self._fitted, self.report_
-        self._targets, self._each = list(names), [model._fitted for model in models]
-        coef = np.array([model.coef_ for model in models])
-        self.coef_ = coef[0] if self._is_raveled else coef
-        self.intercept_ = np.array([model.intercept_ for model in models])
-        self.n_iter_ = np.array([model.n_iter_ for model in models])
-        return self
-
-    @property
-    def _is_raveled(self) -> bool:
-        return self._ravels_one and len(self._each) == 1
-
-    @property
-    def estimators_(self) -> list[Self]:
-        """After a fit to a 2-D ``y``, a copy of each target's own model."""
-        if not hasattr(self, "_each"):
-            raise AttributeError("There are estimators_ only after a fit to a 2-D y.")
-        coef, models = np.atleast_2d(self.coef_), []
-        intercepts = np.broadcast_to(self.intercept_, len(self._each))
-        if len(coef) != len(self._each):
-            raise ValueError(
-                f"coef_ must keep a row for each of {counted(len(self._each), 'target')}."
-            )
-        for fitted, n_iter, own, intercept in zip(
-            self._each, self.n_iter_, coef, intercepts, strict=True
-        ):
-            models.append(model := copy.copy(self)._set_fitted(fitted, int(n_iter)))
-            model.coef_, model.intercept_ = own.copy(), float(intercept)
-        return models
-
-    @property
-    def _models(self) -> ManyModels:
-        found: Any = {(k, 0): Attempt(model) for k, model in enumerate(self.estimators_)}
-        return ManyModels(Keys(self._targets, (), [()]), found, None)
-
-    @property
-    def _model(self) -> Fitted:
-        if len(getattr(self, "_each", ())) > 1:
-            raise _SeveralTargetsError(
-                f"The model has {len(self._each)} targets, and this is for one. Use a target's own "
-                "model, in estimators_."
-            )
-        return super()._model
-
-    def coef_table(
-        self, level: float = 0.95, exponentiate: bool = False, *, of: str = "unpenalised"
-    ) -> pd.DataFrame:
-        tabled: Any = self._models if len(getattr(self, "_each", ())) > 1 else super()
-        table: pd.DataFrame = tabled.coef_table(level, exponentiate, of=of)
-        return table
-
-    coef_table.__doc__ = ShardedEstimator.coef_table.__doc__
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        if hasattr(self, "_each"):
-            return self._models._save(path, is_joint=True)
-        return super().save(path)
-
-    save.__doc__ = ShardedEstimator.save.__doc__
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -41,7 +41,8 @@ def to_sql(
             f"There is no query for the loss {type(fitted.loss).__name__}, whose mean is your own "
             "Python code. weights_table() has the coefficients."
         )
-    if fitted.schema.classes is not None and family_of(fitted.loss).name != "binomial":
+    family = family_of(fitted.loss)
+    if fitted.schema.classes and not (family.name == "binomial" or family.gives_margin):
         raise ValueError(
             f"There is no query for the loss {type(fitted.loss).__name__}, which gives no "
             "probability of a positive class. weights_table() has the coefficients."

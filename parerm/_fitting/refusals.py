@@ -160,11 +160,7 @@ def check_size(
     size = schema.n_terms * n_outputs
     check_multi_class(settings, n_outputs)
     family = family_of(settings.loss)
-    if (
-        family.takes_labels
-        and schema.classes is None
-        and not settings.loss.is_valid(np.array([0.5]))[0]
-    ):
+    if family.gives_margin and schema.classes is None:
         raise ValueError(
             f"The {type(settings.loss).__name__} loss needs each target to be "
             f"{family.valid_targets}, but some are fractions."

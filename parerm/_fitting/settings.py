@@ -93,6 +93,7 @@ class Settings:
         if strength.l1_ratio and not strength.value:
             warn("l1_ratio has no effect, because there is no penalty. Set its strength too.")
         values = {f.name: checked[f.name] for f in fields(cls) if f.name in checked}
+        values.pop("loss", None)  # LinearSVC's is a name
         if not strength.value and values.pop("penalty_factor", None):
             warn("penalty_factor has no effect, because there is no penalty. Set its strength too.")
         if values["formula"] is not None:

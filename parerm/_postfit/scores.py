@@ -203,13 +203,15 @@ def assess(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any
             "null_loss": scores.null_loss,
             "deviance_explained": scores.deviance_explained,
         }
-        for key, total in (("predicted_mean", sums.predicted), ("observed_mean", sums.observed)):
+        gives_margin = family_of(loss).gives_margin
+        means = {"predicted_mean": sums.predicted, "observed_mean": sums.observed}
+        for key, total in () if gives_margin else means.items():
             mean = (total / sums.weight).tolist()
             by_class = isinstance(mean, list)
             figures[key] = (
                 dict(zip(map(level_name, classes), mean, strict=True)) if by_class else mean
             )
-        if predictor.fitted.n_outputs > 1:
+        if predictor.fitted.n_outputs > 1 or gives_margin:
             figures["accuracy"] = scores.accuracy
         if len(classes) == 2:
             is_large = scores.n_rows > MOST_RANKED_ROWS

@@ -1,7 +1,7 @@
 """The loss of one row, as a function of its target and its linear predictor."""
 
 from parerm.losses._base import Loss
-from parerm.losses._classes import Binomial, CLogLog, Multinomial, Probit
+from parerm.losses._classes import Binomial, CLogLog, Multinomial, Probit, SquaredHinge
 from parerm.losses._continuous import Gamma, Gaussian, Huber, Tweedie
 from parerm.losses._counts import NegativeBinomial, Poisson
 from parerm.losses._kinked import Hinge, Quantile
@@ -19,6 +19,7 @@ __all__ = [
     "Poisson",
     "Probit",
     "Quantile",
+    "SquaredHinge",
     "Tweedie",
 ]
 
@@ -36,4 +37,5 @@ _BUILT_IN = (
     Huber,
     Quantile,
     Hinge,
+    SquaredHinge,
 )

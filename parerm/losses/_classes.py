@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from parerm._lazy import Array, np, special
 from parerm.losses._base import FusedLoss
 from parerm.losses._family import Family
-from parerm.losses._links import CLOGLOG, LOGIT, PROBIT, SOFTMAX
+from parerm.losses._links import CLOGLOG, IDENTITY, LOGIT, PROBIT, SOFTMAX
 
 # A chance is kept this far from 0 and 1, so that its logarithms are finite.
 _TINY = 1e-15
@@ -119,6 +119,33 @@ def _mills(eta: Array) -> Array:
 def _log_choose(n: Array | float, k: Array) -> Array:
     gammaln = special.gammaln
     return np.asarray(gammaln(n + 1.0) - gammaln(k + 1.0) - gammaln(n - k + 1.0))
+
+
+@dataclass(frozen=True)
+class SquaredHinge(FusedLoss):
+    """``max(0, 1 - s * eta) ** 2``, where s is 1 for the positive class and -1 for the other."""
+
+    _link = IDENTITY._replace(function=lambda share: 2.0 * share - 1.0)
+
+    def _declare_family(self) -> Family:
+        return self._family(
+            name="squared_hinge",
+            valid_targets="one of two classes",
+            takes_labels=True,
+            gives_margin=True,
+            is_affine_in_target=True,
+        )
+
+    def is_valid(self, y: Array) -> Array:
+        return np.asarray((y == 0) | (y == 1))
+
+    def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        of_positive, of_negative = np.minimum(eta - 1.0, 0.0), np.maximum(eta + 1.0, 0.0)
+        positive, negative = y * of_positive, (1.0 - y) * of_negative
+        return positive * of_positive + negative * of_negative, 2.0 * (positive + negative)
+
+    def hessian(self, y: Array, eta: Array) -> Array:
+        return np.asarray(2.0 * (y * (eta < 1.0) + (1.0 - y) * (eta > -1.0)))
 
 
 @dataclass(frozen=True)

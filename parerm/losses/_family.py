@@ -55,6 +55,7 @@ class Family(NamedTuple):
     valid_targets: str = "a value that the loss's is_valid accepts"  # in words, for errors
     is_built_in: bool = True  # if not, a fit checks the derivatives
     takes_labels: bool = False  # the target may be class labels
+    gives_margin: bool = False  # it predicts eta itself, whose sign is the class, and no chance
     has_output_per_class: bool = False  # eta has a column for each class
     can_separate: bool = True  # the loss may keep falling as a coefficient goes to infinity
     is_quadratic: bool = False  # half the squared error, which one Newton step minimises
@@ -111,6 +112,7 @@ def family_of(loss: _DeclaresFamily) -> Family:
         link=link._replace(name=""),
         valid_targets=family.valid_targets,
         takes_labels=family.takes_labels,
+        gives_margin=family.gives_margin,
         has_output_per_class=family.has_output_per_class,
         can_separate=family.can_separate,
         can_flatten=family.can_flatten,

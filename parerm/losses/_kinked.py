@@ -73,7 +73,11 @@ class Hinge(Kinked):
 
     def _declare_family(self) -> Family:
         return self._family(
-            name="hinge", valid_targets="one of two classes", takes_labels=True, has_kink=True
+            name="hinge",
+            valid_targets="one of two classes",
+            takes_labels=True,
+            gives_margin=True,
+            has_kink=True,
         )
 
     def is_valid(self, y: Array) -> Array:

@@ -1,0 +1,76 @@
+"""LinearSVC against LIBLINEAR, whose intercept is all but free under a large scaling."""
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn import datasets, svm
+from sklearn.multiclass import OneVsRestClassifier
+
+import parerm
+from parerm import GLM, LinearSVC, read
+from tests.support import make_rows
+
+pytestmark = pytest.mark.filterwarnings("ignore::parerm.StandardErrorWarning")
+IRIS = datasets.load_iris(as_frame=True)
+FLOWERS, SPECIES = IRIS.data, IRIS.target_names[IRIS.target]
+
+
+def liblinear(**options):
+    return svm.LinearSVC(dual=False, tol=1e-12, intercept_scaling=1e3, max_iter=10**6, **options)
+
+
+@pytest.mark.parametrize("penalty", ["l2", "l1"])
+def test_the_squared_hinge_has_liblinears_objective(penalty):
+    X, y = make_rows(500)
+    weights = np.random.default_rng(0).uniform(size=500)
+    options = {"penalty": penalty, "C": 0.02, "class_weight": {0: 1, 1: 3}}
+    options["fit_intercept"] = penalty == "l2"  # or LIBLINEAR does not converge
+    ours = LinearSVC(**options).fit(X, y, weights)
+    theirs = liblinear(**options).set_params(tol=1e-9).fit(X, y, weights)
+    assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=1e-3)
+    assert_array_equal(ours.coef_ == 0, theirs.coef_ == 0)
+
+
+@pytest.mark.parametrize("class_weight", [None, {"setosa": 1, "versicolor": 3, "virginica": 0.5}])
+def test_each_of_many_classes_is_fitted_against_the_rest(class_weight):
+    ours, theirs = (
+        kind(class_weight=class_weight).fit(FLOWERS, SPECIES) for kind in (LinearSVC, liblinear)
+    )
+    assert_allclose(ours.decision_function(FLOWERS), theirs.decision_function(FLOWERS), atol=1e-3)
+    assert_array_equal(ours.predict(FLOWERS), theirs.predict(FLOWERS))
+    assert ours.score(FLOWERS, SPECIES) == pytest.approx(theirs.score(FLOWERS, SPECIES))
+    assert ours.coef_table().index.get_level_values(0).unique().tolist() == list(ours.classes_)
+
+
+def test_the_hinge_of_many_classes_from_files_is_libsvms_and_is_saved(tmp_path):
+    FLOWERS.assign(species=SPECIES).to_csv(tmp_path / "iris.csv", index=False)
+    model = LinearSVC(loss="hinge", cache=False).fit(read(tmp_path / "iris.csv"), "species")
+    theirs = OneVsRestClassifier(svm.SVC(kernel="linear", tol=1e-9)).fit(FLOWERS, SPECIES)
+    assert_allclose(model.coef_, np.vstack([m.coef_ for m in theirs.estimators_]), atol=1e-4)
+    model.save(tmp_path / "model.json")
+    loaded = parerm.load(tmp_path / "model.json")
+    assert_array_equal(loaded.decision_function(FLOWERS), model.decision_function(FLOWERS))
+    assert_array_equal(loaded.predict(read(tmp_path / "iris.csv")), model.predict(FLOWERS))
+
+
+def test_wide_sparse_rows_take_the_squared_hinge_but_not_the_hinge():
+    X = sparse.random_array((3000, 5000), density=0.004, format="csr", rng=0)
+    y = X @ np.random.default_rng(0).normal(size=5000) > 0
+    ours, theirs = LinearSVC().fit(X, y), liblinear().fit(X, y)
+    assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=5e-3)
+    with pytest.raises(ValueError, match=r"4,096 terms.*squared hinge"):
+        LinearSVC(loss="hinge").fit(X, y)
+
+
+@pytest.mark.parametrize("family", ["hinge", "squared_hinge"])
+def test_a_margin_is_never_shown_as_a_probability(family):
+    X, y = make_rows(300)
+    rows = pd.DataFrame(X).add_prefix("x").assign(y=y)
+    model = GLM(family).fit(rows, "y")
+    found = duckdb.from_df(rows).query("rows", model.to_sql("rows")).df()
+    assert_allclose(found.prediction, model.predict(rows))
+    with pytest.raises(ValueError, match="margin and no probability"):
+        model.calibration(rows)
