@@ -69,19 +69,6 @@ class Design:
         )
 
     @property
-    def product_block_rows(self) -> int:
-        """For compiled products. Where those are added in place, a block need not be large."""
-        if not all(
-            CompiledSparse.suits(part) if isinstance(part, Sparse) else is_run(part.terms)
-            for part in self.without_dense().parts
-        ):
-            return self.block_rows
-        width = len(self.dense.terms) if self.dense else 0
-        # SciPy takes as long to make a block as to multiply a thousand of its rows.
-        most = _MOST_BLOCK_ROWS * (4 if any(isinstance(p, Sparse) for p in self.parts) else 1)
-        return min(max(_BLOCK_CELLS // (width + 1), 1024), most)
-
-    @property
     def copied_block_rows(self) -> int:
         """Fewer, for a sweep that writes copies of each block, so that those stay cached too."""
         width = len(self.dense.terms) if self.dense else 0

@@ -91,8 +91,7 @@ class CompiledBackend(Backend):
         if not (name := family_of(loss).compiled_as) or shard.design.dense is None:
             return super().loss_and_gradient(shard, centre, loss, coef)
         total, gradient = 0.0, np.zeros_like(coef)
-        is_wide = shard.design.product_block_rows < shard.design.block_rows
-        for block in (self.product_blocks if is_wide else self.moment_blocks)(shard, centre):
+        for block in self.moment_blocks(shard, centre):
             dense, others = block.design.dense, block.design.without_dense()
             assert isinstance(dense, Compiled)
             eta_then_gradients = others.matvec(coef)
@@ -116,7 +115,7 @@ class CompiledBackend(Backend):
     def product_blocks(self, shard: Shard, centre: Array | None) -> Iterator[Shard]:
         # Looking for a sparse column's centre in each block would take a pass over all terms.
         centre = centre if centre is not None and centre.any() else None
-        return _compiled(shard, centre, shard.design.product_block_rows)
+        return _compiled(shard, centre, shard.design.block_rows)
 
     def moment_blocks(self, shard: Shard, centre: Array | None) -> Iterator[Shard]:
         return _compiled(shard, centre, shard.design.streamed_block_rows)
