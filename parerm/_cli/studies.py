@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,30 +22,28 @@ if TYPE_CHECKING:
 _REPLICATES_FOR_PROCESSES = 100
 
 
-def _parse_counts(
-    _: click.Context, __: click.Parameter, values: tuple[str, ...]
-) -> list[int] | None:
+def _parse_numbers(kind: type, expected: str, *context: Any) -> list[Any] | None:
+    values = context[-1]
     try:
-        return [int(count) for value in values for count in value.split(",")] or None
+        texts = [text for value in values for text in value.split(",")]
+        return [kind(text) for text in texts if (kind, text) != (float, "auto")] or None
     except ValueError:
-        raise click.BadParameter(
-            f"expected whole numbers such as 4,16, found {','.join(values)!r}."
-        ) from None
+        raise click.BadParameter(f"expected {expected}, found {','.join(values)!r}.") from None
 
 
-def _study_options(methods: str, shards: str) -> options.Decorator:
+def _study_options(methods: str, shards: str, *own: str) -> options.Decorator:
+    """``own`` are the parameters for which the command has a flag of its own."""
+    unused = ("checkpoint", "method", "n_shards", "cv", "alphas", "absorb", "errors_for")
     return options.group(
         options.column_options,
-        options.model_options(
-            without=("checkpoint", "method", "n_shards", "cv", "alphas", "absorb", "errors_for")
-        ),
+        options.model_options(without=(*unused, *own)),
         options.names("--methods", f"The methods to run [{methods}].", "--method"),
         click.option(
             "--shards",
             "--n-shards",
             metavar="K,K",
             multiple=True,
-            callback=_parse_counts,
+            callback=partial(_parse_numbers, int, "whole numbers such as 4,16"),
             help=f"The numbers of shards [{shards}].",
         ),
         options.cluster_options,
@@ -56,7 +55,23 @@ def _study_options(methods: str, shards: str) -> options.Decorator:
 
 @click.command(cls=options.Command)
 @options.files_argument
-@_study_options(",".join(COMPARED_METHODS), "4,16")
+@_study_options(",".join(COMPARED_METHODS), "4,16", "admm_rho")
+@click.option(
+    "--repeats",
+    "--n-repeats",
+    type=int,
+    default=1,
+    metavar="R",
+    help="Repeat each fit on so many shuffles, and give the spread [1].",
+)
+@click.option(
+    "--admm-rho",
+    "rhos",
+    metavar="RHO,RHO",
+    multiple=True,
+    callback=partial(_parse_numbers, float, "numbers such as 0.1,1"),
+    help="Run textbook ADMM with these too, beside the automatic one.",
+)
 @click.option(
     "--holdout",
     type=float,
@@ -81,8 +96,8 @@ def compare(files: tuple[str, ...], **flags: Any) -> None:
             flags, flags["methods"] or COMPARED_METHODS, comparison.USUAL_SHARDS
         )
         call = build_call(estimator, files, flags)
-        asked = (flags[name] for name in ("holdout", "delay", "bandwidth"))
-        _print_result(comparison.run_comparison(plan, call, *asked), flags)
+        asked = (flags[name] for name in ("repeats", "holdout", "delay", "bandwidth"))
+        _print_result(comparison.run_comparison(plan.with_rhos(flags["rhos"]), call, *asked), flags)
 
 
 @click.command(cls=options.Command)

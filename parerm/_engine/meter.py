@@ -25,6 +25,7 @@ class Meter:
     name : of the work, if the user asked for it and it is no side calculation
     span : the annotations that put its tasks in one span, once it has run on a cluster
     partial_reads : the share of the input that was read besides, as by a pilot
+    checking_rounds, checking_bytes : those that only measured a point, and moved none
     at_close : what to undo when the work ends, well or badly, such as data on the workers
     """
 
@@ -35,6 +36,7 @@ class Meter:
         self.data_reads = 0
         self.partial_reads = 0.0
         self.bytes_sent = 0
+        self.checking_rounds = self.checking_bytes = 0
         self._started = time.perf_counter()
         self.at_close = ExitStack()
         self._bar = bar
@@ -54,6 +56,12 @@ class Meter:
     @property
     def reads(self) -> float:
         return self.data_reads + self.partial_reads
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        rounds, n_bytes = self.rounds - self.checking_rounds, self.bytes_sent - self.checking_bytes
+        yield
+        self.checking_rounds, self.checking_bytes = self.rounds - rounds, self.bytes_sent - n_bytes
 
     def to_watch(self, tasks: Sequence[T]) -> Sequence[T]:
         """Those that move the bar. A watched task cannot be folded into another, so few are."""

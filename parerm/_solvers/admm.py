@@ -6,6 +6,7 @@ It runs in coordinates u with ``theta = origin + W u``, where the quadratic term
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -38,10 +39,13 @@ _MOST_LOCAL_STEPS = 50
 
 
 def admm(problem: Problem, route: Route, goal: Goal, rho: float | None) -> Solution:
-    start = find_start(problem, route)
-    problem, here = start.problem, start.curvature(goal)
-    if start.pilot is None:
-        here = here.confirmed()
+    meter = problem.engine.meter
+    # Textbook ADMM needs a curvature only to tell its distance.
+    with nullcontext() if rho is None else meter.checking():
+        start = find_start(problem, route)
+        problem, here = start.problem, start.curvature(goal)
+        if start.pilot is None:
+            here = here.confirmed()
     is_resumed = goal.slot is not None and goal.slot.point(len(start.theta)) is not None
     is_textbook = rho is not None and not is_resumed
     theta = problem.objective.start if is_textbook else here.point.theta
@@ -53,7 +57,7 @@ def admm(problem: Problem, route: Route, goal: Goal, rho: float | None) -> Solut
         is_finite = np.isfinite(point.loss) and np.isfinite(point.gradient).all()
         with np.errstate(over="ignore", invalid="ignore"):
             distance = here.distance_of(point) if is_finite else np.inf
-        problem.engine.meter.reached(point.theta, distance)
+        meter.reached(point.theta, distance)
         if goal.slot is not None and n_iter:
             goal.slot.keep(problem.objective.model.uncentred(point.theta))
         is_last = n_iter >= goal.max_iter
@@ -61,13 +65,15 @@ def admm(problem: Problem, route: Route, goal: Goal, rho: float | None) -> Solut
         if n_iter and (distance <= ESTIMATE_MARGIN * goal.tol or is_due or is_last):
             if not is_finite or (rho is None and distance > goal.tol):
                 point = _no_higher(here, point)
-            here = here.refreshed(point)
+            with nullcontext() if is_due and rho is None else meter.checking():
+                here = here.refreshed(point)
             diagnosis = None
             if isinstance(here, ExactCurvature) and here.may_be_separated:
                 # Under separation, the distance stays above 1 until the rows go flat.
                 has_flat_rows = here.means.n_flat > 0 and checked < np.inf
                 if is_last or has_flat_rows or not goal.tol < here.distance <= 0.5 * checked:
-                    diagnosis, here = _diagnosed(here), replace(here, is_finite=True)
+                    with meter.checking():
+                        diagnosis, here = _diagnosed(here), replace(here, is_finite=True)
             if diagnosis or here.is_within_tol or is_last:
                 break
             checked = here.distance

@@ -186,7 +186,8 @@ def _average(problem: Problem, route: Route, goal: Goal, one_round: OneRound) ->
     tol = 0.7 * goal.tol
     for _ in range(_MOST_ATTEMPTS):
         mean = one_round(problem, tol)
-        fits, solution = mean.fits, _locate(problem, route, goal, mean.theta)
+        with problem.engine.meter.checking():
+            fits, solution = mean.fits, _locate(problem, route, goal, mean.theta)
         # A shard can only guess at the pooled standard errors, so check it against them.
         assert solution.sandwich is not None
         worst = max(solution.sandwich.step_length(fit.remainder) for fit in fits)
@@ -214,10 +215,11 @@ def _wide_average(problem: Problem, goal: Goal, one_round: OneRound) -> Solution
             'down. Give them a factor above 0, or use method="refine".'
         )
     mean = one_round(problem, goal.tol)
-    point = problem.evaluate(mean.theta)
-    _refuse_overflow(point.loss)
-    outline = Outline(exact_block(objective))
-    here = WideCurvature.at(replace(problem, outline=outline), goal, point)
+    with problem.engine.meter.checking():
+        point = problem.evaluate(mean.theta)
+        _refuse_overflow(point.loss)
+        outline = Outline(exact_block(objective))
+        here = WideCurvature.at(replace(problem, outline=outline), goal, point)
     # The bound is far too high for an average, but only the bound can show that one is near.
     distance = max(here.scales.likely_distance(here.subgradient(point)), min(here.distance, 1.0))
     problem.engine.meter.reached(point.theta, distance)

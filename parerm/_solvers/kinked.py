@@ -75,13 +75,16 @@ def solve_kinked(problem: Problem, goal: Goal, pull: Pull | None = None) -> Solu
 
 def pooled_fit(problem: Problem, goal: Goal) -> Solution:
     """To measure other methods by, since a kinked loss's gradient is too rough to tell."""
-    return solve_kinked(problem, replace(goal, needs_sandwich=True, max_iter=100, is_quiet=True))
+    goal = replace(goal, needs_sandwich=True, max_iter=100, is_quiet=True)
+    with problem.engine.meter.checking():
+        return solve_kinked(problem, goal)
 
 
 def beside_minimiser(problem: Problem, pooled: Solution, theta: Array) -> Solution:
     """Another point, with its distance from the pooled fit and that fit's sandwich."""
     assert pooled.sandwich is not None
-    step, loss = pooled.theta - theta, problem.evaluate(theta).loss
+    with problem.engine.meter.checking():
+        step, loss = pooled.theta - theta, problem.evaluate(theta).loss
     distance = pooled.sandwich.step_length(step)
     return replace(pooled, theta=theta, loss=loss, distance=distance, remainder=step, n_iter=1)
 

@@ -60,7 +60,9 @@ def with_null_loss(problem: Problem, solve: Callable[[Problem], Solution]) -> So
     """The solution. Where a sweep is a read, the null model is fitted within the same reads."""
     engine, objective = problem.engine, problem.objective
     if engine.is_cached or closed_form(objective) is not None:
-        return replace(solve(problem), null_loss=null_loss(engine, objective))
+        solved = solve(problem)
+        with engine.meter.checking():
+            return replace(solved, null_loss=null_loss(engine, objective))
     # The last step's promise is exact to the third order, so a loose tol will do.
     tol, start, rows = 1e-4 * problem.n_effective**0.5, None, problem.sample
     if (

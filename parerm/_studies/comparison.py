@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from parerm._checks import number
+from parerm._checks import number, whole_number
 from parerm._data.clusters import chosen_clusters
 from parerm._data.loading import reader_for
 from parerm._data.split import Layout, read_apart, split_lazily
@@ -34,7 +35,7 @@ from parerm._reporting.drawing import render
 from parerm._shard.rows import Shard
 from parerm._shard.sums import gradient_sums
 from parerm._studies.plan import PooledFit, StudyPlan, at_alpha, fit_call
-from parerm._studies.result import Result, draw_comparison, shown, text_table
+from parerm._studies.result import Result, draw_comparison, method_names, shown, text_table
 from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import silence
@@ -57,8 +58,16 @@ _COLUMNS = {
     "converged": "bool",
     "failure": "str",
     "doubt": "str",
+    "admm_rho": "float64",
+    "loading_rounds": "int64",
+    "solver_rounds": "int64",
+    "checking_rounds": "int64",
+    "solver_bytes": "int64",
+    "repeat": "int64",
 }
+_KEY = [*_RUN, "admm_rho"]
 _PATH_COLUMNS = [*_RUN, "rounds", "seconds", "bytes_sent", "objective_gap", "distance"]
+_PATH_COLUMNS += ["admm_rho", "repeat"]
 
 # While a shard is assembled, its pieces are in memory too.
 _SHARD_COPIES = 2
@@ -72,13 +81,23 @@ class Comparison(Result):
     Attributes
     ----------
     table : DataFrame
-        A row for each ``method`` and ``n_shards``. ``seconds``, ``rounds``, ``data_reads``,
+        A row for each ``method``, ``n_shards`` and, if any is fixed, ``admm_rho``.
+        ``seconds``, ``rounds``, ``data_reads``,
         ``bytes_sent``, ``n_iter`` and ``converged`` are the fit's own. ``objective_gap`` is the
         objective less the pooled fit's, and ``distance`` is in the pooled fit's standard errors.
         ``held_out_loss`` is a weighted mean, without the penalty. ``failure`` says why a row
         lacks some of these, and is otherwise empty. ``doubt`` says why an average is far off, as
         its fit would warn. Given a link, ``seconds_on_link`` is ``seconds``, plus ``delay`` for
         each round, plus the bytes sent over ``bandwidth``.
+
+        The rounds are the sum of three kinds. ``loading_rounds`` read and measure the rows,
+        ``solver_rounds`` find the estimate and send ``solver_bytes``, and ``checking_rounds`` give
+        only its distance, the null model or the errors.
+
+        With repeats, each number is a mean over those that gave one, and a column that ends in
+        ``_sd`` has their standard deviation. ``converged`` then speaks of all.
+    repeats : DataFrame
+        The same for each single fit, with its ``repeat``.
     paths : DataFrame
         A row for each point that a method passed, with its gap, its distance and the cost so
         far. The last row of each run is the finished fit.
@@ -88,6 +107,7 @@ class Comparison(Result):
     """
 
     table: pd.DataFrame
+    repeats: pd.DataFrame
     paths: pd.DataFrame
     n_rows: int
     n_terms: int
@@ -97,22 +117,43 @@ class Comparison(Result):
     bandwidth: float | None = None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
-        """Draw the distance against rounds and against time, and save it to ``path`` if given."""
-        return render(path, draw_comparison, self.paths, self.tol)
+        """Draw the distance against rounds, time and bytes, and the results against K.
+
+        The figure is saved to ``path`` if that is given.
+        """
+        return render(path, draw_comparison, self.paths, self.repeats, self.tol)
 
     def _sections(self) -> Iterator[str | pd.DataFrame]:
         yield (
             f"{counted(self.n_rows, 'row')} and {counted(self.n_terms, 'term')}. The distance is "
-            f"from the pooled fit, in its standard errors; tol is {self.tol:g}."
+            f"from the pooled fit, in its standard errors; tol is {self.tol:g}. The rounds that "
+            "are not the solver's load the rows, or check the result."
         )
+        if (n_repeats := self.repeats["repeat"].nunique()) > 1:
+            yield f"Figures are means of {n_repeats:,} repeats, with standard deviations in brackets."
+
+        def figure(name: str, form: str) -> Callable[[Any], str]:
+            def text(run: Any) -> str:
+                spread = getattr(run, f"{name}_sd", 0.0)
+                mean = shown(getattr(run, name), form)
+                return (
+                    f"{mean} ({spread:{form if form[-1] == 'f' else '.1e'}})"
+                    if spread > 0
+                    else mean
+                )
+
+            return text
+
+        count = ",.1f" if n_repeats > 1 else ",.0f"
         cells: dict[str, Any] = {
-            "seconds": lambda run: f"{run.seconds:.3f}",
-            "on the link": lambda run: f"{run.seconds_on_link:.3f}",
-            "rounds": lambda run: f"{run.rounds:,}",
-            "reads": lambda run: f"{run.data_reads:,}",
-            "bytes sent": lambda run: f"{run.bytes_sent:,}",
+            "seconds": figure("seconds", ".3f"),
+            "on the link": figure("seconds_on_link", ".3f"),
+            "rounds": figure("rounds", count),
+            "solver's": figure("solver_rounds", count),
+            "reads": lambda run: f"{run.data_reads:,.3g}",
+            "bytes sent": lambda run: f"{run.bytes_sent:,.0f}",
             "objective gap": lambda run: shown(run.objective_gap, ".1e"),
-            "distance": lambda run: shown(run.distance, ".3g"),
+            "distance": figure("distance", ".3g"),
             "held-out loss": lambda run: shown(run.held_out_loss, "#.7g"),
             "converged": lambda run: "yes" if run.converged else "NO",
         }
@@ -120,7 +161,7 @@ class Comparison(Result):
             del cells["held-out loss"]
         if not (has_link := "seconds_on_link" in self.table):
             del cells["on the link"]
-        yield text_table(self.table, cells)
+        yield text_table(self.table.assign(method=method_names(self.table)), cells)
         if has_link:
             rate = f", and a second for {self.bandwidth:,.0f} bytes" if self.bandwidth else ""
             yield f"On the link, each time has {self.delay or 0:g} s added for a round{rate}."
@@ -131,14 +172,15 @@ class Comparison(Result):
             )
 
     def _remarks(self) -> Iterator[str]:
-        for run in self.table.to_dict("records"):
+        for run in self.table.assign(method=method_names(self.table)).to_dict("records"):
             for remark in filter(None, (run["failure"], run["doubt"])):
                 yield f"{run['method']}, K = {run['n_shards']}: {remark}"
 
     def _details(self) -> dict[str, Any]:
         names = ("n_rows", "n_terms", "tol", "holdout", "delay", "bandwidth")
         facts = {name: getattr(self, name) for name in names}
-        return {**facts, "paths": self.paths.to_dict("records")}
+        tables = {name: getattr(self, name).to_dict("records") for name in ("repeats", "paths")}
+        return facts | tables
 
 
 def compare(
@@ -148,6 +190,8 @@ def compare(
     *,
     methods: str | Sequence[str] = COMPARED_METHODS,
     n_shards: int | Sequence[int] | None = None,
+    n_repeats: int = 1,
+    admm_rho: float | Sequence[float] | None = None,
     holdout: float = 0.2,
     delay: float | None = None,
     bandwidth: float | None = None,
@@ -171,6 +215,11 @@ def compare(
     n_shards : int or sequence of int, optional
         By default the estimator's, or else 4 and 16, or multiples of those if shards so large
         would not fit in memory.
+    n_repeats : int, default=1
+        With more than one, each deals the rows to the shards anew, unless the estimator has
+        ``shuffle=False``. A shuffle holds all rows on the workers.
+    admm_rho : float or sequence of float, optional
+        Textbook ADMM is run with each of these too, beside the estimator's own.
     holdout : float, default=0.2
         The share of the rows, the same for every run, that a second fit leaves out and is scored
         on. 0 skips those fits.
@@ -185,7 +234,7 @@ def compare(
     Returns
     -------
     Comparison
-        With ``table``, ``paths`` and ``plot()``.
+        With ``table``, ``repeats``, ``paths`` and ``plot()``.
 
     Examples
     --------
@@ -200,12 +249,19 @@ def compare(
     """
     overrides = {"random_state": random_state, "progress": progress}
     plan = StudyPlan.checked(estimator, methods, n_shards, USUAL_SHARDS, **overrides)
-    return run_comparison(plan, fit_call(estimator, X, y, fit_params), holdout, delay, bandwidth)
+    call = fit_call(estimator, X, y, fit_params)
+    return run_comparison(plan.with_rhos(admm_rho), call, n_repeats, holdout, delay, bandwidth)
 
 
 def run_comparison(
-    plan: StudyPlan, call: Call, holdout: float, delay: float | None, bandwidth: float | None
+    plan: StudyPlan,
+    call: Call,
+    n_repeats: int,
+    holdout: float,
+    delay: float | None,
+    bandwidth: float | None,
 ) -> Comparison:
+    n_repeats = whole_number("n_repeats", n_repeats, 1)
     delay = None if delay is None else number("delay", delay)
     bandwidth = None if bandwidth is None else number("bandwidth", bandwidth, above=0.0)
     if number("holdout", holdout) >= 1:
@@ -225,24 +281,26 @@ def run_comparison(
         plan = _with_enough_shards(plan, fewest)
         plan.refuse_empty_shards(reference.fitted.report.n_rows)
         held_out = _Holdout.drawn(reference.prepared, holdout, pooled) if holdout else None
-        bar.show("Comparing", len(plan.runs))
+        bar.show("Comparing", n_repeats * len(plan.runs))
         rows, paths = [], []
-        for settings in (own.with_delta_of(pooled.loss) for own in plan.runs):
+        # Repeat by repeat, so that a change in the machine's speed touches all methods alike.
+        for repeat, settings in product(range(n_repeats), plan.runs):
+            settings = _repeated(settings, repeat, n_repeats).with_delta_of(pooled.loss)
             # The pooled fit has already given any warnings about the input.
             with silence():
                 row, path = _run(settings, call, reference, held_out, fewest)
-            rows.append(row)
-            paths += path
+            rows.append({**row, "repeat": repeat})
+            paths += [{**point, "repeat": repeat} for point in path]
             bar.task_done()
     reference.warn_of_diagnoses()
     table = pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
-    points = pd.DataFrame(paths, columns=_PATH_COLUMNS)
+    points = pd.DataFrame(paths, columns=_PATH_COLUMNS).astype({"admm_rho": "float64"})
     for costs in (table, points) if (delay, bandwidth) != (None, None) else ():
         waits = costs["rounds"] * (delay or 0.0) + costs["bytes_sent"] / (bandwidth or math.inf)
         costs["seconds_on_link"] = costs["seconds"] + waits
+    unused = ["admm_rho"] * bool(table["admm_rho"].isna().all())
     return Comparison(
-        table,
-        points,
+        *(own.drop(columns=unused) for own in (_over_repeats(table), table, points)),
         reference.fitted.report.n_rows,
         int(reference.prepared.problem.objective.free.sum()),
         plan.base.tol,
@@ -252,6 +310,32 @@ def run_comparison(
     )
 
 
+def _repeated(settings: Settings, repeat: int, n_repeats: int) -> Settings:
+    if n_repeats == 1:
+        return settings
+    seed = int(stream(settings.seed, "repeat", repeat).integers(2**31))
+    return replace(settings, seed=seed, shuffle=settings.shuffle is not False)
+
+
+def _over_repeats(fits: pd.DataFrame) -> pd.DataFrame:
+    """A row for each run."""
+    is_single, fits = not fits["repeat"].any(), fits.drop(columns="repeat")
+    if is_single:
+        return fits
+    runs = fits.groupby(_KEY, sort=False, dropna=False)
+    numbers = fits.select_dtypes("number").columns.difference(_KEY, sort=False)
+    table = runs[list(numbers)].mean().assign(converged=runs["converged"].all())
+    for name in ("failure", "doubt"):
+        table[name] = runs[name].agg(_first_remark)
+    table = table.reset_index()[fits.columns]
+    return table.join(runs[list(numbers)].std().add_suffix("_sd").reset_index(drop=True))
+
+
+def _first_remark(remarks: pd.Series[str]) -> str:
+    given = [remark for remark in remarks if remark]
+    return f"In {len(given):,} of {len(remarks):,} repeats: {given[0]}" if given else ""
+
+
 class _Recorder(Meter):
     """Keeps each point that a solver reaches, with the cost so far."""
 
@@ -259,6 +343,19 @@ class _Recorder(Meter):
         super().__init__()
         self.points: list[Array] = []
         self.costs: list[dict[str, Any]] = []
+        self._loading: tuple[int, int] | None = None
+
+    def loaded(self) -> None:
+        self._loading = self.rounds, self.bytes_sent
+
+    def by_purpose(self) -> dict[str, int]:
+        rounds, n_bytes = self._loading or (self.rounds, self.bytes_sent)
+        return {
+            "loading_rounds": rounds,
+            "solver_rounds": self.rounds - rounds - self.checking_rounds,
+            "checking_rounds": self.checking_rounds,
+            "solver_bytes": self.bytes_sent - n_bytes - self.checking_bytes,
+        }
 
     def cost(self) -> dict[str, Any]:
         names = ("seconds", "rounds", "data_reads", "bytes_sent")
@@ -273,7 +370,7 @@ def _run(
     settings: Settings, call: Call, reference: PooledFit, held_out: _Holdout | None, fewest: int
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """One row of the table, and the path that led to it."""
-    run = {"method": settings.method, "n_shards": settings.n_shards}
+    run = {"method": settings.method, "n_shards": settings.n_shards, "admm_rho": settings.admm_rho}
     with _Recorder() as meter:
         try:
             if (n_shards := settings.n_shards or 1) < fewest:
@@ -282,13 +379,15 @@ def _run(
                     f"worker's memory. Use {fewest:,} or more (--shards)."
                 )
             prepared = prepare(settings, call, meter)
+            meter.loaded()
             solution = solve(settings, prepared)
         except ValueError as error:
             # The pooled fit has accepted the input, so this is the method's own failure.
             failed = {"n_iter": 0, "converged": False, "failure": str(error), "doubt": ""}
-            return {**run, **meter.cost(), **failed}, []
-        doubt = doubt_of_average(settings, prepared, solution)
-        conclude(settings, prepared, solution)
+            return {**run, **meter.cost(), **meter.by_purpose(), **failed}, []
+        with meter.checking():
+            doubt = doubt_of_average(settings, prepared, solution)
+            conclude(settings, prepared, solution)
         meter.reached(solution.theta, solution.distance)
     model, shuffle = prepared.problem.objective.model, prepared.is_shuffled
     del prepared  # its shards may be a whole copy of the data
@@ -300,7 +399,7 @@ def _run(
         )
     ]
     row = {**path[-1], "n_iter": solution.n_iter, "converged": solution.converged, "failure": ""}
-    row["doubt"] = doubt or ""
+    row |= {"doubt": doubt or "", **meter.by_purpose()}
     if held_out is not None:
         try:
             row["held_out_loss"] = held_out.loss(settings, shuffle)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from parerm._checks import whole_number
+from parerm._checks import number, whole_number
 from parerm._data.inputs import reusable
 from parerm._design import Basis
 from parerm._estimators.base import ShardedEstimator
@@ -103,6 +103,17 @@ class StudyPlan:
         return replace(
             self.base, n_shards=None, shuffle=False, tol=_POOLED_TOL, max_iter=_POOLED_MAX_ITER
         )
+
+    def with_rhos(self, admm_rho: Any) -> StudyPlan:
+        """With ADMM's runs again for each of these fixed rhos."""
+        if admm_rho is None:
+            return self
+        rhos = [number("admm_rho", rho, above=0.0) for rho in _several("admm_rho", admm_rho)]
+        if not (own := [s for s in self.runs if s.method == "admm"]):
+            raise ValueError('admm_rho (--admm-rho) needs "admm" among the methods.')
+        others = [rho for rho in dict.fromkeys(rhos) if rho != own[0].admm_rho]
+        fixed = (replace(s, admm_rho=rho) for rho in others for s in own)
+        return replace(self, runs=(*self.runs, *fixed))
 
     def with_default_errors(self) -> StudyPlan:
         if self.base.cov_type != "auto":

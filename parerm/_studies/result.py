@@ -6,7 +6,8 @@ import html
 import os
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ COVERAGES = {
 }
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 _COLOURS = {"average": "#D55E00", "debiased": "#CC79A7", "refine": "#0072B2", "admm": "#009E73"}
+_RHO_COLOURS = ("#E69F00", "#56B4E9", "#000000", "#999999", "#882255")
 # Good methods lie on top of each other, so the larger markers are hollow.
 _METHOD_MARKERS: dict[str, dict[str, Any]] = {
     "average": {"marker": "o", "markersize": 4},
@@ -105,36 +107,84 @@ def shown(value: float, form: str) -> str:
     return "" if pd.isna(value) else format(value, form)
 
 
-def draw_comparison(figure: Figure, paths: pd.DataFrame, tol: float) -> None:
-    figure.set_size_inches(10.5, 4.2)
-    by_rounds, by_time = figure.subplots(1, 2, sharey=True)
+def method_names(runs: pd.DataFrame) -> pd.Series[str]:
+    """With ADMM's rho, where that is fixed."""
+    if "admm_rho" not in runs:
+        return runs["method"]
+    rhos = runs["admm_rho"].map(lambda rho: f", rho = {rho:g}" if rho > 0 else "")
+    return runs["method"].astype(object) + rhos.astype(object)
+
+
+def draw_comparison(figure: Figure, paths: pd.DataFrame, fits: pd.DataFrame, tol: float) -> None:
+    figure.set_size_inches(13.0, 7.6)
+    above, below = figure.subplots(2, 3)
     # A fit that is exact to rounding would otherwise squeeze the rest into a corner.
-    floor, counts = tol / 1000, sorted(set(paths["n_shards"]))
-    clock = "seconds_on_link" if "seconds_on_link" in paths else "seconds"
-    for axes, cost in ((by_rounds, "rounds"), (by_time, clock)):
-        for _, run in paths.groupby(["method", "n_shards"], sort=False):
-            method, count = run["method"].iloc[0], run["n_shards"].iloc[0]
+    floor, n_repeats = tol / 1000, fits["repeat"].nunique()
+    is_cut = (paths["distance"] < floor).any()
+    paths, fits = (
+        own.assign(name=method_names(own), distance=own["distance"].clip(lower=floor))
+        for own in (paths, fits)
+    )
+    fixed = dict.fromkeys(name for name in fits["name"] if name not in _COLOURS)
+    colours = _COLOURS | dict(zip(fixed, cycle(_RHO_COLOURS)))
+    _draw_paths(above, paths[paths["repeat"] == 0], colours)
+    _draw_fits(below, fits[fits["distance"].notna()], colours)
+    for axes in (*above, below[0]):
+        axes.axhline(tol, color="0.3", linewidth=0.8, label=f"tol = {tol:g}")
+    for axes in (above[0], below[0]):
+        axes.set_ylabel("Distance from the pooled fit, in standard errors")
+    notes = ["Above, a marker is a finished fit, with its standard errors."]
+    if n_repeats > 1:
+        notes += [f"Paths are of the first repeat, and bands span all {n_repeats:,}."]
+    notes += [f"Distances below {floor:g} are drawn at {floor:g}."] * bool(is_cut)
+    figure.suptitle(" ".join(notes), size="medium")
+    figure.legend(handles=above[0].get_lines(), loc="outside right center", frameon=False)
+
+
+def _draw_paths(panels: Sequence[Axes], paths: pd.DataFrame, colours: Mapping[str, str]) -> None:
+    counts = sorted(set(paths["n_shards"]))
+    clock = {"seconds_on_link": "Seconds on the link"} if "seconds_on_link" in paths else None
+    costs = {"rounds": "Rounds", **(clock or {"seconds": "Seconds"}), "bytes_sent": "Bytes sent"}
+    for axes, (cost, label) in zip(panels, costs.items(), strict=True):
+        for _, run in paths.groupby(["name", "n_shards"], sort=False):
+            name, count = run["name"].iloc[0], run["n_shards"].iloc[0]
             place = counts.index(count)
             axes.plot(
                 run[cost],
-                run["distance"].clip(lower=floor),
-                label=f"{method}, K = {count:,}",
-                color=_COLOURS[method],
+                run["distance"],
+                label=f"{name}, K = {count:,}",
+                color=colours[name],
                 linestyle=_DASHES[place % len(_DASHES)],
                 linewidth=1.4,
                 marker=_SHARD_MARKERS[place % len(_SHARD_MARKERS)],
                 markevery=[-1],
             )
-        axes.axhline(tol, color="0.3", linewidth=0.8, label=f"tol = {tol:g}")
-        axes.set_yscale("log")
-        axes.set_xlim(left=0)
-    by_rounds.locator_params(axis="x", integer=True)
-    by_rounds.set(xlabel="Rounds", ylabel="Distance from the pooled fit, in standard errors")
-    by_time.set_xlabel("Seconds" if clock == "seconds" else "Seconds on the link")
-    is_cut = (paths["distance"] < floor).any()
-    cut = f" Distances below {floor:g} are drawn at {floor:g}." if is_cut else ""
-    figure.suptitle(f"A marker is a finished fit, with its standard errors.{cut}", size="medium")
-    figure.legend(handles=by_time.get_lines(), loc="outside right center", frameon=False)
+        axes.sharey(panels[0])
+        axes.set(xlabel=label, yscale="log")
+        if cost == "bytes_sent":
+            axes.set_xscale("log")
+        else:
+            axes.set_xlim(left=0)
+    panels[0].locator_params(axis="x", integer=True)
+
+
+def _draw_fits(panels: Sequence[Axes], fits: pd.DataFrame, colours: Mapping[str, str]) -> None:
+    counts = sorted(set(fits["n_shards"]))
+    labels = {
+        "distance": "",
+        "solver_rounds": "The solver's rounds",
+        "solver_bytes": "The solver's bytes",
+    }
+    for axes, (column, label) in zip(panels, labels.items(), strict=True):
+        for name, own in fits.groupby("name", sort=False):
+            by_count, colour = own.groupby("n_shards")[column], colours[str(name)]
+            mean, band = by_count.mean(), (by_count.min(), by_count.max())
+            axes.plot(mean, color=colour, label=name, **_METHOD_MARKERS[own["method"].iloc[0]])
+            axes.fill_between(mean.index, *band, color=colour, alpha=0.2, linewidth=0)
+            axes.vlines(mean.index, *band, color=colour, alpha=0.4, linewidth=1)
+        axes.set(xlabel="Shards, K", ylabel=label, xscale="log", yscale="log")
+        axes.set_xticks(counts, [f"{count:,}" for count in counts])
+        axes.set_xticks([], minor=True)
 
 
 def draw_coverage(

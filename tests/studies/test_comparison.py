@@ -234,10 +234,14 @@ def test_bad_arguments(rows, arguments, error, message):
 
 
 def test_the_figure_has_a_line_for_each_run(study, tmp_path):
-    by_rounds, by_time = study.plot(tmp_path / "study.png").axes
+    by_rounds, by_time, by_bytes, *_ = study.plot(tmp_path / "study.png").axes
     assert (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
     path = study.paths.query("method == 'admm' and n_shards == 4")
-    for axes, cost in ((by_rounds, path.rounds), (by_time, path.seconds)):
+    for axes, cost in (
+        (by_rounds, path.rounds),
+        (by_time, path.seconds),
+        (by_bytes, path.bytes_sent),
+    ):
         lines = {line.get_label(): line.get_xydata() for line in axes.get_lines()}
         assert len(lines) == len(study.table) + 1
         assert_allclose(lines["admm, K = 4"], np.c_[cost, path.distance])
