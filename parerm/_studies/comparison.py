@@ -130,7 +130,7 @@ class Comparison(Result):
             "are not the solver's load the rows, or check the result."
         )
         if (n_repeats := self.repeats["repeat"].nunique()) > 1:
-            yield f"Figures are means of {n_repeats:,} repeats, with standard deviations in brackets."
+            yield f"Figures are means of {n_repeats:,} repeats, with their SDs in brackets."
 
         def figure(name: str, form: str) -> Callable[[Any], str]:
             def text(run: Any) -> str:
@@ -300,7 +300,9 @@ def run_comparison(
         costs["seconds_on_link"] = costs["seconds"] + waits
     unused = ["admm_rho"] * bool(table["admm_rho"].isna().all())
     return Comparison(
-        *(own.drop(columns=unused) for own in (_over_repeats(table), table, points)),
+        _over_repeats(table).drop(columns=unused),
+        table.drop(columns=unused),
+        points.drop(columns=unused),
         reference.fitted.report.n_rows,
         int(reference.prepared.problem.objective.free.sum()),
         plan.base.tol,

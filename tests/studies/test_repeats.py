@@ -32,10 +32,11 @@ def test_the_table_has_the_mean_and_the_spread_of_the_repeats(study):
 
 
 def test_a_fixed_rho_is_that_estimators_own_fit():
-    table = compare(GLM("binomial"), X, Y, methods="admm", n_shards=3, admm_rho=0.01).table
+    table = compare(GLM("binomial", tol=0.2), X, Y, methods="admm", n_shards=3, admm_rho=0.01).table
     assert_allclose(table.admm_rho, [np.nan, 0.01])
     for rho, n_iter in zip(["auto", 0.01], table.n_iter, strict=True):
-        assert GLM("binomial", method="admm", n_shards=3, admm_rho=rho).fit(X, Y).n_iter_ == n_iter
+        model = GLM("binomial", tol=0.2, method="admm", n_shards=3, admm_rho=rho)
+        assert model.fit(X, Y).n_iter_ == n_iter
 
 
 @pytest.mark.parametrize("family", ["binomial", "hinge"])
