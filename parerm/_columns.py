@@ -162,6 +162,12 @@ class Labels:
         return list(compress(self.values, used_codes(self.codes, len(self.values)).tolist()))
 
 
+class Ranked(tuple[Any, ...]):
+    """Levels that are declared to run from low to high, and are not merely listed."""
+
+    __slots__ = ()
+
+
 def used_codes(codes: Array, n_levels: int) -> Array:
     """A mask of the levels that some row has. The first rows mostly have them all."""
     used, start, stop = np.zeros(n_levels + 1, dtype=bool), 0, 4096 + 8 * n_levels

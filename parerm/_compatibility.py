@@ -33,6 +33,7 @@ FEATURES = {
     "no errors": "No covariance",
     "no likelihood": "A loss that is no likelihood",
     "offset": "An offset",
+    "ordinal": "An ordinal model",
     "path": "`GLM.path`",
     "penalty": "A penalty",
     "share": "`share`",
@@ -87,6 +88,11 @@ def _checkpoint(others: tuple[str, ...], name: str, reason: str) -> Conflict:
     return Conflict("checkpoint", others, reason, message)
 
 
+def _ordinal(others: tuple[str, ...], name: str, reason: str, remedy: str) -> Conflict:
+    message = f"{name} does not go with an ordinal model: {{reason}}. {remedy}."
+    return Conflict("ordinal", others, reason, message)
+
+
 def _from_sums(feature: str, reason: str, remedy: str) -> Conflict:
     return Conflict(
         feature, ("share", "update"), reason, f"{{task}}, because {{reason}}. {remedy}."
@@ -94,6 +100,47 @@ def _from_sums(feature: str, reason: str, remedy: str) -> Conflict:
 
 
 CONFLICTS = (
+    _from_sums(
+        "ordinal",
+        "rows that lack a class have no threshold for it",
+        "Fit all rows together",
+    ),
+    _ordinal(
+        ("averaging",),
+        'method="{method}"',
+        "a shard that lacks a class has no threshold for it",
+        'Use method="refine" or "admm"',
+    ),
+    _ordinal(
+        ("study",),
+        "A study",
+        "the studies average shards' fits, and one that lacks a class has no threshold for it",
+        "Study a binomial model of the classes above one threshold",
+    ),
+    _ordinal(
+        ("absorb",),
+        "absorb",
+        "so many effects would bias the slopes and the thresholds",
+        f"Instead, {_AS_TERMS}",
+    ),
+    _ordinal(
+        ("wide",),
+        "Having over 4,096 terms",
+        "its steps need the whole Hessian",
+        "Merge rare levels (min_frequency), or use fewer columns",
+    ),
+    _ordinal(
+        ("sql",),
+        "A query (to_sql)",
+        "a row has several means",
+        "weights_table() (--weights-table) has the slopes and the thresholds",
+    ),
+    _ordinal(
+        ("mean_interval",),
+        "{task}",
+        "a row has several means",
+        "average_prediction (parerm effects --predictions) has an interval for each class",
+    ),
     _from_sums("lasso", "an L1 penalty chooses its terms from all rows at once", "Use l1_ratio=0"),
     _from_sums(
         "dispersion", "estimating the dispersion needs every row again", "Give it as a number"

@@ -107,7 +107,7 @@ def build_call(estimator: FamilyModel, files: Sequence[str], flags: Mapping[str,
         if table.kinds.get(name) == "text" and not family.takes_labels:
             raise ValueError(
                 f"The target {quoted(name)} holds text. For labels, pass --family binomial "
-                "or multinomial."
+                "or multinomial, or for ordered ones --family ordinal."
             )
     features = _features(table, named, flags) if formula is None else None
     call = Call(table, arguments, features)

@@ -231,8 +231,8 @@ def effects(model: str, files: tuple[str, ...], **flags: Any) -> None:
         asked = flags["at"] if are_predictions else flags["effects_of"]
         result = average(predictor, table, asked, flags["by"], rows, flags["level"])
         facts, classes = result.attrs, predictor.fitted.schema.classes or ()
-        mean = "the probability of each class" if predictor.fitted.n_outputs > 1 else "the mean"
-        if classes and predictor.fitted.n_outputs == 1:
+        mean = "the probability of each class" if predictor.fitted.n_means > 1 else "the mean"
+        if classes and predictor.fitted.n_means == 1:
             mean = f"the probability of {quoted(classes[1])}"
         weights = flags["weights"] or predictor.fitted.named.get("sample_weight")
         note(

@@ -18,7 +18,7 @@ from parerm._random import stream
 from parerm._sandwich import unit_rows
 from parerm._shard.cluster_sums import ClusterRows, in_one_way, membership
 from parerm._shard.model import Model
-from parerm._shard.rows import Shard
+from parerm._shard.rows import Shard, by_row
 from parerm._shard.sample import Draw, Picks, pick_rows
 from parerm._shard.sums import Sums
 from parerm._solvers.problem import Problem, Solution
@@ -54,6 +54,9 @@ class PartialLeverages:
         """Runs of rows, each with a matrix that has a column for each contrast and chosen term."""
         model, (n_contrasts, _, n_chosen) = self.model, self.directions.shape
         for rows in shard.runs(max(_BLOCK_CELLS // (n_contrasts * n_chosen), 256), model.centre):
+            if model.n_thresholds:
+                yield rows, self._of_pairs(model.paired(rows))
+                continue
             weights = rows.shares(model.total_weight) * self._curvatures(rows)
             parts = [rows.design.matvec(directions) for directions in self.directions]
             for part, weight in zip(parts, weights, strict=True):
@@ -70,6 +73,12 @@ class PartialLeverages:
             part = sums(shard, replace(self, directions=few))
             parts.append(part.reshape(len(part), n_contrasts, -1))
         return np.concatenate(parts, axis=2).reshape(-1, n_contrasts * n_chosen)
+
+    def _of_pairs(self, rows: Shard) -> Array:
+        curvatures = self.model.loss.hessian(rows.target, rows.predictor(self.theta))
+        along = rows.design.matvec(self.directions[0]).reshape(len(rows), 2, -1)
+        forms = np.einsum("iak,iak->ik", along, curvatures @ along)
+        return by_row(rows.shares(self.model.total_weight), forms)
 
     def _curvatures(self, rows: Shard) -> Array:
         eta = rows.predictor(self.model.shaped(self.theta))

@@ -52,8 +52,11 @@ class Scores:
 
     @classmethod
     def of(cls, rows: Shard, model: Model, eta: Array, columns: Array, **more: Any) -> Scores:
-        n, q, shares = len(rows), model.n_outputs, rows.shares(model.total_weight)
+        n, q, shares = len(rows), model.n_predictors, rows.shares(model.total_weight)
         _, gradients, curvatures = model.derivatives(rows.target, eta, order=2)
+        if model.n_thresholds == 1:  # two classes have one predictor, as in a binomial model
+            q, columns = 1, columns[:, : columns.shape[1] // 2]
+            gradients, curvatures = gradients.sum(axis=1), curvatures.sum(axis=(1, 2))
         return cls(
             rows,
             shares,

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from parerm._columns import Kind
+from parerm._columns import Kind, Ranked
 
 _NULLABLE = {
     pa.bool_(): pd.BooleanDtype(),
@@ -61,7 +61,10 @@ def declares_order(column: Any) -> bool:
 def declared_order(column: Any) -> Sequence[Any] | None:
     """The values of a dictionary column, in its own order."""
     chunks = column.unify_dictionaries().chunks if isinstance(column, pa.ChunkedArray) else [column]
-    return chunks[0].dictionary.to_pylist() if chunks else None
+    if not chunks:
+        return None
+    values: list[Any] = chunks[0].dictionary.to_pylist()
+    return Ranked(values) if column.type.ordered else values
 
 
 def as_series(column: Any) -> pd.Series[Any]:

@@ -5,12 +5,15 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from itertools import filterfalse, islice
+from numbers import Real
 from typing import Any, Literal, TypeAlias, cast
 
 from parerm._columns import (
     MISSING,
     RARE,
+    Ranked,
     is_numeral,
     level_name,
     lookalikes,
@@ -42,8 +45,8 @@ NOT_FITTED_WITH_INDICATORS = (
     'put in the place of a missing value. Fit it so, or use "drop".'
 )
 
-# What a model accepts: any number of labels, or else two labels or proportions.
-Accepts: TypeAlias = Literal["labels", "two labels"]
+# What a model accepts: any number of labels, perhaps in order, or else two labels or proportions.
+Accepts: TypeAlias = Literal["labels", "ordered labels", "two labels"]
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Coding:
     is_partial : whether other rows will join these, and may bring the baseline that was asked for
     min_frequency : the fewest rows of a level, or of a combination, that has its own term
     recoded : makes the coding that the shards get, from the one that is decided
+    class_order : of ordered labels, if the user has given it
     """
 
     asked_factors: frozenset[str] = frozenset()
@@ -73,6 +77,7 @@ class Coding:
     is_partial: bool = False
     recoded: Callable[[Schema], Schema] | None = None
     min_frequency: int | None = None
+    class_order: tuple[Any, ...] = ()
 
     @property
     def drops_baselines(self) -> bool:
@@ -212,8 +217,11 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
             del reference[name]
         baseline = _baseline(name, levels, reference, name in reduced)
         factors[name] = Factor(levels, baseline, is_pooled=bool(coding.min_frequency))
-    classes = None
-    if roles.target_is_labels:
+    classes, is_ordered = None, coding.accepts == "ordered labels"
+    if is_ordered:
+        order = Ranked(coding.class_order) or _order_of_target(source)
+        classes = _ordered_classes(census.classes, roles.describe("y"), order)
+    elif roles.target_is_labels:
         target = roles.describe("y")
         try:
             is_pair = len(set(map(level_name, census.classes))) == 2
@@ -224,7 +232,7 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
                 raise ValueError(f"{error} {AT_ONE_MODEL}") from None
             raise
     if plan is None:
-        schema = Schema(roles.features, factors, has_names, classes)
+        schema = Schema(roles.features, factors, has_names, classes, is_ordered=is_ordered)
     else:
         constants = {
             n: _constants(v, census.extents) for n, v in plan.variables.items() if v.measured
@@ -234,6 +242,7 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
             factors,
             has_names,
             classes,
+            is_ordered=is_ordered,
             plan=plan,
             blocks=blocks,
             constants=constants,
@@ -491,7 +500,7 @@ def decide_classes(
         hint = f" Of these, {listed(similar)} differ only in case or spaces." if similar else ""
         raise ValueError(
             f"A binomial model needs two classes, but {description} has {count}: {listed(names)}."
-            f'{hint} For more classes, use the family "multinomial".'
+            f'{hint} For more classes, use the family "multinomial" or "ordinal".'
         )
     if len(classes) > MOST_CLASSES:
         raise ValueError(f"{description} has {count} different labels, which is too many classes.")
@@ -507,6 +516,37 @@ def decide_classes(
     elif len(classes) == 2 and [n for n in map(level_name, order) if n in names] == names[::-1]:
         classes.reverse()
     return tuple(classes)
+
+
+def _ordered_classes(
+    values: Sequence[Any], description: str, order: Sequence[Any]
+) -> tuple[Any, ...]:
+    """From the lowest. Text is never sorted, since "high" would come before "low"."""
+    labels = {level_name(label): label for label in reversed(values)}
+    if len(labels) == 1:
+        raise ValueError(
+            f"{description} has one class only, {listed(labels)}, and at least two are needed."
+        )
+    if len(labels) > MOST_CLASSES:
+        raise ValueError(
+            f"{description} has over {MOST_CLASSES:,} different values, which is too many classes. "
+            "Group them, or use a family for numbers."
+        )
+    if isinstance(order, Ranked):
+        names = dict.fromkeys(map(level_name, order))
+        if unlisted := sorted(labels.keys() - names.keys()):
+            raise ValueError(
+                f"{description} has the labels {listed(unlisted)}, which are not in the order of "
+                f"its classes, {listed(names)}. List them all in class_order (--class-order)."
+            )
+        return tuple(labels[name] for name in names if name in labels)
+    if not all(isinstance(label, Real | Decimal) for label in labels.values()):
+        raise ValueError(
+            f"An ordinal model needs the order of the classes, and {description} declares none for "
+            f"{listed(sorted(labels))}. List them from lowest to highest in class_order=[...] "
+            "(--class-order A,B,C), or make the column an ordered categorical."
+        )
+    return tuple(sorted(labels.values()))
 
 
 def _check_proportions(values: Sequence[Any], description: str, positive: Any) -> None:

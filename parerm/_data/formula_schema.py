@@ -14,7 +14,7 @@ from scipy import sparse
 from parerm._columns import RARE, code_type, most_terms
 from parerm._data.batch import Batch
 from parerm._data.crosses import Cross
-from parerm._data.schema import INTERCEPT, Factor, Schema, recode
+from parerm._data.schema import Factor, Schema, recode
 from parerm._design import Codes, Dense, Design, Part, Sparse
 from parerm._expression import CONDITIONALS
 from parerm._formula.algebra import Block
@@ -81,7 +81,7 @@ class FormulaSchema(Schema):
         return len(self.labels(name, is_reduced))
 
     def placed(self) -> Iterator[Placed]:
-        stop = 1
+        stop = self.n_constant_terms
         for term, blocks in zip(self.plan.terms, self.blocks, strict=True):
             for block in blocks:
                 own = Placed(block, range(0), self.crosses.get(term))
@@ -130,7 +130,7 @@ class FormulaSchema(Schema):
     @property
     def parts(self) -> Iterator[tuple[str, ...]]:
         """What each term is the product of."""
-        yield (INTERCEPT,)
+        yield from zip(self.constant_terms)
         for placed in self.placed():
             yield from self._parts_of(placed)
         yield from zip(self.indicator_terms)
@@ -147,7 +147,7 @@ class FormulaSchema(Schema):
 
     @cached_property
     def terms(self) -> list[str]:
-        terms = [INTERCEPT]
+        terms = self.constant_terms
         for placed in self.placed():
             is_single = len(placed.block) == 1  # which saves half the time of a hash's many names
             own = (
@@ -163,14 +163,15 @@ class FormulaSchema(Schema):
         """Those that might share a name. A hash's are numbered, and may be very many."""
         blocks = (placed for placed in self.placed() if not self._is_hash(placed.block))
         names = (":".join(parts) for placed in blocks for parts in self._parts_of(placed))
-        return [INTERCEPT, *names, *self.indicator_terms]
+        return [*self.constant_terms, *names, *self.indicator_terms]
 
     def _is_hash(self, block: Block) -> bool:
         return len(block) == 1 and self.plan.variables[block[0][0]].bits is not None
 
     @cached_property
     def n_terms(self) -> int:
-        return max((own.terms.stop for own in self.placed()), default=1) + len(self.indicators)
+        stops = (own.terms.stop for own in self.placed())
+        return max(stops, default=self.n_constant_terms) + len(self.indicators)
 
     @property
     def number_names(self) -> list[str]:
@@ -213,7 +214,7 @@ class FormulaSchema(Schema):
     @cached_property
     def groups(self) -> dict[str, range]:
         """The terms that each term of the formula makes, such as "a:b"."""
-        placed, groups, stop = self.placed(), {}, 1
+        placed, groups, stop = self.placed(), {}, self.n_constant_terms
         for term, blocks in zip(self.plan.terms, self.blocks, strict=True):
             start, stop = stop, stop + sum(len(next(placed)[1]) for _ in blocks)
             groups[":".join(term)] = range(start, stop)

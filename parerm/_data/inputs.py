@@ -19,7 +19,7 @@ import pyarrow as pa
 from dask.sizeof import sizeof
 from scipy import sparse
 
-from parerm._columns import Kind, Locate, empty_frame, is_numeral, kind_of
+from parerm._columns import Kind, Locate, Ranked, empty_frame, is_numeral, kind_of
 from parerm._data import arrow, queries
 from parerm._data.row_order import Reordering, Steps, reorderings
 from parerm._engine.runners import compute_collection
@@ -80,7 +80,7 @@ class Input(ABC):
         return "number"
 
     def level_order(self, name: str) -> Sequence[Any] | None:
-        """The order of a column's levels, if it is declared as categorical."""
+        """The order of a column's levels, if it is categorical: ``Ranked``, if it is ordered."""
         return None
 
     def unsuitable(self, names: Sequence[str]) -> dict[str, str]:
@@ -192,7 +192,7 @@ class _Frame(Input):
             if name not in self._orders:
                 self._orders[name] = _order_in_partitions(self._frame[self._labels[name]])
             return self._orders[name]
-        return list(self._dtypes[name].categories)
+        return Ranked(self._dtypes[name].categories) if self._dtypes[name].ordered else list(self._dtypes[name].categories)
 
     def reorderings(self) -> Steps:
         return reorderings(self._frame)
@@ -208,11 +208,13 @@ def order_of_vector(vector: Any) -> Sequence[Any] | None:
     return _Frame(vector.to_frame("y")).level_order("y") if hasattr(vector, "to_frame") else None
 
 
-def _order_in_partitions(column: Any) -> list[Any] | None:
+def _order_in_partitions(column: Any) -> Sequence[Any] | None:
     """The categories that Dask does not know, if the first and last partitions agree on them."""
     ends = column.partitions[sorted({0, column.npartitions - 1})]
     found = compute_collection(ends.map_partitions(_categories, meta=(None, object)))
     first, last = found.iloc[0], found.iloc[-1]
+    if first == last and column.dtype.ordered:
+        return Ranked(first)
     # Sorted ones may be only those that these partitions happen to hold.
     return list(first) if first == last and not pd.Index(first).is_monotonic_increasing else None
 
@@ -240,7 +242,7 @@ class _Arrow(Input):
     def level_order(self, name: str) -> Sequence[Any] | None:
         if not isinstance(self._table, pa.Table):
             dtype = self._table.collect_schema()[name]
-            return dtype.categories.to_list() if arrow.is_polars(dtype, "Enum") else None
+            return Ranked(dtype.categories.to_list()) if arrow.is_polars(dtype, "Enum") else None
         return arrow.declared_order(self._table[name]) if self._declares_order(name) else None
 
     def _declares_order(self, name: str) -> bool:
@@ -338,7 +340,10 @@ class _Query(_Arrow):
             return None
         self.fetch([name])
         rows = self._rows
-        return rows.level_order(name) if isinstance(rows, _Arrow) else list(self._orders[name])
+        if isinstance(rows, _Arrow):
+            return rows.level_order(name)
+        is_ordered = self._schema.field(name).type.ordered
+        return Ranked(self._orders[name]) if is_ordered else list(self._orders[name])
 
     def reorderings(self) -> Steps:
         return self._reorderings

@@ -51,14 +51,14 @@ def _positions(schema: Schema, given: Mapping[str, float]) -> dict[str, Array]:
     else:
         found = {n: np.concatenate([*map(schema.terms_of, groups)]) for n, groups in named.items()}
     if rest := given.keys() - named.keys():
-        found |= {t: np.array([j]) for j, t in enumerate(schema.terms) if j and t in rest}
+        found |= {t: np.array([j]) for j, t in enumerate(schema.terms) if j >= schema.n_constant_terms and t in rest}
     return found
 
 
 def term_factors(schema: Schema, given: Mapping[str, float]) -> Array:
     """What multiplies each term's penalty. Unknown names are ignored: a pilot may lack a level."""
     factors = np.ones(schema.n_terms)
-    factors[0] = 0.0
+    factors[: schema.n_constant_terms] = 0.0
     for name, terms in (_positions(schema, given) if given else {}).items():
         factors[terms] = given[name]
     return factors
@@ -84,7 +84,7 @@ def check_terms(schema: Schema, given: Mapping[str, float]) -> None:
     if unknown := [name for name in given if name not in found]:
         raise ValueError(
             f"penalty_factor names {quoted(unknown[0])}, which is no term of the model. Its terms "
-            f"are {listed(schema.terms[1:])}."
+            f"are {listed(schema.terms[schema.n_constant_terms :])}."
         )
     if not term_factors(schema, given).any():
         raise ValueError(

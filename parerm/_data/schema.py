@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self, cast
 
 import numpy as np
@@ -146,6 +147,7 @@ class Schema:
     has_names : whether the features were named by the user, and are found by name later
     classes : the target's labels, in the order of their codes, if it has labels
     filling : if rows with missing features are kept. Its indicators are the last terms.
+    is_ordered : whether the classes are. A threshold between each two then follows the intercept.
     """
 
     features: tuple[str, ...]
@@ -153,14 +155,25 @@ class Schema:
     has_names: bool = False
     classes: tuple[Any, ...] | None = None
     filling: Filling | None = None
+    is_ordered: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         # The cached lists are long for wide data, and quick to rebuild.
         return {name: self.__dict__[name] for name in self.__dataclass_fields__}
 
+    @property
+    def constant_terms(self) -> list[str]:
+        """The intercept, and any thresholds, named as in "low|high"."""
+        names = map(level_name, self.classes or ()) if self.is_ordered else ()
+        return [INTERCEPT, *map("|".join, pairwise(names))]
+
+    @property
+    def n_constant_terms(self) -> int:
+        return len(self.classes or ()) if self.is_ordered else 1
+
     @cached_property
     def terms(self) -> list[str]:
-        terms = [INTERCEPT]
+        terms = self.constant_terms
         for name in self.features:
             factor = self.factors.get(name)
             terms += [name] if factor is None else [f"{name}[{level}]" for level in factor.coded]
@@ -170,7 +183,7 @@ class Schema:
     def unsure_terms(self) -> Sequence[str]:
         """Those that could have the name of another. A level's cannot, if no name has a bracket."""
         has_brackets = any("[" in name for name in self.features)
-        return self.terms if has_brackets else [INTERCEPT, *self.number_names]
+        return self.terms if has_brackets else [*self.constant_terms, *self.number_names]
 
     @property
     def number_names(self) -> list[str]:
@@ -213,7 +226,7 @@ class Schema:
     def _starts(self) -> Array:
         """The first term of each feature, and then the number of terms."""
         widths = [len(self.factors[n].coded) if n in self.factors else 1 for n in self.features]
-        return np.cumsum([1, *widths])
+        return np.cumsum([self.n_constant_terms, *widths])
 
     @cached_property
     def _number_terms(self) -> Array:
@@ -325,7 +338,7 @@ class Schema:
     @property
     def _coding(self) -> tuple[object, ...]:
         """What may differ between the designs of two targets' models."""
-        return (*self.factors.values(), self.filling)
+        return (*self.factors.values(), self.filling, self.n_constant_terms)
 
     def _weighted_design(self, batch: Batch, allow_unseen: bool) -> Design:
         """Rows of weight 0 keep their places, but may have values that the model cannot code."""

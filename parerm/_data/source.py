@@ -261,7 +261,7 @@ def _as_vector(given: Any, role: str) -> Any:
         if role == "y" and series.dtype == "category" and not arrow.declares_order(given):
             # Plain text is coded in the order of its first rows, which is no declared order.
             return series.cat.reorder_categories(series.cat.categories.sort_values())
-        return series
+        return series.cat.as_ordered() if role == "y" and series.dtype == "category" else series
     if arrow.is_arrow_table(given):
         given = arrow.as_frame(given)
         if (

@@ -50,6 +50,8 @@ _ATTRIBUTES = """
     coef_ : ndarray
         A coefficient for each term but the intercept, in the order of ``coef_table``.
     intercept_ : float or ndarray
+    thresholds_ : ndarray of shape (n_classes - 1,)
+        Of an ordinal model, whose ``intercept_`` is 0: P(y <= k) = F(thresholds_[k] - x'coef_).
     covariance_ : DataFrame of shape (n_terms, n_terms)
     effects_ : dict of str to Series
         With ``absorb``: each factor's effects by level, as differences from ``intercept_``.
@@ -66,14 +68,14 @@ _ATTRIBUTES = """
 
 def with_assigned(fitted: Fitted, intercept: Any, coef: Any) -> Fitted:
     """The model with these coefficients. If they are not the fit's, it has no covariance."""
-    own, q = fitted.centred, fitted.n_outputs
+    own, q, start = fitted.centred, fitted.n_outputs, fitted.schema.n_constant_terms
     first, rest = np.asarray(intercept, dtype=np.float64), np.asarray(coef, dtype=np.float64)
-    if first.size != q or np.atleast_2d(rest).shape != (q, len(own) - 1):
+    if first.size != q or np.atleast_2d(rest).shape != (q, len(own) - start):
         raise ValueError(
-            f"intercept_ and coef_ must keep their shapes, {own[0].shape} and {own[1:].T.shape}, "
+            f"intercept_ and coef_ must keep their shapes, {own[0].shape} and {own[start:].T.shape}, "
             f"but they have {first.shape} and {rest.shape}."
         )
-    given = np.vstack([first.ravel(), np.atleast_2d(rest).T]).ravel()
+    given = np.vstack([first.ravel(), own[1:start].reshape(-1, q), np.atleast_2d(rest).T]).ravel()
     if np.array_equal(given, own.ravel()):
         return fitted
     if not np.isfinite(given).all():
@@ -94,7 +96,7 @@ def by_column(fitted: Fitted, coef: Array) -> Array:
         )
     if not schema.factors:
         return coef
-    sizes = [np.abs(coef[..., schema.terms_of(name) - 1]) for name in schema.features]
+    sizes = [np.abs(coef[..., schema.terms_of(name) - schema.n_constant_terms]) for name in schema.features]
     return np.stack([size.max(axis=-1, initial=0.0) for size in sizes], axis=-1)
 
 
@@ -183,7 +185,7 @@ class ShardedEstimator(SharedParameters, ABC):
         for stale in ("classes_", "feature_names_in_"):
             self.__dict__.pop(stale, None)
         self._fitted = fitted
-        self.coef_ = coef[1:].T
+        self.coef_ = coef[schema.n_constant_terms :].T
         self.intercept_: Any = coef[0] if coef.ndim == 2 else float(coef[0])
         self.n_iter_: Any = n_iter
         self.report_ = fitted.report
@@ -231,6 +233,13 @@ class ShardedEstimator(SharedParameters, ABC):
         if self._model.cov_type is None:
             raise AttributeError(f"There is no covariance_. {no_covariance(self._model)}")
         return covariance_table(self._model)
+
+    @property
+    def thresholds_(self) -> Array:
+        """An ordinal model's thresholds between its classes, rising."""
+        if not self._model.schema.is_ordered:
+            raise AttributeError('There are no thresholds_, because the family is not "ordinal".')
+        return self._model.thresholds.copy()
 
     @property
     def effects_(self) -> dict[str, pd.Series[Any]]:
@@ -496,7 +505,7 @@ class ShardedEstimator(SharedParameters, ABC):
         -------
         DataFrame
             The columns of ``coef_table``, with a row for each ``column`` or ``column[level]``,
-            within each class of a multinomial model and each group. Errors come from the model's
+            within each class of a multinomial or ordinal model and each group. Errors come from the model's
             covariance by the delta method, with the rows held fixed.
 
         Examples
@@ -579,7 +588,8 @@ class ShardedEstimator(SharedParameters, ABC):
         Returns
         -------
         array of shape (n_rows,)
-            A multinomial model's response and Pearson residuals have a column for each class.
+            The response and Pearson residuals of a multinomial or ordinal model have a column for
+            each class.
 
         Examples
         --------

@@ -315,7 +315,7 @@ class ManyModels(Mapping[Any, Any]):
             raise TypeError(f"{type(first).__name__} has no {method}. Use predict.")
         gives_labels = method == "predict" and isinstance(first, sklearn_base.ClassifierMixin)
         classes: list[list[Any]] = [[] for _ in range(self._keys.n_targets)]
-        if method != "predict" or (first._fitted.n_outputs > 1 and not gives_labels):
+        if method != "predict" or (first._fitted.n_means > 1 and not gives_labels):
             for target, places in groupby(self._found, lambda place: place[0]):
                 classes[target] = all_classes([self._classes_at(place) for place in places])
         return Router(

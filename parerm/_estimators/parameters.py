@@ -231,6 +231,17 @@ def _label(name: str, value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def _class_order(name: str, value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    if isinstance(value, Mapping | set) or np.ndim(value) != 1:
+        raise TypeError(f"{name} must be a list of the target's labels, but it is {value!r}.")
+    labels = tuple(_label(f"Each of {name}", label) for label in value)
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"{name} must list each label once, but it is {list(labels)!r}.")
+    return labels
+
+
 def _pos_label() -> Any:
     return parameter(
         None,
@@ -426,6 +437,12 @@ class FamilyParameters(SharedParameters):
     l1_ratio: float = parameter(0.0, Values("float", _share, float), _ELASTIC_NET)
     penalty_factor: Mapping[Any, float] | None = _penalty_factor()
     pos_label: Any = _pos_label()
+    class_order: Sequence[Any] | None = parameter(
+        None,
+        Values("list", _class_order, list),
+        "An ordinal target's classes, from lowest to highest. By default, their declared or "
+        "numeric order.",
+    )
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

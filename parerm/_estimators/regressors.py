@@ -16,7 +16,7 @@ class Regressor(ShardedEstimator):
     def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Any:
         """The predicted mean of each row, of shape (n_rows,): a Dask array if X is lazy.
 
-        A multinomial model gives each class's probability, of shape (n_rows, n_classes).
+        A multinomial or ordinal model gives each class's probability, of shape (n_rows, n_classes).
         A table's columns are found by name. An offset or exposure column that the fit was given by
         name is used again; any other must be passed.
         """

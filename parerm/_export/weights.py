@@ -12,7 +12,7 @@ import pandas as pd
 from parerm._absorb.effects import FactorEffects
 from parerm._columns import MISSING, RARE, level_names
 from parerm._data.formula_schema import FormulaSchema, Placed
-from parerm._data.schema import INTERCEPT, Factor, Schema
+from parerm._data.schema import Factor, Schema
 from parerm._results.fitted import Fitted
 from parerm._typing import Array
 
@@ -124,13 +124,13 @@ def weights_table(fitted: Fitted) -> pd.DataFrame:
     schema, coef = fitted.schema, fitted.centred.reshape(fitted.schema.n_terms, -1)
     first = schema.n_terms - len(schema.indicators)
     columns = [
-        Column(INTERCEPT, np.zeros(1, np.intp)),
+        *(Column(name, np.array([j])) for j, name in enumerate(schema.constant_terms)),
         *columns_of(schema, np.asarray(coef.any(axis=1))),
         *(
             Column(n, np.array([j]), levels=[MISSING])
             for j, n in enumerate(schema.indicators, first)
         ),
-    ]
+    ][schema.is_ordered :]  # whose thresholds stand in for the intercept
     tables = []
     for k, own in enumerate(coef.T):
         parts = [

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, ClassVar
 
-from parerm._columns import Kind, empty_frame, most_terms
+from parerm._columns import Kind, Ranked, empty_frame, most_terms
 from parerm._expression import Expression
 from parerm._files.cells import HOLDS_DATES
 from parerm._files.delimited import DelimitedFile
@@ -64,6 +64,8 @@ def merged_schema(files: Sequence[FileLayout], forced_text: Collection[str]) -> 
                     f"Column {quoted(name)}: the files do not agree on the order of its levels. "
                     "They are sorted, so choose the baseline with reference= (--reference)."
                 )
+        if name in schema.levels and any(column.is_ordered for _, column in present):
+            schema.levels[name] = Ranked(schema.levels[name])
         if kind == "date" and name not in forced_text:
             _note_other_clocks(schema, name, [view for view in present if view[1].kind == "date"])
         for place, column in reversed(present):

@@ -174,7 +174,7 @@ def coefficient_path(settings: Settings, call: Call, alphas: int | Array) -> pd.
         labels = pd.MultiIndex.from_product([schema.classes or (), labels], names=["class", "term"])
     rows = _coefficients(prepared, path.thetas).reshape(len(path.alphas), -1)
     table = pd.DataFrame(rows, index=pd.Index(path.alphas, name="alpha"), columns=labels)
-    has_intercept = settings.fit_intercept and not settings.absorb
+    has_intercept = settings.fit_intercept and not (settings.absorb or schema.is_ordered)
     return table.loc[:, np.tile(np.arange(schema.n_terms) >= (not has_intercept), n_outputs)]
 
 

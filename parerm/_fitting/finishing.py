@@ -218,7 +218,7 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
         estimates=estimates_of(objective, solution, covariance),
         report=report,
         alpha=outcome.alpha,
-        fit_intercept=settings.fit_intercept and not settings.absorb,
+        fit_intercept=settings.fit_intercept and not (settings.absorb or outcome.schema.is_ordered),
         cov_type=covariance.cov_type,
         has_default_errors=errors.cov_type == "auto",
         named={r: c for r, c in origin.named.items() if not r.startswith(ABSORBED_ROLE)},
@@ -254,6 +254,7 @@ def conclude(
         source.n_clusterings
         or solution.border
         or settings.absorb
+        or dataset.schema.is_ordered
         or isinstance(solution, KinkedSolution)
     )
     sufficient = SufficientStatistics.of_solution(objective, solution) if can_grow else None

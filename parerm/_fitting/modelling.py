@@ -25,6 +25,7 @@ from parerm.losses import Loss, NegativeBinomial, Poisson
 from parerm.losses._continuous import USUAL_DELTA, has_auto_delta, with_delta
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
+from parerm.losses._ordinal import with_thresholds
 
 
 def with_precision(moments: Moments, schema: Schema, census: Census) -> Moments:
@@ -38,6 +39,8 @@ def first_loss(settings: Settings, schema: Schema) -> Loss:
     """A dispersion is estimated from Poisson's fit, on the same shards. Any delta measures them."""
     if has_auto_delta(settings.loss):
         return with_delta(settings.loss, USUAL_DELTA)
+    if schema.is_ordered:  # the sweeps need only their number
+        return with_thresholds(settings.loss, np.zeros(schema.n_constant_terms - 1))
     return Poisson() if is_to_estimate(settings.loss) else settings.loss_for(schema.classes)
 
 

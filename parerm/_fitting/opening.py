@@ -24,6 +24,7 @@ from parerm._fitting.settings import Settings
 from parerm._results.fitted import NEEDS_WEIGHTS, Fitted
 from parerm._text import listed
 from parerm.losses._family import family_of
+from parerm.losses._ordinal import is_ordinal
 
 
 @dataclass(frozen=True)
@@ -83,13 +84,16 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
         settings.strength.value > 0,
         settings.fit_intercept,
         settings.pos_label,
-        "labels"
+        "ordered labels"
+        if is_ordinal(settings.loss)
+        else "labels"
         if settings.many_classes or family_of(settings.loss).has_output_per_class
         else "two labels",
         unpenalised=frozenset(
             penalty_names.unpenalised_groups(features, plan, settings.penalty_factor)
         ),
         min_frequency=settings.min_frequency,
+        class_order=settings.class_order,
     )
     roles = replace(roles, tallying=tallying_for(roles, coding, settings.is_frequency))
     return Source(table, roles, vectors, absorbed), coding

@@ -32,7 +32,7 @@ def refit(
     loss = fitted.loss if fitted.n_outputs == 1 else settings.loss
     settings = replace(settings, loss=loss, method="refine", earlier=fitted)
     settings = replace(settings, bias_correction=fitted.report.bias_correction and "auto")
-    if fitted.n_outputs == 1 and fitted.schema.classes is not None:
+    if fitted.n_means == 1 and fitted.schema.classes is not None:
         settings = replace(settings, pos_label=fitted.schema.classes[1])
     with silence():  # the fit has given these warnings
         prepared = prepare(settings, call, meter)

@@ -35,6 +35,7 @@ from parerm.losses import Loss
 from parerm.losses._continuous import has_auto_delta
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
+from parerm.losses._ordinal import is_ordinal
 
 # What a sweep holds at once of its rows' second derivatives, and a solver of the coefficients.
 _CURVATURE_COPIES = 5
@@ -90,6 +91,7 @@ def check_features_agree(
         "no errors": settings.cov_type is None or settings.has_lasso,
         "no likelihood": not family_of(loss).is_likelihood,
         "offset": "offset" in roles or "exposure" in roles,
+        "ordinal": is_ordinal(loss),
         "path": settings.is_path,
         "penalty": settings.strength.value,
         "use_t": settings.use_t is True,
@@ -124,6 +126,18 @@ def check_call(settings: Settings, arguments: Mapping[str, object]) -> None:
         raise ValueError("Give offset= (--offset) or exposure= (--exposure), not both.")
     if "exposure" in given:
         check_exposure(settings.loss)
+    if settings.class_order and not is_ordinal(settings.loss):
+        raise ValueError("class_order (--class-order) needs the ordinal family (--family ordinal).")
+    if is_ordinal(settings.loss) and not settings.fit_intercept:
+        raise ValueError(
+            "An ordinal model's thresholds are its intercepts, and cannot be left out. Leave "
+            "fit_intercept as it is, and any 0 or -1 out of the formula."
+        )
+    if is_ordinal(settings.loss) and settings.pos_label is not None:
+        raise ValueError(
+            "An ordinal model has no positive class. In place of pos_label (--positive), give "
+            "class_order (--class-order)."
+        )
     if settings.pos_label is not None and (family.has_output_per_class or not family.takes_labels):
         raise ValueError(
             "pos_label (--positive) names one of two classes, so it needs the binomial family "
@@ -236,8 +250,8 @@ def check_moments(moments: Moments, source: Source, schema: Schema) -> None:
         return
     if not moments.target.variance.any():
         raise ValueError(f"{target} has one class only among the rows with a weight above 0.")
-    if moments.target.mean.ndim and not moments.target.mean.all():
-        absent = [level_name(schema.classes[k]) for k in np.flatnonzero(moments.target.mean == 0)]
+    if (shares := moments.by_class) is not None and not shares.all():
+        absent = [level_name(schema.classes[k]) for k in np.flatnonzero(shares == 0)]
         raise ValueError(f"No row of the classes {listed(absent)} has a weight above 0. Drop them.")
 
 
@@ -274,7 +288,7 @@ def check_unpenalised(settings: Settings, problem: Problem, schema: Schema) -> N
     faults = ("are combinations of other unpenalised terms", "predict some rows perfectly")
     for mask, fault in zip(undetermined(problem), faults, strict=True):
         if mask.any():
-            names = [name for name in term_names(schema, mask) if name != schema.terms[0]]
+            names = [name for name in term_names(schema, mask) if name not in schema.constant_terms]
             raise ValueError(
                 f"The terms {listed(names)} have a penalty_factor of 0 and {fault}, so they have "
                 "no estimate. Give them a factor above 0, or leave them out."

@@ -54,6 +54,7 @@ class Settings:
     class_weight: Any = None
     penalty_factor: Mapping[str, float] = field(default_factory=dict)
     pos_label: Any = None
+    class_order: tuple[Any, ...] = ()
     use_t: Any = "auto"
     bias_correction: str | None = "auto"
     errors_for: tuple[str, ...] = ()

@@ -339,7 +339,7 @@ def _of_moved_rows(
 ) -> tuple[Problem, Solution] | None:
     is_named = not fitted.has_default_errors and COV_TYPES[fitted.cov_type or ""].leverage_power
     errors_read = (is_named or fitted.report.n_clusters) and not prepared.problem.engine.is_cached
-    if errors_read or not _suits_newton(prepared.problem):
+    if errors_read or fitted.schema.is_ordered or not _suits_newton(prepared.problem):
         return None
     problem, start = _without_penalty(prepared.problem, step.solution, step), step.solution
     tol = settings.tol * STEP_TOL

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from parerm._columns import Kind
+from parerm._columns import Kind, Ranked
 from parerm._compatibility import refuse_conflicts
 from parerm._data.chunks import Chunk, Paired
 from parerm._data.inputs import Input, Located, Stream, open_input, order_of_vector
@@ -240,4 +240,6 @@ def open_job(
 def _emptied(vector: Any) -> Any:
     """It still says that its role is taken, and in what order any labels come."""
     order = order_of_vector(vector)
-    return np.empty(0) if order is None else pd.Series(pd.Categorical([], categories=order))
+    if order is None:
+        return np.empty(0)
+    return pd.Series(pd.Categorical([], list(order), ordered=isinstance(order, Ranked)))

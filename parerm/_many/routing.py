@@ -100,7 +100,8 @@ def all_classes(each: Sequence[Sequence[Any]]) -> list[Any]:
     """Of several models of one target, in their own order if they agree."""
     distinct = {tuple(map(level_name, own)): own for own in each}
     labels = {level_name(label): label for own in distinct.values() for label in own}
-    return list(labels.values()) if len(distinct) == 1 else sort_levels(labels.values())
+    whole = {names: own for names, own in distinct.items() if len(names) == len(labels)}
+    return list(*whole.values()) if len(whole) == 1 else sort_levels(labels.values())
 
 
 def _predict(

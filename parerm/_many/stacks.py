@@ -44,6 +44,7 @@ from parerm._warnings import Note
 from parerm.losses import Loss
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
+from parerm.losses._ordinal import is_ordinal
 
 # A stack's columns, and the few arrays like them, should stay in the processor's cache.
 _STACK_CELLS = 200_000
@@ -68,6 +69,7 @@ def can_stack(settings: Settings) -> bool:
         or settings.class_weight is not None
         or settings.n_shards is not None
         or is_to_estimate(settings.loss)
+        or is_ordinal(settings.loss)
     )
     is_plain = settings.method == "refine" and settings.cov_type in ("auto", None)
     is_free = settings.max_iter >= 2 * _MOST_STEPS and settings.tol >= _POLISHED

@@ -174,8 +174,8 @@ def calibrate(
     fitted, source = predictor.fitted, open_rows(predictor, X, rows, by)
     is_ranked = not group_roles(source) or _is_by_number(source, predictor)
     total: _Totals = sweep(source, Task(_sum_chunk, source.roles, predictor, is_ranked))
-    classes = [(c,) for c in fitted.schema.classes or ()] if fitted.n_outputs > 1 else [()]
-    first = ["class"] if fitted.n_outputs > 1 else []
+    classes = [(c,) for c in fitted.schema.classes or ()] if fitted.n_means > 1 else [()]
+    first = ["class"] if fitted.n_means > 1 else []
     names, labels, tables = group_names(source, [*first, "bin"]), [], []
     by_name = ", ".join(names) or None
     for label, cells in zip(classes, total.by_class.items, strict=True):
@@ -227,7 +227,7 @@ def _sum_block(whole: Batch, start: int, predictor: Predictor, is_ranked: bool) 
     batch = batch.take(batch.weighted_rows)
     if (is_left_out := predictor.has_no_prediction(batch)).any():
         batch = batch.take(np.flatnonzero(~is_left_out))
-    fitted, shape = predictor.fitted, (len(batch), predictor.fitted.n_outputs)
+    fitted, shape = predictor.fitted, (len(batch), predictor.fitted.n_means)
     with np.errstate(over="ignore"):
         predicted = fitted.loss.mean(predictor.predict(batch)).reshape(shape)
     if not np.isfinite(predicted).all():
@@ -235,9 +235,9 @@ def _sum_block(whole: Batch, start: int, predictor: Predictor, is_ranked: bool) 
     weights = batch.vectors.get("sample_weight", np.ones(len(batch)))
     squares = weights if fitted.is_frequency else np.square(weights)
     codes, groups = (np.empty(0), {}) if is_ranked else groups_of(batch)
-    check_size(len(groups), _N_SUMS * fitted.n_outputs)
+    check_size(len(groups), _N_SUMS * fitted.n_means)
     family = family_of(fitted.loss)
-    is_chance = fitted.n_outputs > 1 or (family.is_built_in and family.name == "binomial")
+    is_chance = fitted.n_means > 1 or (family.is_built_in and family.name == "binomial")
     cells_of = ValueCells.of_probabilities if is_chance else ValueCells.of
     by_class: list[Any] = []
     for mean, y in zip(predicted.T, observed(predictor, batch).reshape(shape).T, strict=True):

@@ -27,6 +27,7 @@ from parerm._text import quoted
 from parerm._typing import Array, Rows
 from parerm.losses import Loss
 from parerm.losses._family import family_of
+from parerm.losses._ordinal import Cumulative
 
 _OFFSET_ROLES = ("offset", "exposure")
 _BLOCK_CELLS = 2**21
@@ -56,16 +57,17 @@ class Means:
 
     @cached_property
     def _derivatives(self) -> tuple[Array, Array]:
-        return family_of(self._loss).link.derivatives(self._eta[:, 0])
+        first, second = family_of(self._loss).link.derivatives(self._eta[:, 0])
+        return first[:, None], second[:, None]
 
     @cached_property
     def jacobian(self) -> Array:
-        return self._derivatives[0][:, None, None]
+        return self._derivatives[0][:, :, None]
 
     def along(self, changes: Array) -> tuple[Array, Array]:
         """The means' rate of change when the predictors have these rates, and its Jacobian."""
         first, second = self._derivatives
-        return first[:, None] * changes, (second[:, None] * changes)[:, :, None]
+        return first * changes, (second * changes)[:, :, None]
 
 
 class ClassMeans(Means):
@@ -87,7 +89,24 @@ class ClassMeans(Means):
         return rates, own - p[:, :, None] * rates[:, None, :]
 
 
+class OrderedMeans(Means):
+    """The probabilities of ordered classes, which share one predictor."""
+
+    _loss: Cumulative
+
+    @cached_property
+    def values(self) -> Array:
+        return self._loss.mean(self._eta[:, 0])
+
+    @cached_property
+    def _derivatives(self) -> tuple[Array, Array]:
+        first, second = self._loss.mean_derivatives(self._eta[:, 0])
+        return first, second
+
+
 def means_at(loss: Loss, eta: Array) -> Means:
+    if isinstance(loss, Cumulative):
+        return OrderedMeans(loss, eta)
     return Means(loss, eta) if eta.shape[1] == 1 else ClassMeans(loss, eta)
 
 
@@ -121,13 +140,14 @@ class SumLayout:
 
     n_terms: int
     n_outputs: int
+    n_means: int
     n_averages: int
     n_levels: int
 
     @property
     def _shapes(self) -> list[tuple[int, ...]]:
-        d, q, k = self.n_terms, self.n_outputs, self.n_averages
-        return [(), (), (), (d,), (k, q), (k, q, d + self.n_levels, q), (k,), (k,)]
+        d, q, m, k = self.n_terms, self.n_outputs, self.n_means, self.n_averages
+        return [(), (), (), (d,), (k, m), (k, m, d + self.n_levels, q), (k,), (k,)]
 
     @property
     def width(self) -> int:
@@ -172,7 +192,7 @@ def sum_effects(
 def _runs(batch: Batch, kept: Rows, layout: SumLayout) -> Iterator[Rows]:
     """The kept rows, in blocks whose temporaries are small."""
     width = batch.numbers.shape[1] if isinstance(batch.numbers, np.ndarray) else 0
-    size = min(max(_BLOCK_CELLS // (width + 4 * layout.n_outputs**2), _FEWEST_ROWS), _MOST_ROWS)
+    size = min(max(_BLOCK_CELLS // (width + 4 * layout.n_outputs * layout.n_means), _FEWEST_ROWS), _MOST_ROWS)
     for start in range(0, len(batch) if isinstance(kept, slice) else len(kept), size):
         run = slice(start, start + size)
         yield run if isinstance(kept, slice) else kept[run]
@@ -426,8 +446,8 @@ class _Block:
 
     def _gradient(self, rows: _Rows, jacobian: Array) -> Array:
         """The weighted sums of each row times its Jacobian: by group, class, term and output."""
-        n_rows, q, _ = jacobian.shape
-        flat = jacobian.reshape(n_rows, q * q)
+        n_rows, m, q = jacobian.shape
+        flat = jacobian.reshape(n_rows, m * q)
         if self._n_groups == 1:
             sums = rows.design.rmatvec(by_row(self._weights, flat))[None]
         else:
@@ -437,7 +457,7 @@ class _Block:
         sums[:, ~rows.is_kept] = 0.0
         for term, value in rows.entries.items():
             sums[:, term] += value * totals
-        return sums.reshape(self._n_groups, -1, q, q).swapaxes(1, 2)
+        return sums.reshape(self._n_groups, -1, m, q).swapaxes(1, 2)
 
 
 def _is_moved(moves: Array) -> Array:

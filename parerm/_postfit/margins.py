@@ -143,7 +143,8 @@ def _table(request: _Request, planner: Planner, names: list[str], estimand: str)
     is_linear = estimand == EFFECT and family_of(fitted.loss).link_name == "identity"
     if fitted.effects is not None and fitted.cov_type is not None and not is_linear:
         n_levels = fitted.effects.n_levels
-    layout = SumLayout(fitted.schema.n_terms, fitted.n_outputs, len(planner.averages), n_levels)
+    shape = (fitted.schema.n_terms, fitted.n_outputs, fitted.n_means)
+    layout = SumLayout(*shape, len(planner.averages), n_levels)
     check_size(1, layout.width)
     task = Task(sum_effects, source.roles, predictor, planner.averages, layout)
     total: Grouped = sweep(source, task)
@@ -167,8 +168,8 @@ def _table(request: _Request, planner: Planner, names: list[str], estimand: str)
     # Each in the order of class, group and effect.
     estimate, is_arbitrary, has_limits, std_error, df, is_thin = (f.T.flatten() for f in figures)
     is_thin &= ~is_arbitrary
-    classes = [(c,) for c in fitted.schema.classes or ()] if fitted.n_outputs > 1 else [()]
-    first = ["class"] if fitted.n_outputs > 1 else []
+    classes = [(c,) for c in fitted.schema.classes or ()] if fitted.n_means > 1 else [()]
+    first = ["class"] if fitted.n_means > 1 else []
     names = [f"at {name}" if name in first else name for name in names]
     index = index_of(
         [(*c, *g, *effect.label) for c in classes for g in groups for effect in planner.effects],
@@ -219,10 +220,15 @@ def _factors(fitted: Fitted, planner: Planner, effect: Effect) -> dict[int, floa
 
 def _gradient(fitted: Fitted, planner: Planner, sums: EffectSums, effect: Effect) -> Array:
     """In the coefficients, with a row for each group and class."""
-    factors, q = _factors(fitted, planner, effect), fitted.n_outputs
+    factors, q = _factors(fitted, planner, effect), fitted.n_means
     gradient = np.asarray(sum(factor * sums.gradients[:, k] for k, factor in factors.items()))
     if _is_shared(planner, effect):
         gradient[:, :, effect.term] += sums.values[:, list(factors)].swapaxes(1, 2)
+    if fitted.schema.is_ordered:
+        # P(y <= k) depends on its threshold less the predictor, and the intercept shows how.
+        of_cumulative, classes = -np.cumsum(gradient[:, :-1, 0], axis=1), np.arange(q - 1)
+        gradient[:, classes, classes + 1] += of_cumulative
+        gradient[:, classes + 1, classes + 1] -= of_cumulative
     return np.asarray(gradient.reshape(len(gradient) * q, -1) / np.repeat(sums.weight, q)[:, None])
 
 

@@ -42,6 +42,7 @@ from parerm._warnings import PredictionWarning, StandardErrorWarning, warn
 from parerm.losses import Loss
 from parerm.losses._family import family_of
 from parerm.losses._links import LOGIT
+from parerm.losses._ordinal import is_ordinal
 
 _COLUMNS = ["mean", "ci_lower", "ci_upper"]
 _ROWS_AT_ONCE = 2048
@@ -390,6 +391,7 @@ def with_intervals(predictor: Predictor, level: float, purpose: str) -> tuple[Pr
         "mean_interval": True,
         "absorb": fitted.effects,
         "multinomial": fitted.n_outputs > 1,
+        "ordinal": fitted.schema.is_ordered,
         "wide": fitted.estimates.has_error is not None,
     }
     refuse_conflicts(features, task=purpose, cause=no_covariance(fitted))
@@ -426,7 +428,7 @@ def _interval(rows: Array, loss: Loss) -> Array:
 def interval_of_mean(loss: Loss, mean: Array, margin: Array) -> tuple[Array, Array]:
     """The interval whose margin on the link's scale is this one, by the delta method."""
     family = family_of(loss)
-    link = LOGIT if family.has_output_per_class else family.link
+    link = LOGIT if family.has_output_per_class or is_ordinal(loss) else family.link
     if link.closed_form is None or link.name == "identity":
         return mean - margin, mean + margin
     with np.errstate(all="ignore"):

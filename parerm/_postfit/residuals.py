@@ -33,17 +33,18 @@ def residuals(predictor: Predictor, X: Any, rows: Mapping[str, Any], kind: str) 
 
 
 def _row_shape(predictor: Predictor, kind: str) -> tuple[int, ...]:
-    return () if kind == "deviance" else predictor.row_shape
+    n_means = predictor.fitted.n_means
+    return () if kind == "deviance" or n_means == 1 else (n_means,)
 
 
 def observed(predictor: Predictor, batch: Batch) -> Array:
-    """The target as a mean predicts it: for a multinomial model, an indicator of each class."""
+    """The target as a mean predicts it: with a mean for each class, an indicator of each class."""
     if family_of(loss := predictor.fitted.loss).gives_margin:
         raise ValueError(
             f"The {type(loss).__name__} loss predicts a margin and no probability, so it has no "
             'residuals or calibration. For those, fit the family "binomial".'
         )
-    y, q = predictor.fitted.schema.target(batch.vectors["y"]), predictor.fitted.n_outputs
+    y, q = predictor.fitted.schema.target(batch.vectors["y"]), predictor.fitted.n_means
     return y if q == 1 else (y[:, None] == np.arange(q)).astype(np.float64)
 
 
@@ -69,7 +70,7 @@ def _residuals_of_chunk(chunk: Chunk, roles: Roles, predictor: Predictor, kind: 
 
 
 def _pearson(loss: Loss, y: Array, eta: Array) -> Array:
-    if eta.ndim == 2:
+    if y.ndim == 2:
         gap, variance = y - loss.mean(eta), loss.mean(eta)
     else:
         # The score over the root of its variance is the same number, for any link.
@@ -82,7 +83,7 @@ def _pearson(loss: Loss, y: Array, eta: Array) -> Array:
 
 
 def _deviance(loss: Loss, y: Array, eta: Array) -> Array:
-    if eta.ndim == 2:
+    if y.ndim == 2:
         return np.sqrt(2.0 * loss.value(y.argmax(axis=1), eta))
     excess = np.maximum(loss.value(y, eta) - family_of(loss).lowest_value(y), 0.0)
     return np.asarray(np.copysign(np.sqrt(2.0 * excess), -loss.gradient(y, eta)))

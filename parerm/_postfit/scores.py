@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -22,13 +23,14 @@ from parerm._engine.threads import single_blas_thread
 from parerm._postfit.prediction import Predictor, fitted_weights
 from parerm._results.fitted import Fitted, likeliest
 from parerm._shard.moments import measure
-from parerm._shard.rows import Shard
+from parerm._shard.rows import Shard, class_totals
 from parerm._shard.sums import Sums
 from parerm._solvers.objective import Objective
 from parerm._solvers.submodels import null_loss
 from parerm._typing import Array
 from parerm.losses import Loss
 from parerm.losses._family import family_of
+from parerm.losses._ordinal import is_ordinal, with_thresholds
 
 _NO_ROWS = "There are no complete rows with a weight above 0 to score."
 # Past this, scores are rounded, so that the memory for ranking them stays bounded.
@@ -120,7 +122,10 @@ def scores_of(engine: Engine, fitted: Fitted) -> Scores:
     if not moments.n_rows:
         raise ValueError(_NO_ROWS)
     totals = engine.total("scoring", _totals, fitted.loss, moments.weight)
-    null = null_loss(engine, Objective.of(fitted.loss, moments.of_intercept(), 0.0, True, 0))
+    if fitted.schema.is_ordered:
+        null = _ordinal_null_loss(engine, fitted)
+    else:
+        null = null_loss(engine, Objective.of(fitted.loss, moments.of_intercept(), 0.0, True, 0))
     return Scores(
         moments.n_rows,
         totals.loss,
@@ -130,6 +135,21 @@ def scores_of(engine: Engine, fitted: Fitted) -> Scores:
         totals.squared_error,
         float(moments.target.variance.sum()),
     )
+
+
+def _ordinal_null_loss(engine: Engine, fitted: Fitted) -> float | None:
+    """With thresholds between the classes that these rows have."""
+    present = np.flatnonzero(engine.total("scoring", class_totals, fitted.n_means))
+    if len(present) < 2:
+        return None
+    engine = engine.through(partial(_among_classes, present=present))
+    loss = with_thresholds(fitted.loss, present[1:])
+    return null_loss(engine, Objective.of(loss, engine.total("scoring", measure, loss), 0.0, True, 0))
+
+
+def _among_classes(shard: Shard, present: Array) -> Shard:
+    target = np.searchsorted(present, shard.target).astype(np.float64)
+    return replace(shard, design=Design(len(shard), len(present), ()), target=target)
 
 
 def _scored_shard(chunk: Chunk, roles: Roles, predictor: Predictor) -> tuple[Shard, list[int]]:
@@ -154,7 +174,7 @@ def _totals(shard: Shard, loss: Loss, total_weight: float) -> _Totals:
     weights = np.ones(len(shard)) if shard.weights is None else shard.weights
     # R squared is for the identity link.
     errors = y - eta if family_of(loss).link_name == "identity" else np.full(len(y), np.nan)
-    columns = (loss.value(y, eta), family_of(loss).lowest_value(y), likeliest(eta) == y, errors**2)
+    columns = (loss.value(y, eta), family_of(loss).lowest_value(y), likeliest(loss.mean(eta) if is_ordinal(loss) else eta) == y, errors**2)
     return _Totals(*(float(np.dot(weights, column)) / total_weight for column in columns))
 
 
@@ -211,7 +231,7 @@ def assess(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any
             figures[key] = (
                 dict(zip(map(level_name, classes), mean, strict=True)) if by_class else mean
             )
-        if predictor.fitted.n_outputs > 1 or gives_margin:
+        if predictor.fitted.n_means > 1 or gives_margin:
             figures["accuracy"] = scores.accuracy
         if len(classes) == 2:
             is_large = scores.n_rows > MOST_RANKED_ROWS

@@ -14,7 +14,7 @@ from parerm._covariance.automatic import AMPLE
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.penalty_names import term_factors
-from parerm._data.schema import INTERCEPT, Schema
+from parerm._data.schema import Schema
 from parerm._formula.variables import columns_of
 from parerm._reporting.formatting import format_number, format_p_value
 from parerm._results.caveats import NEGATIVE_VARIANCE, is_clustered, is_unseen, why_unseen
@@ -282,7 +282,7 @@ def chi_square(gap: Array, root: Array, *, is_penalised: bool) -> tuple[float, i
 def _selection(fitted: Fitted, table: TableTerms, terms: Any) -> Array:
     names = table.labels.get_level_values("term")
     if terms is None:
-        rows = testable(table, names != INTERCEPT)
+        rows = testable(table, ~names.isin(fitted.schema.constant_terms))
     else:
         is_one = np.isscalar(terms) or (isinstance(terms, tuple) and terms in table.labels)
         groups = [_group(fitted, table, term) for term in ([terms] if is_one else terms)]
@@ -404,7 +404,7 @@ class Overlap:
         self._factors = term_factors(fitted.schema, fitted.penalty_factor)
         self._alike: dict[frozenset[str], list[_Margin]] = defaultdict(list)
         if fitted.alpha:
-            if fitted.fit_intercept or fitted.effects is not None:
+            if fitted.fit_intercept or fitted.effects is not None or fitted.schema.is_ordered:
                 self._alike[frozenset()].append(_Margin((), *np.zeros((2, 1), dtype=np.intp)))
             for margin in _margins(fitted.schema):
                 self._alike[frozenset(name for name, _ in margin.kept)].append(margin)

@@ -133,7 +133,9 @@ def _facts(fitted: Fitted, level: float) -> tuple[tuple[str, str], ...]:
     facts = [("Rows", rows), *diagnoses.absorbed_facts(fitted)]
     if fitted.formula is not None:
         facts.insert(0, ("Formula", " ".join(fitted.formula.text.split())))
-    if fitted.n_outputs > 1 and schema.classes is not None:
+    if schema.is_ordered:
+        facts.append(("Classes", " < ".join(map(level_name, schema.classes or ()))))
+    elif fitted.n_outputs > 1 and schema.classes is not None:
         facts.append(("Classes", f"each against {quoted(level_name(schema.classes[0]))}"))
     elif schema.classes is not None:
         negative, positive = (quoted(level_name(label)) for label in schema.classes)
@@ -228,8 +230,14 @@ def _notes(fitted: Fitted, table: pd.DataFrame, exponentiate: bool) -> tuple[str
         )
     if advice := _advice_on_errors(fitted):
         notes.append(advice)
+    if fitted.schema.is_ordered:
+        notes.append(
+            f"Rows such as {quoted(fitted.schema.terms[1])} are thresholds: P(y <= k) = "
+            "F(threshold k - x'b), so a positive slope favours the higher classes."
+        )
     if exponentiate:
         baseline = " The intercept is no ratio, but the baseline itself." * fitted.fit_intercept
+        baseline += " The thresholds are no ratios." * fitted.schema.is_ordered
         notes.append(
             f"Estimates and intervals are exponentiated; std_error and z are not.{baseline}"
         )

@@ -22,6 +22,7 @@ from parerm._solvers.objective import Objective
 from parerm._solvers.sufficient import PredictorShift, SufficientStatistics
 from parerm._typing import Array
 from parerm.losses import Loss
+from parerm.losses._ordinal import with_thresholds
 
 REFIT = "fit all rows again with warm_start=True (parerm fit --start MODEL.json)"
 NEXT_ROUND = (
@@ -224,6 +225,19 @@ class Fitted:
     search: Search | None = None
     unpenalised: Unpenalised | None = None
 
+    def __post_init__(self) -> None:
+        # Whatever changes the estimates, an ordinal loss has their thresholds.
+        object.__setattr__(self, "loss", with_thresholds(self.loss, self.thresholds))
+
+    @property
+    def thresholds(self) -> Array:
+        return self.estimates.coef[1 : self.schema.n_constant_terms]
+
+    @property
+    def n_means(self) -> int:
+        """Those of one row: one for each class of a multinomial or an ordinal model."""
+        return self.n_outputs * self.schema.n_constant_terms
+
     @property
     def tested(self) -> Fitted:
         """The model that tests and intervals are of, unless ``why_untested`` has a reason."""
@@ -342,7 +356,11 @@ def probes_of(objective: Objective, directions: tuple[Array, ...]) -> Array | No
     precision = np.where(moments.is_single, np.finfo(np.float32).eps, 16 * np.finfo(float).eps)
     rounding = np.repeat(precision, objective.model.n_outputs) * rms
     noise = _TOLERANCE * (np.abs(joined) * sizes[:, None]).max(axis=0) + 10 * rounding @ abs(joined)
-    return mixed(objective.model.uncentred(joined / noise))
+    probes = mixed(objective.model.uncentred(joined / noise))
+    if objective.model.n_thresholds:
+        # The thresholds have no columns, so the intercept's stands for their move.
+        probes[0] = -probes[1]
+    return probes
 
 
 def aliases_of(objective: Objective, directions: Array) -> Array:

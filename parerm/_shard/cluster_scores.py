@@ -19,6 +19,7 @@ from parerm._memory import as_reused, count_bytes, looked_up, reused_array
 from parerm._shard.cluster_sums import crossings_of, summing
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, Spillable, by_row
+from parerm._shard.thresholds import PairedDesign
 from parerm._typing import Array, Rows
 from parerm.losses._family import family_of
 
@@ -255,8 +256,8 @@ def scores_of(
 def gradients_at(shard: Shard, model: Model, theta: Array, has_extra: bool = False) -> list[Array]:
     """Each row's derivatives of the loss in its predictor, and if asked in the extra parameters."""
     extra, coef = family_of(model.loss).extra if has_extra else None, model.sweep_coef(theta)
-    own, more = [np.empty((0, *coef.shape[1:]))], []
-    for block in model.backend.moment_blocks(shard, model.sweep_centre):
+    own, more = [np.empty((0, 2) if model.n_thresholds else (0, *coef.shape[1:]))], []
+    for block in map(model.paired, model.backend.moment_blocks(shard, model.sweep_centre)):
         eta = block.predictor(coef)
         own.append(model.derivatives(block.target, eta, order=1)[1])
         if extra is not None:
@@ -265,7 +266,16 @@ def gradients_at(shard: Shard, model: Model, theta: Array, has_extra: bool = Fal
 
 
 def cluster_scores(shard: Shard, model: Model, theta: Array, has_extra: bool) -> ClusterScores:
-    return scores_of(shard, model, *gradients_at(shard, model, theta, has_extra))
+    gradients, *extra = gradients_at(shard, model, theta, has_extra)
+    if not isinstance(design := model.paired(shard).design, PairedDesign):
+        return scores_of(shard, model, gradients, *extra)
+    # A cluster's key may come up many times, so the thresholds' parts are rows of their own.
+    blocks = scores_of(shard, model, gradients.sum(axis=1)).blocks
+    for part, own in zip(design.dummies, gradients.T, strict=True):
+        rows = shard.with_design(Design(len(shard), design.n_terms, (part,)))
+        parts = scores_of(rows, model, -own).blocks
+        blocks += tuple(replace(block, shares=0.0 * block.shares) for block in parts)
+    return ClusterScores(blocks)
 
 
 def moved_scores(

@@ -67,6 +67,11 @@ class Folds:
             return np.concatenate([[totals.sum()], totals.sum() - totals, totals])
         return np.concatenate([[totals.sum()], *(totals @ counts for counts in self.uses)])
 
+    def trained_classes(self, shard: Shard, n_classes: int) -> Array:
+        """How many rows of each class each fold trains on."""
+        trained, _ = self.used(self.assigned(shard).folds, np.arange(self.count))
+        return np.array([np.bincount(shard.target.astype(np.intp), own, n_classes) for own in trained.T])
+
     def _of(self, shard: Shard) -> Array:
         if shard.clusters is None:
             order = stream(self.seed, "folds", shard.position).permutation(len(shard))
@@ -112,13 +117,15 @@ def fold_sums(
     shard: Shard, model: Model, thetas: Array, folds: Folds | None, left_out: Array
 ) -> FoldSums:
     """``left_out`` has a fold for each row of ``thetas``, if there are folds."""
-    n_fits, n_terms, q = len(thetas), shard.design.n_terms, model.n_outputs
+    n_fits, n_terms, q = len(thetas), shard.design.n_terms, model.n_predictors
     coef = np.stack([model.sweep_coef(theta) for theta in thetas], axis=1).reshape(n_terms, -1)
     (value, held_out), gradient = np.zeros((2, n_fits)), np.zeros_like(coef)
     step = max(_CELLS_AT_ONCE // (n_fits * q), int(n_terms / (shard.design.row_cost + 1.0)), 64)
     with np.errstate(over="ignore", invalid="ignore"):
-        for rows in shard.runs(step, model.sweep_centre):
+        for rows in map(model.paired, shard.runs(step, model.sweep_centre)):
             eta = rows.design.matvec(coef)
+            if model.n_thresholds:  # a paired design has the fits side by side, not the predictors
+                eta = eta.reshape(len(rows), q, n_fits).mT
             if rows.offset is not None:
                 eta += rows.offset[:, None]
             values, gradients = model.derivatives(
@@ -135,8 +142,9 @@ def fold_sums(
                 values = np.where(trained, values, 0.0) * trained
                 gradients = np.where(trained[..., None], gradients, 0.0) * trained[..., None]
             value += np.dot(shares, values)
-            gradient += rows.design.rmatvec(by_row(shares, gradients).reshape(len(rows), -1))
-        by_fit = gradient.reshape(n_terms, n_fits, q).swapaxes(0, 1)
+            gradients = by_row(shares, gradients.mT if model.n_thresholds else gradients)
+            gradient += rows.design.rmatvec(gradients.reshape(len(rows), -1)).reshape(coef.shape)
+        by_fit = gradient.reshape(n_terms, n_fits, -1).swapaxes(0, 1)
         return FoldSums(value, np.array([model.from_sweep(g) for g in by_fit]), held_out)
 
 

@@ -30,6 +30,7 @@ from parerm._shard.model import Backend, CompiledBackend, Model
 from parerm._shard.rows import Shard, by_row
 from parerm._shard.sample import Sampler
 from parerm._shard.sums import RowMeans, own_curvatures
+from parerm._shard.thresholds import PairedDesign
 from parerm._sharing import is_shared, once
 from parerm._typing import Array
 from parerm.losses import Loss
@@ -104,6 +105,10 @@ def _expand(
                 flat = _flat_rows(
                     loss, y, eta, np.maximum(np.abs(gradients), own), request.flat_below
                 )
+                if isinstance(block.design, PairedDesign):
+                    # An end class has one threshold, which both its predictors stand for.
+                    is_end = np.equal(*block.design.thresholds)
+                    flat &= (flat[:, 0] & flat[:, 1] | ~is_end)[:, None]
             squares = family.pearson(y, eta) if request.meat else None
             value += float(np.dot(shares, values))
             means += replace(
@@ -120,7 +125,7 @@ def _expand(
                 hessian.add_outer(block.design, vectors, by_row(shares, own))
             elif hessian is not None:
                 if request.hessian == "gram":
-                    curvatures = _unit_curvatures(~flat)
+                    curvatures = _unit_curvatures(~flat, of_differences=model.n_outputs > 1)
                 elif not family.is_likelihood and curvatures.ndim == 1:
                     # A trace of the Gram matrix keeps steps finite where no row has curvature.
                     curvatures = np.maximum(curvatures, 1e-5 * request.flat_below)
@@ -177,11 +182,13 @@ def _row_products(left: Array, right: Array) -> Array:
     return np.multiply(left, right) if left.ndim == 1 else left[:, :, None] * right[:, None, :]
 
 
-def _unit_curvatures(live: Array) -> Array:
-    """A curvature of 1 on the live rows; with several outputs, on their live differences."""
+def _unit_curvatures(live: Array, *, of_differences: bool) -> Array:
+    """A curvature of 1 on the live predictors, or on their differences."""
     ones = live.astype(np.float64)
     if ones.ndim == 1:
         return ones
+    if not of_differences:
+        return np.asarray(ones[:, :, None] * np.eye(ones.shape[1]))
     curvatures = -_row_products(ones, ones) / np.maximum(ones.sum(axis=1), 1.0)[:, None, None]
     np.einsum("ijj->ij", curvatures)[...] += ones
     return np.asarray(curvatures)
@@ -199,6 +206,8 @@ class _Gram:
 
     def parts(self, weights: Array) -> list[tuple[Array, Array]]:
         """For each pair of outputs, its part of the plain matrix and its weights."""
+        if self._q == 1 and weights.ndim == 3:  # of a paired design
+            return [(self.plain, weights)]
         q, weights = self._q, weights.reshape(-1, self._q, self._q)
         pairs = ((a, b) for a in range(q) for b in range(a, q))
         return [(self.plain[a::q, b::q], np.ascontiguousarray(weights[:, a, b])) for a, b in pairs]
@@ -217,8 +226,8 @@ class _Gram:
 
     def add_replaced(self, design: Design, replaced: Array, weights: Array) -> None:
         """``replaced`` has a row for each row and output, and a column for each replaced one."""
-        q, by_output = self._q, replaced.reshape(design.n_rows, self._q, -1)
-        weights = weights.reshape(-1, q, q)
+        q = len(replaced) // design.n_rows
+        by_output, weights = replaced.reshape(design.n_rows, q, -1), weights.reshape(-1, q, q)
         weighted = weights * by_output if q == 1 else weights @ by_output
         cross = design.rmatvec(weighted.reshape(design.n_rows, -1))
         self._cross += cross.reshape(self._cross.shape)

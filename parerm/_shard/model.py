@@ -11,9 +11,11 @@ import numpy as np
 from parerm._design import Compiled, Design, as_doubles
 from parerm._kernels import LOSS_CODES, allows_compiled, loops
 from parerm._shard.rows import Shard, by_row
+from parerm._shard.thresholds import PairedDesign, paired
 from parerm._typing import Array
 from parerm.losses import Loss
 from parerm.losses._family import family_of
+from parerm.losses._ordinal import count_thresholds
 
 _MOST_CURVATURE_CELLS = 2**22
 # Each pair of outputs is one call to BLAS, which fewer rows would not repay.
@@ -31,7 +33,8 @@ class Backend:
     ) -> tuple[float, Array]:
         """Weighted sums over the rows."""
         total, gradient = 0.0, np.zeros_like(coef)
-        for block in self.product_blocks(shard, centre):
+        for rows in self.product_blocks(shard, centre):
+            block = paired(rows, loss)
             values, gradients = self.derivatives(loss, block.target, block.predictor(coef), order=1)
             if block.weights is not None:
                 values, gradients = block.weights * values, by_row(block.weights, gradients)
@@ -124,6 +127,9 @@ class CompiledBackend(Backend):
         return _compiled(shard, centre, shard.design.fused_block_rows)
 
     def probe(self, design: Design, probes: Array, n_outputs: int) -> tuple[Array, Array]:
+        if isinstance(design, PairedDesign):
+            first, *others = (design.matvec(column) for column in probes.T)
+            return first, sum((np.square(own) for own in others), np.zeros_like(first)).sum(axis=1)
         if isinstance(dense := design.dense, Compiled) and len(design.parts) == 1:
             return dense.probe(probes[dense.terms], probes[0])
         first, *others = (design.matvec(column) for column in probes.T)
@@ -181,6 +187,23 @@ class Model:
     n_outputs: int = 1
     backend: Backend = Backend()
 
+    @property
+    def n_thresholds(self) -> int:
+        return count_thresholds(self.loss)
+
+    @property
+    def n_constants(self) -> int:
+        """The first coefficients, which are those of a model without features."""
+        return self.n_outputs + self.n_thresholds
+
+    @property
+    def n_predictors(self) -> int:
+        """Of a row that has been through ``paired``."""
+        return 2 if self.n_thresholds else self.n_outputs
+
+    def paired(self, rows: Shard) -> Shard:
+        return paired(rows, self.loss)
+
     def derivatives(self, y: Array, eta: Array, *, order: int) -> Sequence[Array]:
         return self.backend.derivatives(self.loss, y, eta, order=order)
 
@@ -195,17 +218,25 @@ class Model:
         return np.ascontiguousarray(shaped.reshape(len(self.centre), -1))
 
     def cut(self, blocks: Iterable[Shard]) -> Iterator[Shard]:
-        """The blocks, in pieces whose second derivatives take little memory."""
+        """The blocks, ``paired``, in pieces whose second derivatives take little memory."""
         size = block_rows(self.n_outputs)
         for block in blocks:
             for start in range(0, len(block), size):
-                yield block if len(block) <= size else block.take(slice(start, start + size))
+                rows = block if len(block) <= size else block.take(slice(start, start + size))
+                yield self.paired(rows)
 
     def uncentred(self, theta: Array) -> Array:
         """The same predictor on the user's columns. ``theta`` may be a matrix of directions."""
         coef = theta.reshape(len(self.centre), theta.size // len(self.centre)).copy()
-        coef[0] -= np.dot(self.centre, coef)
+        self.add_constant(coef, -np.dot(self.centre, coef))
         return coef.reshape(theta.shape)
+
+    def add_constant(self, coef: Array, amount: Array) -> None:
+        """To the predictor, in place. Thresholds stand in for the intercept."""
+        if self.n_thresholds:
+            coef[1 : self.n_constants] -= amount
+        else:
+            coef[0] += amount
 
     @property
     def sweep_centre(self) -> Array | None:

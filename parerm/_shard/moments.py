@@ -10,12 +10,13 @@ import numpy as np
 from parerm._design import Codes, Sparse
 from parerm._memory import reused_array
 from parerm._shard.model import Backend, choose_backend
-from parerm._shard.rows import Shard
+from parerm._shard.rows import Shard, class_totals
 from parerm._shard.sums import Sums, take_terms
 from parerm._sharing import once
 from parerm._typing import Array
 from parerm.losses import Loss, Poisson
 from parerm.losses._family import family_of
+from parerm.losses._ordinal import count_thresholds
 from parerm.losses._probes import check_derivatives
 
 PROBE_ROWS = 33
@@ -55,6 +56,7 @@ class Moments:
     row_cost : the work of a row in a product, in dense cells
     is_dense, is_single : which terms are stored dense, and which in single precision
     backends : those of the machines that measured the rows
+    class_shares : of ordered classes. A threshold's term has the moments of the class below it.
     """
 
     n_rows: int
@@ -70,6 +72,7 @@ class Moments:
     targets: TargetSums
     least_weight: float = 1.0
     backends: frozenset[str] = field(default=frozenset(), compare=False)
+    class_shares: Array | None = None
 
     @property
     def rounding(self) -> Array:
@@ -90,14 +93,23 @@ class Moments:
         )
 
     def of_intercept(self) -> Moments:
-        constant = self.in_terms(np.zeros(1, np.intp))
-        return replace(constant, row_cost=0.0, is_dense=np.zeros(1, dtype=bool))
+        """With any thresholds."""
+        size = 1 if self.class_shares is None else len(self.class_shares)
+        constant = self.in_terms(np.arange(size))
+        return replace(constant, row_cost=0.0, is_dense=np.zeros(size, dtype=bool))
+
+    @property
+    def by_class(self) -> Array | None:
+        """The classes' shares of the weight, in a multinomial or an ordinal model."""
+        return self.target.mean if self.target.mean.ndim else self.class_shares
 
     def __add__(self, other: Moments) -> Moments:
         if not other.n_rows or not self.n_rows:
             return other if other.n_rows else self
         weight, n_rows = self.weight + other.weight, self.n_rows + other.n_rows
-        share = other.weight / weight
+        share, classes = other.weight / weight, None
+        if self.class_shares is not None and other.class_shares is not None:
+            classes = (1.0 - share) * self.class_shares + share * other.class_shares
         with np.errstate(over="ignore", invalid="ignore"):
             return Moments(
                 n_rows,
@@ -113,6 +125,7 @@ class Moments:
                 self.targets + other.targets,
                 min(self.least_weight, other.least_weight),
                 self.backends | other.backends,
+                classes,
             )
 
 
@@ -133,6 +146,12 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
         if n_outputs > 1 and len(shard):
             by_class = np.bincount(shard.target.astype(np.intp), shard.weights, n_outputs) / weight
             target = Spread(by_class, by_class * (1.0 - by_class))
+    classes = None
+    if count := count_thresholds(loss):
+        classes = class_totals(shard, count + 1) / (weight or 1.0)
+        terms = Spread(terms.mean.copy(), terms.variance.copy())
+        terms.mean[1 : count + 1] = classes[:-1]
+        terms.variance[1 : count + 1] = (classes * (1.0 - classes))[:-1].clip(min=0.0)
     n_effective, least = weight, 1.0
     if shard.weights is not None and len(shard):
         least = float((shard.weights / (1.0 if shard.repeats is None else shard.repeats)).min())
@@ -151,6 +170,7 @@ def measure(shard: Shard, loss: Loss | None = None, n_outputs: int = 1) -> Momen
         target_sums(shard, loss) if loss is not None else TargetSums(),
         least,
         frozenset([backend.name]),
+        classes,
     )
 
 

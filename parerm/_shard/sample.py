@@ -87,8 +87,8 @@ def _thinned(random: np.random.Generator, n_rows: int, chance: float) -> Array:
 def _greatest_chance(y: Array, weights: Array | None, norms: Array | None, draw: Draw) -> float:
     """A bound on the rows' chances, or 1 where thinning by it would save nothing."""
     ends = np.array([y.min(), y.max()])
-    if draw.moments.target.mean.ndim:
-        ends = np.flatnonzero(draw.moments.target.mean)
+    if draw.moments.by_class is not None:
+        ends = np.flatnonzero(draw.moments.by_class)
     weights, norms = (None if v is None else v.max() for v in (weights, norms))
     bound = _chances(ends, weights, norms, draw).max()
     return float(bound) if 0 < bound < 0.1 else 1.0
@@ -97,8 +97,8 @@ def _greatest_chance(y: Array, weights: Array | None, norms: Array | None, draw:
 def _chances(y: Array, weights: Array | None, norms: Array | None, draw: Draw) -> Array:
     target = draw.moments.target
     scores = []
-    if target.mean.ndim:
-        scores.append(1.0 / (len(target.mean) * target.mean.take(y.astype(np.intp))))
+    if (shares := draw.moments.by_class) is not None:
+        scores.append(1.0 / (len(shares) * shares.take(y.astype(np.intp))))
     elif target.variance > 0:
         scores.append(np.square(y - target.mean) / target.variance)
     if norms is not None:
@@ -230,7 +230,7 @@ class LeverageDraw:
             return draw
         sampler = Sampler(draw, model, len(rows))
         with np.errstate(over="ignore", invalid="ignore"):
-            for block in model.backend.gram_blocks(rows, model.centre):
+            for block in map(model.paired, model.backend.gram_blocks(rows, model.centre)):
                 eta = sampler.predictor(block, model.backend)
                 _, gradients, curvatures = model.derivatives(block.target, eta, order=2)
                 sampler.note(block, gradients, own_curvatures(curvatures))
@@ -255,7 +255,7 @@ class Sampler:
     def __init__(
         self, draw: LeverageDraw, model: Model, n_rows: int, keeps_gradients: bool = False
     ) -> None:
-        self._draw, self._n_outputs = draw, model.n_outputs
+        self._draw, self._n_outputs = draw, model.n_predictors
         self.probes = model.by_term(draw.probes)
         self.terms, self._leverages = reused_array((2, n_rows))
         self.gradients = reused_array((n_rows, model.n_outputs)) if keeps_gradients else None

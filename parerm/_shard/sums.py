@@ -125,7 +125,7 @@ def line_sums(shard: Shard, model: Model, theta: Array, step: Array, lengths: Ar
     coef, direction = model.sweep_coef(theta), model.sweep_coef(step)
     sums = np.zeros((2, len(lengths)))
     with np.errstate(over="ignore", invalid="ignore"):
-        for block in shard.blocks(model.sweep_centre):
+        for block in map(model.paired, shard.blocks(model.sweep_centre)):
             eta, change = block.predictor(coef), block.design.matvec(direction)
             shares = block.shares(model.total_weight)
             weighted_change = by_row(shares, change)

@@ -212,7 +212,7 @@ class ExactCurvature(Curvature):
     def solution(self, n_iter: int) -> Solution:
         solution, problem = super().solution(n_iter), self.problem
         separated = solution.separated if self.separated is None else self.separated
-        all_flat = self.means.n_flat == problem.n_rows * problem.objective.model.n_outputs
+        all_flat = self.means.n_flat == problem.n_rows * problem.objective.model.n_predictors
         step = -self.metric.to_coefficients(self.whitened)
         return replace(
             solution,

@@ -14,6 +14,7 @@ from parerm._shard.moments import Moments
 from parerm._typing import Array
 from parerm.losses import Loss
 from parerm.losses._family import family_of
+from parerm.losses._ordinal import count_thresholds
 from parerm.losses._probes import null_from_moments
 
 
@@ -61,9 +62,9 @@ class Objective:
         centre_rows = bool((np.abs(centre) > 1e3 * spread).any())
         q = moments.target.mean.size
         free = np.ones((len(centre), q), dtype=bool)
-        free[0] = fit_intercept
+        free[0] = fit_intercept and not count_thresholds(loss)
         if factors is None:
-            factors = np.append(0.0, np.ones(len(centre) - 1))
+            factors = 1.0 * (np.arange(len(centre)) > count_thresholds(loss))
         if q > 1:
             # Only differences between classes matter, so pin what no penalty pins.
             free[alpha * factors == 0, 0] = False
@@ -76,14 +77,14 @@ class Objective:
         """``coef`` is of the user's columns, with a row for each term."""
         free = self.free.reshape(coef.shape)
         theta = coef.copy()
-        theta[0] += self.model.centre @ coef
+        self.model.add_constant(theta, self.model.centre @ coef)
         if self.model.n_outputs > 1:
             theta -= ~free[:, :1] * theta[:, :1]
         return replace(self, warm=np.where(free, theta, 0.0).ravel())
 
     @property
     def has_unpenalised_slopes(self) -> bool:
-        return bool((self.free & self.penalty.unpenalised)[self.model.n_outputs :].any())
+        return bool((self.free & self.penalty.unpenalised)[self.model.n_constants :].any())
 
     @property
     def may_separate(self) -> bool:
@@ -91,7 +92,10 @@ class Objective:
 
     @cached_property
     def null(self) -> Array:
-        """The predictor, for each output, that fits the target's mean."""
+        """The predictor, for each output, that fits the target's mean. Or else the thresholds."""
+        if (shares := self.moments.class_shares) is not None:
+            below = np.cumsum(shares)
+            return np.append(0.0, family_of(self.model.loss).link.function(below[:-1] / below[-1]))
         if self.own_null is not None:
             return np.array(self.own_null[:1])
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -110,12 +114,13 @@ class Objective:
     def start(self) -> Array:
         """The model with an intercept alone, or near it if there is an offset."""
         theta = np.zeros(len(self.free))
-        theta[: self.model.n_outputs] = self.null - self.moments.offset.mean
+        sign = -1.0 if self.model.n_thresholds else 1.0
+        theta[: self.model.n_constants] = self.null - sign * self.moments.offset.mean
         return np.where(self.free, theta, 0.0)
 
     @property
     def has_finite_start(self) -> bool:
-        return bool(np.isfinite(self.start[: self.model.n_outputs]).all())
+        return bool(np.isfinite(self.start[: self.model.n_constants]).all())
 
     @cached_property
     def typical_curvature(self) -> float:
@@ -123,6 +128,8 @@ class Objective:
         mean = self.moments.target.mean
         if mean.ndim:
             return 1.0 / len(mean)
+        if self.model.n_thresholds:
+            return 0.25
         with np.errstate(all="ignore"):
             curvature = float(self.model.loss.hessian(mean[None], self.null)[0])
         return curvature if 0 < curvature < np.inf else 1.0
@@ -155,8 +162,8 @@ class Objective:
 
 
 def lacks_intercept(objective: Objective, target: Array) -> bool:
-    """Whether these targets send the intercept to infinity, whatever the penalty."""
-    q = objective.model.n_outputs
+    """Whether these targets leave the intercept or a threshold no estimate, whatever the penalty."""
+    q = objective.model.n_constants
     if not objective.free[:q].any():
         return False
     if q > 1:

@@ -71,7 +71,7 @@ def alpha_grid(problem: Problem, l1_ratio: float, count: int, gradient: Array | 
             theta = fit_unpenalised(problem)
         else:
             theta = objective.start
-            theta[:q] = null_fit(problem)[0]
+            theta[: objective.model.n_constants] = null_fit(problem)[0]
         gradient = problem.evaluate(theta).gradient
     sizes = np.abs(gradient).reshape(-1, q).max(axis=1)[is_penalised]
     # A hair more, so that rounding lets no coefficient in at the first alpha.
@@ -163,6 +163,12 @@ def _fold_shares(problem: Problem, folds: Folds) -> tuple[Array, Array]:
     if not (weights > 0).all():
         raise ValueError(
             f"There are too few rows or clusters to fill {folds.count} folds. Lower cv."
+        )
+    count = problem.objective.model.n_thresholds
+    if count and not problem.engine.total("folds", folds.trained_classes, count + 1).all():
+        raise ValueError(
+            "Some fold has no training row of some class, and so no threshold for it. Merge rare "
+            "classes with their neighbours, or fit at one alpha."
         )
     trained, tested = np.split(weights[1:] / weights[0], 2)
     return trained, tested

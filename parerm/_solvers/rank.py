@@ -109,5 +109,6 @@ def moved_by(objective: Objective, directions: Array) -> Array:
     cleaned = np.where(moved, directions, 0.0)
     centre = np.repeat(np.abs(objective.model.centre), q)
     cancelled = 1e-10 * (centre @ np.abs(cleaned))
-    moved[:q] = np.abs(objective.model.uncentred(cleaned)[:q]) > noise + cancelled
+    first = slice(objective.model.n_constants)
+    moved[first] = np.abs(objective.model.uncentred(cleaned)[first]) > noise + cancelled
     return np.asarray(moved.any(axis=1))

@@ -243,7 +243,7 @@ def fit_ridged(sample: Problem) -> ExactCurvature:
     """A vanishing ridge on the standardised columns keeps the fit unique and finite."""
     objective = sample.objective
     extra = objective.typical_diagonal / sample.n_rows
-    extra[: objective.model.n_outputs] = 0.0
+    extra[: objective.model.n_constants] = 0.0
     ridged = sample.with_penalty(Penalty(objective.penalty.ridge + extra))
     tol = float(np.sqrt(sample.n_effective / sample.n_rows))
     goal = Goal(tol=tol, max_iter=50, is_quiet=True, confirms=False)

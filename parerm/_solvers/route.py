@@ -73,6 +73,7 @@ def choose_route(problem: Problem, method: str) -> Route:
     # Where a sweep costs far less than factorising, factorise only for the sandwich at the end.
     is_thin = 20 * objective.moments.row_cost < size and not objective.has_unpenalised_slopes
     avoids_matrices = is_proximal or (is_thin and method == "refine" and problem.engine.is_cached)
+    avoids_matrices &= not objective.model.n_thresholds
     if size > (_MOST_FACTORISED_TERMS if avoids_matrices else MOST_DENSE_TERMS):
         return Route(steps=Steps.NEWTON_CG)
     sample_size = _sample_size(problem) if problem.sample is None else len(problem.sample)

@@ -92,7 +92,7 @@ def _nonlinearity(
     It is measured, so that it also holds for a kink and for a user's own loss.
     """
     y, eta, moves = rows.target[:_PROBED_ROWS], eta[:_PROBED_ROWS], moves[:_PROBED_ROWS]
-    q, most = model.n_outputs, 0.0
+    q, most = model.n_predictors, 0.0
     _, gradients, curvatures = model.derivatives(y, eta, order=2)
     sizes = row_sizes(gradients, own_curvatures(curvatures), means)
     units = moves / np.maximum(np.linalg.norm(moves, axis=1, keepdims=True), 1e-300)
@@ -142,7 +142,7 @@ def _noise(
     Then the covariance of its correction to the whitened gradient. Last, the loss's nonlinearity
     and the greatest weighted gradient among the rows that were drawn by chance.
     """
-    variances, maxima, q = np.zeros(3), np.zeros(2), model.n_outputs
+    variances, maxima, q = np.zeros(3), np.zeros(2), model.n_predictors
     covariance = np.zeros((of_meat.shape[1],) * 2)
     of_hessian, of_meat = model.by_term(of_hessian), model.by_term(of_meat)
     design = shard.design
@@ -152,7 +152,7 @@ def _noise(
         whitened, size = _through_products, design.block_rows
     else:
         whitened, size = _through_rows, max(100_000 // of_meat.shape[1], 1)
-    for rows in shard.runs(size, model.centre):
+    for rows in map(model.paired, shard.runs(size, model.centre)):
         assert rows.chances is not None
         before, after = (rows.predictor(model.shaped(point)) for point in (start, theta))
         (old_values, old_gradients, old), (values, gradients, new) = (

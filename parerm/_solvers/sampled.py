@@ -93,7 +93,7 @@ def keeps_its_hessian(sample: Problem, step: Array) -> bool:
 def _largest_change(shard: Shard, model: Model, step: Array) -> float:
     """Its sum over shards is a bound, which is all that is needed."""
     assert shard.chances is not None
-    certain = shard.design.take(np.flatnonzero(shard.chances >= _CERTAIN))
+    certain = model.paired(shard.take(np.flatnonzero(shard.chances >= _CERTAIN))).design
     return float(np.abs(certain.matvec(model.shaped(model.uncentred(step)))).max(initial=0.0))
 
 

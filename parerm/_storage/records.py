@@ -193,6 +193,7 @@ class Coding(Record):
     classes: Annotated[list[Any], Meta(min_length=2)] | None
     formula: Formula | None
     filling: Filling | None = None
+    is_ordered: bool = False
 
 
 class Matrix(Record):

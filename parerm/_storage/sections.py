@@ -53,6 +53,7 @@ from parerm.losses import _BUILT_IN, Huber, Loss, NegativeBinomial
 from parerm.losses._continuous import has_auto_delta, with_delta
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
+from parerm.losses._ordinal import is_ordinal
 
 # This stands for NegativeBinomial("estimate"), where the model's loss holds the estimate.
 _TO_ESTIMATE = {"loss": "estimate"}
@@ -94,6 +95,8 @@ def from_document(document: records.Document, own: Loss | None) -> tuple[records
     n_outputs = count_outputs(loss, schema)
     size = schema.n_terms * n_outputs
     estimates = _read_estimates(document.estimates, size)
+    rises = np.diff(estimates.coef[1 : schema.n_constant_terms]) >= 0
+    require(rises.all(), "estimates.coefficients", "those of rising thresholds")
     cov_types = [None] if estimates.covariance_root is None else list(COV_TYPES)
     require(fit.cov_type in cov_types, "fit.cov_type", f"one of {listed(cov_types)}")
     is_absorbed, has_several = document.absorbed is not None, size > schema.n_terms
@@ -126,6 +129,7 @@ def count_outputs(loss: Loss, schema: Schema) -> int:
     n_classes, is_per_class = len(schema.classes or ()), family_of(loss).has_output_per_class
     # A binomial target may hold proportions, and then has no classes.
     suits = n_classes > 0 if is_per_class else n_classes in (0, 2 * family_of(loss).takes_labels)
+    suits = (suits or schema.is_ordered) and schema.is_ordered == is_ordinal(loss)
     require(suits, "coding.classes", "those that suit the loss")
     return n_classes if is_per_class else 1
 

@@ -30,6 +30,7 @@ def write_schema(schema: Schema) -> records.Coding:
         classes=write_value(schema.classes, "the classes"),
         formula=_write_formula(schema) if isinstance(schema, FormulaSchema) else None,
         filling=records.Filling(dict(filling.means), filling.indicators) if filling else None,
+        is_ordered=schema.is_ordered,
     )
 
 
@@ -76,7 +77,8 @@ def _read_terms(record: records.Coding) -> Schema:
     are_labels = all(isinstance(label, Hashable) and label is not None for label in classes or ())
     require(are_labels, "coding.classes", "labels")
     _require_distinct(classes or (), "coding.classes")
-    schema = Schema(features, factors, record.has_names, classes)
+    require(bool(classes) or not record.is_ordered, "coding.classes", "labels")
+    schema = Schema(features, factors, record.has_names, classes, is_ordered=record.is_ordered)
     if record.formula is not None:
         return _read_formula(record.formula, schema)
     # A design pairs factors with columns by position, and a tool may have sorted the keys.

@@ -5,6 +5,7 @@ from parerm.losses._classes import Binomial, CLogLog, Multinomial, Probit, Squar
 from parerm.losses._continuous import Gamma, Gaussian, Huber, Tweedie
 from parerm.losses._counts import NegativeBinomial, Poisson
 from parerm.losses._kinked import Hinge, Quantile
+from parerm.losses._ordinal import OrderedLogit, OrderedProbit
 
 __all__ = [
     "Binomial",
@@ -16,6 +17,8 @@ __all__ = [
     "Loss",
     "Multinomial",
     "NegativeBinomial",
+    "OrderedLogit",
+    "OrderedProbit",
     "Poisson",
     "Probit",
     "Quantile",
@@ -30,6 +33,8 @@ _BUILT_IN = (
     Probit,
     CLogLog,
     Multinomial,
+    OrderedLogit,
+    OrderedProbit,
     Poisson,
     NegativeBinomial,
     Gamma,
