@@ -22,6 +22,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from sklearn import svm
+from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 from benchmarks import clusters, harness, publish, workloads
 from benchmarks.harness import Array, Fit, Judge, fitted
@@ -86,10 +87,32 @@ def support_vectors(loss: str) -> Case:
     return Case(X, partial(fitted, model, X, y), by_errors(model, X, y), {"scikit-learn": settings})
 
 
+def ordered_logit() -> Case:
+    """Of five classes. All three give the thresholds and then the slopes, and form their errors."""
+    X, eta = workloads.correlated_columns(1_000_000, 20)
+    latent = eta + np.random.default_rng(1).logistic(size=len(eta))
+    y, model = np.searchsorted([-2.0, -0.5, 0.5, 2.0], latent), GLM("ordinal")
+
+    def ours() -> Array:
+        return np.r_[model.fit(X, y).thresholds_, model.coef_]
+
+    def by_statsmodels(method: str) -> Array:
+        peer = OrderedModel(y, X, distr="logit")
+        found = peer.fit(method=method, maxiter=1000, disp=False).params
+        return np.r_[peer.transform_threshold_params(found)[1:-1], found[: X.shape[1]]]
+
+    call = "coef(suppressWarnings(clm(factor(y) ~ X)))"
+    clm = partial(in_r, "clm", "ordinal", call, X, y, 1)
+    peers = {"statsmodels": {"bfgs": partial(by_statsmodels, "bfgs")}}
+    judge = by_errors(GLM("ordinal", tol=1e-4), X, y)
+    return Case(X, ours, judge, peers, {"ordinal": clm})
+
+
 CASES: dict[str, Callable[[], Case]] = {
     "quantile 0.9, 2,000,000 x 16": quantile,
     "hinge, 1,000,000 x 15": partial(support_vectors, "hinge"),
     "squared hinge, 1,000,000 x 15": partial(support_vectors, "squared_hinge"),
+    "ordered logit, 1,000,000 x 20": ordered_logit,
 }
 
 

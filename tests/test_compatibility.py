@@ -51,6 +51,7 @@ USES = {
     "no errors": ({"cov_type": None}, ()),
     "no likelihood": ({"family": Huber(1.345)}, ()),
     "offset": ({"offset": "shift"}, ()),
+    "ordinal": ({"family": "ordinal"}, ()),
     "path": ({"alpha": 1.0, "task": "path"}, ()),
     "penalty": ({"alpha": 0.01}, ()),
     "share": ({"task": "share"}, ()),
@@ -77,7 +78,7 @@ def use(options):
     task, family = options.pop("task", "fit"), options.pop("family", "poisson")
     roles = {role: options.pop(role) for role in ("clusters", "offset") if role in options}
     alpha = options.pop("alpha", 0.01 * ("l1_ratio" in options))
-    target = {None: "event", "multinomial": "label"}.get(family, "y")
+    target = {None: "event", "multinomial": "label", "ordinal": "label"}.get(family, "y")
     options |= {"formula": f"{target} ~ x + z"} | ({} if task == "study" else {"n_shards": 2})
     if family is None and alpha == "cv":
         ratios = [options.pop("l1_ratio", 0.0)]

@@ -12,6 +12,7 @@ from parerm import GLM, losses
 from parerm.losses import _links as links
 from parerm.losses._classes import _Proportion
 from parerm.losses._family import family_of
+from parerm.losses._ordinal import with_thresholds
 from tests.support import coefficients
 
 RNG = np.random.default_rng(0)
@@ -35,8 +36,14 @@ CASES = [
     (SquaredHinge(), 2.0 * (COUNTS > 1) - 1),
 ]
 KINKED = [(losses.Quantile(0.3), AMOUNTS - 2), (losses.Hinge(), 1.0 * (COUNTS > 1))]
+ORDERED = [
+    (with_thresholds(kind(), [-1.0, 0.2, 0.5]), np.arange(40.0) % 4)
+    for kind in (losses.OrderedLogit, losses.OrderedProbit)
+]
 every_smooth_loss = pytest.mark.parametrize(("loss", "y"), CASES, ids=lambda x: type(x).__name__)
-every_loss = pytest.mark.parametrize(("loss", "y"), CASES + KINKED, ids=lambda x: type(x).__name__)
+every_loss = pytest.mark.parametrize(
+    ("loss", "y"), CASES + KINKED + ORDERED, ids=lambda x: type(x).__name__
+)
 
 
 def predictors(loss, scale=2.0):
@@ -45,7 +52,9 @@ def predictors(loss, scale=2.0):
 
 
 def test_every_public_loss_is_covered():
-    assert {type(loss).__name__ for loss, _ in CASES + KINKED} >= set(losses.__all__) - {"Loss"}
+    assert {type(loss).__name__ for loss, _ in CASES + KINKED + ORDERED} >= set(losses.__all__) - {
+        "Loss"
+    }
 
 
 @every_loss
@@ -74,12 +83,27 @@ def test_is_convex_and_finite_far_out_and_leaves_its_arguments_alone(loss, y):
 
 @every_loss
 def test_the_lowest_value_is_the_infimum(loss, y):
-    if isinstance(loss, losses.Multinomial):
+    if family_of(loss).name == "ordinal":  # whose thresholds are free too
+        lowest = with_thresholds(loss, [50.0, 150.0, 250.0]).value(y, 100.0 * y)
+    elif isinstance(loss, losses.Multinomial):
         lowest = loss.value(y, 50.0 * np.eye(3)[y.astype(int)])
     else:
         grid = np.r_[-100, np.linspace(-8, 8, 160_001), 100, y]
         lowest = [loss.value(np.full(len(grid), target), grid).min() for target in y]
     assert_allclose(family_of(loss).lowest_value(y), lowest, atol=1e-7)
+
+
+@pytest.mark.parametrize(("loss", "y"), ORDERED)
+def test_an_ordinal_loss_is_convex_in_both_its_predictors(loss, y):
+    eta = predictors(loss, 9.0)[:, None] - np.column_stack([np.zeros(40), 0.1 + AMOUNTS])
+    gradient, hessian = loss.gradient(y, eta), loss.hessian(y, eta)
+    for k, nudge in enumerate(1e-6 * np.eye(2)):
+        slope = (loss.value(y, eta + nudge) - loss.value(y, eta - nudge)) / 2e-6
+        curvature = (loss.gradient(y, eta + nudge) - loss.gradient(y, eta - nudge)) / 2e-6
+        assert_allclose(gradient[:, k], slope, atol=1e-7)
+        assert_allclose(hessian[:, k], curvature, atol=1e-6)
+    assert np.linalg.eigvalsh(hessian).min() > -1e-12
+    assert np.isposinf(loss.value(y, eta[:, ::-1])).all()
 
 
 @every_loss

@@ -175,7 +175,7 @@ class _Frame(Input):
         self.has_names = all(isinstance(label, str) for label in frame.columns)
         _refuse_repeated(self.columns)
         self._dtypes = dict(zip(self.columns, frame.dtypes, strict=True))
-        self._orders: dict[str, list[Any] | None] = {}
+        self._orders: dict[str, Sequence[Any] | None] = {}
 
     def kind(self, name: str) -> Kind:
         if self.is_lazy:
@@ -192,7 +192,11 @@ class _Frame(Input):
             if name not in self._orders:
                 self._orders[name] = _order_in_partitions(self._frame[self._labels[name]])
             return self._orders[name]
-        return Ranked(self._dtypes[name].categories) if self._dtypes[name].ordered else list(self._dtypes[name].categories)
+        return (
+            Ranked(self._dtypes[name].categories)
+            if self._dtypes[name].ordered
+            else list(self._dtypes[name].categories)
+        )
 
     def reorderings(self) -> Steps:
         return reorderings(self._frame)

@@ -51,7 +51,11 @@ def _positions(schema: Schema, given: Mapping[str, float]) -> dict[str, Array]:
     else:
         found = {n: np.concatenate([*map(schema.terms_of, groups)]) for n, groups in named.items()}
     if rest := given.keys() - named.keys():
-        found |= {t: np.array([j]) for j, t in enumerate(schema.terms) if j >= schema.n_constant_terms and t in rest}
+        found |= {
+            t: np.array([j])
+            for j, t in enumerate(schema.terms)
+            if j >= schema.n_constant_terms and t in rest
+        }
     return found
 
 

@@ -72,8 +72,8 @@ def with_assigned(fitted: Fitted, intercept: Any, coef: Any) -> Fitted:
     first, rest = np.asarray(intercept, dtype=np.float64), np.asarray(coef, dtype=np.float64)
     if first.size != q or np.atleast_2d(rest).shape != (q, len(own) - start):
         raise ValueError(
-            f"intercept_ and coef_ must keep their shapes, {own[0].shape} and {own[start:].T.shape}, "
-            f"but they have {first.shape} and {rest.shape}."
+            f"intercept_ and coef_ must keep their shapes, {own[0].shape} and "
+            f"{own[start:].T.shape}, but they have {first.shape} and {rest.shape}."
         )
     given = np.vstack([first.ravel(), own[1:start].reshape(-1, q), np.atleast_2d(rest).T]).ravel()
     if np.array_equal(given, own.ravel()):
@@ -96,7 +96,10 @@ def by_column(fitted: Fitted, coef: Array) -> Array:
         )
     if not schema.factors:
         return coef
-    sizes = [np.abs(coef[..., schema.terms_of(name) - schema.n_constant_terms]) for name in schema.features]
+    sizes = [
+        np.abs(coef[..., schema.terms_of(name) - schema.n_constant_terms])
+        for name in schema.features
+    ]
     return np.stack([size.max(axis=-1, initial=0.0) for size in sizes], axis=-1)
 
 
@@ -505,8 +508,8 @@ class ShardedEstimator(SharedParameters, ABC):
         -------
         DataFrame
             The columns of ``coef_table``, with a row for each ``column`` or ``column[level]``,
-            within each class of a multinomial or ordinal model and each group. Errors come from the model's
-            covariance by the delta method, with the rows held fixed.
+            within each class of a multinomial or ordinal model and each group. Errors come from
+            the model's covariance by the delta method, with the rows held fixed.
 
         Examples
         --------

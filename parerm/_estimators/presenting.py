@@ -141,7 +141,9 @@ def _table_of(result: Any, level: float, exponentiate: bool) -> pd.DataFrame:
     fitted = result._as_fitted
     table, terms = _as_drawn(result.coef_table(level, exponentiate)), TableTerms.of(fitted)
     table.loc[terms.separated, "estimate"] = np.nan
-    is_shown = ~table.index.get_level_values("term").isin(fitted.schema.constant_terms[not fitted.fit_intercept :])
+    is_shown = ~table.index.get_level_values("term").isin(
+        fitted.schema.constant_terms[not fitted.fit_intercept :]
+    )
     if (thin := terms.thin & is_shown).any():
         warn(
             f"The intervals of {listed(table.index[thin])} are too narrow, because those terms "

@@ -35,7 +35,9 @@ def to_sql(
     predictor: Predictor, table: object, dialect: str, name: str, weights: object | None
 ) -> str:
     fitted = predictor.fitted
-    refuse_conflicts({"multinomial": fitted.n_outputs > 1, "ordinal": fitted.schema.is_ordered, "sql": True})
+    refuse_conflicts(
+        {"multinomial": fitted.n_outputs > 1, "ordinal": fitted.schema.is_ordered, "sql": True}
+    )
     if not family_of(fitted.loss).is_built_in:
         raise ValueError(
             f"There is no query for the loss {type(fitted.loss).__name__}, whose mean is your own "

@@ -158,7 +158,9 @@ class _Guess:
                 refusals.check_moments(moments, source, schema)
                 refusals.check_memory(moments, n_pieces)
                 examination = examination.anchored(objective_of(settings, schema, moments), rows)
-        has_scores = settings.cov_type is not None and may_read_once(settings) and not schema.is_ordered
+        has_scores = (
+            settings.cov_type is not None and may_read_once(settings) and not schema.is_ordered
+        )
         return cls(schema, weighting, examination, source.n_clusterings * has_scores)
 
     def read(self, survey: Survey, otherwise: EvenDraw | None) -> tuple[_Guess, Findings]:

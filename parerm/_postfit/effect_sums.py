@@ -100,7 +100,7 @@ class OrderedMeans(Means):
 
     @cached_property
     def _derivatives(self) -> tuple[Array, Array]:
-        first, second = self._loss.mean_derivatives(self._eta[:, 0])
+        first, second = self._loss._mean_derivatives(self._eta[:, 0])
         return first, second
 
 
@@ -192,7 +192,10 @@ def sum_effects(
 def _runs(batch: Batch, kept: Rows, layout: SumLayout) -> Iterator[Rows]:
     """The kept rows, in blocks whose temporaries are small."""
     width = batch.numbers.shape[1] if isinstance(batch.numbers, np.ndarray) else 0
-    size = min(max(_BLOCK_CELLS // (width + 4 * layout.n_outputs * layout.n_means), _FEWEST_ROWS), _MOST_ROWS)
+    size = min(
+        max(_BLOCK_CELLS // (width + 4 * layout.n_outputs * layout.n_means), _FEWEST_ROWS),
+        _MOST_ROWS,
+    )
     for start in range(0, len(batch) if isinstance(kept, slice) else len(kept), size):
         run = slice(start, start + size)
         yield run if isinstance(kept, slice) else kept[run]

@@ -144,7 +144,9 @@ def _ordinal_null_loss(engine: Engine, fitted: Fitted) -> float | None:
         return None
     engine = engine.through(partial(_among_classes, present=present))
     loss = with_thresholds(fitted.loss, present[1:])
-    return null_loss(engine, Objective.of(loss, engine.total("scoring", measure, loss), 0.0, True, 0))
+    return null_loss(
+        engine, Objective.of(loss, engine.total("scoring", measure, loss), 0.0, True, 0)
+    )
 
 
 def _among_classes(shard: Shard, present: Array) -> Shard:
@@ -174,7 +176,12 @@ def _totals(shard: Shard, loss: Loss, total_weight: float) -> _Totals:
     weights = np.ones(len(shard)) if shard.weights is None else shard.weights
     # R squared is for the identity link.
     errors = y - eta if family_of(loss).link_name == "identity" else np.full(len(y), np.nan)
-    columns = (loss.value(y, eta), family_of(loss).lowest_value(y), likeliest(loss.mean(eta) if is_ordinal(loss) else eta) == y, errors**2)
+    columns = (
+        loss.value(y, eta),
+        family_of(loss).lowest_value(y),
+        likeliest(loss.mean(eta) if is_ordinal(loss) else eta) == y,
+        errors**2,
+    )
     return _Totals(*(float(np.dot(weights, column)) / total_weight for column in columns))
 
 

@@ -78,7 +78,11 @@ def _facts(exponentiate: bool) -> dict[str, Callable[[Fitted], str | None]]:
         "Model": model_name,
         "Estimates": lambda f: ratio_name(f.loss) if exponentiate else None,
         "Target": lambda f: f.target,
-        "Against class": lambda f: level_name(f.schema.classes[0]) if f.schema.classes and not f.schema.is_ordered else None,
+        "Against class": lambda f: (
+            level_name(f.schema.classes[0])
+            if f.schema.classes and not f.schema.is_ordered
+            else None
+        ),
         "Baselines": _baselines,
         "Absorbed": lambda f: ", ".join(f.report.absorbed_levels or ()),
         "Weights": lambda f: f.named.get("sample_weight"),

@@ -141,7 +141,10 @@ def _separated_baselines(fitted: Fitted) -> list[tuple[str, str]]:
     """Factors whose terms all diverge together with the intercept."""
     estimates, schema = fitted.estimates, fitted.schema
     undetermined = terms_in(schema, estimates.undetermined)
-    if not terms_in(schema, estimates.separated)[: schema.n_constant_terms].any() or estimates.is_complete:
+    if (
+        not terms_in(schema, estimates.separated)[: schema.n_constant_terms].any()
+        or estimates.is_complete
+    ):
         return []
     return [
         (name, factor.baseline)

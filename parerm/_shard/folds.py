@@ -70,7 +70,9 @@ class Folds:
     def trained_classes(self, shard: Shard, n_classes: int) -> Array:
         """How many rows of each class each fold trains on."""
         trained, _ = self.used(self.assigned(shard).folds, np.arange(self.count))
-        return np.array([np.bincount(shard.target.astype(np.intp), own, n_classes) for own in trained.T])
+        return np.array(
+            [np.bincount(shard.target.astype(np.intp), own, n_classes) for own in trained.T]
+        )
 
     def _of(self, shard: Shard) -> Array:
         if shard.clusters is None:

@@ -162,7 +162,7 @@ class Objective:
 
 
 def lacks_intercept(objective: Objective, target: Array) -> bool:
-    """Whether these targets leave the intercept or a threshold no estimate, whatever the penalty."""
+    """Whether these targets leave an intercept or a threshold no estimate under any penalty."""
     q = objective.model.n_constants
     if not objective.free[:q].any():
         return False

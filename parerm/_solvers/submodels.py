@@ -147,23 +147,25 @@ class NullAnchor:
         return cls(bare.model, null_fit(sample)[0], Basis.identity(bare.free))
 
     def read(self, shard: Shard) -> Expansion:
-        return expand(_without_columns(shard), self.model, self.theta, Request(basis=self.basis))
+        rows = _without_columns(shard, len(self.model.centre))
+        return expand(rows, self.model, self.theta, Request(basis=self.basis))
 
     def reading(self, sums: Expansion, sample: Shard) -> Reading:
         undrawn = Undrawn(np.eye(len(self.theta)), sums.means, Extremes(leverage=1.0))
-        return Reading(sums, self.basis, _without_columns(sample), undrawn)
+        return Reading(sums, self.basis, _without_columns(sample, len(self.model.centre)), undrawn)
 
 
 def _bare(problem: Problem) -> Problem:
-    objective, q = problem.objective, problem.objective.model.n_outputs
+    objective, q = problem.objective, problem.objective.model.n_constants
+    n_terms = 1 + objective.model.n_thresholds
     bare = Objective(
-        replace(objective.model, centre=np.zeros(1), centre_rows=False),
+        replace(objective.model, centre=np.zeros(n_terms), centre_rows=False),
         Penalty(np.zeros(q)),
         objective.free[:q],
         objective.moments.of_intercept(),
         objective.seed,
     )
-    return replace(problem, objective=bare, view=_without_columns)
+    return replace(problem, objective=bare, view=partial(_without_columns, n_terms=n_terms))
 
 
 def closed_form(objective: Objective) -> float | None:
@@ -175,6 +177,8 @@ def closed_form(objective: Objective) -> float | None:
             return None
         target_offset = moments.targets.target_offset / moments.weight
         return float(mean[0] * (1.0 - np.log(mean[0] / exposure)) - target_offset)
+    if moments.class_shares is not None:
+        return float(special.entr(moments.class_shares).sum())
     if objective.own_null is not None and has_intercept.any():
         return objective.own_null[1]
     eta = objective.start[: len(mean)]
@@ -187,8 +191,8 @@ def closed_form(objective: Objective) -> float | None:
     return float(loss.value(mean, eta)[0]) if family.is_affine_in_target else None
 
 
-def _without_columns(shard: Shard) -> Shard:
-    return shard.with_design(Design(len(shard), 1, ()))
+def _without_columns(shard: Shard, n_terms: int = 1) -> Shard:
+    return shard.with_design(Design(len(shard), n_terms, ()))
 
 
 def fit_unpenalised(problem: Problem) -> Array:

@@ -25,18 +25,18 @@ _MOST_EXPONENT = 200.0
 class Cumulative(FusedLoss):
     """``y`` holds each row's class as a position.
 
-    ``eta`` is a vector if the loss has its ``thresholds``. In a fit, where they vary, it has both
+    ``eta`` is a vector if the loss has its thresholds. In a fit, where they vary, it has both
     predictors as columns, and the derivatives are in both.
     """
 
-    thresholds: tuple[float, ...] = field(default=(), init=False, repr=False, compare=False)
+    _thresholds: tuple[float, ...] = field(default=(), init=False, repr=False, compare=False)
 
     def _declare_family(self) -> Family:
         return self._family(name="ordinal", takes_labels=True, is_likelihood=True)
 
-    def with_thresholds(self, thresholds: Array) -> Self:
+    def _with_thresholds(self, thresholds: Array) -> Self:
         loss = copy.copy(self)
-        object.__setattr__(loss, "thresholds", tuple(map(float, thresholds)))
+        object.__setattr__(loss, "_thresholds", tuple(map(float, thresholds)))
         return loss
 
     def mean(self, eta: Array) -> Array:
@@ -47,7 +47,7 @@ class Cumulative(FusedLoss):
         sign = np.where(first + second > 0, -1.0, 1.0)
         return np.asarray(np.abs(cdf(sign * first) - cdf(sign * second)))
 
-    def mean_derivatives(self, eta: Array) -> list[Array]:
+    def _mean_derivatives(self, eta: Array) -> list[Array]:
         """The first two of each class's probability."""
         both = self._link.derivatives(np.subtract.outer(eta, self._ends))
         return [-np.diff(own, axis=1) for own in both]
@@ -73,9 +73,9 @@ class Cumulative(FusedLoss):
 
     @property
     def _ends(self) -> Array:
-        if not self.thresholds:
+        if not self._thresholds:
             raise ValueError("This loss has no thresholds yet. Use a fitted model's family_.")
-        return np.array([-FAR, *self.thresholds, FAR])
+        return np.array([-FAR, *self._thresholds, FAR])
 
     def _predictors(self, y: Array, eta: Array) -> tuple[Array, Array]:
         if eta.ndim == 2:
@@ -145,9 +145,9 @@ def is_ordinal(loss: object) -> bool:
 
 def count_thresholds(loss: object) -> int:
     """In a fit, they are the terms that follow the intercept, which is held at 0."""
-    return len(loss.thresholds) if isinstance(loss, Cumulative) else 0
+    return len(loss._thresholds) if isinstance(loss, Cumulative) else 0
 
 
 def with_thresholds(loss: Loss, thresholds: Array) -> Loss:
     """Any other loss stays as it is."""
-    return loss.with_thresholds(thresholds) if isinstance(loss, Cumulative) else loss
+    return loss._with_thresholds(thresholds) if isinstance(loss, Cumulative) else loss

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 import statsmodels.api as sm
 from click.testing import CliRunner
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from scipy import special
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 from statsmodels.tools.numdiff import approx_fprime
@@ -179,7 +179,7 @@ def test_text_without_an_order_is_refused(tmp_path):
     unordered = TEXT.astype({"y": "category"})
     unordered.to_parquet(path := tmp_path / "rows.parquet")
     for rows in (TEXT, unordered, pl.from_pandas(TEXT), parerm.read(path)):
-        with pytest.raises(ValueError, match="declares none.*class_order"):
+        with pytest.raises(ValueError, match=r"declares none.*class_order"):
             GLM("ordinal").fit(rows, "y")
 
 
@@ -208,7 +208,9 @@ def test_effects_and_predictions_by_class(link):
     def effects(theta):
         steps = [(mean(theta, X + h) - mean(theta, X - h)) / 2e-4 for h in 1e-4 * np.eye(3)[:2]]
         at_a = X * [1, 1, 0]
-        return np.column_stack([*steps, mean(theta, at_a + np.eye(3)[2]) - mean(theta, at_a)]).ravel()
+        return np.column_stack(
+            [*steps, mean(theta, at_a + np.eye(3)[2]) - mean(theta, at_a)]
+        ).ravel()
 
     for table, function in [
         (model.marginal_effects(ROWS), effects),
@@ -251,7 +253,9 @@ def test_cross_validation_scores_the_held_out_rows():
     folds = [(np.arange(300), np.arange(300, 600)), (np.arange(300, 600), np.arange(300))]
     model = GLMCV("ordinal", alphas=[0.5, 0.01], cv=folds, drop_first=True, tol=1e-5).fit(ROWS, "y")
     for alpha, found in model.cv_results_.mean_loss.items():
-        fits = [GLM("ordinal", alpha=alpha, drop_first=True).fit(ROWS.iloc[a], "y") for a, _ in folds]
+        fits = [
+            GLM("ordinal", alpha=alpha, drop_first=True).fit(ROWS.iloc[a], "y") for a, _ in folds
+        ]
         held = [losses(estimates(f), ROWS.iloc[b]) for f, (_, b) in zip(fits, folds, strict=True)]
         assert_allclose(found, np.mean(held), rtol=1e-6)
     with pytest.raises(ValueError, match="Merge rare classes"):
@@ -319,7 +323,7 @@ def test_the_commands_and_a_saved_model(tmp_path):
     assert "poor < fair < good < best" in run("fit", rows, "--target", "y", *flags)
     model = parerm.load(saved)
     assert_allclose(model.coef_table(), PLAIN.coef_table(), rtol=1e-6)
-    assert_array_equal(model.family_.thresholds, model.thresholds_)
+    assert_allclose(model.predict(TEXT), PLAIN.predict(ROWS), rtol=1e-6)
     run("predict", saved, rows, "--output", out)
     assert_allclose(pd.read_csv(out), PLAIN.predict(ROWS), rtol=1e-6)
     assert "accuracy" in run("score", saved, rows).lower()
