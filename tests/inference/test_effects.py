@@ -443,7 +443,7 @@ def test_many_columns_of_a_multinomial_model_share_their_sums(cells, monkeypatch
     model = GLM("multinomial").fit(ROWS[[*columns, "g", "w", "pick"]], "pick", "w")
     alone = pd.concat([model.marginal_effects(ROWS, name, by="flag") for name in columns])
     # The sums of three averages fit, and those of five would not.
-    layout = effect_sums.SumLayout(model.coef_.shape[1] + 1, len(model.classes_), 3, 0)
+    layout = effect_sums.SumLayout(model.coef_.shape[1] + 1, *[len(model.classes_)] * 2, 3, 0)
     monkeypatch.setattr(grouped, "MOST_SUMS", 2 * layout.width)
     together = model.marginal_effects(ROWS, columns, by="flag")
     np.testing.assert_allclose(together.loc[alone.index, COLUMNS], alone[COLUMNS], rtol=1e-9)
