@@ -318,7 +318,8 @@ def _cluster_units(influence: Influence, sample: LeverageSample) -> tuple[Array,
     keys, members = membership(np.concatenate([run.rows.clusters for run in sample.runs]))
     size = design.shape[2]
     flat = design.reshape(-1, size)
-    values, vectors = np.linalg.eigh(flat.T @ flat + influence.ridge)
+    common = sum(run.common for run in sample.runs)
+    values, vectors = np.linalg.eigh(flat.T @ flat + influence.ridge + common)
     root = (vectors / np.sqrt(np.where(values > 1e-6, values, 1.0))) @ vectors.T
     design = np.concatenate([(flat @ root).reshape(design.shape), np.zeros_like(design[:1])])
     leverages = np.square(design[:-1]).sum(axis=(1, 2))
@@ -327,7 +328,12 @@ def _cluster_units(influence: Influence, sample: LeverageSample) -> tuple[Array,
     # A shock to a whole cluster gives large ones more noise than their rows alone would. Imbens
     # and Kolesár (2016) allow for it in the degrees of freedom.
     correlation = _intraclass_correlation(influence, sample, members, counts)
-    shocks = members @ (np.sqrt(counts)[:, None] * design[:-1, 0])
+    moved = design[:-1, 0]
+    if influence.objective.model.n_thresholds > 1:  # a shock moves both predictors alike
+        parts = np.concatenate([np.linalg.eigvalsh(run.curvatures) for run in sample.runs]).clip(0)
+        parts /= np.maximum(parts.sum(axis=1, keepdims=True), 1e-300)
+        moved = np.einsum("io,iok->ik", np.sqrt(parts), design[:-1])
+    shocks = members @ (np.sqrt(counts)[:, None] * moved)
     batches = []
     for clusters, rows in _padded(members, size):
         own, vectors = eigenpairs(design[rows].reshape(len(rows), -1, size))
@@ -344,18 +350,20 @@ def _intraclass_correlation(
     influence: Influence, sample: LeverageSample, members: Any, counts: Array
 ) -> float:
     """Of the residuals, between 0 and 1/2. With several outputs it is taken to be 0."""
-    gradients = np.concatenate([run.gradients for run in sample.runs])
-    if gradients.shape[1] > 1:
+    objective = influence.objective
+    if objective.model.n_outputs > 1:
         return 0.0
-    curvatures = np.concatenate([run.curvatures[:, 0, 0].clip(min=0) for run in sample.runs])
+    gradients = np.concatenate([run.gradients.sum(axis=1) for run in sample.runs])
+    curvatures = np.concatenate([run.curvatures.sum(axis=(1, 2)) for run in sample.runs]).clip(0)
     columns = np.column_stack([gradients, np.sqrt(curvatures * counts)])
     pairs = np.square(members @ columns).sum(axis=0) - np.square(columns).sum(axis=0)
     squares = (1.0 / counts) @ np.square(columns)
-    objective = influence.objective
+    constant = np.arange(len(objective.free)) < objective.model.n_constants
+    constant &= objective.free
     has_repeats = objective.moments.targets.n_observations != objective.moments.n_rows
-    if not sample.is_whole and objective.free[0] and not has_repeats:
+    if not sample.is_whole and constant.any() and not has_repeats:
         # A sample is far too noisy for large clusters. The meats have the intercept's sums.
-        ones = np.linalg.lstsq(influence.directions, np.eye(1, len(objective.free))[0])[0]
+        ones = np.linalg.lstsq(influence.directions, 1.0 * constant)[0]
         across = influence.cluster_meat.outer - influence.row_meat.outer
         pairs[0] = ones @ across[: len(ones), : len(ones)] @ ones
     if not (pairs > 0).all():

@@ -147,7 +147,9 @@ class Influence(ABC):
         arguments = (meats.cluster_hessians, self.scorer, size, n_extra)
         buckets = self.engine.exchange("clusters", self._most_bytes(width), *arguments)
         total = buckets.total(_column_sums)[:width].reshape(size + 1, size)
-        adjustment = Adjustment.of(power, total[0], total[1:], self.ridge, self._penalty_gradient)
+        # The clusters' Hessians lack what ``Scores.common`` has, and the whole is the identity.
+        rest = np.eye(size) - total[1:] if self.objective.model.n_thresholds > 1 else self.ridge
+        adjustment = Adjustment.of(power, total[0], total[1:], rest, self._penalty_gradient)
         contrasts = self.listed(adjustment.root) if with_df else None
         return buckets.total(meats.adjusted_meat, adjustment, contrasts)
 

@@ -40,6 +40,7 @@ class Scores:
     gradients, curvatures : in the linear predictor, with one and two axes for its outputs
     extra : the scores of parameters that are no coefficients, such as a dispersion
     other_leverage : what the columns do not show of each row's leverage, over its curvature
+    common : a part of these rows' Hessian that counts towards no row's leverage
     """
 
     rows: Shard
@@ -49,6 +50,7 @@ class Scores:
     curvatures: Array
     extra: Array | None = None
     other_leverage: Array | float = 0.0
+    common: Array | float = 0.0
 
     @classmethod
     def of(cls, rows: Shard, model: Model, eta: Array, columns: Array, **more: Any) -> Scores:
@@ -57,6 +59,14 @@ class Scores:
         if model.n_thresholds == 1:  # two classes have one predictor, as in a binomial model
             q, columns = 1, columns[:, : columns.shape[1] // 2]
             gradients, curvatures = gradients.sum(axis=1), curvatures.sum(axis=(1, 2))
+        elif model.n_thresholds:
+            # A class's own rows alone curve the loss in its width, though all rows had a chance of
+            # it. As leverage, that would blow up the score of the only row of a class.
+            gaps = by_row(
+                np.sqrt(-shares * curvatures[:, 0, 1]), np.subtract(*np.hsplit(columns, 2))
+            )
+            more["common"] = np.dot(gaps.T, gaps)
+            curvatures = curvatures.sum(axis=2)[:, :, None] * np.eye(2)
         return cls(
             rows,
             shares,

@@ -234,7 +234,8 @@ class Model:
     def add_constant(self, coef: Array, amount: Array) -> None:
         """To the predictor, in place. Thresholds stand in for the intercept."""
         if self.n_thresholds:
-            coef[1 : self.n_constants] -= amount
+            coef[1 : self.n_constants] -= coef[0] + amount
+            coef[0] = 0.0
         else:
             coef[0] += amount
 

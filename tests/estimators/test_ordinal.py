@@ -150,6 +150,18 @@ def test_default_intervals_cover():
     assert 0.93 <= np.mean(covered) <= 0.98
 
 
+@pytest.mark.parametrize("cov_type", ["auto", "named"])
+@pytest.mark.parametrize("clusters", [None, np.arange(600) // 10])
+def test_a_class_of_one_row_leaves_the_other_errors_alone(cov_type, clusters):
+    if cov_type == "named":
+        cov_type = "HC3" if clusters is None else "CR2"
+    usual, rare = (
+        GLM("ordinal", cov_type=cov_type).fit(rows, "y", clusters=clusters).coef_table().std_error
+        for rows in (ROWS, ROWS.assign(y=np.r_[ROWS.y[0] - 0.5, ROWS.y[1:]]))
+    )
+    assert_allclose(rare[-3:], usual[-3:], rtol=0.01)
+
+
 def test_every_declared_order_is_followed(tmp_path):
     declared = ["awful", *LEVELS]  # no row has the first
     frame = TEXT.assign(y=pd.Categorical(TEXT.y, declared, ordered=True))
@@ -262,10 +274,11 @@ def test_cross_validation_scores_the_held_out_rows():
         GLMCV("ordinal", alphas=2).fit(ROWS.assign(y=np.r_[1.5, ROWS.y[1:]]), "y")
 
 
-@pytest.mark.parametrize("method", ["refine", "admm"])
-def test_shards_may_lack_classes(method):
-    model = GLM("ordinal", method=method, n_shards=5, shuffle=False, max_iter=500)
-    assert_same_fit(model.fit(ROWS.sort_values("y"), "y"), PLAIN)
+@pytest.mark.parametrize(("method", "rho"), [("refine", "auto"), ("admm", "auto"), ("admm", 0.2)])
+def test_shards_may_lack_classes(method, rho):
+    model = GLM("ordinal", method=method, admm_rho=rho, n_shards=5, shuffle=False, max_iter=500)
+    rows = ROWS.assign(x=ROWS.x - 4).sort_values("y")
+    assert_same_fit(model.fit(rows, "y"), GLM("ordinal").fit(rows, "y"))
 
 
 @pytest.mark.parametrize(("is_sorted", "most_reads"), [(False, 2), (True, 3)])
