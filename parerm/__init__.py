@@ -15,7 +15,15 @@ from parerm._warnings import (
 if TYPE_CHECKING:
     from parerm import bounds, losses
     from parerm._data.periods import ForwardSplit
-    from parerm._estimators.glm import GLM, GLMCV, LinearRegression, QuantileRegressor, Ridge
+    from parerm._estimators.glm import (
+        GLM,
+        GLMCV,
+        ElasticNet,
+        Lasso,
+        LinearRegression,
+        QuantileRegressor,
+        Ridge,
+    )
     from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
     from parerm._estimators.many_models import fit_many
     from parerm._estimators.presenting import model_table, plot_intervals
@@ -30,7 +38,9 @@ __all__ = [
     "GLMCV",
     "AveragingWarning",
     "CollinearityWarning",
+    "ElasticNet",
     "ForwardSplit",
+    "Lasso",
     "LinearRegression",
     "LinearSVC",
     "LogisticRegression",
@@ -55,9 +65,11 @@ __all__ = [
 # Imported on first use, so that `parerm --help` loads neither Dask nor scikit-learn.
 _SUBMODULES = ("bounds", "losses")
 _HOMES = {
+    "ElasticNet": "_estimators.glm",
     "ForwardSplit": "_data.periods",
     "GLM": "_estimators.glm",
     "GLMCV": "_estimators.glm",
+    "Lasso": "_estimators.glm",
     "LinearRegression": "_estimators.glm",
     "LinearSVC": "_estimators.support_vectors",
     "LogisticRegression": "_estimators.logistic",

@@ -12,6 +12,7 @@ FEATURES = {
     "admm": '`method="admm"`',
     "averaging": '`method="average"` or `"debiased"`',
     "balanced": '`class_weight="balanced"`',
+    "bounds": "Bounds on coefficients",
     "by cluster leverage": "CR2 or CR3",
     "by row leverage": "HC2 or HC3",
     "checkpoint": "`checkpoint`",
@@ -93,6 +94,11 @@ def _ordinal(others: tuple[str, ...], name: str, reason: str, remedy: str) -> Co
     return Conflict("ordinal", others, reason, message)
 
 
+def _bounds(others: tuple[str, ...], name: str, reason: str, remedy: str) -> Conflict:
+    message = f"Bounds on coefficients do not go with {name}: {{reason}}. {remedy}."
+    return Conflict("bounds", others, reason, message)
+
+
 def _from_sums(feature: str, reason: str, remedy: str) -> Conflict:
     return Conflict(
         feature, ("share", "update"), reason, f"{{task}}, because {{reason}}. {remedy}."
@@ -140,6 +146,43 @@ CONFLICTS = (
         "{task}",
         "a row has several means",
         "average_prediction (parerm effects --predictions) has an interval for each class",
+    ),
+    _from_sums("bounds", "which bounds bind depends on all rows at once", "Fit all rows together"),
+    _bounds(
+        ("kink",),
+        "the {loss} loss",
+        "its exact solver takes no constraints",
+        "Use a smooth loss, such as the squared hinge or Huber's",
+    ),
+    _bounds(
+        ("multinomial",),
+        "a multinomial model",
+        "only differences between the classes' coefficients have a meaning",
+        "Fit each class against the rest",
+    ),
+    _bounds(
+        ("absorb",),
+        "absorbed factors (absorb)",
+        "their errors cannot hold a slope fixed",
+        f"Instead, {_AS_TERMS}",
+    ),
+    _bounds(
+        ("averaging",),
+        'method="{method}"',
+        "a mean of bounded fits is biased away from the bounds",
+        'Use method="refine" or "admm"',
+    ),
+    _bounds(
+        ("study",),
+        "a study",
+        "the theorems that the studies check are of fits without constraints",
+        "Leave the bounds out",
+    ),
+    Conflict(
+        "lr",
+        ("bounds",),
+        "under bounds its statistic is not chi-squared",
+        'There is no likelihood-ratio test, because {reason}. Use test="wald" (--test wald).',
     ),
     _from_sums("lasso", "an L1 penalty chooses its terms from all rows at once", "Use l1_ratio=0"),
     _from_sums(

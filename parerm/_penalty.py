@@ -29,6 +29,19 @@ class Penalty:
         ridge = (1.0 - l1_ratio) * strength
         return ElasticNet(ridge, l1_ratio * strength) if alpha * l1_ratio else Penalty(ridge)
 
+    def within(self, lower: Array, upper: Array) -> Penalty:
+        if not (np.isfinite(lower).any() or np.isfinite(upper).any()):
+            return self
+        return Bounded(self.ridge, self.jumps / 2.0, lower, upper)
+
+    def bounding(self, other: Penalty) -> Penalty:
+        """Another penalty, within this one's bounds."""
+        return other
+
+    def feasible(self, theta: Array) -> Array:
+        """The nearest point within the bounds."""
+        return theta
+
     @property
     def smooth(self) -> Penalty:
         return Penalty(self.ridge)
@@ -113,6 +126,44 @@ class ElasticNet(Penalty):
     @property
     def jumps(self) -> Array:
         return 2.0 * self.lasso
+
+
+@dataclass(frozen=True)
+class Bounded(ElasticNet):
+    """The elastic net between two bounds, and infinite beyond them. No solver goes there."""
+
+    lower: Array
+    upper: Array
+
+    def bounding(self, other: Penalty) -> Penalty:
+        return other.within(self.lower, self.upper)
+
+    def feasible(self, theta: Array) -> Array:
+        return np.asarray(np.clip(theta, self.lower, self.upper))
+
+    def at_bound(self, theta: Array) -> Array:
+        return np.asarray((theta <= self.lower) | (theta >= self.upper))
+
+    def prox(self, theta: Array, step_sizes: Array) -> Array:
+        return self.feasible(super().prox(theta, step_sizes))
+
+    def subgradient(self, theta: Array, smooth_gradient: Array) -> Array:
+        left = smooth_gradient + np.where(theta > 0, self.lasso, -self.lasso)
+        right = smooth_gradient + np.where(theta < 0, -self.lasso, self.lasso)
+        left[theta <= self.lower], right[theta >= self.upper] = -np.inf, np.inf
+        return np.asarray(np.clip(0.0, left, right))
+
+    def at_kink(self, theta: Array) -> Array:
+        return np.asarray(super().at_kink(theta) | self.at_bound(theta))
+
+    def face(self, theta: Array, subgradient: Array) -> tuple[Array, Array]:
+        low, high = super().face(theta, subgradient)
+        return np.maximum(low, self.lower), np.minimum(high, self.upper)
+
+    @property
+    def jumps(self) -> Array:
+        """A search stops at a bounded coefficient's first kink, since the next may be its bound."""
+        return np.where(np.isfinite(self.lower) | np.isfinite(self.upper), np.inf, super().jumps)
 
 
 def _soft_threshold(values: Array, amounts: Array) -> Array:

@@ -32,6 +32,7 @@ USES = {
     "admm": ({"method": "admm"}, ()),
     "averaging": ({"method": "average"}, ()),
     "balanced": ({"family": None, "class_weight": "balanced"}, ()),
+    "bounds": ({"upper_bounds": {"x": 0.1}}, ()),
     "by cluster leverage": ({"cov_type": "CR2", "clusters": "g"}, ("clusters", "named errors")),
     "by row leverage": ({"cov_type": "HC3"}, ("named errors",)),
     "checkpoint": ({"checkpoint": "fit.checkpoint"}, ()),

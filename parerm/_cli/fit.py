@@ -27,6 +27,8 @@ _NOT_FOR_SHARES = (
     "alphas",
     "absorb",
     "errors_for",
+    "lower_bounds",
+    "upper_bounds",
     "max_iter",
 )
 

@@ -69,7 +69,13 @@ def names(flag: str, help: str, *aliases: str) -> Decorator:
 
 
 def _pairs(read: Pairs, _: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> Any:
+    if read.takes_one and len(values) == 1 and "=" not in values[0]:
+        return _read(read.value, _, flag, values[0])
     for value in values:
+        if "=" not in value and read.takes_one:
+            raise click.BadParameter(
+                f"give one number for all terms, or each as TERM=X: {value!r}."
+            )
         if "=" not in value:
             raise click.BadParameter(f"expected {flag.metavar}, found {value!r}.")
     pairs = [value.split("=", 1) for value in values]

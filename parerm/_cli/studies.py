@@ -33,7 +33,17 @@ def _parse_numbers(kind: type, expected: str, *context: Any) -> list[Any] | None
 
 def _study_options(methods: str, shards: str, *own: str) -> options.Decorator:
     """``own`` are the parameters for which the command has a flag of its own."""
-    unused = ("checkpoint", "method", "n_shards", "cv", "alphas", "absorb", "errors_for")
+    unused = (
+        "checkpoint",
+        "method",
+        "n_shards",
+        "cv",
+        "alphas",
+        "absorb",
+        "errors_for",
+        "lower_bounds",
+        "upper_bounds",
+    )
     return options.group(
         options.column_options,
         options.model_options(without=(*unused, *own)),

@@ -1,6 +1,7 @@
-"""Which terms the names in ``penalty_factor`` stand for."""
+"""Which terms the names in ``penalty_factor`` and in the bounds stand for."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -69,29 +70,83 @@ def term_factors(schema: Schema, given: Mapping[str, float]) -> Array:
 
 
 def check_columns(
-    features: Sequence[str], plan: FormulaPlan | None, given: Mapping[str, float]
+    features: Sequence[str],
+    plan: FormulaPlan | None,
+    given: Mapping[str, float],
+    parameter: str = "penalty_factor",
 ) -> None:
     """Before any row is read. Whether a level exists is not known yet."""
     named = _groups_named(features, plan, given)
     for name in given:
         if name not in named and "[" not in name:
             if name == INTERCEPT:
-                raise ValueError("penalty_factor names the intercept, which is never penalised.")
+                raise ValueError(
+                    f"{parameter} names the intercept, which is never penalised or bounded."
+                )
             groups = features if plan is None else [":".join(term) for term in plan.terms]
-            raise unknown_column(name, groups, "a key of penalty_factor, which names terms")
+            raise unknown_column(name, groups, f"a key of {parameter}, which names terms")
+
+
+def _check_known(schema: Schema, given: Mapping[str, float], parameter: str) -> None:
+    found = _positions(schema, given) if given else {}
+    if unknown := [name for name in given if name not in found]:
+        raise ValueError(
+            f"{parameter} names {quoted(unknown[0])}, which is no term of the model. Its terms "
+            f"are {listed(schema.terms[schema.n_constant_terms :])}."
+        )
 
 
 def check_terms(schema: Schema, given: Mapping[str, float]) -> None:
-    if not given:
-        return
-    found = _positions(schema, given)
-    if unknown := [name for name in given if name not in found]:
-        raise ValueError(
-            f"penalty_factor names {quoted(unknown[0])}, which is no term of the model. Its terms "
-            f"are {listed(schema.terms[schema.n_constant_terms :])}."
-        )
-    if not term_factors(schema, given).any():
+    _check_known(schema, given, "penalty_factor")
+    if given and not term_factors(schema, given).any():
         raise ValueError(
             "penalty_factor is 0 for every term, so nothing is penalised. Leave it out, and fit "
             "without a penalty (alpha=0, or C=np.inf)."
         )
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The user's bounds on the slopes. Each side is a number for all, or has some by name."""
+
+    lower: float | Mapping[str, float] = -np.inf
+    upper: float | Mapping[str, float] = np.inf
+    positive: bool = False
+
+    def __bool__(self) -> bool:
+        sides = (s.values() if isinstance(s, Mapping) else [s] for s in (self.lower, self.upper))
+        return self.positive or any(np.isfinite(x) for side in sides for x in side)
+
+    @property
+    def _named(self) -> dict[str, Mapping[str, float]]:
+        sides = {"lower_bounds": self.lower, "upper_bounds": self.upper}
+        return {name: side for name, side in sides.items() if isinstance(side, Mapping)}
+
+    def of_terms(self, schema: Schema) -> tuple[Array, Array]:
+        """Unknown names are ignored: a pilot may lack a level."""
+        lower, upper = np.full(schema.n_terms, -np.inf), np.full(schema.n_terms, np.inf)
+        slopes = slice(schema.n_constant_terms, None)
+        for ends, given in ((lower, self.lower), (upper, self.upper)):
+            if not isinstance(given, Mapping):
+                ends[slopes] = given
+                continue
+            for name, terms in _positions(schema, given).items():
+                ends[terms] = given[name]
+        if self.positive:
+            lower[slopes] = np.maximum(lower[slopes], 0.0)
+        if len(wrong := np.flatnonzero(lower > upper)):
+            j = wrong[0]
+            cause = " (from positive=True)" * bool(self.positive and not lower[j])
+            raise ValueError(
+                f"The bounds of {quoted(schema.terms[j])} contradict each other: the lower, "
+                f"{lower[j]}{cause}, is above the upper, {upper[j]}. Change one of them."
+            )
+        return lower, upper
+
+    def check_columns(self, features: Sequence[str], plan: FormulaPlan | None) -> None:
+        for parameter, given in self._named.items():
+            check_columns(features, plan, given, parameter)
+
+    def check_terms(self, schema: Schema) -> None:
+        for parameter, given in self._named.items():
+            _check_known(schema, given, parameter)

@@ -25,6 +25,7 @@ class Pairs:
     """A flag that is repeated as KEY=VALUE. ``value`` reads each value."""
 
     value: Callable[[str], Any]
+    takes_one: bool = False  # whether a single VALUE may stand for all keys
 
 
 @dataclass(frozen=True)

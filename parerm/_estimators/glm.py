@@ -6,15 +6,19 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from sklearn.base import BaseEstimator, RegressorMixin
 
 from parerm._estimators.base import public_estimator
 from parerm._estimators.declaration import withheld
 from parerm._estimators.parameters import (
+    BorrowedByLasso,
     BorrowedByLinear,
     BorrowedByRidge,
+    ElasticNetParameters,
     GLMCVParameters,
     GLMParameters,
+    LassoParameters,
     QuantileParameters,
     RidgeParameters,
 )
@@ -109,6 +113,60 @@ class Ridge(BorrowedByRidge, RidgeParameters, LeastSquares):
 
     def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
         return Gaussian(), Strength(checked["alpha"], on_sum=True)
+
+
+class SparseLeastSquares(LeastSquares):
+    _ravels_one = True
+
+    partial_fit = withheld("an L1 penalty chooses its terms from all rows at once")
+
+    def _objective(self, checked: Mapping[str, Any]) -> tuple[Loss, Strength]:
+        alpha = checked["alpha"]
+        l1_ratio = checked.get("l1_ratio", 1.0) if alpha else 0.0
+        return Gaussian(), Strength(alpha, on_sum=False, l1_ratio=l1_ratio)
+
+    @property
+    def sparse_coef_(self) -> Any:
+        """``coef_`` as a sparse matrix, with a row for each target."""
+        return sparse.csr_matrix(np.atleast_2d(self.coef_))
+
+
+@public_estimator
+class Lasso(BorrowedByLasso, LassoParameters, SparseLeastSquares):
+    """Least squares with the penalty ``alpha * sum(|coef|)``: scikit-learn's objective.
+
+    ``y`` may have a column for each of several targets. ``coef_`` then has a row for each.
+
+    Parameters
+    ----------
+    {parameters}
+
+    Examples
+    --------
+    >>> from parerm import Lasso
+    >>> X, y = [[-1, 1], [1, -1], [-1, -1], [1, 1]], [-1.0, 1.0, -3.0, 3.0]
+    >>> Lasso(alpha=1.5).fit(X, y).coef_.round(3).tolist()
+    [0.5, 0.0]
+    """
+
+
+@public_estimator
+class ElasticNet(BorrowedByLasso, ElasticNetParameters, SparseLeastSquares):
+    """Least squares with L1 and L2 penalties: scikit-learn's objective.
+
+    ``y`` may have a column for each of several targets. ``coef_`` then has a row for each.
+
+    Parameters
+    ----------
+    {parameters}
+
+    Examples
+    --------
+    >>> from parerm import ElasticNet
+    >>> X, y = [[-1, 1], [1, -1], [-1, -1], [1, 1]], [-1.0, 1.0, -3.0, 3.0]
+    >>> ElasticNet(alpha=3.0).fit(X, y).coef_.round(3).tolist()
+    [0.2, 0.0]
+    """
 
 
 @public_estimator

@@ -248,6 +248,8 @@ class ManyModels(Mapping[Any, Any]):
             inner = {"class": [label for own in each for label in own], **inner}
         order = np.lexsort(of_rows.T[::-1])
         table = pd.concat(tables, ignore_index=True).take(order)
+        if "at_bound" in table:
+            table["at_bound"] = table["at_bound"].eq(True)
         return table.set_axis(self._index(of_rows, inner).take(order))
 
     def _stacked_table(

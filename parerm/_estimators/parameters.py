@@ -1,10 +1,11 @@
 """Every estimator's parameters. ``parerm --help`` reads this, so it imports nothing heavy."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Literal
 
 from parerm._checks import choice, number, whole_number
@@ -83,9 +84,7 @@ def _n_jobs() -> Any:
 @dataclass(kw_only=True, eq=False, repr=False)
 class BorrowedByLeastSquares:
     copy_X: bool = parameter(True, BOOL, f"{NO_EFFECT} X is never overwritten.")
-    positive: bool = parameter(
-        False, only(False, "coefficients cannot be constrained."), "True is refused."
-    )
+    positive: bool = parameter(False, BOOL, "Gives every slope a lower bound of at least 0.")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -96,6 +95,12 @@ class BorrowedByLinear(BorrowedByLeastSquares):
 @dataclass(kw_only=True, eq=False, repr=False)
 class BorrowedByRidge(BorrowedByLeastSquares):
     solver: str = _solver("auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs")
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BorrowedByLasso(BorrowedByLeastSquares):
+    precompute: Any = parameter(False, Values("bool or array"), NO_EFFECT)
+    selection: str = parameter("cyclic", one_of("cyclic", "random"), NO_EFFECT)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -219,6 +224,24 @@ def _penalty_factor() -> Any:
     )
 
 
+def _bounds(unbounded: float, doc: str) -> Any:
+    def one(name: str, value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, Real):
+            kinds = "a number" if "[" in name else 'a number, or a dict like {"column": 0}'
+            raise TypeError(f"{name} must be {kinds}, but it is {value!r}.")
+        if not (math.isfinite(value) or value == unbounded):
+            raise ValueError(f"{name} must be finite, or {unbounded} for none, but it is {value}.")
+        return float(value)
+
+    def check(name: str, value: Any) -> float | Mapping[str, float]:
+        if isinstance(value, Mapping):
+            return {str(key): one(f"{name}[{key!r}]", x) for key, x in value.items()}
+        return unbounded if value is None else one(name, value)
+
+    values = Values("float or dict", check, Pairs(float, takes_one=True))
+    return parameter(None, values, doc, metavar="[TERM=]X")
+
+
 def _path(name: str, value: Any) -> str:
     if not (isinstance(value, str | os.PathLike) and os.fspath(value)):
         raise TypeError(f"{name} must be the path of a file, but it is {value!r}.")
@@ -323,6 +346,14 @@ class SharedParameters:
         "The intercept is never penalised.",
         flags=("intercept", "fit-intercept"),
         help="Fit an intercept [yes].",
+    )
+    lower_bounds: float | Mapping[Any, float] | None = _bounds(
+        -math.inf,
+        "The least that a slope may be: one number for all, or some by column or term. A "
+        "coefficient at its bound has no standard error.",
+    )
+    upper_bounds: float | Mapping[Any, float] | None = _bounds(
+        math.inf, "Likewise, the most. Equal bounds fix a coefficient."
     )
     random_state: Any = parameter(
         0,
@@ -555,6 +586,20 @@ class RidgeParameters(SharedParameters):
     )
     _: KW_ONLY
     penalty_factor: Mapping[Any, float] | None = _penalty_factor()
+
+
+@dataclass(eq=False, repr=False)
+class LassoParameters(SharedParameters):
+    alpha: float = parameter(
+        1.0, NOT_NEGATIVE, "Multiplies the penalty, beside half the weighted mean squared error."
+    )
+    _: KW_ONLY
+    penalty_factor: Mapping[Any, float] | None = _penalty_factor()
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ElasticNetParameters(LassoParameters):
+    l1_ratio: float = parameter(0.5, Values("float", _share), _ELASTIC_NET)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -7,7 +7,15 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from parerm._estimators.glm import GLM, GLMCV, LinearRegression, QuantileRegressor, Ridge
+from parerm._estimators.glm import (
+    GLM,
+    GLMCV,
+    ElasticNet,
+    Lasso,
+    LinearRegression,
+    QuantileRegressor,
+    Ridge,
+)
 from parerm._estimators.logistic import LogisticRegression, LogisticRegressionCV
 from parerm._estimators.many_models import ManyModels
 from parerm._estimators.several_targets import SeveralModels
@@ -29,6 +37,8 @@ _CLASSES: dict[str, Any] = {
     for kind in (
         GLM,
         GLMCV,
+        ElasticNet,
+        Lasso,
         LinearRegression,
         LinearSVC,
         LogisticRegression,

@@ -157,6 +157,7 @@ def estimates_of(objective: Objective, solution: Solution, covariance: Covarianc
         aliased=solution.aliased,
         separated=solution.separated,
         is_complete=solution.is_complete,
+        held=objective.held,
         effective_counts=covariance.counts,
         probes=probes_of(objective, solution.null_directions),
         df=covariance.df,
@@ -176,6 +177,9 @@ def finish(settings: Settings, outcome: Outcome) -> Fitted:
     statistics = statistics_of(objective, solution, n_extra=int(estimates_dispersion))
     errors = choose_errors(settings, len(objective.free), outcome.n_clusterings)
     is_exact = outcome.schema.classes is None and is_exact_fit(objective, statistics.deviance)
+    if is_wide(len(objective.free)) and objective.held is not None:
+        is_chosen = chosen_terms(outcome.schema, settings.errors_for, settings.fit_intercept)
+        errors = errors if (is_chosen & ~objective.held).any() else Errors(None)
     covariance = Covariance()
     if errors.cov_type is not None:
         influence = outcome.influence()
@@ -253,6 +257,7 @@ def conclude(
     can_grow = has_sums(settings, prepared) and not (
         source.n_clusterings
         or solution.border
+        or settings.bounds
         or settings.absorb
         or dataset.schema.is_ordered
         or isinstance(solution, KinkedSolution)
@@ -306,6 +311,8 @@ def influence_of(settings: Settings, prepared: Prepared, solution: Solution) -> 
     if not is_wide(len(solution.theta)):
         return DenseInfluence(problem=problem, **shared)
     is_chosen = chosen_terms(schema, settings.errors_for, settings.fit_intercept)
+    if (held := problem.objective.held) is not None:
+        is_chosen = is_chosen & ~held
     covered, inverse = inverse_of_chosen(problem, solution, schema, is_chosen, settings.tol)
     return WideInfluence(problem=problem, covered=covered, inverse=inverse, **shared)
 

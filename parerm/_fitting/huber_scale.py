@@ -49,7 +49,8 @@ def with_estimated_delta(problem: Problem, tol: float) -> Problem:
     delta = _delta(distances, weights) or 1.0
     is_penalised = not objective.penalty.unpenalised.all()
     if not (is_wide(size) or (is_penalised and own.n_rows < _FEWEST_ROWS_PER_TERM * size)):
-        delta, own = _settled(own.with_penalty(Penalty(np.zeros(size))), delta, tol)
+        only_bounds = objective.penalty.bounding(Penalty(np.zeros(size)))
+        delta, own = _settled(own.with_penalty(only_bounds), delta, tol)
     if isinstance(problem, AbsorbedProblem) and isinstance(own, AbsorbedProblem):
         problem = replace(problem, warm=own.warm)
     elif not (own.is_sample or is_penalised) and objective.warm is None:

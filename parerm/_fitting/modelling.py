@@ -52,6 +52,9 @@ def objective_of(
     objective = Objective.of(
         loss, moments, alpha, settings.fit_intercept, settings.seed, l1_ratio, centre, factors
     )
+    if settings.bounds:
+        penalty = objective.penalty.within(*settings.bounds.of_terms(schema))
+        objective = replace(objective, penalty=penalty)
     earlier = settings.earlier
     if earlier is None or earlier.schema.classes != schema.classes:
         return objective

@@ -77,6 +77,7 @@ def open_source(settings: Settings, call: Call) -> tuple[Source, Coding]:
     )
     roles = replace(roles, drops_targets=call.drops_targets, keeps_missing=settings.keeps_missing)
     penalty_names.check_columns(features, plan, settings.penalty_factor)
+    settings.bounds.check_columns(features, plan)
     coding = Coding(
         asked,
         settings.reference,

@@ -99,6 +99,7 @@ def set_up(
     weighting, read = first or measure_shards(settings, source, dataset.engine, dataset.schema)
     refusals.check_moments(read.moments, source, dataset.schema)
     penalty_names.check_terms(dataset.schema, settings.penalty_factor)
+    settings.bounds.check_terms(dataset.schema)
     refusals.check_memory(read.moments, dataset.engine.n_shards)
     centre = None if read.reading is None else read.reading.sums.centre
     moments = with_precision(read.moments, dataset.schema, dataset.census)

@@ -71,6 +71,7 @@ def check_features_agree(
         "admm": settings.method == "admm",
         "averaging": settings.averages,
         "balanced": settings.class_weight == "balanced",
+        "bounds": settings.bounds,
         "by cluster leverage": kind and kind.suits_few_clusters,
         "by row leverage": kind and kind.meat == "leverages",
         "checkpoint": settings.checkpoint,

@@ -30,6 +30,7 @@ _SETTINGS = (
     "fit_intercept",
     "class_weight",
     "penalty_factor",
+    "bounds",
     "absorb",
     "is_path",
     "varies_alpha",

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from parerm._data.penalty_names import Bounds
 from parerm._formula.algebra import Formula
 from parerm._results.fitted import Fitted
 from parerm._warnings import warn
@@ -53,6 +54,7 @@ class Settings:
     checkpoint: str | None = None
     class_weight: Any = None
     penalty_factor: Mapping[str, float] = field(default_factory=dict)
+    bounds: Bounds = field(default_factory=Bounds)
     pos_label: Any = None
     class_order: tuple[Any, ...] = ()
     use_t: Any = "auto"
@@ -108,6 +110,9 @@ class Settings:
         return cls(
             loss,
             strength,
+            bounds=Bounds(
+                checked["lower_bounds"], checked["upper_bounds"], checked.get("positive", False)
+            ),
             seed=checked["random_state"],
             drop_missing=checked["missing"] != "raise",
             keeps_missing=checked["missing"] == "indicator",

@@ -12,7 +12,9 @@ from parerm._fitting.defaults import choose_errors, is_wide
 from parerm._fitting.preparing import Prepared
 from parerm._fitting.resuming import resumed
 from parerm._fitting.settings import Settings
+from parerm._penalty import Bounded
 from parerm._results import diagnoses
+from parerm._results.fitted import term_names
 from parerm._results.report import SAFE_DISTANCE
 from parerm._solvers.admm import admm
 from parerm._solvers.average import (
@@ -27,11 +29,13 @@ from parerm._solvers.average import (
     shards_differ,
 )
 from parerm._solvers.dispersion import estimate_dispersion
+from parerm._solvers.held import marked, refit_held
 from parerm._solvers.kinked_admm import kinked_admm
-from parerm._solvers.problem import Goal, Solution
+from parerm._solvers.problem import Goal, Problem, Solution
 from parerm._solvers.refine import refine
 from parerm._solvers.route import Steps, choose_route
 from parerm._solvers.submodels import with_null_loss
+from parerm._warnings import CollinearityWarning, warn
 from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
 
@@ -98,13 +102,39 @@ def _solve(
                 problem, solution, has_labels=prepared.dataset.schema.classes is not None
             )
         return solution
+    penalty = problem.objective.penalty
     if is_to_estimate(settings.loss):
-        poisson_goal = replace(goal, needs_sandwich=problem.objective.penalty.is_smooth)
-        return estimate_dispersion(
-            problem, _by_method(settings, prepared, poisson_goal, None), goal
+        poisson = _by_method(
+            settings, prepared, replace(goal, needs_sandwich=penalty.is_smooth), None
         )
-    goal = replace(goal, needs_sandwich=has_sums(settings, prepared) and not is_quiet)
-    return _by_method(settings, prepared, goal, one_round)
+        solution = estimate_dispersion(problem, poisson, goal)
+    else:
+        has_sandwich = has_sums(settings, prepared) and penalty.is_smooth and not is_quiet
+        own_goal = replace(goal, needs_sandwich=has_sandwich)
+        solution = _by_method(settings, prepared, own_goal, one_round)
+    if is_quiet or not isinstance(penalty, Bounded):
+        return solution
+    return _with_held(settings, prepared, goal, solution, penalty)
+
+
+def _with_held(
+    settings: Settings, prepared: Prepared, goal: Goal, bounded: Solution, box: Bounded
+) -> Solution:
+    """Errors and diagnoses come from the smooth model with the bounds that bind held fixed."""
+    problem, objective = prepared.problem, prepared.problem.objective
+    is_needed = has_sums(settings, prepared) or objective.has_unpenalised_slopes
+    if settings.has_lasso or is_wide(len(objective.free)) or not is_needed:
+        return marked(problem, bounded, box)
+
+    def refit(smooth: Problem) -> Solution:
+        return _solve(
+            replace(settings, method="refine"), replace(prepared, problem=smooth), goal, None
+        )
+
+    solution, tied = refit_held(problem, bounded, box, refit, settings.tol)
+    if names := term_names(prepared.dataset.schema, tied):
+        warn(diagnoses.collinear_within_bounds(names), CollinearityWarning)
+    return solution
 
 
 def _by_method(

@@ -108,7 +108,7 @@ def _balanced(weighting: Weighting | None, class_factors: Array | None) -> Weigh
 
 def _expands(settings: Settings) -> bool:
     is_open = settings.varies_alpha or has_auto_delta(settings.loss)
-    is_proximal = settings.has_lasso and not family_of(settings.loss).has_kink
+    is_proximal = (settings.has_lasso or settings.bounds) and not family_of(settings.loss).has_kink
     return settings.method == "refine" and not (is_proximal or is_open)
 
 

@@ -89,6 +89,8 @@ def _unpenalised(
     prepared: Prepared | None,
 ) -> Unpenalised:
     n_slopes = len(objective.model.centre) - 1 - len(fitted.schema.main_factors)
+    if (held := (solution.objective or objective).held) is not None:
+        n_slopes -= int(held.sum())
     if objective.moments.targets.n_observations <= n_slopes + fitted.fit_intercept:
         raise ValueError(_TOO_FEW_ROWS)
     if not solution.converged and fitted.report.method != "combine":
@@ -408,7 +410,9 @@ def _concluded(
 
 
 def _without_penalty(problem: Problem, penalised: Solution, step: _Step | None) -> Problem:
-    objective, reading = problem.objective, problem.reading
+    held = (penalised.objective or problem.objective).held
+    objective, reading = problem.objective.holding(held, penalised.theta), problem.reading
+    problem = replace(problem, objective=objective)
     q, size = objective.model.n_outputs, len(objective.free)
     problem = problem.starting_from(penalised).with_penalty(Penalty(np.zeros(size)))
     free = objective.free & (np.arange(size) % q >= (q > 1)) if step is None else step.free
@@ -422,5 +426,5 @@ def _without_penalty(problem: Problem, penalised: Solution, step: _Step | None) 
         is_kept = free[basis.replaced]
         basis = Basis(free, basis.replaced[is_kept], basis.directions[:, is_kept])
         reading = None if step is None else replace(reading, basis=basis)
-    objective = replace(problem.objective, free=free, warm=np.where(free, warm, 0.0))
+    objective = replace(problem.objective, free=free, warm=np.where(free, warm, objective.origin))
     return replace(problem, objective=objective, reading=reading)

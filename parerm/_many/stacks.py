@@ -63,6 +63,7 @@ def can_stack(settings: Settings) -> bool:
     family = family_of(settings.loss)
     is_special = (
         settings.has_lasso
+        or settings.bounds
         or settings.varies_alpha
         or settings.absorb
         or settings.is_frequency

@@ -164,6 +164,7 @@ def _test_after_others(
 def likelihood_ratio_anova(fitted: Fitted, settings: Settings, call: Call) -> pd.DataFrame:
     features = {
         "lr": True,
+        "bounds": settings.bounds,
         "no likelihood": not family_of(fitted.loss).is_likelihood,
         "lasso": fitted.alpha and fitted.l1_ratio,
         "penalty": fitted.alpha,

@@ -80,12 +80,14 @@ class Effect:
     average, baseline : positions among the plan's averages
     term : of a column that is one term. If the average is a derivative without a column, it is the
         first of one for each output, and the term's coefficients multiply them.
+    column : the one whose effect it is, unless it is a prediction
     """
 
     label: tuple[Any, ...]
     average: int
     baseline: int | None = None
     term: int | None = None
+    column: str | None = None
 
 
 class Planner:
@@ -200,19 +202,19 @@ class Planner:
         users = self._users.get(name, [])
         if name not in self._users:
             derivative = Derivative(name, offset_role=self._offsets[name])
-            self.effects.append(Effect((name,), self._add(derivative)))
+            self.effects.append(Effect((name,), self._add(derivative), column=name))
         elif (factor := self._schema.factors.get(name)) or name in self._booleans:
             self._add_changes(name, {v: self._scenario(name, v) for v in _baseline_first(factor)})
         elif name in self._binary and not (users and self._is_lone_step(users[0])):
             zero, one = (self._add(self._scenario(name, value)) for value in (0, 1))
-            self.effects.append(Effect((name,), one, zero))
+            self.effects.append(Effect((name,), one, zero, column=name))
         elif (term := self._own_term(name)) is not None and name not in self._offsets:
             average = (
                 self._shared_derivative
                 if self._shares_derivatives
                 else self._add(Derivative(name, term))
             )
-            self.effects.append(Effect((name,), average, term=term))
+            self.effects.append(Effect((name,), average, term=term, column=name))
         elif self._formula is None or any(is_smooth_in(variable, name) for variable in users):
             if jumping := [variable.name for variable in users if jumps_in(variable, name)]:
                 warn(
@@ -220,7 +222,7 @@ class Planner:
                     f"{listed(jumping)}. {_COMPARE}"
                 )
             derivative = Derivative(name, term, self._offsets.get(name))
-            self.effects.append(Effect((name,), self._add(derivative), term=term))
+            self.effects.append(Effect((name,), self._add(derivative), term=term, column=name))
         elif self._is_lone_step(users[0]):
             if (step := users[0].name) not in self._steps:
                 self._steps.add(step)
@@ -232,7 +234,9 @@ class Planner:
 
     def _add_changes(self, name: str, scenarios: Mapping[Any, Scenario]) -> None:
         (_, baseline), *others = [(level, self._add(s)) for level, s in scenarios.items()]
-        self.effects += [Effect((f"{name}[{level}]",), k, baseline) for level, k in others]
+        self.effects += [
+            Effect((f"{name}[{level}]",), k, baseline, column=name) for level, k in others
+        ]
 
     def _is_lone_step(self, variable: Variable) -> bool:
         """Whether it is a condition or a factor that can change while all else stays."""

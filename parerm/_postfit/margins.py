@@ -4,16 +4,20 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from parerm._absorb.incidental import FEWEST_ROWS
+from parerm._data.formula_schema import FormulaSchema
 from parerm._data.inputs import reusable
+from parerm._data.schema import Schema
 from parerm._data.source import ABSORBED_ROLE, Source
 from parerm._engine.tasks import Task
 from parerm._fitting.refitting import OtherRowsError
+from parerm._formula.variables import columns_of
 from parerm._postfit.effect_plan import Derivative, Effect, Planner
 from parerm._postfit.effect_sums import EffectSums, SumLayout, sum_effects
 from parerm._postfit.grouped import Grouped, check_size, group_names, index_of, open_rows, sweep
@@ -294,7 +298,33 @@ def _errors(
             f"There is no interval for {counted(count, 'estimate')}. {why_unseen(fitted)}",
             StandardErrorWarning,
         )
+    if (is_held := _rest_on_bounds(fitted, planner, sums)).any():
+        names = [effect.label[0] for effect in compress(planner.effects, is_held)]
+        warn(
+            f"There is no interval for {listed(names)}, since a coefficient of each is at a bound.",
+            StandardErrorWarning,
+        )
+        std_error[is_held] = np.nan
     return [std_error, np.where(np.isnan(std_error), np.nan, df), is_thin]
+
+
+def _rest_on_bounds(fitted: Fitted, planner: Planner, sums: EffectSums) -> Array:
+    """A mask of the effects that depend on a held coefficient of their own column."""
+    found, schema = np.zeros(len(planner.effects), dtype=bool), fitted.schema
+    for k, effect in enumerate(planner.effects):
+        if fitted.estimates.held is not None and effect.column is not None:
+            own = _terms_using(schema, effect.column)
+            held = own[fitted.estimates.held[own]]
+            found[k] = _gradient(fitted, planner, sums, effect)[:, held].any()
+    return found
+
+
+def _terms_using(schema: Schema, column: str) -> Array:
+    if not isinstance(schema, FormulaSchema):
+        return schema.terms_of(column)
+    users = {n for n, v in schema.plan.variables.items() if column in columns_of(v.inputs)}
+    groups = (":".join(term) for term in schema.plan.terms if users.intersection(term))
+    return np.concatenate([np.empty(0, np.intp), *map(schema.terms_of, groups)])
 
 
 def _warn(fitted: Fitted, arbitrary: Any, at_limit: Any, thin: Any) -> None:

@@ -227,6 +227,11 @@ def _require_identified(table: TableTerms, rows: list[int], group: Array) -> Non
 
 
 def _require_covered(table: TableTerms, tested: Array) -> None:
+    if (held := tested & table.at_bound).any():
+        raise ValueError(
+            f"The terms {listed(table.labels[held])} are at a bound, and have no standard errors "
+            "to test with. Leave them out of the test, or fit without their bounds."
+        )
     if (lacking := tested & ~table.is_covered).any():
         raise ValueError(
             f"The terms {listed(table.labels[lacking])} have no standard errors in so wide a "

@@ -24,7 +24,9 @@ from parerm._text import listed
 
 _STARS = (0.05, 0.01, 0.001)
 _THIN = "(thin)"
+_AT_BOUND = "(at bound)"
 _NOTES = {
+    _AT_BOUND: "A coefficient at a bound has no error, and the others' errors take it as fixed.",
     _THIN: "Thin errors rest on too few rows or clusters, and cannot be trusted.",
     "separated": "Separated terms predict some rows perfectly, and have no finite estimate.",
     "aliased": "Aliased terms are combinations of earlier ones, and were dropped.",
@@ -62,6 +64,7 @@ def _cells(fitted: Fitted, level: float, exponentiate: bool) -> dict[Any, tuple[
             of_class, term = f"{level_name(row.Index[0])}: ", row.Index[1]
         stars = "*" * sum(row.p_value < p for p in _STARS)
         upper = format_number(row.estimate) + (f" {_THIN}" if is_thin else stars)
+        upper += f" {_AT_BOUND}" * getattr(row, "at_bound", False)
         lower = f"({format_number(row.std_error)})"
         if exponentiate:
             lower = f"[{format_number(row.ci_lower)}, {format_number(row.ci_upper)}]"

@@ -43,6 +43,9 @@ class Summary:
         text = formatted(self.table.iloc[:n_shown])
         if marks := self._marks[:n_shown]:
             text["estimate"] = [m or x for m, x in zip(marks, text["estimate"], strict=True)]
+        if "at_bound" in text:
+            text[""] = ["at bound" * held for held in self.table["at_bound"].iloc[:n_shown]]
+            text = text.drop(columns="at_bound")
         if any(thin := self._thin[:n_shown]):
             text["caution"] = [_MARK * is_thin for is_thin in thin]
         return text.rename(columns={"estimate": self._heading})
@@ -73,7 +76,7 @@ def _count_shown(table: pd.DataFrame) -> int:
 def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
     table = tested_table(fitted, level, exponentiate)
     if fitted.cov_type is None:
-        table = table[["estimate"]]
+        table = table.filter(["estimate", "at_bound"])
     target = "" if fitted.target is None else f" of {quoted(fitted.target)}"
     terms = TableTerms.of(fitted)
     return Summary(
@@ -210,7 +213,12 @@ def _notes(fitted: Fitted, table: pd.DataFrame, exponentiate: bool) -> tuple[str
             f"Only the first {n_shown} of {len(table):,} terms are shown. For all, use coef_table "
             "(--format csv).",
         )
-    others = (diagnoses.only_chosen, diagnoses.disconnected, diagnoses.overdispersion)
+    others = (
+        diagnoses.at_bounds,
+        diagnoses.only_chosen,
+        diagnoses.disconnected,
+        diagnoses.overdispersion,
+    )
     notes += filter(None, (note(fitted) for note in others))
     if fitted.is_exact and (withheld := caveats.withheld_errors(fitted)):
         notes.append(withheld)
@@ -246,7 +254,7 @@ def _notes(fitted: Fitted, table: pd.DataFrame, exponentiate: bool) -> tuple[str
 
 def _of_unpenalised(fitted: Fitted, table: pd.DataFrame) -> str:
     note = "The fit is penalised: z, p_value and the intervals are of the unpenalised coefficients."
-    if table["unpenalised_std_error"].notna().all():
+    if (table["unpenalised_std_error"].notna() | table.get("at_bound", False)).all():
         return note
     own = None if fitted.unpenalised is None else fitted.unpenalised.estimates
     if own is not None and own.separated.any():

@@ -58,7 +58,7 @@ def thin_coefficients(fitted: Fitted) -> Array:
     if fitted.has_default_errors or fitted.is_exact:
         return np.zeros(len(estimates.coef), dtype=bool)
     if _has_few_clusters(fitted) or _has_few_rows(fitted):
-        has_error = ~estimates.undetermined.reshape(-1, fitted.n_outputs)
+        has_error = ~(estimates.undetermined | estimates.at_bound).reshape(-1, fitted.n_outputs)
         has_error[0] &= fitted.fit_intercept
         return has_error.ravel() & (True if estimates.has_error is None else estimates.has_error)
     if estimates.effective_counts is None:
@@ -132,7 +132,9 @@ def withheld_errors(fitted: Fitted) -> str | None:
         return np.asarray(m.reshape(-1, q, m.shape[1]) - (q > 1) * m[::q, None]).reshape(m.shape)
 
     errors = errors_of_mixtures(estimates, as_listed)
-    names = term_names(fitted.schema, np.isnan(errors) & ~estimates.undetermined)
+    names = term_names(
+        fitted.schema, np.isnan(errors) & ~(estimates.undetermined | estimates.at_bound)
+    )
     if not names:
         return None
     return (
@@ -229,7 +231,9 @@ def _has_few_clusters(fitted: Fitted) -> bool:
 def _has_few_rows(fitted: Fitted) -> bool:
     if fitted.cov_type != "HC0" or fitted.alpha or fitted.is_frequency or fitted.n_outputs > 1:
         return False
-    n_terms = int((~fitted.estimates.aliased).sum()) - (not fitted.fit_intercept)
+    n_terms = int((~(fitted.estimates.aliased | fitted.estimates.at_bound)).sum()) - (
+        not fitted.fit_intercept
+    )
     return fitted.report.n_rows < _FEWEST_ROWS_PER_TERM * (n_terms + fitted.report.n_absorbed)
 
 

@@ -34,6 +34,7 @@ class TableTerms:
     loadings: Array | None
     negative: Array | None  # as ``Estimates.negative_root``
     aliases: Array | None  # of a ridge fit's unpenalised model, which chose no baselines
+    at_bound: Array
 
     @classmethod
     def of(cls, fitted: Fitted) -> TableTerms:
@@ -60,7 +61,8 @@ class TableTerms:
         has_error = estimates.has_error
         is_covered = np.ones(len(labels), dtype=bool) if has_error is None else arrange(has_error)
         coef, separated = arrange(estimates.coef), undetermined & ~aliased
-        undetermined = undetermined | ~is_covered
+        at_bound = arrange(estimates.at_bound)
+        undetermined = undetermined | ~is_covered | at_bound
         unseen = None if estimates.unseen is None else arrange(estimates.unseen)
         withheld = np.zeros(len(labels), dtype=bool)
         if root is not None and unseen is not None:
@@ -85,6 +87,7 @@ class TableTerms:
             None if estimates.loadings is None else estimates.loadings[positions],
             negative,
             aliases,
+            at_bound,
         )
 
     @property
@@ -135,6 +138,14 @@ def critical_value(level: float, df: Array | float | None = None) -> Any:
 
 
 def tested_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:
+    """The table that users get."""
+    table = _with_tests(fitted, level, exponentiate)
+    if fitted.estimates.held is not None:
+        table["at_bound"] = TableTerms.of(fitted).at_bound
+    return table
+
+
+def _with_tests(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:
     """With a ridge fit's tests and intervals of its unpenalised coefficients."""
     table = coefficient_table(fitted, level, exponentiate)
     if fitted.unpenalised is None:

@@ -82,6 +82,22 @@ def collinearity(fitted: Fitted) -> str | None:
     )
 
 
+def collinear_within_bounds(terms: list[str]) -> str:
+    return (
+        f"The fit may not be unique, because of {counted(len(terms), 'collinear term')}: "
+        f"{listed(terms)}. Each is a linear combination of earlier terms, but the bounds do not "
+        "allow dropping it, so other coefficients may fit as well. Leave such columns out, or add "
+        "a penalty."
+    )
+
+
+def at_bounds(fitted: Fitted) -> str | None:
+    if not (terms := term_names(fitted.schema, fitted.estimates.at_bound)):
+        return None
+    errors = " These have no errors, and the other terms' errors take them as fixed."
+    return f"At a bound: {listed(terms)}.{errors * (fitted.cov_type is not None)}"
+
+
 def separation(fitted: Fitted) -> str | None:
     estimates = fitted.estimates
     terms = term_names(fitted.schema, estimates.separated)

@@ -106,6 +106,7 @@ class Estimates:
     negative_root : N, if several clusterings make the covariance L L' - N N'
     alias_probes : as ``probes``, for the rows that get no prediction. Separated ones have a limit.
     aliases : for each aliased coefficient, a direction in the slopes that leaves the fit as it is
+    held : a mask of the coefficients that are at a bound, if any is. Errors take them as fixed.
     """
 
     coef: Array
@@ -123,6 +124,11 @@ class Estimates:
     negative_root: Array | None = None
     alias_probes: Array | None = None
     aliases: Array | None = None
+    held: Array | None = None
+
+    @property
+    def at_bound(self) -> Array:
+        return np.zeros(len(self.coef), dtype=bool) if self.held is None else self.held
 
     @property
     def undetermined(self) -> Array:

@@ -229,7 +229,9 @@ class Curvature(Iterate):
         return self.value(self.point) + self.value_noise
 
     def trial(self, length: float) -> Point:
-        return self.evaluate(self.point.theta + length * self._step)
+        # A step to a bound may pass it by rounding.
+        penalty = self.problem.objective.penalty
+        return self.evaluate(penalty.feasible(self.point.theta + length * self._step))
 
     def accepts(self, trial: Point) -> bool:
         with np.errstate(over="ignore", invalid="ignore"):

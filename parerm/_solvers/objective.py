@@ -24,11 +24,12 @@ class Objective:
 
     Attributes
     ----------
-    free : the coefficients that are fitted, as a mask; the others stay at 0
+    free : the coefficients that are fitted, as a mask; the others stay at 0, unless they are held
     moments : those of all rows, even where F is taken over some of them
     warm : an earlier model's coefficients, from which to start if they suit these rows
     factors : what multiplies each term's penalty, if alpha may be set anew
     warm_loss : that earlier model's, if its extra parameters are to be estimated again
+    held, origin : a mask of the coefficients that are held at a bound, and their values, or else 0
     """
 
     model: Model
@@ -39,6 +40,8 @@ class Objective:
     warm: Array | None = None
     factors: Array | None = None
     warm_loss: Loss | None = None
+    held: Array | None = None
+    origin: Array | float = 0.0
 
     @classmethod
     def of(
@@ -76,11 +79,17 @@ class Objective:
     def starting_from(self, coef: Array) -> Objective:
         """``coef`` is of the user's columns, with a row for each term."""
         free = self.free.reshape(coef.shape)
+        coef = self.penalty.feasible(coef.ravel()).reshape(coef.shape)
         theta = coef.copy()
         self.model.add_constant(theta, self.model.centre @ coef)
         if self.model.n_outputs > 1:
             theta -= ~free[:, :1] * theta[:, :1]
         return replace(self, warm=np.where(free, theta, 0.0).ravel())
+
+    def holding(self, held: Array | None, theta: Array) -> Objective:
+        if held is None or not held.any():
+            return self
+        return replace(self, free=self.free & ~held, held=held, origin=np.where(held, theta, 0.0))
 
     @property
     def has_unpenalised_slopes(self) -> bool:
@@ -112,11 +121,11 @@ class Objective:
 
     @property
     def start(self) -> Array:
-        """The model with an intercept alone, or near it if there is an offset."""
+        """The model with an intercept alone, or near it if there is an offset or bounds."""
         theta = np.zeros(len(self.free))
         sign = -1.0 if self.model.n_thresholds else 1.0
         theta[: self.model.n_constants] = self.null - sign * self.moments.offset.mean
-        return np.where(self.free, theta, 0.0)
+        return self.penalty.feasible(np.where(self.free, theta, self.origin))
 
     @property
     def has_finite_start(self) -> bool:

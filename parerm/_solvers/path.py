@@ -73,6 +73,9 @@ def alpha_grid(problem: Problem, l1_ratio: float, count: int, gradient: Array | 
             theta = objective.start
             theta[: objective.model.n_constants] = null_fit(problem)[0]
         gradient = problem.evaluate(theta).gradient
+    # A gradient that presses a coefficient against a bound of 0 never lets it in.
+    box = objective.penalty.bounding(Penalty(np.zeros(len(gradient))))
+    gradient = box.subgradient(objective.start, gradient)
     sizes = np.abs(gradient).reshape(-1, q).max(axis=1)[is_penalised]
     # A hair more, so that rounding lets no coefficient in at the first alpha.
     top = (1.0 + 1e-9) * (sizes / objective.factors[is_penalised]).max() / l1_ratio or 1.0
@@ -82,7 +85,7 @@ def alpha_grid(problem: Problem, l1_ratio: float, count: int, gradient: Array | 
 def with_alpha(objective: Objective, alpha: float, l1_ratio: float) -> Objective:
     assert objective.factors is not None
     penalty = Penalty.of(alpha, l1_ratio, objective.factors, objective.model.n_outputs)
-    return replace(objective, penalty=penalty)
+    return replace(objective, penalty=objective.penalty.bounding(penalty))
 
 
 def solve_path(

@@ -43,7 +43,7 @@ class Rank:
     def without_aliased(self, theta: Array) -> Array:
         """The same predictor, with the aliased coefficients at 0."""
         amounts = np.linalg.solve(self.null_directions[self.aliased], theta[self.aliased])
-        return np.where(self.basis.free, theta - self.null_directions @ amounts, 0.0)
+        return np.where(self.aliased, 0.0, theta - self.null_directions @ amounts)
 
     def bread(self, objective: Objective, curvature: float) -> Bread:
         """The bread that F would have if every row's loss had this curvature."""

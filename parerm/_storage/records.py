@@ -223,6 +223,7 @@ class Estimates(Record):
     covariations: Matrix | None = None
     unseen_root: Matrix | None = None
     negative_root: Matrix | None = None
+    at_bound: list[Count] | None = None
     alias_probes: Matrix | None = None
     aliases: Matrix | None = None
 

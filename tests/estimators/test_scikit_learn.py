@@ -14,6 +14,8 @@ import parerm
 from parerm import (
     GLM,
     GLMCV,
+    ElasticNet,
+    Lasso,
     LinearRegression,
     LinearSVC,
     LogisticRegression,
@@ -35,6 +37,9 @@ from tests.support import coefficients, make_rows
         LogisticRegression(),
         Ridge(),
         LinearRegression(),
+        LinearRegression(positive=True),
+        Lasso(),
+        ElasticNet(),
         LinearSVC(),
         LinearSVC(loss="hinge"),
         QuantileRegressor(),

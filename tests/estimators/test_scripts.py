@@ -9,7 +9,7 @@ from sklearn.metrics import fbeta_score, make_scorer, roc_auc_score
 from sklearn.model_selection import KFold, cross_val_score
 
 import parerm
-from parerm import LinearRegression, LogisticRegression, LogisticRegressionCV, Ridge
+from parerm import LogisticRegression, LogisticRegressionCV, Ridge
 from parerm._fitting import cross_validation
 from tests.support import coefficients, make_rows, make_table
 
@@ -65,8 +65,6 @@ def test_warnings(given, message):
 @pytest.mark.parametrize(
     ("model", "y", "message"),
     [
-        (Ridge(positive=True), Y, "positive=True"),
-        (LinearRegression(positive=True), Y, "positive=True"),
         (Ridge(solver="newton"), Y, "solver must be"),
         (LogisticRegression(penalty="l3"), Y, "penalty must be"),
         (LogisticRegression(multi_class="ovr"), THREE, "OneVsRestClassifier"),
