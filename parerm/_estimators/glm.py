@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.metaestimators import available_if
 
 from parerm._estimators.base import public_estimator
 from parerm._estimators.declaration import withheld
@@ -36,7 +37,16 @@ from parerm._results.fitted import Fitted
 from parerm.losses import Gaussian, Loss, Quantile
 
 
+def _is_not_positive(estimator: Any) -> bool:
+    if estimator.positive:
+        raise AttributeError("Under positive=True, which bounds bind depends on all rows at once.")
+    return True
+
+
 class LeastSquares(SeveralTargets, Regressor, RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    # scikit-learn calls it wherever it is found.
+    partial_fit = available_if(_is_not_positive)(Regressor.partial_fit)
+
     def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Any:
         """The predicted mean of each row, of shape (n_rows,): a Dask array if X is lazy.
 

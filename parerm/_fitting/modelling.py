@@ -53,8 +53,8 @@ def objective_of(
         loss, moments, alpha, settings.fit_intercept, settings.seed, l1_ratio, centre, factors
     )
     if settings.bounds:
-        penalty = objective.penalty.within(*settings.bounds.of_terms(schema))
-        objective = replace(objective, penalty=penalty)
+        ends = np.repeat(settings.bounds.of_terms(schema), objective.model.n_outputs, axis=1)
+        objective = replace(objective, penalty=objective.penalty.within(*ends))
     earlier = settings.earlier
     if earlier is None or earlier.schema.classes != schema.classes:
         return objective

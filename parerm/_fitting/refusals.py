@@ -71,7 +71,9 @@ def check_features_agree(
         "admm": settings.method == "admm",
         "averaging": settings.averages,
         "balanced": settings.class_weight == "balanced",
-        "bounds": settings.bounds,
+        # A margin's many classes are only measured as a multinomial model, and each fitted alone.
+        "bounds": settings.bounds
+        and not (family_of(settings.loss).gives_margin and family_of(loss).has_output_per_class),
         "by cluster leverage": kind and kind.suits_few_clusters,
         "by row leverage": kind and kind.meat == "leverages",
         "checkpoint": settings.checkpoint,

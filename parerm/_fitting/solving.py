@@ -94,14 +94,14 @@ def _solve(
 ) -> Solution:
     problem, is_quiet = prepared.problem, goal.is_quiet
     if isinstance(problem, AbsorbedProblem):
-        solution = fit_absorbed(problem, goal)
+        absorbed = fit_absorbed(problem, goal)
         is_biased = family_of(settings.loss).name == "binomial"
         # A path, and an L1 penalty's zeros, are those of the plain objective.
         if is_biased and settings.bias_correction and not (is_quiet or settings.has_lasso):
             return without_bias(
-                problem, solution, has_labels=prepared.dataset.schema.classes is not None
+                problem, absorbed, has_labels=prepared.dataset.schema.classes is not None
             )
-        return solution
+        return absorbed
     penalty = problem.objective.penalty
     if is_to_estimate(settings.loss):
         poisson = _by_method(

@@ -14,7 +14,8 @@ from dataclasses import replace
 import numpy as np
 
 from parerm._penalty import Bounded
-from parerm._solvers.problem import Problem, Solution
+from parerm._solvers.problem import Goal, Problem, Solution
+from parerm._solvers.proximal import ProximalCurvature
 from parerm._typing import Array
 from parerm.losses._family import family_of
 
@@ -55,12 +56,20 @@ def refit_held(
             break
         held = held | blocked
     if not bounded.converged:
-        pull = float(np.linalg.norm(box.subgradient(fit.theta, _scores(problem, fit))[held]))
-        distance = math.hypot(fit.distance, pull)
-        fit = replace(fit, converged=fit.converged and pull <= tol, distance=distance)
+        # Then it has not shown that the right coefficients are held.
+        distance = max(fit.distance, _distance_within(problem, fit, box, tol))
+        fit = replace(fit, converged=fit.converged and distance <= tol, distance=distance)
     stages = tuple(dict.fromkeys((*bounded.stages, *fit.stages[1:])))
-    solution = replace(fit, n_iter=bounded.n_iter, stages=stages, residuals=bounded.residuals)
+    n_iter = max(bounded.n_iter, fit.n_iter)
+    solution = replace(fit, n_iter=n_iter, stages=stages, residuals=bounded.residuals)
     return solution, aliased & ~fit.aliased
+
+
+def _distance_within(problem: Problem, fit: Solution, box: Bounded, tol: float) -> float:
+    free = problem.objective.free & ~fit.separated
+    objective = replace(fit.objective or problem.objective, penalty=box, free=free)
+    problem, goal = replace(problem, objective=objective), Goal(tol=tol, max_iter=0)
+    return ProximalCurvature.at(problem, goal, problem.evaluate(fit.theta), problem).distance
 
 
 def _scores(problem: Problem, solution: Solution) -> Array:

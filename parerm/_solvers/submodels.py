@@ -215,6 +215,11 @@ def undetermined(problem: Problem) -> tuple[Array, Array]:
         goal = Goal(tol=0.01, max_iter=100, is_quiet=True, needs_sandwich=True)
         solution = refine(narrow, route, goal)
         aliased[unpenalised], separated[unpenalised] = solution.aliased, solution.separated
+        # A bound on the side to which a slope diverges makes it finite.
+        limits = np.zeros(len(unpenalised))
+        limits[unpenalised] = np.copysign(np.inf, solution.theta)
+        separated &= np.isinf(problem.objective.penalty.feasible(limits))
+        separated &= separated[problem.objective.model.n_constants :].any()
     return aliased, separated
 
 

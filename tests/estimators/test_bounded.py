@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, sparse, special
 from sklearn import linear_model
+from sklearn.exceptions import ConvergenceWarning
 
 import parerm
 from parerm import GLM, GLMCV, LinearRegression, Ridge, losses
@@ -271,6 +272,30 @@ def test_a_bound_makes_a_separated_term_finite(bound):
     with pytest.warns(parerm.SeparationWarning, match="sure"):
         model = GLM("binomial", lower_bounds=-bound / 100).fit(columns, ROWS.event)
     assert model.report_.converged
+
+
+def test_a_bound_makes_an_unpenalised_term_of_a_lasso_finite():
+    columns = X.assign(sure=1.0 * ((ROWS.event == 1) & (ROWS.group < 6)))
+    options = {"family": "binomial", "alpha": 0.01, "l1_ratio": 1.0, "penalty_factor": {"sure": 0}}
+    assert GLM(**options, upper_bounds=3).fit(columns, ROWS.event).coef_[-1] == 3
+    with pytest.raises(ValueError, match="predict some rows perfectly"):
+        GLM(**options, lower_bounds=0).fit(columns, ROWS.event)
+
+
+def test_each_class_against_the_rest():
+    model = parerm.LinearSVC(lower_bounds=0)
+    each = [model.fit(X, ROWS.grade == k).coef_[0] for k in range(4)]
+    assert_allclose(model.fit(X, ROWS.grade).coef_, each, atol=1e-7)
+    assert model.coef_.min() == 0
+
+
+def test_an_unfinished_fit_says_so():
+    rng = np.random.default_rng(0)
+    columns = rng.normal(size=(400, 30)) + 2.0 * rng.normal(size=(400, 1))
+    y = columns @ rng.normal(size=30) + rng.logistic(size=400) > 0
+    with pytest.warns(ConvergenceWarning):
+        model = GLM("binomial", lower_bounds=-0.2, max_iter=1, cov_type=None).fit(columns, y)
+    assert model.coef_.min() == -0.2
 
 
 def test_tests_and_effects_of_held_terms():
