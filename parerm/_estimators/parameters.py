@@ -32,14 +32,14 @@ NO_EFFECT = "As in scikit-learn. It cannot change the answer."
 METHODS = ("refine", "average", "debiased", "admm")
 COMPARED_METHODS = ("refine", "average", "admm")
 _MAX_ITER = 100
-_OTHER_LINKS = " ".join(
-    f'The {name} family also has "{link}".' for name in FAMILIES for link in [*FAMILIES[name]][1:]
-)
 _ELASTIC_NET = "The penalty is ``l1_ratio * sum(|coef|) + (1 - l1_ratio) * sum(coef**2) / 2``."
 
 
 for _kind in _BUILT_IN:
     FAMILIES.setdefault(family_of(_kind()).name, {})[family_of(_kind()).link_name] = _kind
+_OTHER_LINKS = " ".join(
+    f'The {name} family also has "{link}".' for name in FAMILIES for link in [*FAMILIES[name]][1:]
+)
 
 
 def choose_loss(family: str | Loss, link: str | None) -> Loss:
