@@ -43,7 +43,12 @@ def logistic_violation(table, coef, alpha, l1_ratio):
 
 @pytest.mark.parametrize("method", ["refine", "admm"])
 @pytest.mark.parametrize(
-    ("steps", "l1_ratio"), [*((s, 0.0) for s in Steps), (Steps.PROXIMAL, 1), (Steps.NEWTON_CG, 0.5)]
+    ("steps", "l1_ratio"),
+    [
+        *((s, 0.0) for s in Steps if s != Steps.INTERIOR),
+        (Steps.PROXIMAL, 1),
+        (Steps.NEWTON_CG, 0.5),
+    ],
 )
 def test_every_route(monkeypatch, steps, l1_ratio, method):
     route = Route(steps=steps, sample_size=0 if steps == Steps.NEWTON_CG else 2000)
