@@ -136,6 +136,11 @@ class Labels:
         if isinstance(column.dtype, pd.CategoricalDtype):
             categorical = pd.Categorical(column)
             return cls(categorical.codes, categorical.categories.tolist())
+        if isinstance(column, pd.Series) and column.dtype == pd.ArrowDtype(pa.large_string()):
+            # pandas would take the labels out one by one.
+            coded = _as_one_array(column.array).dictionary_encode()
+            labels = coded.dictionary.to_numpy(zero_copy_only=False).tolist()
+            return cls(np.asarray(coded.indices.fill_null(-1), code_type(len(labels))), labels)
         codes, values = pd.factorize(column)
         if values.dtype.kind in "mM":  # NumPy would list nanoseconds as integers
             values = pd.Index(values)
@@ -166,6 +171,11 @@ class Ranked(tuple[Any, ...]):
     """Levels that are declared to run from low to high, and are not merely listed."""
 
     __slots__ = ()
+
+
+def _as_one_array(values: Any) -> pa.Array:
+    array = pa.array(values)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
 def used_codes(codes: Array, n_levels: int) -> Array:
@@ -288,9 +298,7 @@ def names_in_arrow(labels: Sequence[Any] | pd.Index[Any]) -> pa.LargeStringArray
         values = labels.to_numpy()
         values = values.astype(np.int64) if are_whole(values) else as_labels(values.tolist())
     elif isinstance(labels, pd.Index) and isinstance(labels.dtype, pd.StringDtype):
-        text = pa.array(labels.array)
-        text = text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
-        return names_of_text(text.cast(pa.large_string()))
+        return names_of_text(_as_one_array(labels.array).cast(pa.large_string()))
     else:
         values = as_labels(labels.tolist() if isinstance(labels, pd.Index) else labels)
     if values.dtype == np.int64:

@@ -113,7 +113,7 @@ class Input(ABC):
         return
 
     def with_ids(self, names: Collection[str]) -> Input:
-        """Where the labels of these columns are only to be told apart, and so need no list."""
+        """Where these columns only tell labels apart, so that many labels need no coding."""
         return self
 
     def with_every_row(self) -> Input:

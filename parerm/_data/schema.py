@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, Self, cast
 
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from parerm._columns import MISSING, RARE, Labels, as_arrow_text, code_type, level_name, spelling
+from parerm._columns import MISSING, RARE, Labels, code_type, level_name, spelling
 from parerm._data.batch import Batch
 from parerm._data.census import has_only
 from parerm._data.clusters import keys_of_clusterings
@@ -112,12 +112,9 @@ class Factor:
         return self._by_name.get(level_name(value), -1) if found is None else found
 
     def positions(self, values: Sequence[Any]) -> Array:
-        # Arrow hashes all levels anew in each call, which only many values repay.
-        is_worthwhile = not self.is_hashed and 16 * len(values) >= len(self.levels)
-        text = as_arrow_text(values) if is_worthwhile else None
-        if text is None or (levels := as_arrow_text(self.levels)) is None:
+        if self.is_hashed:
             return np.fromiter(map(self.position, values), np.intp, len(values))
-        found = np.array(pc.index_in(text, value_set=levels).fill_null(-1), np.intp)
+        found = np.fromiter(map(self._by_spelling.get, values, repeat(-1)), np.intp, len(values))
         for k in np.flatnonzero(found < 0).tolist():
             found[k] = self.position(values[k])
         return found

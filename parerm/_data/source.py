@@ -148,12 +148,14 @@ class Source:
 
     @property
     def _ids(self) -> set[str]:
-        """The columns that only tell clusters apart."""
+        """The columns that only tell clusters or a factor's levels apart."""
         roles = self.roles
         ids = {name for role, name in roles.named.items() if role.startswith("clusters")}
-        ids -= {name for role, name in roles.named.items() if not role.startswith("clusters")}
-        used = roles.features if roles.formula is None else roles.formula.columns
-        return ids.difference(used) if ids else ids
+        if roles.formula is None:
+            ids = ids.difference(roles.features) | roles.factors if ids else set(roles.factors)
+        else:
+            ids = ids.difference(roles.formula.columns)
+        return ids - {n for role, n in roles.named.items() if not role.startswith("clusters")}
 
 
 def is_call(text: str) -> bool:
