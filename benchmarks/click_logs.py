@@ -92,6 +92,8 @@ def held_out(log: Path) -> Path:
 OBJECTIVE_GAP = 0.01
 # And its held-out loss this share.
 HELD_OUT_GAP = 1e-3
+# Past this many times our seconds, a peer is given no tighter setting.
+LONGEST = 12
 HASHED_BITS = {"user": 19, "ad": 18, "page": 18}
 
 
@@ -237,7 +239,8 @@ def show_peers(log: Path, C: float, ours: dict[str, Any], solvers: list[str]) ->
                 ours,
             )
             is_as_good = found["objective"] <= ours["objective"] + OBJECTIVE_GAP
-            if found["held out"] <= enough if solver == "liblinear" else is_as_good:
+            is_as_good = found["held out"] <= enough if solver == "liblinear" else is_as_good
+            if is_as_good or found["seconds"] > LONGEST * ours["seconds"]:
                 break
 
 
