@@ -249,7 +249,16 @@ class _Query:
             )
         if is_stored and len(self._joins) < _MOST_JOINS:
             assert self._stored is not None
+            # The stored table has each level under one spelling.
+            others = [
+                (spelling, weight)
+                for level, weight in zip(levels, weights.tolist(), strict=True)
+                for spelling in self._translator.spellings(level)[1:]
+                if weight == weight
+            ]
             rows = sql.stored_rows(self._qualified(self._stored), name)
+            if others:
+                rows += f"\n  UNION ALL {sql.rows(*zip(*others, strict=True))}"
         else:
             pairs = [
                 (spelling, weight)

@@ -18,6 +18,7 @@ from scipy import special
 from parerm._columns import MISSING, RARE, Kind, is_numeral, level_name
 from parerm._export.dialects import Dialect, Unwritable, balanced, number
 from parerm._expression import CONDITIONALS, DATE_PARTS, ISO_DATE, as_dates, bits_of, constants_of
+from parerm._fitting.new_files import are_text
 from parerm._formula.variables import BasisCall, Value
 from parerm._hashing import PRIME
 from parerm._text import quoted
@@ -108,7 +109,8 @@ class Translator:
             return self._any_name(value)
         if set(labels) <= {"True", "False"}:
             return self._name_of_boolean(text)
-        if all(is_numeral(label) for label in labels):
+        # No number is named 2.10 or 9.0, so such labels are text.
+        if all(is_numeral(label) for label in labels) and not are_text(labels):
             return self._name_of_number(value, labels)
         name = sql.call("name of text", text)
         if not (times := [label for label in labels if _NAME_OF_TIME.fullmatch(label)]):
@@ -135,6 +137,8 @@ class Translator:
         if value.is_whole:
             return sql.fill("CAST(CAST({0} AS BIGINT) AS TEXT)", value.text)
         name = sql.call("name of number", value.text, sql.fill("CAST({0} AS TEXT)", value.text))
+        if value.kind == "text":  # where an unseen 2.10 is not the level 2.1
+            return name
         # Databases print fractions each in its own way, so those are found by their values.
         cases = [
             f" WHEN {number(stored)} THEN {sql.text(label)}"

@@ -306,3 +306,15 @@ def test_the_whole_job_from_the_command_line(tmp_path, monkeypatch):
     query = parerm_("export", "m.json", "--dialect", "duckdb", "--table", "t", "--join", "w")
     np.testing.assert_allclose(run(query, "duckdb", new, w=pd.read_parquet("w.parquet")), expected)
     assert parerm_("export", "m.json", "--weights-table", "-").startswith("column,level,weight\n")
+
+
+@both
+@pytest.mark.parametrize(
+    ("labels", "unseen"),
+    [(["2.1", "2.10", "9.0", "9"], "2.100"), (["2.1", "2.2"], "2.10"), (["e\u0301", "a"], "\xe9")],
+    ids=["versions", "unseen version", "accents"],
+)
+def test_labels_are_told_apart_as_predict_does(labels, unseen, dialect):
+    frame = pd.DataFrame({"app": labels * 20, "y": np.tile(np.arange(len(labels)), 20)})
+    model = parerm.GLM(formula="y ~ app", alpha=0.01, handle_unknown="ignore", cov_type=None)
+    check(model.fit(frame), dialect, pd.DataFrame({"app": [*labels, unseen]}))
