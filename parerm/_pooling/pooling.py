@@ -79,7 +79,8 @@ def refuse_too_many(size: int) -> None:
     if size > MOST_SUFFICIENT_TERMS:
         raise ValueError(
             f"Shares and updates take at most {MOST_SUFFICIENT_TERMS:,} coefficients, and this "
-            f"model has {size:,}. Merge levels, or fit all rows together."
+            f"model has {size:,}. Merge levels, or fit all rows together, which warm_start=True "
+            "(parerm fit --start MODEL.json) shortens."
         )
 
 
