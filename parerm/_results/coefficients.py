@@ -101,10 +101,8 @@ class TableTerms:
     @property
     def marks(self) -> list[str]:
         """What is printed in place of each estimate that is none."""
-        return [
-            "aliased" if a else "separated" * s
-            for a, s in zip(self.aliased, self.separated.tolist(), strict=True)
-        ]
+        kinds = np.where(self.aliased, 2, self.separated)
+        return list(np.array(["", "separated", "aliased"], dtype=object)[kinds].tolist())
 
 
 def degrees_of_freedom(fitted: Fitted, contrasts: Array) -> Array | None:
