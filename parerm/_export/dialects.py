@@ -173,6 +173,11 @@ class Dialect:
         """Whether it can give an accented letter one spelling."""
         return self._like in _TEMPLATES["name of text"]
 
+    @property
+    def sees_types(self) -> bool:
+        """Whether a query can tell the number 7.0 from the text '7.0'."""
+        return self.name in ("duckdb", "sqlite")
+
     def identifier(self, name: str) -> str:
         if "\0" in name or not name:
             raise ValueError(f"No database allows the name {quoted(name)}. Rename it.")

@@ -113,6 +113,8 @@ class Translator:
         if all(is_numeral(label) for label in labels) and not are_text(labels):
             return self._name_of_number(value, labels)
         name = sql.call("name of text", text)
+        if sql.sees_types and any(label.lstrip("-").isdecimal() for label in labels):
+            name = sql.call("name of number", text, name)  # this table may hold 7 as 7.0
         if not (times := [label for label in labels if _NAME_OF_TIME.fullmatch(label)]):
             return name
         finest = max(len(time.partition(".")[2]) for time in times)

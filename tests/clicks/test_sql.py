@@ -318,3 +318,12 @@ def test_labels_are_told_apart_as_predict_does(labels, unseen, dialect):
     frame = pd.DataFrame({"app": labels * 20, "y": np.tile(np.arange(len(labels)), 20)})
     model = parerm.GLM(formula="y ~ app", alpha=0.01, handle_unknown="ignore", cov_type=None)
     check(model.fit(frame), dialect, pd.DataFrame({"app": [*labels, unseen]}))
+
+
+@both
+@pytest.mark.parametrize("other", ["none", "007"])
+def test_ids_fitted_as_text_may_be_served_as_floats(other, dialect):
+    frame = pd.DataFrame({"id": ["7", "12", other] * 20, "y": [1.0, 2.0, 4.0] * 20})
+    model = parerm.GLM(formula="y ~ id", alpha=0.01, missing="indicator", cov_type=None).fit(frame)
+    check(model, dialect, pd.DataFrame({"id": [7.0, 12.0, np.nan]}))
+    check(model, dialect, frame)
