@@ -421,7 +421,6 @@ CONFLICTS = (
         '{size:,}: {reason}. Add a ridge, or use method="refine".',
     ),
     _checkpoint(("averaging",), 'method="{method}"', "one round has no point to go on from"),
-    _checkpoint(("kink",), "a quantile or hinge loss", "its few reads each start afresh"),
     _checkpoint(("share", "update"), "a share or an update", "those read the rows once"),
     _checkpoint(("many", "study"), "many models or a study", "the file holds one fit"),
     Conflict(

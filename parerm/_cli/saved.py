@@ -13,6 +13,7 @@ from parerm._atomic import replacing
 from parerm._cli import options
 from parerm._cli.session import note, session
 from parerm._text import counted, quoted
+from parerm.losses._family import family_of
 
 _row_options = options.group(
     click.option("--offset", metavar="COLUMN", help="The offset [the fit's column]."),
@@ -165,7 +166,9 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
         predictor.warn_of_undetermined(sum(undetermined))
     classes = predictor.fitted.schema.classes or ()
     if len(classes) == 2:
-        note(f"The probability is that of the class {quoted(classes[1])}.")
+        is_margin = family_of(predictor.fitted.loss).gives_margin
+        lead = "A margin above 0 favours" if is_margin else "The probability is that of"
+        note(f"{lead} the class {quoted(classes[1])}.")
     effects, cause = predictor.fitted.effects, "a missing value"
     if effects is not None and effects.has_dropped_levels:
         cause += " or a dropped level"
@@ -231,9 +234,14 @@ def effects(model: str, files: tuple[str, ...], **flags: Any) -> None:
         asked = flags["at"] if are_predictions else flags["effects_of"]
         result = average(predictor, table, asked, flags["by"], rows, flags["level"])
         facts, classes = result.attrs, predictor.fitted.schema.classes or ()
-        mean = "the probability of each class" if predictor.fitted.n_means > 1 else "the mean"
-        if classes and predictor.fitted.n_means == 1:
-            mean = f"the probability of {quoted(classes[1])}"
+        family = family_of(predictor.fitted.loss)
+        mean = "the quantile" if family.name == "quantile" else "the mean"
+        if predictor.fitted.n_means > 1:
+            mean = "the probability of each class"
+        elif classes:
+            mean = (
+                f"the {'margin' if family.gives_margin else 'probability'} of {quoted(classes[1])}"
+            )
         weights = flags["weights"] or predictor.fitted.named.get("sample_weight")
         note(
             f"{facts['estimand']}s {'of' if are_predictions else 'on'} {mean}, over "

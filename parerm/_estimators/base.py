@@ -777,6 +777,11 @@ class ShardedEstimator(SharedParameters, ABC):
         return self._model
 
     @property
+    def _label_predictor(self) -> Predictor:
+        """It may join the models of many classes, and its means are then no probabilities."""
+        return self._predictor
+
+    @property
     def _predictor(self) -> Predictor:
         from parerm._postfit.prediction import Predictor
 

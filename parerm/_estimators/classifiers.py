@@ -51,13 +51,13 @@ class Classifier(ShardedEstimator, ClassifierMixin, BaseEstimator):  # type: ign
 
     def predict(self, X: Any, *, offset: Any = None) -> Any:
         """The likeliest label, of shape (n_rows,). None for a row that is dropped as incomplete."""
-        return self._predictor.apply(X, offset, Task(_labels, self._classes))
+        return self._label_predictor.apply(X, offset, Task(_labels, self._classes))
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
     ) -> float:
         """The share of rows whose label is predicted correctly."""
-        return score(self._predictor, X, y, sample_weight, offset).accuracy
+        return score(self._label_predictor, X, y, sample_weight, offset).accuracy
 
 
 def _labels(eta: Array, classes: Array) -> Array:

@@ -236,7 +236,7 @@ class ManyModels(Mapping[Any, Any]):
             places.append(place)
             terms.append(table.index.get_level_values("term").tolist())
             if table.index.nlevels > 1:
-                classes[place] = table.index.get_level_values("class").tolist()
+                classes[place] = table.index.get_level_values(0).tolist()
         if not tables:
             return estimate_table(np.empty(0), np.empty(0), None, level, pd.Index([], name="term"))
         of_rows = np.repeat(places, list(map(len, terms)), axis=0)
@@ -317,7 +317,7 @@ class ManyModels(Mapping[Any, Any]):
             raise TypeError(f"{type(first).__name__} has no {method}. Use predict.")
         gives_labels = method == "predict" and isinstance(first, sklearn_base.ClassifierMixin)
         classes: list[list[Any]] = [[] for _ in range(self._keys.n_targets)]
-        if method != "predict" or (first._fitted.n_means > 1 and not gives_labels):
+        if method != "predict" or (not gives_labels and first._fitted.n_means > 1):
             for target, places in groupby(self._found, lambda place: place[0]):
                 classes[target] = all_classes([self._classes_at(place) for place in places])
         return Router(
@@ -357,6 +357,11 @@ class ManyModels(Mapping[Any, Any]):
 
     def _save(self, path: str | os.PathLike[str], *, is_joint: bool) -> None:
         models = {place: self._model_at(place) for place in self._found}
+        if any(len(getattr(model, "_each", ())) > 1 for model in models.values()):
+            raise ValueError(
+                "One file cannot hold several models that each have a model for every class. Save "
+                "them one by one: models[key].save(path)."
+            )
         each = {
             place: SavedModel(model._record(int(np.max(model.n_iter_))), model._model)
             for place, model in models.items()

@@ -71,9 +71,9 @@ class LinearSVC(BorrowedBySVC, SVCParameters, SeveralModels, Classifier):
         return self
 
     @property
-    def _predictor(self) -> Predictor:
+    def _label_predictor(self) -> Predictor:
         if not hasattr(self, "_each"):
-            return super()._predictor
+            return self._predictor
         models = self.estimators_
         joint = side_by_side([model._model for model in models], self._targets)
         return replace(models[0]._predictor, fitted=joint)
@@ -81,4 +81,4 @@ class LinearSVC(BorrowedBySVC, SVCParameters, SeveralModels, Classifier):
     def decision_function(self, X: Any, *, offset: Any = None) -> Any:
         """The margin in favour of ``classes_[1]``, or with over two classes that of each."""
         finish = np.negative if self._is_reversed_for_caller() else np.asarray
-        return self._predictor.apply(X, offset, finish)
+        return self._label_predictor.apply(X, offset, finish)

@@ -52,7 +52,8 @@ def doubt_of_average(settings: Settings, prepared: Prepared, solution: Solution)
     if is_noise and not is_ordered:
         return None
     shape = (problem.n_rows, int(problem.objective.free.sum()), problem.engine.n_shards)
-    message = diagnoses.far_average(solution.distance, *shape, is_ordered, is_debiased)
+    has_kink = family_of(problem.objective.model.loss).has_kink
+    message = diagnoses.far_average(solution.distance, *shape, is_ordered, is_debiased, has_kink)
     if solution.null_loss is not None and solution.loss > solution.null_loss:
         message += " It fits worse than a model with no features, as extreme values can cause."
     return message

@@ -54,7 +54,7 @@ class Router:
         X = reusable(X)
         with silence():  # each model gives its own
             first = self.model_at(next(iter(self.places)))
-            source = first._predictor.open(X, {**arguments, **self._group_arguments(X, by)})
+            source = first._label_predictor.open(X, {**arguments, **self._group_arguments(X, by)})
         table, named = source.table, source.roles.named
         warn_of_unknown_order(table.reorderings())
         by_named = {role: name for role, name in named.items() if role.startswith(GROUP_ROLE)}
@@ -89,7 +89,8 @@ class Router:
 
     def _read_as_fitted(self, table: Any) -> Any:
         for model in map(self.model_at, self.places):
-            table = read_as_fitted(table, model._fitted, None, model._predictor.allow_unseen)
+            predictor = model._label_predictor
+            table = read_as_fitted(table, predictor.fitted, None, predictor.allow_unseen)
         columns = zip(self.keys.by, zip(*self.keys.numbers, strict=True), strict=True)
         text = [name for (name, _), names in columns if are_text(names)]
         changed = [name for name in text if table.kinds.get(name) in ("number", "boolean")]

@@ -170,6 +170,11 @@ def calibrate(
 ) -> Calibration:
     if whole_number("n_bins", n_bins, 1) > _MOST_BINS:
         raise ValueError(f"n_bins may be {_MOST_BINS:,} at most, but it is {n_bins:,}.")
+    if family_of(predictor.fitted.loss).name == "quantile":
+        raise ValueError(
+            "A calibration compares means, and this model predicts a quantile. To check it, see "
+            "what share of the residuals is at most 0, in each group of rows."
+        )
     critical_value(level)  # refuses a bad level before the rows are read
     fitted, source = predictor.fitted, open_rows(predictor, X, rows, by)
     is_ranked = not group_roles(source) or _is_by_number(source, predictor)

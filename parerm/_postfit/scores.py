@@ -232,7 +232,8 @@ def assess(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any
         }
         gives_margin = family_of(loss).gives_margin
         means = {"predicted_mean": sums.predicted, "observed_mean": sums.observed}
-        for key, total in () if gives_margin else means.items():
+        gives_mean = not gives_margin and family_of(loss).name != "quantile"
+        for key, total in means.items() if gives_mean else ():
             mean = (total / sums.weight).tolist()
             by_class = isinstance(mean, list)
             figures[key] = (

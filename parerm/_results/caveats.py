@@ -103,7 +103,9 @@ def why_unseen(fitted: Fitted) -> str:
             "Each rests on too few rows on the rarer side of the fit, or on so many that are tied "
             "with the fit that its estimate jumps between a few values"
             + ", or on a single cluster" * is_clustered(fitted)
-            + ". Use more rows or a less extreme quantile, or merge rare levels."
+            + ". Use more rows or "
+            + ("the squared hinge" if fitted.schema.classes else "a less extreme quantile")
+            + ", or merge rare levels."
         )
     if is_clustered(fitted):
         return (

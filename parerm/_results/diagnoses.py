@@ -209,7 +209,13 @@ def non_convergence(report: Report, n_iter: int, tol: float, max_iter: int) -> s
 
 
 def far_average(
-    distance: float, n_rows: int, n_terms: int, n_shards: int, is_ordered: bool, is_debiased: bool
+    distance: float,
+    n_rows: int,
+    n_terms: int,
+    n_shards: int,
+    is_ordered: bool,
+    is_debiased: bool,
+    has_kink: bool,
 ) -> str:
     lead = (
         f"The {'debiased ' * is_debiased}average of {n_shards:,} shards is {distance:.3g} standard "
@@ -226,6 +232,11 @@ def far_average(
         return (
             f"{lead} The shards are too small: {size}, they cannot estimate their own bias well "
             f"enough. Use fewer shards, or {_USE_REFINE}."
+        )
+    if has_kink:
+        return (
+            f"{lead} The loss has a kink, so the shards' fits are rough, {size}. Use fewer shards, "
+            f"or {_USE_REFINE}."
         )
     advised = int(0.7 * math.sqrt(n_rows) / n_terms)
     most = f" (about {advised:,} or fewer)" if 1 < advised < n_shards else ""

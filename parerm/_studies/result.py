@@ -163,6 +163,8 @@ def _draw_paths(panels: Sequence[Axes], paths: pd.DataFrame, colours: Mapping[st
         axes.set(xlabel=label, yscale="log")
         if cost == "bytes_sent":
             axes.set_xscale("log")
+            # Under about a decade the minor ticks get labels too, which run into each other.
+            axes.tick_params(axis="x", which="minor", labelrotation=45, labelsize="small")
         else:
             axes.set_xlim(left=0)
     panels[0].locator_params(axis="x", integer=True)

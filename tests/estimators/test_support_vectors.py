@@ -4,6 +4,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import datasets, svm
@@ -11,6 +12,7 @@ from sklearn.multiclass import OneVsRestClassifier
 
 import parerm
 from parerm import GLM, LinearSVC, read
+from parerm._cli import main
 from tests.support import make_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::parerm.StandardErrorWarning")
@@ -66,7 +68,7 @@ def test_wide_sparse_rows_take_the_squared_hinge_but_not_the_hinge():
 
 
 @pytest.mark.parametrize("family", ["hinge", "squared_hinge"])
-def test_a_margin_is_never_shown_as_a_probability(family):
+def test_a_margin_is_never_shown_as_a_probability(family, tmp_path):
     X, y = make_rows(300)
     rows = pd.DataFrame(X).add_prefix("x").assign(y=y)
     model = GLM(family).fit(rows, "y")
@@ -74,3 +76,34 @@ def test_a_margin_is_never_shown_as_a_probability(family):
     assert_allclose(found.prediction, model.predict(rows))
     with pytest.raises(ValueError, match="margin and no probability"):
         model.calibration(rows)
+    rows.to_csv(path := tmp_path / "rows.csv", index=False)
+    model.save(saved := tmp_path / "model.json")
+    for command in ("predict", "effects"):
+        output = CliRunner().invoke(main, [command, str(saved), str(path)]).output
+        assert "margin " in output
+        assert "probability" not in output
+
+
+@pytest.mark.parametrize(
+    "method", ["marginal_effects", "average_prediction", "calibration", "residuals"]
+)
+def test_the_margins_of_many_classes_are_never_taken_for_a_softmax(method):
+    rows = FLOWERS.assign(species=SPECIES)
+    with pytest.raises(ValueError, match="own model, in estimators_"):
+        getattr(LinearSVC().fit(rows, "species"), method)(rows)
+
+
+def test_each_group_can_have_many_classes(tmp_path):
+    rows = FLOWERS.assign(species=SPECIES, half=np.arange(150) % 2)
+    rows = rows[(rows.half == 0) | (rows.species != "setosa")]
+    rows.to_csv(tmp_path / "iris.csv", index=False)
+    models = parerm.fit_many(LinearSVC(), rows, "species", by="half")
+    table, labels = models.coef_table(), models.predict(read(tmp_path / "iris.csv"))
+    for half, own in rows.groupby("half"):
+        alone = LinearSVC().fit(own[FLOWERS.columns], own.species)
+        assert_allclose(table.estimate[half], alone.coef_table().estimate, atol=1e-6)
+        assert_array_equal(
+            np.asarray(labels)[rows.half == half], alone.predict(own[FLOWERS.columns])
+        )
+    with pytest.raises(ValueError, match="one by one"):
+        models.save(tmp_path / "models.json")

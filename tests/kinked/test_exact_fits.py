@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from click.testing import CliRunner
 from numpy.testing import assert_allclose
 from scipy import optimize, sparse
 from sklearn import linear_model, svm
@@ -12,6 +13,7 @@ from sklearn.model_selection import KFold
 
 import parerm
 from parerm import GLM, GLMCV, QuantileRegressor, read
+from parerm._cli import main
 from parerm._solvers import route
 from parerm.losses import Hinge, Quantile
 
@@ -263,7 +265,7 @@ def test_a_path_starts_where_next_to_nothing_is_left_of_the_slopes():
 def test_the_average_is_that_of_the_shards_exact_fits_and_admm_reaches_the_pooled_one():
     X, y, _ = hard_rows("normal", 603)
     pooled = GLM(Quantile(0.7), cov_type="HC0").fit(X, y)
-    with pytest.warns(parerm.AveragingWarning):
+    with pytest.warns(parerm.AveragingWarning, match='kink.*fewer shards, or use method="refine"'):
         mean = GLM(Quantile(0.7), method="average", n_shards=3, shuffle=False).fit(X, y)
     own = linear_model.QuantileRegressor(quantile=0.7, alpha=0)
     local = [own.fit(X[k : k + 201], y[k : k + 201]).coef_ for k in (0, 201, 402)]
@@ -307,3 +309,16 @@ def test_a_saved_model_is_the_same(tmp_path):
 def test_what_cannot_be_done_is_refused(work, message):
     with pytest.raises(ValueError, match=message):
         work(pd.DataFrame({"g": list("ab") * 20, "y": np.arange(40.0)}))
+
+
+def test_a_quantile_is_never_compared_with_a_mean(tmp_path):
+    X, y, _ = hard_rows("normal", 300)
+    rows = pd.DataFrame(X).add_prefix("x").assign(y=y)
+    rows.to_csv(path := tmp_path / "rows.csv", index=False)
+    (model := GLM(Quantile(0.9)).fit(rows, "y")).save(saved := tmp_path / "model.json")
+    with pytest.raises(ValueError, match="predicts a quantile"):
+        model.calibration(rows)
+    scores = CliRunner().invoke(main, ["score", str(saved), str(path)]).output
+    assert "Deviance explained" in scores
+    assert "Observed mean" not in scores
+    assert "on the quantile" in CliRunner().invoke(main, ["effects", str(saved), str(path)]).output
