@@ -196,6 +196,19 @@ def code_type(n_levels: int) -> np.dtype[Any]:
     return np.min_scalar_type(-n_levels - 1)
 
 
+def are_text(levels: Iterable[str]) -> bool:
+    """Whether some level is not the name that a number or a truth value would have."""
+    return not all(
+        level in ("False", "True")
+        or (
+            is_numeral(level)
+            and level == spelling(int(level) if level.isdecimal() else float(level))
+        )
+        for level in levels
+        if level not in (MISSING, RARE)
+    )
+
+
 def spelling(value: Any) -> str:
     """The value as it is stored, by which models of formats 1 and 2 name their levels."""
     if isinstance(value, float | np.floating) and float(value).is_integer():

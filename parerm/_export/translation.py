@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from parerm._columns import MISSING, RARE, Kind, is_numeral, level_name
+from parerm._columns import MISSING, RARE, Kind, are_text, is_numeral, level_name
 from parerm._export.dialects import Dialect, Unwritable, balanced, number
 from parerm._expression import CONDITIONALS, DATE_PARTS, ISO_DATE, as_dates, bits_of, constants_of
-from parerm._fitting.new_files import are_text
 from parerm._formula.variables import BasisCall, Value
 from parerm._hashing import PRIME
 from parerm._text import quoted

@@ -5,10 +5,10 @@ model was fitted, would be the numbers 1 and 2 in a file that has no A3.
 """
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from parerm._columns import MISSING, RARE, is_numeral, level_name, spelling
+from parerm._columns import are_text, level_name
 from parerm._data.inputs import FileInput
 from parerm._data.source import Source
 from parerm._data.witnesses import count_witnesses
@@ -92,19 +92,6 @@ def _numbered_alike(
             f"{counted(numbering.n_features, 'feature')}. {if_wider}"
         )
     return table._with_width(max(needed, numbering.n_features), zero_based)
-
-
-def are_text(levels: Iterable[str]) -> bool:
-    """Whether some level is not the name that a number or a truth value would have."""
-    return not all(
-        level in ("False", "True")
-        or (
-            is_numeral(level)
-            and level == spelling(int(level) if level.isdecimal() else float(level))
-        )
-        for level in levels
-        if level not in (MISSING, RARE)
-    )
 
 
 def _files_and_filter(source: Source) -> tuple[list[FileSource], str | None]:

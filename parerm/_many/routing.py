@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from parerm._columns import level_name, sort_levels
+from parerm._columns import are_text, level_name, sort_levels
 from parerm._data.chunks import Chunk, pair
 from parerm._data.inputs import reusable
 from parerm._data.loading import reader_for
@@ -18,7 +18,7 @@ from parerm._engine.meter import Meter
 from parerm._engine.tasks import Task
 from parerm._engine.threads import single_blas_thread
 from parerm._files import FileTable
-from parerm._fitting.new_files import are_text, read_as_fitted
+from parerm._fitting.new_files import read_as_fitted
 from parerm._many.group_rows import Grouping, GroupRows
 from parerm._many.members import View
 from parerm._many.naming import Keys, Place
