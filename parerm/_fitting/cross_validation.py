@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -38,6 +38,7 @@ from parerm._shard.rows import Shard
 from parerm._solvers.path import Path, alpha_grid, solve_path, with_alpha
 from parerm._solvers.problem import Goal
 from parerm._solvers.route import choose_route
+from parerm._text import counted
 from parerm._typing import Array
 from parerm._warnings import warn
 from parerm.losses._counts import is_to_estimate
@@ -92,7 +93,7 @@ def with_folds(settings: Settings, call: Call, cv: Any) -> tuple[Call, Splits]:
     opened, table = open_input(call.X), cast(Any, call.X)
     n_rows = None
     if not (opened.is_query or opened.is_lazy):
-        n_rows = table.shape[0] if hasattr(table, "shape") else len(table)
+        n_rows = _count_rows(table)
     if hasattr(cv, "split"):
         if n_rows is None:
             raise TypeError(
@@ -108,6 +109,12 @@ def with_folds(settings: Settings, call: Call, cv: Any) -> tuple[Call, Splits]:
         cv = _split(cv, table, y, groups)
     parts, splits = _parts([(_positions(train), _positions(test)) for train, test in cv], n_rows)
     return replace(call, arguments={**call.arguments, "folds": parts}), splits
+
+
+def _count_rows(table: Any) -> int:
+    if hasattr(table, "shape"):
+        return int(table.shape[0])
+    return len(table if isinstance(table, Sized) else np.asarray(table))
 
 
 def _split(splitter: Any, table: Any, y: Any, groups: Any) -> list[Any]:
@@ -403,7 +410,12 @@ class Stratified(BaseCrossValidator):  # type: ignore[misc]
 
     def split(self, X: Any, y: Any = None, groups: Any = None) -> Any:
         codes = pd.factorize(np.ravel(np.asarray(y)))[0]
-        if not len(codes) or np.unique(codes, return_counts=True)[1].max() < self.n_splits:
+        if len(codes) < self.n_splits:
+            raise ValueError(
+                f"cv={self.n_splits} needs a row for each fold, and y has "
+                f"{counted(len(codes), 'sample')}."
+            )
+        if np.unique(codes, return_counts=True)[1].max() < self.n_splits:
             folds = np.arange(len(codes)) % self.n_splits
             return [
                 (np.flatnonzero(folds != k), np.flatnonzero(folds == k))

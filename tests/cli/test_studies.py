@@ -42,7 +42,7 @@ def test_compare_as_json_is_the_function(path):
 def test_compare_as_a_table_with_a_figure_and_a_bar(path, tmp_path):
     flags = f"--method average --methods admm --shards 2 --plot {tmp_path}/f.svg --progress"
     result = run(f"compare {path} {MODEL} {flags}")
-    assert [line.split()[0] for line in result.stdout.splitlines()[4:6]] == ["average", "admm"]
+    assert [line.split()[0] for line in result.stdout.splitlines()[5:7]] == ["average", "admm"]
     assert "2/2" in result.stderr
     assert "admm, K = 2" in (tmp_path / "f.svg").read_text()
 

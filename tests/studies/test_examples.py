@@ -8,7 +8,7 @@ from examples import check_coverage, compare_methods, finer_theory
 def test_compare_methods(capsys, tmp_path):
     compare_methods.main(f"--rows 6000 --shards 3 --plot {tmp_path}/f.png".split())
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    shuffled, ordered = (float(row[7]) for row in rows if row[:1] == ["average"])
+    shuffled, ordered = (float(row[8]) for row in rows if row[:1] == ["average"])
     assert shuffled < 0.5 < 2 < ordered
     assert [float(row[7]) <= 0.01 for row in rows if row[:1] in (["refine"], ["admm"])] == [
         True
