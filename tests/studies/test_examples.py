@@ -10,7 +10,7 @@ def test_compare_methods(capsys, tmp_path):
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     shuffled, ordered = (float(row[8]) for row in rows if row[:1] == ["average"])
     assert shuffled < 0.5 < 2 < ordered
-    assert [float(row[7]) <= 0.01 for row in rows if row[:1] in (["refine"], ["admm"])] == [
+    assert [float(row[8]) <= 0.01 for row in rows if row[:1] in (["refine"], ["admm"])] == [
         True
     ] * 4
     assert (tmp_path / "f.png").exists()
