@@ -18,6 +18,8 @@ _FEW_ITEMS = 100
 _NUMBERS = (int, float, np.generic)
 # The metadata of a dataclass's field that is left out when it is pickled, and so is not counted.
 NOT_SENT = {"is_sent": False}
+# That of a field whose parts are joined end to end where the others add.
+JOINED = {"is_joined": True}
 
 
 def reused_array(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
@@ -68,6 +70,19 @@ def count_bytes(item: Any) -> int:
     if isinstance(item, sparse.csr_array):
         return count_bytes((item.data, item.indices, item.indptr))
     return int(getattr(item, "nbytes", 0))
+
+
+def bytes_of_parts(total: Any, n_parts: int) -> int:
+    """Of the parts that added up to this. Each was as large, but for the fields that are joined."""
+    if isinstance(total, list | tuple) and len(total) <= _FEW_ITEMS:
+        return sum([bytes_of_parts(item, n_parts) for item in total])
+    if not is_dataclass(type(total)):
+        return n_parts * count_bytes(total)
+    sent = [own for own in fields(total) if own.metadata != NOT_SENT]
+    return sum(
+        bytes_of_parts(getattr(total, own.name), 1 if own.metadata == JOINED else n_parts)
+        for own in sent
+    )
 
 
 @lru_cache(maxsize=256)

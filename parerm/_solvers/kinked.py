@@ -7,7 +7,7 @@ with a proof in place of their second pass. Failing that, the read's sample give
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -15,6 +15,7 @@ from scipy import linalg
 
 from parerm._cached import cached_property
 from parerm._design import Basis
+from parerm._memory import JOINED
 from parerm._sandwich import Sandwich
 from parerm._shard.columns import Columns
 from parerm._shard.expansion import Expansion
@@ -139,7 +140,7 @@ class ScreenedRows(Spillable):
     """What a screen gave on some shards."""
 
     sums: Expansion
-    samples: tuple[Shard, ...]
+    samples: tuple[Shard, ...] = field(metadata=JOINED)
     extremes: Extremes
     tilts: Array
 

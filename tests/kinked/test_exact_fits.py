@@ -227,6 +227,7 @@ def test_shuffled_files_take_one_read_even_with_a_level_that_the_pilot_lacks(log
     model.set_params(cache=False).fit(read(folder / "shuffled"))
     assert (model.report_.data_reads, model.report_.n_shards) == (1, 12)
     assert model.report_.converged
+    assert model.report_.bytes_sent < 16 * len(rows)
     assert_allclose(model.coef_table().estimate, expected[0].estimate, atol=1e-4)
     assert_allclose(model.coef_table().std_error, expected[0].std_error, rtol=0.05)
     for name in ("deviance", "null_deviance"):
