@@ -102,6 +102,18 @@ class LogLinkLoss(FusedLoss):
         return y >= 0
 
 
+class MarginLoss(FusedLoss):
+    """A loss for two classes, which predicts a margin and no probability."""
+
+    def _with_margin(self, **facts: Any) -> Family:
+        return self._family(
+            valid_targets="one of two classes", takes_labels=True, gives_margin=True, **facts
+        )
+
+    def is_valid(self, y: Array) -> Array:
+        return np.asarray((y == 0) | (y == 1))
+
+
 def check_parameter(loss: Loss, name: str, low: float, high: float | None = None) -> None:
     """Require a finite number: from ``low`` to ``high``, or above ``low`` if there is no high."""
     value, owner = getattr(loss, name), type(loss).__name__

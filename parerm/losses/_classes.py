@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from parerm._lazy import Array, np, special
-from parerm.losses._base import FusedLoss
+from parerm.losses._base import FusedLoss, MarginLoss
 from parerm.losses._family import Family
 from parerm.losses._links import CLOGLOG, IDENTITY, LOGIT, PROBIT, SOFTMAX
 
@@ -122,22 +122,13 @@ def _log_choose(n: Array | float, k: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class SquaredHinge(FusedLoss):
+class SquaredHinge(MarginLoss):
     """``max(0, 1 - s * eta) ** 2``, where s is 1 for the positive class and -1 for the other."""
 
     _link = IDENTITY._replace(function=lambda share: 2.0 * share - 1.0)
 
     def _declare_family(self) -> Family:
-        return self._family(
-            name="squared_hinge",
-            valid_targets="one of two classes",
-            takes_labels=True,
-            gives_margin=True,
-            is_affine_in_target=True,
-        )
-
-    def is_valid(self, y: Array) -> Array:
-        return np.asarray((y == 0) | (y == 1))
+        return self._with_margin(name="squared_hinge", is_affine_in_target=True)
 
     def _fused(self, y: Array, eta: Array) -> tuple[Array, Array]:
         of_positive, of_negative = np.minimum(eta - 1.0, 0.0), np.maximum(eta + 1.0, 0.0)

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from parerm._lazy import Array, np
-from parerm.losses._base import FusedLoss, check_parameter
+from parerm.losses._base import FusedLoss, MarginLoss, check_parameter
 from parerm.losses._family import Family
 
 
@@ -68,20 +68,11 @@ class Quantile(Kinked):
 
 
 @dataclass(frozen=True)
-class Hinge(Kinked):
+class Hinge(Kinked, MarginLoss):
     """``max(0, 1 - s * eta)``, where s is 1 for the positive class and -1 for the other."""
 
     def _declare_family(self) -> Family:
-        return self._family(
-            name="hinge",
-            valid_targets="one of two classes",
-            takes_labels=True,
-            gives_margin=True,
-            has_kink=True,
-        )
-
-    def is_valid(self, y: Array) -> Array:
-        return np.asarray((y == 0) | (y == 1))
+        return self._with_margin(name="hinge", has_kink=True)
 
     def _position(self, y: Array) -> Array:
         return 2.0 * y - 1.0
