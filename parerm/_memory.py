@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -51,44 +52,38 @@ def _owner(array: Array) -> Array:
     return _owner(array.base) if isinstance(array.base, np.ndarray) else array
 
 
-def count_bytes(item: Any) -> int:
-    """The bytes in the arrays, numbers and text of an object, at any depth."""
+def count_bytes(item: Any, n_parts: int = 1) -> int:
+    """The bytes in the arrays, numbers and text of an object, at any depth.
+
+    With ``n_parts``, those of the parts that added up to it. Each was as large as their sum, but
+    for the fields that are joined.
+    """
     if isinstance(item, np.ndarray):
-        return item.nbytes
+        return n_parts * item.nbytes
     if isinstance(item, _NUMBERS):
-        return 8
+        return n_parts * 8
     if isinstance(item, str):
-        return len(item)
+        return n_parts * len(item)
     if isinstance(item, list | tuple):
         if len(item) > _FEW_ITEMS and set(map(type, item)) == {str}:
-            return sum(map(len, item))
-        return sum(map(count_bytes, item))
+            return n_parts * sum(map(len, item))
+        return sum(map(count_bytes, item, repeat(n_parts)))
     if isinstance(item, dict):
-        return count_bytes(list(item.values()))
-    if names := _field_names(item.__class__):
-        return sum([count_bytes(getattr(item, name)) for name in names])
+        return count_bytes(list(item.values()), n_parts)
+    if sent := _sent_fields(item.__class__):
+        return sum(
+            [count_bytes(getattr(item, name), 1 if joined else n_parts) for name, joined in sent]
+        )
     if isinstance(item, sparse.csr_array):
-        return count_bytes((item.data, item.indices, item.indptr))
-    return int(getattr(item, "nbytes", 0))
-
-
-def bytes_of_parts(total: Any, n_parts: int) -> int:
-    """Of the parts that added up to this. Each was as large, but for the fields that are joined."""
-    if isinstance(total, list | tuple) and len(total) <= _FEW_ITEMS:
-        return sum([bytes_of_parts(item, n_parts) for item in total])
-    if not is_dataclass(type(total)):
-        return n_parts * count_bytes(total)
-    sent = [own for own in fields(total) if own.metadata != NOT_SENT]
-    return sum(
-        bytes_of_parts(getattr(total, own.name), 1 if own.metadata == JOINED else n_parts)
-        for own in sent
-    )
+        return count_bytes((item.data, item.indices, item.indptr), n_parts)
+    return n_parts * int(getattr(item, "nbytes", 0))
 
 
 @lru_cache(maxsize=256)
-def _field_names(kind: type) -> tuple[str, ...]:
+def _sent_fields(kind: type) -> tuple[tuple[str, bool], ...]:
+    """Each one's name, and whether it is joined."""
     own = fields(kind) if is_dataclass(kind) else ()
-    return tuple(field.name for field in own if field.metadata != NOT_SENT)
+    return tuple((f.name, f.metadata == JOINED) for f in own if f.metadata != NOT_SENT)
 
 
 def as_reused(values: Array, dtype: Any) -> Array:

@@ -35,7 +35,7 @@ from parerm._engine.tasks import (
     branches,
     on_each,
 )
-from parerm._memory import bytes_of_parts, count_bytes
+from parerm._memory import count_bytes
 from parerm._random import stream
 from parerm._shard.cluster_scores import ClusterScores
 from parerm._typing import Array
@@ -229,7 +229,7 @@ class Survey:
         )
         self._held = {}
         self._meter.data_reads += 1
-        self._meter.bytes_sent += bytes_of_parts((examine, found.sums), self.n_pieces)
+        self._meter.bytes_sent += count_bytes((examine, found.sums), self.n_pieces)
         self._meter.bytes_sent += count_bytes(found.sample)
         check_unchanged(found.checksums, self._checksums or found.checksums)
         self._checksums = found.checksums

@@ -12,7 +12,7 @@ from parerm._engine.exchange import Buckets, Keyed, MostBytes, exchange
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, ThreadRunner
 from parerm._engine.tasks import Runner, Task, add_up, ancestry
-from parerm._memory import bytes_of_parts, count_bytes
+from parerm._memory import count_bytes
 from parerm._shard.rows import Shard
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class Engine:
     ) -> T:
         """The sum over the shards of what ``gather`` would list."""
         total = add_up(self._start(label, function, arguments, each), self._runner)
-        self.meter.bytes_sent += bytes_of_parts(total, self.n_shards)
+        self.meter.bytes_sent += count_bytes(total, self.n_shards)
         return cast(T, total)
 
     def gather(
