@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
+from sklearn.base import clone
 from sklearn.metrics import brier_score_loss
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.pipeline import make_pipeline
@@ -11,19 +12,19 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import parerm
-from parerm import (
-    GLM,
-    GLMCV,
-    ElasticNet,
-    Lasso,
-    LinearRegression,
-    LinearSVC,
-    LogisticRegression,
-    LogisticRegressionCV,
-    QuantileRegressor,
-    Ridge,
-)
+from parerm import GLM, LogisticRegression, LogisticRegressionCV
 from tests.support import coefficients, make_rows
+from tests.test_api import ESTIMATORS
+
+# Each estimator is checked at its defaults, or else with these.
+OPTIONS = {
+    "LinearRegression": [{}, {"positive": True}],
+    "LinearSVC": [{}, {"loss": "hinge"}],
+    "QuantileRegressor": [{}, {"alpha": 0.01, "quantile": 0.4}],
+    "GLMCV": [{"alphas": 4, "cv": 2}],
+    "LogisticRegressionCV": [{"Cs": [0.1, 1.0], "cv": 2}],
+}
+CHECKED = [kind(**own) for kind in ESTIMATORS for own in OPTIONS.get(kind.__name__, [{}])]
 
 
 # Some of the checks' data sets are collinear, and some have only ten or twenty rows.
@@ -32,25 +33,19 @@ from tests.support import coefficients, make_rows
     "ignore::parerm.PredictionWarning",
     "ignore::parerm.StandardErrorWarning",
 )
-@parametrize_with_checks(
-    [
-        LogisticRegression(),
-        Ridge(),
-        LinearRegression(),
-        LinearRegression(positive=True),
-        Lasso(),
-        ElasticNet(),
-        LinearSVC(),
-        LinearSVC(loss="hinge"),
-        QuantileRegressor(),
-        QuantileRegressor(alpha=0.01, quantile=0.4),
-        GLM(),
-        GLMCV(alphas=4, cv=2),
-        LogisticRegressionCV(Cs=[0.1, 1.0], cv=2),
-    ]
-)
+@parametrize_with_checks(CHECKED)
 def test_estimator_checks(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize("estimator", CHECKED, ids=repr)
+def test_every_estimator_is_saved_and_loaded(estimator, tmp_path):
+    X, y = make_rows(300)
+    model = clone(estimator).fit(X, y)
+    model.save(tmp_path / "model.json")
+    loaded = parerm.load(tmp_path / "model.json")
+    assert type(loaded) is type(model)
+    assert_array_equal(loaded.predict(X), model.predict(X))
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])
@@ -92,7 +87,7 @@ def test_set_params_takes_effect():
     assert not hasattr(changed.set_params(family="gaussian").fit(X, y), "classes_")
 
 
-@pytest.mark.parametrize("estimator", [GLM, GLMCV, LinearRegression, LogisticRegression, Ridge])
+@pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_every_parameter_is_documented(estimator):
     for name in inspect.signature(estimator).parameters:
         assert f"{name} : " in estimator.__doc__
