@@ -73,6 +73,10 @@ _TEMPLATES: dict[str, dict[str, str]] = {
         "sqlite": "COALESCE(CASE WHEN strftime('%H%M%f', {1}) = '000000.000' THEN date({1}) "
         "ELSE rtrim(rtrim(strftime('%Y-%m-%d %H:%M:%f', {1}), '0'), '.') END, {0})",
     },
+    "is fraction": {
+        "duckdb": "regexp_matches(typeof({0}), '^(DOUBLE|FLOAT|DECIMAL)')",
+        "sqlite": "typeof({0}) = 'real'",
+    },
     "is time": {"duckdb": _IS_TIME},
     "is boolean": {"duckdb": "typeof({0}) = 'BOOLEAN'"},
     # In UTC, if it has a zone.

@@ -112,7 +112,7 @@ class Translator:
         if all(is_numeral(label) for label in labels) and not are_text(labels):
             return self._name_of_number(value, labels)
         name = sql.call("name of text", text)
-        if sql.sees_types and any(label.lstrip("-").isdecimal() for label in labels):
+        if sql.sees_types and any(map(is_numeral, labels)):
             name = sql.call("name of number", text, name)  # this table may hold 7 as 7.0
         if not (times := [label for label in labels if _NAME_OF_TIME.fullmatch(label)]):
             return name
@@ -148,7 +148,13 @@ class Translator:
             for stored in {float(label), float(np.float32(np.clip(float(label), -1e38, 1e38)))}
             if level_name(stored) == label
         ]
-        return f"CASE {self.number(value)}{''.join(cases)} ELSE {name} END" if cases else name
+        if not cases:
+            return name
+        fraction = self.number(value)
+        if value.is_column and sql.sees_types:  # the text 2.10 is not the level 2.1
+            is_fraction = sql.call("is fraction", value.text)
+            fraction = sql.fill("CASE WHEN {0} THEN {1} END", is_fraction, fraction)
+        return f"CASE {fraction}{''.join(cases)} ELSE {name} END"
 
     def _any_name(self, value: Sql) -> str:
         """DuckDB can ask for a column's type. Elsewhere it must be of the kind that was fitted."""

@@ -327,3 +327,12 @@ def test_ids_fitted_as_text_may_be_served_as_floats(other, dialect):
     model = parerm.GLM(formula="y ~ id", alpha=0.01, missing="indicator", cov_type=None).fit(frame)
     check(model, dialect, pd.DataFrame({"id": [7.0, 12.0, np.nan]}))
     check(model, dialect, frame)
+
+
+@both
+@pytest.mark.parametrize("levels", [[7, 8, 1], [7.0, 2.5, 1.0], ["7.0", "2.50", "1.0"]], ids=str)
+@pytest.mark.parametrize("stored", [["7", "7.0", "07", "2.5", "2.50"], [7.0, 2.5, 1.0]], ids=str)
+def test_text_is_a_level_only_as_it_is_spelt(levels, stored, dialect):
+    frame = pd.DataFrame({"id": levels * 10, "y": [1.0, 2.0, 6.0] * 10})
+    model = parerm.GLM(formula="y ~ C(id)", alpha=0.1, cov_type=None, handle_unknown="baseline")
+    check(model.fit(frame), dialect, pd.DataFrame({"id": stored}))
