@@ -234,17 +234,18 @@ def refuse_other_model(at: ShardedEstimator, flags: Mapping[str, Any]) -> None:
         )
 
 
-def load_model(path: str) -> ShardedEstimator:
+def load_model(path: str, or_classes: bool = False) -> ShardedEstimator:
     from parerm._estimators.restore import load_one
 
-    model: ShardedEstimator = load_one(path)
-    if not model.report_.converged:
+    model: ShardedEstimator = load_one(path, or_classes=or_classes)
+    if not all(own.report_.converged for own in getattr(model, "estimators_", [model])):
         note("Warning: this model's fit did not converge.")
     return model
 
 
-def load_predictor(path: str, flags: dict[str, Any]) -> Predictor:
-    model = load_model(path)
+def load_predictor(path: str, flags: dict[str, Any], or_classes: bool = False) -> Predictor:
+    """``or_classes`` also takes a model for each class, and gives their margins side by side."""
+    model = load_model(path, or_classes)
     if model.missing == "indicator" and not is_given("missing"):
         flags = {**flags, "missing": None}
     model.set_params(**{k: flags[k] for k in ("missing", "handle_unknown") if flags[k] is not None})

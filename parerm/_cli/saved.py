@@ -123,7 +123,7 @@ def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
     from parerm._cli.scoring import print_score
 
     with session(flags["workers"], flags["scheduler"]):
-        predictor = load_predictor(model, flags)
+        predictor = load_predictor(model, flags, or_classes=True)
         print_score(predictor, open_files(files, flags, predictor.fitted), flags)
 
 
@@ -138,7 +138,7 @@ def score(model: str, files: tuple[str, ...], **flags: Any) -> None:
 @options.cluster_options
 @options.read_options
 def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
-    """Write the predicted mean, or the probabilities, for every row in order.
+    """Write the predicted mean, the probabilities or the margins, for every row in order.
 
     \b
     Example:
@@ -151,7 +151,7 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
     if level is None and options.is_given("level"):
         raise click.UsageError("--level needs --intervals.")
     with session(flags["workers"], flags["scheduler"]), ExitStack() as stack:
-        predictor = load_predictor(model, flags)
+        predictor = load_predictor(model, flags, or_classes=level is None)
         table = open_files(files, flags, predictor.fitted)
         refuse_overwriting(flags["output"], table, model)
         sink = stack.enter_context(open_sink(flags["output"]))
@@ -165,10 +165,12 @@ def predict(model: str, files: tuple[str, ...], **flags: Any) -> None:
             n_incomplete += rows.columns[len(keep)].null_count
         predictor.warn_of_undetermined(sum(undetermined))
     classes = predictor.fitted.schema.classes or ()
+    is_margin = family_of(predictor.fitted.loss).gives_margin
     if len(classes) == 2:
-        is_margin = family_of(predictor.fitted.loss).gives_margin
         lead = "A margin above 0 favours" if is_margin else "The probability is that of"
         note(f"{lead} the class {quoted(classes[1])}.")
+    elif is_margin:
+        note("The predicted class is the one with the largest margin.")
     effects, cause = predictor.fitted.effects, "a missing value"
     if effects is not None and effects.has_dropped_levels:
         cause += " or a dropped level"

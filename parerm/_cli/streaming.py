@@ -60,8 +60,8 @@ def predicted_tables(
     Cells of delimited text are kept as they were written, or with ``is_typed`` as numbers where
     that loses nothing. With a ``level``, each prediction has its interval.
     """
-    names = _output_names(predictor)
-    finish: Callable[[Array], Array] = predictor.fitted.loss.mean
+    names, loss = _output_names(predictor), predictor.fitted.loss
+    finish: Callable[[Array], Array] = np.asarray if family_of(loss).gives_margin else loss.mean
     if level is not None:
         predictor, finish = with_intervals(predictor, level, "--intervals")
         names += ["ci_lower", "ci_upper"]
@@ -100,11 +100,8 @@ def _output_names(predictor: Predictor) -> list[str]:
     classes = predictor.fitted.schema.classes
     if classes is None:
         return ["prediction"]
-    if family_of(predictor.fitted.loss).gives_margin:
-        return ["margin"]
-    if len(classes) == 2:
-        return ["probability"]
-    return [f"probability[{level_name(label)}]" for label in classes]
+    name = "margin" if family_of(predictor.fitted.loss).gives_margin else "probability"
+    return [name] if len(classes) == 2 else [f"{name}[{level_name(label)}]" for label in classes]
 
 
 def _in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

@@ -74,7 +74,7 @@ def has_approximate_errors(estimator: ShardedEstimator) -> bool:
 
 
 def predictor_of(estimator: ShardedEstimator) -> Predictor:
-    return estimator._predictor
+    return estimator._label_predictor
 
 
 def start_from(estimator: ShardedEstimator, earlier: ShardedEstimator) -> None:

@@ -27,7 +27,7 @@ from parerm._pooling.combining import Site, combined
 from parerm._pooling.site_sums import Share
 from parerm._results.fitted import Fitted
 from parerm._storage import records
-from parerm._storage.file import SavedModel, opened, opened_any, opened_share
+from parerm._storage.file import SavedModel, SavedModels, only_model, opened_any, opened_share
 from parerm._storage.records import DamageError, require
 from parerm._text import listed, printable
 from parerm.losses import Loss
@@ -78,22 +78,25 @@ def load(path: str | os.PathLike[str], family: Loss | None = None) -> Any:
     if family is not None and not isinstance(family, Loss):
         raise TypeError(f"family must be an instance of your own Loss, not {family!r}.")
     with opened_any(path, family) as saved:
-        if isinstance(saved, SavedModel):
-            return _fitted(*saved)
-        models = {place: _fitted(*own) for place, own in sorted(saved.models.items())}
-        if saved.is_joint:
-            first = copy.copy(models[0, 0])
-            require(isinstance(first, SeveralModels), "estimator.class", "one of several models")
-            return first._set_each(saved.targets, list(models.values()))
-        found: Any = {place: Attempt(failure=reason) for place, reason in saved.failures.items()}
-        found |= {place: Attempt(model) for place, model in models.items()}
-        return ManyModels(Keys(saved.targets, saved.by, saved.labels), found, None)
+        return _fitted(*saved) if isinstance(saved, SavedModel) else _several(saved)
 
 
-def load_one(path: str | os.PathLike[str]) -> Any:
-    """For what cannot be done with many models."""
-    with opened(path, None) as saved:
-        return _fitted(*saved)
+def _several(saved: SavedModels) -> Any:
+    models = {place: _fitted(*own) for place, own in sorted(saved.models.items())}
+    if saved.is_joint:
+        first = copy.copy(models[0, 0])
+        require(isinstance(first, SeveralModels), "estimator.class", "one of several models")
+        return first._set_each(saved.targets, list(models.values()))
+    found: Any = {place: Attempt(failure=reason) for place, reason in saved.failures.items()}
+    found |= {place: Attempt(model) for place, model in models.items()}
+    return ManyModels(Keys(saved.targets, saved.by, saved.labels), found, None)
+
+
+def load_one(path: str | os.PathLike[str], *, or_classes: bool = False) -> Any:
+    """For what cannot be done with many models. ``or_classes`` allows one for each class."""
+    with opened_any(path, None) as saved:
+        model = _several(saved) if or_classes and isinstance(saved, SavedModels) else None
+        return model if isinstance(model, LinearSVC) else _fitted(*only_model(saved))
 
 
 def _fitted(saved: records.Estimator, fitted: Fitted) -> Any:

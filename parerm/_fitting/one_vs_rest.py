@@ -17,6 +17,7 @@ from parerm._results.fitted import Estimates, Fitted
 from parerm._shard.rows import Shard
 from parerm._warnings import silence, warn
 from parerm.losses import Multinomial
+from parerm.losses._family import Family
 
 
 def fit_one_vs_rest(settings: Settings, call: Call) -> dict[Any, tuple[Fitted, int]]:
@@ -52,6 +53,13 @@ def _against_rest(shard: Shard, code: int) -> Shard:
     return replace(shard, target=(shard.target == code).astype(np.float64))
 
 
+class _Margins(Multinomial):
+    """Of each class against the rest. Its softmax ranks the classes, but is no probability."""
+
+    def _declare_family(self) -> Family:
+        return super()._declare_family()._replace(gives_margin=True)
+
+
 def side_by_side(models: list[Fitted], classes: list[Any]) -> Fitted:
     """One model whose predictor has each class's margin, so that all take one read."""
     coef = np.column_stack([model.estimates.coef for model in models]).ravel()
@@ -59,7 +67,7 @@ def side_by_side(models: list[Fitted], classes: list[Any]) -> Fitted:
     return replace(
         models[0],
         schema=replace(models[0].schema, classes=tuple(classes)),
-        loss=Multinomial(),
+        loss=_Margins(),
         estimates=Estimates(coef, None, none, none, is_complete=False),
         cov_type=None,
         unpenalised=None,

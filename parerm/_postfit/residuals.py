@@ -39,10 +39,10 @@ def _row_shape(predictor: Predictor, kind: str) -> tuple[int, ...]:
 
 def observed(predictor: Predictor, batch: Batch) -> Array:
     """The target as a mean predicts it: with a mean for each class, an indicator of each class."""
-    if family_of(loss := predictor.fitted.loss).gives_margin:
+    if family_of(predictor.fitted.loss).gives_margin:
         raise ValueError(
-            f"The {type(loss).__name__} loss predicts a margin and no probability, so it has no "
-            'residuals or calibration. For those, fit the family "binomial".'
+            "This model predicts a margin and no probability, so it has no residuals or "
+            'calibration. For those, fit the family "binomial" or "multinomial".'
         )
     y, q = predictor.fitted.schema.target(batch.vectors["y"]), predictor.fitted.n_means
     return y if q == 1 else (y[:, None] == np.arange(q)).astype(np.float64)

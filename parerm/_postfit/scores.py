@@ -223,14 +223,12 @@ def assess(predictor: Predictor, X: Any, y: Any, sample_weight: Any, offset: Any
         engine, n_dropped = scored_rows(predictor, X, y, sample_weight, offset, meter)
         scores = scores_of(engine, predictor.fitted)
         sums = engine.total("scoring", _means, loss)
-        figures: dict[str, Any] = {
-            "n_rows": scores.n_rows,
-            "n_dropped": n_dropped,
-            "mean_loss": scores.loss,
-            "null_loss": scores.null_loss,
-            "deviance_explained": scores.deviance_explained,
-        }
+        figures: dict[str, Any] = {"n_rows": scores.n_rows, "n_dropped": n_dropped}
         gives_margin = family_of(loss).gives_margin
+        # The models of each class against the rest have no loss in common.
+        if not (gives_margin and predictor.fitted.n_outputs > 1):
+            figures["mean_loss"], figures["null_loss"] = scores.loss, scores.null_loss
+            figures["deviance_explained"] = scores.deviance_explained
         means = {"predicted_mean": sums.predicted, "observed_mean": sums.observed}
         gives_mean = not gives_margin and family_of(loss).name != "quantile"
         for key, total in means.items() if gives_mean else ():

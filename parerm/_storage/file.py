@@ -192,13 +192,17 @@ def _as_json(item: Any, depth: int) -> str:
 def opened(path: str | os.PathLike[str], family: Loss | None) -> Iterator[SavedModel]:
     """The file's one model."""
     with opened_any(path, family) as saved:
-        if isinstance(saved, SavedModels):
-            one = ".estimators_[k]" if saved.is_joint else "[key]"
-            raise ValueError(
-                f"it holds {counted(len(saved.models), 'model')}, for targets or groups, and this "
-                f"needs one. Save that one alone: in Python, parerm.load(path){one}.save(...)."
-            )
-        yield saved
+        yield only_model(saved)
+
+
+def only_model(saved: SavedModel | SavedModels) -> SavedModel:
+    if isinstance(saved, SavedModel):
+        return saved
+    one = ".estimators_[k]" if saved.is_joint else "[key]"
+    raise ValueError(
+        f"it holds {counted(len(saved.models), 'model')}, for targets, classes or groups, and this "
+        f"needs one. Save that one alone: in Python, parerm.load(path){one}.save(...)."
+    )
 
 
 @contextmanager

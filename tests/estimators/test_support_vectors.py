@@ -1,5 +1,7 @@
 """LinearSVC against LIBLINEAR, whose intercept is all but free under a large scaling."""
 
+import json
+
 import duckdb
 import numpy as np
 import pandas as pd
@@ -91,6 +93,27 @@ def test_the_margins_of_many_classes_are_never_taken_for_a_softmax(method):
     rows = FLOWERS.assign(species=SPECIES)
     with pytest.raises(ValueError, match="own model, in estimators_"):
         getattr(LinearSVC().fit(rows, "species"), method)(rows)
+
+
+def test_the_commands_predict_and_score_many_classes(tmp_path):
+    rows = FLOWERS.assign(species=SPECIES)
+    model = LinearSVC().fit(rows, "species")
+    rows.to_csv(path := tmp_path / "iris.csv", index=False)
+    model.save(saved := tmp_path / "model.json")
+
+    def run(command, *flags):
+        return CliRunner().invoke(main, [command, str(saved), str(path), *flags])
+
+    run("predict", "--output", str(tmp_path / "margins.csv"))
+    margins = pd.read_csv(tmp_path / "margins.csv")
+    assert list(margins) == [f"margin[{label}]" for label in model.classes_]
+    assert_allclose(margins, model.decision_function(rows))
+    accuracy = pytest.approx(np.mean(model.predict(rows) == SPECIES))
+    scores = json.loads(run("score", "--format", "json").stdout)
+    assert scores == {"n_rows": 150, "n_dropped": 0, "accuracy": accuracy}
+    assert "margin and no probability" in run("score", "--n-bins", "3").output
+    for refused in run("effects"), run("predict", "--intervals"):
+        assert "estimators_[k].save" in refused.output
 
 
 def test_each_group_can_have_many_classes(tmp_path):
