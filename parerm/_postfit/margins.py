@@ -320,9 +320,10 @@ def _rest_on_bounds(fitted: Fitted, planner: Planner, sums: EffectSums) -> Array
 
 
 def _terms_using(schema: Schema, column: str) -> Array:
+    """The column may be an offset's, which has no term, or a variable such as ``x > 0``."""
     if not isinstance(schema, FormulaSchema):
-        return schema.terms_of(column)
-    users = {n for n, v in schema.plan.variables.items() if column in columns_of(v.inputs)}
+        return schema.terms_of(column) if column in schema.features else np.empty(0, np.intp)
+    users = {n for n, v in schema.plan.variables.items() if column in (n, *columns_of(v.inputs))}
     groups = (":".join(term) for term in schema.plan.terms if users.intersection(term))
     return np.concatenate([np.empty(0, np.intp), *map(schema.terms_of, groups)])
 

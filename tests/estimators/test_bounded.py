@@ -312,6 +312,17 @@ def test_tests_and_effects_of_held_terms():
     assert "(at bound)" in str(parerm.model_table([model]))
 
 
+def test_the_effect_of_a_held_step_has_no_interval_and_that_of_an_offset_has_one():
+    rows = make()
+    model = GLM(formula="y ~ a + I(b > 1)", lower_bounds=0).fit(rows)
+    with pytest.warns(parerm.StandardErrorWarning, match="at a bound"):
+        assert model.marginal_effects(rows).ci_lower.dropna().index.tolist() == ["a"]
+    rows = rows[["a", "b", "c", "event"]]
+    model = GLM("binomial", lower_bounds=0).fit(rows, "event", offset="c")
+    assert model.coef_table().at_bound["b"]
+    assert model.marginal_effects(rows, "c").std_error.item() > 0
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
