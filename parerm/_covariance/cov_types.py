@@ -15,7 +15,6 @@ class CovType:
     needs_clusters: bool = False
     has_satterthwaite_df: bool = False
     needs_likelihood: bool = False
-    needs_one_output: bool = False
 
     @property
     def suits_few_clusters(self) -> bool:
@@ -26,8 +25,8 @@ class CovType:
 COV_TYPES = {
     "HC0": CovType("HC0 sandwich", "rows"),
     "HC1": CovType("HC1 sandwich", "rows", correction=lambda n, df, _: n / df),
-    "HC2": CovType("HC2 sandwich", "leverages", leverage_power=0.5, needs_one_output=True),
-    "HC3": CovType("HC3 sandwich", "leverages", leverage_power=1.0, needs_one_output=True),
+    "HC2": CovType("HC2 sandwich", "leverages", leverage_power=0.5),
+    "HC3": CovType("HC3 sandwich", "leverages", leverage_power=1.0),
     "cluster": CovType(
         "clustered ({n_clusters} clusters)",
         "clusters",
@@ -40,14 +39,12 @@ COV_TYPES = {
         leverage_power=0.5,
         needs_clusters=True,
         has_satterthwaite_df=True,
-        needs_one_output=True,
     ),
     "CR3": CovType(
         "CR3 ({n_clusters} clusters)",
         "clusters",
         leverage_power=1.0,
         needs_clusters=True,
-        needs_one_output=True,
     ),
     "model": CovType("model-based", "information", needs_likelihood=True),
 }
