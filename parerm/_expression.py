@@ -231,7 +231,7 @@ def as_operand(name: str, column: pd.Series[Any]) -> Any:
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
             return column.to_numpy()
         if holds == "integer" and not column.hasnans:
-            return column.to_numpy(dtype=np.int64)
+            return column.to_numpy(dtype=np.uint64 if column.dtype.kind == "u" else np.int64)
         return column.to_numpy(dtype=np.float64, na_value=np.nan)
     if holds in ("datetime64", "datetime", "date"):
         try:

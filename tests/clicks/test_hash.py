@@ -114,3 +114,10 @@ def test_padded_ids_in_a_csv_are_the_text_that_parquet_would_hold(tmp_path):
     np.testing.assert_allclose(model.fit(table).predict(frame), frame["y"], atol=0.1)
     model.fit(frame.assign(id=[8, 7, 12] * 20))
     np.testing.assert_array_equal(model.predict(table), model.predict(frame))
+
+
+@pytest.mark.parametrize("dtype", ["uint64", "UInt64", "uint64[pyarrow]"])
+def test_an_unsigned_id_is_compared_exactly(dtype):
+    ids = pd.Series(np.array([2**64 - 1, 2**64 - 2, 3], np.uint64)).astype(dtype)
+    assert hashed(f"id == {2**64 - 1}", id=ids) == [True, False, False]
+    assert hashed("id > 5", id=ids) == [True, True, False]
