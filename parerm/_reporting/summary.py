@@ -3,7 +3,9 @@
 import html
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import pandas as pd
 
@@ -31,24 +33,14 @@ class Summary:
 
     title: str
     facts: tuple[tuple[str, str], ...]
-    table: pd.DataFrame
     notes: tuple[str, ...]
-    _thin: tuple[bool, ...] = ()
-    _marks: tuple[str, ...] = ()
-    _heading: str = "estimate"
+    _printed: pd.DataFrame
+    _make_table: Callable[[], pd.DataFrame]
 
-    @property
-    def _printed(self) -> pd.DataFrame:
-        n_shown = _count_shown(self.table)
-        text = formatted(self.table.iloc[:n_shown])
-        if marks := self._marks[:n_shown]:
-            text["estimate"] = [m or x for m, x in zip(marks, text["estimate"], strict=True)]
-        if "at_bound" in text:
-            text[""] = ["at bound" * held for held in self.table["at_bound"].iloc[:n_shown]]
-            text = text.drop(columns="at_bound")
-        if any(thin := self._thin[:n_shown]):
-            text["caution"] = [_MARK * is_thin for is_thin in thin]
-        return text.rename(columns={"estimate": self._heading})
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """With all terms, which may be millions more than are printed."""
+        return self._make_table()
 
     def __str__(self) -> str:
         width = max(len(name) for name, _ in self.facts) + 1
@@ -69,25 +61,40 @@ class Summary:
         return without_mathematics(f"{title}<table>{facts}</table>{table}{notes}")
 
 
-def _count_shown(table: pd.DataFrame) -> int:
-    return len(table) if len(table) <= MOST_PRINTED_TERMS else _FIRST_TERMS
-
-
 def summarise(fitted: Fitted, level: float, exponentiate: bool) -> Summary:
-    table = tested_table(fitted, level, exponentiate)
-    if fitted.cov_type is None:
-        table = table.filter(["estimate", "at_bound"])
+    n_rows = (fitted.schema.n_terms - (not fitted.fit_intercept)) * max(fitted.n_outputs - 1, 1)
+    most = None if n_rows <= MOST_PRINTED_TERMS else _FIRST_TERMS
+    make_table = partial(_table, fitted, level, exponentiate)
+    table, terms = make_table(most), TableTerms.of(fitted, most)
+    text = formatted(table)
+    text["estimate"] = [mark or x for mark, x in zip(terms.marks, text["estimate"], strict=True)]
+    if "at_bound" in text:
+        text[""] = ["at bound" * held for held in table["at_bound"]]
+        text = text.drop(columns="at_bound")
+    if terms.thin.any():
+        text["caution"] = [_MARK * is_thin for is_thin in terms.thin.tolist()]
+    heading = ratio_name(fitted.loss) if exponentiate else "estimate"
+    # The note on unpenalised coefficients speaks of all terms.
+    whole = make_table() if most and fitted.unpenalised is not None else table
+    notes = _notes(fitted, whole, exponentiate)
+    if most:
+        cut = f"Only the first {most} of {n_rows:,} terms are shown."
+        notes = (f"{cut} For all, use coef_table (--format csv).", *notes)
     target = "" if fitted.target is None else f" of {quoted(fitted.target)}"
-    terms = TableTerms.of(fitted)
     return Summary(
         f"{model_name(fitted)} model{target}",
         _facts(fitted, level),
-        table,
-        _notes(fitted, table, exponentiate),
-        _thin=tuple(terms.thin.tolist()),
-        _marks=tuple(terms.marks),
-        _heading=ratio_name(fitted.loss) if exponentiate else "estimate",
+        notes,
+        text.rename(columns={"estimate": heading}),
+        make_table,
     )
+
+
+def _table(
+    fitted: Fitted, level: float, exponentiate: bool, most: int | None = None
+) -> pd.DataFrame:
+    table = tested_table(fitted, level, exponentiate, most)
+    return table.filter(["estimate", "at_bound"]) if fitted.cov_type is None else table
 
 
 def model_name(fitted: Fitted) -> str:
@@ -207,12 +214,6 @@ def _notes(fitted: Fitted, table: pd.DataFrame, exponentiate: bool) -> tuple[str
     report = fitted.report
     thin = caveats.thin_errors(fitted)
     notes = [message for message, _ in caveats.caveats(fitted) if message != thin]
-    if (n_shown := _count_shown(table)) < len(table):
-        notes.insert(
-            0,
-            f"Only the first {n_shown} of {len(table):,} terms are shown. For all, use coef_table "
-            "(--format csv).",
-        )
     others = (
         diagnoses.at_bounds,
         diagnoses.only_chosen,
@@ -240,7 +241,7 @@ def _notes(fitted: Fitted, table: pd.DataFrame, exponentiate: bool) -> tuple[str
         notes.append(advice)
     if fitted.schema.is_ordered:
         notes.append(
-            f"Rows such as {quoted(fitted.schema.terms[1])} are thresholds: P(y <= k) = "
+            f"Rows such as {quoted(fitted.schema.constant_terms[1])} are thresholds: P(y <= k) = "
             "F(threshold k - x'b), so a positive slope favours the higher classes."
         )
     if exponentiate:

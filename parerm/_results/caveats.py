@@ -8,7 +8,15 @@ from parerm._covariance.automatic import MOST_UNSEEN
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._covariance.effective_counts import FEWEST_EFFECTIVE
 from parerm._results import diagnoses
-from parerm._results.fitted import NEXT_ROUND, REFIT, Estimates, Fitted, term_names, terms_in
+from parerm._results.fitted import (
+    NEXT_ROUND,
+    REFIT,
+    Estimates,
+    Fitted,
+    term_names,
+    terms_at,
+    terms_in,
+)
 from parerm._sandwich import net_errors, unit_rows
 from parerm._solvers.sufficient import residual_growth
 from parerm._text import counted, listed, quoted
@@ -242,7 +250,7 @@ def _has_few_rows(fitted: Fitted) -> bool:
 def _named(fitted: Fitted, thin: Array) -> str:
     """The first of these terms, each with its effective count."""
     counts, positions = fitted.estimates.effective_counts, np.flatnonzero(thin)
-    names = [quoted(fitted.schema.terms[j]) for j in positions[:_MOST_NAMED]]
+    names = [*map(quoted, terms_at(fitted.schema, positions[:_MOST_NAMED]))]
     if counts is not None:
         least = counts.reshape(len(thin), -1).min(axis=1)[positions[:_MOST_NAMED]]
         names = [f"{name} ({count:.1f})" for name, count in zip(names, least, strict=True)]

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import special
 
 from parerm._results.caveats import is_unseen, thin_coefficients
-from parerm._results.fitted import Fitted
+from parerm._results.fitted import Fitted, terms_at
 from parerm._sandwich import net_errors, unit_rows
 from parerm._typing import Array
 
@@ -37,26 +37,29 @@ class TableTerms:
     at_bound: Array
 
     @classmethod
-    def of(cls, fitted: Fitted) -> TableTerms:
+    def of(cls, fitted: Fitted, most: int | None = None) -> TableTerms:
+        """All of them, or at most so many of the first."""
         estimates, q, first = fitted.estimates, fitted.n_outputs, int(not fitted.fit_intercept)
-        terms = fitted.schema.terms[first:]
+        schema, n_terms = fitted.schema, fitted.schema.n_terms
+        stop = n_terms if most is None else min(first + most, n_terms)
+        terms = schema.terms[first:] if most is None else terms_at(schema, np.arange(first, stop))
 
         def arrange(values: Array) -> Array:
             if q == 1:
-                return values[first:]
-            by_class = values.reshape(len(values) // q, q, *values.shape[1:])[first:].swapaxes(0, 1)
+                return values[first:stop]
+            by_class = values.reshape(n_terms, q, *values.shape[1:])[first:stop].swapaxes(0, 1)
             later = by_class[1:] if values.dtype == bool else by_class[1:] - by_class[0]
-            return later.reshape((q - 1) * len(terms), *values.shape[1:])
+            return later.reshape((q - 1) * len(terms), *values.shape[1:])[:most]
 
         labels: pd.Index[Any] = pd.Index(terms, name="term")
         if q > 1:
-            assert fitted.schema.classes is not None
-            later_classes = list(fitted.schema.classes[1:])
-            labels = pd.MultiIndex.from_product([later_classes, terms], names=["class", "term"])
+            assert schema.classes is not None
+            levels = [list(schema.classes[1:]), terms]
+            labels = pd.MultiIndex.from_product(levels, names=["class", "term"])[:most]
         root = None if estimates.covariance_root is None else arrange(estimates.covariance_root)
         aliased, undetermined = arrange(estimates.aliased), arrange(estimates.undetermined)
         thin = arrange(thin_coefficients(fitted))
-        positions = np.arange(len(estimates.coef)).reshape(-1, q)[first:, q > 1 :].T.ravel()
+        positions = np.arange(stop * q).reshape(-1, q)[first:, q > 1 :].T.ravel()[:most]
         df = None if estimates.df is None else estimates.df[positions]
         has_error = estimates.has_error
         is_covered = np.ones(len(labels), dtype=bool) if has_error is None else arrange(has_error)
@@ -135,25 +138,28 @@ def critical_value(level: float, df: Array | float | None = None) -> Any:
     return float(-special.ndtri(tail)) if df is None else -special.stdtrit(df, tail)
 
 
-def tested_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:
-    """The table that users get."""
-    table = _with_tests(fitted, level, exponentiate)
+def tested_table(
+    fitted: Fitted,
+    level: float,
+    exponentiate: bool,
+    most: int | None = None,  # noqa: PT028
+) -> pd.DataFrame:
+    """The table that users get, or at most so many of its first rows."""
+    table = _with_tests(fitted, level, exponentiate, most)
     if fitted.estimates.held is not None:
-        table["at_bound"] = TableTerms.of(fitted).at_bound
+        table["at_bound"] = TableTerms.of(fitted, most).at_bound
     return table
 
 
-def _with_tests(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:
+def _with_tests(fitted: Fitted, level: float, exponentiate: bool, most: int | None) -> pd.DataFrame:
     """With a ridge fit's tests and intervals of its unpenalised coefficients."""
-    table = coefficient_table(fitted, level, exponentiate)
+    table = coefficient_table(fitted, level, exponentiate, most)
     if fitted.unpenalised is None:
         return table
     if fitted.why_untested:
         return beside_unpenalised(table, table * np.nan)
-    tested, listed = (
-        coefficient_table(fitted.tested, level, exponentiate),
-        TableTerms.of(fitted.tested),
-    )
+    tested = coefficient_table(fitted.tested, level, exponentiate, most)
+    listed = TableTerms.of(fitted.tested, most)
     is_unknown = listed.undetermined | listed.withheld
     if listed.aliases is not None:
         is_unknown = is_unknown | listed.aliases.any(axis=1)
@@ -169,8 +175,10 @@ def beside_unpenalised(table: pd.DataFrame, unpenalised: pd.DataFrame) -> pd.Dat
     return both
 
 
-def coefficient_table(fitted: Fitted, level: float, exponentiate: bool) -> pd.DataFrame:
-    listed = TableTerms.of(fitted)
+def coefficient_table(
+    fitted: Fitted, level: float, exponentiate: bool, most: int | None = None
+) -> pd.DataFrame:
+    listed = TableTerms.of(fitted, most)
     estimate = np.where(listed.aliased, np.nan, listed.coef)
     std_error = listed.std_error
     df = (

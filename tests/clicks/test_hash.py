@@ -12,6 +12,7 @@ import pytest
 import parerm
 from parerm._expression import Expression
 from parerm._hashing import md5_words
+from parerm._results.fitted import terms_at
 from tests.clicks.logs import as_files, bucket, logs, reference
 
 
@@ -121,3 +122,27 @@ def test_an_unsigned_id_is_compared_exactly(dtype):
     ids = pd.Series(np.array([2**64 - 1, 2**64 - 2, 3], np.uint64)).astype(dtype)
     assert hashed(f"id == {2**64 - 1}", id=ids) == [True, False, False]
     assert hashed("id > 5", id=ids) == [True, True, False]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("drop_first", [True, False])
+def test_some_terms_have_the_names_that_they_have_among_all(drop_first):
+    terms = "hash(user, bits=3) * site + price:hash(site, bits=2) + bs(price, df=4)"
+    model = parerm.GLM(formula=f"clicked ~ {terms}", alpha=0.1, cov_type=None, missing="indicator")
+    model.set_params(drop_first=drop_first, min_frequency=3).fit(logs(300, gaps=True))
+    schema = model._fitted.schema
+    assert terms_at(schema, np.arange(schema.n_terms)[::-1]) == schema.terms[::-1]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("family", "target"), [("binomial", "clicked"), ("multinomial", "kind")])
+def test_a_summary_names_only_the_terms_that_it_prints(family, target, tmp_path):
+    model = parerm.GLM(family, formula=f"{target} ~ price + hash(user, bits=13)", alpha=0.1)
+    model.fit(logs(300).assign(kind=np.arange(300) % 3)).save(tmp_path / "model.json")
+    loaded, table = parerm.load(tmp_path / "model.json"), model.coef_table()
+    summary = loaded.summary()
+    assert f"Only the first 50 of {len(table):,} terms" in str(summary)
+    assert "terms" not in vars(loaded._fitted.schema)
+    printed = summary._printed.estimate.astype(float)
+    pd.testing.assert_series_equal(printed, table.estimate.iloc[:50], rtol=1e-3)
+    pd.testing.assert_frame_equal(summary.table, table[["estimate"]])
