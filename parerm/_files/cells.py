@@ -241,7 +241,7 @@ def to_numbers(
     cells = _without(cells, is_missing)
     if numerals.decimal == "." or (numerals.decimal is None and numerals.trusts_point):
         with contextlib.suppress(pa.ArrowInvalid):
-            return _cast(cells)
+            return _cast(name, cells)
     written, (cells, signs) = cells, _bare_amounts(cells, numerals.decimal)
     if (
         signs is not None
@@ -262,15 +262,22 @@ def to_numbers(
     if bad.any():
         position = int(bad.argmax())
         raise BadCell(position, _why_no_number(name, written[position : position + 1], numerals))
-    return _cast(numerals.plain(cells))
+    return _cast(name, numerals.plain(cells))
 
 
-def _cast(cells: pa.Array) -> pa.Array:
+def _cast(name: str, cells: pa.Array) -> pa.Array:
     floats = cells.cast(pa.float64())
-    if may_have_lost_digits(floats) and matching(cells.drop_null(), _INTEGER).all():
-        with contextlib.suppress(pa.ArrowInvalid):
-            return pc.utf8_ltrim(cells, "+").cast(pa.int64())
-    return floats
+    if not (may_have_lost_digits(floats) and matching(cells.drop_null(), _INTEGER).all()):
+        return floats
+    with contextlib.suppress(pa.ArrowInvalid):
+        return pc.utf8_ltrim(cells, "+").cast(pa.int64())
+    row = int(np.nanargmax(np.abs(floats.to_numpy(zero_copy_only=False))))
+    raise BadCell(
+        row,
+        f"found {_shown(cells[row])}, and different integers above 2**63 would be rounded to the "
+        f"same number. If they are identifiers, pass {_as_text(name)}. If they are amounts, end "
+        "them in .0.",
+    )
 
 
 def may_have_lost_digits(numbers: pa.Array) -> bool:
@@ -278,7 +285,7 @@ def may_have_lost_digits(numbers: pa.Array) -> bool:
         return False
     values = numbers.to_numpy(zero_copy_only=False)
     size = max(np.fmax.reduce(values, initial=0), -np.fmin.reduce(values, initial=0))
-    return bool(EXACT_INTEGERS <= size <= 2.0**63)
+    return bool(EXACT_INTEGERS <= size <= 2.0**64)
 
 
 def _ambiguity(cell: str) -> str:

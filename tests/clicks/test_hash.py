@@ -146,3 +146,31 @@ def test_a_summary_names_only_the_terms_that_it_prints(family, target, tmp_path)
     printed = summary._printed.estimate.astype(float)
     pd.testing.assert_series_equal(printed, table.estimate.iloc[:50], rtol=1e-3)
     pd.testing.assert_frame_equal(summary.table, table[["estimate"]])
+
+
+def write_ids(path, ids):
+    """Gives the same rows with the ids as text."""
+    rng, codes = np.random.default_rng(0), np.arange(240) % len(ids)
+    rows = pd.DataFrame({"id": pd.Series([ids[k] for k in codes], dtype=object)})
+    rows = rows.assign(g=rng.choice(["p", "q"], 240), y=codes + rng.normal(size=240))
+    if path.suffix == ".parquet":
+        rows.astype({"id": np.int64 if min(ids) < 0 else np.uint64}).to_parquet(path, index=False)
+    elif path.suffix == ".csv":
+        rows.to_csv(path, index=False)
+    else:
+        path.write_text("".join(f"{json.dumps(row)}\n" for row in rows.to_dict("records")))
+    return rows.assign(id=rows.id.map(str))
+
+
+@pytest.mark.parametrize("name", ["ids.csv", "ids.parquet", "ids.jsonl"])
+@pytest.mark.parametrize("ids", [[-1, 2, 3, 2**60, 2**60 + 1], [1, 2, 3, 2**64 - 2, 2**64 - 1]])
+def test_ids_of_64_bits_in_files_never_merge(tmp_path, name, ids):
+    rows, files = write_ids(tmp_path / name, ids), parerm.read(tmp_path / name)
+    if max(ids) >= 2**63:
+        with pytest.raises(ValueError, match=r'above 2\*\*63.*pass --text "id"'):
+            parerm.GLM(formula="y ~ C(id)").fit(files)
+        files = parerm.read(tmp_path / name, text="id")
+    for terms in ("C(id)", "hash(id, bits=8)", "C(id):g", "I(sample(id, 0.5))"):
+        model = parerm.GLM(formula=f"y ~ {terms}", alpha=0.01, cov_type=None)
+        expected = model.fit(rows).predict(rows)
+        np.testing.assert_allclose(model.fit(files).predict(files), expected, atol=1e-4)
