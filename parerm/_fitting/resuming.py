@@ -13,6 +13,7 @@ import numpy as np
 
 from parerm._absorb.absorbed_fit import AbsorbedProblem
 from parerm._atomic import check_writable, local_path
+from parerm._data.formula_schema import FormulaSchema
 from parerm._fitting.preparing import Prepared
 from parerm._fitting.settings import Settings
 from parerm._random import stream
@@ -101,7 +102,10 @@ def _text(value: Any) -> str:
 def _digest_of_terms(prepared: Prepared) -> str:
     schema, problem = prepared.dataset.schema, prepared.problem
     levels = problem.loaded.panels.graph.bounds if isinstance(problem, AbsorbedProblem) else ()
-    names = [*schema.terms, *map(str, (*(schema.classes or ()), *levels))]
+    # A hash's levels are numbered, and may be too many to name.
+    hashes = schema.plan.hashes if isinstance(schema, FormulaSchema) else {}
+    terms = schema.unsure_terms if hashes else schema.terms
+    names = [*terms, *map(str, (*hashes.items(), *(schema.classes or ()), *levels))]
     return hashlib.sha256("\0".join(names).encode(errors="surrogatepass")).hexdigest()
 
 
