@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
-from itertools import compress
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -24,6 +23,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api import types
 
+from parerm._packed import Packed, as_arrow, followed_by, one_array, packed, taken
 from parerm._text import quoted
 from parerm._typing import Array, Rows
 
@@ -46,7 +46,6 @@ _LONG_FRACTION = re.compile(r"-?\d+\.\d{6,}(?:e-\d+)?", re.ASCII)
 # Any other ASCII text is its own name.
 _MAY_BE_RENAMED = rf"^(?:{_TIME.pattern}|{_LONG_FRACTION.pattern})$"
 _SHORTEST_RENAMED = 12
-_MANY_LEVELS = 1000
 _LARGEST, _LEAST = str(2**63 - 1), str(-(2**63))
 
 _KIND_OF_CONTENT: dict[str, Kind] = {
@@ -135,16 +134,14 @@ class Labels:
     def of(cls, column: Any) -> Labels:
         if isinstance(column.dtype, pd.CategoricalDtype):
             categorical = pd.Categorical(column)
-            return cls(categorical.codes, categorical.categories.tolist())
-        if isinstance(column, pd.Series) and column.dtype == pd.ArrowDtype(pa.large_string()):
-            # pandas would take the labels out one by one.
-            coded = _as_one_array(column.array).dictionary_encode()
-            labels = coded.dictionary.to_numpy(zero_copy_only=False).tolist()
+            return cls(categorical.codes, packed(categorical.categories))
+        if (coded := _as_coded_text(column)) is not None:
+            labels = packed(coded.dictionary.cast(pa.large_string()))
             return cls(np.asarray(coded.indices.fill_null(-1), code_type(len(labels))), labels)
         codes, values = pd.factorize(column)
         if values.dtype.kind in "mM":  # NumPy would list nanoseconds as integers
             values = pd.Index(values)
-        return cls(codes.astype(code_type(len(values))), values.tolist())
+        return cls(codes.astype(code_type(len(values))), packed(values))
 
     def take(self, rows: Rows) -> Labels:
         return Labels(self.codes[rows], self.values)
@@ -155,16 +152,17 @@ class Labels:
             return self
         codes = self.codes.astype(code_type(len(self.values) + 1))
         codes[codes < 0] = len(self.values)
-        return Labels(codes, [*self.values, MISSING])
+        return Labels(codes, followed_by(self.values, [MISSING]))
 
     def compact(self) -> Labels:
         """Without the values that no row has. No row may be missing."""
         codes, used = pd.factorize(self.codes)
-        return Labels(codes.astype(self.codes.dtype), [self.values[k] for k in used.tolist()])
+        return Labels(codes.astype(self.codes.dtype), taken(self.values, used))
 
-    def present(self) -> list[Any]:
+    def present(self) -> Sequence[Any]:
         """The values that some row has. No row may be missing."""
-        return list(compress(self.values, used_codes(self.codes, len(self.values)).tolist()))
+        is_used = used_codes(self.codes, len(self.values))
+        return self.values if is_used.all() else taken(self.values, np.flatnonzero(is_used))
 
 
 class Ranked(tuple[Any, ...]):
@@ -173,9 +171,16 @@ class Ranked(tuple[Any, ...]):
     __slots__ = ()
 
 
-def _as_one_array(values: Any) -> pa.Array:
-    array = pa.array(values)
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+def _as_coded_text(column: Any) -> pa.DictionaryArray | None:
+    """Of text that Arrow holds. pandas would take the labels out one by one."""
+    if not isinstance(column.dtype, pd.ArrowDtype):
+        return None
+    type_ = column.dtype.pyarrow_dtype
+    if getattr(type_, "value_type", type_) not in (pa.string(), pa.large_string()):
+        return None
+    coded = one_array(column).dictionary_encode()
+    is_plain = pa.types.is_signed_integer(coded.indices.type) and not coded.dictionary.null_count
+    return coded if is_plain else coded.dictionary_decode().dictionary_encode()
 
 
 def used_codes(codes: Array, n_levels: int) -> Array:
@@ -307,18 +312,13 @@ def names_of_text(text: pa.LargeStringArray) -> pa.LargeStringArray:
 
 def names_in_arrow(labels: Sequence[Any] | pd.Index[Any]) -> pa.LargeStringArray:
     """``level_name`` of each, without a Python call for plain text and whole numbers."""
-    if isinstance(labels, pd.Index) and labels.dtype.kind in "iuf":
-        values = labels.to_numpy()
-        values = values.astype(np.int64) if are_whole(values) else as_labels(values.tolist())
-    elif isinstance(labels, pd.Index) and isinstance(labels.dtype, pd.StringDtype):
-        return names_of_text(_as_one_array(labels.array).cast(pa.large_string()))
-    else:
+    if isinstance(labels, pd.Index) and labels.dtype.kind == "f" and are_whole(labels.to_numpy()):
+        labels = labels.astype(np.int64)
+    if (array := as_arrow(labels)) is None:
         values = as_labels(labels.tolist() if isinstance(labels, pd.Index) else labels)
-    if values.dtype == np.int64:
-        return pa.array(values).cast(pa.large_string())
-    if types.infer_dtype(values) == "string":
-        return names_of_text(pa.array(values, pa.large_string()))
-    return pa.array(level_names(values), pa.large_string())
+        array = pa.array(values if values.dtype == np.int64 else level_names(values))
+        return array.cast(pa.large_string())
+    return array.cast(pa.large_string()) if array.type == pa.int64() else names_of_text(array)
 
 
 def _may_be_renamed(text: pa.LargeStringArray) -> Array:
@@ -340,6 +340,8 @@ def are_whole(values: Array) -> bool:
 
 def as_labels(values: Sequence[Any]) -> Array:
     """An array of int64 if all values are whole numbers, and otherwise of objects."""
+    if isinstance(values, Packed):
+        return np.array(values.array)
     labels = np.fromiter(values, dtype=object, count=len(values))
     kind = types.infer_dtype(labels)
     is_whole = kind == "integer" or (kind == "floating" and not (labels % 1).any())
@@ -377,27 +379,22 @@ def sort_levels(values: Iterable[Any]) -> list[Any]:
         return sorted(values, key=level_name)
 
 
-def as_arrow_text(values: Sequence[Any]) -> pa.LargeStringArray | None:
-    """None unless all are text, and so many that Arrow is quicker than a call for each."""
-    if len(values) >= _MANY_LEVELS and set(map(type, values)) == {str}:
-        with contextlib.suppress(UnicodeError):
-            return pa.array(values, pa.large_string())
-    return None
-
-
-def sorted_names(values: Sequence[Any]) -> list[str]:
-    """The distinct names of distinct labels, in the labels' order."""
-    if (text := as_arrow_text(values)) is None:
+def sorted_names(values: Sequence[Any]) -> Sequence[str]:
+    """The distinct names of the labels, in the labels' order."""
+    if not isinstance(values := packed(values), Packed):
         named = (level_name(value) if isinstance(value, str) else value for value in values)
         return list(dict.fromkeys(map(level_name, sort_levels(named))))
-    names = names_of_text(text)
+    labels = values.array if values.type == pa.int64() else names_of_text(values.array)
     # Arrow sorts by UTF-8's bytes, which is Python's order too.
-    names = (names if names is text else names.unique()).sort()
-    return list(names.to_numpy(zero_copy_only=False).tolist())
+    return packed(pc.run_end_encode(labels.sort()).values.cast(pa.large_string()))
 
 
 def lookalikes(names: Sequence[str]) -> list[str]:
     """Of distinct names, those that differ from another only in case or spaces."""
+    if isinstance(names, Packed):  # a far quicker test of the usual ids
+        content = np.frombuffer(names.array.buffers()[2], np.uint8)
+        if content.min() > ord(" ") and content.max() < 128 and not (content - 65 < 26).any():
+            return []
     whole = "".join(names)
     if whole.split() == [whole] and whole.casefold() == whole:
         return []

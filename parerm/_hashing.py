@@ -15,7 +15,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from parerm._columns import MISSING, names_in_arrow
+from parerm._columns import MISSING, Labels, names_in_arrow
+from parerm._packed import taken
 from parerm._typing import Array
 
 DEFAULT_BITS, MOST_BITS = 18, 24
@@ -53,15 +54,11 @@ def shares(column: Any) -> Array:
 
 def _words(column: Any) -> tuple[Array, Array]:
     """The rows' codes, and two words for each label. The last are those of a missing one."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        categorical = pd.Categorical(column)
-        codes, labels = categorical.codes, categorical.categories
-        if len(labels) > len(codes):  # a piece of a file may have the whole file's dictionary
-            own, used = pd.factorize(codes)
-            codes, labels = np.where(codes < 0, -1, own), labels.take(used)
-    else:
-        codes, distinct = pd.factorize(column)
-        labels = pd.Index(distinct)
+    coded = Labels.of(column)
+    codes, labels = coded.codes, coded.values
+    if len(labels) > len(codes):  # a piece of a file may have the whole file's dictionary
+        own, used = pd.factorize(codes)
+        codes, labels = np.where(codes < 0, -1, own), taken(labels, used.clip(min=0))
     names = pa.concat_arrays([names_in_arrow(labels), pa.array([MISSING], pa.large_string())])
     return codes, md5_words(names).astype(np.int64)
 

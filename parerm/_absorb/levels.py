@@ -23,6 +23,7 @@ from parerm._columns import (
 )
 from parerm._data.clusters import crossed_columns
 from parerm._data.source import ABSORBED_ROLE
+from parerm._packed import taken
 from parerm._text import quoted, unknown_column
 from parerm._typing import Array, Rows
 
@@ -151,7 +152,7 @@ def _coded_column(column: Array | Labels, naming: Naming, allow_gaps: bool) -> t
             return codes, Levels(keys)
         column = Labels.of(column)
     codes, present = compact(column.codes)
-    levels = Levels.of([as_labels([column.values[k] for k in present.tolist()])], naming)
+    levels = Levels.of([as_labels(taken(column.values, present))], naming)
     _, first, ranks = np.unique(levels.keys, return_index=True, return_inverse=True)
     return ranks.astype(np.int32).take(codes), levels.take(first)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from parerm._data.batch import Batch
 from parerm._data.extent import Extent
 from parerm._data.tallies import Presence, Tally
 from parerm._data.witnesses import joined, sightings, witnesses_of
+from parerm._packed import union
 from parerm._typing import Array
 
 # A target with more distinct values is refused, so no more than this are collected.
@@ -32,7 +33,7 @@ class Census:
     lengths: tuple[int, ...] = ()
     n_dropped: int = 0
     missing_by_column: Mapping[str, int] = field(default_factory=dict)
-    levels: Mapping[str, list[Any]] = field(default_factory=dict)
+    levels: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     classes: list[Any] = field(default_factory=list)
     extents: Mapping[str, Extent] = field(default_factory=dict)
     binary: frozenset[str] = frozenset()
@@ -48,7 +49,7 @@ class Census:
             self.lengths + other.lengths,
             self.n_dropped + other.n_dropped,
             dict(Counter(self.missing_by_column) + Counter(other.missing_by_column)),
-            {name: _union(own, other.levels[name]) for name, own in self.levels.items()},
+            {name: union(own, other.levels[name]) for name, own in self.levels.items()},
             _union(self.classes, other.classes),
             {name: own + other.extents[name] for name, own in self.extents.items()},
             self.binary & other.binary,
@@ -62,7 +63,7 @@ class Census:
 
 def count_batch(batch: Batch, target_is_labels: bool, sought: bytes | None = None) -> Census:
     """With ``sought``, also the batch's witnesses, and its sightings of those."""
-    classes: list[Any] = []
+    classes: Sequence[Any] = []
     if target_is_labels and len(batch):
         target = batch.vectors["y"]
         classes = target.present() if isinstance(target, Labels) else _distinct(target)
@@ -77,7 +78,7 @@ def count_batch(batch: Batch, target_is_labels: bool, sought: bytes | None = Non
         batch.n_dropped,
         batch.missing_by_column,
         {name: _levels(labels) for name, labels in factors.items()},
-        classes[: MOST_CLASSES + 1],
+        list(classes[: MOST_CLASSES + 1]),
         batch.extents,
         batch.binary,
         batch.single,
@@ -88,7 +89,7 @@ def count_batch(batch: Batch, target_is_labels: bool, sought: bytes | None = Non
     )
 
 
-def _levels(labels: Labels) -> list[Any]:
+def _levels(labels: Labels) -> Sequence[Any]:
     return [0][: len(labels.codes)] if isinstance(labels.values, range) else labels.present()
 
 

@@ -10,6 +10,9 @@ from itertools import filterfalse, islice
 from numbers import Real
 from typing import Any, Literal, TypeAlias, cast
 
+import numpy as np
+import pyarrow.compute as pc
+
 from parerm._columns import (
     MISSING,
     RARE,
@@ -33,6 +36,7 @@ from parerm._data.uniting import AT_ONE_MODEL, extended, gaps_in, merged, warn_o
 from parerm._formula.algebra import Block, full_rank_blocks
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import FormulaPlan, Value, Variable
+from parerm._packed import Packed, followed_by, taken
 from parerm._text import counted, listed, quoted, unknown_column
 from parerm._warnings import warn
 
@@ -260,25 +264,25 @@ def _from_census(source: Source, census: Census, coding: Coding) -> Schema:
     return schema
 
 
-def _levels_of(name: str, source: Source, census: Census, coding: Coding) -> tuple[str, ...]:
+def _levels_of(name: str, source: Source, census: Census, coding: Coding) -> Sequence[str]:
     """In order, with the missing and then the rare one last, where neither is the baseline."""
     values, order = census.levels[name], _declared_order(source, name)
     last = [MISSING] if source.roles.keeps_missing and MISSING in values else []
-    values = [value for value in values if value != MISSING] if last else values
+    if last:
+        values = taken(values, np.flatnonzero(pc.not_equal(names_in_arrow(values), MISSING)))
     if order is None and name not in coding.asked_factors:
         _refuse_accidental_factor(name, values, math.inf if coding.min_frequency else census.n_rows)
     if coding.min_frequency:
         (names,), has_rare = census.tallies[name,].split(coding.min_frequency)
-        kept = set(names.to_pylist())
+        kept = Packed(names.combine_chunks())
         if RARE in kept:
             raise ValueError(
                 f"Column {quoted(name)} has the label {quoted(RARE)}, which min_frequency gives to "
                 "the levels that it pools. Rename it."
             )
-        own = names_in_arrow(values).to_pylist()
-        values = [value for value, level in zip(values, own, strict=True) if level in kept]
+        values = taken(values, np.flatnonzero(pc.is_in(names_in_arrow(values), kept.array)))
         last = [level for level in last if level in kept] + [RARE] * has_rare
-    return (*_ordered_levels(name, values, order), *last)
+    return followed_by(_ordered_levels(name, values, order), last)
 
 
 def _cross(
@@ -401,16 +405,14 @@ def _refuse_accidental_factor(name: str, values: Sequence[Any], n_rows: float) -
         )
 
 
-def _ordered_levels(
-    name: str, values: Sequence[Any], order: Sequence[Any] | None
-) -> tuple[str, ...]:
+def _ordered_levels(name: str, values: Sequence[Any], order: Sequence[Any] | None) -> Sequence[str]:
     if len(values) > MOST_LEVELS:
         raise ValueError(
             f"Column {quoted(name)} has {len(values):,} levels, and a factor may have "
             f"{MOST_LEVELS:,}. Group its rare levels with min_frequency (--min-frequency), hash it "
             "in a formula, or leave it out."
         )
-    levels = tuple(sorted_names(values))
+    levels = sorted_names(values)
     if order:
         present = set(levels)
         declared = [level for level in map(level_name, order) if level in present]
@@ -422,9 +424,7 @@ def _ordered_levels(
 def _baseline(
     name: str, levels: Sequence[str], reference: Mapping[str, str], is_reduced: bool
 ) -> str | None:
-    chosen = (
-        Factor(tuple(levels), None).level_of(reference[name]) if name in reference else levels[0]
-    )
+    chosen = Factor(levels, None).level_of(reference[name]) if name in reference else levels[0]
     if chosen not in levels:
         raise ValueError(
             f"reference asks for the level {quoted(chosen)} of column {quoted(name)}, which no "

@@ -258,9 +258,7 @@ class FormulaSchema(Schema):
         return {
             name: factor
             for name, factor in self.factors.items()
-            if len(self.groups.get(name, ()))
-            == len(factor.levels) - (factor.baseline is not None)
-            > 0
+            if len(self.groups.get(name, ())) == factor.n_coded > 0
         }
 
     @property

@@ -112,8 +112,8 @@ class Input(ABC):
         """Of texts that the user gave, any that a wrong guess of the encoding would hide."""
         return
 
-    def with_ids(self, names: Collection[str]) -> Input:
-        """Where these columns only tell labels apart, so that many labels need no coding."""
+    def with_ids(self, levels: Collection[str], clusters: Collection[str]) -> Input:
+        """Where these columns only tell labels apart. Many clusters need not even be coded."""
         return self
 
     def with_every_row(self) -> Input:
@@ -426,8 +426,9 @@ class FileInput(Input):
     def refuse_unmatched(self, texts: Sequence[str]) -> None:
         refuse_unmatched(self.files._files, texts, search=False)
 
-    def with_ids(self, names: Collection[str]) -> Input:
-        return FileInput(self.files._with_ids(names)) if names and self.files._files else self
+    def with_ids(self, levels: Collection[str], clusters: Collection[str]) -> Input:
+        has_any = (levels or clusters) and self.files._files
+        return FileInput(self.files._with_ids(levels, clusters)) if has_any else self
 
     def with_every_row(self) -> Input:
         return FileInput(self.files._with_bare_rows())

@@ -13,13 +13,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from parerm._columns import MISSING, RARE, Labels, code_type, level_name, spelling
+from parerm._columns import (
+    MISSING,
+    RARE,
+    Labels,
+    code_type,
+    level_name,
+    names_of_text,
+    spelling,
+    used_codes,
+)
 from parerm._data.batch import Batch
 from parerm._data.census import has_only
 from parerm._data.clusters import keys_of_clusterings
 from parerm._data.tallies import filled, where_missing
 from parerm._design import Codes, Dense, Design, Part, Sparse, as_doubles
 from parerm._memory import as_reused, looked_up
+from parerm._packed import Packed, as_arrow, packed, positions_in, taken
 from parerm._shard.rows import Shard
 from parerm._sharing import is_sharing, once
 from parerm._text import listed, quoted
@@ -72,11 +82,20 @@ class Factor:
     baseline: str | None
     is_pooled: bool = False
 
+    def __post_init__(self) -> None:
+        if not self.is_hashed:
+            levels = packed(self.levels)
+            object.__setattr__(self, "levels", levels if type(levels) is Packed else tuple(levels))
+
     @property
     def coded(self) -> Sequence[str]:
         if self.baseline is None:
             return self.levels
         return [level for level in self.levels if level != self.baseline]
+
+    @property
+    def n_coded(self) -> int:
+        return len(self.levels) - (self.baseline is not None)
 
     @property
     def is_hashed(self) -> bool:
@@ -114,6 +133,8 @@ class Factor:
     def positions(self, values: Sequence[Any]) -> Array:
         if self.is_hashed:
             return np.fromiter(map(self.position, values), np.intp, len(values))
+        if isinstance(values, Packed) and (levels := as_arrow(self.levels)) is not None:
+            return _positions_of_text(levels, values.array.cast(pa.large_string()))
         found = np.fromiter(map(self._by_spelling.get, values, repeat(-1)), np.intp, len(values))
         for k in np.flatnonzero(found < 0).tolist():
             found[k] = self.position(values[k])
@@ -122,17 +143,33 @@ class Factor:
     def positions_of_names(self, names: pa.ChunkedArray) -> Array:
         if self.is_hashed:
             return np.asarray(names.cast(pa.int32()))
-        levels = pa.array(self.levels, pa.large_string())
-        return np.asarray(pc.index_in(names, value_set=levels).fill_null(-1))
+        return positions_in(self._text, names.combine_chunks())
 
     def names_at(self, positions: Array) -> pa.Array:
         if self.is_hashed:
             return pa.array(positions).cast(pa.large_string())
-        return pa.array(self.levels, pa.large_string()).take(positions)
+        return self._text.take(positions)
+
+    @property
+    def _text(self) -> pa.Array:
+        levels = self.levels
+        return levels.array if isinstance(levels, Packed) else pa.array(levels, pa.large_string())
 
     def level_of(self, value: Any) -> str:
         """The level that this value is, or else the name of a new one."""
         return self.levels[k] if (k := self.position(value)) >= 0 else level_name(value)
+
+
+def _positions_of_text(levels: pa.Array, text: pa.Array) -> Array:
+    """As ``Factor.position`` of each."""
+    found = positions_in(levels, text)
+    if len(missed := np.flatnonzero(found < 0)):
+        text = text.take(missed)
+        names, own = names_of_text(text), names_of_text(levels)
+        if names is not text or own is not levels:
+            places = pc.index_in(names, value_set=own[::-1]).fill_null(len(own))
+            found[missed] = len(own) - 1 - np.asarray(places)
+    return found
 
 
 @dataclass(frozen=True)
@@ -222,7 +259,7 @@ class Schema:
     @cached_property
     def _starts(self) -> Array:
         """The first term of each feature, and then the number of terms."""
-        widths = [len(self.factors[n].coded) if n in self.factors else 1 for n in self.features]
+        widths = [self.factors[n].n_coded if n in self.factors else 1 for n in self.features]
         return np.cumsum([self.n_constant_terms, *widths])
 
     @cached_property
@@ -316,7 +353,7 @@ class Schema:
             self.factors.items(), batch.factors.values(), strict=True
         ):
             codes = recode(labels, name, factor, allow_unseen, is_reduced=True)
-            if len(factor.levels) > (factor.baseline is not None):
+            if factor.n_coded:
                 parts.append(Codes(codes, self.terms_of(name)))
         return Design(len(batch), self.n_terms, (*parts, *self._indicator_parts(batch)))
 
@@ -393,8 +430,9 @@ def recode(
     lookup = factor.positions(labels.values) + 1
     lookup[lookup == 0] = factor.rare + 1
     if not (allow_unseen or factor.takes_unseen or lookup.all()):
-        unseen = [level_name(value) for value in labels.present() if factor.position(value) < 0]
-        unseen = [level for level in unseen if level != MISSING]
+        is_unseen = used_codes(labels.codes, len(lookup)) & (lookup == 0)
+        names = map(level_name, taken(labels.values, np.flatnonzero(is_unseen)))
+        unseen = [level for level in names if level != MISSING]
         if unseen:
             raise ValueError(
                 f"Column {quoted(name)} has levels that the fit did not see: {listed(unseen)}. "

@@ -144,18 +144,20 @@ class Source:
             for role, vector in self.vectors.items()
         }
         names = self.column_names if self.table.is_table else self.table.columns
-        return self.table.with_ids(self._ids).stream(names, is_paired=is_paired), vectors
+        return self.table.with_ids(*self._ids).stream(names, is_paired=is_paired), vectors
 
     @property
-    def _ids(self) -> set[str]:
-        """The columns that only tell clusters or a factor's levels apart."""
-        roles = self.roles
-        ids = {name for role, name in roles.named.items() if role.startswith("clusters")}
-        if roles.formula is None:
-            ids = ids.difference(roles.features) | roles.factors if ids else set(roles.factors)
+    def _ids(self) -> tuple[set[str], set[str]]:
+        """The columns that only tell a factor's levels apart, and those that do so for clusters."""
+        roles, plan = self.roles, self.roles.formula
+        clusters = {name for role, name in roles.named.items() if role.startswith("clusters")}
+        others = {name for role, name in roles.named.items() if not role.startswith("clusters")}
+        if plan is None:
+            levels, features = set(roles.factors), roles.features
         else:
-            ids = ids.difference(roles.formula.columns)
-        return ids - {n for role, n in roles.named.items() if not role.startswith("clusters")}
+            levels, features = plan.label_columns, plan.columns
+        clusters = clusters.difference(features) if clusters else clusters
+        return levels - others, clusters - others
 
 
 def is_call(text: str) -> bool:

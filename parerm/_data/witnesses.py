@@ -16,6 +16,7 @@ import pandas as pd
 
 from parerm._columns import Labels, level_name
 from parerm._data.batch import Batch
+from parerm._packed import taken
 from parerm._sharing import once
 from parerm._typing import Array
 
@@ -171,7 +172,7 @@ def _digests(column: Any) -> Array:
     if len(column.values) <= _FEW_LABELS and all(type(label) is str for label in column.values):
         return np.asarray(_remembered(tuple(column.values))[column.codes])
     codes, used = pd.factorize(column.codes)
-    return np.asarray(_of_labels([column.values[code] for code in used])[codes])
+    return np.asarray(_of_labels(taken(column.values, used))[codes])
 
 
 def _of_labels(labels: Sequence[Any]) -> Array:

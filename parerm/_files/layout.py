@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from parerm._columns import Kind, Labels, level_name, used_codes
 from parerm._expression import Expression
 from parerm._files.file_source import FileSource
+from parerm._packed import MANY_LABELS
 from parerm._text import quoted
 
 T = TypeVar("T")
@@ -187,6 +188,7 @@ class Piece:
     kinds: Mapping[str, Kind] = field(repr=False)  # of the columns and of those that `where` uses
     where: Expression | Remainder | None = None
     in_utc: frozenset[str] = frozenset()  # the columns whose time zones differ between files
+    ids: frozenset[str] = frozenset()  # those that only tell labels apart
 
     def load(self) -> pd.DataFrame:
         """The rows that `where` keeps, indexed by their position in the piece."""
@@ -195,7 +197,7 @@ class Piece:
         values = {
             name: _numbers(name, read)
             if kind == "number"
-            else _joined([t[name] for _, t in read], kind)
+            else _joined([t[name] for _, t in read], kind, is_id=name in self.ids)
             for name, kind in self.kinds.items()
         }
         for name in self.in_utc & values.keys():
@@ -226,12 +228,16 @@ class Piece:
         return self.segments[-1].locate(position)
 
 
-def _joined(parts: list[pa.ChunkedArray], kind: Kind) -> Any:
+def _joined(parts: list[pa.ChunkedArray], kind: Kind, *, is_id: bool) -> Any:
     parts = _of_one_type(parts, kind)
     column = pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)
     if kind == "boolean" and column.null_count:
         return column.to_pandas(types_mapper={pa.bool_(): pd.BooleanDtype()}.get).array
-    if kind == "text" and column.type == pa.large_string():
+    # To make categories, pandas hashes each as a Python object, which takes as long as the read.
+    has_many = column.type == LEVELS and any(
+        len(c.dictionary) >= MANY_LABELS for c in column.chunks
+    )
+    if kind == "text" and (column.type == pa.large_string() or (is_id and has_many)):
         return pd.arrays.ArrowExtensionArray(column)
     if pa.types.is_dictionary(column.type):
         return _without_unused_levels(column.to_pandas().array)

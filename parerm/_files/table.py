@@ -164,6 +164,7 @@ class FileTable:
     _outer: frozenset[str] = frozenset()  # keys of folders above the paths: columns if asked for
     # By file, the filters whose rows a model already has. A filter of None has kept them all.
     _taken: Mapping[FileSource, tuple[str | None, ...]] = field(default_factory=dict)
+    _ids: frozenset[str] = frozenset()  # the columns that only tell labels apart
 
     is_sparse: ClassVar[bool] = False
 
@@ -223,7 +224,7 @@ class FileTable:
         """Recipes for these columns, in row order. Their borders depend only on the files."""
         names = tuple(dict.fromkeys(columns))
         self._check(names, self.kinds, "a column to read")
-        pieces, in_utc = [], frozenset(self._schema.in_utc)
+        pieces, alike = [], (frozenset(self._schema.in_utc), self._ids)
         get = self._taken.get
         for taken, segments in groupby(
             self._segments(), lambda s: get(s.source, ()) if self._taken else ()
@@ -236,13 +237,13 @@ class FileTable:
             kinds = {name: self._schema.kinds[name] for name in (*names, *filtered)}
             runs = grouped(segments, lambda segment: segment.fill)
             if earlier or where is None:
-                pieces += [Piece(run, names, kinds, where, in_utc) for run in runs]
+                pieces += [Piece(run, names, kinds, where, *alike) for run in runs]
                 continue
             own = {name: kinds[name] for name in names}
             pieces += [
-                Piece(run, names, own, None, in_utc)
+                Piece(run, names, own, None, *alike)
                 if all(segment.source.keeps == "all" for segment in run)
-                else Piece(run, names, kinds, where, in_utc)
+                else Piece(run, names, kinds, where, *alike)
                 for run in runs
             ]
         return pieces
@@ -295,13 +296,13 @@ class FileTable:
         """With a row of missing values for each row of bare delimiters, as predictions need."""
         return replace(self, _files=tuple(file.with_bare_rows() for file in self._files))
 
-    def _with_ids(self, columns: Collection[str]) -> FileTable:
-        ids = frozenset(columns).difference(self._where.columns if self._where else ())
-        return (
-            self
-            if self._taken
-            else replace(self, _files=tuple(f.with_ids(ids) for f in self._files))
-        )
+    def _with_ids(self, levels: Collection[str], clusters: Collection[str]) -> FileTable:
+        if self._taken:
+            return self
+        filtered = self._where.columns if self._where else ()
+        plain = frozenset(clusters).difference(levels, filtered)
+        files = tuple(file.with_ids(plain) for file in self._files) if plain else self._files
+        return replace(self, _files=files, _ids=plain.union(levels).difference(filtered))
 
     def _with_text(self, columns: Sequence[str]) -> FileTable:
         """With these columns read as text too."""

@@ -427,6 +427,14 @@ class FormulaPlan:
         """The number of levels of each factor that is a hash."""
         return {name: 2**v.bits for name, v in self.variables.items() if v.bits}
 
+    @property
+    def label_columns(self) -> set[str]:
+        """Those that are only factors or hashed, and so take part in no comparison."""
+        values = [*self.inputs("number", "boolean", "offset").values(), self.response]
+        values += [value for value in self.inputs("factor").values() if value.expression]
+        operands = (v.expression.operands if v.expression else v.columns for v in values if v)
+        return set(self.columns).difference(*operands)
+
     def factors_in(self, term: Sequence[str]) -> tuple[str, ...]:
         return tuple(name for name in term if self.variables[name].kind == "factor")
 
