@@ -23,6 +23,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api import types
 
+from parerm._memory import as_reused
 from parerm._packed import Packed, as_arrow, followed_by, one_array, packed, taken
 from parerm._text import quoted
 from parerm._typing import Array, Rows
@@ -187,7 +188,8 @@ def used_codes(codes: Array, n_levels: int) -> Array:
     """A mask of the levels that some row has. The first rows mostly have them all."""
     used, start, stop = np.zeros(n_levels + 1, dtype=bool), 0, 4096 + 8 * n_levels
     while start < len(codes) and not used[:-1].all():
-        used[codes[start:stop]] = True
+        # NumPy is slow to index by narrow codes, and takes fresh memory to widen them.
+        used[as_reused(codes[start:stop], np.intp)] = True
         start, stop = stop, 8 * stop
     return used[:-1]
 

@@ -14,6 +14,8 @@ from scipy import sparse
 
 from parerm._typing import Array
 
+# On a worker, the C library maps a longer vector afresh each time.
+MOST_CHEAP_CELLS = 16_000
 _FEWEST_POOLED = 50_000
 _FEW_ITEMS = 100
 _NUMBERS = (int, float, np.generic)
@@ -28,6 +30,20 @@ def reused_array(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
     count = math.prod(shape)
     memory = pa.allocate_buffer(max(count, 1) * np.dtype(dtype).itemsize)
     return np.frombuffer(memory, dtype, count).reshape(shape)
+
+
+def room_like(values: Array) -> Array | None:
+    """For a ufunc's ``out``, from the pool. None where NumPy's own memory is as quick."""
+    is_worthwhile = values.size > MOST_CHEAP_CELLS and values.flags.c_contiguous
+    return reused_array(values.shape) if is_worthwhile and values.dtype == np.float64 else None
+
+
+def filled_array(shape: tuple[int, ...], value: float = 0.0) -> Array:
+    if math.prod(shape) <= MOST_CHEAP_CELLS:
+        return np.full(shape, value)
+    array = reused_array(shape)
+    array.fill(value)
+    return array
 
 
 def side_by_side(columns: Sequence[Array]) -> Array | None:

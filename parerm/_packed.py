@@ -6,8 +6,8 @@ A Python object for each of a million ids takes longer to make, hash and pickle 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -103,7 +103,9 @@ def as_arrow(values: Any) -> pa.Array | None:
 
 def one_array(values: Any) -> pa.Array:
     array = pa.array(getattr(values, "array", values))
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    if not isinstance(array, pa.ChunkedArray):
+        return array
+    return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
 
 
 def packed(values: Any) -> Sequence[Any]:
@@ -155,3 +157,32 @@ def positions_in(among: Any, wanted: Any) -> Array:
         return found
     # Only the first of equal values was found.
     return found.take(np.asarray(pc.index_in(wanted, value_set=wanted)))
+
+
+def joined(*parts: str | Sequence[str]) -> Sequence[str]:
+    """Texts end to end, for each place of the lists among them."""
+    lists = [part for part in parts if not isinstance(part, str)]
+    if len(lists[0]) >= MANY_LABELS:
+        with contextlib.suppress(UnicodeError):
+            *texts, nothing = (_as_text(part) for part in (*parts, ""))
+            return Packed(pc.binary_join_element_wise(*texts, nothing))
+    columns = (repeat(part) if isinstance(part, str) else part for part in parts)
+    return list(map("".join, zip(*columns, strict=False)))
+
+
+def _as_text(part: str | Sequence[str]) -> Any:
+    if isinstance(part, str):
+        return pa.scalar(part, pa.large_string())
+    return part.array if isinstance(part, Packed) else pa.array(part, pa.large_string())
+
+
+def as_bytes(runs: Iterable[Sequence[str]]) -> pa.Array:
+    """All their texts in UTF-8, even with the stray surrogates that Python's may have."""
+    return pa.concat_arrays(
+        [
+            run.array.cast(pa.large_binary())
+            if isinstance(run, Packed)
+            else pa.array([text.encode(errors="surrogatepass") for text in run], pa.large_binary())
+            for run in runs
+        ]
+    )

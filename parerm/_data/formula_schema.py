@@ -14,12 +14,13 @@ from scipy import sparse
 from parerm._columns import RARE, code_type, most_terms
 from parerm._data.batch import Batch
 from parerm._data.crosses import Cross
-from parerm._data.schema import Factor, Schema, recode
+from parerm._data.schema import Factor, Schema, bracketed, recode
 from parerm._design import Codes, Dense, Design, Part, Sparse
 from parerm._expression import CONDITIONALS
 from parerm._formula.algebra import Block
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import FormulaPlan, Value, Variable
+from parerm._packed import followed_by, joined, taken
 from parerm._text import counted
 from parerm._typing import Array
 
@@ -62,18 +63,15 @@ class FormulaSchema(Schema):
     constants: Mapping[str, tuple[float, ...]]
     crosses: Mapping[tuple[str, ...], Cross] = field(default_factory=dict)
 
-    def labels(self, name: str, is_reduced: bool) -> list[str]:
+    def labels(self, name: str, is_reduced: bool) -> Sequence[str]:
         variable = self.plan.variables[name]
-        levels: Sequence[object]
         if variable.kind == "factor":
-            levels = self.factors[name].coded if is_reduced else self.factors[name].levels
-        elif variable.basis is not None:
-            levels = range(1 + is_reduced, variable.basis.width + 1)
-        elif variable.kind == "boolean" and not is_reduced:
-            levels = (False, True)
-        else:
-            return [name]
-        return [f"{name}[{level}]" for level in levels]
+            factor = self.factors[name]
+            return bracketed(name, factor.coded if is_reduced else factor.levels)
+        if variable.basis is not None:
+            return [f"{name}[{k}]" for k in range(1 + is_reduced, variable.basis.width + 1)]
+        is_pair = variable.kind == "boolean" and not is_reduced
+        return [f"{name}[False]", f"{name}[True]"] if is_pair else [name]
 
     def _width(self, name: str, is_reduced: bool, cross: Cross | None = None) -> int:
         if name in self.factors:
@@ -136,34 +134,31 @@ class FormulaSchema(Schema):
         yield from zip(self.indicator_terms)
 
     def _parts_of(self, placed: Placed) -> Iterator[tuple[str, ...]]:
-        if placed.cross is None:
-            labels = [self.labels(*part) for part in reversed(placed.block)]
-            return (names[::-1] for names in itertools.product(*labels))
-        places, columns = self.places(placed), []
-        for name, is_reduced in placed.block:
-            own = [*self.labels(name, is_reduced), f"{name}[{RARE}]"]
-            columns.append([own[k] for k in places[name].tolist()])
-        return zip(*columns, strict=True)
+        return zip(*self._labels_by_term(placed), strict=True) if placed.block else iter([()])
 
-    @cached_property
-    def terms(self) -> list[str]:
-        terms = self.constant_terms
-        for placed in self.placed():
-            is_single = len(placed.block) == 1  # which saves half the time of a hash's many names
-            own = (
-                self.labels(*placed.block[0])
-                if is_single
-                else map(":".join, self._parts_of(placed))
-            )
-            terms += own
-        return terms + self.indicator_terms
+    def _labels_by_term(self, placed: Placed) -> list[Sequence[str]]:
+        """For each of the block's variables."""
+        labels = [self.labels(*part) for part in placed.block]
+        if len(labels) == 1 or (placed.cross is None and all(len(own) == 1 for own in labels)):
+            return labels
+        places = self.places(placed)
+        return [
+            taken(followed_by(own, [f"{name}[{RARE}]"]), places[name] % (len(own) + 1))
+            for own, (name, _) in zip(labels, placed.block, strict=True)
+        ]
+
+    def _names_of(self, placed: Placed) -> Sequence[str]:
+        first, *others = self._labels_by_term(placed)
+        return joined(first, *(part for own in others for part in (":", own))) if others else first
+
+    def _runs_of_terms(self) -> Iterator[Sequence[str]]:
+        return map(self._names_of, self.placed())
 
     @property
     def unsure_terms(self) -> list[str]:
         """Those that might share a name. A hash's are numbered, and may be very many."""
-        blocks = (placed for placed in self.placed() if not self._is_hash(placed.block))
-        names = (":".join(parts) for placed in blocks for parts in self._parts_of(placed))
-        return [*self.constant_terms, *names, *self.indicator_terms]
+        runs = (self._names_of(own) for own in self.placed() if not self._is_hash(own.block))
+        return [*itertools.chain(self.constant_terms, *runs, self.indicator_terms)]
 
     def _is_hash(self, block: Block) -> bool:
         return len(block) == 1 and self.plan.variables[block[0][0]].bits is not None

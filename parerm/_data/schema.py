@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise, repeat
+from itertools import chain, groupby, pairwise, repeat
 from typing import Any, Self, cast
 
 import numpy as np
@@ -29,7 +29,7 @@ from parerm._data.clusters import keys_of_clusterings
 from parerm._data.tallies import filled, where_missing
 from parerm._design import Codes, Dense, Design, Part, Sparse, as_doubles
 from parerm._memory import as_reused, looked_up
-from parerm._packed import Packed, as_arrow, packed, positions_in, taken
+from parerm._packed import Packed, as_arrow, as_bytes, joined, packed, positions_in, taken
 from parerm._shard.rows import Shard
 from parerm._sharing import is_sharing, once
 from parerm._text import listed, quoted
@@ -160,6 +160,13 @@ class Factor:
         return self.levels[k] if (k := self.position(value)) >= 0 else level_name(value)
 
 
+def bracketed(name: str, levels: Sequence[str]) -> Sequence[str]:
+    """The names of their terms."""
+    if isinstance(levels, Buckets):
+        levels = packed(pa.array(np.arange(len(levels))).cast(pa.large_string()))
+    return joined(f"{name}[", levels, "]")
+
+
 def _positions_of_text(levels: pa.Array, text: pa.Array) -> Array:
     """As ``Factor.position`` of each."""
     found = positions_in(levels, text)
@@ -205,13 +212,22 @@ class Schema:
     def n_constant_terms(self) -> int:
         return len(self.classes or ()) if self.is_ordered else 1
 
+    def _runs_of_terms(self) -> Iterator[Sequence[str]]:
+        """Between the constants and the indicators."""
+        for is_factor, names in groupby(self.features, self.factors.__contains__):
+            if is_factor:
+                yield from (bracketed(name, self.factors[name].coded) for name in names)
+            else:
+                yield list(names)
+
     @cached_property
     def terms(self) -> list[str]:
-        terms = self.constant_terms
-        for name in self.features:
-            factor = self.factors.get(name)
-            terms += [name] if factor is None else [f"{name}[{level}]" for level in factor.coded]
-        return terms + self.indicator_terms
+        return [*chain(self.constant_terms, *self._runs_of_terms(), self.indicator_terms)]
+
+    @property
+    def encoded_terms(self) -> pa.Array:
+        """Their names as bytes, without a Python object for each level."""
+        return as_bytes([self.constant_terms, *self._runs_of_terms(), self.indicator_terms])
 
     @property
     def unsure_terms(self) -> Sequence[str]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from parerm._cached import cached_property
 from parerm._design.parts import (
     MOST_GRAM_COLUMNS,
     Codes,
@@ -26,13 +27,14 @@ from parerm._design.parts import (
     is_run,
 )
 from parerm._kernels import allows_compiled, loops
+from parerm._memory import MOST_CHEAP_CELLS, filled_array
 from parerm._typing import Array, Rows
 
 # A block is read twice in a sweep; at this size the second read comes from the cache. Smaller
 # blocks lose more to threads handing over the GIL than they gain.
 _BLOCK_CELLS = 400_000
-# The C library maps a longer vector afresh each time, which makes a loss three times slower.
-_MOST_BLOCK_ROWS = 16_000
+# With more, the temporaries of a loss make it three times slower.
+_MOST_BLOCK_ROWS = MOST_CHEAP_CELLS
 # The sums of this many levels stay in the cache.
 _MOST_CROSSED_LEVELS = 512
 # BLAS forms this many in a fraction of the time that crossing saves on a row.
@@ -162,7 +164,7 @@ class Design:
         if others:
             product = others[0].matvec(coef[_run(others[0].terms)])
         else:
-            product = np.zeros((self.n_rows, *coef.shape[1:]))
+            product = filled_array((self.n_rows, *coef.shape[1:]))
         for part in others[1:]:
             product += part.matvec(coef[_run(part.terms)])
         add_in_place(fused, coef, product, is_transposed=False)
@@ -199,7 +201,7 @@ class Design:
 
     def columns(self, terms: Array) -> Array:
         """Some columns as a dense matrix."""
-        chosen = np.ones((self.n_rows, len(terms)))
+        chosen = filled_array((self.n_rows, len(terms)), 1.0)
         for part in self.parts if terms.any() else ():
             places = np.searchsorted(part.terms, terms)
             positions = np.flatnonzero(places < np.searchsorted(part.terms, terms, "right"))
@@ -219,12 +221,17 @@ class Design:
         rows = replace(self, parts=tuple(p for p in self.parts if isinstance(p, Sparse)))
         return rows.matvec(ramp).clip(0, factor.stop - factor.start).astype(np.int32)
 
-    def used_terms(self, besides: Array | int = 0) -> Array:
-        """In order: the terms that some row has, and each part's first, so that none is empty."""
+    @cached_property
+    def _is_used(self) -> Array:
         is_used = np.zeros(self.n_terms, dtype=bool)
         for part in self.parts:
             is_used[_run(part.terms)] = part.used()
             is_used[part.terms[:1]] = True
+        return is_used
+
+    def used_terms(self, besides: Array | int = 0) -> Array:
+        """In order: the terms that some row has, and each part's first, so that none is empty."""
+        is_used = self._is_used.copy()
         is_used[0] = is_used[besides] = True
         return np.flatnonzero(is_used)
 

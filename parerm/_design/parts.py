@@ -13,9 +13,9 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from parerm._columns import used_codes
+from parerm._columns import code_type, used_codes
 from parerm._kernels import LOSS_CODES, loops
-from parerm._memory import reused_array
+from parerm._memory import looked_up, reused_array
 from parerm._typing import Array, Rows
 
 # Wider, a tile of rows leaves the cache, and BLAS forms a Gram matrix faster.
@@ -168,7 +168,8 @@ class Codes:
         if (is_kept := terms >= 0).all():
             return Codes(self.values, terms)
         codes = np.append(0, np.cumsum(is_kept))
-        return Codes(codes.astype(np.min_scalar_type(-codes[-1] - 1))[self.values], terms[is_kept])
+        codes = codes.astype(code_type(codes[-1]))
+        return Codes(looked_up(codes, self.values), terms[is_kept])
 
     def stack(self, parts: Sequence[Any]) -> Codes:
         return Codes(np.concatenate([part.values for part in parts]), self.terms)

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from parerm._design import as_doubles
 from parerm._engine.shards import Engine
 from parerm._engine.tasks import Task, sum_of
+from parerm._memory import filled_array
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._typing import Array
@@ -43,12 +45,15 @@ class NarrowShards:
         parts = self.engine.gather(label, _with_centre, function, bare, each=each)
         if isinstance(parts[0], np.ndarray):
             return self._added(parts, n_terms, 0)
-        totals = {}
+        totals: dict[str, Any] = {}
         for field in fields(parts[0]):
             values, axis = [getattr(p, field.name) for p in parts], field.metadata.get("term_axis")
-            totals[field.name] = (
-                sum_of(*values) if axis is None else self._added(values, n_terms, axis)
-            )
+            if values[0] is None:
+                totals[field.name] = None
+            else:
+                totals[field.name] = (
+                    sum_of(*values) if axis is None else self._added(values, n_terms, axis)
+                )
         return type(parts[0])(**totals)
 
     def _added(self, parts: Sequence[Array], n_terms: int, axis: int) -> Array:
@@ -60,7 +65,8 @@ class NarrowShards:
         with np.errstate(over="ignore", invalid="ignore"):
             for part, own in zip(parts, self.terms, strict=True):
                 if total.size == n_terms:  # several times faster
-                    np.add.at(total.ravel(), own, part.ravel())
+                    # It is twenty times slower for a type that has been through pickle.
+                    np.add.at(total.ravel(), own, as_doubles(part).view(np.float64).ravel())
                 else:
                     tables[..., own, :] += part.reshape(*shape[:axis], len(own), -1)
         return total
@@ -93,6 +99,6 @@ def _cut(argument: Any, own: Array, n_terms: int) -> Any:
 
 
 def _with_centre(shard: Shard, own: list[Any], function: Callable[..., Any], model: Model) -> Any:
-    centre, (centred, *arguments) = np.zeros(shard.design.n_terms), own
+    centre, (centred, *arguments) = filled_array((shard.design.n_terms,)), own
     centre[centred] = model.centre
     return function(shard, replace(model, centre=centre), *arguments)

@@ -15,9 +15,10 @@ from parerm._data.source import (
 from parerm._engine.shards import Engine
 from parerm._fitting import refusals
 from parerm._fitting.settings import Settings
+from parerm._packed import positions_in
 from parerm._shard.moments import Moments
 from parerm._shard.rows import Weighting, class_totals
-from parerm._shard.sums import take_terms, term_positions
+from parerm._shard.sums import take_terms
 from parerm._solvers.objective import Objective
 from parerm._text import listed
 from parerm._typing import Array
@@ -64,7 +65,7 @@ def objective_of(
         return objective
     # A separated term's value is arbitrary, and a new term has none.
     coef = np.where(earlier.estimates.undetermined, 0.0, earlier.estimates.coef)
-    taken = term_positions(earlier.schema.terms, schema.terms)
+    taken = positions_in(earlier.schema.encoded_terms, schema.encoded_terms)
     return objective.starting_from(take_terms(coef.reshape(-1, earlier.n_outputs), taken))
 
 

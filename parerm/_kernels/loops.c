@@ -356,36 +356,35 @@ static PyObject *by_code(PyObject *module, PyObject *arguments) {
 /* Code 0 has no term, and goes to a spare entry. */
 #define BY_FACTOR(type)                                 \
     if (is_transposed)                                  \
-        for (size_t i = start; i < stop; i++) {         \
+        for (size_t i = 0; i < n; i++) {                \
             size_t code = ((const type *)codes)[i];     \
             *(code ? table + code : &spare) += rows[i]; \
         }                                               \
     else                                                \
-        for (size_t i = start; i < stop; i++) {         \
+        for (size_t i = 0; i < n; i++) {                \
             size_t code = ((const type *)codes)[i];     \
             rows[i] += *(code ? table + code : &spare); \
         }
 
-/* As `by_code`, for several factors whose entries start at these places of one table. */
+/* As `by_code`, for several factors whose entries start at these places of one table. One factor
+ * is finished before the next, so that its entries stay in the cache. */
 static PyObject *by_factors(PyObject *module, PyObject *arguments) {
-    enum { MOST_FUSED_FACTORS = 16, TILE_ROWS = 16384 };
+    enum { MOST_FUSED_FACTORS = 16 };
     struct call call;
     if (!unpack(&call, arguments, 3 + MOST_FUSED_FACTORS)) return NULL;
     const int64_t *firsts = call.arrays[0].buf;
     double *restrict rows = ARRAY(2), spare = 0;
     size_t n = LENGTH(2), is_transposed = call.option;
     Py_BEGIN_ALLOW_THREADS
-    for (size_t start = 0; start < n; start += TILE_ROWS)
-        for (size_t a = 0; a < LENGTH(0); a++) {
-            const void *codes = call.arrays[3 + a].buf;
-            size_t stop = n - start < TILE_ROWS ? n : start + TILE_ROWS;
-            size_t bytes = call.arrays[3 + a].itemsize;
-            double *table = ARRAY(1) + firsts[a] - 1;
-            if (bytes == 1) { BY_FACTOR(uint8_t) }
-            else if (bytes == 2) { BY_FACTOR(uint16_t) }
-            else if (bytes == 4) { BY_FACTOR(uint32_t) }
-            else { BY_FACTOR(uint64_t) }
-        }
+    for (size_t a = 0; a < LENGTH(0); a++) {
+        const void *codes = call.arrays[3 + a].buf;
+        size_t bytes = call.arrays[3 + a].itemsize;
+        double *table = ARRAY(1) + firsts[a] - 1;
+        if (bytes == 1) { BY_FACTOR(uint8_t) }
+        else if (bytes == 2) { BY_FACTOR(uint16_t) }
+        else if (bytes == 4) { BY_FACTOR(uint32_t) }
+        else { BY_FACTOR(uint64_t) }
+    }
     Py_END_ALLOW_THREADS
     release(&call);
     Py_RETURN_NONE;

@@ -34,10 +34,10 @@ from parerm._shard.model import choose_backend
 from parerm._shard.moments import PROBE_ROWS, Moments, Spread, TargetSums, target_sums
 from parerm._shard.rows import Shard
 from parerm._shard.sums import RowMeans
+from parerm._solvers.objective import closed_form
 from parerm._solvers.problem import Solution
 from parerm._solvers.route import is_small_size
 from parerm._solvers.stacked import Stack, minimise, squared
-from parerm._solvers.submodels import closed_form
 from parerm._solvers.sufficient import SufficientStatistics, indicators
 from parerm._typing import Array
 from parerm._warnings import Note

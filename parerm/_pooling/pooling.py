@@ -25,9 +25,8 @@ from parerm._fitting.settings import Settings
 from parerm._shard.moments import Moments, even_powers, measure
 from parerm._shard.rows import Shard
 from parerm._shard.sums import Several
-from parerm._solvers.objective import Objective
+from parerm._solvers.objective import Objective, closed_form
 from parerm._solvers.problem import Solution
-from parerm._solvers.submodels import closed_form
 from parerm._solvers.sufficient import MOST_SUFFICIENT_TERMS, indicators, is_peaked
 from parerm._typing import Array
 from parerm._warnings import warn

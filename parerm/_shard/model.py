@@ -10,6 +10,7 @@ import numpy as np
 
 from parerm._design import Compiled, Design, as_doubles
 from parerm._kernels import LOSS_CODES, allows_compiled, loops
+from parerm._memory import MOST_CHEAP_CELLS, filled_array, reused_array
 from parerm._shard.rows import Shard, by_row
 from parerm._shard.thresholds import PairedDesign, paired
 from parerm._typing import Array
@@ -32,12 +33,12 @@ class Backend:
         self, shard: Shard, centre: Array | None, loss: Loss, coef: Array
     ) -> tuple[float, Array]:
         """Weighted sums over the rows."""
-        total, gradient = 0.0, np.zeros_like(coef)
+        total, gradient = 0.0, filled_array(coef.shape)
         for rows in self.product_blocks(shard, centre):
             block = paired(rows, loss)
             values, gradients = self.derivatives(loss, block.target, block.predictor(coef), order=1)
             if block.weights is not None:
-                values, gradients = block.weights * values, by_row(block.weights, gradients)
+                values, gradients = (by_row(block.weights, own) for own in (values, gradients))
             total += values.sum()
             block.design.add_rmatvec(gradients, gradient)
         return total, gradient
@@ -111,7 +112,7 @@ class CompiledBackend(Backend):
     def derivatives(self, loss: Loss, y: Array, eta: Array, *, order: int) -> Sequence[Array]:
         if not (name := family_of(loss).compiled_as):
             return super().derivatives(loss, y, eta, order=order)
-        rows = [np.empty(len(y)) for _ in range(order + 1)]
+        rows = [*(reused_array if len(y) > MOST_CHEAP_CELLS else np.empty)((order + 1, len(y)))]
         loops.derivatives(as_doubles(y), as_doubles(eta), *(*rows, None)[:3], LOSS_CODES[name])
         return rows
 
@@ -246,7 +247,8 @@ class Model:
 
     def sweep_coef(self, theta: Array) -> Array:
         """The coefficients of the rows that such a sweep sees."""
-        return self.shaped(theta if self.centre_rows else self.uncentred(theta))
+        is_plain = self.centre_rows or not (self.n_thresholds or self.centre.any())
+        return self.shaped(theta if is_plain else self.uncentred(theta))
 
     def from_sweep(self, gradient: Array) -> Array:
         """A gradient from such a sweep, flat and in centred coordinates."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from parerm._design import Design
-from parerm._memory import count_bytes
+from parerm._memory import count_bytes, filled_array, room_like
 from parerm._typing import Array, Rows
 
 
@@ -110,18 +110,20 @@ class Shard(Spillable):
     def shares(self, total_weight: float) -> Array:
         """Each row's part of the total weight."""
         if self.weights is None:
-            return np.full(len(self), 1.0 / total_weight)
-        return self.weights / total_weight
+            return filled_array((len(self),), 1.0 / total_weight)
+        return np.divide(self.weights, total_weight, out=room_like(self.weights))
 
     def meat_shares(self, total_weight: float) -> Array:
         """Each row's weight in the variance of a weighted mean."""
         shares = self.shares(total_weight)
-        return np.multiply(shares, shares if self.repeats is None else shares / self.repeats)
+        return np.multiply(
+            shares, shares if self.repeats is None else shares / self.repeats, shares
+        )
 
 
 def by_row(weights: Array, values: Array) -> Array:
     """``values`` with each row scaled by its weight."""
-    return np.multiply(values, weights.reshape(-1, *[1] * (values.ndim - 1)))
+    return np.multiply(values, weights.reshape(-1, *[1] * (values.ndim - 1)), room_like(values))
 
 
 @dataclass(frozen=True)

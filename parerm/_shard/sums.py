@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from parerm._design import Codes
+from parerm._memory import filled_array, room_like
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, Spillable, by_row
 from parerm._typing import Array
@@ -61,7 +62,8 @@ class RowMeans(Sums):
 
     @classmethod
     def of(cls, shares: Array, values: Array, gradients: Array, curvatures: Array) -> RowMeans:
-        terms = (np.abs(values), np.square(gradients), curvatures)
+        sizes = np.abs(values, room_like(values))
+        terms = (sizes, np.square(gradients, room_like(gradients)), curvatures)
         size, slope_square, curvature = (float(np.dot(shares, term).mean()) for term in terms)
         return cls(size, slope_square, curvature)
 
@@ -88,6 +90,7 @@ class BlockSums(Sums):
     hessian_columns : of shape (n_outputs, n_terms, n_block)
     meat_block : of shape (n_outputs, n_block, n_block)
     hessian_diagonal, meat_diagonal : of shape (n_terms, n_outputs)
+    value, gradient : the mean loss and its gradient, if they were asked for
     """
 
     hessian_columns: Array = field(metadata={"term_axis": 1})
@@ -95,6 +98,8 @@ class BlockSums(Sums):
     hessian_diagonal: Array = field(metadata={"term_axis": 0})
     meat_diagonal: Array = field(metadata={"term_axis": 0})
     means: RowMeans
+    value: float
+    gradient: Array | None = field(metadata={"term_axis": 0})
 
 
 def gradient_sums(
@@ -108,7 +113,8 @@ def gradient_sums(
         )
         pearson = mean_pearson(shard, model, theta) if with_pearson else np.nan
         gradient = model.from_sweep(gradient)
-        return GradientSums(shard.weight / total, value / total, gradient / total, pearson)
+        gradient /= total
+        return GradientSums(shard.weight / total, value / total, gradient, pearson)
 
 
 def mean_pearson(shard: Shard, model: Model, theta: Array) -> float:
@@ -165,10 +171,14 @@ def hessian_products(shard: Shard, model: Model, theta: Array, directions: Array
     return products.reshape(directions.shape)
 
 
-def block_sums(shard: Shard, model: Model, theta: Array, block_terms: Array) -> BlockSums:
+@np.errstate(over="ignore", invalid="ignore")  # at a trial point, which is then rejected
+def block_sums(
+    shard: Shard, model: Model, theta: Array, block_terms: Array, with_gradient: bool = False
+) -> BlockSums:
     q, n_terms, width = model.n_outputs, shard.design.n_terms, len(block_terms)
-    columns, meat_block = np.zeros((q, width, n_terms)), np.zeros((q, width, width))
-    diagonals, means, scratch = np.zeros((2, q, n_terms)), RowMeans(), shard.design.scratch()
+    columns, meat_block = filled_array((q, width, n_terms)), np.zeros((q, width, width))
+    diagonals, means, scratch = filled_array((2, q, n_terms)), RowMeans(), shard.design.scratch()
+    value, gradient = 0.0, filled_array(model.shaped(theta).shape) if with_gradient else None
     # One column at a time is fastest for a few, since the compiled loops can then add them.
     is_narrow = width <= _FEW_COLUMNS
     blocks = model.backend.product_blocks if is_narrow else Shard.blocks
@@ -178,8 +188,12 @@ def block_sums(shard: Shard, model: Model, theta: Array, block_terms: Array) -> 
         values, gradients, curvatures = model.derivatives(rows.target, eta, order=2)
         curvatures = own_curvatures(curvatures)
         means += RowMeans.of(shares, values, gradients, curvatures)
+        if gradient is not None:
+            value += float(by_row(shares, values).sum())
+            rows.design.add_rmatvec(by_row(shares, gradients), gradient)
         for_hessian = by_row(shares, curvatures).reshape(-1, q)
-        for_meat = by_row(rows.meat_shares(model.total_weight), np.square(gradients)).reshape(-1, q)
+        for_meat = np.square(gradients, room_like(gradients))
+        for_meat = by_row(rows.meat_shares(model.total_weight), for_meat).reshape(-1, q)
         chosen = rows.design.plain(scratch).columns(block_terms)
         for k in range(q):
             weighted = by_row(for_hessian[:, k], chosen)
@@ -197,7 +211,8 @@ def block_sums(shard: Shard, model: Model, theta: Array, block_terms: Array) -> 
     if has_only_dummies:  # each is its own square, and its product with the intercept
         diagonals[0] = columns[:, 0]
     by_term = (np.ascontiguousarray(own.swapaxes(-1, -2)) for own in (columns, *diagonals))
-    return BlockSums(next(by_term), meat_block, next(by_term), next(by_term), means)
+    flat = None if gradient is None else gradient.ravel()
+    return BlockSums(next(by_term), meat_block, next(by_term), next(by_term), means, value, flat)
 
 
 def own_curvatures(curvatures: Array) -> Array:

@@ -157,6 +157,21 @@ class Scales:
         return distance
 
 
+@dataclass(frozen=True)
+class ScaledPoint(Point):
+    sums: BlockSums
+
+
+def scaled_point(problem: Problem, theta: Array) -> Point:
+    """With the sums for a new curvature from the same round. The problem must have its outline."""
+    assert problem.outline is not None
+    if problem.keeps_pearson:
+        return problem.evaluate(theta)
+    sums = problem.total_by_term("diagonals", block_sums, theta, problem.outline.block, True)
+    assert sums.gradient is not None
+    return ScaledPoint(theta, sums.value, sums.gradient, sums)
+
+
 @dataclass(frozen=True, kw_only=True)
 class WideCurvature(Curvature):
     kind = Steps.NEWTON_CG
@@ -169,7 +184,10 @@ class WideCurvature(Curvature):
         problem = outlined(problem)
         objective, outline, penalty = problem.objective, problem.outline, problem.objective.penalty
         assert outline is not None
-        sums = problem.total_by_term("diagonals", block_sums, point.theta, outline.block)
+        if isinstance(point, ScaledPoint):
+            sums = point.sums
+        else:
+            sums = problem.total_by_term("diagonals", block_sums, point.theta, outline.block)
         diagonal = sums.hessian_diagonal.ravel() + 1e-30 * objective.typical_diagonal
         damping = np.zeros(sums.hessian_diagonal.shape)
         if not penalty.is_smooth:
@@ -244,15 +262,29 @@ class WideCurvature(Curvature):
         is_active = self.scales.fitted & penalty.active(point.theta, subgradient)
         return self.scales.distance_on(is_active)(subgradient)
 
+    @property
+    def _starts_afresh(self) -> bool:
+        """Whether the next point gets a new curvature, and no secants."""
+        objective, n_steps = self.problem.objective, self.n_steps + 1
+        takes_secants = objective.penalty.is_smooth and n_steps < _QUASI_NEWTON_STEPS
+        return not takes_secants or (n_steps == _FIRST_REFRESH and objective.warm is None)
+
+    @property
+    def _rescales(self) -> bool:
+        """Whether it gets a new curvature, and keeps the secants."""
+        return self.n_steps + 1 in _LATER_REFRESHES and self.distance > _FAR
+
+    def evaluate(self, theta: Array) -> Point:
+        is_due = self._starts_afresh or self._rescales
+        return scaled_point(self.problem, theta) if is_due else self.problem.evaluate(theta)
+
     def updated(self, point: Point) -> Curvature:
         here = replace(self, point=point, is_stale=True, n_steps=self.n_steps + 1)
-        is_cold = self.problem.objective.warm is None
-        if not here._takes_secants or (here.n_steps == _FIRST_REFRESH and is_cold):
+        if self._starts_afresh:
             return replace(WideCurvature.at(self.problem, self.goal, point), n_steps=here.n_steps)
         step, change = point.theta - self.point.theta, here._gradient - self._gradient
         here = replace(here, secants=self.secants.plus(step, change))
-        is_due = here.n_steps in _LATER_REFRESHES and self.distance > _FAR
-        return here._rescaled(point) if is_due else here
+        return here._rescaled(point) if self._rescales else here
 
     def _rescaled(self, point: Point) -> WideCurvature:
         fresh = WideCurvature.at(self.problem, self.goal, point)

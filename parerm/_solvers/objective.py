@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import special
 
 from parerm._cached import cached_property
 from parerm._penalty import Penalty
@@ -168,6 +169,30 @@ class Objective:
     def term_sizes(self) -> Array:
         """The root mean square of each coefficient's centred column."""
         return np.repeat(self.moments.terms.rms(self.model.centre), self.model.n_outputs)
+
+
+def closed_form(objective: Objective) -> float | None:
+    """The null model's mean loss, where the moments tell it."""
+    moments, loss, family = objective.moments, objective.model.loss, family_of(objective.model.loss)
+    mean, has_intercept = np.atleast_1d(moments.target.mean), objective.free[: len(objective.null)]
+    if moments.offset.rms() > 0:
+        exposure = moments.targets.exposure / moments.weight
+        if not (has_intercept.any() and 0 < exposure < np.inf):
+            return None
+        target_offset = moments.targets.target_offset / moments.weight
+        return float(mean[0] * (1.0 - np.log(mean[0] / exposure)) - target_offset)
+    if moments.class_shares is not None:
+        return float(special.entr(moments.class_shares).sum())
+    if objective.own_null is not None and has_intercept.any():
+        return objective.own_null[1]
+    eta = objective.start[: len(mean)]
+    if family.has_output_per_class and family.is_likelihood:
+        return float(-np.dot(mean, special.log_softmax(eta)))
+    if family.has_kink and family.takes_labels:
+        return float(2.0 * min(mean[0], 1.0 - mean[0])) if has_intercept.any() else 1.0
+    if family.is_quadratic:
+        return float(loss.value(mean, eta)[0] + 0.5 * moments.target.variance)
+    return float(loss.value(mean, eta)[0]) if family.is_affine_in_target else None
 
 
 def lacks_intercept(objective: Objective, target: Array) -> bool:

@@ -22,7 +22,7 @@ from parerm._shard.grams import expand
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sample import Extremes
-from parerm._shard.sums import GradientSums, RowMeans, Several, gradient_sums
+from parerm._shard.sums import RowMeans, Several, gradient_sums
 from parerm._solvers.checkpoint import Slot
 from parerm._solvers.metrics import Nesting
 from parerm._solvers.objective import Objective
@@ -184,10 +184,13 @@ class Problem:
         total = partial(total_without_centre, self.engine) if narrow is None else narrow.total
         return cast(T, total(label, function, self.objective.model, *arguments))
 
+    @property
+    def keeps_pearson(self) -> bool:
+        """Any point may be the last, and a sweep for Pearson's statistic alone would be a read."""
+        return not self.engine.is_cached and family_of(self.objective.model.loss).is_count
+
     def evaluate(self, theta: Array) -> Point:
-        # Any point may be the last, and a sweep for Pearson's statistic alone would be a read.
-        with_pearson = not self.engine.is_cached and family_of(self.objective.model.loss).is_count
-        sums: GradientSums = self.total_by_term("gradient", gradient_sums, theta, with_pearson)
+        sums = self.total_by_term("gradient", gradient_sums, theta, self.keeps_pearson)
         return Point(theta, sums.value, sums.gradient, pearson=sums.pearson)
 
     def expand(self, theta: Array, request: Request) -> Expansion:

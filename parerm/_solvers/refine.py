@@ -18,8 +18,8 @@ from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.kinked import solve_kinked
 from parerm._solvers.lbfgs import Search
 from parerm._solvers.newton import SHORTER, Curvature, best_length
-from parerm._solvers.newton_cg import WideCurvature
-from parerm._solvers.objective import lacks_intercept
+from parerm._solvers.newton_cg import WideCurvature, scaled_point
+from parerm._solvers.objective import closed_form, lacks_intercept
 from parerm._solvers.outline import outlined
 from parerm._solvers.problem import Goal, Point, Problem, Solution
 from parerm._solvers.proximal import ProximalCurvature
@@ -80,6 +80,7 @@ class Start:
     pilot : a sample at its fit. Unless there is an L1 penalty, it has one finite minimiser,
         which proves that all rows have one too.
     rank : the Gram matrix of all rows, if they had to be searched for aliased terms
+    point : ``theta`` with its sums, if choosing it took those
     """
 
     name: str
@@ -89,6 +90,7 @@ class Start:
     pilot: Curvature | None = None
     rank: Rank | None = None
     sample: Shard | None = None
+    point: Point | None = None
 
     @property
     def aliased(self) -> Array:
@@ -115,7 +117,7 @@ class Start:
         problem, pilot, steps = self.problem, self.pilot, self.route.steps
         theta = self.theta if point is None else point.theta
         if steps == Steps.NEWTON_CG:
-            return WideCurvature.at(problem, goal, point or problem.evaluate(theta))
+            return WideCurvature.at(problem, goal, point or self._scaled_point())
         if steps == Steps.PROXIMAL:
             point = point or problem.evaluate(theta)
             if isinstance(pilot, ProximalCurvature) and theta is self.theta:
@@ -142,6 +144,11 @@ class Start:
             )
         at_null = ExactCurvature.of(problem, goal, rank.sums, basis)
         return at_null if point is None else at_null.updated(at_null.evaluate(theta))
+
+    def _scaled_point(self) -> Point:
+        if self.point is not None and self.point.theta is self.theta:
+            return self.point
+        return scaled_point(self.problem, self.theta)
 
     def run_lbfgs(self, tol: float, max_iter: int) -> tuple[Point, int]:
         """SciPy's L-BFGS-B from here, whitened by the pilot's Hessian or by the Gram matrix."""
@@ -177,6 +184,10 @@ def find_start(problem: Problem, route: Route, *, needs_gram: bool = False) -> S
         return start
     if start.pilot is not None:
         return replace(start, name="warm", theta=warm) if suits(start.pilot, warm) else start
+    if route.steps == Steps.NEWTON_CG and (null := closed_form(problem.objective)) is not None:
+        point = scaled_point(problem, warm)
+        is_lower = point.loss + problem.objective.penalty.value(warm) <= null
+        return replace(start, name="warm", theta=warm, point=point) if is_lower else start
     warm = warm if start.rank is None else start.rank.without_aliased(warm)
     length = best_length(
         start.problem, start.theta, warm - start.theta, np.array([0.0, 1.0]), 0.0, np.inf

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any, cast
 
 import numpy as np
-from scipy import special
 
 from parerm._design import Basis, Codes, Design, Part
 from parerm._engine.shards import Engine
@@ -26,7 +25,7 @@ from parerm._shard.screening import Screen
 from parerm._solvers.corrected import CorrectedCurvature
 from parerm._solvers.exact import ExactCurvature
 from parerm._solvers.kinked import ScreenedRows, first_screen, screened_rows, solve_kinked
-from parerm._solvers.objective import Objective, lacks_intercept
+from parerm._solvers.objective import Objective, closed_form, lacks_intercept
 from parerm._solvers.problem import (
     Fit,
     Goal,
@@ -166,29 +165,6 @@ def _bare(problem: Problem) -> Problem:
         objective.seed,
     )
     return replace(problem, objective=bare, view=partial(_without_columns, n_terms=n_terms))
-
-
-def closed_form(objective: Objective) -> float | None:
-    moments, loss, family = objective.moments, objective.model.loss, family_of(objective.model.loss)
-    mean, has_intercept = np.atleast_1d(moments.target.mean), objective.free[: len(objective.null)]
-    if moments.offset.rms() > 0:
-        exposure = moments.targets.exposure / moments.weight
-        if not (has_intercept.any() and 0 < exposure < np.inf):
-            return None
-        target_offset = moments.targets.target_offset / moments.weight
-        return float(mean[0] * (1.0 - np.log(mean[0] / exposure)) - target_offset)
-    if moments.class_shares is not None:
-        return float(special.entr(moments.class_shares).sum())
-    if objective.own_null is not None and has_intercept.any():
-        return objective.own_null[1]
-    eta = objective.start[: len(mean)]
-    if family.has_output_per_class and family.is_likelihood:
-        return float(-np.dot(mean, special.log_softmax(eta)))
-    if family.has_kink and family.takes_labels:
-        return float(2.0 * min(mean[0], 1.0 - mean[0])) if has_intercept.any() else 1.0
-    if family.is_quadratic:
-        return float(loss.value(mean, eta)[0] + 0.5 * moments.target.variance)
-    return float(loss.value(mean, eta)[0]) if family.is_affine_in_target else None
 
 
 def _without_columns(shard: Shard, n_terms: int = 1) -> Shard:
