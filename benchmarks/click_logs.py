@@ -194,8 +194,6 @@ def hashed(log: Path, C: float) -> dict[str, Any]:
 
     terms = (f"hash({n}, bits={HASHED_BITS[n]})" if n in HASHED_BITS else n for n in IDS)
     model = LogisticRegression(C, formula=f"click ~ {' + '.join(terms)}", handle_unknown="ignore")
-    # The text would not fit, and "auto" goes by that. Its codes do.
-    model.set_params(cache=True)
     with clusters.two_workers("2GB") as client:
         workers, started = set(client.nthreads()), time.perf_counter()
         found = measured(started, model.fit(read(log)).report_, client)

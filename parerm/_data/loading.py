@@ -92,7 +92,7 @@ def read_source(source: Source, layout: Layout, meter: Meter, read: Callable[[Re
     # A shuffle needs all rows at once, so reading them again would save no memory.
     if not source.is_lazy or layout.cache is True or (layout.cache == "auto" and layout.shuffle):
         return read(reader)
-    size = source.table.estimate_bytes(source.column_names)
+    size = source.bytes_to_cache
     if layout.cache == "auto" and (size is None or reader.runner.can_cache(size)):
         with suppress(CacheFullError):
             return read(replace(reader, if_it_fits=True))

@@ -40,6 +40,8 @@ ABSORBED_ROLE = "absorbed column "
 # So has each column by which results are grouped.
 GROUP_ROLE = "by"
 _ROLE_NAMES = {"folds": "the column of ForwardSplit"}
+# A code takes one to four bytes, and its text in a file eight or more.
+_CODE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,14 @@ class Source:
         if "sample_weight" in roles.named:
             named = roles.named_columns(self.table.columns)
         return list(dict.fromkeys([*used, *named]))
+
+    @property
+    def bytes_to_cache(self) -> float | None:
+        """An estimate that errs low for labels, which are kept as codes."""
+        names = self.column_names
+        n_bytes = self.table.estimate_bytes(names)
+        n_labels = sum(self.table.kind(name) == "text" for name in self._ids[0])
+        return n_bytes and n_bytes * (1.0 - (1.0 - _CODE_SHARE) * n_labels / len(names))
 
     @property
     def has_offset(self) -> bool:

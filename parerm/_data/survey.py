@@ -155,8 +155,7 @@ class Survey:
 
     @property
     def _fits(self) -> bool:
-        source = self._source
-        return self._runner.can_cache(source.table.estimate_bytes(source.column_names) or 0)
+        return self._runner.can_cache(self._source.bytes_to_cache or 0)
 
     @property
     def pilot_fraction(self) -> float:
