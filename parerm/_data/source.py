@@ -130,7 +130,7 @@ class Source:
         names = self.column_names
         n_bytes = self.table.estimate_bytes(names)
         n_labels = sum(self.table.kind(name) == "text" for name in self._ids[0])
-        return n_bytes and n_bytes * (1.0 - (1.0 - _CODE_SHARE) * n_labels / len(names))
+        return n_bytes and n_bytes * (1.0 - (1.0 - _CODE_SHARE) * n_labels / max(len(names), 1))
 
     @property
     def has_offset(self) -> bool:

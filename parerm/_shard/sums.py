@@ -189,7 +189,7 @@ def block_sums(
         curvatures = own_curvatures(curvatures)
         means += RowMeans.of(shares, values, gradients, curvatures)
         if gradient is not None:
-            value += float(by_row(shares, values).sum())
+            value += float(np.dot(shares, values))
             rows.design.add_rmatvec(by_row(shares, gradients), gradient)
         for_hessian = by_row(shares, curvatures).reshape(-1, q)
         for_meat = np.square(gradients, room_like(gradients))

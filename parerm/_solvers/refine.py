@@ -186,8 +186,10 @@ def find_start(problem: Problem, route: Route, *, needs_gram: bool = False) -> S
         return replace(start, name="warm", theta=warm) if suits(start.pilot, warm) else start
     if route.steps == Steps.NEWTON_CG and (null := closed_form(problem.objective)) is not None:
         point = scaled_point(problem, warm)
-        is_lower = point.loss + problem.objective.penalty.value(warm) <= null
-        return replace(start, name="warm", theta=warm, point=point) if is_lower else start
+        if point.loss + problem.objective.penalty.value(warm) <= null:
+            return replace(start, name="warm", theta=warm, point=point)
+        cold = replace(problem.objective, warm=None)
+        return replace(start, problem=replace(problem, objective=cold))
     warm = warm if start.rank is None else start.rank.without_aliased(warm)
     length = best_length(
         start.problem, start.theta, warm - start.theta, np.array([0.0, 1.0]), 0.0, np.inf

@@ -19,7 +19,7 @@ from parerm._cli import main
 from parerm._engine import capacity
 from parerm._estimators.parameters import METHODS
 from parerm._files import parquet, read
-from tests.support import coefficients, dummies, make_rows, make_table, pooled
+from tests.support import click_log, coefficients, dummies, make_rows, make_table, pooled
 
 
 def counted_array(X, n_chunks, loads):
@@ -300,3 +300,12 @@ def test_bytes_read_is_the_operating_systems_count(tmp_path, suffix, cov_type):
     before = count()
     assert model.fit(files).report_.bytes_read == pytest.approx(count() - before, rel=0.1)
     assert GLM("binomial").fit(X, y).report_.bytes_read is None
+
+
+def test_auto_caches_labels_whose_codes_fit(monkeypatch, tmp_path):
+    log = click_log(24_000).drop(columns="price")
+    log.to_parquet(tmp_path / "log.parquet")
+    monkeypatch.setattr(capacity, "_ALWAYS_FITS", 0)
+    files = read(tmp_path, list(log))
+    monkeypatch.setattr(capacity, "CACHE_SHARE", 0.5 * files.n_bytes / capacity.machine_memory())
+    assert GLM("binomial", alpha=0.01).fit(files, "click").report_.data_reads == 1

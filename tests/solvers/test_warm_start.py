@@ -2,6 +2,7 @@ import json
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
@@ -9,7 +10,7 @@ from numpy.testing import assert_allclose
 import parerm
 from parerm import GLM, LogisticRegression
 from parerm._cli import main
-from tests.support import coefficients, make_rows, make_table, pooled
+from tests.support import click_log, coefficients, make_rows, make_table, pooled
 
 
 @pytest.mark.parametrize("cache", [True, False])
@@ -40,6 +41,28 @@ def test_terms_are_matched_by_name(options):
     model.fit(table[["y", "colour", "size"]], "colour").fit(table, "colour")
     assert model.report_.route.startswith("warm start")
     assert_allclose(model.predict_proba(table), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "formula", ["user + ad + slot", "hash(user, bits=13) + ad + price", "user + campaign * slot"]
+)
+def test_a_wide_model_goes_on_from_the_levels_that_it_had(formula):
+    log, options = click_log(24_000), {"formula": f"click ~ {formula}", "tol": 1e-5}
+    cold = LogisticRegression(**options).fit(log)
+    # A row of new ids that sort first moves every term, and hardly changes the fit.
+    more = pd.concat([log, log[:1].assign(user="!", ad="!", campaign="!")])
+    model = LogisticRegression(**options, warm_start=True).fit(more).set_params(tol=30.0).fit(log)
+    assert model.report_.route.startswith("warm start")
+    assert model.n_iter_ == 1
+    assert_allclose(model.predict_proba(log), cold.predict_proba(log), atol=0.02)
+
+
+def test_a_wide_model_of_other_rows_is_passed_over():
+    log, ids = click_log(24_000), ["user", "ad", "slot"]
+    cold = LogisticRegression().fit(log[ids], log.click)
+    model = LogisticRegression(warm_start=True).fit(log[ids], 1 - log.click)
+    assert_allclose(coefficients(model.fit(log[ids], log.click)), coefficients(cold), atol=1e-12)
+    assert "warm" not in model.report_.route
 
 
 def test_the_flag(tmp_path):

@@ -10,7 +10,8 @@ from sklearn.preprocessing import OneHotEncoder
 
 from parerm import GLM, LogisticRegression, Ridge
 from parerm._columns import level_name, lookalikes, sorted_names
-from parerm._solvers import outline
+from parerm._solvers import newton_cg, outline
+from parerm._solvers.newton_cg import scaled_point
 from tests.support import click_log, coefficients
 
 IDS = ["user", "ad", "campaign", "advertiser", "slot"]
@@ -106,3 +107,21 @@ def test_many_labels_are_named_and_sorted_as_few_are():
     model = Ridge(3.0, cov_type=None, fit_intercept=False).fit(table[["id"]], table.y)
     expected = [1 / 3, 1 / 3, 1, 1.5, 3, 3, 3, 3.5]
     assert_allclose(model.predict(table[["id"]])[:8], expected, atol=1e-2)
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson", "multinomial"])
+def test_the_gradient_that_comes_with_the_diagonals_is_the_plain_one(family, monkeypatch):
+    compared = []
+
+    def checked(problem, theta):
+        point, plain = scaled_point(problem, theta), problem.evaluate(theta)
+        assert_allclose(point.loss, plain.loss, rtol=1e-12)
+        assert_allclose(point.gradient, plain.gradient, atol=1e-12)
+        compared.append(point)
+        return point
+
+    monkeypatch.setattr(newton_cg, "scaled_point", checked)
+    y = LOG.click * 1 + (family != "binomial") * (LOG.price > 1) * (np.arange(len(LOG)) % 2)
+    rows = LOG[["user", "slot", "price"]].assign(price=LOG.price + 5)
+    GLM(family, alpha=1e-3, cov_type=None).fit(rows, y, sample_weight=1 + LOG.price % 1)
+    assert compared
