@@ -6,7 +6,7 @@ is on one *face* of the penalty, where F is smooth.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import ClassVar
 
 import numpy as np
@@ -33,6 +33,9 @@ class Penalty:
         if not (np.isfinite(lower).any() or np.isfinite(upper).any()):
             return self
         return Bounded(self.ridge, self.jumps / 2.0, lower, upper)
+
+    def of_some(self, coefficients: Array) -> Penalty:
+        return type(self)(*(getattr(self, own.name)[coefficients] for own in fields(self)))
 
     def bounding(self, other: Penalty) -> Penalty:
         """Another penalty, within this one's bounds."""

@@ -291,6 +291,11 @@ class Schema:
         """The factors that have a term of their own for each coded level."""
         return self.factors
 
+    @property
+    def n_listed_terms(self) -> int:
+        """Those of levels that some row was seen to have."""
+        return sum(f.n_coded for f in self.main_factors.values() if not f.is_hashed)
+
     def terms_of(self, feature: str) -> Array:
         position = self.features.index(feature)
         return np.arange(self._starts[position], self._starts[position + 1])

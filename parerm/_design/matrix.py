@@ -237,10 +237,17 @@ class Design:
 
     def narrowed(self, terms: Array) -> Design:
         """The same rows with these terms alone, which must include those of ``used_terms``."""
-        positions = np.full(self.n_terms, -1)
-        positions[terms] = np.arange(len(terms))
-        parts = tuple(part.narrowed(positions[_run(part.terms)]) for part in self.parts)
-        return Design(self.n_rows, len(terms), parts)
+        parts = []
+        for part in self.parts:
+            start, stop = np.searchsorted(terms, [part.terms[0], part.terms[-1] + 1])
+            new, wanted = np.arange(start, stop), terms[start:stop]
+            if is_run(part.terms):
+                parts.append(part.narrowed(wanted - part.terms[0], new))
+            else:
+                columns = np.searchsorted(part.terms, wanted)
+                is_own = part.terms[columns] == wanted
+                parts.append(part.narrowed(columns[is_own], new[is_own]))
+        return Design(self.n_rows, len(terms), tuple(parts))
 
     def premultiplied(self, left: Any) -> Any:
         """``left X``, where both it and the result are CSR arrays."""

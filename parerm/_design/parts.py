@@ -58,8 +58,8 @@ class Dense:
         """A mask of the columns that may have an entry."""
         return np.ones(len(self.terms), dtype=bool)
 
-    def narrowed(self, terms: Array) -> Dense:
-        """With these new terms for the columns, and without those that get -1."""
+    def narrowed(self, columns: Array, terms: Array) -> Dense:
+        """With these columns alone, which must include all ``used``, as these new terms."""
         return Dense(self.values, terms)
 
     def centred(self, centre: Array | None, dtype: Any, order: Array | None) -> Dense:
@@ -164,12 +164,12 @@ class Codes:
     def used(self) -> Array:
         return used_codes(self.values - 1, len(self.terms))
 
-    def narrowed(self, terms: Array) -> Codes:
-        if (is_kept := terms >= 0).all():
+    def narrowed(self, columns: Array, terms: Array) -> Codes:
+        if len(columns) == len(self.terms):
             return Codes(self.values, terms)
-        codes = np.append(0, np.cumsum(is_kept))
-        codes = codes.astype(code_type(codes[-1]))
-        return Codes(looked_up(codes, self.values), terms[is_kept])
+        codes = np.zeros(len(self.terms) + 1, code_type(len(columns)))
+        codes[columns + 1] = np.arange(1, len(columns) + 1)
+        return Codes(looked_up(codes, self.values), terms)
 
     def stack(self, parts: Sequence[Any]) -> Codes:
         return Codes(np.concatenate([part.values for part in parts]), self.terms)
@@ -217,11 +217,11 @@ class Sparse:
         is_used[self.values.indices] = True
         return is_used
 
-    def narrowed(self, terms: Array) -> Sparse:
-        rows, is_kept = self.values, terms >= 0
-        indices = (np.cumsum(is_kept) - 1).astype(rows.indices.dtype)[rows.indices]
-        shape = (rows.shape[0], int(is_kept.sum()))
-        return Sparse(_view(sparse.csr_array, shape, rows, indices=indices), terms[is_kept])
+    def narrowed(self, columns: Array, terms: Array) -> Sparse:
+        rows, shape = self.values, (self.values.shape[0], len(columns))
+        places = np.zeros(len(self.terms), rows.indices.dtype)
+        places[columns] = np.arange(len(columns))
+        return Sparse(_view(sparse.csr_array, shape, rows, indices=places[rows.indices]), terms)
 
     def stack(self, parts: Sequence[Any]) -> Sparse:
         return Sparse(sparse.vstack([part.values for part in parts], format="csr"), self.terms)

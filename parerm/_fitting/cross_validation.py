@@ -188,6 +188,8 @@ def coefficient_path(settings: Settings, call: Call, alphas: int | Array) -> pd.
 def _coefficients(prepared: Prepared, thetas: Array) -> Array:
     """Of the user's columns, with the last axis split into class and term."""
     objective, q = prepared.problem.objective, prepared.problem.objective.model.n_outputs
+    if prepared.trimmed is not None:
+        thetas = prepared.trimmed.widened(thetas, objective.start)
     coef = objective.model.uncentred(thetas.reshape(-1, thetas.shape[-1]).T).T
     coef = coef.reshape(*thetas.shape[:-1], -1, q).swapaxes(-1, -2)
     if q > 1:
@@ -295,7 +297,7 @@ def _solved_path(
         goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=True)
         route = choose_route(problem, "path")
         path = solve_path(
-            problem,
+            prepared.to_solve,
             route,
             goal,
             -falling,
@@ -450,7 +452,7 @@ def _by_fold(paths: list[Path]) -> Array:
 def _scores(
     settings: Settings, scoring: Any, prepared: Prepared, folds: Folds, paths: list[Path]
 ) -> Array:
-    dataset, problem, thetas = prepared.dataset, prepared.problem, _by_fold(paths)
+    dataset, problem, thetas = prepared.dataset, prepared.to_solve, _by_fold(paths)
     weighting = choose_weighting(settings, dataset.engine, dataset.schema)
     by_fold = thetas.reshape(folds.count, -1, thetas.shape[-1])
     n_predictions = problem.n_rows * by_fold.shape[1] * problem.objective.model.n_outputs

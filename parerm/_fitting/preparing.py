@@ -44,9 +44,12 @@ from parerm._solvers.checkpoint import Checkpoint
 from parerm._solvers.first_read import FirstRead, measure_and_sample
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
+from parerm._solvers.route import is_worth_renumbering
+from parerm._solvers.trimming import Trimmed
 from parerm._text import quoted
 from parerm._typing import Array
 from parerm.losses._continuous import has_auto_delta
+from parerm.losses._counts import is_to_estimate
 from parerm.losses._family import family_of
 
 
@@ -60,6 +63,12 @@ class Prepared:
     alpha: float
     is_shuffled: bool
     checkpoint: Checkpoint | None = None
+    trimmed: Trimmed | None = None
+
+    @property
+    def to_solve(self) -> Problem:
+        """Without any terms that were trimmed."""
+        return self.problem if self.trimmed is None else self.trimmed.problem(self.problem)
 
     def at(self, solution: Solution) -> Prepared:
         """With the loss at any extra parameters that the solution has estimated."""
@@ -68,7 +77,9 @@ class Prepared:
         return replace(self, problem=replace(self.problem, objective=solution.objective))
 
 
-def prepare(settings: Settings, call: Call, meter: Meter, *, is_one_fit: bool = False) -> Prepared:
+def prepare(
+    settings: Settings, call: Call, meter: Meter, *, is_one_fit: bool = False, trims: bool = True
+) -> Prepared:
     """``is_one_fit`` says that the shards will serve no other fit or test."""
     source, coding = open_source(settings, call)
     warn_of_merged_labels(source)
@@ -85,7 +96,7 @@ def prepare(settings: Settings, call: Call, meter: Meter, *, is_one_fit: bool = 
     dataset, first = load(
         source, coding, layout, meter, partial(survey_pieces, settings, source, coding)
     )
-    return set_up(settings, source, dataset, shuffle, first)
+    return set_up(settings, source, dataset, shuffle, first, trims=trims)
 
 
 def set_up(
@@ -94,9 +105,20 @@ def set_up(
     dataset: Dataset,
     shuffle: bool,
     first: tuple[Weighting | None, FirstRead] | None = None,
+    *,
+    trims: bool = True,
 ) -> Prepared:
-    """Set the objective on shards that are loaded, after a first round if they have had none."""
-    weighting, read = first or measure_shards(settings, source, dataset.engine, dataset.schema)
+    """Set the objective on shards that are loaded, after a first round if they have had none.
+
+    Without ``trims``, the points that the meter is shown have every term.
+    """
+    trimmed = _trimmed(settings, source, dataset) if trims and first is None else None
+    measured = dataset.engine if trimmed is None else trimmed.engine
+    weighting, read = first or measure_shards(settings, source, measured, dataset.schema)
+    if trimmed is not None:
+        read = replace(read, moments=trimmed.all_moments(read.moments))
+        if weighting is not None:
+            trimmed = replace(trimmed, engine=trimmed.engine.through(weighting))
     refusals.check_moments(read.moments, source, dataset.schema)
     penalty_names.check_terms(dataset.schema, settings.penalty_factor)
     settings.bounds.check_terms(dataset.schema)
@@ -108,7 +130,18 @@ def set_up(
     engine = dataset.engine if weighting is None else dataset.engine.through(weighting)
     problem = _with_scale(settings, read.added_to(Problem.pooled(objective, engine)))
     refusals.check_unpenalised(settings, problem, dataset.schema)
-    return Prepared(source, dataset, problem, settings.strength.alpha(read.moments.weight), shuffle)
+    alpha = settings.strength.alpha(read.moments.weight)
+    return Prepared(source, dataset, problem, alpha, shuffle, trimmed=trimmed)
+
+
+def _trimmed(settings: Settings, source: Source, dataset: Dataset) -> Trimmed | None:
+    schema, is_plain = dataset.schema, not is_to_estimate(settings.loss)
+    if not (is_plain and settings.method == "refine" and dataset.engine.is_cached):
+        return None
+    if not is_worth_renumbering(schema.n_listed_terms, schema.n_terms):
+        return None
+    checked_loss(settings, source, schema)  # a refusal should not wait for a round
+    return Trimmed.of(dataset.engine)
 
 
 def _with_scale(settings: Settings, problem: Problem) -> Problem:

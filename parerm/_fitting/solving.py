@@ -78,13 +78,28 @@ def solve(
     A quiet fit is one of many: it shows no progress, and needs no null model or covariance.
     """
     goal = Goal(tol=settings.tol, max_iter=settings.max_iter, is_quiet=is_quiet)
+    problem, trimmed = prepared.problem, prepared.trimmed
+    solution = _checkpointed(
+        settings, replace(prepared, problem=prepared.to_solve), goal, one_round
+    )
+    if trimmed is not None:
+        solution = trimmed.solution(solution, problem.objective)
+    if isinstance(box := problem.objective.penalty, Bounded) and not is_quiet:
+        solution = _with_held(settings, prepared, goal, solution, box)
+    if prepared.checkpoint is not None:
+        prepared.checkpoint.unfinished |= not solution.converged
+    return solution
+
+
+def _checkpointed(
+    settings: Settings, prepared: Prepared, goal: Goal, one_round: OneRound | None
+) -> Solution:
     if (checkpoint := prepared.checkpoint) is None:
         return _solve(settings, prepared, goal, one_round)
     slot = checkpoint.slot(prepared.alpha, settings.strength.l1_ratio)
     if (problem := resumed(prepared.problem, slot)) is not None:
         prepared = replace(prepared, problem=problem)
     solution = _solve(settings, prepared, replace(goal, slot=slot), one_round)
-    checkpoint.unfinished |= not solution.converged
     if problem is not None and solution.stages[:1] == ("warm start",):
         return replace(solution, stages=("checkpoint start", *solution.stages[1:]))
     return solution
@@ -108,14 +123,9 @@ def _solve(
         poisson = _by_method(
             settings, prepared, replace(goal, needs_sandwich=penalty.is_smooth), None
         )
-        solution = estimate_dispersion(problem, poisson, goal)
-    else:
-        has_sandwich = has_sums(settings, prepared) and penalty.is_smooth and not is_quiet
-        own_goal = replace(goal, needs_sandwich=has_sandwich)
-        solution = _by_method(settings, prepared, own_goal, one_round)
-    if is_quiet or not isinstance(penalty, Bounded):
-        return solution
-    return _with_held(settings, prepared, goal, solution, penalty)
+        return estimate_dispersion(problem, poisson, goal)
+    has_sandwich = has_sums(settings, prepared) and penalty.is_smooth and not is_quiet
+    return _by_method(settings, prepared, replace(goal, needs_sandwich=has_sandwich), one_round)
 
 
 def _with_held(

@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from parerm._design import Codes, is_run
+from parerm._memory import reused_array
 from parerm._random import stream
 from parerm._shard.model import Model
 from parerm._shard.rows import Shard, Weighting, by_row
-from parerm._shard.sums import Sums
+from parerm._shard.sums import Sums, gradient_sums
 from parerm._typing import Array
 
 _FEW_CLUSTERS = 1000
 _CELLS_AT_ONCE = 131_072
+# The coefficients of several fits would not stay in the cache, so each fit takes its own sweep.
+_MANY_LEVELS = 4096
 _PREDICTED_CELLS = 500_000
 
 
@@ -45,17 +49,20 @@ class Folds:
             return replace(shard, folds=shard.folds.astype(np.intp))
         return replace(shard, folds=np.searchsorted(self.starts, shard.folds, "right"))
 
-    def used(self, parts: Array | None, folds: Array) -> tuple[Array, Array]:
-        """How often each of these folds trains on each row, and tests on it."""
+    def used(self, parts: Array | None, folds: Array, *, are_tested: bool = False) -> Array:
+        """How often each of these folds trains on each row, or tests on it."""
         assert parts is not None
         if self.uses is None:
-            is_tested = parts[:, None] == folds
-            return ~is_tested, is_tested
-        return self.uses[0][parts[:, None], folds], self.uses[1][parts[:, None], folds]
+            return np.asarray((parts[:, None] == folds) == are_tested)
+        return self.uses[are_tested][:, folds].take(parts, axis=0)
 
     def rows(self, shard: Shard, fold: int, *, are_tested: bool = False) -> Shard:
-        counts = self.used(shard.folds, np.array([fold]))[are_tested][:, 0]
-        return shard.take(np.repeat(np.arange(len(shard)), counts))
+        counts = self.used(shard.folds, np.array([fold]), are_tested=are_tested)[:, 0]
+        if counts.max(initial=0) > 1:
+            return shard.take(np.repeat(np.arange(len(shard)), counts))
+        # Rows that lie in the order of their times need no copy.
+        rows = np.flatnonzero(counts)
+        return shard.take(slice(rows[0], rows[-1] + 1) if is_run(rows) else rows)
 
     def weights(self, shard: Shard) -> Array:
         """The shard's whole weight, and then for each fold that of its training and test rows."""
@@ -69,7 +76,7 @@ class Folds:
 
     def trained_classes(self, shard: Shard, n_classes: int) -> Array:
         """How many rows of each class each fold trains on."""
-        trained, _ = self.used(self.assigned(shard).folds, np.arange(self.count))
+        trained = self.used(self.assigned(shard).folds, np.arange(self.count))
         return np.array(
             [np.bincount(shard.target.astype(np.intp), own, n_classes) for own in trained.T]
         )
@@ -108,20 +115,27 @@ class FewClusters:
 
 @dataclass(frozen=True)
 class FoldSums(Sums):
-    """For each fit, sums over its own rows and over those left out, divided by the total weight."""
+    """For each fit, sums over its rows, divided by the total weight."""
 
     value: Array
     gradient: Array
-    held_out_value: Array
 
 
 def fold_sums(
-    shard: Shard, model: Model, thetas: Array, folds: Folds | None, left_out: Array
+    shard: Shard, model: Model, thetas: Array, folds: Folds | None, left_out: Array, tests: bool
 ) -> FoldSums:
-    """``left_out`` has a fold for each row of ``thetas``, if there are folds."""
+    """Over the rows that each fit trains on, or else ``tests`` on.
+
+    ``left_out`` has a fold for each row of ``thetas``, if there are folds.
+    """
+    if any(isinstance(p, Codes) and len(p.terms) > _MANY_LEVELS for p in shard.design.parts):
+        own = (shard if folds is None else folds.rows(shard, k, are_tested=tests) for k in left_out)
+        each = [gradient_sums(rows, model, theta) for rows, theta in zip(own, thetas, strict=True)]
+        gradients = np.stack([sums.gradient for sums in each], out=reused_array(thetas.shape))
+        return FoldSums(np.array([sums.value for sums in each]), gradients)
     n_fits, n_terms, q = len(thetas), shard.design.n_terms, model.n_predictors
     coef = np.stack([model.sweep_coef(theta) for theta in thetas], axis=1).reshape(n_terms, -1)
-    (value, held_out), gradient = np.zeros((2, n_fits)), np.zeros_like(coef)
+    value, gradient = np.zeros(n_fits), np.zeros_like(coef)
     step = max(_CELLS_AT_ONCE // (n_fits * q), int(n_terms / (shard.design.row_cost + 1.0)), 64)
     with np.errstate(over="ignore", invalid="ignore"):
         for rows in map(model.paired, shard.runs(step, model.sweep_centre)):
@@ -138,16 +152,15 @@ def fold_sums(
             values, shares = values.reshape(len(rows), n_fits), rows.shares(model.total_weight)
             gradients = gradients.reshape(len(rows), n_fits, q)
             if folds is not None:
-                trained, tested = folds.used(rows.folds, left_out)
+                counts = folds.used(rows.folds, left_out, are_tested=tests)
                 # A row that a fit leaves out may have an infinite loss.
-                held_out += np.dot(shares, np.where(tested, values, 0.0) * tested)
-                values = np.where(trained, values, 0.0) * trained
-                gradients = np.where(trained[..., None], gradients, 0.0) * trained[..., None]
+                values = np.where(counts, values, 0.0) * counts
+                gradients = np.where(counts[..., None], gradients, 0.0) * counts[..., None]
             value += np.dot(shares, values)
             gradients = by_row(shares, gradients.mT if model.n_thresholds else gradients)
             gradient += rows.design.rmatvec(gradients.reshape(len(rows), -1)).reshape(coef.shape)
         by_fit = gradient.reshape(n_terms, n_fits, -1).swapaxes(0, 1)
-        return FoldSums(value, np.array([model.from_sweep(g) for g in by_fit]), held_out)
+        return FoldSums(value, np.array([model.from_sweep(g) for g in by_fit]))
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,22 @@ class Objective:
             theta -= ~free[:, :1] * theta[:, :1]
         return replace(self, warm=np.where(free, theta, 0.0).ravel())
 
+    def in_terms(self, terms: Array) -> Objective:
+        """With these terms alone."""
+        q = self.model.n_outputs
+        own = (terms[:, None] * q + np.arange(q)).ravel()
+        return replace(
+            self,
+            model=replace(self.model, centre=self.model.centre[terms]),
+            penalty=self.penalty.of_some(own),
+            free=self.free[own],
+            moments=self.moments.in_terms(terms),
+            warm=None if self.warm is None else self.warm[own],
+            factors=None if self.factors is None else self.factors[terms],
+            held=None if self.held is None else self.held[own],
+            origin=np.broadcast_to(self.origin, len(self.free))[own],
+        )
+
     def holding(self, held: Array | None, theta: Array) -> Objective:
         if held is None or not held.any():
             return self

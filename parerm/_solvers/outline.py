@@ -23,6 +23,7 @@ from parerm._shard.sums import Several, Sums
 from parerm._solvers.metrics import Nesting
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Outline, Problem
+from parerm._solvers.route import is_worth_renumbering
 from parerm._typing import Array
 
 T = TypeVar("T")
@@ -35,10 +36,8 @@ _MOST_NESTINGS = 32
 # A looser nesting leaves no direction so flat that it would slow the steps.
 _LEAST_AGREEMENT = 0.5
 _FEWEST_REPEATS = 20
-# Narrow shards are a second copy of the codes, and the driver holds all their results at once.
-_MOST_OWN_SHARE = 0.7
+# The driver holds the results of all narrow shards at once.
 _MOST_GATHERED_CELLS = 1e8
-_FEWEST_SAVED_TERMS = 100_000
 
 
 def outlined(problem: Problem, *, narrows: bool = True) -> Problem:
@@ -55,9 +54,8 @@ def outlined(problem: Problem, *, narrows: bool = True) -> Problem:
     spans = [(factors[child], factors[parent]) for child, parent in pairs]
     votes = _total(problem, "nested factors", _votes, spans).items if pairs else []
     nestings = [own.nesting(*pair, factors) for own, pair in zip(votes, pairs, strict=True)]
-    n_sent = engine.n_shards * rows.n_terms
-    gathered = _MOST_GATHERED_CELLS / objective.model.n_outputs / (len(block) + 2)
-    most = min(_MOST_OWN_SHARE * n_sent, n_sent - _FEWEST_SAVED_TERMS, gathered)
+    most = _MOST_GATHERED_CELLS / objective.model.n_outputs / (len(block) + 2)
+    may_narrow &= is_worth_renumbering(found.n_own_terms, engine.n_shards * rows.n_terms)
     if may_narrow and found.n_own_terms <= most and engine.can_cache(2 * found.n_bytes):
         narrow = NarrowShards.of(engine, np.union1d(block, np.flatnonzero(objective.model.centre)))
     return replace(problem, outline=Outline(block, tuple(factors), tuple(nestings), narrow))

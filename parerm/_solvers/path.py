@@ -10,7 +10,8 @@ from typing import Any, cast
 import numpy as np
 
 from parerm._penalty import Penalty
-from parerm._shard.folds import Folds, FoldSums, fold_sums
+from parerm._shard.folds import Folds, fold_sums
+from parerm._shard.model import Model
 from parerm._shard.rows import Shard
 from parerm._shard.sums import GradientSums, Several, gradient_sums
 from parerm._solvers.checkpoint import Checkpoint
@@ -144,8 +145,9 @@ def solve_path(
     if folds is not None:
         for first in range(0, len(alphas), step := max(int(_MOST_CELLS / 8 // found[0].size), 1)):
             points = found[first : first + step].reshape(-1, size)
-            sums, _ = _round(problem, folds, points, np.arange(len(points)) % folds.count, [])
-            held_out[first : first + step] = sums.held_out_value.reshape(-1, folds.count) / tested
+            arguments = (points, folds, np.arange(len(points)) % folds.count)
+            values = problem.total("path", _held_out_values, *arguments)
+            held_out[first : first + step] = values.reshape(-1, folds.count) / tested
     return Path(alphas, found, held_out, tested / tested.sum(), np.array(converged))
 
 
@@ -202,7 +204,10 @@ def _answer(
     }
     others = [sweep for k, sweep in sweeps.items() if k not in points]
     left_out = np.array(list(points), dtype=np.intp) % len(shares)
-    sums, totals = _round(problem, folds, np.array(list(points.values())), left_out, others)
+    arguments = (problem.objective.model, np.array(list(points.values())), folds, left_out, False)
+    merged = [Sweep("path", fold_sums, arguments)] if points else []
+    totals = problem.engine.total("path", _sweep_folds, folds, merged + others).items
+    sums: Any = totals.pop(0) if points else None
     gradients = (
         GradientSums(1.0, sums.value[j] / rest, sums.gradient[j] / rest)
         for j, rest in enumerate(shares[left_out])
@@ -210,13 +215,10 @@ def _answer(
     return [next(gradients) if k in points else totals.pop(0) for k in sweeps]
 
 
-def _round(
-    problem: Problem, folds: Folds | None, thetas: Array, left_out: Array, others: list[Sweep]
-) -> tuple[FoldSums, list[Any]]:
-    engine, model = problem.engine, problem.objective.model
-    sweeps = [Sweep("path", fold_sums, (model, thetas, folds, left_out))][: len(thetas)] + others
-    totals = engine.total("path", _sweep_folds, folds, sweeps).items
-    return totals[0], totals[bool(len(thetas)) :]
+def _held_out_values(
+    shard: Shard, model: Model, thetas: Array, folds: Folds, left_out: Array
+) -> Array:
+    return fold_sums(folds.assigned(shard), model, thetas, folds, left_out, True).value
 
 
 def _sweep_folds(shard: Shard, folds: Folds | None, sweeps: list[Sweep]) -> Several:

@@ -35,6 +35,9 @@ FINEST_JUDGED_TOL = 1e-3
 _USUAL_CLUSTER_NOISE = 5e-4
 # A sample that is larger by more than this takes the driver as long as a second read.
 MOST_FACTOR_FOR_CLUSTERS = 3.0
+# To renumber the shards' terms takes a round, and a second copy of their codes.
+_MOST_KEPT_SHARE = 0.7
+_FEWEST_SAVED_TERMS = 100_000
 
 
 class Steps(StrEnum):
@@ -88,6 +91,10 @@ def choose_route(problem: Problem, method: str) -> Route:
     reads_are_dear = method == "refine" and not problem.engine.is_cached
     steps = Steps.CORRECTED if reads_are_dear else Steps.QUASI_NEWTON
     return Route(steps=steps, sample_size=sample_size)
+
+
+def is_worth_renumbering(n_kept: int, n_terms: int) -> bool:
+    return n_kept <= min(_MOST_KEPT_SHARE * n_terms, n_terms - _FEWEST_SAVED_TERMS)
 
 
 def may_round(objective: Objective, tol: float) -> bool:

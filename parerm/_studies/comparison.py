@@ -380,7 +380,7 @@ def _run(
                     f"Not run, because each of {n_shards:,} shards would be too large for its "
                     f"worker's memory. Use {fewest:,} or more (--shards)."
                 )
-            prepared = prepare(settings, call, meter)
+            prepared = prepare(settings, call, meter, trims=False)
             meter.loaded()
             solution = solve(settings, prepared)
         except ValueError as error:
