@@ -95,6 +95,8 @@ HELD_OUT_GAP = 1e-3
 # Past this many times our seconds, a peer is given no tighter setting.
 LONGEST = 12
 HASHED_BITS = {"user": 19, "ad": 18, "page": 18}
+# Nine in ten of these buckets stay empty.
+SPARSE_BITS = {"user": 22, "ad": 20, "page": 20}
 
 
 def judged(log: Path, C: float, margins: Callable[[pa.Table], Any], coef: Any) -> dict[str, float]:
@@ -107,21 +109,34 @@ def judged(log: Path, C: float, margins: Callable[[pa.Table], Any], coef: Any) -
     return {"objective": objective, "held out": losses(pq.read_table(held_out(log))).mean()}
 
 
-def by_parerm(log: Path, C: float, memory: str | None, start: str = "cold") -> dict[str, Any]:
-    """``memory`` is each worker's, or None for threads. ``start`` is "first days" or "warm"."""
+def formula_of(bits: dict[str, int]) -> str:
+    return "click ~ " + " + ".join(f"hash({n}, bits={bits[n]})" if n in bits else n for n in IDS)
+
+
+def by_parerm(
+    log: Path,
+    C: float,
+    memory: str | None = None,
+    *,
+    is_warm: bool = False,
+    n_days: int = N_DAYS,
+    bits: dict[str, int] | None = None,
+) -> dict[str, Any]:
+    """``memory`` is each worker's, or None for threads. A warm fit goes on from the last."""
     from parerm import LogisticRegression, read
 
     saved, days = log.with_suffix(".pickle"), sorted(log.glob("*/*.parquet"))
-    model = LogisticRegression(C, handle_unknown="ignore", warm_start=True)
-    model = pickle.loads(saved.read_bytes()) if start == "warm" else model
+    formula = formula_of(bits) if bits else None
+    model = LogisticRegression(C, formula=formula, handle_unknown="ignore", warm_start=True)
+    model = pickle.loads(saved.read_bytes()) if is_warm else model
     with clusters.two_workers(memory) if memory else nullcontext() as client:
         if client:
             client.run(importlib.import_module, "parerm._fitting.steps")
         started = time.perf_counter()
-        model.fit(read(days[:-1] if start == "first days" else log, [*IDS, "click"]), "click")
-        found = measured(started, model.report_, client)
-    if start == "first days":
-        saved.write_bytes(pickle.dumps(model))
+        rows = read(log if n_days == N_DAYS else days[:n_days], [*IDS, "click"])
+        found = measured(started, model.fit(rows, None if bits else "click").report_, client)
+    saved.write_bytes(pickle.dumps(model))
+    if n_days < N_DAYS:
         return found
     margins = lambda rows: model.decision_function(rows.select(list(IDS)))  # noqa: E731
     return found | judged(log, C, margins, model.coef_) | {"terms": model.coef_.size}
@@ -192,8 +207,7 @@ def by_vowpal_wabbit(log: Path, n_passes: int, rate: float) -> dict[str, Any]:
 def hashed(log: Path, C: float) -> dict[str, Any]:
     from parerm import LogisticRegression, read
 
-    terms = (f"hash({n}, bits={HASHED_BITS[n]})" if n in HASHED_BITS else n for n in IDS)
-    model = LogisticRegression(C, formula=f"click ~ {' + '.join(terms)}", handle_unknown="ignore")
+    model = LogisticRegression(C, formula=formula_of(HASHED_BITS), handle_unknown="ignore")
     with clusters.two_workers("2GB") as client:
         workers, started = set(client.nthreads()), time.perf_counter()
         found = measured(started, model.fit(read(log)).report_, client)
@@ -255,7 +269,7 @@ def main() -> None:
     log = in_new_process(write_log, arguments.folder, n_rows, not arguments.independent)
     clusters.into_page_cache(list(log.glob("*/*.parquet")))
     print(harness.describe_machine("distributed", "pyarrow", "scikit-learn"))
-    ours = in_new_process(hashed if arguments.hashed else partial(by_parerm, memory=None), log, C)
+    ours = in_new_process(hashed if arguments.hashed else by_parerm, log, C)
     print(f"{n_rows:,} rows" + (f", {ours['terms']:,} terms" if "terms" in ours else ""))
     print(
         "\n| | Seconds | Times ours | Objective gap | Held-out loss | Rounds | MB sent | Peak MB |"
@@ -265,8 +279,13 @@ def main() -> None:
     if arguments.hashed:
         return
     show("two workers", in_new_process(by_parerm, log, C, "auto"), ours)
-    in_new_process(by_parerm, log, C, None, "first days")
-    show("threads, from nine days' fit", in_new_process(by_parerm, log, C, None, "warm"), ours)
+    in_new_process(partial(by_parerm, n_days=N_DAYS - 1), log, C)
+    for start in ("nine days' fit", "the answer itself"):
+        show(
+            f"threads, from {start}", in_new_process(partial(by_parerm, is_warm=True), log, C), ours
+        )
+    sparse = in_new_process(partial(by_parerm, bits=SPARSE_BITS), log, C)
+    show(f"threads, hashed to {sparse['terms']:,} terms", sparse, ours)
     if arguments.peers is not None:
         has_vw = importlib.util.find_spec("vowpalwabbit") is not None
         show_peers(log, C, ours, arguments.peers or ["newton-cg", "liblinear", *["vw"] * has_vw])

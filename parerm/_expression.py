@@ -271,10 +271,10 @@ class Evaluation:
                 join = operator.and_ if isinstance(op, ast.And) else operator.or_
                 return functools.reduce(join, (self.truth(self.of(value)) for value in values))
             case ast.Compare(left, [ast.In() | ast.NotIn() as op], [choices]):
-                found = self.among(self.of(left), constants_of(choices))
+                found = self.among(self.compared(left), constants_of(choices))
                 return found if isinstance(op, ast.In) else ~found
             case ast.Compare(left, ops, others):
-                sides = [self.of(side) for side in (left, *others)]
+                sides = [self.compared(side) for side in (left, *others)]
                 tests = (COMPARISONS[type(op)] for op in ops)
                 return functools.reduce(operator.and_, map(self.compare, tests, sides, sides[1:]))
             case ast.Call(ast.Name("hash"), arguments):
@@ -295,6 +295,18 @@ class Evaluation:
         if name in CONDITIONALS:
             return self.choose(*arguments)
         return (MATH.get(name) or PAIRWISE[name])(*map(_floats, arguments))
+
+    def compared(self, node: ast.expr) -> Any:
+        """Its value, but long whole numbers with gaps keep the digits that floats would lose."""
+        value = self.of(node)
+        if not (isinstance(node, ast.Name) and self.stored and _is_beyond_floats(value)):
+            return value
+        cells = self.stored[int(node.id[1:])].astype(object)
+        if pd.api.types.infer_dtype(cells) not in ("integer", "decimal"):
+            return value
+        whole = (cells := cells.where(cells.notna(), 0)).map(int)
+        is_exact = whole.dtype.kind in "iu" and (whole == cells).all()
+        return pd.arrays.IntegerArray(whole.to_numpy(), np.isnan(value)) if is_exact else value
 
     def labels(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Name) and self.stored is not None:
@@ -329,11 +341,14 @@ class Evaluation:
 
     def compare(self, test: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
         missing = pd.isna(a) | pd.isna(b)
-        a, b = _comparable(a, b, ordered=test not in (operator.eq, operator.ne))
+        a, b = _comparable(
+            _without_gaps(a), _without_gaps(b), ordered=test not in (operator.eq, operator.ne)
+        )
         return self.booleans(test(a, b), missing)
 
     def among(self, value: Any, choices: list[Any]) -> Any:
         found: Any = False
+        missing, value = pd.isna(value), _without_gaps(value)
         kinds = {_kind(choice) for choice in choices}
         if kinds == {_kind(value)} and not any(ISO_DATE.fullmatch(str(c)) for c in choices):
             if isinstance(value, pd.Categorical):
@@ -341,10 +356,18 @@ class Evaluation:
             if isinstance(value, np.ndarray) and value.dtype == np.asarray(choices).dtype:
                 if value.dtype.kind == "f":
                     value, choices = as_written(value), list(as_written(np.array(choices)))
-                return self.booleans(np.isin(value, choices), pd.isna(value))
+                return self.booleans(np.isin(value, choices), missing)
         for choice in choices:
             found = found | operator.eq(*_comparable(value, choice, ordered=False))
-        return self.booleans(found, pd.isna(value))
+        return self.booleans(found, missing)
+
+
+def _is_beyond_floats(value: Any) -> bool:
+    return getattr(value, "dtype", None) == np.float64 and bool((np.abs(value) >= 2**53).any())
+
+
+def _without_gaps(value: Any) -> Any:
+    return np.asarray(value.fillna(0)) if isinstance(value, pd.arrays.IntegerArray) else value
 
 
 def _kind(value: Any) -> str:

@@ -154,6 +154,21 @@ class FormulaSchema(Schema):
     def _runs_of_terms(self) -> Iterator[Sequence[str]]:
         return map(self._names_of, self.placed())
 
+    def terms_at(self, positions: Array) -> list[str]:
+        """Without naming the other levels of a hash, which may be millions."""
+        names = dict(enumerate(self.constant_terms))
+        names |= enumerate(self.indicator_terms, self.n_terms - len(self.indicators))
+        for placed in self.placed():
+            own = positions[(positions >= placed.terms.start) & (positions < placed.terms.stop)]
+            if not len(own):
+                continue
+            found, steps = [], own - placed.terms.start
+            if self._is_hash(placed.block):
+                name, is_reduced = placed.block[0]
+                found = [f"{name}[{k + is_reduced}]" for k in steps.tolist()]
+            names |= zip(own.tolist(), found or taken(self._names_of(placed), steps), strict=True)
+        return [names[j] for j in positions.tolist()]
+
     @property
     def unsure_terms(self) -> list[str]:
         """Those that might share a name. A hash's are numbered, and may be very many."""

@@ -224,6 +224,9 @@ class Schema:
     def terms(self) -> list[str]:
         return [*chain(self.constant_terms, *self._runs_of_terms(), self.indicator_terms)]
 
+    def terms_at(self, positions: Array) -> list[str]:
+        return [self.terms[j] for j in positions]
+
     @property
     def encoded_terms(self) -> pa.Array:
         """Their names as bytes, without a Python object for each level."""

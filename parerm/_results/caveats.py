@@ -14,7 +14,6 @@ from parerm._results.fitted import (
     Estimates,
     Fitted,
     term_names,
-    terms_at,
     terms_in,
 )
 from parerm._sandwich import net_errors, unit_rows
@@ -250,7 +249,7 @@ def _has_few_rows(fitted: Fitted) -> bool:
 def _named(fitted: Fitted, thin: Array) -> str:
     """The first of these terms, each with its effective count."""
     counts, positions = fitted.estimates.effective_counts, np.flatnonzero(thin)
-    names = [*map(quoted, terms_at(fitted.schema, positions[:_MOST_NAMED]))]
+    names = [*map(quoted, fitted.schema.terms_at(positions[:_MOST_NAMED]))]
     if counts is not None:
         least = counts.reshape(len(thin), -1).min(axis=1)[positions[:_MOST_NAMED]]
         names = [f"{name} ({count:.1f})" for name, count in zip(names, least, strict=True)]

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import special
 
 from parerm._results.caveats import is_unseen, thin_coefficients
-from parerm._results.fitted import Fitted, terms_at
+from parerm._results.fitted import Fitted
 from parerm._sandwich import net_errors, unit_rows
 from parerm._typing import Array
 
@@ -42,7 +42,7 @@ class TableTerms:
         estimates, q, first = fitted.estimates, fitted.n_outputs, int(not fitted.fit_intercept)
         schema, n_terms = fitted.schema, fitted.schema.n_terms
         stop = n_terms if most is None else min(first + most, n_terms)
-        terms = schema.terms[first:] if most is None else terms_at(schema, np.arange(first, stop))
+        terms = schema.terms[first:] if most is None else schema.terms_at(np.arange(first, stop))
 
         def arrange(values: Array) -> Array:
             if q == 1:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from parerm._absorb.effects import Effects
-from parerm._columns import RARE
 from parerm._data.formula_schema import FormulaSchema
 from parerm._data.penalty_names import term_factors
 from parerm._data.schema import Schema
@@ -338,29 +337,7 @@ def terms_in(schema: Schema, mask: Array) -> Array:
 
 
 def term_names(schema: Schema, mask: Array) -> list[str]:
-    return terms_at(schema, np.flatnonzero(terms_in(schema, mask)))
-
-
-def terms_at(schema: Schema, positions: Array) -> list[str]:
-    """Their names, without naming the other levels of a hash, which may be millions."""
-    if not (isinstance(schema, FormulaSchema) and schema.plan.hashes):
-        return [schema.terms[j] for j in positions]
-    names = dict(enumerate(schema.constant_terms))
-    names |= enumerate(schema.indicator_terms, schema.n_terms - len(schema.indicators))
-    for placed in schema.placed():
-        own = positions[(positions >= placed.terms.start) & (positions < placed.terms.stop)]
-        if len(own):
-            places, steps = schema.places(placed), own - placed.terms.start
-            parts = (_labels(schema, *part, places[part[0]][steps]) for part in placed.block)
-            names |= zip(own.tolist(), map(":".join, zip(*parts, strict=True)), strict=True)
-    return [names[j] for j in positions.tolist()]
-
-
-def _labels(schema: FormulaSchema, name: str, is_reduced: bool, places: Array) -> list[str]:
-    if name in schema.plan.hashes:
-        return [f"{name}[{RARE if k < 0 else k + is_reduced}]" for k in places.tolist()]
-    labels = [*schema.labels(name, is_reduced), f"{name}[{RARE}]"]
-    return [labels[k] for k in places.tolist()]
+    return schema.terms_at(np.flatnonzero(terms_in(schema, mask)))
 
 
 def likeliest(eta: Array) -> Array:

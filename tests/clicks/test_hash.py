@@ -12,7 +12,6 @@ import pytest
 import parerm
 from parerm._expression import Expression
 from parerm._hashing import md5_words
-from parerm._results.fitted import terms_at
 from tests.clicks.logs import as_files, bucket, logs, reference
 
 
@@ -131,7 +130,7 @@ def test_some_terms_have_the_names_that_they_have_among_all(drop_first):
     model = parerm.GLM(formula=f"clicked ~ {terms}", alpha=0.1, cov_type=None, missing="indicator")
     model.set_params(drop_first=drop_first, min_frequency=3).fit(logs(300, gaps=True))
     schema = model._fitted.schema
-    assert terms_at(schema, np.arange(schema.n_terms)[::-1]) == schema.terms[::-1]
+    assert schema.terms_at(np.arange(schema.n_terms)[::-1]) == schema.terms[::-1]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

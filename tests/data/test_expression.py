@@ -154,3 +154,13 @@ def test_refused_on_data(text, message):
 def test_the_last_day_of_the_calendar(end):
     frame = pd.DataFrame({"end": end})
     assert Expression("'0001-01-01' < end < '9999-12-31'").holds(frame).tolist() == [T, F, F]
+
+
+@pytest.mark.parametrize("first", [2**60, 2**63 + 2**60])
+@pytest.mark.parametrize("kind", ["nullable", "arrow", "object", "category"])
+def test_long_ids_beside_gaps_are_compared_exactly(first, kind):
+    ids = pd.Series([first, first + 1, None], dtype="Int64" if first < 2**63 else "UInt64")
+    kinds = {"nullable": ids.dtype, "arrow": f"{ids.dtype.numpy_dtype}[pyarrow]"}
+    frame = pd.DataFrame({"id": ids.astype(kinds.get(kind, kind))})
+    for text in (f"id == {first + 1}", f"id > {first}", f"id in [5, {first + 1}]"):
+        assert Expression(text).evaluate(frame).tolist() == [False, True, pd.NA]

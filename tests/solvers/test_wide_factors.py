@@ -10,7 +10,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from parerm import GLM, LogisticRegression, Ridge
 from parerm._columns import level_name, lookalikes, sorted_names
-from parerm._solvers import newton_cg, outline
+from parerm._solvers import newton_cg, route
 from parerm._solvers.newton_cg import scaled_point
 from tests.support import click_log, coefficients
 
@@ -89,10 +89,10 @@ def test_shards_that_get_only_their_own_terms_give_the_same_fit(monkeypatch, mod
         X = sparse.hstack([DUMMIES, LOG[["price"]].to_numpy() + 1e5], format="csr")
     weights = np.arange(len(LOG)) % 3 * (np.arange(len(LOG)) > 3000)
     model.set_params(n_shards=9, tol=1e-3, max_iter=300)
-    monkeypatch.setattr(outline, "_FEWEST_SAVED_TERMS", np.inf)
+    monkeypatch.setattr(route, "_FEWEST_SAVED_TERMS", np.inf)
     expected = coefficients(model.fit(X, LOG[target], weights))
     whole = model.report_.bytes_sent / model.report_.rounds
-    monkeypatch.setattr(outline, "_FEWEST_SAVED_TERMS", 0)
+    monkeypatch.setattr(route, "_FEWEST_SAVED_TERMS", 0)
     assert_allclose(coefficients(model.fit(X, LOG[target], weights)), expected, atol=1e-3)
     assert model.report_.bytes_sent / model.report_.rounds < 0.4 * whole
 
