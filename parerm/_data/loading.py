@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
-from parerm._data.batch import Batch, clean
+from parerm._data.batch import clean
 from parerm._data.census import Census, count_batch
 from parerm._data.chunks import UnevenPiecesError, pair
 from parerm._data.coding import Coding, decide_schema
@@ -18,14 +18,18 @@ from parerm._data.survey import Survey, WorthCachingError
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, choose_runner
 from parerm._engine.shards import Engine, Rereader
-from parerm._engine.tasks import CacheFullError, Runner, Task, on_each, partial_sums, sum_of
-from parerm._memory import count_bytes
-from parerm._shard.rows import Shard
+from parerm._engine.tasks import (
+    CacheFullError,
+    Runner,
+    Task,
+    on_each,
+    partial_sums,
+    sum_of,
+)
 
 T = TypeVar("T")
 # With fewer, the pilot would be over a quarter of them.
 _FEWEST_PIECES_READ_ONCE = 8
-_MOST_BYTES_IN_A_GRAPH = 100e3
 
 
 @dataclass(frozen=True)
@@ -131,12 +135,7 @@ def load(
         meter.data_reads += reader.is_cached
         census = reader.census(batches)
         schema = decide_schema(source, census, coding)
-        # A cluster's scheduler is slow with a large graph, so many levels travel as data.
-        if source.is_lazy and count_bytes(schema) > _MOST_BYTES_IN_A_GRAPH:
-            code, placed = Task(_coded), runner.place([schema])
-        else:
-            code, placed = Task(schema.shard), []
-        pieces = [runner.defer(code, batch, *placed) for batch in batches]
+        pieces = on_each(Task(schema.shard), batches, runner)
         if source.is_lazy:
             shards = runner.keep(split_lazily(pieces, census.lengths, layout, runner))
         else:
@@ -144,10 +143,6 @@ def load(
         return Dataset(reader.engine(shards), schema, census), None
 
     return read_source(source, layout, meter, read)
-
-
-def _coded(batch: Batch, schema: Schema) -> Shard:
-    return schema.shard(batch)
 
 
 def check_features(source: Source) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import dask
 import distributed
+from dask.highlevelgraph import HighLevelGraph
 
 from parerm import _version
 from parerm._engine.capacity import fits_on_workers, projected
@@ -204,6 +205,9 @@ class ClusterRunner:
 
     def _submit(self, references: Sequence[Any]) -> list[Any]:
         graph, keys = build_graph(references, Sealer(), len(self._limits))
+        # Dask would hash a plain graph's arguments as text, at 30 MB a second for each task.
+        if not isinstance(graph, HighLevelGraph):
+            graph = HighLevelGraph.from_collections(f"parerm-{uuid.uuid4().hex}", graph)
         distinct = list(dict.fromkeys(keys))
         with self._in_span():
             futures = self._own(self._client.get(graph, distinct, sync=False))

@@ -11,7 +11,7 @@ from parerm._cached import cached_property
 from parerm._engine.exchange import Buckets, Keyed, MostBytes, exchange
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, ThreadRunner
-from parerm._engine.tasks import Runner, Task, add_up, ancestry
+from parerm._engine.tasks import MOST_BYTES_IN_A_GRAPH, Runner, Task, add_up, ancestry
 from parerm._memory import count_bytes
 from parerm._shard.rows import Shard
 
@@ -179,7 +179,8 @@ class Engine:
         n_bytes, constants = self.n_shards * count_bytes(arguments), self._constants
         self.meter.bytes_sent += n_bytes
         # Uncached shards are folded into few tasks, which a value on some worker would prevent.
-        if self.is_cached and n_bytes > _MOST_COPIED_BYTES:
+        is_large = n_bytes > self.n_shards * MOST_BYTES_IN_A_GRAPH
+        if is_large or (self.is_cached and n_bytes > _MOST_COPIED_BYTES):
             constants = (*constants, *self._runner.place([Task(function, *arguments)]))
             function, arguments = _with_placed, (len(self._constants),)
         if each is None:

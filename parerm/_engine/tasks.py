@@ -11,7 +11,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from parerm._memory import count_bytes
+
 FAN_IN = 8
+# Dask warns of a graph of 10 MB. What all tasks share is sent as data well before that.
+MOST_BYTES_IN_A_GRAPH = 2e6
 
 
 class Task:
@@ -25,6 +29,10 @@ class Task:
 
     def __call__(self, *inputs: Any) -> Any:
         return self.function(*inputs, *self.arguments)
+
+    @property
+    def nbytes(self) -> int:
+        return count_bytes((getattr(self.function, "__self__", None), *self.arguments))
 
     @property
     def name(self) -> str:
@@ -91,10 +99,21 @@ class Each(Sequence[Any]):
 
 
 def on_each(task: Task, references: Sequence[Any], runner: "Runner") -> Sequence[Any]:
+    if placed := _shared(task, runner)[1]:
+        return [runner.defer(Task(_apply), reference, *placed) for reference in references]
     if not isinstance(references, Each):
         return [runner.defer(task, reference) for reference in references]
     steps = (*references.steps, task)
     return Each(references.items, steps, lambda k: runner.defer(task, references[k]))
+
+
+def _shared(task: Task, runner: "Runner") -> tuple[Sequence[Task], Sequence[Any]]:
+    """The task as a step's first argument, or else, if it is large, as its last input."""
+    return ([task], []) if task.nbytes <= MOST_BYTES_IN_A_GRAPH else ([], runner.place([task]))
+
+
+def _apply(value: Any, task: Task) -> Any:
+    return task(value)
 
 
 def ancestry(references: Sequence[Any]) -> Iterator[Any]:
@@ -166,14 +185,18 @@ def branches(
     ``held`` stands in for those that it has. A branch has ``size`` leaves, which must be a power of
     two, and its worker plans their steps. So the driver makes no reference to any leaf.
     """
+    given, placed = _shared(task, runner)
     if not isinstance(references, Each) or size < FAN_IN:
-        return [runner.defer(Task(_leaf, task, k), held.get(k) or references[k]) for k in positions]
+        values = (held.get(k) or references[k] for k in positions)
+        pairs = zip(positions, values, strict=True)
+        return [runner.defer(Task(_leaf, *given, k), value, *placed) for k, value in pairs]
     level, steps = [], references.steps
     for start in range(0, len(positions), size):
         own = positions[start : start + size]
         at_hand = [k for k in own if k in held]
         plan = (_Items([references.items[k] for k in own]), own, at_hand)
-        level.append(runner.defer(Task(_branch, task, steps, plan), *(held[k] for k in at_hand)))
+        branch = Task(_branch, *given, steps, plan)
+        level.append(runner.defer(branch, *(held[k] for k in at_hand), *placed))
     return level
 
 

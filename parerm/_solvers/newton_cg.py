@@ -38,7 +38,8 @@ from parerm._typing import Array
 
 # L-BFGS needs no Hessian products, and solves a well-conditioned problem within these steps.
 _QUASI_NEWTON_STEPS = 40
-# The curvature changes most in the first steps from the null model.
+# The curvature changes most in the first steps, so their secants are dropped. From the null
+# model, its diagonal is formed again too.
 _FIRST_REFRESH = 3
 # Under a weak ridge it goes on changing, for as long as the distance is this large.
 _LATER_REFRESHES, _FAR = (8, 16, 28), 300.0
@@ -282,6 +283,8 @@ class WideCurvature(Curvature):
         here = replace(self, point=point, is_stale=True, n_steps=self.n_steps + 1)
         if self._starts_afresh:
             return replace(WideCurvature.at(self.problem, self.goal, point), n_steps=here.n_steps)
+        if here.n_steps == _FIRST_REFRESH:
+            return replace(here, secants=Secants())
         step, change = point.theta - self.point.theta, here._gradient - self._gradient
         here = replace(here, secants=self.secants.plus(step, change))
         return here._rescaled(point) if self._rescales else here

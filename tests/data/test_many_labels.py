@@ -117,11 +117,12 @@ def test_text_that_is_not_unicode():
     assert_allclose(model.coef_, shrunk_means(codes, y), atol=1e-8)
 
 
-def test_long_labels_reach_workers_without_a_large_graph(client, tmp_path):
+@pytest.mark.parametrize("cache", [True, False])
+def test_long_labels_reach_workers_without_a_large_graph(cache, client, tmp_path):
     """Dask warns of a graph above 10 MB."""
     names, (codes, y) = [name * 300 for name in KINDS["text"][0]], drawn(12_000)
     pq.write_table(pa.table({"id": pa.array(names).take(codes), "y": y}), tmp_path / "0.parquet")
-    model = ridge(cache=True).fit(parerm.read(tmp_path, ["id", "y"]), "y")
+    model = ridge(cache=cache).fit(parerm.read(tmp_path, ["id", "y"]), "y")
     assert_allclose(model.coef_, shrunk_means(codes, y), atol=1e-8)
 
 
