@@ -117,7 +117,10 @@ class Start:
         problem, pilot, steps = self.problem, self.pilot, self.route.steps
         theta = self.theta if point is None else point.theta
         if steps == Steps.NEWTON_CG:
-            return WideCurvature.at(problem, goal, point or self._scaled_point())
+            problem = outlined(problem)
+            if point is None and self.point is not None and self.point.theta is theta:
+                point = self.point
+            return WideCurvature.at(problem, goal, point or scaled_point(problem, theta))
         if steps == Steps.PROXIMAL:
             point = point or problem.evaluate(theta)
             if isinstance(pilot, ProximalCurvature) and theta is self.theta:
@@ -144,11 +147,6 @@ class Start:
             )
         at_null = ExactCurvature.of(problem, goal, rank.sums, basis)
         return at_null if point is None else at_null.updated(at_null.evaluate(theta))
-
-    def _scaled_point(self) -> Point:
-        if self.point is not None and self.point.theta is self.theta:
-            return self.point
-        return scaled_point(self.problem, self.theta)
 
     def run_lbfgs(self, tol: float, max_iter: int) -> tuple[Point, int]:
         """SciPy's L-BFGS-B from here, whitened by the pilot's Hessian or by the Gram matrix."""
@@ -184,12 +182,16 @@ def find_start(problem: Problem, route: Route, *, needs_gram: bool = False) -> S
         return start
     if start.pilot is not None:
         return replace(start, name="warm", theta=warm) if suits(start.pilot, warm) else start
-    if route.steps == Steps.NEWTON_CG and (null := closed_form(problem.objective)) is not None:
+    objective = problem.objective
+    # Bounds that keep a slope from 0 may leave every fit worse than the null model.
+    is_null = (
+        route.steps == Steps.NEWTON_CG and not start.theta[objective.model.n_constants :].any()
+    )
+    if is_null and (null := closed_form(objective)) is not None:
         point = scaled_point(problem, warm)
-        if point.loss + problem.objective.penalty.value(warm) <= null:
+        if point.loss + objective.penalty.value(warm) <= null:
             return replace(start, name="warm", theta=warm, point=point)
-        cold = replace(problem.objective, warm=None)
-        return replace(start, problem=replace(problem, objective=cold))
+        return replace(start, problem=replace(problem, objective=replace(objective, warm=None)))
     warm = warm if start.rank is None else start.rank.without_aliased(warm)
     length = best_length(
         start.problem, start.theta, warm - start.theta, np.array([0.0, 1.0]), 0.0, np.inf

@@ -65,6 +65,13 @@ def test_a_wide_model_of_other_rows_is_passed_over():
     assert "warm" not in model.report_.route
 
 
+def test_a_wide_model_goes_on_under_bounds_that_rule_out_the_null_model():
+    log, ids = click_log(24_000), ["user", "ad", "slot"]
+    model = LogisticRegression(C=0.01, lower_bounds=0.5, warm_start=True).fit(log[ids], log.click)
+    assert model.fit(log[ids], log.click).report_.route.startswith("warm start")
+    assert model.n_iter_ == 1
+
+
 def test_the_flag(tmp_path):
     table, rows, saved = make_table(), tmp_path / "rows.csv", tmp_path / "model.json"
     table.to_csv(rows, index=False)
