@@ -38,6 +38,8 @@ _SETTINGS = (
 )
 # In the sums of `_fingerprint`, one changed row shows as about 1, and a row's rounding as less.
 _ROUNDING_A_ROW = 1e-11
+# Beside the points of a trimmed fit, the positions of their terms are kept under this name.
+_KEPT_TERMS = "kept terms"
 
 
 @contextmanager
@@ -64,6 +66,7 @@ def checkpointed(
     if saved and saved.get("terms") != terms:
         raise _refusal(checkpoint, "other terms, from other rows or settings")
     checkpoint.identity = own | {"terms": terms, "rows": rows}
+    checkpoint.points = _renumbered(checkpoint.points, prepared)
     try:
         yield replace(prepared, checkpoint=checkpoint)
     except BaseException:
@@ -74,6 +77,22 @@ def checkpointed(
         checkpoint.write()
     else:
         checkpoint.remove()
+
+
+def _renumbered(points: dict[str, Array], prepared: Prepared) -> dict[str, Array]:
+    """In the terms that this run solves for. It trims none where memory is short."""
+    saved, trimmed = points.pop(_KEPT_TERMS, None), prepared.trimmed
+    if saved is None and trimmed is None:
+        return points
+    objective = prepared.problem.objective
+    start = objective.start.reshape(-1, objective.model.n_outputs)
+    own = np.arange(len(start)) if trimmed is None else np.flatnonzero(trimmed.is_kept)
+    earlier = slice(None) if saved is None else saved.astype(np.intp)
+    for name, point in points.items():
+        whole = start.copy()
+        whole[earlier] = point.reshape(-1, start.shape[1])
+        points[name] = whole[own].ravel()
+    return points if trimmed is None else points | {_KEPT_TERMS: own}
 
 
 def _refusal(checkpoint: Checkpoint, what: str) -> ValueError:

@@ -1,5 +1,6 @@
 """Models in which most terms have no row, against the same models on the other terms alone."""
 
+import dask.array as da
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -83,11 +84,14 @@ def test_a_warm_start_forgets_the_terms_that_have_lost_their_rows():
     assert_allclose(model.coef_, spread(expected.coef_), atol=1e-5)
 
 
-def test_a_checkpoint_is_taken_up(tmp_path):
-    model = LogisticRegression(checkpoint=tmp_path / "point", tol=1e-4, max_iter=4)
+@pytest.mark.parametrize(("first", "second"), [(True, True), (True, False), (False, True)])
+def test_a_checkpoint_is_taken_up_with_or_without_a_cache(tmp_path, first, second):
+    rows = da.from_array(X, chunks=(6000, WIDTH), asarray=False)
+    model = LogisticRegression(checkpoint=tmp_path / "point", tol=1e-4, max_iter=4, cache=first)
     with pytest.warns(Warning, match="max_iter"):
-        model.fit(X, LOG.click)
-    model.set_params(max_iter=100).fit(X, LOG.click)
+        model.fit(rows, LOG.click)
+    model.set_params(max_iter=100, cache=second).fit(rows, LOG.click)
+    assert is_trimmed(model) == second
     assert model.report_.route.startswith("checkpoint start")
     assert_allclose(model.coef_, spread(theirs().fit(USED, LOG.click).coef_), atol=1e-5)
 
