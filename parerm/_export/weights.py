@@ -13,6 +13,7 @@ from parerm._absorb.effects import FactorEffects
 from parerm._columns import MISSING, RARE, level_names
 from parerm._data.formula_schema import FormulaSchema, Placed
 from parerm._data.schema import Factor, Schema
+from parerm._packed import taken
 from parerm._results.fitted import Fitted
 from parerm._typing import Array
 
@@ -117,7 +118,8 @@ def _of_block(schema: FormulaSchema, placed: Placed, is_used: Array) -> Iterator
 def _levels(factor: Factor, places: Array, is_reduced: bool) -> list[str]:
     if is_reduced:
         places = places + (places >= factor.position(factor.baseline))
-    return [factor.levels[k] if k >= 0 else RARE for k in places.tolist()]
+    levels = zip(taken(factor.levels, places.clip(min=0)), places.tolist(), strict=True)
+    return [level if k >= 0 else RARE for level, k in levels]
 
 
 def weights_table(fitted: Fitted) -> pd.DataFrame:

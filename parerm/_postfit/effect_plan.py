@@ -274,9 +274,9 @@ class Planner:
         terms, factor = self._own_terms(name), self._schema.factors.get(name)
         assert terms is not None
         if factor is not None:
-            coded = factor.levels if len(terms) == len(factor.levels) else factor.coded
-            level = factor.level_of(value)
-            entries = {int(terms[coded.index(level)]): 1.0} if level in coded else {}
+            k, is_full = factor.position(value), len(terms) == len(factor.levels)
+            skipped = len(terms) if is_full else factor.position(factor.baseline)
+            entries = {} if k in (-1, skipped) else {int(terms[k - (k > skipped)]): 1.0}
         elif len(terms) == 2:  # a boolean that stands in for the intercept
             entries = {int(terms[int(value)]): 1.0}
         else:

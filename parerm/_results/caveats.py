@@ -8,14 +8,7 @@ from parerm._covariance.automatic import MOST_UNSEEN
 from parerm._covariance.cov_types import COV_TYPES
 from parerm._covariance.effective_counts import FEWEST_EFFECTIVE
 from parerm._results import diagnoses
-from parerm._results.fitted import (
-    NEXT_ROUND,
-    REFIT,
-    Estimates,
-    Fitted,
-    term_names,
-    terms_in,
-)
+from parerm._results.fitted import NEXT_ROUND, REFIT, Estimates, Fitted, term_names, terms_in
 from parerm._sandwich import net_errors, unit_rows
 from parerm._solvers.sufficient import residual_growth
 from parerm._text import counted, listed, quoted

@@ -103,6 +103,29 @@ def test_unseen_ones_are_named():
         model.predict(pd.DataFrame({"id": [*names, "new"]}))
 
 
+@pytest.mark.parametrize("reference", [None, "id00007"])
+def test_predictions_at_some_of_them(reference):
+    names, (codes, y) = np.array(KINDS["text"][0]), drawn(12_000)
+    frame, options = pd.DataFrame({"id": names[codes]}), {}
+    if reference:
+        options = {"drop_first": True, "reference": {"id": reference}}
+    model, at = ridge(**options).fit(frame, y), [6, 7, 8, N_LEVELS - 1]
+    expected = np.where(names == reference, 0.0, shrunk_means(codes, y))[at]
+    with pytest.warns(parerm.StandardErrorWarning, match="no intervals"):
+        table = model.average_prediction(frame[:10], at={"id": names[at]})
+    assert_allclose(table["estimate"], expected, atol=1e-8)
+
+
+def test_the_weights_of_their_combinations():
+    names, (codes, y) = np.array(KINDS["text"][0]), drawn(30_000)
+    frame = pd.DataFrame({"id": names[codes], "side": np.where(y > 0, "up", "down"), "y": y})
+    model = ridge(formula="y ~ id:side", min_frequency=3).fit(frame)
+    weights = model.weights_table().query("column == 'id:side'").set_index("level").weight
+    cells = frame.id + ":" + frame.side
+    cells = cells.where(cells.map(cells.value_counts()) >= 3, "(rare):(rare)")
+    assert_allclose(weights[cells], model.predict(frame), atol=1e-12)
+
+
 def test_lookalikes_among_them_are_named():
     names, (codes, y) = np.array([*KINDS["text"][0][1:], "ID00007"]), drawn(12_000)
     with pytest.warns(UserWarning, match='only in case or spaces: "ID00007", "id00007"'):
