@@ -15,7 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import parerm
 from parerm import GLM, GLMCV, LogisticRegression
-from parerm._solvers import outline
+from parerm._solvers import route
 from parerm.losses import NegativeBinomial
 from tests.support import click_log
 
@@ -166,7 +166,7 @@ def test_each_round_logs_one_line(caplog):
 
 
 def test_a_wide_fit_on_a_cluster_is_one_span_and_gives_the_same_bits(client, monkeypatch):
-    monkeypatch.setattr(outline, "_FEWEST_SAVED_TERMS", 0)
+    monkeypatch.setattr(route, "_FEWEST_SAVED_TERMS", 0)
 
     def spans(dask_scheduler):
         known = dask_scheduler.extensions["spans"].spans
