@@ -132,8 +132,9 @@ def test_lookalikes_among_them_are_named():
         ridge().fit(pd.DataFrame({"id": names[codes]}), y)
 
 
-def test_text_that_is_not_unicode():
-    names = np.array([f"\udce9{k:05}" for k in range(N_LEVELS)], dtype=object)
+@pytest.mark.parametrize("start", ["\udce9", "a\0"])
+def test_text_that_is_not_unicode_or_has_a_nul(start):
+    names = np.array([f"{start}{k:05}" for k in range(N_LEVELS)], dtype=object)
     codes, y = drawn(12_000)
     frame = pd.DataFrame({"id": pd.Series(names[codes], dtype=object)})
     model = ridge(warm_start=True).fit(frame, y).fit(frame, y)
