@@ -1,17 +1,13 @@
 """Numbers and tables as text, Markdown, LaTeX or HTML. No cell is ever taken for markup."""
 
 import html
-import io
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from parerm._columns import level_name
 from parerm._text import printable
@@ -75,19 +71,21 @@ def as_text(frame: pd.DataFrame) -> str:
 
 
 def aligned(text: pd.DataFrame) -> str:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for name in text.index.names:
-        table.add_column(Text(printable(name)), no_wrap=True)
-    for name in text.columns:
-        table.add_column(Text(printable(name)), justify="right", no_wrap=True)
-    depth = text.index.nlevels
-    for row in text.reset_index(allow_duplicates=True).itertuples(index=False):
-        cells = [*map(format_label, row[:depth]), *map(format_number, row[depth:])]
-        table.add_row(*map(Text, cells))
-    output = io.StringIO()
-    Console(file=output, width=100_000, color_system=None, force_jupyter=False).print(table)
-    header, rule, *body = (line.rstrip() for line in output.getvalue().splitlines())
-    return "\n".join([header, rule.replace("─", "-"), *body])
+    """Labels to the left and figures to the right, where a wide character takes two places."""
+    depth, columns = text.index.nlevels, []
+    flat = text.reset_index(allow_duplicates=True)
+    for k, name in enumerate([*text.index.names, *text.columns]):
+        cells = [
+            printable(name),
+            *map(format_label if k < depth else format_number, flat.iloc[:, k]),
+        ]
+        lengths = [*map(cell_len, cells)]
+        width = max(lengths)
+        pads = (" " * (width - length) for length in lengths)
+        pairs = zip(cells, pads, strict=True)
+        columns.append([cell + pad if k < depth else pad + cell for cell, pad in pairs])
+    header, *body = map("  ".join, zip(*columns, strict=True))
+    return "\n".join(map(str.rstrip, [header, "-" * cell_len(header), *body]))
 
 
 @dataclass(frozen=True)

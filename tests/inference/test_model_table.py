@@ -163,3 +163,11 @@ def test_a_name_keeps_the_sign_that_rules_are_drawn_with():
     model = GLM().fit(table[["size"]].set_axis(["a─b"], axis=1), table.y)
     assert "a─b" in model_table(model)
     assert "a─b" in str(model.summary())
+
+
+def test_wide_characters_keep_the_columns_in_line():
+    rows = pd.DataFrame({"東京": [0.0, 1.0, 0.0, 1.0], "kyoto": [0.0, 0.0, 1.0, 1.0]})
+    model = GLM(fit_intercept=False, cov_type=None).fit(rows, rows @ [2.0, 30.0])
+    header, rule, first, second = model_table([model]).splitlines()[:4]
+    assert len(header) == len(rule) == len(first) + 2 == len(second)
+    assert (first.split(), second.split()) == (["東京", "2.0000"], ["kyoto", "30.000"])
