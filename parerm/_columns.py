@@ -47,7 +47,6 @@ _LONG_FRACTION = re.compile(r"-?\d+\.\d{6,}(?:e-\d+)?", re.ASCII)
 # Any other ASCII text is its own name.
 _MAY_BE_RENAMED = rf"^(?:{_TIME.pattern}|{_LONG_FRACTION.pattern})$"
 _SHORTEST_RENAMED = 12
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _LARGEST, _LEAST = str(2**63 - 1), str(-(2**63))
 
 _KIND_OF_CONTENT: dict[str, Kind] = {
@@ -140,10 +139,12 @@ class Labels:
         if (coded := _as_coded_text(column)) is not None:
             labels = packed(coded.dictionary.cast(pa.large_string()))
             return cls(np.asarray(coded.indices.fill_null(-1), code_type(len(labels))), labels)
-        codes, values = pd.factorize(column)
-        if _may_be_merged(values):  # beside a None, pandas compares Python's own objects
+        if column.dtype == object or getattr(column.dtype, "storage", None) == "python":
+            # Unless there is a None, pandas 2 ends each text at a NUL or a stray surrogate.
             codes, values = pd.factorize(np.append(np.asarray(column, object), np.array([None])))
             codes = codes[:-1]
+        else:
+            codes, values = pd.factorize(column)
         if values.dtype.kind in "mM":  # NumPy would list nanoseconds as integers
             values = pd.Index(values)
         return cls(codes.astype(code_type(len(values))), packed(values))
@@ -174,14 +175,6 @@ class Ranked(tuple[Any, ...]):
     """Levels that are declared to run from low to high, and are not merely listed."""
 
     __slots__ = ()
-
-
-def _may_be_merged(distinct: Any) -> bool:
-    """pandas 2 takes all texts that are not Unicode for one, and ends a text at a NUL."""
-    if distinct.dtype != object or types.infer_dtype(distinct) != "string":
-        return False
-    whole = "".join(np.asarray(distinct))
-    return "\0" in whole or not (whole.isascii() or _SURROGATE.search(whole) is None)
 
 
 def _as_coded_text(column: Any) -> pa.DictionaryArray | None:

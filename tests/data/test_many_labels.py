@@ -141,6 +141,11 @@ def test_text_that_is_not_unicode_or_has_a_nul(start):
     assert_allclose(model.coef_, shrunk_means(codes, y), atol=1e-8)
 
 
+def test_one_text_with_a_nul_is_not_its_beginning():
+    frame = pd.DataFrame({"id": pd.Series(["a", "a\0b", "c"], dtype=object)})
+    assert_allclose(ridge().fit(frame, [2.0, 4.0, 6.0]).coef_, [1.0, 2.0, 3.0])
+
+
 @pytest.mark.parametrize("cache", [True, False])
 def test_long_labels_reach_workers_without_a_large_graph(cache, client, tmp_path):
     """Dask warns of a graph above 10 MB."""
