@@ -44,7 +44,7 @@ from parerm._solvers.checkpoint import Checkpoint
 from parerm._solvers.first_read import FirstRead, measure_and_sample
 from parerm._solvers.objective import Objective
 from parerm._solvers.problem import Problem, Solution
-from parerm._solvers.route import is_worth_renumbering
+from parerm._solvers.route import MOST_DENSE_TERMS, is_worth_renumbering
 from parerm._solvers.trimming import Trimmed
 from parerm._text import quoted
 from parerm._typing import Array
@@ -138,7 +138,7 @@ def _trimmed(settings: Settings, source: Source, dataset: Dataset) -> Trimmed | 
     schema, is_plain = dataset.schema, not is_to_estimate(settings.loss)
     if not (is_plain and settings.method == "refine" and dataset.engine.is_cached):
         return None
-    if not is_worth_renumbering(schema.n_listed_terms, schema.n_terms):
+    if not is_worth_renumbering(max(schema.n_listed_terms, MOST_DENSE_TERMS), schema.n_terms):
         return None
     checked_loss(settings, source, schema)  # a refusal should not wait for a round
     return Trimmed.of(dataset.engine)
