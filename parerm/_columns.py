@@ -398,10 +398,6 @@ def sorted_names(values: Sequence[Any]) -> Sequence[str]:
 
 def lookalikes(names: Sequence[str]) -> list[str]:
     """Of distinct names, those that differ from another only in case or spaces."""
-    if isinstance(names, Packed):  # a far quicker test of the usual ids
-        content = np.frombuffer(names.array.buffers()[2], np.uint8)
-        if content.min() > ord(" ") and content.max() < 128 and not (content - 65 < 26).any():
-            return []
     whole = "".join(names)
     if whole.split() == [whole] and whole.casefold() == whole:
         return []

@@ -36,7 +36,7 @@ from parerm._data.uniting import AT_ONE_MODEL, extended, gaps_in, merged, warn_o
 from parerm._formula.algebra import Block, full_rank_blocks
 from parerm._formula.tokens import refusal
 from parerm._formula.variables import FormulaPlan, Value, Variable
-from parerm._packed import Packed, followed_by, taken
+from parerm._packed import Packed, followed_by, packed, taken
 from parerm._text import counted, listed, quoted, unknown_column
 from parerm._warnings import warn
 
@@ -269,7 +269,7 @@ def _levels_of(name: str, source: Source, census: Census, coding: Coding) -> Seq
     values, order = census.levels[name], _declared_order(source, name)
     last = [MISSING] if source.roles.keeps_missing and MISSING in values else []
     if last:
-        values = taken(values, np.flatnonzero(pc.not_equal(names_in_arrow(values), MISSING)))
+        values = packed([value for value in values if value != MISSING])
     if order is None and name not in coding.asked_factors:
         _refuse_accidental_factor(name, values, math.inf if coding.min_frequency else census.n_rows)
     if coding.min_frequency:

@@ -162,11 +162,13 @@ class FormulaSchema(Schema):
             own = positions[(positions >= placed.terms.start) & (positions < placed.terms.stop)]
             if not len(own):
                 continue
-            found, steps = [], own - placed.terms.start
+            steps = own - placed.terms.start
             if self._is_hash(placed.block):
                 name, is_reduced = placed.block[0]
-                found = [f"{name}[{k + is_reduced}]" for k in steps.tolist()]
-            names |= zip(own.tolist(), found or taken(self._names_of(placed), steps), strict=True)
+                found: Sequence[str] = [f"{name}[{k + is_reduced}]" for k in steps.tolist()]
+            else:
+                found = taken(self._names_of(placed), steps)
+            names |= zip(own.tolist(), found, strict=True)
         return [names[j] for j in positions.tolist()]
 
     @property

@@ -18,14 +18,7 @@ from parerm._data.survey import Survey, WorthCachingError
 from parerm._engine.meter import Meter
 from parerm._engine.runners import InlineRunner, choose_runner
 from parerm._engine.shards import Engine, Rereader
-from parerm._engine.tasks import (
-    CacheFullError,
-    Runner,
-    Task,
-    on_each,
-    partial_sums,
-    sum_of,
-)
+from parerm._engine.tasks import CacheFullError, Runner, Task, on_each, partial_sums, sum_of
 
 T = TypeVar("T")
 # With fewer, the pilot would be over a quarter of them.

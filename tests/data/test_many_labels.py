@@ -139,6 +139,9 @@ def test_text_that_is_not_unicode_or_has_a_nul(start):
     frame = pd.DataFrame({"id": pd.Series(names[codes], dtype=object)})
     model = ridge(warm_start=True).fit(frame, y).fit(frame, y)
     assert_allclose(model.coef_, shrunk_means(codes, y), atol=1e-8)
+    frame.loc[codes == N_LEVELS - 1, "id"] = None
+    model = ridge(missing="indicator").fit(frame, y)
+    assert_allclose(model.coef_, shrunk_means(codes, y), atol=1e-8)
 
 
 def test_one_text_with_a_nul_is_not_its_beginning():
