@@ -317,12 +317,10 @@ def names_of_text(text: pa.LargeStringArray) -> pa.LargeStringArray:
     return pc.replace_with_mask(text, pa.array(rows), pa.array(names, text.type))
 
 
-def names_in_arrow(labels: Sequence[Any] | pd.Index[Any]) -> pa.LargeStringArray:
+def names_in_arrow(labels: Sequence[Any]) -> pa.LargeStringArray:
     """``level_name`` of each, without a Python call for plain text and whole numbers."""
-    if isinstance(labels, pd.Index) and labels.dtype.kind == "f" and are_whole(labels.to_numpy()):
-        labels = labels.astype(np.int64)
     if (array := as_arrow(labels)) is None:
-        values = as_labels(labels.tolist() if isinstance(labels, pd.Index) else labels)
+        values = as_labels(labels)
         array = pa.array(values if values.dtype == np.int64 else level_names(values))
         return array.cast(pa.large_string())
     return array.cast(pa.large_string()) if array.type == pa.int64() else names_of_text(array)

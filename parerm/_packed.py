@@ -15,7 +15,6 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from parerm._cached import cached_property
 from parerm._typing import Array
 
 # With fewer, a call to Arrow costs more than it saves.
@@ -34,7 +33,7 @@ class Packed(Sequence[Any]):
     def __init__(self, *parts: pa.Array) -> None:
         self._parts = parts
 
-    @cached_property
+    @property
     def array(self) -> pa.Array:
         if len(self._parts) > 1:
             self._parts = (pa.chunked_array(self._parts).unique(),)
@@ -164,16 +163,17 @@ def joined(*parts: str | Sequence[str]) -> Sequence[str]:
     lists = [part for part in parts if not isinstance(part, str)]
     if len(lists[0]) >= MANY_LABELS:
         with contextlib.suppress(UnicodeError):
-            *texts, nothing = (_as_text(part) for part in (*parts, ""))
+            *texts, nothing = (
+                pa.scalar(part, pa.large_string()) if isinstance(part, str) else text_array(part)
+                for part in (*parts, "")
+            )
             return Packed(pc.binary_join_element_wise(*texts, nothing))
     columns = (repeat(part) if isinstance(part, str) else part for part in parts)
     return list(map("".join, zip(*columns, strict=False)))
 
 
-def _as_text(part: str | Sequence[str]) -> Any:
-    if isinstance(part, str):
-        return pa.scalar(part, pa.large_string())
-    return part.array if isinstance(part, Packed) else pa.array(part, pa.large_string())
+def text_array(texts: Sequence[str]) -> pa.Array:
+    return texts.array if isinstance(texts, Packed) else pa.array(texts, pa.large_string())
 
 
 def as_bytes(runs: Iterable[Sequence[str]]) -> pa.Array:

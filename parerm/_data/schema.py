@@ -29,7 +29,16 @@ from parerm._data.clusters import keys_of_clusterings
 from parerm._data.tallies import filled, where_missing
 from parerm._design import Codes, Dense, Design, Part, Sparse, as_doubles
 from parerm._memory import as_reused, looked_up
-from parerm._packed import Packed, as_arrow, as_bytes, joined, packed, positions_in, taken
+from parerm._packed import (
+    Packed,
+    as_arrow,
+    as_bytes,
+    joined,
+    packed,
+    positions_in,
+    taken,
+    text_array,
+)
 from parerm._shard.rows import Shard
 from parerm._sharing import is_sharing, once
 from parerm._text import listed, quoted
@@ -143,17 +152,12 @@ class Factor:
     def positions_of_names(self, names: pa.ChunkedArray) -> Array:
         if self.is_hashed:
             return np.asarray(names.cast(pa.int32()))
-        return positions_in(self._text, names.combine_chunks())
+        return positions_in(text_array(self.levels), names.combine_chunks())
 
     def names_at(self, positions: Array) -> pa.Array:
         if self.is_hashed:
             return pa.array(positions).cast(pa.large_string())
-        return self._text.take(positions)
-
-    @property
-    def _text(self) -> pa.Array:
-        levels = self.levels
-        return levels.array if isinstance(levels, Packed) else pa.array(levels, pa.large_string())
+        return text_array(self.levels).take(positions)
 
     def level_of(self, value: Any) -> str:
         """The level that this value is, or else the name of a new one."""

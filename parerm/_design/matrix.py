@@ -222,7 +222,8 @@ class Design:
         return rows.matvec(ramp).clip(0, factor.stop - factor.start).astype(np.int32)
 
     @cached_property
-    def _is_used(self) -> Array:
+    def is_used(self) -> Array:
+        """A mask of the terms that some row has, and each part's first, so that none is empty."""
         is_used = np.zeros(self.n_terms, dtype=bool)
         for part in self.parts:
             is_used[_run(part.terms)] = part.used()
@@ -230,8 +231,8 @@ class Design:
         return is_used
 
     def used_terms(self, besides: Array | int = 0) -> Array:
-        """In order: the terms that some row has, and each part's first, so that none is empty."""
-        is_used = self._is_used.copy()
+        """In order: those of ``is_used``, the constant, and any besides."""
+        is_used = self.is_used.copy()
         is_used[0] = is_used[besides] = True
         return np.flatnonzero(is_used)
 

@@ -65,7 +65,7 @@ class NarrowShards:
         with np.errstate(over="ignore", invalid="ignore"):
             for part, own in zip(parts, self.terms, strict=True):
                 if total.size == n_terms:  # several times faster
-                    # It is twenty times slower for a type that has been through pickle.
+                    # It is far slower for a type that has been through pickle.
                     np.add.at(total.ravel(), own, as_doubles(part).view(np.float64).ravel())
                 else:
                     tables[..., own, :] += part.reshape(*shape[:axis], len(own), -1)

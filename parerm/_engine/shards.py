@@ -178,8 +178,8 @@ class Engine:
         self.meter.start_round(label, self.n_shards)
         n_bytes, constants = self.n_shards * count_bytes(arguments), self._constants
         self.meter.bytes_sent += n_bytes
-        # Uncached shards are folded into few tasks, which a value on some worker would prevent.
         is_large = n_bytes > self.n_shards * MOST_BYTES_IN_A_GRAPH
+        # Uncached shards are folded into few tasks, which a value on some worker would prevent.
         if is_large or (self.is_cached and n_bytes > _MOST_COPIED_BYTES):
             constants = (*constants, *self._runner.place([Task(function, *arguments)]))
             function, arguments = _with_placed, (len(self._constants),)

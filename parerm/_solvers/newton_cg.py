@@ -214,9 +214,8 @@ class WideCurvature(Curvature):
     def smooth_gradient(self, point: Point) -> Array:
         return self._gradient if point is self.point else super().smooth_gradient(point)
 
-    @property
-    def _takes_secants(self) -> bool:
-        return self.problem.objective.penalty.is_smooth and self.n_steps < _QUASI_NEWTON_STEPS
+    def _takes_secants(self, n_steps: int) -> bool:
+        return self.problem.objective.penalty.is_smooth and n_steps < _QUASI_NEWTON_STEPS
 
     def _working_set(self) -> Array:
         """The coefficients that a step may move. Under L1, their number at most doubles."""
@@ -230,7 +229,7 @@ class WideCurvature(Curvature):
 
     def step(self) -> Array:
         problem, theta, scales = self.problem, self.point.theta, self.scales
-        if self._takes_secants:
+        if self._takes_secants(self.n_steps):
             return -self.secants.solve(self._gradient, self.metric)
 
         def metric(moving: Array) -> Metric:
@@ -249,7 +248,8 @@ class WideCurvature(Curvature):
 
     def shortened(self, length: float, trial: Point) -> float:
         """To where the derivative would vanish, if F is near a parabola. That takes no round."""
-        if self._takes_secants and np.isfinite(trial.loss) and np.isfinite(trial.gradient).all():
+        is_finite = np.isfinite(trial.loss) and np.isfinite(trial.gradient).all()
+        if self._takes_secants(self.n_steps) and is_finite:
             ends = (self.point, trial)
             before, after = (np.dot(self.smooth_gradient(end), self._step) for end in ends)
             if 0 < -0.5 * before < after <= -20.0 * before:
@@ -266,9 +266,8 @@ class WideCurvature(Curvature):
     @property
     def _starts_afresh(self) -> bool:
         """Whether the next point gets a new curvature, and no secants."""
-        objective, n_steps = self.problem.objective, self.n_steps + 1
-        takes_secants = objective.penalty.is_smooth and n_steps < _QUASI_NEWTON_STEPS
-        return not takes_secants or (n_steps == _FIRST_REFRESH and objective.warm is None)
+        n_steps, is_cold = self.n_steps + 1, self.problem.objective.warm is None
+        return not self._takes_secants(n_steps) or (n_steps == _FIRST_REFRESH and is_cold)
 
     @property
     def _rescales(self) -> bool:

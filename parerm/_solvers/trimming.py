@@ -33,7 +33,7 @@ class Trimmed:
     def of(cls, engine: Engine) -> Trimmed | None:
         """It takes a round, and a second copy of the codes. None where it would save too little."""
         usage = engine.unviewed().total("used terms", _usage)
-        is_kept = usage.is_used
+        is_kept = usage.is_used.copy()  # a single shard's is its own
         # So that the same solver takes it, whose solution has nothing but vectors.
         is_kept[: MOST_DENSE_TERMS + 1] = True
         is_worthwhile = is_worth_renumbering(int(is_kept.sum()), len(is_kept))
@@ -77,9 +77,7 @@ class _Usage(Sums):
 
 
 def _usage(shard: Shard) -> _Usage:
-    is_used = np.zeros(shard.design.n_terms, dtype=bool)
-    is_used[shard.design.used_terms()] = True
-    return _Usage(is_used, count_bytes(shard.design))
+    return _Usage(shard.design.is_used, count_bytes(shard.design))
 
 
 def _narrowed(shard: Shard, terms: Array) -> Shard:
